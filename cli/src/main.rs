@@ -1,0 +1,3 @@
+//! The `gputally` command.
+
+fn main() {}

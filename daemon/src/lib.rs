@@ -1,0 +1,1 @@
+//! The node daemon: sources, collector and servers.

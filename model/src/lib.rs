@@ -1,0 +1,1 @@
+//! Pure accounting of host and device time.

@@ -1,0 +1,1 @@
+//! The gputally.v1 gRPC API.

@@ -1,0 +1,9 @@
+//! End-to-end tests: the real binary and shim against real runtimes.
+
+mod support;
+
+fn main() -> std::process::ExitCode {
+    let mut cases = Vec::new();
+    cases.extend([]);
+    libtest_mimic::run(&libtest_mimic::Arguments::from_args(), cases).exit_code()
+}

@@ -1,0 +1,32 @@
+//! Builds the C workloads and fake libraries under `tests/`, each once in a run.
+
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+
+/// Compiles `tests/<source>` with the system's compiler.
+pub fn compile(source: &str, flags: &[&str]) -> PathBuf {
+    compile_with("cc", source, flags)
+}
+
+/// The result is named after the source, less `.c`, in a folder of its own.
+pub fn compile_with(compiler: &str, source: &str, flags: &[&str]) -> PathBuf {
+    static BUILT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+
+    let mut hasher = DefaultHasher::new();
+    (compiler, source, flags).hash(&mut hasher);
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{:016x}", hasher.finish()));
+    let output = folder.join(Path::new(source).file_stem().unwrap());
+
+    let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
+    if !built.contains(&output) {
+        std::fs::create_dir_all(&folder).unwrap();
+        let mut command = Command::new(compiler);
+        command.args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]).arg(&output);
+        super::finish(command.arg(super::repo("tests").join(source)).args(flags)).succeeded();
+        built.insert(output.clone());
+    }
+    output
+}

@@ -1,0 +1,71 @@
+//! A real `gputally daemon` in a folder of its own.
+
+use std::ffi::OsStr;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::Command;
+
+use super::{Running, Value, finish, gputally, items, scratch, shim, wait_for};
+
+pub struct Daemon {
+    pub process: Running,
+    folder: tempfile::TempDir,
+}
+
+impl Daemon {
+    pub fn start() -> Self {
+        Self::start_with(|_| {})
+    }
+
+    /// `adjust` adds flags and variables to the daemon's command.
+    pub fn start_with(adjust: impl FnOnce(&mut Command)) -> Self {
+        let folder = scratch();
+        let mut command = gputally();
+        command.arg("daemon").arg("--runtime-dir").arg(folder.path());
+        command.stderr(std::fs::File::create(folder.path().join("log")).unwrap());
+        adjust(&mut command);
+        let daemon = Self { process: Running::start(&mut command), folder };
+        wait_for("the daemon's socket", || UnixStream::connect(daemon.dir().join("api.sock")).ok());
+        daemon
+    }
+
+    /// The runtime directory.
+    pub fn dir(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.dir().join("log")).unwrap()
+    }
+
+    /// The binary, pointed at this daemon.
+    pub fn client(&self) -> Command {
+        let mut command = gputally();
+        command.env("GPUTALLY_RUNTIME_DIR", self.dir());
+        command
+    }
+
+    /// The JSON answer to a query such as `["jobs", "--all"]`.
+    #[track_caller]
+    pub fn query(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&finish(self.client().args(arguments).arg("--json")).succeeded().stdout).unwrap()
+    }
+
+    /// Waits until the process is listed and `accept` holds for it. A daemon also finds the
+    /// processes of other tests, so a test looks only at its own.
+    #[track_caller]
+    pub fn process_when(&self, pid: u32, accept: impl Fn(&Value) -> bool) -> Value {
+        wait_for(&format!("process {pid}"), || {
+            let answer = self.query(&["ps", "--all"]);
+            items(&answer["processes"]).iter().find(|found| found["pid"] == pid && accept(found)).cloned()
+        })
+    }
+
+    /// A command with the shim injected and pointed at this daemon.
+    pub fn injected(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.envs(["LD_PRELOAD", "OPENCL_LAYERS", "CUDA_INJECTION64_PATH"].map(|name| (name, shim())));
+        command.env("GPUTALLY_SOCKETS", self.dir().join("shim.sock"));
+        command
+    }
+}
