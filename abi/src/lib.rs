@@ -1,0 +1,18 @@
+//! The segment: the shared memory in which one job process publishes its states.
+//!
+//! [`layout`] is the format. The `write` module is the shim's half and [`read`] the daemon's.
+//! Neither half can block the other, and the reader trusts nothing that it finds.
+
+#![cfg_attr(not(test), no_std)]
+
+pub mod clock;
+pub mod codes;
+pub mod layout;
+pub mod read;
+mod word;
+mod write;
+
+#[cfg(test)]
+mod interleavings;
+
+pub use word::{Text, TextCopy, Word};

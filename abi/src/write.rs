@@ -1,0 +1,126 @@
+//! The writer's half. Nothing here waits, allocates or can panic.
+
+use core::mem::size_of;
+use core::sync::atomic::Ordering::Release;
+
+use crate::clock::Ticks;
+use crate::codes::{ClockKind, Level, Role, Status};
+use crate::layout::{
+    Activity, Adapter, Fixed, Header, Interval, NAME_BYTES, Part, Record, Slot, Totals, VERSION,
+};
+use crate::read::TotalsCopy;
+use crate::word::{Word, fence, pack};
+
+impl Header {
+    /// Describes a fresh segment whose ring has `records` records. The caller adds the process's
+    /// identity and then publishes `magic`.
+    pub fn describe(&self, records: usize, clock: ClockKind, level: Level) {
+        self.version.set(VERSION);
+        self.clock.set(clock as u64);
+        self.level.set(level as u64);
+        for (part, extent) in Part::ALL.into_iter().zip(&self.parts) {
+            for (word, value) in extent.shape.iter().zip(part.shape(records)) {
+                word.set(value as u64);
+            }
+        }
+        self.claimed(Part::Names).set(1);
+        self.claimed(Part::RegionSets).set(1);
+    }
+
+    /// Takes the next `count` entries of a part, and gives the index of the first. It may lie past the end.
+    pub fn claim(&self, part: Part, count: usize) -> usize {
+        usize::try_from(self.claimed(part).add(count as u64)).unwrap_or(usize::MAX)
+    }
+}
+
+impl Adapter {
+    /// Publishes a status with its reason.
+    pub fn report(&self, status: Status, reason: &[u8]) {
+        self.reason.set(reason);
+        self.status.publish(status as u64);
+    }
+}
+
+impl Fixed {
+    /// Stores a call's name and gives its place, or that of the empty name when there is no room.
+    pub fn intern(&self, name: &[u8]) -> u16 {
+        let name = name.get(..NAME_BYTES - 1).unwrap_or(name);
+        let count = name.len() / size_of::<u64>() + 1;
+        let first = self.header.claim(Part::Names, count);
+        let Some(words) = self.names.get(first..first.saturating_add(count)) else { return 0 };
+        pack(words, name);
+        u16::try_from(first).unwrap_or(0)
+    }
+}
+
+/// Only the thread that owns a slot may call these.
+impl Slot {
+    #[inline(always)]
+    fn update(&self, change: impl FnOnce()) {
+        let sequence = self.sequence.peek();
+        self.sequence.set(sequence.wrapping_add(1));
+        fence(Release);
+        change();
+        self.sequence.publish(sequence.wrapping_add(2));
+    }
+
+    /// Gives the slot to a thread.
+    pub fn occupy(&self, thread: u32, role: Role, now: Ticks) {
+        self.update(|| {
+            for (inherited, total) in self.inherited.iter().zip(&self.totals.ticks) {
+                inherited.set(total.peek());
+            }
+            self.owner.set(u64::from(thread) | (role as u64) << 32);
+            self.since.set(now.0);
+        });
+    }
+
+    /// Marks the slot as free. Its totals stay.
+    pub fn vacate(&self) {
+        self.update(|| self.owner.set(self.owner.peek() & !u64::from(u32::MAX)));
+    }
+
+    /// Begins a call, from the useful state.
+    #[inline(always)]
+    pub fn enter(&self, activity: Activity, now: Ticks) {
+        self.update(|| {
+            self.activity.set(u64::from(activity.0));
+            self.since.set(now.0);
+            self.totals.calls[activity.index()].grow(1);
+        });
+    }
+
+    /// Ends the call that [`Slot::enter`] began.
+    #[inline(always)]
+    pub fn leave(&self, now: Ticks, progressed: bool) {
+        self.update(|| {
+            let activity = Activity::from_word(self.activity.peek());
+            self.totals.ticks[activity.index()].grow(now.0.saturating_sub(self.since.peek()));
+            self.activity.set(u64::from(Activity::USEFUL.0));
+            self.since.set(now.0);
+            if progressed {
+                self.progress.set(now.0);
+            }
+        });
+    }
+}
+
+impl Totals {
+    /// Overwrites these totals.
+    pub fn store(&self, copy: &TotalsCopy) {
+        let words = self.ticks.iter().chain(&self.calls);
+        words.zip(copy.ticks.iter().chain(&copy.calls)).for_each(|(word, &value)| word.set(value));
+    }
+}
+
+impl Interval {
+    /// Appends the interval to `ring`, whose length is a power of two, over its oldest record.
+    #[inline]
+    pub fn push(&self, claimed: &Word, ring: &[Record]) {
+        let number = claimed.add(1);
+        let index = number & (ring.len() as u64).wrapping_sub(1);
+        if let Some(record) = usize::try_from(index).ok().and_then(|index| ring.get(index)) {
+            record.0.iter().zip(self.encode(number)).for_each(|(word, value)| word.set(value));
+        }
+    }
+}
