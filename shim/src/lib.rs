@@ -1,7 +1,38 @@
-//! `libgputally.so`.
-#![no_std]
+//! `libgputally.so`: publishes a job process's runtime states into its segment.
+//!
+//! It is loaded into other people's jobs, so it may lose a measurement but never change a result,
+//! block, allocate from the host's heap or panic. `docs/shim.md` has the rules and their reasons.
+//!
+//! `cli/build.rs` builds the library itself, with `--cfg standalone`. Cargo builds this crate only
+//! to lint it and to run its unit tests.
+
+#![cfg_attr(not(test), no_std)]
+#![allow(unsafe_code)]
+// There is no heap in which to box an error.
+#![allow(clippy::result_large_err)]
+
+// The core, on which every adapter builds.
+mod clock;
+mod device;
+mod os;
+mod process;
+mod register;
+mod segment;
+mod settings;
+mod text;
+mod thread;
+
+// One adapter for each runtime.
+mod mpi;
+
 #[cfg(standalone)]
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    loop {}
+mod standalone {
+    #[panic_handler]
+    fn panic(_: &core::panic::PanicInfo) -> ! {
+        unsafe extern "C" {
+            /// Defined nowhere. The build fails if the finished library refers to it.
+            safe fn gputally_shim_can_panic() -> !;
+        }
+        gputally_shim_can_panic()
+    }
 }

@@ -2,6 +2,7 @@
 
 mod compile;
 mod daemon;
+mod mpi;
 mod needs;
 mod process;
 
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 pub use compile::{compile, compile_with};
 pub use daemon::Daemon;
+pub use mpi::{Mpi, compile_serial};
 pub(crate) use needs::case;
 pub use needs::{Need, trial};
 pub use process::{Finished, Running, finish, gputally, measure, measure_with, shim};

@@ -1,0 +1,79 @@
+//! Finds the definition that a call would have reached without the shim.
+//!
+//! That is the next one of the same name, not `PMPI_*`, so that other profiling tools still work
+//! and a serial stub library needs no profiling interface.
+
+use core::ffi::{CStr, c_void};
+use core::ptr::{self, NonNull};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU64};
+
+use super::calls::{COUNT, Call};
+use crate::os::libc;
+use crate::os::loader::{self, Library, Symbol};
+use crate::text::Text;
+
+/// Definitions in the global scope, which serve every caller.
+static GLOBAL: [AtomicPtr<c_void>; COUNT] = [const { AtomicPtr::new(ptr::null_mut()) }; COUNT];
+
+/// Definitions in privately loaded libraries, by call and caller. Two plug-ins, or two Python
+/// modules, may each have brought a different MPI.
+static PRIVATE: [Binding; 4096] =
+    [const { Binding { key: AtomicU64::new(0), target: AtomicPtr::new(ptr::null_mut()) } }; 4096];
+
+struct Binding {
+    key: AtomicU64,
+    target: AtomicPtr<c_void>,
+}
+
+/// `caller` is the call's return address.
+#[inline(always)]
+pub fn target(call: Call, caller: u64) -> Option<Symbol> {
+    NonNull::new(GLOBAL[call.number()].load(Acquire)).or_else(|| by_caller(call, caller))
+}
+
+#[inline(never)]
+fn by_caller(call: Call, caller: u64) -> Option<Symbol> {
+    // A page of code belongs to one library.
+    let key = (caller >> 12) << 12 | call.number() as u64;
+    let first = (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 52) as usize;
+    let nearby = || (first..first + 16).map(|index| &PRIVATE[index % PRIVATE.len()]);
+    let known = nearby().find(|binding| binding.key.load(Relaxed) == key);
+    if let Some(target) = known.and_then(|binding| NonNull::new(binding.target.load(Acquire))) {
+        return Some(target);
+    }
+    libc::unnoticed(|| {
+        let global = loader::next(call.name());
+        let target = global.or_else(|| private(call.name(), usize::try_from(caller).ok()?))?;
+        if let Some(library) = Library::around(target.addr().get()) {
+            library.keep();
+        }
+        if global.is_some() {
+            GLOBAL[call.number()].store(target.as_ptr(), Release);
+        } else if let Some(free) =
+            nearby().find(|free| free.key.compare_exchange(0, key, Relaxed, Relaxed).is_ok())
+        {
+            free.target.store(target.as_ptr(), Release);
+        }
+        Some(target)
+    })
+}
+
+/// Looks among the caller's own dependencies. A tail call hides the caller: then it takes any
+/// loaded definition, and a full MPI before a stub.
+#[cold]
+fn private(name: &CStr, caller: usize) -> Option<Symbol> {
+    // A definition that comes before ours would lead back here.
+    let earlier = loader::first(name);
+    let within = |library: &Library| {
+        library.symbol(name).filter(|&symbol| Some(symbol) != earlier && !loader::is_ours(symbol))
+    };
+    let profiling = Text::<64>::new().and("P").and(name.to_bytes());
+    let libraries = || loader::objects().filter_map(|path| Library::loaded(path.as_c_str()));
+    Library::around(caller)
+        .and_then(|library| within(&library))
+        .or_else(|| {
+            libraries().find_map(|library| library.symbol(profiling.as_c_str()).and(within(&library)))
+        })
+        .or_else(|| libraries().find_map(|library| within(&library)))
+}

@@ -1,0 +1,77 @@
+//! Every function that the shim imports, beside those that the compiler adds (`memcpy` and the like).
+//!
+//! Imports are unversioned, so each must exist in glibc 2.17 and in musl, and behave alike in all
+//! of glibc's versions of it. A test asserts the list.
+
+use core::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
+
+pub type ThreadKey = c_uint;
+
+#[repr(C)]
+pub struct AddressInfo {
+    pub path: *const c_char,
+    pub base: *mut c_void,
+    pub symbol_name: *const c_char,
+    pub symbol: *mut c_void,
+}
+
+/// The start of `struct dl_phdr_info`.
+#[repr(C)]
+pub struct ObjectInfo {
+    pub base: usize,
+    pub path: *const c_char,
+}
+
+unsafe extern "C" {
+    safe fn __errno_location() -> *mut c_int;
+    pub safe fn getauxval(kind: c_ulong) -> c_ulong;
+    fn getenv(name: *const c_char) -> *const c_char;
+    pub safe fn clock_gettime(clock: c_int, time: &mut [i64; 2]) -> c_int;
+
+    pub safe fn pthread_key_create(key: &mut ThreadKey, on_exit: unsafe extern "C" fn(*mut c_void)) -> c_int;
+    pub fn pthread_key_delete(key: ThreadKey) -> c_int;
+    pub fn pthread_getspecific(key: ThreadKey) -> *mut c_void;
+    pub fn pthread_setspecific(key: ThreadKey, value: *const c_void) -> c_int;
+    pub safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
+
+    pub fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
+    pub fn dlclose(handle: *mut c_void) -> c_int;
+    pub fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;
+    pub safe fn dlerror() -> *const c_char;
+    pub safe fn dladdr(address: usize, info: &mut AddressInfo) -> c_int;
+    pub fn dl_iterate_phdr(
+        visit: unsafe extern "C" fn(&ObjectInfo, usize, *mut c_void) -> c_int,
+        context: *mut c_void,
+    ) -> c_int;
+}
+
+/// A variable of the environment, if it is set and not empty. Use it at once: the host may change it.
+pub fn variable(name: &CStr) -> Option<&'static CStr> {
+    // SAFETY: the name is a C string.
+    let value = unsafe { getenv(name.as_ptr()) };
+    // SAFETY: `getenv` gives null or a C string.
+    unsafe { string(value) }.filter(|value| !value.is_empty())
+}
+
+/// # Safety
+/// `pointer` is null, or a C string that lasts for `'a`.
+pub unsafe fn string<'a>(pointer: *const c_char) -> Option<&'a CStr> {
+    // SAFETY: the caller's promise.
+    (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) })
+}
+
+/// Hides a slow path from the thread that it borrows: `errno` is restored, and a pending
+/// `pthread_cancel` waits for the host's own next cancellation point.
+pub fn unnoticed<T>(work: impl FnOnce() -> T) -> T {
+    const CANCEL_DISABLE: c_int = 1;
+    let errno = __errno_location();
+    // SAFETY: the pointer is this thread's `errno`.
+    let saved = unsafe { *errno };
+    let mut state = 0;
+    pthread_setcancelstate(CANCEL_DISABLE, &mut state);
+    let result = work();
+    pthread_setcancelstate(state, &mut 0);
+    // SAFETY: as above.
+    unsafe { *errno = saved };
+    result
+}

@@ -1,0 +1,84 @@
+//! The shim's only source of memory.
+
+use super::file::Descriptor;
+use super::syscall::{self, Errno, call};
+
+const READ_WRITE: usize = 3;
+const SHARED: usize = 0x01;
+const PRIVATE_ANONYMOUS: usize = 0x22;
+
+/// A type that can be had from fresh pages.
+///
+/// # Safety
+/// All-zero bytes are a valid value, and its alignment is at most a page.
+pub unsafe trait Zeroed {}
+
+/// Readable and writable pages, unmapped on drop.
+pub struct Mapping {
+    address: usize,
+    length: usize,
+}
+
+impl Mapping {
+    /// Zeroed pages that cost nothing until they are touched.
+    pub fn private(length: usize) -> Result<Self, Errno> {
+        Self::new(length, PRIVATE_ANONYMOUS, usize::MAX)
+    }
+
+    pub fn shared(file: &Descriptor, length: usize) -> Result<Self, Errno> {
+        Self::new(length, SHARED, file.number())
+    }
+
+    /// After `mlockall(MCL_FUTURE)` a new mapping is filled at once and charged to the job's lock
+    /// limit. So map one inaccessible page, unlock it, and only then let it grow.
+    fn new(length: usize, flags: usize, file: usize) -> Result<Self, Errno> {
+        const MAY_MOVE: usize = 1;
+        // SAFETY: every call acts on a new mapping of ours, at an address that the kernel chose.
+        unsafe {
+            let mut mapping = Self { address: call(syscall::MMAP, [0, 1, 0, flags, file])?, length: 1 };
+            let _ = call(syscall::MUNLOCK, [mapping.address, 1]);
+            mapping.address = call(syscall::MREMAP, [mapping.address, 1, length, MAY_MOVE])?;
+            mapping.length = length;
+            call(syscall::MPROTECT, [mapping.address, length, READ_WRITE])?;
+            // Keeps one touched word from costing a huge page.
+            mapping.advise(15);
+            Ok(mapping)
+        }
+    }
+
+    fn advise(&self, advice: usize) -> bool {
+        // SAFETY: the range is ours, and no advice given here changes it in this process.
+        unsafe { call(syscall::MADVISE, [self.address, self.length, advice]) }.is_ok()
+    }
+
+    /// Has a forked child see zeros here. False where the kernel cannot (before Linux 4.14).
+    pub fn wipe_on_fork(&self) -> bool {
+        self.advise(18)
+    }
+
+    pub fn start<T>(&self) -> *mut T {
+        core::ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    /// Keeps the pages for the life of the process.
+    pub fn keep(self) {
+        core::mem::forget(self);
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and nothing borrows it any more.
+        let _ = unsafe { call(syscall::MUNMAP, [self.address, self.length]) };
+    }
+}
+
+/// Turns the pages of a `T` from [`Mapping::private`] back into untouched zeros.
+///
+/// # Safety
+/// No other thread is using it.
+pub unsafe fn wipe<T: Zeroed>(value: *const T) {
+    const DONT_NEED: usize = 4;
+    // SAFETY: the caller's promise, and zeros are a valid `T`.
+    let _ = unsafe { call(syscall::MADVISE, [value.expose_provenance(), size_of::<T>(), DONT_NEED]) };
+}

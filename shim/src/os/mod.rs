@@ -1,0 +1,7 @@
+//! What the shim asks of the kernel and of the C library.
+
+pub mod file;
+pub mod libc;
+pub mod loader;
+pub mod memory;
+pub mod syscall;

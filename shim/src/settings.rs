@@ -1,0 +1,70 @@
+//! What the environment tells the shim.
+
+use core::ffi::CStr;
+
+use gputally_abi::codes::Level;
+
+use crate::os::file;
+use crate::os::libc::{getauxval, variable};
+use crate::text::{self, Message, Text};
+
+/// How much to measure, or `None` for nothing.
+pub fn level() -> Option<Level> {
+    if is_privileged() {
+        return None;
+    }
+    let named =
+        |name: &[u8]| variable(c"GPUTALLY_LEVEL").map(|value| value.to_bytes().eq_ignore_ascii_case(name));
+    match (named(b"full"), named(b"states")) {
+        (None | Some(true), _) => Some(Level::Full),
+        (_, Some(true)) => Some(Level::States),
+        // A value that we do not know may well be an attempt to opt out.
+        _ => {
+            debug("not measuring: GPUTALLY_LEVEL is neither states nor full");
+            None
+        }
+    }
+}
+
+/// Under `AT_SECURE` the environment belongs to a less trusted user than the process.
+fn is_privileged() -> bool {
+    getauxval(23) != 0
+}
+
+/// Prints a line on stderr if `GPUTALLY_DEBUG` is set.
+pub fn debug(message: impl AsRef<[u8]>) {
+    if variable(c"GPUTALLY_DEBUG").is_some() && !is_privileged() {
+        file::write_to_stderr(Text::<320>::new().and("gputally: ").and(message).and("\n").as_ref());
+    }
+}
+
+/// Calls `each` with the path of every daemon's socket.
+pub fn sockets(mut each: impl FnMut(&[u8])) {
+    if let Some(list) = variable(c"GPUTALLY_SOCKETS") {
+        return list.to_bytes().split(|&byte| byte == b':').filter(|path| !path.is_empty()).for_each(each);
+    }
+    let folder = variable(c"GPUTALLY_RUNTIME_DIR").unwrap_or(c"/run/gputally");
+    each(Message::new().and(folder.to_bytes()).and("/shim.sock").as_ref());
+}
+
+/// Each launcher's variables for the rank and for the number of ranks, innermost launcher first.
+const LAUNCHERS: [(&CStr, &[&CStr]); 8] = [
+    (c"RANK", &[c"WORLD_SIZE"]),
+    (c"OMPI_COMM_WORLD_RANK", &[c"OMPI_COMM_WORLD_SIZE"]),
+    (c"MV2_COMM_WORLD_RANK", &[c"MV2_COMM_WORLD_SIZE"]),
+    (c"PMI_RANK", &[c"PMI_SIZE"]),
+    (c"PALS_RANKID", &[c"PMI_SIZE"]),
+    (c"FLUX_TASK_RANK", &[c"FLUX_JOB_SIZE"]),
+    (c"PMIX_RANK", &[c"SLURM_STEP_NUM_TASKS"]),
+    (c"SLURM_PROCID", &[c"SLURM_STEP_NUM_TASKS", c"SLURM_NTASKS"]),
+];
+
+/// The process's rank, and the number of ranks if the launcher says.
+///
+/// MPI itself is not asked: `MPI_COMM_WORLD` differs between ABIs, and a wrong guess ends the job.
+pub fn rank() -> Option<(u64, Option<u64>)> {
+    let number = |name: &CStr| text::number(variable(name)?.to_bytes());
+    LAUNCHERS
+        .iter()
+        .find_map(|(rank, sizes)| Some((number(rank)?, sizes.iter().find_map(|size| number(size)))))
+}

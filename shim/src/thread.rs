@@ -1,0 +1,218 @@
+//! Host states: gives each thread a slot, and times its outermost runtime call.
+
+use core::ffi::c_void;
+use core::ptr;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
+
+use gputally_abi::codes::{Role, Runtime, State, Status, Tally};
+use gputally_abi::layout::{Activity, Part, SLOTS, Slot};
+
+use crate::clock::Clock;
+use crate::os::libc::{self, ThreadKey};
+use crate::os::syscall;
+use crate::process::Process;
+
+/// The key under which each thread keeps its [`Thread`], or a value that is no key.
+static KEY: AtomicU64 = AtomicU64::new(u64::MAX);
+
+const CALLS: usize = 8192;
+
+/// Names one of a runtime's calls, for the cache of their states and names.
+#[derive(Clone, Copy)]
+pub struct CallId {
+    runtime: Runtime,
+    index: usize,
+}
+
+impl CallId {
+    /// `number` is the adapter's own. Numbers past the runtime's share all stand for one call.
+    #[inline(always)]
+    pub fn new(runtime: Runtime, number: usize) -> Self {
+        let (first, count) = match runtime {
+            Runtime::Mpi => (0, 1536),
+            Runtime::OpenCl => (1536, 256),
+            Runtime::OpenMp => (1792, 256),
+            Runtime::Cuda => (2048, 4096),
+            Runtime::Hip => (6144, 2048),
+        };
+        Self { runtime, index: first + number.min(count - 1) }
+    }
+}
+
+/// Part of the process's state, and so wiped by a fork.
+#[repr(C)]
+pub struct Threads {
+    /// What a thread that is not measured points to. It has no slot.
+    ignored: Thread,
+    by_slot: [Thread; SLOTS],
+    /// The [`Activity`] of each call that has been made, by [`CallId`].
+    activities: [AtomicU32; CALLS],
+}
+
+/// Only its own thread touches one, except to claim it.
+#[repr(C, align(64))]
+pub struct Thread {
+    slot: AtomicPtr<Slot>,
+    activities: AtomicPtr<[AtomicU32; CALLS]>,
+    depth: AtomicU32,
+    clock: AtomicU8,
+    is_ignored: AtomicBool,
+    is_free: AtomicBool,
+}
+
+/// Runs `call` in the state that `describe` gives, with its name, the first time that it is made.
+#[inline(always)]
+pub fn timed<T, Name: AsRef<[u8]>>(
+    id: CallId,
+    describe: impl FnOnce() -> (State, Name),
+    call: impl FnOnce() -> T,
+    progressed: impl FnOnce(&T) -> bool,
+) -> T {
+    let thread = Thread::current();
+    if let Some(thread) = thread {
+        thread.enter(id, describe);
+    }
+    let result = call();
+    if let Some(thread) = thread {
+        thread.leave(progressed(&result));
+    }
+    result
+}
+
+impl Thread {
+    /// The calling thread, given a slot now if it has none. `None` if it is not measured.
+    #[inline(always)]
+    pub fn current() -> Option<&'static Self> {
+        match Self::known() {
+            Some(thread) if !thread.slot.load(Relaxed).is_null() => Some(thread),
+            Some(thread) if thread.is_ignored.load(Relaxed) => None,
+            _ => Self::attach(),
+        }
+    }
+
+    #[inline(always)]
+    fn known() -> Option<&'static Self> {
+        let key = ThreadKey::try_from(KEY.load(Acquire)).ok()?;
+        // SAFETY: the key is ours, and its values are null or lead to pages that are never unmapped.
+        unsafe { libc::pthread_getspecific(key).cast::<Self>().as_ref() }
+    }
+
+    /// Begins a call. Only the outermost one changes the state.
+    #[inline(always)]
+    pub fn enter<Name: AsRef<[u8]>>(&self, id: CallId, describe: impl FnOnce() -> (State, Name)) {
+        let depth = self.depth.load(Relaxed);
+        self.depth.store(depth.wrapping_add(1), Relaxed);
+        // From here on a signal handler's call counts as nested, and leaves the slot alone.
+        compiler_fence(SeqCst);
+        let Some(slot) = self.slot().filter(|_| depth == 0) else { return };
+        // SAFETY: it is set with the slot, to pages that are never unmapped.
+        let cached = unsafe { &(*self.activities.load(Relaxed))[id.index % CALLS] };
+        let activity = match cached.load(Acquire) {
+            0 => first_use(id.runtime, cached, describe),
+            known => Activity(known),
+        };
+        slot.enter(activity, self.clock().ticks());
+    }
+
+    /// Ends a call. An end with no beginning, as when a hook is set in mid-call, is ignored.
+    #[inline(always)]
+    pub fn leave(&self, progressed: bool) {
+        let depth = self.depth.load(Relaxed);
+        if let Some(slot) = self.slot().filter(|_| depth == 1) {
+            slot.leave(self.clock().ticks(), progressed);
+        }
+        compiler_fence(SeqCst);
+        self.depth.store(depth.saturating_sub(1), Relaxed);
+    }
+
+    #[inline(always)]
+    fn slot(&self) -> Option<&'static Slot> {
+        // SAFETY: null, or a slot of a segment that is never unmapped.
+        unsafe { self.slot.load(Relaxed).as_ref() }
+    }
+
+    #[inline(always)]
+    fn clock(&self) -> Clock {
+        // SAFETY: only a `Clock` is ever stored, and zero is one.
+        unsafe { core::mem::transmute::<u8, Clock>(self.clock.load(Relaxed)) }
+    }
+
+    #[cold]
+    fn attach() -> Option<&'static Self> {
+        let process = Process::get()?;
+        libc::unnoticed(|| {
+            let key = key()?;
+            let thread = process.clock().is_readable().then(|| claim(process)).flatten();
+            if thread.is_none() {
+                process.header().tally(Tally::DroppedThreads).add(1);
+                process.threads().ignored.is_ignored.store(true, Relaxed);
+            }
+            let value = ptr::from_ref(thread.unwrap_or(&process.threads().ignored));
+            // SAFETY: the key is ours.
+            if unsafe { libc::pthread_setspecific(key, value.cast()) } != 0 {
+                thread?.release();
+                return None;
+            }
+            thread
+        })
+    }
+
+    fn release(&self) {
+        let Some(slot) = self.slot() else { return };
+        // A thread that is cancelled in a call never returns from it.
+        if self.depth.swap(0, Relaxed) > 0 {
+            slot.leave(self.clock().ticks(), false);
+        }
+        slot.vacate();
+        self.slot.store(ptr::null_mut(), Relaxed);
+        self.is_free.store(true, Release);
+    }
+}
+
+/// Takes the slot of a thread that has ended, or else a new one.
+fn claim(process: Process) -> Option<&'static Thread> {
+    let threads = process.threads();
+    let take = |thread: &Thread| thread.is_free.load(Relaxed) && thread.is_free.swap(false, Acquire);
+    let reused = threads.by_slot.iter().take(process.header().used(Part::Slots)).position(take);
+    let index = reused.unwrap_or_else(|| process.header().claim(Part::Slots, 1));
+    let (thread, slot) = (threads.by_slot.get(index)?, process.segment.slots.get(index)?);
+    slot.occupy(syscall::thread_id(), Role::Plain, process.clock().ticks());
+    thread.clock.store(process.clock() as u8, Relaxed);
+    thread.activities.store(ptr::from_ref(&threads.activities).cast_mut(), Relaxed);
+    thread.slot.store(ptr::from_ref(slot).cast_mut(), Relaxed);
+    Some(thread)
+}
+
+#[cold]
+fn first_use<Name: AsRef<[u8]>>(
+    runtime: Runtime,
+    cached: &AtomicU32,
+    describe: impl FnOnce() -> (State, Name),
+) -> Activity {
+    let Some(process) = Process::existing() else { return Activity::USEFUL };
+    let (state, name) = describe();
+    let activity = Activity::new(state, process.segment.intern(name.as_ref()));
+    cached.store(activity.0, Release);
+    if process.header().adapter(runtime).status.get() == 0 {
+        process.report(runtime, Status::Active, "");
+    }
+    activity
+}
+
+fn key() -> Option<ThreadKey> {
+    unsafe extern "C" fn on_thread_exit(thread: *mut c_void) {
+        // SAFETY: the key's values are `Thread`s, and this is never called with null.
+        unsafe { &*thread.cast::<Thread>() }.release();
+    }
+
+    let mut fresh = 0;
+    if KEY.load(Acquire) == u64::MAX
+        && libc::pthread_key_create(&mut fresh, on_thread_exit) == 0
+        && KEY.compare_exchange(u64::MAX, fresh.into(), AcqRel, Acquire).is_err()
+    {
+        // SAFETY: another thread's key won, so this one was never used.
+        unsafe { libc::pthread_key_delete(fresh) };
+    }
+    ThreadKey::try_from(KEY.load(Acquire)).ok()
+}
