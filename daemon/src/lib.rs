@@ -1,1 +1,3 @@
 //! The node daemon: sources, collector and servers.
+
+pub mod devices;

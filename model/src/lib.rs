@@ -1,1 +1,5 @@
 //! Pure accounting of host and device time.
+
+mod device_id;
+
+pub use device_id::DeviceId;

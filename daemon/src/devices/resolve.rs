@@ -1,0 +1,126 @@
+//! From what a runtime says of a device to its node-unique ID.
+
+use gputally_abi::codes::Runtime;
+use gputally_abi::read::DeviceCopy;
+use gputally_model::DeviceId;
+
+use super::{Card, Inventory, PciAddress, Vendor};
+
+/// What a mapping from a local ordinal to an ID rests on, strongest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Evidence {
+    /// The runtime reported the device's UUID.
+    Uuid,
+    /// The runtime reported its PCI address.
+    PciAddress,
+    /// The runtime reported only a description.
+    Description,
+    /// A visibility variable names its UUID.
+    VisibleUuid,
+    /// The visibility variables give an index, and the driver lists the process on the device.
+    DriverProcess,
+    /// The visibility variables give an index, and nothing confirms it.
+    VisibleIndex,
+}
+
+/// A device's identity, with its evidence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Resolved {
+    /// The node-unique ID. [`Inventory::card`] has it unless only a runtime knows the device.
+    pub id: DeviceId,
+    /// What it rests on.
+    pub evidence: Evidence,
+    /// The driver's name for it, else the runtime's, which is a job's own text.
+    pub name: String,
+    /// Its maker, if there is a back end for it.
+    pub vendor: Option<Vendor>,
+    /// Its PCI address.
+    pub pci: Option<PciAddress>,
+}
+
+impl Resolved {
+    pub(super) fn of(card: &Card, evidence: Evidence) -> Self {
+        Self {
+            id: card.id.clone(),
+            evidence,
+            name: card.name.clone(),
+            vendor: Some(card.vendor),
+            pci: card.pci,
+        }
+    }
+}
+
+impl Inventory {
+    /// Resolves an entry of a segment's device table: by UUID, else PCI address, else description.
+    pub fn resolve(&self, device: &DeviceCopy) -> Resolved {
+        let vendor = Vendor::from_pci(device.vendor).or(match device.runtime {
+            Runtime::Cuda => Some(Vendor::Nvidia),
+            _ => None,
+        });
+        let pci = device.pci.and_then(PciAddress::from_packed);
+        let uuid = device.uuid.filter(|uuid| uuid.iter().any(|&byte| byte != 0));
+        let unique_id = uuid.as_ref().filter(|_| vendor != Some(Vendor::Nvidia)).and_then(amd_unique_id);
+        let uuid = match (unique_id, vendor) {
+            (Some(unique_id), _) => amd_uuid(unique_id),
+            // AMD's runtimes make a UUID up for a card without a unique ID, and no driver knows it.
+            (None, Some(Vendor::Amd)) => None,
+            (None, _) => uuid.as_ref().map(dashed),
+        };
+
+        if let Some(card) = uuid.as_deref().and_then(|uuid| self.by_uuid(uuid, pci)) {
+            return Resolved::of(card, Evidence::Uuid);
+        }
+        // An NVIDIA UUID that no driver lists may be a MIG instance, whose address is its parent's.
+        let own_identity = uuid.is_some() && vendor == Some(Vendor::Nvidia);
+        let at_address =
+            self.cards.iter().find(|card| pci.is_some() && card.pci == pci && card.parent.is_none());
+        if let Some(card) = at_address.filter(|card| !own_identity || card.uuid.is_none()) {
+            return Resolved::of(card, Evidence::PciAddress);
+        }
+
+        let name = String::from_utf8_lossy(device.name.bytes()).trim().to_owned();
+        let (id, evidence) = match (uuid, pci) {
+            (Some(uuid), _) if unique_id.is_some() => (uuid, Evidence::Uuid),
+            (Some(uuid), _) if own_identity => {
+                let mig = name.contains(" MIG ") || at_address.is_some();
+                (format!("{}-{uuid}", if mig { "MIG" } else { "GPU" }), Evidence::Uuid)
+            }
+            (_, Some(pci)) => (pci.to_string(), Evidence::PciAddress),
+            // Other vendors' UUIDs are passed over: CPU runtimes give one to many devices.
+            (_, None) => (described(device.runtime, &name, device.namesakes), Evidence::Description),
+        };
+        Resolved { id: DeviceId::new(id), evidence, name, vendor, pci }
+    }
+
+    /// A UUID that several cards share names none of them, unless the address tells them apart.
+    fn by_uuid(&self, uuid: &str, pci: Option<PciAddress>) -> Option<&Card> {
+        let named = |card: &&Card| card.uuid.as_deref().is_some_and(|own| own.ends_with(uuid));
+        let found: Vec<_> = self.cards.iter().filter(named).collect();
+        match found[..] {
+            [card] => Some(card),
+            _ => found.into_iter().find(|card| pci.is_some() && card.pci == pci),
+        }
+    }
+}
+
+/// An AMD unique ID as `rocminfo` prints it. Zero means that the card has none.
+pub(super) fn amd_uuid(unique_id: u64) -> Option<String> {
+    (unique_id != 0).then(|| format!("GPU-{unique_id:016x}"))
+}
+
+/// AMD's runtimes fill a UUID with the 16 hexadecimal digits of the unique ID.
+fn amd_unique_id(uuid: &[u8; 16]) -> Option<u64> {
+    uuid.iter().try_fold(0, |id, &digit| Some(id << 4 | u64::from(char::from(digit).to_digit(16)?)))
+}
+
+fn dashed(uuid: &[u8; 16]) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(*uuid));
+    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+}
+
+/// A name that is safe in a shell and a terminal, and that cannot pass for a UUID or an address.
+fn described(runtime: Runtime, name: &str, namesakes: u64) -> String {
+    let words = name.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let slug = words.collect::<Vec<_>>().join("-");
+    format!("{runtime:?}:{}:{namesakes}", if slug.is_empty() { "device" } else { &slug }).to_ascii_lowercase()
+}
