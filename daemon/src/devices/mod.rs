@@ -1,18 +1,31 @@
 //! The node's devices: who they are, and what their drivers say of them.
+//!
+//! Each vendor's driver is read in a poller process, so that its hang or crash costs only readings.
 
+mod amd;
+mod board;
+mod driver;
 mod inventory;
+mod kfd;
+mod nvidia;
 mod pci;
+mod poller;
 mod resolve;
+mod supervisor;
+mod sysfs;
+mod tracker;
 mod visible;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use board::Board;
+use driver::{Report, Stopped};
 pub use inventory::{Backend, BackendState, Card, CardProcess, Inventory, Reading, ReadingStatus, Vendor};
 pub use pci::PciAddress;
+pub use poller::poller_main;
 pub use resolve::{Evidence, Resolved};
 pub use visible::Visible;
 
@@ -46,27 +59,40 @@ impl Default for Options {
 
 /// The running pollers. Dropping this ends them, without waiting.
 pub struct Devices {
-    inventory: Arc<Inventory>,
+    board: Arc<Board>,
 }
 
 impl Devices {
     /// Starts polling. A back end that cannot start says so in its [`Backend`] and in the log.
-    pub fn start(_options: Options) -> Self {
-        Self { inventory: Arc::default() }
+    pub fn start(options: Options) -> Self {
+        let board = Arc::new(Board::new());
+        for vendor in Vendor::ALL {
+            let (options, shared) = (options.clone(), board.clone());
+            let thread = std::thread::Builder::new().name(format!("{vendor} devices"));
+            if let Err(error) = thread.spawn(move || supervisor::supervise(vendor, &options, &shared)) {
+                board.post(
+                    vendor,
+                    Report::Stopped(Stopped::Failed(format!("cannot start a thread: {error}"))),
+                );
+            }
+        }
+        Self { board }
     }
 
     /// The newest inventory, with overdue readings marked stale. It never waits for a driver.
     pub fn latest(&self) -> Arc<Inventory> {
-        self.inventory.clone()
+        self.board.latest()
     }
 
     /// Waits, for at most `limit`, until the inventory is [settled](Inventory::settled), and gives it.
-    pub fn wait_settled(&self, _limit: Duration) -> Arc<Inventory> {
+    pub fn wait_settled(&self, limit: Duration) -> Arc<Inventory> {
+        self.board.wait_settled(limit);
         self.latest()
     }
 }
 
-/// The whole life of a poller process. Call it before any thread is started.
-pub fn poller_main() -> ExitCode {
-    ExitCode::FAILURE
+impl Drop for Devices {
+    fn drop(&mut self) {
+        self.board.close();
+    }
 }

@@ -14,6 +14,11 @@ impl PciAddress {
         (packed >> 48 == 0).then_some(Self(packed))
     }
 
+    /// Function 0 of the same device.
+    pub(super) fn first_function(self) -> Self {
+        Self(self.0 & !7)
+    }
+
     /// Reads `domain:bus:device.function` in hexadecimal of either case. The domain may be left out.
     pub fn parse(text: &str) -> Option<Self> {
         let field = |text: &str, bits: u32| {

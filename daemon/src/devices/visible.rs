@@ -54,6 +54,8 @@ impl Inventory {
             Some("an index is ambiguous on a node with partitioned cards; use UUIDs")
         } else if whole.iter().any(|card| card.utilization.status == ReadingStatus::Lost) {
             Some("an index is ambiguous since a card was lost; use UUIDs")
+        } else if whole.iter().any(|card| card.index >= u32::try_from(whole.len()).ok()) {
+            Some("an index is ambiguous, as the driver counts devices that are not listed; use UUIDs")
         } else {
             None
         };

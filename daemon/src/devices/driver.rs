@@ -1,0 +1,155 @@
+//! What a vendor's back end provides, and what a poller process tells the daemon.
+
+use std::ffi::OsString;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{CardProcess, PciAddress, ReadingStatus, Vendor};
+
+/// A vendor's driver. Any call may block for ever or crash: it runs in a poller process, on a
+/// thread that serves one slot.
+pub trait Driver: Sized + Send + Sync + 'static {
+    /// What it takes to read one device.
+    type Handle<'a>;
+
+    fn open(task: &Task) -> Result<Self, Stopped>;
+
+    /// Where there are cards now. An error ends the poller, so that the driver is loaded afresh.
+    fn slots(&self) -> Result<Vec<Slot>, Fault>;
+
+    /// The card in a slot, then its partitions.
+    fn devices(&self, slot: &Slot) -> Result<Vec<(Identity, Self::Handle<'_>)>, Fault>;
+
+    fn processes(&self, device: &Self::Handle<'_>) -> Result<Vec<CardProcess>, Fault>;
+
+    fn sensors(&self, device: &Self::Handle<'_>) -> Sensors;
+}
+
+/// The one line that the daemon sends to a poller.
+#[derive(Serialize, Deserialize)]
+pub struct Task {
+    pub vendor: Vendor,
+    pub sysfs: OsString,
+    pub nvml_library: Option<OsString>,
+}
+
+/// A line that a poller sends to the daemon.
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    Slots(Vec<Slot>),
+    /// Sent before the readings, so that a card that hangs at once is still listed.
+    Devices(Slot, Result<Vec<Identity>, Fault>),
+    Sample(Box<Sample>),
+    /// The slot's round is over.
+    Done(Slot),
+    Stopped(Stopped),
+}
+
+/// The driver's own name for a card's place. The card in it can change.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Slot(pub String);
+
+/// Why a poller is not running.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Stopped {
+    /// The node has no such driver.
+    Absent(String),
+    Failed(String),
+}
+
+/// The facts of a [`Card`](super::Card).
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Identity {
+    pub id: String,
+    pub name: String,
+    pub uuid: Option<String>,
+    pub pci: Option<PciAddress>,
+    pub parent: Option<String>,
+    pub index: Option<u32>,
+    pub minor: Option<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Sample {
+    pub id: String,
+    /// The time on [`monotonic`] before the first call, so that a slow answer is not taken as fresh.
+    pub began: Duration,
+    pub sensors: Sensors,
+    /// `None` in the rounds that leave the list out.
+    pub processes: Option<Result<Vec<CardProcess>, Fault>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Sensors {
+    pub utilization: Result<f64, Fault>,
+    pub memory_used: Result<u64, Fault>,
+    pub memory_total: Result<u64, Fault>,
+    pub power: Result<f64, Fault>,
+    pub temperature: Result<f64, Fault>,
+}
+
+/// Why there is no value.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fault {
+    pub status: ReadingStatus,
+    pub reason: String,
+}
+
+impl Fault {
+    pub fn stale(reason: impl Into<String>) -> Self {
+        Self { status: ReadingStatus::Stale, reason: reason.into() }
+    }
+
+    pub fn unsupported(reason: impl Into<String>) -> Self {
+        Self { status: ReadingStatus::Unsupported, reason: reason.into() }
+    }
+
+    pub fn lost(reason: impl Into<String>) -> Self {
+        Self { status: ReadingStatus::Lost, reason: reason.into() }
+    }
+}
+
+/// A clock that the daemon and its pollers share.
+pub fn monotonic() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
+}
+
+/// A fraction from a driver's percentage.
+pub fn fraction(percent: impl Into<i128>) -> Result<f64, Fault> {
+    scaled(percent.into(), 100.0, 0.0..=1.0)
+}
+
+/// Watts from a number with `per_watt` units to the watt.
+pub fn watts(raw: impl Into<i128>, per_watt: f64) -> Result<f64, Fault> {
+    scaled(raw.into(), per_watt, 0.0..=20_000.0)
+}
+
+/// Degrees Celsius from a number with `per_degree` units to the degree.
+pub fn celsius(raw: impl Into<i128>, per_degree: f64) -> Result<f64, Fault> {
+    scaled(raw.into(), per_degree, -200.0..=250.0)
+}
+
+/// An amount of device memory.
+pub fn bytes(raw: impl Into<i128>) -> Result<u64, Fault> {
+    let raw = not_all_ones(raw.into())?;
+    u64::try_from(raw).ok().filter(|bytes| bytes >> 50 == 0).ok_or_else(|| impossible(raw))
+}
+
+fn scaled(raw: i128, per_unit: f64, possible: RangeInclusive<f64>) -> Result<f64, Fault> {
+    let value = not_all_ones(raw)? as f64 / per_unit;
+    if possible.contains(&value) { Ok(value) } else { Err(impossible(raw)) }
+}
+
+/// Drivers and firmware say "not available" with all ones, in whichever width their field has.
+fn not_all_ones(raw: i128) -> Result<i128, Fault> {
+    if [u16::MAX.into(), u32::MAX.into(), u64::MAX.into(), -1].contains(&raw) {
+        return Err(Fault::unsupported(format!("the driver gave {raw}, which means not available")));
+    }
+    Ok(raw)
+}
+
+fn impossible(raw: i128) -> Fault {
+    Fault::unsupported(format!("the driver gave {raw}, which is no possible value"))
+}
