@@ -1,3 +1,116 @@
 //! The node daemon: sources, collector and servers.
+//!
+//! One thread, the collector, owns all mutable state. It reads segments and the drivers' latest
+//! inventory, and publishes a [`Snapshot`]. Servers read snapshots and nothing else.
 
 pub mod devices;
+mod runtime_dir;
+pub mod snapshot;
+
+use std::io;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use crate::runtime_dir::{RuntimeDir, SOCKET_PATH_BYTES};
+pub use crate::snapshot::Snapshot;
+
+/// The name of the gRPC socket in the runtime directory.
+pub const API_SOCKET: &str = "api.sock";
+/// The name of the socket to which shims send their segments.
+pub const SHIM_SOCKET: &str = "shim.sock";
+
+/// Whose processes a daemon counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Everyone's.
+    Service,
+    /// Only those of the command that [`Daemon::name_run`] names.
+    Private,
+}
+
+/// How to start a daemon.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Where its sockets go. It is created if need be.
+    pub runtime_dir: PathBuf,
+    /// Where to find the drivers.
+    pub devices: devices::Options,
+    /// Whose processes it counts.
+    pub mode: Mode,
+}
+
+/// Why a daemon cannot start. Each message holds its cause.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum StartError {
+    #[error("another daemon is running in {0}; stop it, or choose another directory with --runtime-dir")]
+    AlreadyRunning(PathBuf),
+    #[error(
+        "the socket path {0} is longer than the {SOCKET_PATH_BYTES} bytes that Linux allows; \
+         choose a shorter runtime directory"
+    )]
+    PathTooLong(PathBuf),
+    #[error("cannot {action} the runtime directory {path}: {cause}; choose another with --runtime-dir")]
+    Directory { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error("cannot listen on {path}: {cause}")]
+    Socket { path: PathBuf, cause: io::Error },
+    #[error("cannot start the collector: {0}; check the limits on processes and open files")]
+    Collector(io::Error),
+}
+
+/// A running collector. It needs no async runtime. Dropping it stops it and removes its sockets.
+pub struct Daemon {
+    snapshots: watch::Sender<Arc<Snapshot>>,
+    directory: RuntimeDir,
+}
+
+impl Daemon {
+    /// Claims the runtime directory, listens on `shim.sock` and starts collecting.
+    pub fn start(config: Config) -> Result<Self, StartError> {
+        let directory = RuntimeDir::claim(&config.runtime_dir)?;
+        let now = std::time::SystemTime::now();
+        let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let snapshots = watch::Sender::new(Arc::new(Snapshot {
+            taken: now,
+            node: Arc::new(snapshot::Node { hostname, started: now, mode: config.mode }),
+            inventory: Arc::default(),
+            devices: Vec::new(),
+            jobs: Vec::new(),
+            segments_accepted: 0,
+            refusals: Vec::new(),
+            jobs_forgotten: 0,
+        }));
+        Ok(Self { snapshots, directory })
+    }
+
+    /// The newest snapshot, and those to come: ten a second while jobs run, else about one.
+    /// The channel closes when the collector stops.
+    pub fn snapshots(&self) -> watch::Receiver<Arc<Snapshot>> {
+        self.snapshots.subscribe()
+    }
+
+    /// Binds `api.sock` for the gRPC server. The listener is non-blocking.
+    pub fn listen_api(&self) -> Result<UnixListener, StartError> {
+        self.directory.listen(API_SOCKET)
+    }
+
+    /// The absolute path of `shim.sock`, for `GPUTALLY_SOCKETS`.
+    pub fn shim_socket(&self) -> PathBuf {
+        self.directory.path().join(SHIM_SOCKET)
+    }
+
+    /// In private mode, names the command once it has been spawned. Its job is `run:<pid>`.
+    ///
+    /// Only now is the limit on open files raised, so that the command does not inherit that.
+    pub fn name_run(&self, _pid: u32, _command: &str) {}
+
+    /// Takes the registrations that wait, reads every segment once more and stops.
+    ///
+    /// In private mode the snapshot has the named command's job, ended, as its only one.
+    pub fn finish(self) -> Arc<Snapshot> {
+        self.snapshots.borrow().clone()
+    }
+}

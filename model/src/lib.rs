@@ -1,5 +1,27 @@
-//! Pure accounting of host and device time.
+//! Pure accounting of host and device time. Nothing here reads a clock or does I/O.
+//!
+//! A [`Ledger`] takes what one job's processes report and keeps cumulative sums. Its [`Timeline`]
+//! gives the [`Sums`] of the whole job or of a window, nodes merge by adding those, and an
+//! [`Efficiency`] is derived last. Inputs come from jobs, so all arithmetic saturates.
 
+#![forbid(unsafe_code)]
+
+mod additive;
+mod device;
 mod device_id;
+mod efficiency;
+mod host;
+mod interval;
+mod ledger;
+mod occupancy;
+mod timeline;
 
+pub use additive::Additive;
+pub use device::{Busy, ByteSplit, DeviceCounts, DeviceSums, DeviceTime, Migrations};
 pub use device_id::DeviceId;
+pub use efficiency::{Efficiency, Sums};
+pub use host::{HostSums, Lanes, MpiSums, RankSums, ThreadTotals};
+pub use interval::{Interval, Nanos};
+pub use ledger::{DeviceIndex, Ledger, Member, Serial};
+pub use occupancy::Work;
+pub use timeline::Timeline;

@@ -1,0 +1,91 @@
+//! The runtime directory: its lock and its sockets.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FlockOperation, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::{API_SOCKET, SHIM_SOCKET, StartError};
+
+/// The most bytes in a Unix socket's path, less its NUL.
+pub(crate) const SOCKET_PATH_BYTES: usize = 107;
+/// Descriptors that queue up count against their senders' limits, so the queue is short.
+const BACKLOG: i32 = 128;
+
+/// A directory that this daemon has to itself. Dropping it removes the sockets.
+pub(crate) struct RuntimeDir {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl RuntimeDir {
+    pub fn claim(path: &Path) -> Result<Self, StartError> {
+        let failed = |action, cause| StartError::Directory { action, path: path.to_owned(), cause };
+        let path = std::path::absolute(path).map_err(|cause| failed("find", cause))?;
+        let longest = path.join(SHIM_SOCKET);
+        if longest.as_os_str().len() > SOCKET_PATH_BYTES {
+            return Err(StartError::PathTooLong(longest));
+        }
+        create(&path).map_err(|cause| failed("create", cause))?;
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let lock = rustix::fs::open(path.join("lock"), flags, Mode::RUSR | Mode::WUSR)
+            .map_err(|cause| failed("write in", cause.into()))?;
+        match rustix::fs::flock(&lock, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => Ok(Self { path, _lock: lock.into() }),
+            Err(Errno::WOULDBLOCK) => Err(StartError::AlreadyRunning(path)),
+            Err(cause) => Err(failed("lock", cause.into())),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A non-blocking socket that every user may connect to, in place of any that a dead daemon left.
+    pub fn listen(&self, name: &str) -> Result<UnixListener, StartError> {
+        let path = self.path.join(name);
+        let listen = || -> io::Result<_> {
+            if fs::symlink_metadata(&path).is_ok_and(|found| found.file_type().is_socket()) {
+                fs::remove_file(&path)?;
+            }
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+            rustix::net::bind(&socket, &SocketAddrUnix::new(&path)?).map_err(|cause| match cause {
+                Errno::ADDRINUSE => io::Error::other("a file that is no socket is in the way; move it"),
+                cause => cause.into(),
+            })?;
+            fs::set_permissions(&path, Permissions::from_mode(0o666))?;
+            rustix::net::listen(&socket, BACKLOG)?;
+            Ok(socket.into())
+        };
+        listen().map_err(|cause| StartError::Socket { path, cause })
+    }
+}
+
+impl Drop for RuntimeDir {
+    fn drop(&mut self) {
+        for path in [API_SOCKET, SHIM_SOCKET].map(|name| self.path.join(name)) {
+            if fs::symlink_metadata(&path).is_ok_and(|found| found.file_type().is_socket()) {
+                let _ = fs::remove_file(path);
+            }
+        }
+    }
+}
+
+/// Whatever the umask, every user may enter the directories that this makes. Others keep their modes.
+fn create(path: &Path) -> io::Result<()> {
+    if path.is_dir() {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), create)?;
+    match fs::create_dir(path) {
+        Ok(()) => fs::set_permissions(path, Permissions::from_mode(0o755)),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists && path.is_dir() => Ok(()),
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,423 @@
+//! All that the daemon knows at one moment. A snapshot never changes, and shares with the one
+//! before it whatever has ended.
+//!
+//! Commands, call names, reasons and runtime-only device names are jobs' own text: valid UTF-8,
+//! but with any control characters still in it.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use gputally_abi::codes::{Level, Role, Runtime, State, Status};
+use gputally_model::{Additive, DeviceCounts, DeviceId, Efficiency, HostSums, RankSums, Sums, Timeline};
+
+use crate::Mode;
+use crate::devices::{Inventory, PciAddress, Resolved, Vendor};
+
+/// The node, its devices and its jobs.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    /// When it was taken.
+    pub taken: SystemTime,
+    /// The machine and the daemon.
+    pub node: Arc<Node>,
+    /// What the drivers say, and how their back ends fare.
+    pub inventory: Arc<Inventory>,
+    /// The inventory's cards in its order, then the devices that only a runtime knows.
+    pub devices: Vec<Device>,
+    /// Running and finished jobs, oldest first.
+    pub jobs: Vec<Arc<Job>>,
+    /// Segments accepted since the start.
+    pub segments_accepted: u64,
+    /// Segments refused since the start, by cause. Causes that never came up are left out.
+    pub refusals: Vec<(Refusal, u64)>,
+    /// Finished jobs that were forgotten to bound memory.
+    pub jobs_forgotten: u64,
+}
+
+impl Snapshot {
+    /// The job with this ID.
+    pub fn job(&self, id: &str) -> Option<&Arc<Job>> {
+        self.jobs.iter().find(|job| job.id.as_str() == id)
+    }
+}
+
+/// What does not change while the daemon runs.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// The host's name.
+    pub hostname: String,
+    /// When the daemon started.
+    pub started: SystemTime,
+    /// Whose processes it counts.
+    pub mode: Mode,
+}
+
+/// A device of the node. [`Inventory::card`] has its readings, unless only a runtime knows it.
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// The node-unique ID.
+    pub id: DeviceId,
+    /// The product's name.
+    pub name: String,
+    /// Its maker, if there is a back end for it.
+    pub vendor: Option<Vendor>,
+    /// Its PCI address.
+    pub pci: Option<PciAddress>,
+    /// The jobs with a running process that uses it, as indices into [`Snapshot::jobs`].
+    pub jobs: Vec<usize>,
+}
+
+/// A job's ID, such as `run:4711` or `session:12`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct JobId(pub(crate) Arc<str>);
+
+impl JobId {
+    /// The text of the ID.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(&self.0)
+    }
+}
+
+/// One user's processes that belong together.
+#[derive(Clone, Debug)]
+pub struct Job {
+    /// Unique in the snapshot.
+    pub id: JobId,
+    /// Its owner.
+    pub uid: u32,
+    /// The command line given to `run`, else the name of its first process.
+    pub command: Arc<str>,
+    /// When it was first seen at work.
+    pub started: SystemTime,
+    /// When it ended. `None` while it runs.
+    pub ended: Option<SystemTime>,
+    /// The measured span, or from `started` on where nothing was measured.
+    pub elapsed: Duration,
+    /// The sums over the whole span. Its `devices` match this job's, one for one.
+    pub sums: Sums,
+    /// Derived from `sums`.
+    pub efficiency: Efficiency,
+    /// Gives the sums of windows, whose `devices` match this job's too.
+    pub timeline: Timeline,
+    /// Its processes' own totals, added up.
+    pub totals: Totals,
+    /// The devices that it has used, in the order of first use.
+    pub devices: Vec<JobDevice>,
+    /// Its running processes and the latest of those that have ended, in the order of discovery.
+    pub processes: Vec<Arc<Process>>,
+    /// Ended processes that are no longer listed. They stay in every sum.
+    pub unlisted_processes: u64,
+    /// The MPI ranks seen on this node.
+    pub ranks_here: u32,
+    /// The ranks on all nodes, where the launcher said.
+    pub ranks_total: Option<u32>,
+    /// What was not seen.
+    pub gaps: Vec<Gap>,
+}
+
+/// A device that a job has used. Its time and counts are in [`Job::sums`], at the same index.
+#[derive(Clone, Debug)]
+pub struct JobDevice {
+    /// Which device it is.
+    pub device: Arc<Resolved>,
+    /// The most memory that the job's processes held at once, where the driver says.
+    pub peak_memory_bytes: Option<u64>,
+    /// The driver's mean utilisation of the whole device while the job was on it, from 0 to 1.
+    /// It is given only where no process traced the device.
+    pub sampled_utilization: Option<f64>,
+}
+
+/// A process, from its first runtime call until it exits or calls `exec`.
+#[derive(Clone, Debug)]
+pub struct Process {
+    /// In the daemon's PID namespace.
+    pub pid: u32,
+    /// Its user.
+    pub uid: u32,
+    /// Its name.
+    pub command: Arc<str>,
+    /// Its rank, where its launcher gave one.
+    pub rank: Option<u32>,
+    /// How much it measures. `None` if it has no segment, so that only a driver knows of it.
+    pub level: Option<Level>,
+    /// When it first called a runtime, or a driver first listed it.
+    pub started: SystemTime,
+    /// When and how it ended. `None` while it runs.
+    pub ended: Option<(SystemTime, End)>,
+    /// Its measured span. Zero while it has none.
+    pub elapsed: Duration,
+    /// Its lanes' time. `None` while it has no span: without a segment, or inside `MPI_Init`.
+    pub host: Option<HostSums>,
+    /// Its main lane, if it is an MPI rank.
+    pub mpi: Option<RankSums>,
+    /// What its threads did, without folding them into lanes.
+    pub totals: Totals,
+    /// The runtimes that it has used.
+    pub runtimes: Arc<[Adapter]>,
+    /// Its living threads that have called a runtime. Empty once it has ended.
+    pub threads: Vec<Thread>,
+    /// Its local-to-unique map.
+    pub devices: Vec<ProcessDevice>,
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// It ran its exit handlers.
+    Exited,
+    /// It did not: a signal ended it, or it called `_exit`.
+    Killed,
+    /// It called `exec`.
+    Replaced,
+    /// It has no segment, and no driver lists it any more.
+    LeftDevices,
+}
+
+/// Sums over processes and all their threads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// Time in each state within the span.
+    pub time: StateTimes,
+    /// Calls in each state within the span.
+    pub calls: StateCalls,
+    /// For an MPI rank: from the first runtime call to the return of `MPI_Init`. A job has the longest.
+    pub startup: Option<Duration>,
+    /// For an MPI rank: from the call of `MPI_Finalize` to the end. A job has the longest.
+    pub shutdown: Option<Duration>,
+    /// Pinned host memory that running processes hold, where it is counted.
+    pub pinned_bytes: Option<u64>,
+    /// The most of it at once. For a job, as far as polling shows.
+    pub peak_pinned_bytes: Option<u64>,
+    /// MPI calls whose buffer was device memory, where they are counted.
+    pub mpi_device_buffer_calls: Option<u64>,
+    /// What went unmeasured.
+    pub drops: Drops,
+}
+
+/// Time by [`State`]. Useful time is not among them: it is what they leave.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateTimes(pub(crate) [u64; State::ALL.len()]);
+
+impl StateTimes {
+    /// The time in one state.
+    pub fn get(&self, state: State) -> Duration {
+        Duration::from_nanos(self.0[state as usize])
+    }
+}
+
+/// Calls by [`State`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateCalls(pub(crate) [u64; State::ALL.len()]);
+
+impl StateCalls {
+    /// The calls in one state.
+    pub fn get(&self, state: State) -> u64 {
+        self.0[state as usize]
+    }
+}
+
+/// A kind of thing that went unmeasured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dropped {
+    /// Threads without a slot or a clock. Their calls are in no figure.
+    Threads,
+    /// Devices for which a table had no room. Their work is in no figure.
+    Devices,
+    /// Records that a vendor library dropped. Their work is in no figure.
+    VendorRecords,
+    /// Intervals overwritten before they were read. Counts stay exact, and times are estimated.
+    Intervals,
+    /// Commands without times. They are counted, but their time looks idle.
+    CommandTimes,
+    /// Regions for which the table had no room.
+    Regions,
+    /// Ends of regions that had not begun.
+    UnmatchedRegions,
+    /// Pinned allocations whose bytes are missing.
+    PinnedAllocations,
+}
+
+impl Dropped {
+    /// Every kind.
+    pub const ALL: [Self; 8] = [
+        Self::Threads,
+        Self::Devices,
+        Self::VendorRecords,
+        Self::Intervals,
+        Self::CommandTimes,
+        Self::Regions,
+        Self::UnmatchedRegions,
+        Self::PinnedAllocations,
+    ];
+}
+
+/// Counts by [`Dropped`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Drops(pub(crate) [u64; Dropped::ALL.len()]);
+
+impl Drops {
+    /// How many of one kind.
+    pub fn get(&self, what: Dropped) -> u64 {
+        self.0[what as usize]
+    }
+}
+
+impl Totals {
+    /// The two together. The peak is the larger, since the two need not have come at once.
+    pub(crate) fn plus(&self, other: &Self) -> Self {
+        fn add<const N: usize>(one: [u64; N], other: [u64; N]) -> [u64; N] {
+            std::array::from_fn(|index| one[index].plus(other[index]))
+        }
+        Self {
+            time: StateTimes(add(self.time.0, other.time.0)),
+            calls: StateCalls(add(self.calls.0, other.calls.0)),
+            startup: self.startup.max(other.startup),
+            shutdown: self.shutdown.max(other.shutdown),
+            pinned_bytes: self.pinned_bytes.plus(other.pinned_bytes),
+            peak_pinned_bytes: self.peak_pinned_bytes.max(other.peak_pinned_bytes),
+            mpi_device_buffer_calls: self.mpi_device_buffer_calls.plus(other.mpi_device_buffer_calls),
+            drops: Drops(add(self.drops.0, other.drops.0)),
+        }
+    }
+}
+
+/// How the shim's adapter for a runtime fares in one process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Adapter {
+    /// The runtime.
+    pub runtime: Runtime,
+    /// Its status.
+    pub status: Status,
+    /// What it misses, and what to do about it.
+    pub reason: Arc<str>,
+}
+
+/// A thread that has called a runtime.
+#[derive(Clone, Debug)]
+pub struct Thread {
+    /// In the process's own PID namespace.
+    pub id: u32,
+    /// Whether it is a lane of its own.
+    pub role: Role,
+    /// What it is doing. `None` if it is stopped in the middle of a change.
+    pub state: Option<State>,
+    /// The call that it is in.
+    pub call: Option<Arc<str>>,
+    /// For how long it has been in that state.
+    pub state_age: Duration,
+    /// The time since a call of its last made progress, if one ever did.
+    pub progress_age: Option<Duration>,
+    /// Its own time in each state, over its whole life.
+    pub time: StateTimes,
+}
+
+/// One entry of a process's local-to-unique map.
+#[derive(Clone, Debug)]
+pub struct ProcessDevice {
+    /// The runtime and the process's number for the device in it. `None` where a driver lists the
+    /// process on the device, and nothing tells what it calls it.
+    pub local: Option<(Runtime, u32)>,
+    /// Which device it is, and on what evidence.
+    pub device: Arc<Resolved>,
+    /// Whether the process has used it, rather than just seen it.
+    pub used: bool,
+    /// What this process ran on it, if that is traced.
+    pub counts: Option<DeviceCounts>,
+    /// Commands given and not yet ended, where the runtime allows that to be told.
+    pub in_flight: Option<u64>,
+    /// The memory that it holds there, where the driver says.
+    pub memory_bytes: Option<u64>,
+}
+
+/// Something that a job's figures leave out, or only estimate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gap {
+    /// No process used a runtime through the shim. A static binary looks the same.
+    NoRuntime,
+    /// Only some of the ranks ran on this node.
+    RanksElsewhere {
+        /// Those seen here.
+        here: u32,
+        /// Those on all nodes.
+        total: u32,
+    },
+    /// An adapter was not fully active.
+    Adapter {
+        /// Its status and reason.
+        adapter: Adapter,
+        /// In how many processes.
+        processes: u64,
+    },
+    /// Things went unmeasured.
+    Dropped {
+        /// Of what kind.
+        what: Dropped,
+        /// How many.
+        count: u64,
+    },
+    /// This many processes used a device at level `states`, which gives no device time.
+    LevelStates(u64),
+    /// This many processes were seen only by a driver.
+    WithoutShim(u64),
+    /// This many processes ended inside `MPI_Init`, and so have no span.
+    EndedInInit(u64),
+    /// A process used the device without tracing it, so its work is in no count.
+    Untraced(DeviceId),
+    /// Part of a device's time is unknown. The short lag of a running job is not a gap.
+    UnknownDeviceTime {
+        /// The device.
+        device: DeviceId,
+        /// How much.
+        time: Duration,
+        /// The daemon stopped waiting for its intervals, to bound its memory.
+        forced: bool,
+    },
+    /// Part of a device's busy time rests on summed durations, and may be too high.
+    EstimatedDeviceTime {
+        /// The device.
+        device: DeviceId,
+        /// How much.
+        time: Duration,
+    },
+    /// Segments of the job's processes were refused.
+    Refused {
+        /// How many.
+        count: u64,
+        /// Why the last one was.
+        reason: Arc<str>,
+    },
+    /// This many processes were still running when `run` ended.
+    StillRunning(u64),
+}
+
+/// Why a segment was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Refusal {
+    /// What came on the socket was no registration, or came too slowly.
+    BadMessage,
+    /// The descriptor is no memfd.
+    NotMemfd,
+    /// The file can shrink or grow.
+    Unsealed,
+    /// It is smaller than any segment.
+    Truncated,
+    /// It is larger than any segment.
+    Oversized,
+    /// Its header is not a segment's.
+    Garbage,
+    /// Its ABI version is not one that this daemon reads.
+    Version,
+    /// It belongs to another process or user than its sender.
+    NotOwner,
+    /// Its user has too many segments or connections.
+    Limit,
+    /// The system did not let the daemon open or map it.
+    Unreadable,
+}

@@ -1,0 +1,132 @@
+//! The POP efficiencies, derived from sums.
+
+use std::time::Duration;
+
+use crate::additive::{ratio, share};
+use crate::{Additive, DeviceSums, HostSums, MpiSums};
+
+/// Everything that a job's efficiencies rest on, over its span or a window.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sums {
+    /// The measured time.
+    pub elapsed: Duration,
+    /// Host time.
+    pub host: HostSums,
+    /// The ranks.
+    pub mpi: MpiSums,
+    /// Each device that counts for the job.
+    pub devices: Vec<DeviceSums>,
+    /// For how long the job has held those devices, where it has an allocation.
+    pub held: Option<Duration>,
+}
+
+impl Sums {
+    /// Adds the same job's sums from other nodes.
+    pub fn merge(&mut self, other: &Self) {
+        self.elapsed = self.elapsed.max(other.elapsed);
+        self.host = self.host.plus(other.host);
+        self.mpi.merge_node(&other.mpi);
+        self.devices.extend(&other.devices);
+        self.held = self.held.max(other.held);
+    }
+}
+
+/// Fractions from 0 to 1. One that does not apply, or cannot be known, is `None`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Efficiency {
+    /// The useful share of all lanes' time.
+    pub parallel: Option<f64>,
+    /// The ranks' mean share outside MPI: the product of the next two.
+    pub mpi_parallel: Option<f64>,
+    /// The best rank's share outside MPI.
+    pub mpi_communication: Option<f64>,
+    /// The mean rank against the best.
+    pub mpi_load_balance: Option<f64>,
+    /// The mean rank against the best node's mean, for merged nodes.
+    pub mpi_balance_between_nodes: Option<f64>,
+    /// The best node's mean against the best rank, for merged nodes.
+    pub mpi_balance_within_nodes: Option<f64>,
+    /// The share outside OpenMP's overheads: the product of the next three.
+    pub openmp_parallel: Option<f64>,
+    /// What workers' idling outside parallel regions leaves.
+    pub openmp_serialization: Option<f64>,
+    /// What waiting at barriers leaves.
+    pub openmp_load_balance: Option<f64>,
+    /// What scheduling leaves.
+    pub openmp_scheduling: Option<f64>,
+    /// What calls of a GPU runtime leave of the time outside MPI.
+    pub device_offload: Option<f64>,
+    /// The devices' mean share in kernels: the product of the next three.
+    pub gpu_parallel: Option<f64>,
+    /// The mean device against the one with the most kernel time.
+    pub gpu_load_balance: Option<f64>,
+    /// The most kernel time against the most busy time.
+    pub gpu_communication: Option<f64>,
+    /// The busiest device's busy share.
+    pub gpu_orchestration: Option<f64>,
+    /// The devices' mean kernel time against the time for which the job held them.
+    pub gpu_allocation_use: Option<f64>,
+}
+
+impl Efficiency {
+    /// Derives every figure that applies.
+    pub fn of(sums: &Sums) -> Self {
+        let mut figures = Self::of_host(&sums.host);
+        figures.add_mpi(&sums.mpi);
+        figures.add_devices(sums);
+        figures
+    }
+
+    /// The figures that need only host time, as for a single process.
+    pub fn of_host(host: &HostSums) -> Self {
+        let outside = host.useful.plus(host.mpi).plus(host.gpu_runtime);
+        let with_serial = outside.plus(host.openmp_serial_idle);
+        let with_imbalance = with_serial.plus(host.openmp_imbalance);
+        let all = with_imbalance.plus(host.openmp_scheduling);
+        let mut figures = Self { parallel: share(host.useful, all), ..Self::default() };
+        if !host.worker_lanes.plus(host.openmp()).is_zero() {
+            figures.openmp_parallel = share(outside, all);
+            figures.openmp_serialization = share(outside, with_serial);
+            figures.openmp_load_balance = share(with_serial, with_imbalance);
+            figures.openmp_scheduling = share(with_imbalance, all);
+        }
+        if host.gpu_runtime_calls > 0 || !host.gpu_runtime.is_zero() {
+            let on_host = host.useful.plus(host.openmp());
+            figures.device_offload = share(on_host, on_host.plus(host.gpu_runtime));
+        }
+        figures
+    }
+
+    fn add_mpi(&mut self, mpi: &MpiSums) {
+        let Some(mean) = mpi.mean() else { return };
+        let best = mpi.best_rank.max(mean);
+        self.mpi_parallel = Some(mean);
+        self.mpi_communication = Some(best);
+        self.mpi_load_balance = ratio(mean, best);
+        self.mpi_balance_between_nodes = mpi.best_node.and_then(|node| ratio(mean, node));
+        self.mpi_balance_within_nodes = mpi.best_node.and_then(|node| ratio(node, best));
+    }
+
+    /// Each device's shares are of its own known time. One that is mostly unknown voids them all.
+    fn add_devices(&mut self, sums: &Sums) -> Option<()> {
+        let (mut count, mut kernels, mut most_kernels, mut most_busy) = (0_u32, 0.0, 0.0_f64, 0.0_f64);
+        let mut kernel_time = Duration::ZERO;
+        for device in &sums.devices {
+            let time = device.time.filter(|time| time.known() >= time.incomplete)?;
+            let busy = time.known_busy();
+            let kernel = share(busy.kernel, time.known())?;
+            count += 1;
+            kernels += kernel;
+            most_kernels = most_kernels.max(kernel);
+            most_busy = most_busy.max(share(busy.total(), time.known())?);
+            kernel_time = kernel_time.plus(time.busy.kernel);
+        }
+        let mean = ratio(kernels, f64::from(count))?;
+        self.gpu_parallel = Some(mean);
+        self.gpu_load_balance = ratio(mean, most_kernels);
+        self.gpu_communication = ratio(most_kernels, most_busy);
+        self.gpu_orchestration = Some(most_busy);
+        self.gpu_allocation_use = sums.held.and_then(|held| share(kernel_time / count, held));
+        Some(())
+    }
+}
