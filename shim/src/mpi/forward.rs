@@ -9,6 +9,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU64};
 
 use super::calls::{COUNT, Call};
+use super::retract;
 use crate::os::libc;
 use crate::os::loader::{self, Library, Symbol};
 use crate::text::Text;
@@ -46,6 +47,7 @@ fn by_caller(call: Call, caller: u64) -> Option<Symbol> {
         let global = loader::next(call.name());
         let target = global.or_else(|| private(call.name(), usize::try_from(caller).ok()?))?;
         if let Some(library) = Library::around(target.addr().get()) {
+            retract::missing_calls(&library);
             library.keep();
         }
         if global.is_some() {
@@ -69,11 +71,10 @@ fn private(name: &CStr, caller: usize) -> Option<Symbol> {
         library.symbol(name).filter(|&symbol| Some(symbol) != earlier && !loader::is_ours(symbol))
     };
     let profiling = Text::<64>::new().and("P").and(name.to_bytes());
-    let libraries = || loader::objects().filter_map(|path| Library::loaded(path.as_c_str()));
     Library::around(caller)
         .and_then(|library| within(&library))
         .or_else(|| {
-            libraries().find_map(|library| library.symbol(profiling.as_c_str()).and(within(&library)))
+            loader::libraries().find_map(|library| library.symbol(profiling.as_c_str()).and(within(&library)))
         })
-        .or_else(|| libraries().find_map(|library| within(&library)))
+        .or_else(|| loader::libraries().find_map(|library| within(&library)))
 }

@@ -5,6 +5,7 @@
 
 mod calls;
 mod forward;
+mod retract;
 
 use core::ffi::c_int;
 

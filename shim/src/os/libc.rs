@@ -16,10 +16,13 @@ pub struct AddressInfo {
 }
 
 /// The start of `struct dl_phdr_info`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ObjectInfo {
     pub base: usize,
     pub path: *const c_char,
+    pub headers: *const super::elf::ProgramHeader,
+    pub header_count: u16,
 }
 
 unsafe extern "C" {

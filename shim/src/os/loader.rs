@@ -3,6 +3,7 @@
 use core::ffi::{CStr, c_int, c_void};
 use core::ptr::{self, NonNull};
 
+use super::elf::Image;
 use super::libc::{self, AddressInfo, ObjectInfo};
 use crate::text::Text;
 
@@ -21,8 +22,10 @@ pub struct Library(NonNull<c_void>);
 impl Library {
     /// A library that the process has loaded already, privately or not.
     pub fn loaded(path: &CStr) -> Option<Self> {
-        // SAFETY: the path is a C string, and nothing new is loaded.
-        found(unsafe { libc::dlopen(path.as_ptr(), LAZY | NO_LOAD) }).map(Self)
+        // The program itself has an empty path.
+        let path = if path.is_empty() { ptr::null() } else { path.as_ptr() };
+        // SAFETY: the path is null or a C string, and nothing new is loaded.
+        found(unsafe { libc::dlopen(path, LAZY | NO_LOAD) }).map(Self)
     }
 
     /// The library that holds an address.
@@ -34,6 +37,15 @@ impl Library {
     /// A symbol of the library or of one that it needs.
     pub fn symbol(&self, name: &CStr) -> Option<Symbol> {
         lookup(self.0.as_ptr(), name)
+    }
+
+    /// The library's place in memory.
+    pub fn image(&self) -> Option<Image<'_>> {
+        // Both C libraries' handles start with the object's base address.
+        // SAFETY: the handle is open.
+        let base = unsafe { self.0.cast::<usize>().read() };
+        // SAFETY: that object is this library, which `self` keeps loaded.
+        find_object(|object| (object.base == base).then(|| unsafe { Image::new(object) }))
     }
 
     /// Keeps the library loaded for good, so that its symbols stay valid.
@@ -61,31 +73,46 @@ pub fn next(name: &CStr) -> Option<Symbol> {
 
 /// Whether the shim itself defines the symbol.
 pub fn is_ours(symbol: Symbol) -> bool {
-    let base = |address| describe(address).map(|info| info.base);
-    base(symbol.addr().get()) == base((is_ours as fn(_) -> _) as usize)
+    shim().is_some_and(|shim| shim.contains(symbol.addr().get()))
 }
 
-/// The paths of the loaded objects. Each is copied out, so that the caller holds no loader lock.
-pub fn objects() -> impl Iterator<Item = Path> {
-    type Search = (usize, Option<Path>);
+/// The shim's own image.
+pub fn shim() -> Option<Image<'static>> {
+    let own = (shim as fn() -> _) as usize;
+    // SAFETY: an object stays loaded while it is visited, and the shim for good.
+    find_object(|object| Some(unsafe { Image::new(object) }).filter(|image| image.contains(own)))
+}
 
-    unsafe extern "C" fn visit(object: &ObjectInfo, _: usize, search: *mut c_void) -> c_int {
-        // SAFETY: the context given below, and the loader's own string.
-        let ((skip, path), name) = unsafe { (&mut *search.cast::<Search>(), libc::string(object.path)) };
-        if *skip > 0 {
-            *skip -= 1;
-            return 0;
-        }
-        *path = Some(Path::new().and(name.unwrap_or_default().to_bytes()));
-        1
+/// Every loaded object, the program too. No loader lock is held between two of them.
+pub fn libraries() -> impl Iterator<Item = Library> {
+    let path = |mut index: usize| {
+        find_object(|object| {
+            index = index.wrapping_sub(1);
+            // SAFETY: the loader's own string.
+            (index == usize::MAX)
+                .then(|| Path::new().and(unsafe { libc::string(object.path) }.unwrap_or_default().to_bytes()))
+        })
+    };
+    (0..usize::MAX).map_while(path).filter_map(|path| Library::loaded(path.as_c_str()))
+}
+
+/// The first answer that `examine` gives. It runs under the loader's lock, so it must not load.
+fn find_object<T, F: FnMut(&ObjectInfo) -> Option<T>>(examine: F) -> Option<T> {
+    unsafe extern "C" fn visit<T, F: FnMut(&ObjectInfo) -> Option<T>>(
+        object: &ObjectInfo,
+        _: usize,
+        search: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the context given below.
+        let (examine, answer) = unsafe { &mut *search.cast::<(F, Option<T>)>() };
+        *answer = examine(object);
+        answer.is_some().into()
     }
 
-    (0..usize::MAX).map_while(|index| {
-        let mut search: Search = (index, None);
-        // SAFETY: the context outlives the call.
-        unsafe { libc::dl_iterate_phdr(visit, ptr::from_mut(&mut search).cast()) };
-        search.1
-    })
+    let mut search = (examine, None);
+    // SAFETY: the context outlives the call.
+    unsafe { libc::dl_iterate_phdr(visit::<T, F>, ptr::from_mut(&mut search).cast()) };
+    search.1
 }
 
 fn lookup(handle: *mut c_void, name: &CStr) -> Option<Symbol> {

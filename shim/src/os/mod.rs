@@ -1,5 +1,6 @@
 //! What the shim asks of the kernel and of the C library.
 
+pub mod elf;
 pub mod file;
 pub mod libc;
 pub mod loader;
