@@ -1,0 +1,111 @@
+#!/bin/sh
+# Installs what the demo or the tests need and this machine lacks. It is quick when all is there.
+# Usage: setup.sh demo|test
+set -eu
+cd "$(dirname "$0")/.."
+
+demo_packages="gcc libc6-dev openmpi-bin libopenmpi-dev ocl-icd-opencl-dev"
+test_packages="$demo_packages pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
+    musl-tools binutils g++ git iproute2 util-linux python3-venv shellcheck"
+nvml_header="nvidia-nvml-dev==13.5.79"
+conda_packages="buf=1.66.0 grpcurl=1.9.3 sysroot_linux-64=2.17"
+python=/usr/bin/python3
+
+say() { echo "setup: $*" >&2; }
+fail() { say "$@"; exit 1; }
+have() { command -v "$1" >/dev/null 2>&1; }
+
+has_opencl_gpu() {
+    if have clinfo; then
+        clinfo --raw 2>/dev/null | grep -q 'CL_DEVICE_TYPE .*GPU'
+    else
+        { [ -e /dev/nvidiactl ] && grep -rqsi nvidia /etc/OpenCL/vendors; } ||
+            { [ -e /dev/kfd ] && grep -rqsi amdocl /etc/OpenCL/vendors; }
+    fi
+}
+
+system_packages() {
+    if ! have dpkg-query || ! have apt-get; then
+        say "this is not Debian or Ubuntu; going on as if it had their packages $*"
+        return
+    fi
+    installed=$(dpkg-query -W -f '${db:Status-Status} ${Package}\n' "$@" 2>/dev/null || true)
+    for package; do
+        shift
+        echo "$installed" | grep -qxF "installed $package" || set -- "$@" "$package"
+    done
+    [ $# -gt 0 ] || return 0
+
+    by_hand="as root, run: apt-get install $*"
+    sudo=
+    if [ "$(id -u)" -ne 0 ]; then
+        have sudo || fail "packages are missing and there is no sudo; $by_hand"
+        sudo=sudo
+    fi
+    say "missing system packages: $*"
+    if [ -t 0 ]; then
+        printf 'Install them with %s? [Y/n] ' "${sudo:+sudo }apt-get" >&2
+        read -r reply || reply=no
+        case $reply in
+        "" | [Yy] | [Yy][Ee][Ss]) ;;
+        *) fail "nothing was installed; $by_hand" ;;
+        esac
+    fi
+    $sudo apt-get update -qq || say "apt-get update failed; trying the package lists that are there"
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends \
+        -o DPkg::Lock::Timeout=300 "$@" || fail "apt-get failed, as it says above; $by_hand"
+}
+
+# Usage: tool NAME RECIPE. Runs install_NAME unless .tools/NAME was last made, to the end, from RECIPE.
+tool() {
+    folder=$tools/$1
+    stamp=$folder/.recipe
+    [ "$(cat "$stamp" 2>/dev/null)" != "$2" ] || return 0
+    say "installing .tools/$1"
+    rm -f "$stamp"
+    "install_$1" || fail "could not install .tools/$1, as it says above; run this again to go on from here"
+    printf '%s\n' "$2" >"$stamp"
+}
+
+pip_install() {
+    "$tools/venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+}
+
+install_venv() {
+    # An environment stops working when it is moved, or when its Python is upgraded.
+    "$folder/bin/pip" --version 2>/dev/null | grep -qF " $folder/" || "$python" -m venv --clear "$folder" || return
+    pip_install -r scripts/requirements.txt
+}
+
+install_nvml() {
+    pip_install --upgrade --no-deps --target "$folder" "$nvml_header"
+}
+
+install_conda() {
+    action=create
+    [ ! -d "$folder/conda-meta" ] || action=install
+    # shellcheck disable=SC2086 # one word for each package
+    micromamba "$action" --quiet --yes --prefix "$folder" --channel conda-forge $conda_packages
+}
+
+# shellcheck disable=SC2086 # one word for each package
+case ${1-} in
+demo)
+    has_opencl_gpu || demo_packages="$demo_packages pocl-opencl-icd"
+    system_packages $demo_packages
+    ;;
+test)
+    system_packages $test_packages
+    [ -x "$python" ] || fail "the tests need $python"
+    mkdir -p .tools
+    tools=$(cd .tools && pwd -P)
+    tool venv "$tools $("$python" --version) $(cat scripts/requirements.txt)"
+    tool nvml "$nvml_header"
+    if have micromamba; then
+        tool conda "$conda_packages"
+    elif [ ! -d "$tools/conda/conda-meta" ]; then
+        say "micromamba is not on PATH, so the tests that need grpcurl or glibc 2.17 will be skipped by name"
+    fi
+    ;;
+*) fail "usage: setup.sh demo|test" ;;
+esac
