@@ -13,6 +13,8 @@ mod poller;
 mod resolve;
 mod supervisor;
 mod sysfs;
+#[cfg(test)]
+mod tests;
 mod tracker;
 mod visible;
 

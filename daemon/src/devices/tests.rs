@@ -1,0 +1,287 @@
+//! Identities and statuses, on inventories made from reports.
+
+use std::time::{Duration, Instant};
+
+use gputally_abi::codes::Runtime::{self, Cuda, Hip, OpenCl};
+use gputally_abi::codes::device_flag::READY;
+use gputally_abi::layout::Device;
+use gputally_abi::read::DeviceCopy;
+
+use super::Evidence::{self, Description, DriverProcess, Uuid, VisibleIndex, VisibleUuid};
+use super::driver::{self, Identity, Report, Sample, Sensors, Slot};
+use super::tracker::Tracker;
+use super::{BackendState, CardProcess, Inventory, PciAddress, ReadingStatus, Vendor};
+
+const PID: u32 = 77;
+const TAIL: &str = "-0000-0000-0000-000000000000";
+
+/// NVIDIA's card `n` is `GPU-aa0n…` and AMD's is `GPU-bb0n…`, both on bus `n`.
+fn identity(vendor: Vendor, n: u32) -> Identity {
+    let id = match vendor {
+        Vendor::Nvidia => format!("GPU-aa0{n}0000{TAIL}"),
+        Vendor::Amd => format!("GPU-bb0{n}000000000000"),
+    };
+    let pci = PciAddress::from_packed(u64::from(n) << 8);
+    Identity { uuid: Some(id.clone()), id, name: "card".into(), pci, index: Some(n), ..Identity::default() }
+}
+
+fn instance() -> Identity {
+    let (card, id) = (identity(Vendor::Nvidia, 0), format!("MIG-cc050000{TAIL}"));
+    Identity { uuid: Some(id.clone()), id, parent: Some(card.id.clone()), index: None, ..card }
+}
+
+fn round(tracker: &mut Tracker, n: u32, devices: Vec<Identity>, used: bool, now: Instant) {
+    let slot = Slot(n.to_string());
+    tracker.apply(Report::Devices(slot.clone(), Ok(devices.clone())), now);
+    for Identity { id, .. } in devices {
+        let sensors = Sensors {
+            utilization: Ok(0.5),
+            memory_used: Ok(1),
+            memory_total: Ok(2),
+            power: Ok(3.0),
+            temperature: Ok(4.0),
+        };
+        let process =
+            CardProcess { pid: if used { PID } else { 1 }, memory_bytes: None, graphics_only: false };
+        let sample = Sample { id, began: driver::monotonic(), sensors, processes: Some(Ok(vec![process])) };
+        tracker.apply(Report::Sample(Box::new(sample)), now);
+    }
+    tracker.apply(Report::Done(slot), now);
+}
+
+fn tracker(vendor: Vendor, count: u32, used: &[u32], now: Instant) -> Tracker {
+    let mut tracker = Tracker::new(vendor, now);
+    tracker.apply(Report::Slots((0..count).map(|n| Slot(n.to_string())).collect()), now);
+    (0..count).for_each(|n| round(&mut tracker, n, vec![identity(vendor, n)], used.contains(&n), now));
+    tracker
+}
+
+fn inventory(tracker: &Tracker) -> Inventory {
+    Inventory { cards: tracker.cards().cloned().collect(), backends: Vec::new() }
+}
+
+/// Eight cards, with the process on those in `used`.
+fn node(vendor: Vendor, used: &[u32]) -> Inventory {
+    inventory(&tracker(vendor, 8, used, Instant::now()))
+}
+
+fn node_with_mig() -> Inventory {
+    let mut tracker = tracker(Vendor::Nvidia, 2, &[], Instant::now());
+    round(&mut tracker, 0, vec![identity(Vendor::Nvidia, 0), instance()], false, Instant::now());
+    inventory(&tracker)
+}
+
+/// The cards' numbers by ordinal, then `?` if the rest is in doubt. Variables are split by `;`.
+fn visible(node: &Inventory, runtime: Runtime, variables: &str) -> String {
+    let visible = node.visible(runtime, PID, variables.replace(';', "\0").as_bytes());
+    let numbers = visible.devices.iter().map(|device| &device.id.as_str()[7..8]);
+    numbers.chain(visible.doubt.map(|_| "?")).collect()
+}
+
+#[test]
+fn cuda_lists_follow_cudas_rules() {
+    let node = node(Vendor::Nvidia, &[]);
+    assert_eq!(visible(&node, Cuda, "X_CUDA_VISIBLE_DEVICES=1;CUDA_VISIBLE_DEVICES_X=1"), "01234567");
+    let full = identity(Vendor::Nvidia, 6).id;
+    let cases = [
+        ("1", "1"),
+        ("3, 1", "31"),
+        ("", ""),
+        ("-1", ""),
+        ("2,8,1", "2"),
+        ("2,,1", "2"),
+        ("1gpu2,0", "10"),
+        ("1,2,1", ""),
+        ("99999999999999999999999", ""),
+        (&full, "6"),
+        ("GPU-aa03,GPU-aa01", "31"),
+        ("GPU-aa03,1", "3"),
+        ("1,GPU-aa03", "1"),
+        ("GPU-aa0", "?"),
+        ("GPU-aa03,GPU-ff", "3?"),
+    ];
+    for (list, expected) in cases {
+        assert_eq!(visible(&node, Cuda, &format!("CUDA_VISIBLE_DEVICES={list}")), expected, "{list}");
+    }
+}
+
+#[test]
+fn amds_masks_stack() {
+    let node = node(Vendor::Amd, &[]);
+    let cases = [
+        ("ROCR_VISIBLE_DEVICES=0,3,4,7;HIP_VISIBLE_DEVICES=0,1", "03"),
+        ("ROCR_VISIBLE_DEVICES=0,3,4,7;CUDA_VISIBLE_DEVICES=3,4,0", "7"),
+        ("HIP_VISIBLE_DEVICES=2;CUDA_VISIBLE_DEVICES=3", "2"),
+        ("ROCR_VISIBLE_DEVICES=0x2, 07,GPU-BB01", "271"),
+        ("ROCR_VISIBLE_DEVICES=1,2,1,3", "12"),
+        ("ROCR_VISIBLE_DEVICES=GPU-bb0", "?"),
+        ("ROCR_VISIBLE_DEVICES=", ""),
+        ("HIP_VISIBLE_DEVICES=1,2,1,3", "123"),
+        ("HIP_VISIBLE_DEVICES=2,01,3", "2"),
+        ("HIP_VISIBLE_DEVICES=2, 3", "2"),
+        ("ROCR_VISIBLE_DEVICES=5,4;HIP_VISIBLE_DEVICES=GPU-bb0", "5"),
+    ];
+    for (variables, expected) in cases {
+        assert_eq!(visible(&node, Hip, variables), expected, "{variables}");
+    }
+    assert_eq!(visible(&node, Cuda, ""), "");
+}
+
+#[test]
+fn unlike_cards_have_no_known_order_unless_it_is_the_buss() {
+    let mut node = node(Vendor::Nvidia, &[]);
+    node.cards[1].name = "faster card".into();
+    assert_eq!(visible(&node, Cuda, "CUDA_VISIBLE_DEVICES=0"), "?");
+    assert_eq!(visible(&node, Cuda, "CUDA_VISIBLE_DEVICES=0;CUDA_DEVICE_ORDER=PCI_BUS_ID"), "0");
+    assert_eq!(visible(&node, Cuda, "CUDA_VISIBLE_DEVICES=GPU-aa01"), "1");
+}
+
+#[test]
+fn a_confined_jobs_index_counts_among_the_cards_that_the_driver_lists_it_on() {
+    let cases: [(&[u32], _, _); 5] = [
+        (&[5], "CUDA_VISIBLE_DEVICES=0", "5"),
+        (&[2, 6], "CUDA_VISIBLE_DEVICES=1,0;SLURM_JOB_ID=9", "62"),
+        (&[], "CUDA_VISIBLE_DEVICES=0;SLURM_JOB_ID=9", "?"),
+        (&[6], "CUDA_VISIBLE_DEVICES=0,1", "?"),
+        (&[1], "CUDA_VISIBLE_DEVICES=0,1", "01"),
+    ];
+    for (used, variables, expected) in cases {
+        assert_eq!(visible(&node(Vendor::Nvidia, used), Cuda, variables), expected, "{used:?} {variables}");
+    }
+}
+
+#[test]
+fn each_mapping_names_its_evidence() {
+    let evidence = |environ: &[u8]| {
+        let devices = node(Vendor::Nvidia, &[1]).visible(Cuda, PID, environ).devices;
+        devices.iter().map(|device| device.evidence).collect::<Vec<_>>()
+    };
+    assert_eq!(evidence(b"CUDA_VISIBLE_DEVICES=0,1,\xff"), [VisibleIndex, DriverProcess]);
+    assert_eq!(evidence(b"\xff\0CUDA_VISIBLE_DEVICES=GPU-aa01"), [VisibleUuid]);
+}
+
+#[test]
+fn beside_mig_only_a_uuid_is_certain() {
+    assert_eq!(visible(&node_with_mig(), Cuda, "CUDA_VISIBLE_DEVICES=MIG-cc05"), "5");
+    assert_eq!(visible(&node_with_mig(), Cuda, "CUDA_VISIBLE_DEVICES=1"), "?");
+}
+
+fn reported(
+    runtime: Runtime,
+    vendor: u64,
+    uuid: Option<[u8; 16]>,
+    bus: Option<u64>,
+    name: &[u8],
+) -> DeviceCopy {
+    // SAFETY: an entry is made of atomic words, and starts as zeros in a segment too.
+    #[allow(unsafe_code)]
+    let entry: Device = unsafe { std::mem::zeroed() };
+    entry.name.set(name);
+    entry.flags.set(READY);
+    let mut copy = entry.copy().unwrap();
+    (copy.runtime, copy.vendor, copy.uuid, copy.pci) = (runtime, vendor, uuid, bus.map(|bus| bus << 8));
+    copy
+}
+
+fn uuid(start: u16) -> Option<[u8; 16]> {
+    Some((u128::from(start) << 112).to_be_bytes())
+}
+
+#[track_caller]
+fn assert_resolves(node: &Inventory, device: DeviceCopy, id: &str, evidence: Evidence) {
+    let resolved = node.resolve(&device);
+    assert_eq!((resolved.id.as_str(), resolved.evidence), (id, evidence));
+}
+
+#[test]
+fn an_nvidia_card_has_one_id_through_every_runtime_with_or_without_nvml() {
+    let (listed, id) = (node(Vendor::Nvidia, &[]), identity(Vendor::Nvidia, 3).id);
+    for node in [&listed, &Inventory::default()] {
+        assert_resolves(node, reported(Cuda, 0, uuid(0xaa03), None, b""), &id, Uuid);
+        assert_resolves(node, reported(OpenCl, 0x10de, uuid(0xaa03), Some(3), b"T4"), &id, Uuid);
+    }
+    assert_resolves(&listed, reported(OpenCl, 0x10de, uuid(0), Some(3), b""), &id, Evidence::PciAddress);
+}
+
+#[test]
+fn a_mig_instance_is_never_taken_for_its_parent() {
+    let id = instance().id;
+    for node in [node_with_mig(), node(Vendor::Nvidia, &[])] {
+        assert_resolves(&node, reported(Cuda, 0x10de, uuid(0xcc05), Some(0), b""), &id, Uuid);
+    }
+    let named = reported(Cuda, 0x10de, uuid(0xcc05), Some(0), b"NVIDIA H100 MIG 1g.10gb");
+    assert_resolves(&Inventory::default(), named, &id, Uuid);
+}
+
+#[test]
+fn an_amd_card_has_one_id_through_every_runtime() {
+    let (node, id) = (node(Vendor::Amd, &[]), identity(Vendor::Amd, 2).id);
+    let digits = reported(Hip, 0, Some(*b"BB02000000000000"), None, b"");
+    assert_resolves(&node, digits, &id, Uuid);
+    assert_resolves(&Inventory::default(), digits, &id, Uuid);
+    for uuid in [None, uuid(0x5858), Some(*b"0000000000000000")] {
+        assert_resolves(&node, reported(OpenCl, 0x1002, uuid, Some(2), b""), &id, Evidence::PciAddress);
+    }
+}
+
+#[test]
+fn a_device_that_only_a_runtime_knows_is_named_by_address_else_description() {
+    let node = node(Vendor::Nvidia, &[]);
+    assert_resolves(
+        &node,
+        reported(OpenCl, 0x8086, uuid(7), Some(9), b"Arc"),
+        "0000:09:00.0",
+        Evidence::PciAddress,
+    );
+    let mut device = reported(OpenCl, 0, uuid(7), None, b" pthread-Xeon(R) \x1b[2J\xff");
+    assert_resolves(&node, device, "opencl:pthread-xeon-r-2j:0", Description);
+    (device.namesakes, device.pci) = (6, Some(u64::MAX));
+    assert_resolves(&node, device, "opencl:pthread-xeon-r-2j:6", Description);
+}
+
+#[test]
+fn a_card_that_moves_to_another_slot_is_never_lost() {
+    let start = Instant::now();
+    let mut tracker = tracker(Vendor::Nvidia, 2, &[], start);
+    tracker.apply(Report::Slots(vec![Slot("0".into())]), start);
+    tracker.age(start);
+    assert!(tracker.cards().all(|card| card.utilization.status == ReadingStatus::Ok));
+
+    round(&mut tracker, 0, vec![identity(Vendor::Nvidia, 1)], false, start);
+    let later = start + Duration::from_secs(60);
+    round(&mut tracker, 0, vec![identity(Vendor::Nvidia, 1)], false, later);
+    tracker.age(later);
+    let statuses: Vec<_> = tracker.cards().map(|card| card.utilization.status).collect();
+    assert_eq!(statuses, [ReadingStatus::Lost, ReadingStatus::Ok]);
+}
+
+#[test]
+fn a_lost_partition_is_forgotten_in_the_end_but_a_card_never() {
+    let start = Instant::now();
+    let mut tracker = tracker(Vendor::Nvidia, 1, &[], start);
+    round(&mut tracker, 0, vec![identity(Vendor::Nvidia, 0), instance()], false, start);
+    tracker.apply(Report::Slots(Vec::new()), start);
+    for (seconds, listed) in [(60, 2), (3600, 1), (86_400, 1)] {
+        tracker.age(start + Duration::from_secs(seconds));
+        assert_eq!(tracker.cards().count(), listed);
+    }
+}
+
+#[test]
+fn a_driver_that_hangs_at_the_start_does_not_stay_starting() {
+    let start = Instant::now();
+    let mut tracker = Tracker::new(Vendor::Nvidia, start);
+    assert!(!tracker.age(start + Duration::from_secs(1)));
+    assert!(tracker.age(start + Duration::from_secs(60)));
+    assert_eq!(tracker.backend.state, BackendState::Degraded);
+}
+
+#[test]
+fn all_ones_and_impossible_numbers_are_not_values() {
+    for raw in [u16::MAX.into(), u32::MAX.into(), u64::MAX, 9_223_372_036_854_775_794] {
+        assert!(driver::fraction(raw).is_err() && driver::bytes(raw).is_err(), "{raw}");
+        assert!(driver::watts(raw, 1e6).is_err() && driver::celsius(raw, 1e3).is_err(), "{raw}");
+    }
+    assert!(driver::fraction(101).is_err());
+    assert_eq!((driver::fraction(0), driver::celsius(-5000, 1e3)), (Ok(0.0), Ok(-5.0)));
+}
