@@ -1,0 +1,16 @@
+/* With -DPLUGIN, asks its own MPI for a number. Otherwise, loads such plug-ins privately and asks each. */
+#include <dlfcn.h>
+#include <stdio.h>
+
+#include "stub_mpi.h"
+
+#ifdef PLUGIN
+void ask(void) { printf("%d\n", MPI_Cancel(NULL)); }
+#else
+int main(int argc, char **argv) {
+    for (int i = 1; i < argc; i++) {
+        ((void (*)(void))dlsym(dlopen(argv[i], RTLD_NOW | RTLD_LOCAL), "ask"))();
+        if (dlerror()) return 1;
+    }
+}
+#endif
