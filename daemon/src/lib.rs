@@ -3,8 +3,11 @@
 //! One thread, the collector, owns all mutable state. It reads segments and the drivers' latest
 //! inventory, and publishes a [`Snapshot`]. Servers read snapshots and nothing else.
 
+mod collector;
 pub mod devices;
+mod jobs;
 mod runtime_dir;
+mod segments;
 pub mod snapshot;
 
 use std::io;
@@ -63,7 +66,7 @@ pub enum StartError {
 
 /// A running collector. It needs no async runtime. Dropping it stops it and removes its sockets.
 pub struct Daemon {
-    snapshots: watch::Sender<Arc<Snapshot>>,
+    collector: collector::Handle,
     directory: RuntimeDir,
 }
 
@@ -71,25 +74,15 @@ impl Daemon {
     /// Claims the runtime directory, listens on `shim.sock` and starts collecting.
     pub fn start(config: Config) -> Result<Self, StartError> {
         let directory = RuntimeDir::claim(&config.runtime_dir)?;
-        let now = std::time::SystemTime::now();
-        let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let snapshots = watch::Sender::new(Arc::new(Snapshot {
-            taken: now,
-            node: Arc::new(snapshot::Node { hostname, started: now, mode: config.mode }),
-            inventory: Arc::default(),
-            devices: Vec::new(),
-            jobs: Vec::new(),
-            segments_accepted: 0,
-            refusals: Vec::new(),
-            jobs_forgotten: 0,
-        }));
-        Ok(Self { snapshots, directory })
+        let listener = directory.listen(SHIM_SOCKET)?;
+        let collector = collector::Handle::start(listener, config.devices, config.mode);
+        Ok(Self { collector: collector.map_err(StartError::Collector)?, directory })
     }
 
     /// The newest snapshot, and those to come: ten a second while jobs run, else about one.
     /// The channel closes when the collector stops.
     pub fn snapshots(&self) -> watch::Receiver<Arc<Snapshot>> {
-        self.snapshots.subscribe()
+        self.collector.snapshots.clone()
     }
 
     /// Binds `api.sock` for the gRPC server. The listener is non-blocking.
@@ -105,12 +98,15 @@ impl Daemon {
     /// In private mode, names the command once it has been spawned. Its job is `run:<pid>`.
     ///
     /// Only now is the limit on open files raised, so that the command does not inherit that.
-    pub fn name_run(&self, _pid: u32, _command: &str) {}
+    pub fn name_run(&self, pid: u32, command: &str) {
+        self.collector.name_run(jobs::Pid(pid), command);
+    }
 
     /// Takes the registrations that wait, reads every segment once more and stops.
     ///
     /// In private mode the snapshot has the named command's job, ended, as its only one.
-    pub fn finish(self) -> Arc<Snapshot> {
-        self.snapshots.borrow().clone()
+    pub fn finish(mut self) -> Arc<Snapshot> {
+        self.collector.finish();
+        self.collector.snapshots.borrow().clone()
     }
 }

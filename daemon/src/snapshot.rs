@@ -36,6 +36,19 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    pub(crate) fn empty(node: Arc<Node>) -> Self {
+        Self {
+            taken: node.started,
+            node,
+            inventory: Arc::default(),
+            devices: Vec::new(),
+            jobs: Vec::new(),
+            segments_accepted: 0,
+            refusals: Vec::new(),
+            jobs_forgotten: 0,
+        }
+    }
+
     /// The job with this ID.
     pub fn job(&self, id: &str) -> Option<&Arc<Job>> {
         self.jobs.iter().find(|job| job.id.as_str() == id)

@@ -15,6 +15,12 @@ impl Nanos {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 
+    /// The point `length` after this one.
+    #[must_use]
+    pub fn after(self, length: Duration) -> Self {
+        Self(self.0.saturating_add(u64::try_from(length.as_nanos()).unwrap_or(u64::MAX)))
+    }
+
     /// The point `length` before this one.
     #[must_use]
     pub fn before(self, length: Duration) -> Self {

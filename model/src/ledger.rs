@@ -12,7 +12,7 @@ use crate::{
 const ENDED_RANKS: usize = 1024;
 
 /// Tells a job's processes apart, where a PID may come again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Serial(pub u64);
 
 /// A device's place in a ledger, and in the `devices` of its [`Sums`](crate::Sums).

@@ -98,7 +98,7 @@ impl Occupancy {
         let mut point = match held {
             0..MOST_INTERVALS if young => Nanos(0),
             0..MARGIN_INTERVALS => complete.min(now.before(MARGIN)),
-            _ => complete,
+            _ => complete.min(now),
         };
         for union in &mut self.recent {
             let pieces = union.pieces();

@@ -39,7 +39,7 @@ pub struct Resolved {
 }
 
 impl Resolved {
-    pub(super) fn of(card: &Card, evidence: Evidence) -> Self {
+    pub(crate) fn of(card: &Card, evidence: Evidence) -> Self {
         Self {
             id: card.id.clone(),
             evidence,

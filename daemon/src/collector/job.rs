@@ -1,0 +1,163 @@
+//! One job: its processes and its ledger.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use gputally_model::{Efficiency, Serial};
+
+use super::Round;
+use super::census::{Census, Ranks, device_gaps};
+use super::process::{Ending, Process};
+use super::usage::{Present, Usage};
+use crate::snapshot::{self, Gap, JobId};
+
+/// Ended processes that a job still lists.
+const ENDED_PROCESSES: usize = 1024;
+
+pub(super) struct Job {
+    pub id: JobId,
+    pub uid: u32,
+    command: Arc<str>,
+    started: SystemTime,
+    last_end: Option<SystemTime>,
+    /// It runs even without processes, as the job of `run` does until its command ends.
+    pub held_open: bool,
+    pub running: BTreeMap<Serial, Process>,
+    pub usage: Usage,
+    listed: BTreeMap<Serial, Arc<snapshot::Process>>,
+    /// The ended processes in `listed`, in the order of their ends.
+    listed_ended: VecDeque<Serial>,
+    unlisted: u64,
+    ended: Census,
+    ranks: Ranks,
+    peak_pinned_bytes: Option<u64>,
+    refused: Option<(u64, Arc<str>)>,
+    /// `None` when something has changed. A job that has ended keeps its view.
+    view: Option<Arc<snapshot::Job>>,
+}
+
+impl Job {
+    pub fn new(id: JobId, uid: u32, command: Arc<str>, started: SystemTime) -> Self {
+        Self {
+            id,
+            uid,
+            command,
+            started,
+            last_end: None,
+            held_open: false,
+            running: BTreeMap::new(),
+            usage: Usage::default(),
+            listed: BTreeMap::new(),
+            listed_ended: VecDeque::new(),
+            unlisted: 0,
+            ended: Census::default(),
+            ranks: Ranks::default(),
+            peak_pinned_bytes: None,
+            refused: None,
+            view: None,
+        }
+    }
+
+    /// When it ended, once that is published.
+    pub fn ended(&self) -> Option<SystemTime> {
+        self.view.as_ref()?.ended
+    }
+
+    /// A measure of the memory that it takes, in units of about a kilobyte.
+    pub fn weight(&self) -> usize {
+        let checkpoints = self.view.as_ref().map_or(0, |view| view.timeline.checkpoints().len());
+        let devices: usize = self.listed.values().map(|process| process.devices.len()).sum();
+        4 + self.listed.len() + (devices + checkpoints * (1 + self.usage.devices.len())) / 4
+    }
+
+    pub fn add(&mut self, process: Process) {
+        self.running.insert(process.serial(), process);
+        self.view = None;
+    }
+
+    /// Forgets a process that a driver listed, now that its segment has been found.
+    pub fn forget(&mut self, serial: Serial) {
+        self.running.remove(&serial);
+        self.listed.remove(&serial);
+    }
+
+    pub fn note_refusal(&mut self, reason: Arc<str>) {
+        self.refused = Some((self.refused.take().map_or(1, |(count, _)| count + 1), reason));
+        self.view = None;
+    }
+
+    /// Reads a process for the last time, and lets go of its segment.
+    pub fn end(&mut self, serial: Serial, ending: Ending, round: &Round) {
+        let Some(mut process) = self.running.remove(&serial) else { return };
+        let report = process.read(round, Some(ending), &mut self.usage);
+        report.member.inspect(|member| self.usage.ledger.retire(round.clock.now(), member));
+        self.ended.add(&report.view);
+        self.ranks.add(process.rank);
+        self.started = self.started.min(report.view.started);
+        self.last_end = self.last_end.max(report.view.ended.map(|(when, _)| when));
+        self.listed.insert(serial, Arc::new(report.view));
+        self.listed_ended.push_back(serial);
+        if self.listed_ended.len() > ENDED_PROCESSES {
+            self.listed_ended.pop_front().map(|oldest| self.listed.remove(&oldest));
+            self.unlisted += 1;
+        }
+        self.view = None;
+    }
+
+    /// Reads the running processes and gives the job's view.
+    pub fn update(&mut self, round: &Round) -> Arc<snapshot::Job> {
+        if let Some(view) = self.view.as_ref().filter(|view| view.ended.is_some()) {
+            return Arc::clone(view);
+        }
+        self.usage.devices.iter_mut().for_each(|used| used.now = Present::default());
+        let (mut census, mut members) = (self.ended.clone(), Vec::with_capacity(self.running.len()));
+        for (&serial, process) in &mut self.running {
+            let report = process.read(round, None, &mut self.usage);
+            census.add(&report.view);
+            members.extend(report.member);
+            self.ranks.add(process.rank);
+            self.started = self.started.min(report.view.started);
+            self.listed.insert(serial, Arc::new(report.view));
+        }
+        self.usage.sample(round.inventory, round.period);
+        let timeline = self.usage.ledger.update(round.clock.now(), members).clone();
+        let sums = timeline.whole();
+
+        let now = round.clock.wall(round.clock.now());
+        let ended = match (self.held_open, self.running.is_empty()) {
+            (true, _) => round.last.then_some(now),
+            (false, empty) => empty.then(|| self.last_end.unwrap_or(now)),
+        };
+        let mut gaps = census.gaps(&self.ranks, self.refused.as_ref());
+        gaps.extend(device_gaps(&self.usage, &sums, ended.is_none()));
+        if self.running.is_empty() && ended.is_some() {
+            self.usage.ledger.release();
+        } else if ended.is_some() {
+            gaps.push(Gap::StillRunning(self.running.len() as u64));
+        }
+        let pinned = census.totals.pinned_bytes.max(census.totals.peak_pinned_bytes);
+        self.peak_pinned_bytes = self.peak_pinned_bytes.max(pinned);
+        let lifetime = ended.unwrap_or(now).duration_since(self.started).unwrap_or_default();
+        let devices = self.usage.devices.iter().zip(&sums.devices);
+        let view = snapshot::Job {
+            id: self.id.clone(),
+            uid: self.uid,
+            command: Arc::clone(&self.command),
+            started: self.started,
+            ended,
+            elapsed: timeline.span().map_or(lifetime, |span| span.length()),
+            efficiency: Efficiency::of(&sums),
+            timeline,
+            totals: snapshot::Totals { peak_pinned_bytes: self.peak_pinned_bytes, ..census.totals },
+            devices: devices.map(|(used, sums)| used.view(sums.counts.is_some())).collect(),
+            sums,
+            processes: self.listed.values().cloned().collect(),
+            unlisted_processes: self.unlisted,
+            ranks_here: self.ranks.here(&census),
+            ranks_total: self.ranks.total,
+            gaps,
+        };
+        Arc::clone(self.view.insert(Arc::new(view)))
+    }
+}

@@ -1,0 +1,143 @@
+//! What the drivers say of processes, for which they need no shim.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use gputally_abi::codes::Runtime;
+use gputally_model::{Additive, DeviceId, DeviceIndex, Interval, Nanos, Work};
+
+use super::usage::Usage;
+use crate::devices::{Evidence, Inventory, Resolved, Vendor};
+use crate::jobs::{Pid, environment_later};
+use crate::snapshot::ProcessDevice;
+
+/// A driver's word that a process is on a card.
+pub(super) struct Listing {
+    device: Arc<Resolved>,
+    memory_bytes: Option<u64>,
+}
+
+/// The drivers' process lists, by process. One that has gone stale still says who was there.
+pub(super) fn listings(inventory: &Inventory) -> HashMap<Pid, Vec<Listing>> {
+    let mut all = HashMap::<_, Vec<_>>::new();
+    for card in &inventory.cards {
+        let device = Arc::new(Resolved::of(card, Evidence::DriverProcess));
+        for process in card.processes.value.iter().flatten().filter(|process| !process.graphics_only) {
+            let memory_bytes = process.memory_bytes.filter(|_| card.processes.fresh().is_some());
+            all.entry(Pid(process.pid))
+                .or_default()
+                .push(Listing { device: Arc::clone(&device), memory_bytes });
+        }
+    }
+    all
+}
+
+/// A card on which a driver has listed the process, and of which its segment says nothing.
+struct Sighting {
+    device: Arc<Resolved>,
+    index: DeviceIndex,
+    seen: Interval,
+    present: bool,
+}
+
+#[derive(Default)]
+enum Ordinals {
+    #[default]
+    Unasked,
+    Awaited(Arc<OnceLock<Option<Vec<u8>>>>),
+    Known(Vec<((Runtime, u32), Arc<Resolved>)>),
+}
+
+/// One process's use of devices that only a driver tells of.
+#[derive(Default)]
+pub(super) struct Sightings {
+    cards: Vec<Sighting>,
+    ordinals: Ordinals,
+}
+
+impl Sightings {
+    /// Takes the present listings of a running process. Those on cards that its segment `covers` add
+    /// only their memory.
+    pub fn update(
+        &mut self,
+        listed: &[Listing],
+        covers: impl Fn(&DeviceId) -> bool,
+        now: Nanos,
+        inventory: &Inventory,
+        usage: &mut Usage,
+    ) {
+        self.cards.retain(|card| !covers(&card.device.id));
+        self.cards.iter_mut().for_each(|card| card.present = false);
+        for Listing { device, .. } in listed.iter().filter(|listing| !covers(&listing.device.id)) {
+            if let Some(card) = self.cards.iter_mut().find(|card| card.device.id == device.id) {
+                (card.seen.end, card.present) = (now, true);
+            } else if let Some(index) = usage.index(device, inventory) {
+                let seen = Interval { start: now, end: now };
+                self.cards.push(Sighting { device: Arc::clone(device), index, seen, present: true });
+            }
+        }
+        for card in &self.cards {
+            usage.ledger.expect_from(card.index, card.seen.start);
+            let present = &mut usage.devices[card.index.0].now;
+            present.in_use |= card.present;
+            present.untraced = true;
+        }
+        for listing in listed {
+            if let Some(used) = usage.devices.iter_mut().find(|used| used.device.id == listing.device.id) {
+                used.now.memory_bytes = used.now.memory_bytes.plus(listing.memory_bytes);
+            }
+        }
+    }
+
+    /// Works out, once, what the process calls its cards, from its visibility variables.
+    pub fn find_ordinals(&mut self, pid: Pid, inventory: &Inventory) {
+        let Some(vendor) = self.cards.first().and_then(|card| card.device.vendor) else { return };
+        if let Ordinals::Unasked = self.ordinals {
+            self.ordinals = environment_later(pid).map_or(Ordinals::Unasked, Ordinals::Awaited);
+        }
+        if let Ordinals::Awaited(answer) = &self.ordinals
+            && let Some(environment) = answer.get()
+        {
+            let runtime = if vendor == Vendor::Nvidia { Runtime::Cuda } else { Runtime::Hip };
+            let visible =
+                environment.iter().flat_map(|bytes| inventory.visible(runtime, pid.0, bytes).devices);
+            let ordinals = (0..).zip(visible).map(|(ordinal, device)| ((runtime, ordinal), Arc::new(device)));
+            self.ordinals = Ordinals::Known(ordinals.collect());
+        }
+    }
+
+    /// Whatever the process ran on these cards stays unknown.
+    pub fn close(&self, usage: &mut Usage) {
+        for card in &self.cards {
+            usage.ledger.record(card.index, Work::Unknown, card.seen);
+            usage.devices[card.index.0].was_untraced = true;
+        }
+    }
+
+    /// Adds to the map that the process's segment gave.
+    pub fn complete(&self, map: &mut Vec<ProcessDevice>, listed: &[Listing]) {
+        let known = if let Ordinals::Known(known) = &self.ordinals { &known[..] } else { &[] };
+        let named = known.iter().map(|(local, device)| (Some(*local), device));
+        for (local, device) in named.chain(self.cards.iter().map(|card| (None, &card.device))) {
+            if !map
+                .iter()
+                .any(|entry| entry.device.id == device.id || local.is_some() && entry.local == local)
+            {
+                let used = self.cards.iter().any(|card| card.device.id == device.id);
+                let device = Arc::clone(device);
+                map.push(ProcessDevice {
+                    local,
+                    device,
+                    used,
+                    counts: None,
+                    in_flight: None,
+                    memory_bytes: None,
+                });
+            }
+        }
+        for entry in map {
+            let listing = listed.iter().find(|listing| listing.device.id == entry.device.id);
+            entry.memory_bytes = listing.and_then(|listing| listing.memory_bytes);
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! The collector: the one thread that owns mutable state, and turns it into snapshots.
+
+mod census;
+mod job;
+mod listed;
+mod node;
+mod process;
+mod roster;
+mod table;
+mod usage;
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+use gputally_model::{Nanos, Serial};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::process::{Resource, Rlimit};
+use tokio::sync::watch;
+
+use self::listed::Listing;
+use self::process::Ending;
+use self::roster::Roster;
+use crate::devices::{self, Devices, Inventory};
+use crate::jobs::{Pid, Run, Sessions};
+use crate::segments::{Clock, Registry, Scope, Sources, Watch, monotonic};
+use crate::snapshot::{End, Node};
+use crate::{Mode, Snapshot};
+
+/// The time between snapshots while processes run.
+const BUSY_PERIOD: Duration = Duration::from_millis(100);
+/// The time between snapshots otherwise.
+const IDLE_PERIOD: Duration = Duration::from_secs(1);
+/// After a longer pause than this the daemon was stopped, and cannot date what happened meanwhile.
+const LONGEST_PAUSE: Duration = Duration::from_millis(400);
+/// How long device entries wait for the drivers' first round, which may change their IDs.
+const DRIVERS_START: Duration = Duration::from_secs(5);
+/// The key of the registry's bell among the pidfds, whose keys are serials from 1 up.
+const BELL: u64 = 0;
+
+/// What holds for every reading in one turn of the collector.
+struct Round<'a> {
+    clock: &'a Clock,
+    inventory: &'a Inventory,
+    listings: &'a HashMap<Pid, Vec<Listing>>,
+    /// The time since the last snapshot, up to [`LONGEST_PAUSE`].
+    period: Duration,
+    /// The collector has been running since its last turn.
+    watching: bool,
+    /// Device IDs are final.
+    can_resolve: bool,
+    /// No snapshot will follow this one.
+    last: bool,
+}
+
+enum Order {
+    NameRun(Pid, Arc<str>),
+    Finish,
+}
+
+/// The other threads' end of the collector. Dropping it stops the collector and waits for that.
+pub(crate) struct Handle {
+    orders: mpsc::Sender<Order>,
+    registry: Arc<Registry>,
+    thread: Option<JoinHandle<()>>,
+    pub snapshots: watch::Receiver<Arc<Snapshot>>,
+}
+
+impl Handle {
+    pub fn start(listener: UnixListener, devices: devices::Options, mode: Mode) -> io::Result<Self> {
+        let registry = Arc::new(Registry::new()?);
+        let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(&events, &registry.bell, EventData::new_u64(BELL), EventFlags::IN)?;
+        let (clock, sources, mut roster) =
+            (Clock::new(), Sources::start(listener, &registry)?, Roster::default());
+        if mode == Mode::Service {
+            raise_descriptor_limit();
+            roster.resolvers.push(Box::new(Sessions));
+            sources.sweep(Scope::Everyone);
+        }
+        let drivers = Devices::start(devices);
+        let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let node = Arc::new(Node { hostname, started: SystemTime::now(), mode });
+        let (publisher, snapshots) = watch::channel(Arc::new(Snapshot::empty(node)));
+        let (orders, inbox) = mpsc::channel();
+        let collector = Collector {
+            registry: Arc::clone(&registry),
+            sources: Some(sources),
+            events,
+            inbox,
+            publisher,
+            drivers,
+            inventory: Arc::default(),
+            listings: HashMap::new(),
+            roster,
+            mode,
+            started: clock.now(),
+            published: clock.now(),
+            changed: true,
+            clock,
+        };
+        let thread = std::thread::Builder::new().name("collector".into()).spawn(move || collector.run())?;
+        Ok(Self { orders, registry, thread: Some(thread), snapshots })
+    }
+
+    pub fn name_run(&self, pid: Pid, command: &str) {
+        raise_descriptor_limit();
+        self.order(Order::NameRun(pid, command.into()));
+    }
+
+    /// Returns once the last snapshot is published.
+    pub fn finish(&mut self) {
+        if let Some(thread) = self.thread.take() {
+            self.order(Order::Finish);
+            let _ = thread.join();
+        }
+    }
+
+    fn order(&self, order: Order) {
+        let _ = self.orders.send(order);
+        self.registry.bell.ring();
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.finish();
+    }
+}
+
+/// Each process takes two descriptors.
+fn raise_descriptor_limit() {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+struct Collector {
+    registry: Arc<Registry>,
+    /// `None` once it is finishing.
+    sources: Option<Sources>,
+    /// The registry's bell and every running process's pidfd.
+    events: OwnedFd,
+    inbox: mpsc::Receiver<Order>,
+    publisher: watch::Sender<Arc<Snapshot>>,
+    drivers: Devices,
+    inventory: Arc<Inventory>,
+    listings: HashMap<Pid, Vec<Listing>>,
+    roster: Roster,
+    clock: Clock,
+    mode: Mode,
+    started: Nanos,
+    published: Nanos,
+    /// Something has happened since the last snapshot.
+    changed: bool,
+}
+
+impl Collector {
+    fn run(mut self) {
+        while self.sources.is_some() {
+            let mut exits = self.wait(self.due().since(monotonic()));
+            self.registry.bell.answer();
+            let mut run = None;
+            for order in self.inbox.try_iter() {
+                match order {
+                    Order::NameRun(pid, command) => run = Some((pid, command)),
+                    Order::Finish => self.sources.take().into_iter().for_each(Sources::drain),
+                }
+            }
+            if self.sources.is_none() {
+                exits.extend(self.wait(Duration::ZERO));
+            }
+            self.turn(&exits, run.filter(|_| self.mode == Mode::Private));
+        }
+    }
+
+    fn due(&self) -> Nanos {
+        let busy = self.changed || self.roster.has_running_processes();
+        let busy = busy || !self.inventory.settled() && self.published.since(self.started) < DRIVERS_START;
+        self.published.after(if busy { BUSY_PERIOD } else { IDLE_PERIOD })
+    }
+
+    /// Waits for news, and gives the processes that have exited.
+    fn wait(&self, mut limit: Duration) -> Vec<Serial> {
+        const BATCH: usize = 256;
+        let mut exits = Vec::new();
+        loop {
+            let mut events = Vec::with_capacity(BATCH);
+            let timeout = std::mem::take(&mut limit).try_into().ok();
+            let _ = epoll::wait(&self.events, rustix::buffer::spare_capacity(&mut events), timeout.as_ref());
+            exits.extend(events.iter().map(|event| event.data.u64()).filter(|&key| key != BELL).map(Serial));
+            if events.len() < BATCH {
+                return exits;
+            }
+        }
+    }
+
+    fn turn(&mut self, exits: &[Serial], run: Option<(Pid, Arc<str>)>) {
+        let (last, previous_turn) = (self.sources.is_none(), self.clock.now());
+        self.clock.refine(self.mode == Mode::Service);
+        let now = self.clock.now();
+        let publishing = last || now >= self.due();
+        let inventory = &self.drivers.latest();
+        let new_inventory = publishing && !Arc::ptr_eq(inventory, &self.inventory);
+        if new_inventory {
+            (self.listings, self.inventory) = (listed::listings(inventory), Arc::clone(inventory));
+        }
+        let round = Round {
+            clock: &self.clock,
+            inventory,
+            listings: &self.listings,
+            period: now.since(self.published).min(LONGEST_PAUSE),
+            watching: now.since(previous_turn) <= LONGEST_PAUSE,
+            can_resolve: last || inventory.settled() || now.since(self.started) > DRIVERS_START,
+            last,
+        };
+
+        if let Some((pid, command)) = run {
+            self.roster.open_run(Run::new(pid), command, &round);
+            self.sources.iter().for_each(|sources| sources.sweep(Scope::DescendantsOf(pid)));
+            self.changed = true;
+        }
+        for &serial in exits {
+            self.roster.end(serial, Ending { cause: End::Killed, just_now: round.watching }, &round);
+            self.changed = true;
+        }
+        // A command can register before it is named, so its segments wait until then.
+        if !self.roster.resolvers.is_empty() {
+            self.changed |= take_arrivals(&self.registry, &self.events, &mut self.roster, &round);
+        }
+        if !publishing {
+            return;
+        }
+        if new_inventory {
+            self.roster.add_listed(&round);
+        }
+        let jobs = self.roster.update(&round);
+        let (segments_accepted, refusals) = self.registry.counts();
+        let node = Arc::clone(&self.publisher.borrow().node);
+        self.publisher.send_replace(Arc::new(Snapshot {
+            taken: self.clock.wall(now),
+            node,
+            devices: node::devices(inventory, self.roster.jobs()),
+            inventory: Arc::clone(inventory),
+            jobs,
+            segments_accepted,
+            refusals,
+            jobs_forgotten: self.roster.forgotten,
+        }));
+        (self.published, self.changed) = (now, false);
+    }
+}
+
+/// Gives new segments and refusals to their jobs, and says whether there were any.
+fn take_arrivals(registry: &Registry, events: &OwnedFd, roster: &mut Roster, round: &Round) -> bool {
+    let arrivals = registry.take_arrivals();
+    let any = !arrivals.segments.is_empty() || !arrivals.refusals.is_empty();
+    for admitted in arrivals.segments {
+        if let Some(process) = roster.admit(admitted, round)
+            && let key = EventData::new_u64(process.serial().0)
+            && let Some(watch) = process.watch_mut()
+            && let Watch::Pidfd(pidfd) = watch
+            && epoll::add(events, pidfd, key, EventFlags::IN | EventFlags::ONESHOT).is_err()
+        {
+            *watch = Watch::Polled;
+        }
+    }
+    for (sender, reason) in arrivals.refusals {
+        roster.note_refusal(&sender, reason, round);
+    }
+    any
+}

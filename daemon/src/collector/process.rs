@@ -1,0 +1,191 @@
+//! One running process.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use gputally_abi::codes::{Runtime, Status, process_flag};
+use gputally_abi::layout::Header;
+use gputally_model::{Member, Nanos, Serial};
+
+use super::Round;
+use super::listed::Sightings;
+use super::table::Table;
+use super::usage::Usage;
+use crate::jobs::{Identity, Stat};
+use crate::segments::{Admitted, Clock, States, Watch, monotonic};
+use crate::snapshot::{self, End, Totals};
+
+/// A process's segment, and the daemon's place in it.
+struct Shim {
+    admitted: Admitted,
+    states: States,
+    table: Table,
+}
+
+/// How the end of a process was noticed.
+#[derive(Clone, Copy)]
+pub(super) struct Ending {
+    /// What it was, unless the segment shows an ordinary exit.
+    pub cause: End,
+    /// It happened just now, rather than at some time since the process was last seen.
+    pub just_now: bool,
+}
+
+pub(super) struct Process {
+    serial: Serial,
+    pub identity: Identity,
+    shim: Option<Shim>,
+    sightings: Sightings,
+    pub started: Nanos,
+    started_wall: SystemTime,
+    /// Its rank and the number of ranks, as its launcher gave them.
+    pub rank: (Option<u32>, Option<u32>),
+}
+
+/// The outcome of one reading.
+pub(super) struct Report {
+    pub view: snapshot::Process,
+    pub member: Option<Member>,
+}
+
+impl Process {
+    pub fn with_segment(serial: Serial, admitted: Admitted, clock: &Clock) -> Self {
+        let segment = &admitted.segment;
+        let states = States::new(segment, &clock.scale(segment.format.clock), monotonic());
+        let (started, rank) = (states.first_call, rank(&segment.fixed().header));
+        let process = Self::without_segment(serial, admitted.owner.clone(), clock);
+        let shim = Some(Shim { admitted, states, table: Table::new(started) });
+        Self { shim, started, started_wall: clock.wall(started), rank, ..process }
+    }
+
+    pub fn without_segment(serial: Serial, identity: Identity, clock: &Clock) -> Self {
+        let (started, sightings) = (clock.now(), Sightings::default());
+        Self {
+            serial,
+            identity,
+            shim: None,
+            sightings,
+            started,
+            started_wall: clock.wall(started),
+            rank: (None, None),
+        }
+    }
+
+    pub fn serial(&self) -> Serial {
+        self.serial
+    }
+
+    pub fn has_segment(&self) -> bool {
+        self.shim.is_some()
+    }
+
+    pub fn watch_mut(&mut self) -> Option<&mut Watch> {
+        self.shim.as_mut().map(|shim| &mut shim.admitted.watch)
+    }
+
+    /// Looks for the ends that no pidfd tells of.
+    pub fn poll_end(&self, round: &Round) -> Option<Ending> {
+        let Some(Shim { admitted: Admitted { segment, watch, .. }, .. }) = &self.shim else {
+            let listed = round.listings.contains_key(&self.identity.pid);
+            return (!listed).then_some(Ending { cause: End::LeftDevices, just_now: true });
+        };
+        let killed = Some(Ending { cause: End::Killed, just_now: round.watching });
+        if !matches!(watch, Watch::Pidfd(_)) && watch.has_exited(&self.identity) {
+            return killed;
+        }
+        if segment.fixed().header.flags.get() & process_flag::LOCKED == 0 || !segment.is_unlocked() {
+            return None;
+        }
+        // An exit frees the lock too, a little before the pidfd fires.
+        if Stat::of(self.identity.pid).is_some_and(|stat| stat.dying) || watch.has_exited(&self.identity) {
+            return killed;
+        }
+        Some(Ending { cause: End::Replaced, just_now: false })
+    }
+
+    /// Reads the process, for the last time if it has an `ending`.
+    pub fn read(&mut self, round: &Round, ending: Option<Ending>, usage: &mut Usage) -> Report {
+        let now = monotonic();
+        let mut report = Report { view: self.blank_view(), member: None };
+        let (mut until, mut exited) = (now, false);
+        if let Some(Shim { admitted: Admitted { segment, .. }, states, table }) = &mut self.shim {
+            let scale = round.clock.scale(segment.format.clock);
+            let reading = states.read(segment, &scale, now, ending.is_none_or(|ending| ending.just_now));
+            if round.can_resolve || ending.is_some() {
+                table.read(segment, states, now, ending.is_some(), round.inventory, usage);
+            }
+            (until, exited, self.rank) = (reading.until, reading.exited, rank(&segment.fixed().header));
+            let rank = reading.is_rank;
+            report.member =
+                reading.measured.map(|(span, lanes)| Member { serial: self.serial, span, lanes, rank });
+            report.view = snapshot::Process {
+                rank: self.rank.0,
+                level: Some(segment.format.level),
+                elapsed: reading.measured.map(|(span, _)| span.length()).unwrap_or_default(),
+                host: reading.measured.map(|(_, lanes)| lanes.host),
+                mpi: reading.measured.filter(|_| rank).map(|(_, lanes)| lanes.main),
+                totals: reading.totals,
+                runtimes: Arc::clone(&states.adapters),
+                threads: reading.threads,
+                devices: table.view().collect(),
+                ..report.view
+            };
+            table.add_drops(&mut report.view.totals.drops);
+        }
+        match ending {
+            None => self.carry_on(round, now, usage, &mut report.view),
+            Some(ending) => {
+                self.shim.iter().for_each(|shim| shim.table.close(until, usage));
+                self.sightings.close(usage);
+                let view = &mut report.view;
+                self.sightings.complete(&mut view.devices, &[]);
+                view.ended = Some((round.clock.wall(until), if exited { End::Exited } else { ending.cause }));
+                view.threads = Vec::new();
+                view.totals.pinned_bytes = view.totals.pinned_bytes.map(|_| 0);
+            }
+        }
+        report
+    }
+
+    fn carry_on(&mut self, round: &Round, now: Nanos, usage: &mut Usage, view: &mut snapshot::Process) {
+        let listed = round
+            .listings
+            .get(&self.identity.pid)
+            .filter(|_| round.can_resolve)
+            .map_or(&[][..], Vec::as_slice);
+        let table = self.shim.as_ref().map(|shim| &shim.table);
+        table.inspect(|table| table.announce(usage));
+        // These adapters see all of a process's work, so a card that they do not name only holds a context.
+        let sees_all = view.runtimes.iter().any(|adapter| {
+            matches!(adapter.runtime, Runtime::Cuda | Runtime::Hip) && adapter.status == Status::Active
+        });
+        let covers = |device: &_| sees_all || table.is_some_and(|table| table.has(device));
+        self.sightings.update(listed, covers, now, round.inventory, usage);
+        self.sightings.find_ordinals(self.identity.pid, round.inventory);
+        self.sightings.complete(&mut view.devices, listed);
+    }
+
+    fn blank_view(&self) -> snapshot::Process {
+        snapshot::Process {
+            pid: self.identity.pid.0,
+            uid: self.identity.uid,
+            command: Arc::clone(&self.identity.command),
+            rank: None,
+            level: None,
+            started: self.started_wall,
+            ended: None,
+            elapsed: std::time::Duration::ZERO,
+            host: None,
+            mpi: None,
+            totals: Totals::default(),
+            runtimes: Arc::default(),
+            threads: Vec::new(),
+            devices: Vec::new(),
+        }
+    }
+}
+
+fn rank(header: &Header) -> (Option<u32>, Option<u32>) {
+    let rank = header.rank.get().checked_sub(1).and_then(|rank| rank.try_into().ok());
+    (rank, header.ranks.get().try_into().ok().filter(|&ranks| ranks > 0))
+}

@@ -1,0 +1,196 @@
+//! Every job that the daemon knows, and which process is in which.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use gputally_model::Serial;
+
+use super::Round;
+use super::job::Job;
+use super::process::{Ending, Process};
+use crate::jobs::{Identity, JobKey, Pid, Resolver, Run, Stat};
+use crate::segments::Admitted;
+use crate::snapshot::{self, End, JobId};
+
+/// The most that finished jobs may weigh together: see [`Job::weight`].
+const FINISHED_WEIGHT: usize = 6144;
+
+/// A job's place in the order of discovery.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct JobNumber(u64);
+
+#[derive(Default)]
+pub(super) struct Roster {
+    pub resolvers: Vec<Box<dyn Resolver>>,
+    jobs: BTreeMap<JobNumber, Job>,
+    numbers: HashMap<JobKey, JobNumber>,
+    /// The running processes.
+    homes: HashMap<Serial, JobNumber>,
+    by_pid: HashMap<Pid, Serial>,
+    /// The last job number or serial that was given out.
+    counter: u64,
+    pub forgotten: u64,
+}
+
+impl Roster {
+    pub fn has_running_processes(&self) -> bool {
+        !self.homes.is_empty()
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.values()
+    }
+
+    /// Makes `run`'s command the only job.
+    pub fn open_run(&mut self, run: Run, command: Arc<str>, round: &Round) {
+        let number = self.number(run.key().clone(), &command, round);
+        self.jobs.entry(number).and_modify(|job| job.held_open = true);
+        self.resolvers = vec![Box::new(run)];
+    }
+
+    /// Takes a segment, and gives its process if that is running.
+    pub fn admit(&mut self, admitted: Admitted, round: &Round) -> Option<&mut Process> {
+        let number = self.place(&admitted.owner, round)?;
+        let gone = admitted.watch.has_exited(&admitted.owner);
+        let process = Process::with_segment(self.next_serial(), admitted, round.clock);
+        let (serial, pid) = (process.serial(), process.identity.pid);
+        let unseen = |cause| Ending { cause, just_now: false };
+        let mut ending = process.poll_end(round).map(|ending| unseen(ending.cause));
+        ending = ending.or(gone.then_some(unseen(End::Killed)));
+
+        if let Some(rival) = self.by_pid.get(&pid).and_then(|&serial| self.process(serial)) {
+            let same_process = rival.identity.start_time == process.identity.start_time;
+            let superseded = unseen(if same_process { End::Replaced } else { End::Killed });
+            match rival.serial() {
+                rival_serial if !rival.has_segment() => self.forget(rival_serial),
+                _ if ending.is_some() => {}
+                rival_serial if rival.started <= process.started => self.end(rival_serial, superseded, round),
+                _ => ending = Some(superseded),
+            }
+        }
+        if let Some(ending) = ending {
+            let job = self.jobs.get_mut(&number)?;
+            job.add(process);
+            job.end(serial, ending, round);
+            return None;
+        }
+        self.add(number, process);
+        self.jobs.get_mut(&number)?.running.get_mut(&serial)
+    }
+
+    pub fn note_refusal(&mut self, sender: &Identity, reason: Arc<str>, round: &Round) {
+        if let Some(job) = self.place(sender, round).and_then(|number| self.jobs.get_mut(&number)) {
+            job.note_refusal(reason);
+        }
+    }
+
+    /// Takes the processes that only a driver knows of.
+    pub fn add_listed(&mut self, round: &Round) {
+        for &pid in round.listings.keys() {
+            // A driver's list can be older than the death of a process on it.
+            if !self.by_pid.contains_key(&pid)
+                && Stat::of(pid).is_some_and(|stat| !stat.dying)
+                && let Some(identity) = Identity::of(pid)
+                && let Some(number) = self.place(&identity, round)
+            {
+                let process = Process::without_segment(self.next_serial(), identity, round.clock);
+                self.add(number, process);
+            }
+        }
+    }
+
+    pub fn end(&mut self, serial: Serial, ending: Ending, round: &Round) {
+        if let Some(job) = self.leave(serial) {
+            job.end(serial, ending, round);
+        }
+    }
+
+    /// Reads every running process, and gives the views of [`Self::jobs`].
+    pub fn update(&mut self, round: &Round) -> Vec<Arc<snapshot::Job>> {
+        let running = self.jobs.values().flat_map(|job| job.running.values());
+        let ends: Vec<_> =
+            running.filter_map(|process| Some((process.serial(), process.poll_end(round)?))).collect();
+        for (serial, ending) in ends {
+            self.end(serial, ending, round);
+        }
+        let (mut views, mut any_ended) = (BTreeMap::new(), false);
+        for (&number, job) in &mut self.jobs {
+            let had_ended = job.ended().is_some();
+            views.insert(number, job.update(round));
+            any_ended |= !had_ended && job.ended().is_some() && !job.held_open;
+        }
+        if any_ended {
+            self.trim();
+            views.retain(|number, _| self.jobs.contains_key(number));
+        }
+        views.into_values().collect()
+    }
+
+    /// Forgets the oldest finished jobs of whichever user's weigh most, so that none crowds out another.
+    fn trim(&mut self) {
+        let mut by_user = HashMap::<u32, (usize, Vec<_>)>::new();
+        for (&number, job) in &self.jobs {
+            if let Some(ended) = job.ended() {
+                let (weight, (total, jobs)) = (job.weight(), by_user.entry(job.uid).or_default());
+                *total += weight;
+                jobs.push((std::cmp::Reverse(ended), number, weight));
+            }
+        }
+        by_user.values_mut().for_each(|(_, jobs)| jobs.sort_unstable());
+        while by_user.values().map(|user| user.0).sum::<usize>() > FINISHED_WEIGHT {
+            let Some((total, jobs)) = by_user.values_mut().max_by_key(|user| user.0) else { break };
+            let Some((_, number, weight)) = jobs.pop() else { break };
+            *total -= weight;
+            self.jobs.remove(&number);
+            self.forgotten += 1;
+        }
+        self.numbers.retain(|_, number| self.jobs.contains_key(number));
+    }
+
+    fn place(&mut self, process: &Identity, round: &Round) -> Option<JobNumber> {
+        let key = self.resolvers.iter().find_map(|resolver| resolver.resolve(process))?;
+        Some(self.number(key, &process.command, round))
+    }
+
+    fn number(&mut self, key: JobKey, command: &Arc<str>, round: &Round) -> JobNumber {
+        if let Some(&number) = self.numbers.get(&key) {
+            return number;
+        }
+        let taken = self.jobs.values().any(|job| job.id.as_str() == key.name);
+        let id = if taken { format!("{}@{}", key.name, key.uid) } else { key.name.clone() };
+        let (number, now) = (JobNumber(self.next_serial().0), round.clock.wall(round.clock.now()));
+        self.jobs.insert(number, Job::new(JobId(id.into()), key.uid, Arc::clone(command), now));
+        self.numbers.insert(key, number);
+        number
+    }
+
+    fn next_serial(&mut self) -> Serial {
+        self.counter += 1;
+        Serial(self.counter)
+    }
+
+    fn process(&self, serial: Serial) -> Option<&Process> {
+        self.jobs.get(self.homes.get(&serial)?)?.running.get(&serial)
+    }
+
+    fn add(&mut self, number: JobNumber, process: Process) {
+        if let Some(job) = self.jobs.get_mut(&number) {
+            self.homes.insert(process.serial(), number);
+            self.by_pid.insert(process.identity.pid, process.serial());
+            job.add(process);
+        }
+    }
+
+    fn forget(&mut self, serial: Serial) {
+        if let Some(job) = self.leave(serial) {
+            job.forget(serial);
+        }
+    }
+
+    /// Strikes a process from the indices, and gives its job.
+    fn leave(&mut self, serial: Serial) -> Option<&mut Job> {
+        let job = self.jobs.get_mut(&self.homes.remove(&serial)?)?;
+        self.by_pid.remove(&job.running.get(&serial)?.identity.pid);
+        Some(job)
+    }
+}

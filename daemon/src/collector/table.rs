@@ -1,0 +1,172 @@
+//! Carries a segment's device activity into its job's ledger.
+
+use std::sync::Arc;
+
+use gputally_abi::codes::{Runtime, Status, device_flag};
+use gputally_abi::layout::Part;
+use gputally_abi::read::DeviceCopy;
+use gputally_model::{Additive, DeviceId, DeviceIndex, Interval, Nanos, Work};
+
+use super::usage::Usage;
+use crate::devices::{Inventory, Resolved};
+use crate::segments::{Entry, Ring, Segment, States};
+use crate::snapshot::{Dropped, Drops, ProcessDevice};
+
+struct Row {
+    local: (Runtime, u32),
+    device: Arc<Resolved>,
+    entry: Entry,
+    used: bool,
+    /// Its place in the ledger, once it is used, if there was room.
+    index: Option<DeviceIndex>,
+    in_flight: Option<u64>,
+    /// Its intervals up to here are in the ledger.
+    complete: Nanos,
+    /// What `complete` becomes once the ring is read.
+    promised: Nanos,
+}
+
+/// One process's device table and ring.
+pub(super) struct Table {
+    rows: Vec<Option<Row>>,
+    ring: Ring,
+    /// When the table was last read. An entry that is new had no work before then.
+    looked: Nanos,
+}
+
+impl Table {
+    pub fn new(first_call: Nanos) -> Self {
+        Self { rows: Vec::new(), ring: Ring::default(), looked: first_call }
+    }
+
+    /// Reads the table and then the ring. `now` was taken before either.
+    pub fn read(
+        &mut self,
+        segment: &Segment,
+        states: &States,
+        now: Nanos,
+        last: bool,
+        inventory: &Inventory,
+        usage: &mut Usage,
+    ) {
+        for (position, copy) in copies(segment, |_| true) {
+            let row = self.take(position, &copy, inventory, usage);
+            let adapter = states.adapters.iter().find(|adapter| adapter.runtime == copy.runtime);
+            let stopped =
+                adapter.is_some_and(|own| matches!(own.status, Status::Failed | Status::SteppedAside));
+            row.promised = match (row.used, copy.has(device_flag::TRACED)) {
+                (false, _) => now,
+                (true, false) => row.complete,
+                (true, true) if stopped => Nanos(copy.complete_until).min(now),
+                (true, true) => Nanos(copy.complete_at(now.0)),
+            };
+        }
+        let claimed = Ring::claimed(segment);
+        let unused =
+            |position: usize| !self.rows.get(position).and_then(Option::as_ref).is_some_and(|row| row.used);
+        for (position, copy) in copies(segment, unused).collect::<Vec<_>>() {
+            self.take(position, &copy, inventory, usage);
+        }
+
+        let whole =
+            self.ring.drain(segment, claimed, states.first_call, last, |position, work, interval, length| {
+                if let Some(Some(Row { entry, index: Some(index), .. })) = self.rows.get_mut(position) {
+                    entry.saw(work, length);
+                    usage.ledger.record(*index, work, interval);
+                }
+            });
+        for row in self.rows.iter_mut().flatten().filter(|_| whole) {
+            row.complete = row.complete.max(row.promised);
+            if let Some(index) = row.index.filter(|_| self.ring.missed() > 0) {
+                usage.ledger.estimate(index, row.entry.take_lost());
+            }
+        }
+        self.looked = now;
+    }
+
+    fn take(
+        &mut self,
+        position: usize,
+        copy: &DeviceCopy,
+        inventory: &Inventory,
+        usage: &mut Usage,
+    ) -> &mut Row {
+        if self.rows.len() <= position {
+            self.rows.resize_with(position + 1, || None);
+        }
+        let row = self.rows[position].get_or_insert_with(|| Row {
+            local: (copy.runtime, copy.ordinal.try_into().unwrap_or(u32::MAX)),
+            device: Arc::new(inventory.resolve(copy)),
+            entry: Entry::default(),
+            used: false,
+            index: None,
+            in_flight: None,
+            complete: self.looked,
+            promised: self.looked,
+        });
+        if !row.used && copy.has(device_flag::USED) {
+            (row.used, row.index) = (true, usage.index(&row.device, inventory));
+        }
+        if let Some(index) = row.index
+            && let Some(more) = row.entry.update(copy)
+        {
+            usage.ledger.count(index, more);
+        }
+        row.in_flight = copy.has(device_flag::PAIRS_WORK).then(|| copy.submitted.minus(copy.completed));
+        row
+    }
+
+    /// Tells the job what this running process may still report.
+    pub fn announce(&self, usage: &mut Usage) {
+        for (row, index) in self.used() {
+            usage.ledger.expect_from(index, row.complete);
+            let present = &mut usage.devices[index.0].now;
+            present.in_use = true;
+            present.untraced |= row.entry.counts.is_none();
+        }
+    }
+
+    /// What the process had not reported when it ended stays unknown.
+    pub fn close(&self, end: Nanos, usage: &mut Usage) {
+        for (row, index) in self.used() {
+            usage.ledger.record(index, Work::Unknown, Interval { start: row.complete, end });
+            usage.devices[index.0].was_untraced |= row.entry.counts.is_none();
+        }
+    }
+
+    fn used(&self) -> impl Iterator<Item = (&Row, DeviceIndex)> {
+        self.rows.iter().flatten().filter_map(|row| Some((row, row.index?)))
+    }
+
+    pub fn has(&self, device: &DeviceId) -> bool {
+        self.rows.iter().flatten().any(|row| row.device.id == *device)
+    }
+
+    pub fn add_drops(&self, drops: &mut Drops) {
+        let mut add = |what: Dropped, count: u64| drops.0[what as usize] = drops.get(what).plus(count);
+        add(Dropped::Intervals, self.ring.missed());
+        for row in self.rows.iter().flatten() {
+            add(Dropped::Devices, (row.used && row.index.is_none()).into());
+            add(Dropped::CommandTimes, row.entry.counts.map_or(0, |counts| counts.untimed));
+        }
+    }
+
+    pub fn view(&self) -> impl Iterator<Item = ProcessDevice> {
+        self.rows.iter().flatten().map(|row| ProcessDevice {
+            local: Some(row.local),
+            device: Arc::clone(&row.device),
+            used: row.used,
+            counts: row.entry.counts,
+            in_flight: row.in_flight,
+            memory_bytes: None,
+        })
+    }
+}
+
+/// Copies of the ready entries whose positions are `wanted`.
+fn copies(segment: &Segment, wanted: impl Fn(usize) -> bool) -> impl Iterator<Item = (usize, DeviceCopy)> {
+    let entries = segment.fixed().devices.iter().take(segment.fixed().header.used(Part::Devices)).enumerate();
+    entries
+        .filter(move |(position, _)| wanted(*position))
+        .filter_map(|(position, entry)| Some((position, entry.copy()?)))
+}

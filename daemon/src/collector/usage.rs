@@ -1,0 +1,82 @@
+//! The devices of one job.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gputally_model::{Additive, DeviceIndex, Ledger};
+
+use crate::devices::{Inventory, Resolved};
+use crate::snapshot::JobDevice;
+
+/// The most devices for one job that no driver lists.
+const RUNTIME_ONLY: usize = 128;
+
+/// A job's ledger, and which device each of its indices stands for.
+#[derive(Default)]
+pub(super) struct Usage {
+    pub ledger: Ledger,
+    pub devices: Vec<Used>,
+}
+
+pub(super) struct Used {
+    pub device: Arc<Resolved>,
+    /// A process that has ended used it without tracing it.
+    pub was_untraced: bool,
+    /// What the running processes do with it, gathered anew in each round.
+    pub now: Present,
+    peak_memory_bytes: Option<u64>,
+    /// The time for which the driver's utilisation was sampled, and the busy part of it.
+    sampled: Duration,
+    sampled_busy: Duration,
+}
+
+#[derive(Default)]
+pub(super) struct Present {
+    pub in_use: bool,
+    pub untraced: bool,
+    pub memory_bytes: Option<u64>,
+}
+
+impl Usage {
+    /// The device's index, which is new if the job has not used it before. `None` past the limit.
+    pub fn index(&mut self, device: &Arc<Resolved>, inventory: &Inventory) -> Option<DeviceIndex> {
+        if let Some(index) = self.devices.iter().position(|used| used.device.id == device.id) {
+            return Some(DeviceIndex(index));
+        }
+        if self.devices.len() >= RUNTIME_ONLY && inventory.card(&device.id).is_none() {
+            return None;
+        }
+        self.devices.push(Used {
+            device: Arc::clone(device),
+            was_untraced: false,
+            now: Present::default(),
+            peak_memory_bytes: None,
+            sampled: Duration::ZERO,
+            sampled_busy: Duration::ZERO,
+        });
+        Some(self.ledger.add_device())
+    }
+
+    /// Takes the drivers' readings as holding for the `period` that has just passed.
+    pub fn sample(&mut self, inventory: &Inventory, period: Duration) {
+        for used in self.devices.iter_mut().filter(|used| used.now.in_use) {
+            used.peak_memory_bytes = used.peak_memory_bytes.max(used.now.memory_bytes);
+            let utilization = inventory.card(&used.device.id).and_then(|card| card.utilization.fresh());
+            if let Some(&share) = utilization.filter(|share| (0.0..=1.0).contains(*share)) {
+                used.sampled = used.sampled.plus(period);
+                used.sampled_busy = used.sampled_busy.plus(period.mul_f64(share));
+            }
+        }
+    }
+}
+
+impl Used {
+    pub fn view(&self, traced: bool) -> JobDevice {
+        let sampled = !traced && !self.sampled.is_zero();
+        JobDevice {
+            device: Arc::clone(&self.device),
+            peak_memory_bytes: self.peak_memory_bytes,
+            sampled_utilization: sampled.then(|| self.sampled_busy.div_duration_f64(self.sampled).min(1.0)),
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! Which job a process belongs to. A new scheduler is one more [`Resolver`].
+
+mod identity;
+mod run;
+mod session;
+
+pub(crate) use identity::{Identity, Pid, Stat, descends_from, environment_later, proc_is_ours};
+pub(crate) use run::Run;
+pub(crate) use session::Sessions;
+
+/// Names a job. Two users never share one, whatever their processes claim.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct JobKey {
+    /// The job's ID, unless another user's job has that already.
+    pub name: String,
+    pub uid: u32,
+}
+
+/// One way of grouping processes into jobs. The collector takes the first answer.
+pub(crate) trait Resolver: Send {
+    /// The process's job, if it is one of this kind.
+    fn resolve(&self, process: &Identity) -> Option<JobKey>;
+}

@@ -1,0 +1,129 @@
+//! The one validation, for both ways in.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use gputally_abi::layout::Header;
+use gputally_abi::read::Format;
+use rustix::fs::{Mode, OFlags, SealFlags};
+
+use super::registry::{Booking, Inode, Refused};
+use super::{Registry, Segment, Watch};
+use crate::jobs::{Identity, Pid, Stat};
+use crate::snapshot::Refusal;
+
+/// A segment and its process.
+pub(crate) struct Admitted {
+    pub segment: Segment,
+    pub owner: Identity,
+    pub watch: Watch,
+    pub _booking: Booking,
+}
+
+/// The process that holds a segment.
+#[derive(Clone, Copy)]
+pub(super) struct Holder {
+    pub pid: Pid,
+    pub uid: u32,
+    /// It came to the socket, so the kernel vouches for its user even if it is gone.
+    pub registered: bool,
+}
+
+/// Whether the descriptor is shared memory. Ask this first: it calls into no file system, and no
+/// call on shared memory can be made to block.
+pub(super) fn is_shared_memory(descriptor: impl AsFd) -> bool {
+    rustix::fs::fcntl_get_seals(descriptor).is_ok()
+}
+
+/// Opens a description of the daemon's own, since holding the writer's would keep its lock alive.
+pub(super) fn reopen(descriptor: BorrowedFd<'_>) -> io::Result<File> {
+    let path = format!("/proc/self/fd/{}", descriptor.as_raw_fd());
+    Ok(rustix::fs::open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?.into())
+}
+
+/// Takes shared memory that came on the socket.
+pub(super) fn received(registry: &Registry, descriptor: OwnedFd, sender: Holder) {
+    let inode = rustix::fs::fstat(&descriptor).ok().map(|stat| Inode(stat.st_ino));
+    let file = match reopen(descriptor.as_fd()) {
+        // Without /proc, all that is lost is the sight of an `exec`.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(descriptor.into()),
+        reopened => {
+            drop(descriptor);
+            reopened
+        }
+    };
+    if let Err(refused) = file.map_err(Refused::from).and_then(|file| admit(registry, file, sender)) {
+        registry.refuse(sender.pid, sender.uid, inode, refused);
+    }
+}
+
+/// Checks shared memory, and delivers it if it is its holder's segment and a new one.
+pub(super) fn admit(registry: &Registry, file: File, holder: Holder) -> Result<(), Refused> {
+    let seals = rustix::fs::fcntl_get_seals(&file).map_err(io::Error::from)?;
+    if !seals.contains(SealFlags::SHRINK | SealFlags::GROW) {
+        return Err(Refused(Refusal::Unsealed, "it is not sealed against shrinking and growing".into()));
+    }
+    if rustix::fs::fstatfs(&file).map_err(io::Error::from)?.f_type != libc::TMPFS_MAGIC {
+        return Err(Refused(Refusal::NotMemfd, "it is not an ordinary memfd".into()));
+    }
+    let metadata = file.metadata()?;
+    let mut start = [0; 16];
+    file.read_at(&mut start, 0)?;
+    Format::precheck(metadata.size(), start)?;
+    if metadata.uid() != holder.uid {
+        return Err(Refused(Refusal::NotOwner, format!("it belongs to user {}", metadata.uid())));
+    }
+    let segment = Segment::map(file, metadata.size())??;
+    let (owner, watch) = owner(&segment.fixed().header, holder)?;
+    if let Some(booking) = registry.book(Inode(metadata.ino()), holder.uid)? {
+        registry.deliver(Admitted { segment, owner, watch, _booking: booking });
+    }
+    Ok(())
+}
+
+/// A forked child holds its parent's segment too, so the header must name the holder.
+fn owner(header: &Header, holder: Holder) -> Result<(Identity, Watch), Refused> {
+    let Holder { pid, uid, registered } = holder;
+    if pid.0 == 0 {
+        return Err(Refused(Refusal::Unreadable, "its process is outside the daemon's PID namespace".into()));
+    }
+    let claimed = claims(header, holder);
+    let not_owner = || Refused(Refusal::NotOwner, format!("it belongs to process {}", claimed.inner_pid));
+    let watch = Watch::open(pid);
+    let watch = match Identity::of(pid) {
+        Some(found)
+            if found.inner_pid == claimed.inner_pid
+                && [0, found.start_time].contains(&claimed.start_time) =>
+        {
+            return Ok((Identity { uid, registered, ..found }, watch));
+        }
+        _ if !registered => return Err(not_owner()),
+        // The sender is gone, and a later process has its PID.
+        Some(found) if claimed.inner_pid == u64::from(pid.0) && claimed.start_time < found.start_time => {
+            Watch::Gone
+        }
+        Some(_) => return Err(not_owner()),
+        // The sender is gone, or hidden from the daemon.
+        None => watch,
+    };
+    let named = u32::try_from(claimed.inner_pid).ok().map(Pid).filter(|&named| named != pid);
+    if named.and_then(Stat::of).is_some_and(|other| other.start_time == claimed.start_time) {
+        return Err(not_owner());
+    }
+    Ok((claimed, watch))
+}
+
+fn claims(header: &Header, holder: Holder) -> Identity {
+    Identity {
+        pid: holder.pid,
+        inner_pid: header.pid.get(),
+        start_time: header.start_time.get(),
+        uid: holder.uid,
+        command: String::from_utf8_lossy(header.command.copy().bytes()).into(),
+        login_session: header.login_session.get().checked_sub(1).and_then(|id| id.try_into().ok()),
+        process_session: header.process_session.get().try_into().unwrap_or(0),
+        registered: holder.registered,
+    }
+}

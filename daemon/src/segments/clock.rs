@@ -1,0 +1,98 @@
+//! Turns a segment's ticks into time on `CLOCK_MONOTONIC`.
+
+use std::time::{Duration, SystemTime};
+
+use gputally_abi::clock::{Ticks, cycles};
+use gputally_abi::codes::ClockKind;
+use gputally_model::Nanos;
+use rustix::time::{ClockId, clock_gettime};
+
+/// Over a shorter time than this, the rate would be off by more than a few parts in a million.
+const FIRST_BASELINE: Duration = Duration::from_millis(10);
+
+/// The time now.
+pub(crate) fn monotonic() -> Nanos {
+    let time = clock_gettime(ClockId::Monotonic);
+    Nanos(time.tv_sec.cast_unsigned() * 1_000_000_000 + time.tv_nsec.cast_unsigned())
+}
+
+/// Measures the cycle counter's rate over the daemon's whole life, so it gets ever more exact.
+pub(crate) struct Clock {
+    origin: (Ticks, Nanos),
+    cycles: Scale,
+    wall: SystemTime,
+}
+
+impl Clock {
+    pub fn new() -> Self {
+        let origin = both_clocks();
+        Self { origin, cycles: Scale { anchor: origin, nanos_per_tick: 0.0 }, wall: SystemTime::now() }
+    }
+
+    /// Takes a new reading. A first call within [`FIRST_BASELINE`] waits for the rest of it, unless
+    /// every process is younger than the clock, which bounds the error at that of one reading.
+    pub fn refine(&mut self, older_processes: bool) {
+        if older_processes {
+            std::thread::sleep(FIRST_BASELINE.saturating_sub(monotonic().since(self.origin.1)));
+        }
+        let anchor = both_clocks();
+        let ticks = anchor.0.0.saturating_sub(self.origin.0.0);
+        if ticks == 0 {
+            // The counter was reset, as by a suspend. The rate holds until it is measured again.
+            (self.origin, self.cycles.anchor) = (anchor, anchor);
+        } else {
+            self.cycles =
+                Scale { anchor, nanos_per_tick: (anchor.1.0 - self.origin.1.0) as f64 / ticks as f64 };
+        }
+        self.wall = SystemTime::now();
+    }
+
+    /// The time of the last reading.
+    pub fn now(&self) -> Nanos {
+        self.cycles.anchor.1
+    }
+
+    pub fn scale(&self, kind: ClockKind) -> Scale {
+        match kind {
+            ClockKind::Cycles => self.cycles,
+            ClockKind::Monotonic => Scale { anchor: (Ticks(self.now().0), self.now()), nanos_per_tick: 1.0 },
+        }
+    }
+
+    /// The time of day at `point`.
+    pub fn wall(&self, point: Nanos) -> SystemTime {
+        self.wall + point.since(self.now()) - self.now().since(point)
+    }
+}
+
+/// Of a few tries, the one that was least interrupted.
+fn both_clocks() -> (Ticks, Nanos) {
+    let tries = [(); 4].map(|()| {
+        let (before, time, after) = (cycles().0, monotonic(), cycles().0);
+        (after.wrapping_sub(before), Ticks(before.midpoint(after)), time)
+    });
+    let (_, ticks, time) = tries.into_iter().fold(tries[0], Ord::min);
+    (ticks, time)
+}
+
+/// Converts one clock's ticks.
+#[derive(Clone, Copy)]
+pub(crate) struct Scale {
+    anchor: (Ticks, Nanos),
+    nanos_per_tick: f64,
+}
+
+impl Scale {
+    /// The nanoseconds in a number of ticks.
+    #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
+    pub fn nanos(&self, ticks: u64) -> u64 {
+        (ticks as f64 * self.nanos_per_tick) as u64
+    }
+
+    /// When the clock showed `ticks`.
+    pub fn point(&self, ticks: Ticks) -> Nanos {
+        let (Ticks(anchor), Nanos(time)) = self.anchor;
+        let distance = self.nanos(ticks.0.abs_diff(anchor));
+        Nanos(if ticks.0 < anchor { time.saturating_sub(distance) } else { time.saturating_add(distance) })
+    }
+}

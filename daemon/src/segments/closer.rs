@@ -1,0 +1,42 @@
+//! Closes descriptors whose close may block, such as a lingering socket or a file on a stuck mount.
+
+use std::collections::{HashMap, VecDeque};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// Each user with something to close has a thread, so that one user delays only their own.
+#[derive(Clone, Default)]
+pub(super) struct Closer(Arc<Mutex<HashMap<u32, Queue>>>);
+
+#[derive(Default)]
+struct Queue {
+    waiting: VecDeque<OwnedFd>,
+    has_thread: bool,
+}
+
+impl Closer {
+    pub fn close(&self, uid: u32, descriptor: OwnedFd) {
+        let mut queues = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let queue = queues.entry(uid).or_default();
+        queue.waiting.push_back(descriptor);
+        if !queue.has_thread {
+            let closer = self.clone();
+            let work = move || std::iter::from_fn(|| closer.next(uid)).for_each(drop);
+            queue.has_thread = std::thread::Builder::new().name("closer".into()).spawn(work).is_ok();
+        }
+    }
+
+    /// How many of a user's descriptors are still open.
+    pub fn backlog(&self, uid: u32) -> usize {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&uid).map_or(0, |queue| queue.waiting.len())
+    }
+
+    fn next(&self, uid: u32) -> Option<OwnedFd> {
+        let mut queues = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let next = queues.get_mut(&uid)?.waiting.pop_front();
+        if next.is_none() {
+            queues.remove(&uid);
+        }
+        next
+    }
+}

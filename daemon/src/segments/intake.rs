@@ -1,0 +1,173 @@
+//! The first way in: registrations on `shim.sock`. Nothing here waits for a client.
+
+use std::io::{ErrorKind, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use gputally_abi::layout::MAGIC;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+
+use super::admit::{self, Holder};
+use super::closer::Closer;
+use super::registry::Refused;
+use super::sweep::Request;
+use super::{Bell, Registry};
+use crate::snapshot::Refusal;
+
+/// How long a client has to send its message.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// The most silent connections, and the most descriptors waiting to be closed, for each user.
+const WAITING_FOR_EACH_USER: usize = 128;
+/// More than the socket's backlog, so that one round takes all that was waiting.
+const ACCEPTS_IN_A_ROUND: usize = 256;
+/// The most descriptors in one message. Any that did not fit would be closed on this thread.
+const MOST_DESCRIPTORS: usize = 253;
+
+struct Client {
+    stream: UnixStream,
+    sender: Holder,
+    since: Instant,
+}
+
+pub(super) struct Intake {
+    listener: UnixListener,
+    registry: Arc<Registry>,
+    sweep: mpsc::SyncSender<Request>,
+    closer: Closer,
+    /// Oldest first.
+    silent: Vec<Client>,
+}
+
+impl Intake {
+    pub fn new(listener: UnixListener, registry: Arc<Registry>, sweep: mpsc::SyncSender<Request>) -> Self {
+        Self { listener, registry, sweep, closer: Closer::default(), silent: Vec::new() }
+    }
+
+    /// Serves until `stop` rings, and then one round more.
+    pub fn run(mut self, stop: &Bell) {
+        loop {
+            let mut polled =
+                vec![PollFd::new(stop, PollFlags::IN), PollFd::new(&self.listener, PollFlags::IN)];
+            polled.extend(self.silent.iter().map(|client| PollFd::new(&client.stream, PollFlags::IN)));
+            let timeout = (!self.silent.is_empty()).then_some(Timespec { tv_sec: 1, tv_nsec: 0 });
+            let _ = rustix::event::poll(&mut polled, timeout.as_ref());
+            let spoke: Vec<_> = polled[2..].iter().map(|client| !client.revents().is_empty()).collect();
+            let stopping = stop.answer();
+            for (client, spoke) in std::mem::take(&mut self.silent).into_iter().zip(spoke) {
+                if spoke || stopping || client.since.elapsed() > PATIENCE {
+                    self.serve(client);
+                } else {
+                    self.silent.push(client);
+                }
+            }
+            self.accept();
+            if stopping {
+                return std::mem::take(&mut self.silent).into_iter().for_each(|client| self.hang_up(client));
+            }
+        }
+    }
+
+    fn accept(&mut self) {
+        for _ in 0..ACCEPTS_IN_A_ROUND {
+            match self.listener.accept() {
+                Ok((stream, _)) => {
+                    let sender = super::peer::of(&stream);
+                    self.serve(Client { stream, sender, since: Instant::now() });
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                // Out of descriptors. Clients keep their places in the backlog meanwhile.
+                Err(_) => return std::thread::sleep(Duration::from_millis(100)),
+            }
+        }
+    }
+
+    fn serve(&mut self, client: Client) {
+        let sender = client.sender;
+        if self.closer.backlog(sender.uid) > WAITING_FOR_EACH_USER {
+            return self.turn_away(client, Refusal::Limit, "its user's stray descriptors are not closed yet");
+        }
+        let (message, mut descriptors) = match receive(&client.stream) {
+            Ok(received) => received,
+            Err(Errno::AGAIN | Errno::INTR) => return self.wait_for(client),
+            Err(_) => return self.hang_up(client),
+        };
+        self.hang_up(client);
+        let refuse = |kind, reason: &str| self.refuse(sender, kind, reason);
+        match (message, descriptors.len()) {
+            (Message::Nothing, _) => {}
+            (Message::Other, _) => refuse(Refusal::BadMessage, "the message is not a registration"),
+            (Message::Registration, 0) => drop(self.sweep.try_send(Request::LookAt(sender))),
+            (Message::Registration, 1) if admit::is_shared_memory(&descriptors[0]) => {
+                admit::received(&self.registry, descriptors.remove(0), sender);
+            }
+            (Message::Registration, 1) => refuse(Refusal::NotMemfd, "the descriptor is not a memfd"),
+            (Message::Registration, _) => {
+                refuse(Refusal::BadMessage, "the message has more than one descriptor")
+            }
+        }
+        descriptors.into_iter().for_each(|stray| self.closer.close(sender.uid, stray));
+    }
+
+    fn wait_for(&mut self, client: Client) {
+        if client.since.elapsed() > PATIENCE {
+            return self.turn_away(client, Refusal::BadMessage, "it connected and sent nothing");
+        }
+        let uid = client.sender.uid;
+        self.silent.push(client);
+        let mut theirs = self.silent.iter().enumerate().filter(|(_, client)| client.sender.uid == uid);
+        if let Some((oldest, _)) = theirs.next().filter(|_| theirs.count() >= WAITING_FOR_EACH_USER) {
+            let oldest = self.silent.remove(oldest);
+            self.turn_away(oldest, Refusal::Limit, "its user has too many silent connections");
+        }
+    }
+
+    fn turn_away(&self, client: Client, kind: Refusal, reason: &str) {
+        self.refuse(client.sender, kind, reason);
+        self.hang_up(client);
+    }
+
+    fn refuse(&self, sender: Holder, kind: Refusal, reason: &str) {
+        self.registry.refuse(sender.pid, sender.uid, None, Refused(kind, reason.into()));
+    }
+
+    /// Closing a connection closes the descriptors that are still queued on it.
+    fn hang_up(&self, client: Client) {
+        let _ = client.stream.shutdown(Shutdown::Both);
+        if rustix::io::ioctl_fionread(&client.stream) != Ok(0) {
+            self.closer.close(client.sender.uid, client.stream.into());
+        }
+    }
+}
+
+enum Message {
+    /// The client hung up, as one does that only checks for a daemon.
+    Nothing,
+    Registration,
+    Other,
+}
+
+fn receive(stream: &UnixStream) -> Result<(Message, Vec<OwnedFd>), Errno> {
+    let mut bytes = [0; size_of_val(&MAGIC)];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let length = rustix::net::recvmsg(stream, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)?.bytes;
+    let mut descriptors = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            descriptors.extend(rights);
+        }
+    }
+    let message = match length {
+        0 => Message::Nothing,
+        _ if bytes == MAGIC.to_ne_bytes() => Message::Registration,
+        _ => Message::Other,
+    };
+    Ok((message, descriptors))
+}

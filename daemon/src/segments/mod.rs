@@ -1,0 +1,74 @@
+//! Segments: the two ways in, the one validation, and reading them. No byte of one is trusted.
+//!
+//! The socket and the sweep of `/proc` each have a thread, so that neither can hold up the collector.
+
+mod activity;
+mod admit;
+mod clock;
+mod closer;
+mod intake;
+mod mapping;
+mod peer;
+mod registry;
+mod states;
+mod sweep;
+mod watch;
+
+use std::io;
+use std::os::unix::net::UnixListener;
+use std::sync::{Arc, mpsc};
+use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
+
+pub(crate) use activity::{Entry, Ring};
+pub(crate) use admit::Admitted;
+pub(crate) use clock::{Clock, Scale, monotonic};
+pub(crate) use mapping::Segment;
+pub(crate) use registry::Registry;
+pub(crate) use states::States;
+pub(crate) use sweep::Scope;
+pub(crate) use watch::{Bell, Watch};
+
+/// How long the last look in `/proc` may take. It takes milliseconds unless a process is stuck.
+const LAST_LOOK: Duration = Duration::from_secs(2);
+
+/// The threads that bring segments into a [`Registry`].
+pub(crate) struct Sources {
+    intake: Option<JoinHandle<()>>,
+    stop_intake: Arc<Bell>,
+    sweep: mpsc::SyncSender<sweep::Request>,
+}
+
+impl Sources {
+    pub fn start(listener: UnixListener, registry: &Arc<Registry>) -> io::Result<Self> {
+        let (sweep, requests) = mpsc::sync_channel(1024);
+        let stop_intake = Arc::new(Bell::new()?);
+        let sweeper = sweep::Sweeper::new(Arc::clone(registry))?;
+        Builder::new().name("sweep".into()).spawn(move || sweeper.run(&requests))?;
+        let intake = intake::Intake::new(listener, Arc::clone(registry), sweep.clone());
+        let stop = Arc::clone(&stop_intake);
+        let intake = Builder::new().name("intake".into()).spawn(move || intake.run(&stop))?;
+        Ok(Self { intake: Some(intake), stop_intake, sweep })
+    }
+
+    /// Starts looking for segments in `/proc`.
+    pub fn sweep(&self, scope: Scope) {
+        let _ = self.sweep.send(sweep::Request::Sweep(scope));
+    }
+
+    /// Stops, once every registration that was sent is in the registry.
+    pub fn drain(mut self) {
+        self.stop_intake.ring();
+        let _ = self.intake.take().map(JoinHandle::join);
+        let (done, wait) = mpsc::channel();
+        if self.sweep.try_send(sweep::Request::Stop(done)).is_ok() {
+            let _ = wait.recv_timeout(LAST_LOOK);
+        }
+    }
+}
+
+impl Drop for Sources {
+    fn drop(&mut self) {
+        self.stop_intake.ring();
+    }
+}

@@ -1,0 +1,205 @@
+//! What the ways in share: which segments are known, and what waits for the collector.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use gputally_abi::read::Invalid;
+use rustix::process::Resource;
+
+use super::{Admitted, Bell};
+use crate::jobs::{Identity, Pid};
+use crate::snapshot::Refusal;
+
+/// Running processes with a segment, for each user.
+const SEGMENTS_FOR_EACH_USER: u64 = 4096;
+/// How many ended and refused segments are remembered, so that each counts once.
+const REMEMBERED: usize = 8192;
+/// Refusals that may wait to be noted in their jobs.
+const WAITING_REFUSALS: usize = 256;
+/// Each user's refusals get this many lines in the log in each [`LOG_PERIOD`].
+const LOG_LINES: u32 = 20;
+const LOG_PERIOD: Duration = Duration::from_secs(60);
+
+/// A memfd's inode number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Inode(pub u64);
+
+/// Why something was refused.
+#[derive(Debug)]
+pub(super) struct Refused(pub Refusal, pub String);
+
+impl From<Invalid> for Refused {
+    fn from(invalid: Invalid) -> Self {
+        let kind = match invalid {
+            Invalid::Truncated(_) => Refusal::Truncated,
+            Invalid::Oversized(_) => Refusal::Oversized,
+            Invalid::Version(_) => Refusal::Version,
+            Invalid::Unfinished | Invalid::Garbage | Invalid::Header(_) => Refusal::Garbage,
+        };
+        Self(kind, invalid.to_string())
+    }
+}
+
+impl From<io::Error> for Refused {
+    fn from(error: io::Error) -> Self {
+        Self(Refusal::Unreadable, format!("the daemon cannot read it: {error}"))
+    }
+}
+
+/// The latest [`REMEMBERED`] inodes.
+#[derive(Default)]
+struct Recent {
+    members: HashSet<Inode>,
+    order: VecDeque<Inode>,
+}
+
+impl Recent {
+    /// Whether it is new.
+    fn insert(&mut self, inode: Inode) -> bool {
+        if !self.members.insert(inode) {
+            return false;
+        }
+        if self.order.len() == REMEMBERED {
+            self.order.pop_front().map(|oldest| self.members.remove(&oldest));
+        }
+        self.order.push_back(inode);
+        true
+    }
+}
+
+#[derive(Default)]
+struct Books {
+    open: HashSet<Inode>,
+    open_by_user: HashMap<u32, u64>,
+    ended: Recent,
+    refused: Recent,
+    accepted: u64,
+    refusals: BTreeMap<Refusal, u64>,
+    log_period: Option<Instant>,
+    logged_by_user: HashMap<u32, u32>,
+}
+
+/// What has come since the collector last looked.
+#[derive(Default)]
+pub(crate) struct Arrivals {
+    pub segments: Vec<Admitted>,
+    /// Whose segments were refused, and why.
+    pub refusals: Vec<(Identity, Arc<str>)>,
+}
+
+pub(crate) struct Registry {
+    books: Arc<Mutex<Books>>,
+    arrivals: Mutex<Arrivals>,
+    /// Rings when something has arrived.
+    pub bell: Bell,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Registry {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { books: Arc::default(), arrivals: Mutex::default(), bell: Bell::new()? })
+    }
+
+    pub fn take_arrivals(&self) -> Arrivals {
+        std::mem::take(&mut lock(&self.arrivals))
+    }
+
+    /// Segments accepted, and those refused by cause.
+    pub fn counts(&self) -> (u64, Vec<(Refusal, u64)>) {
+        let books = lock(&self.books);
+        (books.accepted, books.refusals.iter().map(|(&kind, &count)| (kind, count)).collect())
+    }
+
+    pub(super) fn knows(&self, inode: Inode) -> bool {
+        lock(&self.books).knows(inode)
+    }
+
+    /// Books a segment to its user. `None` if the other way in was first.
+    pub(super) fn book(&self, inode: Inode, uid: u32) -> Result<Option<Booking>, Refused> {
+        // Each takes two descriptors, and one user may have half of them.
+        let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let limit = SEGMENTS_FOR_EACH_USER.min(descriptors / 4);
+        let mut books = lock(&self.books);
+        if books.knows(inode) {
+            return Ok(None);
+        }
+        let held = books.open_by_user.entry(uid).or_default();
+        if *held >= limit {
+            return Err(Refused(
+                Refusal::Limit,
+                format!("its user has {limit} segments, which is the limit"),
+            ));
+        }
+        *held += 1;
+        books.open.insert(inode);
+        books.accepted += 1;
+        Ok(Some(Booking { books: Arc::clone(&self.books), inode, uid }))
+    }
+
+    pub(super) fn deliver(&self, segment: Admitted) {
+        lock(&self.arrivals).segments.push(segment);
+        self.bell.ring();
+    }
+
+    /// Counts and logs a refusal, once for each inode. A refused segment may be offered again.
+    pub(super) fn refuse(&self, pid: Pid, uid: u32, inode: Option<Inode>, Refused(kind, reason): Refused) {
+        let mut books = lock(&self.books);
+        if inode.is_some_and(|inode| !books.refused.insert(inode)) {
+            return;
+        }
+        *books.refusals.entry(kind).or_default() += 1;
+        let line = books.next_log_line(uid);
+        drop(books);
+        if line <= LOG_LINES {
+            tracing::warn!("refused a segment from process {pid} of user {uid}: {reason}");
+        }
+        if line == LOG_LINES {
+            tracing::warn!("further refusals for user {uid} in this minute are counted but not logged");
+        }
+        if let Some(sender) = inode.and_then(|_| Identity::of(pid)).filter(|sender| sender.uid == uid) {
+            let refusals = &mut lock(&self.arrivals).refusals;
+            if refusals.len() < WAITING_REFUSALS {
+                refusals.push((sender, reason.into()));
+            }
+        }
+        self.bell.ring();
+    }
+}
+
+impl Books {
+    fn knows(&self, inode: Inode) -> bool {
+        self.open.contains(&inode) || self.ended.members.contains(&inode)
+    }
+
+    fn next_log_line(&mut self, uid: u32) -> u32 {
+        if self.log_period.is_none_or(|start| start.elapsed() >= LOG_PERIOD) {
+            self.log_period = Some(Instant::now());
+            self.logged_by_user.clear();
+        }
+        let lines = self.logged_by_user.entry(uid).or_default();
+        *lines = lines.saturating_add(1);
+        *lines
+    }
+}
+
+/// Counts a segment against its user until it is dropped.
+pub(crate) struct Booking {
+    books: Arc<Mutex<Books>>,
+    inode: Inode,
+    uid: u32,
+}
+
+impl Drop for Booking {
+    fn drop(&mut self) {
+        let mut books = lock(&self.books);
+        books.open.remove(&self.inode);
+        books.ended.insert(self.inode);
+        books.open_by_user.entry(self.uid).and_modify(|held| *held -= 1);
+        books.open_by_user.retain(|_, held| *held > 0);
+    }
+}

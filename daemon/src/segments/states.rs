@@ -1,0 +1,272 @@
+//! Reads a segment's host side: its moments, its threads' states and its adapters.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gputally_abi::clock::Ticks;
+use gputally_abi::codes::{Moment, Role, Runtime, State, Status, Tally, process_flag};
+use gputally_abi::layout::{NAME_BYTES, Part, SpanTotals};
+use gputally_abi::read::{SlotCopy, TotalsCopy, call_name};
+use gputally_model::{Additive, Interval, Lanes, Nanos, ThreadTotals};
+
+use super::{Scale, Segment};
+use crate::snapshot::{Adapter, Dropped, StateCalls, StateTimes, Thread, Totals};
+
+const KINDS: usize = State::ALL.len();
+/// Several times the calls that any runtime has.
+const MOST_NAMES: usize = 2048;
+/// Slots are read a little after the time is, so a lane's shares can seem to fall by up to this.
+const JITTER: Duration = Duration::from_millis(5);
+
+/// A slot's totals, with time in nanoseconds.
+#[derive(Clone, Copy, Default)]
+struct Tallied {
+    nanos: [u64; KINDS],
+    calls: [u64; KINDS],
+}
+
+impl Tallied {
+    fn of(totals: &TotalsCopy, scale: &Scale) -> Self {
+        Self {
+            nanos: std::array::from_fn(|state| scale.nanos(totals.ticks[state])),
+            calls: std::array::from_fn(|state| totals.calls[state]),
+        }
+    }
+
+    fn combine(&self, other: &Self, with: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            nanos: std::array::from_fn(|state| with(self.nanos[state], other.nanos[state])),
+            calls: std::array::from_fn(|state| with(self.calls[state], other.calls[state])),
+        }
+    }
+
+    fn thread(&self, role: Role) -> ThreadTotals {
+        use State::{GpuCopy, GpuLaunch, GpuMemory, GpuOther, GpuSync};
+        let time = |state: State| Duration::from_nanos(self.nanos[state as usize]);
+        let gpu = [GpuLaunch, GpuCopy, GpuSync, GpuMemory, GpuOther];
+        ThreadTotals {
+            worker: role == Role::Worker,
+            mpi: time(State::Mpi),
+            gpu_runtime: gpu.map(time).into_iter().fold(time(State::StartupLock), Additive::plus),
+            serial_idle: time(State::OpenMpSerialIdle),
+            barrier: time(State::OpenMpBarrier),
+            scheduling: time(State::OpenMpScheduling),
+            mpi_calls: self.calls[State::Mpi as usize],
+            gpu_runtime_calls: gpu.into_iter().fold(0, |sum, state| self.calls[state as usize].plus(sum)),
+        }
+    }
+}
+
+/// A process's host side at one reading.
+pub(crate) struct Reading {
+    /// Its measured span and lanes. `None` inside `MPI_Init`.
+    pub measured: Option<(Interval, Lanes)>,
+    pub is_rank: bool,
+    /// The time up to which it is known to have lived.
+    pub until: Nanos,
+    pub exited: bool,
+    pub totals: Totals,
+    pub threads: Vec<Thread>,
+}
+
+/// What is kept between readings, so that no total falls and each moment is converted once.
+pub(crate) struct States {
+    pub first_call: Nanos,
+    span_began: Option<(Nanos, Vec<Tallied>)>,
+    span_ended: Option<(Nanos, Vec<Tallied>)>,
+    /// The most that each slot has shown.
+    slots: Vec<Tallied>,
+    until: Nanos,
+    previous: Option<(Interval, Lanes)>,
+    names: HashMap<usize, Arc<str>>,
+    pub adapters: Arc<[Adapter]>,
+}
+
+impl States {
+    pub fn new(segment: &Segment, scale: &Scale, now: Nanos) -> Self {
+        let first_call = moment(segment, Moment::FirstCall, scale).map_or(now, |point| point.min(now));
+        Self {
+            first_call,
+            span_began: None,
+            span_ended: None,
+            slots: Vec::new(),
+            until: first_call,
+            previous: None,
+            names: HashMap::new(),
+            adapters: Arc::new([]),
+        }
+    }
+
+    /// Reads the segment at `now`. Unless the process is known to have `lived` until then, it is
+    /// measured up to the last sign of its life.
+    pub fn read(&mut self, segment: &Segment, scale: &Scale, now: Nanos, lived: bool) -> Reading {
+        let (fixed, header) = (segment.fixed(), &segment.fixed().header);
+        self.read_adapters(segment);
+        let exited = moment(segment, Moment::Exited, scale);
+        let in_init = header.moment(Moment::InitCalled).get() != 0;
+        self.read_span(segment, scale);
+        let copies: Vec<_> = fixed.slots[..header.used(Part::Slots)].iter().map(|slot| slot.copy()).collect();
+
+        let changes = copies.iter().filter_map(|slot| Some(scale.point(slot.current?.1)));
+        let edges = [&self.span_began, &self.span_ended].into_iter().flatten().map(|edge| edge.0);
+        let last_sign = changes.chain(exited).chain(edges).max().unwrap_or_default();
+        // After its exit handlers a process is only being torn down, unless a later handler has begun a call.
+        let in_late_call = copies.iter().filter_map(|slot| slot.current).any(|(activity, since)| {
+            activity.state() != Some(State::Useful) && Some(scale.point(since)) > exited
+        });
+        let until = if lived && (exited.is_none() || in_late_call) { now } else { last_sign.min(now) };
+        self.until = self.until.max(until);
+
+        self.slots.resize(copies.len().max(self.slots.len()), Tallied::default());
+        for (most, copy) in self.slots.iter_mut().zip(&copies) {
+            let mut tallied = Tallied::of(&copy.totals, scale);
+            if let Some((activity, since)) = copy.current
+                && let Some(state) = activity.state().filter(|&state| state != State::Useful)
+            {
+                let total = &mut tallied.nanos[state as usize];
+                *total = total.plus(self.until.0.minus(scale.point(since).0));
+            }
+            *most = most.combine(&tallied, u64::max);
+        }
+
+        let mut totals = tallies(segment);
+        let start = self.span_began.as_ref().map(|edge| edge.0).or((!in_init).then_some(self.first_call));
+        let measured = start.map(|start| self.measure(start, &copies, &mut totals));
+        let began = self.span_began.as_ref().map_or(self.until, |edge| edge.0);
+        totals.startup = (in_init || self.span_began.is_some()).then(|| began.since(self.first_call));
+        totals.shutdown = self.span_ended.as_ref().map(|edge| self.until.since(edge.0));
+        let living = copies.iter().enumerate().filter(|(_, slot)| slot.thread != 0);
+        let threads = living.map(|(index, slot)| self.thread(segment, scale, now, index, slot)).collect();
+        let is_rank = self.span_began.is_some();
+        Reading { measured, is_rank, until: self.until, exited: exited.is_some(), totals, threads }
+    }
+
+    fn measure(&mut self, start: Nanos, copies: &[SlotCopy], totals: &mut Totals) -> (Interval, Lanes) {
+        let (end, at_end) =
+            self.span_ended.as_ref().map_or((self.until, &self.slots), |(end, at)| (*end, at));
+        let at_begin = self.span_began.as_ref().map_or(&[][..], |edge| &edge.1);
+        let span = Interval { start, end: end.max(start) };
+        let mut all = Tallied::default();
+        let in_span = |(index, tallied): (usize, &Tallied)| {
+            let own = at_begin.get(index).map_or(*tallied, |before| tallied.combine(before, u64::minus));
+            all = all.combine(&own, u64::plus);
+            own.thread(copies.get(index).map_or(Role::Plain, |slot| slot.role))
+        };
+        let threads: Vec<_> = at_end.iter().enumerate().map(in_span).collect();
+        for outside in [State::Useful, State::MpiSetup] {
+            (all.nanos[outside as usize], all.calls[outside as usize]) = (0, 0);
+        }
+        (totals.time, totals.calls) = (StateTimes(all.nanos), StateCalls(all.calls));
+
+        let mut lanes = Lanes::fold(span.length(), &threads);
+        if let Some((_, Lanes { host: before, .. })) =
+            self.previous.filter(|(before, _)| before.start == start)
+        {
+            let steady = |now: &mut Duration, before: Duration| {
+                if before.saturating_sub(*now) < JITTER {
+                    *now = before.max(*now);
+                }
+            };
+            steady(&mut lanes.host.useful, before.useful);
+            steady(&mut lanes.host.mpi, before.mpi);
+            steady(&mut lanes.host.gpu_runtime, before.gpu_runtime);
+        }
+        *self.previous.insert((span, lanes))
+    }
+
+    fn read_span(&mut self, segment: &Segment, scale: &Scale) {
+        let edge = |which: Moment, side: usize, earliest: Nanos| {
+            let point = moment(segment, which, scale)?.min(super::monotonic()).max(earliest);
+            let mut bytes = vec![0; segment.fixed().header.used(Part::Slots) * size_of::<SpanTotals>()];
+            segment.read(Part::SpanTotals.shape(0)[0], &mut bytes).ok()?;
+            let entries = bytes.chunks(size_of::<SpanTotals>());
+            Some((point, entries.map(|entry| Tallied::of(&SpanTotals::decode(entry)[side], scale)).collect()))
+        };
+        if self.span_began.is_none() {
+            self.span_began = edge(Moment::SpanBegan, 0, self.first_call);
+        }
+        if let (Some((began, _)), None) = (&self.span_began, &self.span_ended) {
+            self.span_ended = edge(Moment::SpanEnded, 1, *began);
+        }
+    }
+
+    fn read_adapters(&mut self, segment: &Segment) {
+        let copies = Runtime::ALL.iter().filter_map(|&runtime| {
+            let adapter = segment.fixed().header.adapter(runtime);
+            Some((runtime, Status::from_code(adapter.status.get())?, adapter.reason.copy()))
+        });
+        let copies: Vec<_> = copies.collect();
+        let found = copies
+            .iter()
+            .map(|(runtime, status, text)| (*runtime, *status, String::from_utf8_lossy(text.bytes())));
+        if !found.clone().eq(self.adapters.iter().map(|old| (old.runtime, old.status, (*old.reason).into())))
+        {
+            self.adapters = found
+                .map(|(runtime, status, text)| Adapter { runtime, status, reason: text.into() })
+                .collect();
+        }
+    }
+
+    fn thread(
+        &mut self,
+        segment: &Segment,
+        scale: &Scale,
+        now: Nanos,
+        index: usize,
+        slot: &SlotCopy,
+    ) -> Thread {
+        let own = |state: usize| self.slots[index].nanos[state].minus(scale.nanos(slot.inherited[state]));
+        let time = StateTimes(std::array::from_fn(own));
+        let age = |ticks: Ticks| now.since(scale.point(ticks).max(self.first_call));
+        Thread {
+            id: slot.thread,
+            role: slot.role,
+            state: slot.current.and_then(|(activity, _)| activity.state()),
+            state_age: slot.current.map_or(Duration::ZERO, |(_, since)| age(since)),
+            progress_age: (slot.progress.0 != 0).then(|| age(slot.progress)),
+            time,
+            call: slot.current.and_then(|(activity, _)| self.name(segment, activity.name())),
+        }
+    }
+
+    fn name(&mut self, segment: &Segment, word: usize) -> Option<Arc<str>> {
+        if word == 0 || self.names.contains_key(&word) {
+            return self.names.get(&word).cloned();
+        }
+        let ([offset, size, _], mut bytes) = (Part::Names.shape(0), [0; NAME_BYTES]);
+        segment.read(offset + word * size, &mut bytes).ok()?;
+        if self.names.len() == MOST_NAMES {
+            self.names.clear();
+        }
+        Some(Arc::clone(self.names.entry(word).or_insert(String::from_utf8_lossy(call_name(&bytes)).into())))
+    }
+}
+
+fn moment(segment: &Segment, which: Moment, scale: &Scale) -> Option<Nanos> {
+    let ticks = segment.fixed().header.moment(which).get();
+    (ticks != 0).then(|| scale.point(Ticks(ticks)))
+}
+
+fn tallies(segment: &Segment) -> Totals {
+    let header = &segment.fixed().header;
+    let flagged =
+        |flag: u64, tally: Tally| (header.flags.get() & flag != 0).then(|| header.tally(tally).get());
+    let mut totals = Totals {
+        pinned_bytes: flagged(process_flag::COUNTS_PINNED, Tally::PinnedBytes),
+        peak_pinned_bytes: flagged(process_flag::COUNTS_PINNED, Tally::PeakPinnedBytes),
+        mpi_device_buffer_calls: flagged(process_flag::COUNTS_DEVICE_BUFFERS, Tally::MpiDeviceBufferCalls),
+        ..Totals::default()
+    };
+    for (what, tally) in [
+        (Dropped::Threads, Tally::DroppedThreads),
+        (Dropped::Devices, Tally::DroppedDevices),
+        (Dropped::VendorRecords, Tally::DroppedRecords),
+        (Dropped::Regions, Tally::DroppedRegions),
+        (Dropped::UnmatchedRegions, Tally::UnmatchedRegions),
+        (Dropped::PinnedAllocations, Tally::DroppedPinned),
+    ] {
+        totals.drops.0[what as usize] = header.tally(tally).get();
+    }
+    totals
+}

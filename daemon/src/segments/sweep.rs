@@ -1,0 +1,203 @@
+//! The second way in: looking through `/proc/PID/fd`.
+//!
+//! A process is looked at soon after it appears and then ever more rarely, since most programs call
+//! their runtime early or never.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use gputally_abi::layout::NAME;
+use rustix::fs::{AtFlags, Dir, MemfdFlags, Mode, OFlags, StatxFlags};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::Registry;
+use super::admit::{self, Holder};
+use super::registry::Inode;
+use crate::jobs::{Identity, Pid, descends_from, proc_is_ours};
+use crate::snapshot::Refusal;
+
+/// The least time between two rounds, and between two looks at one process.
+const SOONEST: Duration = Duration::from_secs(1);
+/// The most time between two looks at one process.
+const LATEST: Duration = Duration::from_secs(300);
+/// A round stops after this much CPU time, except the first.
+const ROUND: Duration = Duration::from_millis(30);
+/// The pause after a round is this many times its CPU time, so sweeping takes at most 1% of a core.
+const REST: u32 = 100;
+/// The most descriptors of one process that are looked at.
+const MOST_DESCRIPTORS: usize = 1 << 16;
+
+/// Whose descriptors may be looked at.
+#[derive(Clone, Copy)]
+pub(crate) enum Scope {
+    Everyone,
+    DescendantsOf(Pid),
+}
+
+pub(super) enum Request {
+    Sweep(Scope),
+    /// It registered without a descriptor.
+    LookAt(Holder),
+    /// Dropping the sender says that all earlier requests are served.
+    Stop(#[expect(dead_code, reason = "it is only dropped")] mpsc::Sender<()>),
+}
+
+struct Plan {
+    due: Instant,
+    pause: Duration,
+}
+
+pub(super) struct Sweeper {
+    registry: Arc<Registry>,
+    /// The device number of every memfd.
+    memfd_device: (u32, u32),
+    /// What a segment's link in `/proc` says.
+    link: Vec<u8>,
+    plans: HashMap<Pid, Plan>,
+    /// The kernel's latest PID when the processes were last listed.
+    latest_pid: Option<String>,
+}
+
+impl Sweeper {
+    pub fn new(registry: Arc<Registry>) -> io::Result<Self> {
+        // Hardened kernels refuse a memfd without the second flag, and old ones one with it.
+        let sample = rustix::fs::memfd_create("sample", MemfdFlags::CLOEXEC | MemfdFlags::NOEXEC_SEAL)
+            .or_else(|_| rustix::fs::memfd_create("sample", MemfdFlags::CLOEXEC))?;
+        let device = rustix::fs::fstat(sample)?.st_dev;
+        Ok(Self {
+            registry,
+            memfd_device: (rustix::fs::major(device), rustix::fs::minor(device)),
+            link: [b"/memfd:", NAME.to_bytes(), b" (deleted)"].concat(),
+            plans: HashMap::new(),
+            latest_pid: None,
+        })
+    }
+
+    pub fn run(mut self, requests: &mpsc::Receiver<Request>) {
+        let (mut scope, mut next_round) = (None, Instant::now() + LATEST);
+        loop {
+            match requests.recv_timeout(next_round.saturating_duration_since(Instant::now())) {
+                Ok(Request::LookAt(holder)) => drop(self.look_at(holder.pid, Some(holder))),
+                Ok(Request::Sweep(wanted)) if proc_is_ours() => {
+                    scope = Some(wanted);
+                    // A command that has just started has nothing to find yet.
+                    if matches!(wanted, Scope::Everyone) {
+                        self.round(wanted, Duration::MAX);
+                    }
+                    next_round = Instant::now() + SOONEST;
+                }
+                Ok(Request::Sweep(_)) => {
+                    tracing::warn!("/proc is not this PID namespace's, so it is not searched")
+                }
+                Ok(Request::Stop(_)) | Err(mpsc::RecvTimeoutError::Disconnected) => return,
+                Err(mpsc::RecvTimeoutError::Timeout) => {
+                    let pause = scope.map_or(LATEST, |scope| self.round(scope, ROUND) * REST);
+                    next_round = Instant::now() + pause.max(SOONEST);
+                }
+            }
+        }
+    }
+
+    /// Looks at the processes that are due, the longest due first. Gives the CPU time that it took.
+    fn round(&mut self, scope: Scope, budget: Duration) -> Duration {
+        let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let (began, now) = (cpu_time(), Instant::now());
+        self.list(now);
+        let mut due: Vec<_> = self
+            .plans
+            .iter()
+            .filter(|(_, plan)| plan.due <= now)
+            .map(|(&pid, plan)| (plan.due, pid))
+            .collect();
+        due.sort_unstable();
+        let listed = cpu_time();
+        for (_, pid) in due.into_iter().take_while(|_| cpu_time() - listed < budget) {
+            let wanted = match scope {
+                Scope::Everyone => true,
+                Scope::DescendantsOf(root) => descends_from(pid, root),
+            };
+            if wanted {
+                // It may be gone, or beyond the daemon's rights. Either is normal.
+                let _ = self.look_at(pid, None);
+            }
+            self.plans.entry(pid).and_modify(|plan| {
+                let pause = if wanted { plan.pause } else { LATEST };
+                *plan = Plan { due: now + pause, pause: LATEST.min(pause * 2) };
+            });
+        }
+        cpu_time() - began
+    }
+
+    /// Brings the list of processes up to date, unless none has been started since.
+    fn list(&mut self, now: Instant) {
+        let load = std::fs::read_to_string("/proc/loadavg").ok();
+        let latest_pid = load.and_then(|load| Some(load.split_whitespace().next_back()?.to_owned()));
+        // Some container runtimes serve a made-up file, with 0 there.
+        if latest_pid.as_ref().is_some_and(|pid| pid != "0") && latest_pid == self.latest_pid {
+            return;
+        }
+        self.latest_pid = latest_pid;
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid);
+        let plan = |pid| (pid, self.plans.remove(&pid).unwrap_or(Plan { due: now, pause: SOONEST }));
+        self.plans = pids.filter(|pid| pid.0 != std::process::id()).map(plan).collect();
+    }
+
+    fn look_at(&self, pid: Pid, sender: Option<Holder>) -> io::Result<()> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let folder = rustix::fs::open(format!("/proc/{pid}/fd"), flags, Mode::empty())?;
+        let mut buffer = Vec::new();
+        for entry in Dir::read_from(&folder)?.take(MOST_DESCRIPTORS) {
+            let entry = entry?;
+            let link = rustix::fs::readlinkat(&folder, entry.file_name(), buffer);
+            buffer = link.map(std::ffi::CString::into_bytes).unwrap_or_default();
+            if buffer == self.link {
+                // A path-only descriptor calls into no file system, whatever the link is by now.
+                let flags = OFlags::PATH | OFlags::CLOEXEC;
+                if let Ok(found) = rustix::fs::openat(&folder, entry.file_name(), flags, Mode::empty()) {
+                    let _ = self.consider(found, pid, sender);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn consider(&self, found: impl AsFd, pid: Pid, sender: Option<Holder>) -> io::Result<()> {
+        let (device, inode) = place(&found)?;
+        if device != self.memfd_device || self.registry.knows(inode) {
+            return Ok(());
+        }
+        let file = admit::reopen(found.as_fd())?;
+        let mut magic = [0; 8];
+        file.read_at(&mut magic, 0)?;
+        if magic == [0; 8] {
+            // Its writer is still setting it up.
+            return Ok(());
+        }
+        let found_holder = || Some(Holder { pid, uid: Identity::of(pid)?.uid, registered: false });
+        if let Some(holder) = sender.or_else(found_holder)
+            && let Err(refused) = admit::admit(&self.registry, file, holder)
+            // Forked children and other daemons hold segments that are not theirs.
+            && refused.0 != Refusal::NotOwner
+        {
+            self.registry.refuse(pid, holder.uid, Some(inode), refused);
+        }
+        Ok(())
+    }
+}
+
+/// A file's device and inode, without asking a remote file system where the kernel can avoid that.
+fn place(file: impl AsFd) -> io::Result<((u32, u32), Inode)> {
+    match rustix::fs::statx(&file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::INO) {
+        Ok(stat) => Ok(((stat.stx_dev_major, stat.stx_dev_minor), Inode(stat.stx_ino))),
+        Err(rustix::io::Errno::NOSYS) => {
+            let stat = rustix::fs::fstat(&file)?;
+            Ok(((rustix::fs::major(stat.st_dev), rustix::fs::minor(stat.st_dev)), Inode(stat.st_ino)))
+        }
+        Err(error) => Err(error.into()),
+    }
+}
