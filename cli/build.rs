@@ -26,8 +26,6 @@ fn main() {
     link.arg(&library).arg("--extern").arg(format!("gputally_abi={}", rlib.display()));
     link.args(["-Cstrip=debuginfo", "-Clink-arg=-nostartfiles"]).arg(format!("-Clinker={}", linker()));
     link.arg("-Clink-arg=-Wl,-soname,libgputally.so,-z,nodelete,-z,now,-Bsymbolic,--no-as-needed");
-    // The shim counts its own symbols by the System V hash table.
-    link.arg("-Clink-arg=-Wl,--hash-style=both");
     for name in NEEDED {
         link.arg(format!("-Clink-arg={}", empty_library(&out, name).display()));
     }

@@ -12,7 +12,9 @@
 #![allow(clippy::result_large_err)]
 
 // The core, on which every adapter builds.
+mod call_names;
 mod clock;
+mod collectives;
 mod device;
 mod os;
 mod process;
@@ -21,8 +23,10 @@ mod segment;
 mod settings;
 mod text;
 mod thread;
+mod worker;
 
 // One adapter for each runtime.
+mod cuda;
 mod mpi;
 
 #[cfg(standalone)]

@@ -26,6 +26,12 @@ pub fn level() -> Option<Level> {
     }
 }
 
+/// Whether a switch is set to 1, true, yes or on.
+pub fn is_on(name: &CStr) -> bool {
+    let is = |value: &CStr, word: &str| value.to_bytes().eq_ignore_ascii_case(word.as_bytes());
+    variable(name).is_some_and(|value| ["1", "true", "yes", "on"].iter().any(|word| is(value, word)))
+}
+
 /// Under `AT_SECURE` the environment belongs to a less trusted user than the process.
 fn is_privileged() -> bool {
     getauxval(23) != 0

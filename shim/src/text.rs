@@ -47,6 +47,11 @@ impl<const N: usize> AsRef<[u8]> for Text<N> {
     }
 }
 
+/// Whether `text` holds `part`, which is not empty.
+pub fn contains(text: &[u8], part: &[u8]) -> bool {
+    !part.is_empty() && text.windows(part.len()).any(|window| window == part)
+}
+
 /// A whole decimal number, which may have white space around it.
 pub fn number(text: &[u8]) -> Option<u64> {
     let digits = Some(text.trim_ascii()).filter(|digits| !digits.is_empty())?;

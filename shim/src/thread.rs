@@ -50,12 +50,23 @@ pub struct Threads {
     activities: [AtomicU32; CALLS],
 }
 
-/// Only its own thread touches one, except to claim it.
+impl Threads {
+    /// Ends the calls whose closing callbacks will never come, once a vendor's hooks are removed.
+    pub fn abandon_hooks(&self) {
+        for thread in &self.by_slot {
+            (0..thread.hooks.load(Relaxed)).for_each(|_| thread.leave_hook(false));
+        }
+    }
+}
+
+/// Only its own thread touches one, except to claim it and in [`Threads::abandon_hooks`].
 #[repr(C, align(64))]
 pub struct Thread {
     slot: AtomicPtr<Slot>,
     activities: AtomicPtr<[AtomicU32; CALLS]>,
     depth: AtomicU32,
+    /// How much of `depth` was begun by a vendor's callbacks.
+    hooks: AtomicU32,
     clock: AtomicU8,
     is_ignored: AtomicBool,
     is_free: AtomicBool,
@@ -115,7 +126,7 @@ impl Thread {
         slot.enter(activity, self.clock().ticks());
     }
 
-    /// Ends a call. An end with no beginning, as when a hook is set in mid-call, is ignored.
+    /// Ends a call.
     #[inline(always)]
     pub fn leave(&self, progressed: bool) {
         let depth = self.depth.load(Relaxed);
@@ -124,6 +135,31 @@ impl Thread {
         }
         compiler_fence(SeqCst);
         self.depth.store(depth.saturating_sub(1), Relaxed);
+    }
+
+    /// As [`Thread::enter`], from a vendor's callback, which may be set or removed in mid-call.
+    #[inline(always)]
+    pub fn enter_hook<Name: AsRef<[u8]>>(&self, id: CallId, describe: impl FnOnce() -> (State, Name)) {
+        self.hooks.store(self.hooks.load(Relaxed).wrapping_add(1), Relaxed);
+        self.enter(id, describe);
+    }
+
+    /// Ends what [`Thread::enter_hook`] began. An end with no beginning is ignored.
+    #[inline(always)]
+    pub fn leave_hook(&self, progressed: bool) {
+        if let Some(hooks) = self.hooks.load(Relaxed).checked_sub(1) {
+            self.hooks.store(hooks, Relaxed);
+            self.leave(progressed);
+        }
+    }
+
+    /// Has the calls of the calling thread, which has made none yet, ignored. Gives false if it cannot.
+    pub fn observe() -> bool {
+        let (Some(process), Some(key)) = (Process::existing(), key()) else { return false };
+        let ignored = &process.threads().ignored;
+        ignored.is_ignored.store(true, Relaxed);
+        // SAFETY: the key is ours.
+        unsafe { libc::pthread_setspecific(key, ptr::from_ref(ignored).cast()) == 0 }
     }
 
     #[inline(always)]
@@ -144,17 +180,17 @@ impl Thread {
         libc::unnoticed(|| {
             let key = key()?;
             let thread = process.clock().is_readable().then(|| claim(process)).flatten();
-            if thread.is_none() {
-                process.header().tally(Tally::DroppedThreads).add(1);
-                process.threads().ignored.is_ignored.store(true, Relaxed);
-            }
-            let value = ptr::from_ref(thread.unwrap_or(&process.threads().ignored));
             // SAFETY: the key is ours.
-            if unsafe { libc::pthread_setspecific(key, value.cast()) } != 0 {
-                thread?.release();
-                return None;
+            let keep =
+                |thread: &Self| unsafe { libc::pthread_setspecific(key, ptr::from_ref(thread).cast()) } == 0;
+            if thread.is_some_and(keep) {
+                return thread;
             }
-            thread
+            thread.inspect(|thread| thread.release());
+            if Self::observe() {
+                process.header().tally(Tally::DroppedThreads).add(1);
+            }
+            None
         })
     }
 
@@ -164,6 +200,7 @@ impl Thread {
         if self.depth.swap(0, Relaxed) > 0 {
             slot.leave(self.clock().ticks(), false);
         }
+        self.hooks.store(0, Relaxed);
         slot.vacate();
         self.slot.store(ptr::null_mut(), Relaxed);
         self.is_free.store(true, Release);

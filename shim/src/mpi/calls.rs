@@ -57,18 +57,7 @@ macro_rules! calls {
             [$($((Number::$name, $kind).1,)+)*]
         };
 
-        $($(
-            #[unsafe(naked)]
-            #[unsafe(no_mangle)]
-            unsafe extern "C" fn $name() {
-                #[cfg(target_arch = "x86_64")]
-                core::arch::naked_asm!("movq xmm0, [rsp]", "mov r11d, {}", "movq xmm1, r11", "jmp {}",
-                    const Number::$name as usize, sym relay::$relay);
-                #[cfg(target_arch = "aarch64")]
-                core::arch::naked_asm!("fmov d0, x30", "mov x16, {}", "fmov d1, x16", "b {}",
-                    const Number::$name as usize, sym relay::$relay);
-            }
-        )+)*
+        $($(crate::os::loader::relayed!($name, Number::$name as usize, relay::$relay);)+)*
     };
 }
 

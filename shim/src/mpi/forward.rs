@@ -65,16 +65,12 @@ fn by_caller(call: Call, caller: u64) -> Option<Symbol> {
 /// loaded definition, and a full MPI before a stub.
 #[cold]
 fn private(name: &CStr, caller: usize) -> Option<Symbol> {
-    // A definition that comes before ours would lead back here.
-    let earlier = loader::first(name);
-    let within = |library: &Library| {
-        library.symbol(name).filter(|&symbol| Some(symbol) != earlier && !loader::is_ours(symbol))
-    };
     let profiling = Text::<64>::new().and("P").and(name.to_bytes());
     Library::around(caller)
-        .and_then(|library| within(&library))
+        .and_then(|library| library.shadowed(name))
         .or_else(|| {
-            loader::libraries().find_map(|library| library.symbol(profiling.as_c_str()).and(within(&library)))
+            loader::libraries()
+                .find_map(|library| library.symbol(profiling.as_c_str()).and(library.shadowed(name)))
         })
-        .or_else(|| loader::libraries().find_map(|library| within(&library)))
+        .or_else(|| loader::libraries().find_map(|library| library.shadowed(name)))
 }

@@ -22,9 +22,6 @@ const SUCCESS: c_int = 0;
 const FAILURE: c_int = 16;
 
 /// One of these stands behind all exported calls with the same number of arguments.
-///
-/// The exported stub puts its return address and its call's number in the first two floating-point
-/// registers, which no MPI call uses, so that the real arguments stay where they are.
 macro_rules! relays {
     ($($relay:ident($($argument:ident)*))*) => {$(
         pub unsafe extern "C" fn $relay(caller: f64, number: f64, $($argument: usize),*) -> c_int {
@@ -66,6 +63,16 @@ fn measure<const N: usize>(call: Call, arguments: [usize; N], invoke: impl FnOnc
     if matches!(N, 0 | 2 | 4) && matches!(call.kind(), Kind::Init | Kind::Finalize) {
         return start_or_end(call, invoke);
     }
+    // Inside the timed call, so that asking the driver counts as no GPU call.
+    let invoke = || {
+        if N >= 4 {
+            crate::cuda::note_mpi_buffers(|| {
+                let Kind::Data(first, last) = call.kind() else { return None };
+                Some([*arguments.get(usize::from(first))?, *arguments.get(usize::from(last))?])
+            });
+        }
+        invoke()
+    };
     timed(call, State::Mpi, invoke, |&result| {
         let Kind::Poll(flag) = call.kind() else { return true };
         let flag = arguments.get(usize::from(flag)).map_or(core::ptr::null(), |&flag| flag as *const c_int);

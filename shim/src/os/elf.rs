@@ -45,6 +45,8 @@ const STRINGS: usize = 5;
 const SYMBOLS: usize = 6;
 const RELOCATIONS: usize = 7;
 const RELOCATIONS_SIZE: usize = 8;
+const SONAME: usize = 14;
+const GNU_HASH: usize = 0x6fff_fef5;
 
 /// An object that stays loaded for `'a`.
 #[derive(Clone, Copy)]
@@ -58,10 +60,12 @@ impl<'a> Image<'a> {
     /// The loader described the object so, and it stays loaded for `'a`.
     pub unsafe fn new(info: &ObjectInfo) -> Self {
         // SAFETY: the caller's promise.
-        Self {
-            base: info.base,
-            headers: unsafe { slice::from_raw_parts(info.headers, info.header_count.into()) },
-        }
+        let headers = unsafe { slice::from_raw_parts(info.headers, info.header_count.into()) };
+        Self { base: info.base, headers }
+    }
+
+    pub fn base(self) -> usize {
+        self.base
     }
 
     /// Whether the object's code or data holds an address.
@@ -72,7 +76,7 @@ impl<'a> Image<'a> {
     /// Each weak reference to another object: its name, and the word that the loader filled in.
     pub fn weak_imports(self) -> impl Iterator<Item = (&'a CStr, *mut usize)> {
         const WEAK: u8 = 2;
-        let count = self.entry(RELOCATIONS_SIZE).unwrap_or(0) / size_of::<Relocation>();
+        let count = self.value(RELOCATIONS_SIZE).unwrap_or(0) / size_of::<Relocation>();
         // SAFETY: the dynamic section gives the table's place and size.
         let table =
             self.table(RELOCATIONS).map(|first| unsafe { slice::from_raw_parts::<Relocation>(first, count) });
@@ -88,12 +92,10 @@ impl<'a> Image<'a> {
     }
 
     /// Each symbol that the object defines: its name, and its value in the symbol table. The loader
-    /// passes over a symbol whose value is zero. The object must have a System V hash table.
+    /// passes over a symbol whose value is zero.
     pub fn exports(self) -> impl Iterator<Item = (&'a CStr, *mut usize)> {
-        // SAFETY: the hash table's second word is the number of symbols.
-        let count = self.table::<u32>(HASH).map_or(0, |table| unsafe { *table.add(1) } as usize);
         let (symbols, strings) = (self.table::<Symbol>(SYMBOLS), self.table::<c_char>(STRINGS));
-        (0..count).filter_map(move |index| {
+        (0..self.symbol_count().unwrap_or(0)).filter_map(move |index| {
             // SAFETY: the index is within the table, and the name within the strings.
             unsafe {
                 let symbol = symbols?.add(index).cast_mut();
@@ -101,6 +103,14 @@ impl<'a> Image<'a> {
                 ((*symbol).section != 0).then_some((name, &raw mut (*symbol).value))
             }
         })
+    }
+
+    /// Makes the loader stop offering this object to those who ask for its soname.
+    pub fn hide_soname(self) {
+        if let Some(entry) = self.entry(SONAME) {
+            // SAFETY: the name is now one letter shorter, and still a C string.
+            unsafe { self.patch(entry, *entry + 1) };
+        }
     }
 
     /// Writes a word of the object, even a read-only one, and leaves its page's protection as it was.
@@ -140,17 +150,41 @@ impl<'a> Image<'a> {
             .find(|header| header.kind == LOAD && offset.wrapping_sub(header.address) < header.size)
     }
 
-    fn entry(self, tag: usize) -> Option<usize> {
+    /// Only a hash table tells where the symbol table ends.
+    fn symbol_count(self) -> Option<usize> {
+        // SAFETY: the loader reads both kinds of table in the same way.
+        unsafe {
+            if let Some(table) = self.table::<u32>(HASH) {
+                return Some(*table.add(1) as usize);
+            }
+            let table = self.table::<u32>(GNU_HASH)?;
+            let [buckets, first, filter_words] = table.cast::<[u32; 3]>().read().map(|word| word as usize);
+            let starts = slice::from_raw_parts(table.add(4 + 2 * filter_words), buckets);
+            let last_chain = starts.iter().max()?.checked_sub(u32::try_from(first).ok()?)? as usize;
+            let ends_chain = |&index: &usize| *starts.as_ptr().add(buckets + index) & 1 != 0;
+            Some(first + (last_chain..usize::MAX).find(ends_chain)? + 1)
+        }
+    }
+
+    /// Where the dynamic section keeps a tag's value.
+    fn entry(self, tag: usize) -> Option<*mut usize> {
         let section = self.headers.iter().find(|header| header.kind == DYNAMIC)?;
-        let first = ptr::with_exposed_provenance::<[usize; 2]>(self.base.wrapping_add(section.address));
+        let first = ptr::with_exposed_provenance_mut::<usize>(self.base.wrapping_add(section.address));
+        let tags = (0..section.size / 16).map(|index| first.wrapping_add(2 * index));
         // SAFETY: the program header gives the section's place and size.
-        let entries = unsafe { slice::from_raw_parts(first, section.size / size_of::<[usize; 2]>()) };
-        entries.iter().take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag).map(|entry| entry[1])
+        unsafe {
+            tags.take_while(|&entry| *entry != 0).find(|&entry| *entry == tag).map(|entry| entry.add(1))
+        }
+    }
+
+    fn value(self, tag: usize) -> Option<usize> {
+        // SAFETY: it lies in the dynamic section.
+        self.entry(tag).map(|entry| unsafe { *entry })
     }
 
     /// glibc adds the base to most entries in place, and musl to none.
     fn table<T>(self, tag: usize) -> Option<*const T> {
-        let entry = self.entry(tag)?;
+        let entry = self.value(tag)?;
         let address =
             [entry, self.base.wrapping_add(entry)].into_iter().find(|&address| self.contains(address))?;
         Some(ptr::with_exposed_provenance(address))

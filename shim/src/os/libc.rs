@@ -36,6 +36,18 @@ unsafe extern "C" {
     pub fn pthread_getspecific(key: ThreadKey) -> *mut c_void;
     pub fn pthread_setspecific(key: ThreadKey, value: *const c_void) -> c_int;
     pub safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
+    pub fn pthread_create(
+        thread: &mut usize,
+        attributes: *const c_void,
+        body: *const c_void,
+        context: *const c_void,
+    ) -> c_int;
+    pub fn pthread_detach(thread: usize) -> c_int;
+    pub fn __cxa_atexit(
+        handler: extern "C" fn(*const c_void),
+        context: *const c_void,
+        library: *const c_void,
+    ) -> c_int;
 
     pub fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
     pub fn dlclose(handle: *mut c_void) -> c_int;

@@ -28,6 +28,12 @@ impl Library {
         found(unsafe { libc::dlopen(path, LAZY | NO_LOAD) }).map(Self)
     }
 
+    /// Loads a library privately. Its constructors run.
+    pub fn load(path: &CStr) -> Option<Self> {
+        // SAFETY: the path is a C string, and names a vendor's library.
+        found(unsafe { libc::dlopen(path.as_ptr(), LAZY) }).map(Self)
+    }
+
     /// The library that holds an address.
     pub fn around(address: usize) -> Option<Self> {
         // SAFETY: the loader's own string, for an object that is in use.
@@ -39,13 +45,27 @@ impl Library {
         lookup(self.0.as_ptr(), name)
     }
 
+    /// As [`Library::symbol`], for a name that the shim defines too. It passes over the shim's own
+    /// definition, and over one that comes before it and would lead back to it.
+    pub fn shadowed(&self, name: &CStr) -> Option<Symbol> {
+        self.symbol(name).filter(|&symbol| Some(symbol) != first(name) && !is_ours(symbol))
+    }
+
+    /// The path from which it was loaded.
+    pub fn path(&self) -> Option<Path> {
+        self.examine(path_of)
+    }
+
     /// The library's place in memory.
     pub fn image(&self) -> Option<Image<'_>> {
-        // Both C libraries' handles start with the object's base address.
-        // SAFETY: the handle is open.
+        // SAFETY: `self` keeps the library loaded.
+        self.examine(|object| unsafe { Image::new(object) })
+    }
+
+    fn examine<T>(&self, look: impl Fn(&ObjectInfo) -> T) -> Option<T> {
+        // SAFETY: the handle is open, and in both C libraries it starts with the object's base address.
         let base = unsafe { self.0.cast::<usize>().read() };
-        // SAFETY: that object is this library, which `self` keeps loaded.
-        find_object(|object| (object.base == base).then(|| unsafe { Image::new(object) }))
+        find_object(|object| (object.base == base).then(|| look(object)))
     }
 
     /// Keeps the library loaded for good, so that its symbols stay valid.
@@ -88,12 +108,15 @@ pub fn libraries() -> impl Iterator<Item = Library> {
     let path = |mut index: usize| {
         find_object(|object| {
             index = index.wrapping_sub(1);
-            // SAFETY: the loader's own string.
-            (index == usize::MAX)
-                .then(|| Path::new().and(unsafe { libc::string(object.path) }.unwrap_or_default().to_bytes()))
+            (index == usize::MAX).then(|| path_of(object))
         })
     };
     (0..usize::MAX).map_while(path).filter_map(|path| Library::loaded(path.as_c_str()))
+}
+
+fn path_of(object: &ObjectInfo) -> Path {
+    // SAFETY: the loader's own string.
+    Path::new().and(unsafe { libc::string(object.path) }.unwrap_or_default().to_bytes())
 }
 
 /// The first answer that `examine` gives. It runs under the loader's lock, so it must not load.
@@ -137,3 +160,39 @@ fn describe(address: usize) -> Option<AddressInfo> {
     };
     (libc::dladdr(address, &mut info) != 0).then_some(info)
 }
+
+/// Declares a table of a library's C functions. Its `load` gives the first name that is missing.
+macro_rules! functions {
+    (pub struct $table:ident { $($field:ident = $name:literal: fn($($argument:ty),*) -> $result:ty;)* }) => {
+        pub struct $table {
+            $(pub $field: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        impl $table {
+            #[allow(clippy::missing_transmute_annotations)]
+            pub fn load(library: &$crate::os::loader::Library) -> Result<Self, &'static core::ffi::CStr> {
+                // SAFETY: each function has the type that is declared for it.
+                Ok(Self { $($field: unsafe { core::mem::transmute(library.symbol($name).ok_or($name)?) },)* })
+            }
+        }
+    };
+}
+pub(crate) use functions;
+
+/// Exports `$name`, a function with no floating-point argument, as a jump to `$relay`.
+///
+/// The relay gets the return address and `$number` as the bits of two leading `f64` arguments.
+/// Those travel in registers of their own, so the real arguments stay where they are.
+macro_rules! relayed {
+    ($name:ident, $number:expr, $relay:path) => {
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name() {
+            #[cfg(target_arch = "x86_64")]
+            core::arch::naked_asm!("movq xmm0, [rsp]", "mov r11d, {}", "movq xmm1, r11", "jmp {}", const $number, sym $relay);
+            #[cfg(target_arch = "aarch64")]
+            core::arch::naked_asm!("fmov d0, x30", "mov x16, {}", "fmov d1, x16", "b {}", const $number, sym $relay);
+        }
+    };
+}
+pub(crate) use relayed;

@@ -1,0 +1,49 @@
+//! Classes a CUDA or HIP call by its name, so that calls of later releases are classed too.
+
+use gputally_abi::codes::State;
+
+use crate::text::contains;
+
+/// The first row with a part of the name decides.
+const RULES: [(State, &str); 6] = [
+    (State::GpuLaunch, "GraphLaunch"),
+    // Building a graph and describing things move nothing, whatever they name.
+    (State::GpuOther, "Graph Attribute GetInfo GetFlags SetFlags Properties"),
+    (State::GpuLaunch, "Launch"),
+    (State::GpuSync, "Synchronize StreamQuery EventQuery"),
+    (State::GpuCopy, "Memcpy Memset Prefetch"),
+    (
+        State::GpuMemory,
+        "alloc Alloc Free Mem HostRegister HostUnregister ArrayCreate Array3DCreate ArrayDestroy",
+    ),
+];
+
+pub fn state(name: &[u8]) -> State {
+    let holds = |parts: &str| parts.as_bytes().split(|&byte| byte == b' ').any(|part| contains(name, part));
+    RULES.iter().find(|(_, parts)| holds(parts)).map_or(State::GpuOther, |&(state, _)| state)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calls_are_classed_by_what_they_do() {
+        let classes = [
+            (State::GpuLaunch, "cudaLaunchKernelExC cuGraphLaunch hipModuleLaunchKernel"),
+            (State::GpuSync, "cudaDeviceSynchronize cuEventQuery hipStreamSynchronize"),
+            (State::GpuCopy, "cudaMemcpyPeerAsync cuMemsetD8 cudaMemPrefetchAsync hipMemcpy"),
+            (
+                State::GpuMemory,
+                "cudaMalloc cuMemHostAlloc cudaFreeHost cuMemMap cudaHostRegister hipHostMalloc",
+            ),
+            (
+                State::GpuOther,
+                "cudaGraphAddMemcpyNode cudaMemGetInfo cudaStreamWaitEvent cuInit cuNotYetInvented",
+            ),
+        ];
+        for (expected, names) in classes {
+            names.split(' ').for_each(|name| assert_eq!(state(name.as_bytes()), expected, "{name}"));
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Tells the kernels of collective operations, which spin while they wait, from those that compute.
+
+use gputally_abi::codes::Work;
+
+use crate::os::libc::variable;
+use crate::text::Text;
+
+/// How the kernels of NCCL, RCCL and MSCCL are named.
+const BUILT_IN: &str =
+    "ncclDevKernel,ncclKernel,ncclSymk,ncclSymDevKernel,rcclDevKernel,rccl_main_kernel,mscclKernel";
+
+/// Parts of names, separated by commas.
+pub struct Collectives(Text<2048>);
+
+impl Collectives {
+    pub fn from_environment() -> Self {
+        let more = variable(c"GPUTALLY_COLLECTIVE_KERNELS").unwrap_or_default();
+        Self::with(more.to_bytes())
+    }
+
+    fn with(more: &[u8]) -> Self {
+        Self(Text::new().and(BUILT_IN).and(",").and(more))
+    }
+
+    /// `name` may be mangled.
+    pub fn classify(&self, name: &[u8]) -> Work {
+        let mut parts = self.0.as_ref().split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
+        if parts.any(|part| crate::text::contains(name, part)) { Work::Collective } else { Work::Kernel }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_is_collective_if_its_name_holds_a_listed_part() {
+        let collectives = Collectives::with(b" halo_swap ,,");
+        for name in
+            ["_Z40ncclDevKernel_AllReduce_Sum_f32_RING_LL24ncclDevKernelArgsStorage", "my_halo_swap_3d"]
+        {
+            assert_eq!(collectives.classify(name.as_bytes()), Work::Collective);
+        }
+        for name in ["funcclamp", "halo", ""] {
+            assert_eq!(collectives.classify(name.as_bytes()), Work::Kernel);
+        }
+    }
+}

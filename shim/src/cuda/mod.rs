@@ -1,0 +1,236 @@
+//! The CUDA adapter. The driver loads the shim through `CUDA_INJECTION64_PATH`, and the shim
+//! subscribes to CUPTI: callbacks give host states, and activity records give device time.
+
+mod api;
+mod buffers;
+mod calls;
+mod handover;
+mod locate;
+mod pinned;
+mod records;
+mod rounds;
+
+use core::ffi::{c_int, c_void};
+use core::ptr;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+
+use gputally_abi::codes::{Runtime, Status, Tally, process_flag};
+use gputally_abi::layout::{DEVICES, Fixed};
+
+use self::api::{Cupti, Driver};
+use crate::os::libc;
+use crate::os::loader::Library;
+use crate::os::memory::Mapping;
+use crate::process::Process;
+use crate::settings;
+use crate::text::Message;
+use crate::worker::Worker;
+
+static SESSION: AtomicPtr<Session> = AtomicPtr::new(ptr::null_mut());
+
+/// The activity kinds that level `full` records. The first one does not serialise kernels.
+const KINDS: [u32; 4] = [api::KERNEL, api::COPY, api::PEER_COPY, api::FILL];
+
+/// One process's use of CUPTI. Zeros are a valid start for every field after `driver`.
+#[repr(C)]
+struct Session {
+    /// The segment of the process that subscribed. A forked child inherits the subscription, but
+    /// can use neither CUDA nor CUPTI.
+    owner: &'static Fixed,
+    library: Library,
+    cupti: Cupti,
+    driver: Driver,
+    subscriber: AtomicUsize,
+    worker: Worker,
+    is_over: AtomicBool,
+    driver_is_ready: AtomicBool,
+    counts_device_buffers: AtomicBool,
+    /// A kernel was launched, and CUPTI has shown no sign of it yet.
+    expects_records: AtomicBool,
+    /// The ordinals on which a context was made.
+    used: [AtomicBool; DEVICES],
+    duties: calls::Duties,
+    buffers: buffers::Buffers,
+    pinned: pinned::Pinned,
+}
+
+// SAFETY: the library's handle is only passed to the loader, and all else is constant or atomic.
+unsafe impl Sync for Session {}
+
+type Failure = (Status, Message);
+
+/// The driver calls this during `cuInit`.
+#[unsafe(no_mangle)]
+extern "C" fn InitializeInjection() -> c_int {
+    if let Some(process) =
+        Process::get().filter(|process| process.header().adapter(Runtime::Cuda).status.get() == 0)
+    {
+        process.report(Runtime::Cuda, Status::Active, "");
+        if let Err((status, reason)) = libc::unnoticed(|| start(process)) {
+            process.report(Runtime::Cuda, status, reason);
+        }
+    }
+    1
+}
+
+fn start(process: Process) -> Result<(), Failure> {
+    let session = probe(process)?;
+    // SAFETY: `probe` made these pages a `Session`, and they are kept if CUPTI ever learns of them.
+    let started = unsafe { &*session.start::<Session>() };
+    let mut subscriber = 0;
+    // SAFETY: the callback has CUPTI's type, and ignores everything until the session is published.
+    match unsafe { (started.cupti.subscribe)(&mut subscriber, calls::on_callback, ptr::null()) } {
+        api::SUCCESS => started.subscriber.store(subscriber, Relaxed),
+        api::TAKEN => return Err(taken()),
+        // After a failed subscription some releases crash in any further call.
+        code => return Err(failed("cuptiSubscribe", code)),
+    }
+    SESSION.store(session.start(), Release);
+    session.keep();
+    started.begin(process).inspect_err(|_| started.release(process, false))
+}
+
+fn probe(process: Process) -> Result<Mapping, Failure> {
+    let failure = |reason: Message| (Status::Failed, reason);
+    let lacks = |library: &str, name: &core::ffi::CStr| {
+        failure(
+            Message::new()
+                .and(library)
+                .and(" has no ")
+                .and(name.to_bytes())
+                .and("; CUDA 11.8 or later is needed"),
+        )
+    };
+    if handover::profiler_was_seen() {
+        return Err(taken());
+    }
+    let libcuda = Library::loaded(c"libcuda.so.1")
+        .ok_or_else(|| failure(Message::new().and("libcuda.so.1 is not loaded")))?;
+    let driver = Driver::load(&libcuda).map_err(|name| lacks("the driver", name))?;
+    let mut version = 0;
+    // SAFETY: this call works before the driver is initialised.
+    unsafe { (driver.version)(&mut version) };
+    // Neither library survives being unloaded once CUPTI has run.
+    libcuda.keep();
+    let library = core::mem::ManuallyDrop::new(locate::cupti(version).map_err(failure)?);
+    let cupti = Cupti::load(&library).map_err(|name| lacks("libcupti", name))?;
+    library.path().inspect(|path| settings::debug(Message::new().and("using ").and(path)));
+
+    let pages =
+        Mapping::private(size_of::<Session>()).map_err(|_| failure(Message::new().and("out of memory")))?;
+    let session = pages.start::<Session>();
+    // SAFETY: the pages are zeroed and large enough, and these are the fields that zeros do not suit.
+    unsafe {
+        (&raw mut (*session).owner).write(process.segment);
+        (&raw mut (*session).library).write(core::mem::ManuallyDrop::into_inner(library));
+        (&raw mut (*session).cupti).write(cupti);
+        (&raw mut (*session).driver).write(driver);
+    }
+    Ok(pages)
+}
+
+fn taken() -> Failure {
+    (Status::SteppedAside, Message::new().and("a profiler has CUPTI, which serves one tool at a time"))
+}
+
+fn failed(step: &str, code: u32) -> Failure {
+    let reason = Message::new().and(step).and(" failed with CUPTI error ").and_number(code.into());
+    (
+        Status::Failed,
+        reason.and(
+            "; CUPTI needs a supported GPU, and a release no newer than the driver (see GPUTALLY_CUPTI)",
+        ),
+    )
+}
+
+impl Session {
+    #[inline(always)]
+    fn current() -> Option<(&'static Self, Process)> {
+        // SAFETY: null, or a session that is never unmapped.
+        let session = unsafe { SESSION.load(Acquire).as_ref() }?;
+        Some((session, Process::existing().filter(|process| ptr::eq(process.segment, session.owner))?))
+    }
+
+    fn begin(&'static self, process: Process) -> Result<(), Failure> {
+        let check = |step, code| if code == api::SUCCESS { Ok(()) } else { Err(failed(step, code)) };
+        if process.traces_devices() {
+            // SAFETY: the callbacks have CUPTI's types.
+            let code = unsafe { (self.cupti.register_buffers)(buffers::on_request, buffers::on_complete) };
+            check("cuptiActivityRegisterCallbacks", code)?;
+            for kind in KINDS {
+                // SAFETY: the buffers' callbacks are in place.
+                check("cuptiActivityEnable", unsafe { (self.cupti.enable)(kind) })?;
+            }
+        }
+        calls::enable(self).or_else(|code| check("enabling callbacks", code))?;
+        // SAFETY: the handler is in a library that is never unloaded.
+        if unsafe { libc::__cxa_atexit(at_exit, ptr::null(), ptr::null()) } != 0
+            || !Worker::start(self, rounds::run)
+        {
+            return Err((
+                Status::Failed,
+                Message::new().and("could not start the thread that reads CUPTI's records"),
+            ));
+        }
+        process.header().flags.flag(process_flag::COUNTS_PINNED);
+        if settings::is_on(c"GPUTALLY_MPI_DEVICE_BUFFERS") {
+            self.counts_device_buffers.store(true, Relaxed);
+            process.header().flags.flag(process_flag::COUNTS_DEVICE_BUFFERS);
+        }
+        handover::watch(&self.library);
+        Ok(())
+    }
+
+    /// Leaves CUPTI as if the shim had never used it, and holding none of our buffers.
+    fn release(&self, process: Process, has_worker: bool) {
+        if self.is_over.swap(true, AcqRel) {
+            return;
+        }
+        // SAFETY: these undo `begin`, and are harmless for a step that it did not reach.
+        unsafe {
+            for kind in KINDS.into_iter().chain([api::MIGRATION]).filter(|_| process.traces_devices()) {
+                (self.cupti.disable)(kind);
+            }
+            if has_worker {
+                self.worker.stop(process.clock());
+            }
+            (self.cupti.unsubscribe)(self.subscriber.load(Relaxed));
+        }
+        process.threads().abandon_hooks();
+    }
+}
+
+extern "C" fn at_exit(_: *const c_void) {
+    if let Some((session, process)) = Session::current().filter(|(session, _)| !session.is_over.load(Acquire))
+    {
+        libc::unnoticed(|| session.worker.stop(process.clock()));
+    }
+}
+
+/// Counts an MPI call if one of its buffers is device memory. It never initialises CUDA.
+#[inline(always)]
+pub fn note_mpi_buffers(buffers: impl FnOnce() -> Option<[usize; 2]>) {
+    #[inline(never)]
+    fn examine([first, second]: [usize; 2]) {
+        let Some((session, process)) = Session::current() else { return };
+        let on_device = |address| {
+            let mut kind = 0;
+            // SAFETY: the driver is initialised, and answers with 0 for an address that it does not know.
+            unsafe { (session.driver.pointer_attributes)(1, &api::MEMORY_TYPE, &&raw mut kind, address) };
+            kind == api::DEVICE_MEMORY
+        };
+        if session.driver_is_ready.load(Acquire)
+            && libc::unnoticed(|| on_device(first) || second != first && on_device(second))
+        {
+            process.header().tally(Tally::MpiDeviceBufferCalls).add(1);
+        }
+    }
+
+    // SAFETY: null, or a session that is never unmapped.
+    if unsafe { SESSION.load(Acquire).as_ref() }
+        .is_some_and(|session| session.counts_device_buffers.load(Relaxed))
+    {
+        buffers().into_iter().for_each(examine);
+    }
+}

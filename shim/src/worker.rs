@@ -1,0 +1,95 @@
+//! The thread that empties a vendor library's buffers, so that the job's threads never do.
+
+use core::ffi::c_void;
+use core::ptr;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use crate::clock::Clock;
+use crate::os::libc;
+use crate::os::syscall::{self, call, input, output};
+use crate::thread::Thread;
+
+/// How often it wakes: device time reaches a daemon this much later.
+const PERIOD_NANOS: u64 = 200_000_000;
+/// How long a job that is exiting, or starting a profiler, waits for the last round.
+const PATIENCE_NANOS: u64 = 3_000_000_000;
+
+const NUDGED: u32 = 1;
+const STOPPING: u32 = 2;
+const STOPPED: u32 = 4;
+
+/// Zeroed, it is a worker that has not been started.
+#[repr(transparent)]
+pub struct Worker(AtomicU32);
+
+impl Worker {
+    /// Runs `body` on a detached thread that takes no signal and whose own calls are not measured.
+    pub fn start<T: Sync>(context: &'static T, body: extern "C" fn(&'static T) -> *mut c_void) -> bool {
+        const SET_MASK: usize = 2;
+        // Signals 32 to 34 are the C library's own: `setuid` hangs while a thread blocks them.
+        let (all, mut before) = (!(0b111_u64 << 31), 0_u64);
+        let mut thread = 0;
+        // SAFETY: the masks have the kernel's size and the first is restored at once; the body's
+        // argument is a pointer that lasts.
+        unsafe {
+            let _ = call(syscall::SIGPROCMASK, [SET_MASK, input(&all), output(&mut before), 8]);
+            let failed = libc::pthread_create(
+                &mut thread,
+                ptr::null(),
+                body as *const c_void,
+                ptr::from_ref(context).cast(),
+            );
+            let _ = call(syscall::SIGPROCMASK, [SET_MASK, input(&before), 0, 8]);
+            failed == 0 && libc::pthread_detach(thread) == 0
+        }
+    }
+
+    /// The thread's body: calls `round` every period and after each nudge, and with `true` at the end.
+    pub fn run(&self, mut round: impl FnMut(bool)) {
+        const SET_NAME: usize = 15;
+        // SAFETY: the name is a C string.
+        let _ = unsafe { call(syscall::PRCTL, [SET_NAME, input(c"gputally")]) };
+        Thread::observe();
+        while self.0.fetch_and(!NUDGED, AcqRel) & STOPPING == 0 {
+            round(false);
+            self.sleep(0, PERIOD_NANOS);
+        }
+        round(true);
+        self.signal(STOPPED);
+    }
+
+    /// Asks for a round now.
+    pub fn nudge(&self) {
+        self.signal(NUDGED);
+    }
+
+    /// Asks for the last round, and waits for it unless the vendor's library hangs.
+    pub fn stop(&self, clock: Clock) {
+        self.signal(STOPPING);
+        let deadline = clock.nanos().saturating_add(PATIENCE_NANOS);
+        loop {
+            let (state, left) = (self.0.load(Acquire), deadline.saturating_sub(clock.nanos()));
+            if state & STOPPED != 0 || left == 0 {
+                return;
+            }
+            self.sleep(state, left);
+        }
+    }
+
+    fn signal(&self, bit: u32) {
+        const WAKE_PRIVATE: usize = 129;
+        self.0.fetch_or(bit, AcqRel);
+        // SAFETY: the word is ours.
+        let _ = unsafe { call(syscall::FUTEX, [input(&self.0), WAKE_PRIVATE, i32::MAX as usize]) };
+    }
+
+    fn sleep(&self, while_state: u32, nanos: u64) {
+        const WAIT_PRIVATE: usize = 128;
+        let time = [nanos / 1_000_000_000, nanos % 1_000_000_000];
+        // SAFETY: the word is ours, and the time is a `struct timespec`.
+        let _ = unsafe {
+            call(syscall::FUTEX, [input(&self.0), WAIT_PRIVATE, while_state as usize, input(&time)])
+        };
+    }
+}
