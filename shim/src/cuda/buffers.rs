@@ -1,9 +1,8 @@
 //! The buffers that CUPTI fills with activity records.
 //!
-//! CUPTI puts a record in a buffer when the work is launched, and returns the buffer only once all
-//! its records are finished. Two things follow. No work still to be reported began before the
-//! oldest buffer that CUPTI holds was handed out. And while a device's queue is never empty, a
-//! buffer comes back only when it is full, so buffers are sized to fill within a round.
+//! CUPTI puts a record in a buffer during the call that gives the device its work. A flush closes
+//! the current buffers, and each comes back at the first flush after all its records are finished.
+//! So the buffers that CUPTI still holds bound the start of all work that is yet to be reported.
 
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
@@ -13,14 +12,13 @@ use super::api::Context;
 use crate::os::memory::Mapping;
 
 const COUNT: usize = 2048;
-const SMALLEST: usize = 1 << 10;
-const LARGEST: usize = 256 << 10;
+const SIZE: usize = 512 << 10;
 
 /// `Buffer::lent_at` for one that CUPTI has given back.
 const RETURNED: u64 = u64::MAX;
 
 struct Buffer {
-    /// When CUPTI was given it, on `CLOCK_MONOTONIC`; 0 while it is free.
+    /// The floor at the time of lending, or 0 while it is free.
     lent_at: AtomicU64,
     /// Mapped at first use.
     memory: AtomicPtr<u8>,
@@ -29,8 +27,8 @@ struct Buffer {
 
 pub struct Buffers {
     reached: AtomicUsize,
-    /// The bytes of records that the last round found, and the bytes lent since.
-    recent_bytes: AtomicUsize,
+    /// No work whose record is yet to be written starts before this, on `CLOCK_MONOTONIC`.
+    pub floor: AtomicU64,
     all: [Buffer; COUNT],
 }
 
@@ -39,14 +37,15 @@ impl Buffers {
         self.all.iter().take(self.reached.load(Acquire))
     }
 
-    fn lend(&self, now: u64) -> Option<(*mut u8, usize)> {
+    fn lend(&self) -> Option<*mut u8> {
+        let floor = self.floor.load(Acquire).max(1);
         let take = |buffer: &&Buffer| {
             buffer.lent_at.load(Relaxed) == 0
-                && buffer.lent_at.compare_exchange(0, now, AcqRel, Relaxed).is_ok()
+                && buffer.lent_at.compare_exchange(0, floor, AcqRel, Relaxed).is_ok()
         };
         let (index, buffer) = self.all.iter().enumerate().find(|(_, buffer)| take(buffer))?;
         if buffer.memory.load(Relaxed).is_null() {
-            let Ok(mapping) = Mapping::private(LARGEST) else {
+            let Ok(mapping) = Mapping::private(SIZE) else {
                 buffer.lent_at.store(0, Release);
                 return None;
             };
@@ -54,28 +53,23 @@ impl Buffers {
             mapping.keep();
         }
         self.reached.fetch_max(index + 1, AcqRel);
-        let size = (self.recent_bytes.load(Relaxed) / 4).clamp(SMALLEST, LARGEST) & !7;
-        self.recent_bytes.fetch_add(size, Relaxed);
-        Some((buffer.memory.load(Relaxed), size))
+        Some(buffer.memory.load(Relaxed))
     }
 
     /// Calls `read` with the memory and the filled size of each returned
-    /// buffer, and frees it. Gives the time at which the oldest buffer that CUPTI still has was lent.
+    /// buffer, and frees it. Gives the lowest floor of those that CUPTI still holds.
     pub fn collect(&self, mut read: impl FnMut(*mut u8, usize)) -> Option<u64> {
-        let (mut oldest, mut bytes) = (None, 0_usize);
+        let mut oldest = None;
         for buffer in self.used() {
             match buffer.lent_at.load(Acquire) {
                 0 => {}
                 RETURNED => {
-                    let filled = buffer.filled.load(Relaxed);
-                    read(buffer.memory.load(Relaxed), filled);
-                    bytes = bytes.saturating_add(filled);
+                    read(buffer.memory.load(Relaxed), buffer.filled.load(Relaxed));
                     buffer.lent_at.store(0, Release);
                 }
                 time => oldest = Some(time.min(oldest.unwrap_or(time))),
             }
         }
-        self.recent_bytes.store(bytes, Relaxed);
         oldest
     }
 }
