@@ -14,12 +14,12 @@ use crate::os::memory::Mapping;
 const COUNT: usize = 2048;
 const SIZE: usize = 512 << 10;
 
-/// `Buffer::lent_at` for one that CUPTI has given back.
+/// `Buffer::floor` for one that CUPTI has given back.
 const RETURNED: u64 = u64::MAX;
 
 struct Buffer {
     /// The floor at the time of lending, or 0 while it is free.
-    lent_at: AtomicU64,
+    floor: AtomicU64,
     /// Mapped at first use.
     memory: AtomicPtr<u8>,
     filled: AtomicUsize,
@@ -40,13 +40,13 @@ impl Buffers {
     fn lend(&self) -> Option<*mut u8> {
         let floor = self.floor.load(Acquire).max(1);
         let take = |buffer: &&Buffer| {
-            buffer.lent_at.load(Relaxed) == 0
-                && buffer.lent_at.compare_exchange(0, floor, AcqRel, Relaxed).is_ok()
+            buffer.floor.load(Relaxed) == 0
+                && buffer.floor.compare_exchange(0, floor, AcqRel, Relaxed).is_ok()
         };
         let (index, buffer) = self.all.iter().enumerate().find(|(_, buffer)| take(buffer))?;
         if buffer.memory.load(Relaxed).is_null() {
             let Ok(mapping) = Mapping::private(SIZE) else {
-                buffer.lent_at.store(0, Release);
+                buffer.floor.store(0, Release);
                 return None;
             };
             buffer.memory.store(mapping.start(), Relaxed);
@@ -61,11 +61,11 @@ impl Buffers {
     pub fn collect(&self, mut read: impl FnMut(*mut u8, usize)) -> Option<u64> {
         let mut oldest = None;
         for buffer in self.used() {
-            match buffer.lent_at.load(Acquire) {
+            match buffer.floor.load(Acquire) {
                 0 => {}
                 RETURNED => {
                     read(buffer.memory.load(Relaxed), buffer.filled.load(Relaxed));
-                    buffer.lent_at.store(0, Release);
+                    buffer.floor.store(0, Release);
                 }
                 time => oldest = Some(time.min(oldest.unwrap_or(time))),
             }
@@ -76,9 +76,8 @@ impl Buffers {
 
 /// Runs on the job's threads. With no buffer, CUPTI drops records and counts them.
 pub unsafe extern "C" fn on_request(memory: &mut *mut u8, size: &mut usize, most_records: &mut usize) {
-    let lent =
-        Session::current().and_then(|(session, process)| session.buffers.lend(process.clock().nanos()));
-    (*memory, *size) = lent.unwrap_or((core::ptr::null_mut(), 0));
+    let lent = Session::current().and_then(|(session, _)| session.buffers.lend());
+    (*memory, *size) = lent.map_or((core::ptr::null_mut(), 0), |lent| (lent, SIZE));
     *most_records = 0;
 }
 
@@ -87,6 +86,6 @@ pub unsafe extern "C" fn on_complete(_: Context, _: u32, memory: *mut u8, _: usi
     let Some((session, _)) = Session::current() else { return };
     if let Some(buffer) = session.buffers.used().find(|buffer| buffer.memory.load(Relaxed) == memory) {
         buffer.filled.store(filled, Relaxed);
-        buffer.lent_at.store(RETURNED, Release);
+        buffer.floor.store(RETURNED, Release);
     }
 }

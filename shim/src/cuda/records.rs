@@ -31,7 +31,7 @@ pub struct Reader {
 pub struct Haul {
     pub records: u64,
     pub unfinished: u64,
-    /// When the oldest buffer that CUPTI still holds was lent.
+    /// No work in a buffer that CUPTI still holds started before this.
     pub oldest_held: Option<u64>,
 }
 

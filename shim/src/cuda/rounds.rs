@@ -2,9 +2,11 @@
 
 use core::ffi::c_void;
 use core::ptr;
-use core::sync::atomic::Ordering::{Acquire, Relaxed};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use gputally_abi::codes::{Runtime, Status, Tally, device_flag};
+use gputally_abi::clock::Ticks;
+use gputally_abi::codes::{Runtime, State, Status, Tally, device_flag};
+use gputally_abi::layout::Part;
 
 use super::records::Reader;
 use super::{Session, api};
@@ -21,12 +23,15 @@ pub extern "C" fn run(session: &'static Session) -> *mut c_void {
     let Some(process) = Process::existing() else { return ptr::null_mut() };
     let mut reader = Reader::new(session, process);
     let mut devices = 0;
+    let origin = (process.clock().ticks(), process.clock().nanos());
     session.worker.run(|is_last| {
         if devices == 0 && session.driver_is_ready.load(Acquire) {
             devices = identify(session, process);
         }
-        let complete =
-            (devices > 0 && process.traces_devices()).then(|| flush(session, process, &mut reader, is_last));
+        let floor = floor(process, origin);
+        session.buffers.floor.store(floor, Release);
+        let complete = (devices > 0 && process.traces_devices())
+            .then(|| flush(session, process, &mut reader, floor, is_last));
         for (ordinal, used) in (0..devices).zip(&session.used) {
             let Some(device) = Device::find(process, Runtime::Cuda, ordinal) else { continue };
             if used.load(Relaxed) {
@@ -107,9 +112,21 @@ fn count_migrations(session: &Session, process: Process) -> bool {
     code == api::SUCCESS
 }
 
+/// Now, or the start of the oldest copy call in progress: CUPTI writes the record of a synchronous
+/// copy only when the copy has ended. `origin` is an earlier time in both ticks and nanoseconds.
+fn floor(process: Process, origin: (Ticks, u64)) -> u64 {
+    let (ticks, nanos) = (process.clock().ticks(), process.clock().nanos());
+    let slots = process.segment.slots.iter().take(process.header().used(Part::Slots));
+    let copies =
+        slots.filter_map(|slot| slot.copy().current).filter(|(open, _)| open.state() == Some(State::GpuCopy));
+    let age = copies.map(|(_, since)| ticks.0.saturating_sub(since.0)).max().unwrap_or(0);
+    let scaled = u128::from(age) * u128::from(nanos.saturating_sub(origin.1));
+    let age = scaled.checked_div(ticks.0.saturating_sub(origin.0.0).into()).unwrap_or(0);
+    nanos.saturating_sub(u64::try_from(age).unwrap_or(u64::MAX))
+}
+
 /// Publishes what CUPTI has finished. Gives the time before which no further interval will start, or 0.
-fn flush(session: &Session, process: Process, reader: &mut Reader, is_last: bool) -> u64 {
-    let began = process.clock().nanos();
+fn flush(session: &Session, process: Process, reader: &mut Reader, floor: u64, is_last: bool) -> u64 {
     let mut dropped = 0;
     // SAFETY: the buffers' callbacks are in place, and this is no callback's thread.
     let flushed = unsafe {
@@ -130,6 +147,6 @@ fn flush(session: &Session, process: Process, reader: &mut Reader, is_last: bool
     }
     match haul.oldest_held {
         None if is_last && !session.is_over.load(Acquire) => u64::MAX,
-        oldest => oldest.unwrap_or(began).min(began).saturating_sub(SLACK_NANOS),
+        oldest => oldest.unwrap_or(floor).min(floor).saturating_sub(SLACK_NANOS),
     }
 }
