@@ -28,6 +28,7 @@ mod worker;
 // One adapter for each runtime.
 mod cuda;
 mod mpi;
+mod opencl;
 
 #[cfg(standalone)]
 mod standalone {

@@ -96,6 +96,16 @@ pub fn is_ours(symbol: Symbol) -> bool {
     shim().is_some_and(|shim| shim.contains(symbol.addr().get()))
 }
 
+/// Whether two addresses lie in the same loaded object.
+pub fn in_one_object(first: usize, second: usize) -> bool {
+    let holds_both = find_object(|object| {
+        // SAFETY: an object stays loaded while it is visited.
+        let image = unsafe { Image::new(object) };
+        image.contains(first).then(|| image.contains(second))
+    });
+    holds_both == Some(true)
+}
+
 /// The shim's own image.
 pub fn shim() -> Option<Image<'static>> {
     let own = (shim as fn() -> _) as usize;

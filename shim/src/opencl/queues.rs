@@ -1,0 +1,301 @@
+//! Switches profiling on for each queue, and keeps that from the program.
+
+use core::sync::atomic::Ordering::{AcqRel, Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+
+use super::constants::*;
+use super::layer::answer;
+use super::next::Next;
+use super::table::{Entry, Lazy, Table};
+use super::tracking::Tracking;
+use super::{Call, Handle, address, failure, narrow, read, report_partial, succeeded, write};
+use crate::os::libc;
+use crate::os::memory::Zeroed;
+use crate::text::Message;
+
+/// Room for a list of properties. A longer one is passed on as it is.
+const LIST: usize = 33;
+
+/// What the program's list of properties had, where we changed it.
+mod list {
+    pub const UNCHANGED: u8 = 0;
+    pub const NULL: u8 = 1;
+    pub const NO_FLAGS: u8 = 2;
+    pub const OTHER_FLAGS: u8 = 3;
+}
+
+struct Queue {
+    /// The program's references. The entry stays at zero, for the sake of the queue's events.
+    references: AtomicU32,
+    hides_profiling: AtomicBool,
+    list: AtomicU8,
+}
+
+// SAFETY: atomics only.
+unsafe impl Zeroed for Queue {}
+
+/// Like the queues themselves, it outlives a fork.
+static QUEUES: Lazy<Table<Queue, 4096>> = Lazy::new();
+/// The program can make queues behind our back, and one may get a released queue's address.
+static HAS_OTHER_SOURCE: AtomicBool = AtomicBool::new(false);
+
+fn find(queue: Handle) -> Option<&'static Queue> {
+    let known = QUEUES.existing()?.find(queue)?.value;
+    (known.references.load(Relaxed) > 0 || !HAS_OTHER_SOURCE.load(Relaxed)).then_some(known)
+}
+
+fn hides_profiling(queue: Handle) -> bool {
+    find(queue).is_some_and(|queue| queue.hides_profiling.load(Relaxed))
+}
+
+/// `clCreateCommandQueue`.
+pub fn create(call: Call<4>, device: Handle, flags: usize) -> usize {
+    // SAFETY: that argument is the flags.
+    let profiled = needs_profiling(flags).then(|| unsafe { call.with(2, flags | CL_QUEUE_PROFILING_ENABLE) });
+    make(call, device, profiled.map(|call| (call, list::UNCHANGED)))
+}
+
+/// `clCreateCommandQueueWithProperties`.
+///
+/// # Safety
+/// `properties` is null, or pairs of a name and a value up to a zero name.
+pub unsafe fn create_with_list(call: Call<4>, device: Handle, properties: usize) -> usize {
+    let mut copy = [0; LIST];
+    // SAFETY: the caller's promise.
+    let change = Tracking::full().and_then(|_| unsafe { add_profiling(properties, &mut copy) });
+    // SAFETY: that argument is the list, and the copy outlives the call.
+    make(call, device, change.map(|change| (unsafe { call.with(2, address(&mut copy)) }, change)))
+}
+
+fn needs_profiling(flags: usize) -> bool {
+    flags & (CL_QUEUE_PROFILING_ENABLE | CL_QUEUE_ON_DEVICE) == 0
+}
+
+unsafe fn add_profiling(properties: usize, copy: &mut [usize; LIST]) -> Option<u8> {
+    let mut change = if properties == 0 { list::NULL } else { list::NO_FLAGS };
+    for (index, pair) in copy.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+        // SAFETY: the list has not ended before this name.
+        if properties == 0 || unsafe { read::<usize>(properties, 2 * index) } == 0 {
+            if change != list::OTHER_FLAGS {
+                *pair = [CL_QUEUE_PROPERTIES as usize, CL_QUEUE_PROFILING_ENABLE];
+            }
+            return Some(change);
+        }
+        // SAFETY: a name has a value.
+        *pair = unsafe { read(properties, index) };
+        if pair[0] == CL_QUEUE_PROPERTIES as usize {
+            needs_profiling(pair[1]).then_some(())?;
+            pair[1] |= CL_QUEUE_PROFILING_ENABLE;
+            change = list::OTHER_FLAGS;
+        }
+    }
+    None
+}
+
+fn make(as_asked: Call<4>, device: Handle, profiled: Option<(Call<4>, u8)>) -> usize {
+    // Profiling is added only once there is a place in which to note that it must be hidden.
+    let entry = Tracking::full().and_then(|_| reserve());
+    let attempt = profiled.filter(|_| entry.is_some()).map(|(call, change)| (call.forward(), change));
+    let changed = attempt.filter(|&(queue, _)| queue != 0);
+    let queue = changed.map_or_else(|| as_asked.forward(), |(queue, _)| queue);
+
+    if let Some(earlier) = QUEUES.existing().and_then(|queues| queues.find(queue)) {
+        earlier.free();
+    }
+    if let Some(entry) = entry {
+        entry.value.references.store(1, Relaxed);
+        entry.value.hides_profiling.store(changed.is_some(), Relaxed);
+        entry.value.list.store(changed.map_or(list::UNCHANGED, |(_, change)| change), Relaxed);
+        // A null key frees the place.
+        entry.publish(queue);
+    }
+    if let Some(tracking) = Tracking::get().filter(|_| queue != 0) {
+        drop_tracks(queue);
+        tracking.queue_made(as_asked.next, device);
+        if tracking.process.traces_devices() && profiled.is_some() && changed.is_none() {
+            report_partial(
+                tracking.process,
+                "an OpenCL queue could not be profiled, so its commands have no times",
+            );
+        }
+    }
+    queue
+}
+
+fn reserve() -> Option<Entry<'static, Queue>> {
+    let queues = QUEUES.get()?;
+    let is_released = |entry: &Entry<Queue>| entry.value.references.load(Relaxed) == 0;
+    queues.reserve(|_| true).or_else(|| queues.places().filter(is_released).find_map(Entry::take))
+}
+
+/// Lets the queue's tracks go to other queues once their commands have ended.
+fn drop_tracks(queue: Handle) {
+    for track in Tracking::existing().iter().flat_map(|tracking| tracking.arena.tracks.all(queue)) {
+        track.free();
+    }
+}
+
+/// `clRetainCommandQueue`.
+pub fn retain(call: Call<1>, queue: Handle) -> usize {
+    let result = call.forward();
+    if let Some(known) = find(queue).filter(|_| succeeded(result)) {
+        known.references.fetch_add(1, Relaxed);
+    }
+    result
+}
+
+/// `clReleaseCommandQueue`. Our part comes first, since the address may be reused at once.
+pub fn release(call: Call<1>, queue: Handle) -> usize {
+    let count_down =
+        |known: &Queue| known.references.fetch_update(AcqRel, Relaxed, |count| count.checked_sub(1)).ok();
+    if find(queue).and_then(count_down).is_some_and(|before| before > 1) {
+        return call.forward();
+    }
+    drop_tracks(queue);
+    super::harvest::wait(call)
+}
+
+/// `clGetCommandQueueInfo`.
+///
+/// # Safety
+/// The call's arguments are valid.
+pub unsafe fn info(call: Call<5>) -> usize {
+    let [queue, name, room, value, size] = call.arguments;
+    let change = find(queue).map_or(list::UNCHANGED, |known| known.list.load(Relaxed));
+    if narrow(name) == CL_QUEUE_PROPERTIES_ARRAY && change != list::UNCHANGED {
+        let mut copy = [0; LIST];
+        let length =
+            call.next.list(Next::clGetCommandQueueInfo, queue, CL_QUEUE_PROPERTIES_ARRAY, &mut copy).len();
+        if let Some(properties) = copy.get_mut(..length).filter(|properties| !properties.is_empty()) {
+            // SAFETY: the caller's promise.
+            return unsafe { answer(remove_profiling(properties, change), room, value, size) };
+        }
+    }
+    let result = call.forward();
+    if narrow(name) == CL_QUEUE_PROPERTIES && succeeded(result) && hides_profiling(queue) {
+        // SAFETY: the call has written the flags.
+        unsafe { clear_profiling(value) };
+    }
+    result
+}
+
+fn remove_profiling(properties: &mut [usize], change: u8) -> &[usize] {
+    for [name, value] in properties.as_chunks_mut().0 {
+        if *name == CL_QUEUE_PROPERTIES as usize {
+            *value &= !CL_QUEUE_PROFILING_ENABLE;
+            // We added this pair last, so the list ends here without it.
+            if change == list::NO_FLAGS {
+                *name = 0;
+            }
+        }
+    }
+    let length = match change {
+        list::NULL => 0,
+        list::NO_FLAGS => properties.len().saturating_sub(2),
+        _ => properties.len(),
+    };
+    properties.get(..length).unwrap_or_default()
+}
+
+unsafe fn clear_profiling(flags: usize) {
+    if flags != 0 {
+        // SAFETY: the caller gives flags that the runtime has just written.
+        unsafe { write(flags, read::<usize>(flags, 0) & !CL_QUEUE_PROFILING_ENABLE) };
+    }
+}
+
+/// `clSetCommandQueueProperty`, of OpenCL 1.0. Switching profiling off only hides it.
+///
+/// # Safety
+/// The call's arguments are valid.
+pub unsafe fn set_property(call: Call<4>) -> usize {
+    let [queue, flags, enable, old_flags] = call.arguments;
+    let Some(known) = find(queue) else { return call.forward() };
+    let (enables, was_hidden) = (narrow(enable) != 0, known.hides_profiling.load(Relaxed));
+    let real: Option<usize> = call.next.info(Next::clGetCommandQueueInfo, queue, CL_QUEUE_PROPERTIES);
+    let keeps = !enables && real.is_some_and(|real| real & flags & CL_QUEUE_PROFILING_ENABLE != 0);
+    // SAFETY: that argument is the flags.
+    let result =
+        unsafe { call.with(1, if keeps { flags & !CL_QUEUE_PROFILING_ENABLE } else { flags }) }.forward();
+    if succeeded(result) {
+        if was_hidden {
+            // SAFETY: the call has written the old flags.
+            unsafe { clear_profiling(old_flags) };
+        }
+        if flags & CL_QUEUE_PROFILING_ENABLE != 0 {
+            known.hides_profiling.store(keeps, Relaxed);
+        }
+        // The queue's order may have changed.
+        drop_tracks(queue);
+    }
+    result
+}
+
+/// `clGetEventProfilingInfo`.
+pub fn profiling_info(call: Call<5>, event: Handle) -> usize {
+    let queue =
+        QUEUES.existing().and_then(|_| call.next.info(Next::clGetEventInfo, event, CL_EVENT_COMMAND_QUEUE));
+    if queue.is_some_and(hides_profiling) { failure(CL_PROFILING_INFO_NOT_AVAILABLE) } else { call.forward() }
+}
+
+/// `clGetExtensionFunctionAddress` and its like, which give functions that bypass every layer.
+///
+/// # Safety
+/// `name` is the call's own argument.
+pub unsafe fn extension<const N: usize>(call: Call<N>, name: usize) -> usize {
+    let function = call.forward();
+    // SAFETY: the runtime has just found a function by this string.
+    let name = (function != 0).then(|| unsafe { libc::string(core::ptr::with_exposed_provenance(name)) });
+    let name = name.flatten().unwrap_or_default().to_bytes();
+    if name.starts_with(b"clCreateCommandQueue") {
+        HAS_OTHER_SOURCE.store(true, Relaxed);
+    }
+    let moves_no_data = [&b"Acquire"[..], b"Release", b"WaitSemaphores", b"SignalSemaphores"];
+    let is_work = |rest: &[u8]| !moves_no_data.iter().any(|verb| rest.starts_with(verb));
+    if name.strip_prefix(b"clEnqueue").is_some_and(is_work)
+        && let Some(tracking) = Tracking::full()
+    {
+        let reason = Message::new().and("the program looked up ").and(name);
+        report_partial(
+            tracking.process,
+            reason.and(", which bypasses OpenCL layers: any work sent through it is not counted"),
+        );
+    }
+    function
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FLAGS: usize = CL_QUEUE_PROPERTIES as usize;
+    const PRIORITY: usize = 0x1096;
+
+    fn profiled(list: &[usize]) -> Option<(Vec<usize>, u8)> {
+        let mut copy = [0; LIST];
+        // SAFETY: each list below ends in a zero, or is null.
+        let change = unsafe {
+            add_profiling(if list.is_empty() { 0 } else { list.as_ptr().expose_provenance() }, &mut copy)
+        }?;
+        Some((copy[..=copy.iter().step_by(2).position(|&name| name == 0)? * 2].to_vec(), change))
+    }
+
+    #[test]
+    fn every_list_comes_back_as_it_was_given() {
+        for given in [&[][..], &[0], &[PRIORITY, 1, 0], &[FLAGS, 0, 0], &[FLAGS, 1, PRIORITY, 2, 0]] {
+            let (mut list, change) = profiled(given).unwrap();
+            assert!(list.chunks(2).any(|pair| pair[0] == FLAGS && pair[1] & CL_QUEUE_PROFILING_ENABLE != 0));
+            assert_eq!(remove_profiling(&mut list, change), given);
+        }
+    }
+
+    #[test]
+    fn profiled_on_device_and_overlong_lists_are_left_alone() {
+        let overlong = [[PRIORITY, 1].repeat(LIST / 2), vec![0]].concat();
+        for given in
+            [&[FLAGS, CL_QUEUE_PROFILING_ENABLE, 0][..], &[FLAGS, CL_QUEUE_ON_DEVICE | 1, 0], &overlong]
+        {
+            assert_eq!(profiled(given), None);
+        }
+    }
+}

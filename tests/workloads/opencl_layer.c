@@ -1,0 +1,90 @@
+/* Another tool's OpenCL layer, which prints how many kernels it saw. With LAYER_QUIRK it also gives
+ * the runtime under it a habit that some drivers have:
+ *   silent     completion callbacks never come
+ *   timer      the device's timer starts far from the host's and runs 200 parts in a million fast
+ *   unprofiled queues cannot be profiled
+ *   switchable clSetCommandQueueProperty works, for the profiling of one queue */
+#define CL_TARGET_OPENCL_VERSION 300
+#include <CL/cl_layer.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static cl_icd_dispatch below, ours;
+static int kernels, is_profiled;
+
+static int has(const char *quirk) {
+    const char *chosen = getenv("LAYER_QUIRK");
+    return chosen && !strcmp(chosen, quirk);
+}
+
+static cl_int launch(cl_command_queue queue, cl_kernel kernel, cl_uint dimensions, const size_t *offset,
+                     const size_t *global, const size_t *local, cl_uint count, const cl_event *after, cl_event *event) {
+    __atomic_fetch_add(&kernels, 1, __ATOMIC_RELAXED);
+    return below.clEnqueueNDRangeKernel(queue, kernel, dimensions, offset, global, local, count, after, event);
+}
+
+static cl_int ignore_callback(cl_event event, cl_int status, void (*callback)(cl_event, cl_int, void *), void *data) {
+    (void)event, (void)status, (void)callback, (void)data;
+    return CL_SUCCESS;
+}
+
+static cl_command_queue create_queue(cl_context context, cl_device_id device, cl_command_queue_properties flags,
+                                     cl_int *error) {
+    is_profiled = !!(flags & CL_QUEUE_PROFILING_ENABLE);
+    if (has("switchable")) flags |= CL_QUEUE_PROFILING_ENABLE;
+    if (!has("unprofiled") || !is_profiled) return below.clCreateCommandQueue(context, device, flags, error);
+    if (error) *error = CL_INVALID_QUEUE_PROPERTIES;
+    return NULL;
+}
+
+static cl_int profiling_info(cl_event event, cl_profiling_info name, size_t room, void *value, size_t *size) {
+    if (has("switchable") && !is_profiled) return CL_PROFILING_INFO_NOT_AVAILABLE;
+    cl_int error = below.clGetEventProfilingInfo(event, name, room, value, size);
+    if (!error && value && has("timer")) *(cl_ulong *)value += *(cl_ulong *)value / 5000 + (1ul << 62);
+    return error;
+}
+
+static cl_int set_property(cl_command_queue queue, cl_command_queue_properties flags, cl_bool enable,
+                           cl_command_queue_properties *old) {
+    (void)queue;
+    if (old) *old = is_profiled ? CL_QUEUE_PROFILING_ENABLE : 0;
+    if (flags & CL_QUEUE_PROFILING_ENABLE) is_profiled = enable;
+    return CL_SUCCESS;
+}
+
+static cl_int queue_info(cl_command_queue queue, cl_command_queue_info name, size_t room, void *value, size_t *size) {
+    cl_int error = below.clGetCommandQueueInfo(queue, name, room, value, size);
+    if (!error && value && name == CL_QUEUE_PROPERTIES && !is_profiled) *(cl_ulong *)value &= ~CL_QUEUE_PROFILING_ENABLE;
+    return error;
+}
+
+static void report(void) { printf("the other layer saw %d kernels\n", kernels); }
+
+cl_int clGetLayerInfo(cl_layer_info name, size_t room, void *value, size_t *size) {
+    cl_layer_api_version version = CL_LAYER_API_VERSION_100;
+    if (name != CL_LAYER_API_VERSION || (value && room < sizeof version)) return CL_INVALID_VALUE;
+    if (value) memcpy(value, &version, sizeof version);
+    if (size) *size = sizeof version;
+    return CL_SUCCESS;
+}
+
+cl_int clInitLayerWithProperties(cl_uint length, const cl_icd_dispatch *target, cl_uint *our_length,
+                                 const cl_icd_dispatch **table, const cl_ulong *properties) {
+    (void)properties;
+    if (length < sizeof ours / sizeof(void *)) return CL_INVALID_VALUE;
+    below = *target;
+    ours.clEnqueueNDRangeKernel = launch;
+    ours.clCreateCommandQueue = create_queue;
+    ours.clGetEventProfilingInfo = profiling_info;
+    if (has("silent")) ours.clSetEventCallback = ignore_callback;
+    if (has("switchable")) ours.clSetCommandQueueProperty = set_property, ours.clGetCommandQueueInfo = queue_info;
+    *our_length = sizeof ours / sizeof(void *);
+    *table = &ours;
+    return atexit(report);
+}
+
+/* This call binds to a preloaded library's function of the same name. */
+cl_int clInitLayer(cl_uint length, const cl_icd_dispatch *target, cl_uint *our_length, const cl_icd_dispatch **table) {
+    return clInitLayerWithProperties(length, target, our_length, table, NULL);
+}
