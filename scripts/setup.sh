@@ -6,8 +6,12 @@ cd "$(dirname "$0")/.."
 
 demo_packages="gcc libc6-dev openmpi-bin libopenmpi-dev ocl-icd-opencl-dev"
 test_packages="$demo_packages pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
-    musl-tools binutils g++ git iproute2 util-linux python3-venv shellcheck"
+    musl-tools binutils g++ git iproute2 util-linux python3-venv shellcheck strace"
 nvml_header="nvidia-nvml-dev==13.5.79"
+cuda13_wheels="nvidia-cuda-cupti==13.5.76 nvidia-cuda-runtime==13.5.76 nvidia-cuda-crt==13.5.79"
+cuda12_wheels="nvidia-cuda-cupti-cu12==12.9.79 nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-nvcc-cu12==12.9.86"
+cuda11_wheels="nvidia-cuda-cupti-cu11==11.8.87 nvidia-cuda-runtime-cu11==11.8.89 nvidia-cuda-nvcc-cu11==11.8.89"
+libcuda_package="cuda-compat-impl=595.45.04"
 conda_packages="buf=1.66.0 grpcurl=1.9.3 sysroot_linux-64=2.17"
 python=/usr/bin/python3
 
@@ -56,15 +60,17 @@ system_packages() {
         -o DPkg::Lock::Timeout=300 "$@" || fail "apt-get failed, as it says above; $by_hand"
 }
 
-# Usage: tool NAME RECIPE. Runs install_NAME unless .tools/NAME was last made, to the end, from RECIPE.
+# Usage: tool NAME INSTALLER RECIPE. Runs install_INSTALLER with RECIPE's words, unless .tools/NAME was
+# last made, to the end, from RECIPE.
 tool() {
     folder=$tools/$1
     stamp=$folder/.recipe
-    [ "$(cat "$stamp" 2>/dev/null)" != "$2" ] || return 0
+    [ "$(cat "$stamp" 2>/dev/null)" != "$3" ] || return 0
     say "installing .tools/$1"
     rm -f "$stamp"
-    "install_$1" || fail "could not install .tools/$1, as it says above; run this again to go on from here"
-    printf '%s\n' "$2" >"$stamp"
+    # shellcheck disable=SC2086 # one word for each package
+    "install_$2" $3 || fail "could not install .tools/$1, as it says above; run this again to go on from here"
+    printf '%s\n' "$3" >"$stamp"
 }
 
 pip_install() {
@@ -77,15 +83,14 @@ install_venv() {
     pip_install -r scripts/requirements.txt
 }
 
-install_nvml() {
-    pip_install --upgrade --no-deps --target "$folder" "$nvml_header"
+install_wheels() {
+    pip_install --upgrade --no-deps --target "$folder" "$@"
 }
 
 install_conda() {
     action=create
     [ ! -d "$folder/conda-meta" ] || action=install
-    # shellcheck disable=SC2086 # one word for each package
-    micromamba "$action" --quiet --yes --prefix "$folder" --channel conda-forge $conda_packages
+    micromamba "$action" --quiet --yes --prefix "$folder" --channel conda-forge "$@"
 }
 
 # shellcheck disable=SC2086 # one word for each package
@@ -99,12 +104,16 @@ test)
     [ -x "$python" ] || fail "the tests need $python"
     mkdir -p .tools
     tools=$(cd .tools && pwd -P)
-    tool venv "$tools $("$python" --version) $(cat scripts/requirements.txt)"
-    tool nvml "$nvml_header"
+    tool venv venv "$tools $("$python" --version) $(cat scripts/requirements.txt)"
+    tool nvml wheels "$nvml_header"
+    tool cuda13 wheels "$cuda13_wheels"
+    tool cuda12 wheels "$cuda12_wheels"
+    tool cuda11 wheels "$cuda11_wheels"
     if have micromamba; then
-        tool conda "$conda_packages"
+        tool conda conda "$conda_packages"
+        tool libcuda conda "--no-deps $libcuda_package"
     elif [ ! -d "$tools/conda/conda-meta" ]; then
-        say "micromamba is not on PATH, so the tests that need grpcurl or glibc 2.17 will be skipped by name"
+        say "micromamba is not on PATH, so the tests that need grpcurl, glibc 2.17 or libcuda will be skipped by name"
     fi
     ;;
 *) fail "usage: setup.sh demo|test" ;;
