@@ -1,3 +1,40 @@
 //! The `gputally` command.
 
-fn main() {}
+mod arguments;
+mod client;
+mod daemon;
+mod inject;
+mod print;
+mod query;
+mod run;
+mod view;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::arguments::{Arguments, Command};
+
+fn main() -> ExitCode {
+    let Arguments { runtime_dir, command } = Arguments::parse();
+    let runtime_dir = arguments::runtime_dir(runtime_dir);
+    let outcome = match command {
+        Command::Run(run) => return run::main(&run, &runtime_dir),
+        Command::Daemon(daemon) => daemon::start(daemon, runtime_dir),
+        Command::Env => env(&runtime_dir),
+        Command::Query(query) => query::start(query, &runtime_dir),
+        Command::PollDevices => return gputally_daemon::devices::poller_main(),
+        Command::SignalWitness => run::witness().map_err(Into::into),
+    };
+    outcome.inspect_err(print::error).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn env(runtime_dir: &Path) -> Result<()> {
+    let mut variables = inject::hooks()?;
+    if runtime_dir != Path::new(arguments::DEFAULT_RUNTIME_DIR) {
+        variables.push(inject::sockets(None, runtime_dir)?);
+    }
+    print::answer(&inject::exports(&variables)?)
+}

@@ -8,6 +8,7 @@ pub mod devices;
 mod jobs;
 mod runtime_dir;
 mod segments;
+pub mod server;
 pub mod snapshot;
 
 use std::io;

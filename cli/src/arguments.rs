@@ -1,0 +1,136 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use gputally_daemon::devices;
+
+pub const DEFAULT_RUNTIME_DIR: &str = "/run/gputally";
+
+#[derive(Parser)]
+#[command(version, about)]
+pub struct Arguments {
+    /// Where the node's daemon has its sockets [default: $GPUTALLY_RUNTIME_DIR, else /run/gputally]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub runtime_dir: Option<PathBuf>,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command and report how it used its CPUs and GPUs; needs no daemon and no root
+    Run(Run),
+    #[command(flatten)]
+    Query(Query),
+    /// Print the shell lines that put the shim into every program: eval "$(gputally env)"
+    Env,
+    /// Account for every job on this node, and answer queries
+    Daemon(Daemon),
+    #[command(name = devices::POLLER_COMMAND, hide = true)]
+    PollDevices,
+    #[command(name = crate::run::WITNESS, hide = true)]
+    SignalWitness,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// Also write the report to FILE, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub json: Option<PathBuf>,
+    #[command(flatten)]
+    pub drivers: Drivers,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Daemon {
+    #[command(flatten)]
+    pub drivers: Drivers,
+    /// The group, by name or number, whose members see every user's jobs
+    #[arg(long, value_name = "GROUP")]
+    pub operators_group: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Drivers {
+    /// Where sysfs is mounted
+    #[arg(long, value_name = "DIR", default_value = "/sys")]
+    sysfs: PathBuf,
+    /// NVIDIA's management library [default: libnvidia-ml.so.1 on the loader's path]
+    #[arg(long, value_name = "FILE")]
+    nvml_library: Option<PathBuf>,
+}
+
+impl Drivers {
+    pub fn options(&self) -> devices::Options {
+        devices::Options {
+            sysfs: self.sysfs.clone(),
+            nvml_library: self.nvml_library.clone(),
+            ..Default::default()
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Query {
+    /// List the node's devices, with what their drivers say
+    Gpus {
+        #[command(flatten)]
+        form: Form,
+    },
+    /// List running jobs
+    Jobs {
+        /// Include jobs that have ended
+        #[arg(short, long)]
+        all: bool,
+        #[command(flatten)]
+        form: Form,
+    },
+    /// List running processes, with the call that each is in
+    Ps {
+        /// Include processes that have ended
+        #[arg(short, long)]
+        all: bool,
+        /// Only this job's processes
+        #[arg(long)]
+        job: Option<String>,
+        #[command(flatten)]
+        form: Form,
+    },
+    /// Show a job's efficiencies, ranks and devices
+    Report {
+        /// The job's ID, as `gputally jobs` shows it
+        job: String,
+        /// Cover only the job's last stretch of this length, such as 30, 90s or 5m
+        #[arg(long, value_name = "TIME", value_parser = window)]
+        window: Option<Duration>,
+        #[command(flatten)]
+        form: Form,
+    },
+}
+
+#[derive(Args)]
+pub struct Form {
+    /// Print the API's answer as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// An empty variable counts as unset.
+pub fn runtime_dir(flag: Option<PathBuf>) -> PathBuf {
+    let variable = std::env::var_os("GPUTALLY_RUNTIME_DIR").filter(|dir| !dir.is_empty());
+    flag.or(variable.map(PathBuf::from)).unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into())
+}
+
+fn window(text: &str) -> Result<Duration, &'static str> {
+    let length = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    length.filter(|length| !length.is_zero()).ok_or("give a positive time, such as 30, 90s, 5m or 1h30m")
+}

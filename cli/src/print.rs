@@ -1,0 +1,46 @@
+//! Output that never panics, as `println!` does on a closed pipe.
+
+use std::io::{self, ErrorKind, Write};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use tracing::Level;
+
+use crate::view::text::{escaped, is_unsafe};
+
+/// Writes to standard output. A reader that has had enough, such as `head`, is no error.
+pub fn answer(bytes: &[u8]) -> Result<()> {
+    let mut out = io::stdout().lock();
+    match out.write_all(bytes).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+/// Writes to standard error, if anyone is listening.
+pub fn aside(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+pub fn error(error: &anyhow::Error) {
+    aside(&format!("gputally: {}\n", escaped(&format!("{error:#}"))));
+}
+
+/// Sends the daemon's log to standard error.
+pub fn log_from(level: Level) {
+    let log = tracing_subscriber::fmt().with_max_level(level).with_target(false).log_internal_errors(false);
+    log.with_writer(io::stderr).init();
+}
+
+/// A message's protobuf JSON, safe on a terminal too: JSON itself escapes only the ASCII controls.
+pub fn json(message: &impl Serialize) -> Result<String> {
+    let mut text = String::new();
+    for letter in serde_json::to_string_pretty(message)?.chars().chain(['\n']) {
+        if letter != '\n' && is_unsafe(letter) {
+            text += &format!("\\u{:04x}", u32::from(letter));
+        } else {
+            text.push(letter);
+        }
+    }
+    Ok(text)
+}

@@ -1,0 +1,132 @@
+//! `gputally run`: one command under a private daemon.
+
+mod inherited;
+mod output;
+mod program;
+mod relay;
+mod signals;
+
+use std::ffi::{OsStr, OsString};
+use std::fs::Permissions;
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, ExitStatus};
+
+use anyhow::{Context, Result, anyhow};
+use gputally_daemon::{Config, Daemon, Mode, server};
+use gputally_proto::v1::{Job, Unseen, UnseenKind};
+use tempfile::TempDir;
+use tracing::Level;
+
+use self::output::OutputFile;
+use self::relay::Relay;
+pub use self::relay::{WITNESS, witness};
+use crate::arguments::Run;
+use crate::{inject, print, view};
+
+/// The statuses that `env` and `timeout` use for the same cases.
+const OWN_FAILURE: u8 = 125;
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// The longest temporary folder under which a socket's path still fits.
+const LONGEST_TMPDIR: usize = 80;
+
+pub fn main(run: &Run, node_dir: &Path) -> ExitCode {
+    // Under a limit on file size, our own writes must fail rather than kill us.
+    signals::set_ignored(libc::SIGXFSZ, true);
+    print::log_from(Level::WARN);
+    measure(run, node_dir).inspect_err(print::error).map_or(ExitCode::from(OWN_FAILURE), relay::end_like)
+}
+
+/// Fails only before the command has started; after that its status is the result.
+fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
+    let (program, arguments) = run.command.split_first().context("no command was given")?;
+    let mut variables = inject::hooks()?;
+    let json = run.json.as_deref().map(OutputFile::check).transpose()?;
+    let obstacle = level_off().or_else(|| program::obstacle(program));
+
+    let mut relay = Relay::start();
+    let folder = private_folder()?;
+    variables.push(inject::sockets(Some(folder.path()), node_dir)?);
+    let config =
+        Config { runtime_dir: folder.path().into(), devices: run.drivers.options(), mode: Mode::Private };
+    let daemon = Daemon::start(config)?;
+    if let Some(status) = relay.early_end() {
+        return Ok(status);
+    }
+
+    let mut command = Command::new(program);
+    inherited::pass_on(command.args(arguments).envs(variables));
+    let mut child = match command.spawn() {
+        Ok(child) => child,
+        Err(error) => return Ok(cannot_start(program, &error)),
+    };
+    daemon.name_run(child.id(), &command_line(&run.command));
+    let status = relay.wait(&mut child).context("cannot wait for the command")?;
+
+    let job =
+        server::report(&daemon.finish()).context("the private daemon stopped early, so there is no report");
+    if let Err(error) = job.and_then(|job| publish(job, obstacle, json)) {
+        print::error(&error);
+    }
+    Ok(status)
+}
+
+fn publish(mut job: Job, obstacle: Option<Unseen>, json: Option<OutputFile>) -> Result<()> {
+    if let Some(obstacle) = obstacle {
+        // It is the reason why no runtime was seen.
+        job.unseen.retain(|unseen| unseen.kind() != UnseenKind::NoRuntime);
+        job.unseen.insert(0, obstacle);
+    }
+    let written = json.map_or(Ok(()), |file| file.write(&print::json(&job)?));
+    print::aside(&format!("\n{}", view::report(&job)));
+    written
+}
+
+fn level_off() -> Option<Unseen> {
+    (std::env::var_os("GPUTALLY_LEVEL")? == "off").then(|| Unseen {
+        kind: UnseenKind::Level.into(),
+        description: "GPUTALLY_LEVEL is off, so the shim measures nothing.".to_owned(),
+    })
+}
+
+/// A new folder that only this user may enter, with a path that `GPUTALLY_SOCKETS` can carry.
+fn private_folder() -> Result<TempDir> {
+    let suits = |parent: &PathBuf| {
+        let bytes = parent.as_os_str().as_bytes();
+        parent.is_absolute() && bytes.len() <= LONGEST_TMPDIR && !bytes.contains(&b':')
+    };
+    let mut folder = tempfile::Builder::new();
+    folder.prefix("gputally-").permissions(Permissions::from_mode(0o700));
+    let parents = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into(), "/dev/shm".into()];
+    parents.into_iter().filter(suits).find_map(|parent| folder.tempdir_in(parent).ok()).context(
+        "cannot create a folder in TMPDIR, /tmp, /var/tmp or /dev/shm; set TMPDIR to a short, writable path",
+    )
+}
+
+fn cannot_start(program: &OsStr, error: &io::Error) -> ExitStatus {
+    let (code, advice) = match error.kind() {
+        ErrorKind::NotFound if program::locate(program).is_some_and(|path| path.exists()) => {
+            (NOT_FOUND, "the file exists, so check the interpreter that it names")
+        }
+        ErrorKind::NotFound => (NOT_FOUND, "check its name and PATH"),
+        _ => (NOT_EXECUTABLE, "check that it is a program that you may execute"),
+    };
+    print::error(&anyhow!("cannot run {}: {error}; {advice}", program.display()));
+    ExitStatus::from_raw(i32::from(code) << 8)
+}
+
+/// For display, with quotes around the words that would otherwise run together.
+fn command_line(words: &[OsString]) -> String {
+    let shown = words.iter().map(|word| match word.to_string_lossy() {
+        word if word.is_empty() || word.contains(char::is_whitespace) => {
+            format!("'{}'", word.replace('\'', r"'\''"))
+        }
+        word => word.into_owned(),
+    });
+    shown.collect::<Vec<_>>().join(" ")
+}

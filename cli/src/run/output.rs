@@ -1,0 +1,54 @@
+//! A file for a report: checked before the command starts, and not touched until it has ended.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+pub struct OutputFile {
+    path: PathBuf,
+    /// A pipe, a device or one of our own streams. A plain file is opened anew at the end, since
+    /// the command may have replaced it.
+    stream: Option<File>,
+}
+
+impl OutputFile {
+    pub fn check(path: &Path) -> Result<Self> {
+        let stream = probe(path).with_context(|| format!("cannot write the report to {}", path.display()))?;
+        Ok(Self { path: path.to_owned(), stream })
+    }
+
+    pub fn write(self, text: &str) -> Result<()> {
+        let written = match self.stream {
+            Some(mut stream) => stream.write_all(text.as_bytes()),
+            None => fs::write(&self.path, text),
+        };
+        written.with_context(|| format!("cannot write the report to {}", self.path.display()))
+    }
+}
+
+fn probe(path: &Path) -> io::Result<Option<File>> {
+    match fs::metadata(path) {
+        Ok(found) => {
+            // Opening `/dev/stdout` anew would truncate what the command has written to it.
+            for own in [io::stdout().as_fd(), io::stderr().as_fd()] {
+                let own = File::from(own.try_clone_to_owned()?);
+                if own.metadata().is_ok_and(|own| (own.dev(), own.ino()) == (found.dev(), found.ino())) {
+                    return Ok(Some(own));
+                }
+            }
+            let file = File::options().write(true).open(path)?;
+            Ok((!found.is_file()).then_some(file))
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            File::options().append(true).create(true).open(path)?;
+            // Where the path is a dangling link, the new file is its target.
+            fs::remove_file(fs::canonicalize(path)?)?;
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    }
+}

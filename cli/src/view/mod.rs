@@ -1,0 +1,26 @@
+//! The API's messages as text for people. Each view is a pure function, at most 100 columns wide.
+
+mod gpus;
+mod jobs;
+mod ps;
+mod report;
+mod table;
+pub mod text;
+
+pub use gpus::gpus;
+pub use jobs::jobs;
+pub use ps::ps;
+pub use report::report;
+
+use gputally_proto::v1::{Process, ProcessState};
+
+fn process_state(process: &Process) -> &'static str {
+    match process.state() {
+        ProcessState::Unspecified => "unknown",
+        ProcessState::Running => "running",
+        ProcessState::Exited => "exited",
+        ProcessState::Killed => "killed",
+        ProcessState::Replaced => "exec'd",
+        ProcessState::LeftDevices => "left",
+    }
+}

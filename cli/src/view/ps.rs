@@ -1,0 +1,95 @@
+//! The table of processes.
+
+use gputally_proto::v1::{Process, ProcessState, Runtime, RuntimeKind, RuntimeStatus, Thread, ThreadState};
+
+use super::process_state;
+use super::table::Column::{Figure, Text};
+use super::table::Table;
+use super::text::{ABSENT, number, or_absent, seconds};
+
+pub fn ps(processes: &[Process], with_ended: bool) -> String {
+    if processes.is_empty() {
+        return if with_ended {
+            "No processes.\n"
+        } else {
+            "No running processes; --all lists ended ones too.\n"
+        }
+        .to_owned();
+    }
+    let mut table = Table::new(
+        "",
+        [
+            Figure("PID"),
+            Text("JOB"),
+            Figure("RANK"),
+            Text("COMMAND"),
+            Text("RUNTIMES"),
+            Text("STATE"),
+            Figure("FOR"),
+        ],
+    );
+    for process in processes {
+        let runtimes: Vec<_> = process.runtimes.iter().map(runtime).collect();
+        let thread = telling_thread(process).filter(|_| process.state() == ProcessState::Running);
+        table.row([
+            number(process.pid),
+            process.job_id.clone(),
+            or_absent(process.rank, number),
+            process.command.clone(),
+            if runtimes.is_empty() { ABSENT.to_owned() } else { runtimes.join(",") },
+            thread.map_or(process_state(process), activity).to_owned(),
+            or_absent(thread.and_then(|thread| thread.state_seconds), seconds),
+        ]);
+        for device in process.devices.iter().filter(|device| device.used) {
+            let local =
+                device.local_id.map(|id| format!("{} device {id} is", runtime_name(device.runtime())));
+            table.note(format!("{} {}", local.as_deref().unwrap_or("uses"), device.device_id));
+        }
+    }
+    table.to_string()
+}
+
+/// The thread that has been in a call for longest, or else the one that has been useful for longest.
+fn telling_thread(process: &Process) -> Option<&Thread> {
+    let rank = |thread: &Thread| (thread.call.is_some(), thread.state_seconds.unwrap_or_default().to_bits());
+    process.threads.iter().max_by_key(|thread| rank(thread))
+}
+
+fn activity(thread: &Thread) -> &str {
+    thread.call.as_deref().unwrap_or(match thread.state() {
+        ThreadState::Unspecified => "unknown",
+        ThreadState::Useful => "useful",
+        ThreadState::Mpi | ThreadState::MpiSetup => "MPI",
+        ThreadState::GpuLaunch
+        | ThreadState::GpuCopy
+        | ThreadState::GpuSync
+        | ThreadState::GpuMemory
+        | ThreadState::GpuOther => "GPU runtime",
+        ThreadState::OpenmpSerialIdle | ThreadState::OpenmpBarrier | ThreadState::OpenmpScheduling => {
+            "OpenMP"
+        }
+        ThreadState::StartupLock => "start-up lock",
+    })
+}
+
+fn runtime(runtime: &Runtime) -> String {
+    let status = match runtime.status() {
+        RuntimeStatus::Active => "",
+        RuntimeStatus::Partial => "(partial)",
+        RuntimeStatus::Failed => "(failed)",
+        RuntimeStatus::SteppedAside => "(aside)",
+        RuntimeStatus::Unspecified => "(unknown)",
+    };
+    format!("{}{status}", runtime_name(runtime.kind()))
+}
+
+fn runtime_name(kind: RuntimeKind) -> &'static str {
+    match kind {
+        RuntimeKind::Unspecified => "other",
+        RuntimeKind::Mpi => "MPI",
+        RuntimeKind::Opencl => "OpenCL",
+        RuntimeKind::Cuda => "CUDA",
+        RuntimeKind::Hip => "HIP",
+        RuntimeKind::Openmp => "OpenMP",
+    }
+}

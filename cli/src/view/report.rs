@@ -1,0 +1,244 @@
+//! A job's report: heading, efficiency tree, ranks, devices and what was not seen.
+
+use gputally_proto::v1::{Job, JobDevice};
+
+use super::table::Column::{Figure, Optional, Text};
+use super::table::Table;
+use super::text::{
+    ABSENT, WIDTH, bytes, counted, escaped, number, or_absent, paragraph, percent, seconds, shortened,
+};
+use super::{jobs, process_state};
+
+const INDENT: &str = "  ";
+const BAR_CELLS: u8 = 20;
+
+pub fn report(job: &Job) -> String {
+    let whole = if job.window_seconds.is_some() { ", over the whole job" } else { "" };
+    let sections = [
+        ("Efficiency".to_owned(), efficiency_tree(job)),
+        (format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }), processes(job)),
+        ("Device time".to_owned(), device_time(&job.devices)),
+        ("Device data".to_owned(), device_data(&job.devices)),
+        ("Not seen".to_owned(), job.unseen.iter().map(|gap| paragraph("  - ", &gap.description)).collect()),
+    ];
+    let filled = sections.into_iter().filter(|(_, body)| !body.is_empty());
+    heading(job) + &filled.map(|(title, body)| format!("\n{title}\n{body}")).collect::<String>()
+}
+
+fn heading(job: &Job) -> String {
+    let span = seconds(job.elapsed_seconds);
+    let facts = [
+        Some(jobs::state(job).to_owned()),
+        Some(match (job.host, job.window_seconds) {
+            (None, _) => format!("{span} elapsed"),
+            (Some(_), None) => format!("{span} measured"),
+            (Some(_), Some(_)) => format!("its last {span}"),
+        }),
+        Some(match job.local_ranks {
+            0 => counted(job.process_count, "process", "processes"),
+            ranks => counted(ranks.into(), "rank", "ranks"),
+        })
+        .filter(|_| job.process_count > 0),
+        (!job.devices.is_empty()).then(|| counted(job.devices.len() as u64, "device", "devices")),
+    ];
+    let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(", ");
+    let title = paragraph("", &format!("gputally: job {} on {} ({facts})", job.id, job.hostname));
+    format!("{title}{INDENT}{}\n", shortened(&escaped(&job.command), WIDTH - INDENT.len()))
+}
+
+fn efficiency_tree(job: &Job) -> String {
+    let figures = job.efficiency.unwrap_or_default();
+    let nodes = [
+        (0, "Host parallel", figures.parallel, "time spent on the program's own work"),
+        (1, "MPI parallel", figures.mpi_parallel, "time outside MPI"),
+        (2, "Communication", figures.mpi_communication, "the same, for the busiest rank"),
+        (2, "Load balance", figures.mpi_load_balance, "the mean rank against the busiest"),
+        (1, "OpenMP parallel", figures.openmp_parallel, "time outside OpenMP's waits"),
+        (2, "Serialisation", figures.openmp_serialization, "what serial sections leave"),
+        (2, "Load balance", figures.openmp_load_balance, "what barriers leave"),
+        (2, "Scheduling", figures.openmp_scheduling, "what handing out work leaves"),
+        (1, "Device offload", figures.device_offload, "what calls of the GPU runtime leave"),
+        (0, "GPU parallel", figures.gpu_parallel, "device time spent in kernels"),
+        (1, "Load balance", figures.gpu_load_balance, "the mean device against the busiest"),
+        (1, "Communication", figures.gpu_communication, "what copies and collectives leave"),
+        (1, "Orchestration", figures.gpu_orchestration, "time the busiest device had work"),
+        (0, "GPU allocation use", figures.gpu_allocation_use, "kernels against the time held"),
+    ];
+    let nodes: Vec<_> = nodes
+        .into_iter()
+        .filter_map(|(depth, name, value, hint)| Some((depth, name, value?, hint)))
+        .collect();
+    let mut text = String::new();
+    for (index, &(depth, name, value, hint)) in nodes.iter().enumerate() {
+        let branches = (1..=depth).map(|level| {
+            let continues = nodes[index + 1..]
+                .iter()
+                .find(|later| later.0 <= level)
+                .is_some_and(|later| later.0 == level);
+            match (level == depth, continues) {
+                (true, true) => "├─ ",
+                (true, false) => "└─ ",
+                (false, true) => "│  ",
+                (false, false) => "   ",
+            }
+        });
+        let label = branches.collect::<String>() + name;
+        text += &format!("{INDENT}{label:<22}{value:.2}  {}  {hint}\n", bar(value));
+    }
+    text
+}
+
+fn bar(fraction: f64) -> String {
+    let filled = |cell| f64::from(cell) + 0.5 <= fraction * f64::from(BAR_CELLS);
+    (0..BAR_CELLS).map(|cell| if filled(cell) { '█' } else { '░' }).collect()
+}
+
+fn processes(job: &Job) -> String {
+    if job.processes.is_empty() {
+        return String::new();
+    }
+    let mut table = Table::new(
+        INDENT,
+        [
+            Optional("RANK"),
+            Figure("PID"),
+            Text("COMMAND"),
+            Text("STATE"),
+            Figure("ELAPSED"),
+            Figure("USEFUL"),
+            Optional("MPI"),
+            Optional("MPI CALLS"),
+            Optional("OPENMP"),
+            Optional("GPU API"),
+            Optional("GPU CALLS"),
+        ],
+    );
+    for process in &job.processes {
+        let mpi = process.host.filter(|host| process.mpi.is_some() || host.mpi_calls > 0);
+        let openmp = process.host.filter(|host| host.openmp.is_some());
+        let gpu = process.host.filter(|host| host.gpu_runtime_calls > 0);
+        table.row([
+            or_absent(process.rank, number),
+            number(process.pid),
+            process.command.clone(),
+            process_state(process).to_owned(),
+            or_absent(process.elapsed_seconds, seconds),
+            or_absent(process.host, |host| seconds(host.useful_seconds)),
+            or_absent(mpi, |host| seconds(host.mpi_seconds)),
+            or_absent(mpi, |host| number(host.mpi_calls)),
+            or_absent(openmp, |host| seconds(host.openmp_seconds)),
+            or_absent(gpu, |host| seconds(host.gpu_runtime_seconds)),
+            or_absent(gpu, |host| number(host.gpu_runtime_calls)),
+        ]);
+    }
+    table.to_string() + &host_notes(job).map(|note| paragraph(INDENT, &note)).collect::<String>()
+}
+
+fn host_notes(job: &Job) -> impl Iterator<Item = String> {
+    let totals = job.totals.unwrap_or_default();
+    let list = |lead: &str, parts: &[(&str, Option<f64>)]| {
+        let parts: Vec<_> =
+            parts.iter().filter_map(|(name, time)| Some(format!("{name} {}", seconds((*time)?)))).collect();
+        (!parts.is_empty()).then(|| format!("{lead}: {}.", parts.join(", ")))
+    };
+    let classes = [
+        ("launch", totals.gpu_launch),
+        ("copy", totals.gpu_copy),
+        ("synchronise", totals.gpu_sync),
+        ("memory", totals.gpu_memory),
+        ("other", totals.gpu_other),
+    ];
+    let unlisted = job.process_count.saturating_sub(job.processes.len() as u64);
+    [
+        (unlisted > 0).then(|| format!("Earlier processes that count but are not listed: {unlisted}.")),
+        list("GPU API", &classes.map(|(name, total)| (name, total.map(|total| total.seconds)))),
+        list(
+            "Outside the measured span",
+            &[("start-up", totals.startup_seconds), ("shut-down", totals.shutdown_seconds)],
+        ),
+        totals.peak_pinned_bytes.map(|peak| format!("Pinned host memory: {} at most.", bytes(peak as f64))),
+        totals.mpi_device_buffer_calls.map(|calls| format!("MPI calls on device buffers: {calls}.")),
+    ]
+    .into_iter()
+    .flatten()
+}
+
+fn device_time(devices: &[JobDevice]) -> String {
+    if devices.is_empty() {
+        return String::new();
+    }
+    let mut table = Table::new(
+        INDENT,
+        [
+            Text("DEVICE"),
+            Figure("KERNELS"),
+            Figure("COMPUTE"),
+            Optional("COLLECTIVE"),
+            Figure("COPY"),
+            Figure("IDLE"),
+            Optional("UNKNOWN"),
+            Optional("SAMPLED BUSY"),
+        ],
+    );
+    for device in devices {
+        table.row([
+            device.device_id.clone(),
+            or_absent(device.kernels, number),
+            or_absent(device.kernel_seconds, seconds),
+            seconds_if_any(devices, device, |device| device.collective_seconds),
+            or_absent(device.copy_seconds, seconds),
+            or_absent(device.idle_seconds, seconds),
+            seconds_if_any(devices, device, |device| device.unknown_seconds),
+            or_absent(device.sampled_utilization, percent),
+        ]);
+    }
+    table.to_string()
+}
+
+fn device_data(devices: &[JobDevice]) -> String {
+    let mut table = Table::new(
+        INDENT,
+        [
+            Text("DEVICE"),
+            Figure("TO DEVICE"),
+            Figure("TO HOST"),
+            Figure("ON DEVICES"),
+            Optional("PEAK MEMORY"),
+        ],
+    );
+    let size = |count: Option<u64>| or_absent(count, |count| bytes(count as f64));
+    for device in devices {
+        table.row([
+            device.device_id.clone(),
+            size(device.host_to_device_bytes),
+            size(device.device_to_host_bytes),
+            size(device.device_to_device_bytes),
+            size(device.peak_memory_bytes),
+        ]);
+        let details = [
+            ("peer to peer", device.peer_to_peer_bytes),
+            ("synchronous", device.copy_split.map(|split| split.synchronous_bytes)),
+            ("asynchronous", device.copy_split.map(|split| split.asynchronous_bytes)),
+            ("pageable", device.copy_split.map(|split| split.pageable_bytes)),
+            ("pinned", device.copy_split.map(|split| split.pinned_bytes)),
+            ("managed", device.copy_split.map(|split| split.managed_bytes)),
+            ("migrated in", device.migrated_to_device_bytes),
+            ("migrated out", device.migrated_to_host_bytes),
+        ];
+        let details = details.into_iter().filter(|&(_, count)| count > Some(0));
+        let details: Vec<_> = details.map(|(name, count)| format!("{name} {}", size(count))).collect();
+        if !details.is_empty() {
+            table.note(details.join(", "));
+        }
+    }
+    if table.has_figures() { table.to_string() } else { String::new() }
+}
+
+/// A cell of a column that is worth showing only if it is above zero for some device.
+fn seconds_if_any(all: &[JobDevice], device: &JobDevice, figure: fn(&JobDevice) -> Option<f64>) -> String {
+    if all.iter().any(|device| figure(device) > Some(0.0)) {
+        or_absent(figure(device), seconds)
+    } else {
+        ABSENT.to_owned()
+    }
+}

@@ -1,0 +1,81 @@
+//! Who may see what.
+
+use std::sync::Arc;
+
+use nix::unistd::Group;
+use tokio::net::unix::UCred;
+use tonic::{Request, Status};
+
+use crate::Snapshot;
+use crate::snapshot::Job;
+
+/// Those who see every job: root, the daemon's own user, and the members of a group if one is named.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Operators {
+    group: Option<u32>,
+}
+
+/// The operators' group could not be looked up.
+#[derive(Debug, thiserror::Error)]
+#[error("there is no group \"{0}\"; create it with `groupadd`, or give its number")]
+pub struct UnknownGroup(String);
+
+impl Operators {
+    /// With the group that has this name or number.
+    pub fn with_group(name: &str) -> Result<Self, UnknownGroup> {
+        let named = Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
+        let group = named.or(name.parse().ok()).ok_or_else(|| UnknownGroup(name.to_owned()))?;
+        Ok(Self { group: Some(group) })
+    }
+
+    pub(super) fn identify(self, peer: UCred) -> Caller {
+        let in_group =
+            |group| peer.gid() == group || supplementary_groups(peer).is_some_and(|all| all.contains(&group));
+        let own = rustix::process::geteuid().as_raw();
+        Caller {
+            uid: peer.uid(),
+            is_operator: [0, own].contains(&peer.uid()) || self.group.is_some_and(in_group),
+        }
+    }
+}
+
+fn supplementary_groups(peer: UCred) -> Option<Vec<u32>> {
+    let status = procfs::process::Process::new(peer.pid()?).ok()?.status().ok()?;
+    // By now the PID may be another user's.
+    (status.euid == peer.uid()).then_some(status.groups)
+}
+
+/// The client of a connection, as the kernel named it on connecting.
+#[derive(Clone, Copy, Debug)]
+pub struct Caller {
+    pub uid: u32,
+    pub is_operator: bool,
+}
+
+impl Caller {
+    pub fn of<T>(request: &Request<T>) -> Result<Self, Status> {
+        let caller = request.extensions().get().copied();
+        caller.ok_or_else(|| Status::unauthenticated("the connection has no credentials"))
+    }
+
+    pub fn sees(self, job: &Job) -> bool {
+        self.is_operator || self.uid == job.uid
+    }
+
+    pub fn jobs(self, snapshot: &Snapshot) -> impl Iterator<Item = &Arc<Job>> {
+        snapshot.jobs.iter().filter(move |job| self.sees(job))
+    }
+
+    /// Another user's job gets the same answer as one that does not exist.
+    pub fn job<'a>(self, snapshot: &'a Snapshot, id: &str) -> Result<&'a Arc<Job>, Status> {
+        snapshot.job(id).filter(|job| self.sees(job)).ok_or_else(|| {
+            let id: String = id.chars().take(200).collect();
+            Status::not_found(format!("no job \"{id}\"{}; `gputally jobs --all` lists them", self.scope()))
+        })
+    }
+
+    /// Words that tell a caller that there may be more than they see.
+    pub fn scope(self) -> &'static str {
+        if self.is_operator { "" } else { " of yours" }
+    }
+}

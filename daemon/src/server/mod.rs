@@ -1,0 +1,71 @@
+//! The gRPC server. It reads snapshots, and is the only part of the daemon that knows wire types.
+
+mod access;
+mod connections;
+mod page;
+mod service;
+mod watch;
+mod wire;
+
+use std::io;
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gputally_proto::v1::node_service_server::NodeServiceServer;
+use gputally_proto::v1::{DESCRIPTORS, Job};
+use tokio::sync::watch::Receiver;
+use tonic::transport::Server;
+use tonic_reflection::server::Builder as Reflection;
+
+pub use self::access::{Operators, UnknownGroup};
+use self::service::Service;
+use crate::Snapshot;
+
+/// Every user can connect, so each has limits.
+const STREAMS_PER_CONNECTION: u32 = 64;
+const REQUEST_BYTES: usize = 64 << 10;
+/// How long clients have to take their last answers once the collector has stopped.
+const FAREWELL: Duration = Duration::from_millis(500);
+
+type Snapshots = Receiver<Arc<Snapshot>>;
+
+/// Serves `NodeService`, health and reflection until the collector stops.
+pub async fn serve(listener: UnixListener, snapshots: Snapshots, operators: Operators) -> io::Result<()> {
+    let (health, health_service) = tonic_health::server::health_reporter();
+    health.set_serving::<NodeServiceServer<Service>>().await;
+    let reflection = || {
+        Reflection::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let service = NodeServiceServer::new(Service { snapshots: snapshots.clone() });
+    let server = Server::builder()
+        .max_concurrent_streams(STREAMS_PER_CONNECTION)
+        .add_service(service.max_decoding_message_size(REQUEST_BYTES))
+        .add_service(health_service.max_decoding_message_size(REQUEST_BYTES))
+        .add_service(
+            reflection().build_v1().map_err(io::Error::other)?.max_decoding_message_size(REQUEST_BYTES),
+        )
+        .add_service(
+            reflection().build_v1alpha().map_err(io::Error::other)?.max_decoding_message_size(REQUEST_BYTES),
+        )
+        .serve_with_incoming_shutdown(connections::accept(listener, operators)?, stopped(snapshots.clone()));
+    let patience = async {
+        stopped(snapshots).await;
+        tokio::time::sleep(FAREWELL).await;
+    };
+    tokio::select! {
+        served = server => served.map_err(io::Error::other),
+        () = patience => Ok(()),
+    }
+}
+
+/// The report on a private daemon's command, from its last snapshot.
+pub fn report(snapshot: &Snapshot) -> Option<Job> {
+    snapshot.jobs.first().map(|job| wire::report(snapshot, job, None))
+}
+
+async fn stopped(mut snapshots: Snapshots) {
+    while snapshots.changed().await.is_ok() {}
+}

@@ -1,0 +1,106 @@
+//! The `Watch` stream. It holds one snapshot at most, however slow its client is.
+
+use std::collections::HashSet;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use gputally_proto::v1::watch_response::Update;
+use gputally_proto::v1::{self as pb, WatchRequest, WatchResponse};
+use tokio::sync::watch;
+use tokio_stream::wrappers::WatchStream;
+use tokio_stream::{Stream, StreamExt};
+use tonic::Status;
+
+use super::access::Caller;
+use super::{Snapshots, stopped, wire};
+use crate::Snapshot;
+use crate::snapshot::{Job, JobId};
+
+const MAX_SKIPPED: u32 = 16;
+
+pub type Updates = Pin<Box<dyn Stream<Item = Result<WatchResponse, Status>> + Send>>;
+
+/// The newest snapshot that is due, with its number in the stream.
+type Due = (u64, Arc<Snapshot>);
+
+pub fn start(mut snapshots: Snapshots, caller: Caller, request: WatchRequest) -> Result<Updates, Status> {
+    let interval = request.interval_seconds.unwrap_or(1.0);
+    if !(0.1..=3600.0).contains(&interval) {
+        return Err(Status::invalid_argument("interval_seconds must be from 0.1 to 3600"));
+    }
+    let first = snapshots.borrow_and_update().clone();
+    let only = Some(request.job_id).filter(|id| !id.is_empty());
+    if let Some(id) = &only {
+        caller.job(&first, id)?;
+    }
+    let mut watcher = Watcher { caller, only, next: 0, ended: ended(&first, caller) };
+
+    let (due, updates) = watch::channel((0, first));
+    tokio::spawn(async move {
+        tokio::select! {
+            () = stopped(snapshots.clone()) => {}
+            () = due.closed() => {}
+            () = pace(snapshots, Duration::from_secs_f64(interval), &due) => {}
+        }
+    });
+    let farewell = tokio_stream::once(Err(Status::unavailable("the daemon is stopping")));
+    Ok(Box::pin(WatchStream::new(updates).map(move |due| watcher.message(&due)).chain(farewell)))
+}
+
+async fn pace(mut snapshots: Snapshots, interval: Duration, due: &watch::Sender<Due>) {
+    for number in 1.. {
+        tokio::time::sleep(interval).await;
+        if snapshots.changed().await.is_err() {
+            return;
+        }
+        due.send_replace((number, snapshots.borrow_and_update().clone()));
+    }
+}
+
+struct Watcher {
+    caller: Caller,
+    only: Option<String>,
+    /// The number of the snapshot that the client should get next.
+    next: u64,
+    /// The jobs whose end is no news.
+    ended: HashSet<(JobId, SystemTime)>,
+}
+
+impl Watcher {
+    fn message(&mut self, (number, snapshot): &Due) -> Result<WatchResponse, Status> {
+        let skipped = number - self.next;
+        let Some(skipped_snapshots) = u32::try_from(skipped).ok().filter(|&count| count <= MAX_SKIPPED)
+        else {
+            return Err(Status::resource_exhausted(format!(
+                "the client is lagging by {skipped} snapshots; watch again, and read faster or ask for a longer interval"
+            )));
+        };
+        let wanted = |job: &&Arc<Job>| match &self.only {
+            Some(id) => job.id.as_str() == id,
+            None => job.ended.is_none_or(|end| !self.ended.contains(&(job.id.clone(), end))),
+        };
+        let update = Update::Snapshot(pb::Snapshot {
+            time: Some(wire::timestamp(snapshot.taken)),
+            devices: snapshot
+                .devices
+                .iter()
+                .map(|device| wire::device(snapshot, device, self.caller))
+                .collect(),
+            jobs: self
+                .caller
+                .jobs(snapshot)
+                .filter(wanted)
+                .map(|job| wire::job(snapshot, job, None))
+                .collect(),
+            skipped_snapshots,
+        });
+        self.next = number + 1;
+        self.ended = ended(snapshot, self.caller);
+        Ok(WatchResponse { update: Some(update) })
+    }
+}
+
+fn ended(snapshot: &Snapshot, caller: Caller) -> HashSet<(JobId, SystemTime)> {
+    caller.jobs(snapshot).filter_map(|job| Some((job.id.clone(), job.ended?))).collect()
+}

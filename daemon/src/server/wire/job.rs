@@ -1,0 +1,93 @@
+//! Jobs.
+
+use std::time::Duration;
+
+use gputally_model::{DeviceSums, DeviceTime, Efficiency};
+use gputally_proto::v1 as pb;
+
+use super::{accounting, process, timestamp, unseen};
+use crate::Snapshot;
+use crate::snapshot::{Job, JobDevice};
+
+/// A job with a row for each process.
+pub(in crate::server) fn report(snapshot: &Snapshot, found: &Job, window: Option<Duration>) -> pb::Job {
+    let rows =
+        found.processes.iter().map(|one| pb::Process { threads: Vec::new(), ..process::process(found, one) });
+    let mut processes: Vec<_> = rows.collect();
+    processes.sort_by_key(|row| (row.rank.is_none(), row.rank));
+    pb::Job { processes, ..job(snapshot, found, window) }
+}
+
+pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Duration>) -> pb::Job {
+    let measured = job.timeline.span().is_some();
+    let windowed = window.filter(|_| measured).map(|window| job.timeline.last(window));
+    let (sums, elapsed, efficiency) = match &windowed {
+        Some(sums) => (sums, sums.elapsed, Efficiency::of(sums)),
+        None => (&job.sums, job.elapsed, job.efficiency),
+    };
+    let state = if job.ended.is_some() { pb::JobState::Ended } else { pb::JobState::Running };
+    let running = job.processes.iter().filter(|process| process.ended.is_none()).count();
+    pb::Job {
+        id: job.id.to_string(),
+        hostname: snapshot.node.hostname.clone(),
+        uid: job.uid,
+        command: job.command.to_string(),
+        state: state.into(),
+        start_time: Some(timestamp(job.started)),
+        end_time: job.ended.map(timestamp),
+        elapsed_seconds: elapsed.as_secs_f64(),
+        window_seconds: window.map(|window| window.as_secs_f64()),
+        host: measured.then(|| accounting::host(&sums.host)),
+        mpi: accounting::mpi(&sums.mpi),
+        efficiency: Some(accounting::efficiency(&efficiency)),
+        devices: job.devices.iter().zip(&sums.devices).map(device).collect(),
+        totals: measured.then(|| accounting::totals(&job.totals)),
+        local_ranks: job.ranks_here,
+        total_ranks: job.ranks_total,
+        process_count: job.unlisted_processes.saturating_add(job.processes.len() as u64),
+        running_process_count: running.try_into().unwrap_or(u32::MAX),
+        processes: Vec::new(),
+        unseen: job.gaps.iter().map(unseen::unseen).collect(),
+    }
+}
+
+fn device((used, DeviceSums { time, counts }): (&JobDevice, &DeviceSums)) -> pb::JobDevice {
+    let seconds = |part: fn(&DeviceTime) -> Duration| time.as_ref().map(|time| part(time).as_secs_f64());
+    let migrations = counts.and_then(|counts| counts.migrations);
+    pb::JobDevice {
+        device_id: used.device.id.to_string(),
+        name: used.device.name.clone(),
+        kernel_seconds: seconds(|time| time.busy.kernel),
+        collective_seconds: seconds(|time| time.busy.collective),
+        copy_seconds: seconds(|time| time.busy.copy),
+        idle_seconds: seconds(DeviceTime::idle),
+        unknown_seconds: seconds(DeviceTime::unknown),
+        estimated_seconds: seconds(|time| time.estimated),
+        complete: time.map(|time| pb::CompleteTime {
+            seconds: time.known().as_secs_f64(),
+            kernel_seconds: time.known_busy().kernel.as_secs_f64(),
+            collective_seconds: time.known_busy().collective.as_secs_f64(),
+            copy_seconds: time.known_busy().copy.as_secs_f64(),
+        }),
+        kernels: counts.map(|counts| counts.kernels),
+        collective_kernels: counts.map(|counts| counts.collectives),
+        copies: counts.map(|counts| counts.copies),
+        fills: counts.map(|counts| counts.fills),
+        host_to_device_bytes: counts.map(|counts| counts.host_to_device_bytes),
+        device_to_host_bytes: counts.map(|counts| counts.device_to_host_bytes),
+        device_to_device_bytes: counts.map(|counts| counts.device_to_device_bytes),
+        peer_to_peer_bytes: counts.map(|counts| counts.peer_to_peer_bytes),
+        filled_bytes: counts.map(|counts| counts.filled_bytes),
+        copy_split: counts.and_then(|counts| counts.split).map(|split| pb::CopySplit {
+            synchronous_bytes: split.synchronous,
+            asynchronous_bytes: split.asynchronous,
+            pageable_bytes: split.pageable,
+            pinned_bytes: split.pinned,
+            managed_bytes: split.managed,
+        }),
+        migrated_to_device_bytes: migrations.map(|moved| moved.to_device),
+        migrated_to_host_bytes: migrations.map(|moved| moved.to_host),
+        peak_memory_bytes: used.peak_memory_bytes,
+        sampled_utilization: used.sampled_utilization,
+    }
+}

@@ -1,0 +1,51 @@
+//! The node.
+
+use gputally_proto::v1 as pb;
+
+use super::device::vendor;
+use super::timestamp;
+use crate::Snapshot;
+use crate::devices::{Backend, BackendState};
+use crate::server::access::Caller;
+use crate::snapshot::Refusal;
+
+pub(in crate::server) fn node(snapshot: &Snapshot, caller: Caller) -> pb::Node {
+    pb::Node {
+        hostname: snapshot.node.hostname.clone(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        start_time: Some(timestamp(snapshot.node.started)),
+        snapshot_time: Some(timestamp(snapshot.taken)),
+        backends: snapshot.inventory.backends.iter().map(backend).collect(),
+        caller_is_operator: caller.is_operator,
+        accepted_segments: snapshot.segments_accepted,
+        refused_segments: snapshot.refusals.iter().map(refusal).collect(),
+        forgotten_jobs: snapshot.jobs_forgotten,
+    }
+}
+
+fn backend(backend: &Backend) -> pb::Backend {
+    let state = match backend.state {
+        BackendState::Starting => pb::BackendState::Starting,
+        BackendState::Active => pb::BackendState::Active,
+        BackendState::Degraded => pb::BackendState::Degraded,
+        BackendState::Absent => pb::BackendState::Absent,
+        BackendState::Failed => pb::BackendState::Failed,
+    };
+    pb::Backend { vendor: vendor(backend.vendor).into(), state: state.into(), reason: backend.reason.clone() }
+}
+
+fn refusal(&(cause, count): &(Refusal, u64)) -> pb::SegmentRefusal {
+    let cause = match cause {
+        Refusal::BadMessage => pb::RefusalCause::BadMessage,
+        Refusal::NotMemfd => pb::RefusalCause::NotMemfd,
+        Refusal::Unsealed => pb::RefusalCause::Unsealed,
+        Refusal::Truncated => pb::RefusalCause::Truncated,
+        Refusal::Oversized => pb::RefusalCause::Oversized,
+        Refusal::Garbage => pb::RefusalCause::Garbage,
+        Refusal::Version => pb::RefusalCause::Version,
+        Refusal::NotOwner => pb::RefusalCause::NotOwner,
+        Refusal::Limit => pb::RefusalCause::Limit,
+        Refusal::Unreadable => pb::RefusalCause::Unreadable,
+    };
+    pb::SegmentRefusal { cause: cause.into(), count }
+}

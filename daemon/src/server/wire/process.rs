@@ -1,0 +1,116 @@
+//! Processes and their threads.
+
+use gputally_abi::codes::{Level, Role, Runtime, State, Status};
+use gputally_model::MpiSums;
+use gputally_proto::v1 as pb;
+
+use super::accounting::{self, GPU_STATES};
+use super::{evidence, timestamp};
+use crate::snapshot::{Adapter, End, Job, Process, ProcessDevice, Thread};
+
+pub(in crate::server) fn process(job: &Job, process: &Process) -> pb::Process {
+    let state = match process.ended {
+        None => pb::ProcessState::Running,
+        Some((_, End::Exited)) => pb::ProcessState::Exited,
+        Some((_, End::Killed)) => pb::ProcessState::Killed,
+        Some((_, End::Replaced)) => pb::ProcessState::Replaced,
+        Some((_, End::LeftDevices)) => pb::ProcessState::LeftDevices,
+    };
+    let level = process.level.map(|level| match level {
+        Level::States => pb::Level::States,
+        Level::Full => pb::Level::Full,
+    });
+    let mut mpi = MpiSums::default();
+    if let Some(rank) = process.mpi {
+        mpi.add(rank);
+    }
+    pb::Process {
+        pid: process.pid,
+        job_id: job.id.to_string(),
+        rank: process.rank,
+        uid: process.uid,
+        command: process.command.to_string(),
+        state: state.into(),
+        level: level.map(Into::into),
+        start_time: Some(timestamp(process.started)),
+        end_time: process.ended.map(|(time, _)| timestamp(time)),
+        elapsed_seconds: process.host.map(|_| process.elapsed.as_secs_f64()),
+        host: process.host.as_ref().map(accounting::host),
+        mpi: accounting::mpi(&mpi),
+        totals: level.map(|_| accounting::totals(&process.totals)),
+        runtimes: process.runtimes.iter().map(runtime).collect(),
+        threads: process.threads.iter().map(thread).collect(),
+        devices: process.devices.iter().map(device).collect(),
+    }
+}
+
+fn runtime(adapter: &Adapter) -> pb::Runtime {
+    let status = match adapter.status {
+        Status::Active => pb::RuntimeStatus::Active,
+        Status::Partial => pb::RuntimeStatus::Partial,
+        Status::Failed => pb::RuntimeStatus::Failed,
+        Status::SteppedAside => pb::RuntimeStatus::SteppedAside,
+    };
+    pb::Runtime {
+        kind: runtime_kind(adapter.runtime).into(),
+        status: status.into(),
+        reason: adapter.reason.to_string(),
+    }
+}
+
+pub(in crate::server) fn runtime_kind(runtime: Runtime) -> pb::RuntimeKind {
+    match runtime {
+        Runtime::Mpi => pb::RuntimeKind::Mpi,
+        Runtime::OpenCl => pb::RuntimeKind::Opencl,
+        Runtime::Cuda => pb::RuntimeKind::Cuda,
+        Runtime::Hip => pb::RuntimeKind::Hip,
+        Runtime::OpenMp => pb::RuntimeKind::Openmp,
+    }
+}
+
+fn thread(thread: &Thread) -> pb::Thread {
+    pb::Thread {
+        tid: thread.id,
+        state: thread.state.map(|state| thread_state(state).into()),
+        call: thread.call.as_deref().map(str::to_owned),
+        state_seconds: thread.state.map(|_| thread.state_age.as_secs_f64()),
+        progress_age_seconds: thread.progress_age.map(|age| age.as_secs_f64()),
+        openmp_worker: thread.role == Role::Worker,
+        mpi_seconds: thread.time.get(State::Mpi).as_secs_f64(),
+        gpu_runtime_seconds: GPU_STATES.iter().map(|&state| thread.time.get(state).as_secs_f64()).sum(),
+    }
+}
+
+fn thread_state(state: State) -> pb::ThreadState {
+    match state {
+        State::Useful => pb::ThreadState::Useful,
+        State::Mpi => pb::ThreadState::Mpi,
+        State::MpiSetup => pb::ThreadState::MpiSetup,
+        State::GpuLaunch => pb::ThreadState::GpuLaunch,
+        State::GpuCopy => pb::ThreadState::GpuCopy,
+        State::GpuSync => pb::ThreadState::GpuSync,
+        State::GpuMemory => pb::ThreadState::GpuMemory,
+        State::GpuOther => pb::ThreadState::GpuOther,
+        State::OpenMpSerialIdle => pb::ThreadState::OpenmpSerialIdle,
+        State::OpenMpBarrier => pb::ThreadState::OpenmpBarrier,
+        State::OpenMpScheduling => pb::ThreadState::OpenmpScheduling,
+        State::StartupLock => pb::ThreadState::StartupLock,
+    }
+}
+
+fn device(entry: &ProcessDevice) -> pb::ProcessDevice {
+    pb::ProcessDevice {
+        local_id: entry.local.map(|(_, ordinal)| ordinal),
+        device_id: entry.device.id.to_string(),
+        runtime: entry.local.map(|(runtime, _)| runtime_kind(runtime).into()),
+        evidence: evidence(entry.device.evidence).into(),
+        used: entry.used,
+        kernels: entry.counts.map(|counts| counts.kernels),
+        collective_kernels: entry.counts.map(|counts| counts.collectives),
+        host_to_device_bytes: entry.counts.map(|counts| counts.host_to_device_bytes),
+        device_to_host_bytes: entry.counts.map(|counts| counts.device_to_host_bytes),
+        device_to_device_bytes: entry.counts.map(|counts| counts.device_to_device_bytes),
+        commands_in_flight: entry.in_flight,
+        memory_bytes: entry.memory_bytes,
+    }
+}

@@ -1,0 +1,98 @@
+//! A sentence for each gap in a job's figures.
+
+use gputally_abi::codes::{Runtime, Status};
+use gputally_proto::v1::{Unseen, UnseenKind as Kind};
+
+use crate::snapshot::{Adapter, Dropped, Gap};
+
+pub fn unseen(gap: &Gap) -> Unseen {
+    let (kind, description) = match gap {
+        Gap::NoRuntime => (
+            Kind::NoRuntime,
+            "No process used a runtime that gputally measures. One that is linked statically, or started \
+             without the shim's variables, looks the same."
+                .to_owned(),
+        ),
+        Gap::RanksElsewhere { here, total } => (
+            Kind::RanksElsewhere,
+            format!("The figures cover {here} of {total} ranks; the others were not seen on this node."),
+        ),
+        Gap::Adapter { adapter, processes: count } => (Kind::Adapter, of_adapter(adapter, *count)),
+        Gap::Dropped { what, count } => (Kind::Dropped, format!("{}: {count}.", dropped(*what))),
+        Gap::LevelStates(count) => (
+            Kind::Level,
+            format!("{} ran with GPUTALLY_LEVEL=states, which leaves out device work.", processes(*count)),
+        ),
+        Gap::WithoutShim(count) => (
+            Kind::WithoutShim,
+            format!("Only a driver saw {}, whose time was not measured from inside.", processes(*count)),
+        ),
+        Gap::EndedInInit(count) => (
+            Kind::EndedInInit,
+            format!("{} ended inside MPI_Init, before measuring began.", processes(*count)),
+        ),
+        Gap::Untraced(device) => (
+            Kind::UntracedDevice,
+            format!("A process used {device} without tracing it; that work is in no figure."),
+        ),
+        Gap::UnknownDeviceTime { device, time, forced } => {
+            let why = if *forced {
+                "its intervals came too late to be kept"
+            } else {
+                "its intervals did not all arrive"
+            };
+            (Kind::UnknownDeviceTime, format!("For {time:.1?}, it is unknown what {device} did: {why}."))
+        }
+        Gap::EstimatedDeviceTime { device, time } => (
+            Kind::EstimatedDeviceTime,
+            format!("Of the busy time of {device}, {time:.1?} is a sum of durations, and may be too high."),
+        ),
+        Gap::Refused { count, reason } => (
+            Kind::RefusedSegments,
+            format!("The daemon refused the measurements of {}: {}.", processes(*count), clause(reason)),
+        ),
+        Gap::StillRunning(count) => (
+            Kind::StillRunning,
+            format!("{} outlived the command; the figures stop at the command's end.", processes(*count)),
+        ),
+    };
+    Unseen { kind: kind.into(), description }
+}
+
+fn of_adapter(adapter: &Adapter, count: u64) -> String {
+    let runtime = match adapter.runtime {
+        Runtime::Mpi => "MPI",
+        Runtime::OpenCl => "OpenCL",
+        Runtime::Cuda => "CUDA",
+        Runtime::Hip => "HIP",
+        Runtime::OpenMp => "OpenMP",
+    };
+    let how = match adapter.status {
+        Status::Active => "measured",
+        Status::Partial => "measured only in part",
+        Status::Failed => "not measured",
+        Status::SteppedAside => "left to another tool",
+    };
+    format!("{runtime} was {how} in {}: {}.", processes(count), clause(&adapter.reason))
+}
+
+fn dropped(what: Dropped) -> &'static str {
+    match what {
+        Dropped::Threads => "Threads whose calls are in no figure",
+        Dropped::Devices => "Devices whose work is in no figure",
+        Dropped::VendorRecords => "Records that the vendor's library dropped, whose work is in no figure",
+        Dropped::Intervals => "Device intervals that were lost, so that counts are exact but times estimated",
+        Dropped::CommandTimes => "Device commands without times, which are counted but look idle",
+        Dropped::Regions => "Regions for which there was no room",
+        Dropped::UnmatchedRegions => "Regions that were ended without having begun",
+        Dropped::PinnedAllocations => "Pinned allocations whose bytes are in no figure",
+    }
+}
+
+fn processes(count: u64) -> String {
+    format!("{count} {}", if count == 1 { "process" } else { "processes" })
+}
+
+fn clause(reason: &str) -> &str {
+    reason.trim_end_matches('.')
+}
