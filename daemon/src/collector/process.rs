@@ -112,7 +112,7 @@ impl Process {
             let scale = round.clock.scale(segment.format.clock);
             let reading = states.read(segment, &scale, now, ending.is_none_or(|ending| ending.just_now));
             if round.can_resolve || ending.is_some() {
-                table.read(segment, states, now, ending.is_some(), round.inventory, usage);
+                table.read(segment, &states.adapters, now, ending.is_some(), round.inventory, usage);
             }
             (until, exited, self.rank) = (reading.until, reading.exited, rank(&segment.fixed().header));
             let rank = reading.is_rank;

@@ -9,8 +9,8 @@ use gputally_model::{Additive, DeviceId, DeviceIndex, Interval, Nanos, Work};
 
 use super::usage::Usage;
 use crate::devices::{Inventory, Resolved};
-use crate::segments::{Entry, Ring, Segment, States};
-use crate::snapshot::{Dropped, Drops, ProcessDevice};
+use crate::segments::{Entry, Ring, Segment};
+use crate::snapshot::{Adapter, Dropped, Drops, ProcessDevice};
 
 struct Row {
     local: (Runtime, u32),
@@ -30,20 +30,19 @@ struct Row {
 pub(super) struct Table {
     rows: Vec<Option<Row>>,
     ring: Ring,
-    /// When the table was last read. An entry that is new had no work before then.
-    looked: Nanos,
+    first_call: Nanos,
 }
 
 impl Table {
     pub fn new(first_call: Nanos) -> Self {
-        Self { rows: Vec::new(), ring: Ring::default(), looked: first_call }
+        Self { rows: Vec::new(), ring: Ring::default(), first_call }
     }
 
     /// Reads the table and then the ring. `now` was taken before either.
     pub fn read(
         &mut self,
         segment: &Segment,
-        states: &States,
+        adapters: &[Adapter],
         now: Nanos,
         last: bool,
         inventory: &Inventory,
@@ -51,14 +50,14 @@ impl Table {
     ) {
         for (position, copy) in copies(segment, |_| true) {
             let row = self.take(position, &copy, inventory, usage);
-            let adapter = states.adapters.iter().find(|adapter| adapter.runtime == copy.runtime);
+            let adapter = adapters.iter().find(|adapter| adapter.runtime == copy.runtime);
             let stopped =
                 adapter.is_some_and(|own| matches!(own.status, Status::Failed | Status::SteppedAside));
-            row.promised = match (row.used, copy.has(device_flag::TRACED)) {
-                (false, _) => now,
-                (true, false) => row.complete,
-                (true, true) if stopped => Nanos(copy.complete_until).min(now),
-                (true, true) => Nanos(copy.complete_at(now.0)),
+            row.promised = match copy.has(device_flag::TRACED) {
+                false if row.used => row.complete,
+                false => now,
+                true if stopped => Nanos(copy.complete_until).min(now),
+                true => Nanos(copy.complete_at(now.0)),
             };
         }
         let claimed = Ring::claimed(segment);
@@ -69,7 +68,7 @@ impl Table {
         }
 
         let whole =
-            self.ring.drain(segment, claimed, states.first_call, last, |position, work, interval, length| {
+            self.ring.drain(segment, claimed, self.first_call, last, |position, work, interval, length| {
                 if let Some(Some(Row { entry, index: Some(index), .. })) = self.rows.get_mut(position) {
                     entry.saw(work, length);
                     usage.ledger.record(*index, work, interval);
@@ -81,7 +80,6 @@ impl Table {
                 usage.ledger.estimate(index, row.entry.take_lost());
             }
         }
-        self.looked = now;
     }
 
     fn take(
@@ -101,8 +99,8 @@ impl Table {
             used: false,
             index: None,
             in_flight: None,
-            complete: self.looked,
-            promised: self.looked,
+            complete: self.first_call,
+            promised: self.first_call,
         });
         if !row.used && copy.has(device_flag::USED) {
             (row.used, row.index) = (true, usage.index(&row.device, inventory));

@@ -21,7 +21,7 @@ impl Run {
 impl Resolver for Run {
     /// Orphans and dead processes have no ancestry, but only the command was told of the socket.
     fn resolve(&self, process: &Identity) -> Option<JobKey> {
-        let told = process.registered && process.uid == self.key.uid;
+        let told = process.registered && [self.key.uid, 0].contains(&process.uid);
         (told || descends_from(process.pid, self.root)).then(|| self.key.clone())
     }
 }
