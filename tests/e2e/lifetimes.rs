@@ -62,13 +62,20 @@ fn in_recv_for(seconds: f64) -> impl Fn(&Value) -> bool {
 }
 
 fn processes_where(daemon: &Daemon, wanted: impl Fn(&Value) -> bool) -> Vec<Value> {
-    items(&daemon.query(&["ps", "--all"])["processes"]).iter().filter(|found| wanted(found)).cloned().collect()
+    items(&daemon.query(&["ps", "--all"])["processes"])
+        .iter()
+        .filter(|found| wanted(found))
+        .cloned()
+        .collect()
 }
 
 #[track_caller]
 fn assert_between(what: &str, value: &Value, least: f64, most: f64) {
     const CLOCKS: f64 = 1e-3;
-    assert!((least - CLOCKS..=most + CLOCKS).contains(&number(value)), "{what}: {value} is not in {least}..{most}");
+    assert!(
+        (least - CLOCKS..=most + CLOCKS).contains(&number(value)),
+        "{what}: {value} is not in {least}..{most}"
+    );
 }
 
 fn a_blocked_rank_shows_its_call_and_keeps_its_totals_when_killed() {
@@ -77,7 +84,8 @@ fn a_blocked_rank_shows_its_call_and_keeps_its_totals_when_killed() {
     let before_recv = reach(&mut rank, "barrier");
     let first = daemon.process_when(rank.pid(), in_recv_for(0.0));
     assert_eq!(first["threads"][0]["state"], "THREAD_STATE_MPI");
-    let later = daemon.process_when(rank.pid(), in_recv_for(number(&first["threads"][0]["stateSeconds"]) + 0.3));
+    let later =
+        daemon.process_when(rank.pid(), in_recv_for(number(&first["threads"][0]["stateSeconds"]) + 0.3));
     assert_between("the age", &later["threads"][0]["stateSeconds"], 0.3, monotonic() - before_recv);
 
     rank.signal(Signal::KILL);
@@ -95,7 +103,8 @@ fn the_span_runs_from_init_to_finalize() {
     let script = "barrier wait init wait recv nap finalize barrier wait";
     let mut rank = Running::start(&mut steps(&daemon, script));
     let pid = rank.pid();
-    let shows = |field: &'static str| move |found: &Value| found.pointer(field).is_some_and(|it| number(it) > 0.2);
+    let shows =
+        |field: &'static str| move |found: &Value| found.pointer(field).is_some_and(|it| number(it) > 0.2);
 
     daemon.process_when(pid, shows("/elapsedSeconds"));
     rank.send_line("");
@@ -105,13 +114,19 @@ fn the_span_runs_from_init_to_finalize() {
     let before_recv = reach(&mut rank, "wait");
     daemon.process_when(pid, in_recv_for(0.2));
     rank.send_line("");
-    let [after_recv, before_finalize, after_finalize] = ["recv", "nap", "finalize"].map(|step| reach(&mut rank, step));
+    let [after_recv, before_finalize, after_finalize] =
+        ["recv", "nap", "finalize"].map(|step| reach(&mut rank, step));
     daemon.process_when(pid, shows("/totals/shutdownSeconds"));
     assert!(rank.wait().success());
 
     let ended = daemon.process_when(pid, has_ended);
     assert_eq!(ended["state"], "PROCESS_STATE_EXITED");
-    assert_between("the span", &ended["elapsedSeconds"], before_finalize - after_init, after_finalize - before_init);
+    assert_between(
+        "the span",
+        &ended["elapsedSeconds"],
+        before_finalize - after_init,
+        after_finalize - before_init,
+    );
     assert_between("MPI time", &ended["host"]["mpiSeconds"], 0.2, after_recv - before_recv);
     assert_eq!(number(&ended["host"]["mpiCalls"]), 1.0, "the barriers are outside the span");
     assert!(number(&ended["totals"]["startupSeconds"]) > 0.2);
@@ -138,7 +153,9 @@ fn a_stopped_daemon_counts_what_came_and_went_meanwhile() {
     let stopped = |thread: std::fs::DirEntry| {
         std::fs::read_to_string(thread.path().join("stat")).map_or(true, |stat| stat.contains(") T "))
     };
-    wait_for("the daemon to stop", || std::fs::read_dir(&threads).unwrap().flatten().all(stopped).then_some(()));
+    wait_for("the daemon to stop", || {
+        std::fs::read_dir(&threads).unwrap().flatten().all(stopped).then_some(())
+    });
 
     let mut brief = Running::start(&mut steps(&daemon, "barrier nap barrier"));
     assert!(brief.wait().success());
@@ -151,7 +168,12 @@ fn a_stopped_daemon_counts_what_came_and_went_meanwhile() {
     for (process, least) in [(&brief, 0.001), (&victim, 0.1)] {
         let seen = daemon.process_when(process.pid(), has_ended);
         assert_eq!(number(&seen["host"]["mpiCalls"]), 2.0);
-        assert_between("its life, without the daemon's pause", &seen["elapsedSeconds"], least, both_dead - started);
+        assert_between(
+            "its life, without the daemon's pause",
+            &seen["elapsedSeconds"],
+            least,
+            both_dead - started,
+        );
     }
 }
 
@@ -170,7 +192,10 @@ fn a_new_daemon_finds_a_hung_process_once_and_whole() {
     let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", hung.pid())).unwrap();
     let holder: u32 = children.trim().parse().unwrap();
     second.process_when(hung.pid(), in_recv_for(number(&after["threads"][0]["stateSeconds"]) + 0.5));
-    assert_eq!(processes_where(&second, |found| found["pid"] == hung.pid() || found["pid"] == holder).len(), 1);
+    assert_eq!(
+        processes_where(&second, |found| found["pid"] == hung.pid() || found["pid"] == holder).len(),
+        1
+    );
 }
 
 fn a_process_without_the_socket_is_found() {
@@ -220,7 +245,8 @@ fn a_process_in_a_pid_namespace_has_the_hosts_pid() {
     for sockets in [daemon.dir().join("shim.sock"), "/nonexistent".into()] {
         let mut command = daemon.injected("unshare");
         command.args(["--pid", "--fork", "--mount-proc", "--kill-child"]).env("GPUTALLY_SOCKETS", sockets);
-        let mut outer = Running::start(command.arg(compile_serial("workloads/steps.c")).args(["barrier", "recv"]));
+        let mut outer =
+            Running::start(command.arg(compile_serial("workloads/steps.c")).args(["barrier", "recv"]));
         reach(&mut outer, "barrier");
         let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", outer.pid())).unwrap();
         let pid = children.trim().parse().unwrap();
@@ -232,7 +258,8 @@ fn a_process_in_a_pid_namespace_has_the_hosts_pid() {
 
 fn a_session_is_a_job_for_each_user_and_resumes() {
     let daemon = Daemon::start();
-    let script = "session child barrier recv exit wait child nobody barrier barrier barrier recv exit barrier wait";
+    let script =
+        "session child barrier recv exit wait child nobody barrier barrier barrier recv exit barrier wait";
     let mut shell = Running::start(&mut steps(&daemon, script));
     let children = format!("/proc/{0}/task/{0}/children", shell.pid());
     let job_of_child = || {
@@ -277,7 +304,8 @@ fn run_names_what_outlives_it_and_the_ranks_elsewhere() {
     std::fs::write(folder.path().join("in"), "\n").unwrap();
     let kinds: Vec<_> = items(&job["unseen"]).iter().map(|unseen| &unseen["kind"]).collect();
     assert_eq!(kinds, ["UNSEEN_KIND_RANKS_ELSEWHERE", "UNSEEN_KIND_STILL_RUNNING"]);
-    let figures = [&job["localRanks"], &job["totalRanks"], &job["processes"][0]["rank"], &job["host"]["mpiCalls"]];
+    let figures =
+        [&job["localRanks"], &job["totalRanks"], &job["processes"][0]["rank"], &job["host"]["mpiCalls"]];
     assert_eq!(figures.map(number), [1.0, 8.0, 5.0, 1.0]);
 }
 
@@ -288,7 +316,9 @@ fn a_second_daemon_is_refused_and_a_dead_ones_sockets_are_replaced() {
         command.arg("daemon").arg("--runtime-dir").arg(folder).stderr(std::process::Stdio::piped());
         command
     };
-    for (folder, complaint) in [(first.dir().to_owned(), "another daemon"), (first.dir().join("x".repeat(100)), "107")] {
+    for (folder, complaint) in
+        [(first.dir().to_owned(), "another daemon"), (first.dir().join("x".repeat(100)), "107")]
+    {
         let refused = finish(&mut daemon_in(&folder));
         assert!(!refused.status.success() && refused.stderr.contains(complaint), "{refused:?}");
     }

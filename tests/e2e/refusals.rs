@@ -9,8 +9,8 @@ use std::os::unix::net::UnixStream;
 
 use gputally_abi::codes::{ClockKind, Level, Work, device_flag};
 use gputally_abi::layout::{
-    DEVICES, Device, Extent, Fixed, Header, Interval, MAGIC, MAX_RECORDS, MIN_RECORDS, Part, RING_OFFSET, Record,
-    VERSION, segment_size,
+    DEVICES, Device, Extent, Fixed, Header, Interval, MAGIC, MAX_RECORDS, MIN_RECORDS, Part, RING_OFFSET,
+    Record, VERSION, segment_size,
 };
 use libtest_mimic::Trial;
 use rustix::fs::{MemfdFlags, SealFlags};
@@ -33,7 +33,9 @@ const SIZE: usize = segment_size(MIN_RECORDS);
 
 /// A memfd under a name that no daemon's sweep looks for.
 fn memfd(size: usize, sealed: bool) -> File {
-    let file = File::from(rustix::fs::memfd_create("forged", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap());
+    let file = File::from(
+        rustix::fs::memfd_create("forged", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap(),
+    );
     file.set_len(size as u64).unwrap();
     if sealed {
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).unwrap();
@@ -52,7 +54,11 @@ fn extent(part: Part) -> usize {
 
 /// Writes the header of a valid segment of the test's own process.
 fn with_header(file: File) -> File {
-    put(&file, 0, &[MAGIC, VERSION, ClockKind::Monotonic as u64, Level::Full as u64, std::process::id().into()]);
+    put(
+        &file,
+        0,
+        &[MAGIC, VERSION, ClockKind::Monotonic as u64, Level::Full as u64, std::process::id().into()],
+    );
     for part in Part::ALL {
         put(&file, extent(part), &part.shape(MIN_RECORDS).map(|value| value as u64));
     }
@@ -108,7 +114,10 @@ impl Bystander {
     fn check(mut self, daemon: &Daemon) -> Value {
         assert!(self.0.wait().success());
         let seen = daemon.process_when(self.0.pid(), has_ended);
-        assert_eq!((&seen["state"], number(&seen["host"]["mpiCalls"])), (&"PROCESS_STATE_EXITED".into(), 3.0));
+        assert_eq!(
+            (&seen["state"], number(&seen["host"]["mpiCalls"])),
+            (&"PROCESS_STATE_EXITED".into(), 3.0)
+        );
         seen
     }
 }
@@ -117,7 +126,8 @@ fn each_bad_segment_is_refused_alone() {
     let daemon = Daemon::start();
     let bystander = Bystander::start(&daemon);
     let descriptors = std::fs::read_dir(format!("/proc/{}/fd", bystander.0.pid())).unwrap().flatten();
-    let is_segment = |path: &_| std::fs::read_link(path).is_ok_and(|link| link.to_string_lossy().contains("memfd"));
+    let is_segment =
+        |path: &_| std::fs::read_link(path).is_ok_and(|link| link.to_string_lossy().contains("memfd"));
     let bystanders_own = File::open(descriptors.map(|entry| entry.path()).find(is_segment).unwrap()).unwrap();
     let belongs = format!("belongs to process {}", bystander.0.pid());
 
@@ -153,7 +163,10 @@ fn each_bad_segment_is_refused_alone() {
     offer(&daemon, with_header(memfd(SIZE, true)));
     let accepted = daemon.process_when(std::process::id(), |_| true);
     let job = daemon.query(&["report", accepted["jobId"].as_str().unwrap()]);
-    assert!(items(&job["unseen"]).iter().any(|unseen| unseen["kind"] == "UNSEEN_KIND_REFUSED_SEGMENTS"), "{job}");
+    assert!(
+        items(&job["unseen"]).iter().any(|unseen| unseen["kind"] == "UNSEEN_KIND_REFUSED_SEGMENTS"),
+        "{job}"
+    );
 }
 
 fn another_users_segment_is_refused() {
@@ -205,7 +218,8 @@ fn a_segment_that_is_scribbled_on_spoils_only_its_own_job() {
     let mut random = move || {
         seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         // Small numbers are valid codes, and large ones overflow sums.
-        [seed >> 32 & 3, seed >> 32 & 0xf, u64::MAX, u64::MAX - 1, seed >> 20, seed, 0, 1][(seed >> 61) as usize]
+        [seed >> 32 & 3, seed >> 32 & 0xf, u64::MAX, u64::MAX - 1, seed >> 20, seed, 0, 1]
+            [(seed >> 61) as usize]
     };
     let files = [(); 3].map(|()| with_header(memfd(SIZE, true)));
     let own = std::process::id();
@@ -214,7 +228,9 @@ fn a_segment_that_is_scribbled_on_spoils_only_its_own_job() {
             offer(&daemon, file);
             wait_for("the segment", || {
                 let listed = daemon.query(&["ps", "--all"]);
-                (items(&listed["processes"]).iter().filter(|found| found["pid"] == own).count() > round as usize / 4).then_some(())
+                (items(&listed["processes"]).iter().filter(|found| found["pid"] == own).count()
+                    > round as usize / 4)
+                    .then_some(())
             });
         }
         let mut words: Vec<_> = (0..SIZE / 8).map(|_| random()).collect();
@@ -228,7 +244,9 @@ fn a_segment_that_is_scribbled_on_spoils_only_its_own_job() {
         for (number, record) in (first..).zip(words[RING_OFFSET / 8..].chunks_mut(size_of::<Record>() / 8)) {
             let work = Work::ALL[usize::try_from(number % 4).unwrap()];
             let device = u16::try_from(number % 200).unwrap();
-            record.copy_from_slice(&Interval { device, work, regions: 0, start: random(), end: random() }.encode(number));
+            record.copy_from_slice(
+                &Interval { device, work, regions: 0, start: random(), end: random() }.encode(number),
+            );
         }
         let claimed = |part| (extent(part) + offset_of!(Extent, claimed)) / 8;
         words[claimed(Part::Ring)] = if round % 4 == 0 { u64::MAX } else { first + MIN_RECORDS as u64 };
@@ -244,6 +262,9 @@ fn a_segment_that_is_scribbled_on_spoils_only_its_own_job() {
 
     let process = bystander.check(&daemon);
     let job = daemon.query(&["report", process["jobId"].as_str().unwrap()]);
-    assert_eq!((&job["host"], items(&job["devices"]), items(&job["unseen"])), (&process["host"], &[][..], &[][..]));
+    assert_eq!(
+        (&job["host"], items(&job["devices"]), items(&job["unseen"])),
+        (&process["host"], &[][..], &[][..])
+    );
     assert!(!daemon.log().contains("panicked"), "{}", daemon.log());
 }
