@@ -4,13 +4,18 @@
 //! Commands, call names, reasons and runtime-only device names are jobs' own text: valid UTF-8,
 //! but with any control characters still in it.
 
+mod gaps;
+mod totals;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gputally_abi::codes::{Level, Role, Runtime, State, Status};
-use gputally_model::{Additive, DeviceCounts, DeviceId, Efficiency, HostSums, RankSums, Sums, Timeline};
+use gputally_model::{DeviceCounts, DeviceId, Efficiency, HostSums, RankSums, Sums, Timeline};
 
+pub use self::gaps::{Gap, Refusal};
+pub use self::totals::{Dropped, Drops, StateCalls, StateTimes, Totals};
 use crate::Mode;
 use crate::devices::{Inventory, PciAddress, Resolved, Vendor};
 
@@ -193,114 +198,6 @@ pub enum End {
     LeftDevices,
 }
 
-/// Sums over processes and all their threads.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Totals {
-    /// Time in each state within the span.
-    pub time: StateTimes,
-    /// Calls in each state within the span.
-    pub calls: StateCalls,
-    /// For an MPI rank: from the first runtime call to the return of `MPI_Init`. A job has the longest.
-    pub startup: Option<Duration>,
-    /// For an MPI rank: from the call of `MPI_Finalize` to the end. A job has the longest.
-    pub shutdown: Option<Duration>,
-    /// Pinned host memory that running processes hold, where it is counted.
-    pub pinned_bytes: Option<u64>,
-    /// The most of it at once. For a job, as far as polling shows.
-    pub peak_pinned_bytes: Option<u64>,
-    /// MPI calls whose buffer was device memory, where they are counted.
-    pub mpi_device_buffer_calls: Option<u64>,
-    /// What went unmeasured.
-    pub drops: Drops,
-}
-
-/// Time by [`State`]. Useful time is not among them: it is what they leave.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct StateTimes(pub(crate) [u64; State::ALL.len()]);
-
-impl StateTimes {
-    /// The time in one state.
-    pub fn get(&self, state: State) -> Duration {
-        Duration::from_nanos(self.0[state as usize])
-    }
-}
-
-/// Calls by [`State`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct StateCalls(pub(crate) [u64; State::ALL.len()]);
-
-impl StateCalls {
-    /// The calls in one state.
-    pub fn get(&self, state: State) -> u64 {
-        self.0[state as usize]
-    }
-}
-
-/// A kind of thing that went unmeasured.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dropped {
-    /// Threads without a slot or a clock. Their calls are in no figure.
-    Threads,
-    /// Devices for which a table had no room. Their work is in no figure.
-    Devices,
-    /// Records that a vendor library dropped. Their work is in no figure.
-    VendorRecords,
-    /// Intervals overwritten before they were read. Counts stay exact, and times are estimated.
-    Intervals,
-    /// Commands without times. They are counted, but their time looks idle.
-    CommandTimes,
-    /// Regions for which the table had no room.
-    Regions,
-    /// Ends of regions that had not begun.
-    UnmatchedRegions,
-    /// Pinned allocations whose bytes are missing.
-    PinnedAllocations,
-}
-
-impl Dropped {
-    /// Every kind.
-    pub const ALL: [Self; 8] = [
-        Self::Threads,
-        Self::Devices,
-        Self::VendorRecords,
-        Self::Intervals,
-        Self::CommandTimes,
-        Self::Regions,
-        Self::UnmatchedRegions,
-        Self::PinnedAllocations,
-    ];
-}
-
-/// Counts by [`Dropped`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Drops(pub(crate) [u64; Dropped::ALL.len()]);
-
-impl Drops {
-    /// How many of one kind.
-    pub fn get(&self, what: Dropped) -> u64 {
-        self.0[what as usize]
-    }
-}
-
-impl Totals {
-    /// The two together. The peak is the larger, since the two need not have come at once.
-    pub(crate) fn plus(&self, other: &Self) -> Self {
-        fn add<const N: usize>(one: [u64; N], other: [u64; N]) -> [u64; N] {
-            std::array::from_fn(|index| one[index].plus(other[index]))
-        }
-        Self {
-            time: StateTimes(add(self.time.0, other.time.0)),
-            calls: StateCalls(add(self.calls.0, other.calls.0)),
-            startup: self.startup.max(other.startup),
-            shutdown: self.shutdown.max(other.shutdown),
-            pinned_bytes: self.pinned_bytes.plus(other.pinned_bytes),
-            peak_pinned_bytes: self.peak_pinned_bytes.max(other.peak_pinned_bytes),
-            mpi_device_buffer_calls: self.mpi_device_buffer_calls.plus(other.mpi_device_buffer_calls),
-            drops: Drops(add(self.drops.0, other.drops.0)),
-        }
-    }
-}
-
 /// How the shim's adapter for a runtime fares in one process.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Adapter {
@@ -347,90 +244,4 @@ pub struct ProcessDevice {
     pub in_flight: Option<u64>,
     /// The memory that it holds there, where the driver says.
     pub memory_bytes: Option<u64>,
-}
-
-/// Something that a job's figures leave out, or only estimate.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Gap {
-    /// No process used a runtime through the shim. A static binary looks the same.
-    NoRuntime,
-    /// Only some of the ranks ran on this node.
-    RanksElsewhere {
-        /// Those seen here.
-        here: u32,
-        /// Those on all nodes.
-        total: u32,
-    },
-    /// An adapter was not fully active.
-    Adapter {
-        /// Its status and reason.
-        adapter: Adapter,
-        /// In how many processes.
-        processes: u64,
-    },
-    /// Things went unmeasured.
-    Dropped {
-        /// Of what kind.
-        what: Dropped,
-        /// How many.
-        count: u64,
-    },
-    /// This many processes used a device at level `states`, which gives no device time.
-    LevelStates(u64),
-    /// This many processes were seen only by a driver.
-    WithoutShim(u64),
-    /// This many processes ended inside `MPI_Init`, and so have no span.
-    EndedInInit(u64),
-    /// A process used the device without tracing it, so its work is in no count.
-    Untraced(DeviceId),
-    /// Part of a device's time is unknown. The short lag of a running job is not a gap.
-    UnknownDeviceTime {
-        /// The device.
-        device: DeviceId,
-        /// How much.
-        time: Duration,
-        /// The daemon stopped waiting for its intervals, to bound its memory.
-        forced: bool,
-    },
-    /// Part of a device's busy time rests on summed durations, and may be too high.
-    EstimatedDeviceTime {
-        /// The device.
-        device: DeviceId,
-        /// How much.
-        time: Duration,
-    },
-    /// Segments of the job's processes were refused.
-    Refused {
-        /// How many.
-        count: u64,
-        /// Why the last one was.
-        reason: Arc<str>,
-    },
-    /// This many processes were still running when `run` ended.
-    StillRunning(u64),
-}
-
-/// Why a segment was refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Refusal {
-    /// What came on the socket was no registration, or came too slowly.
-    BadMessage,
-    /// The descriptor is no memfd.
-    NotMemfd,
-    /// The file can shrink or grow.
-    Unsealed,
-    /// It is smaller than any segment.
-    Truncated,
-    /// It is larger than any segment.
-    Oversized,
-    /// Its header is not a segment's.
-    Garbage,
-    /// Its ABI version is not one that this daemon reads.
-    Version,
-    /// It belongs to another process or user than its sender.
-    NotOwner,
-    /// Its user has too many segments or connections.
-    Limit,
-    /// The system did not let the daemon open or map it.
-    Unreadable,
 }

@@ -1,0 +1,94 @@
+//! What the daemon did not see, and what it turned away.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gputally_model::DeviceId;
+
+use super::{Adapter, Dropped};
+
+/// Something that a job's figures leave out, or only estimate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gap {
+    /// No process used a runtime through the shim. A static binary looks the same.
+    NoRuntime,
+    /// Only some of the ranks ran on this node.
+    RanksElsewhere {
+        /// Those seen here.
+        here: u32,
+        /// Those on all nodes.
+        total: u32,
+    },
+    /// An adapter was not fully active.
+    Adapter {
+        /// Its status and reason.
+        adapter: Adapter,
+        /// In how many processes.
+        processes: u64,
+    },
+    /// Things went unmeasured.
+    Dropped {
+        /// Of what kind.
+        what: Dropped,
+        /// How many.
+        count: u64,
+    },
+    /// This many processes used a device at level `states`, which gives no device time.
+    LevelStates(u64),
+    /// This many processes were seen only by a driver.
+    WithoutShim(u64),
+    /// This many processes ended inside `MPI_Init`, and so have no span.
+    EndedInInit(u64),
+    /// A process used the device without tracing it, so its work is in no count.
+    Untraced(DeviceId),
+    /// Part of a device's time is unknown. The short lag of a running job is not a gap.
+    UnknownDeviceTime {
+        /// The device.
+        device: DeviceId,
+        /// How much.
+        time: Duration,
+        /// The daemon stopped waiting for its intervals, to bound its memory.
+        forced: bool,
+    },
+    /// Part of a device's busy time rests on summed durations, and may be too high.
+    EstimatedDeviceTime {
+        /// The device.
+        device: DeviceId,
+        /// How much.
+        time: Duration,
+    },
+    /// Segments of the job's processes were refused.
+    Refused {
+        /// How many.
+        count: u64,
+        /// Why the last one was.
+        reason: Arc<str>,
+    },
+    /// This many processes were still running when `run` ended.
+    StillRunning(u64),
+}
+
+/// Why a segment was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Refusal {
+    /// What came on the socket was no registration, or came too slowly.
+    BadMessage,
+    /// The descriptor is no memfd.
+    NotMemfd,
+    /// The file can shrink or grow.
+    Unsealed,
+    /// It is smaller than any segment.
+    Truncated,
+    /// It is larger than any segment.
+    Oversized,
+    /// Its header is not a segment's.
+    Garbage,
+    /// Its ABI version is not one that this daemon reads.
+    Version,
+    /// It belongs to another process or user than its sender.
+    NotOwner,
+    /// Its user has too many segments or connections.
+    Limit,
+    /// The system did not let the daemon open or map it.
+    Unreadable,
+}

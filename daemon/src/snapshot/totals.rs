@@ -1,0 +1,114 @@
+//! Counts and times that add up over threads and processes.
+
+use std::time::Duration;
+
+use gputally_abi::codes::State;
+use gputally_model::Additive;
+
+/// Sums over processes and all their threads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// Time in each state within the span.
+    pub time: StateTimes,
+    /// Calls in each state within the span.
+    pub calls: StateCalls,
+    /// For an MPI rank: from the first runtime call to the return of `MPI_Init`. A job has the longest.
+    pub startup: Option<Duration>,
+    /// For an MPI rank: from the call of `MPI_Finalize` to the end. A job has the longest.
+    pub shutdown: Option<Duration>,
+    /// Pinned host memory that running processes hold, where it is counted.
+    pub pinned_bytes: Option<u64>,
+    /// The most of it at once. For a job, as far as polling shows.
+    pub peak_pinned_bytes: Option<u64>,
+    /// MPI calls whose buffer was device memory, where they are counted.
+    pub mpi_device_buffer_calls: Option<u64>,
+    /// What went unmeasured.
+    pub drops: Drops,
+}
+
+/// Time by [`State`]. Useful time is not among them: it is what they leave.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateTimes(pub(crate) [u64; State::ALL.len()]);
+
+impl StateTimes {
+    /// The time in one state.
+    pub fn get(&self, state: State) -> Duration {
+        Duration::from_nanos(self.0[state as usize])
+    }
+}
+
+/// Calls by [`State`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateCalls(pub(crate) [u64; State::ALL.len()]);
+
+impl StateCalls {
+    /// The calls in one state.
+    pub fn get(&self, state: State) -> u64 {
+        self.0[state as usize]
+    }
+}
+
+/// A kind of thing that went unmeasured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dropped {
+    /// Threads without a slot or a clock. Their calls are in no figure.
+    Threads,
+    /// Devices for which a table had no room. Their work is in no figure.
+    Devices,
+    /// Records that a vendor library dropped. Their work is in no figure.
+    VendorRecords,
+    /// Intervals overwritten before they were read. Counts stay exact, and times are estimated.
+    Intervals,
+    /// Commands without times. They are counted, but their time looks idle.
+    CommandTimes,
+    /// Regions for which the table had no room.
+    Regions,
+    /// Ends of regions that had not begun.
+    UnmatchedRegions,
+    /// Pinned allocations whose bytes are missing.
+    PinnedAllocations,
+}
+
+impl Dropped {
+    /// Every kind.
+    pub const ALL: [Self; 8] = [
+        Self::Threads,
+        Self::Devices,
+        Self::VendorRecords,
+        Self::Intervals,
+        Self::CommandTimes,
+        Self::Regions,
+        Self::UnmatchedRegions,
+        Self::PinnedAllocations,
+    ];
+}
+
+/// Counts by [`Dropped`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Drops(pub(crate) [u64; Dropped::ALL.len()]);
+
+impl Drops {
+    /// How many of one kind.
+    pub fn get(&self, what: Dropped) -> u64 {
+        self.0[what as usize]
+    }
+}
+
+impl Totals {
+    /// The two together. The peak is the larger, since the two need not have come at once.
+    pub(crate) fn plus(&self, other: &Self) -> Self {
+        fn add<const N: usize>(one: [u64; N], other: [u64; N]) -> [u64; N] {
+            std::array::from_fn(|index| one[index].plus(other[index]))
+        }
+        Self {
+            time: StateTimes(add(self.time.0, other.time.0)),
+            calls: StateCalls(add(self.calls.0, other.calls.0)),
+            startup: self.startup.max(other.startup),
+            shutdown: self.shutdown.max(other.shutdown),
+            pinned_bytes: self.pinned_bytes.plus(other.pinned_bytes),
+            peak_pinned_bytes: self.peak_pinned_bytes.max(other.peak_pinned_bytes),
+            mpi_device_buffer_calls: self.mpi_device_buffer_calls.plus(other.mpi_device_buffer_calls),
+            drops: Drops(add(self.drops.0, other.drops.0)),
+        }
+    }
+}
