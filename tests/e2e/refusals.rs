@@ -229,8 +229,8 @@ fn a_segment_that_is_scribbled_on_spoils_only_its_own_job() {
             wait_for("the segment", || {
                 let listed = daemon.query(&["ps", "--all"]);
                 (items(&listed["processes"]).iter().filter(|found| found["pid"] == own).count()
-                    > round as usize / 4)
-                    .then_some(())
+                    > usize::try_from(round / 4).unwrap())
+                .then_some(())
             });
         }
         let mut words: Vec<_> = (0..SIZE / 8).map(|_| random()).collect();
