@@ -74,6 +74,7 @@ impl Sightings {
             } else if let Some(index) = usage.index(device, inventory) {
                 let seen = Interval { start: now, end: now };
                 self.cards.push(Sighting { device: Arc::clone(device), index, seen, present: true });
+                self.ordinals = Ordinals::Unasked;
             }
         }
         for card in &self.cards {
@@ -89,7 +90,7 @@ impl Sightings {
         }
     }
 
-    /// Works out, once, what the process calls its cards, from its visibility variables.
+    /// Works out, once for each new card, what the process calls its cards, from its variables.
     pub fn find_ordinals(&mut self, pid: Pid, inventory: &Inventory) {
         let Some(vendor) = self.cards.first().and_then(|card| card.device.vendor) else { return };
         if let Ordinals::Unasked = self.ordinals {

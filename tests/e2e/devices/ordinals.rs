@@ -15,6 +15,7 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(two_cuda_processes_mean_different_cards_by_zero, NVML),
         case!(two_confined_jobs_with_one_variable_get_their_own_cards, NVML),
+        case!(a_confined_job_is_mapped_once_it_is_on_all_of_its_cards, NVML),
         case!(an_ambiguous_variable_gives_no_guess, NVML),
         case!(two_hip_processes_mean_different_cards_by_zero),
     ]
@@ -36,7 +37,9 @@ fn resolve(daemon: &Daemon, process: &Running, local_id: u32) -> Result<serde_js
 /// Checks both `ps --json` and `ResolveDevice`.
 #[track_caller]
 fn assert_means(daemon: &Daemon, process: &Running, local_id: u32, id: &str, evidence: &str) {
-    let listed = daemon.process_when(process.pid(), |listed| !items(&listed["devices"]).is_empty());
+    let listed = daemon.process_when(process.pid(), |listed| {
+        items(&listed["devices"]).iter().any(|device| device["localId"] == local_id)
+    });
     let device = items(&listed["devices"]).iter().find(|device| device["localId"] == local_id);
     let expected = (id, &*format!("DEVICE_EVIDENCE_{evidence}"));
     assert_eq!(
@@ -67,6 +70,18 @@ fn two_confined_jobs_with_one_variable_get_their_own_cards() {
     let daemon = fake.daemon();
     assert_means(&daemon, &jobs[0], 0, &fake_nvml::uuid(1), "DRIVER_PROCESS");
     assert_means(&daemon, &jobs[1], 0, &fake_nvml::uuid(2), "DRIVER_PROCESS");
+}
+
+fn a_confined_job_is_mapped_once_it_is_on_all_of_its_cards() {
+    let fake = FakeNvml::with_cards(4);
+    let job = process(&[("CUDA_VISIBLE_DEVICES", "0,1"), ("SLURM_JOB_ID", "11")]);
+    fake.set(&format!("3.compute {}:4096", job.pid()));
+    let daemon = fake.daemon();
+    daemon.process_when(job.pid(), |listed| !items(&listed["devices"]).is_empty());
+    assert_eq!(resolve(&daemon, &job, 0), Err(Code::NotFound));
+    fake.set(&format!("2.compute {}:4096", job.pid()));
+    assert_means(&daemon, &job, 0, &fake_nvml::uuid(2), "DRIVER_PROCESS");
+    assert_means(&daemon, &job, 1, &fake_nvml::uuid(3), "DRIVER_PROCESS");
 }
 
 fn an_ambiguous_variable_gives_no_guess() {
