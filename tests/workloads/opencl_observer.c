@@ -77,8 +77,7 @@ static void refusals(void) {
     REFUSED(clEnqueueMapBuffer(queue, d->result, CL_TRUE, CL_MAP_WRITE, 0, 1 << 20, 0, NULL, &untouched, &code));
     REFUSED(clCreateBuffer(d->context, CL_MEM_COPY_HOST_PTR, 8, NULL, &code));
     SHOW(clEnqueueTask(NULL, kernel, 0, NULL, &untouched));
-    SHOW(clEnqueueTask(queue, NULL, 0, NULL, &untouched));
-    SHOW(clEnqueueTask(queue, kernel, 1, NULL, NULL));
+    SHOW(clEnqueueNDRangeKernel(queue, kernel, 0, NULL, NULL, NULL, 0, NULL, &untouched));
     SHOW(clEnqueueReadBuffer(queue, d->result, CL_TRUE, 64, 1, &byte, 0, NULL, &untouched));
     SHOW(clEnqueueReadBufferRect(queue, d->result, CL_TRUE, NULL, NULL, NULL, 0, 0, 0, 0, &byte, 0, NULL, NULL));
     SHOW(clEnqueueMigrateMemObjects(queue, 3, NULL, 0, 0, NULL, NULL));

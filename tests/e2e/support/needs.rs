@@ -8,6 +8,8 @@ pub enum Need {
     Program(&'static str),
     /// A file under `.tools`.
     Tool(&'static str),
+    /// A file of the system's.
+    File(&'static str),
     /// The right to act as another user.
     Root,
 }
@@ -20,6 +22,7 @@ impl Need {
                 (std::env::split_paths(&path).any(|dir| dir.join(name).exists()), name.to_owned())
             }
             Need::Tool(path) => (super::tools(path).exists(), format!(".tools/{path}")),
+            Need::File(path) => (std::path::Path::new(path).exists(), path.to_owned()),
             Need::Root => (rustix::process::geteuid().is_root(), "root".to_owned()),
         };
         (!met).then_some(name)
