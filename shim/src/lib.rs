@@ -32,6 +32,13 @@ mod opencl;
 
 #[cfg(standalone)]
 mod standalone {
+    /// AddressSanitizer ends a program in which a preloaded library comes before it, for fear that
+    /// the library replaces `malloc`. This one does not. The program's own options still win.
+    #[unsafe(no_mangle)]
+    extern "C" fn __asan_default_options() -> *const core::ffi::c_char {
+        c"verify_asan_link_order=0".as_ptr()
+    }
+
     #[panic_handler]
     fn panic(_: &core::panic::PanicInfo) -> ! {
         unsafe extern "C" {

@@ -1,16 +1,24 @@
 //! End-to-end tests: the real binary and shim against real runtimes.
 
+mod cuda;
 mod devices;
+mod harms;
 mod lifetimes;
+mod mpi;
 mod opencl;
 mod refusals;
+mod shim_library;
 mod support;
 
 fn main() -> std::process::ExitCode {
     let mut cases = Vec::new();
+    cases.extend(cuda::cases());
     cases.extend(devices::cases());
+    cases.extend(harms::cases());
     cases.extend(lifetimes::cases());
+    cases.extend(mpi::cases());
     cases.extend(opencl::cases());
     cases.extend(refusals::cases());
+    cases.extend(shim_library::cases());
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), cases).exit_code()
 }

@@ -1,7 +1,8 @@
 /* An injection library that writes down what the real CUPTI does, in the file that RECORDING names,
- * for tests/workloads/cuda_replay.c to play back. Each line is a time in nanoseconds and an event:
+ * for tests/workloads/cuda_script.c to play back. Each line is a time and an event. All times, those
+ * in records too, are in nanoseconds from the injection.
  *
- *   enter|exit DOMAIN ID NAME RESULT ADDRESS SIZE   an API callback; the last two for pinned memory
+ *   enter|exit NAME RESULT ADDRESS SIZE             an API callback; the last two for pinned memory
  *   resource ID DEVICE                              a resource callback
  *   request BUFFER                                  CUPTI asked for a buffer
  *   record BUFFER HEX NAME                          a record's bytes, and a kernel's name or "-"
@@ -19,6 +20,7 @@
 #define BUFFER_SIZE (64 << 10)
 
 static FILE *out;
+static uint64_t origin;
 static pthread_mutex_t flushing = PTHREAD_MUTEX_INITIALIZER;
 
 static void note(const char *format, ...) {
@@ -27,7 +29,7 @@ static void note(const char *format, ...) {
     cuptiGetTimestamp(&now);
     va_start(arguments, format);
     flockfile(out);
-    fprintf(out, "%llu ", (unsigned long long)now);
+    fprintf(out, "%llu ", (unsigned long long)(now - origin));
     vfprintf(out, format, arguments);
     funlockfile(out);
     va_end(arguments);
@@ -46,7 +48,8 @@ static void on_callback(void *unused, CUpti_CallbackDomain domain, CUpti_Callbac
     const size_t *words = call->functionParams;
     int left = call->callbackSite == CUPTI_API_EXIT;
     size_t address = 0, size = 0;
-    if (!strcmp(name, "cuGetProcAddress") || !strcmp(name, "cuGetProcAddress_v2")) return;
+    /* The runtime makes hundreds of these as it starts. */
+    if (strstr(name, "cuGetProcAddress") || !strcmp(name, "cuDeviceGetAttribute")) return;
     if (left && (!strcmp(name, "cuMemHostAlloc") || !strcmp(name, "cuMemAllocHost_v2")))
         address = *(size_t *)words[0], size = words[1];
     else if (left && !strcmp(name, "cuMemHostRegister_v2"))
@@ -54,7 +57,7 @@ static void on_callback(void *unused, CUpti_CallbackDomain domain, CUpti_Callbac
     else if (!strcmp(name, "cuMemFreeHost") || !strcmp(name, "cuMemHostUnregister"))
         address = words[0];
     int result = left && call->functionReturnValue ? *(int *)call->functionReturnValue : 0;
-    note("%s %u %u %s %d %zu %zu\n", left ? "exit" : "enter", domain, id, name, result, address, size);
+    note("%s %s %d %zu %zu\n", left ? "exit" : "enter", name, result, address, size);
 }
 
 static void on_request(uint8_t **buffer, size_t *size, size_t *most_records) {
@@ -72,11 +75,14 @@ static void on_complete(CUcontext context, uint32_t stream, uint8_t *buffer, siz
     for (int more = !cuptiActivityGetNextRecord(buffer, valid, &next); more;) {
         CUpti_Activity *record = next;
         more = !cuptiActivityGetNextRecord(buffer, valid, &next);
+        /* Every kind recorded here keeps its times where a kernel does. */
+        CUpti_ActivityKernel8 *kernel = (CUpti_ActivityKernel8 *)record;
+        kernel->start -= origin, kernel->end -= origin;
         char hex[1024] = "", *end = hex;
         for (uint8_t *byte = (uint8_t *)record; byte < (more ? (uint8_t *)next : buffer + valid) && end < hex + 1020; byte++)
             end += sprintf(end, "%02x", *byte);
         int is_kernel = record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;
-        note("record %u %s %s\n", (unsigned)*block, hex, is_kernel ? ((CUpti_ActivityKernel8 *)record)->name : "-");
+        note("record %u %s %s\n", (unsigned)*block, hex, is_kernel ? kernel->name : "-");
     }
     note("complete %u\n", (unsigned)*block);
     free(block);
@@ -102,6 +108,7 @@ int InitializeInjection(void) {
     CUpti_SubscriberHandle subscriber;
     pthread_t thread;
     if (!(out = fopen(getenv("RECORDING"), "w")) || cuptiSubscribe(&subscriber, on_callback, NULL)) abort();
+    cuptiGetTimestamp(&origin);
     cuptiEnableDomain(1, subscriber, CUPTI_CB_DOMAIN_RUNTIME_API);
     cuptiEnableDomain(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API);
     cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_CU_INIT_FINISHED);

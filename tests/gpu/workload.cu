@@ -104,10 +104,11 @@ static void known() {
 
     static Log seen[2];
     CHECK(cudaMemcpyFromSymbol(seen, logs, sizeof seen));
-    printf("{\"kernels\": %u, \"kernelSeconds\": %f, \"collectiveKernels\": %u, \"collectiveSeconds\": %f, "
-           "\"hostToDeviceBytes\": %zu, \"deviceToHostBytes\": %zu, \"deviceToDeviceBytes\": %zu, "
-           "\"filledBytes\": %zu, \"synchronousBytes\": %zu, \"asynchronousBytes\": %zu, \"pageableBytes\": %zu, "
-           "\"pinnedBytes\": %zu, \"peakPinnedMemoryBytes\": %zu}\n",
+    printf("{\"device\": {\"kernels\": %u, \"kernelSeconds\": %f, \"collectiveKernels\": %u, "
+           "\"collectiveSeconds\": %f, \"hostToDeviceBytes\": %zu, \"deviceToHostBytes\": %zu, "
+           "\"deviceToDeviceBytes\": %zu, \"filledBytes\": %zu}, \"copySplit\": {\"synchronousBytes\": %zu, "
+           "\"asynchronousBytes\": %zu, \"pageableBytes\": %zu, \"pinnedBytes\": %zu}, "
+           "\"totals\": {\"peakPinnedBytes\": %zu}}\n",
            seen[0].count, union_seconds(seen[0]), seen[1].count, union_seconds(seen[1]), 28 * MIB,
            3 * MIB + sizeof seen, 5 * MIB, 7 * MIB, 8 * MIB + sizeof seen, 28 * MIB, 8 * MIB + sizeof seen, 23 * MIB,
            22 * MIB);

@@ -64,8 +64,12 @@ impl Daemon {
     /// A command with the shim injected and pointed at this daemon.
     pub fn injected(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.envs(["LD_PRELOAD", "OPENCL_LAYERS", "CUDA_INJECTION64_PATH"].map(|name| (name, shim())));
-        command.env("GPUTALLY_SOCKETS", self.dir().join("shim.sock"));
+        self.inject(&mut command);
         command
+    }
+
+    pub fn inject<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command.envs(["LD_PRELOAD", "OPENCL_LAYERS", "CUDA_INJECTION64_PATH"].map(|name| (name, shim())));
+        command.env("GPUTALLY_SOCKETS", self.dir().join("shim.sock"))
     }
 }

@@ -1,0 +1,75 @@
+//! NVIDIA's own headers, driver and CUPTI. With no GPU they show loading and safe failure, and no more.
+
+use std::process::Command;
+
+use libtest_mimic::Trial;
+
+use super::script::*;
+use crate::support::*;
+
+const LIBCUDA: &str = "libcuda/cuda-compat";
+
+pub fn cases() -> Vec<Trial> {
+    let libcuda = Need::Tool(LIBCUDA);
+    vec![
+        case!(our_declarations_match_the_headers(Cuda(11)), Cuda(11).need()),
+        case!(our_declarations_match_the_headers(Cuda(12)), Cuda(12).need()),
+        case!(our_declarations_match_the_headers(Cuda(13)), Cuda(13).need()),
+        case!(cupti_is_found_beside_a_shared_runtime(Cuda(11), "11.0"), Cuda(11).need(), libcuda),
+        case!(cupti_is_found_beside_a_shared_runtime(Cuda(12), "12"), Cuda(12).need(), libcuda),
+        case!(cupti_is_found_beside_a_shared_runtime(Cuda(13), "13"), Cuda(13).need(), libcuda),
+        case!(a_static_runtime_and_its_forked_child_load_the_shim, NEWEST.need(), libcuda),
+    ]
+}
+
+fn our_declarations_match_the_headers(cuda: Cuda) {
+    let source = std::fs::read_to_string(repo("shim/src/cuda/api.rs")).unwrap();
+    let mut checks = String::from("#include <stddef.h>\n#include \"cupti_records.h\"\n");
+    for line in source.lines().filter(|line| line.starts_with("pub const")) {
+        let (value, expressions) = line.split_once(" = ").unwrap().1.split_once("; // ").expect(line);
+        for expression in expressions.replace("), ", ")\n").lines() {
+            checks += &format!("_Static_assert(({expression}) == {value}, \"{expression}\");\n");
+        }
+    }
+    assert!(checks.lines().count() > 80);
+    let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
+    std::fs::write(&file, checks).unwrap();
+    finish(Command::new("cc").args(cuda.includes()).arg("-fsyntax-only").arg(file.path())).succeeded();
+}
+
+/// Runs the program on the real driver, bare and measured. Gives the job.
+fn run_unchanged(mut command: Command) -> Value {
+    command.env("LD_LIBRARY_PATH", tools(LIBCUDA)).env("CUDA_VISIBLE_DEVICES", "");
+    let bare = finish(&mut command).succeeded();
+    let (job, measured) = measure(&command);
+    assert_eq!(measured.stdout, bare.stdout);
+    job
+}
+
+#[track_caller]
+fn assert_subscription_failed(process: &Value) {
+    let (status, reason) = status(process);
+    // Where this driver does find a GPU, the subscription works.
+    if status != "ACTIVE" || !std::path::Path::new("/dev/nvidiactl").exists() {
+        assert_eq!(status, "FAILED");
+        assert!(reason.starts_with("cuptiSubscribe failed with CUPTI error "), "{reason}");
+    }
+}
+
+fn cupti_is_found_beside_a_shared_runtime(cuda: Cuda, version: &str) {
+    let folder = format!("{}/lib", cuda.folder("runtime"));
+    let flags = [&format!("{folder}/libcudart.so.{version}"), &format!("-Wl,-rpath,{folder}"), "-ldl"];
+    let job = run_unchanged(Command::new(cuda.compile("workloads/cuda_start.c", &flags)));
+    assert_subscription_failed(&job["processes"][0]);
+}
+
+fn a_static_runtime_and_its_forked_child_load_the_shim() {
+    let folder = format!("{}/lib", NEWEST.folder("runtime"));
+    let flags = [&format!("{folder}/libcudart_static.a"), "-ldl", "-lrt", "-lstdc++"];
+    let mut command = Command::new(NEWEST.compile("workloads/cuda_start.c", &flags));
+    command.arg("fork").env("GPUTALLY_CUPTI", format!("{folder}/libcupti.so.13"));
+    let job = run_unchanged(command);
+    let processes = items(&job["processes"]);
+    assert_eq!(processes.len(), 2, "{job:#}");
+    processes.iter().for_each(assert_subscription_failed);
+}

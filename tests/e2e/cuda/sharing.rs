@@ -1,0 +1,131 @@
+//! Finding CUPTI, failing to start it, and leaving it to the user's profiler.
+
+use std::process::Command;
+
+use libtest_mimic::Trial;
+use serde_json::json;
+
+use super::script::*;
+use crate::support::*;
+
+pub fn cases() -> Vec<Trial> {
+    let cuda = NEWEST.need();
+    vec![
+        case!(a_failed_step_leaves_nothing_behind("cuptiSubscribe"), cuda),
+        case!(a_failed_step_leaves_nothing_behind("cuptiActivityRegisterCallbacks"), cuda),
+        case!(a_failed_step_leaves_nothing_behind("cuptiActivityEnable"), cuda),
+        case!(a_failed_step_leaves_nothing_behind("cuptiEnableDomain"), cuda),
+        case!(a_failed_step_leaves_nothing_behind("cuptiEnableCallback"), cuda),
+        case!(a_thread_that_cannot_start_leaves_nothing_behind, cuda),
+        case!(without_cupti_the_status_says_how_to_get_it, cuda),
+        case!(a_cupti_that_the_job_has_loaded_is_preferred, cuda),
+        case!(the_job_still_gets_its_own_cupti, cuda),
+        case!(an_earlier_profiler_keeps_cupti(true), cuda),
+        case!(an_earlier_profiler_keeps_cupti(false), cuda),
+        case!(a_later_profiler_is_given_cupti(true), cuda),
+        case!(a_later_profiler_is_given_cupti(false), cuda),
+        case!(a_hung_cupti_does_not_keep_the_job_from_exiting, cuda),
+    ]
+}
+
+const AFTERWARDS: &str = "init; state; threads; mpi host";
+
+#[track_caller]
+fn assert_failed_cleanly(command: &Command, cause: &str) {
+    let (job, finished) = measure(command);
+    let clean = json!({"subscribed": 0, "kinds": 0, "buffers": 0, "flushesOnMainThread": 0});
+    assert_eq!(finished.accounts(), [clean, json!({"threads": 1})]);
+    let (status, reason) = status(&job["processes"][0]);
+    assert!(status == "FAILED" && reason.contains(cause), "{status}: {reason}");
+    assert_eq!(number(&job["host"]["mpiCalls"]), 1.0, "the other adapters go on");
+    assert!(job["host"]["gpuRuntimeSeconds"].is_null() && job["efficiency"]["parallel"].is_null(), "{job:#}");
+    assert!(unseen(&job).contains(&"ADAPTER"));
+}
+
+fn a_failed_step_leaves_nothing_behind(function: &str) {
+    assert_failed_cleanly(play(AFTERWARDS).env("FAKE_CUPTI_FAIL", function), "CUPTI error 999");
+}
+
+/// A thread's stack is as large as the limit, and this one fits no address space.
+fn a_thread_that_cannot_start_leaves_nothing_behind() {
+    let script = play(AFTERWARDS);
+    let mut command = Command::new("prlimit");
+    command.args(["--stack=4000000000", "--as=2000000000"]).arg(script.get_program()).args(script.get_args());
+    assert_failed_cleanly(command.env("GPUTALLY_CUPTI", NEWEST.fake_cupti()), "thread");
+}
+
+fn without_cupti_the_status_says_how_to_get_it() {
+    assert_failed_cleanly(
+        play(AFTERWARDS).env("GPUTALLY_CUPTI", "/nonexistent/libcupti.so"),
+        "/nonexistent/libcupti.so",
+    );
+    assert_failed_cleanly(play(AFTERWARDS).env("GPUTALLY_CUPTI", "libm.so.6"), "has no cuptiSubscribe");
+    if !std::path::Path::new("/usr/local/cuda").exists() {
+        assert_failed_cleanly(play(AFTERWARDS).env("GPUTALLY_CUPTI", ""), "pip install nvidia-cuda-cupti");
+    }
+}
+
+fn a_cupti_that_the_job_has_loaded_is_preferred() {
+    let (_, finished) = measure(play("load; init; state").env("GPUTALLY_CUPTI", "/nonexistent/libcupti.so"));
+    assert_eq!(finished.accounts()[0]["subscribed"], 1);
+}
+
+fn linked_profiler() -> String {
+    let cupti = NEWEST.fake_cupti();
+    let link = cupti.with_file_name("libcupti.so.13");
+    let _ = std::os::unix::fs::symlink(&cupti, &link);
+    let search = format!("-Wl,--disable-new-dtags,-rpath,{}", cupti.parent().unwrap().display());
+    let flags = ["-shared", "-fPIC", link.to_str().unwrap(), &search];
+    format!("profiler {}", NEWEST.compile("workloads/cuda_profiler.c", &flags).display())
+}
+
+/// The shim finds one copy on the library path, and the job later asks for another by its soname.
+fn the_job_still_gets_its_own_cupti() {
+    let folder = scratch();
+    std::fs::copy(NEWEST.fake_cupti(), folder.path().join("libcupti.so.13")).unwrap();
+    let script = play(&format!("init; state; {}; state", linked_profiler()));
+    let mut command = Command::new("env");
+    command
+        .arg(format!("LD_LIBRARY_PATH={}", folder.path().display()))
+        .arg(script.get_program())
+        .args(script.get_args());
+    let (job, finished) = measure(&command);
+    let [before, profiler, after] = &finished.accounts()[..] else { panic!("{finished:?}") };
+    assert_eq!([&before["subscribed"], &profiler["profiler"], &after["subscribed"]], [0, 0, 1]);
+    assert_eq!(status(&job["processes"][0]).0, "STEPPED_ASIDE");
+}
+
+fn profiler(is_linked: bool) -> String {
+    if is_linked { linked_profiler() } else { "profiler".to_owned() }
+}
+
+fn an_earlier_profiler_keeps_cupti(is_linked: bool) {
+    let (job, finished) = measure(&play(&format!("{}; init; state", profiler(is_linked))));
+    let state = json!({"subscribed": 1, "kinds": 0, "buffers": 0, "flushesOnMainThread": 0});
+    assert_eq!(finished.accounts(), [json!({"profiler": 0}), state]);
+    assert_eq!(status(&job["processes"][0]).0, "STEPPED_ASIDE");
+}
+
+/// It starts in the middle of a CUDA call, whose end the shim will then never hear of.
+fn a_later_profiler_is_given_cupti(is_linked: bool) {
+    let script = format!(
+        "init; kernel 0 @0 @100 k; enter cudaFree; @150 {}; state; mpi host; @900 flush",
+        profiler(is_linked)
+    );
+    let (job, finished) = measure(&play(&script));
+    let state = json!({"subscribed": 1, "kinds": 0, "buffers": 0, "flushesOnMainThread": 0});
+    assert_eq!(finished.accounts(), [json!({"profiler": 0}), state]);
+    assert_eq!(status(&job["processes"][0]).0, "STEPPED_ASIDE");
+    assert_near("the work before", number(&job["devices"][0]["kernelSeconds"]), 0.1, 0.002);
+    assert!(
+        number(&job["devices"][0]["unknownSeconds"]) > 0.0 && unseen(&job).contains(&"ADAPTER"),
+        "{job:#}"
+    );
+    assert_eq!(number(&job["host"]["mpiCalls"]), 1.0);
+}
+
+fn a_hung_cupti_does_not_keep_the_job_from_exiting() {
+    let (job, finished) = measure(&play("init; resource 1 0; @100 hang; say done"));
+    assert_eq!(finished.stdout, "done\n");
+    assert!(unseen(&job).contains(&"UNKNOWN_DEVICE_TIME"), "{job:#}");
+}

@@ -1,0 +1,167 @@
+//! Real MPI programs under both MPIs.
+
+use std::process::Command;
+
+use libtest_mimic::Trial;
+
+use crate::support::Mpi::{Mpich, Open};
+use crate::support::*;
+
+const HPCC_INPUT: &str = "/usr/share/doc/hpcc/examples/_hpccinf.txt";
+
+pub fn cases() -> Vec<Trial> {
+    let python = Need::Tool("venv/bin/python");
+    vec![
+        case!(imbalance_is_measured(Open, &[]), Open.need()),
+        case!(imbalance_is_measured(Open, &["pthread"]), Open.need()),
+        case!(imbalance_is_measured(Mpich, &[]), Mpich.need()),
+        case!(imbalance_is_measured(Mpich, &["pthread"]), Mpich.need()),
+        case!(every_family_is_forwarded_and_counted_once(Open), Open.need()),
+        case!(every_family_is_forwarded_and_counted_once(Mpich), Mpich.need()),
+        case!(mpi4py_is_measured(Open, "imported"), Open.need(), python),
+        case!(mpi4py_is_measured(Open, "embedded"), Open.need(), python),
+        case!(mpi4py_is_measured(Mpich, "imported"), Mpich.need(), python),
+        case!(another_profiling_tool_still_works(Open), Open.need()),
+        case!(another_profiling_tool_still_works(Mpich), Mpich.need()),
+        case!(each_private_library_keeps_its_own_mpi),
+        case!(lammps_is_measured, Open.need(), Need::Program("lmp")),
+        case!(hpcc_is_measured, Open.need(), Need::Program("hpcc")),
+        case!(the_table_matches_the_real_header, Mpich.need()),
+    ]
+}
+
+fn imbalance_is_measured(mpi: Mpi, arguments: &[&str]) {
+    let (job, finished) = measure(mpi.launch(2, mpi.compile("workloads/imbalance.c", &[])).args(arguments));
+    let accounts = finished.accounts();
+    let shares: Vec<_> =
+        accounts.iter().map(|own| 1.0 - number(&own["mpi"]) / number(&own["span"])).collect();
+    let (mean, best) = ((shares[0] + shares[1]) / 2.0, shares[0].max(shares[1]));
+
+    let efficiency = &job["efficiency"];
+    assert_near("load balance", number(&efficiency["mpiLoadBalance"]), mean / best, 0.02);
+    assert_near("communication", number(&efficiency["mpiCommunication"]), best, 0.03);
+    assert_near("parallel", number(&efficiency["parallel"]), mean, 0.03);
+    // The ranks leave `MPI_Init` at different times, which moves the true value a little.
+    assert_near("load balance", number(&efficiency["mpiLoadBalance"]), 0.75, 0.1);
+    for own in &accounts {
+        let row = items(&job["processes"]).iter().find(|row| row["rank"] == own["rank"]).unwrap();
+        assert_near("MPI time", number(&row["host"]["mpiSeconds"]), number(&own["mpi"]), 0.05);
+    }
+}
+
+fn every_family_is_forwarded_and_counted_once(mpi: Mpi) {
+    let folder = scratch();
+    let program = mpi.compile("workloads/mpi_families.c", &[]);
+    let (job, finished) = measure(mpi.launch(2, program).arg(folder.path().join("file")));
+    let calls: f64 = finished.accounts().iter().map(|own| number(&own["calls"])).sum();
+    assert_eq!(number(&job["host"]["mpiCalls"]), calls);
+}
+
+fn mpi4py_is_measured(mpi: Mpi, how: &str) {
+    let library = if mpi == Open { "libmpi.so.40" } else { "libmpich.so.12" };
+    let mut command = mpi.launch(2, tools("venv/bin/python"));
+    command.arg(repo("tests/workloads/mpi_script.py")).args([how, library]).env("MPI4PY_LIBMPI", library);
+    let (job, finished) = measure(&command);
+    assert_eq!(finished.stdout, "{\"total\": 3}\n".repeat(2));
+    assert_eq!(number(&job["host"]["mpiCalls"]), 100.0, "{job:#}");
+}
+
+fn another_profiling_tool_still_works(mpi: Mpi) {
+    let tool = mpi.compile("workloads/pmpi_tool.c", &["-shared", "-fPIC"]);
+    let (job, finished) =
+        measure(mpi.launch(2, mpi.compile("workloads/imbalance.c", &[])).env("LD_PRELOAD", tool));
+    assert_eq!(finished.stdout.matches("{\"toolBarriers\": 1}").count(), 2, "{finished:?}");
+    assert_eq!(number(&job["host"]["mpiCalls"]), 2.0);
+}
+
+fn each_private_library_keeps_its_own_mpi() {
+    let [first, second] = ["-DANSWER=1", "-DANSWER=2"].map(|answer| {
+        let stub = compile("workloads/stub_mpi.c", &["-shared", "-fPIC", answer]);
+        compile("workloads/plugins.c", &["-shared", "-fPIC", "-DPLUGIN", stub.to_str().unwrap()])
+    });
+    let (job, finished) =
+        measure(Command::new(compile("workloads/plugins.c", &["-ldl"])).args([&first, &second, &first]));
+    assert_eq!(finished.stdout, "1\n2\n1\n");
+    assert_eq!(number(&job["host"]["mpiCalls"]), 3.0);
+}
+
+#[track_caller]
+fn assert_two_busy_ranks(job: &Value) {
+    let rows = items(&job["processes"]);
+    assert_eq!(rows.iter().map(|row| number(&row["rank"])).collect::<Vec<_>>(), [0.0, 1.0], "{job:#}");
+    for row in rows {
+        assert!(
+            number(&row["host"]["mpiCalls"]) > 100.0 && number(&row["host"]["usefulSeconds"]) > 0.0,
+            "{row:#}"
+        );
+    }
+    assert!((0.0..1.0).contains(&number(&job["efficiency"]["mpiParallel"])));
+}
+
+fn lammps_is_measured() {
+    let mut command = Open.launch(2, "lmp");
+    command.args(["-log", "none", "-in"]).arg(repo("tests/workloads/lammps.in")).env("OMP_NUM_THREADS", "1");
+    let energy =
+        |run: &Finished| run.stdout.lines().find(|line| line.starts_with("energy")).unwrap().to_owned();
+    let (job, measured) = measure(&command);
+    assert_eq!(energy(&measured), energy(&finish(&mut command).succeeded()));
+    assert_two_busy_ranks(&job);
+}
+
+fn hpcc_is_measured() {
+    let folder = scratch();
+    let smaller = |line: &str| match line.split_whitespace().nth(1) {
+        Some("Ns") => "200 Ns\n".to_owned(),
+        Some("Ps") => "1 Ps\n".to_owned(),
+        _ => format!("{line}\n"),
+    };
+    let input: String = std::fs::read_to_string(HPCC_INPUT).unwrap().lines().map(smaller).collect();
+    std::fs::write(folder.path().join("hpccinf.txt"), input).unwrap();
+    let (job, _) = measure(Open.launch(2, "hpcc").current_dir(folder.path()));
+    assert!(std::fs::read_to_string(folder.path().join("hpccoutf.txt")).unwrap().contains("Success=1"));
+    assert_two_busy_ranks(&job);
+}
+
+pub struct Row {
+    pub name: String,
+    arguments: usize,
+    kind: String,
+}
+
+/// The shim's table of calls, read from its source.
+pub fn table() -> Vec<Row> {
+    let source = std::fs::read_to_string(repo("shim/src/mpi/calls.rs")).unwrap();
+    let rows = source.lines().filter(|line| line.starts_with("    MPI_")).flat_map(|line| {
+        let (names, rest) = line.split_once(": with_").unwrap();
+        let (arguments, kind) = rest.split_once(", ").unwrap();
+        let row = move |name: &str| Row {
+            name: name.into(),
+            arguments: arguments.parse().unwrap(),
+            kind: kind.into(),
+        };
+        names.split_whitespace().map(row)
+    });
+    rows.collect()
+}
+
+/// A wrong number of arguments, or a poll's flag in the wrong place, would crash a job.
+fn the_table_matches_the_real_header() {
+    let mut preprocess = Command::new("mpicc.mpich");
+    let header =
+        finish(preprocess.args(["-E", "-P", "-xc", "-include", "mpi.h", "/dev/null"])).succeeded().stdout;
+    let rows = table();
+    assert!(rows.len() > 250);
+    for Row { name, arguments, kind } in rows {
+        let (_, rest) = header.split_once(&format!("int {name}(")).unwrap_or_else(|| panic!("no {name}"));
+        let real: Vec<_> =
+            rest.split(')').next().unwrap().split(',').filter(|text| *text != "void").collect();
+        assert_eq!(real.len(), arguments, "{name}");
+        assert!(!real.iter().any(|argument| argument.contains("double")), "{name}");
+        let wanted = if kind.starts_with("Poll") { "int *" } else { "void *" };
+        for position in
+            kind.split(|letter: char| !letter.is_ascii_digit()).filter_map(|text| text.parse::<usize>().ok())
+        {
+            assert!(real[position].contains(wanted), "{name}: {}", real[position]);
+        }
+    }
+}
