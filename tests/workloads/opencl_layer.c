@@ -20,8 +20,9 @@ static int has(const char *quirk) {
 
 static cl_int launch(cl_command_queue queue, cl_kernel kernel, cl_uint dimensions, const size_t *offset,
                      const size_t *global, const size_t *local, cl_uint count, const cl_event *after, cl_event *event) {
-    __atomic_fetch_add(&kernels, 1, __ATOMIC_RELAXED);
-    return below.clEnqueueNDRangeKernel(queue, kernel, dimensions, offset, global, local, count, after, event);
+    cl_int error = below.clEnqueueNDRangeKernel(queue, kernel, dimensions, offset, global, local, count, after, event);
+    __atomic_fetch_add(&kernels, error == CL_SUCCESS, __ATOMIC_RELAXED);
+    return error;
 }
 
 static cl_int ignore_callback(cl_event event, cl_int status, void (*callback)(cl_event, cl_int, void *), void *data) {

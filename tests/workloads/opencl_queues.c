@@ -198,6 +198,7 @@ int main(int count, char **arguments) {
         {"ends-by", ends_by}, {"churn", churn}, {"crowd", crowd}, {"forked", forked},
         {"part", part}, {"extension", extension}, {"cost", cost},
     };
+    if (count == 2 && !strcmp(arguments[1], "list")) return find_devices(), 0;
     if (count > 2) argument = arguments[2];
     for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; i++) {
         if (strcmp(arguments[1], scenarios[i].name)) continue;

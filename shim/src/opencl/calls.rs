@@ -9,11 +9,11 @@ use super::constants::CL_INVALID_OPERATION;
 use super::effect::Action::{Fill, Kernel, ToDevice, ToHost, WithinDevice};
 use super::effect::{self, create, mapped, pixels, unmapped, volume};
 use super::next::{LOADERS, Next};
-use super::{Call, failure, harvest, queues};
+use super::{Call, devices, failure, harvest, queues};
 
 /// A row is the index in the dispatch table, the name, the arguments, the state, and what to do if
-/// that is more than to forward the call. A call in the state `Useful` is not timed. The rows after
-/// `asked` are calls that only the adapter itself makes.
+/// that is more than to forward the call. A call in the state `Useful` is timed only if its hook says so.
+/// The rows after `asked` are calls that only the adapter itself makes.
 macro_rules! calls {
     (
         $($index:literal $name:ident($($argument:ident)*) $state:ident $(|$call:ident| $hook:expr)?;)*
@@ -83,8 +83,8 @@ pub fn wrappers(loader: usize, each: &mut dyn FnMut(usize, usize)) {
 
 calls! {
     // Platforms, devices and contexts.
-    0 clGetPlatformIDs(a b c) GpuOther;
-    2 clGetDeviceIDs(a b c d e) GpuOther;
+    0 clGetPlatformIDs(a b c) Useful |call| devices::enumerate(call);
+    2 clGetDeviceIDs(a b c d e) Useful |call| devices::enumerate(call);
     93 clCreateSubDevices(a b c d e) GpuOther;
     4 clCreateContext(a b c d e f) GpuOther;
     5 clCreateContextFromType(a b c d e) GpuOther;

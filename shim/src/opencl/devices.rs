@@ -3,15 +3,16 @@
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use gputally_abi::codes::{Bytes, Runtime, Tally, device_flag};
+use gputally_abi::codes::{Bytes, Runtime, State, Tally, device_flag};
 
-use super::Handle;
 use super::constants::*;
 use super::next::{Next, Plain};
 use super::timer::Timer;
 use super::tracking::Tracking;
+use super::{Call, Handle};
 use crate::device::{Device, Identity, Pci};
 use crate::os::libc;
+use crate::process::Process;
 
 const NVIDIA: u32 = 0x10de;
 const AMD: u32 = 0x1002;
@@ -28,6 +29,16 @@ pub struct Known {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Ordinal(pub u16);
+
+/// Lists platforms or devices. That alone does not have a process measured: launchers do it, through
+/// hwloc, and their waiting would count as the job's useful time.
+pub fn enumerate<const N: usize>(call: Call<N>) -> usize {
+    if Process::existing().is_some() {
+        call.timed(State::GpuOther, || call.forward(), |_| true)
+    } else {
+        call.forward()
+    }
+}
 
 impl Tracking {
     #[inline]

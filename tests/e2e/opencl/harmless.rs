@@ -18,6 +18,7 @@ pub fn cases() -> Vec<Trial> {
         case!(another_layer_keeps_working(Below), POCL),
         case!(level_states_lists_devices_and_traces_none, POCL),
         case!(level_off_measures_nothing, POCL),
+        case!(listing_devices_is_no_use_of_them, POCL),
     ]
 }
 
@@ -102,4 +103,9 @@ fn level_off_measures_nothing() {
     assert_eq!(finish(injected.env("OPENCL_LAYERS", shim()).env("GPUTALLY_LEVEL", "off")), plain);
     let (job, _) = measure_with(gputally(), workload("queues", &["failed"]).env("GPUTALLY_LEVEL", "off"));
     assert!(job["host"].is_null() && items(&job["devices"]).is_empty(), "{job:#}");
+}
+
+fn listing_devices_is_no_use_of_them() {
+    let (job, _) = measure(&workload("queues", &["list"]));
+    assert!(job["host"].is_null() && items(&job["processes"]).is_empty(), "{job:#}");
 }
