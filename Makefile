@@ -1,7 +1,7 @@
 CARGO ?= cargo
 TOOLS := $(CURDIR)/.tools
 
-.PHONY: demo test lint
+.PHONY: demo test gpu-check lint
 .NOTPARALLEL:
 
 # Measures a deliberately imbalanced MPI + OpenCL program.
@@ -15,6 +15,11 @@ demo:
 test:
 	@scripts/setup.sh test
 	$(CARGO) test --workspace --locked
+
+# Checks the product on a real NVIDIA GPU. tests/gpu/check.py also runs alone, on a prebuilt binary.
+gpu-check:
+	$(CARGO) build --locked --release -p gputally
+	python3 tests/gpu/check.py target/release/gputally
 
 lint: export PATH := $(PATH):$(TOOLS)/conda/bin
 lint:

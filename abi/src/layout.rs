@@ -121,7 +121,7 @@ pub struct Extent {
 /// The first page.
 #[repr(C, align(4096))]
 pub struct Header {
-    /// [`MAGIC`], written once all up to `cgroup` is.
+    /// [`MAGIC`], written once all up to `run` is.
     pub magic: Word,
     /// [`VERSION`]. These first two words are the same in every version.
     pub version: Word,
@@ -145,9 +145,11 @@ pub struct Header {
     pub command: Text<2>,
     /// The start of its `/proc/PID/cgroup`.
     pub cgroup: Text<160>,
+    /// `GPUTALLY_RUN`: the ID of the `gputally run` that it is under, or 0.
+    pub run: Word,
     /// Bits from `process_flag`.
     pub flags: Word,
-    spare: [Word; 11],
+    spare: [Word; 10],
     pub(crate) moments: [Word; 8],
     pub(crate) tallies: [Word; 16],
     pub(crate) adapters: [Adapter; 8],

@@ -96,7 +96,7 @@ impl Daemon {
         self.directory.path().join(SHIM_SOCKET)
     }
 
-    /// In private mode, names the command once it has been spawned. Its job is `run:<pid>`.
+    /// In private mode, names the command once it has been spawned.
     ///
     /// Only now is the limit on open files raised, so that the command does not inherit that.
     pub fn name_run(&self, pid: u32, command: &str) {

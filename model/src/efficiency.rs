@@ -83,14 +83,15 @@ impl Efficiency {
         let with_serial = outside.plus(host.openmp_serial_idle);
         let with_imbalance = with_serial.plus(host.openmp_imbalance);
         let all = with_imbalance.plus(host.openmp_scheduling);
-        let mut figures = Self { parallel: share(host.useful, all), ..Self::default() };
+        let is_sure = host.doubtful.is_zero();
+        let mut figures = Self { parallel: share(host.useful, all).filter(|_| is_sure), ..Self::default() };
         if !host.worker_lanes.plus(host.openmp()).is_zero() {
             figures.openmp_parallel = share(outside, all);
             figures.openmp_serialization = share(outside, with_serial);
             figures.openmp_load_balance = share(with_serial, with_imbalance);
             figures.openmp_scheduling = share(with_imbalance, all);
         }
-        if host.gpu_runtime_calls > 0 || !host.gpu_runtime.is_zero() {
+        if is_sure && (host.gpu_runtime_calls > 0 || !host.gpu_runtime.is_zero()) {
             let on_host = host.useful.plus(host.openmp());
             figures.device_offload = share(on_host, on_host.plus(host.gpu_runtime));
         }

@@ -102,6 +102,7 @@ fn lock(file: &Descriptor) -> Result<usize, Errno> {
 fn identify(header: &Header) {
     header.pid.set(syscall::process_id().into());
     header.process_session.set(syscall::session_id().into());
+    header.run.set(settings::number(c"GPUTALLY_RUN").unwrap_or(0));
     if let Some((rank, ranks)) = settings::rank() {
         header.rank.set(rank.wrapping_add(1));
         header.ranks.set(ranks.unwrap_or(0));

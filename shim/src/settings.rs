@@ -26,6 +26,11 @@ pub fn level() -> Option<Level> {
     }
 }
 
+/// A variable that holds a whole number.
+pub fn number(name: &CStr) -> Option<u64> {
+    text::number(variable(name)?.to_bytes())
+}
+
 /// Whether a switch is set to 1, true, yes or on.
 pub fn is_on(name: &CStr) -> bool {
     let is = |value: &CStr, word: &str| value.to_bytes().eq_ignore_ascii_case(word.as_bytes());
@@ -69,7 +74,6 @@ const LAUNCHERS: [(&CStr, &[&CStr]); 8] = [
 ///
 /// MPI itself is not asked: `MPI_COMM_WORLD` differs between ABIs, and a wrong guess ends the job.
 pub fn rank() -> Option<(u64, Option<u64>)> {
-    let number = |name: &CStr| text::number(variable(name)?.to_bytes());
     LAUNCHERS
         .iter()
         .find_map(|(rank, sizes)| Some((number(rank)?, sizes.iter().find_map(|size| number(size)))))

@@ -176,7 +176,9 @@ fn a_sanitized_program_still_starts() {
 fn under_another_libc(compiler: &str, flags: &[&str]) {
     let stub = compile_with(compiler, "workloads/stub_mpi.c", &[&["-shared", "-fPIC"], flags].concat());
     let program = compile_with(compiler, "workloads/harms.c", &[&[stub.to_str().unwrap()], flags].concat());
-    for (condition, calls) in [("plain", 3), ("forks", 103), ("short_threads", 4000), ("pending_cancel", 3)] {
+    for (condition, calls) in
+        [("plain", 3), ("forks", 103), ("short_threads", 4000), ("forbidden_counter", 3)]
+    {
         check(|| running(&program, condition), calls);
     }
 }

@@ -32,7 +32,7 @@ pub fn cases() -> Vec<Trial> {
 /// `workloads/steps.c`, reporting to `daemon`.
 pub fn steps(daemon: &Daemon, steps: &str) -> Command {
     let mut command = daemon.injected(compile_serial("workloads/steps.c"));
-    command.args(steps.split(' '));
+    command.args(steps.split(' ')).env_remove("GPUTALLY_RUN");
     command
 }
 

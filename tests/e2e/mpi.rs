@@ -58,10 +58,14 @@ fn every_family_is_forwarded_and_counted_once(mpi: Mpi) {
 }
 
 fn mpi4py_is_measured(mpi: Mpi, how: &str) {
-    let library = if mpi == Open { "libmpi.so.40" } else { "libmpich.so.12" };
+    let library = if mpi == Open { "libmpi.so.40" } else { "libmpi.so.12" };
+    // mpi4py's wheel asks for MPICH by its upstream name, which Debian changes.
+    let folder = scratch();
+    let debians = finish(Command::new("cc").arg("-print-file-name=libmpich.so.12")).succeeded().stdout;
+    std::os::unix::fs::symlink(debians.trim(), folder.path().join("libmpi.so.12")).unwrap();
     let mut command = mpi.launch(2, tools("venv/bin/python"));
     command.arg(repo("tests/workloads/mpi_script.py")).args([how, library]).env("MPI4PY_LIBMPI", library);
-    let (job, finished) = measure(&command);
+    let (job, finished) = measure(command.env("LD_LIBRARY_PATH", folder.path()));
     assert_eq!(finished.stdout, "{\"total\": 3}\n".repeat(2));
     assert_eq!(number(&job["host"]["mpiCalls"]), 100.0, "{job:#}");
 }

@@ -28,12 +28,26 @@ def expect_figures(actual, expected):
     """Counts and bytes must be exact, and times within 2%."""
     for name, truth in expected.items():
         tolerance = 0.02 * truth if name.endswith("Seconds") else 0
-        expect(name in actual and abs(float(actual[name]) - truth) <= tolerance, f"{name} is {actual.get(name)}, not {truth}")
+        expect(
+            name in actual and abs(float(actual[name]) - truth) <= tolerance,
+            f"{name} is {actual.get(name)}, not {truth}",
+        )
 
 
 def output(*command, env=None):
-    done = subprocess.run(command, env=os.environ | (env or {}), stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300, check=False)
-    expect(done.returncode == 0, f"{' '.join(map(str, command))} ended with {done.returncode}:\n{done.stderr[-2000:]}")
+    done = subprocess.run(
+        command,
+        env=os.environ | (env or {}),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    expect(
+        done.returncode == 0,
+        f"{' '.join(map(str, command))} ended with {done.returncode}:\n{done.stderr[-2000:]}",
+    )
     return done.stdout
 
 
@@ -65,7 +79,10 @@ class Bench:
     def __init__(self, gputally, results, scratch):
         self.gputally, self.results, self.scratch = gputally, results, scratch
         # Nothing here talks to the node's own daemon, or listens beyond this machine.
-        os.environ |= {"GPUTALLY_RUNTIME_DIR": str(scratch / "run"), "NCCL_SOCKET_IFNAME": "lo"}
+        os.environ |= {
+            "GPUTALLY_RUNTIME_DIR": str(scratch / "run"),
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
         self.build = functools.cache(self.build)
 
     def build(self, compiler, source, *flags):
@@ -86,11 +103,16 @@ class Bench:
         return json.loads(output(self.gputally, *arguments, "--json"))
 
     def process(self, pid):
-        return next((found for found in self.query("ps")["processes"] if found["pid"] == pid), None)
+        return next(
+            (found for found in self.query("ps")["processes"] if found["pid"] == pid),
+            None,
+        )
 
     @contextlib.contextmanager
     def daemon(self):
-        with subprocess.Popen([self.gputally, "daemon"], stderr=subprocess.DEVNULL) as daemon:
+        with subprocess.Popen(
+            [self.gputally, "daemon"], stderr=subprocess.DEVNULL
+        ) as daemon:
             try:
                 wait_for("the daemon", (self.scratch / "run/api.sock").exists)
                 yield
@@ -102,7 +124,9 @@ class Bench:
         """Starts a command as a site would, and ends it afterwards."""
         shell = ["sh", "-c", 'eval "$("$0" env)" && exec "$@"', self.gputally, *command]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen(shell, env=os.environ | (env or {}), start_new_session=True, **pipes) as process:
+        with subprocess.Popen(
+            shell, env=os.environ | (env or {}), start_new_session=True, **pipes
+        ) as process:
             try:
                 yield process
             finally:

@@ -6,18 +6,33 @@ import statistics
 import time
 from pathlib import Path
 
-from bench import Skipped, account, expect, expect_figures, output, program, python_with, wait_for
+from bench import (
+    Skipped,
+    account,
+    expect,
+    expect_figures,
+    output,
+    program,
+    python_with,
+    wait_for,
+)
 
 MIB = 1 << 20
 
 
 def smi(fields):
-    lines = output("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits").splitlines()
+    lines = output(
+        "nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"
+    ).splitlines()
     return [line.split(", ") for line in lines]
 
 
 def cuda_status(process):
-    return next(runtime["status"] for runtime in process["runtimes"] if runtime["kind"] == "RUNTIME_KIND_CUDA")
+    return next(
+        runtime["status"]
+        for runtime in process["runtimes"]
+        if runtime["kind"] == "RUNTIME_KIND_CUDA"
+    )
 
 
 def gpus(bench):
@@ -27,17 +42,40 @@ def gpus(bench):
 
         def busy_card():
             cards = bench.query("gpus")["devices"]
-            return any(card["utilization"].get("value", 0) > 0.9 and card["processes"] for card in cards) and cards
+            return (
+                any(
+                    card["utilization"].get("value", 0) > 0.9 and card["processes"]
+                    for card in cards
+                )
+                and cards
+            )
 
         cards = {card["id"]: card for card in wait_for("a busy card", busy_card)}
-        theirs = smi("uuid,name,pci.bus_id,memory.total,memory.used,temperature.gpu,power.draw,utilization.gpu")
+        theirs = smi(
+            "uuid,name,pci.bus_id,memory.total,memory.used,temperature.gpu,power.draw,utilization.gpu"
+        )
         for uuid, name, bus, *readings in theirs:
             card = cards[uuid]
-            expect((card["name"], card["pciAddress"]) == (name, bus[-12:].lower()), f"{card} is not {name} at {bus}")
-            scales = {"memoryTotalBytes": (MIB, 1), "memoryUsedBytes": (MIB, 64), "temperatureCelsius": (1, 3), "powerWatts": (1, 40), "utilization": (0.01, 10)}
-            for (field, (unit, tolerance)), value in zip(scales.items(), readings, strict=True):
+            expect(
+                (card["name"], card["pciAddress"]) == (name, bus[-12:].lower()),
+                f"{card} is not {name} at {bus}",
+            )
+            scales = {
+                "memoryTotalBytes": (MIB, 1),
+                "memoryUsedBytes": (MIB, 64),
+                "temperatureCelsius": (1, 3),
+                "powerWatts": (1, 40),
+                "utilization": (0.01, 10),
+            }
+            for (field, (unit, tolerance)), value in zip(
+                scales.items(), readings, strict=True
+            ):
                 ours = card[field].get("value")
-                agrees = ours is None if "N/A" in value else abs(ours / unit - float(value)) <= tolerance
+                agrees = (
+                    ours is None
+                    if "N/A" in value
+                    else abs(ours / unit - float(value)) <= tolerance
+                )
                 expect(agrees, f"{field} is {ours}, and nvidia-smi says {value}")
         listed = [seen["pid"] for card in cards.values() for seen in card["processes"]]
         expect(process.pid in listed, f"process {process.pid} is not among {listed}")
@@ -66,11 +104,22 @@ def live(bench):
             def device():
                 return next(iter(bench.query("report", job)["devices"]), {})
 
-            before = wait_for("unknown time", lambda: (now := device()).get("unknownSeconds", 0) > 1 and now)
-            calls = [thread.get("call") for thread in bench.process(process.pid)["threads"]]
+            before = wait_for(
+                "unknown time",
+                lambda: (now := device()).get("unknownSeconds", 0) > 1 and now,
+            )
+            calls = [
+                thread.get("call") for thread in bench.process(process.pid)["threads"]
+            ]
             expect(calls == ["cudaDeviceSynchronize"], f"the calls are {calls}")
-            after = wait_for("more unknown time", lambda: (now := device())["unknownSeconds"] > 2 and now)
-            expect(after["idleSeconds"] <= before["idleSeconds"] + 0.01, f"idle time grew: {before} {after}")
+            after = wait_for(
+                "more unknown time",
+                lambda: (now := device())["unknownSeconds"] > 2 and now,
+            )
+            expect(
+                after["idleSeconds"] <= before["idleSeconds"] + 0.01,
+                f"idle time grew: {before} {after}",
+            )
             process.stdout.readline()
             ended = time.monotonic()
             wait_for("the kernel's time", lambda: device()["kernelSeconds"] > 3)
@@ -91,10 +140,18 @@ def identities(bench):
     backwards = ",".join(map(str, reversed(range(len(uuids)))))
     values = ["0", backwards, uuids[-1], uuids[-1][:12], "0,99", "", "-1"]
     for value in values:
-        job, text = bench.measure(bench.workload(), "identities", env={"CUDA_VISIBLE_DEVICES": value})
+        job, text = bench.measure(
+            bench.workload(), "identities", env={"CUDA_VISIBLE_DEVICES": value}
+        )
         seen = [device for process in job["processes"] for device in process["devices"]]
-        ours = [device["deviceId"][4:].replace("-", "") for device in sorted(seen, key=lambda seen: seen["localId"])]
-        expect(ours == account(text)["uuids"], f"with {value!r} the map is {seen}, and CUDA says {text}")
+        ours = [
+            device["deviceId"][4:].replace("-", "")
+            for device in sorted(seen, key=lambda seen: seen["localId"])
+        ]
+        expect(
+            ours == account(text)["uuids"],
+            f"with {value!r} the map is {seen}, and CUDA says {text}",
+        )
     return f"{len(values)} values"
 
 
@@ -104,15 +161,32 @@ def pytorch(bench):
     bare = account(output(*train, "--profile"))
     job, text = bench.measure(*train, "--nccl")
     device = job["devices"][0]
-    expect(abs(account(text)["loss"] - bare["loss"]) < 1e-3, f"the loss changed: {text} {bare}")
-    expect(len(job["processes"]) == 1 and not job["unseen"], f"{job['processes']} {job['unseen']}")
-    expect(int(device["kernels"]) > 1000 and int(device["collectiveKernels"]) > 0, device)
+    expect(
+        abs(account(text)["loss"] - bare["loss"]) < 1e-3,
+        f"the loss changed: {text} {bare}",
+    )
+    expect(
+        len(job["processes"]) == 1 and not job["unseen"],
+        f"{job['processes']} {job['unseen']}",
+    )
+    expect(
+        int(device["kernels"]) > 1000 and int(device["collectiveKernels"]) > 0, device
+    )
 
     job, text = bench.measure(*train, "--profile")
     own = account(text)
-    expect(own["profiledEvents"] == bare["profiledEvents"], f"torch.profiler lost events: {own} {bare}")
-    expect(abs(own["profiledSeconds"] / bare["profiledSeconds"] - 1) < 0.05, f"its times changed: {own} {bare}")
-    expect(cuda_status(job["processes"][0]) == "RUNTIME_STATUS_STEPPED_ASIDE", job["processes"])
+    expect(
+        own["profiledEvents"] == bare["profiledEvents"],
+        f"torch.profiler lost events: {own} {bare}",
+    )
+    expect(
+        abs(own["profiledSeconds"] / bare["profiledSeconds"] - 1) < 0.05,
+        f"its times changed: {own} {bare}",
+    )
+    expect(
+        cuda_status(job["processes"][0]) == "RUNTIME_STATUS_STEPPED_ASIDE",
+        job["processes"],
+    )
     return f"{device['kernels']} kernels; torch.profiler saw its {own['profiledEvents']} events after the hand-over"
 
 
@@ -121,14 +195,59 @@ def jax(bench):
     script = python_with("jax", "jax_profile.py")
     bare = account(output(*script))
     job, text = bench.measure(*script)
-    expect(account(text) == bare and bare["profiledEvents"] > 0, f"the profile changed: {text} {bare}")
-    expect(cuda_status(job["processes"][0]) == "RUNTIME_STATUS_STEPPED_ASIDE", job["processes"])
+    expect(
+        account(text) == bare and bare["profiledEvents"] > 0,
+        f"the profile changed: {text} {bare}",
+    )
+    expect(
+        cuda_status(job["processes"][0]) == "RUNTIME_STATUS_STEPPED_ASIDE",
+        job["processes"],
+    )
     return f"its profiler saw its {bare['profiledEvents']} events after the hand-over"
+
+
+def opencl(bench):
+    """On the vendor's OpenCL, counts, bytes and kernel time are right, and the card has its usual ID."""
+    if not shutil.which("clinfo") or "CL_DEVICE_TYPE_GPU" not in output(
+        "clinfo", "--raw"
+    ):
+        raise Skipped("needs clinfo, and an OpenCL platform with a GPU")
+
+    def built(name):
+        return bench.build("cc", f"workloads/opencl_{name}.c", "-pthread", "-lOpenCL")
+
+    for command in (
+        [built("transfers")],
+        [built("queues"), "overlap"],
+        [built("queues"), "ends-by", "finish"],
+    ):
+        job, text = bench.measure(*command)
+        expect(
+            job["devices"],
+            f"no device was measured; does this libOpenCL.so load layers? {job['unseen']}",
+        )
+        own, device = account(text), job["devices"][-1]
+        expect_figures(
+            device,
+            {name: value for name, value in own.items() if name != "summedSeconds"},
+        )
+        expect(
+            [device["deviceId"]] in smi("uuid") and not job["unseen"],
+            f"{device['deviceId']} {job['unseen']}",
+        )
+    expect(
+        bench.measure(built("observer"))[1] == output(built("observer")),
+        "the program can tell that it is measured",
+    )
+    return f"kernels took {device['kernelSeconds']:.6f} s, and {own['kernelSeconds']:.6f} s by their events"
 
 
 def cost(bench):
     """Microseconds at each level: the best of several processes' medians, taken in turns."""
-    commands = [[bench.workload(), "cost"], [*python_with("torch", "train.py"), "large", "small"]]
+    commands = [
+        [bench.workload(), "cost"],
+        [*python_with("torch", "train.py"), "large", "small"],
+    ]
     levels, runs = ("off", "states", "full"), {}
     for _ in range(3):
         for level in levels:
@@ -139,28 +258,58 @@ def cost(bench):
                     expect_figures(job["devices"][0], {"kernels": own["kernels"]})
                 for name, value in own.items():
                     runs.setdefault((name, level), []).append(value)
-    rows = {"launch": "empty launch", "replay": "replay of 100 kernels", "large": "large training step", "small": "small training step"}
-    lines = [f"\n{'':24}" + "".join(f"{level:>22}" for level in levels) + f"{'spread when off':>18}"]
+    rows = {
+        "launch": "empty launch",
+        "replay": "replay of 100 kernels",
+        "large": "large training step",
+        "small": "small training step",
+    }
+    lines = [
+        f"\n{'':24}"
+        + "".join(f"{level:>22}" for level in levels)
+        + f"{'spread when off':>18}"
+    ]
     for name, title in rows.items():
         off = runs[name, "off"]
-        cells = [f"{min(runs[name, level]):.1f} ({min(runs[name, level]) / min(off) - 1:+.1%})" for level in levels]
+        cells = [
+            f"{min(runs[name, level]):.1f} ({min(runs[name, level]) / min(off) - 1:+.1%})"
+            for level in levels
+        ]
         spread = (max(off) - min(off)) / statistics.median(off)
-        lines.append(f"{title:24}" + "".join(f"{cell:>22}" for cell in cells) + f"{spread:>18.1%}")
+        lines.append(
+            f"{title:24}"
+            + "".join(f"{cell:>22}" for cell in cells)
+            + f"{spread:>18.1%}"
+        )
     return "microseconds" + "\n".join(lines)
 
 
 def record(bench):
     """Saves CUPTI's callbacks and records, for tests/fixtures/cuda."""
     toolkit = Path(shutil.which(program("nvcc"))).resolve().parent.parent
-    found = [path for path in (toolkit / "extras/CUPTI", toolkit) if (path / "include/cupti.h").exists()]
+    found = [
+        path
+        for path in (toolkit / "extras/CUPTI", toolkit)
+        if (path / "include/cupti.h").exists()
+    ]
     if not found:
         raise Skipped(f"needs CUPTI's headers in {toolkit}")
-    flags = [f"-I{found[0]}/include", f"-I{toolkit}/include", f"-L{found[0]}/lib64", f"-Wl,-rpath,{found[0]}/lib64"]
-    recorder = bench.build("cc", "gpu/recorder.c", "-shared", "-fPIC", *flags, "-lcupti")
-    env = {"CUDA_INJECTION64_PATH": str(recorder), "RECORDING": str(bench.results / "known.txt")}
+    flags = [
+        f"-I{found[0]}/include",
+        f"-I{toolkit}/include",
+        f"-L{found[0]}/lib64",
+        f"-Wl,-rpath,{found[0]}/lib64",
+    ]
+    recorder = bench.build(
+        "cc", "gpu/recorder.c", "-shared", "-fPIC", *flags, "-lcupti"
+    )
+    env = {
+        "CUDA_INJECTION64_PATH": str(recorder),
+        "RECORDING": str(bench.results / "known.txt"),
+    }
     own = account(output(bench.workload(), "known", env=env))
     (bench.results / "known.json").write_text(json.dumps(own, indent=2) + "\n")
     return f"wrote known.txt and known.json in {bench.results}"
 
 
-ALL = [gpus, known_work, live, identities, pytorch, jax, cost, record]
+ALL = [gpus, known_work, live, identities, pytorch, jax, opencl, cost, record]

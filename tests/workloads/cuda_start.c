@@ -1,4 +1,5 @@
-/* Starts the real CUDA runtime, which may find no GPU. With an argument, a forked child starts the driver again. */
+/* Starts the real CUDA runtime, which may find no GPU. With an argument, a forked child starts the
+ * driver again, and may crash in it whether or not it is measured. */
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 #include <stdio.h>

@@ -151,7 +151,9 @@ static void closed_streams(void) {
 }
 
 static void locked_memory(void) {
-    free(calloc(1, 1024));
+    /* The dynamic loader allocates when it is asked for a symbol, so the heap must exist. */
+    void *volatile block = malloc(1024);
+    free(block);
     limit(RLIMIT_MEMLOCK, 64 << 10);
     if (mlockall(MCL_FUTURE)) abort();
     barriers(3);

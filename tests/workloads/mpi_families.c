@@ -34,7 +34,7 @@ static void one_sided(void) {
     int *cell, ten = 10, before = -1;
     MPI_Win window;
     MPI_Request request;
-    COUNTED(MPI_Win_allocate(sizeof *cell, sizeof *cell, MPI_INFO_NULL, WORLD, &cell, &window));
+    COUNTED(MPI_Win_allocate(64, sizeof *cell, MPI_INFO_NULL, WORLD, &cell, &window));
     *cell = rank;
     COUNTED(MPI_Barrier(WORLD));
     COUNTED(MPI_Win_lock(MPI_LOCK_EXCLUSIVE, peer, 0, window));

@@ -45,13 +45,15 @@ pub fn main(run: &Run, node_dir: &Path) -> ExitCode {
 /// Fails only before the command has started; after that its status is the result.
 fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     let (program, arguments) = run.command.split_first().context("no command was given")?;
-    let mut variables = inject::hooks()?;
+    // Without the shim at all, so that this is the way out for a program that its symbols confuse.
+    let mut variables = if level_off().is_some() { Vec::new() } else { inject::hooks()? };
     let json = run.json.as_deref().map(OutputFile::check).transpose()?;
     let obstacle = level_off().or_else(|| program::obstacle(program));
 
     let mut relay = Relay::start();
     let folder = private_folder()?;
     variables.push(inject::sockets(Some(folder.path()), node_dir)?);
+    variables.push(("GPUTALLY_RUN", std::process::id().to_string().into()));
     let config =
         Config { runtime_dir: folder.path().into(), devices: run.drivers.options(), mode: Mode::Private };
     let daemon = Daemon::start(config)?;
@@ -90,7 +92,7 @@ fn publish(mut job: Job, obstacle: Option<Unseen>, json: Option<OutputFile>) -> 
 fn level_off() -> Option<Unseen> {
     (std::env::var_os("GPUTALLY_LEVEL")? == "off").then(|| Unseen {
         kind: UnseenKind::Level.into(),
-        description: "GPUTALLY_LEVEL is off, so the shim measures nothing.".to_owned(),
+        description: "GPUTALLY_LEVEL is off, so the command ran without the shim.".to_owned(),
     })
 }
 

@@ -116,19 +116,19 @@ fn processes(job: &Job) -> String {
     for process in &job.processes {
         let mpi = process.host.filter(|host| process.mpi.is_some() || host.mpi_calls > 0);
         let openmp = process.host.filter(|host| host.openmp.is_some());
-        let gpu = process.host.filter(|host| host.gpu_runtime_calls > 0);
+        let gpu = process.host.filter(|host| host.gpu_runtime_calls > Some(0));
         table.row([
             or_absent(process.rank, number),
             number(process.pid),
             process.command.clone(),
             process_state(process).to_owned(),
             or_absent(process.elapsed_seconds, seconds),
-            or_absent(process.host, |host| seconds(host.useful_seconds)),
+            or_absent(process.host.and_then(|host| host.useful_seconds), seconds),
             or_absent(mpi, |host| seconds(host.mpi_seconds)),
             or_absent(mpi, |host| number(host.mpi_calls)),
             or_absent(openmp, |host| seconds(host.openmp_seconds)),
-            or_absent(gpu, |host| seconds(host.gpu_runtime_seconds)),
-            or_absent(gpu, |host| number(host.gpu_runtime_calls)),
+            or_absent(gpu.and_then(|host| host.gpu_runtime_seconds), seconds),
+            or_absent(gpu.and_then(|host| host.gpu_runtime_calls), number),
         ]);
     }
     table.to_string() + &host_notes(job).map(|note| paragraph(INDENT, &note)).collect::<String>()

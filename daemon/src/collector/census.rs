@@ -36,11 +36,12 @@ impl Census {
     pub fn add(&mut self, process: &Process) {
         self.totals = self.totals.plus(&process.totals);
         let has_shim = process.level.is_some();
-        self.with_shim += u64::from(has_shim);
+        let called_init = process.totals.startup.is_some();
+        self.with_shim += u64::from(process.host.is_some() || called_init);
         self.without_shim += u64::from(!has_shim);
         let uses_device = process.devices.iter().any(|device| device.used);
         self.level_states += u64::from(process.level == Some(Level::States) && uses_device);
-        self.ended_in_init += u64::from(has_shim && process.ended.is_some() && process.host.is_none());
+        self.ended_in_init += u64::from(called_init && process.ended.is_some() && process.host.is_none());
         let unnumbered = process.mpi.is_some() && process.rank.is_none();
         self.unnumbered_ranks = self.unnumbered_ranks.saturating_add(unnumbered.into());
         for adapter in process.runtimes.iter().filter(|adapter| adapter.status != Status::Active) {

@@ -26,7 +26,7 @@ use self::listed::Listing;
 use self::process::Ending;
 use self::roster::Roster;
 use crate::devices::{self, Devices, Inventory};
-use crate::jobs::{Pid, Run, Sessions};
+use crate::jobs::{Pid, Run, Runs, Sessions};
 use crate::segments::{Clock, Registry, Scope, Sources, Watch, monotonic};
 use crate::snapshot::{End, Node};
 use crate::{Mode, Snapshot};
@@ -79,7 +79,7 @@ impl Handle {
             (Clock::new(), Sources::start(listener, &registry)?, Roster::default());
         if mode == Mode::Service {
             raise_descriptor_limit();
-            roster.resolvers.push(Box::new(Sessions));
+            roster.resolvers = vec![Box::new(Runs), Box::new(Sessions)];
             sources.sweep(Scope::Everyone);
         }
         let drivers = Devices::start(devices);

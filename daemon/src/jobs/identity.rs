@@ -75,6 +75,8 @@ pub(crate) struct Identity {
     pub command: Arc<str>,
     pub login_session: Option<u32>,
     pub process_session: u32,
+    /// The `gputally run` that its segment says it is under.
+    pub run: Option<u32>,
     /// It came to the daemon's socket, rather than being found.
     pub registered: bool,
 }
@@ -101,6 +103,7 @@ impl Identity {
             command: stat.command.into(),
             login_session: session.filter(|&session| session != u32::MAX),
             process_session: stat.session,
+            run: None,
             registered: false,
         })
     }

@@ -5,7 +5,7 @@ mod run;
 mod session;
 
 pub(crate) use identity::{Identity, Pid, Stat, descends_from, environment_later, proc_is_ours};
-pub(crate) use run::Run;
+pub(crate) use run::{Run, Runs};
 pub(crate) use session::Sessions;
 
 /// Names a job. Two users never share one, whatever their processes claim.

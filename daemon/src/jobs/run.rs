@@ -2,7 +2,21 @@
 
 use super::{Identity, JobKey, Pid, Resolver, descends_from};
 
-/// One command and all that it starts.
+/// A run is named after the process ID of `gputally run` itself.
+fn key(run: u32, uid: u32) -> JobKey {
+    JobKey { name: format!("run:{run}"), uid }
+}
+
+/// Every run, as the node's daemon sees them. A false claim moves a process only among its own user's jobs.
+pub(crate) struct Runs;
+
+impl Resolver for Runs {
+    fn resolve(&self, process: &Identity) -> Option<JobKey> {
+        process.run.map(|run| key(run, process.uid))
+    }
+}
+
+/// One command and all that it starts, as the run's private daemon sees them.
 pub(crate) struct Run {
     root: Pid,
     key: JobKey,
@@ -10,7 +24,7 @@ pub(crate) struct Run {
 
 impl Run {
     pub fn new(root: Pid) -> Self {
-        Self { root, key: JobKey { name: format!("run:{root}"), uid: rustix::process::geteuid().as_raw() } }
+        Self { root, key: key(std::process::id(), rustix::process::geteuid().as_raw()) }
     }
 
     pub fn key(&self) -> &JobKey {

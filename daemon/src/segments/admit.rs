@@ -97,7 +97,7 @@ fn owner(header: &Header, holder: Holder) -> Result<(Identity, Watch), Refused> 
             if found.inner_pid == claimed.inner_pid
                 && [0, found.start_time].contains(&claimed.start_time) =>
         {
-            return Ok((Identity { uid, registered, ..found }, watch));
+            return Ok((Identity { uid, registered, run: claimed.run, ..found }, watch));
         }
         _ if !registered => return Err(not_owner()),
         // The sender is gone, and a later process has its PID.
@@ -124,6 +124,7 @@ fn claims(header: &Header, holder: Holder) -> Identity {
         command: String::from_utf8_lossy(header.command.copy().bytes()).into(),
         login_session: header.login_session.get().checked_sub(1).and_then(|id| id.try_into().ok()),
         process_session: header.process_session.get().try_into().unwrap_or(0),
+        run: header.run.get().try_into().ok().filter(|&run| run != 0),
         registered: holder.registered,
     }
 }

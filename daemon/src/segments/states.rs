@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_abi::clock::Ticks;
-use gputally_abi::codes::{Moment, Role, Runtime, State, Status, Tally, process_flag};
+use gputally_abi::codes::{Moment, Role, Runtime, State, Status, Tally, device_flag, process_flag};
 use gputally_abi::layout::{NAME_BYTES, Part, SpanTotals};
 use gputally_abi::read::{SlotCopy, TotalsCopy, call_name};
 use gputally_model::{Additive, Interval, Lanes, Nanos, ThreadTotals};
@@ -60,7 +60,7 @@ impl Tallied {
 
 /// A process's host side at one reading.
 pub(crate) struct Reading {
-    /// Its measured span and lanes. `None` inside `MPI_Init`.
+    /// Its measured span and lanes. `None` inside `MPI_Init`, or if it has only asked about devices.
     pub measured: Option<(Interval, Lanes)>,
     pub is_rank: bool,
     /// The time up to which it is known to have lived.
@@ -132,6 +132,7 @@ impl States {
 
         let mut totals = tallies(segment);
         let start = self.span_began.as_ref().map(|edge| edge.0).or((!in_init).then_some(self.first_call));
+        let start = start.filter(|_| !self.has_only_asked(segment));
         let measured = start.map(|start| self.measure(start, &copies, &mut totals));
         let began = self.span_began.as_ref().map_or(self.until, |edge| edge.0);
         totals.startup = (in_init || self.span_began.is_some()).then(|| began.since(self.first_call));
@@ -172,7 +173,27 @@ impl States {
             steady(&mut lanes.host.mpi, before.mpi);
             steady(&mut lanes.host.gpu_runtime, before.gpu_runtime);
         }
+        if self.misses_gpu_calls() {
+            lanes.host.doubtful = lanes.host.useful;
+        }
         *self.previous.insert((span, lanes))
+    }
+
+    fn misses_gpu_calls(&self) -> bool {
+        self.adapters.iter().any(|adapter| {
+            matches!(adapter.runtime, Runtime::OpenCl | Runtime::Cuda | Runtime::Hip)
+                && matches!(adapter.status, Status::Failed | Status::SteppedAside)
+        })
+    }
+
+    /// Launchers ask the GPU runtimes what devices there are, and then only wait.
+    fn has_only_asked(&self, segment: &Segment) -> bool {
+        let fixed = segment.fixed();
+        let mut devices = fixed.devices[..fixed.header.used(Part::Devices)].iter();
+        let mut states = State::ALL.iter().filter(|&&state| state != State::GpuOther);
+        states.all(|&state| self.slots.iter().all(|slot| slot.calls[state as usize] == 0))
+            && devices.all(|device| device.flags.get() & device_flag::USED == 0)
+            && !self.misses_gpu_calls()
     }
 
     fn read_span(&mut self, segment: &Segment, scale: &Scale) {

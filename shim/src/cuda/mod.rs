@@ -102,6 +102,13 @@ fn probe(process: Process) -> Result<Mapping, Failure> {
                 .and("; CUDA 11.8 or later is needed"),
         )
     };
+    static WAS_TRIED: AtomicBool = AtomicBool::new(false);
+    if WAS_TRIED.swap(true, AcqRel) {
+        return Err(failure(
+            Message::new()
+                .and("it was forked after its parent had started CUDA, which CUPTI does not survive"),
+        ));
+    }
     if handover::profiler_was_seen() {
         return Err(taken());
     }

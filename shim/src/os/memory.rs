@@ -78,7 +78,9 @@ impl Drop for Mapping {
 /// # Safety
 /// No other thread is using it.
 pub unsafe fn wipe<T: Zeroed>(value: *const T) {
-    const DONT_NEED: usize = 4;
+    const FIXED: usize = 0x10;
+    let arguments =
+        [value.expose_provenance(), size_of::<T>(), READ_WRITE, PRIVATE_ANONYMOUS | FIXED, usize::MAX];
     // SAFETY: the caller's promise, and zeros are a valid `T`.
-    let _ = unsafe { call(syscall::MADVISE, [value.expose_provenance(), size_of::<T>(), DONT_NEED]) };
+    let _ = unsafe { call(syscall::MMAP, arguments) };
 }

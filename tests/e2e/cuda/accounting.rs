@@ -22,6 +22,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_long_kernel_is_unknown_and_then_credited_to_when_it_ran, cuda),
         case!(unfinished_work_is_unknown("state"), cuda),
         case!(unfinished_work_is_unknown("die"), cuda),
+        case!(a_process_that_only_asks_about_devices_has_no_lane, cuda),
         case!(dropped_records_are_shown, cuda),
         case!(launches_that_leave_no_record_are_not_idleness, cuda),
         case!(pinned_memory_is_followed, cuda),
@@ -185,6 +186,14 @@ fn unfinished_work_is_unknown(ending: &str) {
     let (job, _) = measure_with(gputally(), &play(&script));
     assert!(number(&job["devices"][0]["unknownSeconds"]) > 0.6, "{job:#}");
     assert!(unseen(&job).contains(&"UNKNOWN_DEVICE_TIME"));
+}
+
+fn a_process_that_only_asks_about_devices_has_no_lane() {
+    let script = "ranks 2; init; enter cudaGetDeviceCount; exit cudaGetDeviceCount; 1: enter cudaMalloc; 1: exit cudaMalloc";
+    let (job, _) = measure(&play(script));
+    let measured: Vec<_> =
+        items(&job["processes"]).iter().filter(|process| !process["host"].is_null()).collect();
+    assert_eq!((measured.len(), number(&job["host"]["gpuRuntimeCalls"])), (1, 2.0), "{job:#}");
 }
 
 fn dropped_records_are_shown() {

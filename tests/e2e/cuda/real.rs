@@ -1,5 +1,6 @@
 //! NVIDIA's own headers, driver and CUPTI. With no GPU they show loading and safe failure, and no more.
 
+use std::path::Path;
 use std::process::Command;
 
 use libtest_mimic::Trial;
@@ -38,7 +39,13 @@ fn our_declarations_match_the_headers(cuda: Cuda) {
 }
 
 /// Runs the program on the real driver, bare and measured. Gives the job.
-fn run_unchanged(mut command: Command) -> Value {
+fn run_unchanged(program: &Path, arguments: &[&str], cupti: &str) -> Value {
+    // For root, the driver would make /dev/nvidiactl on a machine that has none.
+    let mut command = Command::new("setpriv");
+    if rustix::process::geteuid().is_root() {
+        command.args(["--bounding-set=-mknod", "--inh-caps=-mknod"]);
+    }
+    command.arg(program).args(arguments).env("GPUTALLY_CUPTI", cupti);
     command.env("LD_LIBRARY_PATH", tools(LIBCUDA)).env("CUDA_VISIBLE_DEVICES", "");
     let bare = finish(&mut command).succeeded();
     let (job, measured) = measure(&command);
@@ -50,7 +57,7 @@ fn run_unchanged(mut command: Command) -> Value {
 fn assert_subscription_failed(process: &Value) {
     let (status, reason) = status(process);
     // Where this driver does find a GPU, the subscription works.
-    if status != "ACTIVE" || !std::path::Path::new("/dev/nvidiactl").exists() {
+    if status != "ACTIVE" || !Path::new("/dev/nvidiactl").exists() {
         assert_eq!(status, "FAILED");
         assert!(reason.starts_with("cuptiSubscribe failed with CUPTI error "), "{reason}");
     }
@@ -59,17 +66,17 @@ fn assert_subscription_failed(process: &Value) {
 fn cupti_is_found_beside_a_shared_runtime(cuda: Cuda, version: &str) {
     let folder = format!("{}/lib", cuda.folder("runtime"));
     let flags = [&format!("{folder}/libcudart.so.{version}"), &format!("-Wl,-rpath,{folder}"), "-ldl"];
-    let job = run_unchanged(Command::new(cuda.compile("workloads/cuda_start.c", &flags)));
+    let job = run_unchanged(&cuda.compile("workloads/cuda_start.c", &flags), &[], "");
     assert_subscription_failed(&job["processes"][0]);
 }
 
 fn a_static_runtime_and_its_forked_child_load_the_shim() {
     let folder = format!("{}/lib", NEWEST.folder("runtime"));
     let flags = [&format!("{folder}/libcudart_static.a"), "-ldl", "-lrt", "-lstdc++"];
-    let mut command = Command::new(NEWEST.compile("workloads/cuda_start.c", &flags));
-    command.arg("fork").env("GPUTALLY_CUPTI", format!("{folder}/libcupti.so.13"));
-    let job = run_unchanged(command);
+    let program = NEWEST.compile("workloads/cuda_start.c", &flags);
+    let job = run_unchanged(&program, &["fork"], &format!("{folder}/libcupti.so.13"));
     let processes = items(&job["processes"]);
     assert_eq!(processes.len(), 2, "{job:#}");
-    processes.iter().for_each(assert_subscription_failed);
+    assert_subscription_failed(&processes[0]);
+    assert!(status(&processes[1]).1.contains("forked"), "{job:#}");
 }

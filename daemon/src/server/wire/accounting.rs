@@ -11,13 +11,14 @@ pub const GPU_STATES: [State; 5] =
 
 pub fn host(host: &HostSums) -> pb::HostTime {
     let used_openmp = !(host.worker_lanes.is_zero() && host.openmp().is_zero());
+    let is_sure = host.doubtful.is_zero();
     pb::HostTime {
-        useful_seconds: host.useful.as_secs_f64(),
+        useful_seconds: is_sure.then_some(host.useful.as_secs_f64()),
         mpi_seconds: host.mpi.as_secs_f64(),
         openmp_seconds: host.openmp().as_secs_f64(),
-        gpu_runtime_seconds: host.gpu_runtime.as_secs_f64(),
+        gpu_runtime_seconds: is_sure.then_some(host.gpu_runtime.as_secs_f64()),
         mpi_calls: host.mpi_calls,
-        gpu_runtime_calls: host.gpu_runtime_calls,
+        gpu_runtime_calls: is_sure.then_some(host.gpu_runtime_calls),
         openmp: used_openmp.then_some(pb::OpenmpTime {
             serial_idle_seconds: host.openmp_serial_idle.as_secs_f64(),
             imbalance_seconds: host.openmp_imbalance.as_secs_f64(),
