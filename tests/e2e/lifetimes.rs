@@ -148,14 +148,7 @@ fn a_stopped_daemon_counts_what_came_and_went_meanwhile() {
     let started = monotonic();
     let mut victim = Running::start(&mut steps(&daemon, "barrier recv"));
     daemon.process_when(victim.pid(), in_recv_for(0.1));
-    daemon.process.signal(Signal::STOP);
-    let threads = format!("/proc/{}/task", daemon.process.pid());
-    let stopped = |thread: std::fs::DirEntry| {
-        std::fs::read_to_string(thread.path().join("stat")).map_or(true, |stat| stat.contains(") T "))
-    };
-    wait_for("the daemon to stop", || {
-        std::fs::read_dir(&threads).unwrap().flatten().all(stopped).then_some(())
-    });
+    daemon.pause();
 
     let mut brief = Running::start(&mut steps(&daemon, "barrier nap barrier"));
     assert!(brief.wait().success());

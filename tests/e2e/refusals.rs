@@ -204,7 +204,7 @@ fn a_descriptor_whose_close_blocks_holds_up_nobody() {
     let (near, far) = UnixStream::pair().unwrap();
     send(&near, b"x", &[lingering.as_fd()]);
     drop(lingering);
-    daemon.process.signal(rustix::process::Signal::STOP);
+    daemon.pause();
     offer(&daemon, far);
     expect_refusal(&daemon, "not a memfd", || daemon.process.signal(rustix::process::Signal::CONT));
     expect_refusal(&daemon, "not sealed", || offer(&daemon, memfd(SIZE, false)));

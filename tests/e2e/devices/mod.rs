@@ -5,6 +5,7 @@ mod fake_nvml;
 mod fake_sysfs;
 mod nvidia;
 mod ordinals;
+mod sampled;
 
 use gputally_proto::v1::GetNodeRequest;
 use gputally_proto::v1::node_service_client::NodeServiceClient;
@@ -23,7 +24,7 @@ const READINGS: [&str; 5] =
     ["utilization", "memoryUsedBytes", "memoryTotalBytes", "powerWatts", "temperatureCelsius"];
 
 pub fn cases() -> Vec<Trial> {
-    [amd::cases(), nvidia::cases(), ordinals::cases()].into_iter().flatten().collect()
+    [amd::cases(), nvidia::cases(), ordinals::cases(), sampled::cases()].into_iter().flatten().collect()
 }
 
 /// Waits until `gpus` lists the device and `accept` holds for it.

@@ -3,6 +3,7 @@
 mod counts;
 mod harmless;
 mod live;
+mod overflow;
 mod programs;
 
 use std::path::{Path, PathBuf};
@@ -30,7 +31,10 @@ enum Place {
 }
 
 pub fn cases() -> Vec<Trial> {
-    [counts::cases(), live::cases(), harmless::cases(), programs::cases()].into_iter().flatten().collect()
+    [counts::cases(), live::cases(), overflow::cases(), harmless::cases(), programs::cases()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn program(name: &str) -> PathBuf {
