@@ -110,9 +110,7 @@ class Bench:
 
     @contextlib.contextmanager
     def daemon(self):
-        with subprocess.Popen(
-            [self.gputally, "daemon"], stderr=subprocess.DEVNULL
-        ) as daemon:
+        with subprocess.Popen([self.gputally, "daemon"], stderr=subprocess.DEVNULL) as daemon:
             try:
                 wait_for("the daemon", (self.scratch / "run/api.sock").exists)
                 yield

@@ -37,22 +37,16 @@ def main():
 
     listing = (
         shutil.which("nvidia-smi")
-        and subprocess.run(
-            ["nvidia-smi", "-L"], capture_output=True, text=True, check=False
-        ).stdout
+        and subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
     )
     if not listing or not listing.startswith("GPU "):
-        sys.exit(
-            "gpu-check: this machine has no NVIDIA GPU that nvidia-smi can see, so nothing was checked"
-        )
+        sys.exit("gpu-check: this machine has no NVIDIA GPU that nvidia-smi can see, so nothing was checked")
     print(listing, end="")
 
     arguments.results.mkdir(parents=True, exist_ok=True)
     counts = {"passed": 0, "failed": 0, "skipped": 0}
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(
-            arguments.gputally.resolve(), arguments.results.resolve(), Path(scratch)
-        )
+        bench = Bench(arguments.gputally.resolve(), arguments.results.resolve(), Path(scratch))
         for name in arguments.steps or known:
             began = time.monotonic()
             try:

@@ -15,10 +15,6 @@ with tempfile.TemporaryDirectory() as folder:
     with jax.profiler.trace(folder):
         for _ in range(10):
             matrix = square(matrix).block_until_ready()
-    profile = jax.profiler.ProfileData.from_file(
-        str(next(Path(folder).rglob("*.xplane.pb")))
-    )
-    lines = [
-        line for plane in profile.planes if "GPU" in plane.name for line in plane.lines
-    ]
+    profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    lines = [line for plane in profile.planes if "GPU" in plane.name for line in plane.lines]
     print(json.dumps({"profiledEvents": sum(len(list(line.events)) for line in lines)}))

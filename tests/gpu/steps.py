@@ -21,17 +21,13 @@ MIB = 1 << 20
 
 
 def smi(fields):
-    lines = output(
-        "nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"
-    ).splitlines()
+    lines = output("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits").splitlines()
     return [line.split(", ") for line in lines]
 
 
 def cuda_status(process):
     return next(
-        runtime["status"]
-        for runtime in process["runtimes"]
-        if runtime["kind"] == "RUNTIME_KIND_CUDA"
+        runtime["status"] for runtime in process["runtimes"] if runtime["kind"] == "RUNTIME_KIND_CUDA"
     )
 
 
@@ -43,10 +39,7 @@ def gpus(bench):
         def busy_card():
             cards = bench.query("gpus")["devices"]
             return (
-                any(
-                    card["utilization"].get("value", 0) > 0.9 and card["processes"]
-                    for card in cards
-                )
+                any(card["utilization"].get("value", 0) > 0.9 and card["processes"] for card in cards)
                 and cards
             )
 
@@ -67,15 +60,9 @@ def gpus(bench):
                 "powerWatts": (1, 40),
                 "utilization": (0.01, 10),
             }
-            for (field, (unit, tolerance)), value in zip(
-                scales.items(), readings, strict=True
-            ):
+            for (field, (unit, tolerance)), value in zip(scales.items(), readings, strict=True):
                 ours = card[field].get("value")
-                agrees = (
-                    ours is None
-                    if "N/A" in value
-                    else abs(ours / unit - float(value)) <= tolerance
-                )
+                agrees = ours is None if "N/A" in value else abs(ours / unit - float(value)) <= tolerance
                 expect(agrees, f"{field} is {ours}, and nvidia-smi says {value}")
         listed = [seen["pid"] for card in cards.values() for seen in card["processes"]]
         expect(process.pid in listed, f"process {process.pid} is not among {listed}")
@@ -108,9 +95,7 @@ def live(bench):
                 "unknown time",
                 lambda: (now := device()).get("unknownSeconds", 0) > 1 and now,
             )
-            calls = [
-                thread.get("call") for thread in bench.process(process.pid)["threads"]
-            ]
+            calls = [thread.get("call") for thread in bench.process(process.pid)["threads"]]
             expect(calls == ["cudaDeviceSynchronize"], f"the calls are {calls}")
             after = wait_for(
                 "more unknown time",
@@ -140,9 +125,7 @@ def identities(bench):
     backwards = ",".join(map(str, reversed(range(len(uuids)))))
     values = ["0", backwards, uuids[-1], uuids[-1][:12], "0,99", "", "-1"]
     for value in values:
-        job, text = bench.measure(
-            bench.workload(), "identities", env={"CUDA_VISIBLE_DEVICES": value}
-        )
+        job, text = bench.measure(bench.workload(), "identities", env={"CUDA_VISIBLE_DEVICES": value})
         seen = [device for process in job["processes"] for device in process["devices"]]
         ours = [
             device["deviceId"][4:].replace("-", "")
@@ -169,9 +152,7 @@ def pytorch(bench):
         len(job["processes"]) == 1 and not job["unseen"],
         f"{job['processes']} {job['unseen']}",
     )
-    expect(
-        int(device["kernels"]) > 1000 and int(device["collectiveKernels"]) > 0, device
-    )
+    expect(int(device["kernels"]) > 1000 and int(device["collectiveKernels"]) > 0, device)
 
     job, text = bench.measure(*train, "--profile")
     own = account(text)
@@ -208,9 +189,7 @@ def jax(bench):
 
 def opencl(bench):
     """On the vendor's OpenCL, counts, bytes and kernel time are right, and the card has its usual ID."""
-    if not shutil.which("clinfo") or "CL_DEVICE_TYPE_GPU" not in output(
-        "clinfo", "--raw"
-    ):
+    if not shutil.which("clinfo") or "CL_DEVICE_TYPE_GPU" not in output("clinfo", "--raw"):
         raise Skipped("needs clinfo, and an OpenCL platform with a GPU")
 
     def built(name):
@@ -264,34 +243,21 @@ def cost(bench):
         "large": "large training step",
         "small": "small training step",
     }
-    lines = [
-        f"\n{'':24}"
-        + "".join(f"{level:>22}" for level in levels)
-        + f"{'spread when off':>18}"
-    ]
+    lines = [f"\n{'':24}" + "".join(f"{level:>22}" for level in levels) + f"{'spread when off':>18}"]
     for name, title in rows.items():
         off = runs[name, "off"]
         cells = [
-            f"{min(runs[name, level]):.1f} ({min(runs[name, level]) / min(off) - 1:+.1%})"
-            for level in levels
+            f"{min(runs[name, level]):.1f} ({min(runs[name, level]) / min(off) - 1:+.1%})" for level in levels
         ]
         spread = (max(off) - min(off)) / statistics.median(off)
-        lines.append(
-            f"{title:24}"
-            + "".join(f"{cell:>22}" for cell in cells)
-            + f"{spread:>18.1%}"
-        )
+        lines.append(f"{title:24}" + "".join(f"{cell:>22}" for cell in cells) + f"{spread:>18.1%}")
     return "microseconds" + "\n".join(lines)
 
 
 def record(bench):
     """Saves CUPTI's callbacks and records, for tests/fixtures/cuda."""
     toolkit = Path(shutil.which(program("nvcc"))).resolve().parent.parent
-    found = [
-        path
-        for path in (toolkit / "extras/CUPTI", toolkit)
-        if (path / "include/cupti.h").exists()
-    ]
+    found = [path for path in (toolkit / "extras/CUPTI", toolkit) if (path / "include/cupti.h").exists()]
     if not found:
         raise Skipped(f"needs CUPTI's headers in {toolkit}")
     flags = [
@@ -300,9 +266,7 @@ def record(bench):
         f"-L{found[0]}/lib64",
         f"-Wl,-rpath,{found[0]}/lib64",
     ]
-    recorder = bench.build(
-        "cc", "gpu/recorder.c", "-shared", "-fPIC", *flags, "-lcupti"
-    )
+    recorder = bench.build("cc", "gpu/recorder.c", "-shared", "-fPIC", *flags, "-lcupti")
     env = {
         "CUDA_INJECTION64_PATH": str(recorder),
         "RECORDING": str(bench.results / "known.txt"),

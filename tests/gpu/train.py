@@ -14,9 +14,7 @@ MODELS = {"large": (1024, 8, 16, 512), "small": (128, 4, 8, 64)}
 
 def make_step(width, layers, batch, length, steps):
     torch.manual_seed(0)
-    layer = torch.nn.TransformerEncoderLayer(
-        width, 8, 4 * width, dropout=0.0, batch_first=True
-    )
+    layer = torch.nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0.0, batch_first=True)
     model = torch.nn.Sequential(
         torch.nn.Embedding(1000, width),
         torch.nn.TransformerEncoder(layer, layers),
@@ -33,9 +31,7 @@ def make_step(width, layers, batch, length, steps):
         began = time.perf_counter()
         inputs = next(batches).cuda(non_blocking=True)
         with torch.autocast("cuda", torch.bfloat16):
-            loss = torch.nn.functional.cross_entropy(
-                model(inputs).flatten(0, 1), inputs.flatten()
-            )
+            loss = torch.nn.functional.cross_entropy(model(inputs).flatten(0, 1), inputs.flatten())
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -48,11 +44,7 @@ def profile(step):
     with torch.profiler.profile() as profiler:
         for _ in range(5):
             step()
-    on_device = [
-        event
-        for event in profiler.events()
-        if event.device_type == torch.autograd.DeviceType.CUDA
-    ]
+    on_device = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     kernels = [event for event in on_device if not event.is_user_annotation]
     return {
         "profiledEvents": len(kernels),
@@ -63,9 +55,7 @@ def profile(step):
 def exchange():
     """Runs one of NCCL's real kernels, which a lone rank does only to send to itself."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.distributed.init_process_group(
-            "nccl", f"file://{folder}/store", rank=0, world_size=1
-        )
+        torch.distributed.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
         sent = torch.ones(1 << 24, device="cuda")
         torch.distributed.all_to_all([torch.empty_like(sent)], [sent])
         torch.cuda.synchronize()

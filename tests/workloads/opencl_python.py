@@ -19,31 +19,18 @@ kernel void spin(global float *x) {
 """
 
 
-def write_through_system_loader(
-    queue: cl.CommandQueue, buffer: cl.Buffer, size: int
-) -> None:
+def write_through_system_loader(queue: cl.CommandQueue, buffer: cl.Buffer, size: int) -> None:
     loader = ctypes.CDLL("libOpenCL.so.1")
     word = ctypes.c_size_t
     assert loader.clGetPlatformIDs(0, None, ctypes.byref(ctypes.c_uint())) == 0
     handles = word(queue.int_ptr), word(buffer.int_ptr)
-    assert (
-        loader.clEnqueueWriteBuffer(
-            *handles, 1, word(0), word(size), bytes(size), 0, None, None
-        )
-        == 0
-    )
+    assert loader.clEnqueueWriteBuffer(*handles, 1, word(0), word(size), bytes(size), 0, None, None) == 0
 
 
 def main() -> None:
-    devices = [
-        device for platform in cl.get_platforms() for device in platform.get_devices()
-    ]
-    context = cl.Context(
-        [max(devices, key=lambda device: bool(device.type & cl.device_type.GPU))]
-    )
-    queue = cl.CommandQueue(
-        context, properties=cl.command_queue_properties.PROFILING_ENABLE
-    )
+    devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    context = cl.Context([max(devices, key=lambda device: bool(device.type & cl.device_type.GPU))])
+    queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
     kernel = cl.Program(context, SOURCE).build().spin
     data = np.ones(1024, dtype=np.float32)
     buffer = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=data)
@@ -57,10 +44,7 @@ def main() -> None:
         loaders = {line.split()[-1] for line in maps if "/libOpenCL" in line}
     account = {
         "kernels": len(events),
-        "kernelSeconds": sum(
-            event.profile.end - event.profile.start for event in events
-        )
-        / 1e9,
+        "kernelSeconds": sum(event.profile.end - event.profile.start for event in events) / 1e9,
         "hostToDeviceBytes": data.nbytes + extra,
         "deviceToHostBytes": data.nbytes,
         "loaders": sorted(loaders),
