@@ -9,12 +9,14 @@ import time
 import torch
 
 # A large model keeps the GPU busy. With a small one the host's launches set the pace.
-MODELS = {"large": (1024, 8, 16, 512), "small": (128, 4, 8, 64)}
+MODELS = {"large": (2048, 8, 8, 1024), "small": (128, 4, 8, 64)}
 
 
 def make_step(width, layers, batch, length, steps):
     torch.manual_seed(0)
-    layer = torch.nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0.0, batch_first=True)
+    layer = torch.nn.TransformerEncoderLayer(
+        width, 8, 4 * width, dropout=0.0, batch_first=True, device="cuda"
+    )
     model = torch.nn.Sequential(
         torch.nn.Embedding(1000, width),
         torch.nn.TransformerEncoder(layer, layers),
@@ -82,4 +84,5 @@ def main():
     print(json.dumps(account))
 
 
-main()
+if __name__ == "__main__":
+    main()

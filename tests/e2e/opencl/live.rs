@@ -26,14 +26,9 @@ fn device_when(daemon: &Daemon, pid: u32, accept: impl Fn(&Value) -> bool) -> Va
     items(&job["devices"]).iter().find(|device| device["deviceId"] == *id).unwrap().clone()
 }
 
-/// A daemon counts all tests' processes as one job, so each live test takes a device that no other has.
-fn own_device(namesakes: usize) -> String {
-    vec!["pthread"; namesakes + 1].join(" ")
-}
-
 fn a_draining_queue_advances_complete_time(order: &str) {
     let daemon = Daemon::start();
-    let mut running = live(&daemon, &own_device(if order == "in-order" { 8 } else { 9 }), &["gated", order]);
+    let mut running = live(&daemon, "pthread", &["gated", order]);
     assert_eq!(running.read_line(), "draining");
     let at_gate =
         device_when(&daemon, running.pid(), |own| own["kernels"] == "60" && own["commandsInFlight"] == "2");
@@ -55,7 +50,7 @@ fn a_draining_queue_advances_complete_time(order: &str) {
 
 fn a_running_kernel_is_unknown_and_not_idle() {
     let daemon = Daemon::start();
-    let mut running = live(&daemon, &own_device(10), &["held"]);
+    let mut running = live(&daemon, "pthread", &["held"]);
     assert_eq!(running.read_line(), "running");
     let process = daemon.process_when(running.pid(), |process| {
         process["devices"][0]["kernels"] == "20" && process["threads"][0]["call"] == "clFinish"
