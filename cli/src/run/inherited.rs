@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::c_int;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::OnceLock;
@@ -14,7 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::signals::{self, SignalSet};
 
 struct Inherited {
-    ignored: SignalSet,
+    ignored: Vec<c_int>,
     blocked: SignalSet,
     closed_streams: [bool; 3],
     descriptor_limit: Rlimit,
@@ -41,7 +42,7 @@ pub fn pass_on(command: &mut Command) {
     let inherited = AT_START.get().expect("constructors run before main");
     let restore = move || {
         for signal in signals::all() {
-            signals::set_ignored(signal, inherited.ignored.contains(signal));
+            signals::set_ignored(signal, inherited.ignored.contains(&signal));
         }
         inherited.blocked.block_only();
         for (stream, _) in (0..).zip(inherited.closed_streams).filter(|&(_, closed)| closed) {

@@ -14,18 +14,25 @@ pub fn all() -> impl Iterator<Item = c_int> {
     1..=libc::SIGRTMAX()
 }
 
+/// The kernel's `sigaction`: handler, flags, restorer and mask. libc's calls refuse the two signals
+/// that it keeps for threads, whose dispositions are inherited like any other.
+type Action = [usize; 4];
+const MASK_BYTES: usize = 8;
+
 pub fn is_ignored(signal: c_int) -> bool {
-    // SAFETY: zero is a valid `sigaction`, and the call only fills it.
-    unsafe {
-        let mut action: libc::sigaction = zeroed();
-        libc::sigaction(signal, null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
-    }
+    let mut action = Action::default();
+    // SAFETY: the call only fills `action`, which has the kernel's size.
+    unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, null::<Action>(), &raw mut action, MASK_BYTES) };
+    action[0] == libc::SIG_IGN
 }
 
 /// Ignores a signal, or gives it its default action.
 pub fn set_ignored(signal: c_int, ignored: bool) {
-    // SAFETY: neither disposition runs any code.
-    unsafe { libc::signal(signal, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
+    let action: Action = [if ignored { libc::SIG_IGN } else { libc::SIG_DFL }, 0, 0, 0];
+    // SAFETY: `action` has the kernel's size, and neither disposition runs any code.
+    unsafe {
+        libc::syscall(libc::SYS_rt_sigaction, signal, &raw const action, null_mut::<Action>(), MASK_BYTES)
+    };
 }
 
 pub fn send(process: Pid, signal: c_int) {
@@ -55,11 +62,6 @@ impl SignalSet {
         // SAFETY: the call only fills the set.
         unsafe { libc::pthread_sigmask(libc::SIG_BLOCK, null(), &raw mut mask.0) };
         mask
-    }
-
-    pub fn contains(&self, signal: c_int) -> bool {
-        // SAFETY: the set is valid.
-        unsafe { libc::sigismember(&raw const self.0, signal) == 1 }
     }
 
     /// Makes this the mask of the calling thread, and of the threads that it then starts.
