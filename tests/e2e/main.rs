@@ -1,5 +1,7 @@
 //! End-to-end tests: the real binary and shim against real runtimes.
 
+mod api;
+mod cli;
 mod cuda;
 mod devices;
 mod harms;
@@ -12,6 +14,8 @@ mod support;
 
 fn main() -> std::process::ExitCode {
     let mut cases = Vec::new();
+    cases.extend(api::cases());
+    cases.extend(cli::cases());
     cases.extend(cuda::cases());
     cases.extend(devices::cases());
     cases.extend(harms::cases());

@@ -5,6 +5,8 @@ mod jobs;
 mod ps;
 mod report;
 mod table;
+#[cfg(test)]
+mod tests;
 pub mod text;
 
 pub use gpus::gpus;

@@ -65,6 +65,7 @@ pub fn or_absent<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String 
 pub fn seconds(value: f64) -> String {
     match value {
         0.0 => "0 s".to_owned(),
+        ..0.000_001 => "<1 µs".to_owned(),
         ..0.000_999_5 => format!("{:.0} µs", value * 1e6),
         ..0.099_95 => format!("{:.1} ms", value * 1e3),
         ..0.999_5 => format!("{:.0} ms", value * 1e3),

@@ -1,7 +1,7 @@
 //! The device back ends, on a fake NVML and a made-up sysfs tree.
 
 mod amd;
-mod fake_nvml;
+pub mod fake_nvml;
 mod fake_sysfs;
 mod nvidia;
 mod ordinals;

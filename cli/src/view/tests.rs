@@ -1,0 +1,77 @@
+//! Each view of made-up messages, against the text under `snapshots/`.
+
+use gputally_proto::v1::{Backend, Device, Job, Process};
+use insta::assert_snapshot;
+use serde_json::json;
+use unicode_width::UnicodeWidthStr;
+
+use super::text::{WIDTH, is_unsafe};
+use super::{gpus, jobs, ps, report};
+
+fn job() -> Job {
+    serde_json::from_str(include_str!("fixtures/job.json")).unwrap()
+}
+
+fn devices() -> Vec<Device> {
+    serde_json::from_str(include_str!("fixtures/devices.json")).unwrap()
+}
+
+fn unmeasured_job() -> Job {
+    let job = json!({
+        "id": "session:3", "hostname": "gpu07", "uid": 1001, "command": "python", "state": "JOB_STATE_RUNNING",
+        "elapsedSeconds": 7200, "processCount": 1,
+        "processes": [{"pid": 977, "jobId": "session:3", "command": "python", "state": "PROCESS_STATE_RUNNING"}],
+        "devices": [{"deviceId": "0000:c1:00.0", "sampledUtilization": 0.4, "peakMemoryBytes": 1 << 30}],
+        "unseen": [{"description": "Only a driver saw 1 process."}],
+    });
+    serde_json::from_value(job).unwrap()
+}
+
+fn processes() -> Vec<Process> {
+    [job().processes, unmeasured_job().processes].concat()
+}
+
+#[test]
+fn the_report() {
+    assert_snapshot!(report(&job()));
+}
+
+#[test]
+fn the_report_without_the_shim() {
+    assert_snapshot!(report(&unmeasured_job()));
+}
+
+#[test]
+fn the_lists() {
+    let backend =
+        json!([{"vendor": "VENDOR_NVIDIA", "state": "BACKEND_STATE_DEGRADED", "reason": "a card is silent"}]);
+    let backends: Vec<Backend> = serde_json::from_value(backend).unwrap();
+    let lists = [gpus(&devices(), &backends), jobs(&[job(), unmeasured_job()], true), ps(&processes(), true)];
+    assert_snapshot!(lists.join("\n"));
+}
+
+#[test]
+fn any_text_stays_plain_and_on_the_page() {
+    for text in ["\x1b[2J\r\n\u{202e}".repeat(40), "計".repeat(300), "a b ".repeat(100)] {
+        let (mut job, mut devices) = (job(), devices());
+        let (process, device) = (&mut job.processes[0], &mut devices[0]);
+        for field in [
+            &mut process.command,
+            &mut process.job_id,
+            process.threads[0].call.as_mut().unwrap(),
+            &mut process.devices[0].device_id,
+            &mut device.id,
+            &mut device.name,
+            &mut job.id,
+            &mut job.command,
+            &mut job.devices[0].device_id,
+            &mut job.unseen[0].description,
+        ] {
+            field.clone_from(&text);
+        }
+        let views = [report(&job), ps(&job.processes, true), gpus(&devices, &[]), jobs(&[job], true)];
+        for line in views.concat().split('\n') {
+            assert!(line.width() <= WIDTH && !line.contains(is_unsafe), "{line:?}");
+        }
+    }
+}

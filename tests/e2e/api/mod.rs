@@ -1,0 +1,53 @@
+//! The gRPC API, through real clients.
+
+mod access;
+mod clients;
+mod lists;
+mod watch;
+
+use std::process::Command;
+
+use gputally_proto::v1::node_service_client::NodeServiceClient;
+use libtest_mimic::Trial;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::support::{Daemon, Finished, Need, Running, Value, compile_serial, finish};
+
+const GRPCURL: &str = "conda/bin/grpcurl";
+const NEEDS_GRPCURL: Need = Need::Tool(GRPCURL);
+
+pub fn cases() -> Vec<Trial> {
+    [access::cases(), clients::cases(), lists::cases(), watch::cases()].into_iter().flatten().collect()
+}
+
+/// `workloads/steps.c`, in a job that no other test shares.
+pub fn steps(daemon: &Daemon, steps: &str) -> Command {
+    let mut command = daemon.injected(compile_serial("workloads/steps.c"));
+    command.args(steps.split(' '));
+    command
+}
+
+/// A process that takes the steps `before`, and then waits in `MPI_Recv`. Gives its job's ID too.
+fn waiting_rank(daemon: &Daemon, before: &str) -> (Running, String) {
+    let rank = Running::start(&mut steps(daemon, &format!("{before} recv finalize")));
+    let listed = daemon.process_when(rank.pid(), |listed| listed["threads"][0]["call"] == "MPI_Recv");
+    (rank, listed["jobId"].as_str().unwrap().to_owned())
+}
+
+fn address(daemon: &Daemon) -> String {
+    format!("unix://{}", daemon.dir().join("api.sock").display())
+}
+
+/// Calls a method of `NodeService`, which `grpcurl` knows only by reflection.
+fn grpcurl(mut program: Command, daemon: &Daemon, method: &str, request: Value) -> Finished {
+    program.args(["-plaintext", "-d", &request.to_string(), &address(daemon)]);
+    finish(program.arg(format!("gputally.v1.NodeService/{method}")))
+}
+
+fn endpoint(daemon: &Daemon) -> Endpoint {
+    Endpoint::from_shared(address(daemon)).unwrap()
+}
+
+async fn connect(daemon: &Daemon) -> NodeServiceClient<Channel> {
+    NodeServiceClient::new(endpoint(daemon).connect().await.unwrap())
+}

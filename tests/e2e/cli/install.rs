@@ -1,0 +1,85 @@
+//! `cargo install` gives a whole product.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use libtest_mimic::Trial;
+
+use crate::support::{Mpi, Need, assert_near, case, finish, items, number, repo, scratch};
+
+pub fn cases() -> Vec<Trial> {
+    let needs = (Need::Program("git"), Need::Program("setpriv"), Mpi::Open.need());
+    vec![case!(an_installed_binary_measures_mpi_for_an_ordinary_user, needs.0, needs.1, needs.2)]
+}
+
+fn an_installed_binary_measures_mpi_for_an_ordinary_user() {
+    let (root, home) = (scratch(), scratch());
+    install(root.path());
+    fs::set_permissions(home.path(), fs::Permissions::from_mode(0o777)).unwrap();
+    let files = [Mpi::Open.compile("workloads/imbalance.c", &[]), repo("scripts/mpirun.sh")];
+    finish(Command::new("install").args(files).arg(home.path())).succeeded();
+
+    let mut command = Command::new("setpriv");
+    if rustix::process::geteuid().is_root() {
+        command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]);
+    }
+    command.arg(root.path().join("bin/gputally")).args(["run", "--json", "job.json", "--"]);
+    command.args(["./mpirun.sh", "openmpi", "2", "./imbalance"]).current_dir(&home).env_clear();
+    command.env("PATH", "/usr/bin:/bin").env("HOME", home.path()).env("TMPDIR", home.path());
+    let finished = finish(command.env("GPUTALLY_RUNTIME_DIR", "/nonexistent")).succeeded();
+
+    let job: serde_json::Value =
+        serde_json::from_slice(&fs::read(home.path().join("job.json")).unwrap()).unwrap();
+    assert_ne!(job["uid"], 0);
+    assert_eq!(items(&job["processes"]).len(), 2, "{job}");
+    let waited = finished.accounts().iter().map(|own| number(&own["mpi"])).sum();
+    assert_near("MPI time", number(&job["host"]["mpiSeconds"]), waited, 0.1);
+    assert!(finished.stderr.contains("Load balance"), "{}", finished.stderr);
+}
+
+/// Installs from a repository of the working tree's files, and removes every trace of those.
+/// Only the built dependencies are kept, which makes the next run quick.
+fn install(root: &Path) {
+    let (source, lasting) = (scratch(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("install"));
+    let git = |arguments: &str| {
+        let mut command = Command::new("git");
+        command.env("GIT_CONFIG_GLOBAL", "/dev/null").env_remove("GIT_INDEX_FILE").current_dir(repo(""));
+        command.env("GIT_DIR", source.path().join(".git")).env("GIT_WORK_TREE", repo(""));
+        finish(command.args(arguments.split(' '))).succeeded();
+    };
+    git("init");
+    git("add --all");
+    git("-c user.name=test -c user.email=test@example.invalid commit --message=test");
+
+    // A home of its own keeps Cargo's clone out of the user's, whose registry and settings it shares.
+    let users = std::env::var_os("CARGO_HOME")
+        .map(PathBuf::from)
+        .or(std::env::home_dir().map(|home| home.join(".cargo")));
+    let cargo_home = lasting.join("home");
+    fs::create_dir_all(&cargo_home).unwrap();
+    for name in ["registry", "config.toml", "config"] {
+        let (shared, link) = (users.as_ref().unwrap().join(name), cargo_home.join(name));
+        if shared.exists() && !link.exists() {
+            symlink(shared, link).unwrap();
+        }
+    }
+
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args([
+        "install",
+        "--locked",
+        "--debug",
+        "--git",
+        &format!("file://{}", source.path().display()),
+        "gputally",
+    ]);
+    cargo.arg("--root").arg(root).arg("--target-dir").arg(lasting.join("target"));
+    finish(cargo.env("CARGO_HOME", &cargo_home).env("CARGO_INCREMENTAL", "0").current_dir(root)).succeeded();
+
+    fs::remove_dir_all(cargo_home.join("git")).unwrap();
+    let mut find = Command::new("find");
+    find.arg(lasting.join("target")).args(["-name", "*gputally*", "-prune", "-exec", "rm", "-r", "{}", "+"]);
+    finish(&mut find).succeeded();
+}
