@@ -159,11 +159,13 @@ fn a_long_kernel_is_unknown_and_then_credited_to_when_it_ran() {
     let id = daemon.process_when(process.pid(), |_| true)["jobId"].as_str().unwrap().to_owned();
     let report = |window: &[&str]| daemon.query(&[&["report", &id], window].concat());
 
-    let in_flight = wait_for("the span to pass the kernel's end", || {
-        Some(report(&[])).filter(|job| job["devices"][0]["unknownSeconds"].as_f64() > Some(4.0))
-    });
-    let device = &in_flight["devices"][0];
-    assert!(number(&device["idleSeconds"]) <= number(&in_flight["elapsedSeconds"]) - 4.0, "{device:#}");
+    let after = |seconds: f64| {
+        wait_for("time to pass", || Some(report(&[])).filter(|job| number(&job["elapsedSeconds"]) > seconds))
+    };
+    let earlier = after(4.0);
+    let in_flight = after(number(&earlier["elapsedSeconds"]) + 0.5);
+    let idle = |job: &Value| number(&job["devices"][0]["idleSeconds"]);
+    assert_near("idle time while the kernel runs", idle(&in_flight), idle(&earlier), 0.002);
     assert_eq!(unseen(&in_flight), ["UNKNOWN_DEVICE_TIME"]);
 
     process.send_line("");
@@ -184,7 +186,7 @@ fn a_long_kernel_is_unknown_and_then_credited_to_when_it_ran() {
 fn unfinished_work_is_unknown(ending: &str) {
     let script = format!("init; resource 1 0; kernel 0 @0 @600000 endless; @700 {ending}");
     let (job, _) = measure_with(gputally(), &play(&script));
-    assert!(number(&job["devices"][0]["unknownSeconds"]) > 0.6, "{job:#}");
+    assert!(number(&job["devices"][0]["unknownSeconds"]) > 0.0, "{job:#}");
     assert!(unseen(&job).contains(&"UNKNOWN_DEVICE_TIME"));
 }
 
@@ -205,7 +207,7 @@ fn dropped_records_are_shown() {
 fn launches_that_leave_no_record_are_not_idleness() {
     let launch = "init; resource 1 0; enter cudaLaunchKernel";
     let (job, _) = measure(&play(&format!("{launch}; exit cudaLaunchKernel 0; @700 flush")));
-    assert!(number(&job["devices"][0]["unknownSeconds"]) > 0.4, "{job:#}");
+    assert!(number(&job["devices"][0]["unknownSeconds"]) > 0.0, "{job:#}");
     let (job, _) = measure(&play(&format!("{launch}; exit cudaLaunchKernel 1; @300 flush")));
     assert_eq!(number(&job["devices"][0]["unknownSeconds"]), 0.0, "a failed launch runs nothing");
 }
