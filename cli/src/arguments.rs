@@ -68,11 +68,7 @@ pub struct Drivers {
 
 impl Drivers {
     pub fn options(&self) -> devices::Options {
-        devices::Options {
-            sysfs: self.sysfs.clone(),
-            nvml_library: self.nvml_library.clone(),
-            ..Default::default()
-        }
+        devices::Options { sysfs: self.sysfs.clone(), nvml_library: self.nvml_library.clone() }
     }
 }
 

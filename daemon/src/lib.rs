@@ -91,11 +91,6 @@ impl Daemon {
         self.directory.listen(API_SOCKET)
     }
 
-    /// The absolute path of `shim.sock`, for `GPUTALLY_SOCKETS`.
-    pub fn shim_socket(&self) -> PathBuf {
-        self.directory.path().join(SHIM_SOCKET)
-    }
-
     /// In private mode, names the command once it has been spawned.
     ///
     /// Only now is the limit on open files raised, so that the command does not inherit that.

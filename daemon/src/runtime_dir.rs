@@ -42,10 +42,6 @@ impl RuntimeDir {
         }
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
     /// A non-blocking socket that every user may connect to, in place of any that a dead daemon left.
     pub fn listen(&self, name: &str) -> Result<UnixListener, StartError> {
         let path = self.path.join(name);

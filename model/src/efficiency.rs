@@ -77,8 +77,7 @@ impl Efficiency {
         figures
     }
 
-    /// The figures that need only host time, as for a single process.
-    pub fn of_host(host: &HostSums) -> Self {
+    fn of_host(host: &HostSums) -> Self {
         let outside = host.useful.plus(host.mpi).plus(host.gpu_runtime);
         let with_serial = outside.plus(host.openmp_serial_idle);
         let with_imbalance = with_serial.plus(host.openmp_imbalance);

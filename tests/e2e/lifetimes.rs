@@ -29,10 +29,13 @@ pub fn cases() -> Vec<Trial> {
     ]
 }
 
-/// `workloads/steps.c`, reporting to `daemon`.
+/// `workloads/steps.c`, in a job that no other test shares: the daemon's run, or the step `session`.
 pub fn steps(daemon: &Daemon, steps: &str) -> Command {
     let mut command = daemon.injected(compile_serial("workloads/steps.c"));
-    command.args(steps.split(' ')).env_remove("GPUTALLY_RUN");
+    command.args(steps.split(' '));
+    if steps.contains("session") {
+        command.env_remove("GPUTALLY_RUN");
+    }
     command
 }
 

@@ -84,7 +84,7 @@ impl Handle {
         }
         let drivers = Devices::start(devices);
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let node = Arc::new(Node { hostname, started: SystemTime::now(), mode });
+        let node = Arc::new(Node { hostname, started: SystemTime::now() });
         let (publisher, snapshots) = watch::channel(Arc::new(Snapshot::empty(node)));
         let (orders, inbox) = mpsc::channel();
         let collector = Collector {

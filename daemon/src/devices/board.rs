@@ -13,7 +13,7 @@ use super::{Backend, BackendState, Inventory, Vendor};
 
 pub struct Board {
     state: Mutex<State>,
-    changed: Condvar,
+    closing: Condvar,
 }
 
 struct State {
@@ -36,7 +36,7 @@ impl Board {
             pollers: BTreeMap::new(),
             closed: false,
         };
-        Self { state: Mutex::new(state), changed: Condvar::new() }
+        Self { state: Mutex::new(state), closing: Condvar::new() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -57,7 +57,6 @@ impl Board {
         drop(guard);
         if let Some(before) = before.filter(|before| *before != backend) {
             log(&before, &backend);
-            self.changed.notify_all();
         }
     }
 
@@ -81,16 +80,9 @@ impl Board {
         inventory.get_or_insert_with(build).clone()
     }
 
-    pub fn wait_settled(&self, limit: Duration) {
-        let starting = |state: &mut State| {
-            state.trackers.values().any(|tracker| tracker.backend.state == BackendState::Starting)
-        };
-        drop(self.changed.wait_timeout_while(self.state(), limit, starting));
-    }
-
     /// Sleeps for `pause`, unless the board is closed first.
     pub fn open_after(&self, pause: Duration) -> bool {
-        let woken = self.changed.wait_timeout_while(self.state(), pause, |state| !state.closed);
+        let woken = self.closing.wait_timeout_while(self.state(), pause, |state| !state.closed);
         !woken.unwrap_or_else(PoisonError::into_inner).0.closed
     }
 
@@ -109,7 +101,7 @@ impl Board {
         for poller in state.pollers.values() {
             let _ = poller.shutdown(Shutdown::Both);
         }
-        self.changed.notify_all();
+        self.closing.notify_all();
     }
 }
 

@@ -18,10 +18,8 @@ mod tests;
 mod tracker;
 mod visible;
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use board::Board;
 use driver::{Report, Stopped};
@@ -41,22 +39,6 @@ pub struct Options {
     pub sysfs: PathBuf,
     /// The NVML library, in place of the one on the loader's path.
     pub nvml_library: Option<PathBuf>,
-    /// A program that calls [`poller_main`].
-    pub poller_program: PathBuf,
-    /// The arguments that make it do so.
-    pub poller_arguments: Vec<OsString>,
-}
-
-impl Default for Options {
-    /// The real drivers, polled by this binary, even once its file has been replaced.
-    fn default() -> Self {
-        Self {
-            sysfs: "/sys".into(),
-            nvml_library: None,
-            poller_program: "/proc/self/exe".into(),
-            poller_arguments: vec![POLLER_COMMAND.into()],
-        }
-    }
 }
 
 /// The running pollers. Dropping this ends them, without waiting.
@@ -84,12 +66,6 @@ impl Devices {
     /// The newest inventory, with overdue readings marked stale. It never waits for a driver.
     pub fn latest(&self) -> Arc<Inventory> {
         self.board.latest()
-    }
-
-    /// Waits, for at most `limit`, until the inventory is [settled](Inventory::settled), and gives it.
-    pub fn wait_settled(&self, limit: Duration) -> Arc<Inventory> {
-        self.board.wait_settled(limit);
-        self.latest()
     }
 }
 

@@ -10,7 +10,10 @@ use std::time::{Duration, Instant};
 
 use super::board::Board;
 use super::driver::{Report, Stopped, Task};
-use super::{Options, Vendor, amd, nvidia};
+use super::{Options, POLLER_COMMAND, Vendor, amd, nvidia};
+
+/// This binary, even once its file has been replaced.
+const PROGRAM: &str = "/proc/self/exe";
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -59,11 +62,10 @@ pub fn supervise(vendor: Vendor, options: &Options, board: &Board) {
 
 /// One life of a poller. The child, if any, has been killed but maybe not reaped.
 fn run(vendor: Vendor, options: &Options, board: &Board) -> (Stopped, Option<Child>) {
-    let (socket, mut child) = match spawn(options) {
+    let (socket, mut child) = match spawn() {
         Ok(started) => started,
         Err(error) => {
-            let program = options.poller_program.display();
-            return (Stopped::Failed(format!("cannot start the poller {program}: {error}")), None);
+            return (Stopped::Failed(format!("cannot start the poller {PROGRAM}: {error}")), None);
         }
     };
     let heard = converse(vendor, options, &socket, board);
@@ -85,10 +87,10 @@ fn run(vendor: Vendor, options: &Options, board: &Board) -> (Stopped, Option<Chi
     (stopped, Some(child))
 }
 
-fn spawn(options: &Options) -> io::Result<(UnixStream, Child)> {
+fn spawn() -> io::Result<(UnixStream, Child)> {
     let (ours, theirs) = UnixStream::pair()?;
-    let mut command = Command::new(&options.poller_program);
-    command.arg0("gputally").args(&options.poller_arguments);
+    let mut command = Command::new(PROGRAM);
+    command.arg0("gputally").arg(POLLER_COMMAND);
     // A stuck poller must not hold the daemon's output open, nor may a vendor library print to it.
     command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
     // A terminal signals only its foreground group.

@@ -16,7 +16,6 @@ use gputally_model::{DeviceCounts, DeviceId, Efficiency, HostSums, RankSums, Sum
 
 pub use self::gaps::{Gap, Refusal};
 pub use self::totals::{Dropped, Drops, StateCalls, StateTimes, Totals};
-use crate::Mode;
 use crate::devices::{Inventory, PciAddress, Resolved, Vendor};
 
 /// The node, its devices and its jobs.
@@ -67,8 +66,6 @@ pub struct Node {
     pub hostname: String,
     /// When the daemon started.
     pub started: SystemTime,
-    /// Whose processes it counts.
-    pub mode: Mode,
 }
 
 /// A device of the node. [`Inventory::card`] has its readings, unless only a runtime knows it.

@@ -9,8 +9,9 @@ use libtest_mimic::Trial;
 use rustix::process::Uid;
 use serde_json::json;
 
-use super::{GRPCURL, NEEDS_GRPCURL, address, grpcurl, steps, waiting_rank};
+use super::{GRPCURL, NEEDS_GRPCURL, address, grpcurl, waiting_rank};
 use crate::devices::fake_nvml::{FakeNvml, NVML, uuid};
+use crate::lifetimes::steps;
 use crate::support::{Daemon, Need, Running, Value, case, finish, items, scratch, tools, wait_for};
 
 /// The user that the step `nobody` becomes.

@@ -6,9 +6,9 @@ use gputally_proto::v1::{
 use libtest_mimic::Trial;
 use tonic::Code;
 
-use super::{connect, steps, waiting_rank};
+use super::{connect, waiting_rank};
 use crate::devices::fake_nvml::{FakeNvml, NVML, uuid};
-use crate::lifetimes::has_ended;
+use crate::lifetimes::{has_ended, steps};
 use crate::support::{Daemon, Running, Value, assert_near, case, items, number, wait_for};
 
 pub fn cases() -> Vec<Trial> {

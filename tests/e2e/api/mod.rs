@@ -11,20 +11,14 @@ use gputally_proto::v1::node_service_client::NodeServiceClient;
 use libtest_mimic::Trial;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::support::{Daemon, Finished, Need, Running, Value, compile_serial, finish};
+use crate::lifetimes::steps;
+use crate::support::{Daemon, Finished, Need, Running, Value, finish};
 
 const GRPCURL: &str = "conda/bin/grpcurl";
 const NEEDS_GRPCURL: Need = Need::Tool(GRPCURL);
 
 pub fn cases() -> Vec<Trial> {
     [access::cases(), clients::cases(), lists::cases(), watch::cases()].into_iter().flatten().collect()
-}
-
-/// `workloads/steps.c`, in a job that no other test shares.
-pub fn steps(daemon: &Daemon, steps: &str) -> Command {
-    let mut command = daemon.injected(compile_serial("workloads/steps.c"));
-    command.args(steps.split(' '));
-    command
 }
 
 /// A process that takes the steps `before`, and then waits in `MPI_Recv`. Gives its job's ID too.

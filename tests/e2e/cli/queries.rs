@@ -4,8 +4,7 @@ use libtest_mimic::Trial;
 use rustix::process::Signal;
 
 use super::assert_fails;
-use crate::api::steps;
-use crate::lifetimes::has_ended;
+use crate::lifetimes::{has_ended, steps};
 use crate::support::{Daemon, Running, case, finish, gputally, items, scratch, wait_for};
 
 pub fn cases() -> Vec<Trial> {
