@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
+pub use crate::jobs::run_tag;
 use crate::runtime_dir::{RuntimeDir, SOCKET_PATH_BYTES};
 pub use crate::snapshot::Snapshot;
 

@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Trial> {
         case!(an_odd_name_is_kept_as_text),
         case!(a_process_in_a_pid_namespace_has_the_hosts_pid, Need::Root, Need::Program("unshare")),
         case!(a_session_is_a_job_for_each_user_and_resumes, Need::Root),
+        case!(two_runs_with_one_pid_are_two_jobs, Need::Root, Need::Program("unshare")),
         case!(run_counts_every_process_and_lists_the_latest),
         case!(run_names_what_outlives_it_and_the_ranks_elsewhere),
         case!(a_second_daemon_is_refused_and_a_dead_ones_sockets_are_replaced),
@@ -278,6 +279,24 @@ fn a_session_is_a_job_for_each_user_and_resumes() {
     shell.send_line("");
     assert_eq!(job_when(&nobodys, "JOB_STATE_ENDED", 4.0)["uid"], 65534);
     assert_eq!(number(&job_when(&roots, "JOB_STATE_RUNNING", 3.0)["processCount"]), 2.0);
+}
+
+fn two_runs_with_one_pid_are_two_jobs() {
+    let daemon = Daemon::start();
+    for (id, script) in [("run:1", &["barrier"][..]), ("run:1.2", &["barrier", "barrier"])] {
+        let (model, mut contained) = (daemon.client(), Command::new("unshare"));
+        contained.args(["--pid", "--fork", "--mount-proc"]).arg(model.get_program()).arg("run");
+        contained.env_clear().envs(model.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        finish(contained.arg(compile_serial("workloads/steps.c")).args(script)).succeeded();
+        let job = wait_for(id, || {
+            let listed = daemon.query(&["jobs", "--all"]);
+            items(&listed["jobs"])
+                .iter()
+                .find(|job| job["id"] == id && job["state"] == "JOB_STATE_ENDED")
+                .cloned()
+        });
+        assert_eq!(number(&job["host"]["mpiCalls"]), script.len() as f64);
+    }
 }
 
 fn run_counts_every_process_and_lists_the_latest() {

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result, anyhow};
-use gputally_daemon::{Config, Daemon, Mode, server};
+use gputally_daemon::{Config, Daemon, Mode, run_tag, server};
 use gputally_proto::v1::{Job, Unseen, UnseenKind};
 use tempfile::TempDir;
 use tracing::Level;
@@ -53,7 +53,7 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     let mut relay = Relay::start();
     let folder = private_folder()?;
     variables.push(inject::sockets(Some(folder.path()), node_dir)?);
-    variables.push(("GPUTALLY_RUN", std::process::id().to_string().into()));
+    variables.push(("GPUTALLY_RUN", run_tag().to_string().into()));
     let config =
         Config { runtime_dir: folder.path().into(), devices: run.drivers.options(), mode: Mode::Private };
     let daemon = Daemon::start(config)?;

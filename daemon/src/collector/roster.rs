@@ -156,12 +156,25 @@ impl Roster {
         if let Some(&number) = self.numbers.get(&key) {
             return number;
         }
-        let taken = self.jobs.values().any(|job| job.id.as_str() == key.name);
-        let id = if taken { format!("{}@{}", key.name, key.uid) } else { key.name.clone() };
+        let id = self.free_id(&key);
         let (number, now) = (JobNumber(self.next_serial().0), round.clock.wall(round.clock.now()));
         self.jobs.insert(number, Job::new(JobId(id.into()), key.uid, Arc::clone(command), now));
         self.numbers.insert(key, number);
         number
+    }
+
+    /// The name, with `@UID` if another user's job has it, and then a count if that is taken too.
+    fn free_id(&self, JobKey { name, uid, .. }: &JobKey) -> String {
+        let namesakes = self.jobs.values().filter(|job| job.id.as_str().starts_with(name));
+        let owners: HashMap<_, _> = namesakes.map(|job| (job.id.as_str(), job.uid)).collect();
+        let is_anothers = owners.get(name.as_str()).is_some_and(|owner| owner != uid);
+        let stem = if is_anothers { format!("{name}@{uid}") } else { name.clone() };
+        let (mut id, mut count) = (stem.clone(), 1);
+        while owners.contains_key(id.as_str()) {
+            count += 1;
+            id = format!("{stem}.{count}");
+        }
+        id
     }
 
     fn next_serial(&mut self) -> Serial {

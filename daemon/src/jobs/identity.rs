@@ -75,8 +75,8 @@ pub(crate) struct Identity {
     pub command: Arc<str>,
     pub login_session: Option<u32>,
     pub process_session: u32,
-    /// The `gputally run` that its segment says it is under.
-    pub run: Option<u32>,
+    /// The tag of the `gputally run` that its segment says it is under.
+    pub run: Option<u64>,
     /// It came to the daemon's socket, rather than being found.
     pub registered: bool,
 }

@@ -11,6 +11,6 @@ impl Resolver for Sessions {
             Some(session) => format!("session:{session}"),
             None => format!("sid:{}", process.process_session),
         };
-        Some(JobKey { name, uid: process.uid })
+        Some(JobKey { name, uid: process.uid, instance: 0 })
     }
 }

@@ -124,7 +124,7 @@ fn claims(header: &Header, holder: Holder) -> Identity {
         command: String::from_utf8_lossy(header.command.copy().bytes()).into(),
         login_session: header.login_session.get().checked_sub(1).and_then(|id| id.try_into().ok()),
         process_session: header.process_session.get().try_into().unwrap_or(0),
-        run: header.run.get().try_into().ok().filter(|&run| run != 0),
+        run: Some(header.run.get()).filter(|&run| run != 0),
         registered: holder.registered,
     }
 }
