@@ -49,7 +49,7 @@ impl Table {
         usage: &mut Usage,
     ) {
         for (position, copy) in copies(segment, |_| true) {
-            let row = self.take(position, &copy, inventory, usage);
+            let row = self.take(position, &copy, now, inventory, usage);
             let adapter = adapters.iter().find(|adapter| adapter.runtime == copy.runtime);
             let stopped =
                 adapter.is_some_and(|own| matches!(own.status, Status::Failed | Status::SteppedAside));
@@ -64,7 +64,7 @@ impl Table {
         let unused =
             |position: usize| !self.rows.get(position).and_then(Option::as_ref).is_some_and(|row| row.used);
         for (position, copy) in copies(segment, unused).collect::<Vec<_>>() {
-            self.take(position, &copy, inventory, usage);
+            self.take(position, &copy, now, inventory, usage);
         }
 
         let whole =
@@ -86,6 +86,7 @@ impl Table {
         &mut self,
         position: usize,
         copy: &DeviceCopy,
+        now: Nanos,
         inventory: &Inventory,
         usage: &mut Usage,
     ) -> &mut Row {
@@ -109,6 +110,9 @@ impl Table {
             && let Some(more) = row.entry.update(copy)
         {
             usage.ledger.count(index, more);
+            if more.untimed > 0 {
+                usage.ledger.record(index, Work::Unknown, Interval { start: row.complete, end: now });
+            }
         }
         row.in_flight = copy.has(device_flag::PAIRS_WORK).then(|| copy.submitted.minus(copy.completed));
         row

@@ -59,7 +59,7 @@ pub enum Dropped {
     VendorRecords,
     /// Intervals overwritten before they were read. Counts stay exact, and times are estimated.
     Intervals,
-    /// Commands without times. They are counted, but their time looks idle.
+    /// Commands without times. They are counted, and the stretch in which they ran is unknown.
     CommandTimes,
     /// Regions for which the table had no room.
     Regions,

@@ -57,6 +57,10 @@ fn declarations_match_the_headers() {
 fn an_unprofilable_queue_is_made_as_asked() {
     let (job, _) = measure_exactly(&layered(&workload("queues", &["failed"]), Below, "unprofiled"));
     assert_partial(&job, "could not be profiled");
+    assert!(
+        number(&only(&job["devices"])["unknownSeconds"]) > 0.0,
+        "work without times is not idleness: {job:#}"
+    );
 }
 
 fn profiling_cannot_be_observed() {

@@ -1,5 +1,7 @@
 //! A sentence for each gap in a job's figures.
 
+use std::time::Duration;
+
 use gputally_abi::codes::{Runtime, Status};
 use gputally_proto::v1::{Unseen, UnseenKind as Kind};
 
@@ -36,16 +38,18 @@ pub fn unseen(gap: &Gap) -> Unseen {
             format!("A process used {device} without tracing it; that work is in no figure."),
         ),
         Gap::UnknownDeviceTime { device, time, forced } => {
-            let why = if *forced {
-                "its intervals came too late to be kept"
-            } else {
-                "its intervals did not all arrive"
-            };
-            (Kind::UnknownDeviceTime, format!("For {time:.1?}, it is unknown what {device} did: {why}."))
+            let why = if *forced { "they came too late to be kept" } else { "they were not all reported" };
+            (
+                Kind::UnknownDeviceTime,
+                format!("For {}, times of work on {device} may be missing: {why}.", seconds(*time)),
+            )
         }
         Gap::EstimatedDeviceTime { device, time } => (
             Kind::EstimatedDeviceTime,
-            format!("Of the busy time of {device}, {time:.1?} is a sum of durations, and may be too high."),
+            format!(
+                "Of the busy time of {device}, {} is a sum of durations, and may be too high.",
+                seconds(*time)
+            ),
         ),
         Gap::Refused { count, reason } => (
             Kind::RefusedSegments,
@@ -82,7 +86,7 @@ fn dropped(what: Dropped) -> &'static str {
         Dropped::Devices => "Devices whose work is in no figure",
         Dropped::VendorRecords => "Records that the vendor's library dropped, whose work is in no figure",
         Dropped::Intervals => "Device intervals that were lost, so that counts are exact but times estimated",
-        Dropped::CommandTimes => "Device commands without times, which are counted but look idle",
+        Dropped::CommandTimes => "Device commands without times, which are counted but in no busy time",
         Dropped::Regions => "Regions for which there was no room",
         Dropped::UnmatchedRegions => "Regions that were ended without having begun",
         Dropped::PinnedAllocations => "Pinned allocations whose bytes are in no figure",
@@ -91,6 +95,10 @@ fn dropped(what: Dropped) -> &'static str {
 
 fn processes(count: u64) -> String {
     format!("{count} {}", if count == 1 { "process" } else { "processes" })
+}
+
+fn seconds(time: Duration) -> String {
+    format!("{:.3} s", time.as_secs_f64().max(0.001))
 }
 
 fn clause(reason: &str) -> &str {
