@@ -61,7 +61,9 @@ impl Timeline {
         let span = self.span.unwrap_or_default();
         let wanted = span.end.before(length);
         let distance = |at: Nanos| at.0.abs_diff(wanted.0);
-        let nearest = self.past.iter().filter(|from| from.at < span.end).min_by_key(|from| distance(from.at));
+        // The newest sums may be a checkpoint too, from which nothing has been measured.
+        let earlier = self.past.iter().filter(|from| from.at < span.end.min(self.latest.at));
+        let nearest = earlier.min_by_key(|from| distance(from.at));
         let Some(from) =
             nearest.filter(|from| from.at > span.start && distance(from.at) < distance(span.start))
         else {

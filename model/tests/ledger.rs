@@ -197,3 +197,12 @@ fn checkpoints_stay_few_and_windows_close() {
         assert_eq!(sums.host.useful, sums.elapsed);
     }
 }
+
+#[test]
+fn a_short_window_is_never_empty() {
+    let mut ledger = Ledger::default();
+    ledger.update(at(4), [rank(0, 4, 0)]);
+    // A process is read a little after the time of the update is.
+    let sums = ledger.update(at(6).before(Duration::from_micros(100)), [rank(0, 6, 1)]).last(secs(1) / 4);
+    assert_eq!((sums.elapsed, Efficiency::of(&sums).parallel), (secs(2), Some(0.5)));
+}
