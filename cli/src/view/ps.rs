@@ -45,6 +45,9 @@ pub fn ps(processes: &[Process], with_ended: bool) -> String {
                 device.local_id.map(|id| format!("{} device {id} is", runtime_name(device.runtime())));
             table.note(format!("{} {}", local.as_deref().unwrap_or("uses"), device.device_id));
         }
+        if let Some(reason) = &process.unmapped_reason {
+            table.note(format!("not every ordinal is known: {reason}"));
+        }
     }
     table.to_string()
 }

@@ -7,9 +7,9 @@ use gputally_abi::codes::Runtime;
 use gputally_model::{Additive, DeviceId, DeviceIndex, Interval, Nanos, Work};
 
 use super::usage::Usage;
-use crate::devices::{Evidence, Inventory, Resolved, Vendor};
+use crate::devices::{Evidence, Inventory, Resolved, Vendor, Visible};
 use crate::jobs::{Pid, environment_later};
-use crate::snapshot::ProcessDevice;
+use crate::snapshot::{Process, ProcessDevice};
 
 /// A driver's word that a process is on a card.
 pub(super) struct Listing {
@@ -45,7 +45,8 @@ enum Ordinals {
     #[default]
     Unasked,
     Awaited(Arc<OnceLock<Option<Vec<u8>>>>),
-    Known(Vec<((Runtime, u32), Arc<Resolved>)>),
+    /// Those that can be told, and why the rest cannot.
+    Known(Vec<((Runtime, u32), Arc<Resolved>)>, Option<&'static str>),
 }
 
 /// One process's use of devices that only a driver tells of.
@@ -100,10 +101,14 @@ impl Sightings {
             && let Some(environment) = answer.get()
         {
             let runtime = if vendor == Vendor::Nvidia { Runtime::Cuda } else { Runtime::Hip };
-            let visible =
-                environment.iter().flat_map(|bytes| inventory.visible(runtime, pid.0, bytes).devices);
-            let ordinals = (0..).zip(visible).map(|(ordinal, device)| ((runtime, ordinal), Arc::new(device)));
-            self.ordinals = Ordinals::Known(ordinals.collect());
+            let unread = Visible {
+                devices: Vec::new(),
+                doubt: Some("the daemon cannot read the process's variables"),
+            };
+            let Visible { devices, doubt } =
+                environment.as_ref().map_or(unread, |bytes| inventory.visible(runtime, pid.0, bytes));
+            let ordinals = (0..).zip(devices).map(|(ordinal, device)| ((runtime, ordinal), Arc::new(device)));
+            self.ordinals = Ordinals::Known(ordinals.collect(), doubt);
         }
     }
 
@@ -116,8 +121,14 @@ impl Sightings {
     }
 
     /// Adds to the map that the process's segment gave.
-    pub fn complete(&self, map: &mut Vec<ProcessDevice>, listed: &[Listing]) {
-        let known = if let Ordinals::Known(known) = &self.ordinals { &known[..] } else { &[] };
+    pub fn complete(&self, process: &mut Process, listed: &[Listing]) {
+        let (known, doubt) = match &self.ordinals {
+            Ordinals::Known(known, doubt) if !self.cards.is_empty() => (&known[..], *doubt),
+            Ordinals::Known(known, _) => (&known[..], None),
+            _ => (&[][..], None),
+        };
+        process.unmapped_reason = doubt;
+        let map = &mut process.devices;
         let named = known.iter().map(|(local, device)| (Some(*local), device));
         for (local, device) in named.chain(self.cards.iter().map(|card| (None, &card.device))) {
             if !map

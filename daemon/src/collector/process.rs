@@ -138,7 +138,7 @@ impl Process {
                 self.shim.iter().for_each(|shim| shim.table.close(until, usage));
                 self.sightings.close(usage);
                 let view = &mut report.view;
-                self.sightings.complete(&mut view.devices, &[]);
+                self.sightings.complete(view, &[]);
                 view.ended = Some((round.clock.wall(until), if exited { End::Exited } else { ending.cause }));
                 view.threads = Vec::new();
                 view.totals.pinned_bytes = view.totals.pinned_bytes.map(|_| 0);
@@ -162,7 +162,7 @@ impl Process {
         let covers = |device: &_| sees_all || table.is_some_and(|table| table.has(device));
         self.sightings.update(listed, covers, now, round.inventory, usage);
         self.sightings.find_ordinals(self.identity.pid, round.inventory);
-        self.sightings.complete(&mut view.devices, listed);
+        self.sightings.complete(view, listed);
     }
 
     fn blank_view(&self) -> snapshot::Process {
@@ -181,6 +181,7 @@ impl Process {
             runtimes: Arc::default(),
             threads: Vec::new(),
             devices: Vec::new(),
+            unmapped_reason: None,
         }
     }
 }

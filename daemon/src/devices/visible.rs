@@ -14,7 +14,7 @@ pub struct Visible {
     /// By local ordinal, from 0.
     pub devices: Vec<Resolved>,
     /// Why the ordinals after those cannot be told. `None` if there are no more.
-    pub doubt: Option<String>,
+    pub doubt: Option<&'static str>,
 }
 
 impl Inventory {
@@ -208,10 +208,10 @@ impl Numbering<'_> {
         for &pick in &mask.picks {
             match self.place(pick, &mask.picks) {
                 Ok(found) => devices.push(found),
-                Err(doubt) => return Visible { devices, doubt: Some(doubt.to_owned()) },
+                Err(doubt) => return Visible { devices, doubt: Some(doubt) },
             }
         }
-        Visible { devices, doubt: mask.doubt.map(str::to_owned) }
+        Visible { devices, doubt: mask.doubt }
     }
 
     fn place(&self, pick: Pick, picks: &[Pick]) -> Result<Resolved, &'static str> {

@@ -136,7 +136,10 @@ fn resolve(
         (ordinal == local_id && [RuntimeKind::Unspecified, runtime].contains(&wanted))
             .then_some((runtime, &entry.device))
     });
-    let unknown = || Status::not_found(format!("process {pid} is not known to have a device {local_id}"));
+    let unknown = || {
+        let why = process.unmapped_reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+        Status::not_found(format!("process {pid} is not known to have a device {local_id}{why}"))
+    };
     let (runtime, found) =
         candidates.clone().min_by_key(|(_, device)| device.evidence).ok_or_else(unknown)?;
     if candidates.clone().any(|(_, other)| other.id != found.id) {

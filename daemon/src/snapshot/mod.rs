@@ -180,6 +180,8 @@ pub struct Process {
     pub threads: Vec<Thread>,
     /// Its local-to-unique map.
     pub devices: Vec<ProcessDevice>,
+    /// Why some of its ordinals cannot be told from its variables.
+    pub unmapped_reason: Option<&'static str>,
 }
 
 /// How a process ended.

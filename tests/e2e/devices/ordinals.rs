@@ -9,7 +9,7 @@ use tonic::Code;
 use super::fake_nvml::{self, FakeNvml, NVML};
 use super::fake_sysfs::{self, FakeSysfs};
 use super::{call, text};
-use crate::support::{Daemon, Running, case, items};
+use crate::support::{Daemon, Running, case, finish, items};
 
 pub fn cases() -> Vec<Trial> {
     vec![
@@ -89,10 +89,19 @@ fn an_ambiguous_variable_gives_no_guess() {
     let job = process(&[("CUDA_VISIBLE_DEVICES", "0,1")]);
     fake.set(&format!("1.name Fake H100\n1.compute {}:4096", job.pid()));
     let daemon = fake.daemon();
-    let listed = daemon.process_when(job.pid(), |listed| !items(&listed["devices"]).is_empty());
+    let listed = daemon.process_when(job.pid(), |listed| !listed["unmappedReason"].is_null());
     let [device] = items(&listed["devices"]) else { panic!("{listed}") };
     assert!(device["deviceId"] == fake_nvml::uuid(1) && device["localId"].is_null(), "{device}");
     assert_eq!(resolve(&daemon, &job, 0), Err(Code::NotFound));
+
+    let request = ResolveDeviceRequest { pid: job.pid(), ..Default::default() };
+    let refusal = call(&daemon, async |client| {
+        Ok(client.resolve_device(request).await.unwrap_err().message().to_owned().into())
+    });
+    let table = finish(daemon.client().arg("ps")).succeeded().stdout;
+    for told in [text(&listed["unmappedReason"]), text(&refusal.unwrap()), &table] {
+        assert!(told.contains("CUDA_DEVICE_ORDER=PCI_BUS_ID"), "{told}");
+    }
 }
 
 fn two_hip_processes_mean_different_cards_by_zero() {

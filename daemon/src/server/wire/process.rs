@@ -41,6 +41,7 @@ pub(in crate::server) fn process(job: &Job, process: &Process) -> pb::Process {
         runtimes: process.runtimes.iter().map(runtime).collect(),
         threads: process.threads.iter().map(thread).collect(),
         devices: process.devices.iter().map(device).collect(),
+        unmapped_reason: process.unmapped_reason.map(str::to_owned),
     }
 }
 
