@@ -20,6 +20,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_process_without_the_socket_is_found),
         case!(a_registration_without_a_descriptor_is_followed_up),
         case!(exec_ends_a_segment_and_closing_descriptors_does_not),
+        case!(ends_are_seen_on_a_kernel_without_pidfds, Need::Program("strace")),
         case!(an_odd_name_is_kept_as_text),
         case!(a_process_in_a_pid_namespace_has_the_hosts_pid, Need::Root, Need::Program("unshare")),
         case!(a_session_is_a_job_for_each_user_and_resumes, Need::Root),
@@ -229,6 +230,34 @@ fn exec_ends_a_segment_and_closing_descriptors_does_not() {
     process.send_line("");
     daemon.process_when(pid, in_recv_for(0.0));
     assert_eq!(processes_where(&daemon, |found| found["pid"] == pid).len(), 2);
+}
+
+fn ends_are_seen_on_a_kernel_without_pidfds() {
+    let mut daemon = Daemon::start();
+    daemon.process.signal(Signal::TERM);
+    daemon.process.wait();
+    let (mut strace, trace) = (Command::new("strace"), daemon.dir().join("trace"));
+    strace.args(["-f", "-e", "trace=pidfd_open", "-e", "inject=pidfd_open:error=ENOSYS", "-o"]).arg(&trace);
+    strace.arg(gputally().get_program()).args(["daemon", "--runtime-dir"]).arg(daemon.dir());
+    daemon.process = Running::start(strace.stderr(std::process::Stdio::null()));
+    wait_for("the daemon", || finish(daemon.client().arg("jobs")).status.success().then_some(()));
+
+    let mut heir = Running::start(&mut steps(&daemon, "barrier handover"));
+    let victim = Running::start(&mut steps(&daemon, "barrier recv"));
+    let has_waited = |thread: &Value| thread["call"] == "MPI_Recv" && number(&thread["stateSeconds"]) > 0.3;
+    for process in [&heir, &victim] {
+        let seen = daemon.process_when(process.pid(), |seen| {
+            has_ended(seen) || items(&seen["threads"]).iter().any(has_waited)
+        });
+        assert!(!has_ended(&seen), "{seen}");
+    }
+    victim.signal(Signal::KILL);
+    assert!(heir.wait().success());
+    for (process, state) in [(&heir, "PROCESS_STATE_EXITED"), (&victim, "PROCESS_STATE_KILLED")] {
+        let seen = daemon.process_when(process.pid(), has_ended);
+        assert_eq!((&seen["state"], number(&seen["host"]["mpiCalls"])), (&state.into(), 2.0));
+    }
+    assert!(std::fs::read_to_string(trace).unwrap().contains("INJECTED"));
 }
 
 fn an_odd_name_is_kept_as_text() {

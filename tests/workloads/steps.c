@@ -1,5 +1,6 @@
 /* Takes the steps that its arguments name. After each it prints the step and the monotonic time. */
 #define _GNU_SOURCE
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,6 +25,11 @@ static void new_session(void) {
         fprintf(login, "%u", getuid());
         fclose(login);
     }
+}
+
+static void *receive_and_exit(void *unused) {
+    MPI_Recv(unused, 0, 0, 0, 0, 0, 0);
+    exit(0);
 }
 
 int main(int argc, char **argv) {
@@ -51,6 +57,8 @@ int main(int argc, char **argv) {
             }
             continue;
         }
+        /* The first thread ends, and another waits in MPI_Recv. */
+        else if (IS("handover")) { pthread_t heir; pthread_create(&heir, 0, receive_and_exit, 0); pthread_exit(0); }
         else if (IS("exit")) return 0;
         else if (IS("exec")) { argv[index] = argv[0]; execv(argv[0], argv + index); return 3; }
         else return 2;

@@ -89,7 +89,7 @@ impl Roster {
         for &pid in round.listings.keys() {
             // A driver's list can be older than the death of a process on it.
             if !self.by_pid.contains_key(&pid)
-                && Stat::of(pid).is_some_and(|stat| !stat.dying)
+                && Stat::of(pid).is_some_and(|stat| !stat.is_over())
                 && let Some(identity) = Identity::of(pid)
                 && let Some(number) = self.place(&identity, round)
             {

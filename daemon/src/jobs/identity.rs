@@ -45,8 +45,9 @@ pub(crate) struct Stat {
     parent: Pid,
     session: u32,
     pub start_time: u64,
-    /// It is exiting, or a zombie.
+    /// Its first thread is exiting, or a zombie.
     pub dying: bool,
+    threads: i64,
 }
 
 impl Stat {
@@ -58,8 +59,14 @@ impl Stat {
             session: stat.session.try_into().unwrap_or(0),
             start_time: stat.starttime,
             dying: stat.flags & StatFlags::PF_EXITING.bits() != 0,
+            threads: stat.num_threads,
             command: stat.comm,
         })
+    }
+
+    /// A process lives on after its first thread has called `pthread_exit`.
+    pub fn is_over(&self) -> bool {
+        self.dying && self.threads <= 1
     }
 }
 

@@ -60,7 +60,7 @@ impl Watch {
                 rustix::event::poll(&mut polled, Some(&Timespec::default())) == Ok(1)
             }
             Self::Polled => match Stat::of(process.pid) {
-                Some(stat) => stat.dying || stat.start_time != process.start_time,
+                Some(stat) => stat.is_over() || stat.start_time != process.start_time,
                 None => {
                     process.pid.for_kernel().map(rustix::process::test_kill_process) == Some(Err(Errno::SRCH))
                 }
