@@ -6,6 +6,7 @@ mod cuda;
 mod devices;
 mod harms;
 mod lifetimes;
+mod limits;
 mod mpi;
 mod opencl;
 mod refusals;
@@ -20,6 +21,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(devices::cases());
     cases.extend(harms::cases());
     cases.extend(lifetimes::cases());
+    cases.extend(limits::cases());
     cases.extend(mpi::cases());
     cases.extend(opencl::cases());
     cases.extend(refusals::cases());

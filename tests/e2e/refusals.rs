@@ -17,6 +17,7 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use crate::lifetimes::{has_ended, reach, steps};
+use crate::limits::limit_descriptors;
 use crate::support::{Daemon, Need, Running, Value, case, items, number, wait_for};
 
 pub fn cases() -> Vec<Trial> {
@@ -25,6 +26,7 @@ pub fn cases() -> Vec<Trial> {
         case!(another_users_segment_is_refused, Need::Root),
         case!(silent_and_babbling_clients_hold_up_nobody_and_flood_no_log),
         case!(a_descriptor_whose_close_blocks_holds_up_nobody),
+        case!(descriptors_that_wait_to_be_closed_are_capped),
         case!(a_segment_that_is_scribbled_on_spoils_only_its_own_job, Need::Root),
     ]
 }
@@ -192,8 +194,8 @@ fn silent_and_babbling_clients_hold_up_nobody_and_flood_no_log() {
 }
 
 /// The last close of a lingering socket waits until its peer has taken the unsent data.
-fn a_descriptor_whose_close_blocks_holds_up_nobody() {
-    let daemon = Daemon::start();
+/// That peer is the result, so dropping it lets the close end.
+fn block_a_close(daemon: &Daemon) -> std::net::TcpListener {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let lingering = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     lingering.set_nonblocking(true).unwrap();
@@ -205,8 +207,37 @@ fn a_descriptor_whose_close_blocks_holds_up_nobody() {
     send(&near, b"x", &[lingering.as_fd()]);
     drop(lingering);
     daemon.pause();
-    offer(&daemon, far);
-    expect_refusal(&daemon, "not a memfd", || daemon.process.signal(rustix::process::Signal::CONT));
+    offer(daemon, far);
+    expect_refusal(daemon, "not a memfd", || daemon.process.signal(rustix::process::Signal::CONT));
+    listener
+}
+
+fn descriptors_that_wait_to_be_closed_are_capped() {
+    let daemon = Daemon::start();
+    limit_descriptors(&daemon, 400);
+    let peer = block_a_close(&daemon);
+    let stray = File::open("/dev/null").unwrap();
+    // A quarter of the limit, and then some that stay in the socket's backlog.
+    (0..160).for_each(|_| offer(&daemon, &stray));
+    wait_for("the pause", || daemon.log().contains("whose close blocks").then_some(()));
+    let swept = Running::start(&mut steps(&daemon, "barrier recv"));
+    daemon.process_when(swept.pid(), |_| true);
+    let open = std::fs::read_dir(format!("/proc/{}/fd", daemon.process.pid())).unwrap().flatten();
+    let strays =
+        open.filter(|entry| entry.path().read_link().is_ok_and(|link| link.as_os_str() == "/dev/null"));
+    // A client that was accepted before the pause may still speak.
+    let strays = strays.count();
+    assert!((100..110).contains(&strays), "{strays}");
+
+    drop(peer);
+    let mut brief = Running::start(&mut steps(&daemon, "barrier"));
+    assert!(brief.wait().success());
+    daemon.process_when(brief.pid(), has_ended);
+}
+
+fn a_descriptor_whose_close_blocks_holds_up_nobody() {
+    let daemon = Daemon::start();
+    let _peer = block_a_close(&daemon);
     expect_refusal(&daemon, "not sealed", || offer(&daemon, memfd(SIZE, false)));
     Bystander::start(&daemon).check(&daemon);
 }

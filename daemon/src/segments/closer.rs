@@ -4,6 +4,8 @@ use std::collections::{HashMap, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError};
 
+const MOST_WAITING: u64 = 1 << 16;
+
 /// Each user with something to close has a thread, so that one user delays only their own.
 #[derive(Clone, Default)]
 pub(super) struct Closer(Arc<Mutex<HashMap<u32, Queue>>>);
@@ -29,6 +31,13 @@ impl Closer {
     /// How many of a user's descriptors are still open.
     pub fn backlog(&self, uid: u32) -> usize {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&uid).map_or(0, |queue| queue.waiting.len())
+    }
+
+    /// Whether the descriptors that are still open take a quarter of the daemon's.
+    pub fn is_full(&self) -> bool {
+        let queues = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let waiting: usize = queues.values().map(|queue| queue.waiting.len()).sum();
+        waiting > 0 && waiting as u64 >= MOST_WAITING.min(super::descriptor_limit() / 4)
     }
 
     fn next(&self, uid: u32) -> Option<OwnedFd> {

@@ -22,6 +22,8 @@ use crate::snapshot::Refusal;
 
 /// How long a client has to send its message.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// The wait when no connection can be taken.
+const PAUSE: Duration = Duration::from_millis(100);
 /// The most silent connections, and the most descriptors waiting to be closed, for each user.
 const WAITING_FOR_EACH_USER: usize = 128;
 /// More than the socket's backlog, so that one round takes all that was waiting.
@@ -42,11 +44,13 @@ pub(super) struct Intake {
     closer: Closer,
     /// Oldest first.
     silent: Vec<Client>,
+    /// The log has said that connections had to wait for the closer.
+    has_paused: bool,
 }
 
 impl Intake {
     pub fn new(listener: UnixListener, registry: Arc<Registry>, sweep: mpsc::SyncSender<Request>) -> Self {
-        Self { listener, registry, sweep, closer: Closer::default(), silent: Vec::new() }
+        Self { listener, registry, sweep, closer: Closer::default(), silent: Vec::new(), has_paused: false }
     }
 
     /// Serves until `stop` rings, and then one round more.
@@ -75,6 +79,16 @@ impl Intake {
 
     fn accept(&mut self) {
         for _ in 0..ACCEPTS_IN_A_ROUND {
+            // Even turning a client away can leave a descriptor to close.
+            if self.closer.is_full() {
+                if !std::mem::replace(&mut self.has_paused, true) {
+                    tracing::warn!(
+                        "clients have sent too many descriptors whose close blocks; \
+                         while that lasts, processes are found only through /proc"
+                    );
+                }
+                return std::thread::sleep(PAUSE);
+            }
             match self.listener.accept() {
                 Ok((stream, _)) => {
                     let sender = super::peer::of(&stream);
@@ -82,7 +96,7 @@ impl Intake {
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 // Out of descriptors. Clients keep their places in the backlog meanwhile.
-                Err(_) => return std::thread::sleep(Duration::from_millis(100)),
+                Err(_) => return std::thread::sleep(PAUSE),
             }
         }
     }

@@ -32,6 +32,10 @@ pub(crate) use watch::{Bell, Watch};
 /// How long the last look in `/proc` may take. It takes milliseconds unless a process is stuck.
 const LAST_LOOK: Duration = Duration::from_secs(2);
 
+fn descriptor_limit() -> u64 {
+    rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
 /// The threads that bring segments into a [`Registry`].
 pub(crate) struct Sources {
     intake: Option<JoinHandle<()>>,

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use gputally_abi::read::Invalid;
-use rustix::process::Resource;
 
 use super::{Admitted, Bell};
 use crate::jobs::{Identity, Pid};
@@ -122,8 +121,7 @@ impl Registry {
     /// Books a segment to its user. `None` if the other way in was first.
     pub(super) fn book(&self, inode: Inode, uid: u32) -> Result<Option<Booking>, Refused> {
         // Each takes two descriptors, and one user may have half of them.
-        let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let limit = SEGMENTS_FOR_EACH_USER.min(descriptors / 4);
+        let limit = SEGMENTS_FOR_EACH_USER.min(super::descriptor_limit() / 4);
         let mut books = lock(&self.books);
         if books.knows(inode) {
             return Ok(None);

@@ -1,0 +1,63 @@
+//! What one user can make the daemon hold.
+
+use libtest_mimic::Trial;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+use crate::lifetimes::{has_ended, reach, steps};
+use crate::support::{Daemon, Need, Running, Value, case, items, wait_for};
+
+pub fn cases() -> Vec<Trial> {
+    vec![
+        case!(one_users_segments_are_capped_and_keep_no_one_else_out, Need::Root),
+        case!(the_user_with_most_finished_jobs_loses_the_oldest, Need::Root),
+    ]
+}
+
+pub fn limit_descriptors(daemon: &Daemon, most: u64) {
+    let limit = Rlimit { current: Some(most), maximum: Some(most) };
+    prlimit(Pid::from_raw(daemon.process.pid().cast_signed()), Resource::Nofile, limit).unwrap();
+}
+
+/// Waits for a process that does nothing but call a barrier, and gives it as listed.
+fn counted(daemon: &Daemon, before: &str) -> Value {
+    let mut process = Running::start(&mut steps(daemon, &format!("{before} barrier")));
+    assert!(process.wait().success());
+    daemon.process_when(process.pid(), has_ended)
+}
+
+fn one_users_segments_are_capped_and_keep_no_one_else_out() {
+    let daemon = Daemon::start();
+    limit_descriptors(&daemon, 200);
+    let waiting = || {
+        let mut process = Running::start(&mut steps(&daemon, "nobody barrier recv"));
+        reach(&mut process, "barrier");
+        process
+    };
+    let crowd: Vec<_> = (0..60).map(|_| waiting()).collect();
+    wait_for("a refusal", || daemon.log().contains("user 65534: its user has 50 segments").then_some(()));
+    counted(&daemon, "init");
+    let listed = daemon.query(&["ps"]);
+    let held = items(&listed["processes"]).iter().filter(|process| process["uid"] == 65534).count();
+    assert!((1..=50).contains(&held), "{held}");
+
+    drop(crowd);
+    let next = waiting();
+    daemon.process_when(next.pid(), |_| true);
+}
+
+fn the_user_with_most_finished_jobs_loses_the_oldest() {
+    const JOBS: usize = 1500;
+    let daemon = Daemon::start();
+    let (anothers, oldest) = (counted(&daemon, "session nobody"), counted(&daemon, "session"));
+    for _ in 0..JOBS / 100 {
+        // A hundred at a time fit in the socket's backlog.
+        counted(&daemon, &format!("{}session", "child session barrier exit ".repeat(99)));
+    }
+    let newest = counted(&daemon, "session");
+
+    let listed = daemon.query(&["ps", "--all"]);
+    let is_kept = |process| items(&listed["processes"]).contains(&process);
+    assert_eq!([anothers, oldest, newest].map(is_kept), [true, false, true]);
+    let kept = items(&daemon.query(&["jobs", "--all"])["jobs"]).len();
+    assert!((500..JOBS).contains(&kept), "{kept}");
+}
