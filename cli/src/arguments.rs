@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use gputally_daemon::devices;
 
@@ -59,7 +60,7 @@ pub struct Daemon {
 #[derive(Args)]
 pub struct Drivers {
     /// Where sysfs is mounted
-    #[arg(long, value_name = "DIR", default_value = "/sys")]
+    #[arg(long, value_name = "DIR", default_value = "/sys", value_parser = PathBufValueParser::new().try_map(sysfs))]
     sysfs: PathBuf,
     /// NVIDIA's management library [default: libnvidia-ml.so.1 on the loader's path]
     #[arg(long, value_name = "FILE")]
@@ -121,6 +122,11 @@ pub struct Form {
 pub fn runtime_dir(flag: Option<PathBuf>) -> PathBuf {
     let variable = std::env::var_os("GPUTALLY_RUNTIME_DIR").filter(|dir| !dir.is_empty());
     flag.or(variable.map(PathBuf::from)).unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into())
+}
+
+/// A mistyped path would pass for a node without cards. A container may have no `/sys` at all.
+fn sysfs(path: PathBuf) -> Result<PathBuf, &'static str> {
+    if path.is_dir() || path.as_os_str() == "/sys" { Ok(path) } else { Err("there is no such folder") }
 }
 
 fn window(text: &str) -> Result<Duration, &'static str> {

@@ -28,7 +28,7 @@ pub fn gpus(devices: &[Device], backends: &[Backend]) -> String {
     let mut text = if devices.is_empty() { "No devices.\n".to_owned() } else { table.to_string() };
     for backend in backends {
         let state = match backend.state() {
-            BackendState::Absent if devices.is_empty() => "no driver",
+            BackendState::Absent if devices.is_empty() => "absent",
             BackendState::Starting => "starting",
             BackendState::Degraded => "degraded",
             BackendState::Failed => "failed",

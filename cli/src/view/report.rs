@@ -151,7 +151,7 @@ fn host_notes(job: &Job) -> impl Iterator<Item = String> {
     let unlisted = job.process_count.saturating_sub(job.processes.len() as u64);
     [
         (unlisted > 0).then(|| format!("Earlier processes that count but are not listed: {unlisted}.")),
-        list("GPU API", &classes.map(|(name, total)| (name, total.map(|total| total.seconds)))),
+        list("GPU API, all threads", &classes.map(|(name, total)| (name, total.map(|total| total.seconds)))),
         list(
             "Outside the measured span",
             &[("start-up", totals.startup_seconds), ("shut-down", totals.shutdown_seconds)],

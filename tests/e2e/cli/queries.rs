@@ -48,6 +48,7 @@ fn errors_name_the_cause_and_the_next_step() {
     assert_fails(&query(&["report", "x\x1b"]), 1, &[r#"no job "x\u{1b}""#, "gputally jobs --all"]);
     assert_fails(&query(&["ps", "--job", "run:0"]), 1, &["no job \"run:0\""]);
     assert_fails(&query(&["report", "run:0", "--window", "soon"]), 2, &["soon", "5m"]);
+    assert_fails(&query(&["run", "--sysfs", "/nonexistent", "true"]), 2, &["--sysfs", "no such folder"]);
     let mut command = gputally();
     command.args(["daemon", "--operators-group", "no-such-group", "--runtime-dir"]).arg(folder.path());
     assert_fails(&finish(&mut command), 1, &["no group \"no-such-group\"", "groupadd"]);
