@@ -36,6 +36,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_failed_system_call_is_survived("mremap:error=ENOMEM"), strace),
         case!(a_failed_system_call_is_survived("fcntl:error=EPERM"), strace),
         case!(a_failed_system_call_is_survived("socket:error=EACCES"), strace),
+        case!(a_forked_child_has_a_segment_of_its_own),
         case!(a_fork_is_seen_on_a_kernel_that_cannot_wipe_pages, strace),
         case!(there_is_a_segment_only_after_a_measured_call),
         case!(a_privileged_program_is_left_alone, Need::Root),
@@ -132,8 +133,16 @@ fn a_failed_system_call_is_survived(fault: &str) {
     assert!(explained.starts_with("gputally: ") && !explained.contains("errno 2\n"), "{explained}");
 }
 
+fn a_forked_child_has_a_segment_of_its_own() {
+    assert_counted_apart(&workload("forks"));
+}
+
 fn a_fork_is_seen_on_a_kernel_that_cannot_wipe_pages() {
-    let (job, finished) = measure_with(gputally(), &tampered("madvise:error=EINVAL", "forks"));
+    assert_counted_apart(&tampered("madvise:error=EINVAL", "forks"));
+}
+
+fn assert_counted_apart(forks: &Command) {
+    let (job, finished) = measure_with(gputally(), forks);
     assert_eq!(finished.status.code(), Some(7));
     let mut calls: Vec<_> =
         items(&job["processes"]).iter().map(|row| number(&row["host"]["mpiCalls"])).collect();
