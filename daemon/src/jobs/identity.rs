@@ -84,8 +84,15 @@ pub(crate) struct Identity {
     pub process_session: u32,
     /// The tag of the `gputally run` that its segment says it is under.
     pub run: Option<u64>,
-    /// It came to the daemon's socket, rather than being found.
-    pub registered: bool,
+    /// How its segment came. `None` without one.
+    pub way_in: Option<WayIn>,
+}
+
+/// How the daemon came by a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum WayIn {
+    Socket,
+    Sweep,
 }
 
 impl Identity {
@@ -111,7 +118,7 @@ impl Identity {
             login_session: session.filter(|&session| session != u32::MAX),
             process_session: stat.session,
             run: None,
-            registered: false,
+            way_in: None,
         })
     }
 }

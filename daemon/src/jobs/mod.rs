@@ -4,7 +4,7 @@ mod identity;
 mod run;
 mod session;
 
-pub(crate) use identity::{Identity, Pid, Stat, descends_from, environment_later, proc_is_ours};
+pub(crate) use identity::{Identity, Pid, Stat, WayIn, descends_from, environment_later, proc_is_ours};
 pub use run::run_tag;
 pub(crate) use run::{Run, Runs};
 pub(crate) use session::Sessions;

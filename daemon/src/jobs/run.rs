@@ -1,6 +1,6 @@
 //! The job of `gputally run`.
 
-use super::{Identity, JobKey, Pid, Resolver, descends_from};
+use super::{Identity, JobKey, Pid, Resolver, WayIn, descends_from};
 use crate::segments::monotonic;
 
 const PID_BITS: u32 = 32;
@@ -42,9 +42,27 @@ impl Run {
 }
 
 impl Resolver for Run {
-    /// Orphans and dead processes have no ancestry, but only the command was told of the socket.
+    /// Orphans and dead processes have no ancestry. But only the command was told of the socket, and
+    /// the sweep looks only at its descendants.
     fn resolve(&self, process: &Identity) -> Option<JobKey> {
-        let told = process.registered && [self.key.uid, 0].contains(&process.uid);
-        (told || descends_from(process.pid, self.root)).then(|| self.key.clone())
+        let is_vouched_for = match process.way_in {
+            Some(WayIn::Socket) => [self.key.uid, 0].contains(&process.uid),
+            Some(WayIn::Sweep) => true,
+            None => false,
+        };
+        (is_vouched_for || descends_from(process.pid, self.root)).then(|| self.key.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_that_the_sweep_found_stays_in_the_run_once_it_is_gone() {
+        let own = Pid(std::process::id());
+        let (run, gone) = (Run::new(own), Identity { pid: Pid(u32::MAX), ..Identity::of(own).unwrap() });
+        assert_eq!(run.resolve(&gone), None);
+        assert_eq!(run.resolve(&Identity { way_in: Some(WayIn::Sweep), ..gone }).as_ref(), Some(run.key()));
     }
 }

@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags, SealFlags};
 
 use super::registry::{Booking, Inode, Refused};
 use super::{Registry, Segment, Watch};
-use crate::jobs::{Identity, Pid, Stat};
+use crate::jobs::{Identity, Pid, Stat, WayIn};
 use crate::snapshot::Refusal;
 
 /// A segment and its process.
@@ -27,8 +27,8 @@ pub(crate) struct Admitted {
 pub(super) struct Holder {
     pub pid: Pid,
     pub uid: u32,
-    /// It came to the socket, so the kernel vouches for its user even if it is gone.
-    pub registered: bool,
+    /// On the socket, the kernel vouches for its user even if it is gone.
+    pub way_in: WayIn,
 }
 
 /// Whether the descriptor is shared memory. Ask this first: it calls into no file system, and no
@@ -85,7 +85,7 @@ pub(super) fn admit(registry: &Registry, file: File, holder: Holder) -> Result<(
 
 /// A forked child holds its parent's segment too, so the header must name the holder.
 fn owner(header: &Header, holder: Holder) -> Result<(Identity, Watch), Refused> {
-    let Holder { pid, uid, registered } = holder;
+    let Holder { pid, uid, way_in } = holder;
     if pid.0 == 0 {
         return Err(Refused(Refusal::Unreadable, "its process is outside the daemon's PID namespace".into()));
     }
@@ -97,9 +97,9 @@ fn owner(header: &Header, holder: Holder) -> Result<(Identity, Watch), Refused> 
             if found.inner_pid == claimed.inner_pid
                 && [0, found.start_time].contains(&claimed.start_time) =>
         {
-            return Ok((Identity { uid, registered, run: claimed.run, ..found }, watch));
+            return Ok((Identity { uid, way_in: Some(way_in), run: claimed.run, ..found }, watch));
         }
-        _ if !registered => return Err(not_owner()),
+        _ if way_in == WayIn::Sweep => return Err(not_owner()),
         // The sender is gone, and a later process has its PID.
         Some(found) if claimed.inner_pid == u64::from(pid.0) && claimed.start_time < found.start_time => {
             Watch::Gone
@@ -125,6 +125,6 @@ fn claims(header: &Header, holder: Holder) -> Identity {
         login_session: header.login_session.get().checked_sub(1).and_then(|id| id.try_into().ok()),
         process_session: header.process_session.get().try_into().unwrap_or(0),
         run: Some(header.run.get()).filter(|&run| run != 0),
-        registered: holder.registered,
+        way_in: Some(holder.way_in),
     }
 }

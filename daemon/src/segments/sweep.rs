@@ -17,7 +17,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::Registry;
 use super::admit::{self, Holder};
 use super::registry::Inode;
-use crate::jobs::{Identity, Pid, descends_from, proc_is_ours};
+use crate::jobs::{Identity, Pid, WayIn, descends_from, proc_is_ours};
 use crate::snapshot::Refusal;
 
 /// The least time between two rounds, and between two looks at one process.
@@ -178,7 +178,7 @@ impl Sweeper {
             // Its writer is still setting it up.
             return Ok(());
         }
-        let found_holder = || Some(Holder { pid, uid: Identity::of(pid)?.uid, registered: false });
+        let found_holder = || Some(Holder { pid, uid: Identity::of(pid)?.uid, way_in: WayIn::Sweep });
         if let Some(holder) = sender.or_else(found_holder)
             && let Err(refused) = admit::admit(&self.registry, file, holder)
             // Forked children and other daemons hold segments that are not theirs.
