@@ -82,6 +82,8 @@ pub fn totals(totals: &Totals) -> pb::Totals {
             intervals: totals.drops.get(Dropped::Intervals),
             command_times: totals.drops.get(Dropped::CommandTimes),
             pinned_allocations: totals.drops.get(Dropped::PinnedAllocations),
+            regions: totals.drops.get(Dropped::Regions),
+            unmatched_region_ends: totals.drops.get(Dropped::UnmatchedRegions),
         }),
     }
 }

@@ -48,6 +48,8 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
         running_process_count: running.try_into().unwrap_or(u32::MAX),
         processes: Vec::new(),
         unseen: job.gaps.iter().map(unseen::unseen).collect(),
+        regions: Vec::new(),
+        region_count: 0,
     }
 }
 
