@@ -127,7 +127,7 @@ codes! {
         DroppedDevices = 1,
         /// Records that a vendor library dropped. Their work is in no count.
         DroppedRecords = 2,
-        /// Regions for which the table had no room.
+        /// Begins of regions that had no name, or for which the table had no room.
         DroppedRegions = 3,
         /// Regions that were ended without having begun.
         UnmatchedRegions = 4,
@@ -139,6 +139,12 @@ codes! {
         MpiDeviceBufferCalls = 7,
         /// Pinned allocations for which there was no room, so that their bytes are missing.
         DroppedPinned = 8,
+        /// Regions whose names were too long, and were shortened.
+        ShortenedRegions = 12,
+        /// Commands that were launched in regions, but are in no region's figures.
+        UntaggedCommands = 13,
+        /// Visits to regions that are counted but not timed, as another thread was updating the region.
+        UntimedVisits = 14,
     }
 
     /// A kind of device activity.

@@ -11,6 +11,7 @@
 use core::mem::{offset_of, size_of};
 
 use crate::codes::{Bytes, Moment, Runtime, State, Tally, Work};
+use crate::region::{Region, RegionSet, SetWork};
 use crate::word::{Text, Word};
 
 /// The memfd's name, which `/proc/PID/fd` shows as `/memfd:gputally (deleted)`.
@@ -28,6 +29,8 @@ pub const DEVICES: usize = 128;
 pub const REGIONS: usize = 256;
 /// Distinct sets of open regions.
 pub const REGION_SETS: usize = 1024;
+/// Pairs of a set of regions and a device.
+pub const SET_WORK: usize = 2048;
 /// Words of call names.
 pub const NAME_WORDS: usize = 8192;
 /// The most bytes in a call's name, with its NUL.
@@ -67,7 +70,9 @@ pub struct Fixed {
     /// The job's own marked regions.
     pub regions: [Region; REGIONS],
     /// What an interval's tag stands for: a bit for each region open at launch. Set 0 is empty.
-    pub region_sets: [[Word; REGIONS / 64]; REGION_SETS],
+    pub region_sets: [RegionSet; REGION_SETS],
+    /// What each device did for each of those sets but the empty one.
+    pub set_work: [SetWork; SET_WORK],
 }
 
 /// The parts that follow the header, in the order of [`Header::parts`].
@@ -80,18 +85,20 @@ pub enum Part {
     Names,
     Regions,
     RegionSets,
+    SetWork,
     Ring,
 }
 
 impl Part {
     /// Every part.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Slots,
         Self::Devices,
         Self::SpanTotals,
         Self::Names,
         Self::Regions,
         Self::RegionSets,
+        Self::SetWork,
         Self::Ring,
     ];
 
@@ -103,7 +110,8 @@ impl Part {
             Self::SpanTotals => [offset_of!(Fixed, span_totals), size_of::<SpanTotals>(), SLOTS],
             Self::Names => [offset_of!(Fixed, names), size_of::<Word>(), NAME_WORDS],
             Self::Regions => [offset_of!(Fixed, regions), size_of::<Region>(), REGIONS],
-            Self::RegionSets => [offset_of!(Fixed, region_sets), REGIONS / 8, REGION_SETS],
+            Self::RegionSets => [offset_of!(Fixed, region_sets), size_of::<RegionSet>(), REGION_SETS],
+            Self::SetWork => [offset_of!(Fixed, set_work), size_of::<SetWork>(), SET_WORK],
             Self::Ring => [RING_OFFSET, size_of::<Record>(), records],
         }
     }
@@ -267,26 +275,6 @@ pub struct Device {
     pub(crate) counts: [Word; WORK_KINDS],
     pub(crate) nanos: [Word; WORK_KINDS],
     pub(crate) bytes: [Word; BYTE_KINDS],
-}
-
-/// A named part of the program, with the host totals that passed while it was open.
-#[repr(C, align(64))]
-pub struct Region {
-    /// Odd while a thread is writing. Zero until the name is written.
-    pub sequence: Word,
-    /// The name.
-    pub name: Text<16>,
-    /// Times that it was begun.
-    pub entries: Word,
-    /// When it was last begun, in ticks, or 0 while it is closed.
-    pub since: Word,
-    /// Ticks in the visits that have ended.
-    pub elapsed: Word,
-    spare: [Word; 4],
-    /// The process's totals over the visits that have ended.
-    pub totals: Totals,
-    /// The process's totals at `since`.
-    pub at_open: Totals,
 }
 
 /// One entry of the ring: a start, an end, a description and a stamp.

@@ -7,8 +7,10 @@
 
 pub mod clock;
 pub mod codes;
+pub mod lanes;
 pub mod layout;
 pub mod read;
+pub mod region;
 mod word;
 mod write;
 

@@ -172,8 +172,9 @@ impl Activity {
 impl Slot {
     const TRIES: usize = if cfg!(test) { 1 } else { 32 };
 
-    /// Copies the slot, without ever waiting for its writer.
-    pub fn copy(&self) -> SlotCopy {
+    /// The activity, its start and its state's total, unless the writer is always in the way.
+    #[inline]
+    pub(crate) fn current(&self) -> Option<(Activity, Ticks, u64)> {
         // The guarded stretch is four loads, so that a thread that makes a call every 50 ns is
         // still caught between two updates. Only the open state's total must agree with the rest.
         let guarded = || {
@@ -183,7 +184,12 @@ impl Slot {
             fence(Acquire);
             (before.is_multiple_of(2) && self.sequence.peek() == before).then_some((activity, since, total))
         };
-        let current = (0..Self::TRIES).find_map(|_| guarded());
+        (0..Self::TRIES).find_map(|_| guarded())
+    }
+
+    /// Copies the slot, without ever waiting for its writer.
+    pub fn copy(&self) -> SlotCopy {
+        let current = self.current();
         let mut totals = self.totals.copy();
         if let Some((activity, _, total)) = current {
             totals.ticks[activity.index()] = total;
@@ -229,9 +235,9 @@ pub struct DeviceCopy {
     pub completed: u64,
     pub complete_until: u64,
     pub untimed: u64,
-    counts: [u64; WORK_KINDS],
-    nanos: [u64; WORK_KINDS],
-    bytes: [u64; BYTE_KINDS],
+    pub(crate) counts: [u64; WORK_KINDS],
+    pub(crate) nanos: [u64; WORK_KINDS],
+    pub(crate) bytes: [u64; BYTE_KINDS],
 }
 
 impl Device {

@@ -12,13 +12,14 @@ fn version_1_keeps_its_shape() {
         [462_848, 576, 128],
         [536_576, 512, 1024],
         [1_060_864, 8, 8192],
-        [1_126_400, 704, 256],
-        [1_306_624, 32, 1024],
-        [1_339_392, 32, 131_072],
+        [1_126_400, 448, 256],
+        [1_241_088, 32, 1024],
+        [1_273_856, 384, 2048],
+        [2_060_288, 32, 131_072],
     ];
     assert_eq!(Part::ALL.map(|part| part.shape(MAX_RECORDS)), expected);
     assert_eq!((size_of::<Header>(), offset_of!(Header, parts)), (4096, 3712));
-    assert_eq!(segment_size(MAX_RECORDS), 5_533_696);
+    assert_eq!(segment_size(MAX_RECORDS), 6_254_592);
 }
 
 #[test]
