@@ -145,7 +145,8 @@ pub struct Header {
     pub command: Text<2>,
     /// The start of its `/proc/PID/cgroup`.
     pub cgroup: Text<160>,
-    /// `GPUTALLY_RUN`: the ID of the `gputally run` that it is under, or 0.
+    /// `GPUTALLY_RUN`: the tag of the `gputally run` that it is under, or 0. Its low 32 bits are the
+    /// run's process ID.
     pub run: Word,
     /// Bits from `process_flag`.
     pub flags: Word,

@@ -24,6 +24,7 @@ pub fn cases() -> Vec<Trial> {
         case!(another_profiling_tool_still_works(Open), Open.need()),
         case!(another_profiling_tool_still_works(Mpich), Mpich.need()),
         case!(each_private_library_keeps_its_own_mpi),
+        case!(the_rank_is_the_innermost_launchers),
         case!(lammps_is_measured, Open.need(), Need::Program("lmp")),
         case!(hpcc_is_measured, Open.need(), Need::Program("hpcc")),
         case!(the_table_matches_the_real_header, Mpich.need()),
@@ -87,6 +88,25 @@ fn each_private_library_keeps_its_own_mpi() {
         measure(Command::new(compile("workloads/plugins.c", &["-ldl"])).args([&first, &second, &first]));
     assert_eq!(finished.stdout, "1\n2\n1\n");
     assert_eq!(number(&job["host"]["mpiCalls"]), 3.0);
+}
+
+fn the_rank_is_the_innermost_launchers() {
+    for (variables, expected) in [
+        ("RANK=0 WORLD_SIZE=4 PMI_RANK=1 PMI_SIZE=2", "[1,2]"),
+        ("RANK=3 WORLD_SIZE=4 PMI_RANK=1 PMI_SIZE=2 TORCHELASTIC_RUN_ID=a", "[3,4]"),
+        ("RANK=3 WORLD_SIZE=4 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", "[3,4]"),
+        ("SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=6", "[5,6]"),
+        ("SLURM_PROCID=0 SLURM_NTASKS=8", "[0,null]"),
+    ] {
+        let mut command = Command::new("env");
+        command.args(variables.split(' ')).arg(compile_serial("workloads/harms.c")).arg("plain");
+        let (job, _) = measure_with(gputally(), &command);
+        assert_eq!(
+            format!("[{},{}]", job["processes"][0]["rank"], job["totalRanks"]),
+            expected,
+            "{variables}"
+        );
+    }
 }
 
 #[track_caller]

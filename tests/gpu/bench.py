@@ -79,10 +79,7 @@ class Bench:
     def __init__(self, gputally, results, scratch):
         self.gputally, self.results, self.scratch = gputally, results, scratch
         # Nothing here talks to the node's own daemon, or listens beyond this machine.
-        os.environ |= {
-            "GPUTALLY_RUNTIME_DIR": str(scratch / "run"),
-            "NCCL_SOCKET_IFNAME": "lo",
-        }
+        os.environ |= {"GPUTALLY_RUNTIME_DIR": str(scratch / "run"), "NCCL_SOCKET_IFNAME": "lo"}
         self.build = functools.cache(self.build)
 
     def build(self, compiler, source, *flags):
@@ -103,10 +100,7 @@ class Bench:
         return json.loads(output(self.gputally, *arguments, "--json"))
 
     def process(self, pid):
-        return next(
-            (found for found in self.query("ps")["processes"] if found["pid"] == pid),
-            None,
-        )
+        return next((found for found in self.query("ps")["processes"] if found["pid"] == pid), None)
 
     @contextlib.contextmanager
     def daemon(self):

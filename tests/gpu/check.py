@@ -17,18 +17,8 @@ def main():
     known = {step.__name__: step for step in steps.ALL}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gputally", type=Path, help="the binary to check")
-    parser.add_argument(
-        "steps",
-        nargs="*",
-        metavar="step",
-        help=f"any of: {' '.join(known)} (default: all)",
-    )
-    parser.add_argument(
-        "--results",
-        type=Path,
-        default=Path("target/gpu-check"),
-        help="where recordings go",
-    )
+    parser.add_argument("steps", nargs="*", metavar="step", help=f"any of: {' '.join(known)} (default: all)")
+    parser.add_argument("--results", type=Path, default=Path("target/gpu-check"), help="where recordings go")
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.steps) - set(known):
         parser.error(f"no step is named {', '.join(sorted(unknown))}")
@@ -53,18 +43,10 @@ def main():
                 outcome, detail = "passed", known[name](bench)
             except Skipped as reason:
                 outcome, detail = "skipped", reason
-            except (
-                AssertionError,
-                LookupError,
-                OSError,
-                subprocess.SubprocessError,
-            ) as error:
+            except (AssertionError, LookupError, OSError, subprocess.SubprocessError) as error:
                 outcome, detail = "failed", f"{type(error).__name__}: {error}"
             counts[outcome] += 1
-            print(
-                f"{name}: {outcome} ({time.monotonic() - began:.0f} s): {detail}",
-                flush=True,
-            )
+            print(f"{name}: {outcome} ({time.monotonic() - began:.0f} s): {detail}", flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
     sys.exit(counts["failed"] > 0)
 

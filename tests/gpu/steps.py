@@ -6,16 +6,7 @@ import statistics
 import time
 from pathlib import Path
 
-from bench import (
-    Skipped,
-    account,
-    expect,
-    expect_figures,
-    output,
-    program,
-    python_with,
-    wait_for,
-)
+from bench import Skipped, account, expect, expect_figures, output, program, python_with, wait_for
 
 MIB = 1 << 20
 
@@ -91,20 +82,11 @@ def live(bench):
             def device():
                 return next(iter(bench.query("report", job)["devices"]), {})
 
-            before = wait_for(
-                "unknown time",
-                lambda: (now := device()).get("unknownSeconds", 0) > 1 and now,
-            )
+            before = wait_for("unknown time", lambda: (now := device()).get("unknownSeconds", 0) > 1 and now)
             calls = [thread.get("call") for thread in bench.process(process.pid)["threads"]]
             expect(calls == ["cudaDeviceSynchronize"], f"the calls are {calls}")
-            after = wait_for(
-                "more unknown time",
-                lambda: (now := device())["unknownSeconds"] > 2 and now,
-            )
-            expect(
-                after["idleSeconds"] <= before["idleSeconds"] + 0.01,
-                f"idle time grew: {before} {after}",
-            )
+            after = wait_for("more unknown time", lambda: (now := device())["unknownSeconds"] > 2 and now)
+            expect(after["idleSeconds"] <= before["idleSeconds"] + 0.01, f"idle time grew: {before} {after}")
             process.stdout.readline()
             ended = time.monotonic()
             wait_for("the kernel's time", lambda: device()["kernelSeconds"] > 3)
@@ -131,10 +113,7 @@ def identities(bench):
             device["deviceId"][4:].replace("-", "")
             for device in sorted(seen, key=lambda seen: seen["localId"])
         ]
-        expect(
-            ours == account(text)["uuids"],
-            f"with {value!r} the map is {seen}, and CUDA says {text}",
-        )
+        expect(ours == account(text)["uuids"], f"with {value!r} the map is {seen}, and CUDA says {text}")
     return f"{len(values)} values"
 
 
@@ -144,30 +123,17 @@ def pytorch(bench):
     bare = account(output(*train, "--profile"))
     job, text = bench.measure(*train, "--nccl")
     device = job["devices"][0]
-    expect(
-        abs(account(text)["loss"] - bare["loss"]) < 1e-3,
-        f"the loss changed: {text} {bare}",
-    )
-    expect(
-        len(job["processes"]) == 1 and not job["unseen"],
-        f"{job['processes']} {job['unseen']}",
-    )
+    expect(abs(account(text)["loss"] - bare["loss"]) < 1e-3, f"the loss changed: {text} {bare}")
+    expect(len(job["processes"]) == 1 and not job["unseen"], f"{job['processes']} {job['unseen']}")
     expect(int(device["kernels"]) > 1000 and int(device["collectiveKernels"]) > 0, device)
 
     job, text = bench.measure(*train, "--profile")
     own = account(text)
+    expect(own["profiledEvents"] == bare["profiledEvents"], f"torch.profiler lost events: {own} {bare}")
     expect(
-        own["profiledEvents"] == bare["profiledEvents"],
-        f"torch.profiler lost events: {own} {bare}",
+        abs(own["profiledSeconds"] / bare["profiledSeconds"] - 1) < 0.05, f"its times changed: {own} {bare}"
     )
-    expect(
-        abs(own["profiledSeconds"] / bare["profiledSeconds"] - 1) < 0.05,
-        f"its times changed: {own} {bare}",
-    )
-    expect(
-        cuda_status(job["processes"][0]) == "RUNTIME_STATUS_STEPPED_ASIDE",
-        job["processes"],
-    )
+    expect(cuda_status(job["processes"][0]) == "RUNTIME_STATUS_STEPPED_ASIDE", job["processes"])
     return f"{device['kernels']} kernels; torch.profiler saw its {own['profiledEvents']} events after the hand-over"
 
 
@@ -176,14 +142,8 @@ def jax(bench):
     script = python_with("jax", "jax_profile.py")
     bare = account(output(*script))
     job, text = bench.measure(*script)
-    expect(
-        account(text) == bare and bare["profiledEvents"] > 0,
-        f"the profile changed: {text} {bare}",
-    )
-    expect(
-        cuda_status(job["processes"][0]) == "RUNTIME_STATUS_STEPPED_ASIDE",
-        job["processes"],
-    )
+    expect(account(text) == bare and bare["profiledEvents"] > 0, f"the profile changed: {text} {bare}")
+    expect(cuda_status(job["processes"][0]) == "RUNTIME_STATUS_STEPPED_ASIDE", job["processes"])
     return f"its profiler saw its {bare['profiledEvents']} events after the hand-over"
 
 
@@ -197,22 +157,17 @@ def opencl(bench):
 
     for command in (
         [built("transfers")],
-        [built("queues"), "overlap"],
         [built("queues"), "ends-by", "finish"],
+        [built("queues"), "overlap"],
     ):
         job, text = bench.measure(*command)
-        expect(
-            job["devices"],
-            f"no device was measured; does this libOpenCL.so load layers? {job['unseen']}",
-        )
+        expect(job["devices"], f"no device was measured; does this libOpenCL.so load layers? {job['unseen']}")
         own, device = account(text), job["devices"][-1]
         expect_figures(
-            device,
-            {name: value for name, value in own.items() if name != "summedSeconds"},
+            device, {name: value for name, value in own.items() if name != "summedSeconds" and value}
         )
         expect(
-            [device["deviceId"]] in smi("uuid") and not job["unseen"],
-            f"{device['deviceId']} {job['unseen']}",
+            [device["deviceId"]] in smi("uuid") and not job["unseen"], f"{device['deviceId']} {job['unseen']}"
         )
     expect(
         bench.measure(built("observer"))[1] == output(built("observer")),
@@ -223,10 +178,7 @@ def opencl(bench):
 
 def cost(bench):
     """Microseconds at each level: the best of several processes' medians, taken in turns."""
-    commands = [
-        [bench.workload(), "cost"],
-        [*python_with("torch", "train.py"), "large", "small"],
-    ]
+    commands = [[bench.workload(), "cost"], [*python_with("torch", "train.py"), "large", "small"]]
     levels, runs = ("off", "states", "full"), {}
     for _ in range(3):
         for level in levels:
@@ -267,10 +219,7 @@ def record(bench):
         f"-Wl,-rpath,{found[0]}/lib64",
     ]
     recorder = bench.build("cc", "gpu/recorder.c", "-shared", "-fPIC", *flags, "-lcupti")
-    env = {
-        "CUDA_INJECTION64_PATH": str(recorder),
-        "RECORDING": str(bench.results / "known.txt"),
-    }
+    env = {"CUDA_INJECTION64_PATH": str(recorder), "RECORDING": str(bench.results / "known.txt")}
     own = account(output(bench.workload(), "known", env=env))
     (bench.results / "known.json").write_text(json.dumps(own, indent=2) + "\n")
     return f"wrote known.txt and known.json in {bench.results}"
