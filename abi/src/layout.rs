@@ -24,6 +24,8 @@ pub const VERSION: u64 = 1;
 pub const SLOTS: usize = 1024;
 /// Entries in the device table.
 pub const DEVICES: usize = 128;
+/// [`Device::ordinal`] until the runtime has said what it is.
+pub const UNKNOWN_ORDINAL: u32 = u32::MAX;
 /// Entries in the region table.
 pub const REGIONS: usize = 256;
 /// Distinct sets of open regions.
@@ -244,7 +246,7 @@ pub struct Device {
     pub flags: Word,
     /// A `Runtime`.
     pub runtime: Word,
-    /// The number by which the process knows the device in that runtime.
+    /// The number by which the process knows the device in that runtime, or [`UNKNOWN_ORDINAL`].
     pub ordinal: Word,
     /// The PCI domain in bits 16 up, the bus in bits 8 to 15, the device in 3 to 7, the function in 0 to 2.
     pub pci: Word,

@@ -48,6 +48,23 @@ impl Clock {
         self.read(MONOTONIC)
     }
 
+    /// What to add to the time that `read` gives, to get [`Clock::nanos`]. The `known` offset stays
+    /// unless the other clock has jumped, so that neighbouring intervals do not overlap.
+    pub fn offset_from(self, read: impl Fn(&mut u64), known: u64) -> u64 {
+        const NOISE_NANOS: u64 = 100_000;
+        let mut offset = known;
+        for _ in 0..8 {
+            let (before, mut theirs) = (self.nanos(), 0);
+            read(&mut theirs);
+            let after = self.nanos();
+            offset = after.wrapping_sub(theirs);
+            if after.wrapping_sub(before) < NOISE_NANOS / 2 {
+                break;
+            }
+        }
+        if offset.wrapping_sub(known).cast_signed().unsigned_abs() > NOISE_NANOS { offset } else { known }
+    }
+
     /// Nanoseconds on any of the kernel's clocks, by its ID.
     #[inline(never)]
     pub fn read(self, id: u8) -> u64 {

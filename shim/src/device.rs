@@ -43,8 +43,23 @@ impl Device {
         Some(Self { process, index, entry })
     }
 
+    /// The entry with this [`Device::index`].
+    #[inline]
+    pub fn at(process: Process, index: u16) -> Option<Self> {
+        Some(Self { process, index, entry: process.segment.devices.get(usize::from(index))? })
+    }
+
+    pub fn index(self) -> u16 {
+        self.index
+    }
+
     /// Adds an entry, with bits from `device_flag`. A full table is a counted drop.
-    pub fn add(process: Process, identity: &Identity, mut flags: u64) -> Option<Self> {
+    pub fn add(process: Process, identity: &Identity, flags: u64) -> Option<Self> {
+        Self::draft(process, identity, flags | device_flag::READY)
+    }
+
+    /// As [`Device::add`], but no reader sees the entry until it is flagged as ready.
+    pub fn draft(process: Process, identity: &Identity, mut flags: u64) -> Option<Self> {
         let index = process.header().claim(Part::Devices, 1);
         let Some(entry) = process.segment.devices.get(index) else {
             process.header().tally(Tally::DroppedDevices).add(1);
@@ -65,7 +80,7 @@ impl Device {
             );
             flags |= device_flag::HAS_PCI;
         }
-        entry.flags.flag(flags | device_flag::READY);
+        entry.flags.flag(flags);
         Some(Self { process, index: u16::try_from(index).ok()?, entry })
     }
 

@@ -27,6 +27,7 @@ mod worker;
 
 // One adapter for each runtime.
 mod cuda;
+mod hip;
 mod mpi;
 mod opencl;
 

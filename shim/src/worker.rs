@@ -1,4 +1,5 @@
-//! The thread that empties a vendor library's buffers, so that the job's threads never do.
+//! The thread that does an adapter's slow work, such as emptying a vendor library's buffers, so that
+//! the job's threads never do.
 
 use core::ffi::c_void;
 use core::ptr;

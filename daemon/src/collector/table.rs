@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gputally_abi::codes::{Runtime, Status, device_flag};
-use gputally_abi::layout::Part;
+use gputally_abi::layout::{Part, UNKNOWN_ORDINAL};
 use gputally_abi::read::DeviceCopy;
 use gputally_model::{Additive, DeviceId, DeviceIndex, Interval, Nanos, Work};
 
@@ -13,7 +13,7 @@ use crate::segments::{Entry, Ring, Segment};
 use crate::snapshot::{Adapter, Dropped, Drops, ProcessDevice};
 
 struct Row {
-    local: (Runtime, u32),
+    local: Option<(Runtime, u32)>,
     device: Arc<Resolved>,
     entry: Entry,
     used: bool,
@@ -94,7 +94,7 @@ impl Table {
             self.rows.resize_with(position + 1, || None);
         }
         let row = self.rows[position].get_or_insert_with(|| Row {
-            local: (copy.runtime, copy.ordinal.try_into().unwrap_or(u32::MAX)),
+            local: None,
             device: Arc::new(inventory.resolve(copy)),
             entry: Entry::default(),
             used: false,
@@ -103,6 +103,8 @@ impl Table {
             complete: self.first_call,
             promised: self.first_call,
         });
+        let ordinal = copy.ordinal.try_into().ok().filter(|&ordinal| ordinal != UNKNOWN_ORDINAL);
+        row.local = row.local.or(ordinal.map(|ordinal| (copy.runtime, ordinal)));
         if !row.used && copy.has(device_flag::USED) {
             (row.used, row.index) = (true, usage.index(&row.device, inventory));
         }
@@ -155,7 +157,7 @@ impl Table {
 
     pub fn view(&self) -> impl Iterator<Item = ProcessDevice> {
         self.rows.iter().flatten().map(|row| ProcessDevice {
-            local: Some(row.local),
+            local: row.local,
             device: Arc::clone(&row.device),
             used: row.used,
             counts: row.entry.counts,

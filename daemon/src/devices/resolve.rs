@@ -72,8 +72,10 @@ impl Inventory {
         }
         // An NVIDIA UUID that no driver lists may be a MIG instance, whose address is its parent's.
         let own_identity = uuid.is_some() && vendor == Some(Vendor::Nvidia);
-        let at_address =
-            self.cards.iter().find(|card| pci.is_some() && card.pci == pci && card.parent.is_none());
+        let at = |pci| self.cards.iter().find(|card| card.pci == Some(pci) && card.parent.is_none());
+        // An AMD partition has its number in place of the PCI function.
+        let partitioned = || at(pci.filter(|_| vendor == Some(Vendor::Amd))?.first_function());
+        let at_address = pci.and_then(at).or_else(partitioned);
         if let Some(card) = at_address.filter(|card| !own_identity || card.uuid.is_none()) {
             return Resolved::of(card, Evidence::PciAddress);
         }

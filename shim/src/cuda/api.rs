@@ -6,6 +6,7 @@
 use core::ffi::{c_char, c_int, c_void};
 
 use crate::os::loader::functions;
+pub use crate::os::memory::field;
 
 pub const SUCCESS: u32 = 0; // CUPTI_SUCCESS
 pub const TAKEN: u32 = 39; // CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED
@@ -115,14 +116,4 @@ functions! {
         attribute = c"cuDeviceGetAttribute": fn(&mut u32, u32, c_int) -> u32;
         pointer_attributes = c"cuPointerGetAttributes": fn(u32, &u32, &*mut u32, usize) -> u32;
     }
-}
-
-/// A field of one of CUPTI's structures.
-///
-/// # Safety
-/// The structure has a `T` at that offset.
-#[inline(always)]
-pub unsafe fn field<T>(structure: *const u8, offset: usize) -> T {
-    // SAFETY: the caller's promise.
-    unsafe { structure.add(offset).cast::<T>().read_unaligned() }
 }

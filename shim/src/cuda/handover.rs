@@ -102,9 +102,7 @@ fn prepare(caller: usize, index: usize) -> Option<Symbol> {
             process.report(Runtime::Cuda, Status::SteppedAside, reason);
         }
     }
-    loader::next(name)
-        .filter(|&symbol| !loader::is_ours(symbol))
-        .or_else(|| Library::around(caller)?.shadowed(name))
+    loader::displaced(name, caller)
         .or_else(original)
         .or_else(|| loader::libraries().find_map(|library| library.shadowed(name)))
 }

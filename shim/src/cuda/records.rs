@@ -60,23 +60,13 @@ impl Reader {
         Haul { records, unfinished: self.unfinished, oldest_held }
     }
 
-    /// The offset stays as it is unless the wall clock was set, so that neighbours do not overlap.
     fn align_clocks(&mut self) {
-        const NOISE_NANOS: u64 = 100_000;
-        let clock = self.process.clock();
-        for _ in 0..8 {
-            let (before, mut theirs) = (clock.nanos(), 0);
+        let read = |time: &mut u64| {
             // SAFETY: it writes one number.
-            unsafe { (self.session.cupti.timestamp)(&mut theirs) };
-            self.now = clock.nanos();
-            let offset = self.now.wrapping_sub(theirs);
-            if offset.wrapping_sub(self.offset).cast_signed().unsigned_abs() > NOISE_NANOS {
-                self.offset = offset;
-            }
-            if self.now.wrapping_sub(before) < NOISE_NANOS / 2 {
-                return;
-            }
-        }
+            unsafe { (self.session.cupti.timestamp)(time) };
+        };
+        self.offset = self.process.clock().offset_from(read, self.offset);
+        self.now = self.process.clock().nanos();
     }
 
     unsafe fn read(&mut self, record: *const u8) {

@@ -9,6 +9,7 @@ use crate::text::Text;
 
 const LAZY: c_int = 1;
 const NO_LOAD: c_int = 4;
+const GLOBAL: c_int = 0x100;
 
 /// The address of a function or a variable.
 pub type Symbol = NonNull<c_void>;
@@ -32,6 +33,12 @@ impl Library {
     pub fn load(path: &CStr) -> Option<Self> {
         // SAFETY: the path is a C string, and names a vendor's library.
         found(unsafe { libc::dlopen(path.as_ptr(), LAZY) }).map(Self)
+    }
+
+    /// Loads a library into the global scope.
+    pub fn load_for_all(path: &CStr) -> Option<Self> {
+        // SAFETY: the path is a C string, and names a vendor's library.
+        found(unsafe { libc::dlopen(path.as_ptr(), LAZY | GLOBAL) }).map(Self)
     }
 
     /// The library that holds an address.
@@ -89,6 +96,11 @@ pub fn first(name: &CStr) -> Option<Symbol> {
 /// The definition in the global scope that comes after the shim's own.
 pub fn next(name: &CStr) -> Option<Symbol> {
     lookup(ptr::without_provenance_mut(usize::MAX), name)
+}
+
+/// The definition that code at `caller` would have reached if the shim did not define the name.
+pub fn displaced(name: &CStr, caller: usize) -> Option<Symbol> {
+    next(name).filter(|&symbol| !is_ours(symbol)).or_else(|| Library::around(caller)?.shadowed(name))
 }
 
 /// Whether the shim itself defines the symbol.

@@ -84,3 +84,13 @@ pub unsafe fn wipe<T: Zeroed>(value: *const T) {
     // SAFETY: the caller's promise, and zeros are a valid `T`.
     let _ = unsafe { call(syscall::MMAP, arguments) };
 }
+
+/// A field of a vendor's structure.
+///
+/// # Safety
+/// The structure has a `T` at that offset.
+#[inline(always)]
+pub unsafe fn field<T>(structure: *const u8, offset: usize) -> T {
+    // SAFETY: the caller's promise.
+    unsafe { structure.add(offset).cast::<T>().read_unaligned() }
+}

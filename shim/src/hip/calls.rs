@@ -1,0 +1,84 @@
+//! Host states, from the SDK's callbacks on the job's threads.
+
+use core::ptr;
+
+use gputally_abi::codes::{Runtime, Status};
+
+use super::api::{self, Sdk};
+use super::{Event, Failure, Session};
+use crate::call_names;
+use crate::os::libc;
+use crate::os::memory::field;
+use crate::text::Message;
+use crate::thread::{CallId, Thread};
+
+/// Above the highest number of a call.
+pub const IDS: usize = 2048;
+
+/// Frameworks make these by the million, and each takes less time than its callback would.
+const TRIVIAL: &[&str] = &[
+    "hipCtxGetCurrent",
+    "hipCtxGetDevice",
+    "hipDeviceGet",
+    "hipDeviceGetAttribute",
+    "hipDevicePrimaryCtxGetState",
+    "hipExtGetLastError",
+    "hipFuncGetAttribute",
+    "hipGetDevice",
+    "hipGetLastError",
+    "hipGetProcAddress",
+    "hipPeekAtLastError",
+    "hipStreamGetCaptureInfo",
+    "hipStreamIsCapturing",
+];
+
+/// Which calls only ask whether work has ended. Numbers differ between releases, so calls are known by name.
+pub struct Polls([bool; IDS]);
+
+impl Polls {
+    /// Notes the polls, and gives the numbers of the calls that are worth timing.
+    pub fn choose_calls<'a>(&mut self, sdk: &Sdk, room: &'a mut [u32; IDS]) -> Result<&'a [u32], Failure> {
+        let mut count = 0;
+        for (id, is_poll) in (0..u32::MAX).zip(&mut self.0) {
+            let name = name(sdk, id);
+            *is_poll = matches!(name, b"hipStreamQuery" | b"hipStreamQuery_spt" | b"hipEventQuery");
+            if !name.is_empty() && !TRIVIAL.iter().any(|trivial| trivial.as_bytes() == name) {
+                room[count % IDS] = id;
+                count += 1;
+            }
+        }
+        let nameless = || (Status::Failed, Message::new().and("rocprofiler-sdk names no HIP call"));
+        room.get(..count).filter(|chosen| !chosen.is_empty()).ok_or_else(nameless)
+    }
+}
+
+/// # Safety
+/// The event is a HIP call's.
+#[inline(always)]
+pub unsafe fn on_call(session: &Session, event: Event) {
+    let Some(thread) = Thread::current() else { return };
+    let number = event.operation as usize;
+    if event.is_entry {
+        return thread.enter_hook(CallId::new(Runtime::Hip, number), || {
+            let name = libc::unnoticed(|| name(&session.sdk, event.operation));
+            (call_names::state(name), name.strip_suffix(b"_spt").unwrap_or(name))
+        });
+    }
+    // SAFETY: the payload starts with its size, and ends with the result, after arguments that grow
+    // from release to release.
+    let succeeded = || unsafe {
+        let result = field::<usize>(event.payload, api::CALL_SIZE).checked_sub(api::CALL_RESULT_FROM_END);
+        result.is_none_or(|offset| field::<u32>(event.payload, offset) == api::SUCCESS)
+    };
+    thread.leave_hook(session.polls.0.get(number) != Some(&true) || succeeded());
+}
+
+/// Empty for a number that is no call's.
+fn name(sdk: &Sdk, id: u32) -> &'static [u8] {
+    let mut name = ptr::null();
+    // SAFETY: the SDK gives a lasting C string, or none.
+    unsafe {
+        (sdk.operation_name)(api::CALLS, id, &mut name, &mut 0);
+        libc::string(name).unwrap_or_default().to_bytes()
+    }
+}
