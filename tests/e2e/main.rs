@@ -5,11 +5,13 @@ mod cli;
 mod cuda;
 mod devices;
 mod harms;
+mod hip;
 mod lifetimes;
 mod limits;
 mod mpi;
 mod opencl;
 mod refusals;
+mod scripted;
 mod shim_library;
 mod support;
 
@@ -20,6 +22,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(cuda::cases());
     cases.extend(devices::cases());
     cases.extend(harms::cases());
+    cases.extend(hip::cases());
     cases.extend(lifetimes::cases());
     cases.extend(limits::cases());
     cases.extend(mpi::cases());

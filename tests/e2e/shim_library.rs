@@ -18,7 +18,8 @@ const BUILT_IN: &str = "bcmp memcmp memcpy memmove memset strlen";
 /// Beside the MPI calls.
 const EXPORTS: &str = "clGetLayerInfo clInitLayer clInitLayerWithProperties InitializeInjection cuptiSubscribe \
     cuptiSubscribe_v2 cuptiActivityEnable cuptiActivityRegisterCallbacks cuptiActivityRegisterTimestampCallback \
-    cuptiFinalize __asan_default_options";
+    cuptiFinalize rocprofiler_configure rocprofiler_set_api_table roctracer_open_pool roctracer_open_pool_expl \
+    __asan_default_options";
 
 pub fn cases() -> Vec<Trial> {
     let binutils = Need::Program("readelf");

@@ -60,8 +60,8 @@ fn open(runtime: &[u8], register: usize) -> Option<Symbol> {
     // The other tables come as libraries load, before a framework's profiler has had its turn. HSA
     // without HIP is a launcher, a network library or OpenCL.
     let is_wanted = || match runtime {
-        b"hip" => settings::level().is_some(),
-        b"hsa" => settings::level().is_some() && super::runtime().is_some(),
+        b"hip" => super::may_measure(),
+        b"hsa" => super::may_measure() && super::runtime().is_some(),
         _ => false,
     };
     if !is_asked_for && !is_wanted() {

@@ -64,7 +64,7 @@ unsafe extern "C" fn rocprofiler_configure(
     // Exit needs no `finalize`: the SDK reports all work before that, and the worker stops earlier still.
     static TOOL: api::Tool = api::Tool { size: api::TOOL_SIZE, initialize, finalize: None, data: 0 };
     libc::unnoticed(|| {
-        settings::level().filter(|_| !STOOD_DOWN.load(Acquire))?;
+        may_measure().then_some(())?;
         let major = major(version / 10_000).inspect_err(stand_down).ok()?;
         // SAFETY: the client's name is ours to set.
         unsafe {
@@ -154,6 +154,10 @@ fn check(step: &str, code: u32) -> Result<(), Failure> {
     }
     let reason = Message::new().and(step).and(" failed with status ").and_number(code.into());
     Err((Status::Failed, reason.and("; set ROCPROFILER_LOG_LEVEL=info for rocprofiler-sdk's own account")))
+}
+
+fn may_measure() -> bool {
+    !STOOD_DOWN.load(Acquire) && settings::level().is_some()
 }
 
 /// Gives HIP up for good, and says why.

@@ -32,25 +32,6 @@ pub fn cases() -> Vec<Trial> {
     ]
 }
 
-/// The worked cases last 1 s. A real span is a little longer, so shares of it are compared as seconds.
-#[track_caller]
-fn assert_case(job: &Value, [parallel, balance, communication, orchestration]: [f64; 4]) {
-    let (efficiency, elapsed) = (&job["efficiency"], number(&job["elapsedSeconds"]));
-    assert_near("parallel", number(&efficiency["gpuParallel"]) * elapsed, parallel, 0.002);
-    assert_near("balance", number(&efficiency["gpuLoadBalance"]), balance, 0.002);
-    assert_near("communication", number(&efficiency["gpuCommunication"]), communication, 0.002);
-    assert_near("orchestration", number(&efficiency["gpuOrchestration"]) * elapsed, orchestration, 0.002);
-    assert_eq!(unseen(job), [""; 0]);
-}
-
-#[track_caller]
-fn assert_numbers(actual: &Value, expected: Value) {
-    for (name, value) in expected.as_object().unwrap() {
-        assert!(!actual[name].is_null(), "no {name} in {actual:#}");
-        assert_near(name, number(&actual[name]), number(value), 0.002);
-    }
-}
-
 /// The records come out of order, and the earliest comes several flushes late.
 fn overlapping_kernels_and_a_copy(cuda: Cuda) {
     let script = "init; copy 0 @500 @800 HTOD 4096 PINNED DEVICE 1; kernel 0 @200 @600 second
@@ -153,34 +134,7 @@ fn a_long_kernel_is_unknown_and_then_credited_to_when_it_ran() {
         "init; resource 1 0; request 0; @4000 say ended; wait; record 0 {} k; complete 0; wait",
         record(0, 4000)
     );
-    let daemon = Daemon::start();
-    let mut process = Running::start(daemon.inject(&mut play(&script)));
-    assert_eq!(process.read_line(), "ended");
-    let id = daemon.process_when(process.pid(), |_| true)["jobId"].as_str().unwrap().to_owned();
-    let report = |window: &[&str]| daemon.query(&[&["report", &id], window].concat());
-
-    let after = |seconds: f64| {
-        wait_for("time to pass", || Some(report(&[])).filter(|job| number(&job["elapsedSeconds"]) > seconds))
-    };
-    let earlier = after(4.0);
-    let in_flight = after(number(&earlier["elapsedSeconds"]) + 0.5);
-    let idle = |job: &Value| number(&job["devices"][0]["idleSeconds"]);
-    assert_near("idle time while the kernel runs", idle(&in_flight), idle(&earlier), 0.002);
-    assert_eq!(unseen(&in_flight), ["UNKNOWN_DEVICE_TIME"]);
-
-    process.send_line("");
-    wait_for("the record", || (report(&[])["devices"][0]["kernels"] == "1").then_some(()));
-    assert!(process.wait().success());
-    daemon.process_when(process.pid(), |process| !process["endTime"].is_null());
-    let whole = report(&[]);
-    assert_numbers(&whole["devices"][0], json!({"kernelSeconds": 4.0, "unknownSeconds": 0.0}));
-    // Each window that starts within the kernel loses as much of it as it is shorter.
-    let outside = number(&whole["elapsedSeconds"]) - 4.0;
-    let [longer, shorter] = [3.2, 0.8].map(|more| report(&["--window", &format!("{}", outside + more)]));
-    let less = |pick: fn(&Value) -> &Value| number(pick(&longer)) - number(pick(&shorter));
-    let (span, kernel) =
-        (less(|job| &job["elapsedSeconds"]), less(|job| &job["devices"][0]["kernelSeconds"]));
-    assert!(kernel > 0.5 && kernel <= span + 0.002 && kernel >= span - outside, "{longer:#} {shorter:#}");
+    assert_long_kernel_is_credited_late(&mut play(&script));
 }
 
 fn unfinished_work_is_unknown(ending: &str) {

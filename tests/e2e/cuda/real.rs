@@ -24,18 +24,12 @@ pub fn cases() -> Vec<Trial> {
 }
 
 fn our_declarations_match_the_headers(cuda: Cuda) {
-    let source = std::fs::read_to_string(repo("shim/src/cuda/api.rs")).unwrap();
-    let mut checks = String::from("#include <stddef.h>\n#include \"cupti_records.h\"\n");
-    for line in source.lines().filter(|line| line.starts_with("pub const")) {
-        let (value, expressions) = line.split_once(" = ").unwrap().1.split_once("; // ").expect(line);
-        for expression in expressions.replace("), ", ")\n").lines() {
-            checks += &format!("_Static_assert(({expression}) == {value}, \"{expression}\");\n");
-        }
-    }
+    let checks = declaration_checks("shim/src/cuda/api.rs");
     assert!(checks.lines().count() > 80);
-    let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
-    std::fs::write(&file, checks).unwrap();
-    finish(Command::new("cc").args(cuda.includes()).arg("-fsyntax-only").arg(file.path())).succeeded();
+    assert_compiles(
+        Command::new("cc").args(cuda.includes()),
+        &format!("#include \"cupti_records.h\"\n{checks}"),
+    );
 }
 
 /// Runs the program on the real driver, bare and measured. Gives the job.

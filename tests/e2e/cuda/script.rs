@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
+pub use crate::scripted::*;
 use crate::support::*;
 
 /// A major release of CUDA, as NVIDIA's wheels lay it out.
@@ -41,16 +42,11 @@ impl Cuda {
         self.compile("fakes/cupti.c", &["-shared", "-fPIC", &headers, &soname])
     }
 
-    /// Plays `script`, whose lines may also end in semicolons. `@N` stands for N milliseconds.
+    /// Plays a script, written as for [`lines`].
     pub fn play(self, script: &str) -> Command {
         let driver = self.compile("fakes/cuda_driver.c", &["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]);
-        let word =
-            |word: &str| word.strip_prefix('@').map_or(word.to_owned(), |millis| format!("{millis}000000"));
-        let lines = script
-            .split([';', '\n'])
-            .map(|line| line.split_whitespace().map(word).collect::<Vec<_>>().join(" "));
         let mut command = Command::new(compile_serial("workloads/cuda_script.c"));
-        command.arg(driver).arg(self.fake_cupti()).args(lines.filter(|line| !line.is_empty()));
+        command.arg(driver).arg(self.fake_cupti()).args(lines(script));
         command.env("GPUTALLY_CUPTI", self.fake_cupti());
         command
     }
@@ -69,13 +65,5 @@ pub fn card(number: u8) -> String {
 /// The status and reason of a process's CUDA adapter.
 #[track_caller]
 pub fn status(process: &Value) -> (&str, &str) {
-    let cuda = items(&process["runtimes"]).iter().find(|runtime| runtime["kind"] == "RUNTIME_KIND_CUDA");
-    let cuda = cuda.unwrap_or_else(|| panic!("no CUDA in {process:#}"));
-    (cuda["status"].as_str().unwrap().trim_start_matches("RUNTIME_STATUS_"), cuda["reason"].as_str().unwrap())
-}
-
-/// The kinds of what a job's report says it did not see.
-pub fn unseen(job: &Value) -> Vec<&str> {
-    let kinds = items(&job["unseen"]).iter().map(|gap| gap["kind"].as_str().unwrap());
-    kinds.map(|kind| kind.trim_start_matches("UNSEEN_KIND_")).collect()
+    runtime_status(process, "CUDA")
 }

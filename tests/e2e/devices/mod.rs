@@ -2,7 +2,7 @@
 
 mod amd;
 pub mod fake_nvml;
-mod fake_sysfs;
+pub mod fake_sysfs;
 mod nvidia;
 mod ordinals;
 mod sampled;

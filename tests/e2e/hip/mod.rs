@@ -1,0 +1,12 @@
+//! The HIP adapter, on a fake ROCm.
+
+mod accounting;
+mod identity;
+mod script;
+mod sharing;
+
+use libtest_mimic::Trial;
+
+pub fn cases() -> Vec<Trial> {
+    [accounting::cases(), identity::cases(), sharing::cases()].into_iter().flatten().collect()
+}
