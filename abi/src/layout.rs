@@ -25,6 +25,8 @@ pub const VERSION: u64 = 1;
 pub const SLOTS: usize = 1024;
 /// Entries in the device table.
 pub const DEVICES: usize = 128;
+/// [`Device::ordinal`] until the runtime has said what it is.
+pub const UNKNOWN_ORDINAL: u32 = u32::MAX;
 /// Entries in the region table.
 pub const REGIONS: usize = 256;
 /// Distinct sets of open regions.
@@ -153,7 +155,8 @@ pub struct Header {
     pub command: Text<2>,
     /// The start of its `/proc/PID/cgroup`.
     pub cgroup: Text<160>,
-    /// `GPUTALLY_RUN`: the ID of the `gputally run` that it is under, or 0.
+    /// `GPUTALLY_RUN`: the tag of the `gputally run` that it is under, or 0. Its low 32 bits are the
+    /// run's process ID.
     pub run: Word,
     /// Bits from `process_flag`.
     pub flags: Word,
@@ -251,7 +254,7 @@ pub struct Device {
     pub flags: Word,
     /// A `Runtime`.
     pub runtime: Word,
-    /// The number by which the process knows the device in that runtime.
+    /// The number by which the process knows the device in that runtime, or [`UNKNOWN_ORDINAL`].
     pub ordinal: Word,
     /// The PCI domain in bits 16 up, the bus in bits 8 to 15, the device in 3 to 7, the function in 0 to 2.
     pub pci: Word,
