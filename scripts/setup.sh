@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 demo_packages="gcc libc6-dev openmpi-bin libopenmpi-dev ocl-icd-opencl-dev"
 test_packages="$demo_packages pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
-    musl-tools binutils g++ git iproute2 util-linux python3-venv shellcheck strace"
+    musl-tools binutils g++ gfortran git iproute2 util-linux python3-venv shellcheck strace"
 nvml_header="nvidia-nvml-dev==13.5.79"
 cuda13_wheels="nvidia-cuda-cupti==13.5.76 nvidia-cuda-runtime==13.5.76 nvidia-cuda-crt==13.5.79"
 cuda12_wheels="nvidia-cuda-cupti-cu12==12.9.79 nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-nvcc-cu12==12.9.86"

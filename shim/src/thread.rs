@@ -153,6 +153,11 @@ impl Thread {
         }
     }
 
+    /// Whether the call that the thread is in is the one that counts.
+    pub fn is_in_outermost_call(&self) -> bool {
+        self.depth.load(Relaxed) == 1
+    }
+
     /// Has the calls of the calling thread, which has made none yet, ignored. Gives false if it cannot.
     pub fn observe() -> bool {
         let (Some(process), Some(key)) = (Process::existing(), key()) else { return false };

@@ -4,6 +4,7 @@ mod api;
 mod cli;
 mod cuda;
 mod devices;
+mod fortran;
 mod harms;
 mod hip;
 mod lifetimes;
@@ -21,6 +22,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(cli::cases());
     cases.extend(cuda::cases());
     cases.extend(devices::cases());
+    cases.extend(fortran::cases());
     cases.extend(harms::cases());
     cases.extend(hip::cases());
     cases.extend(lifetimes::cases());

@@ -148,24 +148,37 @@ fn hpcc_is_measured() {
 
 pub struct Row {
     pub name: String,
+    /// Its names in Fortran, with that of `mpif.h` first. They are all in the row without `_c`.
+    pub fortran: Vec<String>,
     arguments: usize,
-    kind: String,
+    pub kind: String,
 }
 
-/// The shim's table of calls, read from its source.
+/// The shim's table of calls, read from its source, with a row for each name in C.
 pub fn table() -> Vec<Row> {
     let source = std::fs::read_to_string(repo("shim/src/mpi/calls.rs")).unwrap();
     let rows = source.lines().filter(|line| line.starts_with("    MPI_")).flat_map(|line| {
-        let (names, rest) = line.split_once(": with_").unwrap();
-        let (arguments, kind) = rest.split_once(", ").unwrap();
-        let row = move |name: &str| Row {
-            name: name.into(),
-            arguments: arguments.parse().unwrap(),
-            kind: kind.into(),
+        let (names, rest) = line.trim().split_once(": ").unwrap();
+        let (name, stem) = names.split_once(' ').unwrap();
+        assert_eq!(name.to_lowercase(), stem);
+        let (arguments, rest) = rest.split_once(", ").unwrap();
+        let (kind, forms) = rest.rsplit_once(", ").unwrap();
+        let (has_large, suffixes) = match forms {
+            "basic;" => (false, "_ _f08_"),
+            "buffer;" => (false, "_ _f08_ _f08ts_"),
+            "counted;" => (true, "_ _f08_ _f08ts_ _f08ts_large_"),
+            "file;" => (true, "_ _f08_ _f08ts_"),
+            "recent;" => (true, "_ _f08ts_ _f08ts_large_"),
+            "detach;" => (true, "_ _f08_ _f08_large_"),
+            "allocate;" => (true, "_ _cptr_ _f08_ _f08_large_"),
+            _ => panic!("unknown forms in {line}"),
         };
-        names.split_whitespace().map(row)
+        let row =
+            |name, fortran| Row { name, fortran, arguments: arguments.parse().unwrap(), kind: kind.into() };
+        let fortran = suffixes.split(' ').map(|suffix| format!("{stem}{suffix}")).collect();
+        [Some(row(name.to_owned(), fortran)), has_large.then(|| row(format!("{name}_c"), Vec::new()))]
     });
-    rows.collect()
+    rows.flatten().collect()
 }
 
 /// A wrong number of arguments, or a poll's flag in the wrong place, would crash a job.
@@ -175,12 +188,17 @@ fn the_table_matches_the_real_header() {
         finish(preprocess.args(["-E", "-P", "-xc", "-include", "mpi.h", "/dev/null"])).succeeded().stdout;
     let rows = table();
     assert!(rows.len() > 250);
-    for Row { name, arguments, kind } in rows {
+    for Row { name, arguments, kind, .. } in rows {
         let (_, rest) = header.split_once(&format!("int {name}(")).unwrap_or_else(|| panic!("no {name}"));
         let real: Vec<_> =
             rest.split(')').next().unwrap().split(',').filter(|text| *text != "void").collect();
         assert_eq!(real.len(), arguments, "{name}");
         assert!(!real.iter().any(|argument| argument.contains("double")), "{name}");
+        let strings = real.iter().filter(|argument| argument.contains("char")).count();
+        if strings > 0 && kind != "Init" {
+            assert_eq!(kind, format!("Strings({strings})"), "{name}");
+            continue;
+        }
         let wanted = if kind.starts_with("Poll") { "int *" } else { "void *" };
         for position in
             kind.split(|letter: char| !letter.is_ascii_digit()).filter_map(|text| text.parse::<usize>().ok())

@@ -44,7 +44,7 @@ fn symbols(which: &str) -> BTreeSet<String> {
 
 fn it_exports_only_its_hooks() {
     let mut expected = names(EXPORTS);
-    expected.extend(table().into_iter().map(|row| row.name));
+    expected.extend(table().into_iter().flat_map(|row| row.fortran.into_iter().chain([row.name])));
     assert_eq!(symbols("--defined-only"), expected);
 }
 

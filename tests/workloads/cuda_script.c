@@ -8,6 +8,7 @@
  *   profiler PATH     subscribes through a plug-in that is linked against CUPTI, and prints the result
  *   profiler          the same by dlsym on CUPTI
  *   mpi device|host   an MPI call with such a buffer
+ *   fortran           a call of mpif.h and one of mpi_f08, with device buffers
  *   queries           prints how many pointers the driver was asked about
  *   child             forks, and the child makes a CUDA call and exits
  */
@@ -40,6 +41,11 @@ static void play(const char *line) {
         printf("{\"profiler\": %d}\n", ((int (*)(void **, void *, void *))cupti("cuptiSubscribe"))(&subscriber, NULL, NULL));
     } else if (!strncmp(line, "mpi ", 4)) {
         MPI_Recv(line[4] == 'd' ? dlsym(driver, "fake_device_memory") : &subscriber, 1, 0, 0, 0, 0, NULL);
+    } else if (!strcmp(line, "fortran")) {
+        void *buffer = dlsym(driver, "fake_device_memory");
+        int any = 0;
+        mpi_recv_(buffer, &any, &any, &any, &any, &any, NULL, &any);
+        mpi_recv_f08ts_(&buffer, &any, &any, &any, &any, &any, NULL, NULL);
     } else if (!strcmp(line, "queries")) {
         printf("{\"queries\": %d}\n", *(int *)dlsym(driver, "fake_pointer_queries"));
     } else if (!strcmp(line, "child")) {

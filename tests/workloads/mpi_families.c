@@ -3,7 +3,7 @@
 #include <mpi.h>
 #include <stdio.h>
 
-static long calls;
+static long calls, polls;
 static int rank, peer;
 
 #define COUNTED(call) (calls++, assert((call) == MPI_SUCCESS))
@@ -16,7 +16,7 @@ static void point_to_point(void) {
     COUNTED(MPI_Sendrecv(&rank, 1, MPI_INT, peer, 5, &got, 1, MPI_INT, peer, 5, WORLD, &status));
     assert(got == peer && status.MPI_TAG == 5);
     COUNTED(MPI_Isend(&rank, 1, MPI_INT, peer, 6, WORLD, &request));
-    while (!done) COUNTED(MPI_Iprobe(peer, 6, WORLD, &done, &status));
+    for (; !done; polls++) COUNTED(MPI_Iprobe(peer, 6, WORLD, &done, &status));
     COUNTED(MPI_Recv(&got, 1, MPI_INT, peer, 6, WORLD, &status));
     COUNTED(MPI_Wait(&request, &status));
 }
@@ -26,7 +26,7 @@ static void collectives(void) {
     MPI_Request request;
     COUNTED(MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, WORLD));
     COUNTED(MPI_Iallgatherv(&rank, 1, MPI_INT, all, counts, places, MPI_INT, WORLD, &request));
-    while (!done) COUNTED(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+    for (; !done; polls++) COUNTED(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
     assert(sum == 1 && all[0] == 1 && all[1] == 0);
 }
 
@@ -82,5 +82,5 @@ int main(int argc, char **argv) {
     assert(root == 1);
 #endif
     MPI_Finalize();
-    printf("{\"calls\": %ld}\n", calls);
+    printf("{\"calls\": %ld, \"polls\": %ld}\n", calls, polls);
 }

@@ -24,3 +24,19 @@ int MPI_Start(void (*callback)(void)) {
     callback();
     return 0;
 }
+
+void mpi_init_(int *error) {
+    *error = MPI_Init(NULL, NULL);
+    usleep(500000);
+}
+
+void mpi_finalize_(int *error) { *error = MPI_Finalize(); }
+
+void mpi_recv_(void *buffer, int *count, int *type, int *source, int *tag, int *comm, void *status, int *error) {
+    *error = MPI_Recv(buffer, *count, *type, *source, *tag, *comm, status);
+}
+
+void mpi_recv_f08ts_(void **descriptor, int *count, int *type, int *source, int *tag, int *comm, void *status, int *error) {
+    int code = MPI_Recv(*descriptor, *count, *type, *source, *tag, *comm, status);
+    if (error) *error = code;
+}

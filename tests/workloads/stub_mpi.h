@@ -13,3 +13,9 @@ int MPI_Start(void (*callback)(void));
 
 /* Gives the value of -DANSWER, so that two builds of the library can be told apart. */
 int MPI_Cancel(void *request);
+
+/* Fortran's, which call C's as MPICH's do. After MPI_Init, the first takes half a second more. */
+void mpi_init_(int *error);
+void mpi_finalize_(int *error);
+void mpi_recv_(void *buffer, int *count, int *type, int *source, int *tag, int *comm, void *status, int *error);
+void mpi_recv_f08ts_(void **descriptor, int *count, int *type, int *source, int *tag, int *comm, void *status, int *error);

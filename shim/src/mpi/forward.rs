@@ -8,11 +8,10 @@ use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU64};
 
-use super::calls::{COUNT, Call};
+use super::forms::{COUNT, Call};
 use super::retract;
 use crate::os::libc;
 use crate::os::loader::{self, Library, Symbol};
-use crate::text::Text;
 
 /// Definitions in the global scope, which serve every caller.
 static GLOBAL: [AtomicPtr<c_void>; COUNT] = [const { AtomicPtr::new(ptr::null_mut()) }; COUNT];
@@ -44,8 +43,9 @@ fn by_caller(call: Call, caller: u64) -> Option<Symbol> {
         return Some(target);
     }
     libc::unnoticed(|| {
-        let global = loader::next(call.name());
-        let target = global.or_else(|| private(call.name(), usize::try_from(caller).ok()?))?;
+        let name = call.symbol();
+        let global = loader::next(name.as_c_str());
+        let target = global.or_else(|| private(name.as_c_str(), usize::try_from(caller).ok()?))?;
         if let Some(library) = Library::around(target.addr().get()) {
             retract::missing_calls(&library);
             library.keep();
@@ -65,12 +65,10 @@ fn by_caller(call: Call, caller: u64) -> Option<Symbol> {
 /// loaded definition, and a full MPI before a stub.
 #[cold]
 fn private(name: &CStr, caller: usize) -> Option<Symbol> {
-    let profiling = Text::<64>::new().and("P").and(name.to_bytes());
     Library::around(caller)
         .and_then(|library| library.shadowed(name))
         .or_else(|| {
-            loader::libraries()
-                .find_map(|library| library.symbol(profiling.as_c_str()).and(library.shadowed(name)))
+            loader::libraries().find_map(|library| library.symbol(c"PMPI_Init").and(library.shadowed(name)))
         })
         .or_else(|| loader::libraries().find_map(|library| library.shadowed(name)))
 }

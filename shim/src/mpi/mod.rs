@@ -1,66 +1,89 @@
 //! The MPI adapter: defines the calls in [`calls`], times each, and forwards it.
 //!
 //! It uses no MPI header. Every argument of these calls is an integer, a pointer or a handle, and
-//! so travels as one machine word under every MPI's ABI.
+//! so travels as one machine word under every MPI's ABI. Fortran passes addresses and lengths.
 
 mod calls;
+mod forms;
 mod forward;
 mod retract;
 
 use core::ffi::c_int;
+use core::ptr::null_mut;
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use gputally_abi::codes::{Moment, Runtime, State, Status};
 use gputally_abi::layout::Part;
 
-use self::calls::{Call, Kind};
+use self::calls::Kind;
+use self::forms::Call;
 use crate::process::Process;
 use crate::text::Message;
-use crate::thread::{self, CallId};
+use crate::thread::{self, CallId, Thread};
 
 const SUCCESS: c_int = 0;
 /// An error class in every MPI.
 const FAILURE: c_int = 16;
+/// `.true.` to Intel's Fortran compilers. To the others it is 1.
+const INTEL_TRUE: c_int = -1;
 
-/// One of these stands behind all exported calls with the same number of arguments.
+/// Stands behind all exported calls that take `N` words.
+struct Relay<const N: usize>;
+
 macro_rules! relays {
-    ($($relay:ident($($argument:ident)*))*) => {$(
-        pub unsafe extern "C" fn $relay(caller: f64, number: f64, $($argument: usize),*) -> c_int {
+    ($($count:literal($($argument:ident)*))*) => {$(
+        // Not every number of words occurs in both languages.
+        #[allow(dead_code)]
+        impl Relay<$count> {
+            relays!(c, false, $($argument)*);
+            relays!(fortran, true, $($argument)*);
+        }
+    )*};
+    ($relay:ident, $is_fortran:literal, $($argument:ident)*) => {
+        #[allow(clippy::missing_transmute_annotations)]
+        unsafe extern "C" fn $relay(caller: f64, number: f64, $($argument: usize),*) -> c_int {
             let call = Call::from_register(number);
-            let Some(target) = forward::target(call, caller.to_bits()) else { return undefined(call) };
-            // SAFETY: the next definition of the same function takes the same arguments.
+            let Some(target) = forward::target(call, caller.to_bits()) else {
+                return undefined(call, if $is_fortran { ierror(call, &[$($argument),*]) } else { null_mut() });
+            };
+            // SAFETY: the next definition of the same function takes the same arguments. What a
+            // subroutine leaves in the result's register is only passed on.
             let invoke = || unsafe {
                 core::mem::transmute::<_, unsafe extern "C" fn($($argument: usize),*) -> c_int>(target)($($argument),*)
             };
-            measure(call, [$($argument),*], invoke)
+            measure(call, $is_fortran, [$($argument),*], invoke)
         }
-    )*};
+    };
 }
 
-#[allow(clippy::missing_transmute_annotations)]
-mod relay {
-    use super::*;
-
-    relays! {
-        with_0()
-        with_1(a)
-        with_2(a b)
-        with_3(a b c)
-        with_4(a b c d)
-        with_5(a b c d e)
-        with_6(a b c d e f)
-        with_7(a b c d e f g)
-        with_8(a b c d e f g h)
-        with_9(a b c d e f g h i)
-        with_10(a b c d e f g h i j)
-        with_12(a b c d e f g h i j k l)
-        with_13(a b c d e f g h i j k l m)
-    }
+relays! {
+    0()
+    1(a)
+    2(a b)
+    3(a b c)
+    4(a b c d)
+    5(a b c d e)
+    6(a b c d e f)
+    7(a b c d e f g)
+    8(a b c d e f g h)
+    9(a b c d e f g h i)
+    10(a b c d e f g h i j)
+    11(a b c d e f g h i j k)
+    12(a b c d e f g h i j k l)
+    13(a b c d e f g h i j k l m)
+    14(a b c d e f g h i j k l m n)
 }
 
 #[inline(always)]
-fn measure<const N: usize>(call: Call, arguments: [usize; N], invoke: impl FnOnce() -> c_int) -> c_int {
+fn measure<const N: usize>(
+    call: Call,
+    is_fortran: bool,
+    arguments: [usize; N],
+    invoke: impl FnOnce() -> c_int,
+) -> c_int {
     // Only calls with these numbers of arguments start or end MPI, so the others need not look.
-    if matches!(N, 0 | 2 | 4) && matches!(call.kind(), Kind::Init | Kind::Finalize) {
+    let may_bound = if is_fortran { matches!(N, 1 | 3) } else { matches!(N, 0 | 2 | 4) };
+    if may_bound && matches!(call.kind(), Kind::Init | Kind::Finalize) {
         return start_or_end(call, invoke);
     }
     // Inside the timed call, so that asking the driver counts as no GPU call.
@@ -68,17 +91,39 @@ fn measure<const N: usize>(call: Call, arguments: [usize; N], invoke: impl FnOnc
         if N >= 4 {
             crate::cuda::note_mpi_buffers(|| {
                 let Kind::Data(first, last) = call.kind() else { return None };
-                Some([*arguments.get(usize::from(first))?, *arguments.get(usize::from(last))?])
+                buffers(call, [*arguments.get(usize::from(first))?, *arguments.get(usize::from(last))?])
             });
         }
         invoke()
     };
-    timed(call, State::Mpi, invoke, |&result| {
+    let counted = if is_fortran { call.in_c() } else { call };
+    timed(counted, State::Mpi, invoke, |&result| {
         let Kind::Poll(flag) = call.kind() else { return true };
         let flag = arguments.get(usize::from(flag)).map_or(core::ptr::null(), |&flag| flag as *const c_int);
-        // SAFETY: a poll that succeeded has just written this `int`.
-        result == SUCCESS && unsafe { flag.as_ref() }.is_some_and(|&found| found > 0)
+        // SAFETY: `ierror` is null or the caller's integer, and so is the flag of a poll that succeeded.
+        unsafe {
+            let code = if is_fortran { ierror(call, &arguments).as_ref().copied() } else { Some(result) };
+            code.is_none_or(|code| code == SUCCESS)
+                && flag.as_ref().is_some_and(|&found| found > 0 || is_fortran && found == INTEL_TRUE)
+        }
     })
+}
+
+/// Where a Fortran call leaves its error code. It is null if an `mpi_f08` caller wants none.
+#[inline(always)]
+fn ierror(call: Call, arguments: &[usize]) -> *mut c_int {
+    arguments.iter().rev().nth(call.kind().lengths()).map_or(null_mut(), |&place| place as *mut c_int)
+}
+
+/// The addresses of a call's data, unless it is part of another call, as when Fortran's wrapper calls C's.
+#[inline(never)]
+fn buffers(call: Call, arguments: [usize; 2]) -> Option<[usize; 2]> {
+    Thread::current().filter(|thread| thread.is_in_outermost_call())?;
+    if !call.takes_descriptors() {
+        return Some(arguments);
+    }
+    // SAFETY: an array's descriptor starts with the address of its data.
+    Some(arguments.map(|descriptor| unsafe { (descriptor as *const usize).as_ref() }.map_or(0, |&data| data)))
 }
 
 #[inline(always)]
@@ -88,21 +133,20 @@ fn timed(
     invoke: impl FnOnce() -> c_int,
     progressed: impl FnOnce(&c_int) -> bool,
 ) -> c_int {
-    thread::timed(
-        CallId::new(Runtime::Mpi, call.number()),
-        || (state, call.name().to_bytes()),
-        invoke,
-        progressed,
-    )
+    thread::timed(CallId::new(Runtime::Mpi, call.number()), || (state, call.symbol()), invoke, progressed)
 }
 
 /// A rank is measured from the return of its first `MPI_Init` to its call of `MPI_Finalize`.
 #[cold]
 fn start_or_end(call: Call, invoke: impl FnOnce() -> c_int) -> c_int {
+    /// Fortran's `MPI_Init` may call C's, and the outer one decides.
+    static OPEN: AtomicU32 = AtomicU32::new(0);
+
     let starts = call.kind() == Kind::Init;
     mark(if starts { Moment::InitCalled } else { Moment::SpanEnded });
-    let result = timed(call, State::MpiSetup, invoke, |_| true);
-    if starts {
+    OPEN.fetch_add(1, Relaxed);
+    let result = timed(call.in_c(), State::MpiSetup, invoke, |_| true);
+    if OPEN.fetch_sub(1, Relaxed) == 1 && starts {
         mark(Moment::SpanBegan);
     }
     result
@@ -128,9 +172,13 @@ fn mark(moment: Moment) {
 
 /// The program found our definition, by a weak symbol or `dlsym`, and has no MPI behind it.
 #[cold]
-fn undefined(call: Call) -> c_int {
+fn undefined(call: Call, ierror: *mut c_int) -> c_int {
+    // SAFETY: null, or the caller's integer.
+    if let Some(code) = unsafe { ierror.as_mut() } {
+        *code = FAILURE;
+    }
     if let Some(process) = Process::get() {
-        let reason = Message::new().and("the program called ").and(call.name().to_bytes());
+        let reason = Message::new().and("the program called ").and(call.symbol());
         let advice =
             ", which no loaded library defines; if it probes for MPI, run it without the shim in LD_PRELOAD";
         process.report(Runtime::Mpi, Status::Partial, reason.and(advice));

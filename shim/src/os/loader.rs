@@ -207,8 +207,12 @@ pub(crate) use functions;
 /// Those travel in registers of their own, so the real arguments stay where they are.
 macro_rules! relayed {
     ($name:ident, $number:expr, $relay:path) => {
+        $crate::os::loader::relayed!($name as stringify!($name), $number, $relay);
+    };
+    ($name:ident as $symbol:expr, $number:expr, $relay:path) => {
         #[unsafe(naked)]
-        #[unsafe(no_mangle)]
+        #[unsafe(export_name = $symbol)]
+        #[allow(non_snake_case)]
         unsafe extern "C" fn $name() {
             #[cfg(target_arch = "x86_64")]
             core::arch::naked_asm!("movq xmm0, [rsp]", "mov r11d, {}", "movq xmm1, r11", "jmp {}", const $number, sym $relay);

@@ -196,6 +196,11 @@ fn mpi_calls_on_device_buffers_are_counted_when_asked() {
         (number(&job["totals"]["mpiDeviceBufferCalls"]), number(&job["host"]["mpiCalls"])),
         (2.0, 4.0)
     );
+    let (job, _) = measure(play("init; fortran").env("GPUTALLY_MPI_DEVICE_BUFFERS", "1"));
+    assert_eq!(
+        (number(&job["totals"]["mpiDeviceBufferCalls"]), number(&job["host"]["mpiCalls"])),
+        (2.0, 2.0)
+    );
 }
 
 fn level_states_records_no_device_work() {

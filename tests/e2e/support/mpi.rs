@@ -20,6 +20,13 @@ impl Mpi {
         }
     }
 
+    pub fn fortran_compiler(self) -> &'static str {
+        match self {
+            Self::Open => "mpif90.openmpi",
+            Self::Mpich => "mpif90.mpich",
+        }
+    }
+
     pub fn need(self) -> Need {
         Need::Program(self.compiler())
     }
@@ -27,6 +34,12 @@ impl Mpi {
     /// Compiles `tests/<source>`.
     pub fn compile(self, source: &str, flags: &[&str]) -> PathBuf {
         compile_with(self.compiler(), source, flags)
+    }
+
+    /// As [`Mpi::compile`]. `mpif.h` declares no interfaces, and much that goes unused.
+    pub fn compile_fortran(self, source: &str, flags: &[&str]) -> PathBuf {
+        let lenient = ["-fallow-argument-mismatch", "-w"];
+        compile_with(self.fortran_compiler(), source, &[flags, &lenient].concat())
     }
 
     /// The launcher's command. Add the program's arguments to it.
