@@ -35,7 +35,9 @@ pub struct Region {
     sums: LaneWords,
     /// The process's totals at `since`.
     at_open: LaneWords,
-    spare: [Word; 4],
+    /// When the last visit ended, in ticks.
+    left: Word,
+    spare: [Word; 3],
 }
 
 #[repr(C)]
@@ -101,6 +103,7 @@ impl Region {
     pub fn close(&self, now: Ticks, lanes: &LaneTotals) {
         let visit = lanes.since(&self.at_open.load(), now.0.saturating_sub(self.since.peek()));
         self.update(|| {
+            self.left.set(now.0);
             self.since.set(0);
             self.elapsed.grow(visit.elapsed);
             self.sums.main.iter().zip(visit.main).for_each(|(word, ticks)| word.grow(ticks));
@@ -124,6 +127,8 @@ pub struct RegionCopy {
     pub entries: u64,
     /// The visits that have ended.
     pub ended: LaneSums,
+    /// When the last of them ended.
+    pub left: Ticks,
     /// When the open visit began, and the process's totals then. `None` if there is none, or if
     /// the writer was in the way on every try; `ended` is then right to within one visit.
     pub open: Option<(Ticks, LaneTotals)>,
@@ -143,7 +148,7 @@ impl Region {
         };
         let entries = Some(self.visits.get().saturating_add(self.reentries.get())).filter(|&n| n != 0)?;
         let (ended, open) = (0..Self::TRIES).find_map(|_| guarded()).unwrap_or_else(|| (self.ended(), None));
-        Some(RegionCopy { name: self.name.copy(), entries, ended, open })
+        Some(RegionCopy { name: self.name.copy(), entries, ended, left: Ticks(self.left.peek()), open })
     }
 
     fn ended(&self) -> LaneSums {

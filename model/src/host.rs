@@ -116,6 +116,14 @@ impl Lanes {
         }
         lanes
     }
+
+    /// Adds up to `count` workers' lanes, of which only the sums are known: `time` in all.
+    pub fn add_workers(&mut self, count: u32, time: Duration, sums: &ThreadTotals) {
+        let time = time.min(self.main.span.saturating_mul(count));
+        let workers = ThreadTotals { worker: true, ..*sums }.lane(time, self.main.mpi.saturating_mul(count));
+        self.host = self.host.plus(workers);
+        self.main.lanes = self.main.lanes.saturating_add(count);
+    }
 }
 
 /// A rank's main lane.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::occupancy::Occupancy;
+use crate::occupancy::{MOST_INTERVALS, Occupancy};
 use crate::timeline::{Checkpoint, Column, EndedRank};
 use crate::{
     Additive, Busy, DeviceCounts, DeviceSums, HostSums, Interval, Lanes, MpiSums, Nanos, Timeline, Work,
@@ -115,7 +115,8 @@ impl Ledger {
         for (index, device) in self.devices.iter_mut().enumerate() {
             let complete = std::mem::replace(&mut device.complete, Nanos::NEVER);
             let mut past = Column { past: &mut self.timeline.past, device: index };
-            let time = device.occupancy.update(now, span.unwrap_or_default(), complete, &mut past);
+            let time =
+                device.occupancy.update(now, span.unwrap_or_default(), complete, MOST_INTERVALS, &mut past);
             latest.devices.push(DeviceSums { time: device.counts.map(|_| time), counts: device.counts });
         }
         self.timeline.span = span;

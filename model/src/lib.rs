@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod additive;
+mod arrears;
 mod device;
 mod device_id;
 mod efficiency;
@@ -14,9 +15,11 @@ mod host;
 mod interval;
 mod ledger;
 mod occupancy;
+mod region;
 mod timeline;
 
 pub use additive::Additive;
+pub use arrears::{Arrears, Progress, Unreported};
 pub use device::{Busy, ByteSplit, DeviceCounts, DeviceSums, DeviceTime, Migrations};
 pub use device_id::DeviceId;
 pub use efficiency::{Efficiency, Sums};
@@ -24,4 +27,5 @@ pub use host::{HostSums, Lanes, MpiSums, RankSums, ThreadTotals};
 pub use interval::{Interval, Nanos};
 pub use ledger::{DeviceIndex, Ledger, Member, Serial};
 pub use occupancy::Work;
+pub use region::{RegionLedger, RegionSums, Stay};
 pub use timeline::Timeline;

@@ -10,7 +10,7 @@ const MARGIN: Duration = Duration::from_secs(10);
 /// The margin is given up beyond this many intervals, since each update walks through them.
 const MARGIN_INTERVALS: usize = 1 << 12;
 /// Beyond this many intervals, even incomplete time is folded.
-const MOST_INTERVALS: usize = 1 << 17;
+pub(crate) const MOST_INTERVALS: usize = 1 << 17;
 
 /// What an interval says of a device. Where two overlap, the earlier variant counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,15 +58,18 @@ impl Occupancy {
     /// The cumulative time at the end of `span`, given that intervals are complete up to `complete`.
     ///
     /// `past` holds earlier results, oldest first. Each is corrected for what has come since.
+    /// At most `room` intervals of each kind are kept.
     pub fn update(
         &mut self,
         now: Nanos,
         span: Interval,
         complete: Nanos,
+        room: usize,
         past: &mut impl Past,
     ) -> DeviceTime {
         self.credit_late(past);
-        let (from, to) = (self.settled, self.next_settled(now, complete).min(span.end).max(self.settled));
+        let (from, to) =
+            (self.settled, self.next_settled(now, complete, room).min(span.end).max(self.settled));
         let mut sweep = Sweep::new(&mut self.recent, from, span.start, complete);
         let mut newly_folded = None;
         for index in past.first_after(from)..past.len() {
@@ -92,17 +95,21 @@ impl Occupancy {
         self.recent = Unions::default();
     }
 
-    fn next_settled(&mut self, now: Nanos, complete: Nanos) -> Nanos {
+    /// The number of intervals that are kept.
+    pub fn held(&self) -> usize {
+        self.recent.iter().map(Union::len).sum()
+    }
+
+    fn next_settled(&mut self, now: Nanos, complete: Nanos, room: usize) -> Nanos {
         let young = now.since(*self.first_update.get_or_insert(now)) < MARGIN;
-        let held: usize = self.recent.iter().map(Union::len).sum();
-        let mut point = match held {
-            0..MOST_INTERVALS if young => Nanos(0),
-            0..MARGIN_INTERVALS => complete.min(now.before(MARGIN)),
+        let mut point = match self.held() {
+            held if held < room && young => Nanos(0),
+            held if held < room.min(MARGIN_INTERVALS) => complete.min(now.before(MARGIN)),
             _ => complete.min(now),
         };
         for union in &mut self.recent {
             let pieces = union.pieces();
-            let surplus = pieces.len().checked_sub(MOST_INTERVALS).map(|index| pieces[index].start);
+            let surplus = pieces.len().checked_sub(room).map(|index| pieces[index].start);
             point = point.max(surplus.unwrap_or_default());
         }
         self.forced |= point > complete;
@@ -136,6 +143,29 @@ pub(crate) trait Past {
     fn at(&self, index: usize) -> Nanos;
     fn get(&self, index: usize) -> DeviceTime;
     fn set(&mut self, index: usize, time: DeviceTime);
+}
+
+/// For sums that give no windows.
+pub(crate) struct NoPast;
+
+impl Past for NoPast {
+    fn len(&self) -> usize {
+        0
+    }
+
+    fn first_after(&self, _: Nanos) -> usize {
+        0
+    }
+
+    fn at(&self, _: usize) -> Nanos {
+        Nanos::NEVER
+    }
+
+    fn get(&self, _: usize) -> DeviceTime {
+        DeviceTime::default()
+    }
+
+    fn set(&mut self, _: usize, _: DeviceTime) {}
 }
 
 /// A walk forwards through the unions, which measures as it goes.

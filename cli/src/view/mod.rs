@@ -3,6 +3,7 @@
 mod gpus;
 mod jobs;
 mod ps;
+mod regions;
 mod report;
 mod table;
 #[cfg(test)]

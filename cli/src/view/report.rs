@@ -1,4 +1,4 @@
-//! A job's report: heading, efficiency tree, ranks, devices and what was not seen.
+//! A job's report: heading, efficiency tree, ranks, devices, regions and what was not seen.
 
 use gputally_proto::v1::{Job, JobDevice};
 
@@ -7,7 +7,7 @@ use super::table::Table;
 use super::text::{
     ABSENT, WIDTH, bytes, counted, escaped, number, or_absent, paragraph, percent, seconds, shortened,
 };
-use super::{jobs, process_state};
+use super::{jobs, process_state, regions};
 
 const INDENT: &str = "  ";
 const BAR_CELLS: u8 = 20;
@@ -19,6 +19,8 @@ pub fn report(job: &Job) -> String {
         (format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }), processes(job)),
         ("Device time".to_owned(), device_time(&job.devices)),
         ("Device data".to_owned(), device_data(&job.devices)),
+        (format!("Regions{whole}"), regions::host(job)),
+        (format!("Device work launched in regions{whole}"), regions::devices(job)),
         ("Not seen".to_owned(), job.unseen.iter().map(|gap| paragraph("  - ", &gap.description)).collect()),
     ];
     let filled = sections.into_iter().filter(|(_, body)| !body.is_empty());

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use gputally_model::{Efficiency, Serial};
+use gputally_model::{Efficiency, RegionLedger, Serial};
 
 use super::Round;
 use super::census::{Census, Ranks, device_gaps};
@@ -68,7 +68,9 @@ impl Job {
     pub fn weight(&self) -> usize {
         let checkpoints = self.view.as_ref().map_or(0, |view| view.timeline.checkpoints().len());
         let devices: usize = self.listed.values().map(|process| process.devices.len()).sum();
-        4 + self.listed.len() + (devices + checkpoints * (1 + self.usage.devices.len())) / 4
+        4 + self.listed.len()
+            + self.usage.regions.weight()
+            + (devices + checkpoints * (1 + self.usage.devices.len())) / 4
     }
 
     pub fn add(&mut self, process: Process) {
@@ -90,16 +92,18 @@ impl Job {
     /// Reads a process for the last time, and lets go of its segment.
     pub fn end(&mut self, serial: Serial, ending: Ending, round: &Round) {
         let Some(mut process) = self.running.remove(&serial) else { return };
-        let report = process.read(round, Some(ending), &mut self.usage);
+        let mut report = process.read(round, Some(ending), &mut self.usage);
         report.member.inspect(|member| self.usage.ledger.retire(round.clock.now(), member));
         self.ended.add(&report.view);
         self.ranks.add(process.rank);
         self.started = self.started.min(report.view.started);
         self.last_end = self.last_end.max(report.view.ended.map(|(when, _)| when));
+        self.usage.regions.keep(&mut report.view.regions);
         self.listed.insert(serial, Arc::new(report.view));
         self.listed_ended.push_back(serial);
         if self.listed_ended.len() > ENDED_PROCESSES {
-            self.listed_ended.pop_front().map(|oldest| self.listed.remove(&oldest));
+            let oldest = self.listed_ended.pop_front().and_then(|oldest| self.listed.remove(&oldest));
+            oldest.inspect(|oldest| self.usage.regions.forget(&oldest.regions));
             self.unlisted += 1;
         }
         self.view = None;
@@ -123,6 +127,7 @@ impl Job {
         self.usage.sample(round.inventory, round.period);
         let timeline = self.usage.ledger.update(round.clock.now(), members).clone();
         let sums = timeline.whole();
+        let regions = self.usage.regions.update(round.clock.now(), sums.elapsed);
 
         let now = round.clock.wall(round.clock.now());
         let ended = match (self.held_open, self.running.is_empty()) {
@@ -133,6 +138,7 @@ impl Job {
         gaps.extend(device_gaps(&self.usage, &sums, ended.is_none()));
         if self.running.is_empty() && ended.is_some() {
             self.usage.ledger.release();
+            self.usage.regions.ledgers.iter_mut().for_each(RegionLedger::release);
         } else if ended.is_some() {
             gaps.push(Gap::StillRunning(self.running.len() as u64));
         }
@@ -157,6 +163,7 @@ impl Job {
             ranks_here: self.ranks.here(&census),
             ranks_total: self.ranks.total,
             gaps,
+            regions,
         };
         Arc::clone(self.view.insert(Arc::new(view)))
     }

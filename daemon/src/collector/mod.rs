@@ -3,8 +3,10 @@
 mod census;
 mod job;
 mod listed;
+mod marks;
 mod node;
 mod process;
+mod regions;
 mod roster;
 mod table;
 mod usage;

@@ -114,6 +114,8 @@ impl Process {
             if round.can_resolve || ending.is_some() {
                 table.read(segment, &states.adapters, now, ending.is_some(), round.inventory, usage);
             }
+            let regions =
+                table.read_regions(segment, || states.host(segment, scale, now), ending.is_some(), usage);
             (until, exited, self.rank) = (reading.until, reading.exited, rank(&segment.fixed().header));
             let rank = reading.is_rank;
             report.member =
@@ -128,6 +130,7 @@ impl Process {
                 runtimes: Arc::clone(&states.adapters),
                 threads: reading.threads,
                 devices: table.view().collect(),
+                regions,
                 ..report.view
             };
             table.add_drops(&mut report.view.totals.drops);
@@ -182,6 +185,7 @@ impl Process {
             threads: Vec::new(),
             devices: Vec::new(),
             unmapped_reason: None,
+            regions: Vec::new(),
         }
     }
 }

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use gputally_abi::codes::{Runtime, Status, device_flag};
 use gputally_abi::layout::{Part, UNKNOWN_ORDINAL};
 use gputally_abi::read::DeviceCopy;
-use gputally_model::{Additive, DeviceId, DeviceIndex, Interval, Nanos, Work};
+use gputally_model::{Additive, DeviceCounts, DeviceId, DeviceIndex, Interval, Nanos, Progress, Stay, Work};
 
+use super::marks::{Marks, Tag};
 use super::usage::Usage;
 use crate::devices::{Inventory, Resolved};
-use crate::segments::{Entry, Ring, Segment};
+use crate::segments::{Entry, Host, Ring, Segment};
 use crate::snapshot::{Adapter, Dropped, Drops, ProcessDevice};
 
 struct Row {
@@ -19,23 +20,25 @@ struct Row {
     used: bool,
     /// Its place in the ledger, once it is used, if there was room.
     index: Option<DeviceIndex>,
-    in_flight: Option<u64>,
+    /// The commands given and those ended, where the runtime pairs them.
+    commands: Option<(u64, u64)>,
     /// Its intervals up to here are in the ledger.
     complete: Nanos,
     /// What `complete` becomes once the ring is read.
     promised: Nanos,
 }
 
-/// One process's device table and ring.
+/// One process's device table, ring and regions.
 pub(super) struct Table {
     rows: Vec<Option<Row>>,
     ring: Ring,
+    marks: Marks,
     first_call: Nanos,
 }
 
 impl Table {
     pub fn new(first_call: Nanos) -> Self {
-        Self { rows: Vec::new(), ring: Ring::default(), first_call }
+        Self { rows: Vec::new(), ring: Ring::default(), marks: Marks::default(), first_call }
     }
 
     /// Reads the table and then the ring. `now` was taken before either.
@@ -60,26 +63,86 @@ impl Table {
                 true => Nanos(copy.complete_at(now.0)),
             };
         }
+        let tagged = self.tagged(segment, now);
         let claimed = Ring::claimed(segment);
+        self.marks.find(segment, &mut usage.regions);
+        for (place, copy, recent) in tagged {
+            self.marks.count(segment, place, &copy, recent, &mut usage.regions);
+        }
         let unused =
             |position: usize| !self.rows.get(position).and_then(Option::as_ref).is_some_and(|row| row.used);
         for (position, copy) in copies(segment, unused).collect::<Vec<_>>() {
             self.take(position, &copy, now, inventory, usage);
         }
 
-        let whole =
-            self.ring.drain(segment, claimed, self.first_call, last, |position, work, interval, length| {
+        let whole = self.ring.drain(
+            segment,
+            claimed,
+            self.first_call,
+            last,
+            |tag @ (set, position), work, interval, length| {
                 if let Some(Some(Row { entry, index: Some(index), .. })) = self.rows.get_mut(position) {
                     entry.saw(work, length);
                     usage.ledger.record(*index, work, interval);
+                    if set != 0 {
+                        self.marks.record(
+                            segment,
+                            (tag, *index),
+                            (work, interval, length),
+                            &mut usage.regions,
+                        );
+                    }
                 }
-            });
+            },
+        );
+        if whole {
+            self.marks.estimate(segment, self.ring.missed() > 0, &mut usage.regions);
+        }
         for row in self.rows.iter_mut().flatten().filter(|_| whole) {
             row.complete = row.complete.max(row.promised);
             if let Some(index) = row.index.filter(|_| self.ring.missed() > 0) {
                 usage.ledger.estimate(index, row.entry.take_lost());
             }
         }
+    }
+
+    /// Copies of the counts by set of regions, each with the time since its device was complete.
+    fn tagged(&self, segment: &Segment, now: Nanos) -> Vec<((Tag, DeviceIndex), DeviceCopy, Interval)> {
+        let fixed = segment.fixed();
+        let entries = fixed.set_work[..fixed.header.used(Part::SetWork)].iter();
+        let copies = entries.filter_map(|entry| {
+            let tag @ (_, position) = entry.set_and_device()?;
+            let row = self.rows.get(position)?.as_ref()?;
+            let copy = entry.copy(&fixed.devices[position].copy()?);
+            Some(((tag, row.index?), copy, Interval { start: row.complete, end: now }))
+        });
+        copies.collect()
+    }
+
+    /// Gives the job the process's stays in regions, after any [`Self::read`].
+    pub fn read_regions(
+        &mut self,
+        segment: &Segment,
+        host: impl FnOnce() -> Host,
+        last: bool,
+        usage: &mut Usage,
+    ) -> Vec<(usize, Stay)> {
+        self.marks.find(segment, &mut usage.regions);
+        if self.marks.is_empty() {
+            return Vec::new();
+        }
+        let mut devices: Vec<(DeviceIndex, Option<DeviceCounts>, Progress)> = Vec::new();
+        for (row, index) in self.used() {
+            let nothing = row.entry.counts.map(|all| DeviceCounts { migrations: None, ..all.minus(all) });
+            let own = Progress { complete: row.complete, commands: row.commands };
+            match devices.iter_mut().find(|device| device.0 == index) {
+                Some((_, counts, progress)) => {
+                    (*counts, *progress) = (counts.plus(nothing), progress.and(own))
+                }
+                None => devices.push((index, nothing, own)),
+            }
+        }
+        self.marks.read(segment, &host(), &devices, last, &mut usage.regions)
     }
 
     fn take(
@@ -99,7 +162,7 @@ impl Table {
             entry: Entry::default(),
             used: false,
             index: None,
-            in_flight: None,
+            commands: None,
             complete: self.first_call,
             promised: self.first_call,
         });
@@ -116,7 +179,7 @@ impl Table {
                 usage.ledger.record(index, Work::Unknown, Interval { start: row.complete, end: now });
             }
         }
-        row.in_flight = copy.has(device_flag::PAIRS_WORK).then(|| copy.submitted.minus(copy.completed));
+        row.commands = copy.has(device_flag::PAIRS_WORK).then_some((copy.submitted, copy.completed));
         row
     }
 
@@ -147,6 +210,7 @@ impl Table {
     }
 
     pub fn add_drops(&self, drops: &mut Drops) {
+        self.marks.add_drops(drops);
         let mut add = |what: Dropped, count: u64| drops.0[what as usize] = drops.get(what).plus(count);
         add(Dropped::Intervals, self.ring.missed());
         for row in self.rows.iter().flatten() {
@@ -161,7 +225,7 @@ impl Table {
             device: Arc::clone(&row.device),
             used: row.used,
             counts: row.entry.counts,
-            in_flight: row.in_flight,
+            in_flight: row.commands.map(|(given, ended)| given.minus(ended)),
             memory_bytes: None,
         })
     }

@@ -5,16 +5,18 @@ use std::time::Duration;
 
 use gputally_model::{Additive, DeviceIndex, Ledger};
 
+use super::regions::Regions;
 use crate::devices::{Inventory, Resolved};
 use crate::snapshot::JobDevice;
 
 /// The most devices for one job that no driver lists.
 const RUNTIME_ONLY: usize = 128;
 
-/// A job's ledger, and which device each of its indices stands for.
+/// A job's ledgers, and which device each of their indices stands for.
 #[derive(Default)]
 pub(super) struct Usage {
     pub ledger: Ledger,
+    pub regions: Regions,
     pub devices: Vec<Used>,
 }
 

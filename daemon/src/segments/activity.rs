@@ -101,14 +101,15 @@ impl Ring {
     }
 
     /// Hands over the new records below `claimed`, and says whether that was all of them. `found`
-    /// gets the entry's index, the work, the interval within reason, and its length as written.
+    /// gets the indices of the set of regions and the entry, the work, the interval within reason,
+    /// and its length as written.
     pub fn drain(
         &mut self,
         segment: &Segment,
         claimed: u64,
         first_call: Nanos,
         last: bool,
-        mut found: impl FnMut(usize, Work, Interval, u64),
+        mut found: impl FnMut((usize, usize), Work, Interval, u64),
     ) -> bool {
         if claimed <= self.read_to {
             return true;
@@ -130,7 +131,12 @@ impl Ring {
             };
             let interval =
                 Interval { start: Nanos(record.start).max(earliest), end: Nanos(record.end).min(latest) };
-            found(record.device.into(), work, interval, record.end.minus(record.start));
+            found(
+                (record.regions.into(), record.device.into()),
+                work,
+                interval,
+                record.end.minus(record.start),
+            );
         });
         let whole = drained.unwrap_or(false);
         if whole {

@@ -89,6 +89,14 @@ impl Scale {
         (ticks as f64 * self.nanos_per_tick) as u64
     }
 
+    /// What the clock showed at `point`.
+    #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
+    pub fn ticks(&self, point: Nanos) -> Ticks {
+        let (Ticks(anchor), Nanos(time)) = self.anchor;
+        let distance = (point.0.abs_diff(time) as f64 / self.nanos_per_tick) as u64;
+        Ticks(if point.0 < time { anchor.saturating_sub(distance) } else { anchor.saturating_add(distance) })
+    }
+
     /// When the clock showed `ticks`.
     pub fn point(&self, ticks: Ticks) -> Nanos {
         let (Ticks(anchor), Nanos(time)) = self.anchor;

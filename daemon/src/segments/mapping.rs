@@ -12,7 +12,8 @@ use memmap2::{Mmap, MmapOptions};
 use rustix::process::{Flock, FlockType};
 
 /// Reading an untouched page through a mapping allocates it. So only the header and the used
-/// slots and devices are read through [`Segment::fixed`], and the rest through [`Segment::read`].
+/// slots, devices and regions, with their sets, are read through [`Segment::fixed`], and the rest
+/// through [`Segment::read`].
 pub(crate) struct Segment {
     file: File,
     mapping: Mmap,

@@ -11,6 +11,7 @@ mod mapping;
 mod peer;
 mod registry;
 mod states;
+mod stays;
 mod sweep;
 mod watch;
 
@@ -26,6 +27,7 @@ pub(crate) use clock::{Clock, Scale, monotonic};
 pub(crate) use mapping::Segment;
 pub(crate) use registry::Registry;
 pub(crate) use states::States;
+pub(crate) use stays::{Host, Visits, region_name};
 pub(crate) use sweep::Scope;
 pub(crate) use watch::{Bell, Watch};
 

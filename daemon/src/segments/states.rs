@@ -8,9 +8,9 @@ use gputally_abi::clock::Ticks;
 use gputally_abi::codes::{Moment, Role, Runtime, State, Status, Tally, device_flag, process_flag};
 use gputally_abi::layout::{NAME_BYTES, Part, SpanTotals};
 use gputally_abi::read::{SlotCopy, TotalsCopy, call_name};
-use gputally_model::{Additive, Interval, Lanes, Nanos, ThreadTotals};
+use gputally_model::{Additive, HostSums, Interval, Lanes, Nanos, ThreadTotals};
 
-use super::{Scale, Segment};
+use super::{Host, Scale, Segment};
 use crate::snapshot::{Adapter, Dropped, StateCalls, StateTimes, Thread, Totals};
 
 const KINDS: usize = State::ALL.len();
@@ -143,6 +143,20 @@ impl States {
         Reading { measured, is_rank, until: self.until, exited: exited.is_some(), totals, threads }
     }
 
+    /// What the process's regions need of the last reading, which was at `now`.
+    pub fn host(&self, segment: &Segment, scale: Scale, now: Nanos) -> Host {
+        let ticks = scale.ticks(self.until);
+        Host {
+            scale,
+            until: self.until,
+            ticks,
+            lanes: segment.fixed().lanes(ticks),
+            age: now.since(self.first_call),
+            is_rank: self.span_began.is_some(),
+            misses_gpu_calls: self.misses_gpu_calls(),
+        }
+    }
+
     fn measure(&mut self, start: Nanos, copies: &[SlotCopy], totals: &mut Totals) -> (Interval, Lanes) {
         let (end, at_end) =
             self.span_ended.as_ref().map_or((self.until, &self.slots), |(end, at)| (*end, at));
@@ -164,14 +178,7 @@ impl States {
         if let Some((_, Lanes { host: before, .. })) =
             self.previous.filter(|(before, _)| before.start == start)
         {
-            let steady = |now: &mut Duration, before: Duration| {
-                if before.saturating_sub(*now) < JITTER {
-                    *now = before.max(*now);
-                }
-            };
-            steady(&mut lanes.host.useful, before.useful);
-            steady(&mut lanes.host.mpi, before.mpi);
-            steady(&mut lanes.host.gpu_runtime, before.gpu_runtime);
+            steady(&mut lanes.host, &before);
         }
         if self.misses_gpu_calls() {
             lanes.host.doubtful = lanes.host.useful;
@@ -194,6 +201,7 @@ impl States {
         states.all(|&state| self.slots.iter().all(|slot| slot.calls[state as usize] == 0))
             && devices.all(|device| device.flags.get() & device_flag::USED == 0)
             && !self.misses_gpu_calls()
+            && fixed.header.used(Part::Regions) == 0
     }
 
     fn read_span(&mut self, segment: &Segment, scale: &Scale) {
@@ -264,6 +272,16 @@ impl States {
     }
 }
 
+/// Keeps shares from falling by less than [`JITTER`].
+pub(super) fn steady(now: &mut HostSums, before: &HostSums) {
+    let shares = [&mut now.useful, &mut now.mpi, &mut now.gpu_runtime];
+    for (now, before) in shares.into_iter().zip([before.useful, before.mpi, before.gpu_runtime]) {
+        if before.saturating_sub(*now) < JITTER {
+            *now = before.max(*now);
+        }
+    }
+}
+
 fn moment(segment: &Segment, which: Moment, scale: &Scale) -> Option<Nanos> {
     let ticks = segment.fixed().header.moment(which).get();
     (ticks != 0).then(|| scale.point(Ticks(ticks)))
@@ -285,6 +303,9 @@ fn tallies(segment: &Segment) -> Totals {
         (Dropped::VendorRecords, Tally::DroppedRecords),
         (Dropped::Regions, Tally::DroppedRegions),
         (Dropped::UnmatchedRegions, Tally::UnmatchedRegions),
+        (Dropped::RegionNames, Tally::ShortenedRegions),
+        (Dropped::RegionCommands, Tally::UntaggedCommands),
+        (Dropped::RegionVisits, Tally::UntimedVisits),
         (Dropped::PinnedAllocations, Tally::DroppedPinned),
     ] {
         totals.drops.0[what as usize] = header.tally(tally).get();

@@ -91,7 +91,10 @@ impl Watcher {
                 .caller
                 .jobs(snapshot)
                 .filter(wanted)
-                .map(|job| wire::job(snapshot, job, None))
+                .map(|job| pb::Job {
+                    regions: if self.only.is_some() { wire::regions(job) } else { Vec::new() },
+                    ..wire::job(snapshot, job, None)
+                })
                 .collect(),
             skipped_snapshots,
         });

@@ -1,7 +1,7 @@
 //! All that the daemon knows at one moment. A snapshot never changes, and shares with the one
 //! before it whatever has ended.
 //!
-//! Commands, call names, reasons and runtime-only device names are jobs' own text: valid UTF-8,
+//! Commands, call and region names, reasons and runtime-only device names are jobs' own text: valid UTF-8,
 //! but with any control characters still in it.
 
 mod gaps;
@@ -12,7 +12,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gputally_abi::codes::{Level, Role, Runtime, State, Status};
-use gputally_model::{DeviceCounts, DeviceId, Efficiency, HostSums, RankSums, Sums, Timeline};
+use gputally_model::{
+    DeviceCounts, DeviceId, Efficiency, HostSums, RankSums, RegionSums, Stay, Sums, Timeline,
+};
 
 pub use self::gaps::{Gap, Refusal};
 pub use self::totals::{Dropped, Drops, StateCalls, StateTimes, Totals};
@@ -135,6 +137,17 @@ pub struct Job {
     pub ranks_total: Option<u32>,
     /// What was not seen.
     pub gaps: Vec<Gap>,
+    /// Its regions, in the order in which they were first seen.
+    pub regions: Vec<Region>,
+}
+
+/// The regions of one name in all of a job's processes.
+#[derive(Clone, Debug)]
+pub struct Region {
+    /// Unique in the job.
+    pub name: Arc<str>,
+    /// The sums over the whole job.
+    pub totals: RegionSums,
 }
 
 /// A device that a job has used. Its time and counts are in [`Job::sums`], at the same index.
@@ -182,6 +195,8 @@ pub struct Process {
     pub devices: Vec<ProcessDevice>,
     /// Why some of its ordinals cannot be told from its variables.
     pub unmapped_reason: Option<&'static str>,
+    /// Its stays in regions, each with its index into [`Job::regions`].
+    pub regions: Vec<(usize, Stay)>,
 }
 
 /// How a process ended.

@@ -61,17 +61,27 @@ pub enum Dropped {
     Intervals,
     /// Commands without times. They are counted, and the stretch in which they ran is unknown.
     CommandTimes,
-    /// Regions for which the table had no room.
+    /// Begins of regions that had no name, or for which there was no room.
     Regions,
     /// Ends of regions that had not begun.
     UnmatchedRegions,
+    /// Names of regions that were shortened.
+    RegionNames,
+    /// Commands that were launched in regions, but are in no region's figures.
+    RegionCommands,
+    /// Visits to regions that are counted but not timed.
+    RegionVisits,
+    /// Intervals that there was no time to add to their regions, whose times are estimated.
+    RegionIntervals,
+    /// Devices that a process's regions leave out, once for each region.
+    RegionDevices,
     /// Pinned allocations whose bytes are missing.
     PinnedAllocations,
 }
 
 impl Dropped {
     /// Every kind.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 13] = [
         Self::Threads,
         Self::Devices,
         Self::VendorRecords,
@@ -79,6 +89,11 @@ impl Dropped {
         Self::CommandTimes,
         Self::Regions,
         Self::UnmatchedRegions,
+        Self::RegionNames,
+        Self::RegionCommands,
+        Self::RegionVisits,
+        Self::RegionIntervals,
+        Self::RegionDevices,
         Self::PinnedAllocations,
     ];
 }

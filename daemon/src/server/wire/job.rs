@@ -5,7 +5,7 @@ use std::time::Duration;
 use gputally_model::{DeviceSums, DeviceTime, Efficiency};
 use gputally_proto::v1 as pb;
 
-use super::{accounting, process, timestamp, unseen};
+use super::{accounting, process, region, timestamp, unseen};
 use crate::Snapshot;
 use crate::snapshot::{Job, JobDevice};
 
@@ -15,7 +15,7 @@ pub(in crate::server) fn report(snapshot: &Snapshot, found: &Job, window: Option
         found.processes.iter().map(|one| pb::Process { threads: Vec::new(), ..process::process(found, one) });
     let mut processes: Vec<_> = rows.collect();
     processes.sort_by_key(|row| (row.rank.is_none(), row.rank));
-    pb::Job { processes, ..job(snapshot, found, window) }
+    pb::Job { processes, regions: region::with_processes(found), ..job(snapshot, found, window) }
 }
 
 pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Duration>) -> pb::Job {
@@ -49,11 +49,11 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
         processes: Vec::new(),
         unseen: job.gaps.iter().map(unseen::unseen).collect(),
         regions: Vec::new(),
-        region_count: 0,
+        region_count: job.regions.len().try_into().unwrap_or(u32::MAX),
     }
 }
 
-fn device((used, DeviceSums { time, counts }): (&JobDevice, &DeviceSums)) -> pb::JobDevice {
+pub(super) fn device((used, DeviceSums { time, counts }): (&JobDevice, &DeviceSums)) -> pb::JobDevice {
     let seconds = |part: fn(&DeviceTime) -> Duration| time.as_ref().map(|time| part(time).as_secs_f64());
     let migrations = counts.and_then(|counts| counts.migrations);
     pb::JobDevice {

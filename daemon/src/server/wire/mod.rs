@@ -5,6 +5,7 @@ mod device;
 mod job;
 mod node;
 mod process;
+mod region;
 mod unseen;
 
 use std::time::SystemTime;
@@ -13,6 +14,7 @@ pub(super) use device::{device, evidence};
 pub(super) use job::{job, report};
 pub(super) use node::node;
 pub(super) use process::{process, runtime_kind};
+pub(super) use region::regions;
 
 /// The end of the year 9999, past which a timestamp has no JSON form.
 const LAST_SECOND: i64 = 253_402_300_799;

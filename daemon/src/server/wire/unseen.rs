@@ -88,8 +88,17 @@ fn dropped(what: Dropped) -> &'static str {
         Dropped::VendorRecords => "Records that the vendor's library dropped, whose work is in no figure",
         Dropped::Intervals => "Device intervals that were lost, so that counts are exact but times estimated",
         Dropped::CommandTimes => "Device commands without times, which are counted but in no busy time",
-        Dropped::Regions => "Regions for which there was no room",
+        Dropped::Regions => "Begins of regions that had no name, or for which there was no room",
         Dropped::UnmatchedRegions => "Regions that were ended without having begun",
+        Dropped::RegionNames => "Names of regions that were too long, and were shortened",
+        Dropped::RegionCommands => {
+            "Device commands that were launched in regions, but are in no region's figures"
+        }
+        Dropped::RegionVisits => "Entries into regions that are counted but not timed",
+        Dropped::RegionIntervals => {
+            "Device intervals that came too fast, so that regions' times are estimated"
+        }
+        Dropped::RegionDevices => "Devices that a region's figures leave out for lack of room",
         Dropped::PinnedAllocations => "Pinned allocations whose bytes are in no figure",
     }
 }

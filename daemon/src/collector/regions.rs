@@ -1,0 +1,91 @@
+//! The regions of one job.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gputally_model::{DeviceIndex, Nanos, RegionLedger, Stay};
+
+use crate::snapshot::Region;
+
+const MOST_REGIONS: usize = 512;
+/// Pairs of a region and a device.
+const MOST_PAIRS: usize = 4096;
+/// Stays of ended processes that are kept apart, as well as in the sums.
+const MOST_ENDED_STAYS: usize = 1 << 14;
+/// Additions to regions' ledgers between two updates.
+const ALLOWANCE: usize = 1 << 20;
+/// Less than finished jobs may weigh together, so that no job is forgotten as soon as it ends.
+const MOST_WEIGHT: usize = 3072;
+
+#[derive(Default)]
+pub(super) struct Regions {
+    indices: HashMap<Arc<str>, usize>,
+    names: Vec<Arc<str>>,
+    pub ledgers: Vec<RegionLedger>,
+    pairs: usize,
+    ended_stays: usize,
+    spent: usize,
+}
+
+impl Regions {
+    /// The region's index, which is new if the job has not entered it before. `None` past the limit.
+    pub fn index(&mut self, name: &str) -> Option<usize> {
+        if !self.indices.contains_key(name) && self.names.len() < MOST_REGIONS {
+            let name = Arc::from(name);
+            self.indices.insert(Arc::clone(&name), self.names.len());
+            self.names.push(name);
+            self.ledgers.push(RegionLedger::default());
+        }
+        self.indices.get(name).copied()
+    }
+
+    /// The region's ledger, unless there is no room in it for the device.
+    pub fn on(&mut self, index: usize, device: DeviceIndex) -> Option<&mut RegionLedger> {
+        let ledger = &mut self.ledgers[index];
+        if !ledger.has(device) {
+            if self.pairs == MOST_PAIRS {
+                return None;
+            }
+            self.pairs += 1;
+            ledger.count(device, None);
+        }
+        Some(ledger)
+    }
+
+    /// Whether there is time in this round for so many more additions.
+    pub fn afford(&mut self, additions: usize) -> bool {
+        self.spent = self.spent.saturating_add(additions);
+        self.spent <= ALLOWANCE
+    }
+
+    /// Empties the stays of a process that has ended, unless there is room to list them.
+    pub fn keep(&mut self, stays: &mut Vec<(usize, Stay)>) {
+        if self.ended_stays + stays.len() > MOST_ENDED_STAYS {
+            *stays = Vec::new();
+        }
+        self.ended_stays += stays.len();
+    }
+
+    /// Gives back the room of stays that are no longer listed.
+    pub fn forget(&mut self, stays: &[(usize, Stay)]) {
+        self.ended_stays -= stays.len();
+    }
+
+    /// See [`Job::weight`](super::job::Job::weight).
+    pub fn weight(&self) -> usize {
+        (self.names.len() + self.pairs + self.ended_stays / 4).min(MOST_WEIGHT)
+    }
+
+    pub fn update(&mut self, now: Nanos, job_span: Duration) -> Vec<Region> {
+        self.spent = 0;
+        let room = RegionLedger::room(&self.ledgers);
+        let regions = self.names.iter().zip(&mut self.ledgers);
+        regions
+            .map(|(name, ledger)| Region {
+                name: Arc::clone(name),
+                totals: ledger.update(now, job_span, room),
+            })
+            .collect()
+    }
+}

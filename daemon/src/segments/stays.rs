@@ -1,0 +1,103 @@
+//! Reads one entry of a segment's region table.
+
+use std::time::Duration;
+
+use gputally_abi::clock::Ticks;
+use gputally_abi::lanes::{FAMILIES, Family, LaneSums, LaneTotals};
+use gputally_abi::layout::SLOTS;
+use gputally_abi::region::RegionCopy;
+use gputally_model::{Additive, Lanes, Nanos, Stay, ThreadTotals};
+
+use super::Scale;
+use super::states::steady;
+
+/// What holds for all of a process's regions at one reading.
+pub(crate) struct Host {
+    pub scale: Scale,
+    /// The time up to which it is known to have lived, and its totals then.
+    pub until: Nanos,
+    pub ticks: Ticks,
+    pub lanes: LaneTotals,
+    /// No stay can be longer.
+    pub age: Duration,
+    pub is_rank: bool,
+    pub misses_gpu_calls: bool,
+}
+
+/// What is kept between readings, so that no total falls.
+#[derive(Default)]
+pub(crate) struct Visits {
+    most: LaneSums,
+    pub stay: Stay,
+    /// The last moment at which the process was in the region.
+    pub last_inside: Nanos,
+}
+
+impl Visits {
+    pub fn read(&mut self, copy: &RegionCopy, host: &Host) {
+        let sums = self.most.combine(&copy.sums_at(host.ticks, &host.lanes), u64::max);
+        let time = |ticks| Duration::from_nanos(host.scale.nanos(ticks));
+        let totals = |ticks: [u64; FAMILIES]| {
+            let of = |family: Family| time(ticks[family as usize]);
+            ThreadTotals {
+                mpi: of(Family::Mpi).plus(of(Family::MpiSetup)),
+                gpu_runtime: of(Family::GpuRuntime),
+                serial_idle: of(Family::SerialIdle),
+                barrier: of(Family::Barrier),
+                scheduling: of(Family::Scheduling),
+                ..ThreadTotals::default()
+            }
+        };
+        let elapsed = time(sums.elapsed).min(host.age).max(self.stay.elapsed());
+        let LaneSums { mpi_calls, gpu_runtime_calls, .. } = sums;
+        let main = ThreadTotals { mpi_calls, gpu_runtime_calls, ..totals(sums.main) };
+        let workers = u32::try_from(sums.worker_count.min(SLOTS as u64)).unwrap_or(0);
+        let mut lanes = Lanes::fold(elapsed, &[main]);
+        lanes.add_workers(workers, time(sums.worker_lanes), &totals(sums.workers));
+        steady(&mut lanes.host, &self.stay.lanes.host);
+        if host.misses_gpu_calls {
+            lanes.host.doubtful = lanes.host.useful;
+        }
+        let open = copy.open.is_some();
+        let left = if open { host.until } else { host.scale.point(copy.left).min(host.until) };
+        self.last_inside = self.last_inside.max(left);
+        self.stay = Stay { entries: self.stay.entries.max(copy.entries), open, lanes, rank: host.is_rank };
+        self.most = sums;
+    }
+}
+
+/// A region's name as text. No two names give the same text, and most give themselves.
+pub(crate) fn region_name(bytes: &[u8]) -> String {
+    let mut name = String::new();
+    let double_backslashes = |name: &mut String| {
+        let run = name.len() - name.trim_end_matches('\\').len();
+        name.push_str(&"\\".repeat(run));
+    };
+    for chunk in bytes.utf8_chunks() {
+        for (index, letter) in chunk.valid().char_indices() {
+            if let [b'x', b'8' | b'9' | b'a'..=b'f', b'0'..=b'9' | b'a'..=b'f', ..] =
+                chunk.valid().as_bytes()[index..]
+            {
+                double_backslashes(&mut name);
+            }
+            name.push(letter);
+        }
+        for byte in chunk.invalid() {
+            double_backslashes(&mut name);
+            name.extend(byte.escape_ascii().map(char::from));
+        }
+    }
+    name
+}
+
+#[cfg(test)]
+mod tests {
+    use super::region_name;
+
+    #[test]
+    fn names_stay_apart() {
+        let names: [&[u8]; 6] = [b"\xff", b"\xfe", br"\xff", b"\\\xff", br"\\xff", "é\\n\\x1b\n".as_bytes()];
+        let texts = [r"\xff", r"\xfe", r"\\xff", r"\\\xff", r"\\\\xff", "é\\n\\x1b\n"];
+        assert_eq!(names.map(region_name), texts);
+    }
+}

@@ -1,0 +1,181 @@
+//! One region's running account, over all of a job's processes.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::occupancy::{MOST_INTERVALS, NoPast, Occupancy};
+use crate::{
+    Additive, Busy, DeviceCounts, DeviceIndex, DeviceSums, DeviceTime, Interval, Lanes, Nanos, Sums,
+    Unreported, Work,
+};
+
+/// The intervals that all of a job's regions keep between two updates.
+const SHARED_INTERVALS: usize = 1 << 18;
+
+/// What one process has done in a region so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stay {
+    /// How often it has entered.
+    pub entries: u64,
+    /// Whether it is inside now.
+    pub open: bool,
+    /// Its lanes over the time that it has spent inside.
+    pub lanes: Lanes,
+    /// Whether it is an MPI rank.
+    pub rank: bool,
+}
+
+impl Stay {
+    /// The time that it has spent inside.
+    pub fn elapsed(&self) -> Duration {
+        self.lanes.main.span
+    }
+}
+
+/// The stays of any number of processes, and the work that they launched.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RegionSums {
+    /// How often they have entered.
+    pub entries: u64,
+    /// Whether any is inside now.
+    pub open: bool,
+    /// How many they are.
+    pub processes: u64,
+    /// How many of them are MPI ranks.
+    pub ranks: u64,
+    /// `elapsed` is the longest stay. The devices share one span, which is longer where work outlasted that.
+    pub sums: Sums,
+    /// Which of the job's devices each of `sums.devices` is.
+    pub devices: Vec<DeviceIndex>,
+}
+
+impl RegionSums {
+    fn add(&mut self, stay: &Stay) {
+        self.entries = self.entries.plus(stay.entries);
+        self.open |= stay.open;
+        self.processes += 1;
+        self.sums.elapsed = self.sums.elapsed.max(stay.elapsed());
+        self.sums.host = self.sums.host.plus(stay.lanes.host);
+        if stay.rank {
+            self.ranks += 1;
+            self.sums.mpi.add(stay.lanes.main);
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+struct Device {
+    occupancy: Occupancy,
+    /// `None` until a process traces the device.
+    counts: Option<DeviceCounts>,
+    /// The end of the last interval.
+    latest: Nanos,
+    /// Since the last update: from when intervals are awaited, and the largest doubt of any process.
+    awaited: Option<(Nanos, Duration)>,
+    /// The largest doubt that any process has written off.
+    lost: Duration,
+}
+
+impl Device {
+    fn update(&mut self, now: Nanos, room: usize) -> DeviceSums {
+        let (complete, awaited) = self.awaited.take().unwrap_or((Nanos::NEVER, Duration::ZERO));
+        let all = Interval { start: Nanos(0), end: self.latest.max(now) };
+        let time = self.occupancy.update(now, all, complete, room, &mut NoPast);
+        // The sweep also measures the time between stays, which is not the region's.
+        let incomplete = awaited.plus(self.lost).max(time.busy_while_incomplete.total());
+        DeviceSums { time: self.counts.map(|_| DeviceTime { incomplete, ..time }), counts: self.counts }
+    }
+}
+
+/// Takes the reports on one region in any order, and sums them at each [`RegionLedger::update`].
+#[derive(Debug, Default)]
+pub struct RegionLedger {
+    ended: RegionSums,
+    /// The running processes that have reported since the last update.
+    running: Vec<Stay>,
+    devices: BTreeMap<usize, Device>,
+}
+
+impl RegionLedger {
+    /// Takes, for the next update, the stay of a running process.
+    pub fn attend(&mut self, stay: Stay) {
+        self.running.push(stay);
+    }
+
+    /// Takes the final stay of a process.
+    pub fn retire(&mut self, stay: Stay) {
+        self.ended.add(&Stay { open: false, ..stay });
+    }
+
+    /// Counts the device for the region, and adds to its counts. `None` is from a process that does not trace it.
+    pub fn count(&mut self, device: DeviceIndex, more: Option<DeviceCounts>) {
+        let counts = &mut self.device(device).counts;
+        *counts = counts.plus(more);
+    }
+
+    /// Adds an interval of work that was launched in the region, whenever it ran.
+    pub fn record(&mut self, device: DeviceIndex, work: Work, interval: Interval) {
+        let device = self.device(device);
+        device.latest = device.latest.max(interval.end);
+        device.occupancy.add(work, interval);
+    }
+
+    /// Adds the summed durations of intervals that were lost.
+    pub fn estimate(&mut self, device: DeviceIndex, busy: Busy) {
+        self.device(device).occupancy.add_estimate(busy);
+    }
+
+    /// Says, for the next update, that a running process may still report work.
+    pub fn expect(&mut self, device: DeviceIndex, work: Unreported) {
+        let awaited = &mut self.device(device).awaited;
+        let (from, doubt) = awaited.unwrap_or((Nanos::NEVER, Duration::ZERO));
+        *awaited = Some((from.min(work.during.start), doubt.max(work.doubt)));
+    }
+
+    /// Says that work will never be reported. Its doubt is all that this process has written off.
+    pub fn lose(&mut self, device: DeviceIndex, work: Unreported) {
+        let device = self.device(device);
+        device.occupancy.add(Work::Unknown, work.during);
+        device.lost = device.lost.max(work.doubt);
+    }
+
+    /// Whether the device counts for the region.
+    pub fn has(&self, device: DeviceIndex) -> bool {
+        self.devices.contains_key(&device.0)
+    }
+
+    /// The intervals of one kind that each device of each region may keep, so that all of them
+    /// together stay within one bound.
+    pub fn room<'a>(regions: impl IntoIterator<Item = &'a Self>) -> usize {
+        let devices = regions.into_iter().flat_map(|region| region.devices.values());
+        let held = devices.map(|device| device.occupancy.held()).filter(|&held| held > 0);
+        let (holders, all) = held.fold((0, 0), |(holders, all), held| (holders + 1, all + held));
+        if all <= SHARED_INTERVALS { MOST_INTERVALS } else { (SHARED_INTERVALS / 4 / holders).max(1) }
+    }
+
+    /// The sums at `now`. No estimate passes `job_span`, and `room` is from [`Self::room`].
+    pub fn update(&mut self, now: Nanos, job_span: Duration, room: usize) -> RegionSums {
+        let mut region = self.ended.clone();
+        self.running.drain(..).for_each(|stay| region.add(&stay));
+        region.devices = self.devices.keys().copied().map(DeviceIndex).collect();
+        let sums = &mut region.sums;
+        sums.devices = self.devices.values_mut().map(|device| device.update(now, room)).collect();
+        let busiest = sums.devices.iter().filter_map(|device| Some(device.time?.busy.total())).max();
+        let span = sums.elapsed.max(busiest.unwrap_or_default().min(job_span));
+        for device in &mut sums.devices {
+            device.time = device.time.map(|time| time.within(span));
+        }
+        region
+    }
+
+    /// Frees the intervals of a job whose processes have all ended, after its last update.
+    pub fn release(&mut self) {
+        for device in self.devices.values_mut() {
+            device.occupancy.release(Interval { start: Nanos(0), end: device.latest });
+        }
+    }
+
+    fn device(&mut self, index: DeviceIndex) -> &mut Device {
+        self.devices.entry(index.0).or_default()
+    }
+}
