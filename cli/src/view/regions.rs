@@ -63,7 +63,6 @@ pub fn devices(job: &Job) -> String {
             Text("REGION"),
             Figure("KERNELS"),
             Figure("COMPUTE"),
-            Optional("COLLECTIVE"),
             Figure("COPY"),
             Optional("UNKNOWN"),
             Figure("TO DEVICE"),
@@ -79,7 +78,6 @@ pub fn devices(job: &Job) -> String {
         let count = |part: fn(&JobDevice) -> Option<u64>| {
             region.devices.iter().filter_map(part).reduce(u64::saturating_add)
         };
-        let if_any = |part| or_absent(time(part).filter(|&time| time > 0.0), seconds);
         let size = |part| or_absent(count(part), |count| bytes(count as f64));
         let figures = region.efficiency.unwrap_or_default();
         if region.devices.iter().any(may_have_worked) {
@@ -87,9 +85,8 @@ pub fn devices(job: &Job) -> String {
                 name(region),
                 or_absent(count(|device| device.kernels), number),
                 or_absent(time(|device| device.kernel_seconds), seconds),
-                if_any(|device| device.collective_seconds),
                 or_absent(time(|device| device.copy_seconds), seconds),
-                if_any(|device| device.unknown_seconds),
+                or_absent(time(|device| device.unknown_seconds).filter(|&time| time > 0.0), seconds),
                 size(|device| device.host_to_device_bytes),
                 size(|device| device.device_to_host_bytes),
                 fraction(figures.gpu_parallel),

@@ -1,6 +1,6 @@
 //! Each view of made-up messages, against the text under `snapshots/`.
 
-use gputally_proto::v1::{Backend, Device, Job, Process};
+use gputally_proto::v1::{Backend, Device, Job, Process, Region};
 use insta::assert_snapshot;
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
@@ -41,6 +41,16 @@ fn the_report_without_the_shim() {
     assert_snapshot!(report(&unmeasured_job()));
 }
 
+fn regions() -> Vec<Region> {
+    serde_json::from_str(include_str!("fixtures/regions.json")).unwrap()
+}
+
+#[test]
+fn the_regions() {
+    let text = report(&Job { regions: regions(), window_seconds: Some(60.0), unseen: Vec::new(), ..job() });
+    assert_snapshot!(text[text.find("Regions").unwrap()..]);
+}
+
 #[test]
 fn the_lists() {
     let backend =
@@ -53,7 +63,7 @@ fn the_lists() {
 #[test]
 fn any_text_stays_plain_and_on_the_page() {
     for text in ["\x1b[2J\r\n\u{202e}".repeat(40), "計".repeat(300), "a b ".repeat(100)] {
-        let (mut job, mut devices) = (job(), devices());
+        let (mut job, mut devices) = (Job { regions: regions(), ..job() }, devices());
         let (process, device) = (&mut job.processes[0], &mut devices[0]);
         for field in [
             &mut process.command,
@@ -64,6 +74,7 @@ fn any_text_stays_plain_and_on_the_page() {
             &mut device.name,
             &mut job.id,
             &mut job.command,
+            &mut job.regions[0].name,
             &mut job.devices[0].device_id,
             &mut job.unseen[0].description,
         ] {
