@@ -1,8 +1,8 @@
 //! Folds a process's threads into lanes, in the same way for the shim and for the daemon.
 
 use crate::clock::Ticks;
-use crate::codes::{Role, State};
-use crate::layout::{Fixed, Part, Slot};
+use crate::codes::{Moment, Role, State};
+use crate::layout::{Activity, Fixed, Part, Slot, Totals};
 
 /// States that count as one when threads are folded, in the order in which they share out a lane's time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,48 +72,91 @@ pub struct LaneSums {
     pub gpu_runtime_calls: u64,
 }
 
+/// One slot's ticks by [`Family`], and its calls.
+#[derive(Clone, Copy, Default)]
+struct ThreadTotals {
+    ticks: [u64; FAMILIES],
+    mpi_calls: u64,
+    gpu_runtime_calls: u64,
+}
+
+impl ThreadTotals {
+    /// `totals`, but for the state of an open call, whose total is given.
+    #[inline(always)]
+    fn of(totals: &Totals, open: Option<(State, u64)>) -> Self {
+        use State::{GpuCopy, GpuLaunch, GpuMemory, GpuOther, GpuSync};
+        let mut own = Self { mpi_calls: totals.calls[State::Mpi as usize].peek(), ..Self::default() };
+        for &state in State::ALL {
+            let Some(family) = Family::of(state) else { continue };
+            let ticks = match open {
+                Some((open, ticks)) if open == state => ticks,
+                _ => totals.ticks[state as usize].peek(),
+            };
+            own.ticks[family as usize] = own.ticks[family as usize].wrapping_add(ticks);
+        }
+        for state in [GpuLaunch, GpuCopy, GpuSync, GpuMemory, GpuOther] {
+            own.gpu_runtime_calls = own.gpu_runtime_calls.wrapping_add(totals.calls[state as usize].peek());
+        }
+        own
+    }
+
+    #[inline(always)]
+    fn at(slot: &Slot, now: Ticks) -> Self {
+        match slot.current() {
+            Some((activity, since, total)) if activity != Activity::USEFUL => {
+                let ticks = total.wrapping_add(now.0.saturating_sub(since.0));
+                Self::of(&slot.totals, activity.state().map(|state| (state, ticks)))
+            }
+            _ => Self::of(&slot.totals, None),
+        }
+    }
+
+    fn minus(mut self, earlier: Self) -> Self {
+        self.ticks.iter_mut().zip(earlier.ticks).for_each(|(own, before)| *own = own.saturating_sub(before));
+        self.mpi_calls = self.mpi_calls.saturating_sub(earlier.mpi_calls);
+        self.gpu_runtime_calls = self.gpu_runtime_calls.saturating_sub(earlier.gpu_runtime_calls);
+        self
+    }
+}
+
 impl Fixed {
     /// Folds the slots that are in use, at `now`. It never waits for a writer.
-    #[inline]
+    #[inline(always)]
     pub fn lanes(&self, now: Ticks) -> LaneTotals {
         let mut lanes = LaneTotals::default();
-        self.slots.iter().take(self.header.used(Part::Slots)).for_each(|slot| lanes.fold(slot, now));
+        for slot in self.slots.iter().take(self.header.used(Part::Slots)) {
+            lanes.fold(slot, ThreadTotals::at(slot, now));
+        }
         lanes
+    }
+
+    /// What the lanes have done in the process's measured span, up to `now`. `None` inside `MPI_Init`.
+    pub fn span(&self, now: Ticks) -> Option<LaneSums> {
+        let moment = |moment| Some(self.header.moment(moment).get()).filter(|&ticks| ticks != 0);
+        let (began, ended) = (moment(Moment::SpanBegan), moment(Moment::SpanEnded));
+        let start =
+            began.or_else(|| moment(Moment::FirstCall).filter(|_| moment(Moment::InitCalled).is_none()))?;
+        let mut lanes = LaneTotals::default();
+        for (slot, edges) in self.slots.iter().zip(&self.span_totals).take(self.header.used(Part::Slots)) {
+            let last =
+                ended.map_or_else(|| ThreadTotals::at(slot, now), |_| ThreadTotals::of(&edges.at_end, None));
+            lanes.fold(slot, began.map_or(last, |_| last.minus(ThreadTotals::of(&edges.at_begin, None))));
+        }
+        Some(lanes.since(&LaneTotals::default(), ended.unwrap_or(now.0).saturating_sub(start)))
     }
 }
 
 impl LaneTotals {
-    #[inline]
-    fn fold(&mut self, slot: &Slot, now: Ticks) {
-        use State::{GpuCopy, GpuLaunch, GpuMemory, GpuOther, GpuSync};
-        let current = slot.current();
-        let mut own = [0_u64; FAMILIES];
-        let mut add = |state: State, ticks: u64| {
-            if let Some(family) = Family::of(state) {
-                own[family as usize] = own[family as usize].wrapping_add(ticks);
-            }
-        };
-        let ticks = slot.totals.ticks.each_ref().map(|word| word.peek());
-        State::ALL.iter().for_each(|&state| add(state, ticks[state as usize]));
-        if let Some((activity, since, total)) = current
-            && let Some(state) = activity.state()
-        {
-            // The call may have ended since, so its state's total is replaced by the guarded one.
-            let open = total.wrapping_add(now.0.saturating_sub(since.0));
-            add(state, open.wrapping_sub(ticks[state as usize]));
-        }
-
+    #[inline(always)]
+    fn fold(&mut self, slot: &Slot, own: ThreadTotals) {
         if slot.owner.peek() >> 32 == Role::Worker as u64 {
             self.worker_count = self.worker_count.wrapping_add(1);
-            self.workers.iter_mut().zip(own).for_each(|(sum, own)| *sum = sum.wrapping_add(own));
+            self.workers.iter_mut().zip(own.ticks).for_each(|(sum, own)| *sum = sum.wrapping_add(own));
         } else {
-            self.main.iter_mut().zip(own).for_each(|(most, own)| *most = own.max(*most));
+            self.main.iter_mut().zip(own.ticks).for_each(|(most, own)| *most = own.max(*most));
         }
-        let calls = |sum: u64, state: State| sum.wrapping_add(slot.totals.calls[state as usize].peek());
-        self.mpi_calls = self.mpi_calls.wrapping_add(slot.totals.calls[State::Mpi as usize].peek());
-        self.gpu_runtime_calls = [GpuLaunch, GpuCopy, GpuSync, GpuMemory, GpuOther]
-            .into_iter()
-            .fold(self.gpu_runtime_calls, calls);
+        self.mpi_calls = self.mpi_calls.wrapping_add(own.mpi_calls);
+        self.gpu_runtime_calls = self.gpu_runtime_calls.wrapping_add(own.gpu_runtime_calls);
     }
 
     /// What passed in the `elapsed` ticks since `earlier`.

@@ -1,9 +1,11 @@
 //! Device activity: the device table and the interval ring, for every GPU adapter.
 
-use gputally_abi::codes::{Runtime, Tally, Work, device_flag};
+use gputally_abi::codes::{Bytes, Runtime, Tally, Work, device_flag};
 use gputally_abi::layout::{self, Interval, Part};
+use gputally_abi::region::SetWork;
 
 use crate::process::Process;
+use crate::regions::Tag;
 
 /// What a runtime says of one of its devices.
 pub struct Identity<'a> {
@@ -84,16 +86,47 @@ impl Device {
         Some(Self { process, index: u16::try_from(index).ok()?, entry })
     }
 
+    /// Where to count a command that was launched in the regions of `tag`.
+    #[inline]
+    pub fn account(self, tag: Tag) -> Account {
+        Account { device: self, tag, in_regions: tag.work(self.process, self.index) }
+    }
+}
+
+/// A device's counts, and the part of them that belongs to some regions.
+#[derive(Clone, Copy)]
+pub struct Account {
+    device: Device,
+    tag: Tag,
+    in_regions: Option<&'static SetWork>,
+}
+
+impl Account {
+    #[inline]
+    pub fn add_bytes(self, kind: Bytes, bytes: u64) {
+        self.device.entry.bytes(kind).add(bytes);
+        self.in_regions.map(|part| part.bytes(kind).add(bytes));
+    }
+
     /// Counts a command that has ended, with its start and end on `CLOCK_MONOTONIC` if they are known.
     #[inline]
     pub fn record(self, work: Work, times: Option<(u64, u64)>) {
-        self.entry.count(work).add(1);
+        let Device { process, index, entry } = self.device;
+        entry.count(work).add(1);
+        if let Some(part) = self.in_regions {
+            part.count(work).add(1);
+        } else if self.tag != Tag::NONE {
+            process.header().tally(Tally::UntaggedCommands).add(1);
+        }
         let Some((start, end)) = times.filter(|(start, end)| start <= end) else {
-            self.entry.untimed.add(1);
+            entry.untimed.add(1);
+            self.in_regions.map(|part| part.untimed.add(1));
             return;
         };
-        let interval = Interval { device: self.index, work, regions: 0, start, end };
-        interval.push(self.process.header().claimed(Part::Ring), self.process.ring());
-        self.entry.nanos(work).add(end - start);
+        let regions = self.in_regions.map_or(Tag::NONE, |_| self.tag).0;
+        let interval = Interval { device: index, work, regions, start, end };
+        interval.push(process.header().claimed(Part::Ring), process.ring());
+        entry.nanos(work).add(end - start);
+        self.in_regions.map(|part| part.nanos(work).add(end - start));
     }
 }

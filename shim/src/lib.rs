@@ -18,6 +18,7 @@ mod collectives;
 mod device;
 mod os;
 mod process;
+mod regions;
 mod register;
 mod segment;
 mod settings;

@@ -14,6 +14,7 @@ use gputally_abi::layout::{Fixed, Header, MAGIC, Record};
 use crate::clock::Clock;
 use crate::os::memory::{self, Mapping, Zeroed};
 use crate::os::{libc, loader};
+use crate::regions::{Anchor, Regions};
 use crate::segment::Draft;
 use crate::text::Message;
 use crate::thread::Threads;
@@ -29,10 +30,12 @@ struct State {
     records: usize,
     clock: Clock,
     traces_devices: bool,
+    anchor: Anchor,
     threads: Threads,
+    regions: Regions,
 }
 
-// SAFETY: null pointers, zero, `Clock::Cycles`, false and unclaimed threads.
+// SAFETY: null pointers, zero, `Clock::Cycles`, false, unclaimed threads and no regions.
 unsafe impl Zeroed for State {}
 
 /// A process that is being measured. Get it afresh after any call into the host, which may fork.
@@ -96,6 +99,15 @@ impl Process {
         &self.state.threads
     }
 
+    pub fn regions(self) -> &'static Regions {
+        &self.state.regions
+    }
+
+    /// A moment near the process's first call.
+    pub fn anchor(self) -> Anchor {
+        self.state.anchor
+    }
+
     /// Publishes how an adapter fares. Its first call marks it as active unless it has said otherwise.
     pub fn report(self, runtime: Runtime, status: Status, reason: impl AsRef<[u8]>) {
         self.header().adapter(runtime).report(status, reason.as_ref());
@@ -122,6 +134,7 @@ fn create(level: Level) -> Result<(), Message> {
     let state = unsafe { &mut *pages.start::<State>() };
     (state.fixed, state.ring, state.records) = (draft.mapping.start(), draft.ring(), draft.records);
     (state.clock, state.traces_devices) = (clock, level == Level::Full);
+    state.anchor = Anchor::now(clock);
 
     if CURRENT.compare_exchange(before, pages.start(), AcqRel, Acquire).is_ok() {
         draft.fixed().header.magic.publish(MAGIC);

@@ -158,9 +158,13 @@ impl Thread {
         self.depth.load(Relaxed) == 1
     }
 
-    /// Has the calls of the calling thread, which has made none yet, ignored. Gives false if it cannot.
+    /// Has the calling thread's later calls ignored. Gives false if it cannot, as inside a call.
     pub fn observe() -> bool {
         let (Some(process), Some(key)) = (Process::existing(), key()) else { return false };
+        if Self::known().is_some_and(|thread| thread.depth.load(Relaxed) > 0) {
+            return false;
+        }
+        Self::known().inspect(|thread| thread.release());
         let ignored = &process.threads().ignored;
         ignored.is_ignored.store(true, Relaxed);
         // SAFETY: the key is ours.

@@ -23,6 +23,7 @@ use crate::os::libc;
 use crate::os::loader::Library;
 use crate::os::memory::Mapping;
 use crate::process::Process;
+use crate::regions::Launches;
 use crate::settings;
 use crate::text::Message;
 use crate::worker::Worker;
@@ -53,6 +54,7 @@ struct Session {
     duties: calls::Duties,
     buffers: buffers::Buffers,
     pinned: pinned::Pinned,
+    launches: Launches,
 }
 
 // SAFETY: the library's handle is only passed to the loader, and all else is constant or atomic.

@@ -111,17 +111,23 @@ impl Reader {
     ) {
         /// No record ends this long after it is read, unless the wall clock was set meanwhile.
         const FUTURE_NANOS: u64 = 1_000_000_000;
-        // SAFETY: kernels, copies and fills have times and a device, and the last two have bytes.
+        // SAFETY: kernels, copies and fills have times, a device and a call, and the last two have bytes.
         unsafe {
             let Some(device) = self.device(field(record, ordinal)) else { return };
+            let call = match field(record, api::KIND) {
+                api::KERNEL => api::KERNEL_CALL,
+                api::PEER_COPY => api::PEER_COPY_CALL,
+                _ => api::CALL,
+            };
+            let account = device.account(self.session.launches.tag(self.process, field(record, call)));
             for count in counts.into_iter().flatten() {
-                device.entry.bytes(count).add(field(record, api::BYTES));
+                account.add_bytes(count, field(record, api::BYTES));
             }
             let [start, end] = [api::START, api::END].map(|at| field::<u64>(record, at));
             let times = (start != 0 && end != 0)
                 .then(|| (start.wrapping_add(self.offset), end.wrapping_add(self.offset)));
             self.unfinished += u64::from(times.is_none());
-            device.record(work, times.filter(|&(_, end)| end < self.now.saturating_add(FUTURE_NANOS)));
+            account.record(work, times.filter(|&(_, end)| end < self.now.saturating_add(FUTURE_NANOS)));
         }
     }
 

@@ -16,6 +16,7 @@ use crate::device::Device;
 use crate::os::libc;
 use crate::os::memory::field;
 use crate::process::Process;
+use crate::regions::Tag;
 
 /// The [`Work`] of each kernel, by its ID. The SDK numbers kernels from 1 as their code is loaded.
 pub struct Kernels([AtomicU8; 1 << 22]);
@@ -118,14 +119,14 @@ fn use_device(session: &'static Session, process: Process, agent: u64) -> Option
     Some((agent, device))
 }
 
-/// Gives the command's note: its generation plus one, or 0 if it is not followed.
+/// Gives the command's note: its generation plus one, with its [`Tag`] from bit 8 up, or 0 if it is not followed.
 fn begin(session: &'static Session, process: Process, agent: u64) -> u64 {
     let Some((agent, device)) = use_device(session, process, agent) else {
         process.header().tally(Tally::DroppedRecords).add(1);
         return 0;
     };
     device.entry.submitted.add(1);
-    agent.flight.begin().0 as u64 + 1
+    (agent.flight.begin().0 as u64 + 1) | u64::from(Tag::now(process).0) << 8
 }
 
 /// # Safety
@@ -141,18 +142,19 @@ unsafe fn end(
 ) {
     let Some(agent) = session.agents.find(agent).filter(|_| note != 0) else { return };
     let Some(device) = agent.entered(process) else { return };
+    let account = device.account(Tag(u16::try_from(note >> 8).unwrap_or(0)));
     // SAFETY: the caller's promise.
     let [start, end] = unsafe {
         for &count in counts {
-            device.entry.bytes(count).add(field(event.payload, api::COPY_BYTES));
+            account.add_bytes(count, field(event.payload, api::COPY_BYTES));
         }
         [api::START, api::END].map(|at| field::<u64>(event.payload, at))
     };
     let offset = session.offset.load(Relaxed);
-    device.record(
+    account.record(
         work,
         (start != 0 && end != 0).then(|| (start.wrapping_add(offset), end.wrapping_add(offset))),
     );
     device.entry.completed.add(1);
-    agent.flight.end(Generation(usize::from(note == 2)));
+    agent.flight.end(Generation(usize::from(note & 0xff == 2)));
 }

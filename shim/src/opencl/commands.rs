@@ -11,6 +11,7 @@ use super::next::Next;
 use super::pending::{Held, Track};
 use super::tracking::{TRACKS, Tracking};
 use super::{Call, Handle, address, narrow, read, report_partial, succeeded};
+use crate::regions::Tag;
 
 /// For runtimes whose callbacks lag, every this many commands a queue is asked what it has done.
 const HARVEST_EVERY: u64 = 4096;
@@ -91,6 +92,7 @@ impl Tracking {
         let (device, _) = self.device(Ordinal(ordinal))?;
         let now = self.now();
         let held = track.push(next, ordinal, now)?;
+        held.command.regions.store(Tag::now(self.process).0, Relaxed);
         let completed = device.entry.completed.get();
         if device.entry.submitted.add(1) == completed {
             device.entry.complete_until.raise(now);
@@ -153,7 +155,7 @@ impl Tracking {
     #[cold]
     fn count_unfollowed(self, next: &Next, queue: Handle, effect: Effect) {
         match self.device_of(next, queue).and_then(|ordinal| self.device(ordinal)) {
-            Some((device, _)) => effect.record(device, None),
+            Some((device, _)) => effect.record(device.account(Tag::now(self.process)), None),
             None => drop(self.process.header().tally(Tally::DroppedRecords).add(1)),
         }
         report_partial(

@@ -13,6 +13,7 @@ use super::{Call, Handle};
 use crate::device::{Device, Identity, Pci};
 use crate::os::libc;
 use crate::process::Process;
+use crate::regions::Tag;
 
 const NVIDIA: u32 = 0x10de;
 const AMD: u32 = 0x1002;
@@ -68,9 +69,9 @@ impl Tracking {
             ref several => several.iter().find_map(|&device| self.ordinal(root(next, device))),
         };
         match ordinal.and_then(|ordinal| self.device(ordinal)) {
-            Some((device, _)) => device.entry.bytes(Bytes::HostToDevice).add(bytes),
-            None => self.arena.unplaced_bytes.fetch_add(bytes, Relaxed),
-        };
+            Some((device, _)) => device.account(Tag::now(self.process)).add_bytes(Bytes::HostToDevice, bytes),
+            None => drop(self.arena.unplaced_bytes.fetch_add(bytes, Relaxed)),
+        }
     }
 
     fn ordinal(self, root: Handle) -> Option<Ordinal> {

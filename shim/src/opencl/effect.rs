@@ -10,7 +10,7 @@ use super::next::Next;
 use super::table::{Lazy, Table};
 use super::tracking::Tracking;
 use super::{Call, Handle, narrow, read, report_partial, succeeded};
-use crate::device::Device;
+use crate::device::Account;
 use crate::os::memory::Zeroed;
 
 #[derive(Clone, Copy)]
@@ -41,16 +41,16 @@ pub struct Effect {
 }
 
 impl Effect {
-    pub fn record(self, device: Device, times: Option<(u64, u64)>) {
+    pub fn record(self, account: Account, times: Option<(u64, u64)>) {
         let (work, kind) = match self.action {
-            Action::Kernel => return device.record(Work::Kernel, times),
+            Action::Kernel => return account.record(Work::Kernel, times),
             Action::ToDevice => (Work::Copy, Bytes::HostToDevice),
             Action::ToHost => (Work::Copy, Bytes::DeviceToHost),
             Action::WithinDevice => (Work::Copy, Bytes::DeviceToDevice),
             Action::Fill => (Work::Fill, Bytes::Filled),
         };
-        device.entry.bytes(kind).add(self.bytes);
-        device.record(work, times);
+        account.add_bytes(kind, self.bytes);
+        account.record(work, times);
     }
 }
 

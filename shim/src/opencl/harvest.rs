@@ -12,6 +12,7 @@ use super::pending::{Held, Track};
 use super::timer::Stamps;
 use super::tracking::Tracking;
 use super::{Call, Handle, narrow, read, succeeded, write};
+use crate::regions::Tag;
 
 const MILLISECOND: u64 = 1_000_000;
 /// The least time between two reviews of a device.
@@ -123,7 +124,8 @@ impl Tracking {
             return;
         }
         if let Some(action) = Action::from_code(command.action.load(Relaxed)).filter(|_| ran) {
-            Effect { action, bytes: command.bytes.load(Relaxed) }.record(device, times);
+            let account = device.account(Tag(command.regions.load(Relaxed)));
+            Effect { action, bytes: command.bytes.load(Relaxed) }.record(account, times);
         }
         device.entry.completed.add(1);
         if let Some(((_, end), (stamps, _))) = times.zip(stamps) {

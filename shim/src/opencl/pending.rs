@@ -60,6 +60,8 @@ pub struct Command {
     pub device_end: AtomicU64,
     pub bytes: AtomicU64,
     pub ordinal: AtomicU16,
+    /// The `Tag` of the regions that were open when its call began.
+    pub regions: AtomicU16,
     pub action: AtomicU8,
     /// It runs before every command with a later ticket. Calls that overlap have no known order.
     pub leads: AtomicBool,

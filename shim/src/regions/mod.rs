@@ -1,0 +1,130 @@
+//! Regions, and the rest of the interface that a program can call: `shim/include/gputally.h`.
+
+mod gate;
+mod index;
+mod tags;
+mod totals;
+
+use core::ffi::c_char;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use gputally_abi::codes::Tally;
+use gputally_abi::layout::{Part, REGIONS};
+use gputally_abi::region::REGION_NAME_BYTES;
+
+use self::gate::Gate;
+use self::index::{Hash, Index};
+use self::tags::Tags;
+pub use self::tags::{Launches, Tag};
+pub use self::totals::Anchor;
+use crate::os::libc;
+use crate::process::Process;
+use crate::text::Text;
+use crate::thread::Thread;
+
+/// Part of the process's state, and so wiped by a fork.
+#[repr(C)]
+pub struct Regions {
+    /// Begins that were dropped and have not been ended.
+    dropped_open: AtomicU64,
+    gates: [Gate; REGIONS],
+    names: Index<REGIONS, { 4 * REGIONS }>,
+    tags: Tags,
+}
+
+/// An entry of the region table.
+#[derive(Clone, Copy)]
+struct RegionId(usize);
+
+/// # Safety
+/// `name` is null or a C string.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gputally_region_begin(name: *const c_char) {
+    let Some(process) = timing_process() else { return };
+    // SAFETY: the caller's promise.
+    match RegionId::named(process, unsafe { bytes(name) }) {
+        Some(region) => region.begin(process),
+        None => {
+            process.regions().dropped_open.fetch_add(1, Relaxed);
+            process.header().tally(Tally::DroppedRegions).add(1);
+        }
+    }
+}
+
+/// # Safety
+/// `name` is null or a C string.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gputally_region_end(name: *const c_char) {
+    let Some(process) = timing_process() else { return };
+    let regions = process.regions();
+    // SAFETY: the caller's promise.
+    match regions.names.find(Hash::of_bytes(unsafe { bytes(name) })) {
+        Some(index) => RegionId(index).end(process),
+        None if regions.dropped_open.fetch_update(Relaxed, Relaxed, |open| open.checked_sub(1)).is_ok() => {}
+        None => unmatched(process),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gputally_thread_observe() {
+    if Process::get().is_some() {
+        libc::unnoticed(Thread::observe);
+    }
+}
+
+unsafe fn bytes<'a>(name: *const c_char) -> &'a [u8] {
+    // SAFETY: the caller gives null or a C string.
+    unsafe { libc::string(name) }.unwrap_or_default().to_bytes()
+}
+
+/// The process, if the calling thread can read its clock. A thread with a slot has been checked.
+#[inline]
+fn timing_process() -> Option<Process> {
+    let has_slot = Thread::current().is_some();
+    Process::existing().filter(|process| has_slot || process.clock().is_readable())
+}
+
+fn unmatched(process: Process) {
+    process.header().tally(Tally::UnmatchedRegions).add(1);
+}
+
+impl RegionId {
+    /// Finds or adds a region. `None` if the name is empty or the table is full.
+    #[inline]
+    fn named(process: Process, name: &[u8]) -> Option<Self> {
+        let hash = Some(Hash::of_bytes(name)).filter(|_| !name.is_empty())?;
+        let write = |index: usize, is_first: bool| {
+            let Some(region) = process.segment.regions.get(index) else { return };
+            if name.len() <= REGION_NAME_BYTES {
+                region.name.set(name);
+            } else {
+                region.name.set(shortened(name, hash).as_ref());
+                process.header().tally(Tally::ShortenedRegions).add(is_first.into());
+            }
+            process.header().claimed(Part::Regions).raise(index as u64 + 1);
+        };
+        process.regions().names.find_or_add(hash, write).map(Self)
+    }
+
+    #[inline]
+    fn begin(self, process: Process) {
+        process.regions().gates[self.0 % REGIONS].begin(process, &process.segment.regions[self.0 % REGIONS]);
+    }
+
+    #[inline]
+    fn end(self, process: Process) {
+        let index = self.0 % REGIONS;
+        if !process.regions().gates[index].end(process, &process.segment.regions[index]) {
+            unmatched(process);
+        }
+    }
+}
+
+/// The start of a long name, cut between characters, and a number that tells it from others that start alike.
+fn shortened(name: &[u8], hash: Hash) -> Text<{ REGION_NAME_BYTES + 1 }> {
+    const KEPT: usize = REGION_NAME_BYTES - "...#4294967295".len();
+    let starts_character = |at: &usize| name.get(*at).is_some_and(|byte| byte & 0xc0 != 0x80);
+    let cut = (KEPT - 3..=KEPT).rfind(starts_character).unwrap_or(KEPT);
+    Text::new().and(name.get(..cut).unwrap_or(name)).and("...#").and_number(hash.bits() >> 32)
+}
