@@ -41,6 +41,9 @@ pub struct Run {
     /// Also write the report to FILE, as JSON
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,
+    /// Also write the report to FILE, for TALP-Pages
+    #[arg(long, value_name = "FILE")]
+    pub talp: Option<PathBuf>,
     #[command(flatten)]
     pub drivers: Drivers,
     /// The command and its arguments
@@ -106,6 +109,9 @@ pub enum Query {
         /// Cover only the job's last stretch of this length, such as 30, 90s or 5m
         #[arg(long, value_name = "TIME", value_parser = window)]
         window: Option<Duration>,
+        /// Also write the report to FILE, for TALP-Pages
+        #[arg(long, value_name = "FILE", conflicts_with = "window")]
+        talp: Option<PathBuf>,
         #[command(flatten)]
         form: Form,
     },

@@ -4,9 +4,11 @@ mod arguments;
 mod client;
 mod daemon;
 mod inject;
+mod output;
 mod print;
 mod query;
 mod run;
+mod talp;
 mod view;
 
 use std::path::Path;

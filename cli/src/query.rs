@@ -7,7 +7,8 @@ use gputally_proto::v1 as pb;
 
 use crate::arguments::Query;
 use crate::client::Client;
-use crate::{print, view};
+use crate::output::OutputFile;
+use crate::{print, talp, view};
 
 const PAGE_SIZE: i32 = 1000;
 
@@ -42,11 +43,14 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
                 view::ps(&processes, all)
             }
         }
-        Query::Report { job: id, window, form } => {
+        Query::Report { job: id, window, talp, form } => {
+            let file = talp.as_deref().map(OutputFile::check).transpose()?;
             let request = pb::GetJobRequest { id, window_seconds: window.map(|window| window.as_secs_f64()) };
             let answer = client.call(async |service| service.get_job(request).await).await?;
             let job = answer.job.context("the daemon's answer has no job")?;
-            if form.json { print::json(&job)? } else { view::report(&job) }
+            let text = if form.json { print::json(&job)? } else { view::report(&job) };
+            let printed = print::answer(text.as_bytes());
+            return file.map_or(Ok(()), |file| talp::write(&job, file)).and(printed);
         }
     };
     print::answer(text.as_bytes())

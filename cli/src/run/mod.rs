@@ -1,7 +1,6 @@
 //! `gputally run`: one command under a private daemon.
 
 mod inherited;
-mod output;
 mod program;
 mod relay;
 mod signals;
@@ -15,17 +14,17 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use gputally_daemon::{Config, Daemon, Mode, run_tag, server};
 use gputally_proto::v1::{Job, Unseen, UnseenKind};
 use tempfile::TempDir;
 use tracing::Level;
 
-use self::output::OutputFile;
 use self::relay::Relay;
 pub use self::relay::{WITNESS, witness};
 use crate::arguments::Run;
-use crate::{inject, print, view};
+use crate::output::OutputFile;
+use crate::{inject, print, talp, view};
 
 /// The statuses that `env` and `timeout` use for the same cases.
 const OWN_FAILURE: u8 = 125;
@@ -48,6 +47,10 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     // Without the shim at all, so that this is the way out for a program that its symbols confuse.
     let mut variables = if level_off().is_some() { Vec::new() } else { inject::hooks()? };
     let json = run.json.as_deref().map(OutputFile::check).transpose()?;
+    let talp = run.talp.as_deref().map(OutputFile::check).transpose()?;
+    if json.as_ref().zip(talp.as_ref()).is_some_and(|(json, talp)| json.would_overwrite(talp)) {
+        bail!("--json and --talp name the same file; give each its own");
+    }
     let obstacle = level_off().or_else(|| program::obstacle(program));
 
     let mut relay = Relay::start();
@@ -72,13 +75,14 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
 
     let job =
         server::report(&daemon.finish()).context("the private daemon stopped early, so there is no report");
-    if let Err(error) = job.and_then(|job| publish(job, obstacle, json)) {
-        print::error(&error);
+    match job {
+        Ok(job) => publish(job, obstacle, json, talp),
+        Err(error) => print::error(&error),
     }
     Ok(status)
 }
 
-fn publish(mut job: Job, obstacle: Option<Unseen>, json: Option<OutputFile>) -> Result<()> {
+fn publish(mut job: Job, obstacle: Option<Unseen>, json: Option<OutputFile>, talp: Option<OutputFile>) {
     if let Some(obstacle) = obstacle {
         // It is the reason why no runtime was seen.
         job.unseen.retain(|unseen| unseen.kind() != UnseenKind::NoRuntime);
@@ -86,7 +90,11 @@ fn publish(mut job: Job, obstacle: Option<Unseen>, json: Option<OutputFile>) -> 
     }
     let written = json.map_or(Ok(()), |file| file.write(&print::json(&job)?));
     print::aside(&format!("\n{}", view::report(&job)));
-    written
+    for error in
+        [written, talp.map_or(Ok(()), |file| talp::write(&job, file))].into_iter().filter_map(Result::err)
+    {
+        print::error(&error);
+    }
 }
 
 fn level_off() -> Option<Unseen> {

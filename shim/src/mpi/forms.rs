@@ -32,7 +32,7 @@ macro_rules! forms {
     (buffer, $row:tt) => { export!($row: C Classic F08 Ts); };
     // With a buffer and a count, which may be large.
     (counted, $row:tt) => { export!($row: C LargeC Classic F08 Ts LargeTs); };
-    // The same, where Fortran has no large count.
+    // The same, where MPICH 4.0 has no large count for Fortran.
     (file, $row:tt) => { export!($row: C LargeC Classic F08 Ts); };
     // The same as `counted`, where only MPICH has the call.
     (recent, $row:tt) => { export!($row: C LargeC Classic Ts LargeTs); };

@@ -4,6 +4,7 @@ mod env;
 mod install;
 mod queries;
 mod reports;
+mod talp;
 mod transparency;
 
 use std::process::Command;
@@ -13,7 +14,7 @@ use libtest_mimic::Trial;
 use crate::support::{Finished, gputally};
 
 pub fn cases() -> Vec<Trial> {
-    [env::cases(), install::cases(), queries::cases(), reports::cases(), transparency::cases()]
+    [env::cases(), install::cases(), queries::cases(), reports::cases(), talp::cases(), transparency::cases()]
         .into_iter()
         .flatten()
         .collect()

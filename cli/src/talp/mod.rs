@@ -1,0 +1,139 @@
+//! A job in the JSON of DLB TALP 3.7, which TALP-Pages reads.
+
+mod figures;
+#[cfg(test)]
+mod tests;
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use gputally_proto::v1::{HostTime, Job, Process, Region, RuntimeKind, RuntimeStatus};
+use serde_json::{Map, Value, json};
+
+use self::figures::Figures;
+use crate::output::OutputFile;
+use crate::print;
+use crate::view::text::paragraph;
+
+/// TALP's name for the whole run.
+const GLOBAL: &str = "Global";
+
+/// TALP-Pages picks its parser by the first two numbers.
+const VERSION: &str = concat!("3.7.0+gputally-", env!("CARGO_PKG_VERSION"));
+
+/// Writes the file, and says on standard error what its reader would not notice.
+pub fn write(job: &Job, file: OutputFile) -> Result<()> {
+    let (document, warnings) = convert(job);
+    file.write(&print::json(&document)?)?;
+    warnings.iter().for_each(|warning| print::aside(&paragraph("gputally: ", warning)));
+    Ok(())
+}
+
+fn convert(job: &Job) -> (Value, Vec<String>) {
+    let whole = whole_job(job);
+    let mut application = Map::from_iter([(GLOBAL.to_owned(), whole.to_json())]);
+    application.extend(job.regions.iter().map(|one| (safe_name(&one.name), region(one, &whole).to_json())));
+
+    let mut warnings = Vec::new();
+    let has_gap = |figures: &Value| figures.as_object().is_some_and(|all| all.values().any(Value::is_null));
+    if application.values().any(has_gap) {
+        warnings.push("figures that are unknown are null in the TALP file.".to_owned());
+    }
+    if !job.unseen.is_empty() {
+        warnings.push("TALP-Pages will not show what the report lists as not seen.".to_owned());
+    }
+    let mut renamed = job.regions.iter().filter(|one| safe_name(&one.name) != one.name);
+    if let Some(first) = renamed.next() {
+        let (count, name) = (1 + renamed.count(), safe_name(&first.name));
+        warnings
+            .push(format!("the TALP file spells {count} of the regions differently, the first as {name}"));
+    }
+
+    let document = json!({
+        "dlbVersion": VERSION,
+        "timestamp": timestamp(job),
+        "resources": {"numCpus": whole.cpus, "numNodes": 1, "numMpiRanks": whole.ranks, "numGpus": job.devices.len()},
+        "Application": application,
+        "gputally": {"job": job.id, "unseen": job.unseen},
+    });
+    (document, warnings)
+}
+
+fn whole_job(job: &Job) -> Figures<'_> {
+    let lanes = |row: &Process| row.host.as_ref().map_or(0, |host| 1 + workers(host, row.elapsed_seconds()));
+    let mut runtimes = job.processes.iter().flat_map(|row| &row.runtimes);
+    Figures {
+        cpus: most_at_once(&job.processes, lanes).max(1),
+        ranks: most_at_once(&job.processes, |row| row.mpi.is_some().into()),
+        measurements: job.process_count,
+        elapsed: job.elapsed_seconds,
+        host: job.host.as_ref(),
+        mpi: job.mpi.as_ref(),
+        efficiency: job.efficiency.unwrap_or_default(),
+        devices: &job.devices,
+        misses_openmp: runtimes.any(|runtime| {
+            runtime.kind() == RuntimeKind::Openmp
+                && matches!(runtime.status(), RuntimeStatus::Failed | RuntimeStatus::SteppedAside)
+        }),
+    }
+}
+
+fn region<'a>(region: &'a Region, whole: &Figures) -> Figures<'a> {
+    let workers = |host: &Option<HostTime>, elapsed| host.as_ref().map_or(0, |host| workers(host, elapsed));
+    let by_rows = region.processes.iter().map(|row| workers(&row.host, row.elapsed_seconds));
+    // The rows may be left out, and the sums alone can only give too few.
+    let workers = by_rows.fold(0, u64::saturating_add).max(workers(&region.host, region.elapsed_seconds));
+    Figures {
+        cpus: region.process_count.saturating_add(workers).clamp(1, whole.cpus),
+        ranks: region.local_ranks.min(whole.ranks),
+        measurements: region.entries,
+        elapsed: region.elapsed_seconds,
+        host: region.host.as_ref(),
+        mpi: region.mpi.as_ref(),
+        efficiency: region.efficiency.unwrap_or_default(),
+        devices: &region.devices,
+        misses_openmp: whole.misses_openmp,
+    }
+}
+
+/// A worker's lane is as long as its process's span.
+fn workers(host: &HostTime, elapsed: f64) -> u64 {
+    let lanes = host.openmp.filter(|_| elapsed > 0.0).map(|openmp| openmp.worker_seconds / elapsed);
+    lanes.map_or(0, figures::rounded)
+}
+
+/// The largest total weight of processes that were running together.
+fn most_at_once(processes: &[Process], weight: impl Fn(&Process) -> u64) -> u64 {
+    let start = |row: &Process| row.start_time.map(|time| (time.seconds, time.nanos));
+    let runs_at = |row: &Process, moment| {
+        start(row) <= moment && row.end_time.is_none_or(|end| Some((end.seconds, end.nanos)) >= moment)
+    };
+    let total = |moment| {
+        processes.iter().filter(|row| runs_at(row, moment)).map(&weight).fold(0, u64::saturating_add)
+    };
+    processes.iter().map(start).map(total).max().unwrap_or(0)
+}
+
+/// In UTC. It names no zone, since TALP's files do not, and TALP-Pages cannot sort a mixture.
+fn timestamp(job: &Job) -> String {
+    let ended = job.end_time.and_then(|end| u32::try_from(end.seconds).ok());
+    let time =
+        ended.map_or_else(SystemTime::now, |end| SystemTime::UNIX_EPOCH + Duration::from_secs(end.into()));
+    humantime::format_rfc3339_seconds(time).to_string().replace('Z', "")
+}
+
+/// TALP-Pages puts names into HTML unescaped. Different names stay different.
+fn safe_name(name: &str) -> String {
+    if name == GLOBAL || name.is_empty() {
+        return format!("{name}~region");
+    }
+    let mut safe = String::new();
+    for letter in name.chars() {
+        if letter.is_alphanumeric() || " _-.,:+=@()[]".contains(letter) {
+            safe.push(letter);
+        } else {
+            safe.extend(letter.to_string().bytes().map(|byte| format!("%{byte:02X}")));
+        }
+    }
+    safe
+}
