@@ -69,6 +69,7 @@ impl Marks {
         let more = self.entry(tag, device).and_then(|entry| entry.update(copy));
         let Some(more) = more.filter(|more| more.minus(*more) != *more) else { return };
         for position in members(segment, tag) {
+            regions.for_counts.spend();
             if let Some(Some(Mark { index: Some(index), arrears, .. })) = self.marks.get_mut(position)
                 && let Some(ledger) = regions.on(*index, device)
             {
@@ -89,12 +90,13 @@ impl Marks {
         (work, interval, length): (Work, Interval, u64),
         regions: &mut Regions,
     ) {
-        if !regions.afford(0) || !regions.afford(members(segment, tag).count()) {
+        if regions.for_intervals.is_spent() {
             self.skipped += 1;
             return;
         }
         self.entry(tag, device).into_iter().for_each(|entry| entry.saw(work, length));
         for index in indices(&self.marks, segment, tag) {
+            regions.for_intervals.spend();
             regions.on(index, device).into_iter().for_each(|ledger| ledger.record(device, work, interval));
         }
     }

@@ -13,10 +13,24 @@ const MOST_REGIONS: usize = 512;
 const MOST_PAIRS: usize = 4096;
 /// Stays of ended processes that are kept apart, as well as in the sums.
 const MOST_ENDED_STAYS: usize = 1 << 14;
-/// Additions to regions' ledgers between two updates.
+/// Additions of one kind to regions' ledgers between two updates.
 const ALLOWANCE: usize = 1 << 20;
 /// Less than finished jobs may weigh together, so that no job is forgotten as soon as it ends.
 const MOST_WEIGHT: usize = 3072;
+
+/// The additions of one kind that have been made since the last update.
+#[derive(Default)]
+pub(super) struct Allowance(usize);
+
+impl Allowance {
+    pub fn is_spent(&self) -> bool {
+        self.0 >= ALLOWANCE
+    }
+
+    pub fn spend(&mut self) {
+        self.0 += 1;
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Regions {
@@ -25,7 +39,8 @@ pub(super) struct Regions {
     pub ledgers: Vec<RegionLedger>,
     pairs: usize,
     ended_stays: usize,
-    spent: usize,
+    pub for_intervals: Allowance,
+    pub for_counts: Allowance,
 }
 
 impl Regions {
@@ -53,12 +68,6 @@ impl Regions {
         Some(ledger)
     }
 
-    /// Whether there is time in this round for so many more additions.
-    pub fn afford(&mut self, additions: usize) -> bool {
-        self.spent = self.spent.saturating_add(additions);
-        self.spent <= ALLOWANCE
-    }
-
     /// Empties the stays of a process that has ended, unless there is room to list them.
     pub fn keep(&mut self, stays: &mut Vec<(usize, Stay)>) {
         if self.ended_stays + stays.len() > MOST_ENDED_STAYS {
@@ -78,7 +87,7 @@ impl Regions {
     }
 
     pub fn update(&mut self, now: Nanos, job_span: Duration) -> Vec<Region> {
-        self.spent = 0;
+        (self.for_intervals, self.for_counts) = Default::default();
         let room = RegionLedger::room(&self.ledgers);
         let regions = self.names.iter().zip(&mut self.ledgers);
         regions

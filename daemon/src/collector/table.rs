@@ -67,6 +67,10 @@ impl Table {
         let claimed = Ring::claimed(segment);
         self.marks.find(segment, &mut usage.regions);
         for (place, copy, recent) in tagged {
+            // Counts are cumulative, so they can wait for a later round.
+            if usage.regions.for_counts.is_spent() && !last {
+                break;
+            }
             self.marks.count(segment, place, &copy, recent, &mut usage.regions);
         }
         let unused =

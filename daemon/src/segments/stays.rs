@@ -28,6 +28,8 @@ pub(crate) struct Host {
 #[derive(Default)]
 pub(crate) struct Visits {
     most: LaneSums,
+    /// The end of the last visit. It is converted once, since the scale drifts.
+    left: (Ticks, Nanos),
     pub stay: Stay,
     /// The last moment at which the process was in the region.
     pub last_inside: Nanos,
@@ -59,7 +61,10 @@ impl Visits {
             lanes.host.doubtful = lanes.host.useful;
         }
         let open = copy.open.is_some();
-        let left = if open { host.until } else { host.scale.point(copy.left).min(host.until) };
+        if copy.left != self.left.0 {
+            self.left = (copy.left, host.scale.point(copy.left));
+        }
+        let left = if open { host.until } else { self.left.1.min(host.until) };
         self.last_inside = self.last_inside.max(left);
         self.stay = Stay { entries: self.stay.entries.max(copy.entries), open, lanes, rank: host.is_rank };
         self.most = sums;
