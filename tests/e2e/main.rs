@@ -12,6 +12,7 @@ mod limits;
 mod mpi;
 mod opencl;
 mod refusals;
+mod region_figures;
 mod scripted;
 mod shim_library;
 mod support;
@@ -30,6 +31,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(mpi::cases());
     cases.extend(opencl::cases());
     cases.extend(refusals::cases());
+    cases.extend(region_figures::cases());
     cases.extend(shim_library::cases());
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), cases).exit_code()
 }

@@ -31,10 +31,10 @@ pub fn cases() -> Vec<Trial> {
     ]
 }
 
-const SIZE: usize = segment_size(MIN_RECORDS);
+pub const SIZE: usize = segment_size(MIN_RECORDS);
 
 /// A memfd under a name that no daemon's sweep looks for.
-fn memfd(size: usize, sealed: bool) -> File {
+pub fn memfd(size: usize, sealed: bool) -> File {
     let file = File::from(
         rustix::fs::memfd_create("forged", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap(),
     );
@@ -45,17 +45,17 @@ fn memfd(size: usize, sealed: bool) -> File {
     file
 }
 
-fn put(file: &File, offset: usize, words: &[u64]) {
+pub fn put(file: &File, offset: usize, words: &[u64]) {
     let bytes: Vec<_> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
     file.write_all_at(&bytes, offset as u64).unwrap();
 }
 
-fn extent(part: Part) -> usize {
+pub fn extent(part: Part) -> usize {
     offset_of!(Header, parts) + part as usize * size_of::<Extent>()
 }
 
 /// Writes the header of a valid segment of the test's own process.
-fn with_header(file: File) -> File {
+pub fn with_header(file: File) -> File {
     put(
         &file,
         0,
@@ -84,7 +84,7 @@ fn send(stream: &UnixStream, message: &[u8], descriptors: &[BorrowedFd<'_>]) {
     rustix::net::sendmsg(stream, &[IoSlice::new(message)], &mut control, SendFlags::empty()).unwrap();
 }
 
-fn offer(daemon: &Daemon, file: impl AsFd) {
+pub fn offer(daemon: &Daemon, file: impl AsFd) {
     send(&connect(daemon), &MAGIC.to_ne_bytes(), &[file.as_fd()]);
 }
 

@@ -42,6 +42,6 @@ fn endpoint(daemon: &Daemon) -> Endpoint {
     Endpoint::from_shared(address(daemon)).unwrap()
 }
 
-async fn connect(daemon: &Daemon) -> NodeServiceClient<Channel> {
+pub async fn connect(daemon: &Daemon) -> NodeServiceClient<Channel> {
     NodeServiceClient::new(endpoint(daemon).connect().await.unwrap())
 }

@@ -13,7 +13,7 @@ use libtest_mimic::Trial;
 
 use crate::support::{Finished, Need, Value, assert_near, compile, items, measure, number};
 
-const POCL: Need = Need::File("/etc/OpenCL/vendors/pocl.icd");
+pub const POCL: Need = Need::File("/etc/OpenCL/vendors/pocl.icd");
 const COUNTS: [&str; 7] = [
     "kernels",
     "copies",
@@ -42,7 +42,7 @@ fn program(name: &str) -> PathBuf {
 }
 
 /// Shows a command PoCL alone, with two threads for each device.
-fn on_pocl(mut command: Command, devices: &str) -> Command {
+pub fn on_pocl(mut command: Command, devices: &str) -> Command {
     command.env("OCL_ICD_VENDORS", "/etc/OpenCL/vendors/pocl.icd").env("POCL_DEVICES", devices);
     command.env("POCL_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("pocl"));
     command.env("POCL_MAX_PTHREAD_COUNT", "2");
@@ -68,7 +68,7 @@ fn layered(workload: &Command, place: Place, quirk: &str) -> Command {
 }
 
 #[track_caller]
-fn only(list: &Value) -> &Value {
+pub fn only(list: &Value) -> &Value {
     let [item] = items(list) else { panic!("expected one item in {list:#}") };
     item
 }
