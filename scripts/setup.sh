@@ -8,6 +8,7 @@ demo_packages="gcc libc6-dev openmpi-bin libopenmpi-dev ocl-icd-opencl-dev"
 test_packages="$demo_packages pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
     musl-tools binutils g++ gfortran git iproute2 util-linux python3-venv shellcheck strace"
 nvml_header="nvidia-nvml-dev==13.5.79"
+nvtx_headers="nvidia-nvtx==13.5.76"
 cuda13_wheels="nvidia-cuda-cupti==13.5.76 nvidia-cuda-runtime==13.5.76 nvidia-cuda-crt==13.5.79"
 cuda12_wheels="nvidia-cuda-cupti-cu12==12.9.79 nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-nvcc-cu12==12.9.86"
 cuda11_wheels="nvidia-cuda-cupti-cu11==11.8.87 nvidia-cuda-runtime-cu11==11.8.89 nvidia-cuda-nvcc-cu11==11.8.89"
@@ -106,6 +107,7 @@ test)
     tools=$(cd .tools && pwd -P)
     tool venv venv "$tools $("$python" --version) $(cat scripts/requirements.txt)"
     tool nvml wheels "$nvml_header"
+    tool nvtx wheels "$nvtx_headers"
     tool cuda13 wheels "$cuda13_wheels"
     tool cuda12 wheels "$cuda12_wheels"
     tool cuda11 wheels "$cuda11_wheels"

@@ -13,6 +13,7 @@ mod mpi;
 mod opencl;
 mod refusals;
 mod region_figures;
+mod regions;
 mod scripted;
 mod shim_library;
 mod support;
@@ -32,6 +33,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(opencl::cases());
     cases.extend(refusals::cases());
     cases.extend(region_figures::cases());
+    cases.extend(regions::cases());
     cases.extend(shim_library::cases());
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), cases).exit_code()
 }

@@ -9,6 +9,7 @@
  *   copy DEVICE START END KIND BYTES FROM TO ASYNC    KIND, FROM and TO are CUPTI's own names' ends
  *   fill DEVICE START END BYTES
  *   migrate DEVICE HTOD|DTOH BYTES
+ *   number ID                                    the next call's; work belongs to the call before
  *   drop COUNT                                   loses that many records
  *   hang                                         every later flush blocks for ever
  *   state                                        prints what the client has left switched on
@@ -39,6 +40,8 @@ static CUpti_BuffersCallbackRequestFunc request;
 static CUpti_BuffersCallbackCompleteFunc complete;
 static char names[3][IDS][96], callbacks_on[4][IDS];
 static uint64_t kinds_on, origin, dropped;
+static uint32_t next_call = 1;
+static __thread int call_depth;
 static int is_subscribed, is_broken, hangs, has_migration_counters, flushes_on_main_thread;
 
 static struct buffer {
@@ -212,11 +215,16 @@ static void api_callback(int is_exit, unsigned domain, const char *name, int res
            (names[domain][id][length] && (domain == CUPTI_CB_DOMAIN_DRIVER_API || names[domain][id][length] != '_')))
         if (++id == IDS) fprintf(stderr, "the headers have no %s\n", name), abort();
 
+    /* A call that another makes has the outer one's number. */
+    if (is_exit) call_depth -= call_depth > 0;
+    else if (!call_depth++) next_call++;
+
     cuMemHostAlloc_params allocating = {.pp = &address, .bytesize = size};
     cuMemHostRegister_v2_params others = {.p = address, .bytesize = size};
     CUpti_CallbackData data = {.callbackSite = is_exit ? CUPTI_API_EXIT : CUPTI_API_ENTER, .functionName = name,
                                .functionParams = strstr(name, "Alloc") ? (void *)&allocating : &others,
-                               .functionReturnValue = is_exit ? &result : NULL, .context = (CUcontext)1};
+                               .functionReturnValue = is_exit ? &result : NULL, .context = (CUcontext)1,
+                               .correlationId = next_call - 1};
     if (callbacks_on[domain][id]) callback(NULL, domain, id, &data);
 }
 
@@ -231,7 +239,7 @@ static void activity(const char *line) {
     char word[1024], from[16], to[16], name[1024];
     unsigned device, number;
     uint64_t start, end, bytes;
-#define TIMED .deviceId = device, .start = origin + start, .end = origin + end
+#define TIMED .deviceId = device, .start = origin + start, .end = origin + end, .correlationId = next_call - 1
 #define COPIED TIMED, .copyKind = named(word), .srcKind = named(from), .dstKind = named(to), .bytes = bytes, \
                .flags = number ? CUPTI_ACTIVITY_FLAG_MEMCPY_ASYNC : 0
     if (sscanf(line, "kernel %u %lu %lu %1023s", &device, &start, &end, name) == 4) {
@@ -257,6 +265,8 @@ static void activity(const char *line) {
         append(&buffers[number % BUFFERS], &record);
     } else if (sscanf(line, "complete %u", &number) == 1) {
         give_back(&buffers[number % BUFFERS]);
+    } else if (sscanf(line, "number %u", &number) == 1) {
+        next_call = number;
     } else if (sscanf(line, "drop %u", &number) == 1) {
         __atomic_fetch_add(&dropped, number, __ATOMIC_RELAXED);
     } else if (!strcmp(line, "hang")) {

@@ -32,7 +32,7 @@
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
 #define TOOLS 4
-#define COMMANDS 256
+#define COMMANDS 2048
 #define LOCKED 16
 #define FIRST_AGENT 7001
 #define MAY_FAIL() \

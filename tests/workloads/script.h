@@ -6,6 +6,7 @@
  *   ranks COUNT       forks into that many processes
  *   threads           prints how many threads there are
  *   say TEXT, wait    prints a line; waits for one
+ *   begin NAME        begins a region; `stop NAME` ends it
  *   die               SIGKILL
  */
 #include <signal.h>
@@ -17,6 +18,8 @@
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
+
+#include "../../shim/include/gputally.h"
 
 static void play(const char *line);
 static void fake(const char *line);
@@ -50,6 +53,10 @@ static void play_any(const char *line) {
         puts(line + 4);
     } else if (!strcmp(line, "wait")) {
         getchar();
+    } else if (!strncmp(line, "begin ", 6)) {
+        gputally_region_begin(line + 6);
+    } else if (!strncmp(line, "stop ", 5)) {
+        gputally_region_end(line + 5);
     } else if (!strcmp(line, "die")) {
         raise(SIGKILL);
     } else {

@@ -23,6 +23,16 @@ pub fn hooks() -> Result<Variables> {
         ("LD_PRELOAD", preload(&now("LD_PRELOAD"), &shim)),
         ("OPENCL_LAYERS", layers(&now("OPENCL_LAYERS"), &shim)),
     ];
+    if wants_nvtx()? {
+        let hook = now("NVTX_INJECTION64_PATH");
+        if hook.is_empty() || is_shim(hook.as_bytes()) {
+            variables.extend([("GPUTALLY_NVTX", "1".into()), ("NVTX_INJECTION64_PATH", shim.clone().into())]);
+        } else {
+            eprintln!(
+                "gputally: NVTX_INJECTION64_PATH names another tool, so NVTX ranges will not be regions"
+            );
+        }
+    }
     let cuda = now("CUDA_INJECTION64_PATH");
     if cuda.is_empty() || is_shim(cuda.as_bytes()) {
         variables.push(("CUDA_INJECTION64_PATH", shim.into()));
@@ -65,6 +75,15 @@ fn check_level() -> Result<()> {
             bail!("GPUTALLY_LEVEL is \"{}\"; set it to off, states or full, or unset it", level.display())
         }
         _ => Ok(()),
+    }
+}
+
+fn wants_nvtx() -> Result<bool> {
+    let value = env::var_os("GPUTALLY_NVTX").unwrap_or_default();
+    match value.to_ascii_lowercase().as_bytes() {
+        b"1" | b"true" | b"yes" | b"on" => Ok(true),
+        b"" | b"0" | b"false" | b"no" | b"off" => Ok(false),
+        _ => bail!("GPUTALLY_NVTX is \"{}\"; set it to 1 or 0, or unset it", value.display()),
     }
 }
 

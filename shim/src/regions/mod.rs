@@ -2,6 +2,7 @@
 
 mod gate;
 mod index;
+mod nvtx;
 mod tags;
 mod totals;
 

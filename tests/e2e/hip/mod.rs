@@ -2,7 +2,7 @@
 
 mod accounting;
 mod identity;
-mod script;
+pub mod script;
 mod sharing;
 
 use libtest_mimic::Trial;
