@@ -61,6 +61,17 @@ system_packages() {
         -o DPkg::Lock::Timeout=300 "$@" || fail "apt-get failed, as it says above; $by_hand"
 }
 
+# Which versions of LLVM there are depends on the release. The tests look for them in the same order.
+openmp_packages() {
+    for version in 19 20 18; do
+        if have "clang-$version" || apt-cache show "clang-$version" 2>/dev/null | grep -q '^Filename:'; then
+            system_packages "clang-$version" "clang-tools-$version" "libomp-$version-dev"
+            return
+        fi
+    done
+    say "apt knows of no clang 18 to 20, so the tests of OpenMP will be skipped by name"
+}
+
 # Usage: tool NAME INSTALLER RECIPE. Runs install_INSTALLER with RECIPE's words, unless .tools/NAME was
 # last made, to the end, from RECIPE.
 tool() {
@@ -102,6 +113,7 @@ demo)
     ;;
 test)
     system_packages $test_packages
+    openmp_packages
     [ -x "$python" ] || fail "the tests need $python"
     mkdir -p .tools
     tools=$(cd .tools && pwd -P)

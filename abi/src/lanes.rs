@@ -1,8 +1,8 @@
 //! Folds a process's threads into lanes, in the same way for the shim and for the daemon.
 
 use crate::clock::Ticks;
-use crate::codes::{Moment, Role, State};
-use crate::layout::{Activity, Fixed, Part, Slot, Totals};
+use crate::codes::{Moment, State};
+use crate::layout::{Fixed, Header, Part, Slot, Totals};
 
 /// States that count as one when threads are folded, in the order in which they share out a lane's time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +45,8 @@ pub struct LaneTotals {
     pub workers: [u64; FAMILIES],
     /// The number of workers' lanes.
     pub worker_count: u64,
+    /// The ticks with which a lane that opened now would start, all idle. A region does not save it.
+    pub worker_age: u64,
     /// MPI calls begun, on any thread.
     pub mpi_calls: u64,
     /// Calls of a GPU runtime begun, on any thread.
@@ -75,6 +77,8 @@ pub struct LaneSums {
 /// One slot's ticks by [`Family`], and its calls.
 #[derive(Clone, Copy, Default)]
 struct ThreadTotals {
+    /// A worker's lane opens idle, and no other thread is ever so.
+    is_worker: bool,
     ticks: [u64; FAMILIES],
     mpi_calls: u64,
     gpu_runtime_calls: u64,
@@ -86,6 +90,7 @@ impl ThreadTotals {
     fn of(totals: &Totals, open: Option<(State, u64)>) -> Self {
         use State::{GpuCopy, GpuLaunch, GpuMemory, GpuOther, GpuSync};
         let mut own = Self { mpi_calls: totals.calls[State::Mpi as usize].peek(), ..Self::default() };
+        own.is_worker = totals.calls[State::OpenMpSerialIdle as usize].peek() > 0;
         for &state in State::ALL {
             let Some(family) = Family::of(state) else { continue };
             let ticks = match open {
@@ -102,13 +107,14 @@ impl ThreadTotals {
 
     #[inline(always)]
     fn at(slot: &Slot, now: Ticks) -> Self {
-        match slot.current() {
-            Some((activity, since, total)) if activity != Activity::USEFUL => {
-                let ticks = total.wrapping_add(now.0.saturating_sub(since.0));
-                Self::of(&slot.totals, activity.state().map(|state| (state, ticks)))
-            }
-            _ => Self::of(&slot.totals, None),
+        let Some(current) = slot.current() else { return Self::of(&slot.totals, None) };
+        let (activity, since, total) = current.open();
+        let ticks = total.wrapping_add(now.0.saturating_sub(since.0));
+        let mut own = Self::of(&slot.totals, activity.state().map(|state| (state, ticks)));
+        if let Some(barrier) = current.ended_barrier() {
+            own.ticks[Family::Barrier as usize] = barrier;
         }
+        own
     }
 
     fn minus(mut self, earlier: Self) -> Self {
@@ -119,13 +125,24 @@ impl ThreadTotals {
     }
 }
 
+impl Header {
+    /// The moment from which a new worker's lane counts as having been idle.
+    #[inline]
+    pub fn lanes_began(&self) -> Ticks {
+        Ticks(self.moment(Moment::FirstCall).get().max(self.moment(Moment::SpanBegan).get()))
+    }
+}
+
 impl Fixed {
     /// Folds the slots that are in use, at `now`. It never waits for a writer.
     #[inline(always)]
     pub fn lanes(&self, now: Ticks) -> LaneTotals {
         let mut lanes = LaneTotals::default();
         for slot in self.slots.iter().take(self.header.used(Part::Slots)) {
-            lanes.fold(slot, ThreadTotals::at(slot, now));
+            lanes.fold(ThreadTotals::at(slot, now));
+        }
+        if lanes.worker_count != 0 {
+            lanes.worker_age = now.0.saturating_sub(self.header.lanes_began().0);
         }
         lanes
     }
@@ -140,7 +157,7 @@ impl Fixed {
         for (slot, edges) in self.slots.iter().zip(&self.span_totals).take(self.header.used(Part::Slots)) {
             let last =
                 ended.map_or_else(|| ThreadTotals::at(slot, now), |_| ThreadTotals::of(&edges.at_end, None));
-            lanes.fold(slot, began.map_or(last, |_| last.minus(ThreadTotals::of(&edges.at_begin, None))));
+            lanes.fold(began.map_or(last, |_| last.minus(ThreadTotals::of(&edges.at_begin, None))));
         }
         Some(lanes.since(&LaneTotals::default(), ended.unwrap_or(now.0).saturating_sub(start)))
     }
@@ -148,8 +165,8 @@ impl Fixed {
 
 impl LaneTotals {
     #[inline(always)]
-    fn fold(&mut self, slot: &Slot, own: ThreadTotals) {
-        if slot.owner.peek() >> 32 == Role::Worker as u64 {
+    fn fold(&mut self, own: ThreadTotals) {
+        if own.is_worker {
             self.worker_count = self.worker_count.wrapping_add(1);
             self.workers.iter_mut().zip(own.ticks).for_each(|(sum, own)| *sum = sum.wrapping_add(own));
         } else {
@@ -171,11 +188,16 @@ impl LaneTotals {
             shares
         };
         let worker_lanes = elapsed.saturating_mul(self.worker_count);
+        // Lanes that have opened meanwhile bring idle time from before `earlier`.
+        let opened = self.worker_count.saturating_sub(earlier.worker_count);
+        let mut workers_before = earlier.workers;
+        let idle = &mut workers_before[Family::SerialIdle as usize];
+        *idle = idle.saturating_add(opened.saturating_mul(self.worker_age.saturating_sub(elapsed)));
         LaneSums {
             elapsed,
             main: share_out(elapsed, &self.main, &earlier.main),
             worker_lanes,
-            workers: share_out(worker_lanes, &self.workers, &earlier.workers),
+            workers: share_out(worker_lanes, &self.workers, &workers_before),
             worker_count: self.worker_count,
             mpi_calls: self.mpi_calls.saturating_sub(earlier.mpi_calls),
             gpu_runtime_calls: self.gpu_runtime_calls.saturating_sub(earlier.gpu_runtime_calls),

@@ -201,7 +201,10 @@ pub struct Slot {
     pub since: Word,
     /// When a call last made progress, in ticks. A poll that finds nothing makes none.
     pub progress: Word,
-    spare: [Word; 3],
+    /// When an OpenMP worker's team ended, in ticks, or 0. From then on its wait at a barrier is
+    /// serial idle time. The team's primary thread sets it, outside the lock, and the worker clears it.
+    pub dismissed: Word,
+    spare: [Word; 2],
     /// The totals of every thread that has had the slot.
     pub totals: Totals,
     /// `totals.ticks` as the present thread found them.

@@ -167,6 +167,37 @@ impl Activity {
     pub(crate) const fn from_word(word: u64) -> Self {
         Self(word as u32)
     }
+
+    /// When this activity, begun at `since`, turned into serial idle time. See [`Slot::dismissed`].
+    #[inline]
+    pub(crate) fn idle_from(self, since: Ticks, dismissed: u64) -> Option<Ticks> {
+        (dismissed != 0 && self.index() == State::OpenMpBarrier as usize)
+            .then(|| Ticks(dismissed.max(since.0)))
+    }
+}
+
+/// The words of a slot that were read under its lock.
+pub(crate) struct Current {
+    activity: Activity,
+    since: Ticks,
+    total: u64,
+    /// For a worker that has been dismissed: since when it is idle, and that state's total.
+    idle: Option<(Ticks, u64)>,
+}
+
+impl Current {
+    /// The open activity, its start and its state's total.
+    #[inline]
+    pub(crate) fn open(&self) -> (Activity, Ticks, u64) {
+        let idle = |(from, total)| (Activity::new(State::OpenMpSerialIdle, 0), from, total);
+        self.idle.map_or((self.activity, self.since, self.total), idle)
+    }
+
+    /// The barrier's total, for a worker that has yet to add its last wait to it.
+    #[inline]
+    pub(crate) fn ended_barrier(&self) -> Option<u64> {
+        self.idle.map(|(from, _)| self.total.saturating_add(from.0.saturating_sub(self.since.0)))
+    }
 }
 
 impl Slot {
@@ -174,15 +205,22 @@ impl Slot {
 
     /// The activity, its start and its state's total, unless the writer is always in the way.
     #[inline]
-    pub(crate) fn current(&self) -> Option<(Activity, Ticks, u64)> {
-        // The guarded stretch is four loads, so that a thread that makes a call every 50 ns is
+    pub(crate) fn current(&self) -> Option<Current> {
+        // The guarded stretch is a few loads, so that a thread that makes a call every 50 ns is
         // still caught between two updates. Only the open state's total must agree with the rest.
         let guarded = || {
             let before = self.sequence.get();
             let (activity, since) = (Activity::from_word(self.activity.peek()), Ticks(self.since.peek()));
             let total = self.totals.ticks[activity.index()].peek();
+            let idle = activity.idle_from(since, self.dismissed.peek());
+            let idle = idle.map(|from| (from, self.totals.ticks[State::OpenMpSerialIdle as usize].peek()));
             fence(Acquire);
-            (before.is_multiple_of(2) && self.sequence.peek() == before).then_some((activity, since, total))
+            (before.is_multiple_of(2) && self.sequence.peek() == before).then_some(Current {
+                activity,
+                since,
+                total,
+                idle,
+            })
         };
         (0..Self::TRIES).find_map(|_| guarded())
     }
@@ -191,14 +229,19 @@ impl Slot {
     pub fn copy(&self) -> SlotCopy {
         let current = self.current();
         let mut totals = self.totals.copy();
-        if let Some((activity, _, total)) = current {
+        let current = current.map(|current| {
+            let (activity, since, total) = current.open();
             totals.ticks[activity.index()] = total;
-        }
+            if let Some(barrier) = current.ended_barrier() {
+                totals.ticks[State::OpenMpBarrier as usize] = barrier;
+            }
+            (activity, since)
+        });
         let owner = self.owner.peek();
         SlotCopy {
             thread: u32::try_from(owner & u64::from(u32::MAX)).unwrap_or(0),
             role: Role::from_code(owner >> 32).unwrap_or(Role::Plain),
-            current: current.map(|(activity, since, _)| (activity, since)),
+            current,
             progress: Ticks(self.progress.peek()),
             totals,
             inherited: self.inherited.each_ref().map(Word::peek),

@@ -56,6 +56,7 @@ impl LaneWords {
             main: self.main.each_ref().map(Word::peek),
             workers: self.workers.each_ref().map(Word::peek),
             worker_count: self.worker_count.peek(),
+            worker_age: 0,
             mpi_calls: self.mpi_calls.peek(),
             gpu_runtime_calls: self.gpu_runtime_calls.peek(),
         }
@@ -152,7 +153,7 @@ impl Region {
     }
 
     fn ended(&self) -> LaneSums {
-        let LaneTotals { main, workers, worker_count, mpi_calls, gpu_runtime_calls } = self.sums.load();
+        let LaneTotals { main, workers, worker_count, mpi_calls, gpu_runtime_calls, .. } = self.sums.load();
         let (elapsed, worker_lanes) = (self.elapsed.peek(), self.worker_lanes.peek());
         LaneSums { elapsed, main, worker_lanes, workers, worker_count, mpi_calls, gpu_runtime_calls }
     }

@@ -4,7 +4,7 @@ use core::mem::size_of;
 use core::sync::atomic::Ordering::Release;
 
 use crate::clock::Ticks;
-use crate::codes::{ClockKind, Level, Role, Status};
+use crate::codes::{ClockKind, Level, Role, State, Status};
 use crate::layout::{
     Activity, Adapter, Fixed, Header, Interval, NAME_BYTES, Part, Record, Slot, Totals, VERSION,
 };
@@ -71,7 +71,10 @@ impl Slot {
                 inherited.set(total.peek());
             }
             self.owner.set(u64::from(thread) | (role as u64) << 32);
-            self.since.set(now.0);
+            // A worker's lane is idle between two threads, and that wait goes on.
+            if self.activity.peek() == u64::from(Activity::USEFUL.0) {
+                self.since.set(now.0);
+            }
         });
     }
 
@@ -87,6 +90,26 @@ impl Slot {
             self.activity.set(u64::from(activity.0));
             self.since.set(now.0);
             self.totals.calls[activity.index()].grow(1);
+        });
+    }
+
+    /// Ends whatever the thread was doing, and begins `next`, which may be the useful state.
+    #[inline]
+    pub fn switch(&self, next: Activity, now: Ticks) {
+        self.update(|| {
+            let (open, since) = (Activity::from_word(self.activity.peek()), Ticks(self.since.peek()));
+            if open != Activity::USEFUL {
+                let end =
+                    open.idle_from(since, self.dismissed.peek()).map_or(now.0, |idle| idle.0.min(now.0));
+                self.totals.ticks[open.index()].grow(end.saturating_sub(since.0));
+                self.totals.ticks[State::OpenMpSerialIdle as usize].grow(now.0 - end);
+                self.progress.set(now.0);
+            }
+            self.activity.set(u64::from(next.0));
+            self.since.set(now.0);
+            if next != Activity::USEFUL {
+                self.totals.calls[next.index()].grow(1);
+            }
         });
     }
 

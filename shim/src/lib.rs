@@ -31,6 +31,7 @@ mod cuda;
 mod hip;
 mod mpi;
 mod opencl;
+mod openmp;
 
 #[cfg(standalone)]
 mod standalone {

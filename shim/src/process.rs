@@ -137,6 +137,7 @@ fn create(level: Level) -> Result<(), Message> {
     state.anchor = Anchor::now(clock);
 
     if CURRENT.compare_exchange(before, pages.start(), AcqRel, Acquire).is_ok() {
+        Process::existing().inspect(|&process| crate::openmp::note_unseen(process));
         draft.fixed().header.magic.publish(MAGIC);
         register::offer(&draft.file);
         draft.file.abandon();
@@ -171,6 +172,7 @@ fn wipe_in_fork_handler() -> bool {
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = {
     extern "C" fn at_exit() {
+        crate::openmp::at_exit();
         if let Some(process) = Process::existing().filter(|process| process.clock().is_readable()) {
             process.header().moment(Moment::Exited).publish(process.clock().ticks().0);
         }

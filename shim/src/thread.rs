@@ -1,5 +1,7 @@
 //! Host states: gives each thread a slot, and times its outermost runtime call.
 
+pub mod lanes;
+
 use core::ffi::c_void;
 use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
@@ -59,7 +61,7 @@ impl Threads {
     }
 }
 
-/// Only its own thread touches one, except to claim it and in [`Threads::abandon_hooks`].
+/// Only its own thread touches one, except to claim it, to read `team` and in [`Threads::abandon_hooks`].
 #[repr(C, align(64))]
 pub struct Thread {
     slot: AtomicPtr<Slot>,
@@ -67,6 +69,12 @@ pub struct Thread {
     depth: AtomicU32,
     /// How much of `depth` was begun by a vendor's callbacks.
     hooks: AtomicU32,
+    /// The OpenMP team in which it last was a worker.
+    team: AtomicU64,
+    /// One level of `depth` is an OpenMP wait.
+    is_waiting: AtomicBool,
+    /// A slot keeps its role for good, so that a lane's totals are all its own.
+    is_worker: AtomicBool,
     clock: AtomicU8,
     is_ignored: AtomicBool,
     is_free: AtomicBool,
@@ -98,7 +106,7 @@ impl Thread {
         match Self::known() {
             Some(thread) if !thread.slot.load(Relaxed).is_null() => Some(thread),
             Some(thread) if thread.is_ignored.load(Relaxed) => None,
-            _ => Self::attach(),
+            _ => Self::attach(Role::Plain),
         }
     }
 
@@ -184,11 +192,11 @@ impl Thread {
     }
 
     #[cold]
-    fn attach() -> Option<&'static Self> {
+    fn attach(role: Role) -> Option<&'static Self> {
         let process = Process::get()?;
         libc::unnoticed(|| {
             let key = key()?;
-            let thread = process.clock().is_readable().then(|| claim(process)).flatten();
+            let thread = process.clock().is_readable().then(|| claim(process, role)).flatten();
             // SAFETY: the key is ours.
             let keep =
                 |thread: &Self| unsafe { libc::pthread_setspecific(key, ptr::from_ref(thread).cast()) } == 0;
@@ -206,9 +214,13 @@ impl Thread {
     fn release(&self) {
         let Some(slot) = self.slot() else { return };
         // A thread that is cancelled in a call never returns from it.
-        if self.depth.swap(0, Relaxed) > 0 {
+        let in_call = self.depth.swap(0, Relaxed) > 0;
+        if self.is_worker.load(Relaxed) {
+            self.leave_lane(slot);
+        } else if in_call {
             slot.leave(self.clock().ticks(), false);
         }
+        self.is_waiting.store(false, Relaxed);
         self.hooks.store(0, Relaxed);
         slot.vacate();
         self.slot.store(ptr::null_mut(), Relaxed);
@@ -216,14 +228,23 @@ impl Thread {
     }
 }
 
-/// Takes the slot of a thread that has ended, or else a new one.
-fn claim(process: Process) -> Option<&'static Thread> {
+/// Takes the slot of a thread of the same role that has ended, or else a new one.
+fn claim(process: Process, role: Role) -> Option<&'static Thread> {
     let threads = process.threads();
-    let take = |thread: &Thread| thread.is_free.load(Relaxed) && thread.is_free.swap(false, Acquire);
+    let is_worker = role == Role::Worker;
+    let take = |thread: &Thread| {
+        thread.is_free.load(Acquire)
+            && thread.is_worker.load(Relaxed) == is_worker
+            && thread.is_free.swap(false, Acquire)
+    };
     let reused = threads.by_slot.iter().take(process.header().used(Part::Slots)).position(take);
     let index = reused.unwrap_or_else(|| process.header().claim(Part::Slots, 1));
     let (thread, slot) = (threads.by_slot.get(index)?, process.segment.slots.get(index)?);
-    slot.occupy(syscall::thread_id(), Role::Plain, process.clock().ticks());
+    slot.occupy(syscall::thread_id(), role, process.clock().ticks());
+    thread.is_worker.store(is_worker, Relaxed);
+    if is_worker {
+        thread.open_lane(process, slot);
+    }
     thread.clock.store(process.clock() as u8, Relaxed);
     thread.activities.store(ptr::from_ref(&threads.activities).cast_mut(), Relaxed);
     thread.slot.store(ptr::from_ref(slot).cast_mut(), Relaxed);

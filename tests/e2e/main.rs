@@ -11,6 +11,7 @@ mod lifetimes;
 mod limits;
 mod mpi;
 mod opencl;
+mod openmp;
 mod refusals;
 mod region_figures;
 mod regions;
@@ -31,6 +32,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(limits::cases());
     cases.extend(mpi::cases());
     cases.extend(opencl::cases());
+    cases.extend(openmp::cases());
     cases.extend(refusals::cases());
     cases.extend(region_figures::cases());
     cases.extend(regions::cases());

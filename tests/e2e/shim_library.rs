@@ -10,7 +10,7 @@ use crate::support::*;
 
 const IMPORTS: &str = "__cxa_atexit __errno_location clock_gettime dl_iterate_phdr dladdr dlclose dlerror dlopen dlsym \
     getauxval getenv pthread_create pthread_detach pthread_getspecific pthread_key_create pthread_key_delete pthread_setcancelstate \
-    pthread_setspecific";
+    pthread_setspecific GOMP_parallel";
 
 /// The compiler imports these as it sees fit.
 const BUILT_IN: &str = "bcmp memcmp memcpy memmove memset strlen";
@@ -19,7 +19,7 @@ const BUILT_IN: &str = "bcmp memcmp memcpy memmove memset strlen";
 const EXPORTS: &str = "clGetLayerInfo clInitLayer clInitLayerWithProperties InitializeInjection cuptiSubscribe \
     cuptiSubscribe_v2 cuptiActivityEnable cuptiActivityRegisterCallbacks cuptiActivityRegisterTimestampCallback \
     cuptiFinalize rocprofiler_configure rocprofiler_set_api_table roctracer_open_pool roctracer_open_pool_expl \
-    __asan_default_options \
+    ompt_start_tool __asan_default_options \
     gputally_region_begin gputally_region_end gputally_thread_observe gputally_read_totals InitializeInjectionNvtx2";
 
 pub fn cases() -> Vec<Trial> {

@@ -113,7 +113,8 @@ impl States {
         let last_sign = changes.chain(exited).chain(edges).max().unwrap_or_default();
         // After its exit handlers a process is only being torn down, unless a later handler has begun a call.
         let in_late_call = copies.iter().filter_map(|slot| slot.current).any(|(activity, since)| {
-            activity.state() != Some(State::Useful) && Some(scale.point(since)) > exited
+            !matches!(activity.state(), Some(State::Useful | State::OpenMpSerialIdle))
+                && Some(scale.point(since)) > exited
         });
         let until = if lived && (exited.is_none() || in_late_call) { now } else { last_sign.min(now) };
         self.until = self.until.max(until);
@@ -166,7 +167,9 @@ impl States {
         let in_span = |(index, tallied): (usize, &Tallied)| {
             let own = at_begin.get(index).map_or(*tallied, |before| tallied.combine(before, u64::minus));
             all = all.combine(&own, u64::plus);
-            own.thread(copies.get(index).map_or(Role::Plain, |slot| slot.role))
+            // A worker's lane opens idle. One that had not opened by the span's end is no lane.
+            let has_opened = tallied.calls[State::OpenMpSerialIdle as usize] > 0;
+            own.thread(copies.get(index).filter(|_| has_opened).map_or(Role::Plain, |slot| slot.role))
         };
         let threads: Vec<_> = at_end.iter().enumerate().map(in_span).collect();
         for outside in [State::Useful, State::MpiSetup] {

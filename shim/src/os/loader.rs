@@ -118,6 +118,17 @@ pub fn in_one_object(first: usize, second: usize) -> bool {
     holds_both == Some(true)
 }
 
+/// Whether `accept` holds for some loaded object whose file name starts with `prefix`. It must not load.
+pub fn any_named(prefix: &str, accept: impl Fn(Image) -> bool) -> bool {
+    let found = find_object(|object| {
+        // SAFETY: the loader's own string, and an object stays loaded while it is visited.
+        let (path, image) = unsafe { (libc::string(object.path)?, Image::new(object)) };
+        let name = path.to_bytes().rsplit(|&byte| byte == b'/').next()?;
+        (name.starts_with(prefix.as_bytes()) && accept(image)).then_some(())
+    });
+    found.is_some()
+}
+
 /// The shim's own image.
 pub fn shim() -> Option<Image<'static>> {
     let own = (shim as fn() -> _) as usize;

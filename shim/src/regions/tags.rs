@@ -24,7 +24,9 @@ impl Tag {
     /// No region was open.
     pub const NONE: Self = Self(0);
     /// It is not known which were.
-    const LOST: Self = Self(0x7ff);
+    const LOST: Self = Self((1 << Self::BITS) - 1);
+    /// Every tag fits in this many bits.
+    pub const BITS: u32 = 11;
 
     /// The regions that are open now. Take it on the launching thread, inside the launching call.
     #[inline]

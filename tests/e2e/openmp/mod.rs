@@ -1,0 +1,56 @@
+//! OpenMP on LLVM's real runtime, and what is said where it cannot be measured.
+
+mod offload;
+mod teams;
+mod unmeasured;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use libtest_mimic::Trial;
+
+use crate::support::*;
+
+pub fn cases() -> Vec<Trial> {
+    [teams::cases(), offload::cases(), unmeasured::cases()].into_iter().flatten().collect()
+}
+
+/// The compiler and its libraries' folder, in the order in which `scripts/setup.sh` prefers them.
+fn llvm() -> (&'static str, &'static str) {
+    let all = [
+        ("clang-19", "/usr/lib/llvm-19/lib"),
+        ("clang-20", "/usr/lib/llvm-20/lib"),
+        ("clang-18", "/usr/lib/llvm-18/lib"),
+    ];
+    all.into_iter().find(|(_, folder)| Path::new(folder).join("libomp.so").exists()).unwrap_or(all[0])
+}
+
+fn need_clang() -> Need {
+    Need::Program(llvm().0)
+}
+
+fn clang(source: &str, flags: &[&str]) -> PathBuf {
+    compile_with(llvm().0, &format!("workloads/{source}.c"), flags)
+}
+
+/// Waiting threads sleep, so that they take no core from those that are due to wake.
+fn passive(mut command: Command) -> Command {
+    command.env("OMP_WAIT_POLICY", "passive");
+    command
+}
+
+fn scenario(program: &Path, name: &str) -> Command {
+    let mut command = passive(Command::new(program));
+    command.arg(name);
+    command
+}
+
+fn teams(name: &str) -> Command {
+    scenario(&clang("openmp_teams", &["-fopenmp"]), name)
+}
+
+#[track_caller]
+fn assert_says(job: &Value, parts: &[&str]) {
+    let says = |gap: &Value| parts.iter().all(|part| gap["description"].as_str().unwrap().contains(part));
+    assert!(items(&job["unseen"]).iter().any(says), "no {parts:?} in {:#}", job["unseen"]);
+}

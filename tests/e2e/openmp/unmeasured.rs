@@ -1,0 +1,76 @@
+//! Where OpenMP cannot be measured, the report says why, and other tools still run.
+
+use libtest_mimic::Trial;
+
+use super::*;
+use crate::scripted::unseen;
+
+pub fn cases() -> Vec<Trial> {
+    let clang = need_clang();
+    vec![
+        case!(libgomp_is_reported_with_its_cure),
+        case!(libgomp_that_starts_no_worker_is_passed_over),
+        case!(libgomp_is_reported_in_a_rank, Mpi::Mpich.need()),
+        case!(another_tool_wins("OMP_TOOL_LIBRARIES"), clang),
+        case!(another_tool_wins("LD_PRELOAD"), clang),
+        case!(a_tool_in_the_program_wins, clang),
+        case!(disabling_tools_is_obeyed, clang),
+        case!(regions_after_a_hard_pause_are_reported, clang),
+        case!(a_runtime_without_the_events_is_reported, clang),
+    ]
+}
+
+#[track_caller]
+fn assert_unmeasured(command: &Command, reason: &[&str]) -> Finished {
+    let (job, finished) = measure(command);
+    assert_says(&job, reason);
+    assert!(job["efficiency"]["openmpParallel"].is_null(), "{job:#}");
+    finished
+}
+
+fn libgomp_is_reported_with_its_cure() {
+    let command = scenario(&compile("workloads/openmp_teams.c", &["-fopenmp"]), "brief");
+    assert_unmeasured(
+        &command,
+        &["OpenMP was not measured in 1 process", "libgomp", "libomp.so.5 to LD_PRELOAD"],
+    );
+}
+
+fn libgomp_that_starts_no_worker_is_passed_over() {
+    let (job, _) = measure(Command::new("true").env("LD_PRELOAD", "libgomp.so.1"));
+    assert_eq!(unseen(&job), ["NO_RUNTIME"]);
+}
+
+fn libgomp_is_reported_in_a_rank() {
+    let mut command =
+        Mpi::Mpich.launch(2, Mpi::Mpich.compile("workloads/openmp_teams.c", &["-fopenmp", "-DWITH_MPI"]));
+    command.arg("late");
+    assert_unmeasured(&passive(command), &["OpenMP was not measured in 2 processes", "libgomp"]);
+}
+
+fn another_tool_wins(variable: &str) {
+    let tool = clang("openmp_tool", &["-shared", "-fPIC"]);
+    let finished =
+        assert_unmeasured(teams("brief").env(variable, tool), &["OpenMP was left to another tool"]);
+    assert_eq!(finished.stdout.matches("the other tool runs").count(), 1);
+}
+
+fn a_tool_in_the_program_wins() {
+    let tool = repo("tests/workloads/openmp_tool.c");
+    let program = clang("openmp_teams", &["-fopenmp", tool.to_str().unwrap()]);
+    let finished = assert_unmeasured(&scenario(&program, "brief"), &["OpenMP was left to another tool"]);
+    assert!(finished.stdout.contains("the other tool runs"));
+}
+
+fn disabling_tools_is_obeyed() {
+    assert_unmeasured(teams("brief").env("OMP_TOOL", "disabled"), &["OMP_TOOL is disabled"]);
+}
+
+fn regions_after_a_hard_pause_are_reported() {
+    assert_says(&measure(&teams("resume")).0, &["omp_pause_resource"]);
+}
+
+fn a_runtime_without_the_events_is_reported() {
+    let mut command = Command::new(clang("openmp_runtime", &[]));
+    assert_unmeasured(command.args(["none", "sm_90"]), &["does not report regions"]);
+}
