@@ -84,6 +84,25 @@ pub fn assert_long_kernel_is_credited_late(command: &mut Command) {
     assert!(kernel > 0.5 && kernel <= span + 0.002 && kernel >= span - outside, "{longer:#} {shorter:#}");
 }
 
+/// `play` makes a command of a script, and `poll` names a call that asks whether work has ended.
+pub fn assert_only_a_successful_poll_is_progress(play: fn(&str) -> Command, poll: &str) {
+    let daemon = Daemon::start();
+    let script = format!("init; @500 enter {poll}; exit {poll} 600; wait; enter {poll}; exit {poll} 0; wait");
+    let mut process = Running::start(daemon.inject(&mut play(&script)));
+    // How long before the end of its last call the thread last made progress.
+    let lag_after = |pid, polls: &str| {
+        let seen = daemon.process_when(pid, |process| {
+            process["totals"]["gpuSync"]["calls"] == polls
+                && process["threads"][0]["state"] == "THREAD_STATE_USEFUL"
+        });
+        let thread = &seen["threads"][0];
+        thread["progressAgeSeconds"].as_f64().map(|age| age - number(&thread["stateSeconds"]))
+    };
+    assert!(lag_after(process.pid(), "1").is_none_or(|lag| lag > 0.4));
+    process.send_line("");
+    assert_near("the lag", lag_after(process.pid(), "2").unwrap(), 0.0, 0.001);
+}
+
 /// C assertions that each `const` in a file of the shim equals the expressions in the comment beside it.
 /// A pair is for major versions 0 and 1 of rocprofiler-sdk.
 pub fn declaration_checks(file: &str) -> String {

@@ -19,6 +19,8 @@ pub fn cases() -> Vec<Trial> {
         case!(collective_kernels_are_kept_apart, cuda),
         case!(bytes_are_told_apart, cuda),
         case!(nested_calls_are_counted_once, cuda),
+        case!(assert_only_a_successful_poll_is_progress(play, "cudaEventQuery"), cuda),
+        case!(assert_only_a_successful_poll_is_progress(play, "cuStreamQuery"), cuda),
         case!(a_long_kernel_is_unknown_and_then_credited_to_when_it_ran, cuda),
         case!(unfinished_work_is_unknown("state"), cuda),
         case!(unfinished_work_is_unknown("die"), cuda),

@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Trial> {
         case!(copies_that_run_as_kernels_say_that_their_bytes_are_missing),
         case!(nested_calls_are_counted_once(Sdk(0))),
         case!(nested_calls_are_counted_once(Sdk(1))),
+        case!(assert_only_a_successful_poll_is_progress(play, "hipEventQuery")),
         case!(a_long_kernel_is_unknown_and_then_credited_to_when_it_ran),
         case!(unfinished_work_is_unknown("lose; @700 idle")),
         case!(unfinished_work_is_unknown("@700 die")),
