@@ -28,10 +28,11 @@ impl Worker {
     /// Runs `body` on a detached thread that takes no signal and whose own calls are not measured.
     pub fn start<T: Sync>(context: &'static T, body: extern "C" fn(&'static T) -> *mut c_void) -> bool {
         const SET_MASK: usize = 2;
-        // Signals 32 to 34 are the C library's own: `setuid` hangs while a thread blocks them.
-        let (all, mut before) = (!(0b111_u64 << 31), 0_u64);
+        // This leaves out the C library's own signals: `setuid` hangs while a thread blocks them.
+        let (mut all, mut before) = ([0; 16], 0_u64);
+        libc::sigfillset(&mut all);
         let mut thread = 0;
-        // SAFETY: the masks have the kernel's size and the first is restored at once; the body's
+        // SAFETY: the masks have at least the kernel's size and the first is restored at once; the body's
         // argument is a pointer that lasts.
         unsafe {
             let _ = call(syscall::SIGPROCMASK, [SET_MASK, input(&all), output(&mut before), 8]);

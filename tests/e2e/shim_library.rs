@@ -10,7 +10,7 @@ use crate::support::*;
 
 const IMPORTS: &str = "__cxa_atexit __errno_location clock_gettime dl_iterate_phdr dladdr dlclose dlerror dlopen dlsym \
     getauxval getenv pthread_create pthread_detach pthread_getspecific pthread_key_create pthread_key_delete pthread_setcancelstate \
-    pthread_setspecific";
+    pthread_setspecific sigfillset";
 
 /// The compiler imports these as it sees fit.
 const BUILT_IN: &str = "bcmp memcmp memcpy memmove memset strlen";

@@ -6,6 +6,7 @@
  *   ranks COUNT       forks into that many processes
  *   threads           prints how many threads there are
  *   say TEXT, wait    prints a line; waits for one
+ *   signals           blocks SIGTERM and the real-time signals, sends itself each, and prints how many were taken
  *   die               SIGKILL
  */
 #include <signal.h>
@@ -40,6 +41,19 @@ static void set_origin(void) {
     fake(line);
 }
 
+/* Any thread that does not block one of these takes it, which ends the process. */
+static void send_blocked_signals(void) {
+    sigset_t set;
+    int pending = 0;
+    sigfillset(&set);
+    sigprocmask(SIG_BLOCK, &set, NULL);
+    for (int number = SIGRTMIN; number <= SIGRTMAX; number++) kill(getpid(), number);
+    kill(getpid(), SIGTERM);
+    sigpending(&set);
+    for (int number = 1; number <= SIGRTMAX; number++) pending += sigismember(&set, number) == 1;
+    printf("{\"taken\": %d}\n", SIGRTMAX - SIGRTMIN + 2 - pending);
+}
+
 static void play_any(const char *line) {
     struct stat about;
     if (sscanf(line, "ranks %d", &ranks) == 1) {
@@ -50,6 +64,8 @@ static void play_any(const char *line) {
         puts(line + 4);
     } else if (!strcmp(line, "wait")) {
         getchar();
+    } else if (!strcmp(line, "signals")) {
+        send_blocked_signals();
     } else if (!strcmp(line, "die")) {
         raise(SIGKILL);
     } else {

@@ -30,6 +30,7 @@ unsafe extern "C" {
     pub safe fn getauxval(kind: c_ulong) -> c_ulong;
     fn getenv(name: *const c_char) -> *const c_char;
     pub safe fn clock_gettime(clock: c_int, time: &mut [i64; 2]) -> c_int;
+    pub safe fn sigfillset(set: &mut [u64; 16]) -> c_int;
 
     pub safe fn pthread_key_create(key: &mut ThreadKey, on_exit: unsafe extern "C" fn(*mut c_void)) -> c_int;
     pub fn pthread_key_delete(key: ThreadKey) -> c_int;
