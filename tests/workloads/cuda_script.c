@@ -4,6 +4,7 @@
  * The fake CUPTI gets every line but those of script.h and these:
  *
  *   load              loads CUPTI before CUDA starts, as PyTorch does
+ *   load NAME         loads a library, or aborts
  *   init              cuInit, which sets the origin
  *   profiler PATH     subscribes through a plug-in that is linked against CUPTI, and prints the result
  *   profiler          the same by dlsym on CUPTI
@@ -32,6 +33,8 @@ static void play(const char *line) {
     void *subscriber;
     if (!strcmp(line, "load")) {
         dlopen(cupti_path, RTLD_NOW);
+    } else if (!strncmp(line, "load ", 5)) {
+        if (!dlopen(line + 5, RTLD_NOW)) fprintf(stderr, "%s\n", dlerror()), abort();
     } else if (!strcmp(line, "init")) {
         init();
     } else if (!strncmp(line, "profiler ", 9)) {

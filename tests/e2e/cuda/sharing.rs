@@ -20,10 +20,13 @@ pub fn cases() -> Vec<Trial> {
         case!(without_cupti_the_status_says_how_to_get_it, cuda),
         case!(a_cupti_that_the_job_has_loaded_is_preferred, cuda),
         case!(the_job_still_gets_its_own_cupti, cuda),
+        case!(cupti_is_never_loaded_by_its_soname, cuda),
+        case!(a_library_that_is_no_cupti_keeps_its_soname, cuda),
         case!(an_earlier_profiler_keeps_cupti(true), cuda),
         case!(an_earlier_profiler_keeps_cupti(false), cuda),
         case!(a_later_profiler_is_given_cupti(true), cuda),
         case!(a_later_profiler_is_given_cupti(false), cuda),
+        case!(the_shims_thread_takes_no_signal, cuda),
         case!(a_hung_cupti_does_not_keep_the_job_from_exiting, cuda),
     ]
 }
@@ -59,8 +62,12 @@ fn without_cupti_the_status_says_how_to_get_it() {
         play(AFTERWARDS).env("GPUTALLY_CUPTI", "/nonexistent/libcupti.so"),
         "/nonexistent/libcupti.so",
     );
-    assert_failed_cleanly(play(AFTERWARDS).env("GPUTALLY_CUPTI", "libm.so.6"), "has no cuptiSubscribe");
-    if !std::path::Path::new("/usr/local/cuda").exists() {
+    assert_failed_cleanly(
+        play(AFTERWARDS).env("GPUTALLY_CUPTI", "libm.so.6"),
+        "no libcupti that loads: libm.so.6",
+    );
+    let installed = "/usr/local/cuda /opt/cuda /usr/include/cupti.h";
+    if !installed.split(' ').any(|path| std::path::Path::new(path).exists()) {
         assert_failed_cleanly(play(AFTERWARDS).env("GPUTALLY_CUPTI", ""), "pip install nvidia-cuda-cupti");
     }
 }
@@ -95,6 +102,29 @@ fn the_job_still_gets_its_own_cupti() {
     assert_eq!(status(&job["processes"][0]).0, "STEPPED_ASIDE");
 }
 
+/// The loader would find this copy by its soname, as it does one in its cache, and then give it to the job too.
+fn cupti_is_never_loaded_by_its_soname() {
+    let folder = scratch();
+    std::fs::copy(NEWEST.fake_cupti(), folder.path().join("libcupti.so.13")).unwrap();
+    let script = play(&format!("init; {}; state", linked_profiler()));
+    let loader = if cfg!(target_arch = "x86_64") {
+        "/lib64/ld-linux-x86-64.so.2"
+    } else {
+        "/lib/ld-linux-aarch64.so.1"
+    };
+    let mut command = Command::new(loader);
+    command.arg("--library-path").arg(folder.path()).arg(script.get_program()).args(script.get_args());
+    assert_eq!(measure(&command).1.accounts()[1]["subscribed"], 1, "the profiler has the job's own copy");
+}
+
+/// The job has loaded the library by its path, and later asks for it by its soname.
+fn a_library_that_is_no_cupti_keeps_its_soname() {
+    let library = compile("fakes/roctracer.c", &["-shared", "-fPIC", "-Wl,-soname,libother.so"]);
+    let mut command = play(&format!("load {}; init; load libother.so", library.display()));
+    let (job, _) = measure(command.env("GPUTALLY_CUPTI", &library));
+    assert!(status(&job["processes"][0]).1.starts_with("GPUTALLY_CUPTI names no libcupti"), "{job:#}");
+}
+
 fn profiler(is_linked: bool) -> String {
     if is_linked { linked_profiler() } else { "profiler".to_owned() }
 }
@@ -122,6 +152,12 @@ fn a_later_profiler_is_given_cupti(is_linked: bool) {
         "{job:#}"
     );
     assert_eq!(number(&job["host"]["mpiCalls"]), 1.0);
+}
+
+/// The job blocks them only once the thread runs, to read them with `sigwait` or `signalfd`.
+fn the_shims_thread_takes_no_signal() {
+    let (_, finished) = measure(&play("init; threads; @50 signals; @100 flush"));
+    assert_eq!(finished.accounts(), [json!({"threads": 2}), json!({"taken": 0})]);
 }
 
 fn a_hung_cupti_does_not_keep_the_job_from_exiting() {
