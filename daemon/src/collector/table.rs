@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gputally_abi::codes::{Runtime, Status, device_flag};
+use gputally_abi::codes::{Runtime, Status, Tally, device_flag};
 use gputally_abi::layout::{Part, UNKNOWN_ORDINAL};
 use gputally_abi::read::DeviceCopy;
 use gputally_model::{Additive, DeviceId, DeviceIndex, Interval, Nanos, Work};
@@ -20,6 +20,8 @@ struct Row {
     /// Its place in the ledger, once it is used, if there was room.
     index: Option<DeviceIndex>,
     in_flight: Option<u64>,
+    /// The process's dropped records when it was last read.
+    dropped: u64,
     /// Its intervals up to here are in the ledger.
     complete: Nanos,
     /// What `complete` becomes once the ring is read.
@@ -67,6 +69,16 @@ impl Table {
             self.take(position, &copy, now, inventory, usage);
         }
 
+        // CUPTI does not say which device's records it dropped.
+        let dropped = segment.fixed().header.tally(Tally::DroppedRecords).get();
+        for row in self.rows.iter_mut().flatten() {
+            if let (Some(index), Some((Runtime::Cuda, _))) = (row.index, row.local)
+                && std::mem::replace(&mut row.dropped, dropped) < dropped
+            {
+                usage.ledger.record(index, Work::Unknown, Interval { start: row.complete, end: now });
+            }
+        }
+
         let whole =
             self.ring.drain(segment, claimed, self.first_call, last, |position, work, interval, length| {
                 if let Some(Some(Row { entry, index: Some(index), .. })) = self.rows.get_mut(position) {
@@ -100,6 +112,7 @@ impl Table {
             used: false,
             index: None,
             in_flight: None,
+            dropped: 0,
             complete: self.first_call,
             promised: self.first_call,
         });

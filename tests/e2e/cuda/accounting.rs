@@ -158,6 +158,7 @@ fn dropped_records_are_shown() {
     let (job, finished) = measure(&play("init; kernel 0 @0 @10 k; drop 5; @300 drop 2"));
     assert_eq!(number(&job["totals"]["dropped"]["records"]), 7.0);
     assert!(unseen(&job).contains(&"DROPPED") && finished.stderr.contains('7'), "{}", finished.stderr);
+    assert!(number(&job["devices"][0]["unknownSeconds"]) > 0.0, "their time is not idle: {job:#}");
 }
 
 fn launches_that_leave_no_record_are_not_idleness() {
