@@ -137,7 +137,7 @@ impl Job {
             gaps.push(Gap::StillRunning(self.running.len() as u64));
         }
         let pinned = census.totals.pinned_bytes.max(census.totals.peak_pinned_bytes);
-        self.peak_pinned_bytes = self.peak_pinned_bytes.max(pinned);
+        self.peak_pinned_bytes = pinned.and(self.peak_pinned_bytes.max(pinned));
         let lifetime = ended.unwrap_or(now).duration_since(self.started).unwrap_or_default();
         let devices = self.usage.devices.iter().zip(&sums.devices);
         let view = snapshot::Job {

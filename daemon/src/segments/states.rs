@@ -271,8 +271,11 @@ fn moment(segment: &Segment, which: Moment, scale: &Scale) -> Option<Nanos> {
 
 fn tallies(segment: &Segment) -> Totals {
     let header = &segment.fixed().header;
-    let flagged =
-        |flag: u64, tally: Tally| (header.flags.get() & flag != 0).then(|| header.tally(tally).get());
+    // The CUDA adapter keeps these, and they go stale once it has left CUPTI to a profiler.
+    let is_kept = header.adapter(Runtime::Cuda).status.get() != Status::SteppedAside as u64;
+    let flagged = |flag: u64, tally: Tally| {
+        (is_kept && header.flags.get() & flag != 0).then(|| header.tally(tally).get())
+    };
     let mut totals = Totals {
         pinned_bytes: flagged(process_flag::COUNTS_PINNED, Tally::PinnedBytes),
         peak_pinned_bytes: flagged(process_flag::COUNTS_PINNED, Tally::PeakPinnedBytes),

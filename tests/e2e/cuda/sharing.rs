@@ -146,6 +146,7 @@ fn a_later_profiler_is_given_cupti(is_linked: bool) {
     let state = json!({"subscribed": 1, "kinds": 0, "buffers": 0, "flushesOnMainThread": 0});
     assert_eq!(finished.accounts(), [json!({"profiler": 0}), state]);
     assert_eq!(status(&job["processes"][0]).0, "STEPPED_ASIDE");
+    assert!(job["totals"]["peakPinnedBytes"].is_null(), "later allocations are not seen: {job:#}");
     assert_near("the work before", number(&job["devices"][0]["kernelSeconds"]), 0.1, 0.002);
     assert!(
         number(&job["devices"][0]["unknownSeconds"]) > 0.0 && unseen(&job).contains(&"ADAPTER"),
