@@ -9,8 +9,10 @@ use crate::text::Text;
 const BUILT_IN: &str =
     "ncclDevKernel,ncclKernel,ncclSymk,ncclSymDevKernel,rcclDevKernel,rccl_main_kernel,mscclKernel";
 
+const LENGTH: usize = 2048;
+
 /// Parts of names, separated by commas.
-pub struct Collectives(Text<2048>);
+pub struct Collectives(Text<LENGTH>);
 
 impl Collectives {
     pub fn from_environment() -> Self {
@@ -19,7 +21,10 @@ impl Collectives {
     }
 
     fn with(more: &[u8]) -> Self {
-        Self(Text::new().and(BUILT_IN).and(",").and(more))
+        // A part that was cut short would match other kernels too.
+        let room = LENGTH - BUILT_IN.len() - 2;
+        let whole = more.get(..=room).map_or(Some(more), |cut| cut.rsplitn(2, |&byte| byte == b',').nth(1));
+        Self(Text::new().and(BUILT_IN).and(",").and(whole.unwrap_or_default()))
     }
 
     /// `name` may be mangled.
@@ -43,6 +48,16 @@ mod tests {
         }
         for name in ["funcclamp", "halo", ""] {
             assert_eq!(collectives.classify(name.as_bytes()), Work::Kernel);
+        }
+    }
+
+    #[test]
+    fn a_list_that_is_too_long_loses_only_whole_parts() {
+        for padding in LENGTH - BUILT_IN.len() - 30..LENGTH {
+            let list = format!("first,{},halo_swap", "x".repeat(padding));
+            let collectives = Collectives::with(list.as_bytes());
+            assert_eq!(collectives.classify(b"first"), Work::Collective);
+            assert_eq!(collectives.classify(b"halo_swa"), Work::Kernel);
         }
     }
 }
