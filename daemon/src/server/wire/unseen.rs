@@ -11,9 +11,9 @@ pub fn unseen(gap: &Gap) -> Unseen {
     let (kind, description) = match gap {
         Gap::NoRuntime => (
             Kind::NoRuntime,
-            "No process used a runtime that gputally measures. One that is linked statically, was started \
-             without the shim's variables, or has a very low limit on open files or file size looks the \
-             same. With GPUTALLY_DEBUG=1, the shim says why it stands down."
+            "No process used a runtime that gputally measures. One that only asks what devices there are, is \
+             linked statically, was started without the shim's variables, or has a very low limit on open \
+             files or file size looks the same. With GPUTALLY_DEBUG=1, the shim says why it stands down."
                 .to_owned(),
         ),
         Gap::RanksElsewhere { here, total } => (
