@@ -3,8 +3,8 @@
 
 use core::ffi::c_void;
 use core::ptr;
-use core::sync::atomic::AtomicU32;
-use core::sync::atomic::Ordering::{AcqRel, Acquire};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::clock::Clock;
 use crate::os::libc;
@@ -19,14 +19,22 @@ const PATIENCE_NANOS: u64 = 3_000_000_000;
 const NUDGED: u32 = 1;
 const STOPPING: u32 = 2;
 const STOPPED: u32 = 4;
+const STARTED: u32 = 8;
 
 /// Zeroed, it is a worker that has not been started.
-#[repr(transparent)]
-pub struct Worker(AtomicU32);
+pub struct Worker {
+    state: AtomicU32,
+    /// When all who wait for the last round give up, or 0 until it is asked for.
+    deadline: AtomicU64,
+}
 
 impl Worker {
     /// Runs `body` on a detached thread that takes no signal and whose own calls are not measured.
-    pub fn start<T: Sync>(context: &'static T, body: extern "C" fn(&'static T) -> *mut c_void) -> bool {
+    pub fn start<T: Sync>(
+        &self,
+        context: &'static T,
+        body: extern "C" fn(&'static T) -> *mut c_void,
+    ) -> bool {
         const SET_MASK: usize = 2;
         // This leaves out the C library's own signals: `setuid` hangs while a thread blocks them.
         let (mut all, mut before) = ([0; 16], 0_u64);
@@ -43,8 +51,13 @@ impl Worker {
                 ptr::from_ref(context).cast(),
             );
             let _ = call(syscall::SIGPROCMASK, [SET_MASK, input(&before), 0, 8]);
-            failed == 0 && libc::pthread_detach(thread) == 0
+            if failed != 0 {
+                return false;
+            }
+            libc::pthread_detach(thread);
         }
+        self.signal(STARTED);
+        true
     }
 
     /// The thread's body: calls `round` every period and after each nudge, and with `true` at the end.
@@ -53,9 +66,9 @@ impl Worker {
         // SAFETY: the name is a C string.
         let _ = unsafe { call(syscall::PRCTL, [SET_NAME, input(c"gputally")]) };
         Thread::observe();
-        while self.0.fetch_and(!NUDGED, AcqRel) & STOPPING == 0 {
+        while self.state.fetch_and(!NUDGED, AcqRel) & STOPPING == 0 {
             round(false);
-            self.sleep(0, PERIOD_NANOS);
+            sleep(&self.state, self.state.load(Acquire) & STARTED, PERIOD_NANOS);
         }
         round(true);
         self.signal(STOPPED);
@@ -66,32 +79,50 @@ impl Worker {
         self.signal(NUDGED);
     }
 
-    /// Asks for the last round, and waits for it unless the vendor's library hangs.
+    /// Asks for the last round, and waits for it unless there is no thread or the vendor's library hangs.
     pub fn stop(&self, clock: Clock) {
         self.signal(STOPPING);
-        let deadline = clock.nanos().saturating_add(PATIENCE_NANOS);
+        let fresh = clock.nanos().saturating_add(PATIENCE_NANOS);
+        let deadline = self.deadline.compare_exchange(0, fresh, AcqRel, Acquire).err().unwrap_or(fresh);
         loop {
-            let (state, left) = (self.0.load(Acquire), deadline.saturating_sub(clock.nanos()));
-            if state & STOPPED != 0 || left == 0 {
+            let (state, left) = (self.state.load(Acquire), deadline.saturating_sub(clock.nanos()));
+            if state & (STARTED | STOPPED) != STARTED || left == 0 {
                 return;
             }
-            self.sleep(state, left);
+            sleep(&self.state, state, left);
         }
     }
 
     fn signal(&self, bit: u32) {
         const WAKE_PRIVATE: usize = 129;
-        self.0.fetch_or(bit, AcqRel);
+        self.state.fetch_or(bit, AcqRel);
         // SAFETY: the word is ours.
-        let _ = unsafe { call(syscall::FUTEX, [input(&self.0), WAKE_PRIVATE, i32::MAX as usize]) };
+        let _ = unsafe { call(syscall::FUTEX, [input(&self.state), WAKE_PRIVATE, i32::MAX as usize]) };
+    }
+}
+
+/// Keeps threads out of each other's rare, slow steps. One whose patience ends goes ahead all the same.
+pub struct Turns(AtomicU32);
+
+impl Turns {
+    pub const fn new() -> Self {
+        Self(AtomicU32::new(0))
     }
 
-    fn sleep(&self, while_state: u32, nanos: u64) {
-        const WAIT_PRIVATE: usize = 128;
-        let time = [nanos / 1_000_000_000, nanos % 1_000_000_000];
-        // SAFETY: the word is ours, and the time is a `struct timespec`.
-        let _ = unsafe {
-            call(syscall::FUTEX, [input(&self.0), WAIT_PRIVATE, while_state as usize, input(&time)])
-        };
+    pub fn take<T>(&self, step: impl FnOnce() -> T) -> T {
+        const POLL_NANOS: u64 = 1_000_000;
+        for _ in (0..PATIENCE_NANOS / POLL_NANOS).take_while(|_| self.0.swap(1, AcqRel) != 0) {
+            sleep(&self.0, 1, POLL_NANOS);
+        }
+        let result = step();
+        self.0.store(0, Release);
+        result
     }
+}
+
+fn sleep(word: &AtomicU32, while_value: u32, nanos: u64) {
+    const WAIT_PRIVATE: usize = 128;
+    let time = [nanos / 1_000_000_000, nanos % 1_000_000_000];
+    // SAFETY: the word is ours, and the time is a `struct timespec`.
+    let _ = unsafe { call(syscall::FUTEX, [input(word), WAIT_PRIVATE, while_value as usize, input(&time)]) };
 }

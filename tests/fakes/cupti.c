@@ -13,7 +13,8 @@
  *   hang                                         every later flush blocks for ever
  *   state                                        prints what the client has left switched on
  *
- * FAKE_CUPTI_FAIL names a function that fails. Call names are read from the headers in -DHEADERS.
+ * FAKE_CUPTI_FAIL names a function that fails, and FAKE_CUPTI_SLOW one that takes 0.2 s.
+ * Call names are read from the headers in -DHEADERS.
  */
 #define _GNU_SOURCE
 #include <cupti.h>
@@ -48,6 +49,7 @@ static struct buffer {
 } buffers[BUFFERS], *open_buffer;
 
 static int fails(const char *function) {
+    if (getenv("FAKE_CUPTI_SLOW") && !strcmp(getenv("FAKE_CUPTI_SLOW"), function)) usleep(200000);
     return getenv("FAKE_CUPTI_FAIL") && !strcmp(getenv("FAKE_CUPTI_FAIL"), function);
 }
 

@@ -11,8 +11,12 @@
  *   mpi device|host   an MPI call with such a buffer
  *   queries           prints how many pointers the driver was asked about
  *   child             forks, and the child makes a CUDA call and exits
+ *   soon LINE         plays the line on another thread, 0.1 s from now
+ *   join              waits for that thread
+ *   at-exit LINE      plays the line in an exit handler
  */
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include "script.h"
 #include "stub_mpi.h"
@@ -29,7 +33,11 @@ static void init(void) {
     set_origin();
 }
 
+static void *play_soon(void *line) { return usleep(100000), play(line), NULL; }
+static void play_at_exit(int status, void *line) { (void)status, play(line); }
+
 static void play(const char *line) {
+    static pthread_t other;
     void *subscriber;
     if (!strcmp(line, "load")) {
         dlopen(cupti_path, RTLD_NOW);
@@ -45,6 +53,12 @@ static void play(const char *line) {
         MPI_Recv(line[4] == 'd' ? dlsym(driver, "fake_device_memory") : &subscriber, 1, 0, 0, 0, 0, NULL);
     } else if (!strcmp(line, "queries")) {
         printf("{\"queries\": %d}\n", *(int *)dlsym(driver, "fake_pointer_queries"));
+    } else if (!strncmp(line, "soon ", 5)) {
+        pthread_create(&other, NULL, play_soon, (void *)(line + 5));
+    } else if (!strcmp(line, "join")) {
+        pthread_join(other, NULL);
+    } else if (!strncmp(line, "at-exit ", 8)) {
+        on_exit(play_at_exit, (void *)(line + 8));
     } else if (!strcmp(line, "child")) {
         if (fork() == 0) fake("enter cudaFree"), fake("exit cudaFree"), exit(0);
         wait(NULL);

@@ -10,9 +10,11 @@
  *   state             prints how many of the SDK's contexts are active, or -1 if it has not started
  *   mpi               an MPI call
  *   child             forks, and the child makes a HIP call and exits
+ *   locked LINE       plays the line and waits for one, all under the lock of the loader's list
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <link.h>
 
 #include "script.h"
 #include "stub_mpi.h"
@@ -33,6 +35,10 @@ static void *load(const char *path, int scope) {
     return dlopen(path, RTLD_NOW | scope) ?: (fprintf(stderr, "%s\n", dlerror()), abort(), NULL);
 }
 
+static int play_and_wait(struct dl_phdr_info *object, size_t size, void *line) {
+    return (void)object, (void)size, play(line), getchar(), 1;
+}
+
 static void play(const char *line) {
     if (!strncmp(line, "load ", 5)) {
         load(line + 5, RTLD_LOCAL);
@@ -50,6 +56,8 @@ static void play(const char *line) {
         printf("{\"contexts\": %d}\n", contexts ? contexts() : -1);
     } else if (!strcmp(line, "mpi")) {
         MPI_Recv(&ranks, 0, 0, 0, 0, 0, NULL);
+    } else if (!strncmp(line, "locked ", 7)) {
+        dl_iterate_phdr(play_and_wait, (void *)(line + 7));
     } else if (!strcmp(line, "child")) {
         if (fork() == 0) fake("enter hipFree"), fake("exit hipFree"), exit(0);
         wait(NULL);

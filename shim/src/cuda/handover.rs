@@ -81,28 +81,35 @@ unsafe extern "C" fn relay(caller: f64, number: f64, a: usize, b: usize, c: usiz
 /// Steps aside, and finds the function that the caller would have reached without the shim.
 fn prepare(caller: usize, index: usize) -> Option<Symbol> {
     let name = *NAMES.get(index)?;
-    // SAFETY: null, or a session that is never unmapped. In a forked child it is the parent's.
-    let ours = unsafe { super::SESSION.load(Acquire).as_ref() }.map(|session| &session.library);
     let original = || {
         let value = Some(ORIGINALS.get(index)?.load(Acquire)).filter(|&value| value != 0)?;
-        Symbol::new(core::ptr::with_exposed_provenance_mut(ours?.image()?.base().wrapping_add(value)))
+        Symbol::new(core::ptr::with_exposed_provenance_mut(ours()?.image()?.base().wrapping_add(value)))
     };
     // CUPTI may call its own functions on the shim's behalf.
     let is_within = |image: Option<crate::os::elf::Image>| image.is_some_and(|image| image.contains(caller));
-    if !is_within(loader::shim())
-        && !is_within(ours.and_then(Library::image))
-        && !PROFILER_WAS_SEEN.swap(true, AcqRel)
-    {
-        ours.into_iter().for_each(unwatch);
-        if let Some((session, process)) =
-            Session::current().filter(|(session, _)| !session.is_over.load(Relaxed))
-        {
-            session.release(process, true);
-            let reason = "the job started its own profiler, which needs CUPTI to itself; CUDA is not measured from then on";
-            process.report(Runtime::Cuda, Status::SteppedAside, reason);
-        }
+    if !is_within(loader::shim()) && !is_within(ours().and_then(Library::image)) {
+        super::TURNS.take(step_aside);
     }
     loader::displaced(name, caller)
         .or_else(original)
         .or_else(|| loader::libraries().find_map(|library| library.shadowed(name)))
+}
+
+fn step_aside() {
+    if PROFILER_WAS_SEEN.swap(true, AcqRel) {
+        return;
+    }
+    ours().into_iter().for_each(unwatch);
+    if let Some((session, process)) = Session::current().filter(|(session, _)| !session.is_over.load(Relaxed))
+    {
+        session.release(process);
+        let reason = "the job started its own profiler, which needs CUPTI to itself; CUDA is not measured from then on";
+        process.report(Runtime::Cuda, Status::SteppedAside, reason);
+    }
+}
+
+/// The libcupti that the shim subscribed to. In a forked child it is the parent's.
+fn ours() -> Option<&'static Library> {
+    // SAFETY: null, or a session that is never unmapped.
+    unsafe { super::SESSION.load(Acquire).as_ref() }.map(|session| &session.library)
 }

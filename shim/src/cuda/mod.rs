@@ -25,9 +25,11 @@ use crate::os::memory::Mapping;
 use crate::process::Process;
 use crate::settings;
 use crate::text::Message;
-use crate::worker::Worker;
+use crate::worker::{Turns, Worker};
 
 static SESSION: AtomicPtr<Session> = AtomicPtr::new(ptr::null_mut());
+/// Subscribing and handing over are each done whole.
+static TURNS: Turns = Turns::new();
 
 /// The activity kinds that level `full` records. The first one does not serialise kernels.
 const KINDS: [u32; 4] = [api::KERNEL, api::COPY, api::PEER_COPY, api::FILL];
@@ -48,6 +50,8 @@ struct Session {
     counts_device_buffers: AtomicBool,
     /// A kernel was launched, and CUPTI has shown no sign of it yet.
     expects_records: AtomicBool,
+    /// The last flush, at exit, left nothing unreported.
+    ended_whole: AtomicBool,
     /// The ordinals on which a context was made.
     used: [AtomicBool; DEVICES],
     duties: calls::Duties,
@@ -67,7 +71,7 @@ extern "C" fn InitializeInjection() -> c_int {
         Process::get().filter(|process| process.header().adapter(Runtime::Cuda).status.get() == 0)
     {
         process.report(Runtime::Cuda, Status::Active, "");
-        if let Err((status, reason)) = libc::unnoticed(|| start(process)) {
+        if let Err((status, reason)) = libc::unnoticed(|| TURNS.take(|| start(process))) {
             process.report(Runtime::Cuda, status, reason);
         }
     }
@@ -88,7 +92,7 @@ fn start(process: Process) -> Result<(), Failure> {
     }
     SESSION.store(session.start(), Release);
     session.keep();
-    started.begin(process).inspect_err(|_| started.release(process, false))
+    started.begin(process).inspect_err(|_| started.release(process))
 }
 
 fn probe(process: Process) -> Result<Mapping, Failure> {
@@ -173,7 +177,7 @@ impl Session {
         calls::enable(self).or_else(|code| check("enabling callbacks", code))?;
         // SAFETY: the handler is in a library that is never unloaded.
         if unsafe { libc::__cxa_atexit(at_exit, ptr::null(), ptr::null()) } != 0
-            || !Worker::start(self, rounds::run)
+            || !self.worker.start(self, rounds::run)
         {
             return Err((
                 Status::Failed,
@@ -190,7 +194,7 @@ impl Session {
     }
 
     /// Leaves CUPTI as if the shim had never used it, and holding none of our buffers.
-    fn release(&self, process: Process, has_worker: bool) {
+    fn release(&self, process: Process) {
         if self.is_over.swap(true, AcqRel) {
             return;
         }
@@ -199,8 +203,10 @@ impl Session {
             for kind in KINDS.into_iter().chain([api::MIGRATION]).filter(|_| process.traces_devices()) {
                 (self.cupti.disable)(kind);
             }
-            if has_worker {
-                self.worker.stop(process.clock());
+            self.worker.stop(process.clock());
+            if process.traces_devices() {
+                // The worker may have been switching it on just then.
+                (self.cupti.disable)(api::MIGRATION);
             }
             (self.cupti.unsubscribe)(self.subscriber.load(Relaxed));
         }
@@ -209,8 +215,7 @@ impl Session {
 }
 
 extern "C" fn at_exit(_: *const c_void) {
-    if let Some((session, process)) = Session::current().filter(|(session, _)| !session.is_over.load(Acquire))
-    {
+    if let Some((session, process)) = Session::current() {
         libc::unnoticed(|| session.worker.stop(process.clock()));
     }
 }

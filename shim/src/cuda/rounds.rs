@@ -55,6 +55,7 @@ fn identify(session: &Session, process: Process) -> u32 {
         if process.traces_devices() { device_flag::TRACED | device_flag::SPLITS_BYTES } else { 0 };
     if process.traces_devices()
         && settings::is_on(c"GPUTALLY_CUDA_MIGRATIONS")
+        && !session.is_over.load(Acquire)
         && count_migrations(session, process)
     {
         flags |= device_flag::COUNTS_MIGRATIONS;
@@ -145,8 +146,26 @@ fn flush(session: &Session, process: Process, reader: &mut Reader, floor: u64, i
     if !flushed || session.expects_records.load(Relaxed) || is_last && haul.unfinished > 0 {
         return 0;
     }
-    match haul.oldest_held {
-        None if is_last && !session.is_over.load(Acquire) => u64::MAX,
-        oldest => oldest.unwrap_or(floor).min(floor).saturating_sub(SLACK_NANOS),
-    }
+    session.ended_whole.store(is_last && haul.oldest_held.is_none(), Release);
+    haul.oldest_held.unwrap_or(floor).min(floor).saturating_sub(SLACK_NANOS)
 }
+
+/// Exit handlers and destructors that run after the last flush may still launch kernels. This runs
+/// after the program's own, and only then calls the rest of the process's life idle.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AFTER_HANDLERS: extern "C" fn() = {
+    extern "C" fn complete() {
+        let Some((session, process)) = Session::current() else { return };
+        if session.ended_whole.load(Acquire)
+            && !session.is_over.load(Acquire)
+            && !session.expects_records.load(Relaxed)
+        {
+            let devices = (0..u32::MAX)
+                .take(session.used.len())
+                .filter_map(|ordinal| Device::find(process, Runtime::Cuda, ordinal));
+            devices.for_each(|device| device.entry.complete_until.raise(u64::MAX));
+        }
+    }
+    complete
+};

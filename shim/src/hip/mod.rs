@@ -10,7 +10,9 @@ mod handover;
 mod rounds;
 mod work;
 
+use core::cell::UnsafeCell;
 use core::ffi::{c_char, c_int, c_void};
+use core::mem::MaybeUninit;
 use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
@@ -43,13 +45,19 @@ struct Session {
     owner: AtomicPtr<Fixed>,
     worker: Worker,
     needs_worker: AtomicBool,
-    has_worker: AtomicBool,
+    /// Written once, by the thread that sets `owner`. The worker must not search for it: a child that
+    /// is forked meanwhile would find the loader locked for good.
+    hip: UnsafeCell<MaybeUninit<Hip>>,
+    has_hip: AtomicBool,
     /// What to add to the SDK's time, which is `CLOCK_BOOTTIME`, to get `CLOCK_MONOTONIC`.
     offset: AtomicU64,
     polls: calls::Polls,
     agents: agents::Agents,
     kernels: work::Kernels,
 }
+
+// SAFETY: `hip` is read only once `has_hip` is set, and all else is constant or atomic by then.
+unsafe impl Sync for Session {}
 
 type Failure = (Status, Message);
 
@@ -233,8 +241,13 @@ impl Session {
     fn claim(&self) -> bool {
         if self.owner.load(Acquire).is_null()
             && let Some(process) = Process::get()
+            && self.owner.swap(ptr::from_ref(process.segment).cast_mut(), AcqRel).is_null()
         {
-            self.owner.store(ptr::from_ref(process.segment).cast_mut(), Release);
+            if let Some(hip) = libc::unnoticed(runtime) {
+                // SAFETY: only this thread found no owner.
+                unsafe { (*self.hip.get()).write(hip) };
+                self.has_hip.store(true, Release);
+            }
             if gate::missed_hsa() {
                 let reason = "device work is not seen, as ROCm was started before HIP was loaded; \
                               set ROCPROFILER_REGISTER_FORCE_LOAD=1";
@@ -242,6 +255,11 @@ impl Session {
             }
         }
         self.process().is_some()
+    }
+
+    fn hip(&self) -> Option<&Hip> {
+        // SAFETY: it is written before the flag is set, and never again.
+        self.has_hip.load(Acquire).then(|| unsafe { (*self.hip.get()).assume_init_ref() })
     }
 
     fn align_clocks(&self, clock: Clock) {
@@ -263,6 +281,6 @@ impl Session {
         stand_down(failure);
         // SAFETY: our own context.
         unsafe { (self.sdk.stop)(self.context) };
-        process.inspect(|&process| rounds::stop(self, process));
+        process.inspect(|&process| self.worker.stop(process.clock()));
     }
 }

@@ -27,6 +27,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_process_that_only_asks_about_devices_has_no_lane, cuda),
         case!(dropped_records_are_shown, cuda),
         case!(launches_that_leave_no_record_are_not_idleness, cuda),
+        case!(a_kernel_after_the_last_flush_is_not_idleness, cuda),
         case!(pinned_memory_is_followed, cuda),
         case!(mpi_calls_on_device_buffers_are_counted_when_asked, cuda),
         case!(level_states_records_no_device_work, cuda),
@@ -167,6 +168,14 @@ fn launches_that_leave_no_record_are_not_idleness() {
     assert!(number(&job["devices"][0]["unknownSeconds"]) > 0.0, "{job:#}");
     let (job, _) = measure(&play(&format!("{launch}; exit cudaLaunchKernel 1; @300 flush")));
     assert_eq!(number(&job["devices"][0]["unknownSeconds"]), 0.0, "a failed launch runs nothing");
+}
+
+/// A static object's destructor launches it, after the shim's own exit handler.
+fn a_kernel_after_the_last_flush_is_not_idleness() {
+    let script =
+        "at-exit exit cudaLaunchKernel; at-exit enter cudaLaunchKernel; init; kernel 0 @0 @1 k; @2 flush";
+    let (job, _) = measure(&play(script));
+    assert_eq!(unseen(&job), ["UNKNOWN_DEVICE_TIME"]);
 }
 
 fn pinned_memory_is_followed() {

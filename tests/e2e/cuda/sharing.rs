@@ -26,6 +26,7 @@ pub fn cases() -> Vec<Trial> {
         case!(an_earlier_profiler_keeps_cupti(false), cuda),
         case!(a_later_profiler_is_given_cupti(true), cuda),
         case!(a_later_profiler_is_given_cupti(false), cuda),
+        case!(a_profiler_may_start_while_the_shim_does, cuda),
         case!(the_shims_thread_takes_no_signal, cuda),
         case!(a_hung_cupti_does_not_keep_the_job_from_exiting, cuda),
     ]
@@ -153,6 +154,15 @@ fn a_later_profiler_is_given_cupti(is_linked: bool) {
         "{job:#}"
     );
     assert_eq!(number(&job["host"]["mpiCalls"]), 1.0);
+}
+
+fn a_profiler_may_start_while_the_shim_does() {
+    let mut command = play(&format!("soon {}; init; join; state", linked_profiler()));
+    command.env("FAKE_CUPTI_SLOW", "cuptiActivityRegisterCallbacks").env("GPUTALLY_CUDA_MIGRATIONS", "1");
+    let (job, finished) = measure(&command);
+    let state = json!({"subscribed": 1, "kinds": 0, "buffers": 0, "flushesOnMainThread": 0});
+    assert_eq!(finished.accounts(), [json!({"profiler": 0}), state]);
+    assert_eq!(status(&job["processes"][0]).0, "STEPPED_ASIDE");
 }
 
 /// The job blocks them only once the thread runs, to read them with `sigwait` or `signalfd`.

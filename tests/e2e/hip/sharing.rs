@@ -35,6 +35,7 @@ pub fn cases() -> Vec<Trial> {
         case!(an_hsa_tool_keeps_its_place),
         case!(an_earlier_roctracer_keeps_its_place),
         case!(a_later_roctracer_is_given_the_queues),
+        case!(the_shims_thread_needs_no_lock_of_the_loaders),
         case!(a_hung_runtime_does_not_keep_the_job_from_exiting),
     ]
 }
@@ -191,6 +192,13 @@ fn a_later_roctracer_is_given_the_queues() {
     assert_numbers(&job["devices"][0], json!({"kernels": 1, "kernelSeconds": 0.1}));
     assert!(number(&job["devices"][0]["unknownSeconds"]) > 0.0, "{job:#}");
     assert_eq!(number(&job["host"]["mpiCalls"]), 1.0);
+}
+
+/// A child that was forked while the thread held it would hang in its first `dlopen` or C++ exception.
+fn the_shims_thread_needs_no_lock_of_the_loaders() {
+    let daemon = Daemon::start();
+    let process = Running::start(daemon.inject(&mut play("init; locked kernel 0 @0 @1 k")));
+    daemon.process_when(process.pid(), |process| process["devices"][1]["localId"] == 1);
 }
 
 fn a_hung_runtime_does_not_keep_the_job_from_exiting() {
