@@ -23,11 +23,15 @@ pub fn hooks() -> Result<Variables> {
         ("LD_PRELOAD", preload(&now("LD_PRELOAD"), &shim)),
         ("OPENCL_LAYERS", layers(&now("OPENCL_LAYERS"), &shim)),
     ];
-    let cuda = now("CUDA_INJECTION64_PATH");
-    if cuda.is_empty() || is_shim(cuda.as_bytes()) {
+    if other_cuda_tool().is_none() {
         variables.push(("CUDA_INJECTION64_PATH", shim.into()));
     }
     Ok(variables)
+}
+
+/// The tool that has CUDA's one hook already, and keeps it.
+pub fn other_cuda_tool() -> Option<OsString> {
+    env::var_os("CUDA_INJECTION64_PATH").filter(|path| !path.is_empty() && !is_shim(path.as_bytes()))
 }
 
 /// `GPUTALLY_SOCKETS`: the private daemon's socket, if any, then those that are listed now or else the node's.

@@ -83,6 +83,13 @@ fn publish(mut job: Job, obstacle: Option<Unseen>, json: Option<OutputFile>) -> 
         // It is the reason why no runtime was seen.
         job.unseen.retain(|unseen| unseen.kind() != UnseenKind::NoRuntime);
         job.unseen.insert(0, obstacle);
+    } else if let Some(tool) = inject::other_cuda_tool() {
+        let description = format!(
+            "CUDA_INJECTION64_PATH names {}, so CUDA was not measured, and any time in its calls counts as \
+             useful. Unset it to measure CUDA.",
+            tool.display()
+        );
+        job.unseen.insert(0, Unseen { kind: UnseenKind::Adapter.into(), description });
     }
     let written = json.map_or(Ok(()), |file| file.write(&print::json(&job)?));
     print::aside(&format!("\n{}", view::report(&job)));

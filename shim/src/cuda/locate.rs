@@ -12,7 +12,7 @@ const FIRST_MAJOR: u32 = 11;
 /// in its older wheels, and in a toolkit with and without `targets/`.
 const BESIDE_RUNTIME: [&str; 4] =
     ["", "/../../cuda_cupti/lib", "/../extras/CUPTI/lib64", "/../../../extras/CUPTI/lib64"];
-const IN_TOOLKIT: [&str; 2] = ["/extras/CUPTI/lib64", "/lib64"];
+const IN_TOOLKIT: [&str; 3] = ["/extras/CUPTI/lib64", "/lib64", "/lib"];
 /// The loader's own search is not used: it would give what it found to every later user of the name.
 const SYSTEM: [&str; 4] =
     ["/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64", "/usr/lib"];

@@ -22,6 +22,9 @@ pub fn cases() -> Vec<Trial> {
         case!(the_job_still_gets_its_own_cupti, cuda),
         case!(cupti_is_never_loaded_by_its_soname, cuda),
         case!(a_library_that_is_no_cupti_keeps_its_soname, cuda),
+        case!(cupti_is_found_in_cuda_home("lib"), cuda),
+        case!(cupti_is_found_in_cuda_home("extras/CUPTI/lib64"), cuda),
+        case!(another_tool_keeps_the_hook_and_is_named, cuda),
         case!(an_earlier_profiler_keeps_cupti(true), cuda),
         case!(an_earlier_profiler_keeps_cupti(false), cuda),
         case!(a_later_profiler_is_given_cupti(true), cuda),
@@ -124,6 +127,20 @@ fn a_library_that_is_no_cupti_keeps_its_soname() {
     let mut command = play(&format!("load {}; init; load libother.so", library.display()));
     let (job, _) = measure(command.env("GPUTALLY_CUPTI", &library));
     assert!(status(&job["processes"][0]).1.starts_with("GPUTALLY_CUPTI names no libcupti"), "{job:#}");
+}
+
+fn cupti_is_found_in_cuda_home(below: &str) {
+    let home = scratch();
+    std::fs::create_dir_all(home.path().join(below)).unwrap();
+    std::os::unix::fs::symlink(NEWEST.fake_cupti(), home.path().join(below).join("libcupti.so.13")).unwrap();
+    let (_, finished) = measure(play("init; state").env("GPUTALLY_CUPTI", "").env("CUDA_HOME", home.path()));
+    assert_eq!(finished.accounts()[0]["subscribed"], 1);
+}
+
+fn another_tool_keeps_the_hook_and_is_named() {
+    let (job, finished) = measure(play("init; state; mpi host").env("CUDA_INJECTION64_PATH", "/other.so"));
+    assert_eq!(finished.accounts()[0]["subscribed"], 0);
+    assert!(unseen(&job) == ["ADAPTER"] && finished.stderr.contains("/other.so"), "{}", finished.stderr);
 }
 
 fn profiler(is_linked: bool) -> String {
