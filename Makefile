@@ -4,12 +4,14 @@ TOOLS := $(CURDIR)/.tools
 .PHONY: demo test gpu-check lint
 .NOTPARALLEL:
 
-# Measures a deliberately imbalanced MPI + OpenCL program.
+# Measures a deliberately imbalanced MPI + OpenCL program. It is tied to the system's OpenCL loader,
+# because the CUDA toolkit's, which often comes first, loads no layers.
 demo:
 	@scripts/setup.sh demo
 	$(CARGO) build --locked -p gputally
 	@mkdir -p target
-	mpicc.openmpi -O2 -o target/demo examples/demo.c -lOpenCL
+	mpicc.openmpi -O2 -o target/demo examples/demo.c -lOpenCL \
+		-Wl,--disable-new-dtags,-rpath,/usr/lib/$$(cc -print-multiarch)
 	$(CARGO) run --locked --quiet -p gputally -- run -- scripts/mpirun.sh openmpi 2 target/demo
 
 test:

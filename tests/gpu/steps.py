@@ -16,6 +16,10 @@ def smi(fields):
     return [line.split(", ") for line in lines]
 
 
+def toolkit():
+    return Path(shutil.which(program("nvcc"))).resolve().parent.parent
+
+
 def cuda_status(process):
     return next(
         runtime["status"] for runtime in process["runtimes"] if runtime["kind"] == "RUNTIME_KIND_CUDA"
@@ -166,14 +170,26 @@ def opencl(bench):
         expect_figures(
             device, {name: value for name, value in own.items() if name != "summedSeconds" and value}
         )
-        expect(
-            [device["deviceId"]] in smi("uuid") and not job["unseen"], f"{device['deviceId']} {job['unseen']}"
-        )
+        expect([device["deviceId"]] in smi("uuid"), device["deviceId"])
+    expect(not job["unseen"], job["unseen"])
     expect(
         bench.measure(built("observer"))[1] == output(built("observer")),
         "the program can tell that it is measured",
     )
     return f"kernels took {device['kernelSeconds']:.6f} s, and {own['kernelSeconds']:.6f} s by their events"
+
+
+def mpi_buffers(bench):
+    """MPI calls on device buffers are counted when that is asked for, and those on host buffers are not."""
+    root = toolkit()
+    flags = [f"-I{root}/include", f"-L{root}/lib64", f"-Wl,-rpath,{root}/lib64", "-lcudart"]
+    command = bench.build("mpicc", "gpu/mpi_buffers.c", *flags)
+    alone = {"OMPI_MCA_ess_singleton_isolated": "1", "OMPI_MCA_btl": "self"}
+    plain = account(bench.measure(command, env=alone)[1])
+    job, text = bench.measure(command, env=alone | {"GPUTALLY_MPI_DEVICE_BUFFERS": "1"})
+    own = account(text)
+    expect_figures(job["totals"], {"mpiDeviceBufferCalls": own["calls"]})
+    return f"a call took {plain['device']:.0f} ns; counting, {own['device']:.0f} ns from the device and {own['host']:.0f} ns from the host"
 
 
 def cost(bench):
@@ -208,13 +224,13 @@ def cost(bench):
 
 def record(bench):
     """Saves CUPTI's callbacks and records, for tests/fixtures/cuda."""
-    toolkit = Path(shutil.which(program("nvcc"))).resolve().parent.parent
-    found = [path for path in (toolkit / "extras/CUPTI", toolkit) if (path / "include/cupti.h").exists()]
+    root = toolkit()
+    found = [path for path in (root / "extras/CUPTI", root) if (path / "include/cupti.h").exists()]
     if not found:
-        raise Skipped(f"needs CUPTI's headers in {toolkit}")
+        raise Skipped(f"needs CUPTI's headers in {root}")
     flags = [
         f"-I{found[0]}/include",
-        f"-I{toolkit}/include",
+        f"-I{root}/include",
         f"-L{found[0]}/lib64",
         f"-Wl,-rpath,{found[0]}/lib64",
     ]
@@ -225,4 +241,4 @@ def record(bench):
     return f"wrote known.txt and known.json in {bench.results}"
 
 
-ALL = [gpus, known_work, live, identities, pytorch, jax, opencl, cost, record]
+ALL = [gpus, known_work, live, identities, pytorch, jax, opencl, mpi_buffers, cost, record]

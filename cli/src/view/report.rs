@@ -1,6 +1,6 @@
 //! A job's report: heading, efficiency tree, ranks, devices and what was not seen.
 
-use gputally_proto::v1::{Job, JobDevice};
+use gputally_proto::v1::{Job, JobDevice, Process};
 
 use super::table::Column::{Figure, Optional, Text};
 use super::table::Table;
@@ -113,7 +113,11 @@ fn processes(job: &Job) -> String {
             Optional("GPU CALLS"),
         ],
     );
-    for process in &job.processes {
+    // A launcher that only asked a runtime about devices has nothing to show.
+    let is_bystander = |process: &&Process| {
+        process.host.is_none() && process.rank.is_none() && !process.devices.iter().any(|device| device.used)
+    };
+    for process in job.processes.iter().filter(|process| job.host.is_none() || !is_bystander(process)) {
         let mpi = process.host.filter(|host| process.mpi.is_some() || host.mpi_calls > 0);
         let openmp = process.host.filter(|host| host.openmp.is_some());
         let gpu = process.host.filter(|host| host.gpu_runtime_calls > Some(0));
@@ -156,7 +160,10 @@ fn host_notes(job: &Job) -> impl Iterator<Item = String> {
             "Outside the measured span",
             &[("start-up", totals.startup_seconds), ("shut-down", totals.shutdown_seconds)],
         ),
-        totals.peak_pinned_bytes.map(|peak| format!("Pinned host memory: {} at most.", bytes(peak as f64))),
+        totals
+            .peak_pinned_bytes
+            .filter(|&peak| peak > 0)
+            .map(|peak| format!("Pinned host memory: {} at most.", bytes(peak as f64))),
         totals.mpi_device_buffer_calls.map(|calls| format!("MPI calls on device buffers: {calls}.")),
     ]
     .into_iter()

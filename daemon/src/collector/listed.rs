@@ -57,6 +57,10 @@ pub(super) struct Sightings {
 }
 
 impl Sightings {
+    pub fn is_empty(&self) -> bool {
+        self.cards.is_empty()
+    }
+
     /// Takes the present listings of a running process. Those on cards that its segment `covers` add
     /// only their memory.
     pub fn update(

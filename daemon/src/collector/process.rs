@@ -110,9 +110,13 @@ impl Process {
         let (mut until, mut exited) = (now, false);
         if let Some(Shim { admitted: Admitted { segment, .. }, states, table }) = &mut self.shim {
             let scale = round.clock.scale(segment.format.clock);
-            let reading = states.read(segment, &scale, now, ending.is_none_or(|ending| ending.just_now));
+            let mut reading = states.read(segment, &scale, now, ending.is_none_or(|ending| ending.just_now));
             if round.can_resolve || ending.is_some() {
                 table.read(segment, &states.adapters, now, ending.is_some(), round.inventory, usage);
+            }
+            // It holds a card, yet no adapter has seen it use one: its runtime's calls pass the shim by.
+            if !self.sightings.is_empty() && !table.uses_any() {
+                reading.measured.iter_mut().for_each(|(_, lanes)| lanes.host.doubtful = lanes.host.useful);
             }
             (until, exited, self.rank) = (reading.until, reading.exited, rank(&segment.fixed().header));
             let rank = reading.is_rank;
@@ -155,11 +159,13 @@ impl Process {
             .map_or(&[][..], Vec::as_slice);
         let table = self.shim.as_ref().map(|shim| &shim.table);
         table.inspect(|table| table.announce(usage));
-        // These adapters see all of a process's work, so a card that they do not name only holds a context.
-        let sees_all = view.runtimes.iter().any(|adapter| {
-            matches!(adapter.runtime, Runtime::Cuda | Runtime::Hip) && adapter.status == Status::Active
-        });
-        let covers = |device: &_| sees_all || table.is_some_and(|table| table.has(device));
+        // Once these adapters have seen work they see all of it, so another card only holds a context.
+        // Before that, CUDA may merely have been started by another API, as NVIDIA's OpenCL does.
+        let sees_all = table.is_some_and(Table::uses_any)
+            && view.runtimes.iter().any(|adapter| {
+                matches!(adapter.runtime, Runtime::Cuda | Runtime::Hip) && adapter.status == Status::Active
+            });
+        let covers = |device: &_| sees_all || table.is_some_and(|table| table.uses(device));
         self.sightings.update(listed, covers, now, round.inventory, usage);
         self.sightings.find_ordinals(self.identity.pid, round.inventory);
         self.sightings.complete(view, listed);

@@ -155,8 +155,12 @@ impl Table {
         self.rows.iter().flatten().filter_map(|row| Some((row, row.index?)))
     }
 
-    pub fn has(&self, device: &DeviceId) -> bool {
-        self.rows.iter().flatten().any(|row| row.device.id == *device)
+    pub fn uses(&self, device: &DeviceId) -> bool {
+        self.rows.iter().flatten().any(|row| row.used && row.device.id == *device)
+    }
+
+    pub fn uses_any(&self) -> bool {
+        self.rows.iter().flatten().any(|row| row.used)
     }
 
     pub fn add_drops(&self, drops: &mut Drops) {

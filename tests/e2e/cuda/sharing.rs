@@ -6,6 +6,7 @@ use libtest_mimic::Trial;
 use serde_json::json;
 
 use super::script::*;
+use crate::devices::fake_nvml::{FakeNvml, NVML};
 use crate::support::*;
 
 pub fn cases() -> Vec<Trial> {
@@ -31,6 +32,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_later_profiler_is_given_cupti(false), cuda),
         case!(a_profiler_may_start_while_the_shim_does, cuda),
         case!(the_shims_thread_takes_no_signal, cuda),
+        case!(work_through_another_api_is_not_hidden, cuda, NVML),
         case!(a_hung_cupti_does_not_keep_the_job_from_exiting, cuda),
     ]
 }
@@ -192,4 +194,25 @@ fn a_hung_cupti_does_not_keep_the_job_from_exiting() {
     let (job, finished) = measure(&play("init; resource 1 0; @100 hang; say done"));
     assert_eq!(finished.stdout, "done\n");
     assert!(unseen(&job).contains(&"UNKNOWN_DEVICE_TIME"), "{job:#}");
+}
+
+/// NVIDIA's OpenCL starts CUDA, and then works past it. Under a loader without layers only the driver sees that.
+fn work_through_another_api_is_not_hidden() {
+    let nvml = FakeNvml::with_cards(1);
+    nvml.set(&format!("0.uuid {}", card(0)));
+    let daemon = nvml.daemon();
+    let mut process = Running::start(daemon.inject(&mut play("init; mpi host; resource 1 0; wait")));
+    daemon.process_when(process.pid(), |process| !items(&process["devices"]).is_empty());
+    nvml.set(&format!("0.compute {}:4096", process.pid()));
+    let listed = daemon.process_when(process.pid(), |process| {
+        !process["host"].is_null() && process["host"]["usefulSeconds"].is_null()
+    });
+    let report = || daemon.query(&["report", listed["jobId"].as_str().unwrap()]);
+    assert_eq!(report()["devices"][0]["deviceId"], card(0));
+    assert!(unseen(&report()).contains(&"UNTRACED_DEVICE"), "{:#}", report());
+
+    // The driver may also list a CUDA process a moment before its context is reported.
+    process.send_line("");
+    wait_for("the doubt to go", || Some(report()).filter(|job| !job["efficiency"]["parallel"].is_null()));
+    assert!(!unseen(&report()).contains(&"UNTRACED_DEVICE"), "{:#}", report());
 }

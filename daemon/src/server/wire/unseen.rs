@@ -36,7 +36,8 @@ pub fn unseen(gap: &Gap) -> Unseen {
         ),
         Gap::Untraced(device) => (
             Kind::UntracedDevice,
-            format!("A process used {device} without tracing it; that work is in no figure."),
+            format!("A process used {device} without tracing it; that work is in no figure. Causes include level states, \
+                 an API with no adapter, and a libOpenCL.so without layers, such as the CUDA toolkit's."),
         ),
         Gap::UnknownDeviceTime { device, time, forced } => {
             let why = if *forced { "they came too late to be kept" } else { "they were not all reported" };
