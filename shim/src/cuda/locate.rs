@@ -4,7 +4,7 @@ use core::ffi::CStr;
 
 use crate::os::libc::variable;
 use crate::os::loader::{self, Library, Path};
-use crate::text::{Message, Text};
+use crate::text::{Message, Text, contains};
 
 const FIRST_MAJOR: u32 = 11;
 
@@ -36,25 +36,31 @@ pub fn cupti(driver_version: u32) -> Result<Library, Message> {
             .rev()
             .map(move |major| name(major).and(if major == FIRST_MAJOR { ".8" } else { "" }))
     };
-    let within = |folder: &[u8], below: &[&str]| {
+    let within = |folder: &[u8], below: &[&str], load: fn(&CStr) -> Option<Library>| {
         let path = |below, name: &Text<32>| Path::new().and(folder).and(below).and("/").and(name);
-        names().find_map(|name| below.iter().find_map(|below| load_unlisted(path(below, &name).as_c_str())))
+        names().find_map(|name| below.iter().find_map(|below| load(path(below, &name).as_c_str())))
     };
 
     let beside_runtime = || {
         let runtime = holder(c"cudaRuntimeGetVersion")?.path()?;
-        within(runtime.as_ref().rsplitn(2, |&byte| byte == b'/').nth(1)?, &BESIDE_RUNTIME)
+        let folder = runtime.as_ref().rsplitn(2, |&byte| byte == b'/').nth(1)?;
+        // Among the job's own wheels it is PyTorch's too, which may load it by path and then need its soname.
+        within(
+            folder,
+            &BESIDE_RUNTIME,
+            if contains(folder, b"/nvidia/cu") { Library::load } else { load_unlisted },
+        )
     };
     let on_library_path = || {
         let folders = variable(c"LD_LIBRARY_PATH")?.to_bytes().split(|&byte| byte == b':');
-        folders.filter(|folder| !folder.is_empty()).find_map(|folder| within(folder, &[""]))
+        folders.filter(|folder| !folder.is_empty()).find_map(|folder| within(folder, &[""], load_unlisted))
     };
     let in_toolkit = || {
         let roots =
             [variable(c"CUDA_HOME"), variable(c"CUDA_PATH"), Some(c"/usr/local/cuda"), Some(c"/opt/cuda")];
-        roots.into_iter().flatten().find_map(|root| within(root.to_bytes(), &IN_TOOLKIT))
+        roots.into_iter().flatten().find_map(|root| within(root.to_bytes(), &IN_TOOLKIT, load_unlisted))
     };
-    let in_system = || within(b"", &SYSTEM);
+    let in_system = || within(b"", &SYSTEM, load_unlisted);
     beside_runtime().or_else(on_library_path).or_else(in_toolkit).or_else(in_system).ok_or_else(|| {
         Message::new()
             .and("no libcupti was found; install the CUDA toolkit's CUPTI or `pip install nvidia-cuda-cupti")

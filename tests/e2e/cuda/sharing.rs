@@ -22,6 +22,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_cupti_that_the_job_has_loaded_is_preferred, cuda),
         case!(the_job_still_gets_its_own_cupti, cuda),
         case!(cupti_is_never_loaded_by_its_soname, cuda),
+        case!(the_cupti_of_the_jobs_own_wheels_keeps_its_soname, cuda),
         case!(a_library_that_is_no_cupti_keeps_its_soname, cuda),
         case!(cupti_is_found_in_cuda_home("lib"), cuda),
         case!(cupti_is_found_in_cuda_home("extras/CUPTI/lib64"), cuda),
@@ -121,6 +122,20 @@ fn cupti_is_never_loaded_by_its_soname() {
     let mut command = Command::new(loader);
     command.arg("--library-path").arg(folder.path()).arg(script.get_program()).args(script.get_args());
     assert_eq!(measure(&command).1.accounts()[1]["subscribed"], 1, "the profiler has the job's own copy");
+}
+
+/// Where its search path misses them, PyTorch loads its wheels' libraries by path, and then needs their sonames.
+fn the_cupti_of_the_jobs_own_wheels_keeps_its_soname() {
+    let packages = scratch();
+    let [runtime, cupti] =
+        ["cuda_runtime", "cuda_cupti"].map(|wheel| packages.path().join("nvidia").join(wheel).join("lib"));
+    [&runtime, &cupti].into_iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
+    let (runtime, cupti) = (runtime.join("libcudart.so.13"), cupti.join("libcupti.so.13"));
+    std::fs::copy(format!("{}/lib/libcudart.so.13", NEWEST.folder("runtime")), &runtime).unwrap();
+    std::os::unix::fs::symlink(NEWEST.fake_cupti(), &cupti).unwrap();
+    let script =
+        format!("load {}; init; state; load {}; load libcupti.so.13", runtime.display(), cupti.display());
+    assert_eq!(measure(play(&script).env("GPUTALLY_CUPTI", "")).1.accounts()[0]["subscribed"], 1);
 }
 
 /// The job has loaded the library by its path, and later asks for it by its soname.
