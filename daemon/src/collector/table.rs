@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gputally_abi::codes::{Runtime, Status, device_flag};
+use gputally_abi::codes::{Runtime, Status, Tally, device_flag};
 use gputally_abi::layout::{Part, UNKNOWN_ORDINAL};
 use gputally_abi::read::DeviceCopy;
 use gputally_model::{Additive, DeviceCounts, DeviceId, DeviceIndex, Interval, Nanos, Progress, Stay, Work};
@@ -22,6 +22,8 @@ struct Row {
     index: Option<DeviceIndex>,
     /// The commands given and those ended, where the runtime pairs them.
     commands: Option<(u64, u64)>,
+    /// The process's dropped records when it was last read.
+    dropped: u64,
     /// Its intervals up to here are in the ledger.
     complete: Nanos,
     /// What `complete` becomes once the ring is read.
@@ -77,6 +79,16 @@ impl Table {
             |position: usize| !self.rows.get(position).and_then(Option::as_ref).is_some_and(|row| row.used);
         for (position, copy) in copies(segment, unused).collect::<Vec<_>>() {
             self.take(position, &copy, now, inventory, usage);
+        }
+
+        // CUPTI does not say which device's records it dropped.
+        let dropped = segment.fixed().header.tally(Tally::DroppedRecords).get();
+        for row in self.rows.iter_mut().flatten() {
+            if let (Some(index), Some((Runtime::Cuda, _))) = (row.index, row.local)
+                && std::mem::replace(&mut row.dropped, dropped) < dropped
+            {
+                usage.ledger.record(index, Work::Unknown, Interval { start: row.complete, end: now });
+            }
         }
 
         let whole = self.ring.drain(
@@ -167,6 +179,7 @@ impl Table {
             used: false,
             index: None,
             commands: None,
+            dropped: 0,
             complete: self.first_call,
             promised: self.first_call,
         });
@@ -209,8 +222,12 @@ impl Table {
         self.rows.iter().flatten().filter_map(|row| Some((row, row.index?)))
     }
 
-    pub fn has(&self, device: &DeviceId) -> bool {
-        self.rows.iter().flatten().any(|row| row.device.id == *device)
+    pub fn uses(&self, device: &DeviceId) -> bool {
+        self.rows.iter().flatten().any(|row| row.used && row.device.id == *device)
+    }
+
+    pub fn uses_any(&self) -> bool {
+        self.rows.iter().flatten().any(|row| row.used)
     }
 
     pub fn add_drops(&self, drops: &mut Drops) {

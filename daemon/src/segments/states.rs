@@ -73,6 +73,9 @@ pub(crate) struct Reading {
 /// What is kept between readings, so that no total falls and each moment is converted once.
 pub(crate) struct States {
     pub first_call: Nanos,
+    /// A driver lists the process on a card that its segment does not account for.
+    pub holds_a_card: bool,
+    uses_device: bool,
     span_began: Option<(Nanos, Vec<Tallied>)>,
     span_ended: Option<(Nanos, Vec<Tallied>)>,
     /// The most that each slot has shown.
@@ -95,6 +98,8 @@ impl States {
             previous: None,
             names: HashMap::new(),
             adapters: Arc::new([]),
+            holds_a_card: false,
+            uses_device: false,
         }
     }
 
@@ -103,6 +108,8 @@ impl States {
     pub fn read(&mut self, segment: &Segment, scale: &Scale, now: Nanos, lived: bool) -> Reading {
         let (fixed, header) = (segment.fixed(), &segment.fixed().header);
         self.read_adapters(segment);
+        let mut devices = fixed.devices[..header.used(Part::Devices)].iter();
+        self.uses_device = devices.any(|device| device.flags.get() & device_flag::USED != 0);
         let exited = moment(segment, Moment::Exited, scale);
         let in_init = header.moment(Moment::InitCalled).get() != 0;
         self.read_span(segment, scale);
@@ -189,20 +196,21 @@ impl States {
         *self.previous.insert((span, lanes))
     }
 
+    /// An adapter has stopped, or the process works on a card past every adapter.
     fn misses_gpu_calls(&self) -> bool {
-        self.adapters.iter().any(|adapter| {
-            matches!(adapter.runtime, Runtime::OpenCl | Runtime::Cuda | Runtime::Hip)
-                && matches!(adapter.status, Status::Failed | Status::SteppedAside)
-        })
+        self.holds_a_card && !self.uses_device
+            || self.adapters.iter().any(|adapter| {
+                matches!(adapter.runtime, Runtime::OpenCl | Runtime::Cuda | Runtime::Hip)
+                    && matches!(adapter.status, Status::Failed | Status::SteppedAside)
+            })
     }
 
     /// Launchers ask the GPU runtimes what devices there are, and then only wait.
     fn has_only_asked(&self, segment: &Segment) -> bool {
         let fixed = segment.fixed();
-        let mut devices = fixed.devices[..fixed.header.used(Part::Devices)].iter();
         let mut states = State::ALL.iter().filter(|&&state| state != State::GpuOther);
         states.all(|&state| self.slots.iter().all(|slot| slot.calls[state as usize] == 0))
-            && devices.all(|device| device.flags.get() & device_flag::USED == 0)
+            && !self.uses_device
             && !self.misses_gpu_calls()
             && fixed.header.used(Part::Regions) == 0
     }
@@ -292,8 +300,11 @@ fn moment(segment: &Segment, which: Moment, scale: &Scale) -> Option<Nanos> {
 
 fn tallies(segment: &Segment) -> Totals {
     let header = &segment.fixed().header;
-    let flagged =
-        |flag: u64, tally: Tally| (header.flags.get() & flag != 0).then(|| header.tally(tally).get());
+    // The CUDA adapter keeps these, and they go stale once it has left CUPTI to a profiler.
+    let is_kept = header.adapter(Runtime::Cuda).status.get() != Status::SteppedAside as u64;
+    let flagged = |flag: u64, tally: Tally| {
+        (is_kept && header.flags.get() & flag != 0).then(|| header.tally(tally).get())
+    };
     let mut totals = Totals {
         pinned_bytes: flagged(process_flag::COUNTS_PINNED, Tally::PinnedBytes),
         peak_pinned_bytes: flagged(process_flag::COUNTS_PINNED, Tally::PeakPinnedBytes),
