@@ -16,7 +16,7 @@ const DISABLED: &str = "OMP_TOOL is disabled; unset it to measure OpenMP";
 const GNU: &str = "GCC's libgomp has no tool interface, so its waits count as useful and its workers are in \
     no figure; to measure them, install LLVM's libomp and add libomp.so.5 to LD_PRELOAD";
 const UNCONNECTED: &str = "offload is in no figure, because libomptarget finds no file named libomp.so; \
-    add the folder that holds it to LD_LIBRARY_PATH, since an rpath is not enough";
+    add the folder that holds it to LD_LIBRARY_PATH, since the program's rpath is not searched";
 const NO_TARGET_EVENTS: &str = "offload is in no figure, because its runtime does not report target regions";
 const ENDED_EARLY: &str = "its runtime ended the tool early, as a hard omp_pause_resource does, and any \
     later regions count as serial";

@@ -72,14 +72,12 @@ fn hidden_helpers_are_no_lanes() {
     assert_near("the kernel", number(&device(&job, 0)["kernelSeconds"]), number(&own["first"]), 0.05);
 }
 
+/// The search for `libomp.so` starts from libLLVM, and so fails where that is found in the system's own folder.
 fn an_rpath_alone_is_reported() {
-    let (job, _) = measure(by_rpath().env("LD_LIBRARY_PATH", ""));
-    if items(&job["devices"]).is_empty() {
-        assert_says(&job, &["offload is in no figure", "libomp.so", "LD_LIBRARY_PATH"]);
-    } else {
-        // This system has a libomp.so in one of the loader's own folders.
-        assert_eq!((items(&job["devices"]).len(), unseen(&job)), (3, vec![]));
-    }
+    let system = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
+    let (job, _) = measure(by_rpath().env("LD_LIBRARY_PATH", system));
+    assert!(items(&job["devices"]).is_empty(), "{job:#}");
+    assert_says(&job, &["offload is in no figure", "libomp.so", "LD_LIBRARY_PATH"]);
 }
 
 fn level_states_counts_no_device_work() {
