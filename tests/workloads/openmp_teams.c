@@ -100,6 +100,11 @@ static void hold(const char *where) {
     getchar();
 }
 
+static void *linger(void *unused) {
+    pause();
+    return unused;
+}
+
 static void *lead(void *unused) {
     region(2, 300, 300);
     return unused;
@@ -153,6 +158,10 @@ int main(int argc, char **argv) {
     } else if (!strcmp(scenario, "resume")) {
         region(2, 10, 0);
         omp_pause_resource_all(omp_pause_hard);
+        region(4, 10, 0);
+    } else if (!strcmp(scenario, "helper")) {
+        pthread_t helper;
+        pthread_create(&helper, NULL, linger, NULL);
         region(2, 10, 0);
     } else if (!strcmp(scenario, "fork")) {
         region(3, 200, 200);

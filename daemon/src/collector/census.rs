@@ -56,7 +56,7 @@ impl Census {
     /// The gaps that processes leave.
     pub fn gaps(&self, ranks: &Ranks, refused: Option<&(u64, Arc<str>)>) -> Vec<Gap> {
         let mut gaps = Vec::new();
-        if self.with_shim == 0 && self.without_shim == 0 && refused.is_none() {
+        if self.with_shim == 0 && self.without_shim == 0 && self.troubles.is_empty() && refused.is_none() {
             gaps.push(Gap::NoRuntime);
         }
         let here = ranks.here(self);

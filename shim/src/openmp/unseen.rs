@@ -1,7 +1,7 @@
 //! Says when a process has OpenMP that the tool cannot see, since no callback would.
 
-use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use gputally_abi::codes::{Runtime, Status};
 
@@ -21,7 +21,9 @@ const NO_TARGET_EVENTS: &str = "offload is in no figure, because its runtime doe
 const ENDED_EARLY: &str = "its runtime ended the tool early, as a hard omp_pause_resource does, and any \
     later regions count as serial";
 
-static ENDED: AtomicBool = AtomicBool::new(false);
+/// The process's threads when the runtime ended the tool, which it does after its workers. An ordinary
+/// exit may do that before [`at_exit`] too, so only more threads show that the runtime started again.
+static THREADS_AT_END: AtomicU64 = AtomicU64::new(u64::MAX);
 static STARTED: AtomicBool = AtomicBool::new(false);
 static HAS_TARGET_EVENTS: AtomicBool = AtomicBool::new(false);
 
@@ -49,7 +51,7 @@ pub fn tool_started(process: Process, has_target_events: bool) {
 }
 
 pub fn tool_ended() {
-    ENDED.store(true, Relaxed);
+    THREADS_AT_END.store(libc::unnoticed(threads).unwrap_or(u64::MAX), Relaxed);
 }
 
 /// Publishes the status of a tool that has started.
@@ -88,7 +90,7 @@ pub fn at_exit() {
         return;
     }
     libc::unnoticed(|| match existing {
-        Some(process) if ENDED.load(Relaxed) && has_threads() => {
+        Some(process) if has_resumed() => {
             process.report(Runtime::OpenMp, Status::Partial, ENDED_EARLY);
         }
         Some(process) if STARTED.load(Relaxed) => review(process),
@@ -124,9 +126,18 @@ fn has_libgomp() -> bool {
 
 /// A runtime keeps its workers to the end, so a process with one thread has had none.
 fn has_threads() -> bool {
+    threads() > Some(1)
+}
+
+fn has_resumed() -> bool {
+    let at_end = THREADS_AT_END.load(Relaxed);
+    at_end != u64::MAX && threads() > Some(at_end)
+}
+
+fn threads() -> Option<u64> {
     let mut buffer = [0; 512];
     let after_name = file::read(c"/proc/self/stat", &mut buffer).rsplit(|&byte| byte == b')').next();
-    after_name.and_then(|fields| text::number(fields.split(|&byte| byte == b' ').nth(18)?)) > Some(1)
+    after_name.and_then(|fields| text::number(fields.split(|&byte| byte == b' ').nth(18)?))
 }
 
 /// libomptarget reaches the tool by opening the runtime under its unversioned name, and is silent if it cannot.

@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_tool_in_the_program_wins, clang),
         case!(disabling_tools_is_obeyed, clang),
         case!(regions_after_a_hard_pause_are_reported, clang),
+        case!(an_ordinary_exit_is_no_pause, clang),
         case!(a_runtime_without_the_events_is_reported, clang),
     ]
 }
@@ -24,6 +25,7 @@ pub fn cases() -> Vec<Trial> {
 fn assert_unmeasured(command: &Command, reason: &[&str]) -> Finished {
     let (job, finished) = measure(command);
     assert_says(&job, reason);
+    assert_eq!(unseen(&job), ["ADAPTER"]);
     assert!(job["efficiency"]["openmpParallel"].is_null(), "{job:#}");
     finished
 }
@@ -68,6 +70,14 @@ fn disabling_tools_is_obeyed() {
 
 fn regions_after_a_hard_pause_are_reported() {
     assert_says(&measure(&teams("resume")).0, &["omp_pause_resource"]);
+}
+
+/// A runtime that is preloaded first also ends first.
+fn an_ordinary_exit_is_no_pause() {
+    let program = compile("workloads/openmp_teams.c", &["-fopenmp"]);
+    let script = "LD_PRELOAD=libomp.so.5:$LD_PRELOAD exec \"$0\" helper";
+    let (job, _) = measure(Command::new("sh").args(["-c", script]).arg(program));
+    assert_eq!(unseen(&job), [""; 0]);
 }
 
 fn a_runtime_without_the_events_is_reported() {
