@@ -25,7 +25,8 @@ fn main() {
     link.args(["--crate-name=gputally", "--crate-type=cdylib", "--cfg=standalone", "-Clto=fat", "-o"]);
     link.arg(&library).arg("--extern").arg(format!("gputally_abi={}", rlib.display()));
     link.args(["-Cstrip=debuginfo", "-Clink-arg=-nostartfiles"]).arg(format!("-Clinker={}", linker()));
-    link.arg("-Clink-arg=-Wl,-soname,libgputally.so,-z,nodelete,-z,now,-Bsymbolic,--no-as-needed");
+    // Plain `-Bsymbolic` would also have `dlsym` find the shim's definitions before earlier ones.
+    link.arg("-Clink-arg=-Wl,-soname,libgputally.so,-z,nodelete,-z,now,-Bsymbolic-functions,--no-as-needed");
     for name in NEEDED {
         link.arg(format!("-Clink-arg={}", empty_library(&out, name).display()));
     }

@@ -88,6 +88,9 @@ fn each_private_library_keeps_its_own_mpi() {
         measure(Command::new(compile("workloads/plugins.c", &["-ldl"])).args([&first, &second, &first]));
     assert_eq!(finished.stdout, "1\n2\n1\n");
     assert_eq!(number(&job["host"]["mpiCalls"]), 3.0);
+
+    let wrapping = compile("workloads/plugins.c", &["-DWRAPS", "-rdynamic", "-ldl"]);
+    assert_eq!(measure(Command::new(wrapping).arg(&second)).1.stdout, "12\n", "the call must not go round");
 }
 
 fn the_rank_is_the_innermost_launchers() {

@@ -1,4 +1,5 @@
 /* With -DPLUGIN, asks its own MPI for a number. Otherwise, loads such plug-ins privately and asks each. */
+#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdio.h>
 
@@ -7,6 +8,11 @@
 #ifdef PLUGIN
 void ask(void) { printf("%d\n", MPI_Cancel(NULL)); }
 #else
+#ifdef WRAPS
+/* A tool that comes before the shim, and passes the call on. */
+int MPI_Cancel(void *request) { return 10 + ((int (*)(void *))dlsym(RTLD_NEXT, "MPI_Cancel"))(request); }
+#endif
+
 int main(int argc, char **argv) {
     for (int i = 1; i < argc; i++) {
         ((void (*)(void))dlsym(dlopen(argv[i], RTLD_NOW | RTLD_LOCAL), "ask"))();
