@@ -45,7 +45,7 @@ pub struct LaneTotals {
     pub workers: [u64; FAMILIES],
     /// The number of workers' lanes.
     pub worker_count: u64,
-    /// The ticks with which a lane that opened now would start, all idle. A region does not save it.
+    /// The ticks since the first call, from which every worker's lane counts here. A region does not save it.
     pub worker_age: u64,
     /// MPI calls begun, on any thread.
     pub mpi_calls: u64,
@@ -138,13 +138,26 @@ impl Fixed {
     #[inline(always)]
     pub fn lanes(&self, now: Ticks) -> LaneTotals {
         let mut lanes = LaneTotals::default();
-        for slot in self.slots.iter().take(self.header.used(Part::Slots)) {
-            lanes.fold(ThreadTotals::at(slot, now));
+        for (slot, edges) in self.slots.iter().zip(&self.span_totals).take(self.header.used(Part::Slots)) {
+            let mut own = ThreadTotals::at(slot, now);
+            if own.is_worker {
+                let idle = &mut own.ticks[Family::SerialIdle as usize];
+                *idle = idle.wrapping_add(self.missed_startup(&edges.at_begin));
+            }
+            lanes.fold(own);
         }
         if lanes.worker_count != 0 {
-            lanes.worker_age = now.0.saturating_sub(self.header.lanes_began().0);
+            lanes.worker_age = now.0.saturating_sub(self.header.moment(Moment::FirstCall).get());
         }
         lanes
+    }
+
+    /// A lane that opens after `MPI_Init` starts at its return, but a region may have begun before that.
+    #[inline]
+    fn missed_startup(&self, at_begin: &Totals) -> u64 {
+        let moment = |moment| self.header.moment(moment).get();
+        let startup = moment(Moment::SpanBegan).saturating_sub(moment(Moment::FirstCall));
+        if startup != 0 && at_begin.calls[State::OpenMpSerialIdle as usize].peek() == 0 { startup } else { 0 }
     }
 
     /// What the lanes have done in the process's measured span, up to `now`. `None` inside `MPI_Init`.

@@ -117,10 +117,12 @@ impl Lanes {
         lanes
     }
 
-    /// Adds up to `count` workers' lanes, of which only the sums are known: `time` in all.
+    /// Adds `count` workers' lanes, of which only the sums over `time` are known. They were idle for the rest.
     pub fn add_workers(&mut self, count: u32, time: Duration, sums: &ThreadTotals) {
-        let time = time.min(self.main.span.saturating_mul(count));
-        let workers = ThreadTotals { worker: true, ..*sums }.lane(time, self.main.mpi.saturating_mul(count));
+        let all = self.main.span.saturating_mul(count);
+        let serial_idle = sums.serial_idle.plus(all.minus(time));
+        let workers = ThreadTotals { worker: true, serial_idle, ..*sums }
+            .lane(all, self.main.mpi.saturating_mul(count));
         self.host = self.host.plus(workers);
         self.main.lanes = self.main.lanes.saturating_add(count);
     }

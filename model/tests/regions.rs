@@ -73,6 +73,10 @@ fn summed_workers_give_the_lanes_of_separate_ones() {
     let mut summed = Lanes::fold(secs(10), &[main]);
     summed.add_workers(2, secs(20), &worker(7, 3));
     assert_eq!(summed, Lanes::fold(secs(10), &[main, worker(3, 1), worker(4, 2)]));
+
+    let mut late = Lanes::fold(secs(10), &[main]);
+    late.add_workers(2, secs(14), &worker(1, 3));
+    assert_eq!(late, summed);
 }
 
 #[test]

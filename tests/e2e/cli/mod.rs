@@ -4,7 +4,7 @@ mod env;
 mod install;
 mod queries;
 mod reports;
-mod talp;
+pub mod talp;
 mod transparency;
 
 use std::process::Command;

@@ -23,12 +23,12 @@ pub fn cases() -> Vec<Trial> {
     ]
 }
 
-fn read(path: &Path) -> Value {
+pub fn read(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
 /// Runs a workload, with its TALP file where TALP-Pages looks for one. Gives the job and the warnings.
-fn record(folder: &Path, name: &str, workload: &Command) -> (Value, String) {
+pub fn record(folder: &Path, name: &str, workload: &Command) -> (Value, String) {
     let (json, runs) = (folder.join("job"), folder.join("in/runs"));
     fs::create_dir_all(&runs).unwrap();
     let mut command = run(&["--talp"]);
@@ -39,7 +39,7 @@ fn record(folder: &Path, name: &str, workload: &Command) -> (Value, String) {
 }
 
 /// Gives the folder of the runs' pages.
-fn build_pages(folder: &Path, flags: &[&str]) -> PathBuf {
+pub fn build_pages(folder: &Path, flags: &[&str]) -> PathBuf {
     let mut command = Command::new(tools("venv/bin/python"));
     command.arg(repo("tests/workloads/offline.py")).arg(tools("venv/bin/talp"));
     command.args(["ci-report", "--no-badge", "-i", "in", "-o", "out"]).args(flags);
@@ -48,7 +48,7 @@ fn build_pages(folder: &Path, flags: &[&str]) -> PathBuf {
 }
 
 /// The scaling page's tables, one for each region, as Plotly is given them.
-fn tables(pages: &Path) -> Vec<Value> {
+pub fn tables(pages: &Path) -> Vec<Value> {
     let page = fs::read_to_string(pages.join("scaling.html")).unwrap();
     let table =
         |(at, _)| serde_json::Deserializer::from_str(&page[at..]).into_iter().next().unwrap().unwrap();
@@ -56,7 +56,7 @@ fn tables(pages: &Path) -> Vec<Value> {
 }
 
 #[track_caller]
-fn cell<'a>(table: &'a Value, row: &str, column: &str) -> &'a Value {
+pub fn cell<'a>(table: &'a Value, row: &str, column: &str) -> &'a Value {
     let position = |labels: &Value, wanted: &str| {
         let is_wanted = |label: &Value| label.as_str().unwrap().trim_matches(['-', ' ']) == wanted;
         items(labels).iter().position(is_wanted).unwrap_or_else(|| panic!("no {wanted} in {labels}"))

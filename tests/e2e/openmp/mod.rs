@@ -1,6 +1,7 @@
 //! OpenMP on LLVM's real runtime, and what is said where it cannot be measured.
 
 mod offload;
+mod regions;
 mod teams;
 mod unmeasured;
 
@@ -12,7 +13,7 @@ use libtest_mimic::Trial;
 use crate::support::*;
 
 pub fn cases() -> Vec<Trial> {
-    [teams::cases(), offload::cases(), unmeasured::cases()].into_iter().flatten().collect()
+    [teams::cases(), offload::cases(), regions::cases(), unmeasured::cases()].into_iter().flatten().collect()
 }
 
 /// The compiler and its libraries' folder, in the order in which `scripts/setup.sh` prefers them.
@@ -47,6 +48,15 @@ fn scenario(program: &Path, name: &str) -> Command {
 
 fn teams(name: &str) -> Command {
     scenario(&clang("openmp_teams", &["-fopenmp"]), name)
+}
+
+fn two_ranks(source: &str, scenario: &str) -> Command {
+    let shown = |what: &str| finish(Command::new("mpicc.openmpi").arg(what)).succeeded().stdout;
+    let flags = format!("-fopenmp -DWITH_MPI {} {}", shown("--showme:compile"), shown("--showme:link"));
+    let program = clang(source, &flags.split_whitespace().collect::<Vec<_>>());
+    let mut command = passive(Mpi::Open.launch(2, program));
+    command.arg(scenario);
+    command
 }
 
 #[track_caller]

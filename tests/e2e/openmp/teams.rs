@@ -137,12 +137,7 @@ fn a_worker_turns_idle_when_its_region_ends() {
 }
 
 fn hybrid(name: &str) -> Command {
-    let shown = |what: &str| finish(Command::new("mpicc.openmpi").arg(what)).succeeded().stdout;
-    let flags = format!("-fopenmp -DWITH_MPI {} {}", shown("--showme:compile"), shown("--showme:link"));
-    let program = clang("openmp_teams", &flags.split_whitespace().collect::<Vec<_>>());
-    let mut command = passive(Mpi::Open.launch(2, program));
-    command.arg(name);
-    command
+    two_ranks("openmp_teams", name)
 }
 
 /// The workers start before `MPI_Init` or after it, and more of them after `MPI_Finalize`.
