@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use gputally_proto::v1::{HostTime, Job, Process, Region, RuntimeKind, RuntimeStatus};
+use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
 use self::figures::Figures;
@@ -21,6 +22,20 @@ const GLOBAL: &str = "Global";
 /// TALP-Pages picks its parser by the first two numbers.
 const VERSION: &str = concat!("3.7.0+gputally-", env!("CARGO_PKG_VERSION"));
 
+#[derive(Serialize)]
+struct Document {
+    #[serde(flatten)]
+    head: Value,
+    #[serde(rename = "Application", serialize_with = "global_first")]
+    application: Map<String, Value>,
+}
+
+/// TALP-Pages matches the regions of different runs by their places, and stops if they differ.
+fn global_first<S: Serializer>(regions: &Map<String, Value>, serializer: S) -> Result<S::Ok, S::Error> {
+    let others = regions.iter().filter(|(name, _)| *name != GLOBAL);
+    serializer.collect_map(regions.get_key_value(GLOBAL).into_iter().chain(others))
+}
+
 /// Writes the file, and says on standard error what its reader would not notice.
 pub fn write(job: &Job, file: OutputFile) -> Result<()> {
     let (document, warnings) = convert(job);
@@ -29,7 +44,7 @@ pub fn write(job: &Job, file: OutputFile) -> Result<()> {
     Ok(())
 }
 
-fn convert(job: &Job) -> (Value, Vec<String>) {
+fn convert(job: &Job) -> (Document, Vec<String>) {
     let whole = whole_job(job);
     let mut application = Map::from_iter([(GLOBAL.to_owned(), whole.to_json())]);
     application.extend(job.regions.iter().map(|one| (safe_name(&one.name), region(one, &whole).to_json())));
@@ -49,14 +64,13 @@ fn convert(job: &Job) -> (Value, Vec<String>) {
             .push(format!("the TALP file spells {count} of the regions differently, the first as {name}"));
     }
 
-    let document = json!({
+    let head = json!({
         "dlbVersion": VERSION,
         "timestamp": timestamp(job),
         "resources": {"numCpus": whole.cpus, "numNodes": 1, "numMpiRanks": whole.ranks, "numGpus": job.devices.len()},
-        "Application": application,
         "gputally": {"job": job.id, "unseen": job.unseen},
     });
-    (document, warnings)
+    (Document { head, application }, warnings)
 }
 
 fn whole_job(job: &Job) -> Figures<'_> {

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use super::convert;
 
 fn converted(job: Value) -> (Value, Vec<String>) {
-    convert(&serde_json::from_value::<Job>(job).unwrap())
+    let (document, warnings) = convert(&serde_json::from_value::<Job>(job).unwrap());
+    (json!(document), warnings)
 }
 
 #[track_caller]
@@ -22,7 +23,7 @@ fn plain_host() -> Value {
 
 #[test]
 fn times_are_nanoseconds_and_collectives_are_communication() {
-    let (file, _) = convert(&serde_json::from_str(include_str!("../view/fixtures/job.json")).unwrap());
+    let (file, _) = converted(serde_json::from_str(include_str!("../view/fixtures/job.json")).unwrap());
     let second = 1_000_000_000_u64;
     let expected = json!({
         "numCpus": 2, "numGpus": 2, "elapsedTime": 60 * second, "usefulTime": 18 * second, "mpiTime": 30 * second,

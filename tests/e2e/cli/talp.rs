@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Trial> {
         case!(talp_pages_shows_our_figures, pages, Open.need()),
         case!(talp_pages_shows_gpu_figures_only_where_known, pages, NEWEST.need()),
         case!(talp_pages_shows_regions_under_harmless_names, pages, Open.need()),
+        case!(talp_pages_takes_runs_with_different_regions, pages, Open.need()),
         case!(talp_pages_takes_a_job_with_no_figures, pages),
         case!(report_writes_the_file_only_for_a_job_that_it_found),
         case!(a_bad_file_is_refused_before_the_command_starts),
@@ -127,6 +128,18 @@ fn talp_pages_shows_regions_under_harmless_names() {
         let text = fs::read_to_string(page.unwrap().path()).unwrap();
         assert!(text.contains(names[2].1) && !text.contains("<hostile"));
     }
+}
+
+/// The new region's name sorts before `Global`.
+fn talp_pages_takes_runs_with_different_regions() {
+    let folder = scratch();
+    let include = format!("-I{}", repo("shim/include").display());
+    let program = Open.compile("workloads/uneven_regions.c", &[&include]);
+    for (name, ranks, region) in [("old", 1, "solve"), ("later", 1, "solve"), ("new", 2, "Assemble")] {
+        record(folder.path(), name, Open.launch(ranks, &program).arg(region));
+    }
+    let table = &tables(&build_pages(folder.path(), &[]))[0];
+    assert!(number(cell(table, "Elapsed time [s]", "2xMPI ")) >= 0.1);
 }
 
 fn talp_pages_takes_a_job_with_no_figures() {
