@@ -82,6 +82,8 @@ impl Figures<'_> {
         // Where calls went unseen, so may devices have.
         let is_known = calls.is_some() || !self.devices.is_empty();
         let unused = (is_known && self.devices.is_empty()).then_some(0.0);
+        // Without kernels, two of the ratios are of nothing.
+        let no_kernels = self.efficiency.gpu_parallel.filter(|&share| share == 0.0).or(unused);
         let over_devices = |part: fn(&JobDevice) -> Option<f64>, join: fn(f64, f64) -> f64| {
             let joined =
                 self.devices.iter().try_fold(0.0, |so_far, device| Some(join(so_far, part(device)?)));
@@ -100,8 +102,8 @@ impl Figures<'_> {
             ("maxGpuActiveTime", over_devices(active, f64::max)),
             ("deviceOffloadEfficiency", self.efficiency.device_offload.or(no_offload).into()),
             ("gpuParallelEfficiency", self.efficiency.gpu_parallel.or(unused).into()),
-            ("gpuLoadBalance", self.efficiency.gpu_load_balance.or(unused).into()),
-            ("gpuCommunicationEfficiency", self.efficiency.gpu_communication.or(unused).into()),
+            ("gpuLoadBalance", self.efficiency.gpu_load_balance.or(no_kernels).into()),
+            ("gpuCommunicationEfficiency", self.efficiency.gpu_communication.or(no_kernels).into()),
             ("gpuOrchestrationEfficiency", self.efficiency.gpu_orchestration.or(unused).into()),
         ]
     }

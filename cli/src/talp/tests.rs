@@ -67,6 +67,19 @@ fn unused_models_read_as_in_talp() {
 }
 
 #[test]
+fn idle_devices_are_not_unknown() {
+    let (file, warnings) = converted(json!({
+        "host": plain_host(), "devices": [{"kernelSeconds": 0, "collectiveSeconds": 0, "copySeconds": 0}],
+        "efficiency": {"parallel": 1, "gpuParallel": 0, "gpuOrchestration": 0}
+    }));
+    assert_has(
+        &file["Application"]["Global"],
+        &json!({"gpuLoadBalance": 0.0, "gpuCommunicationEfficiency": 0.0}),
+    );
+    assert_eq!(warnings, [""; 0]);
+}
+
+#[test]
 fn unknown_figures_are_null_with_a_warning() {
     let without_ompt =
         json!([{"runtimes": [{"kind": "RUNTIME_KIND_OPENMP", "status": "RUNTIME_STATUS_FAILED"}]}]);
