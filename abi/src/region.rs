@@ -4,7 +4,7 @@
 //! each interval names its set, and [`SetWork`] has each set's exact counts on each device. A
 //! region's device work is that of all the sets that hold it.
 
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::Acquire;
 
 use crate::clock::Ticks;
 use crate::codes::{Bytes, Work, device_flag};
@@ -74,19 +74,10 @@ impl LaneWords {
 
 /// One thread at a time may call these, except for [`Region::reenter`].
 impl Region {
-    #[inline(always)]
-    fn update(&self, change: impl FnOnce()) {
-        let sequence = self.sequence.peek();
-        self.sequence.set(sequence.wrapping_add(1));
-        fence(Release);
-        change();
-        self.sequence.publish(sequence.wrapping_add(2));
-    }
-
     /// Begins a visit, and counts `entries` begins.
     #[inline]
     pub fn open(&self, now: Ticks, lanes: &LaneTotals, entries: u64) {
-        self.update(|| {
+        self.sequence.guard(|| {
             self.since.set(now.0.max(1));
             self.at_open.store(lanes);
             self.visits.grow(entries);
@@ -103,7 +94,7 @@ impl Region {
     #[inline]
     pub fn close(&self, now: Ticks, lanes: &LaneTotals) {
         let visit = lanes.since(&self.at_open.load(), now.0.saturating_sub(self.since.peek()));
-        self.update(|| {
+        self.sequence.guard(|| {
             self.left.set(now.0);
             self.since.set(0);
             self.elapsed.grow(visit.elapsed);

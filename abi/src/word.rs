@@ -54,6 +54,16 @@ impl Word {
         self.0.fetch_or(bits, AcqRel);
     }
 
+    /// Makes a change under the sequence lock that this word is. It is odd meanwhile.
+    #[inline(always)]
+    pub(crate) fn guard(&self, change: impl FnOnce()) {
+        let sequence = self.peek();
+        self.set(sequence.wrapping_add(1));
+        fence(Release);
+        change();
+        self.publish(sequence.wrapping_add(2));
+    }
+
     /// Adds without a locked instruction, for a word that has one writer.
     #[inline]
     pub(crate) fn grow(&self, amount: u64) {

@@ -1,7 +1,6 @@
 //! The writer's half. Nothing here waits, allocates or can panic.
 
 use core::mem::size_of;
-use core::sync::atomic::Ordering::Release;
 
 use crate::clock::Ticks;
 use crate::codes::{ClockKind, Level, Role, State, Status};
@@ -9,7 +8,7 @@ use crate::layout::{
     Activity, Adapter, Fixed, Header, Interval, NAME_BYTES, Part, Record, Slot, Totals, VERSION,
 };
 use crate::read::TotalsCopy;
-use crate::word::{Word, fence, pack};
+use crate::word::{Word, pack};
 
 impl Header {
     /// Describes a fresh segment whose ring has `records` records. The caller adds the process's
@@ -55,18 +54,9 @@ impl Fixed {
 
 /// Only the thread that owns a slot may call these.
 impl Slot {
-    #[inline(always)]
-    fn update(&self, change: impl FnOnce()) {
-        let sequence = self.sequence.peek();
-        self.sequence.set(sequence.wrapping_add(1));
-        fence(Release);
-        change();
-        self.sequence.publish(sequence.wrapping_add(2));
-    }
-
     /// Gives the slot to a thread.
     pub fn occupy(&self, thread: u32, role: Role, now: Ticks) {
-        self.update(|| {
+        self.sequence.guard(|| {
             for (inherited, total) in self.inherited.iter().zip(&self.totals.ticks) {
                 inherited.set(total.peek());
             }
@@ -80,13 +70,13 @@ impl Slot {
 
     /// Marks the slot as free. Its totals stay.
     pub fn vacate(&self) {
-        self.update(|| self.owner.set(self.owner.peek() & !u64::from(u32::MAX)));
+        self.sequence.guard(|| self.owner.set(self.owner.peek() & !u64::from(u32::MAX)));
     }
 
     /// Begins a call, from the useful state.
     #[inline(always)]
     pub fn enter(&self, activity: Activity, now: Ticks) {
-        self.update(|| {
+        self.sequence.guard(|| {
             self.activity.set(u64::from(activity.0));
             self.since.set(now.0);
             self.totals.calls[activity.index()].grow(1);
@@ -96,7 +86,7 @@ impl Slot {
     /// Ends whatever the thread was doing, and begins `next`, which may be the useful state.
     #[inline]
     pub fn switch(&self, next: Activity, now: Ticks) {
-        self.update(|| {
+        self.sequence.guard(|| {
             let (open, since) = (Activity::from_word(self.activity.peek()), Ticks(self.since.peek()));
             if open != Activity::USEFUL {
                 let end =
@@ -116,7 +106,7 @@ impl Slot {
     /// Ends the call that [`Slot::enter`] began.
     #[inline(always)]
     pub fn leave(&self, now: Ticks, progressed: bool) {
-        self.update(|| {
+        self.sequence.guard(|| {
             let activity = Activity::from_word(self.activity.peek());
             self.totals.ticks[activity.index()].grow(now.0.saturating_sub(self.since.peek()));
             self.activity.set(u64::from(Activity::USEFUL.0));
