@@ -137,12 +137,21 @@ impl Fixed {
     /// Folds the slots that are in use, at `now`. It never waits for a writer.
     #[inline(always)]
     pub fn lanes(&self, now: Ticks) -> LaneTotals {
+        self.lanes_and_threads(now, |_, _| {})
+    }
+
+    /// As [`Fixed::lanes`], and shows `each` the index and ticks of every slot of the main lane.
+    #[inline(always)]
+    pub fn lanes_and_threads(&self, now: Ticks, mut each: impl FnMut(usize, &[u64; FAMILIES])) -> LaneTotals {
         let mut lanes = LaneTotals::default();
-        for (slot, edges) in self.slots.iter().zip(&self.span_totals).take(self.header.used(Part::Slots)) {
+        let slots = self.slots.iter().zip(&self.span_totals).take(self.header.used(Part::Slots));
+        for (index, (slot, edges)) in slots.enumerate() {
             let mut own = ThreadTotals::at(slot, now);
             if own.is_worker {
                 let idle = &mut own.ticks[Family::SerialIdle as usize];
                 *idle = idle.wrapping_add(self.missed_startup(&edges.at_begin));
+            } else {
+                each(index, &own.ticks);
             }
             lanes.fold(own);
         }

@@ -99,10 +99,14 @@ impl Region {
         self.reentries.add(1);
     }
 
-    /// Ends the visit.
+    /// Ends the visit. `gains` has the most ticks that one thread of the main lane is known to have added in it.
     #[inline]
-    pub fn close(&self, now: Ticks, lanes: &LaneTotals) {
-        let visit = lanes.since(&self.at_open.load(), now.0.saturating_sub(self.since.peek()));
+    pub fn close(&self, now: Ticks, lanes: &LaneTotals, gains: &[u64; FAMILIES]) {
+        let (mut lanes, at_open) = (*lanes, self.at_open.load());
+        for ((most, before), gain) in lanes.main.iter_mut().zip(at_open.main).zip(gains) {
+            *most = before.saturating_add(*gain).max(*most);
+        }
+        let visit = lanes.since(&at_open, now.0.saturating_sub(self.since.peek()));
         self.update(|| {
             self.left.set(now.0);
             self.since.set(0);

@@ -7,8 +7,9 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use gputally_abi::codes::Tally;
-use gputally_abi::region::Region;
 
+use super::RegionId;
+use super::visit::{close, open};
 use crate::process::Process;
 
 /// A thread is writing.
@@ -28,7 +29,7 @@ impl Gate {
     }
 
     #[inline]
-    pub fn begin(&self, process: Process, region: &Region) {
+    pub fn begin(&self, process: Process, region: RegionId) {
         let before = self.0.fetch_update(AcqRel, Acquire, |state| {
             Some(match state {
                 0 => ONE | BUSY,
@@ -37,7 +38,7 @@ impl Gate {
             })
         });
         if before != Ok(0) {
-            return region.reenter();
+            return region.entry(process).reenter();
         }
         open(process, region, 1);
         if self.0.compare_exchange(ONE | BUSY, ONE, AcqRel, Acquire).is_err() {
@@ -47,7 +48,7 @@ impl Gate {
 
     /// Gives false if the region is not open.
     #[inline]
-    pub fn end(&self, process: Process, region: &Region) -> bool {
+    pub fn end(&self, process: Process, region: RegionId) -> bool {
         let before = self.0.fetch_update(AcqRel, Acquire, |state| {
             state.checked_sub(ONE).map(|rest| if rest < ONE { BUSY } else { rest })
         });
@@ -64,7 +65,7 @@ impl Gate {
 
     /// Makes the entry agree with the count, and stops being the writer.
     #[cold]
-    fn catch_up(&self, process: Process, region: &Region, mut shown_open: bool) {
+    fn catch_up(&self, process: Process, region: RegionId, mut shown_open: bool) {
         loop {
             let state = self.0.fetch_and(!UNSEEN, AcqRel) & !UNSEEN;
             match (shown_open, state >= ONE) {
@@ -76,16 +77,4 @@ impl Gate {
             shown_open = state >= ONE;
         }
     }
-}
-
-#[inline(never)]
-fn open(process: Process, region: &Region, entries: u64) {
-    let now = process.clock().ticks();
-    region.open(now, &process.segment.lanes(now), entries);
-}
-
-#[inline(never)]
-fn close(process: Process, region: &Region) {
-    let now = process.clock().ticks();
-    region.close(now, &process.segment.lanes(now));
 }

@@ -5,6 +5,7 @@ mod index;
 mod nvtx;
 mod tags;
 mod totals;
+mod visit;
 
 use core::ffi::c_char;
 use core::sync::atomic::AtomicU64;
@@ -12,13 +13,14 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use gputally_abi::codes::Tally;
 use gputally_abi::layout::{Part, REGIONS};
-use gputally_abi::region::REGION_NAME_BYTES;
+use gputally_abi::region::{REGION_NAME_BYTES, Region};
 
 use self::gate::Gate;
 use self::index::{Hash, Index};
 use self::tags::Tags;
 pub use self::tags::{Launches, Tag};
 pub use self::totals::Anchor;
+use self::visit::Starts;
 use crate::os::libc;
 use crate::process::Process;
 use crate::text::Text;
@@ -32,6 +34,7 @@ pub struct Regions {
     gates: [Gate; REGIONS],
     names: Index<REGIONS, { 4 * REGIONS }>,
     tags: Tags,
+    starts: Starts,
 }
 
 /// An entry of the region table.
@@ -109,14 +112,18 @@ impl RegionId {
     }
 
     #[inline]
+    fn entry(self, process: Process) -> &'static Region {
+        &process.segment.regions[self.0 % REGIONS]
+    }
+
+    #[inline]
     fn begin(self, process: Process) {
-        process.regions().gates[self.0 % REGIONS].begin(process, &process.segment.regions[self.0 % REGIONS]);
+        process.regions().gates[self.0 % REGIONS].begin(process, self);
     }
 
     #[inline]
     fn end(self, process: Process) {
-        let index = self.0 % REGIONS;
-        if !process.regions().gates[index].end(process, &process.segment.regions[index]) {
+        if !process.regions().gates[self.0 % REGIONS].end(process, self) {
             unmatched(process);
         }
     }

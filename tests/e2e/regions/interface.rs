@@ -10,6 +10,7 @@ use crate::support::*;
 pub fn cases() -> Vec<Trial> {
     vec![
         case!(regions_nest_overlap_recurse_and_cross_threads),
+        case!(a_thread_with_a_smaller_total_counts_in_a_region),
         case!(racing_threads_lose_no_entry_and_leave_nothing_open),
         case!(misuse_is_counted_and_harms_no_other_region),
         case!(long_names_are_shortened_and_stay_apart),
@@ -32,6 +33,12 @@ fn regions_nest_overlap_recurse_and_cross_threads() {
     let (all, own) = (region(&job, "all"), number(&accounts[0]["ownMpiSeconds"]));
     assert_near("MPI time", number(&all["host"]["mpiSeconds"]), own, 0.1 * own);
     assert!(number(&all["host"]["usefulSeconds"]) > 0.049, "{all:#}");
+}
+
+fn a_thread_with_a_smaller_total_counts_in_a_region() {
+    let (job, accounts) = run("mpi mpi mpi mpi @mpi totals +a @mpi -a nap +a @mpi -a totals");
+    let own = number(&accounts[1]["ownMpiSeconds"]) - number(&accounts[0]["ownMpiSeconds"]);
+    assert_near("MPI time", number(&region(&job, "a")["host"]["mpiSeconds"]), own, 0.5 * own);
 }
 
 fn racing_threads_lose_no_entry_and_leave_nothing_open() {
