@@ -5,7 +5,7 @@ use std::pin::pin;
 
 use anyhow::{Context, Result, bail};
 use gputally_daemon::server::{self, Operators};
-use gputally_daemon::{API_SOCKET, Config, Daemon, Mode};
+use gputally_daemon::{API_SOCKET, Config, Daemon, Mode, Settings};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{Level, info};
 
@@ -18,8 +18,11 @@ pub async fn start(arguments: arguments::Daemon, runtime_dir: PathBuf) -> Result
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     let socket = runtime_dir.join(API_SOCKET);
-    let daemon =
-        Daemon::start(Config { runtime_dir, devices: arguments.drivers.options(), mode: Mode::Service })?;
+    let devices = arguments.drivers.options();
+    let mut settings = Settings::default();
+    settings.devices.sysfs = devices.sysfs.clone();
+    let state_dir = Some(runtime_dir.clone());
+    let daemon = Daemon::start(Config { runtime_dir, state_dir, settings, devices, mode: Mode::Service })?;
     let mut server =
         pin!(server::serve(daemon.listen_api()?, daemon.snapshots(), operators.unwrap_or_default()));
     info!("gputally {} is serving {}", env!("CARGO_PKG_VERSION"), socket.display());

@@ -9,6 +9,7 @@ mod jobs;
 mod runtime_dir;
 mod segments;
 pub mod server;
+pub mod settings;
 pub mod snapshot;
 
 use std::io;
@@ -20,6 +21,7 @@ use tokio::sync::watch;
 
 pub use crate::jobs::run_tag;
 use crate::runtime_dir::{RuntimeDir, SOCKET_PATH_BYTES};
+pub use crate::settings::Settings;
 pub use crate::snapshot::Snapshot;
 
 /// The name of the gRPC socket in the runtime directory.
@@ -41,6 +43,10 @@ pub enum Mode {
 pub struct Config {
     /// Where its sockets go. It is created if need be.
     pub runtime_dir: PathBuf,
+    /// Where its history goes. A private daemon keeps none.
+    pub state_dir: Option<PathBuf>,
+    /// The configuration file's keys, with the flags applied.
+    pub settings: Settings,
     /// Where to find the drivers.
     pub devices: devices::Options,
     /// Whose processes it counts.

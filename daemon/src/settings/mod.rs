@@ -1,0 +1,137 @@
+//! What an operator can set, and the defaults.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+const MINUTE: Duration = Duration::from_secs(60);
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// The keys of the configuration file.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    /// Where the sockets go, if the file says so.
+    pub runtime_dir: Option<PathBuf>,
+    /// Where the history goes, if the file says so.
+    pub state_dir: Option<PathBuf>,
+    /// The group, by name or number, whose members see and change every job.
+    pub operators_group: Option<String>,
+    /// `[devices]`
+    pub devices: Devices,
+    /// `[jobs]`
+    pub jobs: Jobs,
+    /// `[verdicts]`
+    pub verdicts: Verdicts,
+    /// `[history]`
+    pub history: History,
+}
+
+/// Where to find the drivers.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Devices {
+    /// Where sysfs is mounted.
+    pub sysfs: PathBuf,
+    /// The NVML library, in place of the one on the loader's path.
+    pub nvml_library: Option<PathBuf>,
+    /// What reads AMD's cards.
+    pub amd_backend: AmdBackend,
+}
+
+/// What reads AMD's cards.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum AmdBackend {
+    /// The kernel's files.
+    #[default]
+    Sysfs,
+    /// The ROCm SMI library, in a build with the `rocm-smi` feature.
+    RocmSmi,
+}
+
+/// How jobs are found and ended.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Jobs {
+    /// How long a job may be without processes before it counts as ended.
+    pub end_grace: Duration,
+    /// How often cgroups and processes are searched for jobs.
+    pub survey_every: Duration,
+    /// What Slurm's GPU numbers follow.
+    pub slurm_gpu_order: SlurmGpuOrder,
+}
+
+/// What the numbers in `SLURM_JOB_GPUS` and `SLURM_STEP_GPUS` follow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SlurmGpuOrder {
+    /// The operator has not said.
+    #[default]
+    Unknown,
+    /// PCI addresses, as with `AutoDetect=nvml`.
+    Pci,
+    /// The device files' minor numbers, as with `File=/dev/nvidia[0-3]`.
+    Minor,
+}
+
+/// The thresholds of verdicts.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdicts {
+    /// The stretch over which a running job is judged.
+    pub window: Duration,
+    /// How long a job may make no progress before it is stalled or waiting.
+    pub stall_after: Duration,
+    /// How long its devices may be unused before it is idle.
+    pub idle_after: Duration,
+    /// The busy fraction below which a device is unused.
+    pub idle_below: f64,
+    /// The efficiency from which a job is computing.
+    pub computing_from: f64,
+}
+
+/// What is kept on disk.
+#[derive(Clone, Debug, PartialEq)]
+pub struct History {
+    /// Whether anything is.
+    pub enabled: bool,
+    /// The age at which finished jobs and events are deleted.
+    pub keep_for: Duration,
+    /// The size, in bytes, beyond which the oldest are deleted.
+    pub max_size: u64,
+    /// How often running jobs are saved.
+    pub checkpoint_every: Duration,
+}
+
+impl Default for Devices {
+    fn default() -> Self {
+        Self { sysfs: "/sys".into(), nvml_library: None, amd_backend: AmdBackend::default() }
+    }
+}
+
+impl Default for Jobs {
+    fn default() -> Self {
+        Self {
+            end_grace: Duration::from_secs(10),
+            survey_every: Duration::from_secs(2),
+            slurm_gpu_order: SlurmGpuOrder::default(),
+        }
+    }
+}
+
+impl Default for Verdicts {
+    fn default() -> Self {
+        Self {
+            window: 5 * MINUTE,
+            stall_after: 5 * MINUTE,
+            idle_after: 10 * MINUTE,
+            idle_below: 0.01,
+            computing_from: 0.7,
+        }
+    }
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            keep_for: 30 * DAY,
+            max_size: 256_000_000,
+            checkpoint_every: Duration::from_secs(30),
+        }
+    }
+}
