@@ -94,6 +94,7 @@ impl Driver for Amd {
             uuid,
             pci: Some(pci),
             parent: None,
+            partition: None,
             index: nodes.first().map(|node| node.index),
             minor: render.first().map(|(minor, _)| *minor),
         };
@@ -123,6 +124,7 @@ impl Driver for Amd {
             power: sensor("power1_average", "power1_input").and_then(|raw| driver::watts(raw, 1e6)),
             // The edge sensor, or the junction on a card that has none.
             temperature: sensor("temp1_input", "temp2_input").and_then(|raw| driver::celsius(raw, 1e3)),
+            ..Sensors::default()
         };
         if awake.is_ok() {
             let may_sleep = text(&card.folder.join("power/control")).is_ok_and(|control| control == "auto");

@@ -1,7 +1,7 @@
 //! Where the supervisors post reports and the daemon picks up inventories. Its lock is never held
 //! across a call that can block.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -9,7 +9,10 @@ use std::time::{Duration, Instant};
 
 use super::driver::Report;
 use super::tracker::Tracker;
-use super::{Backend, BackendState, Inventory, Vendor};
+use super::{Backend, BackendState, Incident, Inventory, Vendor};
+
+/// How many incidents an inventory holds.
+const INCIDENTS: usize = 256;
 
 pub struct Board {
     state: Mutex<State>,
@@ -21,6 +24,7 @@ struct State {
     /// `None` when a report has come in since it was built.
     inventory: Option<Arc<Inventory>>,
     logged: BTreeMap<Vendor, Backend>,
+    incidents: VecDeque<Incident>,
     pollers: BTreeMap<Vendor, UnixStream>,
     closed: bool,
 }
@@ -33,6 +37,7 @@ impl Board {
             trackers: trackers.into(),
             inventory: None,
             logged,
+            incidents: VecDeque::new(),
             pollers: BTreeMap::new(),
             closed: false,
         };
@@ -49,7 +54,13 @@ impl Board {
         let state = &mut *guard;
         let Some(tracker) = state.trackers.get_mut(&vendor).filter(|_| !state.closed) else { return };
         let now = Instant::now();
-        tracker.apply(report, now);
+        if let Report::Alarm(alarm) = &report {
+            let sequence = state.incidents.back().map_or(0, |last| last.sequence) + 1;
+            state.incidents.extend(tracker.raise(alarm).map(|incident| Incident { sequence, ..incident }));
+            state.incidents.drain(..state.incidents.len().saturating_sub(INCIDENTS));
+        } else {
+            tracker.apply(report, now);
+        }
         tracker.age(now);
         state.inventory = None;
         let backend = tracker.backend.clone();
@@ -62,7 +73,7 @@ impl Board {
 
     pub fn latest(&self) -> Arc<Inventory> {
         let mut guard = self.state();
-        let State { trackers, inventory, .. } = &mut *guard;
+        let State { trackers, inventory, incidents, .. } = &mut *guard;
         let now = Instant::now();
         for tracker in trackers.values_mut() {
             if tracker.age(now) {
@@ -70,11 +81,12 @@ impl Board {
             }
         }
         let build = || {
-            let mut cards: Vec<_> = trackers.values().flat_map(Tracker::cards).cloned().collect();
+            let mut cards: Vec<_> = trackers.values().flat_map(Tracker::cards).collect();
             cards.sort_by_key(|card| (card.pci, card.parent.is_some()));
             Arc::new(Inventory {
                 cards,
                 backends: trackers.values().map(|tracker| tracker.backend.clone()).collect(),
+                incidents: incidents.iter().cloned().collect(),
             })
         };
         inventory.get_or_insert_with(build).clone()
@@ -105,11 +117,19 @@ impl Board {
     }
 }
 
-fn log(before: &Backend, Backend { vendor, state, reason }: &Backend) {
+fn log(before: &Backend, Backend { vendor, state, reason, driver_version }: &Backend) {
+    if let (Some(old), Some(new)) = (&before.driver_version, driver_version)
+        && old != new
+    {
+        tracing::info!("the {vendor} driver has changed from {old} to {new}");
+    }
+    if (before.state, &before.reason) == (*state, reason) {
+        return;
+    }
     match state {
         BackendState::Failed | BackendState::Degraded => tracing::warn!("{vendor} devices: {reason}"),
         BackendState::Absent if before.state == BackendState::Starting => tracing::debug!("{reason}"),
-        BackendState::Absent => tracing::info!("{vendor} devices: {reason}"),
+        BackendState::Absent | BackendState::Released => tracing::info!("{vendor} devices: {reason}"),
         BackendState::Active | BackendState::Starting => tracing::info!("{vendor} devices answer"),
     }
 }

@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CardProcess, PciAddress, ReadingStatus, Vendor};
+use super::{CardProcess, Partition, PciAddress, ReadingStatus, Throttle, Vendor};
+
+/// No device draws more.
+pub const MOST_WATTS: f64 = 20_000.0;
 
 /// A vendor's driver. Any call may block for ever or crash: it runs in a poller process, on a
 /// thread that serves one slot.
@@ -25,6 +28,20 @@ pub trait Driver: Sized + Send + Sync + 'static {
     fn processes(&self, device: &Self::Handle<'_>) -> Result<Vec<CardProcess>, Fault>;
 
     fn sensors(&self, device: &Self::Handle<'_>) -> Sensors;
+
+    /// Asked for less often than the sensors.
+    fn wear(&self, _device: &Self::Handle<'_>) -> Wear {
+        Wear::none(&Fault::unsupported(NOT_OFFERED))
+    }
+
+    fn version(&self) -> Option<String> {
+        None
+    }
+
+    /// Waits for the next XID, on a thread of its own. `None` if none will ever come.
+    fn next_alarm(&self) -> Option<Alarm> {
+        None
+    }
 }
 
 /// The one line that the daemon sends to a poller.
@@ -38,12 +55,15 @@ pub struct Task {
 /// A line that a poller sends to the daemon.
 #[derive(Serialize, Deserialize)]
 pub enum Report {
+    /// The driver is loaded, and has this version.
+    Loaded(Option<String>),
     Slots(Vec<Slot>),
     /// Sent before the readings, so that a card that hangs at once is still listed.
     Devices(Slot, Result<Vec<Identity>, Fault>),
     Sample(Box<Sample>),
     /// The slot's round is over.
     Done(Slot),
+    Alarm(Alarm),
     Stopped(Stopped),
 }
 
@@ -57,6 +77,8 @@ pub enum Stopped {
     /// The node has no such driver.
     Absent(String),
     Failed(String),
+    /// An operator asked for it.
+    Released(String),
 }
 
 /// The facts of a [`Card`](super::Card).
@@ -67,6 +89,7 @@ pub struct Identity {
     pub uuid: Option<String>,
     pub pci: Option<PciAddress>,
     pub parent: Option<String>,
+    pub partition: Option<Partition>,
     pub index: Option<u32>,
     pub minor: Option<u32>,
 }
@@ -79,6 +102,8 @@ pub struct Sample {
     pub sensors: Sensors,
     /// `None` in the rounds that leave the list out.
     pub processes: Option<Result<Vec<CardProcess>, Fault>>,
+    /// Likewise.
+    pub wear: Option<Wear>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,6 +113,75 @@ pub struct Sensors {
     pub memory_total: Result<u64, Fault>,
     pub power: Result<f64, Fault>,
     pub temperature: Result<f64, Fault>,
+    pub power_limit: Result<f64, Fault>,
+    /// The driver's own counter, in joules. Where it is unsupported, power is integrated.
+    pub energy: Result<f64, Fault>,
+    pub sm_activity: Result<f64, Fault>,
+    pub sm_occupancy: Result<f64, Fault>,
+    pub tensor_activity: Result<f64, Fault>,
+    pub memory_activity: Result<f64, Fault>,
+    pub sm_clock: Result<f64, Fault>,
+    pub memory_clock: Result<f64, Fault>,
+    pub throttles: Result<Vec<Throttle>, Fault>,
+    pub xid_watch: Result<(), Fault>,
+}
+
+const NOT_OFFERED: &str = "the back end does not read it";
+
+impl Sensors {
+    /// No value at all, for one reason.
+    pub fn none(fault: &Fault) -> Self {
+        let none = || Err(fault.clone());
+        Self {
+            utilization: none(),
+            memory_used: Err(fault.clone()),
+            memory_total: Err(fault.clone()),
+            power: none(),
+            temperature: none(),
+            power_limit: none(),
+            energy: none(),
+            sm_activity: none(),
+            sm_occupancy: none(),
+            tensor_activity: none(),
+            memory_activity: none(),
+            sm_clock: none(),
+            memory_clock: none(),
+            throttles: Err(fault.clone()),
+            xid_watch: Err(fault.clone()),
+        }
+    }
+}
+
+impl Default for Sensors {
+    fn default() -> Self {
+        Self::none(&Fault::unsupported(NOT_OFFERED))
+    }
+}
+
+/// The state of a device's memory.
+#[derive(Serialize, Deserialize)]
+pub struct Wear {
+    pub ecc_corrected: Result<u64, Fault>,
+    pub ecc_uncorrected: Result<u64, Fault>,
+    /// What else is wrong with it.
+    pub defects: Vec<String>,
+}
+
+impl Wear {
+    pub fn none(fault: &Fault) -> Self {
+        Self { ecc_corrected: Err(fault.clone()), ecc_uncorrected: Err(fault.clone()), defects: Vec::new() }
+    }
+}
+
+/// An XID, as the driver gives it.
+#[derive(Serialize, Deserialize)]
+pub struct Alarm {
+    pub card: String,
+    pub code: u32,
+    /// The GPU instance that it belongs to, if any.
+    pub gpu_instance: Option<u32>,
+    /// The compute instance within that, if any.
+    pub compute_instance: Option<u32>,
 }
 
 /// Why there is no value.
@@ -123,7 +217,7 @@ pub fn fraction(percent: impl Into<i128>) -> Result<f64, Fault> {
 
 /// Watts from a number with `per_watt` units to the watt.
 pub fn watts(raw: impl Into<i128>, per_watt: f64) -> Result<f64, Fault> {
-    scaled(raw.into(), per_watt, 0.0..=20_000.0)
+    scaled(raw.into(), per_watt, 0.0..=MOST_WATTS)
 }
 
 /// Degrees Celsius from a number with `per_degree` units to the degree.
@@ -131,7 +225,18 @@ pub fn celsius(raw: impl Into<i128>, per_degree: f64) -> Result<f64, Fault> {
     scaled(raw.into(), per_degree, -200.0..=250.0)
 }
 
-/// An amount of device memory.
+/// Hertz from a number with `unit` hertz to the unit.
+pub fn hertz(raw: impl Into<i128>, unit: f64) -> Result<f64, Fault> {
+    let megahertz = scaled(raw.into(), 1e6 / unit, 0.0..=50_000.0)?;
+    Ok((megahertz * 1e6).round())
+}
+
+/// Joules from a 64-bit counter with `per_joule` units to the joule. It passes the narrower all-ones.
+pub fn joules(raw: u64, per_joule: f64) -> Result<f64, Fault> {
+    if raw >> 62 == 0 { Ok(raw as f64 / per_joule) } else { Err(impossible(raw.into())) }
+}
+
+/// An amount of device memory, or a count of errors.
 pub fn bytes(raw: impl Into<i128>) -> Result<u64, Fault> {
     let raw = not_all_ones(raw.into())?;
     u64::try_from(raw).ok().filter(|bytes| bytes >> 50 == 0).ok_or_else(|| impossible(raw))

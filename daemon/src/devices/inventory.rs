@@ -1,12 +1,13 @@
 //! What the drivers know of the node's devices at one moment.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Instant;
 
 use gputally_model::DeviceId;
 use serde::{Deserialize, Serialize};
 
-use super::PciAddress;
+use super::{Health, HealthState, Incident, PciAddress, XidCount};
 
 /// Every device that a driver has listed since the start.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -15,12 +16,19 @@ pub struct Inventory {
     pub cards: Vec<Card>,
     /// One for each vendor.
     pub backends: Vec<Backend>,
+    /// The latest XIDs, oldest first. A gap in their sequence numbers counts those that were dropped.
+    pub incidents: Vec<Incident>,
 }
 
 impl Inventory {
     /// The card with this ID.
     pub fn card(&self, id: &DeviceId) -> Option<&Card> {
         self.cards.iter().find(|card| card.id == *id)
+    }
+
+    /// The partitions of a card that exist now. A job is given those, and never the card.
+    pub fn partitions<'a>(&'a self, id: &'a DeviceId) -> impl Iterator<Item = &'a Card> {
+        self.cards.iter().filter(move |card| card.parent.as_ref() == Some(id) && !card.is_former_partition())
     }
 
     /// Whether every back end has finished or failed its first round. Until then a PCI address may
@@ -71,6 +79,8 @@ pub struct Backend {
     pub state: BackendState,
     /// Why it is not `Active`; else empty.
     pub reason: String,
+    /// The version of the driver that it last loaded, where the driver says.
+    pub driver_version: Option<String>,
 }
 
 /// The state of a [`Backend`].
@@ -86,6 +96,8 @@ pub enum BackendState {
     Absent,
     /// It could not start, or it stopped. It is tried again.
     Failed,
+    /// An operator has made it let go of the driver for a time.
+    Released,
 }
 
 /// A whole GPU, or a partition of one such as a MIG instance.
@@ -103,10 +115,16 @@ pub struct Card {
     pub pci: Option<PciAddress>,
     /// The card that this is a partition of.
     pub parent: Option<DeviceId>,
+    /// Which part of its parent it is.
+    pub partition: Option<Partition>,
     /// NVML's index, or the place among KFD's GPU nodes. A fact, never an identity.
+    /// A MIG instance has none, nor has an AMD card whose partitions have theirs.
     pub index: Option<u32>,
     /// The N of `/dev/nvidiaN` or `/dev/dri/renderDN`. A fact, never an identity.
+    /// Those that have no index have none.
     pub minor: Option<u32>,
+    /// Whether it is fit for work. A partition is no healthier than its card.
+    pub health: Health,
     /// The share of the driver's last sampling window in which the device was busy, from 0 to 1.
     pub utilization: Reading<f64>,
     /// Device memory in use.
@@ -115,19 +133,118 @@ pub struct Card {
     pub memory_total_bytes: Reading<u64>,
     /// Power draw.
     pub power_watts: Reading<f64>,
+    /// The most power that it may draw.
+    pub power_limit_watts: Reading<f64>,
+    /// The energy used since the daemon first read it. It never falls. Only a whole card has it.
+    pub energy_joules: Reading<f64>,
+    /// The energy is integrated from power, for want of a counter.
+    pub energy_estimated: bool,
     /// The die's temperature.
     pub temperature_celsius: Reading<f64>,
-    /// The processes that the driver sees on it, by PID.
+    /// The processes that the driver sees on it, by PID. A partitioned card leaves them to its partitions.
     pub processes: Reading<Vec<CardProcess>>,
+    /// Activity, clocks and memory errors.
+    pub detail: Detail,
+    /// How often it has had each XID.
+    pub xids: BTreeMap<u32, XidCount>,
+}
+
+impl Card {
+    /// Whether it is a partition that is gone, as after a change of layout.
+    pub fn is_former_partition(&self) -> bool {
+        self.parent.is_some() && self.health.state == HealthState::Lost
+    }
+}
+
+/// Which part of a card a partition is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Partition {
+    /// One of NVIDIA's MIG instances.
+    Mig {
+        /// The ID of its GPU instance.
+        gpu_instance: u32,
+        /// The ID of its compute instance, within that.
+        compute_instance: u32,
+        /// The N of `/dev/nvidia-caps/nvidia-capN` for each of the two. A process needs both files.
+        capability_minors: Option<[u32; 2]>,
+    },
+    /// One of AMD's compute partitions.
+    Amd {
+        /// From 0. Runtimes report it in place of the PCI function.
+        number: u32,
+    },
+}
+
+/// The readings that say how a device works, and not only whether.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Detail {
+    /// The share of its multiprocessors that had work, from 0 to 1.
+    pub sm_activity: Reading<f64>,
+    /// The warps resident on them, as a share of the most that fit.
+    pub sm_occupancy: Reading<f64>,
+    /// The share of time in which the tensor cores worked.
+    pub tensor_activity: Reading<f64>,
+    /// How busy its memory was, from 0 to 1.
+    pub memory_activity: Reading<f64>,
+    /// The multiprocessors' clock.
+    pub sm_clock_hertz: Reading<f64>,
+    /// The memory's clock.
+    pub memory_clock_hertz: Reading<f64>,
+    /// What holds the clocks down now.
+    pub throttles: Reading<Vec<Throttle>>,
+    /// Memory errors that were corrected, since the driver was loaded or the card reset.
+    pub ecc_corrected: Reading<u64>,
+    /// Memory errors that could not be corrected, over the same time.
+    pub ecc_uncorrected: Reading<u64>,
+    /// Whether the daemon would hear of an XID.
+    pub xid_watch: Reading<()>,
+}
+
+/// A reason for a clock to be below its highest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Throttle {
+    /// There is no work.
+    Idle,
+    /// An operator or a display has set the clocks.
+    ClockSetting,
+    /// The power limit.
+    PowerCap,
+    /// It keeps in step with other cards.
+    SyncBoost,
+    /// The temperature is being kept in range.
+    Thermal,
+    /// The hardware has slowed itself, which it also does briefly to change clocks.
+    HardwareSlowdown,
+    /// The hardware has slowed itself because it is too hot.
+    HardwareThermal,
+    /// The power supply has told it to slow down.
+    PowerBrake,
+    /// A reason that has no name here.
+    Other,
+}
+
+impl Throttle {
+    /// What is wrong, if a sound device never has this reason.
+    pub(super) fn fault(self) -> Option<&'static str> {
+        match self {
+            Self::HardwareThermal => Some("it is too hot, and has slowed itself"),
+            Self::PowerBrake => Some("its power supply has slowed it"),
+            _ => None,
+        }
+    }
 }
 
 /// A process that holds a context or memory on a card.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CardProcess {
     /// In the host's PID namespace.
     pub pid: u32,
     /// The device memory that it holds, where the driver says.
     pub memory_bytes: Option<u64>,
+    /// The share of the last seconds in which its kernels ran, from 0 to 1, where the driver says.
+    pub utilization: Option<f64>,
+    /// The share of the compute units that its waves filled at one instant, where the driver says.
+    pub occupancy: Option<f64>,
     /// It only draws, as a display server does.
     pub graphics_only: bool,
 }

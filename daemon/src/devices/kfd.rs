@@ -50,7 +50,7 @@ pub fn processes(sysfs: &Path, gpu_ids: &[u64]) -> Result<Vec<CardProcess>, Faul
         (memory_bytes > Some(0) || queued()).then_some(CardProcess {
             pid,
             memory_bytes,
-            graphics_only: false,
+            ..CardProcess::default()
         })
     };
     Ok(entries(&sysfs.join("class/kfd/kfd/proc"), "")?.into_iter().filter_map(process).collect())

@@ -5,6 +5,9 @@
 mod amd;
 mod board;
 mod driver;
+mod energy;
+mod entry;
+mod health;
 mod inventory;
 mod kfd;
 mod nvidia;
@@ -23,7 +26,11 @@ use std::sync::Arc;
 
 use board::Board;
 use driver::{Report, Stopped};
-pub use inventory::{Backend, BackendState, Card, CardProcess, Inventory, Reading, ReadingStatus, Vendor};
+pub use health::{Blame, Health, HealthState, Incident, XidCount, explain_xid};
+pub use inventory::{
+    Backend, BackendState, Card, CardProcess, Detail, Inventory, Partition, Reading, ReadingStatus, Throttle,
+    Vendor,
+};
 pub use pci::PciAddress;
 pub use poller::poller_main;
 pub use resolve::{Evidence, Resolved};

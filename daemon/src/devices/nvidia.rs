@@ -55,6 +55,7 @@ impl Driver for Nvidia {
             uuid,
             pci,
             parent: None,
+            partition: None,
             index: Some(index),
             minor: device.minor_number().ok(),
         };
@@ -74,7 +75,7 @@ impl Driver for Nvidia {
         for (listed, graphics_only) in [(computing, false), (clients, false), (drawing, true)] {
             for ProcessInfo { pid, used_gpu_memory, .. } in listed {
                 let process =
-                    found.entry(pid).or_insert(CardProcess { pid, memory_bytes: None, graphics_only });
+                    found.entry(pid).or_insert(CardProcess { pid, graphics_only, ..CardProcess::default() });
                 if let UsedGpuMemory::Used(used) = used_gpu_memory {
                     process.memory_bytes = process.memory_bytes.max(driver::bytes(used).ok());
                 }
@@ -97,6 +98,9 @@ impl Driver for Nvidia {
             power: whole().and_then(|card| driver::watts(card.power_usage()?, 1e3)),
             temperature: whole()
                 .and_then(|card| driver::celsius(card.temperature(TemperatureSensor::Gpu)?, 1.0)),
+            power_limit: whole().and_then(|card| driver::watts(card.enforced_power_limit()?, 1e3)),
+            energy: whole().and_then(|card| driver::joules(card.total_energy_consumption()?, 1e3)),
+            ..Sensors::default()
         }
     }
 }
@@ -114,6 +118,7 @@ fn instances<'a>(device: &Device<'a>, card: &Identity) -> Vec<(Identity, Handle<
             uuid: Some(uuid),
             pci: card.pci,
             parent: Some(card.id.clone()),
+            partition: None,
             index: None,
             minor: None,
         };

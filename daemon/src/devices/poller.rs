@@ -14,13 +14,16 @@ use std::time::Duration;
 use rustix::process::Signal;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-use super::driver::{Driver, Report, Sample, Slot, Stopped, Task, monotonic};
+use super::driver::{Driver, Identity, Report, Sample, Slot, Stopped, Task, monotonic};
 use super::{Vendor, amd, nvidia};
 
 const PERIOD: Duration = Duration::from_secs(1);
 
 /// Listing processes takes a driver-wide lock for milliseconds, so it is done less often.
 const ROUNDS_PER_PROCESS_LIST: usize = 2;
+
+/// Counts of memory errors are slow to fetch, and rarely change.
+const ROUNDS_PER_WEAR: usize = 6;
 
 /// The whole life of a poller process. Call it before any thread is started.
 pub fn poller_main() -> ExitCode {
@@ -94,6 +97,13 @@ fn poll<D: Driver>(task: &Task, daemon: &Arc<Daemon>) -> Stopped {
         Ok(driver) => Arc::new(driver),
         Err(stopped) => return stopped,
     };
+    daemon.tell(&Report::Loaded(driver.version()));
+    let (source, told) = (driver.clone(), daemon.clone());
+    thread::spawn(move || {
+        while let Some(alarm) = source.next_alarm() {
+            told.tell(&Report::Alarm(alarm));
+        }
+    });
     let mut workers: BTreeMap<Slot, SyncSender<()>> = BTreeMap::new();
     loop {
         let slots = match driver.slots() {
@@ -115,16 +125,22 @@ fn poll<D: Driver>(task: &Task, daemon: &Arc<Daemon>) -> Stopped {
 }
 
 fn serve(driver: &impl Driver, slot: &Slot, asked: &Receiver<()>, daemon: &Daemon) {
-    for (round, ()) in asked.iter().enumerate() {
+    // Each device counts its own rounds, so that its first sample is whole.
+    let mut rounds = BTreeMap::<String, usize>::new();
+    for () in asked {
         let (identities, devices) = match driver.devices(slot) {
             Ok(devices) => (Ok(devices.iter().map(|(identity, _)| identity.clone()).collect()), devices),
             Err(fault) => (Err(fault), Vec::new()),
         };
         daemon.tell(&Report::Devices(slot.clone(), identities));
-        for (identity, device) in devices {
+        rounds.retain(|id, _| devices.iter().any(|(identity, _)| identity.id == *id));
+        for (Identity { id, .. }, device) in devices {
+            let round = *rounds.entry(id.clone()).and_modify(|round| *round += 1).or_default();
             let began = monotonic();
             let processes = round.is_multiple_of(ROUNDS_PER_PROCESS_LIST).then(|| driver.processes(&device));
-            let sample = Sample { id: identity.id, began, sensors: driver.sensors(&device), processes };
+            let sensors = driver.sensors(&device);
+            let wear = round.is_multiple_of(ROUNDS_PER_WEAR).then(|| driver.wear(&device));
+            let sample = Sample { id, began, sensors, processes, wear };
             daemon.tell(&Report::Sample(Box::new(sample)));
         }
         daemon.tell(&Report::Done(slot.clone()));

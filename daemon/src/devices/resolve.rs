@@ -3,11 +3,12 @@
 use gputally_abi::codes::Runtime;
 use gputally_abi::read::DeviceCopy;
 use gputally_model::DeviceId;
+use serde::{Deserialize, Serialize};
 
 use super::{Card, Inventory, PciAddress, Vendor};
 
 /// What a mapping from a local ordinal to an ID rests on, strongest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Evidence {
     /// The runtime reported the device's UUID.
     Uuid,
@@ -24,9 +25,10 @@ pub enum Evidence {
 }
 
 /// A device's identity, with its evidence.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resolved {
     /// The node-unique ID. [`Inventory::card`] has it unless only a runtime knows the device.
+    #[serde(serialize_with = "write_id", deserialize_with = "read_id")]
     pub id: DeviceId,
     /// What it rests on.
     pub evidence: Evidence,
@@ -36,6 +38,14 @@ pub struct Resolved {
     pub vendor: Option<Vendor>,
     /// Its PCI address.
     pub pci: Option<PciAddress>,
+}
+
+fn write_id<S: serde::Serializer>(id: &DeviceId, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_str(id.as_str())
+}
+
+fn read_id<'a, D: serde::Deserializer<'a>>(input: D) -> Result<DeviceId, D::Error> {
+    String::deserialize(input).map(DeviceId::new)
 }
 
 impl Resolved {

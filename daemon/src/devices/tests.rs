@@ -40,10 +40,16 @@ fn round(tracker: &mut Tracker, n: u32, devices: Vec<Identity>, used: bool, now:
             memory_total: Ok(2),
             power: Ok(3.0),
             temperature: Ok(4.0),
+            ..Sensors::default()
         };
-        let process =
-            CardProcess { pid: if used { PID } else { 1 }, memory_bytes: None, graphics_only: false };
-        let sample = Sample { id, began: driver::monotonic(), sensors, processes: Some(Ok(vec![process])) };
+        let process = CardProcess { pid: if used { PID } else { 1 }, ..CardProcess::default() };
+        let sample = Sample {
+            id,
+            began: driver::monotonic(),
+            sensors,
+            processes: Some(Ok(vec![process])),
+            wear: None,
+        };
         tracker.apply(Report::Sample(Box::new(sample)), now);
     }
     tracker.apply(Report::Done(slot), now);
@@ -57,7 +63,7 @@ fn tracker(vendor: Vendor, count: u32, used: &[u32], now: Instant) -> Tracker {
 }
 
 fn inventory(tracker: &Tracker) -> Inventory {
-    Inventory { cards: tracker.cards().cloned().collect(), backends: Vec::new() }
+    Inventory { cards: tracker.cards().collect(), ..Inventory::default() }
 }
 
 /// Eight cards, with the process on those in `used`.

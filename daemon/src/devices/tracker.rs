@@ -1,15 +1,17 @@
 //! Folds one vendor's reports into its cards, and marks what has gone silent.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use gputally_model::DeviceId;
-
-use super::driver::{Fault, Identity, Report, Sample, Slot, Stopped, monotonic};
-use super::{Backend, BackendState, Card, Reading, ReadingStatus, Vendor};
+use super::driver::{Alarm, Fault, Identity, Report, Slot, Stopped, monotonic};
+use super::entry::Entry;
+use super::{
+    Backend, BackendState, Blame, Card, Health, HealthState, Incident, Partition, Vendor, XidCount,
+    explain_xid,
+};
 
 /// How long a card may be silent, or missing from the driver's list, before its readings say so.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Loading a driver takes seconds for each card that no other process has open.
 const START_PATIENCE: Duration = Duration::from_secs(15);
@@ -20,16 +22,12 @@ const PARTITION_MEMORY: Duration = Duration::from_secs(600);
 pub struct Tracker {
     pub backend: Backend,
     entries: BTreeMap<String, Entry>,
+    /// With the same keys.
+    places: BTreeMap<String, Place>,
     /// `None` until the running poller has listed them.
     slots: Option<BTreeMap<Slot, SlotState>>,
-    created: Instant,
-}
-
-struct Entry {
-    card: Card,
-    place: Place,
-    /// When its last sample began. `None` once its readings say why there is no newer one.
-    heard: Option<Instant>,
+    /// When it was made, or the operator gave the driver back.
+    began: Instant,
 }
 
 #[derive(PartialEq)]
@@ -48,16 +46,39 @@ struct SlotState {
 
 impl Tracker {
     pub fn new(vendor: Vendor, now: Instant) -> Self {
-        let backend = Backend { vendor, state: BackendState::Starting, reason: String::new() };
-        Self { backend, entries: BTreeMap::new(), slots: None, created: now }
+        let backend =
+            Backend { vendor, state: BackendState::Starting, reason: String::new(), driver_version: None };
+        Self { backend, entries: BTreeMap::new(), places: BTreeMap::new(), slots: None, began: now }
     }
 
-    pub fn cards(&self) -> impl Iterator<Item = &Card> {
-        self.entries.values().map(|entry| &entry.card)
+    pub fn cards(&self) -> impl Iterator<Item = Card> {
+        self.entries.values().map(|Entry { card, .. }| {
+            let whole = card.parent.as_ref().and_then(|parent| self.entries.get(parent.as_str()));
+            let health = match whole.map(|whole| &whole.card.health) {
+                Some(Health { state: HealthState::Degraded, reason })
+                    if card.health.state == HealthState::Healthy =>
+                {
+                    Health::new(HealthState::Degraded, format!("its card is degraded: {reason}"))
+                }
+                _ => card.health.clone(),
+            };
+            Card { health, ..card.clone() }
+        })
+    }
+
+    /// A lease has ended. It may have been taken for a reset, so XIDs from before it no longer count.
+    pub fn reclaim(&mut self, now: Instant) {
+        if self.backend.state == BackendState::Released {
+            self.entries.values_mut().for_each(|entry| entry.damage = None);
+            self.set_state(BackendState::Starting, String::new());
+            self.began = now;
+        }
     }
 
     pub fn apply(&mut self, report: Report, now: Instant) {
         match report {
+            Report::Loaded(version) => self.backend.driver_version = version,
+            Report::Alarm(alarm) => drop(self.raise(&alarm)),
             Report::Slots(listed) => {
                 let slots = self.slots.get_or_insert_default();
                 slots.retain(|slot, _| listed.contains(slot));
@@ -79,10 +100,8 @@ impl Tracker {
                     }
                     Err(fault) => {
                         let place = Place::In(slot);
-                        self.entries
-                            .values_mut()
-                            .filter(|entry| entry.place == place)
-                            .for_each(|entry| entry.fail(&fault));
+                        let placed = self.entries.values_mut().zip(self.places.values());
+                        placed.filter(|(_, own)| **own == place).for_each(|(entry, _)| entry.fail(&fault));
                     }
                 }
             }
@@ -96,13 +115,12 @@ impl Tracker {
                 self.update_slot(&slot, |state| (state.heard, state.had_a_round) = (now, true))
             }
             Report::Stopped(why) => {
-                let (state, reason) = match why {
-                    Stopped::Absent(reason) => (BackendState::Absent, reason),
-                    Stopped::Failed(reason) => (BackendState::Failed, reason),
+                let (state, health, reason) = match why {
+                    Stopped::Absent(reason) => (BackendState::Absent, HealthState::Lost, reason),
+                    Stopped::Failed(reason) => (BackendState::Failed, HealthState::Unknown, reason),
+                    Stopped::Released(reason) => (BackendState::Released, HealthState::Released, reason),
                 };
-                let fault =
-                    if state == BackendState::Absent { Fault::lost(&reason) } else { Fault::stale(&reason) };
-                self.entries.values_mut().for_each(|entry| entry.silence(&fault));
+                self.entries.values_mut().for_each(|entry| entry.silence(health, &reason));
                 self.slots = None;
                 self.set_state(state, reason);
             }
@@ -114,20 +132,24 @@ impl Tracker {
         let overdue = |since: Instant, limit| now.saturating_duration_since(since) > limit;
         let (before, count) = (self.backend.clone(), self.entries.len());
         let mut changed = false;
-        for entry in self.entries.values_mut() {
-            if matches!(entry.place, Place::MissingSince(since) if overdue(since, PATIENCE)) {
-                entry.silence(&Fault::lost("the driver no longer lists the device"));
-                entry.place = Place::LostSince(now);
+        for (entry, place) in self.entries.values_mut().zip(self.places.values_mut()) {
+            if matches!(*place, Place::MissingSince(since) if overdue(since, PATIENCE)) {
+                entry.silence(HealthState::Lost, "the driver no longer lists the device");
+                *place = Place::LostSince(now);
                 changed = true;
             } else if entry.heard.is_some_and(|heard| overdue(heard, PATIENCE)) {
-                entry.silence(&Fault::stale("the driver does not answer for this card"));
+                // A device that has left the list is silent too, and is about to be called lost.
+                let listed = matches!(place, Place::In(_));
+                let state = if listed { HealthState::Unresponsive } else { HealthState::Unknown };
+                entry.silence(state, "the driver does not answer for this card");
                 changed = true;
             }
         }
-        self.entries.retain(|_, entry| {
+        self.entries.retain(|id, entry| {
             entry.card.parent.is_none()
-                || !matches!(entry.place, Place::LostSince(since) if overdue(since, PARTITION_MEMORY))
+                || !matches!(self.places[id], Place::LostSince(since) if overdue(since, PARTITION_MEMORY))
         });
+        self.places.retain(|id, _| self.entries.contains_key(id));
 
         match &self.slots {
             Some(slots) if slots.values().all(|slot| slot.had_a_round || overdue(slot.heard, PATIENCE)) => {
@@ -136,14 +158,14 @@ impl Tracker {
                     fault => fault.as_ref().map(|fault| format!("GPU {}: {}", slot.0, fault.reason)),
                 };
                 let mut troubles: Vec<_> = slots.iter().filter_map(trouble).collect();
-                let lost = self
-                    .cards()
-                    .filter(|card| card.parent.is_none() && card.utilization.status == ReadingStatus::Lost);
+                let cards = self.entries.values().map(|entry| &entry.card);
+                let lost =
+                    cards.filter(|card| card.parent.is_none() && card.health.state == HealthState::Lost);
                 troubles.extend(lost.map(|card| format!("{} is lost", card.id)));
                 let state = if troubles.is_empty() { BackendState::Active } else { BackendState::Degraded };
                 self.set_state(state, troubles.join("; "));
             }
-            None if before.state == BackendState::Starting && overdue(self.created, START_PATIENCE) => {
+            None if before.state == BackendState::Starting && overdue(self.began, START_PATIENCE) => {
                 self.set_state(
                     BackendState::Degraded,
                     "the driver has not answered since the start".to_owned(),
@@ -163,106 +185,57 @@ impl Tracker {
     }
 
     fn vacate(&mut self, emptied: impl Fn(&Slot) -> bool, now: Instant) {
-        for entry in self.entries.values_mut() {
-            if matches!(&entry.place, Place::In(slot) if emptied(slot)) {
-                entry.place = Place::MissingSince(now);
+        for place in self.places.values_mut() {
+            if matches!(place, Place::In(slot) if emptied(slot)) {
+                *place = Place::MissingSince(now);
             }
         }
     }
 
     fn admit(&mut self, identity: Identity, slot: &Slot, now: Instant) {
-        let Identity { id, name, uuid, pci, parent, index, minor } = identity;
-        let mut card = Card {
-            id: DeviceId::new(id.as_str()),
-            vendor: self.backend.vendor,
-            name,
-            uuid,
-            pci,
-            parent: parent.map(DeviceId::new),
-            index,
-            minor,
-            utilization: Reading::unread(),
-            memory_used_bytes: Reading::unread(),
-            memory_total_bytes: Reading::unread(),
-            power_watts: Reading::unread(),
-            temperature_celsius: Reading::unread(),
-            processes: Reading::unread(),
-        };
-        let mut heard = Some(now);
-        if let Some(old) = self.entries.remove(&id) {
-            let Card { id, name, uuid, pci, parent, .. } = card;
-            (card, heard) = (Card { id, name, uuid, pci, parent, index, minor, ..old.card }, old.heard);
+        let (vendor, id) = (self.backend.vendor, identity.id.clone());
+        let entry = self.entries.entry(id.clone()).or_insert_with(|| Entry::new(&id, vendor, now));
+        // It may hang in the first round after a silence, which is then no longer the reason.
+        if [HealthState::Released, HealthState::Unknown].contains(&entry.card.health.state) {
+            entry.heard.get_or_insert(now);
         }
-        self.entries.insert(id, Entry { card, place: Place::In(slot.clone()), heard });
-    }
-}
-
-impl Entry {
-    fn record(&mut self, sample: Sample, at: Instant) {
-        let Self { card, .. } = self;
-        card.utilization.record(sample.sensors.utilization, at);
-        card.memory_used_bytes.record(sample.sensors.memory_used, at);
-        card.memory_total_bytes.record(sample.sensors.memory_total, at);
-        card.power_watts.record(sample.sensors.power, at);
-        card.temperature_celsius.record(sample.sensors.temperature, at);
-        if let Some(processes) = sample.processes {
-            card.processes.record(processes, at);
-        }
-        self.heard = Some(at);
+        entry.identify(identity);
+        self.places.insert(id, Place::In(slot.clone()));
     }
 
-    /// The driver says why the card as a whole cannot be read.
-    fn fail(&mut self, fault: &Fault) {
-        self.mark(fault, |status| {
-            status != ReadingStatus::Unsupported || fault.status == ReadingStatus::Lost
-        });
-    }
-
-    /// Nothing is heard of the card. That explains less than a loss which the driver has named.
-    fn silence(&mut self, fault: &Fault) {
-        let lost = fault.status == ReadingStatus::Lost;
-        self.mark(fault, |status| match status {
-            ReadingStatus::Ok | ReadingStatus::Stale => true,
-            ReadingStatus::Unsupported => lost,
-            ReadingStatus::Lost => false,
-        });
-    }
-
-    fn mark(&mut self, fault: &Fault, replaces: impl Fn(ReadingStatus) -> bool + Copy) {
-        let Self { card, .. } = self;
-        for reading in [&mut card.utilization, &mut card.power_watts, &mut card.temperature_celsius] {
-            reading.mark(fault, replaces);
-        }
-        card.memory_used_bytes.mark(fault, replaces);
-        card.memory_total_bytes.mark(fault, replaces);
-        card.processes.mark(fault, replaces);
-        self.heard = None;
-    }
-}
-
-impl<T> Reading<T> {
-    fn unread() -> Self {
-        Self { value: None, status: ReadingStatus::Stale, reason: "not read yet".to_owned(), at: None }
-    }
-
-    fn record(&mut self, result: Result<T, Fault>, at: Instant) {
-        match result {
-            Ok(value) => {
-                *self = Self {
-                    value: Some(value),
-                    status: ReadingStatus::Ok,
-                    reason: String::new(),
-                    at: Some(at),
-                }
+    /// Counts an XID against its device. The incident's sequence number is left to the caller.
+    pub fn raise(&mut self, alarm: &Alarm) -> Option<Incident> {
+        let (meaning, blame) = explain_xid(alarm.code);
+        let whole = self.entries.get_mut(&alarm.card)?;
+        if blame == Blame::Hardware {
+            whole.damage.get_or_insert_with(|| format!("XID {}, {meaning}", alarm.code));
+            if [HealthState::Healthy, HealthState::Degraded].contains(&whole.card.health.state) {
+                whole.card.health = whole.diagnose();
             }
-            Err(fault) => self.mark(&fault, |_| true),
         }
-    }
+        let whole = whole.card.id.clone();
+        let is_hit = |card: &&Card| match card.partition {
+            Some(Partition::Mig { gpu_instance, compute_instance, .. }) => {
+                alarm.gpu_instance.is_none_or(|id| id == gpu_instance)
+                    && alarm.compute_instance.is_none_or(|id| id == compute_instance)
+            }
+            _ => true,
+        };
+        let family = self.entries.values().map(|entry| &entry.card);
+        let family = family.filter(|card| *card.parent.as_ref().unwrap_or(&card.id) == whole);
+        let hit: Vec<_> = family.filter(|card| !card.is_former_partition()).filter(is_hit).collect();
+        let listed = hit.iter().flat_map(|card| card.processes.value.iter().flatten());
+        let pids = listed.map(|process| process.pid).collect();
+        let instances: Vec<_> = hit.iter().filter(|card| card.parent.is_some()).collect();
+        let device = match instances[..] {
+            [instance] if alarm.gpu_instance.is_some() => instance.id.clone(),
+            _ => whole,
+        };
 
-    fn mark(&mut self, fault: &Fault, replaces: impl Fn(ReadingStatus) -> bool) {
-        if replaces(self.status) {
-            self.value.take_if(|_| fault.status != ReadingStatus::Stale);
-            (self.status, self.reason) = (fault.status, fault.reason.clone());
-        }
+        let time = SystemTime::now();
+        let xids = &mut self.entries.get_mut(device.as_str())?.card.xids;
+        let count = xids.get(&alarm.code).map_or(0, |before| before.count) + 1;
+        xids.insert(alarm.code, XidCount { count, latest: time });
+        Some(Incident { sequence: 0, device, code: alarm.code, count, time, meaning, blame, pids })
     }
 }

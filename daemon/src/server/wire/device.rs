@@ -2,16 +2,33 @@
 
 use gputally_proto::v1 as pb;
 
+use super::timestamp;
 use crate::Snapshot;
-use crate::devices::{CardProcess, Evidence, Reading, ReadingStatus, Vendor};
+use crate::devices::{
+    Blame, CardProcess, Evidence, Health, HealthState, Partition, Reading, ReadingStatus, Throttle, Vendor,
+    XidCount, explain_xid,
+};
 use crate::server::access::Caller;
 use crate::snapshot::{Device, Job};
+
+const RUNTIME_ONLY: &str = "only a runtime knows this device";
 
 pub(in crate::server) fn device(snapshot: &Snapshot, device: &Device, caller: Caller) -> pb::Device {
     let card = snapshot.inventory.card(&device.id);
     let jobs = device.jobs.iter().filter_map(|&index| snapshot.jobs.get(index));
     let jobs: Vec<&Job> = jobs.map(|job| &**job).filter(|job| caller.sees(job)).collect();
     let listed = card.and_then(|card| card.processes.value.as_deref()).unwrap_or_default();
+    let detail = card.map(|card| &card.detail);
+    let throttles = detail.and_then(|detail| detail.throttles.value.as_deref()).unwrap_or_default();
+    let (gpu_instance_id, compute_instance_id, partition_number) = match card.and_then(|card| card.partition)
+    {
+        Some(Partition::Mig { gpu_instance, compute_instance, .. }) => {
+            (Some(gpu_instance), Some(compute_instance), None)
+        }
+        Some(Partition::Amd { number }) => (None, None, Some(number)),
+        None => (None, None, None),
+    };
+    let xids = || card.into_iter().flat_map(|card| &card.xids);
     pb::Device {
         id: device.id.to_string(),
         name: device.name.clone(),
@@ -29,6 +46,65 @@ pub(in crate::server) fn device(snapshot: &Snapshot, device: &Device, caller: Ca
         process_count: reading(card.map(|card| &card.processes), |all| all.len() as f64),
         processes: listed.iter().filter_map(|found| process(found, &jobs, caller)).collect(),
         job_ids: jobs.iter().map(|job| job.id.to_string()).collect(),
+        health: Some(health(card.map(|card| &card.health))),
+        power_limit_watts: reading(card.map(|card| &card.power_limit_watts), |&watts| watts),
+        energy_joules: reading(card.map(|card| &card.energy_joules), |&joules| joules),
+        energy_estimated: card.is_some_and(|card| card.energy_estimated),
+        sm_activity: reading(detail.map(|detail| &detail.sm_activity), |&share| share),
+        sm_occupancy: reading(detail.map(|detail| &detail.sm_occupancy), |&share| share),
+        tensor_activity: reading(detail.map(|detail| &detail.tensor_activity), |&share| share),
+        memory_activity: reading(detail.map(|detail| &detail.memory_activity), |&share| share),
+        sm_clock_hertz: reading(detail.map(|detail| &detail.sm_clock_hertz), |&hertz| hertz),
+        memory_clock_hertz: reading(detail.map(|detail| &detail.memory_clock_hertz), |&hertz| hertz),
+        throttle_count: reading(detail.map(|detail| &detail.throttles), |all| all.len() as f64),
+        throttle_reasons: throttles.iter().map(|&reason| throttle(reason).into()).collect(),
+        ecc_corrected_errors: reading(detail.map(|detail| &detail.ecc_corrected), |&count| count as f64),
+        ecc_uncorrected_errors: reading(detail.map(|detail| &detail.ecc_uncorrected), |&count| count as f64),
+        xid_count: reading(detail.map(|detail| &detail.xid_watch), |()| {
+            xids().map(|(_, xid)| xid.count).sum::<u64>() as f64
+        }),
+        xids: xids().map(tally).collect(),
+        gpu_instance_id,
+        compute_instance_id,
+        partition_number,
+    }
+}
+
+fn health(health: Option<&Health>) -> pb::DeviceHealth {
+    let state = match health.map(|health| health.state) {
+        Some(HealthState::Healthy) => pb::HealthState::Healthy,
+        Some(HealthState::Degraded) => pb::HealthState::Degraded,
+        Some(HealthState::Unresponsive) => pb::HealthState::Unresponsive,
+        Some(HealthState::Lost) => pb::HealthState::Lost,
+        Some(HealthState::Released) => pb::HealthState::Released,
+        Some(HealthState::Unknown) | None => pb::HealthState::Unknown,
+    };
+    let reason = health.map_or(RUNTIME_ONLY, |health| &health.reason).to_owned();
+    pb::DeviceHealth { state: state.into(), reason }
+}
+
+fn throttle(reason: Throttle) -> pb::ThrottleReason {
+    match reason {
+        Throttle::Idle => pb::ThrottleReason::Idle,
+        Throttle::ClockSetting => pb::ThrottleReason::ClockSetting,
+        Throttle::PowerCap => pb::ThrottleReason::PowerCap,
+        Throttle::SyncBoost => pb::ThrottleReason::SyncBoost,
+        Throttle::Thermal => pb::ThrottleReason::Thermal,
+        Throttle::HardwareSlowdown => pb::ThrottleReason::HardwareSlowdown,
+        Throttle::HardwareThermal => pb::ThrottleReason::HardwareThermal,
+        Throttle::PowerBrake => pb::ThrottleReason::PowerBrake,
+        Throttle::Other => pb::ThrottleReason::Other,
+    }
+}
+
+fn tally((&code, &XidCount { count, latest }): (&u32, &XidCount)) -> pb::XidTally {
+    let (meaning, blame) = explain_xid(code);
+    pb::XidTally {
+        code,
+        count,
+        latest_time: Some(timestamp(latest)),
+        meaning: meaning.to_owned(),
+        hardware_fault: blame == Blame::Hardware,
     }
 }
 
@@ -40,6 +116,8 @@ fn process(found: &CardProcess, visible: &[&Job], caller: Caller) -> Option<pb::
         job_id,
         memory_bytes: found.memory_bytes,
         graphics_only: found.graphics_only,
+        utilization: found.utilization,
+        occupancy: found.occupancy,
     })
 }
 
@@ -48,7 +126,7 @@ fn reading<T>(reading: Option<&Reading<T>>, number: impl Fn(&T) -> f64) -> Optio
     let Some(reading) = reading else {
         return Some(pb::Reading {
             status: pb::ReadingStatus::Unsupported.into(),
-            reason: "only a runtime knows this device".to_owned(),
+            reason: RUNTIME_ONLY.to_owned(),
             ..pb::Reading::default()
         });
     };

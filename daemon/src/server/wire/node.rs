@@ -30,8 +30,14 @@ fn backend(backend: &Backend) -> pb::Backend {
         BackendState::Degraded => pb::BackendState::Degraded,
         BackendState::Absent => pb::BackendState::Absent,
         BackendState::Failed => pb::BackendState::Failed,
+        BackendState::Released => pb::BackendState::Released,
     };
-    pb::Backend { vendor: vendor(backend.vendor).into(), state: state.into(), reason: backend.reason.clone() }
+    pb::Backend {
+        vendor: vendor(backend.vendor).into(),
+        state: state.into(),
+        reason: backend.reason.clone(),
+        driver_version: backend.driver_version.clone(),
+    }
 }
 
 fn refusal(&(cause, count): &(Refusal, u64)) -> pb::SegmentRefusal {

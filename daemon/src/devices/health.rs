@@ -1,0 +1,111 @@
+//! Whether a device is fit for work, and the faults that its driver reports.
+
+use std::time::SystemTime;
+
+use gputally_model::DeviceId;
+use serde::{Deserialize, Serialize};
+
+/// Whether a device is fit for work.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Health {
+    /// The answer.
+    pub state: HealthState,
+    /// Why it is not `Healthy`; else empty.
+    pub reason: String,
+}
+
+impl Health {
+    pub(super) fn new(state: HealthState, reason: impl Into<String>) -> Self {
+        Self { state, reason: reason.into() }
+    }
+}
+
+/// The state of a [`Health`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HealthState {
+    /// It answers, and its driver knows of no fault.
+    Healthy,
+    /// It answers, but its hardware has a fault.
+    Degraded,
+    /// A call into the driver for it does not return.
+    Unresponsive,
+    /// It fell off the bus, needs a reset, or left the driver's list.
+    Lost,
+    /// An operator has made the daemon let go of the driver.
+    Released,
+    /// It has not been read yet, or the driver fails.
+    Unknown,
+}
+
+/// One XID: an error that NVIDIA's driver reports for a device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Incident {
+    /// From 1, and one more for each incident since the daemon started.
+    pub sequence: u64,
+    /// The MIG instance where the driver names one, else the card.
+    pub device: DeviceId,
+    /// The XID's number.
+    pub code: u32,
+    /// How often the device has had this code, this time included.
+    pub count: u64,
+    /// When the daemon heard of it.
+    pub time: SystemTime,
+    /// What the code means, in a few words.
+    pub meaning: &'static str,
+    /// What the code points at.
+    pub blame: Blame,
+    /// The processes that the driver last listed on the device or its partitions. The one at fault
+    /// may have died since.
+    pub pids: Vec<u32>,
+}
+
+/// How often a device has had one XID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct XidCount {
+    /// Since the daemon started.
+    pub count: u64,
+    /// When it last came.
+    pub latest: SystemTime,
+}
+
+/// What an XID points at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Blame {
+    /// A program's own error. The device is unharmed.
+    Application,
+    /// The device or its firmware. It is degraded until it is reset.
+    Hardware,
+    /// Either, or neither. The device's health stays as it is.
+    Unclear,
+}
+
+/// What an XID means, and what it points at.
+pub fn explain_xid(code: u32) -> (&'static str, Blame) {
+    use Blame::{Application, Hardware, Unclear};
+    match code {
+        8 => ("the GPU stopped processing", Unclear),
+        11 | 32 => ("a corrupt command stream", Unclear),
+        13 => ("an exception in a kernel, such as an access out of range", Application),
+        31 => ("a page fault in device memory", Application),
+        43 => ("a program's work was stopped after its own fault", Application),
+        45 => ("a program's work was cleared away, as when it is killed", Application),
+        48 => ("an uncorrectable memory error", Hardware),
+        61 | 62 => ("an internal microcontroller halted", Hardware),
+        63 => ("a memory row or page is marked for replacement", Unclear),
+        64 => ("a memory row or page could not be replaced", Hardware),
+        68 => ("an exception in the video decoder", Application),
+        69 => ("an illegal command to the graphics engine", Unclear),
+        74 => ("an NVLink error", Hardware),
+        79 => ("the GPU fell off the bus", Hardware),
+        92 => ("a high rate of corrected memory errors", Unclear),
+        94 => ("a memory error that was contained to one program", Unclear),
+        95 => ("a memory error that could not be contained", Hardware),
+        109 => ("a context switch timed out", Application),
+        119 => ("the GPU's firmware did not answer", Hardware),
+        120 => ("an error in the GPU's firmware", Hardware),
+        140 => ("a memory error that was not recovered", Hardware),
+        143 => ("the GPU failed to initialise", Hardware),
+        154 => ("the driver recommends a recovery action; see the kernel's log", Unclear),
+        _ => ("see NVIDIA's catalogue of XIDs", Unclear),
+    }
+}
