@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use gputally_daemon::devices;
+use gputally_daemon::{devices, settings};
 
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/gputally";
 
@@ -44,6 +44,9 @@ pub struct Run {
     /// Also write the report to FILE, for TALP-Pages
     #[arg(long, value_name = "FILE")]
     pub talp: Option<PathBuf>,
+    /// Take [verdicts] and [devices] from this configuration file
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
     #[command(flatten)]
     pub drivers: Drivers,
     /// The command and its arguments
@@ -53,6 +56,15 @@ pub struct Run {
 
 #[derive(Args)]
 pub struct Daemon {
+    /// The configuration file; flags override it [default: /etc/gputally/gputally.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Check the configuration, print the settings in force, and exit
+    #[arg(long)]
+    pub check: bool,
+    /// Where the history goes [default: /var/lib/gputally, or the runtime directory if that is not the default]
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
     #[command(flatten)]
     pub drivers: Drivers,
     /// The group, by name or number, whose members see every user's jobs
@@ -62,18 +74,12 @@ pub struct Daemon {
 
 #[derive(Args)]
 pub struct Drivers {
-    /// Where sysfs is mounted
-    #[arg(long, value_name = "DIR", default_value = "/sys", value_parser = PathBufValueParser::new().try_map(sysfs))]
-    sysfs: PathBuf,
+    /// Where sysfs is mounted [default: /sys]
+    #[arg(long, value_name = "DIR", value_parser = PathBufValueParser::new().try_map(sysfs))]
+    pub sysfs: Option<PathBuf>,
     /// NVIDIA's management library [default: libnvidia-ml.so.1 on the loader's path]
     #[arg(long, value_name = "FILE")]
-    nvml_library: Option<PathBuf>,
-}
-
-impl Drivers {
-    pub fn options(&self) -> devices::Options {
-        devices::Options { sysfs: self.sysfs.clone(), nvml_library: self.nvml_library.clone() }
-    }
+    pub nvml_library: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -125,20 +131,21 @@ pub struct Form {
 }
 
 /// An empty variable counts as unset.
-pub fn runtime_dir(flag: Option<PathBuf>) -> PathBuf {
+pub fn runtime_dir(flag: Option<PathBuf>) -> Option<PathBuf> {
     let variable = std::env::var_os("GPUTALLY_RUNTIME_DIR").filter(|dir| !dir.is_empty());
-    flag.or(variable.map(PathBuf::from)).unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into())
+    flag.or(variable.map(PathBuf::from))
 }
 
 /// A mistyped path would pass for a node without cards. A container may have no `/sys` at all.
-fn sysfs(path: PathBuf) -> Result<PathBuf, &'static str> {
+pub fn sysfs(path: PathBuf) -> Result<PathBuf, &'static str> {
     if path.is_dir() || path.as_os_str() == "/sys" { Ok(path) } else { Err("there is no such folder") }
 }
 
-fn window(text: &str) -> Result<Duration, &'static str> {
-    let length = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
-    };
-    length.filter(|length| !length.is_zero()).ok_or("give a positive time, such as 30, 90s, 5m or 1h30m")
+fn window(text: &str) -> Result<Duration, String> {
+    let length = settings::parse_time(text)?;
+    if length.is_zero() {
+        Err("give a positive time, such as 30, 90s, 5m or 1h30m".to_owned())
+    } else {
+        Ok(length)
+    }
 }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod client;
+mod configure;
 mod daemon;
 mod inject;
 mod output;
@@ -22,11 +23,12 @@ use crate::arguments::{Arguments, Command};
 fn main() -> ExitCode {
     let Arguments { runtime_dir, command } = Arguments::parse();
     let runtime_dir = arguments::runtime_dir(runtime_dir);
+    let node_dir = || configure::node_dir(runtime_dir.clone());
     let outcome = match command {
-        Command::Run(run) => return run::main(&run, &runtime_dir),
+        Command::Run(run) => return run::main(&run, &node_dir()),
         Command::Daemon(daemon) => daemon::start(daemon, runtime_dir),
-        Command::Env => env(&runtime_dir),
-        Command::Query(query) => query::start(query, &runtime_dir),
+        Command::Env => env(&node_dir()),
+        Command::Query(query) => query::start(query, &node_dir()),
         Command::PollDevices => return gputally_daemon::devices::poller_main(),
         Command::SignalWitness => run::witness().map_err(Into::into),
     };

@@ -2,6 +2,7 @@
 
 mod api;
 mod cli;
+mod configuration;
 mod cuda;
 mod devices;
 mod fortran;
@@ -23,6 +24,7 @@ fn main() -> std::process::ExitCode {
     let mut cases = Vec::new();
     cases.extend(api::cases());
     cases.extend(cli::cases());
+    cases.extend(configuration::cases());
     cases.extend(cuda::cases());
     cases.extend(devices::cases());
     cases.extend(fortran::cases());

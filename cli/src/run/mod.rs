@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result, anyhow, bail};
-use gputally_daemon::{Config, Daemon, Mode, Settings, run_tag, server};
+use gputally_daemon::{Daemon, run_tag, server};
 use gputally_proto::v1::{Job, Unseen, UnseenKind};
 use tempfile::TempDir;
 use tracing::Level;
@@ -24,7 +24,7 @@ use self::relay::Relay;
 pub use self::relay::{WITNESS, witness};
 use crate::arguments::Run;
 use crate::output::OutputFile;
-use crate::{inject, print, talp, view};
+use crate::{configure, inject, print, talp, view};
 
 /// The statuses that `env` and `timeout` use for the same cases.
 const OWN_FAILURE: u8 = 125;
@@ -57,14 +57,7 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     let folder = private_folder()?;
     variables.push(inject::sockets(Some(folder.path()), node_dir)?);
     variables.push(("GPUTALLY_RUN", run_tag().to_string().into()));
-    let config = Config {
-        runtime_dir: folder.path().into(),
-        state_dir: None,
-        settings: Settings::default(),
-        devices: run.drivers.options(),
-        mode: Mode::Private,
-    };
-    let daemon = Daemon::start(config)?;
+    let daemon = Daemon::start(configure::private(run, folder.path())?)?;
     if let Some(status) = relay.early_end() {
         return Ok(status);
     }

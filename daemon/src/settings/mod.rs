@@ -1,7 +1,16 @@
 //! What an operator can set, and the defaults.
 
+mod file;
+mod keys;
+#[cfg(test)]
+mod tests;
+mod units;
+
 use std::path::PathBuf;
 use std::time::Duration;
+
+pub use self::file::{File, Problem};
+pub use self::units::parse_time;
 
 const MINUTE: Duration = Duration::from_secs(60);
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);

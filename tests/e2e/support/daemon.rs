@@ -2,10 +2,12 @@
 
 use std::ffi::OsStr;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::{Running, Value, finish, gputally, items, scratch, shim, wait_for};
+
+const CONFIG_FILE: &str = "gputally.toml";
 
 pub struct Daemon {
     pub process: Running,
@@ -19,9 +21,20 @@ impl Daemon {
 
     /// `adjust` adds flags and variables to the daemon's command.
     pub fn start_with(adjust: impl FnOnce(&mut Command)) -> Self {
+        Self::configured_with("", adjust)
+    }
+
+    /// `config` is the text of its configuration file.
+    pub fn configured(config: &str) -> Self {
+        Self::configured_with(config, |_| {})
+    }
+
+    pub fn configured_with(config: &str, adjust: impl FnOnce(&mut Command)) -> Self {
         let folder = scratch();
+        let file = folder.path().join(CONFIG_FILE);
+        std::fs::write(&file, config).unwrap();
         let mut command = gputally();
-        command.arg("daemon").arg("--runtime-dir").arg(folder.path());
+        command.arg("daemon").arg("--config").arg(file).arg("--runtime-dir").arg(folder.path());
         command.stderr(std::fs::File::create(folder.path().join("log")).unwrap());
         adjust(&mut command);
         let daemon = Self { process: Running::start(&mut command), folder };
@@ -32,6 +45,10 @@ impl Daemon {
     /// The runtime directory.
     pub fn dir(&self) -> &Path {
         self.folder.path()
+    }
+
+    pub fn config_file(&self) -> PathBuf {
+        self.dir().join(CONFIG_FILE)
     }
 
     /// Sends `SIGSTOP`, and waits until every thread has stopped.

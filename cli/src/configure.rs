@@ -1,0 +1,82 @@
+//! Joins the configuration file, the flags and the defaults.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use gputally_daemon::server::Operators;
+use gputally_daemon::settings::File;
+use gputally_daemon::{Config, Mode, Settings, devices};
+
+use crate::arguments::{self, DEFAULT_RUNTIME_DIR, Drivers};
+use crate::print;
+
+const NODE_FILE: &str = "/etc/gputally/gputally.toml";
+const DEFAULT_STATE_DIR: &str = "/var/lib/gputally";
+
+/// Where a client finds the node's daemon. The daemon is the one to complain about the node's file.
+pub fn node_dir(given: Option<PathBuf>) -> PathBuf {
+    let from_file = || File::read(Path::new(NODE_FILE)).ok()?.settings.runtime_dir;
+    given.or_else(from_file).unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into())
+}
+
+/// The node's daemon.
+pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Result<(Config, Operators)> {
+    // A file that cannot even be looked for must not pass for none.
+    let node_file = Some(Path::new(NODE_FILE)).filter(|path| path.try_exists().unwrap_or(true));
+    let file = read(flags.config.as_deref().or(node_file))?;
+    let mut settings = with_drivers(&file, &flags.drivers)?;
+
+    let operators = match (&flags.operators_group, &settings.operators_group) {
+        (Some(group), _) => Operators::with_group(group)?,
+        (None, Some(group)) => {
+            Operators::with_group(group).map_err(|error| file.problem("operators_group", error))?
+        }
+        (None, None) => Operators::default(),
+    };
+    settings.operators_group = flags.operators_group.clone().or(settings.operators_group);
+
+    let runtime_dir = runtime_dir.or(settings.runtime_dir).unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into());
+    let state_dir = flags.state_dir.clone().or(settings.state_dir).unwrap_or_else(|| {
+        if runtime_dir == Path::new(DEFAULT_RUNTIME_DIR) {
+            DEFAULT_STATE_DIR.into()
+        } else {
+            runtime_dir.clone()
+        }
+    });
+    (settings.runtime_dir, settings.state_dir) = (Some(runtime_dir.clone()), Some(state_dir.clone()));
+    Ok((config(runtime_dir, Some(state_dir), settings, Mode::Service), operators))
+}
+
+/// The daemon of `gputally run`.
+pub fn private(run: &arguments::Run, runtime_dir: &Path) -> Result<Config> {
+    let Settings { devices, verdicts, .. } = with_drivers(&read(run.config.as_deref())?, &run.drivers)?;
+    Ok(config(runtime_dir.into(), None, Settings { devices, verdicts, ..Settings::default() }, Mode::Private))
+}
+
+fn config(runtime_dir: PathBuf, state_dir: Option<PathBuf>, settings: Settings, mode: Mode) -> Config {
+    let drivers = settings.devices.clone();
+    let devices = devices::Options { sysfs: drivers.sysfs, nvml_library: drivers.nvml_library };
+    Config { runtime_dir, state_dir, settings, devices, mode }
+}
+
+/// Each problem gets a line of its own: the last one as the error.
+fn read(path: Option<&Path>) -> Result<File> {
+    path.map_or_else(|| Ok(File::default()), File::read).map_err(|mut problems| {
+        let last = problems.pop();
+        problems.into_iter().for_each(|problem| print::error(&problem.into()));
+        last.map_or_else(|| anyhow!("the configuration file is not valid"), Into::into)
+    })
+}
+
+fn with_drivers(file: &File, flags: &Drivers) -> Result<Settings> {
+    let mut settings = file.settings.clone();
+    let devices = &mut settings.devices;
+    devices.sysfs = match &flags.sysfs {
+        Some(flag) => flag.clone(),
+        None => {
+            arguments::sysfs(devices.sysfs.clone()).map_err(|cause| file.problem("devices.sysfs", cause))?
+        }
+    };
+    devices.nvml_library = flags.nvml_library.clone().or(devices.nvml_library.take());
+    Ok(settings)
+}

@@ -1,0 +1,174 @@
+//! The one list of keys, and what each accepts.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+
+use super::units::{parse_fraction, parse_size, parse_time};
+use super::{AmdBackend, DAY, MINUTE, Settings, SlurmGpuOrder};
+
+const SHORTEST: Duration = Duration::from_millis(100);
+/// Sums of times stay far from overflow.
+const LONGEST_YEARS: u32 = 100;
+const SMALLEST: ByteSize = ByteSize::kb(64);
+
+const SWITCH: &[(&str, bool)] =
+    &[("true", true), ("false", false), ("yes", true), ("no", false), ("on", true), ("off", false)];
+const AMD_BACKENDS: &[(&str, AmdBackend)] =
+    &[("sysfs", AmdBackend::Sysfs), ("rocm-smi", AmdBackend::RocmSmi)];
+const GPU_ORDERS: &[(&str, SlurmGpuOrder)] =
+    &[("unknown", SlurmGpuOrder::Unknown), ("pci", SlurmGpuOrder::Pci), ("minor", SlurmGpuOrder::Minor)];
+
+/// Where a key's value goes.
+pub(super) enum Field<'a> {
+    Folder(&'a mut PathBuf),
+    OptionalFolder(&'a mut Option<PathBuf>),
+    Library(&'a mut Option<PathBuf>),
+    Name(&'a mut Option<String>),
+    Switch(&'a mut bool),
+    Time(&'a mut Duration),
+    /// A time after which something is deleted.
+    Retention(&'a mut Duration),
+    Size(&'a mut u64),
+    Fraction(&'a mut f64),
+    /// A fraction below 1.
+    SmallFraction(&'a mut f64),
+    AmdBackend(&'a mut AmdBackend),
+    GpuOrder(&'a mut SlurmGpuOrder),
+}
+
+impl Settings {
+    /// Every key, with its section.
+    pub(super) fn fields(&mut self) -> Vec<(&'static str, Field<'_>)> {
+        let Self { runtime_dir, state_dir, operators_group, devices, jobs, verdicts, history } = self;
+        vec![
+            ("runtime_dir", Field::OptionalFolder(runtime_dir)),
+            ("state_dir", Field::OptionalFolder(state_dir)),
+            ("operators_group", Field::Name(operators_group)),
+            ("devices.sysfs", Field::Folder(&mut devices.sysfs)),
+            ("devices.nvml_library", Field::Library(&mut devices.nvml_library)),
+            ("devices.amd_backend", Field::AmdBackend(&mut devices.amd_backend)),
+            ("jobs.end_grace", Field::Time(&mut jobs.end_grace)),
+            ("jobs.survey_every", Field::Time(&mut jobs.survey_every)),
+            ("jobs.slurm_gpu_order", Field::GpuOrder(&mut jobs.slurm_gpu_order)),
+            ("verdicts.window", Field::Time(&mut verdicts.window)),
+            ("verdicts.stall_after", Field::Time(&mut verdicts.stall_after)),
+            ("verdicts.idle_after", Field::Time(&mut verdicts.idle_after)),
+            ("verdicts.idle_below", Field::SmallFraction(&mut verdicts.idle_below)),
+            ("verdicts.computing_from", Field::Fraction(&mut verdicts.computing_from)),
+            ("history.enabled", Field::Switch(&mut history.enabled)),
+            ("history.keep_for", Field::Retention(&mut history.keep_for)),
+            ("history.max_size", Field::Size(&mut history.max_size)),
+            ("history.checkpoint_every", Field::Time(&mut history.checkpoint_every)),
+        ]
+    }
+
+    /// Every key that has a value, as a configuration file.
+    pub fn to_toml(&self) -> String {
+        let mut settings = self.clone();
+        let fields = settings.fields().into_iter();
+        fields.filter_map(|(key, field)| Some(format!("{key} = {}\n", field.value()?))).collect()
+    }
+}
+
+pub(super) fn names() -> Vec<&'static str> {
+    Settings::default().fields().into_iter().map(|(name, _)| name).collect()
+}
+
+impl Field<'_> {
+    /// Takes a value from a file in `folder`, or says what would do.
+    pub fn set(self, text: &str, folder: &Path) -> Result<(), String> {
+        match self {
+            Self::Folder(field) => *field = path(text, folder)?,
+            Self::OptionalFolder(field) => *field = Some(path(text, folder)?),
+            // A bare name is for the loader to find.
+            Self::Library(field) if !text.contains('/') => *field = Some(text.into()),
+            Self::Library(field) => *field = Some(path(text, folder)?),
+            Self::Name(field) => *field = Some(text.to_owned()),
+            Self::Switch(field) => {
+                *field = choose(text, SWITCH).map_err(|_| "write true or false".to_owned())?;
+            }
+            Self::Time(field) => *field = time(text)?,
+            Self::Retention(field) => {
+                let time = time(text)?;
+                if text.parse::<f64>().is_ok() && time < 60 * MINUTE {
+                    return Err(format!(r#"that could be seconds or days; write "{text}s" or "{text}d""#));
+                }
+                *field = time;
+            }
+            Self::Size(field) => match parse_size(text)? {
+                size if size < SMALLEST.as_u64() => {
+                    return Err(format!(r#"that is {size} bytes, and the least is "64KB""#));
+                }
+                size => *field = size,
+            },
+            Self::Fraction(field) => *field = parse_fraction(text)?,
+            Self::SmallFraction(field) => match parse_fraction(text)? {
+                1.0 => return Err(r#"that is 100%; for one percent write 0.01 or "1%""#.to_owned()),
+                fraction => *field = fraction,
+            },
+            Self::AmdBackend(field) => *field = choose(text, AMD_BACKENDS)?,
+            Self::GpuOrder(field) => *field = choose(text, GPU_ORDERS)?,
+        }
+        Ok(())
+    }
+
+    fn value(self) -> Option<toml::Value> {
+        Some(match self {
+            Self::Folder(path) => path.display().to_string().into(),
+            Self::OptionalFolder(path) | Self::Library(path) => path.as_ref()?.display().to_string().into(),
+            Self::Name(name) => name.clone()?.into(),
+            Self::Switch(on) => (*on).into(),
+            Self::Time(time) | Self::Retention(time) => humantime::format_duration(*time).to_string().into(),
+            Self::Size(bytes) => i64::try_from(*bytes).unwrap_or(i64::MAX).into(),
+            Self::Fraction(fraction) | Self::SmallFraction(fraction) => (*fraction).into(),
+            Self::AmdBackend(backend) => name_of(backend, AMD_BACKENDS)?.into(),
+            Self::GpuOrder(order) => name_of(order, GPU_ORDERS)?.into(),
+        })
+    }
+}
+
+fn path(text: &str, folder: &Path) -> Result<PathBuf, String> {
+    if text.starts_with(['~', '$']) {
+        return Err("~ and variables are not expanded; write the whole path".to_owned());
+    }
+    Ok(folder.join(text))
+}
+
+fn time(text: &str) -> Result<Duration, String> {
+    match parse_time(text)? {
+        time if time < SHORTEST => Err(format!("the shortest time is \"{SHORTEST:?}\"")),
+        time if time > LONGEST_YEARS * 366 * DAY => {
+            Err(format!("the longest time is \"{LONGEST_YEARS} years\""))
+        }
+        time => Ok(time),
+    }
+}
+
+fn choose<T: Copy>(text: &str, choices: &[(&'static str, T)]) -> Result<T, String> {
+    let spelled = text.to_lowercase().replace('_', "-");
+    choices.iter().find(|(name, _)| *name == spelled).map(|(_, choice)| *choice).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+        format!("the nearest choice is \"{}\", of {}", nearest(text, &names), names.join(", "))
+    })
+}
+
+fn name_of<T: PartialEq>(value: &T, choices: &[(&'static str, T)]) -> Option<&'static str> {
+    choices.iter().find(|(_, choice)| choice == value).map(|(name, _)| *name)
+}
+
+/// The name most like `written`. The right key in a wrong section is very like it.
+pub(super) fn nearest<'a>(written: &str, names: &[&'a str]) -> &'a str {
+    fn last(name: &str) -> &str {
+        name.rsplit('.').next().unwrap_or(name)
+    }
+    let written = written.to_lowercase();
+    let likeness = |name: &str| {
+        let (one, other) = (last(&written), last(name));
+        strsim::jaro_winkler(one, other)
+            + strsim::sorensen_dice(one, other)
+            + strsim::sorensen_dice(&written, name) / 2.0
+    };
+    names.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
+}
