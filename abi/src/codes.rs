@@ -5,6 +5,7 @@ macro_rules! codes {
     ($($(#[$meta:meta])* enum $name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal,)* })*) => {$(
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
         #[repr(u8)]
         pub enum $name {
             $($(#[$doc])* $variant = $code,)*

@@ -339,6 +339,7 @@ impl DeviceCopy {
 
 /// A reader's place in a ring.
 #[derive(Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Cursor {
     next: u64,
     missed: u64,

@@ -30,7 +30,7 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
         Query::Jobs { all, form } => {
             let jobs = jobs(&client, all).await?;
             if form.json {
-                print::json(&pb::ListJobsResponse { jobs, next_page_token })?
+                print::json(&pb::ListJobsResponse { jobs, ..Default::default() })?
             } else {
                 view::jobs(&jobs, all)
             }
@@ -45,7 +45,11 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
         }
         Query::Report { job: id, window, talp, form } => {
             let file = talp.as_deref().map(OutputFile::check).transpose()?;
-            let request = pb::GetJobRequest { id, window_seconds: window.map(|window| window.as_secs_f64()) };
+            let request = pb::GetJobRequest {
+                id,
+                window_seconds: window.map(|window| window.as_secs_f64()),
+                include_timeline: false,
+            };
             let answer = client.call(async |service| service.get_job(request).await).await?;
             let job = answer.job.context("the daemon's answer has no job")?;
             let text = if form.json { print::json(&job)? } else { view::report(&job) };
@@ -67,7 +71,8 @@ async fn devices(client: &Client) -> Result<Vec<pb::Device>> {
 
 async fn jobs(client: &Client, include_ended: bool) -> Result<Vec<pb::Job>> {
     let pages = client.list(async |service, page_token| {
-        let request = pb::ListJobsRequest { page_size: PAGE_SIZE, page_token, include_ended };
+        let request =
+            pb::ListJobsRequest { page_size: PAGE_SIZE, page_token, include_ended, ..Default::default() };
         Ok(service.list_jobs(request).await?.map(|page| (page.jobs, page.next_page_token)))
     });
     pages.await

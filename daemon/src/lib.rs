@@ -5,6 +5,7 @@
 
 mod collector;
 pub mod devices;
+mod history;
 mod jobs;
 mod runtime_dir;
 mod segments;
@@ -83,7 +84,7 @@ impl Daemon {
     pub fn start(config: Config) -> Result<Self, StartError> {
         let directory = RuntimeDir::claim(&config.runtime_dir)?;
         let listener = directory.listen(SHIM_SOCKET)?;
-        let collector = collector::Handle::start(listener, config.devices, config.mode);
+        let collector = collector::Handle::start(listener, config);
         Ok(Self { collector: collector.map_err(StartError::Collector)?, directory })
     }
 

@@ -43,7 +43,7 @@ impl<T: Additive> Additive for Option<T> {
 macro_rules! additive {
     ($($(#[$meta:meta])* $vis:vis struct $name:ident { $($(#[$doc:meta])* $field:ident: $kind:ty,)* })*) => {$(
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
         $vis struct $name {
             $($(#[$doc])* pub $field: $kind,)*
         }

@@ -4,6 +4,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Additive, Interval, Nanos};
 
 /// How far a process has reported its work on a device.
@@ -37,7 +39,7 @@ pub struct Unreported {
 }
 
 /// Follows one process's stay in one region against its progress on one device.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Arrears {
     /// The part of the stay that the device has accounted for.
     settled: Duration,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::Additive;
-use crate::additive::{additive, take};
+use crate::additive::{additive, share, take};
 
 additive! {
     /// Time for which a device was busy. Each moment counts once, for the first field that applies.
@@ -80,6 +80,16 @@ additive! {
         to_host: u64,
     }
 
+    /// What the driver said of a device while a job was on it.
+    pub struct Samples {
+        /// The time for which its utilisation is known.
+        time: Duration,
+        /// The busy part of that.
+        busy: Duration,
+        /// The job's share of its energy, where it has a counter.
+        energy_microjoules: Option<u64>,
+    }
+
     /// A device's time and counts. Both are `None` where no process traced its work.
     pub struct DeviceSums {
         /// How it spent the span.
@@ -101,6 +111,13 @@ impl Busy {
             collective: take(&mut room, self.collective),
             copy: take(&mut room, self.copy),
         }
+    }
+}
+
+impl Samples {
+    /// The mean utilisation, from 0 to 1, if there was a sample.
+    pub fn utilization(&self) -> Option<f64> {
+        share(self.busy, self.time)
     }
 }
 

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::additive::{ratio, share};
 use crate::{Additive, DeviceSums, HostSums, MpiSums};
 
 /// Everything that a job's efficiencies rest on, over its span or a window.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sums {
     /// The measured time.
     pub elapsed: Duration,
@@ -32,7 +34,7 @@ impl Sums {
 }
 
 /// Fractions from 0 to 1. One that does not apply, or cannot be known, is `None`.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Efficiency {
     /// The useful share of all lanes' time.
     pub parallel: Option<f64>,

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Additive;
 use crate::additive::{additive, share, take};
 
@@ -96,7 +98,7 @@ impl ThreadTotals {
 }
 
 /// One process's lanes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lanes {
     /// Their time.
     pub host: HostSums,
@@ -129,7 +131,7 @@ impl Lanes {
 }
 
 /// A rank's main lane.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankSums {
     /// The rank's lanes, the main one included.
     pub lanes: u32,
@@ -151,7 +153,7 @@ impl RankSums {
 }
 
 /// What the MPI efficiencies need of any number of ranks.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MpiSums {
     /// Each rank's span times its lanes.
     pub weight: Duration,

@@ -2,25 +2,28 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::occupancy::{MOST_INTERVALS, Occupancy};
 use crate::timeline::{Checkpoint, Column, EndedRank};
 use crate::{
-    Additive, Busy, DeviceCounts, DeviceSums, HostSums, Interval, Lanes, MpiSums, Nanos, Timeline, Work,
+    Additive, Busy, DeviceCounts, DeviceSums, HostSums, Interval, Lanes, MpiSums, Nanos, Samples, Timeline,
+    Work,
 };
 
 /// Ended ranks that windows can still tell apart. Older ones stay in every sum.
 const ENDED_RANKS: usize = 1024;
 
 /// Tells a job's processes apart, where a PID may come again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Serial(pub u64);
 
 /// A device's place in a ledger, and in the `devices` of its [`Sums`](crate::Sums).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceIndex(pub usize);
 
 /// A process's host time so far.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Member {
     /// Which process it is.
     pub serial: Serial,
@@ -32,17 +35,18 @@ pub struct Member {
     pub rank: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 struct Device {
     occupancy: Occupancy,
     /// `None` until a process traces the device.
     counts: Option<DeviceCounts>,
+    samples: Samples,
     /// The least that a process has promised since the last update.
     complete: Nanos,
 }
 
 /// Takes a job's reports in any order, and turns them into a [`Timeline`] at each [`Ledger::update`].
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Ledger {
     timeline: Timeline,
     devices: Vec<Device>,
@@ -55,7 +59,12 @@ pub struct Ledger {
 impl Ledger {
     /// Counts one more device for the job. Its work is unknown until [`Ledger::count`] is called.
     pub fn add_device(&mut self) -> DeviceIndex {
-        self.devices.push(Device { occupancy: Occupancy::default(), counts: None, complete: Nanos::NEVER });
+        self.devices.push(Device {
+            occupancy: Occupancy::default(),
+            counts: None,
+            samples: Samples::default(),
+            complete: Nanos::NEVER,
+        });
         DeviceIndex(self.devices.len() - 1)
     }
 
@@ -63,6 +72,12 @@ impl Ledger {
     pub fn count(&mut self, device: DeviceIndex, more: DeviceCounts) {
         let counts = &mut self.devices[device.0].counts;
         *counts = counts.plus(Some(more));
+    }
+
+    /// Adds to what the driver has said of a device.
+    pub fn sample(&mut self, device: DeviceIndex, more: Samples) {
+        let samples = &mut self.devices[device.0].samples;
+        *samples = samples.plus(more);
     }
 
     /// Adds an interval. Work outside the processes' spans widens the job's.
@@ -118,6 +133,7 @@ impl Ledger {
             let time =
                 device.occupancy.update(now, span.unwrap_or_default(), complete, MOST_INTERVALS, &mut past);
             latest.devices.push(DeviceSums { time: device.counts.map(|_| time), counts: device.counts });
+            latest.samples.push(device.samples);
         }
         self.timeline.span = span;
         self.timeline.push(latest);

@@ -20,7 +20,7 @@ mod timeline;
 
 pub use additive::Additive;
 pub use arrears::{Arrears, Progress, Unreported};
-pub use device::{Busy, ByteSplit, DeviceCounts, DeviceSums, DeviceTime, Migrations};
+pub use device::{Busy, ByteSplit, DeviceCounts, DeviceSums, DeviceTime, Migrations, Samples};
 pub use device_id::DeviceId;
 pub use efficiency::{Efficiency, Sums};
 pub use host::{HostSums, Lanes, MpiSums, RankSums, ThreadTotals};
@@ -28,4 +28,4 @@ pub use interval::{Interval, Nanos};
 pub use ledger::{DeviceIndex, Ledger, Member, Serial};
 pub use occupancy::Work;
 pub use region::{RegionLedger, RegionSums, Stay};
-pub use timeline::Timeline;
+pub use timeline::{Stretch, Timeline};

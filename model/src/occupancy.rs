@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::interval::Union;
 use crate::{Additive, Busy, DeviceTime, Interval, Nanos};
 
@@ -28,7 +30,7 @@ pub enum Work {
 /// A union for each kind of [`Work`].
 type Unions = [Union; 4];
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Occupancy {
     /// `folded` holds all before this point, and `recent` all after.
     settled: Nanos,

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::occupancy::{MOST_INTERVALS, NoPast, Occupancy};
 use crate::{
     Additive, Busy, DeviceCounts, DeviceIndex, DeviceSums, DeviceTime, Interval, Lanes, Nanos, Sums,
@@ -13,7 +15,7 @@ use crate::{
 const SHARED_INTERVALS: usize = 1 << 18;
 
 /// What one process has done in a region so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stay {
     /// How often it has entered.
     pub entries: u64,
@@ -33,7 +35,7 @@ impl Stay {
 }
 
 /// The stays of any number of processes, and the work that they launched.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RegionSums {
     /// How often they have entered.
     pub entries: u64,
@@ -63,7 +65,7 @@ impl RegionSums {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 struct Device {
     occupancy: Occupancy,
     /// `None` until a process traces the device.
@@ -88,7 +90,7 @@ impl Device {
 }
 
 /// Takes the reports on one region in any order, and sums them at each [`RegionLedger::update`].
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct RegionLedger {
     ended: RegionSums,
     /// The running processes that have reported since the last update.

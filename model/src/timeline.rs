@@ -3,8 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::occupancy::Past;
-use crate::{Additive, DeviceSums, DeviceTime, HostSums, Interval, MpiSums, Nanos, RankSums, Serial, Sums};
+use crate::{
+    Additive, DeviceSums, DeviceTime, HostSums, Interval, MpiSums, Nanos, RankSums, Samples, Serial, Sums,
+};
 
 /// The least time between two checkpoints.
 const STEP: Duration = Duration::from_secs(1);
@@ -12,7 +16,7 @@ const STEP: Duration = Duration::from_secs(1);
 const DETAIL: u32 = 8;
 
 /// The sums from the job's start up to a point.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
     pub at: Nanos,
     pub host: HostSums,
@@ -20,18 +24,32 @@ pub(crate) struct Checkpoint {
     /// The ranks that were running, by serial.
     pub ranks: Vec<(Serial, RankSums)>,
     pub devices: Vec<DeviceSums>,
+    pub samples: Vec<Samples>,
 }
 
 /// A rank that has ended.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct EndedRank {
     pub serial: Serial,
     pub seen_at: Nanos,
     pub sums: RankSums,
 }
 
+/// A job's figures between two points of its timeline.
+#[derive(Clone, Debug)]
+pub struct Stretch {
+    /// How long before the timeline's last update it begins.
+    pub age: Duration,
+    /// Its length. `sums.elapsed` is the part of it that was measured from inside.
+    pub length: Duration,
+    /// What was measured from inside.
+    pub sums: Sums,
+    /// What the driver said. They match the `devices` of `sums`, one for one.
+    pub samples: Vec<Samples>,
+}
+
 /// A bounded series of cumulative sums that coarsens with age. A clone shares most of its memory.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Timeline {
     pub(crate) span: Option<Interval>,
     pub(crate) past: Arc<Vec<Arc<Checkpoint>>>,
@@ -52,35 +70,74 @@ impl Timeline {
 
     /// The sums over the whole span.
     pub fn whole(&self) -> Sums {
-        self.difference(&Checkpoint::default(), self.latest.mpi.best_rank)
+        self.difference(None, &self.latest)
+    }
+
+    /// What the driver said of each device over the whole job.
+    pub fn samples(&self) -> &[Samples] {
+        &self.latest.samples
     }
 
     /// The sums over about the last `length` of the span. `elapsed` gives the true length, since
     /// the window starts at the nearest checkpoint.
     pub fn last(&self, length: Duration) -> Sums {
-        let span = self.span.unwrap_or_default();
-        let wanted = span.end.before(length);
-        let distance = |at: Nanos| at.0.abs_diff(wanted.0);
-        // The newest sums may be a checkpoint too, from which nothing has been measured.
-        let earlier = self.past.iter().filter(|from| from.at < span.end.min(self.latest.at));
-        let nearest = earlier.min_by_key(|from| distance(from.at));
-        let Some(from) =
-            nearest.filter(|from| from.at > span.start && distance(from.at) < distance(span.start))
-        else {
-            return self.whole();
-        };
-        let ended = self.ended_ranks.iter().filter(|rank| rank.seen_at > from.at);
-        let ranks = self.latest.ranks.iter().copied().chain(ended.map(|rank| (rank.serial, rank.sums)));
-        let shares = ranks.filter_map(|(serial, sums)| {
-            let earlier = from.ranks.binary_search_by_key(&serial, |rank| rank.0);
-            earlier.map_or(sums, |index| sums.since(from.ranks[index].1)).outside_mpi()
-        });
-        self.difference(from, shares.fold(0.0, f64::max))
+        self.window(length, false).sums
     }
 
-    fn difference(&self, from: &Checkpoint, best_rank: f64) -> Sums {
-        let (span, to) = (self.span.unwrap_or_default(), &self.latest);
-        let elapsed = span.end.since(span.start.max(from.at));
+    /// About the last `length` of a job: up to now if it is `running`, else up to the end of its span.
+    pub fn window(&self, length: Duration, running: bool) -> Stretch {
+        let end = self.span.filter(|_| !running).map_or(self.latest.at, |span| span.end);
+        let distance = |at: Nanos| at.0.abs_diff(end.before(length).0);
+        // The newest sums may be a checkpoint too, from which nothing has been measured.
+        let earlier = self.past.iter().filter(|from| from.at < end.min(self.latest.at));
+        let nearest = earlier.min_by_key(|from| distance(from.at));
+        let start = self.span.filter(|_| !running).map_or(self.start(), |span| span.start);
+        let from = nearest.filter(|from| from.at > start && distance(from.at) < distance(start));
+        self.stretch(from.map(Arc::as_ref), &self.latest)
+    }
+
+    /// The whole job, cut at every checkpoint, oldest first.
+    pub fn slices(&self) -> impl Iterator<Item = Stretch> {
+        let inner = self.past.iter().filter(|point| self.start() < point.at && point.at < self.latest.at);
+        let starts = std::iter::once(None).chain(inner.clone().map(|point| Some(&**point)));
+        starts.zip(inner.chain([&self.latest])).map(|(from, to)| self.stretch(from, to))
+    }
+
+    /// The same sums over the whole span, with no windows.
+    #[must_use]
+    pub fn without_past(&self) -> Self {
+        Self { span: self.span, latest: Arc::clone(&self.latest), ..Self::default() }
+    }
+
+    /// The first update, or the start of the span if that is earlier.
+    fn start(&self) -> Nanos {
+        let first = self.past.first().unwrap_or(&self.latest).at;
+        self.span.map_or(first, |span| span.start.min(first))
+    }
+
+    fn stretch(&self, from: Option<&Checkpoint>, to: &Checkpoint) -> Stretch {
+        let start = from.map_or(self.start(), |from| from.at);
+        let earlier = |index| from.and_then(|from| from.samples.get(index).copied()).unwrap_or_default();
+        Stretch {
+            age: self.latest.at.since(start),
+            length: to.at.since(start),
+            sums: self.difference(from, to),
+            samples: to
+                .samples
+                .iter()
+                .enumerate()
+                .map(|(index, samples)| samples.minus(earlier(index)))
+                .collect(),
+        }
+    }
+
+    fn difference(&self, from: Option<&Checkpoint>, to: &Checkpoint) -> Sums {
+        let best_rank = from.map_or(to.mpi.best_rank, |from| self.best_rank(from, to));
+        let (span, origin) = (self.span.unwrap_or_default(), Checkpoint::default());
+        let from = from.unwrap_or(&origin);
+        // Processes are read a little after the time of an update.
+        let end = if to.at < self.latest.at { span.end.min(to.at) } else { span.end };
+        let elapsed = end.since(span.start.max(from.at));
         let devices = to.devices.iter().enumerate().map(|(index, device)| {
             let sums = device.minus(from.devices.get(index).copied().unwrap_or_default());
             DeviceSums { time: sums.time.map(|time| time.within(elapsed)), ..sums }
@@ -94,6 +151,17 @@ impl Timeline {
             devices: devices.collect(),
             held: None,
         }
+    }
+
+    /// The largest share of its time that a rank spent outside MPI.
+    fn best_rank(&self, from: &Checkpoint, to: &Checkpoint) -> f64 {
+        let ended = self.ended_ranks.iter().filter(|rank| from.at < rank.seen_at && rank.seen_at <= to.at);
+        let ranks = to.ranks.iter().copied().chain(ended.map(|rank| (rank.serial, rank.sums)));
+        let shares = ranks.filter_map(|(serial, sums)| {
+            let earlier = from.ranks.binary_search_by_key(&serial, |rank| rank.0);
+            earlier.map_or(sums, |index| sums.since(from.ranks[index].1)).outside_mpi()
+        });
+        shares.fold(0.0, f64::max)
     }
 
     pub(crate) fn push(&mut self, latest: Checkpoint) {

@@ -25,5 +25,6 @@ fn process_state(process: &Process) -> &'static str {
         ProcessState::Killed => "killed",
         ProcessState::Replaced => "exec'd",
         ProcessState::LeftDevices => "left",
+        ProcessState::Lost => "lost",
     }
 }

@@ -9,7 +9,7 @@ use gputally_model::{Efficiency, RegionLedger, Serial};
 use super::Round;
 use super::census::{Census, Ranks, device_gaps};
 use super::process::{Ending, Process};
-use super::usage::{Present, Usage};
+use super::usage::{Present, Usage, Used};
 use crate::snapshot::{self, Gap, JobId};
 
 /// Ended processes that a job still lists.
@@ -17,6 +17,7 @@ const ENDED_PROCESSES: usize = 1024;
 
 pub(super) struct Job {
     pub id: JobId,
+    pub record: u64,
     pub uid: u32,
     command: Arc<str>,
     started: SystemTime,
@@ -38,9 +39,10 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub fn new(id: JobId, uid: u32, command: Arc<str>, started: SystemTime) -> Self {
+    pub fn new(id: JobId, record: u64, uid: u32, command: Arc<str>, started: SystemTime) -> Self {
         Self {
             id,
+            record,
             uid,
             command,
             started,
@@ -145,9 +147,11 @@ impl Job {
         let pinned = census.totals.pinned_bytes.max(census.totals.peak_pinned_bytes);
         self.peak_pinned_bytes = pinned.and(self.peak_pinned_bytes.max(pinned));
         let lifetime = ended.unwrap_or(now).duration_since(self.started).unwrap_or_default();
-        let devices = self.usage.devices.iter().zip(&sums.devices);
+
         let view = snapshot::Job {
             id: self.id.clone(),
+            record: self.record,
+            updated: now,
             uid: self.uid,
             command: Arc::clone(&self.command),
             started: self.started,
@@ -156,7 +160,7 @@ impl Job {
             efficiency: Efficiency::of(&sums),
             timeline,
             totals: snapshot::Totals { peak_pinned_bytes: self.peak_pinned_bytes, ..census.totals },
-            devices: devices.map(|(used, sums)| used.view(sums.counts.is_some())).collect(),
+            devices: self.usage.devices.iter().map(Used::view).collect(),
             sums,
             processes: self.listed.values().cloned().collect(),
             unlisted_processes: self.unlisted,

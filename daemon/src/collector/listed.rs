@@ -131,7 +131,7 @@ impl Sightings {
             Ordinals::Known(known, _) => (&known[..], None),
             _ => (&[][..], None),
         };
-        process.unmapped_reason = doubt;
+        process.unmapped_reason = doubt.map(Arc::from);
         let map = &mut process.devices;
         let named = known.iter().map(|(local, device)| (Some(*local), device));
         for (local, device) in named.chain(self.cards.iter().map(|card| (None, &card.device))) {

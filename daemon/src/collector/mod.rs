@@ -1,6 +1,8 @@
 //! The collector: the one thread that owns mutable state, and turns it into snapshots.
 
+mod archive;
 mod census;
+mod events;
 mod job;
 mod listed;
 mod marks;
@@ -24,14 +26,18 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::process::{Resource, Rlimit};
 use tokio::sync::watch;
 
+use self::archive::Archive;
+use self::events::Events;
 use self::listed::Listing;
 use self::process::Ending;
 use self::roster::Roster;
-use crate::devices::{self, Devices, Inventory};
+use crate::devices::{Devices, Inventory};
+use crate::history::History;
 use crate::jobs::{Pid, Run, Runs, Sessions};
 use crate::segments::{Clock, Registry, Scope, Sources, Watch, monotonic};
+use crate::settings::Settings;
 use crate::snapshot::{End, Node};
-use crate::{Mode, Snapshot};
+use crate::{Config, Mode, Snapshot};
 
 /// The time between snapshots while processes run.
 const BUSY_PERIOD: Duration = Duration::from_millis(100);
@@ -47,6 +53,8 @@ const BELL: u64 = 0;
 /// What holds for every reading in one turn of the collector.
 struct Round<'a> {
     clock: &'a Clock,
+    settings: &'a Settings,
+    events: &'a Events,
     inventory: &'a Inventory,
     listings: &'a HashMap<Pid, Vec<Listing>>,
     /// The time since the last snapshot, up to [`LONGEST_PAUSE`].
@@ -73,10 +81,15 @@ pub(crate) struct Handle {
 }
 
 impl Handle {
-    pub fn start(listener: UnixListener, devices: devices::Options, mode: Mode) -> io::Result<Self> {
+    pub fn start(listener: UnixListener, config: Config) -> io::Result<Self> {
+        let Config { state_dir, settings, devices, mode, .. } = config;
+        let state_dir = state_dir.filter(|_| settings.history.enabled);
+        let opened = state_dir.map(|directory| History::start(directory, settings.history.clone()));
+        let (history, restored) = opened.transpose()?.unzip();
+        let restored = restored.unwrap_or_default();
         let registry = Arc::new(Registry::new()?);
-        let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&events, &registry.bell, EventData::new_u64(BELL), EventFlags::IN)?;
+        let wakers = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(&wakers, &registry.bell, EventData::new_u64(BELL), EventFlags::IN)?;
         let (clock, sources, mut roster) =
             (Clock::new(), Sources::start(listener, &registry)?, Roster::default());
         if mode == Mode::Service {
@@ -86,13 +99,16 @@ impl Handle {
         }
         let drivers = Devices::start(devices);
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let node = Arc::new(Node { hostname, started: SystemTime::now() });
+        let node = Arc::new(Node { hostname, started: SystemTime::now(), history: history.clone() });
         let (publisher, snapshots) = watch::channel(Arc::new(Snapshot::empty(node)));
         let (orders, inbox) = mpsc::channel();
         let collector = Collector {
             registry: Arc::clone(&registry),
             sources: Some(sources),
-            events,
+            wakers,
+            events: Events::new(restored.latest_sequence),
+            archive: history.map(Archive::new),
+            settings,
             inbox,
             publisher,
             drivers,
@@ -145,7 +161,10 @@ struct Collector {
     /// `None` once it is finishing.
     sources: Option<Sources>,
     /// The registry's bell and every running process's pidfd.
-    events: OwnedFd,
+    wakers: OwnedFd,
+    events: Events,
+    settings: Settings,
+    archive: Option<Archive>,
     inbox: mpsc::Receiver<Order>,
     publisher: watch::Sender<Arc<Snapshot>>,
     drivers: Devices,
@@ -177,6 +196,7 @@ impl Collector {
             }
             self.turn(&exits, run.filter(|_| self.mode == Mode::Private));
         }
+        self.archive.inspect(Archive::close);
     }
 
     fn due(&self) -> Nanos {
@@ -192,7 +212,7 @@ impl Collector {
         loop {
             let mut events = Vec::with_capacity(BATCH);
             let timeout = std::mem::take(&mut limit).try_into().ok();
-            let _ = epoll::wait(&self.events, rustix::buffer::spare_capacity(&mut events), timeout.as_ref());
+            let _ = epoll::wait(&self.wakers, rustix::buffer::spare_capacity(&mut events), timeout.as_ref());
             exits.extend(events.iter().map(|event| event.data.u64()).filter(|&key| key != BELL).map(Serial));
             if events.len() < BATCH {
                 return exits;
@@ -212,6 +232,8 @@ impl Collector {
         }
         let round = Round {
             clock: &self.clock,
+            settings: &self.settings,
+            events: &self.events,
             inventory,
             listings: &self.listings,
             period: now.since(self.published).min(LONGEST_PAUSE),
@@ -231,7 +253,7 @@ impl Collector {
         }
         // A command can register before it is named, so its segments wait until then.
         if !self.roster.resolvers.is_empty() {
-            self.changed |= take_arrivals(&self.registry, &self.events, &mut self.roster, &round);
+            self.changed |= take_arrivals(&self.registry, &self.wakers, &mut self.roster, &round);
         }
         if !publishing {
             return;
@@ -240,6 +262,9 @@ impl Collector {
             self.roster.add_listed(&round);
         }
         let jobs = self.roster.update(&round);
+        self.archive.iter_mut().for_each(|archive| archive.check(&round));
+        let events = self.events.publish(self.clock.wall(now));
+        self.archive.iter_mut().for_each(|archive| archive.save(events.clone()));
         let (segments_accepted, refusals) = self.registry.counts();
         let node = Arc::clone(&self.publisher.borrow().node);
         self.publisher.send_replace(Arc::new(Snapshot {
@@ -251,13 +276,14 @@ impl Collector {
             segments_accepted,
             refusals,
             jobs_forgotten: self.roster.forgotten,
+            events: Arc::clone(&self.events.recent),
         }));
         (self.published, self.changed) = (now, false);
     }
 }
 
 /// Gives new segments and refusals to their jobs, and says whether there were any.
-fn take_arrivals(registry: &Registry, events: &OwnedFd, roster: &mut Roster, round: &Round) -> bool {
+fn take_arrivals(registry: &Registry, wakers: &OwnedFd, roster: &mut Roster, round: &Round) -> bool {
     let arrivals = registry.take_arrivals();
     let any = !arrivals.segments.is_empty() || !arrivals.refusals.is_empty();
     for admitted in arrivals.segments {
@@ -265,7 +291,7 @@ fn take_arrivals(registry: &Registry, events: &OwnedFd, roster: &mut Roster, rou
             && let key = EventData::new_u64(process.serial().0)
             && let Some(watch) = process.watch_mut()
             && let Watch::Pidfd(pidfd) = watch
-            && epoll::add(events, pidfd, key, EventFlags::IN | EventFlags::ONESHOT).is_err()
+            && epoll::add(wakers, pidfd, key, EventFlags::IN | EventFlags::ONESHOT).is_err()
         {
             *watch = Watch::Polled;
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use gputally_model::Serial;
 
 use super::Round;
+use super::events::serial_number;
 use super::job::Job;
 use super::process::{Ending, Process};
 use crate::jobs::{Identity, JobKey, Pid, Resolver, Run, Stat};
@@ -29,6 +30,8 @@ pub(super) struct Roster {
     by_pid: HashMap<Pid, Serial>,
     /// The last job number or serial that was given out.
     counter: u64,
+    /// The latest job's place in the history.
+    record: u64,
     pub forgotten: u64,
 }
 
@@ -158,7 +161,8 @@ impl Roster {
         }
         let id = self.free_id(&key);
         let (number, now) = (JobNumber(self.next_serial().0), round.clock.wall(round.clock.now()));
-        self.jobs.insert(number, Job::new(JobId(id.into()), key.uid, Arc::clone(command), now));
+        self.record = serial_number(self.record, now);
+        self.jobs.insert(number, Job::new(JobId(id.into()), self.record, key.uid, Arc::clone(command), now));
         self.numbers.insert(key, number);
         number
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gputally_model::{Additive, DeviceIndex, Ledger};
+use gputally_model::{DeviceIndex, Ledger, Samples};
 
 use super::regions::Regions;
 use crate::devices::{Inventory, Resolved};
@@ -27,9 +27,6 @@ pub(super) struct Used {
     /// What the running processes do with it, gathered anew in each round.
     pub now: Present,
     peak_memory_bytes: Option<u64>,
-    /// The time for which the driver's utilisation was sampled, and the busy part of it.
-    sampled: Duration,
-    sampled_busy: Duration,
 }
 
 #[derive(Default)]
@@ -53,32 +50,25 @@ impl Usage {
             was_untraced: false,
             now: Present::default(),
             peak_memory_bytes: None,
-            sampled: Duration::ZERO,
-            sampled_busy: Duration::ZERO,
         });
         Some(self.ledger.add_device())
     }
 
     /// Takes the drivers' readings as holding for the `period` that has just passed.
     pub fn sample(&mut self, inventory: &Inventory, period: Duration) {
-        for used in self.devices.iter_mut().filter(|used| used.now.in_use) {
+        for (index, used) in self.devices.iter_mut().enumerate().filter(|(_, used)| used.now.in_use) {
             used.peak_memory_bytes = used.peak_memory_bytes.max(used.now.memory_bytes);
             let utilization = inventory.card(&used.device.id).and_then(|card| card.utilization.fresh());
             if let Some(&share) = utilization.filter(|share| (0.0..=1.0).contains(*share)) {
-                used.sampled = used.sampled.plus(period);
-                used.sampled_busy = used.sampled_busy.plus(period.mul_f64(share));
+                let more = Samples { time: period, busy: period.mul_f64(share), energy_microjoules: None };
+                self.ledger.sample(DeviceIndex(index), more);
             }
         }
     }
 }
 
 impl Used {
-    pub fn view(&self, traced: bool) -> JobDevice {
-        let sampled = !traced && !self.sampled.is_zero();
-        JobDevice {
-            device: Arc::clone(&self.device),
-            peak_memory_bytes: self.peak_memory_bytes,
-            sampled_utilization: sampled.then(|| self.sampled_busy.div_duration_f64(self.sampled).min(1.0)),
-        }
+    pub fn view(&self) -> JobDevice {
+        JobDevice { device: Arc::clone(&self.device), peak_memory_bytes: self.peak_memory_bytes }
     }
 }

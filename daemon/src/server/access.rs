@@ -59,7 +59,16 @@ impl Caller {
     }
 
     pub fn sees(self, job: &Job) -> bool {
-        self.is_operator || self.uid == job.uid
+        self.sees_user(job.uid)
+    }
+
+    pub fn sees_user(self, uid: u32) -> bool {
+        self.only_user().is_none_or(|own| own == uid)
+    }
+
+    /// The one user whose jobs the caller sees, unless it is everyone's.
+    pub fn only_user(self) -> Option<u32> {
+        (!self.is_operator).then_some(self.uid)
     }
 
     pub fn jobs(self, snapshot: &Snapshot) -> impl Iterator<Item = &Arc<Job>> {

@@ -2,6 +2,8 @@
 
 mod access;
 mod connections;
+mod events;
+mod jobs;
 mod page;
 mod service;
 mod watch;

@@ -13,6 +13,8 @@ pub struct Page<'a> {
     list: &'static str,
     size: usize,
     after: Option<&'a str>,
+    /// Items past this key may be missing, so the page must not go further.
+    stop: Option<String>,
 }
 
 impl<'a> Page<'a> {
@@ -28,7 +30,21 @@ impl<'a> Page<'a> {
                 "page_token did not come from a list of {list}; leave it empty for the first page"
             )));
         }
-        Ok(Self { list, size, after })
+        Ok(Self { list, size, after, stop: None })
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The last key of the page before.
+    pub fn after(&self) -> Option<&'a str> {
+        self.after
+    }
+
+    /// Ends the page at this key, if there is one, and has the next go on from it.
+    pub fn stop_at(&mut self, key: Option<String>) {
+        self.stop = key;
     }
 
     /// The page of `items`, in the order of their unique keys, and the next page's token.
@@ -37,7 +53,9 @@ impl<'a> Page<'a> {
         items: impl Iterator<Item = (String, T)>,
         convert: impl Fn(T) -> M,
     ) -> (Vec<M>, String) {
-        let mut items: Vec<_> = items.filter(|(key, _)| Some(key.as_str()) > self.after).collect();
+        let items = items.filter(|(key, _)| Some(key.as_str()) > self.after);
+        let mut items: Vec<_> =
+            items.filter(|(key, _)| self.stop.as_ref().is_none_or(|stop| key <= stop)).collect();
         items.sort_by(|one, other| one.0.cmp(&other.0));
         let (mut messages, mut bytes, mut last) = (Vec::new(), 0, String::new());
         for (key, item) in items {
@@ -49,7 +67,7 @@ impl<'a> Page<'a> {
             messages.push(message);
             last = key;
         }
-        (messages, String::new())
+        (messages, self.stop.map(|stop| format!("{}/{stop}", self.list)).unwrap_or_default())
     }
 }
 

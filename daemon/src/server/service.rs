@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use gputally_proto::v1::node_service_server::NodeService;
 use gputally_proto::v1::{self as pb, RuntimeKind};
@@ -10,7 +9,7 @@ use tonic::{Request, Response, Status};
 
 use super::access::Caller;
 use super::page::Page;
-use super::{Snapshots, watch, wire};
+use super::{Snapshots, events, jobs, watch, wire};
 use crate::Snapshot;
 use crate::snapshot::{Device, Job, Process};
 
@@ -56,24 +55,16 @@ impl NodeService for Service {
 
     async fn list_jobs(&self, request: Request<pb::ListJobsRequest>) -> Answer<pb::ListJobsResponse> {
         let (snapshot, caller, request) = self.open(request)?;
-        let page = Page::new("jobs", request.page_size, &request.page_token)?;
-        let listed = caller.jobs(&snapshot).filter(|job| request.include_ended || job.ended.is_none());
-        let keyed = listed.map(|job| (job.id.to_string(), job));
-        let (jobs, next_page_token) = page.of(keyed, |job| wire::job(&snapshot, job, None));
-        Ok(pb::ListJobsResponse { jobs, next_page_token }.into())
+        jobs::list(&snapshot, caller, request).await.map(Response::new)
     }
 
     async fn get_job(&self, request: Request<pb::GetJobRequest>) -> Answer<pb::GetJobResponse> {
         let (snapshot, caller, request) = self.open(request)?;
-        let window = request.window_seconds.map(|seconds| {
-            let window = Duration::try_from_secs_f64(seconds).ok().filter(|window| !window.is_zero());
-            window.ok_or_else(|| {
-                Status::invalid_argument("window_seconds must be positive, or absent for the whole job")
-            })
-        });
-        let window = window.transpose()?;
-        let job = caller.job(&snapshot, &request.id)?;
-        Ok(pb::GetJobResponse { job: Some(wire::report(&snapshot, job, window)) }.into())
+        let window = jobs::window(request.window_seconds)?;
+        let found = jobs::find(&snapshot, caller, &request.id).await?;
+        let timeline = if request.include_timeline { wire::timeline(&found) } else { Vec::new() };
+        Ok(pb::GetJobResponse { job: Some(pb::Job { timeline, ..wire::report(&snapshot, &found, window) }) }
+            .into())
     }
 
     async fn list_processes(
@@ -83,12 +74,17 @@ impl NodeService for Service {
         let (snapshot, caller, request) = self.open(request)?;
         let page = Page::new("processes", request.page_size, &request.page_token)?;
         let jobs = match request.job_id.as_str() {
-            "" => caller.jobs(&snapshot).collect(),
-            id => vec![caller.job(&snapshot, id)?],
+            "" => caller.jobs(&snapshot).cloned().collect(),
+            id => vec![jobs::find(&snapshot, caller, id).await?],
         };
-        let keyed = jobs.into_iter().flat_map(|job| keyed_processes(job, request.include_ended));
+        let keyed = jobs.iter().flat_map(|job| keyed_processes(job, request.include_ended));
         let (processes, next_page_token) = page.of(keyed, |(job, process)| wire::process(job, process));
         Ok(pb::ListProcessesResponse { processes, next_page_token }.into())
+    }
+
+    async fn list_events(&self, request: Request<pb::ListEventsRequest>) -> Answer<pb::ListEventsResponse> {
+        let (snapshot, caller, request) = self.open(request)?;
+        events::list(&snapshot, caller, request).await.map(Response::new)
     }
 
     async fn watch(&self, request: Request<pb::WatchRequest>) -> Answer<Self::WatchStream> {
@@ -137,7 +133,7 @@ fn resolve(
             .then_some((runtime, &entry.device))
     });
     let unknown = || {
-        let why = process.unmapped_reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+        let why = process.unmapped_reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         Status::not_found(format!("process {pid} is not known to have a device {local_id}{why}"))
     };
     let (runtime, found) =

@@ -13,6 +13,7 @@ use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
 
 use super::access::Caller;
+use super::events::Filter;
 use super::{Snapshots, stopped, wire};
 use crate::Snapshot;
 use crate::snapshot::{Job, JobId};
@@ -34,7 +35,13 @@ pub fn start(mut snapshots: Snapshots, caller: Caller, request: WatchRequest) ->
     if let Some(id) = &only {
         caller.job(&first, id)?;
     }
-    let mut watcher = Watcher { caller, only, next: 0, ended: ended(&first, caller) };
+    let sequence = request.after_sequence.unwrap_or(first.events.latest());
+    if sequence < first.events.after {
+        return Err(Status::out_of_range(
+            "the events after after_sequence are no longer in memory; catch up with ListEvents, and give its latest_sequence",
+        ));
+    }
+    let mut watcher = Watcher { caller, only, next: 0, sequence, ended: ended(&first, caller) };
 
     let (due, updates) = watch::channel((0, first));
     tokio::spawn(async move {
@@ -63,6 +70,8 @@ struct Watcher {
     only: Option<String>,
     /// The number of the snapshot that the client should get next.
     next: u64,
+    /// The client has had the events up to this one.
+    sequence: u64,
     /// The jobs whose end is no news.
     ended: HashSet<(JobId, SystemTime)>,
 }
@@ -76,6 +85,15 @@ impl Watcher {
                 "the client is lagging by {skipped} snapshots; watch again, and read faster or ask for a longer interval"
             )));
         };
+        if self.sequence < snapshot.events.displaced {
+            return Err(Status::resource_exhausted(
+                "the client is lagging behind the events in memory; catch up with ListEvents, and watch again",
+            ));
+        }
+        let job = self.only.clone().unwrap_or_default();
+        let filter =
+            Filter { caller: self.caller, job, device: String::new(), after: SystemTime::UNIX_EPOCH };
+        let events = snapshot.events.since(self.sequence).filter(|event| filter.passes(event));
         let wanted = |job: &&Arc<Job>| match &self.only {
             Some(id) => job.id.as_str() == id,
             None => job.ended.is_none_or(|end| !self.ended.contains(&(job.id.clone(), end))),
@@ -97,7 +115,9 @@ impl Watcher {
                 })
                 .collect(),
             skipped_snapshots,
+            events: events.map(|event| wire::event(event, self.caller)).collect(),
         });
+        self.sequence = self.sequence.max(snapshot.events.latest());
         self.next = number + 1;
         self.ended = ended(snapshot, self.caller);
         Ok(WatchResponse { update: Some(update) })

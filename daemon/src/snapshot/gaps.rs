@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_model::DeviceId;
+use serde::{Deserialize, Serialize};
 
 use super::{Adapter, Dropped};
 
 /// Something that a job's figures leave out, or only estimate.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Gap {
     /// No process used a runtime through the shim. A static binary looks the same.
     NoRuntime,
@@ -66,6 +67,12 @@ pub enum Gap {
     },
     /// This many processes were still running when `run` ended.
     StillRunning(u64),
+    /// No daemon was running for this long.
+    DaemonDown(Duration),
+    /// This many processes stop at a checkpoint, since no later daemon could read them.
+    NotFoundAgain(u64),
+    /// The job stops at its last checkpoint, since no later daemon went on with it.
+    CutShort,
 }
 
 /// Why a segment was refused.

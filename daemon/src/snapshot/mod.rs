@@ -4,7 +4,9 @@
 //! Commands, call and region names, reasons and runtime-only device names are jobs' own text: valid UTF-8,
 //! but with any control characters still in it.
 
+mod event;
 mod gaps;
+mod stored;
 mod totals;
 
 use std::fmt;
@@ -15,10 +17,13 @@ use gputally_abi::codes::{Level, Role, Runtime, State, Status};
 use gputally_model::{
     DeviceCounts, DeviceId, Efficiency, HostSums, RankSums, RegionSums, Stay, Sums, Timeline,
 };
+use serde::{Deserialize, Serialize};
 
+pub use self::event::{Event, EventKind, RecentEvents};
 pub use self::gaps::{Gap, Refusal};
 pub use self::totals::{Dropped, Drops, StateCalls, StateTimes, Totals};
 use crate::devices::{Inventory, PciAddress, Resolved, Vendor};
+use crate::history::History;
 
 /// The node, its devices and its jobs.
 #[derive(Clone, Debug)]
@@ -39,6 +44,8 @@ pub struct Snapshot {
     pub refusals: Vec<(Refusal, u64)>,
     /// Finished jobs that were forgotten to bound memory.
     pub jobs_forgotten: u64,
+    /// The latest events.
+    pub events: Arc<RecentEvents>,
 }
 
 impl Snapshot {
@@ -52,6 +59,7 @@ impl Snapshot {
             segments_accepted: 0,
             refusals: Vec::new(),
             jobs_forgotten: 0,
+            events: Arc::default(),
         }
     }
 
@@ -68,6 +76,8 @@ pub struct Node {
     pub hostname: String,
     /// When the daemon started.
     pub started: SystemTime,
+    /// Where ended jobs and earlier events are, unless none are kept.
+    pub(crate) history: Option<History>,
 }
 
 /// A device of the node. [`Inventory::card`] has its readings, unless only a runtime knows it.
@@ -86,7 +96,7 @@ pub struct Device {
 }
 
 /// A job's ID, such as `run:4711` or `session:12`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct JobId(pub(crate) Arc<str>);
 
 impl JobId {
@@ -103,10 +113,14 @@ impl fmt::Display for JobId {
 }
 
 /// One user's processes that belong together.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     /// Unique in the snapshot.
     pub id: JobId,
+    /// Unique in the history, where an ID can come again. A later job has a greater one.
+    pub record: u64,
+    /// When these figures were taken.
+    pub updated: SystemTime,
     /// Its owner.
     pub uid: u32,
     /// The command line given to `run`, else the name of its first process.
@@ -142,7 +156,7 @@ pub struct Job {
 }
 
 /// The regions of one name in all of a job's processes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Region {
     /// Unique in the job.
     pub name: Arc<str>,
@@ -151,19 +165,16 @@ pub struct Region {
 }
 
 /// A device that a job has used. Its time and counts are in [`Job::sums`], at the same index.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobDevice {
     /// Which device it is.
     pub device: Arc<Resolved>,
     /// The most memory that the job's processes held at once, where the driver says.
     pub peak_memory_bytes: Option<u64>,
-    /// The driver's mean utilisation of the whole device while the job was on it, from 0 to 1.
-    /// It is given only where no process traced the device.
-    pub sampled_utilization: Option<f64>,
 }
 
 /// A process, from its first runtime call until it exits or calls `exec`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Process {
     /// In the daemon's PID namespace.
     pub pid: u32,
@@ -194,13 +205,13 @@ pub struct Process {
     /// Its local-to-unique map.
     pub devices: Vec<ProcessDevice>,
     /// Why some of its ordinals cannot be told from its variables.
-    pub unmapped_reason: Option<&'static str>,
+    pub unmapped_reason: Option<Arc<str>>,
     /// Its stays in regions, each with its index into [`Job::regions`].
     pub regions: Vec<(usize, Stay)>,
 }
 
 /// How a process ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum End {
     /// It ran its exit handlers.
     Exited,
@@ -210,10 +221,12 @@ pub enum End {
     Replaced,
     /// It has no segment, and no driver lists it any more.
     LeftDevices,
+    /// It ended while no daemon was watching, or was not found again by the next.
+    Unseen,
 }
 
 /// How the shim's adapter for a runtime fares in one process.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Adapter {
     /// The runtime.
     pub runtime: Runtime,
@@ -224,7 +237,7 @@ pub struct Adapter {
 }
 
 /// A thread that has called a runtime.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Thread {
     /// In the process's own PID namespace.
     pub id: u32,
@@ -243,7 +256,7 @@ pub struct Thread {
 }
 
 /// One entry of a process's local-to-unique map.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ProcessDevice {
     /// The runtime and the process's number for the device in it. `None` where a driver lists the
     /// process on the device, and nothing tells what it calls it.

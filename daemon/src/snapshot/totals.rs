@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use gputally_abi::codes::State;
 use gputally_model::Additive;
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// Sums over processes and all their threads.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals {
     /// Time in each state within the span.
     pub time: StateTimes,
@@ -27,8 +28,8 @@ pub struct Totals {
 }
 
 /// Time by [`State`]. Useful time is not among them: it is what they leave.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct StateTimes(pub(crate) [u64; State::ALL.len()]);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StateTimes(#[serde(deserialize_with = "padded")] pub(crate) [u64; State::ALL.len()]);
 
 impl StateTimes {
     /// The time in one state.
@@ -38,8 +39,8 @@ impl StateTimes {
 }
 
 /// Calls by [`State`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct StateCalls(pub(crate) [u64; State::ALL.len()]);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StateCalls(#[serde(deserialize_with = "padded")] pub(crate) [u64; State::ALL.len()]);
 
 impl StateCalls {
     /// The calls in one state.
@@ -49,7 +50,7 @@ impl StateCalls {
 }
 
 /// A kind of thing that went unmeasured.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Dropped {
     /// Threads without a slot or a clock. Their calls are in no figure.
     Threads,
@@ -99,8 +100,8 @@ impl Dropped {
 }
 
 /// Counts by [`Dropped`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Drops(pub(crate) [u64; Dropped::ALL.len()]);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drops(#[serde(deserialize_with = "padded")] pub(crate) [u64; Dropped::ALL.len()]);
 
 impl Drops {
     /// How many of one kind.
@@ -126,4 +127,10 @@ impl Totals {
             drops: Drops(add(self.drops.0, other.drops.0)),
         }
     }
+}
+
+/// Reads an array that was stored when there were fewer kinds.
+fn padded<'de, D: Deserializer<'de>, const N: usize>(stored: D) -> Result<[u64; N], D::Error> {
+    let stored = Vec::deserialize(stored)?;
+    Ok(std::array::from_fn(|index| stored.get(index).copied().unwrap_or(0)))
 }

@@ -90,13 +90,14 @@ async fn bad_requests_are_refused_by_name() {
     for (page_size, token, field) in
         [(-1, "", "page_size"), (0, "junk", "page_token"), (0, "devices/x", "page_token")]
     {
-        let request = ListJobsRequest { page_size, page_token: token.into(), include_ended: false };
+        let request = ListJobsRequest { page_size, page_token: token.into(), ..Default::default() };
         refusals.push((client.list_jobs(request).await.err(), field));
     }
     for bad in [0.0, -1.0, f64::NAN, f64::INFINITY] {
-        let request = GetJobRequest { id: "run:0".into(), window_seconds: Some(bad) };
+        let request =
+            GetJobRequest { id: "run:0".into(), window_seconds: Some(bad), include_timeline: false };
         refusals.push((client.get_job(request).await.err(), "window_seconds"));
-        let request = WatchRequest { interval_seconds: Some(bad), job_id: String::new() };
+        let request = WatchRequest { interval_seconds: Some(bad), ..Default::default() };
         refusals.push((client.watch(request).await.err(), "interval_seconds"));
     }
     for (refusal, field) in refusals {

@@ -21,7 +21,7 @@ pub fn cases() -> Vec<Trial> {
 }
 
 async fn watch(mut client: NodeServiceClient<Channel>, seconds: f64) -> Streaming<WatchResponse> {
-    let request = WatchRequest { interval_seconds: Some(seconds), job_id: String::new() };
+    let request = WatchRequest { interval_seconds: Some(seconds), ..Default::default() };
     client.watch(request).await.unwrap().into_inner()
 }
 

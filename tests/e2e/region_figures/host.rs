@@ -90,7 +90,7 @@ async fn only_a_watch_of_one_job_has_its_regions() {
     let job = job_when(&daemon, running.pid(), |job| job["regionCount"] == 1);
     let id = job["id"].as_str().unwrap();
     for (job_id, regions) in [(id, 1), ("", 0)] {
-        let request = WatchRequest { interval_seconds: None, job_id: job_id.to_owned() };
+        let request = WatchRequest { job_id: job_id.to_owned(), ..Default::default() };
         let mut stream = connect(&daemon).await.watch(request).await.unwrap().into_inner();
         let Update::Snapshot(snapshot) = stream.message().await.unwrap().unwrap().update.unwrap();
         let job = snapshot.jobs.iter().find(|job| job.id == id).unwrap();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gputally_model::{DeviceSums, DeviceTime, Efficiency};
+use gputally_model::{DeviceSums, DeviceTime, Efficiency, Samples, Stretch, Sums};
 use gputally_proto::v1 as pb;
 
 use super::{accounting, process, region, timestamp, unseen};
@@ -20,10 +20,13 @@ pub(in crate::server) fn report(snapshot: &Snapshot, found: &Job, window: Option
 
 pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Duration>) -> pb::Job {
     let measured = job.timeline.span().is_some();
-    let windowed = window.filter(|_| measured).map(|window| job.timeline.last(window));
-    let (sums, elapsed, efficiency) = match &windowed {
-        Some(sums) => (sums, sums.elapsed, Efficiency::of(sums)),
-        None => (&job.sums, job.elapsed, job.efficiency),
+    let windowed = window.map(|window| job.timeline.window(window, job.ended.is_none()));
+    let (sums, samples, elapsed, efficiency) = match &windowed {
+        Some(Stretch { sums, samples, length, .. }) => {
+            let elapsed = if sums.elapsed.is_zero() { job.elapsed.min(*length) } else { sums.elapsed };
+            (sums, &samples[..], elapsed, Efficiency::of(sums))
+        }
+        None => (&job.sums, job.timeline.samples(), job.elapsed, job.efficiency),
     };
     let state = if job.ended.is_some() { pb::JobState::Ended } else { pb::JobState::Running };
     let running = job.processes.iter().filter(|process| process.ended.is_none()).count();
@@ -37,10 +40,11 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
         end_time: job.ended.map(timestamp),
         elapsed_seconds: elapsed.as_secs_f64(),
         window_seconds: window.map(|window| window.as_secs_f64()),
-        host: measured.then(|| accounting::host(&sums.host)),
+        host: (measured && (window.is_none() || !sums.elapsed.is_zero()))
+            .then(|| accounting::host(&sums.host)),
         mpi: accounting::mpi(&sums.mpi),
         efficiency: Some(accounting::efficiency(&efficiency)),
-        devices: job.devices.iter().zip(&sums.devices).map(device).collect(),
+        devices: devices(job, sums, samples),
         totals: measured.then(|| accounting::totals(&job.totals)),
         local_ranks: job.ranks_here,
         total_ranks: job.ranks_total,
@@ -50,7 +54,30 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
         unseen: job.gaps.iter().map(unseen::unseen).collect(),
         regions: Vec::new(),
         region_count: job.regions.len().try_into().unwrap_or(u32::MAX),
+        timeline: Vec::new(),
     }
+}
+
+pub(in crate::server) fn timeline(job: &Job) -> Vec<pb::Slice> {
+    let slice = |Stretch { age, length, sums, samples }| pb::Slice {
+        start_time: job.updated.checked_sub(age).map(timestamp),
+        seconds: length.as_secs_f64(),
+        host: (!sums.elapsed.is_zero()).then(|| accounting::host(&sums.host)),
+        efficiency: Some(accounting::efficiency(&Efficiency::of(&sums))),
+        devices: devices(job, &sums, &samples),
+    };
+    job.timeline.slices().map(slice).collect()
+}
+
+/// The job's devices over some stretch, as far as it had them by then.
+fn devices(job: &Job, sums: &Sums, samples: &[Samples]) -> Vec<pb::JobDevice> {
+    let rows = job.devices.iter().zip(&sums.devices).zip(samples);
+    let row = |((used, sums), samples): ((_, &DeviceSums), &Samples)| pb::JobDevice {
+        sampled_utilization: samples.utilization().filter(|_| sums.counts.is_none()),
+        estimated_energy_joules: samples.energy_microjoules.map(|energy| energy as f64 / 1e6),
+        ..device((used, sums))
+    };
+    rows.map(row).collect()
 }
 
 pub(super) fn device((used, DeviceSums { time, counts }): (&JobDevice, &DeviceSums)) -> pb::JobDevice {
@@ -90,6 +117,7 @@ pub(super) fn device((used, DeviceSums { time, counts }): (&JobDevice, &DeviceSu
         migrated_to_device_bytes: migrations.map(|moved| moved.to_device),
         migrated_to_host_bytes: migrations.map(|moved| moved.to_host),
         peak_memory_bytes: used.peak_memory_bytes,
-        sampled_utilization: used.sampled_utilization,
+        sampled_utilization: None,
+        estimated_energy_joules: None,
     }
 }

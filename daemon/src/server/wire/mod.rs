@@ -2,16 +2,18 @@
 
 mod accounting;
 mod device;
+mod event;
 mod job;
 mod node;
 mod process;
 mod region;
 mod unseen;
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 pub(super) use device::{device, evidence};
-pub(super) use job::{job, report};
+pub(super) use event::event;
+pub(super) use job::{job, report, timeline};
 pub(super) use node::node;
 pub(super) use process::{process, runtime_kind};
 pub(super) use region::regions;
@@ -25,4 +27,14 @@ pub(super) fn timestamp(time: SystemTime) -> pbjson_types::Timestamp {
         seconds: since.as_secs().try_into().unwrap_or(LAST_SECOND).min(LAST_SECOND),
         nanos: since.subsec_nanos().cast_signed(),
     }
+}
+
+/// A request's time, which is the earliest there is if it is absent.
+pub(super) fn time(field: &str, time: Option<pbjson_types::Timestamp>) -> Result<SystemTime, tonic::Status> {
+    let pbjson_types::Timestamp { seconds, nanos } = time.unwrap_or_default();
+    let nanos = u32::try_from(nanos).ok().filter(|&nanos| nanos < 1_000_000_000 && seconds <= LAST_SECOND);
+    let nanos =
+        nanos.ok_or_else(|| tonic::Status::invalid_argument(format!("{field} is not a valid timestamp")))?;
+    Ok(SystemTime::UNIX_EPOCH
+        + seconds.try_into().map_or(Duration::ZERO, |seconds| Duration::new(seconds, nanos)))
 }

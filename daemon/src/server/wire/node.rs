@@ -6,6 +6,7 @@ use super::device::vendor;
 use super::timestamp;
 use crate::Snapshot;
 use crate::devices::{Backend, BackendState};
+use crate::history::History;
 use crate::server::access::Caller;
 use crate::snapshot::Refusal;
 
@@ -20,7 +21,18 @@ pub(in crate::server) fn node(snapshot: &Snapshot, caller: Caller) -> pb::Node {
         accepted_segments: snapshot.segments_accepted,
         refused_segments: snapshot.refusals.iter().map(refusal).collect(),
         forgotten_jobs: snapshot.jobs_forgotten,
+        history: Some(history(snapshot.node.history.as_ref())),
     }
+}
+
+fn history(history: Option<&History>) -> pb::History {
+    let status = history.map(History::status);
+    let state = match &status {
+        None => pb::HistoryState::Disabled,
+        Some(status) if status.failure.is_some() => pb::HistoryState::Failing,
+        Some(_) => pb::HistoryState::Ok,
+    };
+    pb::History { state: state.into(), problem: status.unwrap_or_default().problem() }
 }
 
 fn backend(backend: &Backend) -> pb::Backend {

@@ -36,7 +36,7 @@ pub(super) fn with_processes(job: &Job) -> Vec<pb::Region> {
 fn region(job: &Job, Region { name, totals }: &Region) -> pb::Region {
     let devices = totals.devices.iter().zip(&totals.sums.devices).filter_map(|(index, sums)| {
         let used = job.devices.get(index.0)?.clone();
-        Some(device((&JobDevice { peak_memory_bytes: None, sampled_utilization: None, ..used }, sums)))
+        Some(device((&JobDevice { peak_memory_bytes: None, ..used }, sums)))
     });
     pb::Region {
         name: name.to_string(),

@@ -57,6 +57,22 @@ pub fn unseen(gap: &Gap) -> Unseen {
             Kind::RefusedSegments,
             format!("The daemon refused the measurements of {}: {}.", processes(*count), clause(reason)),
         ),
+        Gap::DaemonDown(time) => (
+            Kind::DaemonDown,
+            format!(
+                "No daemon was watching for {}. Processes that lived through it lost no host time and no counts; \
+                 any that began and ended within it are in no figure, and nor are the driver's samples.",
+                seconds(*time)
+            ),
+        ),
+        Gap::NotFoundAgain(count) => (
+            Kind::DaemonDown,
+            format!("The figures of {} stop at the last checkpoint before the daemon's restart.", processes(*count)),
+        ),
+        Gap::CutShort => (
+            Kind::DaemonDown,
+            "The figures stop at the job's last checkpoint: the node or the daemon went down while it ran.".to_owned(),
+        ),
         Gap::StillRunning(count) => (
             Kind::StillRunning,
             format!("{} outlived the command; the figures stop at the command's end.", processes(*count)),

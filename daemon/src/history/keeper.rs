@@ -1,0 +1,134 @@
+//! The history's thread: it opens the database, writes, answers, and gets over failures.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant, SystemTime};
+
+use super::{Failure, Restored, Shared, Store, lock};
+use crate::settings;
+
+/// The pause before something that failed is tried again.
+const RETRY: Duration = Duration::from_secs(2);
+/// The most time between two looks for what has grown too old.
+const SWEEP: Duration = Duration::from_secs(600);
+
+type Task = Box<dyn FnOnce(&Store) -> Result<(), Failure> + Send>;
+
+pub(super) enum Request {
+    Write,
+    Query(Task),
+    /// Dropping the sender says that it is done.
+    Close(mpsc::Sender<()>),
+}
+
+pub(super) struct Keeper {
+    directory: PathBuf,
+    settings: settings::History,
+    shared: Arc<Mutex<Shared>>,
+    store: Option<Store>,
+    /// When opening or writing last failed, unless it has worked since.
+    failed: Option<Instant>,
+    set_aside: Option<String>,
+    unreadable: usize,
+}
+
+impl Keeper {
+    pub fn new(directory: PathBuf, settings: settings::History, shared: Arc<Mutex<Shared>>) -> Self {
+        Self { directory, settings, shared, store: None, failed: None, set_aside: None, unreadable: 0 }
+    }
+
+    pub fn run(mut self, found: &mpsc::Sender<Restored>, requests: &mpsc::Receiver<Request>) {
+        let restored = self.open().and_then(|store| store.restore());
+        let _ = found.send(restored.map_err(|failure| self.fail(&failure)).unwrap_or_default());
+        let mut request = None;
+        loop {
+            let closing = matches!(request, Some(Request::Close(_)));
+            if closing || self.failed.is_none_or(|when| when.elapsed() >= RETRY) {
+                self.write().unwrap_or_else(|failure| self.fail(&failure));
+            }
+            match request {
+                Some(Request::Query(task)) => {
+                    if let Some(Err(failure)) = self.store.as_ref().map(task) {
+                        self.fail(&failure);
+                    }
+                }
+                Some(Request::Close(done)) => {
+                    self.store = None;
+                    return drop(done);
+                }
+                Some(Request::Write) | None => {}
+            }
+            self.report_losses();
+            let pause = if self.failed.is_some() { RETRY } else { SWEEP.min(self.settings.keep_for) };
+            request = match requests.recv_timeout(pause) {
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+                received => received.ok(),
+            };
+        }
+    }
+
+    fn open(&mut self) -> Result<&mut Store, Failure> {
+        let store = self.store.take().map_or_else(|| Store::open(&self.directory), Ok)?;
+        Ok(self.store.insert(store))
+    }
+
+    fn write(&mut self) -> Result<(), Failure> {
+        let (jobs, events) = lock(&self.shared).backlog.peek();
+        let (shared, settings) = (Arc::clone(&self.shared), self.settings.clone());
+        let store = self.open()?;
+        let oldest = SystemTime::now().checked_sub(settings.keep_for).unwrap_or(SystemTime::UNIX_EPOCH);
+        store.write(&jobs, &events)?;
+        lock(&shared).backlog.written(&jobs, &events);
+        store.prune(oldest, settings.max_size)?;
+        if self.failed.take().is_some() {
+            tracing::info!("the history works again");
+            lock(&shared).status.failure = None;
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, failure: &Failure) {
+        let path = Store::path(&self.directory);
+        let mut cause = failure.to_string();
+        if failure.is_damage() {
+            self.store = None;
+            match Store::set_aside(&self.directory) {
+                Ok(aside) => {
+                    let (path, aside) = (path.display(), aside.display());
+                    let said = format!(
+                        "The history {path} was damaged ({cause}). It is kept as {aside}, and a new one was begun."
+                    );
+                    tracing::error!("{said}");
+                    self.set_aside = Some(said);
+                    self.report_losses();
+                    match self.open() {
+                        Ok(_) => return,
+                        Err(failure) => cause = failure.to_string(),
+                    }
+                }
+                Err(error) => cause = format!("{cause}, and it cannot be renamed: {error}"),
+            }
+        }
+        let said = format!("The history {} cannot be used: {cause}. Live figures go on.", path.display());
+        if lock(&self.shared).status.failure.replace(said.clone()).as_ref() != Some(&said) {
+            tracing::error!("{said}");
+        }
+        self.failed = Some(Instant::now());
+    }
+
+    fn report_losses(&mut self) {
+        self.unreadable = self.unreadable.max(self.store.as_ref().map_or(0, Store::unreadable));
+        let mut shared = lock(&self.shared);
+        let (dropped, unreadable) = (shared.backlog.dropped, self.unreadable);
+        let losses = [
+            self.set_aside.clone(),
+            (dropped > 0).then(|| {
+                format!("Jobs and events that waited too long to be written, and are lost: {dropped}.")
+            }),
+            (unreadable > 0)
+                .then(|| format!("Damaged records in the history, which lists leave out: {unreadable}.")),
+        ];
+        let losses: Vec<_> = losses.into_iter().flatten().collect();
+        shared.status.loss = (!losses.is_empty()).then(|| losses.join(" "));
+    }
+}

@@ -1,0 +1,140 @@
+//! The history: ended jobs, events, and checkpoints of running jobs, in SQLite.
+//!
+//! One thread does all of its I/O, so that a full or hung disk holds up neither the collector nor
+//! the queries about live jobs.
+
+mod backlog;
+mod keeper;
+mod read;
+mod store;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use self::backlog::Backlog;
+use self::keeper::{Keeper, Request};
+pub(crate) use self::read::{JobFilter, Restored, Stored};
+pub(crate) use self::store::{Failure, Store};
+use crate::settings;
+use crate::snapshot::{Event, Job};
+
+/// How long anyone waits for the disk.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Queries that may wait their turn.
+const QUEUE: usize = 64;
+
+/// A job as it is stored.
+#[derive(Clone)]
+pub(crate) struct Checkpoint {
+    pub view: Arc<Job>,
+    /// What the collector needs to go on with it, as JSON.
+    pub state: Arc<[u8]>,
+}
+
+/// How the history fares.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    /// Why it cannot be opened or written now.
+    pub failure: Option<String>,
+    /// What it has lost or set aside since the start.
+    pub loss: Option<String>,
+}
+
+impl Status {
+    /// Both, as sentences. It is empty if all is well.
+    pub fn problem(&self) -> String {
+        self.failure.iter().chain(&self.loss).cloned().collect::<Vec<_>>().join(" ")
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    backlog: Backlog,
+    status: Status,
+}
+
+/// The other threads' end of the history.
+#[derive(Clone)]
+pub struct History {
+    shared: Arc<Mutex<Shared>>,
+    requests: mpsc::SyncSender<Request>,
+}
+
+impl std::fmt::Debug for History {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.status().fmt(out)
+    }
+}
+
+fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl History {
+    /// Opens the database in `directory`, and gives what an earlier daemon left to go on with.
+    pub(crate) fn start(
+        directory: PathBuf,
+        settings: settings::History,
+    ) -> std::io::Result<(Self, Restored)> {
+        let (shared, (requests, inbox)) = (Arc::default(), mpsc::sync_channel(QUEUE));
+        let keeper = Keeper::new(directory, settings, Arc::clone(&shared));
+        let (found, wait) = mpsc::channel();
+        std::thread::Builder::new().name("history".into()).spawn(move || keeper.run(&found, &inbox))?;
+        let restored = wait.recv_timeout(2 * PATIENCE).unwrap_or_else(|_| {
+            tracing::warn!("the history is slow to open, so running jobs start new records");
+            Restored::default()
+        });
+        Ok((Self { shared, requests }, restored))
+    }
+
+    /// How it fares now.
+    pub fn status(&self) -> Status {
+        let shared = lock(&self.shared);
+        let stuck = shared.backlog.waited() > 6 * PATIENCE;
+        let stuck =
+            stuck.then(|| "The history's disk does not answer; check the state directory.".to_owned());
+        Status { failure: shared.status.failure.clone().or(stuck), loss: shared.status.loss.clone() }
+    }
+
+    /// Hands over what is to be written. It never waits.
+    pub(crate) fn save(&self, jobs: Vec<Checkpoint>, events: Vec<Arc<Event>>) {
+        if !jobs.is_empty() || !events.is_empty() {
+            lock(&self.shared).backlog.add(jobs, events);
+            // If the queue is full, the keeper is about to look at the backlog anyway.
+            let _ = self.requests.try_send(Request::Write);
+        }
+    }
+
+    /// Waits a while for all that was handed over to be written, and closes the database.
+    pub(crate) fn close(&self) {
+        let (done, wait) = mpsc::channel();
+        if self.requests.try_send(Request::Close(done)).is_ok() {
+            let _ = wait.recv_timeout(PATIENCE);
+        }
+    }
+
+    /// Runs a query on the history's thread. The error is a sentence for the client.
+    pub(crate) async fn ask<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&Store) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, String> {
+        let (answer, wait) = oneshot::channel();
+        let task = Box::new(move |store: &Store| {
+            if !answer.is_closed() {
+                let _ = answer.send(query(store)?);
+            }
+            Ok(())
+        });
+        self.requests.try_send(Request::Query(task)).map_err(|_| "The history is busy; try again.")?;
+        match tokio::time::timeout(PATIENCE, wait).await {
+            Ok(Ok(found)) => Ok(found),
+            Ok(Err(_)) => Err(self.status().problem()),
+            Err(_) => Err("The history's disk is slow to answer; try again.".to_owned()),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Queries on the database. None takes long: one that would gives what it has, and where to go on.
+
+use std::io::Read;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use flate2::read::GzDecoder;
+use rusqlite::{Row, params};
+
+use super::store::micros;
+use super::{Checkpoint, Failure, Store};
+use crate::snapshot::{Event, Job};
+
+const LONGEST_QUERY: Duration = Duration::from_millis(500);
+/// The ended jobs that a new daemon takes back into memory, where a new process can continue them.
+const RESTORED_ENDED: u32 = 64;
+/// Whether the user in `?1`, or anyone if that is null, has a later job with the same ID.
+const SUPERSEDED: &str = "EXISTS (SELECT 1 FROM jobs AS later
+    WHERE later.id = jobs.id AND later.record > jobs.record AND coalesce(later.uid = ?1, TRUE))";
+
+/// What an earlier daemon left.
+#[derive(Default)]
+pub(crate) struct Restored {
+    /// The jobs of this boot that were running, and the latest that had ended. The newest is first.
+    pub jobs: Vec<Checkpoint>,
+    pub latest_record: u64,
+    pub latest_sequence: u64,
+}
+
+/// The first so many of a list.
+pub(crate) struct Batch<T, K> {
+    pub items: Vec<T>,
+    /// The key of the last row that was looked at, unless the list has ended.
+    pub stopped_at: Option<K>,
+}
+
+/// A job that is no longer in memory.
+pub(crate) struct Stored {
+    /// Its row, which tells it from others with its ID.
+    pub number: u64,
+    pub superseded: bool,
+    pub job: Job,
+}
+
+pub(crate) struct JobFilter {
+    /// Whose jobs, if not everyone's.
+    pub uid: Option<u32>,
+    /// An ID and a record. The list is in their order.
+    pub after: (String, u64),
+    pub ended_after: SystemTime,
+    /// Whether the jobs need their processes and timelines.
+    pub in_full: bool,
+    pub limit: usize,
+}
+
+impl Store {
+    pub(super) fn restore(&self) -> Result<Restored, Failure> {
+        let (latest_record, latest_sequence) = self.database.query_row(
+            "SELECT (SELECT coalesce(max(record), 0) FROM jobs), (SELECT coalesce(max(sequence), 0) FROM events)",
+            [],
+            |row| row.try_into(),
+        )?;
+        let mut query = self.database.prepare(
+            "SELECT record, detail, state FROM jobs WHERE boot = ?1 AND boot != '' AND (running OR number IN
+                (SELECT number FROM jobs WHERE NOT running ORDER BY until_us DESC LIMIT ?2))
+             ORDER BY record DESC",
+        )?;
+        let (mut rows, mut jobs) = (query.query(params![self.boot, RESTORED_ENDED])?, Vec::new());
+        while let Some(row) = rows.next()? {
+            let job = job_in(row, 1).zip(unpack(row, 2));
+            let job = job.map(|(view, state)| Checkpoint { view: Arc::new(view), state: state.into() });
+            jobs.extend(self.or_note(row, job));
+        }
+        Ok(Restored { jobs, latest_record, latest_sequence })
+    }
+
+    /// The jobs that pass the filter, and whose records are `wanted`.
+    pub fn jobs(
+        &self,
+        filter: &JobFilter,
+        wanted: impl Fn(u64) -> bool,
+    ) -> Result<Batch<Stored, (String, u64)>, Failure> {
+        let mut query = self.database.prepare(&format!(
+            "SELECT record, {}, number, {SUPERSEDED}, id FROM jobs
+             WHERE (id, record) > (?2, ?3) AND until_us > ?4 AND coalesce(uid = ?1, TRUE) ORDER BY id, record",
+            if filter.in_full { "detail" } else { "summary" }
+        ))?;
+        let (id, record) = &filter.after;
+        let rows = query.query(params![filter.uid, id, signed(*record), micros(filter.ended_after)])?;
+        batch(rows, filter.limit, |row| {
+            let record = row.get(0)?;
+            Ok(((row.get(4)?, record), if wanted(record) { self.stored(row)? } else { None }))
+        })
+    }
+
+    /// The job with this ID and number, or else the latest with this ID, among those of `uid` if that is given.
+    pub fn job(&self, id: &str, number: Option<u64>, uid: Option<u32>) -> Result<Option<Stored>, Failure> {
+        let mut query = self.database.prepare(&format!(
+            "SELECT record, detail, number, {SUPERSEDED} FROM jobs
+             WHERE id = ?2 AND coalesce(number = ?3, TRUE) AND coalesce(uid = ?1, TRUE) ORDER BY record DESC LIMIT 1"
+        ))?;
+        let mut rows = query.query(params![uid, id, number.map(signed)])?;
+        Ok(rows.next()?.map(|row| self.stored(row)).transpose()?.flatten())
+    }
+
+    /// The `wanted` events after the first sequence number, up to the second, and after `time`.
+    pub fn events(
+        &self,
+        (after, until): (u64, u64),
+        time: SystemTime,
+        limit: usize,
+        wanted: impl Fn(&Event) -> bool,
+    ) -> Result<Batch<Arc<Event>, u64>, Failure> {
+        let mut query = self.database.prepare(
+            "SELECT sequence, body FROM events WHERE sequence > ?1 AND sequence <= ?2 AND +time_us >= ?3
+             ORDER BY sequence",
+        )?;
+        batch(query.query(params![signed(after), signed(until), micros(time)])?, limit, |row| {
+            let event = row.get_ref(1)?.as_bytes().ok().and_then(|body| serde_json::from_slice(body).ok());
+            Ok((row.get(0)?, self.or_note(row, event).filter(&wanted).map(Arc::new)))
+        })
+    }
+
+    fn stored(&self, row: &Row) -> rusqlite::Result<Option<Stored>> {
+        let (number, superseded) = (row.get(2)?, row.get(3)?);
+        Ok(self.or_note(row, job_in(row, 1)).map(|job| Stored { number, superseded, job: job.cut_short() }))
+    }
+
+    /// Notes the row, by its first column, as damaged if nothing was decoded from it.
+    fn or_note<T>(&self, row: &Row, decoded: Option<T>) -> Option<T> {
+        self.damaged.borrow_mut().extend(row.get::<_, i64>(0).ok().filter(|_| decoded.is_none()));
+        decoded
+    }
+}
+
+fn batch<T, K>(
+    mut rows: rusqlite::Rows,
+    limit: usize,
+    read: impl Fn(&Row) -> rusqlite::Result<(K, Option<T>)>,
+) -> Result<Batch<T, K>, Failure> {
+    let (mut items, mut last, began) = (Vec::new(), None, Instant::now());
+    while let Some(row) = rows.next()? {
+        if last.is_some() && (items.len() >= limit || began.elapsed() > LONGEST_QUERY) {
+            return Ok(Batch { items, stopped_at: last });
+        }
+        let (key, item) = read(row)?;
+        last = Some(key);
+        items.extend(item);
+    }
+    Ok(Batch { items, stopped_at: None })
+}
+
+fn signed(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+fn unpack(row: &Row, column: usize) -> Option<Vec<u8>> {
+    let mut text = Vec::new();
+    GzDecoder::new(row.get_ref(column).ok()?.as_blob().ok()?).read_to_end(&mut text).ok()?;
+    Some(text)
+}
+
+fn job_in(row: &Row, column: usize) -> Option<Job> {
+    serde_json::from_slice(&unpack(row, column)?).ok()
+}

@@ -1,0 +1,72 @@
+//! Lists events, from the history and then from memory.
+
+use std::time::SystemTime;
+
+use gputally_proto::v1 as pb;
+use tonic::Status;
+
+use super::access::Caller;
+use super::page::Page;
+use super::wire;
+use crate::Snapshot;
+use crate::snapshot::Event;
+
+/// Which events a client gets. An empty ID stands for any.
+#[derive(Clone)]
+pub struct Filter {
+    pub caller: Caller,
+    pub job: String,
+    pub device: String,
+    pub after: SystemTime,
+}
+
+impl Filter {
+    pub fn passes(&self, event: &Event) -> bool {
+        let mut jobs = event.jobs.iter().filter(|(_, uid)| self.caller.sees_user(*uid));
+        event.time > self.after
+            && event.owner.is_none_or(|owner| self.caller.sees_user(owner))
+            && (self.job.is_empty() || jobs.any(|(id, _)| id.as_str() == self.job))
+            && (self.device.is_empty() || event.device.as_ref().is_some_and(|id| id.as_str() == self.device))
+    }
+}
+
+pub async fn list(
+    snapshot: &Snapshot,
+    caller: Caller,
+    request: pb::ListEventsRequest,
+) -> Result<pb::ListEventsResponse, Status> {
+    let mut page = Page::new("events", request.page_size, &request.page_token)?;
+    let after = page.after().and_then(|key| key.parse().ok()).unwrap_or(0).max(request.after_sequence);
+    let time = wire::time("after_time", request.after_time)?;
+    let filter = Filter { caller, job: request.job_id, device: request.device_id, after: time };
+    let recent = &snapshot.events;
+    let mut events: Vec<_> = recent.since(after).filter(|event| filter.passes(event)).cloned().collect();
+    let history_problem = match &snapshot.node.history {
+        Some(history) if after < recent.after => {
+            let (range, limit) = ((after, recent.after), page.size());
+            match history
+                .ask(move |store| store.events(range, time, limit, |event| filter.passes(event)))
+                .await
+            {
+                Ok(batch) => {
+                    page.stop_at(batch.stopped_at.map(key));
+                    events.extend(batch.items);
+                    history.status().problem()
+                }
+                Err(problem) => problem,
+            }
+        }
+        None if after < recent.displaced => {
+            "The history is switched off, so earlier events are gone.".to_owned()
+        }
+        _ => String::new(),
+    };
+    let keyed = events.into_iter().map(|event| (key(event.sequence), event));
+    let (events, next_page_token) = page.of(keyed, |event| wire::event(&event, caller));
+    let latest_sequence = if next_page_token.is_empty() { recent.latest().max(after) } else { 0 };
+    Ok(pb::ListEventsResponse { events, next_page_token, history_problem, latest_sequence })
+}
+
+fn key(sequence: u64) -> String {
+    format!("{sequence:020}")
+}

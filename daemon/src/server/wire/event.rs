@@ -1,0 +1,24 @@
+//! Events.
+
+use gputally_proto::v1::{self as pb, EventKind as Kind};
+
+use super::timestamp;
+use crate::server::access::Caller;
+use crate::snapshot::{Event, EventKind};
+
+pub(in crate::server) fn event(event: &Event, caller: Caller) -> pb::Event {
+    let jobs = event.jobs.iter().filter(|(_, uid)| caller.sees_user(*uid));
+    let of = |kind: Kind| pb::Event {
+        sequence: event.sequence,
+        time: Some(timestamp(event.time)),
+        kind: kind.into(),
+        message: event.message.clone(),
+        job_ids: jobs.map(|(id, _)| id.to_string()).collect(),
+        device_id: event.device.as_ref().map(ToString::to_string).unwrap_or_default(),
+        ..pb::Event::default()
+    };
+    match event.kind {
+        EventKind::ProcessOutlivedJob { pid } => pb::Event { pid: Some(pid), ..of(Kind::ProcessOutlivedJob) },
+        EventKind::History => of(Kind::History),
+    }
+}

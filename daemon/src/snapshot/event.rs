@@ -1,0 +1,82 @@
+//! Things that happened at one moment.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use gputally_model::DeviceId;
+use serde::{Deserialize, Serialize};
+
+use super::JobId;
+
+/// What happened.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum EventKind {
+    /// A process still holds a device after its job has ended.
+    ProcessOutlivedJob {
+        /// In the daemon's PID namespace.
+        pid: u32,
+    },
+    /// The history has failed, or works again.
+    History,
+}
+
+/// Something that a scheduler or an operator may want to act on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    /// Greater than that of every earlier event, across restarts too.
+    pub sequence: u64,
+    /// When the daemon noticed it.
+    pub time: SystemTime,
+    /// What happened.
+    pub kind: EventKind,
+    /// The one user who may see it, besides operators. `None` if everyone may.
+    pub owner: Option<u32>,
+    /// The jobs that it concerns, each with its user, who alone is told.
+    pub jobs: Vec<(JobId, u32)>,
+    /// The device that it concerns.
+    pub device: Option<DeviceId>,
+    /// A sentence for people. That of an event without an `owner` names no job.
+    pub message: String,
+}
+
+impl Event {
+    /// An event that everyone may see. It gets its sequence number and time when it is published.
+    pub(crate) fn of_node(kind: EventKind, message: String) -> Self {
+        let (sequence, time) = (0, SystemTime::UNIX_EPOCH);
+        Self { sequence, time, kind, owner: None, jobs: Vec::new(), device: None, message }
+    }
+
+    /// An event of a device, which everyone may see.
+    pub(crate) fn of_device(device: &DeviceId, kind: EventKind, message: String) -> Self {
+        Self { device: Some(device.clone()), ..Self::of_node(kind, message) }
+    }
+
+    /// An event that only the job's user and operators may see.
+    pub(crate) fn of_job(job: &JobId, uid: u32, kind: EventKind, message: String) -> Self {
+        Self { owner: Some(uid), jobs: vec![(job.clone(), uid)], ..Self::of_node(kind, message) }
+    }
+}
+
+/// The events that are still in memory.
+#[derive(Clone, Debug, Default)]
+pub struct RecentEvents {
+    /// Every event with a greater sequence number is in `events`.
+    pub after: u64,
+    /// The greatest sequence number that has been pushed out of `events`, or zero.
+    pub displaced: u64,
+    /// Oldest first.
+    pub events: VecDeque<Arc<Event>>,
+}
+
+impl RecentEvents {
+    /// The sequence number that the next event will pass.
+    pub fn latest(&self) -> u64 {
+        self.events.back().map_or(self.after, |event| event.sequence)
+    }
+
+    /// The events with a greater sequence number.
+    pub fn since(&self, sequence: u64) -> impl Iterator<Item = &Arc<Event>> {
+        self.events.range(self.events.partition_point(|event| event.sequence <= sequence)..)
+    }
+}

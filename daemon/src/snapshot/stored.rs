@@ -1,0 +1,52 @@
+//! The forms that a job takes in the history.
+
+use std::sync::Arc;
+
+use super::{End, Gap, Job, JobId, Process};
+
+impl Job {
+    /// All that a list shows of it.
+    pub(crate) fn summary(&self) -> Self {
+        Self {
+            timeline: self.timeline.without_past(),
+            processes: Vec::new(),
+            unlisted_processes: self.unlisted_processes.saturating_add(self.processes.len() as u64),
+            ..self.clone()
+        }
+    }
+
+    /// Ends it at its checkpoint, if it was running then and no daemon has gone on with it.
+    pub(crate) fn cut_short(mut self) -> Self {
+        if self.ended.is_none() {
+            self.ended = Some(self.updated);
+            self.gaps.push(Gap::CutShort);
+            self.regions.iter_mut().for_each(|region| region.totals.open = false);
+            for process in self.processes.iter_mut().filter(|process| process.ended.is_none()) {
+                Arc::make_mut(process).lose(self.updated);
+            }
+        }
+        self
+    }
+}
+
+impl Process {
+    /// Ends it as it was when a daemon last `saw` it.
+    pub(crate) fn lose(&mut self, saw: std::time::SystemTime) {
+        self.ended = Some((saw, End::Unseen));
+        self.threads = Vec::new();
+        self.totals.pinned_bytes = self.totals.pinned_bytes.map(|_| 0);
+        self.regions.iter_mut().for_each(|(_, stay)| stay.open = false);
+    }
+}
+
+impl JobId {
+    /// The ID of a job in the history whose own has been given out again.
+    pub(crate) fn numbered(&self, number: u64) -> Self {
+        Self(format!("{self}~{number}").into())
+    }
+
+    /// Undoes [`Self::numbered`].
+    pub(crate) fn split(id: &str) -> Option<(&str, u64)> {
+        id.rsplit_once('~').and_then(|(id, number)| Some((id, number.parse().ok()?)))
+    }
+}
