@@ -30,7 +30,7 @@ impl Progress {
 }
 
 /// What a process may have launched in a region without reporting it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unreported {
     /// When that work may have run.
     pub during: Interval,

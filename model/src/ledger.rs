@@ -48,6 +48,8 @@ struct Device {
 /// Takes a job's reports in any order, and turns them into a [`Timeline`] at each [`Ledger::update`].
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Ledger {
+    /// It is stored with the job's figures, and comes back through [`Ledger::resume`].
+    #[serde(skip)]
     timeline: Timeline,
     devices: Vec<Device>,
     /// The hull of ended processes' spans and of all device work.
@@ -138,6 +140,12 @@ impl Ledger {
         self.timeline.span = span;
         self.timeline.push(latest);
         &self.timeline
+    }
+
+    /// Goes on from the last update's timeline. Any device may have done work in `unwatched` that is never reported.
+    pub fn resume(&mut self, timeline: Timeline, unwatched: Interval) {
+        self.timeline = timeline;
+        self.devices.iter_mut().for_each(|device| device.occupancy.add(Work::Unknown, unwatched));
     }
 
     /// Frees the intervals of a job whose processes have all ended, after its last update.

@@ -1,20 +1,99 @@
 //! What the collector hands to the history, and when.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use gputally_model::Nanos;
 
 use super::Round;
-use crate::history::{History, Status};
-use crate::snapshot::{Event, EventKind};
+use super::roster::Roster;
+use crate::history::{History, Restored, Status};
+use crate::segments::{Clock, cpu_time};
+use crate::snapshot::{Event, EventKind, Job};
+
+/// The least time between two checkpoints of a running job.
+const SOONEST: Duration = Duration::from_secs(1);
+/// A job rests this many times as long as its checkpoint took, unless one is due anyway.
+const REST: u32 = 1000;
+
+/// What cannot be read again from segments, and so is saved soon after it changes.
+#[derive(PartialEq)]
+struct Outline {
+    processes: u64,
+    running: usize,
+    devices: usize,
+    ended: Option<SystemTime>,
+}
+
+impl Outline {
+    fn of(job: &Job) -> Self {
+        Self {
+            processes: job.unlisted_processes.saturating_add(job.processes.len() as u64),
+            running: job.processes.iter().filter(|process| process.ended.is_none()).count(),
+            devices: job.devices.len(),
+            ended: job.ended,
+        }
+    }
+}
+
+struct Saved {
+    outline: Outline,
+    updated: SystemTime,
+    at: Nanos,
+    rest: Duration,
+}
 
 pub(super) struct Archive {
     history: History,
     /// What the events have said of the history so far.
     told: Status,
+    /// The latest checkpoint of each job in memory, by record.
+    saved: HashMap<u64, Saved>,
 }
 
 impl Archive {
-    pub fn new(history: History) -> Self {
-        Self { history, told: Status::default() }
+    /// Also gives the roster what an earlier daemon left.
+    pub fn new(history: History, restored: Restored, roster: &mut Roster, clock: &mut Clock) -> Self {
+        let saved = restored.jobs.iter().map(|job| {
+            let (outline, updated) = (Outline::of(&job.view), job.view.updated);
+            (job.view.record, Saved { outline, updated, at: Nanos(0), rest: SOONEST })
+        });
+        let saved = saved.collect();
+        history.save(roster.restore(restored, clock), Vec::new());
+        Self { history, told: Status::default(), saved }
+    }
+
+    /// Saves the jobs that are due. `jobs` are the views of all in the roster.
+    pub fn save_jobs<'a>(
+        &mut self,
+        jobs: impl Iterator<Item = &'a Arc<Job>> + Clone,
+        roster: &Roster,
+        round: &Round,
+    ) {
+        let (now, mut checkpoints) = (round.clock.now(), Vec::new());
+        for job in jobs.clone() {
+            let due = self.saved.get(&job.record).is_none_or(|saved| {
+                let age = now.since(saved.at);
+                saved.updated != job.updated
+                    && (round.last
+                        || age >= round.settings.history.checkpoint_every
+                        || (age >= saved.rest || job.ended.is_some()) && saved.outline != Outline::of(job))
+            });
+            if due {
+                let began = cpu_time();
+                checkpoints.extend(roster.checkpoint(job, round.clock));
+                let rest = SOONEST.max((cpu_time() - began) * REST);
+                self.saved.insert(
+                    job.record,
+                    Saved { outline: Outline::of(job), updated: job.updated, at: now, rest },
+                );
+            }
+        }
+        if !checkpoints.is_empty() {
+            self.saved = jobs.filter_map(|job| self.saved.remove_entry(&job.record)).collect();
+        }
+        self.history.save(checkpoints, Vec::new());
     }
 
     /// Raises an event if the history has failed, recovered or first lost something.
@@ -28,11 +107,35 @@ impl Archive {
         self.told = status;
     }
 
-    pub fn save(&mut self, events: Vec<Arc<Event>>) {
+    pub fn save_events(&self, events: Vec<Arc<Event>>) {
         self.history.save(Vec::new(), events);
     }
 
     pub fn close(&self) {
         self.history.close();
+    }
+}
+
+/// Stores a map whose keys JSON cannot hold as a list of pairs.
+pub(super) mod pairs {
+    use std::collections::HashMap;
+    use std::hash::Hash;
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<K: Serialize, V: Serialize, S: Serializer>(
+        map: &HashMap<K, V>,
+        out: S,
+    ) -> Result<S::Ok, S::Error> {
+        out.collect_seq(map)
+    }
+
+    pub fn deserialize<'de, K, V, D>(stored: D) -> Result<HashMap<K, V>, D::Error>
+    where
+        K: Deserialize<'de> + Eq + Hash,
+        V: Deserialize<'de>,
+        D: Deserializer<'de>,
+    {
+        Vec::deserialize(stored).map(HashMap::from_iter)
     }
 }

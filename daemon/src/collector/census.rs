@@ -1,5 +1,6 @@
 //! Adds up a job's processes, and finds what its figures leave out.
 
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use gputally_abi::codes::{Level, Status};
 use gputally_model::{DeviceIndex, Sums};
 
 use super::usage::Usage;
-use crate::snapshot::{Adapter, Dropped, Gap, Process, Totals};
+use crate::snapshot::{Adapter, Dropped, End, Gap, Process, Totals};
 
 /// Different troubles of adapters that one job reports.
 const MOST_TROUBLES: usize = 16;
@@ -20,13 +21,15 @@ const LAG: Duration = Duration::from_secs(2);
 const LAST_FLUSH: Duration = Duration::from_millis(10);
 
 /// Sums over any number of processes, in bounded memory.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Census {
     pub totals: Totals,
     with_shim: u64,
     without_shim: u64,
     level_states: u64,
     ended_in_init: u64,
+    /// Processes whose figures stop at a checkpoint.
+    pub lost: u64,
     /// MPI ranks to which no launcher gave a number.
     unnumbered_ranks: u32,
     troubles: Vec<(Adapter, u64)>,
@@ -39,6 +42,7 @@ impl Census {
         let called_init = process.totals.startup.is_some();
         self.with_shim += u64::from(process.host.is_some() || called_init);
         self.without_shim += u64::from(!has_shim);
+        self.lost += u64::from(has_shim && matches!(process.ended, Some((_, End::Unseen))));
         let uses_device = process.devices.iter().any(|device| device.used);
         self.level_states += u64::from(process.level == Some(Level::States) && uses_device);
         self.ended_in_init += u64::from(called_init && process.ended.is_some() && process.host.is_none());
@@ -73,13 +77,14 @@ impl Census {
         gaps.extend((self.level_states > 0).then_some(Gap::LevelStates(self.level_states)));
         gaps.extend((self.without_shim > 0).then_some(Gap::WithoutShim(self.without_shim)));
         gaps.extend((self.ended_in_init > 0).then_some(Gap::EndedInInit(self.ended_in_init)));
+        gaps.extend((self.lost > 0).then_some(Gap::NotFoundAgain(self.lost)));
         gaps.extend(refused.cloned().map(|(count, reason)| Gap::Refused { count, reason }));
         gaps
     }
 }
 
 /// The ranks of a job that have been seen.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Ranks {
     numbers: BTreeSet<u32>,
     pub total: Option<u32>,

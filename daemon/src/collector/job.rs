@@ -1,10 +1,11 @@
 //! One job: its processes and its ledger.
 
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use gputally_model::{Efficiency, RegionLedger, Serial};
+use gputally_model::{Efficiency, Interval, RegionLedger, Serial};
 
 use super::Round;
 use super::census::{Census, Ranks, device_gaps};
@@ -15,6 +16,7 @@ use crate::snapshot::{self, Gap, JobId};
 /// Ended processes that a job still lists.
 const ENDED_PROCESSES: usize = 1024;
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Job {
     pub id: JobId,
     pub record: u64,
@@ -26,6 +28,8 @@ pub(super) struct Job {
     pub held_open: bool,
     pub running: BTreeMap<Serial, Process>,
     pub usage: Usage,
+    /// Its values are stored with the view.
+    #[serde(skip)]
     listed: BTreeMap<Serial, Arc<snapshot::Process>>,
     /// The ended processes in `listed`, in the order of their ends.
     listed_ended: VecDeque<Serial>,
@@ -35,7 +39,10 @@ pub(super) struct Job {
     peak_pinned_bytes: Option<u64>,
     refused: Option<(u64, Arc<str>)>,
     /// `None` when something has changed. A job that has ended keeps its view.
+    #[serde(skip)]
     view: Option<Arc<snapshot::Job>>,
+    /// The time for which no daemon was watching it.
+    unwatched: Duration,
 }
 
 impl Job {
@@ -58,12 +65,30 @@ impl Job {
             peak_pinned_bytes: None,
             refused: None,
             view: None,
+            unwatched: Duration::ZERO,
         }
     }
 
     /// When it ended, once that is published.
     pub fn ended(&self) -> Option<SystemTime> {
         self.view.as_ref()?.ended
+    }
+
+    /// The serials of its view's processes.
+    pub fn serials(&self) -> Vec<Serial> {
+        self.listed.keys().copied().collect()
+    }
+
+    /// Takes back what is stored apart from it. `unwatched` is the time since its checkpoint.
+    pub fn restore(&mut self, view: Arc<snapshot::Job>, serials: Vec<Serial>, unwatched: Interval) {
+        self.listed = serials.into_iter().zip(view.processes.iter().cloned()).collect();
+        for (serial, process) in &mut self.running {
+            self.listed.get(serial).inspect(|view| process.restore(view, unwatched.start));
+        }
+        let unwatched = if view.ended.is_none() { unwatched } else { Interval::default() };
+        self.usage.ledger.resume(view.timeline.clone(), unwatched);
+        self.unwatched += unwatched.length();
+        self.view = Some(view);
     }
 
     /// A measure of the memory that it takes, in units of about a kilobyte.
@@ -121,6 +146,7 @@ impl Job {
         for (&serial, process) in &mut self.running {
             let report = process.read(round, None, &mut self.usage);
             census.add(&report.view);
+            census.lost += u64::from(process.is_missed());
             members.extend(report.member);
             self.ranks.add(process.rank);
             self.started = self.started.min(report.view.started);
@@ -138,6 +164,7 @@ impl Job {
         };
         let mut gaps = census.gaps(&self.ranks, self.refused.as_ref());
         gaps.extend(device_gaps(&self.usage, &sums, ended.is_none()));
+        gaps.extend((!self.unwatched.is_zero()).then_some(Gap::DaemonDown(self.unwatched)));
         if self.running.is_empty() && ended.is_some() {
             self.usage.ledger.release();
             self.usage.regions.ledgers.iter_mut().for_each(RegionLedger::release);

@@ -1,5 +1,6 @@
 //! What the drivers say of processes, for which they need no shim.
 
+use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
@@ -33,6 +34,7 @@ pub(super) fn listings(inventory: &Inventory) -> HashMap<Pid, Vec<Listing>> {
 }
 
 /// A card on which a driver has listed the process, and of which its segment says nothing.
+#[derive(Serialize, Deserialize)]
 struct Sighting {
     device: Arc<Resolved>,
     index: DeviceIndex,
@@ -50,9 +52,10 @@ enum Ordinals {
 }
 
 /// One process's use of devices that only a driver tells of.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Sightings {
     cards: Vec<Sighting>,
+    #[serde(skip)]
     ordinals: Ordinals,
 }
 
@@ -82,16 +85,21 @@ impl Sightings {
                 self.ordinals = Ordinals::Unasked;
             }
         }
+        self.announce(usage);
+        for listing in listed {
+            if let Some(used) = usage.devices.iter_mut().find(|used| used.device.id == listing.device.id) {
+                used.now.memory_bytes = used.now.memory_bytes.plus(listing.memory_bytes);
+            }
+        }
+    }
+
+    /// Tells the job that this running process's work on these cards is not traced.
+    pub fn announce(&self, usage: &mut Usage) {
         for card in &self.cards {
             usage.ledger.expect_from(card.index, card.seen.start);
             let present = &mut usage.devices[card.index.0].now;
             present.in_use |= card.present;
             present.untraced = true;
-        }
-        for listing in listed {
-            if let Some(used) = usage.devices.iter_mut().find(|used| used.device.id == listing.device.id) {
-                used.now.memory_bytes = used.now.memory_bytes.plus(listing.memory_bytes);
-            }
         }
     }
 

@@ -1,5 +1,6 @@
 //! Carries a segment's regions, and the device work launched in them, into its job's ledgers.
 
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};
 
 use gputally_abi::layout::{Part, SET_WORK};
@@ -13,21 +14,25 @@ use crate::segments::{Entry, Host, Segment, Visits, region_name};
 use crate::snapshot::{Dropped, Drops};
 
 /// An entry of the region table.
+#[derive(Serialize, Deserialize)]
 struct Mark {
     /// Its place in the job, if there was room.
     index: Option<usize>,
     visits: Visits,
     /// By the job's index of the device.
     arrears: BTreeMap<usize, Arrears>,
+    /// What was unreported at the last reading.
+    awaited: Vec<(DeviceIndex, Unreported)>,
 }
 
 /// A set of regions, and a position in the device table.
 pub(super) type Tag = (usize, usize);
 
 /// One process's region table and sets.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Marks {
     marks: Vec<Option<Mark>>,
+    #[serde(with = "super::archive::pairs")]
     work: HashMap<Tag, (DeviceIndex, Entry)>,
     /// Intervals that the job had no time to add to its regions.
     skipped: u64,
@@ -47,8 +52,12 @@ impl Marks {
                 let index = regions.index(&region_name(copy.name.bytes()));
                 // The shim enters a name once. A second entry would count the process twice.
                 let index = index.filter(|_| self.marks.iter().flatten().all(|mark| mark.index != index));
-                self.marks[position] =
-                    Some(Mark { index, visits: Visits::default(), arrears: BTreeMap::new() });
+                self.marks[position] = Some(Mark {
+                    index,
+                    visits: Visits::default(),
+                    arrears: BTreeMap::new(),
+                    awaited: Vec::new(),
+                });
             }
         }
     }
@@ -124,16 +133,12 @@ impl Marks {
         let mut stays = Vec::new();
         let mut unplaced = 0;
         for (mark, entry) in self.marks.iter_mut().zip(&segment.fixed().regions) {
-            let Some(Mark { index, visits, arrears }) = mark else { continue };
+            let Some(Mark { index, visits, arrears, awaited }) = mark else { continue };
+            awaited.clear();
             entry.copy().inspect(|copy| visits.read(copy, host));
             let Some(index) = *index else { continue };
             let stay = Stay { open: visits.stay.open && !last, ..visits.stay };
             stays.push((index, stay));
-            if last {
-                regions.ledgers[index].retire(stay);
-            } else {
-                regions.ledgers[index].attend(stay);
-            }
             for &(device, nothing, progress) in devices {
                 let Some(ledger) = regions.on(index, device) else {
                     unplaced += 1;
@@ -141,15 +146,29 @@ impl Marks {
                 };
                 ledger.count(device, nothing);
                 let arrears = arrears.entry(device.0).or_default();
-                match arrears.update(stay.elapsed(), visits.last_inside, progress, host.until) {
-                    Some(work) if last => ledger.lose(device, arrears.write_off(work)),
-                    Some(work) => ledger.expect(device, work),
-                    None => {}
-                }
+                let work = arrears.update(stay.elapsed(), visits.last_inside, progress, host.until);
+                awaited.extend(work.map(|work| (device, work)));
             }
         }
         self.unplaced = self.unplaced.max(unplaced);
+        self.report(last, regions);
         stays
+    }
+
+    /// Gives the job what the latest reading found: for good, if this is the `last` time.
+    pub fn report(&mut self, last: bool, regions: &mut Regions) {
+        for Mark { index, visits, arrears, awaited } in self.marks.iter_mut().flatten() {
+            let Some(ledger) = index.map(|index| &mut regions.ledgers[index]) else { continue };
+            if last {
+                ledger.retire(visits.stay);
+                for &(device, work) in &*awaited {
+                    ledger.lose(device, arrears.entry(device.0).or_default().write_off(work));
+                }
+            } else {
+                ledger.attend(visits.stay);
+                awaited.iter().for_each(|&(device, work)| ledger.expect(device, work));
+            }
+        }
     }
 
     pub fn add_drops(&self, drops: &mut Drops) {

@@ -90,7 +90,7 @@ impl Handle {
         let registry = Arc::new(Registry::new()?);
         let wakers = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&wakers, &registry.bell, EventData::new_u64(BELL), EventFlags::IN)?;
-        let (clock, sources, mut roster) =
+        let (mut clock, sources, mut roster) =
             (Clock::new(), Sources::start(listener, &registry)?, Roster::default());
         if mode == Mode::Service {
             raise_descriptor_limit();
@@ -98,16 +98,22 @@ impl Handle {
             sources.sweep(Scope::Everyone);
         }
         let drivers = Devices::start(devices);
+        let (events, resuming) = (Events::new(restored.latest_sequence), !restored.jobs.is_empty());
+        if resuming {
+            clock.refine(true);
+            sources.await_sweep();
+        }
+        let archive = history.clone().map(|history| Archive::new(history, restored, &mut roster, &mut clock));
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let node = Arc::new(Node { hostname, started: SystemTime::now(), history: history.clone() });
+        let node = Arc::new(Node { hostname, started: SystemTime::now(), history });
         let (publisher, snapshots) = watch::channel(Arc::new(Snapshot::empty(node)));
         let (orders, inbox) = mpsc::channel();
-        let collector = Collector {
+        let mut collector = Collector {
             registry: Arc::clone(&registry),
             sources: Some(sources),
             wakers,
-            events: Events::new(restored.latest_sequence),
-            archive: history.map(Archive::new),
+            events,
+            archive,
             settings,
             inbox,
             publisher,
@@ -121,6 +127,11 @@ impl Handle {
             changed: true,
             clock,
         };
+        if resuming {
+            // No client may see a snapshot without the jobs that go on.
+            collector.published = Nanos(0);
+            collector.turn(&[], None);
+        }
         let thread = std::thread::Builder::new().name("collector".into()).spawn(move || collector.run())?;
         Ok(Self { orders, registry, thread: Some(thread), snapshots })
     }
@@ -261,10 +272,12 @@ impl Collector {
         if new_inventory {
             self.roster.add_listed(&round);
         }
-        let jobs = self.roster.update(&round);
+        let jobs = self.roster.update(&round, self.archive.as_mut());
         self.archive.iter_mut().for_each(|archive| archive.check(&round));
         let events = self.events.publish(self.clock.wall(now));
-        self.archive.iter_mut().for_each(|archive| archive.save(events.clone()));
+        if let Some(archive) = &self.archive {
+            archive.save_events(events);
+        }
         let (segments_accepted, refusals) = self.registry.counts();
         let node = Arc::clone(&self.publisher.borrow().node);
         self.publisher.send_replace(Arc::new(Snapshot {

@@ -1,5 +1,6 @@
 //! One running process.
 
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -15,11 +16,19 @@ use crate::jobs::{Identity, Stat};
 use crate::segments::{Admitted, Clock, States, Watch, monotonic};
 use crate::snapshot::{self, End, Totals};
 
-/// A process's segment, and the daemon's place in it.
+/// A process's segment, and what is read anew from it after a restart.
 struct Shim {
     admitted: Admitted,
     states: States,
+}
+
+/// The daemon's place in a segment, from which a later daemon can go on.
+#[derive(Serialize, Deserialize)]
+struct Place {
+    inode: u64,
     table: Table,
+    /// The outcome of the latest reading.
+    member: Option<Member>,
 }
 
 /// How the end of a process was noticed.
@@ -31,10 +40,15 @@ pub(super) struct Ending {
     pub just_now: bool,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Process {
     serial: Serial,
     pub identity: Identity,
+    #[serde(skip)]
     shim: Option<Shim>,
+    place: Option<Place>,
+    /// Its figures at an earlier daemon's last checkpoint, and the time of that, until it is found again.
+    absent: Option<(Arc<snapshot::Process>, Nanos)>,
     sightings: Sightings,
     pub started: Nanos,
     started_wall: SystemTime,
@@ -54,8 +68,15 @@ impl Process {
         let states = States::new(segment, &clock.scale(segment.format.clock), monotonic());
         let (started, rank) = (states.first_call, rank(&segment.fixed().header));
         let process = Self::without_segment(serial, admitted.owner.clone(), clock);
-        let shim = Some(Shim { admitted, states, table: Table::new(started) });
-        Self { shim, started, started_wall: clock.wall(started), rank, ..process }
+        let place = Some(Place { inode: admitted.inode, table: Table::new(started), member: None });
+        Self {
+            shim: Some(Shim { admitted, states }),
+            place,
+            started,
+            started_wall: clock.wall(started),
+            rank,
+            ..process
+        }
     }
 
     pub fn without_segment(serial: Serial, identity: Identity, clock: &Clock) -> Self {
@@ -64,6 +85,8 @@ impl Process {
             serial,
             identity,
             shim: None,
+            place: None,
+            absent: None,
             sightings,
             started,
             started_wall: clock.wall(started),
@@ -76,7 +99,33 @@ impl Process {
     }
 
     pub fn has_segment(&self) -> bool {
-        self.shim.is_some()
+        self.place.is_some()
+    }
+
+    /// Takes it back from a checkpoint that was made `at` that time, with its `view` then.
+    pub fn restore(&mut self, view: &snapshot::Process, at: Nanos) {
+        self.absent
+            .get_or_insert_with(|| (Arc::new(snapshot::Process { threads: Vec::new(), ..view.clone() }), at));
+    }
+
+    /// Whether it has a segment that this daemon has not found.
+    pub fn is_missed(&self) -> bool {
+        self.absent.is_some() && self.has_segment()
+    }
+
+    /// Whether this is the segment that an earlier daemon read.
+    pub fn awaits(&self, admitted: &Admitted) -> bool {
+        self.absent.is_some()
+            && self.identity.start_time == admitted.owner.start_time
+            && self.place.as_ref().is_some_and(|place| place.inode == admitted.inode)
+    }
+
+    /// Goes on with the segment that it [`Self::awaits`].
+    pub fn resume(&mut self, admitted: Admitted, clock: &Clock) {
+        let mut states =
+            States::new(&admitted.segment, &clock.scale(admitted.segment.format.clock), monotonic());
+        states.first_call = self.started;
+        (self.shim, self.absent) = (Some(Shim { admitted, states }), None);
     }
 
     pub fn watch_mut(&mut self) -> Option<&mut Watch> {
@@ -87,6 +136,11 @@ impl Process {
     pub fn poll_end(&self, round: &Round) -> Option<Ending> {
         let Some(Shim { admitted: Admitted { segment, watch, .. }, .. }) = &self.shim else {
             let listed = round.listings.contains_key(&self.identity.pid);
+            if self.absent.is_some() {
+                let left = !self.has_segment() && round.can_resolve && !listed;
+                let gone = left || Watch::Polled.has_exited(&self.identity);
+                return gone.then_some(Ending { cause: End::Unseen, just_now: false });
+            }
             return (!listed).then_some(Ending { cause: End::LeftDevices, just_now: true });
         };
         let killed = Some(Ending { cause: End::Killed, just_now: round.watching });
@@ -105,10 +159,18 @@ impl Process {
 
     /// Reads the process, for the last time if it has an `ending`.
     pub fn read(&mut self, round: &Round, ending: Option<Ending>, usage: &mut Usage) -> Report {
+        self.absent.take_if(|_| self.place.is_none() && ending.is_none() && round.can_resolve);
+        if let Some((view, at)) = self.absent.clone() {
+            return self.repeat((*view).clone(), ending.map(|_| at), round, usage);
+        }
         let now = monotonic();
         let mut report = Report { view: self.blank_view(), member: None };
         let (mut until, mut exited) = (now, false);
-        if let Some(Shim { admitted: Admitted { segment, .. }, states, table }) = &mut self.shim {
+        if let (
+            Some(Shim { admitted: Admitted { segment, .. }, states }),
+            Some(Place { table, member, .. }),
+        ) = (&mut self.shim, &mut self.place)
+        {
             let scale = round.clock.scale(segment.format.clock);
             states.holds_a_card = !self.sightings.is_empty();
             let reading = states.read(segment, &scale, now, ending.is_none_or(|ending| ending.just_now));
@@ -121,6 +183,7 @@ impl Process {
             let rank = reading.is_rank;
             report.member =
                 reading.measured.map(|(span, lanes)| Member { serial: self.serial, span, lanes, rank });
+            *member = report.member;
             report.view = snapshot::Process {
                 rank: self.rank.0,
                 level: Some(segment.format.level),
@@ -139,8 +202,7 @@ impl Process {
         match ending {
             None => self.carry_on(round, now, usage, &mut report.view),
             Some(ending) => {
-                self.shim.iter().for_each(|shim| shim.table.close(until, usage));
-                self.sightings.close(usage);
+                self.close(until, usage);
                 let view = &mut report.view;
                 self.sightings.complete(view, &[]);
                 view.ended = Some((round.clock.wall(until), if exited { End::Exited } else { ending.cause }));
@@ -151,13 +213,37 @@ impl Process {
         report
     }
 
+    /// Gives the figures of the checkpoint again: for good, if they are to `end` at its time.
+    fn repeat(
+        &mut self,
+        mut view: snapshot::Process,
+        end: Option<Nanos>,
+        round: &Round,
+        usage: &mut Usage,
+    ) -> Report {
+        self.place.iter_mut().for_each(|place| place.table.repeat_regions(end.is_some(), usage));
+        if let Some(end) = end {
+            self.close(end, usage);
+            view.lose(round.clock.wall(end));
+        } else {
+            self.place.iter().for_each(|place| place.table.announce(usage));
+            self.sightings.announce(usage);
+        }
+        Report { view, member: self.place.as_ref().and_then(|place| place.member) }
+    }
+
+    fn close(&self, end: Nanos, usage: &mut Usage) {
+        self.place.iter().for_each(|place| place.table.close(end, usage));
+        self.sightings.close(usage);
+    }
+
     fn carry_on(&mut self, round: &Round, now: Nanos, usage: &mut Usage, view: &mut snapshot::Process) {
         let listed = round
             .listings
             .get(&self.identity.pid)
             .filter(|_| round.can_resolve)
             .map_or(&[][..], Vec::as_slice);
-        let table = self.shim.as_ref().map(|shim| &shim.table);
+        let table = self.place.as_ref().map(|place| &place.table);
         table.inspect(|table| table.announce(usage));
         // Once these adapters have seen work they see all of it, so another card only holds a context.
         // Before that, CUDA may merely have been started by another API, as NVIDIA's OpenCL does.

@@ -1,5 +1,6 @@
 //! The regions of one job.
 
+use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,14 +33,16 @@ impl Allowance {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Regions {
     indices: HashMap<Arc<str>, usize>,
     names: Vec<Arc<str>>,
     pub ledgers: Vec<RegionLedger>,
     pairs: usize,
     ended_stays: usize,
+    #[serde(skip)]
     pub for_intervals: Allowance,
+    #[serde(skip)]
     pub for_counts: Allowance,
 }
 

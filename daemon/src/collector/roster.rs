@@ -1,11 +1,14 @@
 //! Every job that the daemon knows, and which process is in which.
 
+mod stored;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use gputally_model::Serial;
 
 use super::Round;
+use super::archive::Archive;
 use super::events::serial_number;
 use super::job::Job;
 use super::process::{Ending, Process};
@@ -53,6 +56,13 @@ impl Roster {
 
     /// Takes a segment, and gives its process if that is running.
     pub fn admit(&mut self, admitted: Admitted, round: &Round) -> Option<&mut Process> {
+        if let Some(&serial) = self.by_pid.get(&admitted.owner.pid)
+            && self.process(serial).is_some_and(|known| known.awaits(&admitted))
+        {
+            let process = self.jobs.get_mut(self.homes.get(&serial)?)?.running.get_mut(&serial)?;
+            process.resume(admitted, round.clock);
+            return Some(process);
+        }
         let number = self.place(&admitted.owner, round)?;
         let gone = admitted.watch.has_exited(&admitted.owner);
         let process = Process::with_segment(self.next_serial(), admitted, round.clock);
@@ -108,8 +118,8 @@ impl Roster {
         }
     }
 
-    /// Reads every running process, and gives the views of [`Self::jobs`].
-    pub fn update(&mut self, round: &Round) -> Vec<Arc<snapshot::Job>> {
+    /// Reads every running process, and gives the views of [`Self::jobs`]. The archive sees them before any is forgotten.
+    pub fn update(&mut self, round: &Round, archive: Option<&mut Archive>) -> Vec<Arc<snapshot::Job>> {
         let running = self.jobs.values().flat_map(|job| job.running.values());
         let ends: Vec<_> =
             running.filter_map(|process| Some((process.serial(), process.poll_end(round)?))).collect();
@@ -122,6 +132,7 @@ impl Roster {
             views.insert(number, job.update(round));
             any_ended |= !had_ended && job.ended().is_some() && !job.held_open;
         }
+        archive.into_iter().for_each(|archive| archive.save_jobs(views.values(), self, round));
         if any_ended {
             self.trim();
             views.retain(|number, _| self.jobs.contains_key(number));

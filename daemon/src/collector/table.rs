@@ -1,5 +1,6 @@
 //! Carries a segment's device activity into its job's ledger.
 
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
 use gputally_abi::codes::{Runtime, Status, Tally, device_flag};
@@ -13,6 +14,7 @@ use crate::devices::{Inventory, Resolved};
 use crate::segments::{Entry, Host, Ring, Segment};
 use crate::snapshot::{Adapter, Dropped, Drops, ProcessDevice};
 
+#[derive(Serialize, Deserialize)]
 struct Row {
     local: Option<(Runtime, u32)>,
     device: Arc<Resolved>,
@@ -31,6 +33,7 @@ struct Row {
 }
 
 /// One process's device table, ring and regions.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Table {
     rows: Vec<Option<Row>>,
     ring: Ring,
@@ -159,6 +162,11 @@ impl Table {
             }
         }
         self.marks.read(segment, &host(), &devices, last, &mut usage.regions)
+    }
+
+    /// Stands in for [`Self::read_regions`] where the segment cannot be read.
+    pub fn repeat_regions(&mut self, last: bool, usage: &mut Usage) {
+        self.marks.report(last, &mut usage.regions);
     }
 
     fn take(

@@ -1,5 +1,6 @@
 //! The devices of one job.
 
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,18 +14,20 @@ use crate::snapshot::JobDevice;
 const RUNTIME_ONLY: usize = 128;
 
 /// A job's ledgers, and which device each of their indices stands for.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Usage {
     pub ledger: Ledger,
     pub regions: Regions,
     pub devices: Vec<Used>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Used {
     pub device: Arc<Resolved>,
     /// A process that has ended used it without tracing it.
     pub was_untraced: bool,
     /// What the running processes do with it, gathered anew in each round.
+    #[serde(skip)]
     pub now: Present,
     peak_memory_bytes: Option<u64>,
 }

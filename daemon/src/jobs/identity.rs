@@ -2,6 +2,7 @@
 //!
 //! A process chooses its own name, which may be no UTF-8, so these files are read as bytes.
 
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,7 +12,7 @@ use procfs::FromRead;
 use procfs::process::StatFlags;
 
 /// A process's ID in the daemon's PID namespace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Pid(pub u32);
 
 impl fmt::Display for Pid {
@@ -71,7 +72,7 @@ impl Stat {
 }
 
 /// What resolvers go by. For a process that is already gone, all but `pid` and `uid` is its own claim.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub pid: Pid,
     /// Its ID in its own PID namespace.
@@ -89,7 +90,7 @@ pub(crate) struct Identity {
 }
 
 /// How the daemon came by a segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum WayIn {
     Socket,
     Sweep,

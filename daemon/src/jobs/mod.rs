@@ -4,13 +4,15 @@ mod identity;
 mod run;
 mod session;
 
+use serde::{Deserialize, Serialize};
+
 pub(crate) use identity::{Identity, Pid, Stat, WayIn, descends_from, environment_later, proc_is_ours};
 pub use run::run_tag;
 pub(crate) use run::{Run, Runs};
 pub(crate) use session::Sessions;
 
 /// Names a job. Two users never share one, whatever their processes claim.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct JobKey {
     /// The job's ID, unless another job has that already.
     pub name: String,

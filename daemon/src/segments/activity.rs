@@ -1,5 +1,6 @@
 //! Reads a segment's device side: the device table and the interval ring.
 
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 use gputally_abi::codes::{Bytes, Work as Kind, device_flag};
@@ -17,7 +18,7 @@ const SKEW: Duration = Duration::from_secs(1);
 const BATCH: usize = 1024;
 
 /// One entry of the device table, as a series of increments.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Entry {
     /// The most that it has shown. `None` unless it is traced.
     pub counts: Option<DeviceCounts>,
@@ -80,7 +81,7 @@ fn counts(copy: &DeviceCopy) -> DeviceCounts {
 }
 
 /// The daemon's place in a ring.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Ring {
     cursor: Cursor,
     /// The records that were claimed when the ring was last read to its end.

@@ -17,6 +17,8 @@ use crate::snapshot::Refusal;
 /// A segment and its process.
 pub(crate) struct Admitted {
     pub segment: Segment,
+    /// Tells the segment from any other, for as long as the node is up.
+    pub inode: u64,
     pub owner: Identity,
     pub watch: Watch,
     pub _booking: Booking,
@@ -78,7 +80,7 @@ pub(super) fn admit(registry: &Registry, file: File, holder: Holder) -> Result<(
     let segment = Segment::map(file, metadata.size())??;
     let (owner, watch) = owner(&segment.fixed().header, holder)?;
     if let Some(booking) = registry.book(Inode(metadata.ino()), holder.uid)? {
-        registry.deliver(Admitted { segment, owner, watch, _booking: booking });
+        registry.deliver(Admitted { segment, inode: metadata.ino(), owner, watch, _booking: booking });
     }
     Ok(())
 }

@@ -16,6 +16,11 @@ pub(crate) fn monotonic() -> Nanos {
     Nanos(time.tv_sec.cast_unsigned() * 1_000_000_000 + time.tv_nsec.cast_unsigned())
 }
 
+/// The CPU time that this thread has used.
+pub(crate) fn cpu_time() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
+}
+
 /// Measures the cycle counter's rate over the daemon's whole life, so it gets ever more exact.
 pub(crate) struct Clock {
     origin: (Ticks, Nanos),
@@ -45,6 +50,22 @@ impl Clock {
                 Scale { anchor, nanos_per_tick: (anchor.1.0 - self.origin.1.0) as f64 / ticks as f64 };
         }
         self.wall = SystemTime::now();
+    }
+
+    /// Where the measurement of the rate starts: the cycle counter, and the time then.
+    pub fn origin(&self) -> (u64, Nanos) {
+        (self.origin.0.0, self.origin.1)
+    }
+
+    /// Measures from an earlier daemon's origin, unless the rate has changed since, as by a suspend.
+    /// Otherwise a restart would shift the times of a month-old job by seconds.
+    pub fn adopt(&mut self, (ticks, time): (u64, Nanos)) {
+        const AGREEMENT: f64 = 2e-4;
+        let (Ticks(anchor), now) = self.cycles.anchor;
+        let rate = now.0.saturating_sub(time.0) as f64 / anchor.saturating_sub(ticks) as f64;
+        if time < self.origin.1 && (rate / self.cycles.nanos_per_tick - 1.0).abs() < AGREEMENT {
+            (self.origin, self.cycles.nanos_per_tick) = ((Ticks(ticks), time), rate);
+        }
     }
 
     /// The time of the last reading.

@@ -23,7 +23,7 @@ use std::time::Duration;
 
 pub(crate) use activity::{Entry, Ring};
 pub(crate) use admit::Admitted;
-pub(crate) use clock::{Clock, Scale, monotonic};
+pub(crate) use clock::{Clock, Scale, cpu_time, monotonic};
 pub(crate) use mapping::Segment;
 pub(crate) use registry::Registry;
 pub(crate) use states::States;
@@ -31,8 +31,8 @@ pub(crate) use stays::{Host, Visits, region_name};
 pub(crate) use sweep::Scope;
 pub(crate) use watch::{Bell, Watch};
 
-/// How long the last look in `/proc` may take. It takes milliseconds unless a process is stuck.
-const LAST_LOOK: Duration = Duration::from_secs(2);
+/// How long a look in `/proc` may take. It takes milliseconds unless a process is stuck.
+const LONGEST_LOOK: Duration = Duration::from_secs(2);
 
 fn descriptor_limit() -> u64 {
     rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX)
@@ -66,9 +66,14 @@ impl Sources {
     pub fn drain(mut self) {
         self.stop_intake.ring();
         let _ = self.intake.take().map(JoinHandle::join);
+        self.await_sweep();
+    }
+
+    /// Waits a while for the looks in `/proc` that were asked for so far.
+    pub fn await_sweep(&self) {
         let (done, wait) = mpsc::channel();
-        if self.sweep.try_send(sweep::Request::Stop(done)).is_ok() {
-            let _ = wait.recv_timeout(LAST_LOOK);
+        if self.sweep.try_send(sweep::Request::Tell(done)).is_ok() {
+            let _ = wait.recv_timeout(LONGEST_LOOK);
         }
     }
 }

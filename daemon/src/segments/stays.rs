@@ -1,5 +1,6 @@
 //! Reads one entry of a segment's region table.
 
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 use gputally_abi::clock::Ticks;
@@ -25,10 +26,12 @@ pub(crate) struct Host {
 }
 
 /// What is kept between readings, so that no total falls.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Visits {
+    #[serde(skip)]
     most: LaneSums,
     /// The end of the last visit. It is converted once, since the scale drifts.
+    #[serde(skip)]
     left: (Ticks, Nanos),
     pub stay: Stay,
     /// The last moment at which the process was in the region.

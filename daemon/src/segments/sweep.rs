@@ -12,11 +12,10 @@ use std::time::{Duration, Instant};
 
 use gputally_abi::layout::NAME;
 use rustix::fs::{AtFlags, Dir, MemfdFlags, Mode, OFlags, StatxFlags};
-use rustix::time::{ClockId, clock_gettime};
 
-use super::Registry;
 use super::admit::{self, Holder};
 use super::registry::Inode;
+use super::{Registry, cpu_time};
 use crate::jobs::{Identity, Pid, WayIn, descends_from, proc_is_ours};
 use crate::snapshot::Refusal;
 
@@ -43,7 +42,7 @@ pub(super) enum Request {
     /// It registered without a descriptor.
     LookAt(Holder),
     /// Dropping the sender says that all earlier requests are served.
-    Stop(#[expect(dead_code, reason = "it is only dropped")] mpsc::Sender<()>),
+    Tell(#[expect(dead_code, reason = "it is only dropped")] mpsc::Sender<()>),
 }
 
 struct Plan {
@@ -93,7 +92,8 @@ impl Sweeper {
                 Ok(Request::Sweep(_)) => {
                     tracing::warn!("/proc is not this PID namespace's, so it is not searched")
                 }
-                Ok(Request::Stop(_)) | Err(mpsc::RecvTimeoutError::Disconnected) => return,
+                Ok(Request::Tell(_)) => {}
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 Err(mpsc::RecvTimeoutError::Timeout) => {
                     let pause = scope.map_or(LATEST, |scope| self.round(scope, ROUND) * REST);
                     next_round = Instant::now() + pause.max(SOONEST);
@@ -104,7 +104,6 @@ impl Sweeper {
 
     /// Looks at the processes that are due, the longest due first. Gives the CPU time that it took.
     fn round(&mut self, scope: Scope, budget: Duration) -> Duration {
-        let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
         let (began, now) = (cpu_time(), Instant::now());
         self.list(now);
         let mut due: Vec<_> = self
