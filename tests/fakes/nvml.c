@@ -10,10 +10,19 @@
  *     a.compute PID:BYTES ...  a.mps ...            a.graphics ...
  *     a.mig m - n              (instances by place; they have keys like a card's)
  *     a.growing yes            (two counts of processes in three are out of date)
+ *     version 580.1            record 32            (the bytes in a process's record)
+ *     a.limit MILLIWATTS       a.energy MILLIJOULES a.clocks SM_MHZ MEMORY_MHZ
+ *     a.throttle MASK          a.remap PENDING FAILED
+ *     a.ecc CORRECTED UNCORRECTED                   a.samples PID:PERCENT ...
+ *     m.instance GPU COMPUTE   (an instance's IDs)
+ *     a.gpm BUSY SM OCCUPANCY TENSOR DRAM           (percentages; a.gpm3 for GPU instance 3)
+ *     a.xids 31 43:GPU:COMPUTE (a listener hears each that is added after it registered)
  *
  * A missing key is NOT_SUPPORTED. In place of any value, "hang" blocks until the value changes,
  * "crash" is a segmentation fault, and "error N" returns N. Each start appends the process's ID to
- * the file that FAKE_NVML_STARTS names.
+ * the file that FAKE_NVML_STARTS names, and keeps a shared lock on it, as the real library keeps its
+ * device files open. Each key that a call reads is appended to the file that FAKE_NVML_CALLS names.
+ * With -DWITHOUT_V3 the lists of processes have only their older symbols.
  */
 #define _GNU_SOURCE
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
@@ -23,13 +32,24 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/resource.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { VALUE_BYTES = 8192, MOST_DEVICES = 64, MOST_WORDS = 512 };
 
 struct nvmlDevice_st {
     char name[32];
+};
+
+struct nvmlEventSet_st {
+    nvmlDevice_t device;
+    unsigned heard;
+};
+
+struct nvmlGpmSample_st {
+    double percents[5];
 };
 
 typedef char value_t[VALUE_BYTES];
@@ -57,10 +77,20 @@ static int look_up(const char *key, value_t value) {
     return found;
 }
 
+static FILE *log_file(const char *variable) {
+    const char *path = getenv(variable);
+    return path ? fopen(path, "ae") : NULL;
+}
+
 /* The value of a device's key, or of a global one, once any scripted fault has been played. */
 static nvmlReturn_t answer(nvmlDevice_t device, const char *field, value_t value) {
     char key[64];
     snprintf(key, sizeof key, "%s%s%s", device ? device->name : "", device ? "." : "", field);
+    FILE *calls = log_file("FAKE_NVML_CALLS");
+    if (calls) {
+        fprintf(calls, "%s\n", key);
+        fclose(calls);
+    }
     for (;;) {
         if (!look_up(key, value)) return NVML_ERROR_NOT_SUPPORTED;
         if (strcmp(value, "hang") != 0) break;
@@ -111,6 +141,23 @@ static nvmlReturn_t number(nvmlDevice_t device, const char *field, unsigned *out
     return NVML_SUCCESS;
 }
 
+/* One of a value's two numbers. */
+static nvmlReturn_t either(nvmlDevice_t device, const char *field, int second, unsigned *out) {
+    value_t value;
+    unsigned numbers[2];
+    TRY(answer(device, field, value));
+    if (sscanf(value, "%u %u", &numbers[0], &numbers[1]) != 2) abort();
+    *out = numbers[second];
+    return NVML_SUCCESS;
+}
+
+static nvmlReturn_t long_number(nvmlDevice_t device, const char *field, unsigned long long *out) {
+    value_t value;
+    TRY(answer(device, field, value));
+    *out = strtoull(value, NULL, 0);
+    return NVML_SUCCESS;
+}
+
 static nvmlReturn_t count_of(nvmlDevice_t device, const char *field, unsigned *count) {
     value_t value;
     char *words[MOST_WORDS];
@@ -137,22 +184,25 @@ static nvmlReturn_t processes(nvmlDevice_t device, const char *field, unsigned *
     unsigned room = *count;
     *count = split(value, words);
     if (*count > room) {
-        if (!infos && answer(device, "growing", growing) == NVML_SUCCESS && ++counts % 3 != 0) *count = 1;
+        if (answer(device, "growing", growing) == NVML_SUCCESS && ++counts % 3 != 0) *count = 1;
         return NVML_ERROR_INSUFFICIENT_SIZE;
     }
+    unsigned bytes = sizeof *infos;
+    number(NULL, "record", &bytes);
     for (unsigned i = 0; i < *count; i++) {
-        infos[i] = (nvmlProcessInfo_t){.gpuInstanceId = ~0u, .computeInstanceId = ~0u};
-        if (sscanf(words[i], "%u:%llu", &infos[i].pid, &infos[i].usedGpuMemory) != 2) abort();
+        nvmlProcessInfo_t *info = memset((char *)infos + i * bytes, 0, bytes);
+        info->gpuInstanceId = info->computeInstanceId = ~0u;
+        if (sscanf(words[i], "%u:%llu", &info->pid, &info->usedGpuMemory) != 2) abort();
     }
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlInit_v2(void) {
-    const char *path = getenv("FAKE_NVML_STARTS");
-    FILE *starts = path ? fopen(path, "ae") : NULL;
+    FILE *starts = log_file("FAKE_NVML_STARTS");
     if (starts) {
+        flock(fileno(starts), LOCK_SH);
         fprintf(starts, "%d\n", getpid());
-        fclose(starts);
+        fflush(starts);
     }
     value_t value;
     return answer(NULL, "init", value);
@@ -189,8 +239,9 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
 }
 
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
-    rates->memory = 0;
-    return number(device, "utilization", &rates->gpu);
+    TRY(number(device, "utilization", &rates->gpu));
+    rates->memory = 5;
+    return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
@@ -209,18 +260,20 @@ nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensor
     return sensor == NVML_TEMPERATURE_GPU ? number(device, "temperature", celsius) : NVML_ERROR_INVALID_ARGUMENT;
 }
 
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *infos) {
-    return processes(device, "compute", count, infos);
-}
+#define LIST(name, field)                                                                          \
+    nvmlReturn_t name(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *infos) {            \
+        return processes(device, field, count, infos);                                             \
+    }
 
-nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
-                                                        nvmlProcessInfo_t *infos) {
-    return processes(device, "mps", count, infos);
-}
-
-nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *infos) {
-    return processes(device, "graphics", count, infos);
-}
+#ifdef WITHOUT_V3
+LIST(nvmlDeviceGetComputeRunningProcesses_v2, "compute")
+LIST(nvmlDeviceGetMPSComputeRunningProcesses_v2, "mps")
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v2, "graphics")
+#else
+LIST(nvmlDeviceGetComputeRunningProcesses_v3, "compute")
+LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, "mps")
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, "graphics")
+#endif
 
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
     value_t value;
@@ -234,4 +287,142 @@ nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t device, unsigned *count
 
 nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned index, nvmlDevice_t *instance) {
     return device_at(device, "mig", index, instance);
+}
+
+nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t device, unsigned *id) { return either(device, "instance", 0, id); }
+
+nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t device, unsigned *id) {
+    return either(device, "instance", 1, id);
+}
+
+nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned room) { return text(NULL, "version", version, room); }
+
+nvmlReturn_t nvmlDeviceGetEnforcedPowerLimit(nvmlDevice_t device, unsigned *limit) {
+    return number(device, "limit", limit);
+}
+
+nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t device, unsigned long long *energy) {
+    return long_number(device, "energy", energy);
+}
+
+nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t type, unsigned *megahertz) {
+    if (type != NVML_CLOCK_SM && type != NVML_CLOCK_MEM) return NVML_ERROR_INVALID_ARGUMENT;
+    return either(device, "clocks", type == NVML_CLOCK_MEM, megahertz);
+}
+
+nvmlReturn_t nvmlDeviceGetCurrentClocksEventReasons(nvmlDevice_t device, unsigned long long *mask) {
+    return long_number(device, "throttle", mask);
+}
+
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type, nvmlEccCounterType_t counter,
+                                         unsigned long long *errors) {
+    unsigned count;
+    if (counter != NVML_VOLATILE_ECC) return NVML_ERROR_INVALID_ARGUMENT;
+    TRY(either(device, "ecc", type == NVML_MEMORY_ERROR_TYPE_UNCORRECTED, &count));
+    *errors = count;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned *corrected, unsigned *uncorrected,
+                                       unsigned *pending, unsigned *failed) {
+    *corrected = *uncorrected = 0;
+    TRY(either(device, "remap", 0, pending));
+    return either(device, "remap", 1, failed);
+}
+
+/* As some drivers do, it always counts a hundred entries, and leaves the spare ones empty. */
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *samples,
+                                             unsigned *count, unsigned long long since) {
+    value_t value;
+    char *words[MOST_WORDS];
+    struct timespec now;
+    TRY(answer(device, "samples", value));
+    clock_gettime(CLOCK_REALTIME, &now);
+    unsigned long long micros = now.tv_sec * 1000000ull + now.tv_nsec / 1000;
+    unsigned found = split(value, words), room = *count;
+    if (found == 0 || since >= micros) return NVML_ERROR_NOT_FOUND;
+    *count = 100;
+    if (!samples || room < *count) return NVML_ERROR_INSUFFICIENT_SIZE;
+    memset(samples, 0, *count * sizeof *samples);
+    for (unsigned i = 0; i < found; i++) {
+        samples[i].timeStamp = micros;
+        if (sscanf(words[i], "%u:%u", &samples[i].pid, &samples[i].smUtil) != 2) abort();
+    }
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlGpmQueryDeviceSupport(nvmlDevice_t device, nvmlGpmSupport_t *support) {
+    value_t value;
+    if (support->version != NVML_GPM_SUPPORT_VERSION) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    support->isSupportedDevice = answer(device, "gpm", value) != NVML_ERROR_NOT_SUPPORTED;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlGpmSampleAlloc(nvmlGpmSample_t *sample) {
+    return (*sample = calloc(1, sizeof **sample)) ? NVML_SUCCESS : NVML_ERROR_MEMORY;
+}
+
+nvmlReturn_t nvmlGpmSampleFree(nvmlGpmSample_t sample) {
+    free(sample);
+    return NVML_SUCCESS;
+}
+
+static nvmlReturn_t take_sample(nvmlDevice_t device, const char *field, nvmlGpmSample_t sample) {
+    value_t value;
+    double *p = sample->percents;
+    TRY(answer(device, field, value));
+    if (sscanf(value, "%lf %lf %lf %lf %lf", p, p + 1, p + 2, p + 3, p + 4) != 5) abort();
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t device, nvmlGpmSample_t sample) { return take_sample(device, "gpm", sample); }
+
+nvmlReturn_t nvmlGpmMigSampleGet(nvmlDevice_t device, unsigned instance, nvmlGpmSample_t sample) {
+    char field[16];
+    snprintf(field, sizeof field, "gpm%u", instance);
+    return take_sample(device, field, sample);
+}
+
+nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
+    static const unsigned ids[] = {NVML_GPM_METRIC_GRAPHICS_UTIL, NVML_GPM_METRIC_SM_UTIL, NVML_GPM_METRIC_SM_OCCUPANCY,
+                                   NVML_GPM_METRIC_ANY_TENSOR_UTIL, NVML_GPM_METRIC_DRAM_BW_UTIL};
+    if (request->version != NVML_GPM_METRICS_GET_VERSION) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    if (request->sample1 == request->sample2) return NVML_ERROR_INVALID_ARGUMENT;
+    for (nvmlGpmMetric_t *metric = request->metrics; metric < request->metrics + request->numMetrics; metric++) {
+        unsigned i = 0;
+        while (i < 5 && ids[i] != metric->metricId) i++;
+        metric->nvmlReturn = i < 5 ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+        if (i < 5) metric->value = request->sample2->percents[i];
+    }
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set) {
+    return (*set = calloc(1, sizeof **set)) ? NVML_SUCCESS : NVML_ERROR_MEMORY;
+}
+
+nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) {
+    free(set);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types, nvmlEventSet_t set) {
+    if (types != nvmlEventTypeXidCriticalError || set->device) return NVML_ERROR_INVALID_ARGUMENT;
+    set->device = device;
+    return count_of(device, "xids", &set->heard);
+}
+
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, unsigned milliseconds) {
+    for (unsigned waited = 0; waited <= milliseconds; waited += 100) {
+        value_t value;
+        char *words[MOST_WORDS];
+        TRY(answer(set->device, "xids", value));
+        if (split(value, words) > set->heard) {
+            *event = (nvmlEventData_t){set->device, nvmlEventTypeXidCriticalError, 0, ~0u, ~0u};
+            sscanf(words[set->heard++], "%llu:%u:%u", &event->eventData, &event->gpuInstanceId, &event->computeInstanceId);
+            return NVML_SUCCESS;
+        }
+        usleep(100000);
+    }
+    return NVML_ERROR_TIMEOUT;
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <cuda_runtime.h>
+#include <mma.h>
 
 #define CHECK(call) \
     if (cudaError_t error = (call)) fprintf(stderr, "%s: %s\n", #call, cudaGetErrorString(error)), exit(1)
@@ -40,6 +41,25 @@ __device__ void spin_and_log(Nanos length, Log &log) {
 __global__ void spin(Nanos length) { spin_and_log(length, logs[0]); }
 __global__ void ncclDevKernel_LookAlike(Nanos length) { spin_and_log(length, logs[1]); }
 __global__ void empty() {}
+
+__global__ void stream_through(float4 *data, size_t count) {
+    for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) data[i].x += 1;
+}
+
+// Before Volta there are no tensor cores, and it does nothing.
+__global__ void multiply(float *out) {
+#if __CUDA_ARCH__ >= 700
+    using namespace nvcuda::wmma;
+    fragment<matrix_a, 16, 16, 16, half, row_major> a;
+    fragment<matrix_b, 16, 16, 16, half, col_major> b;
+    fragment<accumulator, 16, 16, 16, float> sum;
+    fill_fragment(a, __float2half(out[0]));
+    fill_fragment(b, __float2half(out[1]));
+    fill_fragment(sum, 0.0f);
+    for (int i = 0; i < 20000; i++) mma_sync(sum, a, b, sum);
+    store_matrix_sync(out + 256, sum, 16, mem_row_major);
+#endif
+}
 
 static double host_seconds() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -137,6 +157,24 @@ static void steady() {
     CHECK(cudaDeviceSynchronize());
 }
 
+// Keeps the memory or the tensor cores busy for a minute, unless it is ended first.
+static void load(bool tensor) {
+    const size_t bytes = 1024 * MIB;
+    float4 *data;
+    CHECK(cudaMalloc(&data, bytes));
+    CHECK(cudaMemset(data, 0, bytes));
+    puts("launched");
+    fflush(stdout);
+    for (double began = host_seconds(); host_seconds() - began < 60;) {
+        for (int i = 0; i < 20; i++) {
+            if (tensor) multiply<<<2048, 256>>>((float *)data);
+            else stream_through<<<4096, 256>>>(data, bytes / sizeof *data);
+        }
+        CHECK(cudaGetLastError());
+        CHECK(cudaDeviceSynchronize());
+    }
+}
+
 static void identities() {
     int count = 0;
     if (cudaGetDeviceCount(&count)) count = 0;
@@ -183,7 +221,8 @@ int main(int argc, char **argv) {
     if (mode == "known") known();
     else if (mode == "long") one_long_kernel();
     else if (mode == "steady") steady();
+    else if (mode == "memory" || mode == "tensor") load(mode == "tensor");
     else if (mode == "identities") identities();
     else if (mode == "cost") cost();
-    else return fputs("usage: workload known|long|steady|identities|cost\n", stderr), 2;
+    else return fputs("usage: workload known|long|steady|memory|tensor|identities|cost\n", stderr), 2;
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -40,6 +41,11 @@ pub trait Driver: Sized + Send + Sync + 'static {
 
     /// Waits for the next XID, on a thread of its own. `None` if none will ever come.
     fn next_alarm(&self) -> Option<Alarm> {
+        None
+    }
+
+    /// Why the driver has to be loaded afresh, if it has.
+    fn spoiled(&self) -> Option<String> {
         None
     }
 }
@@ -205,6 +211,19 @@ impl Fault {
     }
 }
 
+/// The first reading, or the second where the first is not offered.
+pub fn or_else<T>(first: Result<T, Fault>, second: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+    match first {
+        Err(fault) if fault.status == ReadingStatus::Unsupported => second(),
+        other => other,
+    }
+}
+
+/// A panic ends the poller, so no lock stays poisoned.
+pub fn locked<T>(lock: &Mutex<T>) -> MutexGuard<'_, T> {
+    lock.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// A clock that the daemon and its pollers share.
 pub fn monotonic() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
@@ -240,6 +259,11 @@ pub fn joules(raw: u64, per_joule: f64) -> Result<f64, Fault> {
 pub fn bytes(raw: impl Into<i128>) -> Result<u64, Fault> {
     let raw = not_all_ones(raw.into())?;
     u64::try_from(raw).ok().filter(|bytes| bytes >> 50 == 0).ok_or_else(|| impossible(raw))
+}
+
+/// A set of flags.
+pub fn mask(raw: u64) -> Result<u64, Fault> {
+    not_all_ones(raw.into()).map(|_| raw)
 }
 
 fn scaled(raw: i128, per_unit: f64, possible: RangeInclusive<f64>) -> Result<f64, Fault> {

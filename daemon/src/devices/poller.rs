@@ -7,14 +7,14 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use rustix::process::Signal;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-use super::driver::{Driver, Identity, Report, Sample, Slot, Stopped, Task, monotonic};
+use super::driver::{Driver, Identity, Report, Sample, Slot, Stopped, Task, locked, monotonic};
 use super::{Vendor, amd, nvidia};
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -80,7 +80,7 @@ impl Daemon {
     fn tell(&self, report: &Report) {
         let Ok(mut line) = serde_json::to_vec(report) else { return };
         line.push(b'\n');
-        if self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&line).is_err() {
+        if locked(&self.0).write_all(&line).is_err() {
             leave();
         }
     }
@@ -106,6 +106,9 @@ fn poll<D: Driver>(task: &Task, daemon: &Arc<Daemon>) -> Stopped {
     });
     let mut workers: BTreeMap<Slot, SyncSender<()>> = BTreeMap::new();
     loop {
+        if let Some(reason) = driver.spoiled() {
+            return Stopped::Failed(format!("{reason}; the library is being loaded again"));
+        }
         let slots = match driver.slots() {
             Ok(slots) => slots,
             Err(fault) => return Stopped::Failed(format!("cannot list the cards: {}", fault.reason)),
