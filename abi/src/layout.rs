@@ -16,6 +16,8 @@ use crate::word::{Text, Word};
 
 /// The memfd's name, which `/proc/PID/fd` shows as `/memfd:gputally (deleted)`.
 pub const NAME: &core::ffi::CStr = c"gputally";
+/// The file beside a node daemon's socket that programs lock while they start their GPUs.
+pub const STARTUP_LOCK: &str = "startup.lock";
 /// The first word of a finished header.
 pub const MAGIC: u64 = u64::from_ne_bytes(*b"GPUTALLY");
 /// The version that this crate writes.

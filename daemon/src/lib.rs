@@ -83,6 +83,9 @@ impl Daemon {
     /// Claims the runtime directory, listens on `shim.sock` and starts collecting.
     pub fn start(config: Config) -> Result<Self, StartError> {
         let directory = RuntimeDir::claim(&config.runtime_dir)?;
+        if config.mode == Mode::Service {
+            directory.offer_startup_lock()?;
+        }
         let listener = directory.listen(SHIM_SOCKET)?;
         let collector = collector::Handle::start(listener, config);
         Ok(Self { collector: collector.map_err(StartError::Collector)?, directory })

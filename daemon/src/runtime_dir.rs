@@ -1,4 +1,4 @@
-//! The runtime directory: its lock and its sockets.
+//! The runtime directory: its locks and its sockets.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
+use gputally_abi::layout::STARTUP_LOCK;
 use rustix::fs::{FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -40,6 +41,18 @@ impl RuntimeDir {
             Err(Errno::WOULDBLOCK) => Err(StartError::AlreadyRunning(path)),
             Err(cause) => Err(failed("lock", cause.into())),
         }
+    }
+
+    /// Makes the file that programs of every user lock. It outlives the daemon, as its holder may.
+    pub fn offer_startup_lock(&self) -> Result<(), StartError> {
+        let flags = OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let readable = Mode::from_raw_mode(0o444);
+        let file = rustix::fs::open(self.path.join(STARTUP_LOCK), flags, readable);
+        file.and_then(|file| rustix::fs::fchmod(file, readable)).map_err(|cause| StartError::Directory {
+            action: "make the start-up lock in",
+            path: self.path.clone(),
+            cause: cause.into(),
+        })
     }
 
     /// A non-blocking socket that every user may connect to, in place of any that a dead daemon left.

@@ -1,4 +1,4 @@
-! Marks regions of a program for gputally, and reads the program's own totals.
+! Marks regions of a program for gputally, reads its own totals, and takes the GPU start-up lock.
 !
 ! Compile this file with your project; it is Fortran 2003. There is no gputally library to link: each
 ! procedure finds the shim when it is first called, and does nothing where there is none. Before
@@ -11,6 +11,7 @@ module gputally
   private
   public :: gputally_totals
   public :: gputally_region_begin, gputally_region_end, gputally_thread_observe, gputally_read_totals
+  public :: gputally_startup_lock, gputally_startup_unlock
 
   ! A process's host time so far. The fields are those of gputally.h.
   type, bind(c) :: gputally_totals
@@ -23,7 +24,7 @@ module gputally
 
   ! Each holds a function's address in one word, so that threads that race all store the same.
   integer(c_intptr_t), parameter :: unsought = 0, absent = 1
-  integer(c_intptr_t), volatile, save :: cache(4) = unsought
+  integer(c_intptr_t), volatile, save :: cache(6) = unsought
 
   interface
     type(c_funptr) function dlsym(handle, name) bind(c, name="dlsym")
@@ -47,6 +48,10 @@ module gputally
       import
       type(gputally_totals), intent(inout) :: totals
     end function
+    integer(c_int) function takes_seconds(seconds) bind(c)
+      import
+      real(c_double), value :: seconds
+    end function
   end interface
 
 contains
@@ -65,11 +70,7 @@ contains
 
   ! Leaves the calling thread's runtime calls out of the host figures from now on.
   recursive subroutine gputally_thread_observe()
-    procedure(takes_nothing), pointer :: observe
-    type(c_funptr) :: address
-    if (.not. found(3, "gputally_thread_observe", address)) return
-    call c_f_procpointer(address, observe)
-    call observe()
+    call invoke(3, "gputally_thread_observe")
   end subroutine
 
   ! Fills in totals and is true, or zeroes them and is false if the process is not being measured.
@@ -84,6 +85,32 @@ contains
     is_measured = fill(totals) /= 0
     if (.not. is_measured) totals%size = 0
   end function
+
+  ! Waits up to that many seconds for the node's GPU start-up lock, and is true if this thread now holds it.
+  recursive logical function gputally_startup_lock(seconds) result(is_held)
+    real(c_double), intent(in) :: seconds
+    procedure(takes_seconds), pointer :: take
+    type(c_funptr) :: address
+    is_held = found(5, "gputally_startup_lock", address)
+    if (.not. is_held) return
+    call c_f_procpointer(address, take)
+    is_held = take(seconds) == 0
+  end function
+
+  ! Undoes one lock of the calling thread's, if it has any.
+  recursive subroutine gputally_startup_unlock()
+    call invoke(6, "gputally_startup_unlock")
+  end subroutine
+
+  recursive subroutine invoke(place, symbol)
+    integer, intent(in) :: place
+    character(len=*), intent(in) :: symbol
+    procedure(takes_nothing), pointer :: action
+    type(c_funptr) :: address
+    if (.not. found(place, symbol, address)) return
+    call c_f_procpointer(address, action)
+    call action()
+  end subroutine
 
   recursive subroutine mark(place, symbol, name)
     integer, intent(in) :: place

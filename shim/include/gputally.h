@@ -1,4 +1,4 @@
-/* Marks regions of a program for gputally, and reads the program's own totals.
+/* Marks regions of a program for gputally, reads its own totals, and takes the GPU start-up lock.
  *
  * Copy this file into your project. There is no gputally library to link: each function finds the
  * shim when it is first called, and does nothing where there is none. Before glibc 2.34, add -ldl.
@@ -9,6 +9,7 @@
 #ifndef GPUTALLY_H
 #define GPUTALLY_H
 
+#include <errno.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -80,6 +81,30 @@ static inline int gputally_read_totals(struct gputally_totals *totals) {
     if (gputally_find_("gputally_read_totals", &cache, &function) && function(totals)) return 1;
     totals->size = 0;
     return 0;
+}
+
+/* Waits up to that many seconds for the node's advisory GPU start-up lock: 0 tries once, and INFINITY
+ * has no limit. Returns 0 if the calling thread now holds it, and otherwise why not, leaving errno alone:
+ *
+ *   ETIMEDOUT      Another thread or process held it all that time.
+ *   ENOSYS         There is no gputally in this process.
+ *   EINVAL         The time is negative or NaN.
+ *   anything else  The lock's file could not be opened or locked.
+ *
+ * The holder may lock it again, and then unlocks it as often. Its process's death or exec frees it. */
+static inline int gputally_startup_lock(double seconds) {
+    static void *cache;
+    int (*function)(double) = NULL;
+    int before = errno, found = gputally_find_("gputally_startup_lock", &cache, &function);
+    errno = before;
+    return found ? function(seconds) : ENOSYS;
+}
+
+/* Undoes one lock of the calling thread's. It does nothing if that thread does not hold the lock. */
+static inline void gputally_startup_unlock(void) {
+    static void *cache;
+    void (*function)(void) = NULL;
+    if (gputally_find_("gputally_startup_unlock", &cache, &function)) function();
 }
 
 #endif

@@ -22,6 +22,7 @@ mod regions;
 mod register;
 mod segment;
 mod settings;
+mod startup_lock;
 mod text;
 mod thread;
 mod worker;

@@ -149,9 +149,6 @@ fn create(level: Level) -> Result<(), Message> {
 
 /// For kernels that cannot wipe pages themselves.
 fn wipe_in_fork_handler() -> bool {
-    type Handler = Option<extern "C" fn()>;
-    type Register = extern "C" fn(Handler, Handler, Handler, usize) -> c_int;
-
     extern "C" fn in_child() {
         if let Some(process) = Process::existing() {
             // SAFETY: a forked child has one thread.
@@ -159,11 +156,19 @@ fn wipe_in_fork_handler() -> bool {
         }
     }
 
+    in_each_child(in_child)
+}
+
+/// Registers a fork handler, and says whether that worked.
+pub fn in_each_child(handler: extern "C" fn()) -> bool {
+    type Handler = Option<extern "C" fn()>;
+    type Register = extern "C" fn(Handler, Handler, Handler, usize) -> c_int;
+
     // glibc exports only the first name and musl only the second, which ignores the last argument.
     loader::first(c"__register_atfork").or_else(|| loader::first(c"pthread_atfork")).is_some_and(|symbol| {
         // SAFETY: that is the function's type.
         let register = unsafe { core::mem::transmute::<loader::Symbol, Register>(symbol) };
-        register(None, None, Some(in_child), 0) == 0
+        register(None, None, Some(handler), 0) == 0
     })
 }
 

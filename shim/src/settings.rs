@@ -38,7 +38,7 @@ pub fn is_on(name: &CStr) -> bool {
 }
 
 /// Under `AT_SECURE` the environment belongs to a less trusted user than the process.
-fn is_privileged() -> bool {
+pub fn is_privileged() -> bool {
     getauxval(23) != 0
 }
 

@@ -23,22 +23,25 @@ const CALLS: usize = 8192;
 /// Names one of a runtime's calls, for the cache of their states and names.
 #[derive(Clone, Copy)]
 pub struct CallId {
-    runtime: Runtime,
+    runtime: Option<Runtime>,
     index: usize,
 }
 
 impl CallId {
+    /// The wait for the start-up lock, which is no runtime's call.
+    pub const STARTUP_LOCK: Self = Self { runtime: None, index: 2047 };
+
     /// `number` is the adapter's own. Numbers past the runtime's share all stand for one call.
     #[inline(always)]
     pub fn new(runtime: Runtime, number: usize) -> Self {
         let (first, count) = match runtime {
             Runtime::Mpi => (0, 1536),
             Runtime::OpenCl => (1536, 256),
-            Runtime::OpenMp => (1792, 256),
+            Runtime::OpenMp => (1792, 255),
             Runtime::Cuda => (2048, 4096),
             Runtime::Hip => (6144, 2048),
         };
-        Self { runtime, index: first + number.min(count - 1) }
+        Self { runtime: Some(runtime), index: first + number.min(count - 1) }
     }
 }
 
@@ -253,7 +256,7 @@ fn claim(process: Process, role: Role) -> Option<&'static Thread> {
 
 #[cold]
 fn first_use<Name: AsRef<[u8]>>(
-    runtime: Runtime,
+    runtime: Option<Runtime>,
     cached: &AtomicU32,
     describe: impl FnOnce() -> (State, Name),
 ) -> Activity {
@@ -261,7 +264,7 @@ fn first_use<Name: AsRef<[u8]>>(
     let (state, name) = describe();
     let activity = Activity::new(state, process.segment.intern(name.as_ref()));
     cached.store(activity.0, Release);
-    if process.header().adapter(runtime).status.get() == 0 {
+    if let Some(runtime) = runtime.filter(|&runtime| process.header().adapter(runtime).status.get() == 0) {
         process.report(runtime, Status::Active, "");
     }
     activity

@@ -18,6 +18,7 @@ mod region_figures;
 mod regions;
 mod scripted;
 mod shim_library;
+mod startup_lock;
 mod support;
 
 fn main() -> std::process::ExitCode {
@@ -39,5 +40,6 @@ fn main() -> std::process::ExitCode {
     cases.extend(region_figures::cases());
     cases.extend(regions::cases());
     cases.extend(shim_library::cases());
+    cases.extend(startup_lock::cases());
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), cases).exit_code()
 }

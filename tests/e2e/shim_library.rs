@@ -20,7 +20,8 @@ const EXPORTS: &str = "clGetLayerInfo clInitLayer clInitLayerWithProperties Init
     cuptiSubscribe_v2 cuptiActivityEnable cuptiActivityRegisterCallbacks cuptiActivityRegisterTimestampCallback \
     cuptiFinalize rocprofiler_configure rocprofiler_set_api_table roctracer_open_pool roctracer_open_pool_expl \
     ompt_start_tool __asan_default_options \
-    gputally_region_begin gputally_region_end gputally_thread_observe gputally_read_totals InitializeInjectionNvtx2";
+    gputally_region_begin gputally_region_end gputally_thread_observe gputally_read_totals InitializeInjectionNvtx2 \
+    gputally_startup_lock gputally_startup_unlock gputally_startup_waiting";
 
 pub fn cases() -> Vec<Trial> {
     let binutils = Need::Program("readelf");

@@ -162,6 +162,10 @@ fn host_notes(job: &Job) -> impl Iterator<Item = String> {
             "Outside the measured span",
             &[("start-up", totals.startup_seconds), ("shut-down", totals.shutdown_seconds)],
         ),
+        totals.startup_lock.map(|lock| {
+            let requests = counted(lock.calls, "request", "requests");
+            format!("Waiting for the GPU start-up lock: {} in {requests}.", seconds(lock.seconds))
+        }),
         totals
             .peak_pinned_bytes
             .filter(|&peak| peak > 0)

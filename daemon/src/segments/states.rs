@@ -142,6 +142,10 @@ impl States {
         let start = self.span_began.as_ref().map(|edge| edge.0).or((!in_init).then_some(self.first_call));
         let start = start.filter(|_| !self.has_only_asked(segment));
         let measured = start.map(|start| self.measure(start, &copies, &mut totals));
+        // Programs often start their GPUs before MPI, and so before the span.
+        let lock = State::StartupLock as usize;
+        totals.time.0[lock] = self.slots.iter().fold(0, |sum, slot| slot.nanos[lock].plus(sum));
+        totals.calls.0[lock] = self.slots.iter().fold(0, |sum, slot| slot.calls[lock].plus(sum));
         let began = self.span_began.as_ref().map_or(self.until, |edge| edge.0);
         totals.startup = (in_init || self.span_began.is_some()).then(|| began.since(self.first_call));
         totals.shutdown = self.span_ended.as_ref().map(|edge| self.until.since(edge.0));

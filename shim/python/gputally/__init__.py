@@ -1,4 +1,4 @@
-"""Marks regions of a program for gputally, and reads the program's own totals.
+"""Marks regions of a program for gputally, reads its own totals, and takes the GPU start-up lock.
 
 Everything here does nothing in a process that gputally does not measure.
 """
@@ -6,14 +6,18 @@ Everything here does nothing in a process that gputally does not measure.
 from __future__ import annotations
 
 import ctypes
+import errno
 import functools
 import inspect
 import math
+import os
 import sys
+import time
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
-__all__ = ["Totals", "read_totals", "region", "region_begin", "region_end", "thread_observe"]
+__all__ = ["Totals", "read_totals", "region", "region_begin", "region_end", "startup_lock", "thread_observe"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -40,9 +44,12 @@ class _RawTotals(ctypes.Structure):
     ]
 
 
-def _find(name: str, result: type[ctypes.c_int] | None, *arguments: Any) -> Callable[..., Any]:
+def _find(
+    name: str, result: type[ctypes.c_int] | None, *arguments: Any, waits: bool = False
+) -> Callable[..., Any]:
     # PyDLL keeps the interpreter's lock, so that marking a region never switches threads.
-    function = getattr(ctypes.PyDLL(None), name, None) if sys.platform == "linux" else None
+    library = ctypes.CDLL if waits else ctypes.PyDLL
+    function = getattr(library(None), name, None) if sys.platform == "linux" else None
     if function is None:
         return lambda *_: None
     function.restype, function.argtypes = result, arguments
@@ -53,6 +60,12 @@ _begin = _find("gputally_region_begin", None, ctypes.c_char_p)
 _end = _find("gputally_region_end", None, ctypes.c_char_p)
 _observe = _find("gputally_thread_observe", None)
 _read = _find("gputally_read_totals", ctypes.c_int, ctypes.POINTER(_RawTotals))
+_lock = _find("gputally_startup_lock", ctypes.c_int, ctypes.c_double, waits=True)
+_unlock = _find("gputally_startup_unlock", None)
+_waiting = _find("gputally_startup_waiting", None, ctypes.c_int)
+
+# How long a wait for the lock goes without a look at signals such as Ctrl-C, in seconds.
+_SLICE = 0.05
 
 
 def _encode(name: str | bytes) -> bytes:
@@ -103,6 +116,51 @@ class region:
 
         wrapper = wait if inspect.iscoroutinefunction(function) else call
         return cast(_Function, functools.wraps(function)(wrapper))
+
+
+class startup_lock:
+    """The node's advisory GPU start-up lock, waited for up to `seconds`: 0 tries once, `math.inf` has no limit.
+
+    `with startup_lock(60) as held:` runs its body either way, and `held` says whether the lock was had.
+    It belongs to the thread that took it, which may take it again. Its process's death frees it.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        if not seconds >= 0:
+            raise ValueError(f"the time limit is 0 or more seconds, not {seconds!r}")
+        self._seconds = float(seconds)
+
+    def acquire(self) -> bool:
+        """Whether this thread now holds the lock. Without gputally it is False at once."""
+        deadline = time.monotonic() + self._seconds
+        _waiting(1)
+        try:
+            error = _lock(0)
+            while error == errno.ETIMEDOUT and (left := deadline - time.monotonic()) > 0:
+                error = _lock(min(left, _SLICE))
+        except BaseException:
+            # A signal's handler may raise just after the lock was won.
+            _unlock()
+            raise
+        finally:
+            _waiting(0)
+        if error not in (None, 0, errno.ETIMEDOUT, errno.ENOSYS):
+            warnings.warn(
+                f"gputally cannot use its start-up lock's file: {os.strerror(error)}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return bool(error == 0)
+
+    def release(self) -> None:
+        """Undoes one `acquire` of this thread's. It does nothing if this thread does not hold the lock."""
+        _unlock()
+
+    def __enter__(self) -> bool:
+        return self.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
 
 def thread_observe() -> None:

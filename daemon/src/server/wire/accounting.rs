@@ -70,6 +70,7 @@ pub fn totals(totals: &Totals) -> pb::Totals {
         gpu_sync: gpu(State::GpuSync),
         gpu_memory: gpu(State::GpuMemory),
         gpu_other: gpu(State::GpuOther),
+        startup_lock: entered(State::StartupLock).then(|| total(State::StartupLock)),
         startup_seconds: totals.startup.map(|time| time.as_secs_f64()),
         shutdown_seconds: totals.shutdown.map(|time| time.as_secs_f64()),
         pinned_bytes: totals.pinned_bytes,
