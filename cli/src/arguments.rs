@@ -91,9 +91,15 @@ pub enum Query {
     },
     /// List running jobs
     Jobs {
-        /// Include jobs that have ended
+        /// Include jobs that have ended, those in the history too
         #[arg(short, long)]
         all: bool,
+        /// Include the jobs that ended within the last stretch of this length, such as 90s, 5m or 2d
+        #[arg(long, value_name = "TIME", value_parser = window)]
+        since: Option<Duration>,
+        /// Cover only each job's last stretch of this length
+        #[arg(long, value_name = "TIME", value_parser = window)]
+        window: Option<Duration>,
         #[command(flatten)]
         form: Form,
     },
@@ -108,6 +114,8 @@ pub enum Query {
         #[command(flatten)]
         form: Form,
     },
+    /// List events: changes of verdict and of device health, device errors, stray processes
+    Events(crate::events::Arguments),
     /// Show a job's efficiencies, ranks and devices
     Report {
         /// The job's ID, as `gputally jobs` shows it
@@ -115,6 +123,9 @@ pub enum Query {
         /// Cover only the job's last stretch of this length, such as 30, 90s or 5m
         #[arg(long, value_name = "TIME", value_parser = window)]
         window: Option<Duration>,
+        /// Add the job's course through time, in slices that coarsen with age
+        #[arg(long)]
+        timeline: bool,
         /// Also write the report to FILE, for TALP-Pages
         #[arg(long, value_name = "FILE", conflicts_with = "window")]
         talp: Option<PathBuf>,
@@ -141,7 +152,7 @@ pub fn sysfs(path: PathBuf) -> Result<PathBuf, &'static str> {
     if path.is_dir() || path.as_os_str() == "/sys" { Ok(path) } else { Err("there is no such folder") }
 }
 
-fn window(text: &str) -> Result<Duration, String> {
+pub fn window(text: &str) -> Result<Duration, String> {
     let length = settings::parse_time(text)?;
     if length.is_zero() {
         Err("give a positive time, such as 30, 90s, 5m or 1h30m".to_owned())

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow};
 use gputally_proto::v1::node_service_client::NodeServiceClient;
@@ -11,6 +11,7 @@ use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
+pub const PAGE_SIZE: i32 = 1000;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub type Service = NodeServiceClient<Channel>;
@@ -22,7 +23,17 @@ pub struct Client {
 
 impl Client {
     pub async fn connect(runtime_dir: &Path) -> Result<Self> {
-        let socket = runtime_dir.join(gputally_daemon::API_SOCKET);
+        Self::at(runtime_dir.join(gputally_daemon::API_SOCKET)).await
+    }
+
+    /// Replaces the connection, if the daemon takes a new one.
+    pub async fn reconnect(&mut self) {
+        if let Ok(fresh) = Self::at(self.socket.clone()).await {
+            *self = fresh;
+        }
+    }
+
+    async fn at(socket: PathBuf) -> Result<Self> {
         let mut stream =
             Some(UnixStream::connect(&socket).await.map_err(|error| unreachable(&socket, &error))?);
         let connector = tower::service_fn(move |_| {
@@ -42,6 +53,8 @@ impl Client {
         let answer = answer.map_err(|_| silent(&self.socket))?;
         answer.map(Response::into_inner).map_err(|status| match status.code() {
             Code::NotFound | Code::InvalidArgument | Code::PermissionDenied => anyhow!("{}", status.message()),
+            // With no source, it is the daemon's own answer and not the transport's.
+            Code::Unavailable if std::error::Error::source(&status).is_none() => anyhow!("{}", status.message()),
             _ => anyhow!(
                 "the daemon at {} failed to answer ({}); see its log, and whether you hold too many connections",
                 self.socket.display(),
@@ -64,6 +77,14 @@ impl Client {
             }
             token = next;
         }
+    }
+}
+
+pub fn time_ago(length: Duration) -> pbjson_types::Timestamp {
+    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(length);
+    pbjson_types::Timestamp {
+        seconds: time.as_secs().cast_signed(),
+        nanos: time.subsec_nanos().cast_signed(),
     }
 }
 

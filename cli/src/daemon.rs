@@ -20,6 +20,8 @@ pub async fn start(arguments: arguments::Daemon, runtime_dir: Option<PathBuf>) -
     }
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
+    // A limit on file size is then an error of the history, and not the end of the daemon.
+    let _caught = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let socket = config.runtime_dir.join(API_SOCKET);
     let daemon = Daemon::start(config)?;
     let mut server = pin!(server::serve(daemon.listen_api()?, daemon.snapshots(), operators));

@@ -4,6 +4,7 @@ mod arguments;
 mod client;
 mod configure;
 mod daemon;
+mod events;
 mod inject;
 mod output;
 mod print;

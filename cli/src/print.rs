@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
 use tracing::Level;
 
@@ -17,6 +18,12 @@ pub fn answer(bytes: &[u8]) -> Result<()> {
     }
 }
 
+/// Whether standard output still has a reader.
+pub fn is_read() -> bool {
+    let out = io::stdout();
+    rustix::event::poll(&mut [PollFd::new(&out, PollFlags::empty())], Some(&Timespec::default())) != Ok(1)
+}
+
 /// Writes to standard error, if anyone is listening.
 pub fn aside(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
@@ -24,6 +31,13 @@ pub fn aside(text: &str) {
 
 pub fn error(error: &anyhow::Error) {
     aside(&format!("gputally: {}\n", escaped(&format!("{error:#}"))));
+}
+
+/// Says nothing if there is nothing to say.
+pub fn warning(text: &str) {
+    if !text.is_empty() {
+        aside(&format!("gputally: warning: {}\n", escaped(text)));
+    }
 }
 
 /// Sends the daemon's log to standard error.
@@ -34,13 +48,22 @@ pub fn log_from(level: Level) {
 
 /// A message's protobuf JSON, safe on a terminal too: JSON itself escapes only the ASCII controls.
 pub fn json(message: &impl Serialize) -> Result<String> {
+    Ok(safe(&serde_json::to_string_pretty(message)?))
+}
+
+/// As [`json`], on one line.
+pub fn json_line(message: &impl Serialize) -> Result<String> {
+    Ok(safe(&serde_json::to_string(message)?))
+}
+
+fn safe(json: &str) -> String {
     let mut text = String::new();
-    for letter in serde_json::to_string_pretty(message)?.chars().chain(['\n']) {
+    for letter in json.chars().chain(['\n']) {
         if letter != '\n' && is_unsafe(letter) {
             text += &format!("\\u{:04x}", u32::from(letter));
         } else {
             text.push(letter);
         }
     }
-    Ok(text)
+    text
 }

@@ -1,16 +1,15 @@
-//! `gputally gpus`, `jobs`, `ps` and `report`.
+//! `gputally gpus`, `jobs`, `ps`, `events` and `report`.
 
+use std::cell::Cell;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use gputally_proto::v1 as pb;
 
 use crate::arguments::Query;
-use crate::client::Client;
+use crate::client::{Client, PAGE_SIZE, time_ago};
 use crate::output::OutputFile;
-use crate::{print, talp, view};
-
-const PAGE_SIZE: i32 = 1000;
+use crate::{events, print, talp, view};
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
@@ -27,14 +26,18 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
                 view::gpus(&devices, &answer.node.unwrap_or_default().backends)
             }
         }
-        Query::Jobs { all, form } => {
-            let jobs = jobs(&client, all).await?;
-            if form.json {
-                print::json(&pb::ListJobsResponse { jobs, ..Default::default() })?
-            } else {
-                view::jobs(&jobs, all)
-            }
+        Query::Jobs { all, since, window, form } => {
+            let request = pb::ListJobsRequest {
+                include_ended: all || since.is_some(),
+                ended_after: since.map(time_ago),
+                window_seconds: window.map(|window| window.as_secs_f64()),
+                ..Default::default()
+            };
+            let answer = jobs(&client, &request).await?;
+            print::warning(&answer.history_problem);
+            if form.json { print::json(&answer)? } else { view::jobs(&answer.jobs, request.include_ended) }
         }
+        Query::Events(arguments) => return events::start(client, arguments).await,
         Query::Ps { all, job, form } => {
             let processes = processes(&client, all, &job.unwrap_or_default()).await?;
             if form.json {
@@ -43,12 +46,12 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
                 view::ps(&processes, all)
             }
         }
-        Query::Report { job: id, window, talp, form } => {
+        Query::Report { job: id, window, timeline, talp, form } => {
             let file = talp.as_deref().map(OutputFile::check).transpose()?;
             let request = pb::GetJobRequest {
                 id,
                 window_seconds: window.map(|window| window.as_secs_f64()),
-                include_timeline: false,
+                include_timeline: timeline,
             };
             let answer = client.call(async |service| service.get_job(request).await).await?;
             let job = answer.job.context("the daemon's answer has no job")?;
@@ -69,13 +72,21 @@ async fn devices(client: &Client) -> Result<Vec<pb::Device>> {
     pages.await
 }
 
-async fn jobs(client: &Client, include_ended: bool) -> Result<Vec<pb::Job>> {
+async fn jobs(client: &Client, request: &pb::ListJobsRequest) -> Result<pb::ListJobsResponse> {
+    let problem = Cell::new(None);
     let pages = client.list(async |service, page_token| {
-        let request =
-            pb::ListJobsRequest { page_size: PAGE_SIZE, page_token, include_ended, ..Default::default() };
-        Ok(service.list_jobs(request).await?.map(|page| (page.jobs, page.next_page_token)))
+        let request = pb::ListJobsRequest { page_size: PAGE_SIZE, page_token, ..request.clone() };
+        Ok(service.list_jobs(request).await?.map(|page| {
+            problem.set(problem.take().or(Some(page.history_problem).filter(|said| !said.is_empty())));
+            (page.jobs, page.next_page_token)
+        }))
     });
-    pages.await
+    let jobs = pages.await?;
+    Ok(pb::ListJobsResponse {
+        jobs,
+        history_problem: problem.take().unwrap_or_default(),
+        ..Default::default()
+    })
 }
 
 async fn processes(client: &Client, include_ended: bool, job: &str) -> Result<Vec<pb::Process>> {

@@ -1,5 +1,6 @@
-//! The API's messages as text for people. Each view is a pure function, at most 100 columns wide.
+//! The API's messages as text for people. Each view is a pure function, and each table at most 100 columns wide.
 
+mod events;
 mod gpus;
 mod jobs;
 mod ps;
@@ -9,7 +10,9 @@ mod table;
 #[cfg(test)]
 mod tests;
 pub mod text;
+mod timeline;
 
+pub use events::event;
 pub use gpus::gpus;
 pub use jobs::jobs;
 pub use ps::ps;

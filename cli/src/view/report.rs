@@ -5,8 +5,9 @@ use gputally_proto::v1::{Job, JobDevice, Process};
 use super::table::Column::{Figure, Optional, Text};
 use super::table::Table;
 use super::text::{
-    ABSENT, WIDTH, bytes, counted, escaped, number, or_absent, paragraph, percent, seconds, shortened,
+    ABSENT, WIDTH, bytes, counted, energy, escaped, number, or_absent, paragraph, percent, seconds, shortened,
 };
+use super::timeline::timeline;
 use super::{jobs, process_state, regions};
 
 const INDENT: &str = "  ";
@@ -21,6 +22,7 @@ pub fn report(job: &Job) -> String {
         ("Device data".to_owned(), device_data(&job.devices)),
         (format!("Regions{whole}"), regions::host(job)),
         (format!("Device work launched in regions{whole}"), regions::devices(job)),
+        ("Timeline".to_owned(), timeline(job)),
         ("Not seen".to_owned(), job.unseen.iter().map(|gap| paragraph("  - ", &gap.description)).collect()),
     ];
     let filled = sections.into_iter().filter(|(_, body)| !body.is_empty());
@@ -217,6 +219,7 @@ fn device_data(devices: &[JobDevice]) -> String {
             Figure("TO HOST"),
             Figure("ON DEVICES"),
             Optional("PEAK MEMORY"),
+            Optional("EST. ENERGY"),
         ],
     );
     let size = |count: Option<u64>| or_absent(count, |count| bytes(count as f64));
@@ -227,6 +230,7 @@ fn device_data(devices: &[JobDevice]) -> String {
             size(device.device_to_host_bytes),
             size(device.device_to_device_bytes),
             size(device.peak_memory_bytes),
+            or_absent(device.estimated_energy_joules, energy),
         ]);
         let details = [
             ("peer to peer", device.peer_to_peer_bytes),

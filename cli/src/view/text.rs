@@ -76,6 +76,21 @@ pub fn seconds(value: f64) -> String {
     }
 }
 
+/// In UTC, to the second.
+pub fn time(time: pbjson_types::Timestamp) -> String {
+    const LAST_SECOND: i64 = 253_402_300_799;
+    let since = std::time::Duration::from_secs(time.seconds.clamp(0, LAST_SECOND).cast_unsigned());
+    humantime::format_rfc3339_seconds(std::time::UNIX_EPOCH + since).to_string()
+}
+
+pub fn energy(joules: f64) -> String {
+    match joules {
+        ..999.5 => format!("{joules:.0} J"),
+        ..360_000.0 => format!("{:.1} kJ", joules / 1e3),
+        _ => format!("{:.2} kWh", joules / 3.6e6),
+    }
+}
+
 pub fn bytes(mut count: f64) -> String {
     let mut unit = "B";
     for larger in ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"] {

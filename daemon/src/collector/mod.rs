@@ -2,6 +2,7 @@
 
 mod archive;
 mod census;
+mod energy;
 mod events;
 mod job;
 mod listed;
@@ -27,6 +28,7 @@ use rustix::process::{Resource, Rlimit};
 use tokio::sync::watch;
 
 use self::archive::Archive;
+use self::energy::Meter;
 use self::events::Events;
 use self::listed::Listing;
 use self::process::Ending;
@@ -120,6 +122,7 @@ impl Handle {
             drivers,
             inventory: Arc::default(),
             listings: HashMap::new(),
+            meter: Meter::default(),
             roster,
             mode,
             started: clock.now(),
@@ -181,6 +184,7 @@ struct Collector {
     drivers: Devices,
     inventory: Arc<Inventory>,
     listings: HashMap<Pid, Vec<Listing>>,
+    meter: Meter,
     roster: Roster,
     clock: Clock,
     mode: Mode,
@@ -271,6 +275,7 @@ impl Collector {
         }
         if new_inventory {
             self.roster.add_listed(&round);
+            self.meter.read(inventory, |pid, device, amount| self.roster.charge(pid, device, amount));
         }
         let jobs = self.roster.update(&round, self.archive.as_mut());
         self.archive.iter_mut().for_each(|archive| archive.check(&round));
@@ -283,7 +288,7 @@ impl Collector {
         self.publisher.send_replace(Arc::new(Snapshot {
             taken: self.clock.wall(now),
             node,
-            devices: node::devices(inventory, self.roster.jobs()),
+            devices: node::devices(inventory, &self.meter, self.roster.jobs()),
             inventory: Arc::clone(inventory),
             jobs,
             segments_accepted,

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::energy::Meter;
 use super::job::Job;
 use crate::devices::Inventory;
 use crate::snapshot::Device;
@@ -10,12 +11,17 @@ use crate::snapshot::Device;
 const RUNTIME_ONLY_FOR_EACH_USER: usize = 64;
 
 /// The drivers' cards, then the other devices that `jobs` have used, by ID.
-pub(super) fn devices<'a>(inventory: &Inventory, jobs: impl Iterator<Item = &'a Job>) -> Vec<Device> {
+pub(super) fn devices<'a>(
+    inventory: &Inventory,
+    meter: &Meter,
+    jobs: impl Iterator<Item = &'a Job>,
+) -> Vec<Device> {
     let cards = inventory.cards.iter().map(|card| Device {
         id: card.id.clone(),
         name: card.name.clone(),
         vendor: Some(card.vendor),
         pci: card.pci,
+        unattributed_joules: meter.unattributed(&card.id),
         jobs: Vec::new(),
     });
     let mut devices: Vec<_> = cards.collect();
@@ -31,7 +37,14 @@ pub(super) fn devices<'a>(inventory: &Inventory, jobs: impl Iterator<Item = &'a 
                 *added += 1;
                 places.insert(&device.id, devices.len());
                 let (id, name) = (device.id.clone(), device.name.clone());
-                devices.push(Device { id, name, vendor: device.vendor, pci: device.pci, jobs: Vec::new() });
+                devices.push(Device {
+                    id,
+                    name,
+                    vendor: device.vendor,
+                    pci: device.pci,
+                    unattributed_joules: None,
+                    jobs: Vec::new(),
+                });
             }
             if let Some(&place) = places.get(&device.id).filter(|_| used.now.in_use) {
                 devices[place].jobs.insert(0, index);

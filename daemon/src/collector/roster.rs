@@ -5,7 +5,7 @@ mod stored;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use gputally_model::Serial;
+use gputally_model::{DeviceId, DeviceIndex, Samples, Serial};
 
 use super::Round;
 use super::archive::Archive;
@@ -110,6 +110,15 @@ impl Roster {
                 self.add(number, process);
             }
         }
+    }
+
+    /// Gives microjoules to a process's job, if that uses the device.
+    pub fn charge(&mut self, pid: Pid, device: &DeviceId, amount: u64) -> bool {
+        let home = self.by_pid.get(&pid).and_then(|serial| self.homes.get(serial));
+        let Some(Job { usage, .. }) = home.and_then(|number| self.jobs.get_mut(number)) else { return false };
+        let index = usage.devices.iter().position(|used| used.device.id == *device);
+        let more = Samples { energy_microjoules: Some(amount), ..Samples::default() };
+        index.map(|index| usage.ledger.sample(DeviceIndex(index), more)).is_some()
     }
 
     pub fn end(&mut self, serial: Serial, ending: Ending, round: &Round) {

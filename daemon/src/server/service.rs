@@ -149,6 +149,7 @@ fn resolve(
         name: found.name.clone(),
         vendor: found.vendor,
         pci: found.pci,
+        unattributed_joules: None,
         jobs: Vec::new(),
     };
     let device = snapshot.devices.iter().find(|device| device.id == found.id).unwrap_or(&unlisted);

@@ -91,6 +91,8 @@ pub struct Device {
     pub vendor: Option<Vendor>,
     /// Its PCI address.
     pub pci: Option<PciAddress>,
+    /// The part of its energy that went to no job, if it has a reading of that.
+    pub unattributed_joules: Option<f64>,
     /// The jobs with a running process that uses it, as indices into [`Snapshot::jobs`].
     pub jobs: Vec<usize>,
 }

@@ -49,6 +49,7 @@ pub(in crate::server) fn device(snapshot: &Snapshot, device: &Device, caller: Ca
         health: Some(health(card.map(|card| &card.health))),
         power_limit_watts: reading(card.map(|card| &card.power_limit_watts), |&watts| watts),
         energy_joules: reading(card.map(|card| &card.energy_joules), |&joules| joules),
+        unattributed_energy_joules: device.unattributed_joules,
         energy_estimated: card.is_some_and(|card| card.energy_estimated),
         sm_activity: reading(detail.map(|detail| &detail.sm_activity), |&share| share),
         sm_occupancy: reading(detail.map(|detail| &detail.sm_occupancy), |&share| share),

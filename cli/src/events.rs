@@ -1,0 +1,88 @@
+//! `gputally events`.
+
+use std::cell::RefCell;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use clap::Args;
+use gputally_proto::v1::{ListEventsRequest, ListEventsResponse};
+
+use crate::arguments::{self, Form};
+use crate::client::{Client, PAGE_SIZE, time_ago};
+use crate::{print, view};
+
+const POLL: Duration = Duration::from_millis(250);
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Only this job's events
+    #[arg(long)]
+    job: Option<String>,
+    /// Only this device's events
+    #[arg(long, value_name = "ID")]
+    device: Option<String>,
+    /// Only the events of the last stretch of this length, such as 90s, 5m or 2d
+    #[arg(long, value_name = "TIME", value_parser = arguments::window)]
+    since: Option<Duration>,
+    /// Go on printing events as they come, across restarts of the daemon; with --json, one object a line
+    #[arg(short, long)]
+    follow: bool,
+    #[command(flatten)]
+    form: Form,
+}
+
+pub async fn start(mut client: Client, arguments: Arguments) -> Result<()> {
+    let mut request = ListEventsRequest {
+        page_size: PAGE_SIZE,
+        after_time: arguments.since.map(time_ago),
+        job_id: arguments.job.unwrap_or_default(),
+        device_id: arguments.device.unwrap_or_default(),
+        ..ListEventsRequest::default()
+    };
+    let mut answer = list(&client, &request).await?;
+    print::warning(&answer.history_problem);
+    if !arguments.follow {
+        let text = match arguments.form.json {
+            true => print::json(&answer)?,
+            false if answer.events.is_empty() => "No events.\n".to_owned(),
+            false => answer.events.iter().map(view::event).collect(),
+        };
+        return print::answer(text.as_bytes());
+    }
+    while print::is_read() {
+        for event in &answer.events {
+            let line = if arguments.form.json { print::json_line(event)? } else { view::event(event) };
+            print::answer(line.as_bytes())?;
+        }
+        request.after_sequence = answer.latest_sequence;
+        answer = next(&mut client, &request).await;
+    }
+    Ok(())
+}
+
+/// Waits for the next answer, for as long as the daemon is away.
+async fn next(client: &mut Client, request: &ListEventsRequest) -> ListEventsResponse {
+    let mut warned = false;
+    loop {
+        tokio::time::sleep(POLL).await;
+        match list(client, request).await {
+            Ok(answer) => return answer,
+            Err(_) if std::mem::replace(&mut warned, true) => {}
+            Err(_) => print::warning("the daemon does not answer; waiting for it"),
+        }
+        client.reconnect().await;
+    }
+}
+
+async fn list(client: &Client, request: &ListEventsRequest) -> Result<ListEventsResponse> {
+    let last_page = RefCell::default();
+    let pages = client.list(async |service, page_token| {
+        let answer = service.list_events(ListEventsRequest { page_token, ..request.clone() }).await?;
+        Ok(answer.map(|mut page| {
+            let items = (std::mem::take(&mut page.events), page.next_page_token.clone());
+            last_page.replace(page);
+            items
+        }))
+    });
+    Ok(ListEventsResponse { events: pages.await?, ..last_page.take() })
+}

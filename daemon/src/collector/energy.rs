@@ -1,0 +1,79 @@
+//! Shares out each card's energy among the jobs on it, by the driver's word alone.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use gputally_model::DeviceId;
+
+use crate::devices::{Card, CardProcess, Inventory};
+use crate::jobs::Pid;
+
+/// The processes that are on a card now say nothing of a longer stretch than this.
+const LONGEST_STEP: Duration = Duration::from_secs(10);
+
+struct Account {
+    read_at: Instant,
+    /// Both are in microjoules.
+    counter: u64,
+    charged: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Meter {
+    cards: HashMap<DeviceId, Account>,
+}
+
+impl Meter {
+    /// Shares out what the cards have used since the last call. `charge` gets a process, its device and its
+    /// microjoules, and says whether a job took them.
+    pub fn read(&mut self, inventory: &Inventory, mut charge: impl FnMut(Pid, &DeviceId, u64) -> bool) {
+        for card in &inventory.cards {
+            let (Some(&joules), Some(read_at)) = (card.energy_joules.fresh(), card.energy_joules.at) else {
+                continue;
+            };
+            let counter = whole(joules * 1e6);
+            let account =
+                self.cards.entry(card.id.clone()).or_insert(Account { read_at, counter, charged: 0 });
+            let used = counter.saturating_sub(account.counter);
+            if used > 0 && read_at.duration_since(account.read_at) <= LONGEST_STEP {
+                for (device, part) in parts(inventory, card) {
+                    for (pid, share) in shares(device.processes.fresh().map_or(&[], Vec::as_slice)) {
+                        let amount = whole(used as f64 * part * share);
+                        account.charged += if charge(pid, &device.id, amount) { amount } else { 0 };
+                    }
+                }
+            }
+            (account.counter, account.read_at) = (counter.max(account.counter), read_at);
+        }
+    }
+
+    /// The joules of a card that went to no job.
+    pub fn unattributed(&self, card: &DeviceId) -> Option<f64> {
+        self.cards.get(card).map(|account| account.counter.saturating_sub(account.charged) as f64 / 1e6)
+    }
+}
+
+/// The card itself, or its partitions, each with its part of the card by memory.
+fn parts<'a>(inventory: &'a Inventory, card: &'a Card) -> Vec<(&'a Card, f64)> {
+    let partitions: Vec<_> = inventory.partitions(&card.id).collect();
+    let sizes =
+        partitions.iter().map(|partition| partition.memory_total_bytes.value.map(|bytes| bytes as f64));
+    let parts: Vec<_> = partitions.iter().copied().zip(normalised(sizes)).collect();
+    if parts.is_empty() { vec![(card, 1.0)] } else { parts }
+}
+
+fn shares(processes: &[CardProcess]) -> impl Iterator<Item = (Pid, f64)> {
+    let uses = processes.iter().map(|process| process.utilization.or(process.occupancy));
+    processes.iter().map(|process| Pid(process.pid)).zip(normalised(uses))
+}
+
+/// Shares that add up to 1. They are equal if a weight is unknown, or all are zero.
+fn normalised(weights: impl ExactSizeIterator<Item = Option<f64>> + Clone) -> impl Iterator<Item = f64> {
+    let (total, count) = (weights.clone().sum::<Option<f64>>().filter(|&total| total > 0.0), weights.len());
+    weights.map(move |weight| weight.zip(total).map_or(1.0 / count as f64, |(weight, total)| weight / total))
+}
+
+#[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
+fn whole(amount: f64) -> u64 {
+    amount as u64
+}
