@@ -17,6 +17,7 @@ mod ledger;
 mod occupancy;
 mod region;
 mod timeline;
+pub mod verdict;
 
 pub use additive::Additive;
 pub use arrears::{Arrears, Progress, Unreported};

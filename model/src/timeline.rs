@@ -46,6 +46,8 @@ pub struct Stretch {
     pub sums: Sums,
     /// What the driver said. They match the `devices` of `sums`, one for one.
     pub samples: Vec<Samples>,
+    /// The rank that spent the largest share of it outside MPI.
+    pub straggler: Option<Serial>,
 }
 
 /// A bounded series of cumulative sums that coarsens with age. A clone shares most of its memory.
@@ -122,6 +124,7 @@ impl Timeline {
             age: self.latest.at.since(start),
             length: to.at.since(start),
             sums: self.difference(from, to),
+            straggler: self.best_rank(from.unwrap_or(&Checkpoint::default()), to).map(|best| best.0),
             samples: to
                 .samples
                 .iter()
@@ -132,7 +135,8 @@ impl Timeline {
     }
 
     fn difference(&self, from: Option<&Checkpoint>, to: &Checkpoint) -> Sums {
-        let best_rank = from.map_or(to.mpi.best_rank, |from| self.best_rank(from, to));
+        let best_rank =
+            from.map_or(to.mpi.best_rank, |from| self.best_rank(from, to).map_or(0.0, |best| best.1));
         let (span, origin) = (self.span.unwrap_or_default(), Checkpoint::default());
         let from = from.unwrap_or(&origin);
         // Processes are read a little after the time of an update.
@@ -153,15 +157,15 @@ impl Timeline {
         }
     }
 
-    /// The largest share of its time that a rank spent outside MPI.
-    fn best_rank(&self, from: &Checkpoint, to: &Checkpoint) -> f64 {
+    /// The rank that spent the largest share of its time outside MPI, and that share.
+    fn best_rank(&self, from: &Checkpoint, to: &Checkpoint) -> Option<(Serial, f64)> {
         let ended = self.ended_ranks.iter().filter(|rank| from.at < rank.seen_at && rank.seen_at <= to.at);
         let ranks = to.ranks.iter().copied().chain(ended.map(|rank| (rank.serial, rank.sums)));
         let shares = ranks.filter_map(|(serial, sums)| {
             let earlier = from.ranks.binary_search_by_key(&serial, |rank| rank.0);
-            earlier.map_or(sums, |index| sums.since(from.ranks[index].1)).outside_mpi()
+            Some((serial, earlier.map_or(sums, |index| sums.since(from.ranks[index].1)).outside_mpi()?))
         });
-        shares.fold(0.0, f64::max)
+        shares.max_by(|one, other| one.1.total_cmp(&other.1))
     }
 
     pub(crate) fn push(&mut self, latest: Checkpoint) {

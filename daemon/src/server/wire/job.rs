@@ -59,7 +59,7 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
 }
 
 pub(in crate::server) fn timeline(job: &Job) -> Vec<pb::Slice> {
-    let slice = |Stretch { age, length, sums, samples }| pb::Slice {
+    let slice = |Stretch { age, length, sums, samples, .. }| pb::Slice {
         start_time: job.updated.checked_sub(age).map(timestamp),
         seconds: length.as_secs_f64(),
         host: (!sums.elapsed.is_zero()).then(|| accounting::host(&sums.host)),

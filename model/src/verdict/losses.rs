@@ -1,0 +1,200 @@
+//! The verdicts that follow from efficiency: computing, or else the largest loss.
+
+use std::time::Duration;
+
+use super::words::{count, devices, name, percent, time};
+use super::{DeviceUse, Evidence, Hosts, Kind, Shares, Thresholds, Verdict};
+use crate::additive::share;
+use crate::{Additive, HostSums};
+
+/// Keeps a sum of shares that is at a threshold from rounding to just under it.
+const ROUNDING: f64 = 1e-9;
+
+/// `None` without the figures.
+pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Verdict> {
+    let verdict = if evidence.devices.is_empty() {
+        without_devices(&evidence.hosts, thresholds)?
+    } else {
+        let traced = evidence.devices.iter().map(|device| Some((device, device.shares?)));
+        Traced(traced.collect::<Option<_>>()?).judge(&evidence.hosts, thresholds)
+    };
+    Some(Verdict { reason: format!("over {}, {}", time(evidence.window), verdict.reason), ..verdict })
+}
+
+fn lost(loss: f64, kind: Kind, reason: String, advice: &str) -> Verdict {
+    Verdict { loss: Some(loss), ..Verdict::new(kind, reason, advice) }
+}
+
+fn all_lanes(host: &HostSums) -> Duration {
+    host.useful.plus(host.mpi).plus(host.gpu_runtime).plus(host.openmp()).plus(host.workers_waiting)
+}
+
+fn without_devices(hosts: &Hosts, thresholds: &Thresholds) -> Option<Verdict> {
+    let host = &hosts.time;
+    let of_all = |part| share(part, all_lanes(host));
+    let useful = of_all(host.useful).filter(|_| host.doubtful.is_zero())?;
+    if useful + ROUNDING >= thresholds.computing_from {
+        return Some(Verdict::new(
+            Kind::Computing,
+            format!("{} of the host time was useful", percent(useful)),
+            "",
+        ));
+    }
+    let (uneven, communication) = mpi_losses(hosts);
+    let (serial, barriers) = (of_all(host.openmp_serial_idle)?, of_all(host.openmp_imbalance)?);
+    let imbalance = uneven + serial + barriers;
+    let (scheduling, runtime) = (of_all(host.openmp_scheduling)?, of_all(host.gpu_runtime)?);
+    Some(if scheduling.max(runtime) > imbalance + communication {
+        let (loss, place, advice) = if scheduling > runtime {
+            (scheduling, "OpenMP's scheduling", "use larger chunks, or fewer and larger tasks")
+        } else {
+            (runtime, "a GPU runtime that ran nothing", "see which calls it is in with `gputally ps`")
+        };
+        lost(loss, Kind::HostBound, format!("{} of the host time went to {place}", percent(loss)), advice)
+    } else if communication > imbalance || uneven >= serial + barriers {
+        by_mpi(hosts, imbalance, communication)
+    } else {
+        let (loss, place, advice) = if serial > barriers {
+            (serial, "outside parallel regions", "parallelise the serial parts, or use fewer threads")
+        } else {
+            (barriers, "at barriers", "share the iterations out evenly, or schedule them dynamically")
+        };
+        let reason = format!("OpenMP's threads waited {place} for {} of the host time", percent(loss));
+        lost(imbalance, Kind::Imbalanced, reason, advice)
+    })
+}
+
+/// What the ranks lose to imbalance, and to communication.
+fn mpi_losses(hosts: &Hosts) -> (f64, f64) {
+    hosts.mpi.mean().map_or((0.0, 0.0), |mean| {
+        let best = hosts.mpi.best_rank.max(mean);
+        (best - mean, 1.0 - best)
+    })
+}
+
+fn by_mpi(hosts: &Hosts, imbalance: f64, communication: f64) -> Verdict {
+    if communication > imbalance {
+        let reason = format!("every rank was in MPI for at least {} of the time", percent(communication));
+        let advice = "send fewer and larger messages, overlap them with work, or use fewer ranks";
+        return lost(communication, Kind::CommunicationBound, reason, advice);
+    }
+    let reason = format!(
+        "the others waited in MPI for {}, which worked for {} of the time against a mean of {}",
+        hosts.straggler.map_or("one rank".into(), name),
+        percent(1.0 - communication),
+        percent(hosts.mpi.mean().unwrap_or(0.0)),
+    );
+    let advice = "share the work out more evenly, or see what slows that rank";
+    Verdict {
+        culprits: hosts.straggler.into_iter().collect(),
+        ..lost(imbalance, Kind::Imbalanced, reason, advice)
+    }
+}
+
+/// At least one device, each with its shares.
+struct Traced<'a>(Vec<(&'a DeviceUse, Shares)>);
+
+impl Traced<'_> {
+    fn mean(&self, part: impl Fn(&Shares) -> f64) -> f64 {
+        self.0.iter().map(|(_, shares)| part(shares)).sum::<f64>() / self.0.len() as f64
+    }
+
+    /// The device with the least of `part`, and how much it has.
+    fn least(&self, part: impl Fn(&Shares) -> f64) -> (&DeviceUse, f64) {
+        let all = self.0.iter().map(|(device, shares)| (*device, part(shares)));
+        all.fold((self.0[0].0, f64::INFINITY), |least, next| if next.1 < least.1 { next } else { least })
+    }
+
+    fn judge(&self, hosts: &Hosts, thresholds: &Thresholds) -> Verdict {
+        let kernel = self.mean(|shares| shares.kernel);
+        let ran =
+            format!("kernels ran for {} of the time on {}", percent(kernel), count(self.0.len(), "device"));
+        if kernel + ROUNDING >= thresholds.computing_from {
+            return Verdict::new(Kind::Computing, ran, "");
+        }
+        let (collective, idle) = (self.least(|shares| shares.collective).1, self.least(idle_share).1);
+        let copy = self.mean(|shares| shares.copy);
+        let imbalance = 1.0 - kernel - copy - collective - idle;
+        if imbalance >= collective.max(copy).max(idle) {
+            self.imbalanced(imbalance, thresholds)
+        } else if collective >= copy.max(idle) {
+            let reason = format!("{ran}, and collectives for at least {} on each", percent(collective));
+            let advice =
+                "overlap collectives with kernels, use fewer and larger ones, or check the interconnect";
+            lost(collective, Kind::CommunicationBound, reason, advice)
+        } else if copy >= idle {
+            let advice = "keep data on the device, use pinned memory, and overlap copies with kernels";
+            lost(copy, Kind::TransferBound, format!("{ran}, and copies alone for {}", percent(copy)), advice)
+        } else {
+            starved(&ran, idle, hosts)
+        }
+    }
+
+    fn imbalanced(&self, loss: f64, thresholds: &Thresholds) -> Verdict {
+        let unused = self.0.iter().filter(|(_, shares)| shares.busy() < thresholds.idle_below);
+        let unused: Vec<_> = unused.map(|(device, _)| *device).collect();
+        if !unused.is_empty() {
+            let reason =
+                format!("{} of its {} devices went unused: {}", unused.len(), self.0.len(), devices(&unused));
+            return lost(loss, Kind::Imbalanced, reason, "ask for fewer devices, or give each rank its own");
+        }
+        // The last to reach a collective spends least in it. Without collectives the busiest sets the pace.
+        let (latest, in_collectives) = self.least(|shares| shares.collective);
+        let mean = self.mean(|shares| shares.collective);
+        let (device, place, own, mean) = if mean - in_collectives >= loss / 2.0 {
+            (latest, "in collectives", in_collectives, mean)
+        } else {
+            let (busiest, idle) = self.least(idle_share);
+            (busiest, "busy", 1.0 - idle, self.mean(Shares::busy))
+        };
+        let who = device.user.filter(|who| who.rank.is_some());
+        let reason = format!(
+            "the others waited for {} was {place} for {} of the time against a mean of {}",
+            who.map_or_else(|| format!("{}, which", device.id), |who| format!("{}, whose device", name(who))),
+            percent(own),
+            percent(mean),
+        );
+        let advice = "share the work out more evenly, or see what slows that one: its input, its CPU cores or its device";
+        Verdict {
+            culprits: device.user.into_iter().collect(),
+            ..lost(loss, Kind::Imbalanced, reason, advice)
+        }
+    }
+}
+
+fn idle_share(shares: &Shares) -> f64 {
+    (1.0 - shares.busy()).max(0.0)
+}
+
+/// Every device lacked work for `idle` of the time. What the hosts did, when they were not in the
+/// GPU runtime, says why.
+fn starved(ran: &str, idle: f64, hosts: &Hosts) -> Verdict {
+    let main_lanes = all_lanes(&hosts.time).minus(hosts.time.worker_lanes);
+    let in_runtime = share(hosts.time.gpu_runtime, main_lanes).unwrap_or(0.0);
+    let (uneven, communication) = mpi_losses(hosts);
+    if uneven + communication > (1.0 - in_runtime) / 2.0 {
+        let verdict = by_mpi(hosts, uneven, communication);
+        return Verdict { reason: format!("{ran}, and {}", verdict.reason), ..verdict };
+    }
+    let host_bound = |cause: String| {
+        let advice =
+            "prepare input ahead and in parallel, launch larger kernels, or move more work to the device";
+        lost(idle, Kind::HostBound, format!("{ran}, and {cause}"), advice)
+    };
+    // Time in the runtime beyond the devices' busy time is overhead, of launches above all.
+    if in_runtime - (1.0 - idle) > idle / 2.0 {
+        return host_bound(format!("the hosts spent {} of it in the GPU runtime", percent(in_runtime)));
+    }
+    let Some(busy) = share(hosts.busy, hosts.sampled) else {
+        let reason = format!("{ran}, but the hosts were not sampled, so the cause is unknown");
+        return Verdict::new(Kind::Unknown, reason, "let the job run for longer");
+    };
+    if busy >= 0.5 {
+        return host_bound(format!(
+            "the hosts were busy on the CPU or with I/O for {} of the rest",
+            percent(busy)
+        ));
+    }
+    let reason = format!("{ran}, and the hosts slept for {} of the rest", percent(1.0 - busy));
+    lost(idle, Kind::Underused, reason, "give it more work at once, share its devices, or use smaller ones")
+}

@@ -1,0 +1,77 @@
+//! The pieces of a verdict's sentence.
+
+use std::time::Duration;
+
+use super::{DeviceUse, Group, Reach, Who};
+
+pub(super) const MEASURE: &str =
+    "run the job under `gputally run`, or after `eval \"$(gputally env)\"`, at level full";
+
+/// The devices that a sentence names.
+const NAMED_DEVICES: usize = 2;
+
+pub(super) fn time(length: Duration) -> String {
+    match length.as_secs() {
+        0..10 => format!("{:.1} s", length.as_secs_f64()),
+        seconds @ 10..120 => format!("{seconds} s"),
+        seconds @ 120..7200 => format!("{} min", seconds / 60),
+        seconds => format!("{} h {} min", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+pub(super) fn percent(share: f64) -> String {
+    let decimals = usize::from((0.0005..0.0095).contains(&share));
+    format!("{:.decimals$}%", share.max(0.0) * 100.0)
+}
+
+pub(super) fn count(count: usize, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
+}
+
+/// "a", "a and b", "a, b and 3 more".
+fn list(mut items: Vec<String>, total: usize) -> String {
+    items.extend(total.checked_sub(items.len()).filter(|&more| more > 0).map(|more| format!("{more} more")));
+    let last = items.pop().unwrap_or_default();
+    if items.is_empty() { last } else { format!("{} and {last}", items.join(", ")) }
+}
+
+pub(super) fn devices(all: &[&DeviceUse]) -> String {
+    list(all.iter().take(NAMED_DEVICES).map(|device| device.id.to_string()).collect(), all.len())
+}
+
+pub(super) fn name(who: Who) -> String {
+    who.rank.map_or_else(|| format!("process {}", who.pid), |rank| format!("rank {rank}"))
+}
+
+/// "rank 3", or "rank 3, rank 5 and 6 more".
+pub(super) fn names(group: &Group) -> String {
+    list(group.named.iter().copied().map(name).collect(), group.count as usize)
+}
+
+/// "rank 3", or "7 ranks".
+pub(super) fn number(group: &Group) -> String {
+    match group.named[..] {
+        [only] if group.count == 1 => name(only),
+        _ if group.named.iter().all(|who| who.rank.is_some()) => format!("{} ranks", group.count),
+        _ => format!("{} processes", group.count),
+    }
+}
+
+/// The form of a verb that agrees with the group.
+pub(super) fn verb<'a>(group: &Group, one: &'a str, many: &'a str) -> &'a str {
+    if group.count == 1 { one } else { many }
+}
+
+/// Why the evidence may not cover the whole job.
+pub(super) fn out_of_sight(reach: &Reach) -> String {
+    match (reach.total_nodes, reach.total_ranks) {
+        _ if reach.silent_nodes > 0 => {
+            format!("{} did not answer", count(reach.silent_nodes as usize, "node"))
+        }
+        (_, Some(total)) if reach.ranks < total => {
+            format!("this covers only {} of its {total} ranks", reach.ranks)
+        }
+        (Some(total), _) => format!("this covers only {} of its {total} nodes", reach.nodes),
+        _ => "nothing says whether it has ranks on other nodes".into(),
+    }
+}

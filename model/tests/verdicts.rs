@@ -1,0 +1,300 @@
+//! Each rule of the verdicts, on evidence written out by hand.
+
+use std::time::Duration;
+
+use gputally_model::verdict::{
+    Activity, DeviceUse, Draw, Evidence, Hosts, Kind, Pause, Reach, Shares, Thresholds, Verdict, Wait, Who,
+};
+use gputally_model::{Additive, DeviceId, Efficiency, Lanes, Sums, ThreadTotals};
+use proptest::prelude::*;
+
+const MINUTE: Duration = Duration::from_secs(60);
+const WINDOW: Duration = Duration::from_secs(300);
+const THRESHOLDS: Thresholds = Thresholds {
+    stall_after: WINDOW,
+    idle_after: Duration::from_secs(600),
+    idle_below: 0.01,
+    computing_from: 0.7,
+};
+
+fn rank(rank: u32) -> Who {
+    Who { rank: Some(rank), pid: 1000 + rank }
+}
+
+/// Checks the kind, and that the reason has each of `words`.
+#[track_caller]
+fn expect(evidence: &Evidence, kind: Kind, words: &[&str]) -> Verdict {
+    let verdict = Verdict::of(evidence, &THRESHOLDS);
+    assert_eq!(verdict.kind, kind, "{verdict:?}");
+    assert!(words.iter().all(|word| verdict.reason.contains(word)), "{verdict:?}");
+    assert_eq!(verdict.advice.is_empty(), kind == Kind::Computing, "{verdict:?}");
+    verdict
+}
+
+#[track_caller]
+fn assert_loss(verdict: &Verdict, loss: f64) {
+    assert!((verdict.loss.unwrap() - loss).abs() < 1e-6, "{verdict:?}");
+}
+
+/// Ranks with these shares in MPI and in the GPU runtime, each with `workers` that idle meanwhile.
+fn hosts(ranks: &[(f64, f64)], workers: usize) -> Hosts {
+    let mut hosts = Hosts::default();
+    for (number, &(mpi, runtime)) in (0..).zip(ranks) {
+        let (mpi, gpu_runtime) = (WINDOW.mul_f64(mpi), WINDOW.mul_f64(runtime));
+        let mut threads =
+            vec![ThreadTotals { worker: true, serial_idle: mpi, ..Default::default() }; workers];
+        threads.push(ThreadTotals { mpi, gpu_runtime, ..Default::default() });
+        let lanes = Lanes::fold(WINDOW, &threads);
+        if lanes.main.outside_mpi() > Some(hosts.mpi.best_rank) {
+            hosts.straggler = Some(rank(number));
+        }
+        hosts.time = hosts.time.plus(lanes.host);
+        hosts.mpi.add(lanes.main);
+    }
+    hosts
+}
+
+/// A job on one node, with a device for each rank, and its kernel, collective and copy shares.
+fn job(devices: &[(f64, f64, f64)], hosts: Hosts) -> Evidence {
+    let devices = (0..).zip(devices).map(|(number, &(kernel, collective, copy))| DeviceUse {
+        id: DeviceId::new(format!("GPU-{number}")),
+        held: true,
+        user: Some(rank(number)),
+        shares: Some(Shares { kernel, collective, copy }),
+        sampled: None,
+        idle_for: Duration::ZERO,
+    });
+    let reach = Reach { nodes: 1, ranks: 8, total_ranks: Some(8), communicates: true, ..Reach::default() };
+    Evidence { window: WINDOW, reach, hosts, devices: devices.collect(), ..Evidence::default() }
+}
+
+/// Seven ranks have waited for five minutes, and rank 3 has slept.
+fn hung(wait: Wait) -> Evidence {
+    let pause = Pause {
+        quiet_for: WINDOW,
+        waited_for: WINDOW,
+        calm_for: WINDOW,
+        waiting: (0..8).filter(|&number| number != 3).map(rank).collect(),
+        wait: Some(wait),
+        resting: [rank(3)].into_iter().collect(),
+        ..Pause::default()
+    };
+    Evidence { pause, ..job(&[], hosts(&[(1.0, 0.0), (1.0, 0.0), (1.0, 0.0), (0.0, 0.0)], 0)) }
+}
+
+fn idle(minutes: &[u32]) -> Evidence {
+    let mut evidence = job(&vec![(0.0, 0.0, 0.0); minutes.len()], Hosts::default());
+    for (device, &minutes) in evidence.devices.iter_mut().zip(minutes) {
+        (device.shares, device.sampled, device.idle_for) = (None, Some(0.0), MINUTE * minutes);
+    }
+    evidence
+}
+
+fn merged(mut one: Evidence, other: &Evidence) -> Evidence {
+    one.merge(other);
+    one
+}
+
+/// One of two nodes, on which four ranks wait.
+fn half() -> Evidence {
+    let mut evidence = hung(Wait::In("MPI_Barrier".into()));
+    (evidence.reach.ranks, evidence.reach.total_nodes) = (4, Some(2));
+    (evidence.pause.waiting, evidence.pause.resting) = ((4..8).map(rank).collect(), Default::default());
+    evidence
+}
+
+#[test]
+fn the_rank_with_a_slow_loader_is_named() {
+    let mut devices = [(0.5, 0.45, 0.0); 8];
+    devices[5].1 = 0.05;
+    let verdict = expect(&job(&devices, Hosts::default()), Kind::Imbalanced, &["rank 5", "5%", "40%"]);
+    assert_loss(&verdict, 0.40);
+    assert_eq!(verdict.culprits, [rank(5)]);
+}
+
+#[test]
+fn even_collectives_are_communication() {
+    assert_loss(
+        &expect(&job(&[(0.5, 0.45, 0.0); 8], Hosts::default()), Kind::CommunicationBound, &["45%"]),
+        0.45,
+    );
+}
+
+#[test]
+fn a_host_that_only_synchronises_is_computing() {
+    expect(&job(&[(0.95, 0.0, 0.0)], hosts(&[(0.0, 1.0)], 0)), Kind::Computing, &["95%"]);
+    expect(&job(&[(0.7, 0.0, 0.0); 3], Hosts::default()), Kind::Computing, &["70%", "3 devices"]);
+}
+
+#[test]
+fn workers_that_wait_for_mpi_do_not_hide_it() {
+    let hosts = hosts(&[(0.9, 0.0); 4], 63);
+    let parallel = Efficiency::of(&Sums { host: hosts.time, ..Sums::default() }).parallel.unwrap();
+    assert!((parallel - 0.88).abs() < 0.005, "{parallel}");
+    assert_loss(&expect(&job(&[], hosts), Kind::CommunicationBound, &["90%"]), 0.9);
+}
+
+#[test]
+fn the_hosts_say_why_devices_lack_work() {
+    let with = |ranks: &[(f64, f64)], sampled, busy| {
+        job(
+            &[(0.15, 0.0, 0.0); 2],
+            Hosts { sampled: MINUTE * sampled, busy: MINUTE * busy, ..hosts(ranks, 0) },
+        )
+    };
+    assert_loss(&expect(&with(&[(0.0, 0.15); 2], 60, 0), Kind::Underused, &["15%", "slept"]), 0.85);
+    expect(&with(&[(0.0, 0.15); 2], 60, 54), Kind::HostBound, &["15%", "90%"]);
+    expect(&with(&[(0.0, 0.9); 2], 0, 0), Kind::HostBound, &["GPU runtime"]);
+    expect(&with(&[(0.0, 0.15); 2], 0, 0), Kind::Unknown, &["not sampled"]);
+    expect(&with(&[(0.8, 0.15); 2], 60, 60), Kind::CommunicationBound, &["80%"]);
+    expect(&with(&[(0.85, 0.15), (0.85, 0.15), (0.0, 0.15)], 60, 60), Kind::Imbalanced, &["rank 2"]);
+}
+
+#[test]
+fn copies_and_uneven_devices_are_losses() {
+    let of = |devices: &[_]| job(devices, Hosts::default());
+    assert_loss(&expect(&of(&[(0.2, 0.0, 0.6)]), Kind::TransferBound, &["60%"]), 0.6);
+    expect(&of(&[(0.3, 0.0, 0.0), (0.9, 0.0, 0.0)]), Kind::Imbalanced, &["rank 1", "busy for 90%"]);
+    let one_of_four = of(&[(0.0, 0.0, 0.0), (0.9, 0.0, 0.0), (0.0, 0.0, 0.0), (0.0, 0.0, 0.0)]);
+    expect(&one_of_four, Kind::Imbalanced, &["3 of its 4", "GPU-0, GPU-2 and 1 more"]);
+}
+
+#[test]
+fn without_devices_mpi_and_openmp_decide() {
+    expect(&job(&[], hosts(&[(0.0, 0.0), (0.5, 0.0)], 0)), Kind::Computing, &["75%"]);
+    let straggling = job(&[], hosts(&[(0.8, 0.0), (0.0, 0.0), (0.7, 0.0)], 0));
+    assert_loss(&expect(&straggling, Kind::Imbalanced, &["rank 1"]), 0.5);
+    for (worker, kind, word) in [
+        (ThreadTotals { serial_idle: WINDOW, ..Default::default() }, Kind::Imbalanced, "outside parallel"),
+        (ThreadTotals { barrier: WINDOW, ..Default::default() }, Kind::Imbalanced, "barriers"),
+        (ThreadTotals { scheduling: WINDOW, ..Default::default() }, Kind::HostBound, "scheduling"),
+    ] {
+        let time = Lanes::fold(WINDOW, &[ThreadTotals { worker: true, ..worker }]).host;
+        assert_loss(&expect(&job(&[], Hosts { time, ..Hosts::default() }), kind, &[word]), 0.5);
+    }
+}
+
+#[test]
+fn a_stall_names_the_sleeper() {
+    let verdict = expect(&hung(Wait::Polling), Kind::Stalled, &["5 min", "7 ranks poll", "rank 3"]);
+    assert_eq!(verdict.culprits, [rank(3)]);
+}
+
+#[test]
+fn a_stall_takes_its_whole_time_and_all_the_evidence() {
+    let with = |change: fn(&mut Evidence)| {
+        let mut evidence = hung(Wait::Polling);
+        change(&mut evidence);
+        evidence
+    };
+    expect(&with(|job| job.pause.quiet_for = MINUTE * 4), Kind::Imbalanced, &["rank 3"]);
+    expect(&with(|job| job.pause.waited_for = MINUTE), Kind::Imbalanced, &["rank 3"]);
+    expect(&with(|job| job.pause.calm_for = MINUTE), Kind::Unknown, &["only 60 s"]);
+    expect(&with(|job| job.pause.blind = Some("the power is stale".into())), Kind::Unknown, &["is stale"]);
+    expect(&with(|job| job.reach.total_ranks = None), Kind::Waiting, &["other nodes"]);
+    expect(&with(|job| job.reach.total_ranks = Some(16)), Kind::Waiting, &["8 of its 16 ranks"]);
+    expect(&with(|job| job.reach.total_nodes = Some(2)), Kind::Waiting, &["1 of its 2 nodes"]);
+}
+
+#[test]
+fn an_active_rank_is_waited_for() {
+    let mut evidence = hung(Wait::In("MPI_Allreduce".into()));
+    evidence.pause.active = std::mem::take(&mut evidence.pause.resting);
+    evidence.pause.activity = Some((Activity::Computing, Duration::from_secs(94)));
+    let verdict = expect(&evidence, Kind::Waiting, &[]);
+    assert_eq!(verdict.reason, "rank 3 has computed for 94 s while 7 ranks wait in MPI_Allreduce");
+}
+
+#[test]
+fn power_tells_a_spinning_collective_from_a_long_kernel() {
+    let mut evidence = hung(Wait::InFlight);
+    evidence.pause.draw = Some(Draw { utilization: Some(1.0), watts: 70.0, limit_watts: 400.0 });
+    expect(&evidence, Kind::Stalled, &["100% busy at 70 W of 400 W"]);
+    evidence.pause.draw = Some(Draw { utilization: Some(1.0), watts: 380.0, limit_watts: 400.0 });
+    evidence.pause.active = std::mem::take(&mut evidence.pause.resting);
+    evidence.pause.activity = Some((Activity::Kernel, WINDOW));
+    expect(&evidence, Kind::Waiting, &["rank 3 has run a kernel", "380 W"]);
+}
+
+#[test]
+fn a_checkpoint_on_another_node_is_waited_for() {
+    expect(&half(), Kind::Waiting, &["4 ranks wait in MPI_Barrier", "4 of its 8 ranks"]);
+    let mut writer = half();
+    writer.pause = Pause {
+        quiet_for: MINUTE * 6,
+        active: [rank(0)].into_iter().collect(),
+        activity: Some((Activity::Io, MINUTE * 6)),
+        ..Pause::default()
+    };
+    for both in [merged(half(), &writer), merged(writer, &half())] {
+        expect(&both, Kind::Waiting, &["rank 0 has done I/O for 6 min while 4 ranks wait in MPI_Barrier"]);
+    }
+}
+
+#[test]
+fn merged_nodes_are_stalled_only_if_all_answered_and_are_stuck() {
+    let mut both = merged(half(), &half());
+    expect(&both, Kind::Stalled, &["8 ranks wait"]);
+    both.reach.silent_nodes = 1;
+    expect(&both, Kind::Waiting, &["1 node did not answer"]);
+    let moving = Evidence { pause: Pause::default(), ..half() };
+    expect(&merged(half(), &moving), Kind::Imbalanced, &[]);
+    let blind = Evidence { pause: Pause { blind: Some("no I/O counters".into()), ..half().pause }, ..half() };
+    expect(&merged(half(), &blind), Kind::Unknown, &["no I/O counters"]);
+}
+
+#[test]
+fn merged_nodes_name_the_straggler_of_all() {
+    let slow = Hosts { straggler: Some(rank(9)), ..hosts(&[(0.0, 0.0), (0.9, 0.0)], 0) };
+    let both = merged(job(&[], hosts(&[(0.9, 0.0); 2], 0)), &job(&[], slow));
+    expect(&both, Kind::Imbalanced, &["rank 9"]);
+}
+
+#[test]
+fn idle_takes_every_device_for_its_whole_time() {
+    let verdict = expect(&idle(&[10, 12]), Kind::Idle, &["GPU-0 and GPU-1", "1%", "10 min"]);
+    assert_eq!(verdict.idle_devices.len(), 2);
+    let verdict = expect(&idle(&[9, 12]), Kind::Unknown, &["not for long enough"]);
+    assert_eq!(verdict.idle_devices, [DeviceId::new("GPU-1")]);
+
+    let mut node = idle(&[10]);
+    node.reach.total_nodes = Some(2);
+    expect(&node, Kind::Unknown, &["1 of its 2 nodes"]);
+    expect(&merged(node.clone(), &node), Kind::Idle, &[]);
+}
+
+#[test]
+fn an_idle_device_is_flagged_under_any_verdict() {
+    let mut evidence = job(&[(1.0, 0.0, 0.0); 8], Hosts::default());
+    (evidence.devices[7].shares, evidence.devices[7].idle_for) = (Some(Shares::default()), MINUTE * 10);
+    assert_eq!(expect(&evidence, Kind::Computing, &[]).idle_devices, [DeviceId::new("GPU-7")]);
+}
+
+#[test]
+fn sampled_use_is_active_and_no_figures_are_unknown() {
+    let mut evidence = idle(&[0, 0]);
+    evidence.devices[0].sampled = Some(0.8);
+    expect(&evidence, Kind::Active, &["2 devices 40% busy"]);
+    evidence.devices[0].sampled = None;
+    evidence.missing = Some("the utilisation of GPU-0 is unsupported".into());
+    expect(&evidence, Kind::Unknown, &["GPU-0 is unsupported"]);
+    expect(&Evidence::default(), Kind::Unknown, &["no process"]);
+}
+
+proptest! {
+    /// There are four losses, and they add up to what kernels leave.
+    #[test]
+    fn the_largest_loss_is_at_least_a_quarter(weights in prop::collection::vec(prop::array::uniform4(0.01..1.0_f64), 1..9)) {
+        let shares = weights.iter().map(|own| {
+            let all: f64 = own.iter().sum();
+            (own[0] / all, own[1] / all, own[2] / all)
+        });
+        let shares: Vec<_> = shares.collect();
+        let left = 1.0 - shares.iter().map(|own| own.0).sum::<f64>() / shares.len() as f64;
+        let verdict = Verdict::of(&job(&shares, Hosts { sampled: MINUTE, ..Hosts::default() }), &THRESHOLDS);
+        match verdict.loss {
+            Some(loss) => prop_assert!((left / 4.0 - 1e-9..=left + 1e-9).contains(&loss), "{:?}", verdict),
+            None => prop_assert!(verdict.kind == Kind::Computing && left < 0.300_001),
+        }
+    }
+}
