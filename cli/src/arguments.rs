@@ -30,6 +30,8 @@ pub enum Command {
     Env,
     /// Account for every job on this node, and answer queries
     Daemon(Daemon),
+    /// Make the daemon let go of the GPU drivers, for a reset, a MIG change or an upgrade; operators only
+    Release(Release),
     #[command(name = devices::POLLER_COMMAND, hide = true)]
     PollDevices,
     #[command(name = crate::run::WITNESS, hide = true)]
@@ -73,6 +75,19 @@ pub struct Daemon {
 }
 
 #[derive(Args)]
+pub struct Release {
+    /// When the daemon takes the drivers back by itself, such as 90s or 1h [default: 10m]
+    #[arg(long = "for", value_name = "TIME", value_parser = window)]
+    pub lease: Option<Duration>,
+    /// Give the drivers back now
+    #[arg(long, conflicts_with_all = ["lease", "command"])]
+    pub end: bool,
+    /// Run this command once they are free, and give them back when it ends
+    #[arg(last = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
 pub struct Drivers {
     /// Where sysfs is mounted [default: /sys]
     #[arg(long, value_name = "DIR", value_parser = PathBufValueParser::new().try_map(sysfs))]
@@ -86,6 +101,9 @@ pub struct Drivers {
 pub enum Query {
     /// List the node's devices, with what their drivers say
     Gpus {
+        /// Show every reading, the XIDs and the processes
+        #[arg(short, long)]
+        long: bool,
         #[command(flatten)]
         form: Form,
     },

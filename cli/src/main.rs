@@ -9,6 +9,7 @@ mod inject;
 mod output;
 mod print;
 mod query;
+mod release;
 mod run;
 mod talp;
 mod view;
@@ -30,6 +31,10 @@ fn main() -> ExitCode {
         Command::Daemon(daemon) => daemon::start(daemon, runtime_dir),
         Command::Env => env(&node_dir()),
         Command::Query(query) => query::start(query, &node_dir()),
+        Command::Release(release) => match release::start(release, &node_dir()) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
         Command::PollDevices => return gputally_daemon::devices::poller_main(),
         Command::SignalWitness => run::witness().map_err(Into::into),
     };

@@ -16,14 +16,15 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
     let client = Client::connect(runtime_dir).await?;
     let next_page_token = String::new();
     let text = match query {
-        Query::Gpus { form } => {
+        Query::Gpus { long, form } => {
             let devices = devices(&client).await?;
             if form.json {
                 print::json(&pb::ListDevicesResponse { devices, next_page_token })?
             } else {
                 let answer =
                     client.call(async |service| service.get_node(pb::GetNodeRequest {}).await).await?;
-                view::gpus(&devices, &answer.node.unwrap_or_default().backends)
+                let view = if long { view::gpu_detail } else { view::gpus };
+                view(&devices, &answer.node.unwrap_or_default().backends)
             }
         }
         Query::Jobs { all, since, window, form } => {

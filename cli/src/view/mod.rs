@@ -1,6 +1,7 @@
 //! The API's messages as text for people. Each view is a pure function, and each table at most 100 columns wide.
 
 mod events;
+mod gpu_detail;
 mod gpus;
 mod jobs;
 mod ps;
@@ -13,6 +14,7 @@ pub mod text;
 mod timeline;
 
 pub use events::event;
+pub use gpu_detail::gpu_detail;
 pub use gpus::gpus;
 pub use jobs::jobs;
 pub use ps::ps;

@@ -6,7 +6,7 @@ use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 
 use super::text::{WIDTH, is_unsafe};
-use super::{gpus, jobs, ps, report};
+use super::{gpu_detail, gpus, jobs, ps, report};
 
 fn job() -> Job {
     serde_json::from_str(include_str!("fixtures/job.json")).unwrap()
@@ -61,6 +61,12 @@ fn the_lists() {
 }
 
 #[test]
+fn a_device_in_detail() {
+    let backend = Backend { vendor: 1, driver_version: Some("580.82".to_owned()), ..Backend::default() };
+    assert_snapshot!(gpu_detail(&devices()[..1], &[backend]));
+}
+
+#[test]
 fn any_text_stays_plain_and_on_the_page() {
     for text in ["\x1b[2J\r\n\u{202e}".repeat(40), "計".repeat(300), "a b ".repeat(100)] {
         let (mut job, mut devices) = (Job { regions: regions(), ..job() }, devices());
@@ -80,7 +86,13 @@ fn any_text_stays_plain_and_on_the_page() {
         ] {
             field.clone_from(&text);
         }
-        let views = [report(&job), ps(&job.processes, true), gpus(&devices, &[]), jobs(&[job], true)];
+        let views = [
+            report(&job),
+            ps(&job.processes, true),
+            gpus(&devices, &[]),
+            gpu_detail(&devices, &[]),
+            jobs(&[job], true),
+        ];
         for line in views.concat().split('\n') {
             assert!(line.width() <= WIDTH && !line.contains(is_unsafe), "{line:?}");
         }

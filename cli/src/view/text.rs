@@ -109,6 +109,11 @@ pub fn number(value: impl ToString) -> String {
     value.to_string()
 }
 
+/// An enum value's name as words: "power cap" for `THROTTLE_REASON_POWER_CAP`.
+pub fn words(name: &str, prefix: &str) -> String {
+    name.trim_start_matches(prefix).to_lowercase().replace('_', " ")
+}
+
 /// "1 rank", "2 ranks".
 pub fn counted(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })

@@ -2,6 +2,7 @@
 
 mod archive;
 mod census;
+mod device_events;
 mod energy;
 mod events;
 mod job;
@@ -28,6 +29,7 @@ use rustix::process::{Resource, Rlimit};
 use tokio::sync::watch;
 
 use self::archive::Archive;
+use self::device_events::DeviceEvents;
 use self::energy::Meter;
 use self::events::Events;
 use self::listed::Listing;
@@ -107,7 +109,8 @@ impl Handle {
         }
         let archive = history.clone().map(|history| Archive::new(history, restored, &mut roster, &mut clock));
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let node = Arc::new(Node { hostname, started: SystemTime::now(), history });
+        let node =
+            Arc::new(Node { hostname, started: SystemTime::now(), history, drivers: drivers.control() });
         let (publisher, snapshots) = watch::channel(Arc::new(Snapshot::empty(node)));
         let (orders, inbox) = mpsc::channel();
         let mut collector = Collector {
@@ -120,6 +123,7 @@ impl Handle {
             inbox,
             publisher,
             drivers,
+            device_events: DeviceEvents::default(),
             inventory: Arc::default(),
             listings: HashMap::new(),
             meter: Meter::default(),
@@ -182,6 +186,7 @@ struct Collector {
     inbox: mpsc::Receiver<Order>,
     publisher: watch::Sender<Arc<Snapshot>>,
     drivers: Devices,
+    device_events: DeviceEvents,
     inventory: Arc<Inventory>,
     listings: HashMap<Pid, Vec<Listing>>,
     meter: Meter,
@@ -278,6 +283,9 @@ impl Collector {
             self.meter.read(inventory, |pid, device, amount| self.roster.charge(pid, device, amount));
         }
         let jobs = self.roster.update(&round, self.archive.as_mut());
+        if new_inventory {
+            self.device_events.raise(&round, &jobs);
+        }
         self.archive.iter_mut().for_each(|archive| archive.check(&round));
         let events = self.events.publish(self.clock.wall(now));
         if let Some(archive) = &self.archive {

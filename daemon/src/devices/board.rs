@@ -5,55 +5,91 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use super::driver::Report;
+use super::driver::{Report, Stopped, locked};
 use super::tracker::Tracker;
-use super::{Backend, BackendState, Incident, Inventory, Vendor};
+use super::{Backend, BackendState, Incident, Inventory, Lease, Vendor};
 
 /// How many incidents an inventory holds.
 const INCIDENTS: usize = 256;
 
 pub struct Board {
     state: Mutex<State>,
-    closing: Condvar,
+    /// It has been closed, or a lease has begun or ended.
+    news: Condvar,
 }
 
 struct State {
-    trackers: BTreeMap<Vendor, Tracker>,
+    desks: BTreeMap<Vendor, Desk>,
     /// `None` when a report has come in since it was built.
     inventory: Option<Arc<Inventory>>,
-    logged: BTreeMap<Vendor, Backend>,
     incidents: VecDeque<Incident>,
-    pollers: BTreeMap<Vendor, UnixStream>,
+    lease: Option<Lease>,
+    leases: u64,
     closed: bool,
+}
+
+/// One vendor's part.
+struct Desk {
+    tracker: Tracker,
+    logged: Backend,
+    poller: Option<UnixStream>,
+    /// The present poller has been told to end, so what it still says is passed over.
+    dismissed: bool,
+}
+
+impl Desk {
+    fn dismiss(&mut self) {
+        self.dismissed = true;
+        if let Some(poller) = self.poller.take() {
+            let _ = poller.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+impl State {
+    fn end_lease(&mut self) -> bool {
+        let ended = self.lease.take().is_some();
+        if ended {
+            self.desks.values_mut().for_each(|desk| desk.tracker.reclaim(Instant::now()));
+            self.inventory = None;
+        }
+        ended
+    }
 }
 
 impl Board {
     pub fn new() -> Self {
-        let trackers = Vendor::ALL.map(|vendor| (vendor, Tracker::new(vendor, Instant::now())));
-        let logged = trackers.iter().map(|(vendor, tracker)| (*vendor, tracker.backend.clone())).collect();
+        let desks = Vendor::ALL.map(|vendor| {
+            let tracker = Tracker::new(vendor, Instant::now());
+            (vendor, Desk { logged: tracker.backend.clone(), tracker, poller: None, dismissed: false })
+        });
         let state = State {
-            trackers: trackers.into(),
+            desks: desks.into(),
             inventory: None,
-            logged,
             incidents: VecDeque::new(),
-            pollers: BTreeMap::new(),
+            lease: None,
+            leases: 0,
             closed: false,
         };
-        Self { state: Mutex::new(state), closing: Condvar::new() }
+        Self { state: Mutex::new(state), news: Condvar::new() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        let mut state = locked(&self.state);
+        if state.lease.is_some_and(|lease| lease.deadline <= Instant::now()) {
+            state.end_lease();
+        }
+        state
     }
 
     /// Takes in a report, and logs the back end's state if that is news.
     pub fn post(&self, vendor: Vendor, report: Report) {
         let mut guard = self.state();
         let state = &mut *guard;
-        let Some(tracker) = state.trackers.get_mut(&vendor).filter(|_| !state.closed) else { return };
-        let now = Instant::now();
+        let Some(desk) = state.desks.get_mut(&vendor).filter(|desk| !desk.dismissed) else { return };
+        let (tracker, now) = (&mut desk.tracker, Instant::now());
         if let Report::Alarm(alarm) = &report {
             let sequence = state.incidents.back().map_or(0, |last| last.sequence) + 1;
             state.incidents.extend(tracker.raise(alarm).map(|incident| Incident { sequence, ..incident }));
@@ -64,60 +100,104 @@ impl Board {
         tracker.age(now);
         state.inventory = None;
         let backend = tracker.backend.clone();
-        let before = state.logged.insert(vendor, backend.clone());
+        let before = std::mem::replace(&mut desk.logged, backend.clone());
         drop(guard);
-        if let Some(before) = before.filter(|before| *before != backend) {
-            log(&before, &backend);
-        }
+        log(&before, &backend);
     }
 
     pub fn latest(&self) -> Arc<Inventory> {
         let mut guard = self.state();
-        let State { trackers, inventory, incidents, .. } = &mut *guard;
+        let State { desks, inventory, incidents, lease, leases, .. } = &mut *guard;
         let now = Instant::now();
-        for tracker in trackers.values_mut() {
-            if tracker.age(now) {
+        for desk in desks.values_mut() {
+            if desk.tracker.age(now) {
                 *inventory = None;
             }
         }
         let build = || {
-            let mut cards: Vec<_> = trackers.values().flat_map(Tracker::cards).collect();
+            let mut cards: Vec<_> = desks.values().flat_map(|desk| desk.tracker.cards()).collect();
             cards.sort_by_key(|card| (card.pci, card.parent.is_some()));
             Arc::new(Inventory {
                 cards,
-                backends: trackers.values().map(|tracker| tracker.backend.clone()).collect(),
+                backends: desks.values().map(|desk| desk.tracker.backend.clone()).collect(),
                 incidents: incidents.iter().cloned().collect(),
+                released: lease.is_some(),
+                leases: *leases,
             })
         };
         inventory.get_or_insert_with(build).clone()
     }
 
-    /// Sleeps for `pause`, unless the board is closed first.
-    pub fn open_after(&self, pause: Duration) -> bool {
-        let woken = self.closing.wait_timeout_while(self.state(), pause, |state| !state.closed);
-        !woken.unwrap_or_else(PoisonError::into_inner).0.closed
+    /// Sleeps for `pause`, or through a lease in its place. Then the vendor may start a poller, unless
+    /// the board is closed.
+    pub fn turn_after(&self, vendor: Vendor, pause: Duration) -> bool {
+        let due = Instant::now() + pause;
+        loop {
+            let mut guard = self.state();
+            let State { desks, lease, closed, .. } = &mut *guard;
+            let Some(desk) = desks.get_mut(&vendor).filter(|_| !*closed) else { return false };
+            let left = lease.map_or(due, |lease| lease.deadline).saturating_duration_since(Instant::now());
+            if lease.is_none() && (desk.dismissed || left.is_zero()) {
+                desk.dismissed = false;
+                return true;
+            }
+            drop(self.news.wait_timeout(guard, left).unwrap_or_else(PoisonError::into_inner));
+        }
     }
 
-    pub fn hang_up_on_close(&self, vendor: Vendor, poller: UnixStream) {
+    /// Takes a way to hang up on a new poller, and says whether that may load the driver.
+    pub fn enlist(&self, vendor: Vendor, poller: UnixStream) -> bool {
         let mut state = self.state();
-        if state.closed {
-            let _ = poller.shutdown(Shutdown::Both);
+        state.inventory = None;
+        let desk = state.desks.get_mut(&vendor).filter(|desk| !desk.dismissed);
+        desk.map(|desk| (desk.poller, desk.tracker.backend.holds_driver) = (Some(poller), true)).is_some()
+    }
+
+    /// The vendor's poller is gone, and its files are closed.
+    pub fn discharge(&self, vendor: Vendor) {
+        let mut state = self.state();
+        state.inventory = None;
+        if let Some(desk) = state.desks.get_mut(&vendor) {
+            (desk.poller, desk.tracker.backend.holds_driver) = (None, false);
         }
-        state.pollers.insert(vendor, poller);
+    }
+
+    pub fn release(&self, end: SystemTime, deadline: Instant) -> Lease {
+        let mut state = self.state();
+        state.leases += 1;
+        let longer = state.lease.filter(|earlier| earlier.deadline > deadline);
+        let (end, deadline) = longer.map_or((end, deadline), |earlier| (earlier.end, earlier.deadline));
+        let lease = Lease { number: state.leases, end, deadline };
+        let reason =
+            format!("an operator has released the driver until {}", humantime::format_rfc3339_seconds(end));
+        for desk in state.desks.values_mut() {
+            desk.dismiss();
+            if desk.tracker.backend.state != BackendState::Absent {
+                desk.tracker.apply(Report::Stopped(Stopped::Released(reason.clone())), Instant::now());
+                desk.logged.state = BackendState::Released;
+            }
+        }
+        (state.lease, state.inventory) = (Some(lease), None);
+        self.news.notify_all();
+        lease
+    }
+
+    pub fn reclaim(&self) -> bool {
+        let ended = self.state().end_lease();
+        self.news.notify_all();
+        ended
     }
 
     /// Tells the pollers and their supervisors to end.
     pub fn close(&self) {
         let mut state = self.state();
         state.closed = true;
-        for poller in state.pollers.values() {
-            let _ = poller.shutdown(Shutdown::Both);
-        }
-        self.closing.notify_all();
+        state.desks.values_mut().for_each(Desk::dismiss);
+        self.news.notify_all();
     }
 }
 
-fn log(before: &Backend, Backend { vendor, state, reason, driver_version }: &Backend) {
+fn log(before: &Backend, Backend { vendor, state, reason, driver_version, .. }: &Backend) {
     if let (Some(old), Some(new)) = (&before.driver_version, driver_version)
         && old != new
     {
@@ -130,6 +210,7 @@ fn log(before: &Backend, Backend { vendor, state, reason, driver_version }: &Bac
         BackendState::Failed | BackendState::Degraded => tracing::warn!("{vendor} devices: {reason}"),
         BackendState::Absent if before.state == BackendState::Starting => tracing::debug!("{reason}"),
         BackendState::Absent | BackendState::Released => tracing::info!("{vendor} devices: {reason}"),
-        BackendState::Active | BackendState::Starting => tracing::info!("{vendor} devices answer"),
+        BackendState::Active => tracing::info!("{vendor} devices answer"),
+        BackendState::Starting => {}
     }
 }

@@ -1,12 +1,16 @@
 //! One device's readings and health, as its samples and silences leave them.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use gputally_model::DeviceId;
 
 use super::driver::{Fault, Identity, Sample};
 use super::energy::Meter;
+use super::health::UNREAD;
 use super::{Card, Detail, Health, HealthState, Reading, ReadingStatus, Vendor};
+
+/// Hardware slows itself in bursts. This long after the last, the device is healthy again.
+const SLOWDOWN_MEMORY: Duration = Duration::from_secs(10);
 
 pub struct Entry {
     pub card: Card,
@@ -16,6 +20,8 @@ pub struct Entry {
     pub damage: Option<String>,
     /// What the driver last said is wrong with its memory.
     defects: Vec<String>,
+    /// Why and when its hardware last slowed itself.
+    slowed: Option<(&'static str, Instant)>,
     meter: Meter,
 }
 
@@ -55,7 +61,14 @@ impl Entry {
             },
             xids: Default::default(),
         };
-        Self { card, heard: Some(now), damage: None, defects: Vec::new(), meter: Meter::default() }
+        Self {
+            card,
+            heard: Some(now),
+            damage: None,
+            defects: Vec::new(),
+            slowed: None,
+            meter: Meter::default(),
+        }
     }
 
     pub fn identify(&mut self, identity: Identity) {
@@ -92,6 +105,9 @@ impl Entry {
             detail.ecc_uncorrected.record(wear.ecc_uncorrected, at);
             self.defects = wear.defects;
         }
+        let slowed = detail.throttles.fresh().into_iter().flatten().find_map(|throttle| throttle.fault());
+        let lately = self.slowed.filter(|(_, then)| at - *then < SLOWDOWN_MEMORY);
+        self.slowed = slowed.map(|why| (why, at)).or(lately);
         self.heard = Some(at);
         self.card.health = self.diagnose();
     }
@@ -105,9 +121,8 @@ impl Entry {
         }
         let errors = detail.ecc_uncorrected.value.filter(|&count| count > 0);
         let errors = errors.map(|count| format!("uncorrectable memory errors since its last reset: {count}"));
-        let brakes = detail.throttles.fresh().into_iter().flatten().filter_map(|throttle| throttle.fault());
         let faults = self.damage.iter().chain(&errors).chain(&self.defects).map(String::as_str);
-        let faults: Vec<_> = faults.chain(brakes.map(|brake| -> &str { brake })).collect();
+        let faults: Vec<_> = faults.chain(self.slowed.map(|(why, _)| why)).collect();
         if !faults.is_empty() {
             Health::new(HealthState::Degraded, faults.join("; "))
         } else if memory.status == ReadingStatus::Stale && utilization.status != ReadingStatus::Ok {
@@ -136,6 +151,12 @@ impl Entry {
         if self.card.health.state != HealthState::Lost {
             self.card.health = Health::new(state, reason);
         }
+    }
+
+    /// A lease has ended. It may have been taken for a reset, so faults from before it no longer count.
+    pub fn start_over(&mut self) {
+        (self.damage, self.slowed) = (None, None);
+        self.silence(HealthState::Unknown, UNREAD);
     }
 
     fn mark(&mut self, fault: &Fault, replaces: impl Fn(ReadingStatus) -> bool + Copy) {
@@ -170,8 +191,6 @@ impl Entry {
         self.heard = None;
     }
 }
-
-const UNREAD: &str = "not read yet";
 
 impl<T> Reading<T> {
     fn unread() -> Self {

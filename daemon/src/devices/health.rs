@@ -5,6 +5,8 @@ use std::time::SystemTime;
 use gputally_model::DeviceId;
 use serde::{Deserialize, Serialize};
 
+pub(super) const UNREAD: &str = "not read yet";
+
 /// Whether a device is fit for work.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Health {
@@ -18,10 +20,15 @@ impl Health {
     pub(super) fn new(state: HealthState, reason: impl Into<String>) -> Self {
         Self { state, reason: reason.into() }
     }
+
+    /// Whether it is unknown only because the device's first reading is not in.
+    pub fn is_unread(&self) -> bool {
+        self.state == HealthState::Unknown && self.reason == UNREAD
+    }
 }
 
 /// The state of a [`Health`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum HealthState {
     /// It answers, and its driver knows of no fault.
     Healthy,

@@ -18,6 +18,10 @@ pub struct Inventory {
     pub backends: Vec<Backend>,
     /// The latest XIDs, oldest first. A gap in their sequence numbers counts those that were dropped.
     pub incidents: Vec<Incident>,
+    /// Whether an operator's lease runs.
+    pub released: bool,
+    /// The number of the latest [`Lease`](super::Lease), running or not.
+    pub leases: u64,
 }
 
 impl Inventory {
@@ -81,6 +85,8 @@ pub struct Backend {
     pub reason: String,
     /// The version of the driver that it last loaded, where the driver says.
     pub driver_version: Option<String>,
+    /// Whether its poller process exists, and so may have the driver open.
+    pub holds_driver: bool,
 }
 
 /// The state of a [`Backend`].

@@ -4,6 +4,7 @@
 
 mod amd;
 mod board;
+mod control;
 mod driver;
 mod energy;
 mod entry;
@@ -25,6 +26,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use board::Board;
+pub use control::{Control, Lease};
 use driver::{Report, Stopped};
 pub use health::{Blame, Health, HealthState, Incident, XidCount, explain_xid};
 pub use inventory::{
@@ -73,6 +75,11 @@ impl Devices {
     /// The newest inventory, with overdue readings marked stale. It never waits for a driver.
     pub fn latest(&self) -> Arc<Inventory> {
         self.board.latest()
+    }
+
+    /// For letting go of the drivers, from any thread.
+    pub fn control(&self) -> Control {
+        Control(self.board.clone())
     }
 }
 

@@ -28,7 +28,6 @@ pub enum Evidence {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resolved {
     /// The node-unique ID. [`Inventory::card`] has it unless only a runtime knows the device.
-    #[serde(serialize_with = "write_id", deserialize_with = "read_id")]
     pub id: DeviceId,
     /// What it rests on.
     pub evidence: Evidence,
@@ -38,14 +37,6 @@ pub struct Resolved {
     pub vendor: Option<Vendor>,
     /// Its PCI address.
     pub pci: Option<PciAddress>,
-}
-
-fn write_id<S: serde::Serializer>(id: &DeviceId, out: S) -> Result<S::Ok, S::Error> {
-    out.serialize_str(id.as_str())
-}
-
-fn read_id<'a, D: serde::Deserializer<'a>>(input: D) -> Result<DeviceId, D::Error> {
-    String::deserialize(input).map(DeviceId::new)
 }
 
 impl Resolved {

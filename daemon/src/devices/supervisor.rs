@@ -47,11 +47,12 @@ pub fn supervise(vendor: Vendor, options: &Options, board: &Board) {
         // A process that is stuck in the kernel outlives SIGKILL. Waiting keeps them from piling up.
         if let Some(mut child) = child {
             let _ = child.wait();
+            board.discharge(vendor);
         }
         if began.elapsed() > LONGEST_PAUSE {
             pause = SHORTEST_PAUSE;
         }
-        if !board.open_after(if try_anyway { pause } else { ABSENT_PAUSE }) {
+        if !board.turn_after(vendor, if try_anyway { pause } else { ABSENT_PAUSE }) {
             return;
         }
         if try_anyway {
@@ -108,7 +109,9 @@ fn converse(
     mut socket: &UnixStream,
     board: &Board,
 ) -> io::Result<Option<Stopped>> {
-    board.hang_up_on_close(vendor, socket.try_clone()?);
+    if !board.enlist(vendor, socket.try_clone()?) {
+        return Ok(None);
+    }
     socket.set_read_timeout(Some(SILENCE))?;
     // The loader looks for a bare name on its own path, and never in the working directory.
     let library = |file: &Path| if file.is_file() { Path::new(".").join(file) } else { file.to_owned() };

@@ -46,8 +46,13 @@ struct SlotState {
 
 impl Tracker {
     pub fn new(vendor: Vendor, now: Instant) -> Self {
-        let backend =
-            Backend { vendor, state: BackendState::Starting, reason: String::new(), driver_version: None };
+        let backend = Backend {
+            vendor,
+            state: BackendState::Starting,
+            reason: String::new(),
+            driver_version: None,
+            holds_driver: false,
+        };
         Self { backend, entries: BTreeMap::new(), places: BTreeMap::new(), slots: None, began: now }
     }
 
@@ -66,10 +71,10 @@ impl Tracker {
         })
     }
 
-    /// A lease has ended. It may have been taken for a reset, so XIDs from before it no longer count.
+    /// A lease has ended.
     pub fn reclaim(&mut self, now: Instant) {
         if self.backend.state == BackendState::Released {
-            self.entries.values_mut().for_each(|entry| entry.damage = None);
+            self.entries.values_mut().for_each(Entry::start_over);
             self.set_state(BackendState::Starting, String::new());
             self.began = now;
         }

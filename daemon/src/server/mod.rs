@@ -2,6 +2,7 @@
 
 mod access;
 mod connections;
+mod drivers;
 mod events;
 mod jobs;
 mod page;

@@ -9,7 +9,7 @@ use tonic::{Request, Response, Status};
 
 use super::access::Caller;
 use super::page::Page;
-use super::{Snapshots, events, jobs, watch, wire};
+use super::{Snapshots, drivers, events, jobs, watch, wire};
 use crate::Snapshot;
 use crate::snapshot::{Device, Job, Process};
 
@@ -85,6 +85,22 @@ impl NodeService for Service {
     async fn list_events(&self, request: Request<pb::ListEventsRequest>) -> Answer<pb::ListEventsResponse> {
         let (snapshot, caller, request) = self.open(request)?;
         events::list(&snapshot, caller, request).await.map(Response::new)
+    }
+
+    async fn release_drivers(
+        &self,
+        request: Request<pb::ReleaseDriversRequest>,
+    ) -> Answer<pb::ReleaseDriversResponse> {
+        let (_, caller, request) = self.open(request)?;
+        drivers::release(self.snapshots.clone(), caller, request).await.map(Response::new)
+    }
+
+    async fn reclaim_drivers(
+        &self,
+        request: Request<pb::ReclaimDriversRequest>,
+    ) -> Answer<pb::ReclaimDriversResponse> {
+        let (snapshot, caller, _) = self.open(request)?;
+        drivers::reclaim(&snapshot, caller).map(Response::new)
     }
 
     async fn watch(&self, request: Request<pb::WatchRequest>) -> Answer<Self::WatchStream> {

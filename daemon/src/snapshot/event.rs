@@ -8,6 +8,7 @@ use gputally_model::DeviceId;
 use serde::{Deserialize, Serialize};
 
 use super::JobId;
+use crate::devices::HealthState;
 
 /// What happened.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,6 +20,22 @@ pub enum EventKind {
     },
     /// The history has failed, or works again.
     History,
+    /// A device's health has changed.
+    DeviceHealth {
+        /// What it is now.
+        state: HealthState,
+        /// Why, unless it is healthy.
+        reason: String,
+        /// What it was, if it had been read.
+        previous: Option<HealthState>,
+    },
+    /// NVIDIA's driver has reported an error on a device.
+    Xid {
+        /// The XID's number.
+        code: u32,
+        /// How often the device has had it since the daemon started.
+        count: u64,
+    },
 }
 
 /// Something that a scheduler or an operator may want to act on.

@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 pub use self::event::{Event, EventKind, RecentEvents};
 pub use self::gaps::{Gap, Refusal};
 pub use self::totals::{Dropped, Drops, StateCalls, StateTimes, Totals};
-use crate::devices::{Inventory, PciAddress, Resolved, Vendor};
+use crate::devices::{Control, Inventory, PciAddress, Resolved, Vendor};
 use crate::history::History;
 
 /// The node, its devices and its jobs.
@@ -78,6 +78,8 @@ pub struct Node {
     pub started: SystemTime,
     /// Where ended jobs and earlier events are, unless none are kept.
     pub(crate) history: Option<History>,
+    /// Lets go of the drivers for an operator.
+    pub(crate) drivers: Control,
 }
 
 /// A device of the node. [`Inventory::card`] has its readings, unless only a runtime knows it.

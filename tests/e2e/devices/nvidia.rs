@@ -78,7 +78,7 @@ fn unsupported_and_all_ones_are_not_numbers() {
 
     let table = finish(daemon.client().arg("gpus")).succeeded().stdout;
     let row = table.lines().find(|row| row.contains(&uuid(0))).unwrap();
-    assert!(row.contains("unsupported") && !row.contains('%'), "{table}");
+    assert!(row.contains("n/a") && !row.contains('%'), "{table}");
 }
 
 /// The PIDs are above the kernel's limit, so that none is a real process.

@@ -72,16 +72,20 @@ pub(in crate::server) fn device(snapshot: &Snapshot, device: &Device, caller: Ca
 }
 
 fn health(health: Option<&Health>) -> pb::DeviceHealth {
-    let state = match health.map(|health| health.state) {
-        Some(HealthState::Healthy) => pb::HealthState::Healthy,
-        Some(HealthState::Degraded) => pb::HealthState::Degraded,
-        Some(HealthState::Unresponsive) => pb::HealthState::Unresponsive,
-        Some(HealthState::Lost) => pb::HealthState::Lost,
-        Some(HealthState::Released) => pb::HealthState::Released,
-        Some(HealthState::Unknown) | None => pb::HealthState::Unknown,
-    };
-    let reason = health.map_or(RUNTIME_ONLY, |health| &health.reason).to_owned();
-    pb::DeviceHealth { state: state.into(), reason }
+    let (state, reason) =
+        health.map_or((HealthState::Unknown, RUNTIME_ONLY), |health| (health.state, &health.reason));
+    pb::DeviceHealth { state: health_state(state).into(), reason: reason.to_owned() }
+}
+
+pub(super) fn health_state(state: HealthState) -> pb::HealthState {
+    match state {
+        HealthState::Healthy => pb::HealthState::Healthy,
+        HealthState::Degraded => pb::HealthState::Degraded,
+        HealthState::Unresponsive => pb::HealthState::Unresponsive,
+        HealthState::Lost => pb::HealthState::Lost,
+        HealthState::Released => pb::HealthState::Released,
+        HealthState::Unknown => pb::HealthState::Unknown,
+    }
 }
 
 fn throttle(reason: Throttle) -> pb::ThrottleReason {
@@ -98,7 +102,7 @@ fn throttle(reason: Throttle) -> pb::ThrottleReason {
     }
 }
 
-fn tally((&code, &XidCount { count, latest }): (&u32, &XidCount)) -> pb::XidTally {
+pub(super) fn tally((&code, &XidCount { count, latest }): (&u32, &XidCount)) -> pb::XidTally {
     let (meaning, blame) = explain_xid(code);
     pb::XidTally {
         code,

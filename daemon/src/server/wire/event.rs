@@ -2,7 +2,9 @@
 
 use gputally_proto::v1::{self as pb, EventKind as Kind};
 
+use super::device::{health_state, tally};
 use super::timestamp;
+use crate::devices::XidCount;
 use crate::server::access::Caller;
 use crate::snapshot::{Event, EventKind};
 
@@ -20,5 +22,13 @@ pub(in crate::server) fn event(event: &Event, caller: Caller) -> pb::Event {
     match event.kind {
         EventKind::ProcessOutlivedJob { pid } => pb::Event { pid: Some(pid), ..of(Kind::ProcessOutlivedJob) },
         EventKind::History => of(Kind::History),
+        EventKind::DeviceHealth { state, ref reason, previous } => pb::Event {
+            health: Some(pb::DeviceHealth { state: health_state(state).into(), reason: reason.clone() }),
+            previous_health: previous.map(|state| health_state(state).into()),
+            ..of(Kind::DeviceHealth)
+        },
+        EventKind::Xid { code, count } => {
+            pb::Event { xid: Some(tally((&code, &XidCount { count, latest: event.time }))), ..of(Kind::Xid) }
+        }
     }
 }

@@ -1,0 +1,53 @@
+//! `gputally release`.
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use gputally_proto::v1 as pb;
+
+use crate::arguments::Release;
+use crate::client::Client;
+use crate::print;
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn start(arguments: Release, runtime_dir: &Path) -> Result<ExitCode> {
+    if arguments.end {
+        let text = if reclaim(runtime_dir).await? {
+            "The daemon is loading the drivers again.\n"
+        } else {
+            "The drivers were not released.\n"
+        };
+        return print::answer(text.as_bytes()).map(|()| ExitCode::SUCCESS);
+    }
+    let request =
+        pb::ReleaseDriversRequest { lease_seconds: arguments.lease.map(|lease| lease.as_secs_f64()) };
+    let client = Client::connect(runtime_dir).await?;
+    let answer = client.call(async |service| service.release_drivers(request).await).await?;
+    drop(client);
+
+    let Some((program, rest)) = arguments.command.split_first() else {
+        let seconds = answer.lease_end_time.and_then(|end| end.seconds.try_into().ok()).unwrap_or(0);
+        let end = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
+        let text =
+            format!("The daemon has let go of the drivers until {end}, or `gputally release --end`.\n");
+        return print::answer(text.as_bytes()).map(|()| ExitCode::SUCCESS);
+    };
+    let status = Command::new(program).args(rest).status();
+    // The command's own outcome matters more, and the lease ends by itself.
+    if let Err(error) = reclaim(runtime_dir).await {
+        print::error(&error);
+    }
+    let status = status.with_context(|| format!("cannot run {}", program.display()))?;
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+}
+
+async fn reclaim(runtime_dir: &Path) -> Result<bool> {
+    let client = Client::connect(runtime_dir).await?;
+    let answer =
+        client.call(async |service| service.reclaim_drivers(pb::ReclaimDriversRequest {}).await).await?;
+    Ok(answer.was_released)
+}

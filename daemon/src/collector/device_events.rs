@@ -1,0 +1,106 @@
+//! Raises events for changes of devices' health and for XIDs, tied to the jobs that were on the device.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use gputally_model::DeviceId;
+
+use super::Round;
+use crate::devices::{Blame, Card, Health, HealthState, Incident};
+use crate::snapshot::{Event, EventKind, Job, Process};
+
+/// A fault often ends a process before the daemon hears of the fault.
+const JUST_ENDED: Duration = Duration::from_secs(2);
+
+/// Any program can cause XIDs at will, and must not push other events out of the history. So one code
+/// on one device raises this many events in each `QUOTA_PERIOD`. The counts miss none.
+const QUOTA: u32 = 10;
+const QUOTA_PERIOD: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(super) struct DeviceEvents {
+    /// The health that each device was last said to have.
+    told: HashMap<DeviceId, Health>,
+    /// The sequence number of the last incident.
+    heard: u64,
+    /// When each code's period began, and its XIDs since.
+    spent: HashMap<(DeviceId, u32), (SystemTime, u32)>,
+}
+
+impl DeviceEvents {
+    pub fn raise(&mut self, round: &Round, jobs: &[Arc<Job>]) {
+        let Round { inventory, clock, .. } = round;
+        let now = clock.wall(clock.now());
+        let raise = |device: &DeviceId, pids: &[u32], kind, message| {
+            let is_hit = |id: &DeviceId| {
+                id == device || inventory.card(id).is_some_and(|card| card.parent.as_ref() == Some(device))
+            };
+            let was_there = |process: &Arc<Process>| {
+                let recent = process.ended.is_none_or(|(end, _)| age(end, now) <= JUST_ENDED);
+                (recent || pids.contains(&process.pid))
+                    && process.devices.iter().any(|entry| entry.used && is_hit(&entry.device.id))
+            };
+            let jobs = jobs.iter().filter(|job| job.processes.iter().any(was_there));
+            let jobs = jobs.map(|job| (job.id.clone(), job.uid)).collect();
+            round.events.raise(Event { jobs, ..Event::of_device(device, kind, message) });
+        };
+
+        self.spent.retain(|_, (began, _)| age(*began, now) < QUOTA_PERIOD);
+        let heard = self.heard;
+        for incident in inventory.incidents.iter().filter(|incident| incident.sequence > heard) {
+            let &Incident { sequence, ref device, code, count, .. } = incident;
+            self.heard = sequence;
+            let (_, spent) = self.spent.entry((device.clone(), code)).or_insert((now, 0));
+            *spent = spent.saturating_add(1);
+            if *spent <= QUOTA {
+                raise(device, &incident.pids, EventKind::Xid { code, count }, xid_message(incident));
+            }
+        }
+
+        self.told.retain(|id, _| inventory.card(id).is_some());
+        for card in inventory.cards.iter().filter(|card| !card.health.is_unread()) {
+            let Health { state, reason } = &card.health;
+            let before = self.told.insert(card.id.clone(), card.health.clone());
+            let is_news = before.as_ref().map_or(*state != HealthState::Healthy, |before| {
+                before.state != *state || *state == HealthState::Degraded && before.reason != *reason
+            });
+            if is_news {
+                let kind = EventKind::DeviceHealth {
+                    state: *state,
+                    reason: reason.clone(),
+                    previous: before.map(|before| before.state),
+                };
+                raise(&card.id, &[], kind, health_message(card));
+            }
+        }
+    }
+}
+
+/// The time of day can be set back.
+fn age(then: SystemTime, now: SystemTime) -> Duration {
+    now.duration_since(then).unwrap_or_else(|early| early.duration())
+}
+
+fn xid_message(Incident { code, count, meaning, blame, .. }: &Incident) -> String {
+    let blame = match blame {
+        Blame::Application => " It points at a program, and not at the device.",
+        Blame::Hardware => " It points at the device.",
+        Blame::Unclear => "",
+    };
+    let times = if *count > 1 { format!(" The device has had it {count} times.") } else { String::new() };
+    format!("XID {code}: {meaning}.{blame}{times}")
+}
+
+fn health_message(card: &Card) -> String {
+    let state = match card.health.state {
+        HealthState::Healthy => return "The device is healthy.".to_owned(),
+        HealthState::Lost if card.is_former_partition() => "The partition is gone",
+        HealthState::Degraded => "The device is degraded",
+        HealthState::Unresponsive => "The device is unresponsive",
+        HealthState::Lost => "The device is lost",
+        HealthState::Released => "The device is not watched",
+        HealthState::Unknown => "The device's health is unknown",
+    };
+    format!("{state}: {}.", card.health.reason)
+}

@@ -1,0 +1,65 @@
+//! `ReleaseDrivers` and `ReclaimDrivers`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gputally_proto::v1 as pb;
+use tonic::Status;
+
+use super::access::Caller;
+use super::{Snapshots, wire};
+use crate::Snapshot;
+
+const USUAL_LEASE: Duration = Duration::from_secs(10 * 60);
+const LONGEST_LEASE: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// How long a killed poller may take to exit. Clients wait longer.
+const EXIT_PATIENCE: Duration = Duration::from_secs(8);
+
+pub async fn release(
+    mut snapshots: Snapshots,
+    caller: Caller,
+    request: pb::ReleaseDriversRequest,
+) -> Result<pb::ReleaseDriversResponse, Status> {
+    permit(caller)?;
+    let length = request.lease_seconds.map_or(Ok(USUAL_LEASE), Duration::try_from_secs_f64).ok();
+    let length = length.filter(|length| !length.is_zero() && *length <= LONGEST_LEASE);
+    let length = length
+        .ok_or_else(|| Status::invalid_argument("a lease must be longer than 0 s, and a day at most"))?;
+    let node = Arc::clone(&snapshots.borrow_and_update().node);
+    let lease = node.drivers.release(length);
+    tracing::info!("user {} has released the drivers for {} s", caller.uid, length.as_secs_f64());
+
+    let is_later = |snapshot: &Snapshot| snapshot.inventory.leases >= lease.number;
+    let holders = |snapshot: &Snapshot| {
+        let holding = snapshot.inventory.backends.iter().filter(|backend| backend.holds_driver);
+        holding.map(|backend| backend.vendor.to_string()).collect::<Vec<_>>()
+    };
+    let is_settled = |snapshot: &Arc<Snapshot>| {
+        is_later(snapshot) && (!snapshot.inventory.released || holders(snapshot).is_empty())
+    };
+    let _ = tokio::time::timeout(EXIT_PATIENCE, snapshots.wait_for(is_settled)).await;
+    let snapshot = snapshots.borrow();
+    match &holders(&snapshot)[..] {
+        _ if !is_later(&snapshot) => Err(Status::unavailable("the collector does not answer")),
+        _ if !snapshot.inventory.released => {
+            Err(Status::failed_precondition("the lease is over already; ask for a longer one"))
+        }
+        [] => Ok(pb::ReleaseDriversResponse { lease_end_time: Some(wire::timestamp(lease.end)) }),
+        vendors => Err(Status::failed_precondition(format!(
+            "the lease has begun, but the {} poller is stuck in the kernel and still holds the driver; \
+             try again, or reboot the node",
+            vendors.join(" and the ")
+        ))),
+    }
+}
+
+pub fn reclaim(snapshot: &Snapshot, caller: Caller) -> Result<pb::ReclaimDriversResponse, Status> {
+    permit(caller)?;
+    Ok(pb::ReclaimDriversResponse { was_released: snapshot.node.drivers.reclaim() })
+}
+
+fn permit(caller: Caller) -> Result<(), Status> {
+    let refusal = "only root and the operators' group may release or reclaim the drivers";
+    caller.is_operator.then_some(()).ok_or_else(|| Status::permission_denied(refusal))
+}
