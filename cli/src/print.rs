@@ -43,7 +43,7 @@ pub fn warning(text: &str) {
 /// Sends the daemon's log to standard error.
 pub fn log_from(level: Level) {
     let log = tracing_subscriber::fmt().with_max_level(level).with_target(false).log_internal_errors(false);
-    log.with_writer(io::stderr).init();
+    log.with_ansi(false).with_writer(io::stderr).init();
 }
 
 /// A message's protobuf JSON, safe on a terminal too: JSON itself escapes only the ASCII controls.

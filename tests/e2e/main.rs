@@ -8,6 +8,7 @@ mod devices;
 mod fortran;
 mod harms;
 mod hip;
+mod history;
 mod lifetimes;
 mod limits;
 mod mpi;
@@ -31,6 +32,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(fortran::cases());
     cases.extend(harms::cases());
     cases.extend(hip::cases());
+    cases.extend(history::cases());
     cases.extend(lifetimes::cases());
     cases.extend(limits::cases());
     cases.extend(mpi::cases());

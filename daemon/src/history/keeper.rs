@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 
+use tokio::sync::oneshot;
+
 use super::{Failure, Restored, Shared, Store, lock};
 use crate::settings;
 
@@ -16,7 +18,8 @@ type Task = Box<dyn FnOnce(&Store) -> Result<(), Failure> + Send>;
 
 pub(super) enum Request {
     Write,
-    Query(Task),
+    /// Dropping the sender says that it has run, and that the status tells of any failure.
+    Query(Task, oneshot::Sender<()>),
     /// Dropping the sender says that it is done.
     Close(mpsc::Sender<()>),
 }
@@ -47,18 +50,18 @@ impl Keeper {
                 self.write().unwrap_or_else(|failure| self.fail(&failure));
             }
             match request {
-                Some(Request::Query(task)) => {
+                Some(Request::Query(task, _done)) => {
                     if let Some(Err(failure)) = self.store.as_ref().map(task) {
                         self.fail(&failure);
                     }
+                    self.report_losses();
                 }
                 Some(Request::Close(done)) => {
                     self.store = None;
                     return drop(done);
                 }
-                Some(Request::Write) | None => {}
+                Some(Request::Write) | None => self.report_losses(),
             }
-            self.report_losses();
             let pause = if self.failed.is_some() { RETRY } else { SWEEP.min(self.settings.keep_for) };
             request = match requests.recv_timeout(pause) {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
@@ -98,7 +101,6 @@ impl Keeper {
                     let said = format!(
                         "The history {path} was damaged ({cause}). It is kept as {aside}, and a new one was begun."
                     );
-                    tracing::error!("{said}");
                     self.set_aside = Some(said);
                     self.report_losses();
                     match self.open() {
@@ -129,6 +131,10 @@ impl Keeper {
                 .then(|| format!("Damaged records in the history, which lists leave out: {unreadable}.")),
         ];
         let losses: Vec<_> = losses.into_iter().flatten().collect();
-        shared.status.loss = (!losses.is_empty()).then(|| losses.join(" "));
+        let loss = (!losses.is_empty()).then(|| losses.join(" "));
+        let news = loss.clone().filter(|_| shared.status.loss != loss);
+        shared.status.loss = loss;
+        drop(shared);
+        news.inspect(|said| tracing::error!("{said}"));
     }
 }

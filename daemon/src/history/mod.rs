@@ -7,8 +7,6 @@ mod backlog;
 mod keeper;
 mod read;
 mod store;
-#[cfg(test)]
-mod tests;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
@@ -123,17 +121,16 @@ impl History {
         &self,
         query: impl FnOnce(&Store) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, String> {
-        let (answer, wait) = oneshot::channel();
+        let ((answer, mut found), (done, wait)) = (oneshot::channel(), oneshot::channel());
         let task = Box::new(move |store: &Store| {
             if !answer.is_closed() {
                 let _ = answer.send(query(store)?);
             }
             Ok(())
         });
-        self.requests.try_send(Request::Query(task)).map_err(|_| "The history is busy; try again.")?;
+        self.requests.try_send(Request::Query(task, done)).map_err(|_| "The history is busy; try again.")?;
         match tokio::time::timeout(PATIENCE, wait).await {
-            Ok(Ok(found)) => Ok(found),
-            Ok(Err(_)) => Err(self.status().problem()),
+            Ok(_) => found.try_recv().map_err(|_| self.status().problem()),
             Err(_) => Err("The history's disk is slow to answer; try again.".to_owned()),
         }
     }

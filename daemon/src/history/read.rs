@@ -122,8 +122,12 @@ impl Store {
     }
 
     fn stored(&self, row: &Row) -> rusqlite::Result<Option<Stored>> {
-        let (number, superseded) = (row.get(2)?, row.get(3)?);
-        Ok(self.or_note(row, job_in(row, 1)).map(|job| Stored { number, superseded, job: job.cut_short() }))
+        let (record, number, superseded) = (row.get(0)?, row.get(2)?, row.get(3)?);
+        Ok(self.or_note(row, job_in(row, 1)).map(|job| Stored {
+            number,
+            superseded,
+            job: Job { record, ..job.cut_short() },
+        }))
     }
 
     /// Notes the row, by its first column, as damaged if nothing was decoded from it.

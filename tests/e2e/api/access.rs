@@ -15,8 +15,8 @@ use crate::lifetimes::steps;
 use crate::support::{Daemon, Need, Running, Value, case, finish, items, scratch, tools, wait_for};
 
 /// The user that the step `nobody` becomes.
-const OWNER: &str = "--reuid=65534 --regid=65534 --clear-groups";
-const STRANGER: &str = "--reuid=65533 --regid=65534 --groups=65531";
+pub const OWNER: &str = "--reuid=65534 --regid=65534 --clear-groups";
+pub const STRANGER: &str = "--reuid=65533 --regid=65534 --groups=65531";
 const OPERATOR_BY_GROUP: &str = "--reuid=65533 --regid=65530 --clear-groups";
 const OPERATOR_BY_LIST: &str = "--reuid=65533 --regid=65533 --groups=65531,65530";
 const OPERATORS_GROUP: &str = "65530";
@@ -30,7 +30,7 @@ pub fn cases() -> Vec<Trial> {
     ]
 }
 
-fn acting_as(user: &str, program: &Path) -> Command {
+pub fn acting_as(user: &str, program: &Path) -> Command {
     let mut command = Command::new("setpriv");
     command.args(user.split(' ')).arg(program).current_dir("/");
     command

@@ -1,6 +1,6 @@
 //! The gRPC API, through real clients.
 
-mod access;
+pub mod access;
 mod clients;
 mod lists;
 mod watch;
@@ -22,7 +22,7 @@ pub fn cases() -> Vec<Trial> {
 }
 
 /// A process that takes the steps `before`, and then waits in `MPI_Recv`. Gives its job's ID too.
-fn waiting_rank(daemon: &Daemon, before: &str) -> (Running, String) {
+pub fn waiting_rank(daemon: &Daemon, before: &str) -> (Running, String) {
     let rank = Running::start(&mut steps(daemon, &format!("{before} recv finalize")));
     let listed = daemon.process_when(rank.pid(), |listed| listed["threads"][0]["call"] == "MPI_Recv");
     (rank, listed["jobId"].as_str().unwrap().to_owned())

@@ -11,6 +11,9 @@ const CONFIG_FILE: &str = "gputally.toml";
 
 pub struct Daemon {
     pub process: Running,
+    command: Command,
+    /// The ID of its first process, which names its job.
+    run: u32,
     folder: tempfile::TempDir,
 }
 
@@ -37,9 +40,26 @@ impl Daemon {
         command.arg("daemon").arg("--config").arg(file).arg("--runtime-dir").arg(folder.path());
         command.stderr(std::fs::File::create(folder.path().join("log")).unwrap());
         adjust(&mut command);
-        let daemon = Self { process: Running::start(&mut command), folder };
-        wait_for("the daemon's socket", || UnixStream::connect(daemon.dir().join("api.sock")).ok());
+        let process = Running::start(&mut command);
+        let daemon = Self { run: process.pid(), process, command, folder };
+        daemon.await_socket();
         daemon
+    }
+
+    /// Sends the signal, and waits for the daemon's end.
+    pub fn stop(&mut self, signal: rustix::process::Signal) {
+        self.process.signal(signal);
+        self.process.wait();
+    }
+
+    /// Starts it again after [`Self::stop`], in the same folder.
+    pub fn restart(&mut self) {
+        self.process = Running::start(&mut self.command);
+        self.await_socket();
+    }
+
+    fn await_socket(&self) {
+        wait_for("the daemon's socket", || UnixStream::connect(self.dir().join("api.sock")).ok());
     }
 
     /// The runtime directory.
@@ -98,7 +118,7 @@ impl Daemon {
     /// Injects the shim. All that is injected for one daemon is one job, apart from other tests' processes.
     pub fn inject<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command.envs(["LD_PRELOAD", "OPENCL_LAYERS", "CUDA_INJECTION64_PATH"].map(|name| (name, shim())));
-        command.env("GPUTALLY_RUN", self.process.pid().to_string());
+        command.env("GPUTALLY_RUN", self.run.to_string());
         command.env("GPUTALLY_SOCKETS", self.dir().join("shim.sock"))
     }
 }
