@@ -3,7 +3,6 @@
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
-use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use gputally_proto::v1 as pb;
@@ -11,6 +10,7 @@ use gputally_proto::v1 as pb;
 use crate::arguments::Release;
 use crate::client::Client;
 use crate::print;
+use crate::view::text::time;
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn start(arguments: Release, runtime_dir: &Path) -> Result<ExitCode> {
@@ -29,8 +29,7 @@ pub async fn start(arguments: Release, runtime_dir: &Path) -> Result<ExitCode> {
     drop(client);
 
     let Some((program, rest)) = arguments.command.split_first() else {
-        let seconds = answer.lease_end_time.and_then(|end| end.seconds.try_into().ok()).unwrap_or(0);
-        let end = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
+        let end = time(answer.lease_end_time.unwrap_or_default());
         let text =
             format!("The daemon has let go of the drivers until {end}, or `gputally release --end`.\n");
         return print::answer(text.as_bytes()).map(|()| ExitCode::SUCCESS);

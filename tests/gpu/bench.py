@@ -78,6 +78,7 @@ def python_with(module, script):
 class Bench:
     def __init__(self, gputally, results, scratch):
         self.gputally, self.results, self.scratch = gputally, results, scratch
+        self.log = results / "daemon.log"
         # Nothing here talks to the node's own daemon, or listens beyond this machine.
         os.environ |= {"GPUTALLY_RUNTIME_DIR": str(scratch / "run"), "NCCL_SOCKET_IFNAME": "lo"}
         self.build = functools.cache(self.build)
@@ -104,10 +105,10 @@ class Bench:
 
     @contextlib.contextmanager
     def daemon(self):
-        with subprocess.Popen([self.gputally, "daemon"], stderr=subprocess.DEVNULL) as daemon:
+        with self.log.open("w") as log, subprocess.Popen([self.gputally, "daemon"], stderr=log) as daemon:
             try:
                 wait_for("the daemon", (self.scratch / "run/api.sock").exists)
-                yield
+                yield daemon
             finally:
                 daemon.terminate()
 

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from bench import Skipped, account, expect, expect_figures, output, program, python_with, wait_for
+from sensors import sensors
 
 MIB = 1 << 20
 
@@ -241,4 +242,4 @@ def record(bench):
     return f"wrote known.txt and known.json in {bench.results}"
 
 
-ALL = [gpus, known_work, live, identities, pytorch, jax, opencl, mpi_buffers, cost, record]
+ALL = [gpus, sensors, known_work, live, identities, pytorch, jax, opencl, mpi_buffers, cost, record]
