@@ -8,6 +8,7 @@
 pub mod clock;
 pub mod codes;
 pub mod lanes;
+pub mod launchers;
 pub mod layout;
 pub mod read;
 pub mod region;

@@ -41,6 +41,9 @@ struct Device {
     /// `None` until a process traces the device.
     counts: Option<DeviceCounts>,
     samples: Samples,
+    /// The job holds it and has never used it, so its time is known without a trace.
+    #[serde(default)]
+    spare: bool,
     /// The least that a process has promised since the last update.
     complete: Nanos,
 }
@@ -65,9 +68,16 @@ impl Ledger {
             occupancy: Occupancy::default(),
             counts: None,
             samples: Samples::default(),
+            spare: false,
             complete: Nanos::NEVER,
         });
         DeviceIndex(self.devices.len() - 1)
+    }
+
+    /// Says whether the job holds the device and has never used it. Its time is then idle, unless
+    /// [`Work::Unknown`] is recorded.
+    pub fn set_spare(&mut self, device: DeviceIndex, spare: bool) {
+        self.devices[device.0].spare = spare;
     }
 
     /// Adds to a device's counts, and so marks it as traced.
@@ -134,7 +144,8 @@ impl Ledger {
             let mut past = Column { past: &mut self.timeline.past, device: index };
             let time =
                 device.occupancy.update(now, span.unwrap_or_default(), complete, MOST_INTERVALS, &mut past);
-            latest.devices.push(DeviceSums { time: device.counts.map(|_| time), counts: device.counts });
+            let time = (device.spare || device.counts.is_some()).then_some(time);
+            latest.devices.push(DeviceSums { time, counts: device.counts });
             latest.samples.push(device.samples);
         }
         self.timeline.span = span;

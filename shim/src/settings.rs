@@ -58,26 +58,9 @@ pub fn sockets(mut each: impl FnMut(&[u8])) {
     each(Message::new().and(folder.to_bytes()).and("/shim.sock").as_ref());
 }
 
-/// Each launcher's variables for the rank and for the number of ranks, innermost launcher first.
-const LAUNCHERS: [(&CStr, &CStr); 8] = [
-    (c"OMPI_COMM_WORLD_RANK", c"OMPI_COMM_WORLD_SIZE"),
-    (c"MV2_COMM_WORLD_RANK", c"MV2_COMM_WORLD_SIZE"),
-    (c"PMI_RANK", c"PMI_SIZE"),
-    (c"PALS_RANKID", c"PMI_SIZE"),
-    PYTORCH,
-    (c"FLUX_TASK_RANK", c"FLUX_JOB_SIZE"),
-    // A batch script has `SLURM_NTASKS` too, but runs alone.
-    (c"PMIX_RANK", c"SLURM_STEP_NUM_TASKS"),
-    (c"SLURM_PROCID", c"SLURM_STEP_NUM_TASKS"),
-];
-
-/// Scripts and clusters set these too, so they come before an MPI's only under torchrun itself.
-const PYTORCH: (&CStr, &CStr) = (c"RANK", c"WORLD_SIZE");
-
 /// The process's rank, and the number of ranks if the launcher says.
 ///
 /// MPI itself is not asked: `MPI_COMM_WORLD` differs between ABIs, and a wrong guess ends the job.
 pub fn rank() -> Option<(u64, Option<u64>)> {
-    let torchrun = variable(c"TORCHELASTIC_RUN_ID").map(|_| PYTORCH);
-    torchrun.into_iter().chain(LAUNCHERS).find_map(|(rank, size)| Some((number(rank)?, number(size))))
+    gputally_abi::launchers::rank(|name| variable(name).is_some(), number)
 }

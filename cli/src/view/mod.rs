@@ -29,6 +29,7 @@ fn process_state(process: &Process) -> &'static str {
         ProcessState::Exited => "exited",
         ProcessState::Killed => "killed",
         ProcessState::Replaced => "exec'd",
+        ProcessState::OutlivedJob => "outlived",
         ProcessState::LeftDevices => "left",
         ProcessState::Lost => "lost",
     }

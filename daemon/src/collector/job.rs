@@ -10,6 +10,7 @@ use gputally_model::{Efficiency, Interval, RegionLedger, Serial};
 use super::Round;
 use super::census::{Census, Ranks, device_gaps};
 use super::process::{Ending, Process};
+use super::tenure::Tenure;
 use super::usage::{Present, Usage, Used};
 use crate::snapshot::{self, Gap, JobId};
 
@@ -28,6 +29,7 @@ pub(super) struct Job {
     pub held_open: bool,
     pub running: BTreeMap<Serial, Process>,
     pub usage: Usage,
+    pub tenure: Tenure,
     /// Its values are stored with the view.
     #[serde(skip)]
     listed: BTreeMap<Serial, Arc<snapshot::Process>>,
@@ -57,6 +59,7 @@ impl Job {
             held_open: false,
             running: BTreeMap::new(),
             usage: Usage::default(),
+            tenure: Tenure::default(),
             listed: BTreeMap::new(),
             listed_ended: VecDeque::new(),
             unlisted: 0,
@@ -98,6 +101,20 @@ impl Job {
         4 + self.listed.len()
             + self.usage.regions.weight()
             + (devices + checkpoints * (1 + self.usage.devices.len())) / 4
+    }
+
+    /// Takes the word of its cgroup for who runs what in it, while all that is known is root's.
+    pub fn adopt(&mut self, owner: Option<u32>, command: &Arc<str>) {
+        let owner = owner.filter(|_| self.uid == 0 && self.tenure.registration.is_none());
+        let command = (owner.is_some() || self.command.is_empty()).then(|| Arc::clone(command));
+        self.describe(owner.unwrap_or(self.uid), command);
+    }
+
+    /// It goes on, if it had ended.
+    pub fn describe(&mut self, uid: u32, command: Option<Arc<str>>) {
+        self.uid = uid;
+        self.command = command.unwrap_or_else(|| Arc::clone(&self.command));
+        self.view = None;
     }
 
     pub fn add(&mut self, process: Process) {
@@ -153,13 +170,17 @@ impl Job {
             self.listed.insert(serial, Arc::new(report.view));
         }
         self.usage.sample(round.inventory, round.period);
+        let registered = self.tenure.registration.as_ref().and_then(|it| it.devices.as_ref());
+        let until = self.tenure.until().and_then(|until| Some(round.clock.wall(until)).max(self.last_end));
+        self.tenure.holdings.update(registered, until.is_none(), &mut self.usage, round);
         let timeline = self.usage.ledger.update(round.clock.now(), members).clone();
-        let sums = timeline.whole();
+        let mut sums = timeline.whole();
         let regions = self.usage.regions.update(round.clock.now(), sums.elapsed);
 
         let now = round.clock.wall(round.clock.now());
         let ended = match (self.held_open, self.running.is_empty()) {
             (true, _) => round.last.then_some(now),
+            (false, _) if self.tenure.is_scheduled() => self.tenure.end(round).and(until),
             (false, empty) => empty.then(|| self.last_end.unwrap_or(now)),
         };
         let mut gaps = census.gaps(&self.ranks, self.refused.as_ref());
@@ -173,7 +194,9 @@ impl Job {
         }
         let pinned = census.totals.pinned_bytes.max(census.totals.peak_pinned_bytes);
         self.peak_pinned_bytes = pinned.and(self.peak_pinned_bytes.max(pinned));
-        let lifetime = ended.unwrap_or(now).duration_since(self.started).unwrap_or_default();
+        let until = ended.or(until.filter(|_| self.running.is_empty())).unwrap_or(now);
+        let lifetime = until.duration_since(self.started).unwrap_or_default();
+        let allocation = self.tenure.holdings.view(lifetime, &self.usage, &mut sums);
 
         let view = snapshot::Job {
             id: self.id.clone(),
@@ -193,6 +216,10 @@ impl Job {
             unlisted_processes: self.unlisted,
             ranks_here: self.ranks.here(&census),
             ranks_total: self.ranks.total,
+            alias: self.tenure.alias.clone(),
+            nodes: self.tenure.nodes(),
+            allocation,
+            resources: self.tenure.resources(ended.is_some()),
             gaps,
             regions,
         };

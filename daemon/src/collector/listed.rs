@@ -9,7 +9,7 @@ use gputally_model::{Additive, DeviceId, DeviceIndex, Interval, Nanos, Work};
 
 use super::usage::Usage;
 use crate::devices::{Evidence, Inventory, Resolved, Vendor, Visible};
-use crate::jobs::{Pid, environment_later};
+use crate::jobs::{Pid, Variables, environment_later};
 use crate::snapshot::{Process, ProcessDevice};
 
 /// A driver's word that a process is on a card.
@@ -104,8 +104,9 @@ impl Sightings {
     }
 
     /// Works out, once for each new card, what the process calls its cards, from its variables.
-    pub fn find_ordinals(&mut self, pid: Pid, inventory: &Inventory) {
-        let Some(vendor) = self.cards.first().and_then(|card| card.device.vendor) else { return };
+    /// It then gives the process's rank and the number of ranks too.
+    pub fn find_ordinals(&mut self, pid: Pid, inventory: &Inventory) -> Option<(Option<u32>, Option<u32>)> {
+        let vendor = self.cards.first()?.device.vendor?;
         if let Ordinals::Unasked = self.ordinals {
             self.ordinals = environment_later(pid).map_or(Ordinals::Unasked, Ordinals::Awaited);
         }
@@ -120,8 +121,11 @@ impl Sightings {
             let Visible { devices, doubt } =
                 environment.as_ref().map_or(unread, |bytes| inventory.visible(runtime, pid.0, bytes));
             let ordinals = (0..).zip(devices).map(|(ordinal, device)| ((runtime, ordinal), Arc::new(device)));
+            let rank = environment.as_ref().map(|bytes| Variables(bytes).rank());
             self.ordinals = Ordinals::Known(ordinals.collect(), doubt);
+            return rank;
         }
+        None
     }
 
     /// Whatever the process ran on these cards stays unknown.

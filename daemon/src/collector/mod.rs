@@ -5,14 +5,17 @@ mod census;
 mod device_events;
 mod energy;
 mod events;
+mod holdings;
 mod job;
 mod listed;
 mod marks;
 mod node;
 mod process;
 mod regions;
+mod registrar;
 mod roster;
 mod table;
+mod tenure;
 mod usage;
 
 use std::collections::HashMap;
@@ -34,10 +37,12 @@ use self::energy::Meter;
 use self::events::Events;
 use self::listed::Listing;
 use self::process::Ending;
+use self::registrar::Office;
+pub(crate) use self::registrar::{Declined, Petition, Registrar};
 use self::roster::Roster;
 use crate::devices::{Devices, Inventory};
 use crate::history::History;
-use crate::jobs::{Pid, Run, Runs, Sessions};
+use crate::jobs::{self, Pid, Run};
 use crate::segments::{Clock, Registry, Scope, Sources, Watch, monotonic};
 use crate::settings::Settings;
 use crate::snapshot::{End, Node};
@@ -96,9 +101,10 @@ impl Handle {
         epoll::add(&wakers, &registry.bell, EventData::new_u64(BELL), EventFlags::IN)?;
         let (mut clock, sources, mut roster) =
             (Clock::new(), Sources::start(listener, &registry)?, Roster::default());
-        if mode == Mode::Service {
+        let (office, registrar) = Office::open(&registry, mode == Mode::Service, settings.jobs.survey_every)?;
+        if let Some(cgroups) = &office.cgroups {
             raise_descriptor_limit();
-            roster.resolvers = vec![Box::new(Runs), Box::new(Sessions)];
+            roster.resolvers = jobs::resolvers(cgroups);
             sources.sweep(Scope::Everyone);
         }
         let drivers = Devices::start(devices);
@@ -109,8 +115,13 @@ impl Handle {
         }
         let archive = history.clone().map(|history| Archive::new(history, restored, &mut roster, &mut clock));
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let node =
-            Arc::new(Node { hostname, started: SystemTime::now(), history, drivers: drivers.control() });
+        let node = Arc::new(Node {
+            hostname,
+            started: SystemTime::now(),
+            registrar,
+            history,
+            drivers: drivers.control(),
+        });
         let (publisher, snapshots) = watch::channel(Arc::new(Snapshot::empty(node)));
         let (orders, inbox) = mpsc::channel();
         let mut collector = Collector {
@@ -128,6 +139,7 @@ impl Handle {
             listings: HashMap::new(),
             meter: Meter::default(),
             roster,
+            office,
             mode,
             started: clock.now(),
             published: clock.now(),
@@ -191,6 +203,7 @@ struct Collector {
     listings: HashMap<Pid, Vec<Listing>>,
     meter: Meter,
     roster: Roster,
+    office: Office,
     clock: Clock,
     mode: Mode,
     started: Nanos,
@@ -220,7 +233,7 @@ impl Collector {
     }
 
     fn due(&self) -> Nanos {
-        let busy = self.changed || self.roster.has_running_processes();
+        let busy = self.changed || self.office.has_orders() || self.roster.has_running_processes();
         let busy = busy || !self.inventory.settled() && self.published.since(self.started) < DRIVERS_START;
         self.published.after(if busy { BUSY_PERIOD } else { IDLE_PERIOD })
     }
@@ -278,6 +291,7 @@ impl Collector {
         if !publishing {
             return;
         }
+        self.office.work(&mut self.roster, &round);
         if new_inventory {
             self.roster.add_listed(&round);
             self.meter.read(inventory, |pid, device, amount| self.roster.charge(pid, device, amount));
@@ -304,6 +318,7 @@ impl Collector {
             jobs_forgotten: self.roster.forgotten,
             events: Arc::clone(&self.events.recent),
         }));
+        self.office.reply();
         (self.published, self.changed) = (now, false);
     }
 }

@@ -14,7 +14,7 @@ use super::table::Table;
 use super::usage::Usage;
 use crate::jobs::{Identity, Stat};
 use crate::segments::{Admitted, Clock, States, Watch, monotonic};
-use crate::snapshot::{self, End, Totals};
+use crate::snapshot::{self, End, Step, Totals};
 
 /// A process's segment, and what is read anew from it after a restart.
 struct Shim {
@@ -54,6 +54,7 @@ pub(super) struct Process {
     started_wall: SystemTime,
     /// Its rank and the number of ranks, as its launcher gave them.
     pub rank: (Option<u32>, Option<u32>),
+    pub step: Step,
 }
 
 /// The outcome of one reading.
@@ -91,6 +92,7 @@ impl Process {
             started,
             started_wall: clock.wall(started),
             rank: (None, None),
+            step: Step::default(),
         }
     }
 
@@ -253,7 +255,10 @@ impl Process {
             });
         let covers = |device: &_| sees_all || table.is_some_and(|table| table.uses(device));
         self.sightings.update(listed, covers, now, round.inventory, usage);
-        self.sightings.find_ordinals(self.identity.pid, round.inventory);
+        let rank = self.sightings.find_ordinals(self.identity.pid, round.inventory);
+        if let Some(rank) = rank.filter(|_| self.place.is_none()) {
+            (self.rank, view.rank) = (rank, rank.0);
+        }
         self.sightings.complete(view, listed);
     }
 
@@ -262,7 +267,8 @@ impl Process {
             pid: self.identity.pid.0,
             uid: self.identity.uid,
             command: Arc::clone(&self.identity.command),
-            rank: None,
+            rank: self.rank.0,
+            step: self.step.clone(),
             level: None,
             started: self.started_wall,
             ended: None,

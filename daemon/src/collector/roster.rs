@@ -1,5 +1,6 @@
 //! Every job that the daemon knows, and which process is in which.
 
+mod scheduled;
 mod stored;
 
 use std::collections::{BTreeMap, HashMap};
@@ -12,7 +13,7 @@ use super::archive::Archive;
 use super::events::serial_number;
 use super::job::Job;
 use super::process::{Ending, Process};
-use crate::jobs::{Identity, JobKey, Pid, Resolver, Run, Stat};
+use crate::jobs::{Identity, JobKey, Life, Pid, Resolver, Run, Stat};
 use crate::segments::Admitted;
 use crate::snapshot::{self, End, JobId};
 
@@ -36,6 +37,8 @@ pub(super) struct Roster {
     /// The latest job's place in the history.
     record: u64,
     pub forgotten: u64,
+    /// Ended jobs are in the history too.
+    is_archived: bool,
 }
 
 impl Roster {
@@ -50,7 +53,8 @@ impl Roster {
     /// Makes `run`'s command the only job.
     pub fn open_run(&mut self, run: Run, command: Arc<str>, round: &Round) {
         let number = self.number(run.key().clone(), &command, round);
-        self.jobs.entry(number).and_modify(|job| job.held_open = true);
+        let launcher = Stat::of(run.root()).map(|stat| Life { pid: run.root(), start_time: stat.start_time });
+        self.jobs.entry(number).and_modify(|job| (job.held_open, job.tenure.launcher) = (true, launcher));
         self.resolvers = vec![Box::new(run)];
     }
 
@@ -63,9 +67,10 @@ impl Roster {
             process.resume(admitted, round.clock);
             return Some(process);
         }
-        let number = self.place(&admitted.owner, round)?;
+        let (number, step) = self.place(&admitted.owner, round)?;
         let gone = admitted.watch.has_exited(&admitted.owner);
-        let process = Process::with_segment(self.next_serial(), admitted, round.clock);
+        let mut process = Process::with_segment(self.next_serial(), admitted, round.clock);
+        process.step = step;
         let (serial, pid) = (process.serial(), process.identity.pid);
         let unseen = |cause| Ending { cause, just_now: false };
         let mut ending = process.poll_end(round).map(|ending| unseen(ending.cause));
@@ -92,7 +97,7 @@ impl Roster {
     }
 
     pub fn note_refusal(&mut self, sender: &Identity, reason: Arc<str>, round: &Round) {
-        if let Some(job) = self.place(sender, round).and_then(|number| self.jobs.get_mut(&number)) {
+        if let Some(job) = self.place(sender, round).and_then(|(number, _)| self.jobs.get_mut(&number)) {
             job.note_refusal(reason);
         }
     }
@@ -104,9 +109,10 @@ impl Roster {
             if !self.by_pid.contains_key(&pid)
                 && Stat::of(pid).is_some_and(|stat| !stat.is_over())
                 && let Some(identity) = Identity::of(pid)
-                && let Some(number) = self.place(&identity, round)
+                && let Some((number, step)) = self.place(&identity, round)
             {
-                let process = Process::without_segment(self.next_serial(), identity, round.clock);
+                let mut process = Process::without_segment(self.next_serial(), identity, round.clock);
+                process.step = step;
                 self.add(number, process);
             }
         }
@@ -141,6 +147,7 @@ impl Roster {
             views.insert(number, job.update(round));
             any_ended |= !had_ended && job.ended().is_some() && !job.held_open;
         }
+        self.is_archived = archive.is_some();
         archive.into_iter().for_each(|archive| archive.save_jobs(views.values(), self, round));
         if any_ended {
             self.trim();
@@ -170,11 +177,6 @@ impl Roster {
         self.numbers.retain(|_, number| self.jobs.contains_key(number));
     }
 
-    fn place(&mut self, process: &Identity, round: &Round) -> Option<JobNumber> {
-        let key = self.resolvers.iter().find_map(|resolver| resolver.resolve(process))?;
-        Some(self.number(key, &process.command, round))
-    }
-
     fn number(&mut self, key: JobKey, command: &Arc<str>, round: &Round) -> JobNumber {
         if let Some(&number) = self.numbers.get(&key) {
             return number;
@@ -183,6 +185,7 @@ impl Roster {
         let (number, now) = (JobNumber(self.next_serial().0), round.clock.wall(round.clock.now()));
         self.record = serial_number(self.record, now);
         self.jobs.insert(number, Job::new(JobId(id.into()), self.record, key.uid, Arc::clone(command), now));
+        self.jobs.entry(number).and_modify(|job| job.tenure.key = Some(key.clone()));
         self.numbers.insert(key, number);
         number
     }

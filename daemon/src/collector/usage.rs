@@ -8,7 +8,7 @@ use gputally_model::{DeviceIndex, Ledger, Samples};
 
 use super::regions::Regions;
 use crate::devices::{Inventory, Resolved};
-use crate::snapshot::JobDevice;
+use crate::snapshot::{AllocationEvidence, JobDevice};
 
 /// The most devices for one job that no driver lists.
 const RUNTIME_ONLY: usize = 128;
@@ -24,6 +24,12 @@ pub(super) struct Usage {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Used {
     pub device: Arc<Resolved>,
+    /// A process of the job has been on it.
+    pub used: bool,
+    /// How it is known that the job holds it, or did.
+    pub allocated: Option<AllocationEvidence>,
+    /// The time in which the job held it unused, and the driver would not have shown a use.
+    pub unwatched: Duration,
     /// A process that has ended used it without tracing it.
     pub was_untraced: bool,
     /// What the running processes do with it, gathered anew in each round.
@@ -42,19 +48,33 @@ pub(super) struct Present {
 impl Usage {
     /// The device's index, which is new if the job has not used it before. `None` past the limit.
     pub fn index(&mut self, device: &Arc<Resolved>, inventory: &Inventory) -> Option<DeviceIndex> {
-        if let Some(index) = self.devices.iter().position(|used| used.device.id == device.id) {
-            return Some(DeviceIndex(index));
-        }
-        if self.devices.len() >= RUNTIME_ONLY && inventory.card(&device.id).is_none() {
-            return None;
-        }
+        let has_room = self.devices.len() < RUNTIME_ONLY || inventory.card(&device.id).is_some();
+        let index = self.find(device).or_else(|| has_room.then(|| self.add(device)))?;
+        self.devices[index.0].used = true;
+        Some(index)
+    }
+
+    /// Counts a card among the job's devices, whether it uses it or not.
+    pub fn hold(&mut self, card: &Arc<Resolved>, evidence: AllocationEvidence) {
+        let index = self.find(card).unwrap_or_else(|| self.add(card));
+        self.devices[index.0].allocated = Some(evidence);
+    }
+
+    fn find(&self, device: &Resolved) -> Option<DeviceIndex> {
+        self.devices.iter().position(|used| used.device.id == device.id).map(DeviceIndex)
+    }
+
+    fn add(&mut self, device: &Arc<Resolved>) -> DeviceIndex {
         self.devices.push(Used {
             device: Arc::clone(device),
+            used: false,
+            allocated: None,
+            unwatched: Duration::ZERO,
             was_untraced: false,
             now: Present::default(),
             peak_memory_bytes: None,
         });
-        Some(self.ledger.add_device())
+        self.ledger.add_device()
     }
 
     /// Takes the drivers' readings as holding for the `period` that has just passed.
@@ -72,6 +92,12 @@ impl Usage {
 
 impl Used {
     pub fn view(&self) -> JobDevice {
-        JobDevice { device: Arc::clone(&self.device), peak_memory_bytes: self.peak_memory_bytes }
+        JobDevice {
+            device: Arc::clone(&self.device),
+            used: self.used,
+            allocated: self.allocated.is_some(),
+            evidence: self.allocated,
+            peak_memory_bytes: self.peak_memory_bytes,
+        }
     }
 }

@@ -3,6 +3,7 @@
 use gputally_abi::codes::Runtime;
 
 use super::{Card, Evidence, Inventory, ReadingStatus, Resolved, Vendor};
+use crate::jobs::Variables;
 
 /// Variables of launchers that may hide devices, so that a job counts from its own first device.
 const CONFINERS: [&str; 5] =
@@ -21,7 +22,7 @@ impl Inventory {
     /// Works out the ordinals of `Runtime::Cuda` or `Runtime::Hip` from the bytes of `/proc/PID/environ`.
     /// `pid` is in the host's namespace. Where a variable is ambiguous it makes no guess.
     pub fn visible(&self, runtime: Runtime, pid: u32, environ: &[u8]) -> Visible {
-        let environment = Environment(environ);
+        let environment = Variables(environ);
         let vendor = match runtime {
             Runtime::Cuda => Vendor::Nvidia,
             Runtime::Hip => Vendor::Amd,
@@ -67,17 +68,6 @@ impl Inventory {
 
 fn computes_on(card: &Card, pid: u32) -> bool {
     card.processes.fresh().is_some_and(|all| all.iter().any(|found| found.pid == pid && !found.graphics_only))
-}
-
-struct Environment<'a>(&'a [u8]);
-
-impl Environment<'_> {
-    /// The first definition, as `getenv` gives it, up to any byte that is not UTF-8.
-    fn get(&self, name: &str) -> Option<&str> {
-        let mut entries = self.0.split(|&byte| byte == 0);
-        let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
-        Some(value.utf8_chunks().next().map_or("", |chunk| chunk.valid()))
-    }
 }
 
 /// One entry of a variable.

@@ -2,14 +2,15 @@
 //!
 //! A process chooses its own name, which may be no UTF-8, so these files are read as bytes.
 
-use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, OnceLock};
+use std::time::Duration;
 
 use procfs::FromRead;
 use procfs::process::StatFlags;
+use serde::{Deserialize, Serialize};
 
 /// A process's ID in the daemon's PID namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -31,6 +32,19 @@ impl Pid {
     }
 }
 
+/// One process, as against a later one with its ID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Life {
+    pub pid: Pid,
+    pub start_time: u64,
+}
+
+impl Life {
+    pub fn of(process: &Identity) -> Self {
+        Self { pid: process.pid, start_time: process.start_time }
+    }
+}
+
 /// Whether `/proc` shows the daemon's own PID namespace. If not, its numbers are other processes'.
 pub(crate) fn proc_is_ours() -> bool {
     static OURS: LazyLock<bool> = LazyLock::new(|| {
@@ -42,20 +56,29 @@ pub(crate) fn proc_is_ours() -> bool {
 
 /// What `/proc/PID/stat` says.
 pub(crate) struct Stat {
-    command: String,
+    pub command: String,
     parent: Pid,
     session: u32,
     pub start_time: u64,
     /// Its first thread is exiting, or a zombie.
     pub dying: bool,
     threads: i64,
+    /// User and system time: its own, and that of the children that it has waited for.
+    pub cpu: Duration,
+    pub children_cpu: Duration,
+    pub resident_bytes: u64,
 }
 
 impl Stat {
     pub fn of(pid: Pid) -> Option<Self> {
         let text = String::from_utf8_lossy(&pid.read("stat")?).into_owned();
         let stat = procfs::process::Stat::from_read(text.as_bytes()).ok()?;
+        let time =
+            |ticks: u64| Duration::from_millis(ticks.saturating_mul(1000) / procfs::ticks_per_second());
         Some(Self {
+            cpu: time(stat.utime.saturating_add(stat.stime)),
+            children_cpu: time(stat.cutime.saturating_add(stat.cstime).try_into().unwrap_or(0)),
+            resident_bytes: stat.rss.saturating_mul(procfs::page_size()),
             parent: Pid(stat.ppid.try_into().ok()?),
             session: stat.session.try_into().unwrap_or(0),
             start_time: stat.starttime,
@@ -63,6 +86,11 @@ impl Stat {
             threads: stat.num_threads,
             command: stat.comm,
         })
+    }
+
+    /// Whether this is that process, and it still runs.
+    pub fn is_of(&self, life: Life) -> bool {
+        self.start_time == life.start_time && !self.is_over()
     }
 
     /// A process lives on after its first thread has called `pthread_exit`.
@@ -87,6 +115,12 @@ pub(crate) struct Identity {
     pub run: Option<u64>,
     /// How its segment came. `None` without one.
     pub way_in: Option<WayIn>,
+    /// Its `/proc/PID/cgroup`. `None` once it is exiting, when cgroup v1 no longer says.
+    #[serde(skip)]
+    pub cgroups: Option<Arc<str>>,
+    /// The same as its segment has it, which stands in for that.
+    #[serde(skip)]
+    pub claimed_cgroups: Option<Arc<str>>,
 }
 
 /// How the daemon came by a segment.
@@ -101,27 +135,35 @@ impl Identity {
     pub fn of(pid: Pid) -> Option<Self> {
         let status = pid.read("status")?;
         let session = pid.read("sessionid").and_then(|text| str::from_utf8(&text).ok()?.trim().parse().ok());
+        let cgroups = pid.read("cgroup").map(|text| String::from_utf8_lossy(&text).into());
         // Last, since a process that is reaped meanwhile would seem to have no session.
         let stat = Stat::of(pid)?;
-        let numbers = |name: &str| {
-            let line =
-                status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes()));
-            let words =
-                line.and_then(|line| str::from_utf8(line).ok()).unwrap_or_default().split_whitespace();
-            words.filter_map(|word| word.parse::<u32>().ok())
-        };
         Some(Self {
             pid,
-            inner_pid: numbers("NSpid:").next_back().unwrap_or(pid.0).into(),
+            inner_pid: numbers(&status, "NSpid:").next_back().unwrap_or(pid.0).into(),
             start_time: stat.start_time,
-            uid: numbers("Uid:").nth(1)?,
+            uid: numbers(&status, "Uid:").nth(1)?,
             command: stat.command.into(),
             login_session: session.filter(|&session| session != u32::MAX),
             process_session: stat.session,
             run: None,
             way_in: None,
+            cgroups: cgroups.filter(|_| !stat.dying),
+            claimed_cgroups: None,
         })
     }
+}
+
+/// The numbers on one line of `/proc/PID/status`.
+fn numbers<'a>(status: &'a [u8], name: &str) -> impl DoubleEndedIterator<Item = u32> + use<'a> {
+    let line = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes()));
+    let words = line.and_then(|line| str::from_utf8(line).ok()).unwrap_or_default().split_whitespace();
+    words.filter_map(|word| word.parse().ok())
+}
+
+/// A process's real user, which a set-uid program does not change.
+pub(super) fn user_of(pid: Pid) -> Option<u32> {
+    numbers(&pid.read("status")?, "Uid:").next()
 }
 
 /// Whether `pid` is `root`, or has it among its living ancestors.
@@ -131,18 +173,27 @@ pub(crate) fn descends_from(pid: Pid, root: Pid) -> bool {
     line.take(GENERATIONS).any(|ancestor| ancestor == root)
 }
 
-/// Reads a process's environment on another thread, since the read waits for the process's memory
-/// map, which a hung driver can hold for ever. `None` if too many reads are under way.
+/// A process's environment, once [`file_later`] has read it.
 pub(crate) fn environment_later(pid: Pid) -> Option<Arc<OnceLock<Option<Vec<u8>>>>> {
+    let answer = Arc::new(OnceLock::new());
+    let place = Arc::clone(&answer);
+    file_later(pid, "environ", move |bytes| _ = place.set(bytes)).map(|()| answer)
+}
+
+/// Reads `environ` or `cmdline` on another thread, since the read waits for the process's memory
+/// map, which a hung driver can hold for ever. `None` if too many reads are under way.
+pub(super) fn file_later(
+    pid: Pid,
+    file: &'static str,
+    deliver: impl FnOnce(Option<Vec<u8>>) + Send + 'static,
+) -> Option<()> {
     const MOST_READERS: usize = 16;
     static READERS: AtomicUsize = AtomicUsize::new(0);
 
     READERS.fetch_update(Relaxed, Relaxed, |count| (count < MOST_READERS).then_some(count + 1)).ok()?;
-    let answer = Arc::new(OnceLock::new());
-    let place = Arc::clone(&answer);
-    let reader = std::thread::Builder::new().name("environment".into()).spawn(move || {
-        place.get_or_init(|| pid.read("environ").filter(|bytes| !bytes.is_empty()));
+    let reader = std::thread::Builder::new().name(file.into()).spawn(move || {
+        deliver(pid.read(file).filter(|bytes| !bytes.is_empty()));
         READERS.fetch_sub(1, Relaxed);
     });
-    reader.inspect_err(|_| _ = READERS.fetch_sub(1, Relaxed)).ok().map(|_| answer)
+    reader.inspect_err(|_| _ = READERS.fetch_sub(1, Relaxed)).ok().map(drop)
 }

@@ -1,6 +1,6 @@
 //! The job of `gputally run`.
 
-use super::{Identity, JobKey, Pid, Resolver, WayIn, descends_from};
+use super::{Identity, JobKey, Pid, Placement, Resolver, WayIn, descends_from};
 use crate::segments::monotonic;
 
 const PID_BITS: u32 = 32;
@@ -20,8 +20,8 @@ fn key(tag: u64, uid: u32) -> JobKey {
 pub(crate) struct Runs;
 
 impl Resolver for Runs {
-    fn resolve(&self, process: &Identity) -> Option<JobKey> {
-        process.run.map(|run| key(run, process.uid))
+    fn resolve(&self, process: &Identity) -> Option<Placement> {
+        process.run.map(|run| key(run, process.uid).into())
     }
 }
 
@@ -36,6 +36,10 @@ impl Run {
         Self { root, key: key(std::process::id().into(), rustix::process::geteuid().as_raw()) }
     }
 
+    pub fn root(&self) -> Pid {
+        self.root
+    }
+
     pub fn key(&self) -> &JobKey {
         &self.key
     }
@@ -44,13 +48,13 @@ impl Run {
 impl Resolver for Run {
     /// Orphans and dead processes have no ancestry. But only the command was told of the socket, and
     /// the sweep looks only at its descendants.
-    fn resolve(&self, process: &Identity) -> Option<JobKey> {
+    fn resolve(&self, process: &Identity) -> Option<Placement> {
         let is_vouched_for = match process.way_in {
             Some(WayIn::Socket) => [self.key.uid, 0].contains(&process.uid),
             Some(WayIn::Sweep) => true,
             None => false,
         };
-        (is_vouched_for || descends_from(process.pid, self.root)).then(|| self.key.clone())
+        (is_vouched_for || descends_from(process.pid, self.root)).then(|| self.key.clone().into())
     }
 }
 
@@ -63,6 +67,9 @@ mod tests {
         let own = Pid(std::process::id());
         let (run, gone) = (Run::new(own), Identity { pid: Pid(u32::MAX), ..Identity::of(own).unwrap() });
         assert_eq!(run.resolve(&gone), None);
-        assert_eq!(run.resolve(&Identity { way_in: Some(WayIn::Sweep), ..gone }).as_ref(), Some(run.key()));
+        assert_eq!(
+            run.resolve(&Identity { way_in: Some(WayIn::Sweep), ..gone }),
+            Some(run.key().clone().into())
+        );
     }
 }

@@ -1,16 +1,16 @@
 //! The job of a process that no scheduler claims.
 
-use super::{Identity, JobKey, Resolver};
+use super::{Identity, JobKey, Placement, Resolver};
 
 /// Groups by audit session, or by process session where there is none. It places every process.
 pub(crate) struct Sessions;
 
 impl Resolver for Sessions {
-    fn resolve(&self, process: &Identity) -> Option<JobKey> {
+    fn resolve(&self, process: &Identity) -> Option<Placement> {
         let name = match process.login_session {
             Some(session) => format!("session:{session}"),
             None => format!("sid:{}", process.process_session),
         };
-        Some(JobKey { name, uid: process.uid, instance: 0 })
+        Some(JobKey { name, uid: process.uid, instance: 0 }.into())
     }
 }

@@ -99,7 +99,8 @@ fn owner(header: &Header, holder: Holder) -> Result<(Identity, Watch), Refused> 
             if found.inner_pid == claimed.inner_pid
                 && [0, found.start_time].contains(&claimed.start_time) =>
         {
-            return Ok((Identity { uid, way_in: Some(way_in), run: claimed.run, ..found }, watch));
+            let Identity { run, claimed_cgroups, .. } = claimed;
+            return Ok((Identity { uid, way_in: Some(way_in), run, claimed_cgroups, ..found }, watch));
         }
         _ if way_in == WayIn::Sweep => return Err(not_owner()),
         // The sender is gone, and a later process has its PID.
@@ -128,5 +129,7 @@ fn claims(header: &Header, holder: Holder) -> Identity {
         process_session: header.process_session.get().try_into().unwrap_or(0),
         run: Some(header.run.get()).filter(|&run| run != 0),
         way_in: Some(holder.way_in),
+        cgroups: None,
+        claimed_cgroups: Some(String::from_utf8_lossy(header.cgroup.copy().bytes()).into()),
     }
 }

@@ -6,6 +6,7 @@ mod drivers;
 mod events;
 mod jobs;
 mod page;
+mod scheduling;
 mod service;
 mod watch;
 mod wire;

@@ -9,7 +9,7 @@ use tonic::{Request, Response, Status};
 
 use super::access::Caller;
 use super::page::Page;
-use super::{Snapshots, drivers, events, jobs, watch, wire};
+use super::{Snapshots, drivers, events, jobs, scheduling, watch, wire};
 use crate::Snapshot;
 use crate::snapshot::{Device, Job, Process};
 
@@ -101,6 +101,27 @@ impl NodeService for Service {
     ) -> Answer<pb::ReclaimDriversResponse> {
         let (snapshot, caller, _) = self.open(request)?;
         drivers::reclaim(&snapshot, caller).map(Response::new)
+    }
+
+    async fn pick_devices(
+        &self,
+        request: Request<pb::PickDevicesRequest>,
+    ) -> Answer<pb::PickDevicesResponse> {
+        let (snapshot, caller, request) = self.open(request)?;
+        scheduling::pick(&snapshot, caller, request).map(Response::new)
+    }
+
+    async fn register_job(
+        &self,
+        request: Request<pb::RegisterJobRequest>,
+    ) -> Answer<pb::RegisterJobResponse> {
+        let (_, caller, request) = self.open(request)?;
+        scheduling::register(&self.snapshots, caller, request).await.map(Response::new)
+    }
+
+    async fn end_job(&self, request: Request<pb::EndJobRequest>) -> Answer<pb::EndJobResponse> {
+        let (_, caller, request) = self.open(request)?;
+        scheduling::end(&self.snapshots, caller, request).await.map(Response::new)
     }
 
     async fn watch(&self, request: Request<pb::WatchRequest>) -> Answer<Self::WatchStream> {

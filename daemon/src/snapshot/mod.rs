@@ -4,6 +4,7 @@
 //! Commands, call and region names, reasons and runtime-only device names are jobs' own text: valid UTF-8,
 //! but with any control characters still in it.
 
+mod allocation;
 mod event;
 mod gaps;
 mod stored;
@@ -19,9 +20,11 @@ use gputally_model::{
 };
 use serde::{Deserialize, Serialize};
 
+pub use self::allocation::{Allocation, AllocationEvidence, Resources, Step};
 pub use self::event::{Event, EventKind, RecentEvents};
 pub use self::gaps::{Gap, Refusal};
 pub use self::totals::{Dropped, Drops, StateCalls, StateTimes, Totals};
+use crate::collector::Registrar;
 use crate::devices::{Control, Inventory, PciAddress, Resolved, Vendor};
 use crate::history::History;
 
@@ -63,9 +66,10 @@ impl Snapshot {
         }
     }
 
-    /// The job with this ID.
+    /// The job with this ID, else the latest with this alias.
     pub fn job(&self, id: &str) -> Option<&Arc<Job>> {
-        self.jobs.iter().find(|job| job.id.as_str() == id)
+        let by_alias = || self.jobs.iter().rfind(|job| job.alias.as_deref() == Some(id));
+        self.jobs.iter().find(|job| job.id.as_str() == id).or_else(by_alias)
     }
 }
 
@@ -78,6 +82,8 @@ pub struct Node {
     pub started: SystemTime,
     /// Where ended jobs and earlier events are, unless none are kept.
     pub(crate) history: Option<History>,
+    /// Takes operators' orders about jobs.
+    pub(crate) registrar: Registrar,
     /// Lets go of the drivers for an operator.
     pub(crate) drivers: Control,
 }
@@ -143,7 +149,7 @@ pub struct Job {
     pub timeline: Timeline,
     /// Its processes' own totals, added up.
     pub totals: Totals,
-    /// The devices that it has used, in the order of first use.
+    /// The devices that it has held or used, in the order in which that became known.
     pub devices: Vec<JobDevice>,
     /// Its running processes and the latest of those that have ended, in the order of discovery.
     pub processes: Vec<Arc<Process>>,
@@ -153,6 +159,14 @@ pub struct Job {
     pub ranks_here: u32,
     /// The ranks on all nodes, where the launcher said.
     pub ranks_total: Option<u32>,
+    /// Another ID of the same job.
+    pub alias: Option<Arc<str>>,
+    /// The number of its nodes, where its scheduler said.
+    pub nodes: Option<u32>,
+    /// Its claim on devices, where anything tells of one.
+    pub allocation: Option<Allocation>,
+    /// Its CPU time and memory.
+    pub resources: Resources,
     /// What was not seen.
     pub gaps: Vec<Gap>,
     /// Its regions, in the order in which they were first seen.
@@ -168,11 +182,17 @@ pub struct Region {
     pub totals: RegionSums,
 }
 
-/// A device that a job has used. Its time and counts are in [`Job::sums`], at the same index.
+/// A device that a job has held or used. Its time and counts are in [`Job::sums`], at the same index.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobDevice {
     /// Which device it is.
     pub device: Arc<Resolved>,
+    /// Whether the job is known to hold it, or to have held it.
+    pub allocated: bool,
+    /// How that is known.
+    pub evidence: Option<AllocationEvidence>,
+    /// Whether a process of the job has been seen on it.
+    pub used: bool,
     /// The most memory that the job's processes held at once, where the driver says.
     pub peak_memory_bytes: Option<u64>,
 }
@@ -188,6 +208,8 @@ pub struct Process {
     pub command: Arc<str>,
     /// Its rank, where its launcher gave one.
     pub rank: Option<u32>,
+    /// Its place in its job, where its cgroup tells.
+    pub step: Step,
     /// How much it measures. `None` if it has no segment, so that only a driver knows of it.
     pub level: Option<Level>,
     /// When it first called a runtime, or a driver first listed it.
@@ -227,6 +249,8 @@ pub enum End {
     LeftDevices,
     /// It ended while no daemon was watching, or was not found again by the next.
     Unseen,
+    /// Its job ended while it ran.
+    Outlived,
 }
 
 /// How the shim's adapter for a runtime fares in one process.

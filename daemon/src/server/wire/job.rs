@@ -5,7 +5,7 @@ use std::time::Duration;
 use gputally_model::{DeviceSums, DeviceTime, Efficiency, Samples, Stretch, Sums};
 use gputally_proto::v1 as pb;
 
-use super::{accounting, process, region, timestamp, unseen};
+use super::{accounting, allocation, process, region, timestamp, unseen};
 use crate::Snapshot;
 use crate::snapshot::{Job, JobDevice};
 
@@ -55,6 +55,11 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
         regions: Vec::new(),
         region_count: job.regions.len().try_into().unwrap_or(u32::MAX),
         timeline: Vec::new(),
+        allocation: job.allocation.as_ref().map(allocation::allocation),
+        total_nodes: job.nodes,
+        resources: Some(allocation::resources(job.resources)),
+        alias: job.alias.as_deref().map(str::to_owned),
+        steps: allocation::steps(job),
     }
 }
 
@@ -119,5 +124,8 @@ pub(super) fn device((used, DeviceSums { time, counts }): (&JobDevice, &DeviceSu
         peak_memory_bytes: used.peak_memory_bytes,
         sampled_utilization: None,
         estimated_energy_joules: None,
+        allocated: used.allocated,
+        used: used.used,
+        allocation_evidence: used.evidence.map(allocation::evidence),
     }
 }

@@ -1,6 +1,7 @@
 //! From a snapshot's types to the API's.
 
 mod accounting;
+mod allocation;
 mod device;
 mod event;
 mod job;

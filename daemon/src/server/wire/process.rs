@@ -15,6 +15,7 @@ pub(in crate::server) fn process(job: &Job, process: &Process) -> pb::Process {
         Some((_, End::Killed)) => pb::ProcessState::Killed,
         Some((_, End::Replaced)) => pb::ProcessState::Replaced,
         Some((_, End::LeftDevices)) => pb::ProcessState::LeftDevices,
+        Some((_, End::Outlived)) => pb::ProcessState::OutlivedJob,
         Some((_, End::Unseen)) => pb::ProcessState::Lost,
     };
     let level = process.level.map(|level| match level {
@@ -42,6 +43,8 @@ pub(in crate::server) fn process(job: &Job, process: &Process) -> pb::Process {
         runtimes: process.runtimes.iter().map(runtime).collect(),
         threads: process.threads.iter().map(thread).collect(),
         devices: process.devices.iter().map(device).collect(),
+        step: process.step.name.as_deref().map(str::to_owned),
+        task: process.step.task,
         unmapped_reason: process.unmapped_reason.as_deref().map(str::to_owned),
     }
 }

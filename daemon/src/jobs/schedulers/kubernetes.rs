@@ -1,0 +1,29 @@
+//! Kubernetes: a pod is a job, and its containers are the steps.
+
+use super::{Scheduler, container, is_hex};
+
+pub(super) struct Kubernetes;
+
+impl Scheduler for Kubernetes {
+    fn source(&self) -> &'static str {
+        "k8s"
+    }
+
+    fn job(&self, above: &[&str], folder: &str) -> Option<String> {
+        let uid = match above {
+            [.., "kubepods"] | [.., "kubepods", "burstable" | "besteffort"] => folder.strip_prefix("pod")?,
+            // A runtime that is not told of the systemd driver makes one folder, `SLICE:RUNTIME:CONTAINER`.
+            _ => {
+                let slice = folder.split(':').next()?.strip_suffix(".slice")?;
+                slice.rsplit_once("-pod").filter(|(class, _)| class.contains("kubepods"))?.1
+            }
+        };
+        let uid = uid.replace('_', "-");
+        (uid.len() <= 36 && is_hex(&uid.replace('-', ""), 32)).then_some(uid)
+    }
+
+    fn step(&self, folder: &str, below: &[&str]) -> (Option<String>, Option<u32>) {
+        let mut names = std::iter::once(&folder).chain(below.first());
+        (names.find_map(|name| container(name.trim_end_matches(".scope").rsplit([':', '-']).next()?)), None)
+    }
+}

@@ -1,0 +1,20 @@
+//! Podman: `libpod-ID`, with `.scope` under systemd.
+
+use super::{Scheduler, container};
+
+pub(super) struct Podman;
+
+impl Scheduler for Podman {
+    fn source(&self) -> &'static str {
+        "podman"
+    }
+
+    fn job(&self, _: &[&str], folder: &str) -> Option<String> {
+        container(folder.strip_prefix("libpod-")?.trim_end_matches(".scope"))
+    }
+
+    /// A rootless container's processes may run as its user's subordinate IDs.
+    fn delegated(&self, keeper: u32, _: u32) -> Option<u32> {
+        Some(keeper)
+    }
+}

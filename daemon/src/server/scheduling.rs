@@ -1,0 +1,83 @@
+//! The calls that a scheduler makes: `RegisterJob`, `EndJob` and `PickDevices`.
+
+use gputally_proto::v1 as pb;
+use tonic::Status;
+
+use super::access::Caller;
+use super::{Snapshots, wire};
+use crate::Snapshot;
+use crate::collector::{Declined, Petition};
+use crate::devices::Vendor;
+use crate::jobs::{Enrolment, Wish};
+
+pub async fn register(
+    snapshots: &Snapshots,
+    caller: Caller,
+    request: pb::RegisterJobRequest,
+) -> Result<pb::RegisterJobResponse, Status> {
+    let pb::RegisterJobRequest { id, uid, pid, cgroup, devices, total_nodes, command, alias } = request;
+    check_operator(caller)?;
+    let uid = uid.ok_or_else(|| Status::invalid_argument("give the job's user in uid"))?;
+    let devices = devices.map(|list| list.names);
+    let order = Enrolment { id, alias, uid, command, pid, cgroup, devices, nodes: total_nodes };
+    Ok(pb::RegisterJobResponse { job: ask(snapshots, Petition::Register(Box::new(order))).await? })
+}
+
+pub async fn end(
+    snapshots: &Snapshots,
+    caller: Caller,
+    request: pb::EndJobRequest,
+) -> Result<pb::EndJobResponse, Status> {
+    check_operator(caller)?;
+    Ok(pb::EndJobResponse { job: ask(snapshots, Petition::End(request.id)).await? })
+}
+
+/// This comes before any look at the request, so that the answer tells nothing of other users' jobs.
+fn check_operator(caller: Caller) -> Result<(), Status> {
+    let refusal =
+        || Status::permission_denied("only root and the operators' group may register and end jobs");
+    caller.is_operator.then_some(()).ok_or_else(refusal)
+}
+
+async fn ask(snapshots: &Snapshots, petition: Petition) -> Result<Option<pb::Job>, Status> {
+    let registrar = snapshots.borrow().node.registrar.clone();
+    let id = registrar.ask(petition).await.map_err(|declined| match declined {
+        Declined::Invalid(why) => Status::invalid_argument(why),
+        Declined::NoSuchJob(why) => Status::not_found(why),
+        Declined::NotNow(why) => Status::unavailable(why),
+    })?;
+    let snapshot = snapshots.borrow().clone();
+    Ok(snapshot.job(id.as_str()).map(|job| wire::report(&snapshot, job, None)))
+}
+
+pub fn pick(
+    snapshot: &Snapshot,
+    caller: Caller,
+    request: pb::PickDevicesRequest,
+) -> Result<pb::PickDevicesResponse, Status> {
+    let vendor = match pb::Vendor::try_from(request.vendor) {
+        Ok(pb::Vendor::Unspecified) => None,
+        Ok(pb::Vendor::Nvidia) => Some(Vendor::Nvidia),
+        Ok(pb::Vendor::Amd) => Some(Vendor::Amd),
+        Err(_) => return Err(Status::invalid_argument("vendor is not a Vendor")),
+    };
+    if !snapshot.inventory.settled() || snapshot.inventory.backends.is_empty() {
+        return Err(Status::unavailable("the drivers have not listed their devices yet; try again"));
+    }
+    let wish =
+        Wish { count: request.count.max(1) as usize, vendor, free_bytes: request.min_free_memory_bytes };
+    let running = snapshot.jobs.iter().filter(|job| job.ended.is_none());
+    let reserved: Vec<_> =
+        running.filter_map(|job| job.allocation.as_ref()).flat_map(|it| &it.reserved).collect();
+    let cards = wish.pick(&snapshot.inventory, &reserved).map_err(Status::failed_precondition)?;
+    let variable = match cards.first().map(|card| card.vendor) {
+        Some(Vendor::Amd) => "ROCR_VISIBLE_DEVICES",
+        _ => "CUDA_VISIBLE_DEVICES",
+    };
+    let listed = cards.iter().filter_map(|card| snapshot.devices.iter().find(|device| device.id == card.id));
+    Ok(pb::PickDevicesResponse {
+        devices: listed.map(|device| wire::device(snapshot, device, caller)).collect(),
+        variable: variable.to_owned(),
+        value: cards.iter().filter_map(|card| Wish::name(card)).collect::<Vec<_>>().join(","),
+    })
+}

@@ -1,0 +1,39 @@
+//! What a job holds.
+
+use gputally_proto::v1 as pb;
+
+use crate::snapshot::{Allocation, AllocationEvidence, Job, Resources};
+
+pub(super) fn allocation(
+    Allocation { evidence: kind, held, unconfirmed, .. }: &Allocation,
+) -> pb::Allocation {
+    pb::Allocation {
+        evidence: evidence(*kind),
+        held_seconds: held.as_secs_f64(),
+        unconfirmed_devices: unconfirmed.as_ref().map_or(0, |(count, _)| *count),
+        unconfirmed_reason: unconfirmed.as_ref().map(|(_, reason)| reason.to_string()),
+    }
+}
+
+pub(super) fn evidence(evidence: AllocationEvidence) -> i32 {
+    i32::from(match evidence {
+        AllocationEvidence::Registration => pb::AllocationEvidence::Registration,
+        AllocationEvidence::DeviceCgroup => pb::AllocationEvidence::DeviceCgroup,
+        AllocationEvidence::Variables => pb::AllocationEvidence::Variables,
+    })
+}
+
+pub(super) fn resources(resources: Resources) -> pb::Resources {
+    pb::Resources {
+        cpu_seconds: resources.cpu.map(|time| time.as_secs_f64()),
+        cpu_from_cgroup: resources.is_cgroups,
+        memory_bytes: resources.memory_bytes,
+        peak_memory_bytes: resources.peak_memory_bytes,
+    }
+}
+
+pub(super) fn steps(job: &Job) -> Vec<String> {
+    let mut seen = std::collections::HashSet::new();
+    let names = job.processes.iter().filter_map(|process| process.step.name.as_deref());
+    names.filter(|&name| seen.insert(name)).map(str::to_owned).collect()
+}
