@@ -206,3 +206,28 @@ fn a_short_window_is_never_empty() {
     let sums = ledger.update(at(6).before(Duration::from_micros(100)), [rank(0, 6, 1)]).last(secs(1) / 4);
     assert_eq!((sums.elapsed, Efficiency::of(&sums).parallel), (secs(2), Some(0.5)));
 }
+
+#[test]
+fn slices_add_up_to_the_whole_job() {
+    let mut job = Job::new();
+    job.record(Work::Kernel, 100, 700);
+    job.record(Work::Unknown, 800, 900);
+    let timeline = (1..=1000).map(|now| job.update(now, now)).last().unwrap();
+    let slices: Vec<_> = timeline.slices().collect();
+    assert!(slices.len() < 100 && slices[1].length > secs(30) && slices.last().unwrap().length == secs(1));
+    assert!(slices.windows(2).all(|pair| pair[0].age - pair[0].length == pair[1].age));
+    let total =
+        |part: usize| slices.iter().map(|slice| shares(slice.sums.devices[0].time.unwrap())[part]).sum();
+    assert_eq!(std::array::from_fn::<u64, 5, _>(total), [600, 0, 0, 300, 100]);
+    assert_eq!(slices.iter().map(|slice| slice.sums.host.useful).sum::<Duration>(), secs(1000));
+}
+
+#[test]
+fn a_running_jobs_window_ends_now_and_an_ended_ones_with_its_span() {
+    let mut ledger = Ledger::default();
+    (1..10).for_each(|now| _ = ledger.update(at(now), [rank(0, now, 0)]));
+    ledger.retire(at(10), &rank(0, 10, 0));
+    let timeline = (10..=15).map(|now| ledger.update(at(now), []).clone()).last().unwrap();
+    let useful = |length, running| timeline.window(secs(length), running).sums.host.useful;
+    assert_eq!([useful(4, true), useful(8, true), useful(4, false)], [0, 3, 4].map(secs));
+}

@@ -98,9 +98,8 @@ fn only_its_owner_and_operators_see_a_job() {
 }
 
 fn the_commands_hide_another_users_job() {
-    let (daemon, folder) = (Daemon::start(), scratch());
-    let program = folder.path().join("gputally");
-    finish(Command::new("cp").arg(env!("CARGO_BIN_EXE_gputally")).arg(&program)).succeeded();
+    let daemon = Daemon::start();
+    let program = daemon.reachable_binary();
     let (_rank, id) = waiting_rank(&daemon, "nobody init");
     let query = |user, arguments: &[&str]| {
         finish(acting_as(user, &program).args(arguments).env("GPUTALLY_RUNTIME_DIR", daemon.dir()))

@@ -2,6 +2,8 @@
 
 pub mod access;
 mod clients;
+mod energy;
+mod events;
 mod lists;
 mod watch;
 
@@ -18,7 +20,10 @@ const GRPCURL: &str = "conda/bin/grpcurl";
 const NEEDS_GRPCURL: Need = Need::Tool(GRPCURL);
 
 pub fn cases() -> Vec<Trial> {
-    [access::cases(), clients::cases(), lists::cases(), watch::cases()].into_iter().flatten().collect()
+    [access::cases(), clients::cases(), energy::cases(), events::cases(), lists::cases(), watch::cases()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// A process that takes the steps `before`, and then waits in `MPI_Recv`. Gives its job's ID too.

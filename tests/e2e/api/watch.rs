@@ -25,7 +25,7 @@ async fn watch(mut client: NodeServiceClient<Channel>, seconds: f64) -> Streamin
     client.watch(request).await.unwrap().into_inner()
 }
 
-async fn next(stream: &mut Streaming<WatchResponse>) -> Result<Snapshot, Status> {
+pub async fn next(stream: &mut Streaming<WatchResponse>) -> Result<Snapshot, Status> {
     let Update::Snapshot(snapshot) = stream.message().await?.expect("a status").update.unwrap();
     Ok(snapshot)
 }

@@ -195,8 +195,7 @@ fn a_history_that_is_off_writes_nothing() {
 fn stored_jobs_are_hidden_from_other_users() {
     let (mut daemon, job) = with_a_stored_job("", "nobody init finalize");
     daemon.restart();
-    let program = daemon.dir().join("gputally");
-    finish(Command::new("cp").arg(env!("CARGO_BIN_EXE_gputally")).arg(&program)).succeeded();
+    let program = daemon.reachable_binary();
     let number: u64 =
         database(daemon.dir()).query_row("SELECT min(number) FROM jobs", [], |row| row.get(0)).unwrap();
     let numbered = format!("{job}~{number}");

@@ -85,6 +85,13 @@ impl Daemon {
         std::fs::read_to_string(self.dir().join("log")).unwrap()
     }
 
+    /// A copy of the binary that every user can run.
+    pub fn reachable_binary(&self) -> PathBuf {
+        let copy = self.dir().join("gputally");
+        finish(Command::new("cp").arg(env!("CARGO_BIN_EXE_gputally")).arg(&copy)).succeeded();
+        copy
+    }
+
     /// The binary, pointed at this daemon.
     pub fn client(&self) -> Command {
         let mut command = gputally();
