@@ -122,7 +122,10 @@ impl Handle {
             history,
             drivers: drivers.control(),
         });
-        let (publisher, snapshots) = watch::channel(Arc::new(Snapshot::empty(node)));
+        let (publisher, snapshots) = watch::channel(Arc::new(Snapshot {
+            events: Arc::clone(&events.recent),
+            ..Snapshot::empty(node)
+        }));
         let (orders, inbox) = mpsc::channel();
         let mut collector = Collector {
             registry: Arc::clone(&registry),
