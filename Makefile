@@ -1,7 +1,10 @@
 CARGO ?= cargo
 TOOLS := $(CURDIR)/.tools
 
-.PHONY: demo test gpu-check lint
+# Not empty where the rocm-smi feature can be built, which its crate allows on x86-64 only.
+ROCM_SMI = $(shell [ "$$(uname -m)" = x86_64 ] && cc -print-file-name=librocm_smi64.so | grep /)
+
+.PHONY: demo test gpu-check lint test-tools
 .NOTPARALLEL:
 
 # Measures a deliberately imbalanced MPI + OpenCL program. It is tied to the system's OpenCL loader,
@@ -14,9 +17,15 @@ demo:
 		-Wl,--disable-new-dtags,-rpath,/usr/lib/$$(cc -print-multiarch)
 	$(CARGO) run --locked --quiet -p gputally -- run -- scripts/mpirun.sh openmpi 2 target/demo
 
-test:
+test-tools:
 	@scripts/setup.sh test
-	$(CARGO) test --workspace --locked
+
+# The first pass tests the default build. It compiles the ROCm SMI crate too, unused, because that crate
+# changes the features of others: this way the second pass rebuilds only the daemon and the binary.
+test: test-tools
+	$(CARGO) test --workspace --locked $(if $(ROCM_SMI),--features gputally-daemon/rocm_smi_lib)
+	$(if $(ROCM_SMI),$(CARGO) test --workspace --locked --features gputally/rocm-smi --test e2e rocm_smi,\
+		@echo "devices::rocm_smi (skipped: needs librocm_smi64.so on x86-64)"; [ -z "$$CI" ])
 
 # Checks the product on a real NVIDIA GPU. tests/gpu/check.py also runs alone, on a prebuilt binary.
 gpu-check:
@@ -24,10 +33,9 @@ gpu-check:
 	python3 tests/gpu/check.py target/release/gputally
 
 lint: export PATH := $(PATH):$(TOOLS)/conda/bin
-lint:
-	@scripts/setup.sh test
+lint: test-tools
 	$(CARGO) fmt --check
-	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) clippy --locked --all-targets $(if $(ROCM_SMI),--features gputally/rocm-smi) -- -D warnings
 	@command -v buf >/dev/null || { echo "make lint needs buf: put buf or micromamba on PATH" >&2; exit 1; }
 	buf lint
 	shellcheck .ci/run scripts/*.sh

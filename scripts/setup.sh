@@ -19,6 +19,7 @@ python=/usr/bin/python3
 say() { echo "setup: $*" >&2; }
 fail() { say "$@"; exit 1; }
 have() { command -v "$1" >/dev/null 2>&1; }
+apt_offers() { apt-cache show "$1" 2>/dev/null | grep -q '^Filename:'; }
 
 has_opencl_gpu() {
     if have clinfo; then
@@ -64,12 +65,19 @@ system_packages() {
 # Which versions of LLVM there are depends on the release. The tests look for them in the same order.
 openmp_packages() {
     for version in 19 20 18; do
-        if have "clang-$version" || apt-cache show "clang-$version" 2>/dev/null | grep -q '^Filename:'; then
+        if have "clang-$version" || apt_offers "clang-$version"; then
             system_packages "clang-$version" "clang-tools-$version" "libomp-$version-dev"
             return
         fi
     done
     say "apt knows of no clang 18 to 20, so the tests of OpenMP will be skipped by name"
+}
+
+# The rocm_smi_lib crate also needs a libclang, which comes with the clang above.
+rocm_smi_packages() {
+    if [ "$(uname -m)" = x86_64 ] && apt_offers librocm-smi-dev; then
+        system_packages librocm-smi-dev
+    fi
 }
 
 # Usage: tool NAME INSTALLER RECIPE. Runs install_INSTALLER with RECIPE's words, unless .tools/NAME was
@@ -114,6 +122,7 @@ demo)
 test)
     system_packages $test_packages
     openmp_packages
+    rocm_smi_packages
     [ -x "$python" ] || fail "the tests need $python"
     mkdir -p .tools
     tools=$(cd .tools && pwd -P)

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use gputally_daemon::server::Operators;
-use gputally_daemon::settings::File;
+use gputally_daemon::settings::{AmdBackend, File};
 use gputally_daemon::{Config, Mode, Settings, devices};
 
 use crate::arguments::{self, DEFAULT_RUNTIME_DIR, Drivers};
@@ -55,7 +55,11 @@ pub fn private(run: &arguments::Run, runtime_dir: &Path) -> Result<Config> {
 
 fn config(runtime_dir: PathBuf, state_dir: Option<PathBuf>, settings: Settings, mode: Mode) -> Config {
     let drivers = settings.devices.clone();
-    let devices = devices::Options { sysfs: drivers.sysfs, nvml_library: drivers.nvml_library };
+    let devices = devices::Options {
+        sysfs: drivers.sysfs,
+        nvml_library: drivers.nvml_library,
+        amd_backend: drivers.amd_backend,
+    };
     Config { runtime_dir, state_dir, settings, devices, mode }
 }
 
@@ -78,5 +82,9 @@ fn with_drivers(file: &File, flags: &Drivers) -> Result<Settings> {
         }
     };
     devices.nvml_library = flags.nvml_library.clone().or(devices.nvml_library.take());
+    if devices.amd_backend == AmdBackend::RocmSmi && !cfg!(feature = "rocm-smi") {
+        let cause = r#"this build has no ROCm SMI; choose "sysfs", or build with `--features rocm-smi`"#;
+        return Err(file.problem("devices.amd_backend", cause).into());
+    }
     Ok(settings)
 }

@@ -56,6 +56,7 @@ pub struct Task {
     pub vendor: Vendor,
     pub sysfs: OsString,
     pub nvml_library: Option<OsString>,
+    pub amd_backend: crate::settings::AmdBackend,
 }
 
 /// A line that a poller sends to the daemon.

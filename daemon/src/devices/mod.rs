@@ -15,6 +15,8 @@ mod nvidia;
 mod pci;
 mod poller;
 mod resolve;
+#[cfg(feature = "rocm-smi")]
+mod rocm_smi;
 mod supervisor;
 mod sysfs;
 #[cfg(test)]
@@ -48,6 +50,8 @@ pub struct Options {
     pub sysfs: PathBuf,
     /// The NVML library, in place of the one on the loader's path.
     pub nvml_library: Option<PathBuf>,
+    /// What reads AMD's cards.
+    pub amd_backend: crate::settings::AmdBackend,
 }
 
 /// The running pollers. Dropping this ends them, without waiting.

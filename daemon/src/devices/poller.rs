@@ -40,6 +40,10 @@ pub fn poller_main() -> ExitCode {
     thread::spawn(move || {
         daemon.stop(match task.vendor {
             Vendor::Nvidia => poll::<nvidia::Nvidia>(&task, &daemon),
+            #[cfg(feature = "rocm-smi")]
+            Vendor::Amd if task.amd_backend == crate::settings::AmdBackend::RocmSmi => {
+                poll::<super::rocm_smi::RocmSmi>(&task, &daemon)
+            }
             Vendor::Amd => poll::<amd::Amd>(&task, &daemon),
         })
     });

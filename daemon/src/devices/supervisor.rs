@@ -116,7 +116,9 @@ fn converse(
     // The loader looks for a bare name on its own path, and never in the working directory.
     let library = |file: &Path| if file.is_file() { Path::new(".").join(file) } else { file.to_owned() };
     let nvml_library = options.nvml_library.as_deref().map(|file| library(file).into());
-    let mut line = serde_json::to_vec(&Task { vendor, sysfs: options.sysfs.clone().into(), nvml_library })?;
+    let task =
+        Task { vendor, sysfs: options.sysfs.clone().into(), nvml_library, amd_backend: options.amd_backend };
+    let mut line = serde_json::to_vec(&task)?;
     line.push(b'\n');
     socket.write_all(&line)?;
 

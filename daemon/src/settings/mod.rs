@@ -9,6 +9,8 @@ mod units;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 pub use self::file::{File, Problem};
 pub use self::units::parse_time;
 
@@ -46,7 +48,7 @@ pub struct Devices {
 }
 
 /// What reads AMD's cards.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AmdBackend {
     /// The kernel's files.
     #[default]

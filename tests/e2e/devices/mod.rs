@@ -5,6 +5,7 @@ pub mod fake_nvml;
 pub mod fake_sysfs;
 mod nvidia;
 mod ordinals;
+mod rocm_smi;
 mod sampled;
 
 use gputally_proto::v1::GetNodeRequest;
@@ -24,7 +25,10 @@ const READINGS: [&str; 5] =
     ["utilization", "memoryUsedBytes", "memoryTotalBytes", "powerWatts", "temperatureCelsius"];
 
 pub fn cases() -> Vec<Trial> {
-    [amd::cases(), nvidia::cases(), ordinals::cases(), sampled::cases()].into_iter().flatten().collect()
+    [amd::cases(), nvidia::cases(), ordinals::cases(), rocm_smi::cases(), sampled::cases()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// Waits until `gpus` lists the device and `accept` holds for it.

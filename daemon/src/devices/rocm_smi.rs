@@ -1,0 +1,145 @@
+//! AMD's cards, with their main readings from the ROCm SMI library.
+//!
+//! The library's structures change size between releases under one soname, so only calls that give
+//! plain numbers are made. The kernel's files supply the rest, and say when a card must be left alone.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+
+use rocm_smi_lib as rsmi;
+use rocm_smi_lib::{IntoRocmErr, RocmErr};
+
+use super::amd::Amd;
+use super::driver::{self, Driver, Fault, Identity, Sensors, Slot, Stopped, Task, Wear};
+use super::resolve::amd_uuid;
+use super::{CardProcess, PciAddress, ReadingStatus};
+
+pub struct RocmSmi {
+    kernel: Amd,
+    /// What the kernel listed when the library was started, which is the only time that it looks.
+    slots: Vec<Slot>,
+    /// The library's order differs between releases.
+    cards: BTreeMap<PciAddress, Card>,
+}
+
+struct Card {
+    index: u32,
+    uuid: Option<String>,
+}
+
+pub struct Handle<'a> {
+    kernel: <Amd as Driver>::Handle<'a>,
+    /// The library's number for a card. A partition has none.
+    index: Result<Option<u32>, Fault>,
+}
+
+/// Calls a function of the library whose last argument is where it writes one number.
+macro_rules! ask {
+    ($function:ident($($argument:expr),*)) => {{
+        let mut value = 0;
+        // SAFETY: the function writes one number of that type, in every release, and keeps no pointer.
+        let status = unsafe { rsmi::$function($($argument,)* &raw mut value) };
+        status.into_rocm_err().map(|()| value).map_err(|error| fault(stringify!($function), error))
+    }};
+}
+
+impl Driver for RocmSmi {
+    type Handle<'a> = Handle<'a>;
+
+    fn open(task: &Task) -> Result<Self, Stopped> {
+        let kernel = Amd::open(task)?;
+        let failed = |fault: Fault| Stopped::Failed(fault.reason);
+        let slots = kernel.slots().map_err(failed)?;
+        // SAFETY: the call has no precondition. The crate's own `init` would hide its failure.
+        unsafe { rsmi::rsmi_init(0) }.into_rocm_err().map_err(|error| failed(fault("rsmi_init", error)))?;
+
+        let mut cards = BTreeMap::new();
+        for index in 0..ask!(rsmi_num_monitor_devices()).map_err(failed)? {
+            let Some(pci) = ask!(rsmi_dev_pci_id_get(index)).ok().and_then(address) else { continue };
+            let uuid = ask!(rsmi_dev_unique_id_get(index)).ok().and_then(amd_uuid);
+            cards.entry(pci).or_insert(Card { index, uuid });
+        }
+        Ok(Self { kernel, slots, cards })
+    }
+
+    fn slots(&self) -> Result<Vec<Slot>, Fault> {
+        match self.kernel.slots()? {
+            slots if slots == self.slots => Ok(slots),
+            _ => Err(Fault::stale("they have changed, so ROCm SMI is being started again")),
+        }
+    }
+
+    fn devices(&self, slot: &Slot) -> Result<Vec<(Identity, Handle<'_>)>, Fault> {
+        let join = |(identity, kernel): (Identity, _)| {
+            let card =
+                identity.pci.filter(|_| identity.parent.is_none()).and_then(|pci| self.cards.get(&pci));
+            let uuids = card.and_then(|card| card.uuid.as_ref()).zip(identity.uuid.as_ref());
+            let index = match uuids.filter(|(theirs, ours)| theirs != ours) {
+                Some((theirs, ours)) => {
+                    Err(Fault::stale(format!("ROCm SMI has {theirs} where the kernel has {ours}")))
+                }
+                None => Ok(card.map(|card| card.index)),
+            };
+            (identity, Handle { kernel, index })
+        };
+        Ok(self.kernel.devices(slot)?.into_iter().map(join).collect())
+    }
+
+    fn processes(&self, device: &Handle<'_>) -> Result<Vec<CardProcess>, Fault> {
+        self.kernel.processes(&device.kernel)
+    }
+
+    fn sensors(&self, device: &Handle<'_>) -> Sensors {
+        const VRAM: rsmi::rsmi_memory_type_t = rsmi::rsmi_memory_type_t_RSMI_MEM_TYPE_VRAM;
+        const CURRENT: rsmi::rsmi_temperature_metric_t = rsmi::rsmi_temperature_metric_t_RSMI_TEMP_CURRENT;
+        const EDGE: u32 = rsmi::rsmi_temperature_type_t_RSMI_TEMP_TYPE_EDGE;
+
+        let mut sensors = self.kernel.sensors(&device.kernel);
+        let index = match &device.index {
+            Ok(Some(index)) => *index,
+            Ok(None) => return sensors,
+            Err(fault) => return Sensors::none(fault),
+        };
+        let Sensors { utilization, memory_used, memory_total, power, temperature, .. } = &mut sensors;
+        replace(utilization, || driver::fraction(ask!(rsmi_dev_busy_percent_get(index))?));
+        replace(memory_used, || driver::bytes(ask!(rsmi_dev_memory_usage_get(index, VRAM))?));
+        replace(memory_total, || driver::bytes(ask!(rsmi_dev_memory_total_get(index, VRAM))?));
+        replace(power, || driver::watts(ask!(rsmi_dev_power_ave_get(index, 0))?, 1e6));
+        replace(temperature, || driver::celsius(ask!(rsmi_dev_temp_metric_get(index, EDGE, CURRENT))?, 1e3));
+        sensors
+    }
+
+    fn wear(&self, device: &Handle<'_>) -> Wear {
+        self.kernel.wear(&device.kernel)
+    }
+
+    fn version(&self) -> Option<String> {
+        self.kernel.version()
+    }
+}
+
+/// Puts the library's reading in place of the kernel's, unless the library has no such sensor. It is
+/// not asked about a card that is asleep, being reset or gone.
+fn replace<T>(reading: &mut Result<T, Fault>, library: impl FnOnce() -> Result<T, Fault>) {
+    if reading.as_ref().is_err_and(|fault| fault.status != ReadingStatus::Unsupported) {
+        return;
+    }
+    match library() {
+        Err(fault) if fault.status == ReadingStatus::Unsupported || reading.is_err() => {}
+        answer => *reading = answer,
+    }
+}
+
+/// The library has the domain in the upper half, and may have a partition's number below it.
+fn address(id: u64) -> Option<PciAddress> {
+    PciAddress::from_packed(id >> 32 << 16 | id & 0xffff)
+}
+
+fn fault(function: &str, error: RocmErr) -> Fault {
+    let reason = format!("ROCm SMI's {function} failed ({error:?})");
+    match error {
+        RocmErr::RsmiStatusNotSupported | RocmErr::RsmiStatusNotYetImplemented => Fault::unsupported(reason),
+        _ => Fault::stale(reason),
+    }
+}
