@@ -1,5 +1,6 @@
 """The steps of the GPU check. Each gives a line on what it found, or raises."""
 
+import difflib
 import json
 import shutil
 import statistics
@@ -173,10 +174,9 @@ def opencl(bench):
         )
         expect([device["deviceId"]] in smi("uuid"), device["deviceId"])
     expect(not job["unseen"], job["unseen"])
-    expect(
-        bench.measure(built("observer"))[1] == output(built("observer")),
-        "the program can tell that it is measured",
-    )
+    alone, measured = output(built("observer")), bench.measure(built("observer"))[1]
+    changes = "\n".join(difflib.unified_diff(alone.splitlines(), measured.splitlines(), lineterm="", n=1))
+    expect(not changes, f"the program can tell that it is measured:\n{changes}")
     return f"kernels took {device['kernelSeconds']:.6f} s, and {own['kernelSeconds']:.6f} s by their events"
 
 
