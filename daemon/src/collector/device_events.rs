@@ -1,4 +1,4 @@
-//! Raises events for changes of devices' health and for XIDs, tied to the jobs that were on the device.
+//! Raises events for changes of devices' health and for XIDs, tied to the jobs that used or held the device.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -41,7 +41,10 @@ impl DeviceEvents {
                 (recent || pids.contains(&process.pid))
                     && process.devices.iter().any(|entry| entry.used && is_hit(&entry.device.id))
             };
-            let jobs = jobs.iter().filter(|job| job.processes.iter().any(was_there));
+            let holds = |job: &Job| {
+                job.ended.is_none() && job.devices.iter().any(|it| it.allocated && is_hit(&it.device.id))
+            };
+            let jobs = jobs.iter().filter(|job| holds(job) || job.processes.iter().any(was_there));
             let jobs = jobs.map(|job| (job.id.clone(), job.uid)).collect();
             round.events.raise(Event { jobs, ..Event::of_device(device, kind, message) });
         };

@@ -120,7 +120,7 @@ impl Entry {
             return Health::new(HealthState::Lost, *reason);
         }
         let errors = detail.ecc_uncorrected.value.filter(|&count| count > 0);
-        let errors = errors.map(|count| format!("uncorrectable memory errors since its last reset: {count}"));
+        let errors = errors.map(|count| format!("memory errors could not be corrected ({count})"));
         let faults = self.damage.iter().chain(&errors).chain(&self.defects).map(String::as_str);
         let faults: Vec<_> = faults.chain(self.slowed.map(|(why, _)| why)).collect();
         if !faults.is_empty() {

@@ -7,11 +7,30 @@ use super::sysfs::{entries, number, text};
 use super::{CardProcess, PciAddress};
 
 /// A GPU, or a partition of one, in KFD's topology.
+#[derive(Clone)]
 pub struct Node {
     /// Its place among the GPU nodes.
     pub index: u32,
-    pub gpu_id: u64,
+    /// A partition has its number in place of the function.
     pub pci: PciAddress,
+    /// Zero if it has none. Under older kernels, partitions have their card's.
+    pub unique_id: u64,
+    pub render_minor: Option<u32>,
+    gpu_id: u64,
+    compute_units: Option<u32>,
+    folder: PathBuf,
+}
+
+impl Node {
+    /// The memory that a runtime finds on it.
+    pub fn memory_bytes(&self) -> Result<u64, Fault> {
+        let size = property::<u64>(&text(&self.folder.join("mem_banks/0/properties"))?, "size_in_bytes");
+        driver::bytes(size.ok_or_else(|| Fault::unsupported("KFD does not give the size of its memory"))?)
+    }
+}
+
+fn property<T: std::str::FromStr>(properties: &str, name: &str) -> Option<T> {
+    properties.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
 }
 
 /// The GPU nodes that this process may see, in order.
@@ -19,37 +38,44 @@ pub fn nodes(sysfs: &Path) -> Vec<Node> {
     let gpu = |(_, folder): (u32, PathBuf)| {
         let gpu_id = text(&folder.join("gpu_id")).ok()?.parse().ok().filter(|&id| id != 0)?;
         let properties = text(&folder.join("properties")).ok()?;
-        let property = |name: &str| {
-            properties
-                .lines()
-                .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse::<u32>().ok())
-        };
-        let packed = u64::from(property("domain").unwrap_or(0)) << 16 | u64::from(property("location_id")?);
-        Some((gpu_id, PciAddress::from_packed(packed)?))
+        let small = |name| property::<u32>(&properties, name);
+        let packed = u64::from(small("domain").unwrap_or(0)) << 16 | u64::from(small("location_id")?);
+        Some(Node {
+            index: 0,
+            pci: PciAddress::from_packed(packed)?,
+            unique_id: property(&properties, "unique_id").unwrap_or(0),
+            render_minor: small("drm_render_minor"),
+            gpu_id,
+            compute_units: small("simd_count")
+                .zip(small("simd_per_cu"))
+                .and_then(|(all, each)| all.checked_div(each)),
+            folder,
+        })
     };
     let folders = entries(&sysfs.join("class/kfd/kfd/topology/nodes"), "").unwrap_or_default();
-    let gpus = folders.into_iter().filter_map(gpu);
-    (0..).zip(gpus).map(|(index, (gpu_id, pci))| Node { index, gpu_id, pci }).collect()
+    (0..).zip(folders.into_iter().filter_map(gpu)).map(|(index, node)| Node { index, ..node }).collect()
 }
 
-/// The processes with memory or a queue on any of these nodes. KFD has files for a process on every
-/// card that it could use, so those alone mean nothing.
-pub fn processes(sysfs: &Path, gpu_ids: &[u64]) -> Result<Vec<CardProcess>, Fault> {
-    if gpu_ids.is_empty() {
-        return Err(Fault::unsupported("KFD, which lists the processes, does not show this card"));
-    }
+/// The processes with memory or a queue on a node. KFD has files for a process on every card that it
+/// could use, so those alone mean nothing.
+pub fn processes(sysfs: &Path, node: &Node) -> Result<Vec<CardProcess>, Fault> {
+    let id = node.gpu_id;
     let process = |(pid, folder): (u32, PathBuf)| {
-        let held = |id| number(&folder.join(format!("vram_{id}"))).and_then(driver::bytes).ok();
-        let memory_bytes = gpu_ids.iter().filter_map(held).reduce(u64::saturating_add);
-        let is_ours = |queue: &Path| {
-            number(&queue.join("gpuid")).is_ok_and(|id| gpu_ids.iter().any(|&ours| id == i128::from(ours)))
-        };
+        let memory_bytes = number(&folder.join(format!("vram_{id}"))).and_then(driver::bytes).ok();
+        let is_ours = |queue: &Path| number(&queue.join("gpuid")) == Ok(id.into());
         let queued = || {
             entries(&folder.join("queues"), "").is_ok_and(|all| all.iter().any(|(_, queue)| is_ours(queue)))
         };
-        (memory_bytes > Some(0) || queued()).then_some(CardProcess {
+        let occupancy = || {
+            let filled =
+                u32::try_from(number(&folder.join(format!("stats_{id}/cu_occupancy"))).ok()?).ok()?;
+            let units = node.compute_units.filter(|&units| units >= filled.max(1))?;
+            Some(f64::from(filled) / f64::from(units))
+        };
+        (memory_bytes > Some(0) || queued()).then(|| CardProcess {
             pid,
             memory_bytes,
+            occupancy: occupancy(),
             ..CardProcess::default()
         })
     };

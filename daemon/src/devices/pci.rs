@@ -19,6 +19,10 @@ impl PciAddress {
         Self(self.0 & !7)
     }
 
+    pub(super) fn function(self) -> u64 {
+        self.0 & 7
+    }
+
     /// Reads `domain:bus:device.function` in hexadecimal of either case. The domain may be left out.
     pub fn parse(text: &str) -> Option<Self> {
         let field = |text: &str, bits: u32| {

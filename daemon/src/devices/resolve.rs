@@ -5,7 +5,7 @@ use gputally_abi::read::DeviceCopy;
 use gputally_model::DeviceId;
 use serde::{Deserialize, Serialize};
 
-use super::{Card, Inventory, PciAddress, Vendor};
+use super::{Card, Inventory, Partition, PciAddress, Vendor};
 
 /// What a mapping from a local ordinal to an ID rests on, strongest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -69,16 +69,15 @@ impl Inventory {
         };
 
         if let Some(card) = uuid.as_deref().and_then(|uuid| self.by_uuid(uuid, pci)) {
-            return Resolved::of(card, Evidence::Uuid);
+            return self.narrowed(card, pci, Evidence::Uuid);
         }
         // An NVIDIA UUID that no driver lists may be a MIG instance, whose address is its parent's.
         let own_identity = uuid.is_some() && vendor == Some(Vendor::Nvidia);
         let at = |pci| self.cards.iter().find(|card| card.pci == Some(pci) && card.parent.is_none());
-        // An AMD partition has its number in place of the PCI function.
         let partitioned = || at(pci.filter(|_| vendor == Some(Vendor::Amd))?.first_function());
         let at_address = pci.and_then(at).or_else(partitioned);
         if let Some(card) = at_address.filter(|card| !own_identity || card.uuid.is_none()) {
-            return Resolved::of(card, Evidence::PciAddress);
+            return self.narrowed(card, pci, Evidence::PciAddress);
         }
 
         let name = String::from_utf8_lossy(device.name.bytes()).trim().to_owned();
@@ -93,6 +92,14 @@ impl Inventory {
             (_, None) => (described(device.runtime, &name, device.namesakes), Evidence::Description),
         };
         Resolved { id: DeviceId::new(id), evidence, name, vendor, pci }
+    }
+
+    /// An AMD partition may have its card's UUID, but has its own number in place of the PCI function.
+    fn narrowed(&self, card: &Card, pci: Option<PciAddress>, evidence: Evidence) -> Resolved {
+        let is_meant = |part: &&Card| matches!((part.partition, pci), (Some(Partition::Amd { number }), Some(pci)) if pci.function() == u64::from(number));
+        let partition = self.partitions(&card.id).find(is_meant);
+        partition
+            .map_or_else(|| Resolved::of(card, evidence), |part| Resolved::of(part, Evidence::PciAddress))
     }
 
     /// A UUID that several cards share names none of them, unless the address tells them apart.

@@ -11,12 +11,15 @@ use super::driver::Fault;
 /// A sysfs file holds a page at most.
 const LARGEST_PAGE: u64 = 64 << 10;
 
-/// A file's contents, trimmed.
-pub fn text(file: &Path) -> Result<String, Fault> {
+pub fn contents(file: &Path) -> Result<Vec<u8>, Fault> {
     let mut bytes = Vec::new();
     let read = File::open(file).and_then(|opened| opened.take(LARGEST_PAGE).read_to_end(&mut bytes));
-    read.map_err(|error| fault(file, &error))?;
-    Ok(String::from_utf8_lossy(&bytes).trim().to_owned())
+    read.map(|_| bytes).map_err(|error| fault(file, &error))
+}
+
+/// A file's contents, trimmed.
+pub fn text(file: &Path) -> Result<String, Fault> {
+    Ok(String::from_utf8_lossy(&contents(file)?).trim().to_owned())
 }
 
 /// A file's decimal number.

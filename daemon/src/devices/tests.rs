@@ -10,7 +10,7 @@ use gputally_abi::read::DeviceCopy;
 use super::Evidence::{self, Description, DriverProcess, Uuid, VisibleIndex, VisibleUuid};
 use super::driver::{self, Identity, Report, Sample, Sensors, Slot};
 use super::tracker::Tracker;
-use super::{BackendState, CardProcess, Inventory, PciAddress, ReadingStatus, Vendor};
+use super::{BackendState, CardProcess, Inventory, Partition, PciAddress, ReadingStatus, Vendor};
 
 const PID: u32 = 77;
 const TAIL: &str = "-0000-0000-0000-000000000000";
@@ -227,6 +227,45 @@ fn an_amd_card_has_one_id_through_every_runtime() {
     assert_resolves(&Inventory::default(), digits, &id, Uuid);
     for uuid in [None, uuid(0x5858), Some(*b"0000000000000000")] {
         assert_resolves(&node, reported(OpenCl, 0x1002, uuid, Some(2), b""), &id, Evidence::PciAddress);
+    }
+}
+
+/// Card 1 is in two partitions, of which only the first has a UUID of its own.
+fn node_with_amd_partitions() -> Inventory {
+    let mut tracker = tracker(Vendor::Amd, 2, &[], Instant::now());
+    let card = Identity { index: None, ..identity(Vendor::Amd, 1) };
+    let partition = |number, id: &str, uuid: bool| Identity {
+        id: id.to_owned(),
+        uuid: uuid.then(|| id.to_owned()),
+        parent: Some(card.id.clone()),
+        partition: Some(Partition::Amd { number }),
+        index: Some(1 + number),
+        ..card.clone()
+    };
+    let devices =
+        vec![card.clone(), partition(0, "GPU-dd07000000000000", true), partition(1, "GPU-bb08-p1", false)];
+    round(&mut tracker, 1, devices, false, Instant::now());
+    inventory(&tracker)
+}
+
+#[test]
+fn amds_runtimes_count_partitions_in_place_of_their_card() {
+    assert_eq!(visible(&node_with_amd_partitions(), Hip, "ROCR_VISIBLE_DEVICES=2,0,1"), "807");
+}
+
+#[test]
+fn an_amd_partition_is_told_by_its_own_uuid_else_by_its_pci_function() {
+    let node = node_with_amd_partitions();
+    assert_resolves(
+        &node,
+        reported(Hip, 0, Some(*b"dd07000000000000"), Some(1), b""),
+        "GPU-dd07000000000000",
+        Uuid,
+    );
+    for uuid in [Some(*b"bb01000000000000"), None] {
+        let mut device = reported(Hip, 0x1002, uuid, None, b"");
+        device.pci = Some(0x101);
+        assert_resolves(&node, device, "GPU-bb08-p1", Evidence::PciAddress);
     }
 }
 

@@ -60,10 +60,10 @@ impl Tracker {
         self.entries.values().map(|Entry { card, .. }| {
             let whole = card.parent.as_ref().and_then(|parent| self.entries.get(parent.as_str()));
             let health = match whole.map(|whole| &whole.card.health) {
-                Some(Health { state: HealthState::Degraded, reason })
-                    if card.health.state == HealthState::Healthy =>
+                Some(Health { state, reason })
+                    if card.health.state == HealthState::Healthy && *state != HealthState::Healthy =>
                 {
-                    Health::new(HealthState::Degraded, format!("its card is degraded: {reason}"))
+                    Health::new(*state, format!("on its card, {reason}"))
                 }
                 _ => card.health.clone(),
             };

@@ -51,8 +51,8 @@ impl Inventory {
         };
 
         let used: Vec<_> = whole.iter().copied().filter(|card| computes_on(card, pid)).collect();
-        let renumbered = if all.iter().any(|card| card.parent.is_some()) {
-            Some("an index is ambiguous on a node with partitioned cards; use UUIDs")
+        let renumbered = if vendor == Vendor::Nvidia && all.iter().any(|card| card.parent.is_some()) {
+            Some("an index is ambiguous on a node with MIG instances; use UUIDs")
         } else if whole.iter().any(|card| card.utilization.status == ReadingStatus::Lost) {
             Some("an index is ambiguous since a card was lost; use UUIDs")
         } else if whole.iter().any(|card| card.index >= u32::try_from(whole.len()).ok()) {

@@ -1,9 +1,10 @@
 //! The AMD back end.
 
 use libtest_mimic::Trial;
+use serde_json::json;
 
 use super::fake_sysfs::{FakeSysfs, address, gpu_id, in_card, uuid};
-use super::{LOST, OK, STALE, assert_readings, backend_in, device_in, device_when, processes};
+use super::{LOST, OK, STALE, UNSUPPORTED, assert_readings, backend_in, device_in, device_when, processes};
 use crate::support::{case, number};
 
 const AMD: &str = "VENDOR_AMD";
@@ -12,6 +13,8 @@ const TOTAL: Option<f64> = Some(68_702_699_520.0);
 pub fn cases() -> Vec<Trial> {
     vec![
         case!(planted_values_are_shown),
+        case!(detailed_readings_are_shown),
+        case!(partitions_have_their_own_ids_and_processes_and_none_of_the_cards_figures),
         case!(a_card_without_a_unique_id_of_its_own_goes_by_its_address),
         case!(a_blocked_read_leaves_the_other_card_fresh),
         case!(a_card_is_neither_woken_nor_kept_awake),
@@ -45,6 +48,71 @@ fn planted_values_are_shown() {
     assert_eq!(processes(&first), [(5_000_001.0, Some(4096.0))]);
     assert_eq!(processes(&second), [(5_000_002.0, Some(0.0))]);
     assert!(!daemon.query(&["gpus"]).to_string().contains(&address(3)));
+}
+
+fn detailed_readings_are_shown() {
+    let tree = FakeSysfs::with_cards(3);
+    for (file, value) in [
+        ("mem_busy_percent", "25"),
+        ("hwmon/hwmon4/power1_cap", "300000000"),
+        ("hwmon/hwmon4/freq1_input", "1700000000"),
+        ("hwmon/hwmon4/freq2_input", "1600000000"),
+        ("ras/umc_err_count", "ue: 1\nce: 7"),
+    ] {
+        tree.write(&in_card(0, file), value);
+    }
+    tree.metrics(0, 3, 112, 1 << 36 | 1);
+    tree.metrics(1, 5, 88, 1000 << 16);
+    tree.metrics(2, 9, 88, 1000 << 16);
+    let daemon = tree.daemon();
+
+    let [first, _, unknown] = [0, 1, 2].map(|card| device_in(&daemon, &uuid(card), OK, ""));
+    let names = [
+        "memoryActivity",
+        "powerLimitWatts",
+        "smClockHertz",
+        "memoryClockHertz",
+        "eccCorrectedErrors",
+        "eccUncorrectedErrors",
+    ];
+    assert_eq!(names.map(|name| number(&first[name]["value"])), [0.25, 300.0, 1.7e9, 1.6e9, 7.0, 1.0]);
+    assert_eq!(first["throttleReasons"], json!(["THROTTLE_REASON_POWER_CAP", "THROTTLE_REASON_THERMAL"]));
+    assert_eq!(
+        [&first["health"]["state"], &unknown["health"]["state"]],
+        ["HEALTH_STATE_DEGRADED", "HEALTH_STATE_HEALTHY"]
+    );
+    assert!(
+        unknown["throttleCount"]["status"] == UNSUPPORTED && unknown["energyEstimated"] == true,
+        "{unknown}"
+    );
+
+    tree.metrics(1, 5, 88, 1250 << 16);
+    let counted = device_when(&daemon, &uuid(1), |card| card["energyJoules"]["value"] == 250.0);
+    assert_eq!(counted["energyEstimated"], false);
+}
+
+fn partitions_have_their_own_ids_and_processes_and_none_of_the_cards_figures() {
+    let tree = FakeSysfs::with_cards(2);
+    // Older kernels give every partition its card's ID, and newer ones give each its own.
+    tree.partition(1, &[0x00c0_ffee_0000_0001, 0x00c0_ffee_0000_0001, 0xabc]);
+    tree.hold(5_000_001, 2, 4096);
+    tree.write(&format!("class/kfd/kfd/proc/5000001/stats_{}/cu_occupancy", gpu_id(2)), "19");
+    let daemon = tree.daemon();
+
+    let ids = [uuid(1) + "-p0", uuid(1) + "-p1", "GPU-0000000000000abc".to_owned()];
+    let parts = ids.map(|id| device_in(&daemon, &id, UNSUPPORTED, "not for a partition"));
+    for (n, part) in parts.iter().enumerate() {
+        assert_readings(part, [None, None, Some(25_769_803_776.0), None, None]);
+        assert_eq!([&part["partitionNumber"], &part["index"], &part["minorNumber"]], [n, 1 + n, 129 + n]);
+        assert!(part["parentId"] == uuid(1) && part["energyJoules"]["status"] == UNSUPPORTED, "{part}");
+    }
+    assert_eq!(parts.each_ref().map(processes), [vec![], vec![(5_000_001.0, Some(4096.0))], vec![]]);
+    assert_eq!(parts[1]["processes"][0]["occupancy"], 0.5);
+    let card = device_in(&daemon, &uuid(1), OK, "");
+    assert!(
+        card["powerWatts"]["value"] == 201.5 && processes(&card).is_empty() && card["index"].is_null(),
+        "{card}"
+    );
 }
 
 fn a_card_without_a_unique_id_of_its_own_goes_by_its_address() {

@@ -79,6 +79,28 @@ impl FakeSysfs {
         }
     }
 
+    /// Makes the last card's node the first of several, each with 38 compute units and 24 GiB. KFD's
+    /// names for them follow the card's.
+    pub fn partition(&self, card: usize, unique_ids: &[u64]) {
+        for (number, unique_id) in unique_ids.iter().enumerate() {
+            let node = format!("class/kfd/kfd/topology/nodes/{}", card + 1 + number);
+            let (location, minor) = (bus(card) << 8 | number, 128 + card + number);
+            let facts =
+                format!("location_id {location}\ndomain 0\ndrm_render_minor {minor}\nunique_id {unique_id}");
+            self.write(&format!("{node}/mem_banks/0/properties"), "heap_type 1\nsize_in_bytes 25769803776");
+            self.write(&format!("{node}/properties"), &format!("simd_count 152\nsimd_per_cu 4\n{facts}"));
+            self.write(&format!("{node}/gpu_id"), &gpu_id(card + number).to_string());
+        }
+    }
+
+    /// Gives a card a `gpu_metrics` of format 1 with one 64-bit field. The rest is all ones.
+    pub fn metrics(&self, card: usize, revision: u8, offset: usize, value: u64) {
+        let mut bytes = [0xff; 360];
+        bytes[..4].copy_from_slice(&[104, 1, 1, revision]);
+        bytes[offset..offset + 8].copy_from_slice(&value.to_le_bytes());
+        self.replace(&in_card(card, "gpu_metrics"), &bytes);
+    }
+
     /// Gives a process memory on a card.
     pub fn hold(&self, pid: u32, card: usize, bytes: u64) {
         self.write(&format!("class/kfd/kfd/proc/{pid}/vram_{}", gpu_id(card)), &bytes.to_string());
@@ -88,10 +110,14 @@ impl FakeSysfs {
         self.root.path().join(path)
     }
 
-    /// Replaces a file at one moment.
     pub fn write(&self, path: &str, value: &str) {
+        self.replace(path, format!("{value}\n").as_bytes());
+    }
+
+    /// Replaces a file at one moment.
+    fn replace(&self, path: &str, contents: &[u8]) {
         fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
-        fs::write(self.path("next"), format!("{value}\n")).unwrap();
+        fs::write(self.path("next"), contents).unwrap();
         fs::rename(self.path("next"), self.path(path)).unwrap();
     }
 

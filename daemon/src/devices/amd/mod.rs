@@ -1,17 +1,24 @@
-//! AMD's cards, through the `amdgpu` driver's sysfs files.
+//! AMD's cards and their partitions, through the `amdgpu` driver's sysfs files.
+
+mod sensors;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use super::driver::{self, Driver, Fault, Identity, Sensors, Slot, Stopped, Task};
+use super::driver::{self, Driver, Fault, Identity, Sensors, Slot, Stopped, Task, Wear};
 use super::resolve::amd_uuid;
-use super::sysfs::{entries, number, text};
-use super::{CardProcess, PciAddress, ReadingStatus, Vendor, kfd};
+use super::sysfs::{entries, text};
+use super::{CardProcess, Partition, PciAddress, ReadingStatus, Vendor, kfd};
 
 /// Each sensor read restarts the kernel's five-second wait before it suspends an idle card.
 const REST: Duration = Duration::from_secs(10);
+
+/// The reads of one round go together, and the rest begins after them.
+const ROUND: Duration = Duration::from_millis(500);
+
+const ONLY_THE_CARD: &str = "the driver measures it for the card, and not for a partition";
 
 /// Whether there is an AMD card. It reads only what the kernel knows without asking the card.
 pub fn present(sysfs: &Path) -> bool {
@@ -49,8 +56,9 @@ struct Known {
 pub struct Handle {
     pci: PciAddress,
     folder: PathBuf,
-    /// KFD's names for the card: one, or one for each partition.
-    gpu_ids: Vec<u64>,
+    /// A card has one, or one for each partition.
+    nodes: Vec<kfd::Node>,
+    is_partition: bool,
 }
 
 impl Driver for Amd {
@@ -86,58 +94,84 @@ impl Driver for Amd {
         let owner = |node: &kfd::Node| {
             if known.contains_key(&node.pci) { node.pci } else { node.pci.first_function() }
         };
-        let nodes: Vec<_> = kfd::nodes(&self.sysfs).into_iter().filter(|node| owner(node) == pci).collect();
+        let all = kfd::nodes(&self.sysfs);
+        let nodes: Vec<_> = all.iter().filter(|node| owner(node) == pci).cloned().collect();
+        let parts = if nodes.len() > 1 { &nodes[..] } else { &[] };
         let render = entries(&folder.join("drm"), "renderD").unwrap_or_default();
-        let identity = Identity {
+        let card = Identity {
             id: uuid.clone().filter(|_| unique).unwrap_or_else(|| pci.to_string()),
             name: name(folder),
             uuid,
             pci: Some(pci),
-            parent: None,
-            partition: None,
-            index: nodes.first().map(|node| node.index),
-            minor: render.first().map(|(minor, _)| *minor),
+            index: nodes.first().filter(|_| parts.is_empty()).map(|node| node.index),
+            minor: render.first().filter(|_| parts.is_empty()).map(|(minor, _)| *minor),
+            ..Identity::default()
         };
-        let gpu_ids = nodes.iter().map(|node| node.gpu_id).collect();
-        Ok(vec![(identity, Handle { pci, folder: folder.clone(), gpu_ids })])
+
+        let handle = |nodes: &[kfd::Node], is_partition| Handle {
+            pci,
+            folder: folder.clone(),
+            nodes: nodes.to_vec(),
+            is_partition,
+        };
+        let partitions = (0..).zip(parts).map(|(number, node)| {
+            let is_own = all.iter().filter(|other| other.unique_id == node.unique_id).count() == 1;
+            let uuid = amd_uuid(node.unique_id).filter(|uuid| is_own && Some(uuid) != card.uuid.as_ref());
+            let identity = Identity {
+                id: uuid.clone().unwrap_or_else(|| format!("{}-p{number}", card.id)),
+                name: format!("{} partition {number}", card.name),
+                uuid,
+                pci: Some(pci),
+                parent: Some(card.id.clone()),
+                partition: Some(Partition::Amd { number }),
+                index: Some(node.index),
+                minor: node.render_minor,
+            };
+            (identity, handle(std::slice::from_ref(node), true))
+        });
+        Ok(std::iter::once((card.clone(), handle(&nodes, false))).chain(partitions).collect())
     }
 
-    fn processes(&self, card: &Handle) -> Result<Vec<CardProcess>, Fault> {
-        kfd::processes(&self.sysfs, &card.gpu_ids)
+    fn processes(&self, device: &Handle) -> Result<Vec<CardProcess>, Fault> {
+        match &device.nodes[..] {
+            [] => Err(Fault::unsupported("KFD, which lists the processes, does not show this card")),
+            [node] => kfd::processes(&self.sysfs, node),
+            _ => Err(Fault::unsupported("the card is partitioned; see its partitions")),
+        }
     }
 
-    fn sensors(&self, card: &Handle) -> Sensors {
-        let awake = self.may_ask(card);
-        let hwmon = entries(&card.folder.join("hwmon"), "hwmon").unwrap_or_default();
-        let hwmon = hwmon.into_iter().next().map_or_else(|| card.folder.join("hwmon"), |(_, folder)| folder);
-        let sensor = |first: &str, second: &str| match awake.clone().and_then(|()| number(&hwmon.join(first)))
-        {
-            Err(fault) if fault.status == ReadingStatus::Unsupported => number(&hwmon.join(second)),
-            other => other,
-        };
-        let busy = awake.clone().and_then(|()| number(&card.folder.join("gpu_busy_percent")));
-        let sensors = Sensors {
-            utilization: busy.and_then(driver::fraction),
-            // These two are the kernel's own counts, and leave a card asleep.
-            memory_used: number(&card.folder.join("mem_info_vram_used")).and_then(driver::bytes),
-            memory_total: number(&card.folder.join("mem_info_vram_total")).and_then(driver::bytes),
-            power: sensor("power1_average", "power1_input").and_then(|raw| driver::watts(raw, 1e6)),
-            // The edge sensor, or the junction on a card that has none.
-            temperature: sensor("temp1_input", "temp2_input").and_then(|raw| driver::celsius(raw, 1e3)),
-            ..Sensors::default()
-        };
+    fn sensors(&self, device: &Handle) -> Sensors {
+        if let ([node], true) = (&device.nodes[..], device.is_partition) {
+            return Sensors {
+                memory_total: node.memory_bytes(),
+                ..Sensors::none(&Fault::unsupported(ONLY_THE_CARD))
+            };
+        }
+        let awake = self.may_ask(device);
+        let sensors = sensors::sensors(&device.folder, &awake);
         if awake.is_ok() {
-            let may_sleep = text(&card.folder.join("power/control")).is_ok_and(|control| control == "auto");
+            let may_sleep = text(&device.folder.join("power/control")).is_ok_and(|control| control == "auto");
             let resting = (may_sleep && sensors.utilization == Ok(0.0)).then(Instant::now);
-            self.known().entry(card.pci).and_modify(|known| known.resting = resting);
+            self.known().entry(device.pci).and_modify(|known| known.resting = resting);
         }
         sensors
+    }
+
+    fn wear(&self, device: &Handle) -> Wear {
+        let allowed =
+            if device.is_partition { Err(Fault::unsupported(ONLY_THE_CARD)) } else { self.may_ask(device) };
+        allowed.map_or_else(|fault| Wear::none(&fault), |()| sensors::wear(&device.folder))
+    }
+
+    /// Only a module that was built apart from the kernel has one.
+    fn version(&self) -> Option<String> {
+        text(&self.sysfs.join("module/amdgpu/version")).ok()
     }
 }
 
 impl Amd {
     fn known(&self) -> MutexGuard<'_, BTreeMap<PciAddress, Known>> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+        driver::locked(&self.known)
     }
 
     /// Refuses where reading a sensor would wake the card, or keep it from going to sleep.
@@ -146,8 +180,9 @@ impl Amd {
             return Err(Fault::stale("the card is suspended to save power, and a reading would wake it"));
         }
         let resting = self.known().get(&card.pci).and_then(|known| known.resting);
-        let unused = || self.processes(card).unwrap_or_default().is_empty();
-        if resting.is_some_and(|since| since.elapsed() < REST) && unused() {
+        let unused =
+            || card.nodes.iter().all(|node| kfd::processes(&self.sysfs, node).unwrap_or_default().is_empty());
+        if resting.is_some_and(|since| (ROUND..REST).contains(&since.elapsed())) && unused() {
             return Err(Fault::stale("the card was idle, and is left alone so that it can suspend"));
         }
         Ok(())

@@ -1,35 +1,104 @@
 //! The NVIDIA back end, and the life of a poller process.
 
+mod health;
+mod mig;
+mod readings;
+mod release;
+
 use std::fs;
 use std::process::Command;
 
+use gputally_proto::v1::RegisterJobRequest;
 use libtest_mimic::Trial;
 use rustix::process::{Pid, Signal, getpgid};
 use serde_json::json;
 
 use super::fake_nvml::{FakeNvml, GPU_IS_LOST, NOT_SUPPORTED, NVML, VERSION_MISMATCH, uuid};
 use super::{
-    LOST, OK, READINGS, STALE, UNSUPPORTED, assert_readings, backend_in, device_in, device_when, processes,
+    LOST, OK, READINGS, STALE, UNSUPPORTED, assert_readings, backend_in, call, device_in, device_when,
+    processes, text,
 };
-use crate::support::{Daemon, Need, case, finish, number, repo, scratch, shim, tools, wait_for};
+use crate::support::{
+    Daemon, Need, Running, Value, case, finish, items, number, repo, scratch, shim, tools, wait_for,
+};
 
 const NVIDIA: &str = "VENDOR_NVIDIA";
 const TOTAL: Option<f64> = Some(17_179_869_184.0);
 
+/// Above the kernel's limit, so that it is no real process.
+const PID: u32 = 5_000_001;
+
 pub fn cases() -> Vec<Trial> {
-    vec![
+    let own = vec![
         case!(nvidias_own_client_reads_the_fake, NVML, Need::Tool("venv/bin/python")),
         case!(planted_values_are_shown, NVML),
         case!(unsupported_and_all_ones_are_not_numbers, NVML),
         case!(every_kind_of_process_is_listed_while_the_list_grows, NVML),
-        case!(mig_instances_are_devices_of_their_own, NVML),
         case!(a_hung_card_holds_up_neither_the_others_nor_shutdown, NVML),
         case!(a_crash_is_named_and_survived, NVML),
         case!(a_lost_card_stays_listed_and_the_others_keep_their_ids, NVML),
         case!(a_failed_start_is_named_once_and_tried_again, NVML),
         case!(the_poller_is_confined_and_dies_with_the_daemon, NVML),
         case!(a_named_library_that_cannot_load_is_reported),
-    ]
+    ];
+    [own, health::cases(), mig::cases(), readings::cases(), release::cases()].into_iter().flatten().collect()
+}
+
+/// A job of one process, which the driver lists on a device.
+struct Tenant {
+    process: Running,
+    job: String,
+}
+
+impl Tenant {
+    /// `device` is its name in the script.
+    fn on(device: &str, fake: &FakeNvml, daemon: &Daemon) -> Self {
+        let process = Running::start(&mut Command::new("cat"));
+        let job =
+            register(daemon, device, RegisterJobRequest { pid: Some(process.pid()), ..Default::default() });
+        fake.set(&format!("{device}.compute {}:64", process.pid()));
+        daemon.process_when(process.pid(), |listed| {
+            listed["jobId"] == job && !items(&listed["devices"]).is_empty()
+        });
+        Self { process, job }
+    }
+
+    fn pid(&self) -> u32 {
+        self.process.pid()
+    }
+}
+
+/// Gives the job's ID.
+fn register(daemon: &Daemon, name: &str, request: RegisterJobRequest) -> String {
+    let (id, uid) = (format!("test:{name}"), Some(rustix::process::geteuid().as_raw()));
+    let request = RegisterJobRequest { id: id.clone(), uid, ..request };
+    call(daemon, async |client| client.register_job(request).await).unwrap();
+    id
+}
+
+/// For a device, or an event of one.
+fn health_is(holder: &Value, state: &str) -> bool {
+    holder["health"]["state"] == format!("HEALTH_STATE_{state}")
+}
+
+/// Waits until the device's health is in this state, for a reason that contains `reason`.
+#[track_caller]
+fn device_that_is(daemon: &Daemon, id: &str, state: &str, reason: &str) -> Value {
+    device_when(daemon, id, |device| {
+        health_is(device, state) && text(&device["health"]["reason"]).contains(reason)
+    })
+}
+
+/// Waits for `count` events of a kind, and fails if there are more.
+#[track_caller]
+fn events_when(daemon: &Daemon, kind: &str, count: usize) -> Vec<Value> {
+    let events = wait_for(&format!("{count} events of {kind}"), || {
+        let mut events = items(&daemon.query(&["events"])["events"]).to_vec();
+        events.retain(|event| event["kind"] == format!("EVENT_KIND_{kind}"));
+        (events.len() >= count).then_some(events)
+    });
+    assert_eq!(events.len(), count, "{events:#?}");
+    events
 }
 
 fn nvidias_own_client_reads_the_fake() {
@@ -81,30 +150,15 @@ fn unsupported_and_all_ones_are_not_numbers() {
     assert!(row.contains("n/a") && !row.contains('%'), "{table}");
 }
 
-/// The PIDs are above the kernel's limit, so that none is a real process.
 fn every_kind_of_process_is_listed_while_the_list_grows() {
     let fake = FakeNvml::with_cards(1);
-    let computing: Vec<_> = (5_000_001..=5_000_020).map(|pid| format!("{pid}:100")).collect();
+    let (client, drawer) = (PID + 200, PID + 201);
+    let computing: Vec<_> = (PID..client).map(|pid| format!("{pid}:100")).collect();
     fake.set(&format!("0.growing yes\n0.compute {}", computing.join(" ")));
-    fake.set(&format!("0.mps 5000021:200\n0.graphics 5000001:100 5000022:{}", u64::MAX));
-    let mut expected: Vec<_> = (5_000_001..=5_000_020).map(|pid| (f64::from(pid), Some(100.0))).collect();
-    expected.extend([(5_000_021.0, Some(200.0)), (5_000_022.0, None)]);
+    fake.set(&format!("0.mps {client}:200\n0.graphics {PID}:100 {drawer}:{}", u64::MAX));
+    let mut expected: Vec<_> = (PID..client).map(|pid| (f64::from(pid), Some(100.0))).collect();
+    expected.extend([(f64::from(client), Some(200.0)), (f64::from(drawer), None)]);
     assert_eq!(processes(&device_in(&fake.daemon(), &uuid(0), OK, "")), expected);
-}
-
-fn mig_instances_are_devices_of_their_own() {
-    let fake = FakeNvml::with_cards(2);
-    let ids = ["a", "b"].map(|name| format!("MIG-{name}1b2c3d4-0000-5000-8000-0123456789ab"));
-    fake.set(&format!("0.utilization {NOT_SUPPORTED}\n0.mig a - b"));
-    fake.set(&format!("a.handle ok\na.uuid {}\na.memory 10 20\na.compute 5000001:10", ids[0]));
-    fake.set(&format!("b.handle ok\nb.uuid {}\nb.memory 30 40\nb.compute", ids[1]));
-    let daemon = fake.daemon();
-    let [first, second] = ids.map(|id| device_in(&daemon, &id, UNSUPPORTED, "MIG"));
-    assert_readings(&first, [None, Some(10.0), Some(20.0), None, None]);
-    assert_readings(&second, [None, Some(30.0), Some(40.0), None, None]);
-    assert_eq!([&first["parentId"], &second["parentId"]], [&uuid(0), &uuid(0)]);
-    assert_eq!((processes(&first), processes(&second)), (vec![(5_000_001.0, Some(10.0))], vec![]));
-    device_in(&daemon, &uuid(1), OK, "");
 }
 
 fn a_hung_card_holds_up_neither_the_others_nor_shutdown() {

@@ -1,0 +1,63 @@
+//! A card's sensors and counts of errors.
+
+use std::path::Path;
+
+use crate::devices::Throttle;
+use crate::devices::driver::{self, Fault, Sensors, Wear};
+use crate::devices::sysfs::{contents, entries, number, text};
+
+/// The unit of the energy counter is 2^-16 J.
+const COUNTS_PER_JOULE: f64 = 65_536.0;
+
+/// The groups of bits in `indep_throttle_status`: power and current, temperature, and the rest.
+const THROTTLES: [(u64, Throttle); 3] =
+    [(0xffff_ffff, Throttle::PowerCap), (0xff_ffff << 32, Throttle::Thermal), (0xff << 56, Throttle::Other)];
+
+/// `awake` says whether the card may be asked.
+pub fn sensors(folder: &Path, awake: &Result<(), Fault>) -> Sensors {
+    let hwmon = entries(&folder.join("hwmon"), "hwmon").unwrap_or_default();
+    let hwmon = hwmon.into_iter().next().map_or_else(|| folder.join("hwmon"), |(_, folder)| folder);
+    let ask = |folder: &Path, file: &str| awake.clone().and_then(|()| number(&folder.join(file)));
+    let either = |first, second| driver::or_else(ask(&hwmon, first), || ask(&hwmon, second));
+    let clock = |file| ask(&hwmon, file).and_then(|raw| driver::hertz(raw, 1.0));
+    let metrics = awake.clone().and_then(|()| contents(&folder.join("gpu_metrics")));
+    Sensors {
+        utilization: ask(folder, "gpu_busy_percent").and_then(driver::fraction),
+        // These two are the kernel's own counts, and leave a card asleep.
+        memory_used: number(&folder.join("mem_info_vram_used")).and_then(driver::bytes),
+        memory_total: number(&folder.join("mem_info_vram_total")).and_then(driver::bytes),
+        power: either("power1_average", "power1_input").and_then(|raw| driver::watts(raw, 1e6)),
+        // The edge sensor, or the junction on a card that has none.
+        temperature: either("temp1_input", "temp2_input").and_then(|raw| driver::celsius(raw, 1e3)),
+        power_limit: ask(&hwmon, "power1_cap").and_then(|raw| driver::watts(raw, 1e6)),
+        // Earlier versions have a counter too, but its unit differs from card to card.
+        energy: field(&metrics, &[(4, 24), (5, 88)]).and_then(|raw| driver::joules(raw, COUNTS_PER_JOULE)),
+        memory_activity: ask(folder, "mem_busy_percent").and_then(driver::fraction),
+        sm_clock: clock("freq1_input"),
+        memory_clock: clock("freq2_input"),
+        throttles: field(&metrics, &[(3, 112)]).and_then(driver::mask).map(|mask| {
+            THROTTLES.iter().filter(|(bits, _)| mask & bits != 0).map(|(_, reason)| *reason).collect()
+        }),
+        ..Sensors::none(&Fault::unsupported("AMD's driver does not offer it"))
+    }
+}
+
+/// A 64-bit field of `gpu_metrics`, from its offset in each revision of format 1 that has it.
+fn field(metrics: &Result<Vec<u8>, Fault>, offsets: &[(u8, usize)]) -> Result<u64, Fault> {
+    let metrics = metrics.as_ref().map_err(Fault::clone)?;
+    let offset = offsets.iter().find(|(revision, _)| metrics.get(2..4) == Some(&[1, *revision]));
+    let bytes = offset.and_then(|&(_, offset)| metrics.get(offset..)?.first_chunk());
+    let missing = || Fault::unsupported("it is not read from this card's version of gpu_metrics");
+    bytes.map(|bytes| u64::from_le_bytes(*bytes)).ok_or_else(missing)
+}
+
+/// The memory controller's counts, in lines such as `ce: 3`.
+pub fn wear(folder: &Path) -> Wear {
+    let counts = text(&folder.join("ras/umc_err_count"));
+    let count = |kind: &str| {
+        let counts = counts.as_ref().map_err(Fault::clone)?;
+        let count = counts.lines().find_map(|line| line.strip_prefix(kind)?.trim().parse::<u64>().ok());
+        driver::bytes(count.ok_or_else(|| Fault::stale("the driver gives no counts now, as during a reset"))?)
+    };
+    Wear { ecc_corrected: count("ce:"), ecc_uncorrected: count("ue:"), defects: Vec::new() }
+}
