@@ -26,6 +26,8 @@ pub enum Command {
     Run(Run),
     #[command(flatten)]
     Query(Query),
+    #[command(flatten)]
+    Scheduling(crate::scheduling::Command),
     /// Print the shell lines that put the shim into every program: eval "$(gputally env)"
     Env,
     /// Account for every job on this node, and answer queries

@@ -11,6 +11,7 @@ mod print;
 mod query;
 mod release;
 mod run;
+mod scheduling;
 mod talp;
 mod view;
 
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
             Ok(status) => return status,
             Err(error) => Err(error),
         },
+        Command::Scheduling(command) => scheduling::start(command, &node_dir()),
         Command::PollDevices => return gputally_daemon::devices::poller_main(),
         Command::SignalWitness => run::witness().map_err(Into::into),
     };

@@ -95,6 +95,10 @@ pub fn description(device: &Device) -> String {
             .zip(device.compute_instance_id)
             .map(|(gpu, compute)| format!("instance {gpu}/{compute}")),
         processes.map(|count| format!("{count} {}", if count == 1.0 { "process" } else { "processes" })),
+        match &device.holder_job_ids[..] {
+            [] => device.reserved.then(|| "held".to_owned()),
+            ids => Some(format!("held by {}", ids.join(" "))),
+        },
         (!device.job_ids.is_empty()).then(|| format!("used by {}", device.job_ids.join(" "))),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use gputally_model::Nanos;
+use gputally_model::{DeviceId, Nanos};
 
 use super::Round;
 use super::roster::Roster;
@@ -23,6 +23,8 @@ struct Outline {
     processes: u64,
     running: usize,
     devices: usize,
+    reserved: Vec<DeviceId>,
+    nodes: Option<u32>,
     ended: Option<SystemTime>,
 }
 
@@ -32,6 +34,8 @@ impl Outline {
             processes: job.unlisted_processes.saturating_add(job.processes.len() as u64),
             running: job.processes.iter().filter(|process| process.ended.is_none()).count(),
             devices: job.devices.len(),
+            reserved: job.allocation.as_ref().map(|it| it.reserved.clone()).unwrap_or_default(),
+            nodes: job.nodes,
             ended: job.ended,
         }
     }

@@ -66,9 +66,7 @@ pub fn pick(
     }
     let wish =
         Wish { count: request.count.max(1) as usize, vendor, free_bytes: request.min_free_memory_bytes };
-    let running = snapshot.jobs.iter().filter(|job| job.ended.is_none());
-    let reserved: Vec<_> =
-        running.filter_map(|job| job.allocation.as_ref()).flat_map(|it| &it.reserved).collect();
+    let reserved: Vec<_> = snapshot.reserved().collect();
     let cards = wish.pick(&snapshot.inventory, &reserved).map_err(Status::failed_precondition)?;
     let variable = match cards.first().map(|card| card.vendor) {
         Some(Vendor::Amd) => "ROCR_VISIBLE_DEVICES",

@@ -6,6 +6,8 @@ use std::time::Duration;
 use gputally_model::DeviceId;
 use serde::{Deserialize, Serialize};
 
+use super::{Job, Snapshot};
+
 /// How it is known that a job holds a device, strongest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum AllocationEvidence {
@@ -28,6 +30,25 @@ pub struct Allocation {
     pub unconfirmed: Option<(u32, Arc<str>)>,
     /// The devices that it holds now, or may hold, on the word of root alone.
     pub reserved: Vec<DeviceId>,
+}
+
+impl Job {
+    /// Whether it holds the device now.
+    pub fn holds(&self, device: &DeviceId) -> bool {
+        let Some(allocation) = self.allocation.as_ref().filter(|_| self.ended.is_none()) else {
+            return false;
+        };
+        (allocation.evidence == AllocationEvidence::Variables || allocation.reserved.contains(device))
+            && self.devices.iter().any(|own| own.allocated && own.device.id == *device)
+    }
+}
+
+impl Snapshot {
+    /// The devices that running jobs hold, or may hold, on the word of root alone.
+    pub fn reserved(&self) -> impl Iterator<Item = &DeviceId> {
+        let running = self.jobs.iter().filter(|job| job.ended.is_none());
+        running.filter_map(|job| job.allocation.as_ref()).flat_map(|allocation| &allocation.reserved)
+    }
 }
 
 /// A job's CPU time and memory, as the kernel counts them.

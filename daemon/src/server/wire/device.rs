@@ -46,6 +46,12 @@ pub(in crate::server) fn device(snapshot: &Snapshot, device: &Device, caller: Ca
         process_count: reading(card.map(|card| &card.processes), |all| all.len() as f64),
         processes: listed.iter().filter_map(|found| process(found, &jobs, caller)).collect(),
         job_ids: jobs.iter().map(|job| job.id.to_string()).collect(),
+        holder_job_ids: caller
+            .jobs(snapshot)
+            .filter(|job| job.holds(&device.id))
+            .map(|job| job.id.to_string())
+            .collect(),
+        reserved: snapshot.reserved().any(|id| *id == device.id),
         health: Some(health(card.map(|card| &card.health))),
         power_limit_watts: reading(card.map(|card| &card.power_limit_watts), |&watts| watts),
         energy_joules: reading(card.map(|card| &card.energy_joules), |&joules| joules),
