@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use gputally_proto::v1::{ListEventsRequest, ListEventsResponse};
+use gputally_proto::v1::{GetJobRequest, ListEventsRequest, ListEventsResponse};
 
 use crate::arguments::{self, Form};
 use crate::client::{Client, PAGE_SIZE, time_ago};
-use crate::{print, view};
+use crate::{print, query, view};
 
 const POLL: Duration = Duration::from_millis(250);
 
@@ -41,6 +41,9 @@ pub async fn start(mut client: Client, arguments: Arguments) -> Result<()> {
     };
     let mut answer = list(&client, &request).await?;
     print::warning(&answer.history_problem);
+    if answer.events.is_empty() {
+        warn_of_unknown_names(&client, &request).await?;
+    }
     if !arguments.follow {
         let text = match arguments.form.json {
             true => print::json(&answer)?,
@@ -55,7 +58,26 @@ pub async fn start(mut client: Client, arguments: Arguments) -> Result<()> {
             print::answer(line.as_bytes())?;
         }
         request.after_sequence = answer.latest_sequence;
+        let told = answer.history_problem;
         answer = next(&mut client, &request).await;
+        if answer.history_problem != told {
+            print::warning(&answer.history_problem);
+        }
+    }
+    Ok(())
+}
+
+/// A mistyped name must not pass for a job or a device to which nothing has happened.
+async fn warn_of_unknown_names(client: &Client, request: &ListEventsRequest) -> Result<()> {
+    let ListEventsRequest { job_id, device_id, .. } = request;
+    let job = GetJobRequest { id: job_id.clone(), ..GetJobRequest::default() };
+    if !job_id.is_empty()
+        && let Err(error) = client.call(async |service| service.get_job(job).await).await
+    {
+        print::warning(&error.to_string());
+    }
+    if !device_id.is_empty() && query::devices(client).await?.iter().all(|device| device.id != *device_id) {
+        print::warning(&format!("no device \"{device_id}\"; `gputally gpus --long` gives their IDs"));
     }
     Ok(())
 }
@@ -75,11 +97,14 @@ async fn next(client: &mut Client, request: &ListEventsRequest) -> ListEventsRes
 }
 
 async fn list(client: &Client, request: &ListEventsRequest) -> Result<ListEventsResponse> {
-    let last_page = RefCell::default();
+    let last_page = RefCell::<ListEventsResponse>::default();
     let pages = client.list(async |service, page_token| {
         let answer = service.list_events(ListEventsRequest { page_token, ..request.clone() }).await?;
         Ok(answer.map(|mut page| {
             let items = (std::mem::take(&mut page.events), page.next_page_token.clone());
+            if page.history_problem.is_empty() {
+                page.history_problem = last_page.take().history_problem;
+            }
             last_page.replace(page);
             items
         }))

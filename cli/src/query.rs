@@ -64,7 +64,7 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
     print::answer(text.as_bytes())
 }
 
-async fn devices(client: &Client) -> Result<Vec<pb::Device>> {
+pub async fn devices(client: &Client) -> Result<Vec<pb::Device>> {
     let pages = client.list(async |service, page_token| {
         let answer =
             service.list_devices(pb::ListDevicesRequest { page_size: PAGE_SIZE, page_token }).await?;

@@ -64,7 +64,6 @@ impl Backlog {
     }
 }
 
-/// The view takes about as much memory as the state.
 fn bytes(job: &Checkpoint) -> usize {
-    2 * job.state.len()
+    job.state.len() + job.view.bulk()
 }

@@ -41,7 +41,8 @@ impl Keeper {
     }
 
     pub fn run(mut self, found: &mpsc::Sender<Restored>, requests: &mpsc::Receiver<Request>) {
-        let restored = self.open().and_then(|store| store.restore());
+        let oldest = self.oldest();
+        let restored = self.open().and_then(|store| store.restore(oldest));
         let _ = found.send(restored.map_err(|failure| self.fail(&failure)).unwrap_or_default());
         let mut request = None;
         loop {
@@ -71,18 +72,26 @@ impl Keeper {
     }
 
     fn open(&mut self) -> Result<&mut Store, Failure> {
+        if self.store.take_if(|store| store.has_moved(&self.directory)).is_some() {
+            let path = Store::path(&self.directory);
+            self.set_aside =
+                Some(format!("The history {} was deleted or replaced while in use.", path.display()));
+        }
         let store = self.store.take().map_or_else(|| Store::open(&self.directory), Ok)?;
         Ok(self.store.insert(store))
     }
 
+    fn oldest(&self) -> SystemTime {
+        SystemTime::now().checked_sub(self.settings.keep_for).unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+
     fn write(&mut self) -> Result<(), Failure> {
         let (jobs, events) = lock(&self.shared).backlog.peek();
-        let (shared, settings) = (Arc::clone(&self.shared), self.settings.clone());
+        let (shared, oldest, max_size) = (Arc::clone(&self.shared), self.oldest(), self.settings.max_size);
         let store = self.open()?;
-        let oldest = SystemTime::now().checked_sub(settings.keep_for).unwrap_or(SystemTime::UNIX_EPOCH);
         store.write(&jobs, &events)?;
         lock(&shared).backlog.written(&jobs, &events);
-        store.prune(oldest, settings.max_size)?;
+        store.prune(oldest, max_size)?;
         if self.failed.take().is_some() {
             tracing::info!("the history works again");
             lock(&shared).status.failure = None;

@@ -10,13 +10,13 @@ mod store;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use self::backlog::Backlog;
 use self::keeper::{Keeper, Request};
-pub(crate) use self::read::{JobFilter, Restored, Stored};
+pub(crate) use self::read::{JobFilter, Restored, Scope, Stored};
 pub(crate) use self::store::{Failure, Store};
 use crate::settings;
 use crate::snapshot::{Event, Job};
@@ -61,6 +61,8 @@ struct Shared {
 pub struct History {
     shared: Arc<Mutex<Shared>>,
     requests: mpsc::SyncSender<Request>,
+    /// Ordinary users' queries enter the queue one at a time, so that operators' never wait behind many.
+    turnstile: Arc<Semaphore>,
 }
 
 impl std::fmt::Debug for History {
@@ -87,7 +89,7 @@ impl History {
             tracing::warn!("the history is slow to open, so running jobs start new records");
             Restored::default()
         });
-        Ok((Self { shared, requests }, restored))
+        Ok((Self { shared, requests, turnstile: Arc::new(Semaphore::new(1)) }, restored))
     }
 
     /// How it fares now.
@@ -110,26 +112,42 @@ impl History {
 
     /// Waits a while for all that was handed over to be written, and closes the database.
     pub(crate) fn close(&self) {
-        let (done, wait) = mpsc::channel();
-        if self.requests.try_send(Request::Close(done)).is_ok() {
-            let _ = wait.recv_timeout(PATIENCE);
+        let ((done, wait), deadline) = (mpsc::channel(), Instant::now() + PATIENCE);
+        let mut request = Request::Close(done);
+        while let Err(mpsc::TrySendError::Full(again)) = self.requests.try_send(request)
+            && Instant::now() < deadline
+        {
+            request = again;
+            std::thread::sleep(PATIENCE / 500);
         }
+        let _ = wait.recv_timeout(deadline.saturating_duration_since(Instant::now()));
     }
 
     /// Runs a query on the history's thread. The error is a sentence for the client.
     pub(crate) async fn ask<T: Send + 'static>(
         &self,
+        for_operator: bool,
         query: impl FnOnce(&Store) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, String> {
+        let busy = "The history is busy; try again.";
+        let deadline = tokio::time::Instant::now() + PATIENCE;
+        let turn = match for_operator {
+            true => None,
+            false => {
+                let turn = Arc::clone(&self.turnstile).acquire_owned();
+                Some(tokio::time::timeout_at(deadline, turn).await.map_err(|_| busy)?)
+            }
+        };
         let ((answer, mut found), (done, wait)) = (oneshot::channel(), oneshot::channel());
         let task = Box::new(move |store: &Store| {
+            let _turn = turn;
             if !answer.is_closed() {
                 let _ = answer.send(query(store)?);
             }
             Ok(())
         });
-        self.requests.try_send(Request::Query(task, done)).map_err(|_| "The history is busy; try again.")?;
-        match tokio::time::timeout(PATIENCE, wait).await {
+        self.requests.try_send(Request::Query(task, done)).map_err(|_| busy)?;
+        match tokio::time::timeout_at(deadline, wait).await {
             Ok(_) => found.try_recv().map_err(|_| self.status().problem()),
             Err(_) => Err("The history's disk is slow to answer; try again.".to_owned()),
         }

@@ -18,6 +18,10 @@ const RESTORED_ENDED: u32 = 64;
 const SUPERSEDED: &str = "EXISTS (SELECT 1 FROM jobs AS later
     WHERE later.id = jobs.id AND later.record > jobs.record AND coalesce(later.uid = ?1, TRUE))";
 
+/// Whether the job began after the snapshot that was taken at `:taken`, in this `:boot`. It is missing from
+/// that snapshot, and must not pass for one that an earlier daemon left running. The two parameters come last.
+const TOO_NEW: &str = "running AND record > :taken AND boot = :boot";
+
 /// What an earlier daemon left.
 #[derive(Default)]
 pub(crate) struct Restored {
@@ -42,9 +46,17 @@ pub(crate) struct Stored {
     pub job: Job,
 }
 
-pub(crate) struct JobFilter {
+/// The jobs that one answer may draw on.
+#[derive(Clone, Copy)]
+pub(crate) struct Scope {
     /// Whose jobs, if not everyone's.
     pub uid: Option<u32>,
+    /// The time of the snapshot that has the running jobs.
+    pub taken: SystemTime,
+}
+
+pub(crate) struct JobFilter {
+    pub scope: Scope,
     /// An ID and a record. The list is in their order.
     pub after: (String, u64),
     pub ended_after: SystemTime,
@@ -54,7 +66,7 @@ pub(crate) struct JobFilter {
 }
 
 impl Store {
-    pub(super) fn restore(&self) -> Result<Restored, Failure> {
+    pub(super) fn restore(&self, oldest: SystemTime) -> Result<Restored, Failure> {
         let (latest_record, latest_sequence) = self.database.query_row(
             "SELECT (SELECT coalesce(max(record), 0) FROM jobs), (SELECT coalesce(max(sequence), 0) FROM events)",
             [],
@@ -62,10 +74,11 @@ impl Store {
         )?;
         let mut query = self.database.prepare(
             "SELECT record, detail, state FROM jobs WHERE boot = ?1 AND boot != '' AND (running OR number IN
-                (SELECT number FROM jobs WHERE NOT running ORDER BY until_us DESC LIMIT ?2))
+                (SELECT number FROM jobs WHERE NOT running AND until_us > ?3 ORDER BY until_us DESC LIMIT ?2))
              ORDER BY record DESC",
         )?;
-        let (mut rows, mut jobs) = (query.query(params![self.boot, RESTORED_ENDED])?, Vec::new());
+        let (mut rows, mut jobs) =
+            (query.query(params![self.boot, RESTORED_ENDED, micros(oldest)])?, Vec::new());
         while let Some(row) = rows.next()? {
             let job = job_in(row, 1).zip(unpack(row, 2));
             let job = job.map(|(view, state)| Checkpoint { view: Arc::new(view), state: state.into() });
@@ -82,24 +95,34 @@ impl Store {
     ) -> Result<Batch<Stored, (String, u64)>, Failure> {
         let mut query = self.database.prepare(&format!(
             "SELECT record, {}, number, {SUPERSEDED}, id FROM jobs
-             WHERE (id, record) > (?2, ?3) AND until_us > ?4 AND coalesce(uid = ?1, TRUE) ORDER BY id, record",
+             WHERE (id, record) > (?2, ?3) AND until_us > ?4 AND coalesce(uid = ?1, TRUE) AND NOT ({TOO_NEW})
+             ORDER BY id, record",
             if filter.in_full { "detail" } else { "summary" }
         ))?;
-        let (id, record) = &filter.after;
-        let rows = query.query(params![filter.uid, id, signed(*record), micros(filter.ended_after)])?;
+        let JobFilter { scope: Scope { uid, taken }, after: (id, record), ended_after, .. } = filter;
+        let rows = query.query(params![
+            uid,
+            id,
+            signed(*record),
+            micros(*ended_after),
+            micros(*taken),
+            self.boot
+        ])?;
         batch(rows, filter.limit, |row| {
             let record = row.get(0)?;
             Ok(((row.get(4)?, record), if wanted(record) { self.stored(row)? } else { None }))
         })
     }
 
-    /// The job with this ID and number, or else the latest with this ID, among those of `uid` if that is given.
-    pub fn job(&self, id: &str, number: Option<u64>, uid: Option<u32>) -> Result<Option<Stored>, Failure> {
+    /// The job with this ID and number, or else the latest with this ID or alias.
+    pub fn job(&self, id: &str, number: Option<u64>, scope: Scope) -> Result<Option<Stored>, Failure> {
         let mut query = self.database.prepare(&format!(
             "SELECT record, detail, number, {SUPERSEDED} FROM jobs
-             WHERE id = ?2 AND coalesce(number = ?3, TRUE) AND coalesce(uid = ?1, TRUE) ORDER BY record DESC LIMIT 1"
+             WHERE (id = ?2 OR alias = ?2) AND coalesce(number = ?3, TRUE) AND coalesce(uid = ?1, TRUE) AND NOT ({TOO_NEW})
+             ORDER BY record DESC LIMIT 1"
         ))?;
-        let mut rows = query.query(params![uid, id, number.map(signed)])?;
+        let mut rows =
+            query.query(params![scope.uid, id, number.map(signed), micros(scope.taken), self.boot])?;
         Ok(rows.next()?.map(|row| self.stored(row)).transpose()?.flatten())
     }
 

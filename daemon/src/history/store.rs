@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fs::{DirBuilder, File};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -33,9 +33,11 @@ const MIGRATIONS: [&str; 1] = ["
         until_us INTEGER NOT NULL,
         summary BLOB NOT NULL,
         detail BLOB NOT NULL,
-        state BLOB NOT NULL
+        state BLOB NOT NULL,
+        alias TEXT
     );
     CREATE INDEX jobs_by_id ON jobs (id, record);
+    CREATE INDEX jobs_by_alias ON jobs (alias) WHERE alias IS NOT NULL;
     CREATE INDEX jobs_by_time ON jobs (until_us);
     CREATE TABLE events (
         sequence INTEGER PRIMARY KEY,
@@ -82,7 +84,8 @@ pub(crate) struct Store {
     pub(super) boot: String,
     /// The records and sequence numbers of rows that could not be decoded.
     pub(super) damaged: RefCell<HashSet<i64>>,
-    /// It is closed after the database, since closing any descriptor of a file frees SQLite's locks on it.
+    inode: u64,
+    /// The lock is on a file of its own, since on NFS one on the database would shut SQLite out.
     _claim: File,
 }
 
@@ -97,18 +100,25 @@ impl Store {
         // It holds every user's jobs, and SQLite would make it readable for all.
         let mut options = File::options();
         options.write(true).create(true).mode(0o600).custom_flags(OFlags::NONBLOCK.bits().cast_signed());
-        let claim = options.open(&path)?;
+        let claim = options.open(directory.join(format!("{FILE}.lock")))?;
         if rustix::fs::flock(&claim, FlockOperation::NonBlockingLockExclusive)
             == Err(rustix::io::Errno::AGAIN)
         {
             return Err(Failure::InUse);
         }
+        let inode = options.open(&path)?.metadata()?.ino();
         let mut database = Connection::open_with_flags(&path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
         database.busy_timeout(Duration::from_secs(1))?;
         database.pragma_update(None, "cache_size", -512)?;
         migrate(&mut database)?;
         let boot = procfs::sys::kernel::random::boot_id().unwrap_or_default();
-        Ok(Self { database, boot, damaged: RefCell::default(), _claim: claim })
+        Ok(Self { database, boot, damaged: RefCell::default(), inode, _claim: claim })
+    }
+
+    /// Whether its file has been deleted or replaced, after which SQLite refuses to write.
+    pub(super) fn has_moved(&self, directory: &Path) -> bool {
+        let found = Self::path(directory).metadata();
+        found.map_or_else(|error| error.kind() == io::ErrorKind::NotFound, |file| file.ino() != self.inode)
     }
 
     /// Gives a damaged database a name that no file has, with its journal.
@@ -134,10 +144,10 @@ impl Store {
             let mut packer = packer();
             packer.write_all(state)?;
             transaction.execute(
-                "INSERT INTO jobs (record, id, uid, boot, running, until_us, summary, detail, state)
-                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
+                "INSERT INTO jobs (record, id, uid, boot, running, until_us, summary, detail, state, alias)
+                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
                  ON CONFLICT (record) DO UPDATE
-                 SET id = ?2, uid = ?3, running = ?5, until_us = ?6, summary = ?7, detail = ?8, state = ?9",
+                 SET id = ?2, uid = ?3, running = ?5, until_us = ?6, summary = ?7, detail = ?8, state = ?9, alias = ?10",
                 params![
                     view.record,
                     view.id.as_str(),
@@ -148,6 +158,7 @@ impl Store {
                     pack(&view.summary())?,
                     pack(view)?,
                     packer.finish()?,
+                    view.alias.as_deref(),
                 ],
             )?;
         }

@@ -7,9 +7,9 @@ use tonic::Status;
 
 use super::access::Caller;
 use super::page::Page;
-use super::wire;
+use super::{jobs, wire};
 use crate::Snapshot;
-use crate::snapshot::Event;
+use crate::snapshot::{Event, JobId};
 
 /// Which events a client gets. An empty ID stands for any.
 #[derive(Clone)]
@@ -38,16 +38,24 @@ pub async fn list(
     let mut page = Page::new("events", request.page_size, &request.page_token)?;
     let after = page.after().and_then(|key| key.parse().ok()).unwrap_or(0).max(request.after_sequence);
     let time = wire::time("after_time", request.after_time)?;
-    let filter = Filter { caller, job: request.job_id, device: request.device_id, after: time };
+    let job = match request.job_id.as_str() {
+        "" => None,
+        id => jobs::find(snapshot, caller, id).await.ok(),
+    };
+    // Events have the ID that the job had then, which is neither its alias nor `ID~N`.
+    let job = job.map_or(request.job_id, |job| {
+        JobId::split(job.id.as_str()).map_or(job.id.as_str(), |(id, _)| id).to_owned()
+    });
+    let filter = Filter { caller, job, device: request.device_id, after: time };
     let recent = &snapshot.events;
     let mut events: Vec<_> = recent.since(after).filter(|event| filter.passes(event)).cloned().collect();
     let history_problem = match &snapshot.node.history {
         Some(history) if after < recent.after => {
             let (range, limit) = ((after, recent.after), page.size());
-            match history
-                .ask(move |store| store.events(range, time, limit, |event| filter.passes(event)))
-                .await
-            {
+            let found = history.ask(caller.is_operator, move |store| {
+                store.events(range, time, limit, |event| filter.passes(event))
+            });
+            match found.await {
                 Ok(batch) => {
                     page.stop_at(batch.stopped_at.map(key));
                     events.extend(batch.items);

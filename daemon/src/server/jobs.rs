@@ -11,7 +11,7 @@ use super::access::Caller;
 use super::page::Page;
 use super::wire;
 use crate::Snapshot;
-use crate::history::{JobFilter, Stored};
+use crate::history::{JobFilter, Scope, Stored};
 use crate::snapshot::{Job, JobId};
 
 /// Comes between a job's ID and its record in a page's keys, and sorts before any letter of an ID.
@@ -33,10 +33,12 @@ pub async fn find(snapshot: &Snapshot, caller: Caller, id: &str) -> Result<Arc<J
         Err(missing) => missing,
     };
     let Some(history) = &snapshot.node.history else { return Err(missing) };
-    let (id, uid) = (id.to_owned(), caller.only_user());
-    let found = history.ask(move |store| match (store.job(&id, None, uid)?, JobId::split(&id)) {
-        (None, Some((id, number))) => store.job(id, Some(number), uid),
-        (found, _) => Ok(found),
+    let (id, scope) = (id.to_owned(), scope(snapshot, caller));
+    let found = history.ask(caller.is_operator, move |store| {
+        match (store.job(&id, None, scope)?, JobId::split(&id)) {
+            (None, Some((id, number))) => store.job(id, Some(number), scope),
+            (found, _) => Ok(found),
+        }
     });
     match found.await {
         Ok(Some(stored)) => {
@@ -63,14 +65,16 @@ pub async fn list(
     if let Some(history) = snapshot.node.history.as_ref().filter(|_| request.include_ended) {
         let (id, record) = page.after().and_then(|key| key.rsplit_once(SEPARATOR)).unwrap_or_default();
         let filter = JobFilter {
-            uid: caller.only_user(),
+            scope: scope(snapshot, caller),
             after: (id.to_owned(), record.parse().unwrap_or(0)),
             ended_after,
             in_full: window.is_some(),
             limit: page.size(),
         };
         let live: HashSet<_> = snapshot.jobs.iter().map(|job| job.record).collect();
-        match history.ask(move |store| store.jobs(&filter, |record| !live.contains(&record))).await {
+        let found =
+            history.ask(caller.is_operator, move |store| store.jobs(&filter, |it| !live.contains(&it)));
+        match found.await {
             Ok(batch) => {
                 page.stop_at(batch.stopped_at.map(|(id, record)| key(&id, record)));
                 let keyed =
@@ -83,6 +87,10 @@ pub async fn list(
     }
     let (jobs, next_page_token) = page.of(jobs.into_iter(), |job| wire::job(snapshot, &job, window));
     Ok(pb::ListJobsResponse { jobs, next_page_token, history_problem })
+}
+
+fn scope(snapshot: &Snapshot, caller: Caller) -> Scope {
+    Scope { uid: caller.only_user(), taken: snapshot.taken }
 }
 
 fn key(id: &str, record: u64) -> String {

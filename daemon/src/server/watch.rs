@@ -32,9 +32,7 @@ pub fn start(mut snapshots: Snapshots, caller: Caller, request: WatchRequest) ->
     }
     let first = snapshots.borrow_and_update().clone();
     let only = Some(request.job_id).filter(|id| !id.is_empty());
-    if let Some(id) = &only {
-        caller.job(&first, id)?;
-    }
+    let only = only.map(|id| caller.job(&first, &id).map(|job| job.id.to_string())).transpose()?;
     let sequence = request.after_sequence.unwrap_or(first.events.latest());
     if sequence < first.events.after {
         return Err(Status::out_of_range(

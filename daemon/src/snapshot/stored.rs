@@ -15,6 +15,14 @@ impl Job {
         }
     }
 
+    /// About the bytes that it takes, in memory and as JSON.
+    pub(crate) fn bulk(&self) -> usize {
+        let rows = |process: &Arc<Process>| 4 + process.devices.len() + process.regions.len();
+        let processes: usize = self.processes.iter().map(rows).sum();
+        let points = self.timeline.checkpoints().len() * (1 + self.devices.len());
+        256 * (16 + processes + 4 * self.regions.len() + points)
+    }
+
     /// Ends it at its checkpoint, if it was running then and no daemon has gone on with it.
     pub(crate) fn cut_short(mut self) -> Self {
         if self.ended.is_none() {

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use gputally_proto::v1::{Event, ListEventsRequest, WatchRequest};
+use gputally_proto::v1::{Event, ListEventsRequest, RegisterJobRequest, WatchRequest};
 use libtest_mimic::Trial;
 use rustix::process::Signal;
 use tonic::Code;
@@ -18,6 +18,7 @@ pub fn cases() -> Vec<Trial> {
         case!(pages_give_each_event_once_across_a_restart, NVML),
         case!(a_watcher_gets_each_event_once_and_can_catch_up, NVML),
         case!(the_command_filters_and_follows_across_a_restart, NVML),
+        case!(a_job_goes_by_its_alias_in_events_watches_and_the_history, NVML),
         case!(only_its_owner_learns_which_job_an_event_hit, NVML, Need::Root, Need::Program("setpriv")),
     ]
 }
@@ -132,6 +133,13 @@ fn the_command_filters_and_follows_across_a_restart() {
     assert_eq!(node.codes(&["--job", &job]), [13]);
     assert_eq!(node.codes(&["--device", &uuid(1), "--since", "1h"]), [31]);
     assert_eq!(node.codes(&["--since", "1ms"]), [0; 0]);
+    let warning = |filter: [&str; 2]| {
+        finish(node.daemon.client().args(["events", "--since", "1ms"]).args(filter)).succeeded().stderr
+    };
+    assert_eq!(warning(["--job", &job]) + &warning(["--device", &uuid(0)]), "");
+    assert!(
+        warning(["--job", "slurm:7"]).contains("no job") && warning(["--device", "0"]).contains("no device")
+    );
 
     let mut follower =
         Running::start(node.daemon.client().args(["events", "--follow", "--device", &uuid(0)]));
@@ -145,6 +153,37 @@ fn the_command_filters_and_follows_across_a_restart() {
     let first =
         finish(Command::new("sh").args(piped).env("GPUTALLY_RUNTIME_DIR", node.daemon.dir())).succeeded();
     assert_eq!(first.accounts()[0], node.daemon.query(&["events"])["events"][0]);
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn a_job_goes_by_its_alias_in_events_watches_and_the_history() {
+    let (id, alias) = ("queue:first", "queue:1");
+    let mut node = Node::start();
+    let mut client = connect(&node.daemon).await;
+    let process = Running::start(&mut Command::new("cat"));
+    let request = RegisterJobRequest {
+        id: id.into(),
+        alias: Some(alias.into()),
+        uid: Some(rustix::process::getuid().as_raw()),
+        pid: Some(process.pid()),
+        ..Default::default()
+    };
+    client.register_job(request).await.unwrap();
+    node.fake.set(&format!("0.compute {}:4096", process.pid()));
+    node.daemon.process_when(process.pid(), |listed| !items(&listed["devices"]).is_empty());
+    node.xid(0, 31);
+    let request = WatchRequest { job_id: alias.into(), ..Default::default() };
+    let watched = next(&mut client.watch(request).await.unwrap().into_inner()).await.unwrap();
+    assert_eq!(watched.jobs.iter().map(|job| &job.id).collect::<Vec<_>>(), [id]);
+    assert_eq!(node.codes(&["--job", alias]), [31]);
+
+    drop((client, process));
+    node.daemon.stop(Signal::TERM);
+    let database = rusqlite::Connection::open(node.daemon.dir().join("history.db")).unwrap();
+    database.execute("UPDATE jobs SET boot = 'another'", []).unwrap();
+    node.daemon.restart();
+    assert_eq!(node.daemon.query(&["report", alias])["id"], id);
+    assert_eq!(node.codes(&["--job", alias]), [31]);
 }
 
 fn only_its_owner_learns_which_job_an_event_hit() {

@@ -23,7 +23,10 @@ pub fn cases() -> Vec<Trial> {
         case!(a_file_that_is_not_this_daemons_is_left_alone("user_version = 99", "from a later gputally")),
         case!(a_file_that_is_not_this_daemons_is_left_alone("application_id = 7", "another program's")),
         case!(a_second_daemon_does_not_share_the_history),
-        case!(old_jobs_are_deleted),
+        case!(a_deleted_file_is_named_and_a_new_one_begun),
+        case!(a_job_that_is_newer_than_the_snapshot_does_not_pass_for_ended),
+        case!(old_jobs_are_deleted("'another'")),
+        case!(old_jobs_are_deleted("boot")),
         case!(the_oldest_jobs_make_room_and_pages_give_the_rest_once),
         case!(a_history_that_is_off_writes_nothing),
         case!(stored_jobs_are_hidden_from_other_users, Need::Root, Need::Program("setpriv")),
@@ -140,11 +143,37 @@ fn a_second_daemon_does_not_share_the_history() {
     assert_eq!(history(&first).state(), HistoryState::Ok);
 }
 
-fn old_jobs_are_deleted() {
-    let (mut daemon, job) = with_a_stored_job("[history]\nkeep_for = \"2d\"", "session init finalize");
+fn a_deleted_file_is_named_and_a_new_one_begun() {
+    let daemon = Daemon::start();
+    await_row(daemon.dir(), id(&ended_job(&daemon, "session init finalize")["id"]), "NOT running");
+    fs::remove_file(daemon.dir().join(FILE)).unwrap();
+    let later = ended_job(&daemon, "session init finalize");
+    assert_says(&daemon, HistoryState::Ok, "was deleted or replaced");
+    await_row(daemon.dir(), id(&later["id"]), "NOT running");
+}
+
+/// A job that starts while a query waits for the disk is in the file before the query reads it.
+fn a_job_that_is_newer_than_the_snapshot_does_not_pass_for_ended() {
+    let (mut daemon, job) = with_a_stored_job("", "session init finalize");
+    daemon.restart();
+    let is_found = || {
+        let listed = daemon.query(&["jobs", "--all"]).to_string().contains(&format!("\"{job}\""));
+        (listed, finish(daemon.client().args(["report", &job])).status.success())
+    };
+    assert_eq!(is_found(), (true, true));
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    let begin = "UPDATE jobs SET running = TRUE, record = 2 * record, boot = ?1 WHERE id = ?2";
+    database(daemon.dir()).execute(begin, [boot.trim(), &job]).unwrap();
+    assert_eq!(is_found(), (false, false));
+}
+
+fn old_jobs_are_deleted(boot: &str) {
+    let mut daemon = Daemon::configured("[history]\nkeep_for = \"2d\"");
+    let job = id(&ended_job(&daemon, "session init finalize")["id"]).to_owned();
+    daemon.stop(Signal::TERM);
     for kept in [true, false] {
         database(daemon.dir())
-            .execute("UPDATE jobs SET until_us = until_us - 30 * 3600 * 1000000", [])
+            .execute(&format!("UPDATE jobs SET until_us = until_us - 30 * 3600 * 1000000, boot = {boot}"), [])
             .unwrap();
         daemon.restart();
         assert_eq!(finish(daemon.client().args(["report", &job])).status.success(), kept);
@@ -160,7 +189,7 @@ async fn the_oldest_jobs_make_room_and_pages_give_the_rest_once() {
     database(daemon.dir()).execute_batch(&format!(
         "UPDATE jobs SET number = 0;
          WITH RECURSIVE copies (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < {COPIES})
-         INSERT INTO jobs SELECT n, record - n, id, uid, boot, running, until_us - n * 1000000, summary, detail, state
+         INSERT INTO jobs SELECT n, record - n, id, uid, boot, running, until_us - n * 1000000, summary, detail, state, alias
          FROM jobs, copies"
     )).unwrap();
     daemon.restart();
