@@ -120,17 +120,17 @@ impl Timeline {
     fn stretch(&self, from: Option<&Checkpoint>, to: &Checkpoint) -> Stretch {
         let start = from.map_or(self.start(), |from| from.at);
         let earlier = |index| from.and_then(|from| from.samples.get(index).copied()).unwrap_or_default();
+        let sampled = |(index, samples): (usize, &Samples)| {
+            let samples = samples.minus(earlier(index));
+            // A card always draws power, so a share that has not grown was not metered.
+            Samples { energy_microjoules: samples.energy_microjoules.filter(|&energy| energy > 0), ..samples }
+        };
         Stretch {
             age: self.latest.at.since(start),
             length: to.at.since(start),
             sums: self.difference(from, to),
             straggler: self.best_rank(from.unwrap_or(&Checkpoint::default()), to).map(|best| best.0),
-            samples: to
-                .samples
-                .iter()
-                .enumerate()
-                .map(|(index, samples)| samples.minus(earlier(index)))
-                .collect(),
+            samples: to.samples.iter().enumerate().map(sampled).collect(),
         }
     }
 

@@ -56,6 +56,14 @@ fn shares_follow_use_and_add_up_to_the_counter() {
     assert_near("all", shares[0] + shares[1] + rest, 3000.0, 1e-9);
     let text = finish(daemon.client().args(["report", &jobs[0]])).succeeded().stdout;
     assert!(text.contains("EST. ENERGY") && text.contains("2.0 kJ"), "{text}");
+
+    fake.set("0.energy error 999");
+    let recent = || daemon.query(&["report", &jobs[0], "--window", "1s"])["devices"][0].clone();
+    wait_for("a window without readings", || {
+        let energy = recent()["estimatedEnergyJoules"].as_f64();
+        assert_ne!(energy, Some(0.0), "energy that is unknown is not zero");
+        energy.is_none().then_some(())
+    });
 }
 
 fn a_partitions_job_gets_its_part_of_the_card() {
