@@ -15,7 +15,7 @@ use crate::view::text::time;
 #[tokio::main(flavor = "current_thread")]
 pub async fn start(arguments: Release, runtime_dir: &Path) -> Result<ExitCode> {
     if arguments.end {
-        let text = if reclaim(runtime_dir).await? {
+        let text = if reclaim(runtime_dir, None).await? {
             "The daemon is loading the drivers again.\n"
         } else {
             "The drivers were not released.\n"
@@ -36,7 +36,7 @@ pub async fn start(arguments: Release, runtime_dir: &Path) -> Result<ExitCode> {
     };
     let status = Command::new(program).args(rest).status();
     // The command's own outcome matters more, and the lease ends by itself.
-    if let Err(error) = reclaim(runtime_dir).await {
+    if let Err(error) = reclaim(runtime_dir, Some(answer.lease_id)).await {
         print::error(&error);
     }
     let status = status.with_context(|| format!("cannot run {}", program.display()))?;
@@ -44,9 +44,10 @@ pub async fn start(arguments: Release, runtime_dir: &Path) -> Result<ExitCode> {
     Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
 }
 
-async fn reclaim(runtime_dir: &Path) -> Result<bool> {
+async fn reclaim(runtime_dir: &Path, lease_id: Option<u64>) -> Result<bool> {
     let client = Client::connect(runtime_dir).await?;
-    let answer =
-        client.call(async |service| service.reclaim_drivers(pb::ReclaimDriversRequest {}).await).await?;
+    let answer = client
+        .call(async |service| service.reclaim_drivers(pb::ReclaimDriversRequest { lease_id }).await)
+        .await?;
     Ok(answer.was_released)
 }

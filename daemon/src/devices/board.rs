@@ -25,7 +25,9 @@ struct State {
     /// `None` when a report has come in since it was built.
     inventory: Option<Arc<Inventory>>,
     incidents: VecDeque<Incident>,
+    /// The longest of `granted`.
     lease: Option<Lease>,
+    granted: Vec<Lease>,
     leases: u64,
     closed: bool,
 }
@@ -70,6 +72,7 @@ impl Board {
             inventory: None,
             incidents: VecDeque::new(),
             lease: None,
+            granted: Vec::new(),
             leases: 0,
             closed: false,
         };
@@ -164,10 +167,14 @@ impl Board {
 
     pub fn release(&self, end: SystemTime, deadline: Instant) -> Lease {
         let mut state = self.state();
-        state.leases += 1;
+        let micros = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
+        let number = u64::try_from(micros).unwrap_or(0).max(state.leases + 1);
+        state.leases = number;
+        state.granted.retain(|lease| lease.deadline > Instant::now());
+        state.granted.push(Lease { number, end, deadline });
         let longer = state.lease.filter(|earlier| earlier.deadline > deadline);
         let (end, deadline) = longer.map_or((end, deadline), |earlier| (earlier.end, earlier.deadline));
-        let lease = Lease { number: state.leases, end, deadline };
+        let lease = Lease { number, end, deadline };
         let reason =
             format!("an operator has released the driver until {}", humantime::format_rfc3339_seconds(end));
         for desk in state.desks.values_mut() {
@@ -182,10 +189,18 @@ impl Board {
         lease
     }
 
-    pub fn reclaim(&self) -> bool {
-        let ended = self.state().end_lease();
+    pub fn reclaim(&self, number: Option<u64>) -> bool {
+        let mut state = self.state();
+        let was_released = state.lease.is_some();
+        state
+            .granted
+            .retain(|lease| number.is_some_and(|it| it != lease.number) && lease.deadline > Instant::now());
+        match state.granted.iter().max_by_key(|lease| lease.deadline) {
+            Some(&longest) => state.lease = Some(longest),
+            None => _ = state.end_lease(),
+        }
         self.news.notify_all();
-        ended
+        was_released
     }
 
     /// Tells the pollers and their supervisors to end.

@@ -10,7 +10,7 @@ use super::board::Board;
 /// A time for which no poller runs. It ends by itself, so that monitoring cannot be left off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease {
-    /// From 1, and one more for each request.
+    /// Greater for each request, and after a restart too.
     pub number: u64,
     /// When it ends.
     pub end: SystemTime,
@@ -23,15 +23,15 @@ pub struct Lease {
 pub struct Control(pub(super) Arc<Board>);
 
 impl Control {
-    /// Ends the pollers, and starts none for `length`. An earlier lease is never shortened.
+    /// Ends the pollers, and starts none for `length`. The answer has the end of the longest lease.
     /// [`Backend::holds_driver`](super::Backend::holds_driver) tells when they are gone.
     pub fn release(&self, length: Duration) -> Lease {
         self.0.release(SystemTime::now() + length, Instant::now() + length)
     }
 
-    /// Ends the lease, and says whether there was one.
-    pub fn reclaim(&self) -> bool {
-        self.0.reclaim()
+    /// Ends the lease with this number, or all of them, and says whether any was running.
+    pub fn reclaim(&self, number: Option<u64>) -> bool {
+        self.0.reclaim(number)
     }
 }
 

@@ -45,7 +45,10 @@ pub async fn release(
         _ if !snapshot.inventory.released => {
             Err(Status::failed_precondition("the lease is over already; ask for a longer one"))
         }
-        [] => Ok(pb::ReleaseDriversResponse { lease_end_time: Some(wire::timestamp(lease.end)) }),
+        [] => Ok(pb::ReleaseDriversResponse {
+            lease_end_time: Some(wire::timestamp(lease.end)),
+            lease_id: lease.number,
+        }),
         vendors => Err(Status::failed_precondition(format!(
             "the lease has begun, but the {} poller is stuck in the kernel and still holds the driver; \
              try again, or reboot the node",
@@ -54,9 +57,13 @@ pub async fn release(
     }
 }
 
-pub fn reclaim(snapshot: &Snapshot, caller: Caller) -> Result<pb::ReclaimDriversResponse, Status> {
+pub fn reclaim(
+    snapshot: &Snapshot,
+    caller: Caller,
+    request: pb::ReclaimDriversRequest,
+) -> Result<pb::ReclaimDriversResponse, Status> {
     permit(caller)?;
-    Ok(pb::ReclaimDriversResponse { was_released: snapshot.node.drivers.reclaim() })
+    Ok(pb::ReclaimDriversResponse { was_released: snapshot.node.drivers.reclaim(request.lease_id) })
 }
 
 fn permit(caller: Caller) -> Result<(), Status> {

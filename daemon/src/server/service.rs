@@ -99,8 +99,8 @@ impl NodeService for Service {
         &self,
         request: Request<pb::ReclaimDriversRequest>,
     ) -> Answer<pb::ReclaimDriversResponse> {
-        let (snapshot, caller, _) = self.open(request)?;
-        drivers::reclaim(&snapshot, caller).map(Response::new)
+        let (snapshot, caller, request) = self.open(request)?;
+        drivers::reclaim(&snapshot, caller, request).map(Response::new)
     }
 
     async fn pick_devices(
