@@ -258,6 +258,8 @@ fn idle_takes_every_device_for_its_whole_time() {
     assert_eq!(verdict.idle_devices, [DeviceId::new("GPU-1")]);
 
     let mut node = idle(&[10]);
+    let reach = Reach { unconfirmed_devices: 3, ..node.reach };
+    expect(&Evidence { reach, ..node.clone() }, Kind::Unknown, &["3 more"]);
     node.reach.total_nodes = Some(2);
     expect(&node, Kind::Unknown, &["1 of its 2 nodes"]);
     expect(&merged(node.clone(), &node), Kind::Idle, &[]);

@@ -21,6 +21,7 @@ mod scripted;
 mod shim_library;
 mod startup_lock;
 mod support;
+mod verdicts;
 
 fn main() -> std::process::ExitCode {
     let mut cases = Vec::new();
@@ -43,5 +44,6 @@ fn main() -> std::process::ExitCode {
     cases.extend(regions::cases());
     cases.extend(shim_library::cases());
     cases.extend(startup_lock::cases());
+    cases.extend(verdicts::cases());
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), cases).exit_code()
 }

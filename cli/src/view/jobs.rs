@@ -2,9 +2,10 @@
 
 use gputally_proto::v1::{Job, JobState};
 
-use super::table::Column::{Figure, Text};
+use super::table::Column::{Figure, Rest, Text};
 use super::table::Table;
 use super::text::{number, or_absent, percent, seconds};
+use super::verdict;
 
 pub fn jobs(jobs: &[Job], with_ended: bool) -> String {
     if jobs.is_empty() {
@@ -17,12 +18,13 @@ pub fn jobs(jobs: &[Job], with_ended: bool) -> String {
             Text("JOB"),
             Figure("UID"),
             Text("STATE"),
+            Text("VERDICT"),
             Figure("ELAPSED"),
             Figure("PROCS"),
             Figure("GPUS"),
             Figure("HOST EFF"),
             Figure("GPU EFF"),
-            Text("COMMAND"),
+            Rest("COMMAND"),
         ],
     );
     let mut jobs: Vec<_> = jobs.iter().collect();
@@ -33,6 +35,7 @@ pub fn jobs(jobs: &[Job], with_ended: bool) -> String {
             job.id.clone(),
             number(job.uid),
             state(job).to_owned(),
+            verdict::kind(job).to_owned(),
             seconds(job.elapsed_seconds),
             number(job.process_count),
             number(job.devices.len()),
@@ -40,6 +43,7 @@ pub fn jobs(jobs: &[Job], with_ended: bool) -> String {
             or_absent(efficiency.gpu_parallel, percent),
             job.command.clone(),
         ]);
+        verdict::idle_devices(job).into_iter().for_each(|ids| table.note(format!("idle: {ids}")));
     }
     table.to_string()
 }

@@ -12,6 +12,7 @@ mod table;
 mod tests;
 pub mod text;
 mod timeline;
+mod verdict;
 
 pub use events::event;
 pub use gpu_detail::gpu_detail;

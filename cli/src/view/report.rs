@@ -8,6 +8,7 @@ use super::text::{
     ABSENT, WIDTH, bytes, counted, energy, escaped, number, or_absent, paragraph, percent, seconds, shortened,
 };
 use super::timeline::timeline;
+use super::verdict::verdict;
 use super::{jobs, process_state, regions};
 
 const INDENT: &str = "  ";
@@ -16,6 +17,7 @@ const BAR_CELLS: u8 = 20;
 pub fn report(job: &Job) -> String {
     let whole = if job.window_seconds.is_some() { ", over the whole job" } else { "" };
     let sections = [
+        ("Verdict".to_owned(), verdict(job)),
         ("Efficiency".to_owned(), efficiency_tree(job)),
         (format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }), processes(job)),
         ("Device time".to_owned(), device_time(&job.devices)),

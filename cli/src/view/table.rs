@@ -13,6 +13,8 @@ const NARROWEST_TEXT: usize = 10;
 pub enum Column {
     /// Set left, and shortened where the table is too wide.
     Text(&'static str),
+    /// Text that is shortened before any other.
+    Rest(&'static str),
     /// Set right.
     Figure(&'static str),
     /// A figure, left out where no row has one.
@@ -28,7 +30,10 @@ pub struct Table<const N: usize> {
 
 impl<const N: usize> Table<N> {
     pub fn new(indent: &'static str, columns: [Column; N]) -> Self {
-        let heading = |(Column::Text(name) | Column::Figure(name) | Column::Optional(name))| name.to_owned();
+        let heading = |(Column::Text(name)
+                       | Column::Rest(name)
+                       | Column::Figure(name)
+                       | Column::Optional(name))| name.to_owned();
         Self { indent, columns, rows: vec![(columns.map(heading), Vec::new())] }
     }
 
@@ -45,7 +50,11 @@ impl<const N: usize> Table<N> {
 
     /// Whether any row has a figure.
     pub fn has_figures(&self) -> bool {
-        (0..N).any(|index| !matches!(self.columns[index], Column::Text(_)) && self.is_filled(index))
+        (0..N).any(|index| !self.is_text(index) && self.is_filled(index))
+    }
+
+    fn is_text(&self, index: usize) -> bool {
+        matches!(self.columns[index], Column::Text(_) | Column::Rest(_))
     }
 
     fn is_filled(&self, index: usize) -> bool {
@@ -62,9 +71,10 @@ impl<const N: usize> Table<N> {
         let total = self.indent.len() + layout.iter().map(|(_, width)| width + GAP.len()).sum::<usize>();
         for _ in WIDTH + GAP.len()..total {
             let texts =
-                layout.iter_mut().filter(|(index, _)| matches!(self.columns[*index], Column::Text(_)));
-            if let Some((_, width)) = texts.max_by_key(|(_, width)| *width) {
-                *width -= usize::from(*width > NARROWEST_TEXT);
+                layout.iter_mut().filter(|(index, width)| self.is_text(*index) && *width > NARROWEST_TEXT);
+            let turn = |index: usize, width| (matches!(self.columns[index], Column::Rest(_)), width);
+            if let Some((_, width)) = texts.max_by_key(|(index, width)| turn(*index, *width)) {
+                *width -= 1;
             }
         }
         layout
@@ -78,7 +88,7 @@ impl<const N: usize> fmt::Display for Table<N> {
             let padded = layout.iter().map(|&(index, width)| {
                 let cell = shortened(&cells[index], width);
                 let padding = " ".repeat(width.saturating_sub(cell.width()));
-                if matches!(self.columns[index], Column::Text(_)) { cell + &padding } else { padding + &cell }
+                if self.is_text(index) { cell + &padding } else { padding + &cell }
             });
             writeln!(out, "{}{}", self.indent, padded.collect::<Vec<_>>().join(GAP).trim_end())?;
             for note in notes {

@@ -71,6 +71,7 @@ fn any_text_stays_plain_and_on_the_page() {
     for text in ["\x1b[2J\r\n\u{202e}".repeat(40), "計".repeat(300), "a b ".repeat(100)] {
         let (mut job, mut devices) = (Job { regions: regions(), ..job() }, devices());
         let (process, device) = (&mut job.processes[0], &mut devices[0]);
+        let verdict = job.verdict.as_mut().unwrap();
         for field in [
             &mut process.command,
             &mut process.job_id,
@@ -83,6 +84,8 @@ fn any_text_stays_plain_and_on_the_page() {
             &mut job.regions[0].name,
             &mut job.devices[0].device_id,
             &mut job.unseen[0].description,
+            &mut verdict.reason,
+            &mut verdict.idle_device_ids[0],
         ] {
             field.clone_from(&text);
         }

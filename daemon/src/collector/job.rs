@@ -9,6 +9,7 @@ use gputally_model::{Efficiency, Interval, RegionLedger, Serial};
 
 use super::Round;
 use super::census::{Census, Ranks, device_gaps};
+use super::judge::{Judge, Subject};
 use super::process::{Ending, Process};
 use super::tenure::Tenure;
 use super::usage::{Present, Usage, Used};
@@ -45,6 +46,7 @@ pub(super) struct Job {
     view: Option<Arc<snapshot::Job>>,
     /// The time for which no daemon was watching it.
     unwatched: Duration,
+    judge: Judge,
 }
 
 impl Job {
@@ -69,6 +71,7 @@ impl Job {
             refused: None,
             view: None,
             unwatched: Duration::ZERO,
+            judge: Judge::new(started),
         }
     }
 
@@ -139,6 +142,7 @@ impl Job {
         let mut report = process.read(round, Some(ending), &mut self.usage);
         report.member.inspect(|member| self.usage.ledger.retire(round.clock.now(), member));
         self.ended.add(&report.view);
+        self.judge.note_end(serial, &report.view, round.clock.now());
         self.ranks.add(process.rank);
         self.started = self.started.min(report.view.started);
         self.last_end = self.last_end.max(report.view.ended.map(|(when, _)| when));
@@ -198,7 +202,7 @@ impl Job {
         let lifetime = until.duration_since(self.started).unwrap_or_default();
         let allocation = self.tenure.holdings.view(lifetime, &self.usage, &mut sums);
 
-        let view = snapshot::Job {
+        let mut view = snapshot::Job {
             id: self.id.clone(),
             record: self.record,
             updated: now,
@@ -222,7 +226,12 @@ impl Job {
             resources: self.tenure.resources(ended.is_some()),
             gaps,
             regions,
+            judgement: Arc::clone(&self.judge.judgement),
         };
+        let subject =
+            Subject { view: &view, running: &self.running, listed: &self.listed, usage: &self.usage };
+        self.judge.update(&subject, round);
+        view.judgement = Arc::clone(&self.judge.judgement);
         Arc::clone(self.view.insert(Arc::new(view)))
     }
 }

@@ -7,6 +7,7 @@ mod energy;
 mod events;
 mod holdings;
 mod job;
+mod judge;
 mod listed;
 mod marks;
 mod node;

@@ -6,14 +6,14 @@ use std::time::SystemTime;
 
 use gputally_abi::codes::{Runtime, Status, process_flag};
 use gputally_abi::layout::Header;
-use gputally_model::{Member, Nanos, Serial};
+use gputally_model::{DeviceId, Member, Nanos, Serial};
 
 use super::Round;
 use super::listed::Sightings;
 use super::table::Table;
 use super::usage::Usage;
 use crate::jobs::{Identity, Stat};
-use crate::segments::{Admitted, Clock, States, Watch, monotonic};
+use crate::segments::{Admitted, Clock, Scale, Segment, States, Watch, monotonic};
 use crate::snapshot::{self, End, Step, Totals};
 
 /// A process's segment, and what is read anew from it after a restart.
@@ -128,6 +128,17 @@ impl Process {
             States::new(&admitted.segment, &clock.scale(admitted.segment.format.clock), monotonic());
         states.first_call = self.started;
         (self.shim, self.absent) = (Some(Shim { admitted, states }), None);
+    }
+
+    /// Its segment while that is mapped, with the scale of its ticks.
+    pub fn segment(&self, clock: &Clock) -> Option<(&Segment, Scale)> {
+        let segment = &self.shim.as_ref()?.admitted.segment;
+        Some((segment, clock.scale(segment.format.clock)))
+    }
+
+    /// The time up to which it has reported its work on a device that it traces.
+    pub fn complete_until(&self, device: &DeviceId) -> Option<Nanos> {
+        self.place.as_ref()?.table.complete_until(device)
     }
 
     pub fn watch_mut(&mut self) -> Option<&mut Watch> {

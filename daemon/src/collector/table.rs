@@ -234,6 +234,11 @@ impl Table {
         self.rows.iter().flatten().any(|row| row.used && row.device.id == *device)
     }
 
+    pub fn complete_until(&self, device: &DeviceId) -> Option<Nanos> {
+        let rows = self.used().filter(|(row, _)| row.device.id == *device && row.entry.counts.is_some());
+        rows.map(|(row, _)| row.complete).min()
+    }
+
     pub fn uses_any(&self) -> bool {
         self.rows.iter().flatten().any(|row| row.used)
     }

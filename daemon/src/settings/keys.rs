@@ -57,6 +57,8 @@ impl Settings {
             ("verdicts.idle_after", Field::Time(&mut verdicts.idle_after)),
             ("verdicts.idle_below", Field::SmallFraction(&mut verdicts.idle_below)),
             ("verdicts.computing_from", Field::Fraction(&mut verdicts.computing_from)),
+            ("verdicts.high_power", Field::Fraction(&mut verdicts.high_power)),
+            ("verdicts.active_cpu", Field::SmallFraction(&mut verdicts.active_cpu)),
             ("history.enabled", Field::Switch(&mut history.enabled)),
             ("history.keep_for", Field::Retention(&mut history.keep_for)),
             ("history.max_size", Field::Size(&mut history.max_size)),

@@ -9,6 +9,7 @@ mod units;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use gputally_model::verdict::Thresholds;
 use serde::{Deserialize, Serialize};
 
 pub use self::file::{File, Problem};
@@ -93,6 +94,18 @@ pub struct Verdicts {
     pub idle_below: f64,
     /// The efficiency from which a job is computing.
     pub computing_from: f64,
+    /// The fraction of its power limit from which a device with work in flight is running a kernel.
+    pub high_power: f64,
+    /// The fraction of a core from which a process is computing.
+    pub active_cpu: f64,
+}
+
+impl Verdicts {
+    /// Those that the model applies. The rest shape the evidence.
+    pub(crate) fn thresholds(&self) -> Thresholds {
+        let Self { stall_after, idle_after, idle_below, computing_from, .. } = *self;
+        Thresholds { stall_after, idle_after, idle_below, computing_from }
+    }
 }
 
 /// What is kept on disk.
@@ -132,6 +145,8 @@ impl Default for Verdicts {
             idle_after: 10 * MINUTE,
             idle_below: 0.01,
             computing_from: 0.7,
+            high_power: 0.35,
+            active_cpu: 0.05,
         }
     }
 }

@@ -27,6 +27,8 @@ stall_after = 4
 idle_after = 5
 idle_below = "2%"
 computing_from = 0.9
+high_power = 0.5
+active_cpu = 0.1
 [history]
 enabled = false
 keep_for = "6s"
@@ -57,6 +59,8 @@ fn each_key_sets_its_own_field() {
             idle_after: seconds(5),
             idle_below: 0.02,
             computing_from: 0.9,
+            high_power: 0.5,
+            active_cpu: 0.1,
         },
         history: History {
             enabled: false,

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use gputally_model::DeviceId;
+use gputally_model::{DeviceId, verdict};
 use serde::{Deserialize, Serialize};
 
 use super::JobId;
@@ -20,6 +20,13 @@ pub enum EventKind {
     },
     /// The history has failed, or works again.
     History,
+    /// A job's verdict has changed.
+    Verdict {
+        /// What it was.
+        from: verdict::Kind,
+        /// What it is now.
+        to: verdict::Kind,
+    },
     /// A device's health has changed.
     DeviceHealth {
         /// What it is now.

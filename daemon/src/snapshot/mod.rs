@@ -7,6 +7,7 @@
 mod allocation;
 mod event;
 mod gaps;
+mod judgement;
 mod stored;
 mod totals;
 
@@ -23,6 +24,7 @@ use serde::{Deserialize, Serialize};
 pub use self::allocation::{Allocation, AllocationEvidence, Resources, Step};
 pub use self::event::{Event, EventKind, RecentEvents};
 pub use self::gaps::{Gap, Refusal};
+pub use self::judgement::Judgement;
 pub use self::totals::{Dropped, Drops, StateCalls, StateTimes, Totals};
 use crate::collector::Registrar;
 use crate::devices::{Control, Inventory, PciAddress, Resolved, Vendor};
@@ -171,6 +173,8 @@ pub struct Job {
     pub gaps: Vec<Gap>,
     /// Its regions, in the order in which they were first seen.
     pub regions: Vec<Region>,
+    /// Its verdict.
+    pub judgement: Arc<Judgement>,
 }
 
 /// The regions of one name in all of a job's processes.

@@ -54,6 +54,8 @@ pub struct Reach {
     pub total_ranks: Option<u32>,
     /// It has used MPI or a collective kernel, so it may have peers that nothing has counted.
     pub communicates: bool,
+    /// Devices that it holds and that cannot be told.
+    pub unconfirmed_devices: u32,
 }
 
 impl Reach {
@@ -78,6 +80,7 @@ impl Reach {
             ranks: self.ranks.saturating_add(other.ranks),
             total_ranks: self.total_ranks.max(other.total_ranks),
             communicates: self.communicates || other.communicates,
+            unconfirmed_devices: self.unconfirmed_devices.saturating_add(other.unconfirmed_devices),
         };
     }
 }

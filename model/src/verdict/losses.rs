@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::words::{count, devices, name, percent, time};
+use super::words::{count, devices, percent, time};
 use super::{DeviceUse, Evidence, Hosts, Kind, Shares, Thresholds, Verdict};
 use crate::additive::share;
 use crate::{Additive, HostSums};
@@ -80,7 +80,7 @@ fn by_mpi(hosts: &Hosts, imbalance: f64, communication: f64) -> Verdict {
     }
     let reason = format!(
         "the others waited in MPI for {}, which worked for {} of the time against a mean of {}",
-        hosts.straggler.map_or("one rank".into(), name),
+        hosts.straggler.map_or("one rank".into(), |who| who.to_string()),
         percent(1.0 - communication),
         percent(hosts.mpi.mean().unwrap_or(0.0)),
     );
@@ -150,7 +150,7 @@ impl Traced<'_> {
         let who = device.user.filter(|who| who.rank.is_some());
         let reason = format!(
             "the others waited for {} was {place} for {} of the time against a mean of {}",
-            who.map_or_else(|| format!("{}, which", device.id), |who| format!("{}, whose device", name(who))),
+            who.map_or_else(|| format!("{}, which", device.id), |who| format!("{who}, whose device")),
             percent(own),
             percent(mean),
         );

@@ -115,6 +115,10 @@ impl Verdict {
         let (which, below) = (devices(idle), percent(thresholds.idle_below));
         let has = if idle.len() == 1 { "has" } else { "have" };
         let seen = format!("{which} {has} been under {below} busy for {length}");
+        if let more @ 1.. = evidence.reach.unconfirmed_devices {
+            let reason = format!("{seen}, but it holds {more} more that cannot be told");
+            return Self::new(Kind::Unknown, reason, "see what the report says of its allocation");
+        }
         if evidence.reach.lacks_nodes() {
             let reason = format!("{seen}, but {}", words::out_of_sight(&evidence.reach));
             return Self::new(Kind::Unknown, reason, "ask the job's other nodes about their devices");

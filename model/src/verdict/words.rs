@@ -1,5 +1,6 @@
 //! The pieces of a verdict's sentence.
 
+use std::fmt;
 use std::time::Duration;
 
 use super::{DeviceUse, Group, Reach, Who};
@@ -39,19 +40,24 @@ pub(super) fn devices(all: &[&DeviceUse]) -> String {
     list(all.iter().take(NAMED_DEVICES).map(|device| device.id.to_string()).collect(), all.len())
 }
 
-pub(super) fn name(who: Who) -> String {
-    who.rank.map_or_else(|| format!("process {}", who.pid), |rank| format!("rank {rank}"))
+impl fmt::Display for Who {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.rank {
+            Some(rank) => write!(out, "rank {rank}"),
+            None => write!(out, "process {}", self.pid),
+        }
+    }
 }
 
 /// "rank 3", or "rank 3, rank 5 and 6 more".
 pub(super) fn names(group: &Group) -> String {
-    list(group.named.iter().copied().map(name).collect(), group.count as usize)
+    list(group.named.iter().map(Who::to_string).collect(), group.count as usize)
 }
 
 /// "rank 3", or "7 ranks".
 pub(super) fn number(group: &Group) -> String {
     match group.named[..] {
-        [only] if group.count == 1 => name(only),
+        [only] if group.count == 1 => only.to_string(),
         _ if group.named.iter().all(|who| who.rank.is_some()) => format!("{} ranks", group.count),
         _ => format!("{} processes", group.count),
     }

@@ -3,7 +3,7 @@
 use gputally_proto::v1::{self as pb, EventKind as Kind};
 
 use super::device::{health_state, tally};
-use super::timestamp;
+use super::{timestamp, verdict};
 use crate::devices::XidCount;
 use crate::server::access::Caller;
 use crate::snapshot::{Event, EventKind};
@@ -22,6 +22,11 @@ pub(in crate::server) fn event(event: &Event, caller: Caller) -> pb::Event {
     match event.kind {
         EventKind::ProcessOutlivedJob { pid } => pb::Event { pid: Some(pid), ..of(Kind::ProcessOutlivedJob) },
         EventKind::History => of(Kind::History),
+        EventKind::Verdict { from, to } => pb::Event {
+            verdict: Some(verdict::kind(to).into()),
+            previous_verdict: Some(verdict::kind(from).into()),
+            ..of(Kind::Verdict)
+        },
         EventKind::DeviceHealth { state, ref reason, previous } => pb::Event {
             health: Some(pb::DeviceHealth { state: health_state(state).into(), reason: reason.clone() }),
             previous_health: previous.map(|state| health_state(state).into()),

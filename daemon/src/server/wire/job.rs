@@ -5,7 +5,7 @@ use std::time::Duration;
 use gputally_model::{DeviceSums, DeviceTime, Efficiency, Samples, Stretch, Sums};
 use gputally_proto::v1 as pb;
 
-use super::{accounting, allocation, process, region, timestamp, unseen};
+use super::{accounting, allocation, process, region, timestamp, unseen, verdict};
 use crate::Snapshot;
 use crate::snapshot::{Job, JobDevice};
 
@@ -15,7 +15,8 @@ pub(in crate::server) fn report(snapshot: &Snapshot, found: &Job, window: Option
         found.processes.iter().map(|one| pb::Process { threads: Vec::new(), ..process::process(found, one) });
     let mut processes: Vec<_> = rows.collect();
     processes.sort_by_key(|row| (row.rank.is_none(), row.rank));
-    pb::Job { processes, regions: region::with_processes(found), ..job(snapshot, found, window) }
+    let verdict = Some(verdict::with_evidence(&found.judgement));
+    pb::Job { processes, verdict, regions: region::with_processes(found), ..job(snapshot, found, window) }
 }
 
 pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Duration>) -> pb::Job {
@@ -55,6 +56,7 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
         regions: Vec::new(),
         region_count: job.regions.len().try_into().unwrap_or(u32::MAX),
         timeline: Vec::new(),
+        verdict: Some(verdict::verdict(&job.judgement)),
         allocation: job.allocation.as_ref().map(allocation::allocation),
         total_nodes: job.nodes,
         resources: Some(allocation::resources(job.resources)),

@@ -9,6 +9,7 @@ mod node;
 mod process;
 mod region;
 mod unseen;
+mod verdict;
 
 use std::time::{Duration, SystemTime};
 

@@ -1,0 +1,209 @@
+//! Gathers the evidence for a job's verdict, and tells of its changes.
+
+mod announce;
+mod cards;
+mod figures;
+mod hosts;
+mod idle;
+mod look;
+mod member;
+mod pause;
+mod pulse;
+mod series;
+mod tasks;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use gputally_model::verdict::{Evidence, Kind, Pause, Reach, Verdict, Who};
+use gputally_model::{Nanos, Serial};
+use serde::{Deserialize, Serialize};
+
+use self::announce::{Announcer, Occasion, Step};
+use self::hosts::Sampler;
+use self::idle::Idleness;
+use self::pause::Progress;
+use super::Round;
+use super::process::Process;
+use super::usage::Usage;
+use crate::segments::monotonic;
+use crate::settings::Verdicts;
+use crate::snapshot::{self, End, Event, EventKind, Judgement};
+
+/// The bounds of the time between two judgements. Short thresholds shorten it.
+const SHORTEST_TICK: Duration = Duration::from_millis(100);
+const LONGEST_TICK: Duration = Duration::from_secs(1);
+/// After a longer time between two ticks, the daemon was away.
+const ABSENCE: Duration = Duration::from_secs(3);
+/// A running job is judged from this age on.
+const YOUNGEST: Duration = Duration::from_secs(1);
+
+/// A job as it is in one round.
+pub(super) struct Subject<'a> {
+    pub view: &'a snapshot::Job,
+    pub running: &'a BTreeMap<Serial, Process>,
+    pub listed: &'a BTreeMap<Serial, Arc<snapshot::Process>>,
+    pub usage: &'a Usage,
+}
+
+impl Subject<'_> {
+    /// The running processes that [count](counts).
+    fn members(&self) -> impl Iterator<Item = (&Process, &snapshot::Process)> {
+        let all =
+            self.running.iter().filter_map(|(serial, process)| Some((process, &**self.listed.get(serial)?)));
+        all.filter(|(_, view)| counts(view))
+    }
+}
+
+/// A launcher that has only asked what devices there are does not count.
+fn counts(process: &snapshot::Process) -> bool {
+    process.host.is_some() || process.totals.startup.is_some() || process.level.is_none()
+}
+
+fn who(process: &snapshot::Process) -> Who {
+    Who { rank: process.rank, pid: process.pid }
+}
+
+/// One judgement of one job.
+struct Tick<'a> {
+    round: &'a Round<'a>,
+    settings: &'a Verdicts,
+    now: Nanos,
+    /// Since when the daemon has watched the job without a break.
+    watched_since: Nanos,
+}
+
+impl Tick<'_> {
+    fn was_away(&self) -> bool {
+        self.watched_since == self.now
+    }
+
+    /// The time between two looks at a process, which is several of the kernel's jiffies at the least.
+    fn look_period(&self) -> Duration {
+        (self.settings.stall_after / 20).max(Duration::from_millis(250))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Judge {
+    first_seen: Option<Nanos>,
+    /// The last tick, and since when there has been no break. Neither outlasts the daemon.
+    #[serde(skip)]
+    watch: Option<(Nanos, Nanos)>,
+    progress: Progress,
+    /// One for each of the job's devices.
+    idleness: Vec<Idleness>,
+    sampler: Sampler,
+    /// The evidence of a stall that nothing but the job's death has ended, with the last progress before it.
+    stall: Option<(Nanos, Pause, Reach)>,
+    announcer: Announcer,
+    pub judgement: Arc<Judgement>,
+}
+
+impl Judge {
+    pub fn new(wall: SystemTime) -> Self {
+        let now = monotonic();
+        let evidence = Evidence { missing: Some("it has only just started".into()), ..Evidence::default() };
+        let thresholds = Verdicts::default().thresholds();
+        let verdict =
+            Verdict { advice: "ask again in a moment".into(), ..Verdict::of(&evidence, &thresholds) };
+        Self {
+            first_seen: None,
+            watch: None,
+            progress: Progress::default(),
+            idleness: Vec::new(),
+            sampler: Sampler::new(now),
+            stall: None,
+            announcer: Announcer::new(wall),
+            judgement: Arc::new(Judgement { verdict, since: wall, evidence, thresholds }),
+        }
+    }
+
+    /// A process that ends of its own accord has made progress. One that is killed has not.
+    pub fn note_end(&mut self, serial: Serial, view: &snapshot::Process, now: Nanos) {
+        let was_killed =
+            matches!(view.ended, Some((_, End::Killed | End::Outlived))) && self.progress.knows(serial);
+        if counts(view) && !was_killed {
+            self.progress.latest = now;
+        }
+    }
+
+    /// Judges the job if that is due, and for the last time if it has ended.
+    pub fn update(&mut self, job: &Subject, round: &Round) {
+        let (now, settings, ended) = (round.clock.now(), &round.settings.verdicts, job.view.ended.is_some());
+        let age = now.since(*self.first_seen.get_or_insert(now));
+        if !job.usage.devices.is_empty() && !ended {
+            self.sampler.update(job, age, round);
+        }
+        let period = (settings.stall_after.min(settings.idle_after) / 20).clamp(SHORTEST_TICK, LONGEST_TICK);
+        let watch = self.watch.filter(|&(last, _)| now.since(last) <= ABSENCE);
+        let (last, watched_since) = watch.unwrap_or((now, now));
+        let is_new_device = self.idleness.len() < job.usage.devices.len();
+        if watch.is_some() && now.since(last) < period && !ended && !is_new_device {
+            return;
+        }
+        self.watch = Some((now, watched_since));
+        let tick = Tick { round, settings, now, watched_since };
+        for (index, (used, sums)) in job.usage.devices.iter().zip(&job.view.sums.devices).enumerate() {
+            let sign = figures::sign(job, used, sums, &tick);
+            match self.idleness.get_mut(index) {
+                Some(idleness) => idleness.update(now, now.since(last), sign, settings),
+                None => self.idleness.push(Idleness::new(now, sign)),
+            }
+        }
+        let evidence = self.evidence(job, &tick);
+        if ended || age >= YOUNGEST {
+            let hold = if ended { Duration::ZERO } else { (settings.window / 10).min(age / 4) };
+            let returned = (Some(watched_since) > self.first_seen && !ended).then_some(watched_since);
+            self.give(evidence, job, &tick, Occasion { now, wall: round.clock.wall(now), hold, returned });
+        }
+        if ended {
+            self.progress = Progress::default();
+            self.idleness.iter_mut().for_each(|idleness| idleness.series.release());
+            self.sampler.series.release();
+        }
+    }
+
+    fn evidence(&mut self, job: &Subject, tick: &Tick) -> Evidence {
+        let (ended, mut reach) = (job.view.ended.is_some(), figures::reach(job));
+        let mut pause = self.progress.update(job, reach.may_lack_ranks(), tick);
+        let is_active = pause.active.count > 0;
+        self.stall
+            .take_if(|(before, ..)| is_active || self.progress.latest.since(*before) > tick.look_period());
+        if ended {
+            (_, pause, reach) = self.stall.take().unwrap_or((tick.now, Pause::default(), reach));
+        }
+        let mut evidence = Evidence { pause, reach, ..figures::evidence(job, &self.idleness, tick) };
+        [evidence.hosts.sampled, evidence.hosts.busy] = self.sampler.series.growth(ended).1;
+        evidence
+    }
+
+    fn give(&mut self, evidence: Evidence, job: &Subject, tick: &Tick, occasion: Occasion) {
+        let thresholds = tick.settings.thresholds();
+        let mut verdict = Verdict::of(&evidence, &thresholds);
+        // Whoever merges nodes needs the last stall of each, so it is kept even where this node has only a part.
+        if evidence.pause.stuck_for().min(evidence.pause.calm_for) >= thresholds.stall_after {
+            self.stall = Some((self.progress.latest, evidence.pause.clone(), evidence.reach));
+        }
+        // A job that is over before its first verdict has no change to tell of.
+        let is_silent = job.view.ended.is_some() && !self.announcer.has_changed();
+        match self.announcer.step(verdict.kind, occasion) {
+            Step::Hold => {
+                verdict = Verdict { idle_devices: verdict.idle_devices, ..self.judgement.verdict.clone() }
+            }
+            Step::Change(from) if !is_silent => {
+                let kind = EventKind::Verdict { from, to: verdict.kind };
+                let message = format!("{}: {}", verdict.kind, verdict.reason);
+                tick.round.events.raise(Event::of_job(&job.view.id, job.view.uid, kind, message));
+            }
+            Step::Give | Step::Change(_) => {}
+        }
+        let is_doubt = verdict.kind == Kind::Unknown && self.announcer.told() != Kind::Unknown;
+        let since = occasion
+            .returned
+            .filter(|_| is_doubt)
+            .map_or(self.announcer.since, |at| tick.round.clock.wall(at));
+        self.judgement = Arc::new(Judgement { verdict, since, evidence, thresholds });
+    }
+}

@@ -1,0 +1,105 @@
+//! Verdicts that rest on a driver's readings.
+
+use std::process::Command;
+use std::time::Instant;
+
+use libtest_mimic::Trial;
+use rustix::process::Signal;
+
+use super::{CONFIG, Judged, THRESHOLD, says};
+use crate::cuda::script::{NEWEST, card, play};
+use crate::devices::fake_nvml::{FakeNvml, GPU_IS_LOST, NOT_SUPPORTED, NVML, uuid};
+use crate::support::{Daemon, Running, case, items};
+
+pub fn cases() -> Vec<Trial> {
+    vec![
+        case!(holding_memory_is_not_use, NVML),
+        case!(a_device_without_a_reading_is_never_idle(NOT_SUPPORTED, "unsupported"), NVML),
+        case!(a_device_that_stops_answering_is_no_longer_idle("hang", "stale"), NVML),
+        case!(a_device_that_stops_answering_is_no_longer_idle(GPU_IS_LOST, "lost"), NVML),
+        case!(time_without_a_daemon_is_not_idle, NVML),
+        case!(full_utilisation_is_a_stall_only_at_low_power, NVML, NEWEST.need()),
+        case!(a_busy_device_whose_work_is_not_traced_is_no_stall, NVML, NEWEST.need()),
+    ]
+}
+
+fn daemon(fake: &FakeNvml) -> Daemon {
+    Daemon::configured_with(CONFIG, |command| {
+        fake.script(command).arg("--nvml-library").arg(FakeNvml::library());
+    })
+}
+
+/// A process without the shim that holds memory on each of two cards.
+fn holder(script: &str) -> (FakeNvml, Judged) {
+    let (fake, process) = (FakeNvml::with_cards(2), Running::start(&mut Command::new("cat")));
+    let pid = process.pid();
+    fake.set(&format!("0.compute {pid}:1073741824\n1.compute {pid}:1073741824\n0.utilization 0\n{script}"));
+    let job = Judged::new(daemon(&fake), process, pid);
+    (fake, job)
+}
+
+fn holding_memory_is_not_use() {
+    let (fake, job) = holder("1.utilization 80");
+    let verdict = job.when("one idle device", |verdict| !items(&verdict["idleDeviceIds"]).is_empty());
+    assert!(says(&verdict, "ACTIVE", &["2 devices 40% busy"]), "{verdict}");
+    assert_eq!(items(&verdict["idleDeviceIds"]), [uuid(0)]);
+    job.assert_never(&["IDLE"]);
+    fake.set("1.utilization 0");
+    job.becomes("IDLE", &[&uuid(0), &uuid(1)]);
+    fake.set("1.utilization 50");
+    job.becomes("ACTIVE", &[]);
+}
+
+fn a_device_without_a_reading_is_never_idle(answer: &str, why: &str) {
+    let (_fake, job) = holder(&format!("1.utilization {answer}\n1.memory {answer}"));
+    job.when("the other device to be idle", |verdict| items(&verdict["idleDeviceIds"]) == [uuid(0)]);
+    let verdict = job.stays("UNKNOWN", &[&uuid(1), why]);
+    assert!(!items(&verdict["idleDeviceIds"]).contains(&uuid(1).into()));
+    job.assert_never(&["IDLE"]);
+}
+
+fn a_device_that_stops_answering_is_no_longer_idle(answer: &str, why: &str) {
+    let (fake, job) = holder("1.utilization 0");
+    job.becomes("IDLE", &[]);
+    fake.set(&format!("1.utilization {answer}"));
+    job.stays("UNKNOWN", &[&uuid(1), why]);
+}
+
+fn time_without_a_daemon_is_not_idle() {
+    let (_fake, mut job) = holder("1.utilization 0");
+    job.becomes("IDLE", &[]);
+    job.daemon.stop(Signal::TERM);
+    std::thread::sleep(THRESHOLD);
+    let restarted = Instant::now();
+    job.daemon.restart();
+    job.becomes("IDLE", &[]);
+    assert!(restarted.elapsed() >= THRESHOLD * 9 / 10);
+}
+
+/// A CUDA program that waits for a kernel that never ends, on a card that is 100% busy.
+fn hung_kernel(level: &str, milliwatts: u32) -> (FakeNvml, Judged) {
+    let fake = FakeNvml::with_cards(1);
+    fake.set(&format!("0.uuid {}\n0.utilization 100\n0.limit 400000\n0.power {milliwatts}", card(0)));
+    let mut command = play(
+        "init; resource 1 0; kernel 0 @0 @900000 ncclDevKernel; enter cudaStreamSynchronize; say ready; wait",
+    );
+    command.env("GPUTALLY_LEVEL", level);
+    let job = Judged::start(daemon(&fake), command);
+    (fake, job)
+}
+
+fn full_utilisation_is_a_stall_only_at_low_power() {
+    let (fake, job) = hung_kernel("full", 380_000);
+    job.stays("WAITING", &["has run a kernel", "380 W of 400 W"]);
+    fake.set(&format!("0.power {NOT_SUPPORTED}"));
+    job.stays("UNKNOWN", &["power", "unsupported"]);
+    job.assert_never(&["STALLED", "IDLE"]);
+    fake.set("0.power 70000");
+    job.becomes("STALLED", &["waits in cudaStreamSynchronize", "100% busy at 70 W of 400 W"]);
+}
+
+fn a_busy_device_whose_work_is_not_traced_is_no_stall() {
+    let (_fake, job) = hung_kernel("states", 70_000);
+    job.stays("ACTIVE", &["100% busy"]);
+    job.assert_never(&["STALLED", "IDLE"]);
+}

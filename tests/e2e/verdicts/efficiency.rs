@@ -1,0 +1,48 @@
+//! Jobs that make progress, well or badly.
+
+use std::process::Command;
+
+use libtest_mimic::Trial;
+
+use super::{CONFIG, Judged, ranks, says};
+use crate::opencl::{POCL, on_pocl};
+use crate::support::Mpi::{Mpich, Open};
+use crate::support::{Daemon, Mpi, case, compile, measure};
+
+pub fn cases() -> Vec<Trial> {
+    vec![
+        case!(the_final_report_judges_the_whole(Open, "fast slow fast", "IMBALANCED", "rank 1"), Open.need()),
+        case!(
+            the_final_report_judges_the_whole(Mpich, "talk talk", "COMMUNICATION_BOUND", "MPI"),
+            Mpich.need()
+        ),
+        case!(the_final_report_judges_the_whole(Open, "slow slow", "COMPUTING", "useful"), Open.need()),
+        case!(a_command_that_uses_no_runtime_is_unknown),
+        case!(an_opencl_program_is("kernels", "COMPUTING", "kernels ran"), POCL),
+        case!(an_opencl_program_is("copies", "TRANSFER_BOUND", "copies"), POCL),
+        case!(an_opencl_program_is("host", "HOST_BOUND", "busy on the CPU"), POCL),
+        case!(an_opencl_program_is("sleep", "UNDERUSED", "slept"), POCL),
+        case!(an_opencl_program_is("once", "IDLE", "under 1% busy"), POCL),
+        case!(an_opencl_program_is("endless", "WAITING", "has computed"), POCL),
+        case!(an_opencl_program_is("blocked", "UNKNOWN", "no driver gives the power"), POCL),
+    ]
+}
+
+fn the_final_report_judges_the_whole(mpi: Mpi, roles: &str, expected: &str, words: &str) {
+    let (job, finished) = measure(&ranks(mpi, roles));
+    assert!(says(&job["verdict"], expected, &[words]), "{:#}", job["verdict"]);
+    assert!(finished.stderr.contains(expected), "{}", finished.stderr);
+}
+
+fn a_command_that_uses_no_runtime_is_unknown() {
+    let (job, _) = measure(&Command::new("true"));
+    assert!(says(&job["verdict"], "UNKNOWN", &["no process has used a runtime"]), "{job:#}");
+}
+
+fn an_opencl_program_is(pattern: &str, expected: &str, words: &str) {
+    let mut command = on_pocl(Command::new(compile("workloads/opencl_bound.c", &["-lOpenCL"])), "pthread");
+    command.arg(pattern);
+    let job = Judged::start(Daemon::configured(CONFIG), command);
+    job.stays(expected, &[words]);
+    job.assert_never(&["STALLED"]);
+}
