@@ -9,6 +9,7 @@ mod fortran;
 mod harms;
 mod hip;
 mod history;
+mod jobs;
 mod lifetimes;
 mod limits;
 mod mpi;
@@ -34,6 +35,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(harms::cases());
     cases.extend(hip::cases());
     cases.extend(history::cases());
+    cases.extend(jobs::cases());
     cases.extend(lifetimes::cases());
     cases.extend(limits::cases());
     cases.extend(mpi::cases());

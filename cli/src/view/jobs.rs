@@ -38,7 +38,7 @@ pub fn jobs(jobs: &[Job], with_ended: bool) -> String {
             verdict::kind(job).to_owned(),
             seconds(job.elapsed_seconds),
             number(job.process_count),
-            number(job.devices.len()),
+            super::allocation::count(job),
             or_absent(efficiency.parallel, percent),
             or_absent(efficiency.gpu_parallel, percent),
             job.command.clone(),

@@ -1,5 +1,6 @@
 //! The API's messages as text for people. Each view is a pure function, and each table at most 100 columns wide.
 
+mod allocation;
 mod events;
 mod gpu_detail;
 mod gpus;

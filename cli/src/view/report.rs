@@ -9,7 +9,7 @@ use super::text::{
 };
 use super::timeline::timeline;
 use super::verdict::verdict;
-use super::{jobs, process_state, regions};
+use super::{allocation, jobs, process_state, regions};
 
 const INDENT: &str = "  ";
 const BAR_CELLS: u8 = 20;
@@ -20,6 +20,7 @@ pub fn report(job: &Job) -> String {
         ("Verdict".to_owned(), verdict(job)),
         ("Efficiency".to_owned(), efficiency_tree(job)),
         (format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }), processes(job)),
+        ("Allocation".to_owned(), allocation::devices(job)),
         ("Device time".to_owned(), device_time(&job.devices)),
         ("Device data".to_owned(), device_data(&job.devices)),
         (format!("Regions{whole}"), regions::host(job)),
@@ -50,6 +51,7 @@ fn heading(job: &Job) -> String {
     let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(", ");
     let title = paragraph("", &format!("gputally: job {} on {} ({facts})", job.id, job.hostname));
     format!("{title}{INDENT}{}\n", shortened(&escaped(&job.command), WIDTH - INDENT.len()))
+        + &allocation::facts(job)
 }
 
 fn efficiency_tree(job: &Job) -> String {

@@ -6,7 +6,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Round;
 use super::roster::Roster;
-use crate::jobs::{Cgroups, Enrolment, Survey};
+use crate::jobs::{Cgroups, Enrolment, Survey, waited_cpu};
 use crate::segments::Registry;
 use crate::snapshot::JobId;
 
@@ -67,6 +67,8 @@ impl Office {
         for_node: bool,
         every: std::time::Duration,
     ) -> std::io::Result<(Self, Registrar)> {
+        // A run's CPU time counts from here.
+        waited_cpu();
         let cgroups = for_node.then(|| Arc::new(Cgroups::mounted()));
         let survey = Survey::start(cgroups.clone().unwrap_or_default(), every)?;
         let (sender, letters) = mpsc::channel(QUEUE);

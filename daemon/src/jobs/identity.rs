@@ -88,6 +88,10 @@ impl Stat {
         })
     }
 
+    pub fn life(&self, pid: Pid) -> Life {
+        Life { pid, start_time: self.start_time }
+    }
+
     /// Whether this is that process, and it still runs.
     pub fn is_of(&self, life: Life) -> bool {
         self.start_time == life.start_time && !self.is_over()

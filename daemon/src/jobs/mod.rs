@@ -4,6 +4,7 @@
 
 mod cgroups;
 mod grant;
+mod hearings;
 mod identity;
 mod pick;
 mod registration;
@@ -22,8 +23,8 @@ pub(crate) use identity::{Identity, Life, Pid, Stat, WayIn, descends_from, envir
 use identity::{file_later, user_of};
 pub(crate) use pick::Wish;
 pub(crate) use registration::{Enrolment, Registration};
-pub(crate) use run::Run;
 pub use run::run_tag;
+pub(crate) use run::{Run, waited_cpu};
 use serde::{Deserialize, Serialize};
 pub(crate) use survey::{Finding, Subject, Survey, can_own};
 pub(crate) use variables::Variables;

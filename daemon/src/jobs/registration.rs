@@ -81,7 +81,7 @@ fn root(pid: u32) -> Result<Life, String> {
         Some(_) if pid == 1 => {
             Err("every process descends from process 1; give the job's own first".to_owned())
         }
-        Some(stat) => Ok(Life { pid: Pid(pid), start_time: stat.start_time }),
+        Some(stat) => Ok(stat.life(Pid(pid))),
         None => Err(format!("there is no process {pid} in the daemon's PID namespace")),
     }
 }

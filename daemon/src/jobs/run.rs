@@ -1,6 +1,9 @@
 //! The job of `gputally run`.
 
-use super::{Identity, JobKey, Pid, Placement, Resolver, WayIn, descends_from};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use super::{Identity, JobKey, Pid, Placement, Resolver, Stat, WayIn, descends_from};
 use crate::segments::monotonic;
 
 const PID_BITS: u32 = 32;
@@ -9,6 +12,17 @@ const PID_BITS: u32 = 32;
 /// and is often the same in every container.
 pub fn run_tag() -> u64 {
     monotonic().0 << PID_BITS | u64::from(std::process::id())
+}
+
+/// The CPU time of the children that this process has waited for since the first call. It may have
+/// had others, before an `exec`.
+pub(crate) fn waited_cpu() -> Option<Duration> {
+    fn total() -> Option<Duration> {
+        Stat::of(Pid(std::process::id())).map(|stat| stat.children_cpu)
+    }
+    static BEFORE: LazyLock<Option<Duration>> = LazyLock::new(total);
+    let before = (*BEFORE)?;
+    total()?.checked_sub(before)
 }
 
 /// A run is named after the process ID of `gputally run` itself.

@@ -7,18 +7,15 @@ use std::time::{Duration, Instant};
 
 use gputally_model::Nanos;
 
-use super::schedulers::{self, Scheduler};
-use super::{Cgroups, Grant, JobKey, Life, Pid, Stat, Variables, file_later, user_of};
+use super::hearings::Hearings;
+use super::{Cgroups, Grant, JobKey, Life, Pid, Stat, user_of};
 use crate::segments::{cpu_time, monotonic};
 
-/// The pause after looking at known jobs, and after searching for others, as multiples of their CPU time.
-const REST: u32 = 300;
-const SEARCH_REST: u32 = 1500;
-const LONGEST_REST: Duration = Duration::from_secs(30);
-/// The most processes of one job whose variables are read in a round.
-const READS_FOR_EACH_JOB: usize = 8;
-/// How long a round waits in all for files that a hung driver can block.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// The CPU time that a look at known jobs may take, and a search for others. One that takes more is
+/// that much rarer, up to a limit.
+const ALLOWANCE: Duration = Duration::from_millis(6);
+const SEARCH_ALLOWANCE: Duration = Duration::from_micros(1500);
+const RAREST: f64 = 15.0;
 /// A pod's `pause` container runs as this user.
 const PAUSE_USER: u32 = 65535;
 
@@ -79,8 +76,7 @@ pub(crate) struct Survey {
 impl Survey {
     pub fn start(cgroups: Arc<Cgroups>, every: Duration) -> io::Result<Self> {
         let (desk, (wake, woken)) = (Arc::<Mutex<Desk>>::default(), mpsc::sync_channel(1));
-        let surveyor =
-            Surveyor { cgroups, desk: Arc::clone(&desk), heard: HashMap::new(), deadline: Instant::now() };
+        let surveyor = Surveyor { cgroups, desk: Arc::clone(&desk), hearings: HashMap::new() };
         std::thread::Builder::new().name("survey".into()).spawn(move || surveyor.run(every, &woken))?;
         Ok(Self { desk, wake })
     }
@@ -96,29 +92,18 @@ impl Survey {
     }
 }
 
-/// What one process's variables and title said.
-#[derive(Default)]
-struct Heard {
-    grant: Grant,
-    nodes: Option<u32>,
-    alias: Option<String>,
-}
-
-/// A process has new variables after `exec`, which changes its name.
-type Incarnation = (Life, String);
-
 struct Surveyor {
     cgroups: Arc<Cgroups>,
     desk: Arc<Mutex<Desk>>,
-    heard: HashMap<JobKey, HashMap<Incarnation, Heard>>,
-    /// When the present round's patience runs out.
-    deadline: Instant,
+    hearings: HashMap<JobKey, Hearings>,
 }
 
 impl Surveyor {
     fn run(mut self, every: Duration, woken: &mpsc::Receiver<()>) {
         let (mut pause, mut next_search) = (None, Instant::now());
-        let rest = |since: Duration, factor| ((cpu_time() - since) * factor).min(LONGEST_REST).max(every);
+        let rest = |since: Duration, allowance| {
+            every.mul_f64((cpu_time() - since).div_duration_f64(allowance).clamp(1.0, RAREST))
+        };
         loop {
             let is_over = match pause {
                 Some(pause) => woken.recv_timeout(pause) == Err(mpsc::RecvTimeoutError::Disconnected),
@@ -132,17 +117,16 @@ impl Surveyor {
                 let desk = self.desk.lock().unwrap_or_else(PoisonError::into_inner);
                 (desk.subjects.clone(), desk.searches)
             };
-            self.deadline = Instant::now() + PATIENCE;
             let mut findings = subjects.iter().map(|it| (it.key.clone(), self.examine(it))).collect();
-            pause = (searches || !subjects.is_empty()).then(|| rest(start, REST));
+            pause = (searches || !subjects.is_empty()).then(|| rest(start, ALLOWANCE));
 
             let (is_due, start) = (Instant::now() >= next_search, cpu_time());
             if searches && is_due {
                 self.search(&subjects, &mut findings);
-                next_search = Instant::now() + rest(start, SEARCH_REST);
+                next_search = Instant::now() + rest(start, SEARCH_ALLOWANCE);
             }
             if is_due {
-                self.heard.retain(|key, _| findings.contains_key(key));
+                self.hearings.retain(|key, _| findings.contains_key(key));
             }
             self.desk.lock().unwrap_or_else(PoisonError::into_inner).report =
                 Some(Report { began, findings });
@@ -191,8 +175,8 @@ impl Surveyor {
         members.sort_by_key(|(pid, stat)| (stat.start_time, *pid));
         members.dedup_by_key(|(pid, _)| *pid);
         let resident = members.iter().map(|(_, stat)| stat.resident_bytes).reduce(u64::saturating_add);
-        let life = |(pid, stat): &(Pid, Stat)| Life { pid: *pid, start_time: stat.start_time };
-        let process_cpu = members.iter().filter(|_| contents.cpu.is_none()).map(|it| (life(it), it.1.cpu));
+        let process_cpu =
+            members.iter().filter(|_| contents.cpu.is_none()).map(|(pid, stat)| (stat.life(*pid), stat.cpu));
 
         let mut finding = Finding {
             cgroups: subject.cgroups.clone(),
@@ -204,52 +188,8 @@ impl Surveyor {
             device_files: contents.device_files.into_iter().collect(),
             ..Finding::default()
         };
-        let mut before = self.heard.remove(&subject.key).unwrap_or_default();
-        let (mut after, mut reads) = (HashMap::new(), 0..READS_FOR_EACH_JOB);
-        for member in &members {
-            let incarnation = (life(member), member.1.command.clone());
-            let read = || reads.next().and_then(|_| self.hear(&subject.key, member));
-            if let Some(heard) = before.remove(&incarnation).or_else(read) {
-                finding.grant.add(heard.grant.clone());
-                finding.nodes = finding.nodes.max(heard.nodes);
-                finding.alias = finding.alias.or(heard.alias.clone());
-                after.insert(incarnation, heard);
-            }
-        }
-        self.heard.insert(subject.key.clone(), after);
+        self.hearings.entry(subject.key.clone()).or_default().hear(&subject.key, &members, &mut finding);
         finding
-    }
-
-    /// `None` if it is to be tried again.
-    fn hear(&self, job: &JobKey, (pid, stat): &(Pid, Stat)) -> Option<Heard> {
-        // Only root's word may join two names of a job.
-        if stat.command == "slurmstepd" && job.name.starts_with("slurm:s") && user_of(*pid) == Some(0) {
-            let alias = schedulers::job_in_title(&self.read(*pid, "cmdline")?)?;
-            return Some(Heard { alias: Some(alias), ..Heard::default() });
-        }
-        let bytes = self.read(*pid, "environ")?;
-        let variables = Variables(&bytes);
-        let is_marked = |it: &&dyn Scheduler| it.marker().is_some_and(|name| variables.get(name).is_some());
-        let source = job.name.split(':').next();
-        let own = schedulers::ALL.into_iter().find(|scheduler| Some(scheduler.source()) == source);
-        let scheduler = own.or_else(|| schedulers::ALL.into_iter().find(is_marked));
-        let nodes = scheduler.and_then(|it| it.nodes(variables)).max(variables.number("GROUP_WORLD_SIZE"));
-        let mut grant = scheduler.map(|it| it.grant(variables)).unwrap_or_default();
-        // A run or a session may be one of several in its scheduler's job, which holds the devices for all.
-        let is_narrowed =
-            variables.visible_devices().is_some_and(|list| list.split(',').count() < grant.len());
-        if own.is_none() && (is_narrowed || variables.rank().1 > Some(1)) {
-            grant = Grant::default();
-        }
-        Some(Heard { grant, nodes: nodes.filter(|&nodes| nodes > 0), alias: None })
-    }
-
-    /// Empty if the file cannot be read, or blocks: a process that hangs is not asked again.
-    fn read(&self, pid: Pid, file: &'static str) -> Option<Vec<u8>> {
-        let patience = self.deadline.checked_duration_since(Instant::now())?;
-        let (sender, answer) = mpsc::channel();
-        file_later(pid, file, move |bytes| _ = sender.send(bytes))?;
-        Some(answer.recv_timeout(patience.max(PATIENCE)).ok().flatten().unwrap_or_default())
     }
 }
 

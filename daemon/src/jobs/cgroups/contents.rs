@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::hierarchy::{Hierarchy, children};
+use super::hierarchy::{self, Hierarchy, children};
 use crate::jobs::{Pid, user_of};
 
 /// A job can make folders and processes without end.
@@ -72,7 +72,7 @@ impl Contents {
             let below = if is_leaf { Vec::new() } else { children(&folder, room) };
             room -= below.len();
             self.is_obscure |= room == 0;
-            queue.extend(below.into_iter().map(|(name, is_leaf)| (folder.join(name), is_leaf)));
+            queue.extend(below.into_iter().map(|(name, it)| (folder.join(name), hierarchy::is_leaf(&it))));
         }
     }
 

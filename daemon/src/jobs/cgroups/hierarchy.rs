@@ -1,5 +1,6 @@
 //! One mounted tree of cgroups.
 
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -69,30 +70,28 @@ impl Hierarchy {
     /// Who can have made a folder under `path`: root alone, or one other user too. `None` if more could.
     pub fn keeper(&self, path: &[&str]) -> Option<u32> {
         let folder = self.folder(path)?;
-        let mut keeper = 0;
-        for folder in folder.ancestors().take(path.len() - self.top.len() + 1) {
-            let metadata = match folder.symlink_metadata() {
-                Ok(metadata) if metadata.is_dir() => metadata,
-                _ => return None,
-            };
-            let is_shared =
-                metadata.mode() & 0o002 != 0 || metadata.mode() & 0o020 != 0 && metadata.gid() != 0;
-            if is_shared || keeper != 0 && ![0, keeper].contains(&metadata.uid()) {
-                return None;
-            }
-            keeper = keeper.max(metadata.uid());
-        }
-        Some(keeper)
+        let mut folders = folder.ancestors().take(path.len() - self.top.len() + 1);
+        folders.try_fold(0, |keeper, folder| keeper_with(keeper, &folder.symlink_metadata().ok()?))
     }
 }
 
-/// Up to `most` of a cgroup's children, each with whether it has none of its own.
-pub(super) fn children(folder: &Path, most: usize) -> Vec<(String, bool)> {
+/// The keeper of a path, with one more folder on it.
+pub(super) fn keeper_with(keeper: u32, folder: &Metadata) -> Option<u32> {
+    let is_shared = folder.mode() & 0o002 != 0 || folder.mode() & 0o020 != 0 && folder.gid() != 0;
+    let is_anothers = keeper != 0 && ![0, keeper].contains(&folder.uid());
+    (folder.is_dir() && !is_shared && !is_anothers).then_some(keeper.max(folder.uid()))
+}
+
+/// A folder has two links, and one more for each folder in it.
+pub(super) fn is_leaf(folder: &Metadata) -> bool {
+    folder.nlink() == 2
+}
+
+/// Up to `most` of a cgroup's children.
+pub(super) fn children(folder: &Path, most: usize) -> Vec<(String, Metadata)> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).take(most);
-    // A folder has two links, and one more for each folder in it.
-    let child = |entry: std::fs::DirEntry| {
-        Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?.nlink() == 2))
-    };
-    folders.filter_map(child).collect()
+    folders
+        .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?)))
+        .collect()
 }

@@ -5,7 +5,7 @@ mod hierarchy;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 pub(super) use self::contents::Contents;
@@ -98,24 +98,27 @@ impl Cgroups {
     }
 
     fn search_in(&self, hierarchy: &Hierarchy) -> Vec<Folder> {
-        let (mut found, mut queue) = (Vec::new(), VecDeque::from([hierarchy.top().to_vec()]));
-        let mut delegated = std::collections::HashMap::<u32, usize>::new();
+        let top: Vec<_> = hierarchy.top().iter().map(String::as_str).collect();
+        let mut queue =
+            VecDeque::from_iter(hierarchy.keeper(&top).map(|keeper| (hierarchy.top().to_vec(), keeper)));
+        let (mut found, mut delegated) = (Vec::new(), HashMap::<u32, usize>::new());
         let mut room = MOST_FOLDERS;
-        while let Some(above) = queue.pop_front() {
+        while let Some((above, keeper)) = queue.pop_front() {
             let mut path: Vec<_> = above.iter().map(String::as_str).collect();
-            let Some((folder, keeper)) = hierarchy.folder(&path).zip(hierarchy.keeper(&path)) else {
-                continue;
-            };
+            let Some(folder) = hierarchy.folder(&path) else { continue };
             let spent = delegated.entry(keeper).or_default();
             let limit = if keeper == 0 { room } else { room.min(MOST_DELEGATED.saturating_sub(*spent)) };
             let children = hierarchy::children(&folder, limit);
             (room, *spent) = (room - children.len(), *spent + children.len());
-            for (name, is_leaf) in &children {
+            for (name, metadata) in &children {
                 path.push(name);
                 match self.job_at(hierarchy, &path) {
                     Some(job) => found.push(job),
-                    None if *is_leaf || path.len() >= DEEPEST => {}
-                    None => queue.push_back(path.iter().map(|&name| name.to_owned()).collect()),
+                    None if hierarchy::is_leaf(metadata) || path.len() >= DEEPEST => {}
+                    None => queue.extend(
+                        hierarchy::keeper_with(keeper, metadata)
+                            .map(|keeper| (path.iter().map(|&name| name.to_owned()).collect(), keeper)),
+                    ),
                 }
                 path.pop();
             }
