@@ -98,6 +98,8 @@ fn times_are_read_as_people_write_them() {
         (90.0, &["90", "90.0", "'90'", "'90s'", "' 90 Seconds '", "'1m30s'", "'1.5 min'", "'0:01:30'"]),
         (300.0, &["'5m'", "'5 minutes'", "'5 MIN'", "'5\u{a0}mins'"]),
         (5400.0, &["5_400", "'1.5h'", "'1h 30m'", "'1 hour, 30 minutes'", "'01:30:00'", "01:30:00"]),
+        (1800.0, &["'.5h'", "'PT30M'"]),
+        (129_600.0, &["'P1DT12H'"]),
         (172_800.0, &["'2d'", "'2 days'", "'2-00:00:00'", "'2-00:00'", "'48:00:00'", "'48H'"]),
     ] {
         for form in forms {
@@ -143,6 +145,7 @@ fn a_mistake_is_refused_with_its_line_and_a_cure() {
         ("[jobs]\nend_grace = '01:30'", "give all three"),
         ("[jobs]\nend_grace = '1 30m'", "write a time"),
         ("[jobs]\nend_grace = '1,5h'", "write a time"),
+        ("[jobs]\nend_grace = '18446744073709551615s 1000ms'", "write a time"),
         ("[jobs]\nend_grace = '0:90:00'", "write a time"),
         ("[jobs]\nend_grace = nan", "write a time"),
         ("[jobs]\nend_grace = true", "write a time"),

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 
 const TIME_FORMS: &str = r#"write a time such as 90, "5m", "1h 30m", "2 days" or "01:30:00""#;
 
-/// Reads seconds, numbers with units, or Slurm's `[days-]hours:minutes:seconds`.
+/// Reads seconds, numbers with units, ISO 8601's `P1DT2H`, or Slurm's `[days-]hours:minutes:seconds`.
 pub fn parse_time(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     let time = if text.starts_with(['-', '−']) {
@@ -18,6 +18,9 @@ pub fn parse_time(text: &str) -> Result<Duration, String> {
             return Err("that could be hours and minutes, or minutes and seconds; give all three".to_owned());
         }
         on_a_clock(text)
+    } else if let Some(period) = text.strip_prefix('P') {
+        let (date, time) = period.split_once('T').unwrap_or((period, ""));
+        with_units(&format!("{} {time}", date.replace('M', "months")).to_lowercase())
     } else if text.split(|letter: char| !letter.is_alphabetic()).any(|unit| unit == "M") {
         return Err(r#""M" could be minutes or months; write "min" or "months""#.to_owned());
     } else {
@@ -44,7 +47,13 @@ fn with_units(text: &str) -> Option<Duration> {
     if words.windows(2).any(|pair| pair[0].ends_with(is_digit) && pair[1].starts_with(is_digit)) {
         return None;
     }
-    humantime::parse_duration(&text).ok()
+    // It panics at the very top of its range, and wants a digit before a point.
+    if text.split(|letter| !is_digit(letter)).any(|digits| digits.len() > 10) {
+        return None;
+    }
+    humantime::parse_duration(&format!("0{text}"))
+        .ok()
+        .filter(|_| text.starts_with(|it| it == '.' || is_digit(it)))
 }
 
 /// Reads bytes, with or without a decimal or binary unit.
