@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use gputally_model::DeviceId;
 
 use super::Round;
-use crate::devices::{Blame, Card, Health, HealthState, Incident};
+use crate::devices::{Blame, Card, Damage, Health, HealthState, Incident};
 use crate::snapshot::{Event, EventKind, Job, Process};
 
 /// A fault often ends a process before the daemon hears of the fault.
@@ -22,6 +22,8 @@ const QUOTA_PERIOD: Duration = Duration::from_secs(60);
 pub(super) struct DeviceEvents {
     /// The health that each device was last said to have.
     told: HashMap<DeviceId, Health>,
+    /// The same from an earlier daemon, until this one has read the device.
+    inherited: HashMap<DeviceId, Health>,
     /// The sequence number of the last incident.
     heard: u64,
     /// When each code's period began, and its XIDs since.
@@ -29,6 +31,27 @@ pub(super) struct DeviceEvents {
 }
 
 impl DeviceEvents {
+    /// Goes on from an earlier daemon's events. Also gives the damage that XIDs have shown since the boot,
+    /// which no reading would show again.
+    pub fn resume(events: &[Event]) -> (Self, Damage) {
+        let boot = SystemTime::UNIX_EPOCH + Duration::from_secs(procfs::boot_time_secs().unwrap_or(0));
+        let (mut inherited, mut damage) = (HashMap::new(), Damage::new());
+        for Event { device, kind, time, .. } in events {
+            let (Some(device), EventKind::DeviceHealth { state, reason, .. }) = (device, kind) else {
+                continue;
+            };
+            let health = Health { state: *state, reason: reason.clone() };
+            if *time > boot
+                && [HealthState::Healthy, HealthState::Degraded, HealthState::Released].contains(state)
+            {
+                damage.remove(device);
+                damage.extend(health.damage().map(|xid| (device.clone(), xid.to_owned())));
+            }
+            inherited.insert(device.clone(), health);
+        }
+        (Self { inherited, ..Self::default() }, damage)
+    }
+
     pub fn raise(&mut self, round: &Round, jobs: &[Arc<Job>]) {
         let Round { inventory, clock, .. } = round;
         let now = clock.wall(clock.now());
@@ -64,7 +87,10 @@ impl DeviceEvents {
         self.told.retain(|id, _| inventory.card(id).is_some());
         for card in inventory.cards.iter().filter(|card| !card.health.is_unread()) {
             let Health { state, reason } = &card.health;
-            let before = self.told.insert(card.id.clone(), card.health.clone());
+            let before = self
+                .told
+                .insert(card.id.clone(), card.health.clone())
+                .or_else(|| self.inherited.remove(&card.id));
             let is_news = before.as_ref().map_or(*state != HealthState::Healthy, |before| {
                 before.state != *state || *state == HealthState::Degraded && before.reason != *reason
             });

@@ -108,7 +108,8 @@ impl Handle {
             roster.resolvers = jobs::resolvers(cgroups);
             sources.sweep(Scope::Everyone);
         }
-        let drivers = Devices::start(devices);
+        let (device_events, damage) = DeviceEvents::resume(&restored.health);
+        let drivers = Devices::start(devices, &damage);
         let (events, resuming) = (Events::new(restored.latest_sequence), !restored.jobs.is_empty());
         if resuming {
             clock.refine(true);
@@ -138,7 +139,7 @@ impl Handle {
             inbox,
             publisher,
             drivers,
-            device_events: DeviceEvents::default(),
+            device_events,
             inventory: Arc::default(),
             listings: HashMap::new(),
             meter: Meter::default(),

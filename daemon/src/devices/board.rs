@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::driver::{Report, Stopped, locked};
 use super::tracker::Tracker;
-use super::{Backend, BackendState, Incident, Inventory, Lease, Vendor};
+use super::{Backend, BackendState, Damage, Incident, Inventory, Lease, Vendor};
 
 /// How many incidents an inventory holds.
 const INCIDENTS: usize = 256;
@@ -51,6 +51,19 @@ impl Desk {
 }
 
 impl State {
+    fn keep_lease(&mut self, lease: Lease) {
+        let end = humantime::format_rfc3339_seconds(lease.end);
+        let reason = format!("an operator has released the driver until {end}");
+        for desk in self.desks.values_mut() {
+            desk.dismiss();
+            if desk.tracker.backend.state != BackendState::Absent {
+                desk.tracker.apply(Report::Stopped(Stopped::Released(reason.clone())), Instant::now());
+                desk.logged.state = BackendState::Released;
+            }
+        }
+        (self.lease, self.inventory) = (Some(lease), None);
+    }
+
     fn end_lease(&mut self) -> bool {
         let ended = self.lease.take().is_some();
         if ended {
@@ -62,9 +75,10 @@ impl State {
 }
 
 impl Board {
-    pub fn new() -> Self {
+    pub fn new(damage: &Damage) -> Self {
         let desks = Vendor::ALL.map(|vendor| {
-            let tracker = Tracker::new(vendor, Instant::now());
+            let mut tracker = Tracker::new(vendor, Instant::now());
+            tracker.inherited.clone_from(damage);
             (vendor, Desk { logged: tracker.backend.clone(), tracker, poller: None, dismissed: false })
         });
         let state = State {
@@ -175,16 +189,7 @@ impl Board {
         let longer = state.lease.filter(|earlier| earlier.deadline > deadline);
         let (end, deadline) = longer.map_or((end, deadline), |earlier| (earlier.end, earlier.deadline));
         let lease = Lease { number, end, deadline };
-        let reason =
-            format!("an operator has released the driver until {}", humantime::format_rfc3339_seconds(end));
-        for desk in state.desks.values_mut() {
-            desk.dismiss();
-            if desk.tracker.backend.state != BackendState::Absent {
-                desk.tracker.apply(Report::Stopped(Stopped::Released(reason.clone())), Instant::now());
-                desk.logged.state = BackendState::Released;
-            }
-        }
-        (state.lease, state.inventory) = (Some(lease), None);
+        state.keep_lease(lease);
         self.news.notify_all();
         lease
     }
@@ -196,7 +201,7 @@ impl Board {
             .granted
             .retain(|lease| number.is_some_and(|it| it != lease.number) && lease.deadline > Instant::now());
         match state.granted.iter().max_by_key(|lease| lease.deadline) {
-            Some(&longest) => state.lease = Some(longest),
+            Some(&longest) => state.keep_lease(longest),
             None => _ = state.end_lease(),
         }
         self.news.notify_all();

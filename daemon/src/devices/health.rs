@@ -1,11 +1,15 @@
 //! Whether a device is fit for work, and the faults that its driver reports.
 
+use std::collections::HashMap;
 use std::time::SystemTime;
 
 use gputally_model::DeviceId;
 use serde::{Deserialize, Serialize};
 
 pub(super) const UNREAD: &str = "not read yet";
+
+/// For each card, the [`Health::damage`] that an earlier daemon knew of.
+pub type Damage = HashMap<DeviceId, String>;
 
 /// Whether a device is fit for work.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +23,11 @@ pub struct Health {
 impl Health {
     pub(super) fn new(state: HealthState, reason: impl Into<String>) -> Self {
         Self { state, reason: reason.into() }
+    }
+
+    /// The XID that points at the hardware, which comes first among a degraded card's faults.
+    pub fn damage(&self) -> Option<&str> {
+        self.reason.split("; ").next().filter(|fault| fault.starts_with("XID "))
     }
 
     /// Whether it is unknown only because the device's first reading is not in.

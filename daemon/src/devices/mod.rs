@@ -30,7 +30,7 @@ use std::sync::Arc;
 use board::Board;
 pub use control::{Control, Lease};
 use driver::{Report, Stopped};
-pub use health::{Blame, Health, HealthState, Incident, XidCount, explain_xid};
+pub use health::{Blame, Damage, Health, HealthState, Incident, XidCount, explain_xid};
 pub use inventory::{
     Backend, BackendState, Card, CardProcess, Detail, Inventory, Partition, Reading, ReadingStatus, Throttle,
     Vendor,
@@ -61,8 +61,8 @@ pub struct Devices {
 
 impl Devices {
     /// Starts polling. A back end that cannot start says so in its [`Backend`] and in the log.
-    pub fn start(options: Options) -> Self {
-        let board = Arc::new(Board::new());
+    pub fn start(options: Options, damage: &Damage) -> Self {
+        let board = Arc::new(Board::new(damage));
         for vendor in Vendor::ALL {
             let (options, shared) = (options.clone(), board.clone());
             let thread = std::thread::Builder::new().name(format!("{vendor} devices"));

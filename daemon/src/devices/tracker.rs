@@ -21,6 +21,8 @@ const PARTITION_MEMORY: Duration = Duration::from_secs(600);
 
 pub struct Tracker {
     pub backend: Backend,
+    /// It goes to each card when that is first listed.
+    pub inherited: super::Damage,
     entries: BTreeMap<String, Entry>,
     /// With the same keys.
     places: BTreeMap<String, Place>,
@@ -53,7 +55,14 @@ impl Tracker {
             driver_version: None,
             holds_driver: false,
         };
-        Self { backend, entries: BTreeMap::new(), places: BTreeMap::new(), slots: None, began: now }
+        Self {
+            backend,
+            inherited: Default::default(),
+            entries: BTreeMap::new(),
+            places: BTreeMap::new(),
+            slots: None,
+            began: now,
+        }
     }
 
     pub fn cards(&self) -> impl Iterator<Item = Card> {
@@ -75,6 +84,7 @@ impl Tracker {
     pub fn reclaim(&mut self, now: Instant) {
         if self.backend.state == BackendState::Released {
             self.entries.values_mut().for_each(Entry::start_over);
+            self.inherited.clear();
             self.set_state(BackendState::Starting, String::new());
             self.began = now;
         }
@@ -204,6 +214,7 @@ impl Tracker {
         if [HealthState::Released, HealthState::Unknown].contains(&entry.card.health.state) {
             entry.heard.get_or_insert(now);
         }
+        entry.damage = entry.damage.take().or_else(|| self.inherited.remove(&entry.card.id));
         entry.identify(identity);
         self.places.insert(id, Place::In(slot.clone()));
     }

@@ -14,6 +14,8 @@ use crate::snapshot::{Event, Job};
 const LONGEST_QUERY: Duration = Duration::from_millis(500);
 /// The ended jobs that a new daemon takes back into memory, where a new process can continue them.
 const RESTORED_ENDED: u32 = 64;
+/// The events among which it looks for what was last said of each device.
+const SEARCHED_EVENTS: u32 = 100_000;
 /// Whether the user in `?1`, or anyone if that is null, has a later job with the same ID.
 const SUPERSEDED: &str = "EXISTS (SELECT 1 FROM jobs AS later
     WHERE later.id = jobs.id AND later.record > jobs.record AND coalesce(later.uid = ?1, TRUE))";
@@ -27,6 +29,8 @@ const TOO_NEW: &str = "running AND record > :taken AND boot = :boot";
 pub(crate) struct Restored {
     /// The jobs of this boot that were running, and the latest that had ended. The newest is first.
     pub jobs: Vec<Checkpoint>,
+    /// The latest changes of devices' health, oldest first.
+    pub health: Vec<Event>,
     pub latest_record: u64,
     pub latest_sequence: u64,
 }
@@ -84,7 +88,17 @@ impl Store {
             let job = job.map(|(view, state)| Checkpoint { view: Arc::new(view), state: state.into() });
             jobs.extend(self.or_note(row, job));
         }
-        Ok(Restored { jobs, latest_record, latest_sequence })
+        let mut query = self.database.prepare(
+            "SELECT body FROM (SELECT sequence, body FROM events ORDER BY sequence DESC LIMIT ?1)
+             WHERE instr(body, '\"DeviceHealth\"') ORDER BY sequence",
+        )?;
+        let event =
+            |row: &Row| Ok(row.get_ref(0)?.as_bytes().ok().and_then(|it| serde_json::from_slice(it).ok()));
+        let health = query
+            .query_map([SEARCHED_EVENTS], event)?
+            .filter_map(Result::transpose)
+            .collect::<Result<_, _>>()?;
+        Ok(Restored { jobs, health, latest_record, latest_sequence })
     }
 
     /// The jobs that pass the filter, and whose records are `wanted`.

@@ -2,6 +2,7 @@
 
 use gputally_proto::v1::{DeviceNames, RegisterJobRequest};
 use libtest_mimic::Trial;
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::{NVIDIA, Tenant, device_that_is, events_when, health_is, register};
@@ -16,6 +17,7 @@ pub fn cases() -> Vec<Trial> {
         case!(each_xid_is_an_event_of_the_job_and_leaves_the_card_healthy, NVML),
         case!(a_flood_of_xids_is_counted_but_raises_few_events, NVML),
         case!(faults_of_the_hardware_degrade_a_card, NVML),
+        case!(a_restart_mends_no_card_and_a_recovery_meanwhile_is_an_event, NVML),
         case!(a_hang_and_a_loss_are_events_of_the_jobs_that_use_or_hold_the_card, NVML),
         case!(sampling_is_unknown_after_a_fault_and_is_set_up_again, NVML),
         case!(an_upgraded_driver_is_named_and_loaded, NVML),
@@ -84,6 +86,27 @@ fn faults_of_the_hardware_degrade_a_card() {
     fake.set("3.throttle 0");
     device_that_is(&daemon, &uuid(3), "HEALTHY", "");
     device_that_is(&daemon, &uuid(0), "DEGRADED", "XID 48");
+}
+
+fn a_restart_mends_no_card_and_a_recovery_meanwhile_is_an_event() {
+    let fake = listened_to();
+    let mut daemon = fake.daemon();
+    device_when(&daemon, &uuid(0), |card| card["xidCount"]["status"] == OK);
+    fake.set("0.xids 48");
+    events_when(&daemon, "DEVICE_HEALTH", 1);
+    fake.set(&format!("1.utilization {GPU_IS_LOST}"));
+    events_when(&daemon, "DEVICE_HEALTH", 2);
+    daemon.stop(Signal::TERM);
+    fake.set("1.utilization 5");
+    daemon.restart();
+    device_that_is(&daemon, &uuid(0), "DEGRADED", "XID 48");
+    let back = events_when(&daemon, "DEVICE_HEALTH", 3).pop().unwrap();
+    assert!(health_is(&back, "HEALTHY") && back["previousHealth"] == "HEALTH_STATE_LOST", "{back:#}");
+
+    finish(daemon.client().args(["release", "--", "true"])).succeeded();
+    daemon.stop(Signal::TERM);
+    daemon.restart();
+    device_that_is(&daemon, &uuid(0), "HEALTHY", "");
 }
 
 fn a_hang_and_a_loss_are_events_of_the_jobs_that_use_or_hold_the_card() {

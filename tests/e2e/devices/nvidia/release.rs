@@ -11,13 +11,14 @@ use super::{NVIDIA, device_that_is, events_when, health_is};
 use crate::api::access::{STRANGER, acting_as};
 use crate::devices::fake_nvml::{FakeNvml, NVML, mig_uuid, uuid};
 use crate::devices::{STALE, backend_in, call};
-use crate::support::{Daemon, Finished, Need, case, finish, gputally, scratch, wait_for};
+use crate::support::{Daemon, Finished, Need, Running, case, finish, gputally, scratch, wait_for};
 
 pub fn cases() -> Vec<Trial> {
     vec![
         case!(the_driver_is_closed_and_a_new_layout_is_found_afterwards, NVML),
         case!(a_lease_ends_by_itself, NVML),
         case!(a_command_runs_while_even_a_hung_driver_is_closed, NVML, Need::Program("flock")),
+        case!(a_commands_end_leaves_another_lease_running, NVML),
         case!(only_an_operator_may, NVML, Need::Root, Need::Program("setpriv")),
         case!(a_lease_has_limits),
     ]
@@ -85,6 +86,23 @@ fn a_command_runs_while_even_a_hung_driver_is_closed() {
 
     let missing = release(&daemon, &["--", "/nonexistent"]);
     assert!(!missing.status.success() && missing.stderr.contains("cannot run /nonexistent"), "{missing:?}");
+    device_that_is(&daemon, &uuid(0), "HEALTHY", "");
+}
+
+fn a_commands_end_leaves_another_lease_running() {
+    let fake = FakeNvml::with_cards(1);
+    let daemon = fake.daemon();
+    device_that_is(&daemon, &uuid(0), "HEALTHY", "");
+    let mut slow = Running::start(daemon.client().args(["release", "--", "sh", "-c", "echo began; cat"]));
+    assert_eq!(slow.read_line(), "began");
+    let first = device_that_is(&daemon, &uuid(0), "RELEASED", "until")["health"].clone();
+    release(&daemon, &["--for", "1h", "--", "true"]).succeeded();
+    wait_for("the first lease's end", || {
+        let health = daemon.query(&["gpus"])["devices"][0]["health"].clone();
+        assert_eq!(health["state"], first["state"]);
+        (health == first).then_some(())
+    });
+    assert!(!fake.is_open() && slow.wait().success());
     device_that_is(&daemon, &uuid(0), "HEALTHY", "");
 }
 
