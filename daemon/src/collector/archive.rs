@@ -16,6 +16,8 @@ use crate::snapshot::{Event, EventKind, Job};
 const SOONEST: Duration = Duration::from_secs(1);
 /// A job rests this many times as long as its checkpoint took, unless one is due anyway.
 const REST: u32 = 1000;
+/// And this long for each byte, which the history's thread has to pack and write.
+const REST_PER_BYTE: Duration = Duration::from_micros(10);
 
 /// What cannot be read again from segments, and so is saved soon after it changes.
 #[derive(PartialEq)]
@@ -79,15 +81,18 @@ impl Archive {
         for job in jobs.clone() {
             let due = self.saved.get(&job.record).is_none_or(|saved| {
                 let age = now.since(saved.at);
+                // A session's job ends with each of its processes, so only its first end is urgent.
+                let has_just_ended = job.ended.is_some() && saved.outline.ended.is_none();
                 saved.updated != job.updated
                     && (round.last
                         || age >= round.settings.history.checkpoint_every
-                        || (age >= saved.rest || job.ended.is_some()) && saved.outline != Outline::of(job))
+                        || (age >= saved.rest || has_just_ended) && saved.outline != Outline::of(job))
             });
             if due {
                 let began = cpu_time();
                 checkpoints.extend(roster.checkpoint(job, round.clock));
-                let rest = SOONEST.max((cpu_time() - began) * REST);
+                let packing = REST_PER_BYTE * job.bulk().try_into().unwrap_or(u32::MAX);
+                let rest = SOONEST.max((cpu_time() - began) * REST + packing);
                 self.saved.insert(
                     job.record,
                     Saved { outline: Outline::of(job), updated: job.updated, at: now, rest },
@@ -98,6 +103,16 @@ impl Archive {
             self.saved = jobs.filter_map(|job| self.saved.remove_entry(&job.record)).collect();
         }
         self.history.save(checkpoints, Vec::new());
+    }
+
+    /// Makes a job due at once.
+    pub fn hasten(&mut self, record: u64) {
+        self.saved.remove(&record);
+    }
+
+    /// Whether the history has been given this very view.
+    pub fn has(&self, job: &Job) -> bool {
+        self.saved.get(&job.record).is_some_and(|saved| saved.updated == job.updated)
     }
 
     /// Raises an event if the history has failed, recovered or first lost something.

@@ -39,6 +39,8 @@ pub(super) struct Roster {
     pub forgotten: u64,
     /// Ended jobs are in the history too.
     is_archived: bool,
+    /// The records of the jobs that have been registered since the last update.
+    registered: Vec<u64>,
 }
 
 impl Roster {
@@ -134,7 +136,7 @@ impl Roster {
     }
 
     /// Reads every running process, and gives the views of [`Self::jobs`]. The archive sees them before any is forgotten.
-    pub fn update(&mut self, round: &Round, archive: Option<&mut Archive>) -> Vec<Arc<snapshot::Job>> {
+    pub fn update(&mut self, round: &Round, mut archive: Option<&mut Archive>) -> Vec<Arc<snapshot::Job>> {
         let running = self.jobs.values().flat_map(|job| job.running.values());
         let ends: Vec<_> =
             running.filter_map(|process| Some((process.serial(), process.poll_end(round)?))).collect();
@@ -148,19 +150,23 @@ impl Roster {
             any_ended |= !had_ended && job.ended().is_some() && !job.held_open;
         }
         self.is_archived = archive.is_some();
-        archive.into_iter().for_each(|archive| archive.save_jobs(views.values(), self, round));
+        let registered = std::mem::take(&mut self.registered);
+        if let Some(archive) = &mut archive {
+            registered.into_iter().for_each(|record| archive.hasten(record));
+            archive.save_jobs(views.values(), self, round);
+        }
         if any_ended {
-            self.trim();
+            self.trim(|number| archive.as_ref().is_none_or(|archive| archive.has(&views[&number])));
             views.retain(|number, _| self.jobs.contains_key(number));
         }
         views.into_values().collect()
     }
 
     /// Forgets the oldest finished jobs of whichever user's weigh most, so that none crowds out another.
-    fn trim(&mut self) {
+    fn trim(&mut self, may_go: impl Fn(JobNumber) -> bool) {
         let mut by_user = HashMap::<u32, (usize, Vec<_>)>::new();
         for (&number, job) in &self.jobs {
-            if let Some(ended) = job.ended() {
+            if let Some(ended) = job.ended().filter(|_| may_go(number)) {
                 let (weight, (total, jobs)) = (job.weight(), by_user.entry(job.uid).or_default());
                 *total += weight;
                 jobs.push((std::cmp::Reverse(ended), number, weight));

@@ -28,6 +28,12 @@ pub(super) struct Tenure {
     alive: Option<Nanos>,
     /// Since when it has been known to have none.
     empty_since: Option<Nanos>,
+    /// This daemon, and not only an earlier one, has seen it with a process.
+    #[serde(skip)]
+    was_seen_alive: bool,
+    /// When it last had a process, if it lost them all while no daemon was watching.
+    #[serde(default)]
+    vanished: Option<Nanos>,
     /// When an operator ended it.
     closed: Option<Nanos>,
     /// The processes that were running when it ended, and since when, until an event has told of them.
@@ -54,13 +60,13 @@ impl Tenure {
 
     /// The moment from which it accrues nothing.
     pub fn until(&self) -> Option<Nanos> {
-        self.closed.into_iter().chain(self.empty_since).min()
+        self.closed.into_iter().chain(self.empty_since).chain(self.vanished).min()
     }
 
     /// When a scheduled job ended.
     pub fn end(&self, round: &Round) -> Option<Nanos> {
         let is_past = |since: Nanos| round.clock.now().since(since) >= round.settings.jobs.end_grace;
-        self.until().filter(|&since| self.is_closed() || is_past(since))
+        self.until().filter(|_| self.is_closed() || self.empty_since.is_some_and(is_past))
     }
 
     pub fn close(&mut self, now: Nanos) {
@@ -78,6 +84,7 @@ impl Tenure {
     /// It has a process `now`.
     pub fn enliven(&mut self, now: Nanos) {
         (self.alive, self.empty_since) = (self.alive.max(Some(now)), None);
+        (self.was_seen_alive, self.vanished) = (true, None);
     }
 
     pub fn register(&mut self, later: Registration, now: Nanos) {
@@ -107,6 +114,9 @@ impl Tenure {
             Some(true) => self.enliven(began),
             // A cgroup that has never had a process is waiting for its job.
             Some(false) if is_whole && (self.is_closed() || self.alive.is_some_and(|at| at < began)) => {
+                if self.empty_since.is_none() && !self.was_seen_alive && !self.is_closed() {
+                    self.vanished = self.alive;
+                }
                 self.empty_since.get_or_insert(began);
             }
             _ => {}

@@ -153,3 +153,30 @@ impl History {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(flavor = "current_thread")]
+    async fn an_operator_waits_behind_one_of_the_users_queries() {
+        let folder = tempfile::tempdir().unwrap();
+        let (history, _) = History::start(folder.path().into(), settings::History::default()).unwrap();
+        let (gate, (served, order)) = (Arc::new(std::sync::OnceLock::new()), mpsc::channel());
+        let ask = |for_operator| {
+            let (history, gate, served) = (history.clone(), Arc::clone(&gate), served.clone());
+            let query = move |_: &Store| {
+                let () = gate.wait();
+                Ok(served.send(for_operator).is_ok())
+            };
+            tokio::spawn(async move { history.ask(for_operator, query).await })
+        };
+        let flood = [false; 2 * QUEUE].map(ask);
+        let operator = ask(true);
+        // Tasks start in order, so all have asked when this one opens the gate.
+        tokio::spawn(async move { gate.set(()) });
+        assert_eq!(operator.await.unwrap(), Ok(true));
+        assert_eq!(order.iter().take(2).collect::<Vec<_>>(), [false, true]);
+        drop(flood);
+    }
+}

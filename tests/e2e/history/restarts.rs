@@ -1,11 +1,12 @@
 //! A daemon that dies or is restarted in mid-job.
 
+use gputally_proto::v1::{EndJobRequest, RegisterJobRequest};
 use libtest_mimic::Trial;
 use rustix::process::Signal;
 use serde_json::json;
 
 use super::{OFTEN, await_checkpoint, await_row, database, ended_job, id};
-use crate::api::waiting_rank;
+use crate::api::{connect, waiting_rank};
 use crate::cuda::script::{NEWEST, assert_numbers, play, unseen};
 use crate::lifetimes::{has_ended, reach, steps};
 use crate::support::*;
@@ -18,6 +19,9 @@ pub fn cases() -> Vec<Trial> {
         case!(a_process_that_ends_unseen_keeps_its_checkpoint),
         case!(a_process_that_calls_exec_unseen_is_two),
         case!(a_process_that_is_not_found_again_stays_at_its_checkpoint),
+        case!(a_registration_outlasts_the_daemon_and_so_does_its_end),
+        case!(a_schedulers_job_that_ends_unseen_ends_where_it_was_last_seen),
+        case!(a_session_of_short_processes_is_not_saved_at_each_end),
         case!(an_ended_job_is_there_as_it_was),
         case!(after_a_reboot_a_job_ends_at_its_checkpoint_and_its_id_is_free),
     ]
@@ -143,6 +147,70 @@ fn a_process_that_is_not_found_again_stays_at_its_checkpoint() {
     assert!(items(&daemon.process_when(rank.pid(), |_| true)["threads"]).is_empty());
     assert!(rank.wait().success());
     assert_eq!(daemon.process_when(rank.pid(), has_ended)["host"], report["host"]);
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn a_registration_outlasts_the_daemon_and_so_does_its_end() {
+    let (job, mut daemon) = ("queue:1", Daemon::configured("[history]\ncheckpoint_every = \"1h\""));
+    let mut root = Running::start(&mut steps(&daemon, "wait child init barrier wait finalize exit wait"));
+    let uid = Some(rustix::process::getuid().as_raw());
+    // A scheduler's prologue knows the job, and only its task hook knows the process.
+    for pid in [None, Some(root.pid())] {
+        let request =
+            RegisterJobRequest { id: job.into(), uid, pid, total_nodes: Some(2), ..Default::default() };
+        let asked = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros();
+        connect(&daemon).await.register_job(request).await.unwrap();
+        await_row(daemon.dir(), job, &format!("until_us > {asked}"));
+    }
+    daemon.stop(Signal::KILL);
+    root.send_line("");
+    reach(&mut root, "barrier");
+    daemon.restart();
+    let report = wait_for("the child", || {
+        Some(daemon.query(&["report", job])).filter(|it| it["host"]["mpiCalls"] == "1")
+    });
+    assert_numbers(&report, json!({"processCount": 1, "totalNodes": 2}));
+
+    connect(&daemon).await.end_job(EndJobRequest { id: job.into() }).await.unwrap();
+    let ended = daemon.query(&["report", job]);
+    await_row(daemon.dir(), job, "NOT running");
+    daemon.stop(Signal::KILL);
+    daemon.restart();
+    assert_eq!(daemon.query(&["report", job]), ended);
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn a_schedulers_job_that_ends_unseen_ends_where_it_was_last_seen() {
+    let (job, mut daemon) = ("queue:1", Daemon::configured(&format!("{OFTEN}[jobs]\nend_grace = 1")));
+    let root = Running::start(&mut steps(&daemon, "wait"));
+    let (uid, pid) = (Some(rustix::process::getuid().as_raw()), Some(root.pid()));
+    let request = RegisterJobRequest { id: job.into(), uid, pid, ..Default::default() };
+    connect(&daemon).await.register_job(request).await.unwrap();
+    await_checkpoint(&daemon, job);
+    daemon.stop(Signal::KILL);
+    let killed = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros();
+    drop(root);
+    daemon.restart();
+    await_row(daemon.dir(), job, &format!("NOT running AND until_us < {killed}"));
+}
+
+fn a_session_of_short_processes_is_not_saved_at_each_end() {
+    let daemon = Daemon::start();
+    let job = id(&ended_job(&daemon, "init finalize")["id"]).to_owned();
+    let changes = "CREATE TABLE saves (at); CREATE TRIGGER noted AFTER UPDATE ON jobs WHEN new.id = '{job}'
+                   BEGIN INSERT INTO saves VALUES (new.until_us); END";
+    database(daemon.dir()).execute_batch(&changes.replace("{job}", &job)).unwrap();
+    let began = std::time::Instant::now();
+    for _ in 0..40 {
+        assert!(Running::start(&mut steps(&daemon, "init finalize")).wait().success());
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    let last = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros();
+    ended_job(&daemon, "init finalize");
+    await_row(daemon.dir(), &job, &format!("NOT running AND until_us > {last}"));
+    let saves: u64 =
+        database(daemon.dir()).query_row("SELECT count(*) FROM saves", [], |row| row.get(0)).unwrap();
+    assert!((1..=2 * began.elapsed().as_secs() + 4).contains(&saves), "{saves} in {:?}", began.elapsed());
 }
 
 fn an_ended_job_is_there_as_it_was() {

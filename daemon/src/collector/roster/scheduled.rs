@@ -129,6 +129,7 @@ impl Roster {
         job.tenure.alias = other_name.map(Arc::from).or(job.tenure.alias.take());
         job.tenure.register(registration, round.clock.now());
         job.describe(order.uid, order.command.map(Arc::from));
+        self.registered.push(job.record);
         Ok(job.id.clone())
     }
 
