@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use super::{CONFIG, Judged, THRESHOLD, says};
 use crate::cuda::script::{NEWEST, card, play};
 use crate::devices::fake_nvml::{FakeNvml, GPU_IS_LOST, NOT_SUPPORTED, NVML, uuid};
-use crate::support::{Daemon, Running, case, items};
+use crate::support::{Daemon, Running, Value, case, items, wait_for};
 
 pub fn cases() -> Vec<Trial> {
     vec![
@@ -17,6 +17,9 @@ pub fn cases() -> Vec<Trial> {
         case!(a_device_without_a_reading_is_never_idle(NOT_SUPPORTED, "unsupported"), NVML),
         case!(a_device_that_stops_answering_is_no_longer_idle("hang", "stale"), NVML),
         case!(a_device_that_stops_answering_is_no_longer_idle(GPU_IS_LOST, "lost"), NVML),
+        case!(an_unused_allocation_is_idle, NVML),
+        case!(an_unused_allocation_on_one_of_two_nodes_is_only_flagged, NVML),
+        case!(devices_that_a_busy_job_leaves_unused_are_named, NVML, NEWEST.need()),
         case!(time_without_a_daemon_is_not_idle, NVML),
         case!(full_utilisation_is_a_stall_only_at_low_power, NVML, NEWEST.need()),
         case!(a_busy_device_whose_work_is_not_traced_is_no_stall, NVML, NEWEST.need()),
@@ -63,6 +66,68 @@ fn a_device_that_stops_answering_is_no_longer_idle(answer: &str, why: &str) {
     job.becomes("IDLE", &[]);
     fake.set(&format!("1.utilization {answer}"));
     job.stays("UNKNOWN", &[&uuid(1), why]);
+}
+
+const REGISTERED: &str = "test:1";
+
+/// Tells the daemon that `process`, with all that it starts, holds `devices`.
+fn register(daemon: Daemon, process: Running, devices: &[String], nodes: &str) -> Judged {
+    let (user, pid) = (rustix::process::geteuid().as_raw().to_string(), process.pid().to_string());
+    let devices = devices.join(",");
+    daemon.query(&[
+        "register",
+        REGISTERED,
+        "--user",
+        &user,
+        "--pid",
+        &pid,
+        "--devices",
+        &devices,
+        "--nodes",
+        nodes,
+    ]);
+    Judged { process, daemon, id: REGISTERED.into() }
+}
+
+fn await_card(daemon: &Daemon, id: &str) {
+    let is_read = |card: &Value| card["id"] == id && card["utilization"]["status"] == "READING_STATUS_OK";
+    wait_for(id, || items(&daemon.query(&["gpus"])["devices"]).iter().any(is_read).then_some(()));
+}
+
+/// A job that holds two cards and never touches them.
+fn unused_allocation(nodes: &str) -> (FakeNvml, Judged) {
+    let fake = FakeNvml::with_cards(3);
+    fake.set("0.utilization 0\n1.utilization 0");
+    let daemon = daemon(&fake);
+    await_card(&daemon, &uuid(2));
+    let job = register(daemon, Running::start(&mut Command::new("cat")), &[uuid(0), uuid(1)], nodes);
+    (fake, job)
+}
+
+fn an_unused_allocation_is_idle() {
+    let (_fake, job) = unused_allocation("1");
+    job.becomes("IDLE", &[&uuid(0), &uuid(1)]);
+    assert_eq!(job.changes()[0], "IDLE");
+}
+
+fn an_unused_allocation_on_one_of_two_nodes_is_only_flagged() {
+    let (_fake, job) = unused_allocation("2");
+    assert_eq!(items(&job.stays("UNKNOWN", &["1 of its 2 nodes"])["idleDeviceIds"]), [uuid(0), uuid(1)]);
+    job.assert_never(&["IDLE"]);
+}
+
+fn devices_that_a_busy_job_leaves_unused_are_named() {
+    let fake = FakeNvml::with_cards(2);
+    fake.set(&format!("0.uuid {}\n0.utilization 90\n1.utilization 0", card(0)));
+    let kernels = (0..1200).map(|step| format!("@{0} kernel 0 @{0} @{1} k; ", step * 100, step * 100 + 90));
+    let mut command = play(&format!("wait; init; resource 1 0; {} wait", kernels.collect::<String>()));
+    let daemon = daemon(&fake);
+    let process = Running::start(daemon.inject(&mut command));
+    await_card(&daemon, &uuid(1));
+    let mut job = register(daemon, process, &[card(0), uuid(1)], "1");
+    job.process.send_line("");
+    job.stays("IMBALANCED", &["1 of its 2 devices went unused", &uuid(1)]);
+    job.when("the flag", |verdict| items(&verdict["idleDeviceIds"]) == [uuid(1)]);
 }
 
 fn time_without_a_daemon_is_not_idle() {

@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Trial> {
             Mpich.need()
         ),
         case!(the_final_report_judges_the_whole(Open, "slow slow", "COMPUTING", "useful"), Open.need()),
+        case!(a_job_that_leaves_its_device_idle_ends_as_idle, POCL),
         case!(a_command_that_uses_no_runtime_is_unknown),
         case!(an_opencl_program_is("kernels", "COMPUTING", "kernels ran"), POCL),
         case!(an_opencl_program_is("copies", "TRANSFER_BOUND", "copies"), POCL),
@@ -39,10 +40,24 @@ fn a_command_that_uses_no_runtime_is_unknown() {
     assert!(says(&job["verdict"], "UNKNOWN", &["no process has used a runtime"]), "{job:#}");
 }
 
-fn an_opencl_program_is(pattern: &str, expected: &str, words: &str) {
+fn opencl(pattern: &str) -> Command {
     let mut command = on_pocl(Command::new(compile("workloads/opencl_bound.c", &["-lOpenCL"])), "pthread");
     command.arg(pattern);
-    let job = Judged::start(Daemon::configured(CONFIG), command);
+    command
+}
+
+/// The generous threshold bears the pauses of a loaded machine, which count as use.
+fn a_job_that_leaves_its_device_idle_ends_as_idle() {
+    let daemon = Daemon::configured("verdicts = { idle_after = 2, idle_below = 0.5 }");
+    let mut job = Judged::start(daemon, opencl("once"));
+    let running = job.stays("IDLE", &[]);
+    assert!(job.process.wait().success());
+    let last = job.last_verdict();
+    assert!(says(&last, "IDLE", &[]) && last["since"] == running["since"], "{last}");
+}
+
+fn an_opencl_program_is(pattern: &str, expected: &str, words: &str) {
+    let job = Judged::start(Daemon::configured(CONFIG), opencl(pattern));
     job.stays(expected, &[words]);
     job.assert_never(&["STALLED"]);
 }

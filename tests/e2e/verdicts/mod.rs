@@ -66,6 +66,13 @@ impl Judged {
         self.daemon.query(&["report", &self.id])["verdict"].clone()
     }
 
+    /// Waits for the job's end, and gives the verdict of its final report.
+    fn last_verdict(&self) -> Value {
+        let ended =
+            || Some(self.daemon.query(&["report", &self.id])).filter(|job| job["state"] == "JOB_STATE_ENDED");
+        wait_for("the job's end", ended)["verdict"].clone()
+    }
+
     /// Waits until `accept` holds. A failure's output has the verdicts that came instead.
     #[track_caller]
     fn when(&self, what: &str, mut accept: impl FnMut(&Value) -> bool) -> Value {

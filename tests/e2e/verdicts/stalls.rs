@@ -6,7 +6,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::{CONFIG, Judged, THRESHOLD, ranks, says, text};
 use crate::lifetimes::steps;
 use crate::support::Mpi::{Mpich, Open};
-use crate::support::{Daemon, Mpi, Running, Value, case, finish, items, number, wait_for};
+use crate::support::{Daemon, Mpi, Need, Running, Value, case, finish, items, number, wait_for};
 
 pub fn cases() -> Vec<Trial> {
     vec![
@@ -24,6 +24,12 @@ pub fn cases() -> Vec<Trial> {
         case!(work_is_waited_for("thread doze", "rank 0 has computed", "rank 1 polls"), Open.need()),
         case!(work_is_waited_for("child doze", "rank 0 has computed", "rank 1 polls"), Open.need()),
         case!(a_job_with_ranks_elsewhere_is_only_waiting),
+        case!(
+            spinning_threads_are_found_in_a_pid_namespace,
+            Open.need(),
+            Need::Root,
+            Need::Program("unshare")
+        ),
         case!(a_suspended_job_is_not_stalled, Open.need()),
         case!(a_stall_outlasts_a_restart_and_is_told_once),
         case!(time_without_a_daemon_does_not_make_a_stall),
@@ -63,10 +69,7 @@ fn a_deadlock_is_stalled(mpi: Mpi, roles: &str, words: &str) {
     for rank in pids(&job) {
         let _ = kill_process(rank, Signal::KILL);
     }
-    wait_for("the job's end", || {
-        (job.daemon.query(&["report", &job.id])["state"] == "JOB_STATE_ENDED").then_some(())
-    });
-    let last = job.verdict();
+    let last = job.last_verdict();
     assert!(says(&last, "STALLED", &[words]), "its final report says why it was killed: {last}");
     let shown = |query: &[&str]| finish(job.daemon.client().args(query)).succeeded().stdout;
     let (jobs, report) = (shown(&["jobs", "--all"]), shown(&["report", &job.id]));
@@ -100,6 +103,19 @@ fn a_job_with_ranks_elsewhere_is_only_waiting() {
     assert_eq!((&evidence["reach"]["ranks"], &evidence["reach"]["totalRanks"]), (&1.into(), &4.into()));
     assert_eq!(evidence["pause"]["call"], "MPI_Recv");
     assert_eq!(number(&evidence["thresholds"]["stallAfterSeconds"]), THRESHOLD.as_secs_f64());
+}
+
+fn spinning_threads_are_found_in_a_pid_namespace() {
+    let (daemon, launcher) = (Daemon::configured(CONFIG), ranks(Open, "recv poll"));
+    let mut command = daemon.injected("unshare");
+    command.args(["--pid", "--fork", "--mount-proc", "--kill-child"]);
+    let process = Running::start(command.arg(launcher.get_program()).args(launcher.get_args()));
+    let id = daemon.process.pid();
+    let job = Judged { process, id: format!("run:{id}"), daemon };
+    wait_for("the job", || {
+        finish(job.daemon.client().args(["report", &job.id])).status.success().then_some(())
+    });
+    job.becomes("STALLED", &["2 ranks"]);
 }
 
 fn a_suspended_job_is_not_stalled() {

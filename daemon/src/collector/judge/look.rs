@@ -107,7 +107,8 @@ impl Look {
         let of_ended = self.family.cpu[0].minus(before.family.cpu[1]).minus(explained);
         let moved = self.bytes.iter().map(|(pid, bytes)| bytes.minus(*before.bytes.get(pid).unwrap_or(&0)));
         let (moved, over) = (moved.fold(0, Additive::plus), elapsed.min(longest));
-        if on_disk || moved as f64 >= ACTIVE_IO * over.as_secs_f64().max(1.0) {
+        // The freezer of cgroup v1 shows as a wait for a disk.
+        if on_disk && !self.suspended || moved as f64 >= ACTIVE_IO * over.as_secs_f64().max(1.0) {
             Finding::Active(Activity::Io)
         } else if eager || computed.plus(of_ended) >= over.mul_f64(settings.active_cpu).max(least) {
             Finding::Active(Activity::Computing)

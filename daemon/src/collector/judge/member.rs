@@ -167,7 +167,9 @@ impl Member {
     }
 
     fn devices(&self, process: &Process, view: &snapshot::Process, tick: &Tick) -> Devices {
-        let mut all = Devices::default();
+        let is_unplaced = self.beat.on_device && used(view).next().is_none();
+        let blind = is_unplaced.then(|| format!("the device that {} waits for is unknown", who(view)));
+        let mut all = Devices { in_flight: None, draw: None, blind };
         for (id, traced) in used(view) {
             let busy = cards::utilization(tick.round.inventory, id);
             let in_flight = in_flight_since(process, id, tick.now).filter(|_| traced);
@@ -188,7 +190,6 @@ impl Member {
 }
 
 /// The devices of one process.
-#[derive(Default)]
 struct Devices {
     in_flight: Option<Nanos>,
     draw: Option<Draw>,

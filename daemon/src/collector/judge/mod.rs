@@ -157,9 +157,11 @@ impl Judge {
             let hold = if ended { Duration::ZERO } else { (settings.window / 10).min(age / 4) };
             let returned = (Some(watched_since) > self.first_seen && !ended).then_some(watched_since);
             self.give(evidence, job, &tick, Occasion { now, wall: round.clock.wall(now), hold, returned });
+        } else {
+            Arc::make_mut(&mut self.judgement).thresholds = settings.thresholds();
         }
         if ended {
-            self.progress = Progress::default();
+            (self.progress, self.watch) = (Progress::default(), None);
             self.idleness.iter_mut().for_each(|idleness| idleness.series.release());
             self.sampler.series.release();
         }
@@ -172,7 +174,7 @@ impl Judge {
         self.stall
             .take_if(|(before, ..)| is_active || self.progress.latest.since(*before) > tick.look_period());
         if ended {
-            (_, pause, reach) = self.stall.take().unwrap_or((tick.now, Pause::default(), reach));
+            (_, pause, reach) = self.stall.clone().unwrap_or((tick.now, Pause::default(), reach));
         }
         let mut evidence = Evidence { pause, reach, ..figures::evidence(job, &self.idleness, tick) };
         [evidence.hosts.sampled, evidence.hosts.busy] = self.sampler.series.growth(ended).1;
@@ -193,8 +195,9 @@ impl Judge {
                 verdict = Verdict { idle_devices: verdict.idle_devices, ..self.judgement.verdict.clone() }
             }
             Step::Change(from) if !is_silent => {
+                let scope = if job.view.ended.is_some() { " in its final report" } else { "" };
                 let kind = EventKind::Verdict { from, to: verdict.kind };
-                let message = format!("{}: {}", verdict.kind, verdict.reason);
+                let message = format!("{}{scope}: {}", verdict.kind, verdict.reason);
                 tick.round.events.raise(Event::of_job(&job.view.id, job.view.uid, kind, message));
             }
             Step::Give | Step::Change(_) => {}
