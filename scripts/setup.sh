@@ -7,6 +7,8 @@ cd "$(dirname "$0")/.."
 demo_packages="gcc libc6-dev openmpi-bin libopenmpi-dev ocl-icd-opencl-dev"
 test_packages="$demo_packages pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
     musl-tools binutils g++ gfortran git iproute2 util-linux python3-venv shellcheck strace"
+slurm_packages="slurmctld slurmd slurm-client munge"
+apptainer_package="apptainer=1.4.5"
 nvml_header="nvidia-nvml-dev==13.5.79"
 nvtx_headers="nvidia-nvtx==13.5.76"
 cuda13_wheels="nvidia-cuda-cupti==13.5.76 nvidia-cuda-runtime==13.5.76 nvidia-cuda-crt==13.5.79"
@@ -120,7 +122,7 @@ demo)
     system_packages $demo_packages
     ;;
 test)
-    system_packages $test_packages
+    system_packages $test_packages $slurm_packages
     openmp_packages
     rocm_smi_packages
     [ -x "$python" ] || fail "the tests need $python"
@@ -135,8 +137,9 @@ test)
     if have micromamba; then
         tool conda conda "$conda_packages"
         tool libcuda conda "--no-deps $libcuda_package"
+        tool apptainer conda "$apptainer_package"
     elif [ ! -d "$tools/conda/conda-meta" ]; then
-        say "micromamba is not on PATH, so the tests that need grpcurl, glibc 2.17 or libcuda will be skipped by name"
+        say "micromamba is not on PATH, so the tests that need grpcurl, Apptainer, glibc 2.17 or libcuda will be skipped by name"
     fi
     ;;
 *) fail "usage: setup.sh demo|test" ;;
