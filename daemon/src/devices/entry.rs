@@ -3,6 +3,8 @@
 use std::time::{Duration, Instant};
 
 use gputally_model::DeviceId;
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 
 use super::driver::{Fault, Identity, Sample};
 use super::energy::Meter;
@@ -151,6 +153,19 @@ impl Entry {
         if self.card.health.state != HealthState::Lost {
             self.card.health = Health::new(state, reason);
         }
+    }
+
+    /// Takes the processes that have died out of a stale list, and says whether there were any. Else their
+    /// jobs would run until the driver is back, and a new process could inherit a place on the card.
+    pub fn forget_the_dead(&mut self) -> bool {
+        let Reading { value: Some(listed), status: ReadingStatus::Stale, .. } = &mut self.card.processes
+        else {
+            return false;
+        };
+        let count = listed.len();
+        let exists = |pid| test_kill_process(pid) != Err(Errno::SRCH);
+        listed.retain(|process| i32::try_from(process.pid).ok().and_then(Pid::from_raw).is_some_and(exists));
+        listed.len() < count
     }
 
     /// A lease has ended. It may have been taken for a reset, so faults from before it no longer count.

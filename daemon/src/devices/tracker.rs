@@ -148,6 +148,7 @@ impl Tracker {
         let (before, count) = (self.backend.clone(), self.entries.len());
         let mut changed = false;
         for (entry, place) in self.entries.values_mut().zip(self.places.values_mut()) {
+            changed |= entry.forget_the_dead();
             if matches!(*place, Place::MissingSince(since) if overdue(since, PATIENCE)) {
                 entry.silence(HealthState::Lost, "the driver no longer lists the device");
                 *place = Place::LostSince(now);
