@@ -104,6 +104,11 @@ impl Process {
         self.place.is_some()
     }
 
+    /// That of its segment.
+    pub fn inode(&self) -> Option<u64> {
+        self.place.as_ref().map(|place| place.inode)
+    }
+
     /// Takes it back from a checkpoint that was made `at` that time, with its `view` then.
     pub fn restore(&mut self, view: &snapshot::Process, at: Nanos) {
         self.absent

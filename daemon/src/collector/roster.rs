@@ -32,6 +32,8 @@ pub(super) struct Roster {
     /// The running processes.
     homes: HashMap<Serial, JobNumber>,
     by_pid: HashMap<Pid, Serial>,
+    /// The segments that an earlier daemon was done with, though their processes ran on.
+    counted: Vec<(Life, u64)>,
     /// The last job number or serial that was given out.
     counter: u64,
     /// The latest job's place in the history.
@@ -62,6 +64,9 @@ impl Roster {
 
     /// Takes a segment, and gives its process if that is running.
     pub fn admit(&mut self, admitted: Admitted, round: &Round) -> Option<&mut Process> {
+        if self.counted.contains(&(Life::of(&admitted.owner), admitted.inode)) {
+            return None;
+        }
         if let Some(&serial) = self.by_pid.get(&admitted.owner.pid)
             && self.process(serial).is_some_and(|known| known.awaits(&admitted))
         {

@@ -38,6 +38,9 @@ pub(super) struct Tenure {
     closed: Option<Nanos>,
     /// The processes that were running when it ended, and since when, until an event has told of them.
     pub survivors: Vec<(Life, Nanos)>,
+    /// Those of them that had a segment, with its inode. Their time so far is in this job's figures.
+    #[serde(default)]
+    pub counted: Vec<(Life, u64)>,
     pub holdings: Holdings,
     nodes: Option<u32>,
     meter: Meter,

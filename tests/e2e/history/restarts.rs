@@ -177,6 +177,10 @@ async fn a_registration_outlasts_the_daemon_and_so_does_its_end() {
     daemon.stop(Signal::KILL);
     daemon.restart();
     assert_eq!(daemon.query(&["report", job]), ended);
+    // The child runs on, and its time must not count again in another job.
+    let all = daemon.query(&["ps", "--all"]);
+    let rows = items(&all["processes"]).iter().filter(|it| it["pid"] == ended["processes"][0]["pid"]);
+    assert_eq!(rows.map(|it| id(&it["state"])).collect::<Vec<_>>(), ["PROCESS_STATE_OUTLIVED_JOB"]);
 }
 
 #[tokio::main(flavor = "current_thread")]

@@ -213,16 +213,18 @@ impl Roster {
     /// Takes the processes out of a job that has ended. One that a driver lists is then placed anew.
     fn evict(&mut self, number: JobNumber, round: &Round) {
         let running = self.jobs.get(&number).into_iter().flat_map(|job| job.running.values());
-        let processes: Vec<_> =
-            running.map(|it| (it.serial(), Life::of(&it.identity), it.has_segment())).collect();
-        for (serial, life, has_segment) in processes {
+        let processes: Vec<_> = running.map(|it| (it.serial(), Life::of(&it.identity), it.inode())).collect();
+        for (serial, life, inode) in processes {
             let cause = match Stat::of(life.pid).is_some_and(|stat| stat.is_of(life)) {
                 true => End::Outlived,
-                false if has_segment => End::Killed,
+                false if inode.is_some() => End::Killed,
                 false => End::LeftDevices,
             };
             self.end(serial, Ending { cause, just_now: true }, round);
-            self.jobs.entry(number).and_modify(|job| job.tenure.survivors.push((life, round.clock.now())));
+            self.jobs.entry(number).and_modify(|Job { tenure, .. }| {
+                tenure.survivors.push((life, round.clock.now()));
+                tenure.counted.extend(inode.map(|inode| (life, inode)));
+            });
         }
     }
 }

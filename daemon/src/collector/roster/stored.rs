@@ -81,6 +81,7 @@ impl Roster {
             self.homes.insert(process.serial(), number);
             self.by_pid.entry(process.identity.pid).or_insert(process.serial());
         }
+        self.counted.extend(&job.tenure.counted);
         self.counter = self.counter.max(state.counter);
         self.numbers.extend(state.keys.into_iter().map(|key| (key, number)));
         self.jobs.insert(number, job);
