@@ -20,7 +20,7 @@ pub fn parse_time(text: &str) -> Result<Duration, String> {
         on_a_clock(text)
     } else if let Some(period) = text.strip_prefix('P') {
         let (date, time) = period.split_once('T').unwrap_or((period, ""));
-        with_units(&format!("{} {time}", date.replace('M', "months")).to_lowercase())
+        with_units(&(date.replace('M', "months") + time).to_lowercase())
     } else if text.split(|letter: char| !letter.is_alphabetic()).any(|unit| unit == "M") {
         return Err(r#""M" could be minutes or months; write "min" or "months""#.to_owned());
     } else {
