@@ -109,6 +109,16 @@ install_wheels() {
     pip_install --upgrade --no-deps --target "$folder" "$@"
 }
 
+# Unpacked, since installing a server's package would start it. Some releases have no separate promtool.
+install_unpacked() {
+    rm -rf "$folder" && mkdir "$folder" || return
+    for package; do
+        apt_offers "$package" || continue
+        (cd "$folder" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$package" &&
+            dpkg-deb --extract ./*.deb . && rm ./*.deb) || return
+    done
+}
+
 install_conda() {
     action=create
     [ ! -d "$folder/conda-meta" ] || action=install
@@ -134,6 +144,11 @@ test)
     tool cuda13 wheels "$cuda13_wheels"
     tool cuda12 wheels "$cuda12_wheels"
     tool cuda11 wheels "$cuda11_wheels"
+    if apt_offers prometheus; then
+        tool prometheus unpacked "prometheus promtool"
+    elif [ ! -d "$tools/prometheus" ]; then
+        say "apt knows of no prometheus, so the tests that need it will be skipped by name"
+    fi
     if have micromamba; then
         tool conda conda "$conda_packages"
         tool libcuda conda "--no-deps $libcuda_package"
