@@ -49,8 +49,9 @@ async fn pages_give_the_devices_in_pci_order() {
     let fake = FakeNvml::with_cards(3);
     fake.set("0.pci 00000000:F0:00.0");
     let daemon = fake.daemon();
-    wait_for("the last card", || {
-        items(&daemon.query(&["gpus"])["devices"]).iter().find(|one| one["id"] == uuid(0)).cloned()
+    wait_for("every card", || {
+        let listed = daemon.query(&["gpus"]);
+        (0..3).all(|card| items(&listed["devices"]).iter().any(|one| one["id"] == uuid(card))).then_some(())
     });
     let (mut client, mut page_token) = (connect(&daemon).await, String::new());
     for card in [1, 2, 0] {
