@@ -57,7 +57,8 @@ impl Roster {
     /// Makes `run`'s command the only job.
     pub fn open_run(&mut self, run: Run, command: Arc<str>, round: &Round) {
         let number = self.number(run.key().clone(), &command, round);
-        let launcher = Stat::of(run.root()).map(|stat| Life { pid: run.root(), start_time: stat.start_time });
+        let start_time = Stat::of(run.root()).map_or(0, |stat| stat.start_time);
+        let launcher = Some(Life { pid: run.root(), start_time });
         self.jobs.entry(number).and_modify(|job| (job.held_open, job.tenure.launcher) = (true, launcher));
         self.resolvers = vec![Box::new(run)];
     }
@@ -202,10 +203,13 @@ impl Roster {
     }
 
     /// The name, with `@UID` if another user's job has it, and then a count if that is taken too.
+    /// A scheduler's name is its own, whoever it gave it to before.
     fn free_id(&self, JobKey { name, uid, .. }: &JobKey) -> String {
         let namesakes = self.jobs.values().filter(|job| job.id.as_str().starts_with(name));
-        let owners: HashMap<_, _> = namesakes.map(|job| (job.id.as_str(), job.uid)).collect();
-        let is_anothers = owners.get(name.as_str()).is_some_and(|owner| owner != uid);
+        let owners: HashMap<_, _> = namesakes.map(|job| (job.id.as_str(), job)).collect();
+        let is_anothers = owners
+            .get(name.as_str())
+            .is_some_and(|job| job.uid != *uid && !(*uid == 0 && job.tenure.is_scheduled()));
         let stem = if is_anothers { format!("{name}@{uid}") } else { name.clone() };
         let (mut id, mut count) = (stem.clone(), 1);
         while owners.contains_key(id.as_str()) {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Round;
 use super::holdings::Holdings;
-use crate::jobs::{Finding, JobKey, Life, Pid, Registration, Stat, Subject};
+use crate::jobs::{Finding, JobKey, Life, Pid, Registration, Stat, Subject, waited_cpu};
 use crate::snapshot::Resources;
 
 /// A job has one path in most hierarchies, and a pod may have one for each container.
@@ -139,8 +139,7 @@ impl Tenure {
         let by_cgroup = cgroup.map(|time| time.plus(*earlier_cgroups));
         let by_process = running.values().map(|(_, time)| *time).chain(*gone).reduce(Additive::plus);
         // A command of `run` that has been waited for is counted in full, with all that it waited for.
-        let own = || Some(Stat::of(Pid(std::process::id()))?.children_cpu);
-        let by_wait = self.launcher.filter(|_| has_ended).and_then(|_| own());
+        let by_wait = self.launcher.filter(|_| has_ended).and_then(|_| waited_cpu());
         Resources {
             cpu: by_cgroup.max(by_process).max(by_wait),
             is_cgroups: by_cgroup.is_some(),
