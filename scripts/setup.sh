@@ -1,11 +1,13 @@
 #!/bin/sh
-# Installs what the demo or the tests need and this machine lacks. It is quick when all is there.
-# Usage: setup.sh demo|test
+# Installs what the demo, the packages or the tests need and this machine lacks. It is quick when all is there.
+# Usage: setup.sh demo|packages|test
 set -eu
 cd "$(dirname "$0")/.."
 
 demo_packages="gcc libc6-dev openmpi-bin libopenmpi-dev ocl-icd-opencl-dev"
-test_packages="$demo_packages pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
+packaging_packages="gcc binutils dpkg rpm"
+test_packages="$demo_packages $packaging_packages mmdebstrap
+    pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
     musl-tools binutils g++ gfortran git iproute2 util-linux python3-venv shellcheck strace"
 slurm_packages="slurmctld slurmd slurm-client munge"
 apptainer_package="apptainer=1.4.5"
@@ -125,11 +127,35 @@ install_conda() {
     micromamba "$action" --quiet --yes --prefix "$folder" --channel conda-forge "$@"
 }
 
+# A small system of this machine's release, for systemd-nspawn to boot.
+install_system() {
+    rm -rf "$folder"
+    mmdebstrap --quiet --variant=essential --include=systemd,systemd-container,dbus "$1" "$folder"
+}
+
+# The oldest C library that the packages run on.
+old_glibc() {
+    case $(uname -m) in
+    x86_64) tool glibc-2.28 conda "sysroot_linux-64=2.28 libgcc=14" ;;
+    *) tool glibc-2.28 conda "sysroot_linux-$(uname -m)=2.28 libgcc=14" ;;
+    esac
+}
+
 # shellcheck disable=SC2086 # one word for each package
 case ${1-} in
 demo)
     has_opencl_gpu || demo_packages="$demo_packages pocl-opencl-icd"
     system_packages $demo_packages
+    ;;
+packages)
+    system_packages $packaging_packages
+    mkdir -p .tools
+    tools=$(cd .tools && pwd -P)
+    if have micromamba; then
+        old_glibc
+    else
+        say "micromamba is not on PATH, so glibc 2.28 cannot be fetched"
+    fi
     ;;
 test)
     system_packages $test_packages $slurm_packages
@@ -149,7 +175,11 @@ test)
     elif [ ! -d "$tools/prometheus" ]; then
         say "apt knows of no prometheus, so the tests that need it will be skipped by name"
     fi
+    if [ "$(id -u)" -eq 0 ] && have mmdebstrap; then
+        tool systemd system "$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)"
+    fi
     if have micromamba; then
+        old_glibc
         tool conda conda "$conda_packages"
         tool libcuda conda "--no-deps $libcuda_package"
         tool apptainer conda "$apptainer_package"
@@ -157,5 +187,5 @@ test)
         say "micromamba is not on PATH, so the tests that need grpcurl, Apptainer, glibc 2.17 or libcuda will be skipped by name"
     fi
     ;;
-*) fail "usage: setup.sh demo|test" ;;
+*) fail "usage: setup.sh demo|packages|test" ;;
 esac
