@@ -34,6 +34,8 @@ pub enum Command {
     Daemon(Daemon),
     /// Make the daemon let go of the GPU drivers, for a reset, a MIG change or an upgrade; operators only
     Release(Release),
+    #[command(hide = true)]
+    PackageFiles { folder: PathBuf },
     #[command(name = devices::POLLER_COMMAND, hide = true)]
     PollDevices,
     #[command(name = crate::run::WITNESS, hide = true)]

@@ -7,11 +7,13 @@ mod daemon;
 mod events;
 mod inject;
 mod output;
+mod package_files;
 mod print;
 mod query;
 mod release;
 mod run;
 mod scheduling;
+mod systemd;
 mod talp;
 mod view;
 
@@ -37,6 +39,7 @@ fn main() -> ExitCode {
             Err(error) => Err(error),
         },
         Command::Scheduling(command) => scheduling::start(command, &node_dir()),
+        Command::PackageFiles { folder } => package_files::write(&folder),
         Command::PollDevices => return gputally_daemon::devices::poller_main(),
         Command::SignalWitness => run::witness().map_err(Into::into),
     };

@@ -73,7 +73,7 @@ pub enum StartError {
     Collector(io::Error),
 }
 
-/// A running collector. It needs no async runtime. Dropping it stops it and removes its sockets.
+/// A running collector. It needs no async runtime. Dropping it stops it and removes the sockets that it made.
 pub struct Daemon {
     collector: collector::Handle,
     directory: RuntimeDir,
@@ -100,6 +100,11 @@ impl Daemon {
     /// Binds `api.sock` for the gRPC server. The listener is non-blocking.
     pub fn listen_api(&self) -> Result<UnixListener, StartError> {
         self.directory.listen(API_SOCKET)
+    }
+
+    /// Has the collector go on with these settings. [`Settings::adopt`] knows which of them it will notice.
+    pub fn reconfigure(&self, settings: Settings) {
+        self.collector.reconfigure(settings);
     }
 
     /// In private mode, names the command once it has been spawned.

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use gputally_abi::layout::STARTUP_LOCK;
 use rustix::fs::{FlockOperation, Mode, OFlags};
@@ -18,9 +19,11 @@ pub(crate) const SOCKET_PATH_BYTES: usize = 107;
 /// Descriptors that queue up count against their senders' limits, so the queue is short.
 const BACKLOG: i32 = 128;
 
-/// A directory that this daemon has to itself. Dropping it removes the sockets.
+/// A directory that this daemon has to itself. Dropping it removes the sockets that it made, and not
+/// one that systemd listens on.
 pub(crate) struct RuntimeDir {
     path: PathBuf,
+    sockets: Mutex<Vec<PathBuf>>,
     _lock: File,
 }
 
@@ -37,7 +40,7 @@ impl RuntimeDir {
         let lock = rustix::fs::open(path.join("lock"), flags, Mode::RUSR | Mode::WUSR)
             .map_err(|cause| failed("write in", cause.into()))?;
         match rustix::fs::flock(&lock, FlockOperation::NonBlockingLockExclusive) {
-            Ok(()) => Ok(Self { path, _lock: lock.into() }),
+            Ok(()) => Ok(Self { path, sockets: Mutex::default(), _lock: lock.into() }),
             Err(Errno::WOULDBLOCK) => Err(StartError::AlreadyRunning(path)),
             Err(cause) => Err(failed("lock", cause.into())),
         }
@@ -59,15 +62,23 @@ impl RuntimeDir {
     pub fn listen(&self, name: &str) -> Result<UnixListener, StartError> {
         let path = self.path.join(name);
         let listen = || -> io::Result<_> {
+            let (flags, address) =
+                (SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, SocketAddrUnix::new(&path)?);
+            let open = || rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None);
             if fs::symlink_metadata(&path).is_ok_and(|found| found.file_type().is_socket()) {
+                if name == API_SOCKET && rustix::net::connect(open()?, &address).is_ok() {
+                    return Err(io::Error::other(
+                        "another program listens there; if it is systemd, run `systemctl stop gputally.socket`",
+                    ));
+                }
                 fs::remove_file(&path)?;
             }
-            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-            let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-            rustix::net::bind(&socket, &SocketAddrUnix::new(&path)?).map_err(|cause| match cause {
+            let socket = open()?;
+            rustix::net::bind(&socket, &address).map_err(|cause| match cause {
                 Errno::ADDRINUSE => io::Error::other("a file that is no socket is in the way; move it"),
                 cause => cause.into(),
             })?;
+            self.sockets.lock().unwrap_or_else(PoisonError::into_inner).push(path.clone());
             fs::set_permissions(&path, Permissions::from_mode(0o666))?;
             rustix::net::listen(&socket, BACKLOG)?;
             Ok(socket.into())
@@ -78,7 +89,7 @@ impl RuntimeDir {
 
 impl Drop for RuntimeDir {
     fn drop(&mut self) {
-        for path in [API_SOCKET, SHIM_SOCKET].map(|name| self.path.join(name)) {
+        for path in self.sockets.get_mut().unwrap_or_else(PoisonError::into_inner).drain(..) {
             if fs::symlink_metadata(&path).is_ok_and(|found| found.file_type().is_socket()) {
                 let _ = fs::remove_file(path);
             }

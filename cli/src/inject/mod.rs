@@ -1,6 +1,6 @@
 //! The variables that put the shim into a process, for `run` and `env`.
 
-mod unpack;
+pub mod unpack;
 
 use std::env;
 use std::ffi::{OsStr, OsString};

@@ -13,11 +13,16 @@ use rustix::process::geteuid;
 use sha2::{Digest, Sha256};
 
 pub const FILE_NAME: &str = "libgputally.so";
+/// Where a package puts the shim.
+const INSTALLED: &str = "/usr/lib/gputally/libgputally.so";
 
-static SHIM: &[u8] = include_bytes!(env!("GPUTALLY_SHIM"));
+pub static SHIM: &[u8] = include_bytes!(env!("GPUTALLY_SHIM"));
 
-/// The shim's path, in the first place that can hold it.
+/// The shim's path: the package's if that is the same shim, else in the first place that can hold it.
 pub fn shim() -> Result<PathBuf> {
+    if fs::read(INSTALLED).is_ok_and(|found| found == SHIM) {
+        return Ok(INSTALLED.into());
+    }
     let mut refusals = String::new();
     for folder in folders() {
         match unpack_under(&folder) {

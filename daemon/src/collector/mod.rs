@@ -79,6 +79,7 @@ struct Round<'a> {
 
 enum Order {
     NameRun(Pid, Arc<str>),
+    Reconfigure(Box<Settings>),
     Finish,
 }
 
@@ -165,6 +166,10 @@ impl Handle {
         self.order(Order::NameRun(pid, command.into()));
     }
 
+    pub fn reconfigure(&self, settings: Settings) {
+        self.order(Order::Reconfigure(Box::new(settings)));
+    }
+
     /// Returns once the last snapshot is published.
     pub fn finish(&mut self) {
         if let Some(thread) = self.thread.take() {
@@ -226,6 +231,7 @@ impl Collector {
             for order in self.inbox.try_iter() {
                 match order {
                     Order::NameRun(pid, command) => run = Some((pid, command)),
+                    Order::Reconfigure(settings) => self.settings = *settings,
                     Order::Finish => self.sources.take().into_iter().for_each(Sources::drain),
                 }
             }

@@ -66,6 +66,22 @@ impl Settings {
         ]
     }
 
+    /// Takes what a running collector can follow from `wanted`, and names the keys that this changes.
+    pub fn adopt(&mut self, wanted: &Self) -> Vec<&'static str> {
+        let before = self.clone();
+        self.verdicts = wanted.verdicts.clone();
+        self.jobs.end_grace = wanted.jobs.end_grace;
+        self.history.checkpoint_every = wanted.history.checkpoint_every;
+        self.differences(&before)
+    }
+
+    /// The keys that have another value in `other`.
+    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
+        let (mut ours, mut theirs) = (self.clone(), other.clone());
+        let pairs = ours.fields().into_iter().zip(theirs.fields());
+        pairs.filter_map(|((key, one), (_, other))| (one.value() != other.value()).then_some(key)).collect()
+    }
+
     /// Every key that has a value, as a configuration file.
     pub fn to_toml(&self) -> String {
         let mut settings = self.clone();
