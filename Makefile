@@ -4,7 +4,7 @@ TOOLS := $(CURDIR)/.tools
 # Not empty where the rocm-smi feature can be built, which its crate allows on x86-64 only.
 ROCM_SMI = $(shell [ "$$(uname -m)" = x86_64 ] && cc -print-file-name=librocm_smi64.so | grep /)
 
-.PHONY: demo test gpu-check lint test-tools
+.PHONY: packages demo test gpu-check lint test-tools
 .NOTPARALLEL:
 
 # Measures a deliberately imbalanced MPI + OpenCL program. It is tied to the system's OpenCL loader,
@@ -16,6 +16,12 @@ demo:
 	mpicc.openmpi -O2 -o target/demo examples/demo.c -lOpenCL \
 		-Wl,--disable-new-dtags,-rpath,/usr/lib/$$(cc -print-multiarch)
 	$(CARGO) run --locked --quiet -p gputally -- run -- scripts/mpirun.sh openmpi 2 target/demo
+
+# A .deb and an .rpm in target/packages, for glibc 2.28 and later.
+packages:
+	@scripts/setup.sh packages
+	scripts/for-old-glibc.sh $(CARGO) build --locked --release -p gputally --target-dir target/old-glibc
+	scripts/package.sh target/old-glibc/release/gputally target/packages 2.28
 
 test-tools:
 	@scripts/setup.sh test
@@ -38,7 +44,7 @@ lint: test-tools
 	$(CARGO) clippy --locked --all-targets $(if $(ROCM_SMI),--features gputally/rocm-smi) -- -D warnings
 	@command -v buf >/dev/null || { echo "make lint needs buf: put buf or micromamba on PATH" >&2; exit 1; }
 	buf lint
-	shellcheck .ci/run scripts/*.sh
+	shellcheck .ci/run scripts/*.sh packaging/deb/p*
 	"$(TOOLS)/venv/bin/ruff" check
 	"$(TOOLS)/venv/bin/ruff" format --check
 	git ls-files -z '*.py' ':!tests' | xargs -0 -r "$(TOOLS)/venv/bin/mypy" --strict
