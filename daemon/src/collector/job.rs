@@ -228,8 +228,13 @@ impl Job {
             regions,
             judgement: Arc::clone(&self.judge.judgement),
         };
-        let subject =
-            Subject { view: &view, running: &self.running, listed: &self.listed, usage: &self.usage };
+        let subject = Subject {
+            view: &view,
+            running: &self.running,
+            listed: &self.listed,
+            usage: &self.usage,
+            tenure: &self.tenure,
+        };
         self.judge.update(&subject, round);
         view.judgement = Arc::clone(&self.judge.judgement);
         Arc::clone(self.view.insert(Arc::new(view)))

@@ -24,6 +24,9 @@ pub(super) struct Tenure {
     cgroups: Vec<String>,
     /// The command of `gputally run`.
     pub launcher: Option<Life>,
+    /// Its processes at the latest survey, whether they use a runtime or not.
+    #[serde(skip)]
+    pub members: Vec<Life>,
     /// When it was last known to have a process.
     alive: Option<Nanos>,
     /// Since when it has been known to have none.
@@ -50,6 +53,11 @@ impl Tenure {
     /// Whether a scheduler decides when it ends. Any other job ends with its last process.
     pub fn is_scheduled(&self) -> bool {
         self.registration.is_some() || !self.cgroups.is_empty()
+    }
+
+    /// The process whose descendants are the job's.
+    pub fn root(&self) -> Option<Life> {
+        self.registration.as_ref().and_then(|it| it.root).or(self.launcher)
     }
 
     pub fn is_closed(&self) -> bool {
@@ -125,6 +133,7 @@ impl Tenure {
             _ => {}
         }
         self.nodes = self.nodes.max(finding.nodes);
+        self.members = finding.members.clone();
         self.holdings.take(finding);
         self.meter.take(finding);
     }

@@ -37,6 +37,7 @@ pub(crate) struct Finding {
     pub cgroups: Vec<String>,
     /// Whether its cgroup has a process or its root process lives. `None` without either.
     pub is_alive: Option<bool>,
+    pub members: Vec<Life>,
     /// The user and the name of its oldest process that is not the scheduler's own, else of its oldest.
     pub first: Option<(u32, Arc<str>)>,
     /// The ID by number of a job whose cgroup is named by its SLUID.
@@ -181,6 +182,7 @@ impl Surveyor {
         let mut finding = Finding {
             cgroups: subject.cgroups.clone(),
             is_alive: (subject.root.is_some() || !subject.cgroups.is_empty()).then_some(is_alive),
+            members: members.iter().map(|(pid, stat)| stat.life(*pid)).collect(),
             first: first(&members).filter(|_| !subject.cgroups.is_empty()),
             cpu: contents.cpu,
             process_cpu: process_cpu.collect(),

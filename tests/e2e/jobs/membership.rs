@@ -26,6 +26,7 @@ pub fn cases() -> Vec<Trial> {
         on_node!(a_job_has_its_cgroups_cpu_time_and_its_memory(Layout::V2)),
         on_node!(a_dead_jobs_cgroup_ends_it_and_it_accrues_no_more),
         on_node!(a_process_that_leaves_its_cgroup_outlives_its_job),
+        on_node!(any_process_that_computes_in_its_cgroup_keeps_a_job_from_stalling),
         case!(a_session_has_its_processes_cpu_time_and_memory),
         case!(a_run_has_the_cpu_time_of_all_that_it_waited_for),
     ]
@@ -245,4 +246,22 @@ pub fn assert_outlives(daemon: &Daemon, id: &str, pid: u32) {
     wait_for("the event", || events().pop());
     daemon.process_when(pid, |listed| listed["jobId"] != id && listed["state"] == "PROCESS_STATE_RUNNING");
     assert_eq!(events(), [json!([pid, [id], uuid(0)])]);
+}
+
+fn any_process_that_computes_in_its_cgroup_keeps_a_job_from_stalling() {
+    let node = Node::with(
+        Layout::V2,
+        crate::devices::fake_nvml::FakeNvml::with_cards(1),
+        "[verdicts]\nstall_after = 2",
+    );
+    let mut feeder = std::process::Command::new("sh");
+    feeder.args(["-c", "while :; do :; done"]);
+    let feeder = Running::start(&mut node.tree.confine(&format!("{SCOPE}/job_3/step_0"), &feeder));
+    let mut rank = crate::lifetimes::steps(&node.daemon, "init recv finalize");
+    rank.envs([("PMI_RANK", "0"), ("PMI_SIZE", "1")]);
+    let _rank = Running::start(&mut node.tree.confine(&format!("{SCOPE}/job_3/step_1"), &rank));
+    let job = job_when(&node.daemon, "slurm:3", |job| job["verdict"]["kind"] == "VERDICT_KIND_WAITING");
+    assert_eq!(job["verdict"]["culprits"][0]["pid"], feeder.pid(), "{job}");
+    drop(feeder);
+    job_when(&node.daemon, "slurm:3", |job| job["verdict"]["kind"] == "VERDICT_KIND_STALLED");
 }

@@ -24,6 +24,7 @@ pub fn cases() -> Vec<Trial> {
         case!(work_is_waited_for("thread doze", "rank 0 has computed", "rank 1 polls"), Open.need()),
         case!(work_is_waited_for("child doze", "rank 0 has computed", "rank 1 polls"), Open.need()),
         case!(a_job_with_ranks_elsewhere_is_only_waiting),
+        case!(a_process_beside_the_ranks_is_waited_for),
         case!(
             spinning_threads_are_found_in_a_pid_namespace,
             Open.need(),
@@ -149,4 +150,23 @@ fn time_without_a_daemon_does_not_make_a_stall() {
     let verdict = job.becomes("STALLED", &[]);
     assert!(restarted.elapsed() >= THRESHOLD * 9 / 10);
     assert!(pause(&verdict, "quietSeconds") > pause(&verdict, "calmSeconds") + THRESHOLD.as_secs_f64());
+}
+
+/// The loop is the rank's sibling, and has no shim.
+fn a_process_beside_the_ranks_is_waited_for() {
+    let daemon = Daemon::configured(CONFIG);
+    let rank = steps(&daemon, "init recv finalize");
+    let mut shell = daemon.injected("sh");
+    shell.args(["-c", r#"read -r _; (while :; do :; done) & echo $!; "$@"; true"#, "sh"]);
+    shell.arg(rank.get_program()).args(rank.get_args()).envs([("PMI_RANK", "0"), ("PMI_SIZE", "1")]);
+    let mut process = Running::start(&mut shell);
+    let user = rustix::process::geteuid().as_raw().to_string();
+    daemon.query(&["register", "test:1", "--user", &user, "--pid", &process.pid().to_string()]);
+    process.send_line("");
+    let sibling = process.read_line();
+    let job = Judged { process, daemon, id: "test:1".into() };
+    job.stays("WAITING", &[&format!("{sibling} has computed"), "rank 0 waits"]);
+    job.assert_never(&["STALLED"]);
+    kill_process(Pid::from_raw(sibling.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    job.becomes("STALLED", &["rank 0 waits"]);
 }

@@ -22,7 +22,7 @@ const FOR_A_SWITCH: Duration = Duration::from_micros(50);
 /// The bytes a second that are more than a log or a heartbeat.
 const ACTIVE_IO: f64 = 1024.0;
 /// Fewer jiffies than this may be rounding.
-const FEWEST_JIFFIES: u32 = 3;
+pub(super) const FEWEST_JIFFIES: u32 = 3;
 
 /// A measured thread, as its slot has it.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ mod hosts;
 mod idle;
 mod look;
 mod member;
+mod others;
 mod pause;
 mod pulse;
 mod series;
@@ -26,6 +27,7 @@ use self::idle::Idleness;
 use self::pause::Progress;
 use super::Round;
 use super::process::Process;
+use super::tenure::Tenure;
 use super::usage::Usage;
 use crate::segments::monotonic;
 use crate::settings::Verdicts;
@@ -45,6 +47,7 @@ pub(super) struct Subject<'a> {
     pub running: &'a BTreeMap<Serial, Process>,
     pub listed: &'a BTreeMap<Serial, Arc<snapshot::Process>>,
     pub usage: &'a Usage,
+    pub tenure: &'a Tenure,
 }
 
 impl Subject<'_> {

@@ -8,6 +8,7 @@ use gputally_model::{Nanos, Serial};
 use serde::{Deserialize, Serialize};
 
 use super::member::{Member, Rest, Sight};
+use super::others::Others;
 use super::{Subject, Tick, who};
 use crate::segments::cpu_time;
 use crate::snapshot::Gap;
@@ -25,6 +26,8 @@ pub(super) struct Progress {
     /// What `latest` was when the members' rests began.
     rests_from: Nanos,
     next_looks: Nanos,
+    #[serde(default)]
+    others: Others,
 }
 
 impl Progress {
@@ -35,7 +38,7 @@ impl Progress {
 
     /// A job with `peers` elsewhere is looked at even if nothing waits here, since they may be waiting for it.
     pub fn update(&mut self, job: &Subject, peers: bool, tick: &Tick) -> Pause {
-        self.forget_ended(job);
+        self.forget_ended(job, tick.now);
         if job.members().any(|(process, _)| process.is_missed()) {
             return Pause::default();
         }
@@ -52,21 +55,24 @@ impl Progress {
         // A date that is converted from ticks again can move a little, so only a later period starts anew.
         if !may_wait || self.latest.since(self.rests_from) > tick.look_period() {
             self.members.values_mut().for_each(|member| member.rest = Rest::default());
-            self.rests_from = self.latest;
+            (self.rests_from, self.others) = (self.latest, Others::default());
         }
         if !may_wait || quiet_for < tick.look_period() {
             return Pause { quiet_for, ..Pause::default() };
         }
         self.look(job, tick);
-        Pause { quiet_for, ..self.describe(job, tick) }
+        let mut pause = Pause { quiet_for, ..self.describe(job, tick) };
+        self.others.amend(&mut pause, tick);
+        pause
     }
 
     /// The death of an active process does not make the time before it calm.
-    fn forget_ended(&mut self, job: &Subject) {
+    fn forget_ended(&mut self, job: &Subject, now: Nanos) {
         let ended = self.members.iter().filter(|(serial, _)| !job.running.contains_key(serial));
         if let Some(calm) = ended.map(|(_, member)| member.rest.calm).min() {
             self.members.retain(|serial, _| job.running.contains_key(serial));
             self.members.values_mut().for_each(|member| member.rest.calm = member.rest.calm.min(calm));
+            self.others.note_end(now);
         }
     }
 
@@ -86,6 +92,7 @@ impl Progress {
                 member.look(process, |pid| known.contains(&pid), self.latest, tick);
             }
         }
+        self.others.look(job, |pid| known.contains(&pid), tick);
         self.next_looks = tick.now.after((cpu_time() - began) * REST);
     }
 
