@@ -266,6 +266,15 @@ fn idle_takes_every_device_for_its_whole_time() {
 }
 
 #[test]
+fn work_on_a_device_that_it_has_left_is_use() {
+    let mut evidence = job(&[(0.0, 0.0, 0.0), (0.9, 0.0, 0.0)], Hosts::default());
+    (evidence.devices[0].idle_for, evidence.devices[1].held) = (MINUTE * 10, false);
+    expect(&evidence, Kind::Imbalanced, &["went unused"]);
+    evidence.devices[1].shares = Some(Shares { kernel: 0.001, ..Shares::default() });
+    expect(&evidence, Kind::Idle, &["GPU-0"]);
+}
+
+#[test]
 fn an_idle_device_is_flagged_under_any_verdict() {
     let mut evidence = job(&[(1.0, 0.0, 0.0); 8], Hosts::default());
     (evidence.devices[7].shares, evidence.devices[7].idle_for) = (Some(Shares::default()), MINUTE * 10);

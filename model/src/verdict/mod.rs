@@ -97,7 +97,12 @@ impl Verdict {
     pub fn of(evidence: &Evidence, thresholds: &Thresholds) -> Self {
         let held = || evidence.devices.iter().filter(|device| device.held);
         let idle: Vec<_> = held().filter(|device| device.idle_for >= thresholds.idle_after).collect();
-        let all_idle = !idle.is_empty() && idle.len() == held().count();
+        // Workers may come and go on other devices, while their parent stays on an idle one.
+        let was_busy = |device: &DeviceUse| {
+            !device.held && device.shares.is_none_or(|shares| shares.busy() >= thresholds.idle_below)
+        };
+        let all_idle =
+            !idle.is_empty() && idle.len() == held().count() && !evidence.devices.iter().any(was_busy);
         let verdict = pause::judge(evidence, thresholds)
             .or_else(|| all_idle.then(|| Self::idle(&idle, evidence, thresholds)))
             .or_else(|| losses::judge(evidence, thresholds))

@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_device_without_a_reading_is_never_idle(NOT_SUPPORTED, "unsupported"), NVML),
         case!(a_device_that_stops_answering_is_no_longer_idle("hang", "stale"), NVML),
         case!(a_device_that_stops_answering_is_no_longer_idle(GPU_IS_LOST, "lost"), NVML),
+        case!(a_job_is_not_idle_between_two_workers, NVML),
         case!(an_unused_allocation_is_idle, NVML),
         case!(an_unused_allocation_on_one_of_two_nodes_is_only_flagged, NVML),
         case!(devices_that_a_busy_job_leaves_unused_are_named, NVML, NEWEST.need()),
@@ -27,7 +28,11 @@ pub fn cases() -> Vec<Trial> {
 }
 
 fn daemon(fake: &FakeNvml) -> Daemon {
-    Daemon::configured_with(CONFIG, |command| {
+    configured(fake, CONFIG)
+}
+
+fn configured(fake: &FakeNvml, config: &str) -> Daemon {
+    Daemon::configured_with(config, |command| {
         fake.script(command).arg("--nvml-library").arg(FakeNvml::library());
     })
 }
@@ -51,6 +56,19 @@ fn holding_memory_is_not_use() {
     job.becomes("IDLE", &[&uuid(0), &uuid(1)]);
     fake.set("1.utilization 50");
     job.becomes("ACTIVE", &[]);
+}
+
+/// The job stays on an idle card, and has just left a busy one.
+fn a_job_is_not_idle_between_two_workers() {
+    let (fake, process) = (FakeNvml::with_cards(2), Running::start(&mut Command::new("cat")));
+    let pid = process.pid();
+    fake.set(&format!("0.compute {pid}:1\n1.compute {pid}:1\n0.utilization 0\n1.utilization 80"));
+    let job = Judged::new(configured(&fake, "verdicts.idle_after = 2"), process, pid);
+    job.when("one idle device", |verdict| items(&verdict["idleDeviceIds"]) == [uuid(0)]);
+    fake.set("1.compute\n1.utilization 0");
+    job.when("the card to be left", |verdict| verdict["evidence"]["devices"][1]["held"] != true);
+    job.stays("ACTIVE", &[]);
+    job.assert_never(&["IDLE"]);
 }
 
 fn a_device_without_a_reading_is_never_idle(answer: &str, why: &str) {

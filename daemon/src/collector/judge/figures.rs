@@ -71,10 +71,11 @@ pub(super) fn evidence(job: &Subject, idleness: &[Idleness], tick: &Tick) -> Evi
         // A device that is held and unused has times even where no process is measured.
         let time = time.filter(|_| !sums.elapsed.is_zero());
         let held = whole || is_held(used);
-        if !held && time.is_none_or(|time| time.busy.total().is_zero()) {
+        let mean = samples.get(index).and_then(Samples::utilization);
+        let was_busy = mean.is_some_and(|mean| mean >= tick.settings.idle_below);
+        if !held && !time.map_or(was_busy, |time| !time.busy.total().is_zero()) {
             continue;
         }
-        let mean = samples.get(index).and_then(Samples::utilization);
         let sampled = match cards::utilization(tick.round.inventory, id) {
             Ok(now) if !whole => Ok(mean.unwrap_or(now)),
             Err(why) if !whole || mean.is_none() => Err(why),
