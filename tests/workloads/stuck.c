@@ -3,6 +3,7 @@
  * Each rank takes the role at its place. These wait for a message from rank 0:
  *
  *   recv      in MPI_Recv
+ *   quit      the same, but SIGTERM makes it call exit
  *   poll      by MPI_Test, as fast as it goes
  *   doze      by MPI_Test, with a sleep after each
  *   probe     by MPI_Iprobe, computing between two
@@ -24,6 +25,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -57,7 +59,8 @@ int main(int argc, char **argv) {
     MPI_Barrier(MPI_COMM_WORLD);
     if (rank == 0) printf("%d\n", getpid()), fflush(stdout);
 
-    if (IS("recv") || IS("thread")) {
+    if (IS("recv") || IS("thread") || IS("quit")) {
+        if (IS("quit")) signal(SIGTERM, exit);
         if (IS("thread")) pthread_create(&thread, NULL, compute_for_ever, NULL);
         MPI_Recv(data, 1, MPI_FLOAT, MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     } else if (IS("poll") || IS("doze")) {

@@ -14,6 +14,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_deadlock_is_stalled(Mpich, "recv recv", "2 ranks wait in MPI_Recv"), Mpich.need()),
         case!(a_deadlock_is_stalled(Open, "poll poll", "2 ranks poll"), Open.need()),
         case!(a_deadlock_is_stalled(Mpich, "poll doze", "2 ranks poll"), Mpich.need()),
+        case!(a_rank_that_exits_on_a_signal_leaves_its_stall_in_the_report, Open.need()),
         case!(the_sleeper_is_named_and_its_waking_ends_the_stall, Open.need()),
         case!(
             work_is_waited_for("write recv", "rank 0 has done I/O", "rank 1 waits in MPI_Recv"),
@@ -76,6 +77,14 @@ fn a_deadlock_is_stalled(mpi: Mpi, roles: &str, words: &str) {
     let (jobs, report) = (shown(&["jobs", "--all"]), shown(&["report", &job.id]));
     assert!(jobs.lines().any(|line| line.starts_with(&job.id) && line.contains("STALLED")), "{jobs}");
     assert!(report.find("STALLED").unwrap() < report.find("Efficiency").unwrap(), "{report}");
+}
+
+fn a_rank_that_exits_on_a_signal_leaves_its_stall_in_the_report() {
+    let job = start(Open, "quit");
+    job.becomes("STALLED", &[]);
+    kill_process(pids(&job)[0], Signal::TERM).unwrap();
+    let last = job.last_verdict();
+    assert!(says(&last, "STALLED", &["MPI_Recv"]), "{last}");
 }
 
 fn the_sleeper_is_named_and_its_waking_ends_the_stall() {

@@ -123,11 +123,13 @@ impl Judge {
         }
     }
 
-    /// A process that ends of its own accord has made progress. One that is killed has not.
+    /// A process that ends of its own accord has made progress. One that is killed has not, nor has a rank
+    /// that exits without `MPI_Finalize`, as from a signal's handler or on a peer's death.
     pub fn note_end(&mut self, serial: Serial, view: &snapshot::Process, now: Nanos) {
-        let was_killed =
-            matches!(view.ended, Some((_, End::Killed | End::Outlived))) && self.progress.knows(serial);
-        if counts(view) && !was_killed {
+        let was_killed = matches!(view.ended, Some((_, End::Killed | End::Outlived)));
+        let gave_up = view.totals.startup.is_some() && view.totals.shutdown.is_none();
+        let was_cut_short = (was_killed || gave_up && self.stall.is_some()) && self.progress.knows(serial);
+        if counts(view) && !was_cut_short {
             self.progress.latest = now;
         }
     }
