@@ -24,6 +24,7 @@ pub fn cases() -> Vec<Trial> {
         case!(work_is_waited_for("probe doze", "rank 0 has computed", "rank 1 polls"), Open.need()),
         case!(work_is_waited_for("thread doze", "rank 0 has computed", "rank 1 polls"), Open.need()),
         case!(work_is_waited_for("child doze", "rank 0 has computed", "rank 1 polls"), Open.need()),
+        case!(the_first_verdict_rests_on_a_second_of_figures),
         case!(a_job_with_ranks_elsewhere_is_only_waiting),
         case!(a_process_beside_the_ranks_is_waited_for),
         case!(
@@ -49,6 +50,17 @@ fn lone_rank(config: &str, total: &str) -> Judged {
     let process = Running::start(command.env("PMI_RANK", "0").env("PMI_SIZE", total));
     let pid = process.pid();
     Judged::new(daemon, process, pid)
+}
+
+/// A registered shell that runs `script` after a line of input. Its arguments start a rank that waits.
+fn scripted_rank(config: &str, script: &str) -> Judged {
+    let daemon = Daemon::configured(config);
+    let (rank, mut shell) = (steps(&daemon, "init recv finalize"), daemon.injected("sh"));
+    shell.args(["-c", &format!("read -r _; {script}"), "sh"]).arg(rank.get_program()).args(rank.get_args());
+    let process = Running::start(shell.envs([("PMI_RANK", "0"), ("PMI_SIZE", "1")]));
+    let user = rustix::process::geteuid().as_raw().to_string();
+    daemon.query(&["register", "test:1", "--user", &user, "--pid", &process.pid().to_string()]);
+    Judged { process, daemon, id: "test:1".into() }
 }
 
 fn pause(verdict: &Value, field: &str) -> f64 {
@@ -163,19 +175,19 @@ fn time_without_a_daemon_does_not_make_a_stall() {
 
 /// The loop is the rank's sibling, and has no shim.
 fn a_process_beside_the_ranks_is_waited_for() {
-    let daemon = Daemon::configured(CONFIG);
-    let rank = steps(&daemon, "init recv finalize");
-    let mut shell = daemon.injected("sh");
-    shell.args(["-c", r#"read -r _; (while :; do :; done) & echo $!; "$@"; true"#, "sh"]);
-    shell.arg(rank.get_program()).args(rank.get_args()).envs([("PMI_RANK", "0"), ("PMI_SIZE", "1")]);
-    let mut process = Running::start(&mut shell);
-    let user = rustix::process::geteuid().as_raw().to_string();
-    daemon.query(&["register", "test:1", "--user", &user, "--pid", &process.pid().to_string()]);
-    process.send_line("");
-    let sibling = process.read_line();
-    let job = Judged { process, daemon, id: "test:1".into() };
+    let mut job = scripted_rank(CONFIG, r#"(while :; do :; done) & echo $!; "$@"; true"#);
+    job.process.send_line("");
+    let sibling = job.process.read_line();
     job.stays("WAITING", &[&format!("{sibling} has computed"), "rank 0 waits"]);
     job.assert_never(&["STALLED"]);
     kill_process(Pid::from_raw(sibling.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
     job.becomes("STALLED", &["rank 0 waits"]);
+}
+
+fn the_first_verdict_rests_on_a_second_of_figures() {
+    let mut job = scripted_rank("", r#"exec "$@""#);
+    job.becomes("UNKNOWN", &["no process"]);
+    job.process.send_line("");
+    let first = job.when("a verdict", |verdict| !says(verdict, "UNKNOWN", &[]));
+    assert!(number(&first["evidence"]["windowSeconds"]) >= 0.9, "{first}");
 }

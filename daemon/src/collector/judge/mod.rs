@@ -158,7 +158,9 @@ impl Judge {
             }
         }
         let evidence = self.evidence(job, &tick);
-        if ended || age >= YOUNGEST {
+        // A rank is measured only from the return of `MPI_Init`, which can take a second.
+        let is_fresh = job.view.timeline.span().is_some_and(|span| now.since(span.start) < YOUNGEST);
+        if ended || age >= YOUNGEST && (!is_fresh || self.announcer.has_changed()) {
             let hold = if ended { Duration::ZERO } else { (settings.window / 10).min(age / 4) };
             let returned = (Some(watched_since) > self.first_seen && !ended).then_some(watched_since);
             self.give(evidence, job, &tick, Occasion { now, wall: round.clock.wall(now), hold, returned });
