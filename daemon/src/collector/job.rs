@@ -121,6 +121,7 @@ impl Job {
     }
 
     pub fn add(&mut self, process: Process) {
+        self.adopt(None, &process.identity.command);
         self.running.insert(process.serial(), process);
         self.view = None;
     }

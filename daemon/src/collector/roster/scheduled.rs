@@ -127,6 +127,8 @@ impl Roster {
         let job = self.jobs.get_mut(&number).ok_or_else(|| Declined::NoSuchJob(order.id.clone()))?;
         let other_name = order.alias.into_iter().chain([order.id]).find(|name| name != job.id.as_str());
         job.tenure.alias = other_name.map(Arc::from).or(job.tenure.alias.take());
+        let root = registration.root.and_then(|root| Stat::of(root.pid));
+        root.inspect(|root| job.adopt(None, &root.command.as_str().into()));
         job.tenure.register(registration, round.clock.now());
         job.describe(order.uid, order.command.map(Arc::from));
         self.registered.push(job.record);
