@@ -46,11 +46,11 @@ fn every_schedulers_cgroup_names_its_job(layout: Layout) {
             json!(["aaaaaaaaaaaa", null]),
         ),
         ("pbs_jobs.service/jobid/9.server".to_owned(), "pbs:9.server", json!([null, null])),
-        (format!("{user}/app.slice/shell-0-f2Kx9.service"), "flux:f2Kx9", json!([null, null])),
+        (format!("{user}/app.slice/shell-0-f2Kx9.service"), "flux:f2Kx9@64001", json!([null, null])),
         (format!("docker/{}", container("b")), "docker:bbbbbbbbbbbb", json!([null, null])),
         (
             format!("{user}/libpod-{}.scope/container", container("c")),
-            "podman:cccccccccccc",
+            "podman:cccccccccccc@64001",
             json!([null, null]),
         ),
         ("system.slice/serve@llm.service".to_owned(), "systemd:serve@llm.service", json!([null, null])),

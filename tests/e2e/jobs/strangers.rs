@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Trial> {
         on_node!(not_by_variables),
         on_node!(not_by_cgroup_names(Layout::V1)),
         on_node!(not_by_cgroup_names(Layout::V2)),
+        on_node!(not_by_taking_its_name_first),
         on_node!(not_from_inside_a_container),
         on_node!(not_by_what_a_dead_process_claims, Need::Program("unshare")),
         on_node!(not_by_calls),
@@ -77,6 +78,22 @@ fn not_by_cgroup_names(layout: Layout) {
         assert_eq!(job_when(&node.daemon, &id, |_| true)["uid"], BOB);
     }
     assert_untouched(&node);
+}
+
+/// A scheduler that asks for the verdict on Alice's job must not get that on Bob's.
+fn not_by_taking_its_name_first() {
+    let (node, unit) = (Node::new(Layout::V2, 1), "imp-shell-0-fAbc.service");
+    let [bobs, fluxs] = [BOB, BOB + 1].map(|keeper| {
+        let folder = format!("user.slice/user@{keeper}.service");
+        node.tree.delegate(&folder, keeper);
+        format!("{folder}/{unit}")
+    });
+    let bob = node.start(&bobs, BOB, "");
+    node.list("0", &[&bob]);
+    assert_eq!(job_of(&node.daemon, bob.pid()), format!("flux:fAbc@{BOB}"));
+    let alice = node.start(&fluxs, ALICE, "");
+    node.list("0", &[&bob, &alice]);
+    assert_eq!(job_of(&node.daemon, alice.pid()), "flux:fAbc");
 }
 
 fn not_from_inside_a_container() {

@@ -103,8 +103,9 @@ impl Roster {
         let registration = order.check(cgroups, round.inventory).map_err(Declined::Invalid)?;
         // Flux's cgroups are not root's, so its jobs have keys of their users'.
         let names = std::iter::once(&order.id).chain(&order.alias);
-        let keys: Vec<_> =
-            names.flat_map(|name| [vouched(name), JobKey { uid: order.uid, ..vouched(name) }]).collect();
+        let users = |name: &str| JobKey { uid: order.uid, ..vouched(name) };
+        let forms = |name: &String| [vouched(name), users(name), users(&format!("{name}@{}", order.uid))];
+        let keys: Vec<_> = names.flat_map(forms).collect();
         let known: Vec<_> = keys.iter().filter_map(|key| self.numbers.get(key).copied()).collect();
         let (running, ended): (Vec<_>, Vec<_>) = known
             .into_iter()

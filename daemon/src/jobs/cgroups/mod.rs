@@ -155,11 +155,9 @@ impl Folder {
         let scheduler: &dyn Scheduler = ALL[self.scheduler];
         let uid = if self.keeper == 0 { 0 } else { scheduler.delegated(self.keeper, user)? };
         let owner = if uid == 0 { self.owner } else { Some(uid) };
-        Some(Placement {
-            owner,
-            cgroup: Some(self.path),
-            ..JobKey { name: self.name, uid, instance: 0 }.into()
-        })
+        // Whoever makes the folder chooses the name, and could take that of a job that has yet to start.
+        let name = if uid != 0 && uid == self.keeper { format!("{}@{uid}", self.name) } else { self.name };
+        Some(Placement { owner, cgroup: Some(self.path), ..JobKey { name, uid, instance: 0 }.into() })
     }
 }
 
