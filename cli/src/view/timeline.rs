@@ -6,6 +6,9 @@ use super::table::Column::{Figure, Optional};
 use super::table::Table;
 use super::text::{number, or_absent, percent, seconds, time};
 
+/// Energy comes in steps of a second, of which a shorter slice could hold twice its share.
+const POWER_SECONDS: f64 = 5.0;
+
 pub fn timeline(job: &Job) -> String {
     if job.timeline.is_empty() {
         return String::new();
@@ -26,7 +29,8 @@ pub fn timeline(job: &Job) -> String {
     );
     for slice in &job.timeline {
         let efficiency = slice.efficiency.unwrap_or_default();
-        let energy = total(slice, |device| device.estimated_energy_joules).filter(|_| slice.seconds > 0.0);
+        let energy =
+            total(slice, |device| device.estimated_energy_joules).filter(|_| slice.seconds >= POWER_SECONDS);
         table.row([
             time(slice.start_time.unwrap_or_default()),
             seconds(slice.seconds),
@@ -52,4 +56,20 @@ fn total(slice: &Slice, figure: fn(&JobDevice) -> Option<f64>) -> Option<f64> {
 
 fn mean(slice: &Slice, figure: fn(&JobDevice) -> Option<f64>) -> Option<f64> {
     total(slice, figure).map(|total| total / slice.devices.iter().filter_map(figure).count() as f64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_slice_shows_no_power() {
+        let slice = |seconds, joules| {
+            let device = JobDevice { estimated_energy_joules: Some(joules), ..JobDevice::default() };
+            Slice { seconds, devices: vec![device], ..Slice::default() }
+        };
+        let shown =
+            timeline(&Job { timeline: vec![slice(10.0, 3000.0), slice(1.0, 600.0)], ..Job::default() });
+        assert!(shown.contains("300 W") && !shown.contains("600 W"), "{shown}");
+    }
 }
