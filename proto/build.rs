@@ -15,6 +15,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         .compile_well_known_types(true)
         .extern_path(".google.protobuf", "::pbjson_types")
         .compile_fds(files)?;
-    pbjson_build::Builder::new().register_descriptors(&descriptors)?.emit_fields().build(&[".gputally"])?;
+    pbjson_build::Builder::new()
+        .register_descriptors(&descriptors)?
+        .emit_fields()
+        .ignore_unknown_fields()
+        .ignore_unknown_enum_variants()
+        .build(&[".gputally"])?;
     Ok(())
 }

@@ -26,6 +26,8 @@ pub enum Command {
     Run(Run),
     #[command(flatten)]
     Query(Query),
+    /// Show a job's verdict, efficiencies, ranks and devices, on this node or on several
+    Report(Box<crate::report::Arguments>),
     #[command(flatten)]
     Scheduling(crate::scheduling::Command),
     /// Print the shell lines that put the shim into every program: eval "$(gputally env)"
@@ -138,22 +140,6 @@ pub enum Query {
     },
     /// List events: changes of verdict and of device health, device errors, stray processes
     Events(crate::events::Arguments),
-    /// Show a job's efficiencies, ranks and devices
-    Report {
-        /// The job's ID, as `gputally jobs` shows it
-        job: String,
-        /// Cover only the job's last stretch of this length, such as 30, 90s or 5m
-        #[arg(long, value_name = "TIME", value_parser = window)]
-        window: Option<Duration>,
-        /// Add the job's course through time, in slices that coarsen with age
-        #[arg(long)]
-        timeline: bool,
-        /// Also write the report to FILE, for TALP-Pages
-        #[arg(long, value_name = "FILE", conflicts_with = "window")]
-        talp: Option<PathBuf>,
-        #[command(flatten)]
-        form: Form,
-    },
 }
 
 #[derive(Args)]

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, anyhow};
 use gputally_proto::v1::node_service_client::NodeServiceClient;
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
@@ -34,15 +35,8 @@ impl Client {
     }
 
     async fn at(socket: PathBuf) -> Result<Self> {
-        let mut stream =
-            Some(UnixStream::connect(&socket).await.map_err(|error| unreachable(&socket, &error))?);
-        let connector = tower::service_fn(move |_| {
-            std::future::ready(
-                stream.take().map(TokioIo::new).ok_or(io::Error::from(ErrorKind::NotConnected)),
-            )
-        });
-        let channel = Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector);
-        Ok(Self { socket, service: Service::new(channel).max_decoding_message_size(usize::MAX) })
+        let stream = UnixStream::connect(&socket).await.map_err(|error| unreachable(&socket, &error))?;
+        Ok(Self { socket, service: over(stream) })
     }
 
     pub async fn call<T>(
@@ -78,6 +72,16 @@ impl Client {
             token = next;
         }
     }
+}
+
+/// A client on a connection that is open already.
+pub fn over(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Service {
+    let mut stream = Some(stream);
+    let connector = tower::service_fn(move |_| {
+        std::future::ready(stream.take().map(TokioIo::new).ok_or(io::Error::from(ErrorKind::NotConnected)))
+    });
+    let channel = Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector);
+    Service::new(channel).max_decoding_message_size(usize::MAX)
 }
 
 pub fn time_ago(length: Duration) -> pbjson_types::Timestamp {

@@ -20,6 +20,7 @@ pub async fn start(arguments: arguments::Daemon, runtime_dir: Option<PathBuf>) -
     systemd::start_log();
     let (config, operators) = configure::service(&arguments, runtime_dir.clone())?;
     if arguments.check {
+        server::Tcp::check(&config.settings.tcp)?;
         return print::answer(config.settings.to_toml().as_bytes());
     }
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -29,9 +30,10 @@ pub async fn start(arguments: arguments::Daemon, runtime_dir: Option<PathBuf>) -
     let _caught = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let (socket, settings) = (config.runtime_dir.join(API_SOCKET), config.settings.clone());
     let passed = systemd::api_socket(&socket)?;
+    let tcp = server::Tcp::bind(&settings.tcp)?;
     let daemon = Daemon::start(config)?;
     let listener = passed.map_or_else(|| daemon.listen_api(), Ok)?;
-    let mut server = pin!(server::serve(listener, daemon.snapshots(), operators));
+    let mut server = pin!(server::serve(listener, tcp, daemon.snapshots(), operators));
     info!("gputally {} is serving {}", env!("CARGO_PKG_VERSION"), socket.display());
     systemd::ready("");
     tokio::spawn(systemd::feed_watchdog(daemon.snapshots()));

@@ -6,11 +6,13 @@ mod configure;
 mod daemon;
 mod events;
 mod inject;
+mod merge;
 mod output;
 mod package_files;
 mod print;
 mod query;
 mod release;
+mod report;
 mod run;
 mod scheduling;
 mod systemd;
@@ -33,6 +35,7 @@ fn main() -> ExitCode {
         Command::Run(run) => return run::main(&run, &node_dir()),
         Command::Daemon(daemon) => daemon::start(daemon, runtime_dir),
         Command::Env => env(&node_dir()),
+        Command::Report(report) => report::start(*report, &node_dir()),
         Command::Query(query) => query::start(query, &node_dir()),
         Command::Release(release) => match release::start(release, &node_dir()) {
             Ok(status) => return status,

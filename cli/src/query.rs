@@ -1,15 +1,14 @@
-//! `gputally gpus`, `jobs`, `ps`, `events` and `report`.
+//! `gputally gpus`, `jobs`, `ps` and `events`.
 
 use std::cell::Cell;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use gputally_proto::v1 as pb;
 
 use crate::arguments::Query;
 use crate::client::{Client, PAGE_SIZE, time_ago};
-use crate::output::OutputFile;
-use crate::{events, print, talp, view};
+use crate::{events, print, view};
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
@@ -46,19 +45,6 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
             } else {
                 view::ps(&processes, all)
             }
-        }
-        Query::Report { job: id, window, timeline, talp, form } => {
-            let file = talp.as_deref().map(OutputFile::check).transpose()?;
-            let request = pb::GetJobRequest {
-                id,
-                window_seconds: window.map(|window| window.as_secs_f64()),
-                include_timeline: timeline,
-            };
-            let answer = client.call(async |service| service.get_job(request).await).await?;
-            let job = answer.job.context("the daemon's answer has no job")?;
-            let text = if form.json { print::json(&job)? } else { view::report(&job) };
-            let printed = print::answer(text.as_bytes());
-            return file.map_or(Ok(()), |file| talp::write(&job, file)).and(printed);
         }
     };
     print::answer(text.as_bytes())

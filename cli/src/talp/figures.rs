@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 pub struct Figures<'a> {
     /// Lanes, which TALP calls CPUs.
     pub cpus: u64,
+    pub nodes: usize,
     pub ranks: u64,
     pub measurements: u64,
     pub elapsed: f64,
@@ -28,7 +29,7 @@ impl Figures<'_> {
     fn general(&self) -> Fields {
         vec![
             ("numCpus", self.cpus.into()),
-            ("numNodes", 1.into()),
+            ("numNodes", self.nodes.into()),
             ("numMeasurements", self.measurements.into()),
             // As from a TALP without hardware counters, which TALP-Pages knows.
             ("cycles", 0.into()),

@@ -67,7 +67,7 @@ fn convert(job: &Job) -> (Document, Vec<String>) {
     let head = json!({
         "dlbVersion": VERSION,
         "timestamp": timestamp(job),
-        "resources": {"numCpus": whole.cpus, "numNodes": 1, "numMpiRanks": whole.ranks, "numGpus": job.devices.len()},
+        "resources": {"numCpus": whole.cpus, "numNodes": whole.nodes, "numMpiRanks": whole.ranks, "numGpus": job.devices.len()},
         "gputally": {"job": job.id, "unseen": job.unseen},
     });
     (Document { head, application }, warnings)
@@ -78,6 +78,7 @@ fn whole_job(job: &Job) -> Figures<'_> {
     let mut runtimes = job.processes.iter().flat_map(|row| &row.runtimes);
     Figures {
         cpus: most_at_once(&job.processes, lanes).max(1),
+        nodes: job.nodes.iter().filter(|node| node.problem.is_empty()).count().max(1),
         ranks: most_at_once(&job.processes, |row| row.mpi.is_some().into()),
         measurements: job.process_count,
         elapsed: job.elapsed_seconds,
@@ -99,6 +100,7 @@ fn region<'a>(region: &'a Region, whole: &Figures) -> Figures<'a> {
     let workers = by_rows.fold(0, u64::saturating_add).max(workers(&region.host, region.elapsed_seconds));
     Figures {
         cpus: region.process_count.saturating_add(workers).clamp(1, whole.cpus),
+        nodes: whole.nodes,
         ranks: region.local_ranks.min(whole.ranks),
         measurements: region.entries,
         elapsed: region.elapsed_seconds,

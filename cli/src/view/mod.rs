@@ -5,6 +5,7 @@ mod events;
 mod gpu_detail;
 mod gpus;
 mod jobs;
+mod nodes;
 mod ps;
 mod regions;
 mod report;

@@ -9,16 +9,18 @@ use super::text::{
 };
 use super::timeline::timeline;
 use super::verdict::verdict;
-use super::{allocation, jobs, process_state, regions};
+use super::{allocation, jobs, nodes, process_state, regions};
 
 const INDENT: &str = "  ";
 const BAR_CELLS: u8 = 20;
 
 pub fn report(job: &Job) -> String {
+    let job = &*nodes::with_placed_devices(job);
     let whole = if job.window_seconds.is_some() { ", over the whole job" } else { "" };
     let sections = [
         ("Verdict".to_owned(), verdict(job)),
         ("Efficiency".to_owned(), efficiency_tree(job)),
+        ("Nodes".to_owned(), nodes::nodes(job)),
         (format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }), processes(job)),
         ("Allocation".to_owned(), allocation::devices(job)),
         ("Device time".to_owned(), device_time(&job.devices)),
@@ -61,6 +63,8 @@ fn efficiency_tree(job: &Job) -> String {
         (1, "MPI parallel", figures.mpi_parallel, "time outside MPI"),
         (2, "Communication", figures.mpi_communication, "the same, for the busiest rank"),
         (2, "Load balance", figures.mpi_load_balance, "the mean rank against the busiest"),
+        (3, "Between nodes", figures.mpi_balance_between_nodes, "the mean rank against the busiest node"),
+        (3, "Within nodes", figures.mpi_balance_within_nodes, "that node against the busiest rank"),
         (1, "OpenMP parallel", figures.openmp_parallel, "time outside OpenMP's waits"),
         (2, "Serialisation", figures.openmp_serialization, "what serial sections leave"),
         (2, "Load balance", figures.openmp_load_balance, "what barriers leave"),
@@ -76,7 +80,7 @@ fn efficiency_tree(job: &Job) -> String {
         .into_iter()
         .filter_map(|(depth, name, value, hint)| Some((depth, name, value?, hint)))
         .collect();
-    let mut text = String::new();
+    let (mut text, width) = (String::new(), if nodes.iter().any(|node| node.0 > 2) { 24 } else { 22 });
     for (index, &(depth, name, value, hint)) in nodes.iter().enumerate() {
         let branches = (1..=depth).map(|level| {
             let continues = nodes[index + 1..]
@@ -91,7 +95,7 @@ fn efficiency_tree(job: &Job) -> String {
             }
         });
         let label = branches.collect::<String>() + name;
-        text += &format!("{INDENT}{label:<22}{value:.2}  {}  {hint}\n", bar(value));
+        text += &format!("{INDENT}{label:<width$}{value:.2}  {}  {hint}\n", bar(value));
     }
     text
 }
@@ -109,6 +113,7 @@ fn processes(job: &Job) -> String {
         INDENT,
         [
             Optional("RANK"),
+            Optional("NODE"),
             Figure("PID"),
             Text("COMMAND"),
             Text("STATE"),
@@ -131,6 +136,7 @@ fn processes(job: &Job) -> String {
         let gpu = process.host.filter(|host| host.gpu_runtime_calls > Some(0));
         table.row([
             or_absent(process.rank, number),
+            or_absent(process.node.as_deref(), |node| shortened(node, 12)),
             number(process.pid),
             process.command.clone(),
             process_state(process).to_owned(),

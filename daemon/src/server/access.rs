@@ -1,5 +1,7 @@
 //! Who may see what.
 
+use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use nix::unistd::Group;
@@ -33,7 +35,7 @@ impl Operators {
             |group| peer.gid() == group || supplementary_groups(peer).is_some_and(|all| all.contains(&group));
         let own = rustix::process::geteuid().as_raw();
         Caller {
-            uid: peer.uid(),
+            origin: Origin::User(peer.uid()),
             is_operator: [0, own].contains(&peer.uid()) || self.group.is_some_and(in_group),
         }
     }
@@ -45,14 +47,44 @@ fn supplementary_groups(peer: UCred) -> Option<Vec<u32>> {
     (status.euid == peer.uid()).then_some(status.groups)
 }
 
-/// The client of a connection, as the kernel named it on connecting.
+#[derive(Clone, Copy, Debug)]
+enum Origin {
+    User(u32),
+    /// It has shown a certificate, and so sees every job.
+    Host(IpAddr),
+}
+
+/// The client of a connection, as the kernel or its certificate named it on connecting.
 #[derive(Clone, Copy, Debug)]
 pub struct Caller {
-    pub uid: u32,
+    origin: Origin,
     pub is_operator: bool,
 }
 
+impl fmt::Display for Caller {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.origin {
+            Origin::User(uid) => write!(out, "user {uid}"),
+            Origin::Host(address) => write!(out, "a client at {address}"),
+        }
+    }
+}
+
 impl Caller {
+    pub fn remote(address: IpAddr, is_operator: bool) -> Self {
+        Self { origin: Origin::Host(address), is_operator }
+    }
+
+    /// Refuses a change to anyone but an operator.
+    pub fn may(self, change: &str) -> Result<(), Status> {
+        let who = match self.origin {
+            _ if self.is_operator => return Ok(()),
+            Origin::User(_) => "root and the operators' group",
+            Origin::Host(_) => "the certificates in tcp.operators",
+        };
+        Err(Status::permission_denied(format!("only {who} may {change}")))
+    }
+
     pub fn of<T>(request: &Request<T>) -> Result<Self, Status> {
         let caller = request.extensions().get().copied();
         caller.ok_or_else(|| Status::unauthenticated("the connection has no credentials"))
@@ -68,7 +100,10 @@ impl Caller {
 
     /// The one user whose jobs the caller sees, unless it is everyone's.
     pub fn only_user(self) -> Option<u32> {
-        (!self.is_operator).then_some(self.uid)
+        match self.origin {
+            Origin::User(uid) if !self.is_operator => Some(uid),
+            _ => None,
+        }
     }
 
     pub fn jobs(self, snapshot: &Snapshot) -> impl Iterator<Item = &Arc<Job>> {
@@ -85,6 +120,6 @@ impl Caller {
 
     /// Words that tell a caller that there may be more than they see.
     pub fn scope(self) -> &'static str {
-        if self.is_operator { "" } else { " of yours" }
+        if self.only_user().is_none() { "" } else { " of yours" }
     }
 }

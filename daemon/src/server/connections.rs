@@ -9,31 +9,45 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixListener;
 use tokio::sync::mpsc;
-use tokio_stream::Stream;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::Connected;
 
 use super::access::{Caller, Operators};
 
-const CONNECTIONS_PER_USER: usize = 64;
+/// For a user who is no operator, and for another host.
+pub const CONNECTIONS_PER_CLIENT: usize = 64;
 /// The wait after a failed `accept`, which would fail again at once.
-const RETRY: Duration = Duration::from_millis(100);
+pub const RETRY: Duration = Duration::from_millis(100);
+
+pub type Accepted = mpsc::Sender<Result<Connection, Infallible>>;
+
+trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
 pub struct Connection {
-    stream: UnixStream,
-    /// Shared by all of a user's connections, so that its count of references counts them.
-    _user: Arc<()>,
+    stream: Box<dyn Duplex>,
+    /// Shared by all of a client's connections, so that its count of references counts them.
+    _client: Arc<()>,
     caller: Caller,
+}
+
+impl Connection {
+    pub fn new(
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        client: Arc<()>,
+        caller: Caller,
+    ) -> Self {
+        Self { stream: Box::new(stream), _client: client, caller }
+    }
 }
 
 pub fn accept(
     listener: std::os::unix::net::UnixListener,
     operators: Operators,
-) -> io::Result<impl Stream<Item = Result<Connection, Infallible>>> {
+    accepted: Accepted,
+) -> io::Result<()> {
     let listener = UnixListener::from_std(listener)?;
-    let (accepted, connections) = mpsc::channel(1);
     tokio::spawn(async move {
         let mut users = HashMap::<u32, Arc<()>>::new();
         loop {
@@ -44,16 +58,16 @@ pub fn accept(
             let Ok(peer) = stream.peer_cred() else { continue };
             let caller = operators.identify(peer);
             users.retain(|_, user| Arc::strong_count(user) > 1);
-            let user = users.entry(caller.uid).or_default();
-            if !caller.is_operator && Arc::strong_count(user) > CONNECTIONS_PER_USER {
+            let user = users.entry(peer.uid()).or_default();
+            if !caller.is_operator && Arc::strong_count(user) > CONNECTIONS_PER_CLIENT {
                 continue;
             }
-            if accepted.send(Ok(Connection { stream, _user: user.clone(), caller })).await.is_err() {
+            if accepted.send(Ok(Connection::new(stream, user.clone(), caller))).await.is_err() {
                 return;
             }
         }
     });
-    Ok(ReceiverStream::new(connections))
+    Ok(())
 }
 
 impl Connected for Connection {

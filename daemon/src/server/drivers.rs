@@ -28,7 +28,7 @@ pub async fn release(
         .ok_or_else(|| Status::invalid_argument("a lease must be longer than 0 s, and a day at most"))?;
     let node = Arc::clone(&snapshots.borrow_and_update().node);
     let lease = node.drivers.release(length);
-    tracing::info!("user {} has released the drivers for {} s", caller.uid, length.as_secs_f64());
+    tracing::info!("{caller} has released the drivers for {} s", length.as_secs_f64());
 
     let is_later = |snapshot: &Snapshot| snapshot.inventory.leases >= lease.number;
     let holders = |snapshot: &Snapshot| {
@@ -67,6 +67,5 @@ pub fn reclaim(
 }
 
 fn permit(caller: Caller) -> Result<(), Status> {
-    let refusal = "only root and the operators' group may release or reclaim the drivers";
-    caller.is_operator.then_some(()).ok_or_else(|| Status::permission_denied(refusal))
+    caller.may("release or reclaim the drivers")
 }

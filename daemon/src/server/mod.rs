@@ -8,6 +8,8 @@ mod jobs;
 mod page;
 mod scheduling;
 mod service;
+mod tcp;
+pub mod tls;
 mod watch;
 mod wire;
 
@@ -19,11 +21,14 @@ use std::time::Duration;
 use gputally_proto::v1::node_service_server::NodeServiceServer;
 use gputally_proto::v1::{DESCRIPTORS, Job};
 use tokio::sync::watch::Receiver;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Server;
 use tonic_reflection::server::Builder as Reflection;
 
 pub use self::access::{Operators, UnknownGroup};
 use self::service::Service;
+pub use self::tcp::{Tcp, TcpError};
+pub use self::wire::encode;
 use crate::Snapshot;
 
 /// Every user can connect, so each has limits.
@@ -35,7 +40,15 @@ const FAREWELL: Duration = Duration::from_millis(500);
 type Snapshots = Receiver<Arc<Snapshot>>;
 
 /// Serves `NodeService`, health and reflection until the collector stops.
-pub async fn serve(listener: UnixListener, snapshots: Snapshots, operators: Operators) -> io::Result<()> {
+pub async fn serve(
+    listener: UnixListener,
+    tcp: Option<Tcp>,
+    snapshots: Snapshots,
+    operators: Operators,
+) -> io::Result<()> {
+    let (accepted, connections) = tokio::sync::mpsc::channel(1);
+    tcp.map(|tcp| tcp.accept(accepted.clone())).transpose()?;
+    connections::accept(listener, operators, accepted)?;
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<NodeServiceServer<Service>>().await;
     let reflection = || {
@@ -54,7 +67,7 @@ pub async fn serve(listener: UnixListener, snapshots: Snapshots, operators: Oper
         .add_service(
             reflection().build_v1alpha().map_err(io::Error::other)?.max_decoding_message_size(REQUEST_BYTES),
         )
-        .serve_with_incoming_shutdown(connections::accept(listener, operators)?, stopped(snapshots.clone()));
+        .serve_with_incoming_shutdown(ReceiverStream::new(connections), stopped(snapshots.clone()));
     let patience = async {
         stopped(snapshots).await;
         tokio::time::sleep(FAREWELL).await;

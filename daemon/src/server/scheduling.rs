@@ -34,9 +34,7 @@ pub async fn end(
 
 /// This comes before any look at the request, so that the answer tells nothing of other users' jobs.
 fn check_operator(caller: Caller) -> Result<(), Status> {
-    let refusal =
-        || Status::permission_denied("only root and the operators' group may register and end jobs");
-    caller.is_operator.then_some(()).ok_or_else(refusal)
+    caller.may("register and end jobs")
 }
 
 async fn ask(snapshots: &Snapshots, petition: Petition) -> Result<Option<pb::Job>, Status> {

@@ -1,5 +1,6 @@
 //! The one list of keys, and what each accepts.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -23,9 +24,10 @@ const GPU_ORDERS: &[(&str, SlurmGpuOrder)] =
 /// Where a key's value goes.
 pub(super) enum Field<'a> {
     Folder(&'a mut PathBuf),
-    OptionalFolder(&'a mut Option<PathBuf>),
+    OptionalPath(&'a mut Option<PathBuf>),
     Library(&'a mut Option<PathBuf>),
     Name(&'a mut Option<String>),
+    Address(&'a mut Option<SocketAddr>),
     Switch(&'a mut bool),
     Time(&'a mut Duration),
     /// A time after which something is deleted.
@@ -41,10 +43,10 @@ pub(super) enum Field<'a> {
 impl Settings {
     /// Every key, with its section.
     pub(super) fn fields(&mut self) -> Vec<(&'static str, Field<'_>)> {
-        let Self { runtime_dir, state_dir, operators_group, devices, jobs, verdicts, history } = self;
+        let Self { runtime_dir, state_dir, operators_group, devices, jobs, verdicts, tcp, history } = self;
         vec![
-            ("runtime_dir", Field::OptionalFolder(runtime_dir)),
-            ("state_dir", Field::OptionalFolder(state_dir)),
+            ("runtime_dir", Field::OptionalPath(runtime_dir)),
+            ("state_dir", Field::OptionalPath(state_dir)),
             ("operators_group", Field::Name(operators_group)),
             ("devices.sysfs", Field::Folder(&mut devices.sysfs)),
             ("devices.nvml_library", Field::Library(&mut devices.nvml_library)),
@@ -59,6 +61,12 @@ impl Settings {
             ("verdicts.computing_from", Field::Fraction(&mut verdicts.computing_from)),
             ("verdicts.high_power", Field::Fraction(&mut verdicts.high_power)),
             ("verdicts.active_cpu", Field::SmallFraction(&mut verdicts.active_cpu)),
+            ("tcp.listen", Field::Address(&mut tcp.listen)),
+            ("tcp.certificate", Field::OptionalPath(&mut tcp.certificate)),
+            ("tcp.key", Field::OptionalPath(&mut tcp.key)),
+            ("tcp.authority", Field::OptionalPath(&mut tcp.authority)),
+            ("tcp.revoked", Field::OptionalPath(&mut tcp.revoked)),
+            ("tcp.operators", Field::OptionalPath(&mut tcp.operators)),
             ("history.enabled", Field::Switch(&mut history.enabled)),
             ("history.keep_for", Field::Retention(&mut history.keep_for)),
             ("history.max_size", Field::Size(&mut history.max_size)),
@@ -99,11 +107,15 @@ impl Field<'_> {
     pub fn set(self, text: &str, folder: &Path) -> Result<(), String> {
         match self {
             Self::Folder(field) => *field = path(text, folder)?,
-            Self::OptionalFolder(field) => *field = Some(path(text, folder)?),
+            Self::OptionalPath(field) => *field = Some(path(text, folder)?),
             // A bare name is for the loader to find.
             Self::Library(field) if !text.contains('/') => *field = Some(text.into()),
             Self::Library(field) => *field = Some(path(text, folder)?),
             Self::Name(field) => *field = Some(text.to_owned()),
+            Self::Address(field) => {
+                let advice = r#"write an IP address and a port, such as "127.0.0.1:9410", "0.0.0.0:9410" or "[::]:9410""#;
+                *field = Some(text.parse().map_err(|_| advice)?);
+            }
             Self::Switch(field) => {
                 *field = choose(text, SWITCH).map_err(|_| "write true or false".to_owned())?;
             }
@@ -135,8 +147,9 @@ impl Field<'_> {
     fn value(self) -> Option<toml::Value> {
         Some(match self {
             Self::Folder(path) => path.display().to_string().into(),
-            Self::OptionalFolder(path) | Self::Library(path) => path.as_ref()?.display().to_string().into(),
+            Self::OptionalPath(path) | Self::Library(path) => path.as_ref()?.display().to_string().into(),
             Self::Name(name) => name.clone()?.into(),
+            Self::Address(address) => address.as_ref()?.to_string().into(),
             Self::Switch(on) => (*on).into(),
             Self::Time(time) | Self::Retention(time) => humantime::format_duration(*time).to_string().into(),
             Self::Size(bytes) => i64::try_from(*bytes).unwrap_or(i64::MAX).into(),

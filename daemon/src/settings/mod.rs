@@ -33,6 +33,8 @@ pub struct Settings {
     pub jobs: Jobs,
     /// `[verdicts]`
     pub verdicts: Verdicts,
+    /// `[tcp]`
+    pub tcp: Tcp,
     /// `[history]`
     pub history: History,
 }
@@ -106,6 +108,23 @@ impl Verdicts {
         let Self { stall_after, idle_after, idle_below, computing_from, .. } = *self;
         Thresholds { stall_after, idle_after, idle_below, computing_from }
     }
+}
+
+/// gRPC for other hosts. All the files are PEM.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tcp {
+    /// Where to listen, if anywhere.
+    pub listen: Option<std::net::SocketAddr>,
+    /// The node's certificate.
+    pub certificate: Option<PathBuf>,
+    /// Its private key, unless that is in the same file.
+    pub key: Option<PathBuf>,
+    /// The certificate of the authority that signs clients'.
+    pub authority: Option<PathBuf>,
+    /// The authority's revocation lists.
+    pub revoked: Option<PathBuf>,
+    /// The certificates of the clients that may change things.
+    pub operators: Option<PathBuf>,
 }
 
 /// What is kept on disk.

@@ -40,6 +40,7 @@ checkpoint_every = 7
 fn each_key_sets_its_own_field() {
     let seconds = Duration::from_secs;
     let expected = Settings {
+        tcp: Tcp::default(),
         runtime_dir: Some("/r".into()),
         state_dir: Some("/etc/state".into()),
         operators_group: Some("500".into()),

@@ -16,8 +16,8 @@ use tonic::transport::{Channel, Endpoint};
 use crate::lifetimes::steps;
 use crate::support::{Daemon, Finished, Need, Running, Value, finish};
 
-const GRPCURL: &str = "conda/bin/grpcurl";
-const NEEDS_GRPCURL: Need = Need::Tool(GRPCURL);
+pub const GRPCURL: &str = "conda/bin/grpcurl";
+pub const NEEDS_GRPCURL: Need = Need::Tool(GRPCURL);
 
 pub fn cases() -> Vec<Trial> {
     [access::cases(), clients::cases(), energy::cases(), events::cases(), lists::cases(), watch::cases()]

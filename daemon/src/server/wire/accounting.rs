@@ -9,6 +9,7 @@ use crate::snapshot::{Dropped, Totals};
 pub const GPU_STATES: [State; 5] =
     [State::GpuLaunch, State::GpuCopy, State::GpuSync, State::GpuMemory, State::GpuOther];
 
+/// Host time.
 pub fn host(host: &HostSums) -> pb::HostTime {
     let used_openmp = !(host.worker_lanes.is_zero() && host.openmp().is_zero());
     let is_sure = host.doubtful.is_zero();
@@ -29,6 +30,7 @@ pub fn host(host: &HostSums) -> pb::HostTime {
     }
 }
 
+/// The ranks' time, if there are any.
 pub fn mpi(mpi: &MpiSums) -> Option<pb::MpiTime> {
     (!mpi.weight.is_zero()).then_some(pb::MpiTime {
         span_seconds: mpi.weight.as_secs_f64(),
@@ -37,12 +39,15 @@ pub fn mpi(mpi: &MpiSums) -> Option<pb::MpiTime> {
     })
 }
 
+/// The ratios.
 pub fn efficiency(figures: &Efficiency) -> pb::Efficiency {
     pb::Efficiency {
         parallel: figures.parallel,
         mpi_parallel: figures.mpi_parallel,
         mpi_communication: figures.mpi_communication,
         mpi_load_balance: figures.mpi_load_balance,
+        mpi_balance_between_nodes: figures.mpi_balance_between_nodes,
+        mpi_balance_within_nodes: figures.mpi_balance_within_nodes,
         openmp_parallel: figures.openmp_parallel,
         openmp_serialization: figures.openmp_serialization,
         openmp_load_balance: figures.openmp_load_balance,

@@ -122,7 +122,7 @@ pub(super) fn tally((&code, &XidCount { count, latest }): (&u32, &XidCount)) -> 
 fn process(found: &CardProcess, visible: &[&Job], caller: Caller) -> Option<pb::DeviceProcess> {
     let runs_it = |job: &&&Job| job.processes.iter().any(|own| own.pid == found.pid && own.ended.is_none());
     let job_id = visible.iter().find(runs_it).map(|job| job.id.to_string());
-    (caller.is_operator || job_id.is_some()).then_some(pb::DeviceProcess {
+    (caller.only_user().is_none() || job_id.is_some()).then_some(pb::DeviceProcess {
         pid: found.pid,
         job_id,
         memory_bytes: found.memory_bytes,

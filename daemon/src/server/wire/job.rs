@@ -62,6 +62,7 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
         resources: Some(allocation::resources(job.resources)),
         alias: job.alias.as_deref().map(str::to_owned),
         steps: allocation::steps(job),
+        nodes: Vec::new(),
     }
 }
 
@@ -129,5 +130,6 @@ pub(super) fn device((used, DeviceSums { time, counts }): (&JobDevice, &DeviceSu
         allocated: used.allocated,
         used: used.used,
         allocation_evidence: used.evidence.map(allocation::evidence),
+        node: None,
     }
 }

@@ -20,6 +20,12 @@ pub(super) use node::node;
 pub(super) use process::{process, runtime_kind};
 pub(super) use region::regions;
 
+/// The model's figures as the API gives them, for whoever merges nodes.
+pub mod encode {
+    pub use super::accounting::{efficiency, host, mpi};
+    pub use super::verdict::with_evidence as verdict;
+}
+
 /// The end of the year 9999, past which a timestamp has no JSON form.
 const LAST_SECOND: i64 = 253_402_300_799;
 

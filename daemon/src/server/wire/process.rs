@@ -29,6 +29,7 @@ pub(in crate::server) fn process(job: &Job, process: &Process) -> pb::Process {
     pb::Process {
         pid: process.pid,
         job_id: job.id.to_string(),
+        node: None,
         rank: process.rank,
         uid: process.uid,
         command: process.command.to_string(),

@@ -21,7 +21,8 @@ pub(super) fn verdict(Judgement { verdict, since, .. }: &Judgement) -> pb::Verdi
     }
 }
 
-pub(super) fn with_evidence(judgement: &Judgement) -> pb::Verdict {
+/// A verdict with all that it rests on.
+pub fn with_evidence(judgement: &Judgement) -> pb::Verdict {
     let Evidence { window, reach, pause: paused, hosts, devices, missing } = &judgement.evidence;
     let Reach { nodes, total_nodes, silent_nodes, ranks, total_ranks, communicates, unconfirmed_devices } =
         *reach;

@@ -1,0 +1,49 @@
+//! The reports in a folder, one `NODE.json` for each node.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use gputally_proto::v1::Job;
+
+use super::Answer;
+
+/// With a `job`, the folder may also be the one above, which has a folder for each job.
+pub fn read(folder: &Path, job: Option<&str>) -> Result<Vec<Answer>> {
+    let number = job.map(|id| id.split_once(':').map_or(id, |(_, number)| number));
+    let own = number.map(|number| folder.join(number)).filter(|own| own.is_dir());
+    let folder = own.as_deref().unwrap_or(folder);
+    let entries = std::fs::read_dir(folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let entries = entries.with_context(|| format!("cannot read the folder {}", folder.display()))?;
+    let mut answers = Vec::new();
+    for entry in entries {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if let Some(node) = name.strip_suffix(".json").filter(|node| !node.starts_with('.')) {
+            answers.push((node.to_owned(), report(&entry.path(), job).map_err(|error| format!("{error:#}"))));
+        }
+    }
+    if answers.is_empty() {
+        bail!("there is no NODE.json in {}; give one job's folder, or name the job too", folder.display());
+    }
+    answers.sort_by(|one, other| one.0.cmp(&other.0));
+    Ok(answers)
+}
+
+fn report(path: &Path, wanted: Option<&str>) -> Result<Job> {
+    if !path.metadata().context("its file cannot be read")?.is_file() {
+        bail!("it is no ordinary file");
+    }
+    let text = std::fs::read(path).context("its file cannot be read")?;
+    let job: Job = serde_json::from_slice(&text).context("its file is no report")?;
+    let is_named = |id: &str| {
+        [Some(&job.id), job.alias.as_ref()]
+            .into_iter()
+            .flatten()
+            .any(|own| own == id || own.ends_with(&format!(":{id}")))
+    };
+    match wanted {
+        _ if job.id.is_empty() => bail!("its file is no report: it names no job"),
+        _ if !job.nodes.is_empty() => bail!("its file is a merged report already"),
+        Some(id) if !is_named(id) => bail!("its file is of job {}", job.id),
+        _ => Ok(job),
+    }
+}

@@ -1,0 +1,99 @@
+//! Slurm's way of writing many nodes: `n[01-04,07],login2`.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, bail, ensure};
+
+const MOST_NODES: usize = 1 << 16;
+/// A host name, a colon and a port.
+const LONGEST: usize = 260;
+
+/// The names in order, each once. They keep their ports, and an IPv6 address its brackets.
+pub fn expand(list: &str) -> Result<Vec<String>> {
+    let (mut names, mut depth) = (Vec::new(), 0);
+    let items = list.split(|letter: char| {
+        depth += i32::from(letter == '[') - i32::from(letter == ']');
+        depth == 0 && (letter == ',' || letter.is_whitespace())
+    });
+    for item in items.filter(|item| !item.is_empty()) {
+        names.extend(expand_item(item).with_context(|| format!("cannot read \"{item}\" as nodes"))?);
+        ensure!(names.len() <= MOST_NODES, "the list has over {MOST_NODES} nodes");
+    }
+    ensure!(!names.is_empty(), "the list names no node; write it like n[01-04,07],login2");
+    let mut seen = HashSet::new();
+    names.retain(|name| seen.insert(name.clone()));
+    Ok(names)
+}
+
+fn expand_item(item: &str) -> Result<Vec<String>> {
+    ensure!(item.len() <= LONGEST || item.contains('['), "it is too long for a name");
+    let (mut names, mut rest) = (vec![String::new()], item);
+    while !rest.is_empty() {
+        let (text, ranges) = rest.split_once('[').map_or((rest, None), |(text, after)| (text, Some(after)));
+        ensure!(!text.contains(']'), "a ] has no [");
+        let endings;
+        (endings, rest) = match ranges.map(|after| after.split_once(']')) {
+            None => (vec![String::new()], ""),
+            Some(None) => bail!("a [ has no ]; quote the list, to keep it from the shell"),
+            Some(Some((address, after))) if address.contains(':') => (vec![format!("[{address}]")], after),
+            Some(Some((ranges, after))) => (numbers(ranges)?, after),
+        };
+        ensure!(names.len() * endings.len() <= MOST_NODES, "it has over {MOST_NODES} nodes");
+        let longest = |texts: &[String]| texts.iter().map(String::len).max().unwrap_or(0);
+        ensure!(longest(&names) + text.len() + longest(&endings) <= LONGEST, "it is too long for a name");
+        names = names
+            .iter()
+            .flat_map(|name| endings.iter().map(move |end| format!("{name}{text}{end}")))
+            .collect();
+    }
+    Ok(names)
+}
+
+/// A range's numbers are as wide as its first.
+fn numbers(ranges: &str) -> Result<Vec<String>> {
+    let mut all = Vec::new();
+    for range in ranges.split(',').map(str::trim) {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let number =
+            |text: &str| text.parse::<u32>().ok().filter(|_| !text.starts_with('+') && text.len() <= 10);
+        let (from, to) =
+            number(first).zip(number(last)).with_context(|| format!("\"{range}\" is no number or range"))?;
+        ensure!(from <= to, "the range {range} runs backwards");
+        ensure!(all.len() + ((to - from) as usize) < MOST_NODES, "it has over {MOST_NODES} nodes");
+        all.extend((from..=to).map(|number| format!("{number:0width$}", width = first.len())));
+    }
+    Ok(all)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::expand;
+
+    #[test]
+    fn lists_expand_as_slurms_do() {
+        for (list, names) in [
+            ("n[08-10,7],login2", "n08 n09 n10 n7 login2"),
+            ("r[1-2]n[9-10].ib:81", "r1n9.ib:81 r1n10.ib:81 r2n9.ib:81 r2n10.ib:81"),
+            ("a b\na,,[::1]:81", "a b [::1]:81"),
+        ] {
+            assert_eq!(expand(list).unwrap().join(" "), names);
+        }
+    }
+
+    #[test]
+    fn a_bad_list_is_refused_with_its_cause() {
+        for (list, cause) in [
+            (" ", "names no node"),
+            ("n[1-", "has no ]"),
+            ("n1]", "has no ["),
+            ("n[]", "no number"),
+            ("n[a-c]", "no number"),
+            ("n[4-1]", "backwards"),
+            ("n[0-4000000000]", "over 65536"),
+            ("n[0-999][0-999]", "over 65536"),
+        ] {
+            let said = format!("{:#}", expand(list).unwrap_err());
+            assert!(said.contains(cause), "{list}: {said}");
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Asks other nodes' daemons, over TCP with mutual TLS.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use clap::Args;
+use gputally_daemon::server::tls;
+use gputally_proto::v1::{GetJobRequest, Job};
+use tokio::io::AsyncBufReadExt;
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::ServerName;
+use tonic::Code;
+
+use super::{Answer, hostlist};
+use crate::{arguments, client};
+
+/// Well under the usual limit of 1,024 descriptors.
+const AT_ONCE: usize = 512;
+
+#[derive(Args)]
+#[command(next_help_heading = "Other nodes")]
+pub struct Arguments {
+    /// Ask these nodes' daemons, such as 'n[01-04]', and merge their answers
+    #[arg(long, value_name = "LIST", conflicts_with_all = ["merge", "timeline"])]
+    pub nodes: Option<String>,
+    /// Their port, unless a name ends in :PORT
+    #[arg(long, env = "GPUTALLY_PORT", default_value_t = tls::USUAL_PORT)]
+    port: u16,
+    /// Your certificate, in PEM
+    #[arg(long, value_name = "FILE", env = "GPUTALLY_CERT")]
+    cert: Option<PathBuf>,
+    /// Its private key [default: in the certificate's file]
+    #[arg(long, value_name = "FILE", env = "GPUTALLY_KEY")]
+    key: Option<PathBuf>,
+    /// The certificate of the authority that signed the nodes'
+    #[arg(long, value_name = "FILE", env = "GPUTALLY_CA")]
+    ca: Option<PathBuf>,
+    /// How long a node has to answer
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = arguments::window)]
+    timeout: Duration,
+}
+
+pub async fn ask(list: &str, arguments: &Arguments, request: &GetJobRequest) -> Result<Vec<Answer>> {
+    let nodes = hostlist::expand(list)?;
+    let (cert, ca) = arguments.cert.as_ref().zip(arguments.ca.as_ref()).context(
+        "--nodes needs --cert and --ca, or GPUTALLY_CERT and GPUTALLY_CA; `report --merge DIR` needs no certificate",
+    )?;
+    let connector = TlsConnector::from(tls::client(cert, arguments.key.as_ref().unwrap_or(cert), ca)?);
+    let (room, port, patience) = (Arc::new(Semaphore::new(AT_ONCE)), arguments.port, arguments.timeout);
+    let tasks = nodes.iter().cloned().map(|node| {
+        let (room, connector, request) = (Arc::clone(&room), connector.clone(), request.clone());
+        tokio::spawn(async move {
+            let _place = room.acquire().await;
+            let answer = tokio::time::timeout(patience, ask_one(&node, port, connector, request)).await;
+            answer
+                .unwrap_or_else(|_| Err(anyhow!("no answer within {}", humantime::format_duration(patience))))
+        })
+    });
+    let mut answers = Vec::new();
+    for (node, task) in nodes.iter().zip(tasks.collect::<Vec<_>>()) {
+        answers.push((node.clone(), task.await?.map_err(|error| format!("{error:#}"))));
+    }
+    Ok(answers)
+}
+
+async fn ask_one(node: &str, usual: u16, connector: TlsConnector, request: GetJobRequest) -> Result<Job> {
+    let (host, port) = match node.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')) {
+        Some((host, port)) => (host, port.parse().ok().with_context(|| format!("\"{port}\" is no port"))?),
+        None => (node, usual),
+    };
+    let host = host.trim_matches(['[', ']']);
+    let name = ServerName::try_from(host.to_owned()).ok().context("that is no host name")?;
+    let stream = TcpStream::connect((host, port)).await.context("cannot connect")?;
+    stream.set_nodelay(true)?;
+    let mut stream = connector.connect(name, stream).await.context("TLS failed")?;
+    // The daemon judges our certificate after our side of the handshake, and speaks first if it is good.
+    stream.fill_buf().await.context("the daemon refused the certificate")?;
+    match client::over(stream).get_job(request).await {
+        Ok(answer) => answer.into_inner().job.context("the answer has no job"),
+        Err(status) if status.code() == Code::NotFound => Err(anyhow!("no such job there")),
+        Err(status) => Err(anyhow!("the daemon failed to answer: {}", status.message())),
+    }
+}

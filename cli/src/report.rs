@@ -1,0 +1,67 @@
+//! `gputally report`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use gputally_proto::v1::{GetJobRequest, Job};
+
+use crate::arguments::{self, Form};
+use crate::client::Client;
+use crate::merge::{self, files, remote};
+use crate::output::OutputFile;
+use crate::{print, talp, view};
+
+#[derive(Args)]
+#[group(id = "report")]
+pub struct Arguments {
+    /// The job's ID, as `gputally jobs` shows it
+    #[arg(required_unless_present = "merge")]
+    job: Option<String>,
+    /// Cover only the job's last stretch of this length, such as 30, 90s or 5m
+    #[arg(long, value_name = "TIME", value_parser = arguments::window)]
+    window: Option<Duration>,
+    /// Add the job's course through time, in slices that coarsen with age
+    #[arg(long)]
+    timeline: bool,
+    /// Also write the report to FILE, for TALP-Pages
+    #[arg(long, value_name = "FILE", conflicts_with = "window")]
+    talp: Option<PathBuf>,
+    #[command(flatten)]
+    form: Form,
+    /// Merge the nodes' reports in DIR, as Slurm's Epilog writes them; needs no daemon
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["window", "timeline"], help_heading = "Other nodes")]
+    merge: Option<PathBuf>,
+    #[command(flatten)]
+    remote: remote::Arguments,
+}
+
+pub fn start(arguments: Arguments, runtime_dir: &Path) -> Result<()> {
+    let file = arguments.talp.as_deref().map(OutputFile::check).transpose()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let job = runtime.block_on(find(&arguments, runtime_dir));
+    // A look-up of a node's name may still hang.
+    runtime.shutdown_background();
+    let job = job?;
+    let text = if arguments.form.json { print::json(&job)? } else { view::report(&job) };
+    let printed = print::answer(text.as_bytes());
+    file.map_or(Ok(()), |file| talp::write(&job, file)).and(printed)
+}
+
+async fn find(arguments: &Arguments, runtime_dir: &Path) -> Result<Job> {
+    let request = GetJobRequest {
+        id: arguments.job.clone().unwrap_or_default(),
+        window_seconds: arguments.window.map(|window| window.as_secs_f64()),
+        include_timeline: arguments.timeline,
+    };
+    if let Some(folder) = &arguments.merge {
+        merge::merge(files::read(folder, arguments.job.as_deref())?)
+    } else if let Some(list) = &arguments.remote.nodes {
+        merge::merge(remote::ask(list, &arguments.remote, &request).await?)
+    } else {
+        let client = Client::connect(runtime_dir).await?;
+        let answer = client.call(async |service| service.get_job(request).await).await?;
+        answer.job.context("the daemon's answer has no job")
+    }
+}
