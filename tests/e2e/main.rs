@@ -19,6 +19,7 @@ mod refusals;
 mod region_figures;
 mod regions;
 mod scripted;
+mod service;
 mod shim_library;
 mod startup_lock;
 mod support;
@@ -44,6 +45,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(refusals::cases());
     cases.extend(region_figures::cases());
     cases.extend(regions::cases());
+    cases.extend(service::cases());
     cases.extend(shim_library::cases());
     cases.extend(startup_lock::cases());
     cases.extend(verdicts::cases());

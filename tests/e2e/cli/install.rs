@@ -4,10 +4,14 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use libtest_mimic::Trial;
 
-use crate::support::{Mpi, Need, assert_near, case, finish, items, number, repo, scratch};
+use crate::support::{Mpi, Need, assert_near, case, finish, items, number, repo, scratch, tools};
+
+const OLD_GLIBC_STAMP: &str = "glibc-2.28/.recipe";
+pub const OLD_GLIBC: Need = Need::Tool(OLD_GLIBC_STAMP);
 
 pub fn cases() -> Vec<Trial> {
     let needs = (Need::Program("git"), Need::Program("setpriv"), Mpi::Open.need());
@@ -15,17 +19,17 @@ pub fn cases() -> Vec<Trial> {
 }
 
 fn an_installed_binary_measures_mpi_for_an_ordinary_user() {
-    let (root, home) = (scratch(), scratch());
-    install(root.path());
+    let home = scratch();
     fs::set_permissions(home.path(), fs::Permissions::from_mode(0o777)).unwrap();
-    let files = [Mpi::Open.compile("workloads/imbalance.c", &[]), repo("scripts/mpirun.sh")];
+    let files =
+        [Mpi::Open.compile("workloads/imbalance.c", &[]), repo("scripts/mpirun.sh"), installed().into()];
     finish(Command::new("install").args(files).arg(home.path())).succeeded();
 
     let mut command = Command::new("setpriv");
     if rustix::process::geteuid().is_root() {
         command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]);
     }
-    command.arg(root.path().join("bin/gputally")).args(["run", "--json", "job.json", "--"]);
+    command.arg(home.path().join("gputally")).args(["run", "--json", "job.json", "--"]);
     command.args(["./mpirun.sh", "openmpi", "2", "./imbalance"]).current_dir(&home).env_clear();
     command.env("PATH", "/usr/bin:/bin").env("HOME", home.path()).env("TMPDIR", home.path());
     let finished = finish(command.env("GPUTALLY_RUNTIME_DIR", "/nonexistent")).succeeded();
@@ -39,9 +43,16 @@ fn an_installed_binary_measures_mpi_for_an_ordinary_user() {
     assert!(finished.stderr.contains("Load balance"), "{}", finished.stderr);
 }
 
+/// The binary that `cargo install` makes, once in a run. Where [`OLD_GLIBC`] is at hand it is built against
+/// that, as `make packages` does, so that the tests of the packages need no build of their own.
+pub fn installed() -> &'static Path {
+    static BINARY: LazyLock<PathBuf> = LazyLock::new(install);
+    &BINARY
+}
+
 /// Installs from a repository of the working tree's files, and removes every trace of those.
 /// Only the built dependencies are kept, which makes the next run quick.
-fn install(root: &Path) {
+fn install() -> PathBuf {
     let (source, lasting) = (scratch(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("install"));
     let git = |arguments: &str| {
         let mut command = Command::new("git");
@@ -66,8 +77,17 @@ fn install(root: &Path) {
         }
     }
 
-    let mut cargo = Command::new(env!("CARGO"));
+    let (launcher, target) = if tools(OLD_GLIBC_STAMP).exists() {
+        (repo("scripts/for-old-glibc.sh"), lasting.join("target-old-glibc"))
+    } else {
+        ("env".into(), lasting.join("target"))
+    };
+    let root = &lasting.join("root");
+    let _ = fs::remove_dir_all(root);
+    fs::create_dir(root).unwrap();
+    let mut cargo = Command::new(launcher);
     cargo.args([
+        env!("CARGO"),
         "install",
         "--locked",
         "--debug",
@@ -75,11 +95,12 @@ fn install(root: &Path) {
         &format!("file://{}", source.path().display()),
         "gputally",
     ]);
-    cargo.arg("--root").arg(root).arg("--target-dir").arg(lasting.join("target"));
+    cargo.arg("--root").arg(root).arg("--target-dir").arg(&target);
     finish(cargo.env("CARGO_HOME", &cargo_home).env("CARGO_INCREMENTAL", "0").current_dir(root)).succeeded();
 
     fs::remove_dir_all(cargo_home.join("git")).unwrap();
     let mut find = Command::new("find");
-    find.arg(lasting.join("target")).args(["-name", "*gputally*", "-prune", "-exec", "rm", "-r", "{}", "+"]);
+    find.arg(target).args(["-name", "*gputally*", "-prune", "-exec", "rm", "-r", "{}", "+"]);
     finish(&mut find).succeeded();
+    root.join("bin/gputally")
 }

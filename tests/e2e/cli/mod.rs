@@ -1,7 +1,7 @@
 //! The commands, as a user meets them.
 
 mod env;
-mod install;
+pub mod install;
 mod queries;
 mod reports;
 pub mod talp;

@@ -2,7 +2,7 @@
 
 mod allocation;
 mod membership;
-mod node;
+pub mod node;
 mod pick;
 mod registration;
 mod strangers;

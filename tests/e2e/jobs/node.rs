@@ -22,6 +22,8 @@ pub enum Layout {
     V1,
     V2,
     Hybrid,
+    /// Those that systemd needs on this machine.
+    Systemd,
 }
 
 pub struct Node {
@@ -86,13 +88,15 @@ pub struct Tree {
 }
 
 impl Tree {
-    fn new(layout: Layout) -> Self {
+    pub fn new(layout: Layout) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let (pid, count) = (std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
         let hierarchies = match layout {
             Layout::V1 => &["freezer", "cpuacct", "devices"][..],
             Layout::V2 => &["unified"],
             Layout::Hybrid => &["unified", "freezer", "devices"],
+            Layout::Systemd if Path::new("/sys/fs/cgroup/cgroup.procs").exists() => &[""],
+            Layout::Systemd => &["systemd", "unified"],
         };
         let name = format!("gputally-test-{pid}-{count}");
         let tops = hierarchies.iter().map(|it| Path::new("/sys/fs/cgroup").join(it).join(&name)).collect();
