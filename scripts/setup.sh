@@ -8,7 +8,7 @@ demo_packages="gcc libc6-dev openmpi-bin libopenmpi-dev ocl-icd-opencl-dev"
 packaging_packages="gcc binutils dpkg rpm"
 test_packages="$demo_packages $packaging_packages mmdebstrap
     pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
-    musl-tools binutils g++ gfortran git iproute2 util-linux python3-venv shellcheck strace"
+    musl-tools binutils g++ gfortran git iproute2 openssl util-linux python3-venv shellcheck strace"
 slurm_packages="slurmctld slurmd slurm-client munge"
 apptainer_package="apptainer=1.4.5"
 nvml_header="nvidia-nvml-dev==13.5.79"

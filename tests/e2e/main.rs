@@ -13,6 +13,7 @@ mod jobs;
 mod lifetimes;
 mod limits;
 mod mpi;
+mod nodes;
 mod opencl;
 mod openmp;
 mod refusals;
@@ -40,6 +41,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(lifetimes::cases());
     cases.extend(limits::cases());
     cases.extend(mpi::cases());
+    cases.extend(nodes::cases());
     cases.extend(opencl::cases());
     cases.extend(openmp::cases());
     cases.extend(refusals::cases());

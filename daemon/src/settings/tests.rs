@@ -29,6 +29,13 @@ idle_below = "2%"
 computing_from = 0.9
 high_power = 0.5
 active_cpu = 0.1
+[tcp]
+listen = "127.0.0.1:8"
+certificate = "node.pem"
+key = "/k"
+authority = "/a"
+revoked = "/v"
+operators = "/o"
 [history]
 enabled = false
 keep_for = "6s"
@@ -40,7 +47,6 @@ checkpoint_every = 7
 fn each_key_sets_its_own_field() {
     let seconds = Duration::from_secs;
     let expected = Settings {
-        tcp: Tcp::default(),
         runtime_dir: Some("/r".into()),
         state_dir: Some("/etc/state".into()),
         operators_group: Some("500".into()),
@@ -62,6 +68,14 @@ fn each_key_sets_its_own_field() {
             computing_from: 0.9,
             high_power: 0.5,
             active_cpu: 0.1,
+        },
+        tcp: Tcp {
+            listen: Some(([127, 0, 0, 1], 8).into()),
+            certificate: Some("/etc/node.pem".into()),
+            key: Some("/k".into()),
+            authority: Some("/a".into()),
+            revoked: Some("/v".into()),
+            operators: Some("/o".into()),
         },
         history: History {
             enabled: false,
@@ -189,6 +203,7 @@ fn the_example_shows_every_key_with_its_default() {
     // These have no fixed default.
     (shown.runtime_dir, shown.state_dir, shown.operators_group) = (None, None, None);
     shown.devices.nvml_library = None;
+    shown.tcp = Tcp::default();
     assert_eq!(shown, Settings::default());
 }
 

@@ -1,5 +1,6 @@
 //! What outlasts a daemon: checkpoints, ended jobs and events.
 
+mod released;
 mod restarts;
 mod storage;
 
@@ -16,7 +17,7 @@ const FILE: &str = "history.db";
 const OFTEN: &str = "[history]\ncheckpoint_every = \"1s\"\n";
 
 pub fn cases() -> Vec<Trial> {
-    [restarts::cases(), storage::cases()].into_iter().flatten().collect()
+    [released::cases(), restarts::cases(), storage::cases()].into_iter().flatten().collect()
 }
 
 fn database(folder: &Path) -> Connection {
