@@ -44,7 +44,9 @@ lint: test-tools
 	$(CARGO) clippy --locked --all-targets $(if $(ROCM_SMI),--features gputally/rocm-smi) -- -D warnings
 	@command -v buf >/dev/null || { echo "make lint needs buf: put buf or micromamba on PATH" >&2; exit 1; }
 	buf lint
-	shellcheck .ci/run scripts/*.sh packaging/deb/p*
+	git ls-files -z '*.sh' | xargs -0 shellcheck .ci/run packaging/deb/p* deploy/slurm/*log
 	"$(TOOLS)/venv/bin/ruff" check
 	"$(TOOLS)/venv/bin/ruff" format --check
-	git ls-files -z '*.py' ':!tests' | xargs -0 -r "$(TOOLS)/venv/bin/mypy" --strict
+	PATH="$(TOOLS)/venv/bin:$$PATH" examples/scheduler/stubs.sh target/stubs
+	MYPYPATH=target/stubs "$(TOOLS)/venv/bin/mypy" --strict --follow-imports=silent examples/scheduler
+	git ls-files -z '*.py' ':!tests' ':!examples/scheduler' | xargs -0 -r "$(TOOLS)/venv/bin/mypy" --strict

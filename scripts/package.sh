@@ -55,7 +55,7 @@ put usr/share/doc/gputally README.md LICENSE-APACHE LICENSE-MIT docs
 for item in deploy/*; do
     case $item in
     deploy/gputally.toml) put etc/gputally "$item" ;;
-    deploy/slurm) put usr/lib/gputally "$item" ;;
+    deploy/slurm | deploy/containers) put usr/lib/gputally "$item" ;;
     *) put usr/share/gputally "$item" ;;
     esac
 done

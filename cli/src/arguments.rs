@@ -36,6 +36,12 @@ pub enum Command {
     Daemon(Daemon),
     /// Make the daemon let go of the GPU drivers, for a reset, a MIG change or an upgrade; operators only
     Release(Release),
+    /// Check the driver, CUPTI, sockets, permissions, cgroups, clock and injection, and name the cures
+    Doctor(crate::doctor::Arguments),
+    /// Do the work of Slurm's Prolog, TaskProlog and Epilog
+    Slurm(crate::slurm::Arguments),
+    #[command(name = crate::doctor::PROBE, hide = true)]
+    DoctorProbe(crate::doctor::Probe),
     #[command(hide = true)]
     PackageFiles { folder: PathBuf },
     #[command(name = devices::POLLER_COMMAND, hide = true)]
@@ -78,6 +84,9 @@ pub struct Daemon {
     /// The group, by name or number, whose members see every user's jobs
     #[arg(long, value_name = "GROUP")]
     pub operators_group: Option<String>,
+    /// Serve /metrics for Prometheus at ADDR, such as 0.0.0.0:9411, or at a bare port on the loopback interface
+    #[arg(long, value_name = "ADDR", value_parser = settings::parse_address)]
+    pub metrics_listen: Option<std::net::SocketAddr>,
 }
 
 #[derive(Args)]

@@ -19,11 +19,21 @@ pub fn node_dir(given: Option<PathBuf>) -> PathBuf {
     given.or_else(from_file).unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into())
 }
 
+/// The file that is named, else the node's if there is one.
+pub fn file_in_force(named: Option<&Path>) -> Option<&Path> {
+    // A file that cannot even be looked for must not pass for none.
+    named.or_else(|| Some(Path::new(NODE_FILE)).filter(|path| path.try_exists().unwrap_or(true)))
+}
+
+/// The settings in that file, with only its first problem if it has any.
+pub fn node_settings(named: Option<&Path>) -> Result<Settings> {
+    let file = file_in_force(named).map_or_else(|| Ok(File::default()), File::read);
+    Ok(file.map_err(|mut problems| problems.remove(0))?.settings)
+}
+
 /// The node's daemon.
 pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Result<(Config, Operators)> {
-    // A file that cannot even be looked for must not pass for none.
-    let node_file = Some(Path::new(NODE_FILE)).filter(|path| path.try_exists().unwrap_or(true));
-    let file = read(flags.config.as_deref().or(node_file))?;
+    let file = read(file_in_force(flags.config.as_deref()))?;
     let mut settings = with_drivers(&file, &flags.drivers)?;
 
     let operators = match (&flags.operators_group, &settings.operators_group) {
@@ -34,6 +44,7 @@ pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Resul
         (None, None) => Operators::default(),
     };
     settings.operators_group = flags.operators_group.clone().or(settings.operators_group);
+    settings.metrics.listen = flags.metrics_listen.or(settings.metrics.listen);
 
     let runtime_dir = runtime_dir.or(settings.runtime_dir).unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into());
     let state_dir = flags.state_dir.clone().or(settings.state_dir).unwrap_or_else(|| {
@@ -49,8 +60,12 @@ pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Resul
 
 /// The daemon of `gputally run`.
 pub fn private(run: &arguments::Run, runtime_dir: &Path) -> Result<Config> {
-    let Settings { devices, verdicts, .. } = with_drivers(&read(run.config.as_deref())?, &run.drivers)?;
-    Ok(config(runtime_dir.into(), None, Settings { devices, verdicts, ..Settings::default() }, Mode::Private))
+    Ok(private_from(with_drivers(&read(run.config.as_deref())?, &run.drivers)?, runtime_dir))
+}
+
+/// A private daemon with the drivers and thresholds of these settings.
+pub fn private_from(Settings { devices, verdicts, .. }: Settings, runtime_dir: &Path) -> Config {
+    config(runtime_dir.into(), None, Settings { devices, verdicts, ..Settings::default() }, Mode::Private)
 }
 
 fn config(runtime_dir: PathBuf, state_dir: Option<PathBuf>, settings: Settings, mode: Mode) -> Config {
@@ -72,7 +87,7 @@ fn read(path: Option<&Path>) -> Result<File> {
     })
 }
 
-fn with_drivers(file: &File, flags: &Drivers) -> Result<Settings> {
+pub fn with_drivers(file: &File, flags: &Drivers) -> Result<Settings> {
     let mut settings = file.settings.clone();
     let devices = &mut settings.devices;
     devices.sysfs = match &flags.sysfs {

@@ -33,6 +33,7 @@ pub async fn start(arguments: arguments::Daemon, runtime_dir: Option<PathBuf>) -
     let tcp = server::Tcp::bind(&settings.tcp)?;
     let daemon = Daemon::start(config)?;
     let listener = passed.map_or_else(|| daemon.listen_api(), Ok)?;
+    server::serve_metrics(&settings.metrics, daemon.snapshots())?;
     let mut server = pin!(server::serve(listener, tcp, daemon.snapshots(), operators));
     info!("gputally {} is serving {}", env!("CARGO_PKG_VERSION"), socket.display());
     systemd::ready("");

@@ -4,6 +4,7 @@ mod arguments;
 mod client;
 mod configure;
 mod daemon;
+mod doctor;
 mod events;
 mod inject;
 mod merge;
@@ -15,6 +16,7 @@ mod release;
 mod report;
 mod run;
 mod scheduling;
+mod slurm;
 mod systemd;
 mod talp;
 mod view;
@@ -37,16 +39,20 @@ fn main() -> ExitCode {
         Command::Env => env(&node_dir()),
         Command::Report(report) => report::start(*report, &node_dir()),
         Command::Query(query) => query::start(query, &node_dir()),
-        Command::Release(release) => match release::start(release, &node_dir()) {
-            Ok(status) => return status,
-            Err(error) => Err(error),
-        },
+        Command::Release(release) => return status(release::start(release, &node_dir())),
+        Command::Doctor(doctor) => return status(doctor::main(doctor, runtime_dir)),
+        Command::DoctorProbe(probe) => probe.main(),
+        Command::Slurm(hook) => slurm::start(hook, runtime_dir),
         Command::Scheduling(command) => scheduling::start(command, &node_dir()),
         Command::PackageFiles { folder } => package_files::write(&folder),
         Command::PollDevices => return gputally_daemon::devices::poller_main(),
         Command::SignalWitness => run::witness().map_err(Into::into),
     };
-    outcome.inspect_err(print::error).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    status(outcome.map(|()| ExitCode::SUCCESS))
+}
+
+fn status(outcome: Result<ExitCode>) -> ExitCode {
+    outcome.inspect_err(print::error).unwrap_or(ExitCode::FAILURE)
 }
 
 fn env(runtime_dir: &Path) -> Result<()> {

@@ -12,6 +12,7 @@ mod segments;
 pub mod server;
 pub mod settings;
 pub mod snapshot;
+pub mod spool;
 
 use std::io;
 use std::os::unix::net::UnixListener;
@@ -87,8 +88,13 @@ impl Daemon {
             directory.offer_startup_lock()?;
         }
         let listener = directory.listen(SHIM_SOCKET)?;
-        let collector = collector::Handle::start(listener, config);
-        Ok(Self { collector: collector.map_err(StartError::Collector)?, directory })
+        let spool =
+            (config.mode == Mode::Service).then(|| spool::folder(&config.settings, &config.runtime_dir));
+        let collector = collector::Handle::start(listener, config).map_err(StartError::Collector)?;
+        if let Some(folder) = spool {
+            spool::follow(folder, collector.snapshots.clone()).map_err(StartError::Collector)?;
+        }
+        Ok(Self { collector, directory })
     }
 
     /// The newest snapshot, and those to come: ten a second while jobs run, else about one.

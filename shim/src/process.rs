@@ -30,6 +30,7 @@ struct State {
     records: usize,
     clock: Clock,
     traces_devices: bool,
+    traces_cuda_and_hip: bool,
     anchor: Anchor,
     threads: Threads,
     regions: Regions,
@@ -95,6 +96,18 @@ impl Process {
         self.state.traces_devices
     }
 
+    /// Whether their level is `full`.
+    pub fn traces_cuda_and_hip(self) -> bool {
+        self.state.traces_cuda_and_hip
+    }
+
+    /// Says that the process uses CUDA or HIP, whose level may be the lower one.
+    pub fn note_cuda_or_hip(self) {
+        if !self.traces_cuda_and_hip() {
+            self.header().level.set(Level::States as u64);
+        }
+    }
+
     pub fn threads(self) -> &'static Threads {
         &self.state.threads
     }
@@ -134,6 +147,7 @@ fn create(level: Level) -> Result<(), Message> {
     let state = unsafe { &mut *pages.start::<State>() };
     (state.fixed, state.ring, state.records) = (draft.mapping.start(), draft.ring(), draft.records);
     (state.clock, state.traces_devices) = (clock, level == Level::Full);
+    state.traces_cuda_and_hip = settings::traces_cuda_and_hip();
     state.anchor = Anchor::now(clock);
 
     if CURRENT.compare_exchange(before, pages.start(), AcqRel, Acquire).is_ok() {

@@ -26,6 +26,13 @@ pub fn level() -> Option<Level> {
     }
 }
 
+/// Whether CUDA's and HIP's device work is timed, which costs more than any other runtime's. A site can
+/// turn that off for the jobs that choose no level.
+pub fn traces_cuda_and_hip() -> bool {
+    let chosen = variable(c"GPUTALLY_LEVEL").or_else(|| variable(c"GPUTALLY_CUDA_HIP_LEVEL"));
+    chosen.is_none_or(|level| level.to_bytes().eq_ignore_ascii_case(b"full"))
+}
+
 /// A variable that holds a whole number.
 pub fn number(name: &CStr) -> Option<u64> {
     text::number(variable(name)?.to_bytes())

@@ -5,6 +5,7 @@ mod cli;
 mod configuration;
 mod cuda;
 mod devices;
+mod doctor;
 mod fortran;
 mod harms;
 mod hip;
@@ -12,6 +13,7 @@ mod history;
 mod jobs;
 mod lifetimes;
 mod limits;
+mod metrics;
 mod mpi;
 mod nodes;
 mod opencl;
@@ -22,6 +24,7 @@ mod regions;
 mod scripted;
 mod service;
 mod shim_library;
+mod slurm;
 mod startup_lock;
 mod support;
 mod verdicts;
@@ -33,6 +36,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(configuration::cases());
     cases.extend(cuda::cases());
     cases.extend(devices::cases());
+    cases.extend(doctor::cases());
     cases.extend(fortran::cases());
     cases.extend(harms::cases());
     cases.extend(hip::cases());
@@ -40,6 +44,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(jobs::cases());
     cases.extend(lifetimes::cases());
     cases.extend(limits::cases());
+    cases.extend(metrics::cases());
     cases.extend(mpi::cases());
     cases.extend(nodes::cases());
     cases.extend(opencl::cases());
@@ -49,6 +54,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(regions::cases());
     cases.extend(service::cases());
     cases.extend(shim_library::cases());
+    cases.extend(slurm::cases());
     cases.extend(startup_lock::cases());
     cases.extend(verdicts::cases());
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), cases).exit_code()

@@ -1,13 +1,16 @@
-//! The variables that put the shim into a process, for `run` and `env`.
+//! The variables that put the shim into a process, for `run`, `env` and Slurm's TaskProlog.
 
+mod task;
 pub mod unpack;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+
+pub use self::task::task_prolog;
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
@@ -17,7 +20,10 @@ const SANITIZERS: [&str; 6] = ["libasan.", "libhwasan.", "liblsan.", "libtsan.",
 /// Unpacks the shim, and gives the hooks' values with it added to what they are now.
 pub fn hooks() -> Result<Variables> {
     check_level()?;
-    let shim = unpack::shim()?;
+    hooks_for(unpack::shim()?)
+}
+
+fn hooks_for(shim: PathBuf) -> Result<Variables> {
     let now = |name| env::var_os(name).unwrap_or_default();
     let mut variables = vec![
         ("LD_PRELOAD", preload(&now("LD_PRELOAD"), &shim)),

@@ -110,7 +110,7 @@ fn level_off() -> Option<Unseen> {
 }
 
 /// A new folder that only this user may enter, with a path that `GPUTALLY_SOCKETS` can carry.
-fn private_folder() -> Result<TempDir> {
+pub fn private_folder() -> Result<TempDir> {
     let suits = |parent: &PathBuf| {
         let bytes = parent.as_os_str().as_bytes();
         parent.is_absolute() && bytes.len() <= LONGEST_TMPDIR && !bytes.contains(&b':')

@@ -26,6 +26,9 @@ pub(super) struct Holdings {
     #[serde(skip)]
     settled_with: Option<usize>,
     looked: Option<Nanos>,
+    /// The time for which it held its devices before any daemon knew of it.
+    #[serde(default)]
+    pub missed: Duration,
 }
 
 impl Holdings {
@@ -118,7 +121,7 @@ impl Holdings {
         // Where nothing was measured, the job's length is its life.
         if sums.elapsed.is_zero() {
             for (device, sums) in usage.devices.iter().zip(&mut sums.devices).filter(|(it, _)| !it.used) {
-                let incomplete = device.unwatched.min(lifetime);
+                let incomplete = device.unwatched.saturating_add(self.missed).min(lifetime);
                 sums.time = Some(DeviceTime { span: lifetime, incomplete, ..DeviceTime::default() });
             }
         }

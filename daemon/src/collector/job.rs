@@ -120,6 +120,14 @@ impl Job {
         self.view = None;
     }
 
+    /// Slurm's Prolog ran at `started`, and up to `missed` has gone by since then without a daemon.
+    pub fn begin_term(&mut self, started: SystemTime, missed: Duration) {
+        let missed = missed.min(self.started.duration_since(started).unwrap_or_default());
+        self.tenure.begin_term(started, missed);
+        self.started = self.started.min(started);
+        self.unwatched += missed;
+    }
+
     pub fn add(&mut self, process: Process) {
         self.adopt(None, &process.identity.command);
         self.running.insert(process.serial(), process);

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use gputally_abi::codes::{Runtime, Status, process_flag};
+use gputally_abi::codes::{Level, Runtime, Status, process_flag};
 use gputally_abi::layout::Header;
 use gputally_model::{DeviceId, Member, Nanos, Serial};
 
@@ -204,7 +204,8 @@ impl Process {
             *member = report.member;
             report.view = snapshot::Process {
                 rank: self.rank.0,
-                level: Some(segment.format.level),
+                // It falls once the process uses a runtime for which the site has a lower one.
+                level: Level::from_code(segment.fixed().header.level.get()).or(Some(segment.format.level)),
                 elapsed: reading.measured.map(|(span, _)| span.length()).unwrap_or_default(),
                 host: reading.measured.map(|(_, lanes)| lanes.host),
                 mpi: reading.measured.filter(|_| rank).map(|(_, lanes)| lanes.main),

@@ -9,6 +9,7 @@ use super::roster::Roster;
 use crate::jobs::{Cgroups, Enrolment, Survey, waited_cpu};
 use crate::segments::Registry;
 use crate::snapshot::JobId;
+use crate::spool::Note;
 
 /// The orders that wait at once. A caller beyond them waits its turn.
 const QUEUE: usize = 256;
@@ -16,6 +17,7 @@ const QUEUE: usize = 256;
 pub(crate) enum Petition {
     Register(Box<Enrolment>),
     End(String),
+    Note(Box<Note>),
 }
 
 /// Why an order was not carried out. Each holds a sentence for the caller.
@@ -88,6 +90,7 @@ impl Office {
             let outcome = match petition {
                 Petition::Register(order) => roster.register(*order, cgroups, round),
                 Petition::End(id) => roster.close(&id, round),
+                Petition::Note(note) => roster.take_note(&note, cgroups, round),
             };
             self.replies.push((reply, outcome));
         }

@@ -1,5 +1,6 @@
 //! Every job that the daemon knows, and which process is in which.
 
+mod noted;
 mod scheduled;
 mod stored;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use gputally_model::{Additive, Nanos};
 use serde::{Deserialize, Serialize};
@@ -37,6 +37,9 @@ pub(super) struct Tenure {
     /// When it last had a process, if it lost them all while no daemon was watching.
     #[serde(default)]
     vanished: Option<Nanos>,
+    /// When Slurm's Prolog ran for it. Such a job lasts until its Epilog, with processes or without.
+    #[serde(default)]
+    pub term: Option<SystemTime>,
     /// When an operator ended it.
     closed: Option<Nanos>,
     /// The processes that were running when it ended, and since when, until an event has told of them.
@@ -84,6 +87,12 @@ impl Tenure {
         self.closed.get_or_insert(now);
     }
 
+    /// `missed` is the first part of the term, in which no daemon knew of the job.
+    pub fn begin_term(&mut self, started: SystemTime, missed: Duration) {
+        (self.term, self.empty_since, self.vanished) = (Some(started), None, None);
+        self.holdings.missed += missed;
+    }
+
     pub fn add_cgroups(&mut self, paths: &[String]) {
         for path in paths {
             if !self.cgroups.contains(path) && self.cgroups.len() < MOST_CGROUPS {
@@ -124,6 +133,7 @@ impl Tenure {
         match finding.is_alive {
             Some(true) => self.enliven(began),
             // A cgroup that has never had a process is waiting for its job.
+            Some(false) if self.term.is_some() && !self.is_closed() => {}
             Some(false) if is_whole && (self.is_closed() || self.alive.is_some_and(|at| at < began)) => {
                 if self.empty_since.is_none() && !self.was_seen_alive && !self.is_closed() {
                     self.vanished = self.alive;

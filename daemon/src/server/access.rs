@@ -71,6 +71,8 @@ impl fmt::Display for Caller {
 }
 
 impl Caller {
+    pub const ROOT: Self = Self { origin: Origin::User(0), is_operator: true };
+
     pub fn remote(address: IpAddr, is_operator: bool) -> Self {
         Self { origin: Origin::Host(address), is_operator }
     }

@@ -5,6 +5,8 @@ mod connections;
 mod drivers;
 mod events;
 mod jobs;
+mod metrics;
+mod overview;
 mod page;
 mod scheduling;
 mod service;
@@ -26,6 +28,8 @@ use tonic::transport::Server;
 use tonic_reflection::server::Builder as Reflection;
 
 pub use self::access::{Operators, UnknownGroup};
+pub use self::metrics::{MetricsError, serve_metrics};
+pub use self::overview::{overview, surroundings};
 use self::service::Service;
 pub use self::tcp::{Tcp, TcpError};
 pub use self::wire::encode;

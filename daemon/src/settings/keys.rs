@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use super::units::{parse_fraction, parse_size, parse_time};
-use super::{AmdBackend, DAY, MINUTE, Settings, SlurmGpuOrder};
+use super::units::{parse_address, parse_fraction, parse_size, parse_time};
+use super::{AmdBackend, DAY, MINUTE, Settings, Slurm, SlurmGpuOrder};
 
 const SHORTEST: Duration = Duration::from_millis(100);
 /// Sums of times stay far from overflow.
@@ -16,6 +16,7 @@ const SMALLEST: ByteSize = ByteSize::kb(64);
 
 const SWITCH: &[(&str, bool)] =
     &[("true", true), ("false", false), ("yes", true), ("no", false), ("on", true), ("off", false)];
+const LEVELS: &[(&str, &str)] = &[("states", "states"), ("full", "full")];
 const AMD_BACKENDS: &[(&str, AmdBackend)] =
     &[("sysfs", AmdBackend::Sysfs), ("rocm-smi", AmdBackend::RocmSmi)];
 const GPU_ORDERS: &[(&str, SlurmGpuOrder)] =
@@ -38,12 +39,24 @@ pub(super) enum Field<'a> {
     SmallFraction(&'a mut f64),
     AmdBackend(&'a mut AmdBackend),
     GpuOrder(&'a mut SlurmGpuOrder),
+    Level(&'a mut &'static str),
 }
 
 impl Settings {
     /// Every key, with its section.
     pub(super) fn fields(&mut self) -> Vec<(&'static str, Field<'_>)> {
-        let Self { runtime_dir, state_dir, operators_group, devices, jobs, verdicts, tcp, history } = self;
+        let Self {
+            runtime_dir,
+            state_dir,
+            operators_group,
+            devices,
+            jobs,
+            verdicts,
+            slurm,
+            metrics,
+            tcp,
+            history,
+        } = self;
         vec![
             ("runtime_dir", Field::OptionalPath(runtime_dir)),
             ("state_dir", Field::OptionalPath(state_dir)),
@@ -61,6 +74,13 @@ impl Settings {
             ("verdicts.computing_from", Field::Fraction(&mut verdicts.computing_from)),
             ("verdicts.high_power", Field::Fraction(&mut verdicts.high_power)),
             ("verdicts.active_cpu", Field::SmallFraction(&mut verdicts.active_cpu)),
+            ("slurm.inject", Field::Switch(&mut slurm.inject)),
+            ("slurm.cuda_hip_level", Field::Level(&mut slurm.cuda_hip_level)),
+            ("slurm.reports", Field::Switch(&mut slurm.reports)),
+            ("slurm.report_dir", Field::Folder(&mut slurm.report_dir)),
+            ("slurm.spool_dir", Field::OptionalPath(&mut slurm.spool_dir)),
+            ("metrics.listen", Field::Address(&mut metrics.listen)),
+            ("metrics.token_file", Field::OptionalPath(&mut metrics.token_file)),
             ("tcp.listen", Field::Address(&mut tcp.listen)),
             ("tcp.certificate", Field::OptionalPath(&mut tcp.certificate)),
             ("tcp.key", Field::OptionalPath(&mut tcp.key)),
@@ -80,6 +100,7 @@ impl Settings {
         self.verdicts = wanted.verdicts.clone();
         self.jobs.end_grace = wanted.jobs.end_grace;
         self.history.checkpoint_every = wanted.history.checkpoint_every;
+        self.slurm = Slurm { spool_dir: self.slurm.spool_dir.take(), ..wanted.slurm.clone() };
         self.differences(&before)
     }
 
@@ -112,10 +133,7 @@ impl Field<'_> {
             Self::Library(field) if !text.contains('/') => *field = Some(text.into()),
             Self::Library(field) => *field = Some(path(text, folder)?),
             Self::Name(field) => *field = Some(text.to_owned()),
-            Self::Address(field) => {
-                let advice = r#"write an IP address and a port, such as "127.0.0.1:9410", "0.0.0.0:9410" or "[::]:9410""#;
-                *field = Some(text.parse().map_err(|_| advice)?);
-            }
+            Self::Address(field) => *field = Some(parse_address(text)?),
             Self::Switch(field) => {
                 *field = choose(text, SWITCH).map_err(|_| "write true or false".to_owned())?;
             }
@@ -140,6 +158,7 @@ impl Field<'_> {
             },
             Self::AmdBackend(field) => *field = choose(text, AMD_BACKENDS)?,
             Self::GpuOrder(field) => *field = choose(text, GPU_ORDERS)?,
+            Self::Level(field) => *field = choose(text, LEVELS)?,
         }
         Ok(())
     }
@@ -156,6 +175,7 @@ impl Field<'_> {
             Self::Fraction(fraction) | Self::SmallFraction(fraction) => (*fraction).into(),
             Self::AmdBackend(backend) => name_of(backend, AMD_BACKENDS)?.into(),
             Self::GpuOrder(order) => name_of(order, GPU_ORDERS)?.into(),
+            Self::Level(level) => (*level).into(),
         })
     }
 }

@@ -13,7 +13,7 @@ use gputally_model::verdict::Thresholds;
 use serde::{Deserialize, Serialize};
 
 pub use self::file::{File, Problem};
-pub use self::units::parse_time;
+pub use self::units::{parse_address, parse_fraction, parse_size, parse_time};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -33,6 +33,10 @@ pub struct Settings {
     pub jobs: Jobs,
     /// `[verdicts]`
     pub verdicts: Verdicts,
+    /// `[slurm]`
+    pub slurm: Slurm,
+    /// `[metrics]`
+    pub metrics: Metrics,
     /// `[tcp]`
     pub tcp: Tcp,
     /// `[history]`
@@ -110,6 +114,30 @@ impl Verdicts {
     }
 }
 
+/// What Slurm's hooks do. Each reads the file anew.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slurm {
+    /// Whether a task that chooses no level gets the shim.
+    pub inject: bool,
+    /// The level of CUDA and HIP in such a task: "states" or "full".
+    pub cuda_hip_level: &'static str,
+    /// Whether the Epilog writes reports.
+    pub reports: bool,
+    /// Where it writes them. `%u` stands for the owner's name.
+    pub report_dir: PathBuf,
+    /// Where the hooks leave notes for the daemon, if the file says so.
+    pub spool_dir: Option<PathBuf>,
+}
+
+/// `/metrics` for Prometheus.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Metrics {
+    /// Where to listen, if anywhere.
+    pub listen: Option<std::net::SocketAddr>,
+    /// The file with the token that a scraper must send.
+    pub token_file: Option<PathBuf>,
+}
+
 /// gRPC for other hosts. All the files are PEM.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tcp {
@@ -166,6 +194,18 @@ impl Default for Verdicts {
             computing_from: 0.7,
             high_power: 0.35,
             active_cpu: 0.05,
+        }
+    }
+}
+
+impl Default for Slurm {
+    fn default() -> Self {
+        Self {
+            inject: true,
+            cuda_hip_level: "states",
+            reports: true,
+            report_dir: "/var/log/gputally".into(),
+            spool_dir: None,
         }
     }
 }

@@ -29,6 +29,15 @@ idle_below = "2%"
 computing_from = 0.9
 high_power = 0.5
 active_cpu = 0.1
+[slurm]
+inject = false
+cuda_hip_level = "full"
+reports = false
+report_dir = "/home/%u"
+spool_dir = "/s"
+[metrics]
+listen = 9
+token_file = "/t"
 [tcp]
 listen = "127.0.0.1:8"
 certificate = "node.pem"
@@ -69,6 +78,14 @@ fn each_key_sets_its_own_field() {
             high_power: 0.5,
             active_cpu: 0.1,
         },
+        slurm: Slurm {
+            inject: false,
+            cuda_hip_level: "full",
+            reports: false,
+            report_dir: "/home/%u".into(),
+            spool_dir: Some("/s".into()),
+        },
+        metrics: Metrics { listen: Some(([127, 0, 0, 1], 9).into()), token_file: Some("/t".into()) },
         tcp: Tcp {
             listen: Some(([127, 0, 0, 1], 8).into()),
             certificate: Some("/etc/node.pem".into()),

@@ -57,7 +57,7 @@ fn with_units(text: &str) -> Option<Duration> {
 }
 
 /// Reads bytes, with or without a decimal or binary unit.
-pub(super) fn parse_size(text: &str) -> Result<u64, String> {
+pub fn parse_size(text: &str) -> Result<u64, String> {
     let spelled = text.trim().to_lowercase();
     let number = spelled.trim_end_matches(char::is_alphabetic);
     let unit = &spelled[number.len()..];
@@ -72,10 +72,22 @@ pub(super) fn parse_size(text: &str) -> Result<u64, String> {
 }
 
 /// Reads a number from 0 to 1, or a percentage.
-pub(super) fn parse_fraction(text: &str) -> Result<f64, String> {
+pub fn parse_fraction(text: &str) -> Result<f64, String> {
     let (number, whole) = text.trim().strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
     let fraction = number.trim().parse::<f64>().ok().map(|number| number / whole);
     fraction.filter(|fraction| (0.0..=1.0).contains(fraction)).ok_or_else(|| {
         r#"write a fraction from 0 to 1, such as 0.05, or a percentage, such as "5%""#.to_owned()
     })
+}
+
+/// An address to listen at. A bare port is on the loopback interface, and `:PORT` on all.
+pub fn parse_address(text: &str) -> Result<std::net::SocketAddr, String> {
+    let whole = match text.rsplit_once(':') {
+        None => format!("127.0.0.1:{text}"),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        Some(("", port)) => format!("0.0.0.0:{port}"),
+        Some(_) => text.to_owned(),
+    };
+    let advice = r#"write an IP address and a port, such as "127.0.0.1:9410", "0.0.0.0:9410" or "[::]:9410""#;
+    whole.parse().map_err(|_| advice.to_owned())
 }

@@ -125,7 +125,7 @@ unsafe fn on_call(session: &Session, process: Process, number: usize, data: *con
     unsafe {
         let argument = |offset| field::<usize>(field(data, api::CALL_ARGUMENTS), offset);
         if field::<u32>(data, api::CALL_SITE) == api::ENTER {
-            if process.traces_devices() {
+            if process.traces_cuda_and_hip() {
                 session.launches.note(process, || field(data, api::CALL_NUMBER));
             }
             if duty == Duty::Launch && !session.expects_records.load(Relaxed) {

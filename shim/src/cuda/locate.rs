@@ -14,8 +14,14 @@ const BESIDE_RUNTIME: [&str; 4] =
     ["", "/../../cuda_cupti/lib", "/../extras/CUPTI/lib64", "/../../../extras/CUPTI/lib64"];
 const IN_TOOLKIT: [&str; 3] = ["/extras/CUPTI/lib64", "/lib64", "/lib"];
 /// The loader's own search is not used: it would give what it found to every later user of the name.
-const SYSTEM: [&str; 4] =
-    ["/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64", "/usr/lib"];
+/// The last is where a site puts one for containers.
+const SYSTEM: [&str; 5] = [
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/lib/aarch64-linux-gnu",
+    "/usr/lib64",
+    "/usr/lib",
+    "/usr/lib/gputally/cupti",
+];
 /// A function that every libcupti has, and the shim does not define.
 const MARK: &CStr = c"cuptiGetCallbackName";
 

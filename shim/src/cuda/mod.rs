@@ -72,6 +72,7 @@ extern "C" fn InitializeInjection() -> c_int {
     if let Some(process) =
         Process::get().filter(|process| process.header().adapter(Runtime::Cuda).status.get() == 0)
     {
+        process.note_cuda_or_hip();
         process.report(Runtime::Cuda, Status::Active, "");
         if let Err((status, reason)) = libc::unnoticed(|| TURNS.take(|| start(process))) {
             process.report(Runtime::Cuda, status, reason);
@@ -167,7 +168,7 @@ impl Session {
 
     fn begin(&'static self, process: Process) -> Result<(), Failure> {
         let check = |step, code| if code == api::SUCCESS { Ok(()) } else { Err(failed(step, code)) };
-        if process.traces_devices() {
+        if process.traces_cuda_and_hip() {
             // SAFETY: the callbacks have CUPTI's types.
             let code = unsafe { (self.cupti.register_buffers)(buffers::on_request, buffers::on_complete) };
             check("cuptiActivityRegisterCallbacks", code)?;
@@ -202,11 +203,11 @@ impl Session {
         }
         // SAFETY: these undo `begin`, and are harmless for a step that it did not reach.
         unsafe {
-            for kind in KINDS.into_iter().chain([api::MIGRATION]).filter(|_| process.traces_devices()) {
+            for kind in KINDS.into_iter().chain([api::MIGRATION]).filter(|_| process.traces_cuda_and_hip()) {
                 (self.cupti.disable)(kind);
             }
             self.worker.stop(process.clock());
-            if process.traces_devices() {
+            if process.traces_cuda_and_hip() {
                 // The worker may have been switching it on just then.
                 (self.cupti.disable)(api::MIGRATION);
             }

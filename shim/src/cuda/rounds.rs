@@ -30,7 +30,7 @@ pub extern "C" fn run(session: &'static Session) -> *mut c_void {
         }
         let floor = floor(process, origin);
         session.buffers.floor.store(floor, Release);
-        let complete = (devices > 0 && process.traces_devices())
+        let complete = (devices > 0 && process.traces_cuda_and_hip())
             .then(|| flush(session, process, &mut reader, floor, is_last));
         for (ordinal, used) in (0..devices).zip(&session.used) {
             let Some(device) = Device::find(process, Runtime::Cuda, ordinal) else { continue };
@@ -52,8 +52,8 @@ fn identify(session: &Session, process: Process) -> u32 {
         return 0;
     }
     let mut flags =
-        if process.traces_devices() { device_flag::TRACED | device_flag::SPLITS_BYTES } else { 0 };
-    if process.traces_devices()
+        if process.traces_cuda_and_hip() { device_flag::TRACED | device_flag::SPLITS_BYTES } else { 0 };
+    if process.traces_cuda_and_hip()
         && settings::is_on(c"GPUTALLY_CUDA_MIGRATIONS")
         && !session.is_over.load(Acquire)
         && count_migrations(session, process)

@@ -127,7 +127,9 @@ impl Agent {
             name: self.name.as_ref(),
             namesakes: 0,
         };
-        let flags = if process.traces_devices() { device_flag::TRACED | device_flag::PAIRS_WORK } else { 0 };
+        process.note_cuda_or_hip();
+        let flags =
+            if process.traces_cuda_and_hip() { device_flag::TRACED | device_flag::PAIRS_WORK } else { 0 };
         let draft = Device::draft(process, &identity, flags);
         draft.inspect(|&draft| flight::publish(draft, process.clock().nanos()));
         let entry = draft.map_or(u16::MAX, |draft| draft.index().saturating_add(1));

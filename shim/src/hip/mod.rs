@@ -17,7 +17,7 @@ use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
-use gputally_abi::codes::{Level, Runtime, Status};
+use gputally_abi::codes::{Runtime, Status};
 use gputally_abi::layout::Fixed;
 
 use self::api::{Hip, Major, Sdk};
@@ -117,7 +117,7 @@ fn start() -> Result<(), Failure> {
     // No operations means all. Dispatches come last, since asking for them has the SDK wrap every queue.
     let services: [(u32, &[u32]); 4] =
         [(api::CALLS, timed), (api::CODE, &[]), (api::COPIES, &[]), (api::DISPATCHES, &[])];
-    let count = if settings::level() == Some(Level::Full) { 4 } else { 2 };
+    let count = if settings::traces_cuda_and_hip() { 4 } else { 2 };
     for (kind, operations) in services.into_iter().take(count) {
         // SAFETY: the callback takes this version's record, and ignores all until the session is published.
         let code = unsafe {

@@ -45,7 +45,7 @@ pub unsafe fn on_code(session: &'static Session, process: Option<Process>, event
             }
             // Where no work is seen, this is the sign that a device is used.
             api::CODE_LOADED if event.is_entry => {
-                if let Some(process) = process.filter(|process| !process.traces_devices()) {
+                if let Some(process) = process.filter(|process| !process.traces_cuda_and_hip()) {
                     use_device(session, process, field(event.payload, api::CODE_AGENT));
                 }
             }

@@ -4,6 +4,7 @@ pub mod access;
 mod clients;
 mod energy;
 mod events;
+mod example;
 mod lists;
 mod watch;
 
@@ -20,10 +21,18 @@ pub const GRPCURL: &str = "conda/bin/grpcurl";
 pub const NEEDS_GRPCURL: Need = Need::Tool(GRPCURL);
 
 pub fn cases() -> Vec<Trial> {
-    [access::cases(), clients::cases(), energy::cases(), events::cases(), lists::cases(), watch::cases()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        access::cases(),
+        clients::cases(),
+        energy::cases(),
+        events::cases(),
+        example::cases(),
+        lists::cases(),
+        watch::cases(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// A process that takes the steps `before`, and then waits in `MPI_Recv`. Gives its job's ID too.

@@ -30,7 +30,8 @@ pub fn cases() -> Vec<Trial> {
         case!(a_kernel_after_the_last_flush_is_not_idleness, cuda),
         case!(pinned_memory_is_followed, cuda),
         case!(mpi_calls_on_device_buffers_are_counted_when_asked, cuda),
-        case!(level_states_records_no_device_work, cuda),
+        case!(level_states_records_no_device_work("GPUTALLY_LEVEL"), cuda),
+        case!(level_states_records_no_device_work("GPUTALLY_CUDA_HIP_LEVEL"), cuda),
         case!(a_recording_from_a_real_gpu_gives_the_programs_own_account, cuda),
     ]
 }
@@ -215,14 +216,18 @@ fn mpi_calls_on_device_buffers_are_counted_when_asked() {
     );
 }
 
-fn level_states_records_no_device_work() {
+fn level_states_records_no_device_work(variable: &str) {
     let mut command =
         play("init; resource 1 0; enter cudaLaunchKernel; kernel 0 @0 @1 k; exit cudaLaunchKernel; state");
-    let (job, finished) = measure(command.env("GPUTALLY_LEVEL", "states"));
+    let (job, finished) = measure(command.env(variable, "states"));
     assert_eq!(finished.accounts()[0]["kinds"], 0);
+    assert_eq!(job["processes"][0]["level"], "LEVEL_STATES");
     assert_eq!(number(&job["host"]["gpuRuntimeCalls"]), 1.0);
     assert_eq!(job["devices"][0]["deviceId"], card(0));
     assert!(job["devices"][0]["kernels"].is_null() && job["efficiency"]["gpuParallel"].is_null(), "{job:#}");
+
+    let (job, _) = measure(command.env("GPUTALLY_LEVEL", "full"));
+    assert_eq!(number(&job["devices"][0]["kernels"]), 1.0, "the job's own choice comes first");
 }
 
 fn a_recording_from_a_real_gpu_gives_the_programs_own_account() {

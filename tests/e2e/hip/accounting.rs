@@ -31,7 +31,8 @@ pub fn cases() -> Vec<Trial> {
         case!(unfinished_work_is_unknown("@700 die")),
         case!(time_before_the_work_in_flight_becomes_known),
         case!(work_with_no_device_or_no_times_is_shown_as_dropped),
-        case!(level_states_records_no_device_work),
+        case!(level_states_records_no_device_work("GPUTALLY_LEVEL")),
+        case!(level_states_records_no_device_work("GPUTALLY_CUDA_HIP_LEVEL")),
     ];
     if std::env::var_os(REAL_HEADERS).is_some() {
         cases.push(case!(our_declarations_match_the_real_headers));
@@ -183,9 +184,10 @@ fn work_with_no_device_or_no_times_is_shown_as_dropped() {
     assert!(unseen(&job).contains(&"DROPPED"));
 }
 
-fn level_states_records_no_device_work() {
+fn level_states_records_no_device_work(variable: &str) {
     let mut command = play("init; enter hipLaunchKernel; kernel 1 @0 @1 k; exit hipLaunchKernel; @2 idle");
-    let (job, _) = measure(command.env("GPUTALLY_LEVEL", "states"));
+    let (job, _) = measure(command.env(variable, "states"));
+    assert_eq!(job["processes"][0]["level"], "LEVEL_STATES");
     assert_eq!(number(&job["host"]["gpuRuntimeCalls"]), 2.0);
     let [device] = items(&job["devices"]) else { panic!("{job:#}") };
     assert_eq!(device["deviceId"], crate::devices::fake_sysfs::uuid(1));

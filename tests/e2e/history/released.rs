@@ -12,7 +12,10 @@ use super::{FILE, database, id};
 use crate::support::*;
 
 pub fn cases() -> Vec<Trial> {
-    vec![case!(ended_jobs_and_events_read_as_they_did("1")), case!(a_running_jobs_checkpoint_is_taken_up("1"))]
+    vec![
+        case!(ended_jobs_and_events_read_as_they_did("1")),
+        case!(a_running_jobs_checkpoint_is_taken_up("1")),
+    ]
 }
 
 /// A daemon on a copy of the release's files, and the release's own answers.
@@ -48,7 +51,9 @@ fn ended_jobs_and_events_read_as_they_did(release: &str) {
         assert_keeps(&daemon.query(&["report", id(&then["id"]), "--timeline"]), then, "job");
     }
     let events = daemon.query(&["events"]);
-    for (now, then) in items(&events["events"])[..items(&answers["events"]).len()].iter().zip(items(&answers["events"])) {
+    for (now, then) in
+        items(&events["events"])[..items(&answers["events"]).len()].iter().zip(items(&answers["events"]))
+    {
         assert_keeps(now, then, "event");
     }
 }

@@ -52,7 +52,7 @@ fn command(daemon: &Daemon, words: &str) -> Finished {
     })
 }
 
-fn has_ended(job: &Value) -> bool {
+pub fn has_ended(job: &Value) -> bool {
     job["state"] == "JOB_STATE_ENDED"
 }
 
@@ -61,7 +61,7 @@ fn job_of(daemon: &Daemon, pid: u32) -> String {
 }
 
 /// The sorted IDs of the job's devices for which a flag is set.
-fn devices(job: &Value, flag: &str) -> Vec<String> {
+pub fn devices(job: &Value, flag: &str) -> Vec<String> {
     let flagged = items(&job["devices"]).iter().filter(|device| device[flag] == true);
     let mut ids: Vec<_> = flagged.map(|device| device["deviceId"].as_str().unwrap().to_owned()).collect();
     ids.sort();

@@ -30,7 +30,8 @@ struct Cluster {
 impl Cluster {
     fn stopped(config: &str) -> Self {
         let site = Site::new();
-        let [one, other, whole] = [(); 3].map(|()| Daemon::configured(&format!("{config}\n{}", site.config())));
+        let [one, other, whole] =
+            [(); 3].map(|()| Daemon::configured(&format!("{config}\n{}", site.config())));
         for daemon in [&one, &other, &whole] {
             address(daemon);
             daemon.pause();
@@ -43,7 +44,9 @@ impl Cluster {
     }
 
     fn sockets(&self, node: usize) -> String {
-        [&self.nodes[node], &self.whole].map(|daemon| format!("{}/shim.sock", daemon.dir().display())).join(":")
+        [&self.nodes[node], &self.whole]
+            .map(|daemon| format!("{}/shim.sock", daemon.dir().display()))
+            .join(":")
     }
 
     fn start(&self, node: usize, mut command: Command) -> Running {
@@ -56,7 +59,9 @@ impl Cluster {
 
     fn ask(&self, more: &str, flags: &[&str]) -> String {
         let nodes = format!("{},{more}", self.nodes.each_ref().map(address).join(","));
-        finish(self.site.report("reader").args([&self.job(), "--nodes", &nodes]).args(flags)).succeeded().stdout
+        finish(self.site.report("reader").args([&self.job(), "--nodes", &nodes]).args(flags))
+            .succeeded()
+            .stdout
     }
 
     fn merged(&self, more: &str) -> Value {
@@ -78,7 +83,8 @@ impl Cluster {
             std::fs::write(folder.path().join(name), ended(daemon, "1").to_string()).unwrap();
         }
         let (merged, whole) = (self.merged(""), ended(&self.whole, "2"));
-        let from_files = finish(gputally().args(["report", "--json", "--merge"]).arg(folder.path())).succeeded();
+        let from_files =
+            finish(gputally().args(["report", "--json", "--merge"]).arg(folder.path())).succeeded();
         let mut text = from_files.stdout;
         for (name, daemon) in ["n1", "n2"].into_iter().zip(&self.nodes) {
             text = text.replace(name, &address(daemon));
@@ -92,7 +98,9 @@ impl Cluster {
 #[track_caller]
 fn assert_same(path: &str, merged: &Value, whole: &Value) {
     match whole {
-        Value::Object(fields) => fields.iter().for_each(|(name, it)| assert_same(&format!("{path}.{name}"), &merged[name], it)),
+        Value::Object(fields) => {
+            fields.iter().for_each(|(name, it)| assert_same(&format!("{path}.{name}"), &merged[name], it))
+        }
         Value::Number(_) => assert_near(path, merged.as_f64().unwrap_or(f64::NAN), number(whole), 0.002),
         _ => assert_eq!(merged, whole, "{path}"),
     }
@@ -100,14 +108,25 @@ fn assert_same(path: &str, merged: &Value, whole: &Value) {
 
 fn split_ranks_merge_to_one_daemons_figures() {
     let cluster = Cluster::stopped("");
-    let program = Mpi::Open.compile("workloads/region_ranks.c", &[&format!("-I{}", repo("shim/include").display())]);
+    let program =
+        Mpi::Open.compile("workloads/region_ranks.c", &[&format!("-I{}", repo("shim/include").display())]);
     let script = "shift \"$OMPI_COMM_WORLD_RANK\"; GPUTALLY_SOCKETS=$1 exec \"$0\"";
     let mut launch = Mpi::Open.launch(2, "sh");
     launch.args(["-c", script]).arg(program).args([cluster.sockets(0), cluster.sockets(1)]);
     finish(cluster.whole.inject(&mut launch)).succeeded();
     let (merged, whole) = cluster.reports();
 
-    for field in ["host", "mpi", "efficiency", "totals", "localRanks", "totalRanks", "processCount", "regionCount", "unseen"] {
+    for field in [
+        "host",
+        "mpi",
+        "efficiency",
+        "totals",
+        "localRanks",
+        "totalRanks",
+        "processCount",
+        "regionCount",
+        "unseen",
+    ] {
         assert_same(field, &merged[field], &whole[field]);
     }
     for region in items(&whole["regions"]) {
@@ -127,16 +146,25 @@ fn split_ranks_merge_to_one_daemons_figures() {
 
 fn split_devices_merge_to_one_daemons_figures_and_verdict() {
     let cluster = Cluster::stopped("");
-    let mut long = cluster.start(0, play("init; say ready; wait; @1000 kernel 0 @0 @800 k; copy 0 @800 @900 DTOH 8 DEVICE PINNED 1"));
+    let mut long = cluster.start(
+        0,
+        play("init; say ready; wait; @1000 kernel 0 @0 @800 k; copy 0 @800 @900 DTOH 8 DEVICE PINNED 1"),
+    );
     assert_eq!(long.read_line(), "ready");
-    assert!(cluster.start(1, play("init; @200 kernel 1 @0 @100 k")).wait().success() && long.wait().success());
+    assert!(
+        cluster.start(1, play("init; @200 kernel 1 @0 @100 k")).wait().success() && long.wait().success()
+    );
     let (merged, whole) = cluster.reports();
     for field in ["elapsedSeconds", "host", "efficiency"] {
         assert_same(field, &merged[field], &whole[field]);
     }
     assert_eq!(items(&merged["devices"]).len(), 2);
     for device in items(&merged["devices"]) {
-        assert_same("device", device, items(&whole["devices"]).iter().find(|it| it["deviceId"] == device["deviceId"]).unwrap());
+        assert_same(
+            "device",
+            device,
+            items(&whole["devices"]).iter().find(|it| it["deviceId"] == device["deviceId"]).unwrap(),
+        );
     }
     for field in ["kind", "loss"] {
         assert_same(field, &merged["verdict"][field], &whole["verdict"][field]);
@@ -156,17 +184,27 @@ fn a_hang_is_a_stall_only_if_every_node_answers() {
         rank
     });
     cluster.resume();
-    let kind = |job: &Value| job["verdict"]["kind"].as_str().unwrap().trim_start_matches("VERDICT_KIND_").to_owned();
-    let own_waits = |job: &Value| items(&job["nodes"]).iter().all(|node| node["verdict"] == "VERDICT_KIND_WAITING");
-    let stalled = wait_for("a stall", || Some(cluster.merged("")).filter(|job| kind(job) == "STALLED" && own_waits(job)));
-    assert!(stalled["verdict"]["reason"].as_str().unwrap().contains("2 ranks wait in MPI_Recv"), "{stalled:#}");
+    let kind =
+        |job: &Value| job["verdict"]["kind"].as_str().unwrap().trim_start_matches("VERDICT_KIND_").to_owned();
+    let own_waits =
+        |job: &Value| items(&job["nodes"]).iter().all(|node| node["verdict"] == "VERDICT_KIND_WAITING");
+    let stalled = wait_for("a stall", || {
+        Some(cluster.merged("")).filter(|job| kind(job) == "STALLED" && own_waits(job))
+    });
+    assert!(
+        stalled["verdict"]["reason"].as_str().unwrap().contains("2 ranks wait in MPI_Recv"),
+        "{stalled:#}"
+    );
 
     // It takes connections and never speaks.
     let mute = TcpListener::bind("127.0.0.1:0").unwrap();
     let name = mute.local_addr().unwrap().to_string();
     let partial: Value = serde_json::from_str(&cluster.ask(&name, &["--json", "--timeout", "5s"])).unwrap();
     assert_eq!((kind(&partial), unseen(&partial)[0]), ("WAITING".to_owned(), "NODE_MISSING"));
-    assert_eq!((&partial["nodes"][2]["name"], &partial["nodes"][2]["problem"]), (&name.into(), &"no answer within 5s".into()));
+    assert_eq!(
+        (&partial["nodes"][2]["name"], &partial["nodes"][2]["problem"]),
+        (&name.into(), &"no answer within 5s".into())
+    );
     assert_eq!(partial["localRanks"], 2);
 }
 
@@ -186,13 +224,20 @@ fn a_bad_file_is_named_and_the_rest_are_merged() {
     write("n3\x1b[2J.json", &other[..99]);
     write("notes.txt", "");
     let report = |words: &[&str]| finish(gputally().arg("report").args(words).current_dir(top.path()));
-    let job: Value = serde_json::from_str(&report(&["slurm:12", "--merge", ".", "--json"]).succeeded().stdout).unwrap();
+    let job: Value =
+        serde_json::from_str(&report(&["slurm:12", "--merge", ".", "--json"]).succeeded().stdout).unwrap();
     assert_eq!(job["host"]["mpiCalls"], "2");
     let text = report(&["--merge", "12"]).succeeded().stdout;
-    assert!(text.contains(r"leave out n3\u{1b}[2J: its file is no report") && text.contains("2 of the job's 5 nodes"), "{text}");
+    assert!(
+        text.contains(r"leave out n3\u{1b}[2J: its file is no report")
+            && text.contains("2 of the job's 5 nodes"),
+        "{text}"
+    );
 
     write("n4.json", &other.replace("slurm:12", "slurm:13").replace("\"hostname\":\"", "\"hostname\":\"n4."));
-    for (folder, cause) in [("12", "n4 has job slurm:13"), (".", "no NODE.json"), ("14", "cannot read the folder 14")] {
+    for (folder, cause) in
+        [("12", "n4 has job slurm:13"), (".", "no NODE.json"), ("14", "cannot read the folder 14")]
+    {
         let refused = report(&["--merge", folder]);
         assert!(refused.status.code() == Some(1) && refused.stderr.contains(cause), "{refused:?}");
     }

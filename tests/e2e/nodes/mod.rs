@@ -24,7 +24,9 @@ impl Site {
         let site = Self(scratch());
         site.make("ca", "");
         site.sign("node", "-addext subjectAltName=IP:127.0.0.1");
-        ["reader", "operator"].into_iter().for_each(|name| site.sign(name, "-addext subjectAltName=DNS:client"));
+        ["reader", "operator"]
+            .into_iter()
+            .for_each(|name| site.sign(name, "-addext subjectAltName=DNS:client"));
         site
     }
 
@@ -47,7 +49,12 @@ impl Site {
 
     /// A `[tcp]` section, to which more keys can be added.
     fn config(&self) -> String {
-        let files = [("certificate", "node.pem"), ("key", "node.key"), ("authority", "ca.pem"), ("operators", "operator.pem")];
+        let files = [
+            ("certificate", "node.pem"),
+            ("key", "node.key"),
+            ("authority", "ca.pem"),
+            ("operators", "operator.pem"),
+        ];
         let keys = files.map(|(key, name)| format!("{key} = {:?}\n", self.file(name)));
         format!("[tcp]\nlisten = \"127.0.0.1:0\"\n{}", keys.concat())
     }
@@ -56,11 +63,15 @@ impl Site {
     fn report(&self, name: &str) -> Command {
         let mut command = gputally();
         command.arg("report").env("GPUTALLY_CA", self.file("ca.pem"));
-        command.env("GPUTALLY_CERT", self.file(&format!("{name}.pem"))).env("GPUTALLY_KEY", self.file(&format!("{name}.key")));
+        command
+            .env("GPUTALLY_CERT", self.file(&format!("{name}.pem")))
+            .env("GPUTALLY_KEY", self.file(&format!("{name}.key")));
         command
     }
 }
 
 fn address(daemon: &Daemon) -> String {
-    wait_for("the port", || Some(daemon.log().split_once("serving TLS on ")?.1.split_once('\n')?.0.to_owned()))
+    wait_for("the port", || {
+        Some(daemon.log().split_once("serving TLS on ")?.1.split_once('\n')?.0.to_owned())
+    })
 }

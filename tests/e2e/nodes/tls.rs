@@ -25,7 +25,10 @@ fn only_a_signed_certificate_gets_in_and_only_a_listed_one_changes() {
     let _silent = TcpStream::connect(&address).unwrap();
     let call = |holder: Option<(&Site, &str)>, method: &str, request: &str| {
         let mut command = Command::new(tools(GRPCURL));
-        command.args(["-connect-timeout", if holder.is_some_and(|it| std::ptr::eq(it.0, &site)) { "60" } else { "2" }]);
+        command.args([
+            "-connect-timeout",
+            if holder.is_some_and(|it| std::ptr::eq(it.0, &site)) { "60" } else { "2" },
+        ]);
         command.arg("-cacert").arg(site.file("ca.pem")).args(["-d", request]);
         if let Some((site, name)) = holder {
             command.arg("-cert").arg(site.file(&format!("{name}.pem")));
@@ -43,7 +46,9 @@ fn only_a_signed_certificate_gets_in_and_only_a_listed_one_changes() {
     wait_for("the log", || daemon.log().contains("refused a TLS client at 127.0.0.1").then_some(()));
 
     let registration = r#"{"id": "remote:1", "uid": 0}"#;
-    for (method, request) in [("RegisterJob", registration), ("EndJob", r#"{"id": "remote:1"}"#), ("ReclaimDrivers", "{}")] {
+    for (method, request) in
+        [("RegisterJob", registration), ("EndJob", r#"{"id": "remote:1"}"#), ("ReclaimDrivers", "{}")]
+    {
         let refused = call(Some((&site, "reader")), method, request).stderr;
         assert!(refused.contains("PermissionDenied") && refused.contains("tcp.operators"), "{refused}");
         call(Some((&site, "operator")), method, request).succeeded();
@@ -63,7 +68,8 @@ fn a_revoked_certificate_is_refused_without_a_restart() {
     for (name, text) in [("ca.cnf", database), ("index", ""), ("number", "01\n")] {
         std::fs::write(site.file(name), text).unwrap();
     }
-    let authority = |words: &str| site.openssl(&format!("ca -config ca.cnf -cert ca.pem -keyfile ca.key {words}"));
+    let authority =
+        |words: &str| site.openssl(&format!("ca -config ca.cnf -cert ca.pem -keyfile ca.key {words}"));
     authority("-gencrl -out revoked.pem");
     let daemon = Daemon::configured(&format!("{}revoked = {:?}", site.config(), site.file("revoked.pem")));
     let (_rank, job) = waiting_rank(&daemon, "init");

@@ -65,6 +65,12 @@ impl Cgroups {
         self.own.iter().any(|own| own.get(..path.len()).is_some_and(|start| start == path))
     }
 
+    /// Whether v1 and whether v2 is mounted.
+    pub fn versions(&self) -> (bool, bool) {
+        let has = |unified| self.hierarchies.iter().any(|hierarchy| hierarchy.is_unified() == unified);
+        (has(false), has(true))
+    }
+
     /// Whether any hierarchy has this cgroup.
     pub fn exists(&self, path: &str) -> bool {
         self.hierarchies.iter().any(|hierarchy| hierarchy.folder(&parts(path)).is_some_and(|it| it.is_dir()))

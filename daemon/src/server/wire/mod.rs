@@ -19,6 +19,7 @@ pub(super) use job::{job, report, timeline};
 pub(super) use node::node;
 pub(super) use process::{process, runtime_kind};
 pub(super) use region::regions;
+pub(super) use verdict::kind as verdict_kind;
 
 /// The model's figures as the API gives them, for whoever merges nodes.
 pub mod encode {

@@ -22,6 +22,7 @@ pub(in crate::server) fn node(snapshot: &Snapshot, caller: Caller) -> pb::Node {
         refused_segments: snapshot.refusals.iter().map(refusal).collect(),
         forgotten_jobs: snapshot.jobs_forgotten,
         history: Some(history(snapshot.node.history.as_ref())),
+        surroundings: Some(crate::server::surroundings()),
     }
 }
 

@@ -24,7 +24,7 @@ pub fn unseen(gap: &Gap) -> Unseen {
         Gap::Dropped { what, count } => (Kind::Dropped, format!("{}: {count}.", dropped(*what))),
         Gap::LevelStates(count) => (
             Kind::Level,
-            format!("{} ran with GPUTALLY_LEVEL=states, which leaves out device work.", processes(*count)),
+            format!("{} ran at level states, which leaves out device work; GPUTALLY_LEVEL=full measures it.", processes(*count)),
         ),
         Gap::WithoutShim(count) => (
             Kind::WithoutShim,

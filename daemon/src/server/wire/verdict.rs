@@ -59,7 +59,7 @@ pub fn with_evidence(judgement: &Judgement) -> pb::Verdict {
     pb::Verdict { evidence: Some(evidence), ..verdict(judgement) }
 }
 
-pub(super) fn kind(kind: Kind) -> pb::VerdictKind {
+pub(in crate::server) fn kind(kind: Kind) -> pb::VerdictKind {
     match kind {
         Kind::Unknown => pb::VerdictKind::Unknown,
         Kind::Stalled => pb::VerdictKind::Stalled,

@@ -1,0 +1,66 @@
+//! The outcome of one check.
+
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    /// It does not apply, or cannot be told.
+    Skipped,
+    Ok,
+    /// Something is not measured, or costs more, as may be intended.
+    Warning,
+    Failed,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub status: Status,
+    pub detail: String,
+    /// Every warning and failure has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cure: Option<String>,
+}
+
+impl Finding {
+    pub fn skipped(why: impl Into<String>) -> Self {
+        Self { status: Status::Skipped, detail: why.into(), cure: None }
+    }
+
+    pub fn ok(detail: impl Into<String>) -> Self {
+        Self { status: Status::Ok, ..Self::skipped(detail) }
+    }
+
+    pub fn warning(detail: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self { status: Status::Warning, detail: detail.into(), cure: Some(cure.into()) }
+    }
+
+    pub fn failed(detail: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self { status: Status::Failed, ..Self::warning(detail, cure) }
+    }
+
+    /// The product's errors and reasons end in their next step, after a semicolon.
+    pub fn from_message(message: &str, otherwise: &str) -> Self {
+        let (detail, cure) = message.rsplit_once("; ").unwrap_or((message, otherwise));
+        Self::failed(detail, cure)
+    }
+
+    pub fn from_error(what: &str, error: &anyhow::Error) -> Self {
+        Self::from_message(&format!("{what}: {error:#}"), "remove that cause, and run this again")
+    }
+
+    /// Joins the faults, if there are any, and else the rest.
+    pub fn of_all(mut parts: Vec<Self>) -> Self {
+        let status = parts.iter().map(|part| part.status).max().unwrap_or(Status::Skipped);
+        parts.retain(|part| part.status >= status.min(Status::Warning));
+        parts.sort_by_key(|part| std::cmp::Reverse(part.status));
+        let mut cures: Vec<_> = parts.iter().filter_map(|part| part.cure.as_deref()).collect();
+        cures.dedup();
+        let details: Vec<_> = parts.iter().map(|part| part.detail.as_str()).collect();
+        Self {
+            status,
+            detail: details.join("; "),
+            cure: Some(cures.join("; ")).filter(|cure| !cure.is_empty()),
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! `gputally doctor`: checks the node's set-up, and names the cure for each fault.
+
+mod driver;
+mod finding;
+mod injection;
+mod node;
+mod probe;
+mod system;
+mod witness;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use gputally_daemon::server;
+use serde::Serialize;
+
+use self::finding::{Finding, Status};
+pub use self::probe::{PROBE, Probe};
+use self::witness::Witness;
+use crate::arguments::{self, Drivers};
+use crate::view::text::{counted, paragraph};
+use crate::{configure, print};
+
+/// In the order in which [`examine`] makes them.
+const CHECKS: [&str; 9] =
+    ["configuration", "daemon", "sockets", "permissions", "cgroups", "clock", "driver", "injection", "cupti"];
+/// What a check may take besides its waits.
+const LEEWAY: Duration = Duration::from_secs(5);
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+    /// Exit with 1 for a warning too, such as that no daemon is running
+    #[arg(long)]
+    strict: bool,
+    /// How long to wait for the daemon, a driver or a child
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = arguments::window)]
+    timeout: Duration,
+    /// The configuration file [default: /etc/gputally/gputally.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    drivers: Drivers,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    #[serde(flatten)]
+    finding: Finding,
+}
+
+#[derive(Serialize)]
+struct Diagnosis {
+    status: Status,
+    checks: Vec<Check>,
+}
+
+/// The checks run on another thread, which is left behind if even a file system hangs under it.
+pub fn main(mut arguments: Arguments, runtime_dir: Option<PathBuf>) -> Result<ExitCode> {
+    arguments.timeout = arguments.timeout.min(Duration::from_secs(24 * 60 * 60));
+    let (json, strict, limit) = (arguments.json, arguments.strict, arguments.timeout * 2 + LEEWAY);
+    let (tell, told) = mpsc::channel();
+    std::thread::Builder::new()
+        .spawn(move || examine(&arguments, runtime_dir, &|found| _ = tell.send(found)))?;
+
+    let (mut checks, mut is_stuck) = (Vec::new(), false);
+    for name in CHECKS {
+        let finding = if is_stuck {
+            Finding::skipped("an earlier check did not end")
+        } else {
+            told.recv_timeout(limit).unwrap_or_else(|_| {
+                is_stuck = true;
+                let cure = "look for a file system or a driver that hangs, with `dmesg` and `findmnt`";
+                Finding::failed("the check did not end", cure)
+            })
+        };
+        if !json {
+            print::answer(lines(name, &finding).as_bytes())?;
+        }
+        checks.push(Check { name, finding });
+    }
+    if !is_stuck {
+        // The channel closes once the private daemon's folder is gone.
+        let _ = told.recv_timeout(LEEWAY);
+    }
+
+    let count = |status| checks.iter().filter(|check| check.finding.status == status).count() as u64;
+    let (failures, warnings) = (count(Status::Failed), count(Status::Warning));
+    let status = checks.iter().map(|check| check.finding.status).fold(Status::Ok, Status::max);
+    let text = if json {
+        print::json(&Diagnosis { status, checks })?
+    } else {
+        format!(
+            "\n{}, {}\n",
+            counted(failures, "failure", "failures"),
+            counted(warnings, "warning", "warnings")
+        )
+    };
+    print::answer(text.as_bytes())?;
+    Ok(if failures > 0 || strict && warnings > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn examine(arguments: &Arguments, runtime_dir: Option<PathBuf>, tell: &dyn Fn(Finding)) {
+    let Arguments { timeout, config, drivers, .. } = arguments;
+    let (finding, settings) = node::configuration(configure::file_in_force(config.as_deref()), drivers);
+    tell(finding);
+    let runtime_dir = runtime_dir.or(settings.runtime_dir.clone());
+    let runtime_dir = runtime_dir.as_deref().unwrap_or(Path::new(arguments::DEFAULT_RUNTIME_DIR));
+
+    let (finding, answer) = node::daemon(runtime_dir, *timeout);
+    tell(finding);
+    tell(node::sockets(runtime_dir, answer.is_some()));
+
+    let daemons = answer.as_ref().and_then(|node| node.surroundings.as_ref());
+    let own = server::surroundings();
+    tell(system::permissions(daemons));
+    tell(system::cgroups(daemons.unwrap_or(&own)));
+    tell(system::clock(&own, daemons));
+
+    // The node's daemon knows nothing of drivers that are named here.
+    let witness = if answer.is_some() && drivers.sysfs.is_none() && drivers.nvml_library.is_none() {
+        Ok(Witness::of_node(runtime_dir, *timeout))
+    } else {
+        Witness::private(settings.clone(), *timeout)
+    };
+    match &witness {
+        Ok(witness) => {
+            let (finding, nvidia) = driver::check(witness, &settings.devices.sysfs);
+            tell(finding);
+            let finding = injection::shim(witness);
+            let is_injected = finding.status != Status::Failed;
+            tell(finding);
+            tell(if is_injected {
+                injection::cupti(witness, nvidia)
+            } else {
+                Finding::skipped("injection fails")
+            });
+        }
+        Err(error) => {
+            tell(Finding::from_error("cannot start a private daemon", error));
+            (0..2).for_each(|_| tell(Finding::skipped("it needs a daemon")));
+        }
+    }
+}
+
+fn lines(name: &str, finding: &Finding) -> String {
+    let status = match finding.status {
+        Status::Skipped => "skipped",
+        Status::Ok => "ok",
+        Status::Warning => "WARNING",
+        Status::Failed => "FAILED",
+    };
+    let lead = format!("{status:8} {name:14} ");
+    let cure = finding.cure.as_ref().map(|cure| paragraph(&format!("{:1$}Cure: ", "", lead.len()), cure));
+    paragraph(&lead, &finding.detail) + &cure.unwrap_or_default()
+}

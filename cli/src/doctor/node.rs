@@ -1,0 +1,142 @@
+//! The checks of the node's daemon: its configuration, its answer and its sockets.
+
+use std::io::ErrorKind;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use gputally_daemon::settings::File;
+use gputally_daemon::{API_SOCKET, SHIM_SOCKET, Settings};
+use gputally_proto::v1 as pb;
+use rustix::fs::Access;
+
+use super::finding::Finding;
+use super::witness::Witness;
+use crate::arguments::Drivers;
+use crate::configure;
+
+const RESTART: &str = "restart the daemon, with `systemctl restart gputally`";
+/// A sound daemon collects every second.
+const OLDEST_SECONDS: i64 = 30;
+
+/// With a bad file, the other checks go on with the defaults.
+pub fn configuration(path: Option<&Path>, drivers: &Drivers) -> (Finding, Settings) {
+    let read = path
+        .map_or_else(|| Ok(File::default()), File::read)
+        .map_err(|problems| problems.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "));
+    let with_flags =
+        |file: File| configure::with_drivers(&file, drivers).map_err(|error| format!("{error:#}"));
+    match (read.and_then(with_flags), path) {
+        (Ok(settings), Some(path)) => (Finding::ok(format!("{} is valid", path.display())), settings),
+        (Ok(settings), None) => (Finding::ok("there is no file, so the defaults apply"), settings),
+        (Err(problems), _) => (
+            Finding::failed(problems, "correct the file, and try it with `gputally daemon --check`"),
+            with_flags(File::default()).unwrap_or_default(),
+        ),
+    }
+}
+
+pub fn daemon(runtime_dir: &Path, timeout: Duration) -> (Finding, Option<pb::Node>) {
+    let socket = runtime_dir.join(API_SOCKET);
+    if socket.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        let detail = format!("none is running at {}, so only `gputally run` measures", socket.display());
+        let cure = "start it with `systemctl enable --now gputally`, or name its folder with --runtime-dir";
+        return (Finding::warning(detail, cure), None);
+    }
+    match Witness::of_node(runtime_dir, timeout).node() {
+        Ok(node) => (judge(&node, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()), Some(node)),
+        Err(error) => (Finding::from_message(&format!("{error:#}"), RESTART), None),
+    }
+}
+
+fn judge(node: &pb::Node, now: Duration) -> Finding {
+    let mut parts = vec![Finding::ok(format!("version {} answers", node.version))];
+    if node.version != env!("CARGO_PKG_VERSION") {
+        let detail = format!("it is version {}, and this is {}", node.version, env!("CARGO_PKG_VERSION"));
+        parts.push(Finding::warning(detail, RESTART));
+    }
+    let age = now.as_secs().cast_signed() - node.snapshot_time.unwrap_or_default().seconds;
+    if age > OLDEST_SECONDS {
+        parts.push(Finding::failed(format!("it answers, but last collected {age} s ago"), RESTART));
+    }
+    if let Some(history) =
+        node.history.as_ref().filter(|history| history.state() == pb::HistoryState::Failing)
+    {
+        let cure = "give the daemon a state directory that it can write to, with room in it";
+        parts.push(Finding::failed(history.problem.trim_end_matches('.'), cure));
+    }
+    let refusals = node.refused_segments.iter();
+    for refused in refusals.filter(|refused| refused.cause() == pb::RefusalCause::Version) {
+        let detail = format!("it has refused {} of another version's processes", refused.count);
+        parts.push(Finding::warning(detail, "give jobs the shim of the daemon's own version"));
+    }
+    Finding::of_all(parts)
+}
+
+pub fn sockets(runtime_dir: &Path, daemon_answers: bool) -> Finding {
+    let exists =
+        |name| !runtime_dir.join(name).symlink_metadata().is_err_and(|it| it.kind() == ErrorKind::NotFound);
+    if !daemon_answers && !exists(API_SOCKET) && !exists(SHIM_SOCKET) {
+        return Finding::skipped("there is no daemon");
+    }
+    let shown = runtime_dir.display();
+    let mut parts = vec![Finding::ok(format!("every user can reach both in {shown}"))];
+    let real = runtime_dir.canonicalize().unwrap_or_else(|_| runtime_dir.to_owned());
+    let mode = |path: &Path| path.metadata().ok().map(|found| found.mode());
+    if mode(&real).is_some_and(|mode| mode & 0o002 != 0) {
+        let detail = format!("every user can write in {shown}, and so pose as the daemon");
+        parts.push(Finding::failed(detail, format!("run `chmod o-w {shown}`")));
+    }
+    if let Some(closed) = real.ancestors().find(|folder| mode(folder).is_some_and(|mode| mode & 0o001 == 0)) {
+        let closed = closed.display();
+        let detail = format!("other users cannot enter {closed}, so their jobs cannot report");
+        parts.push(Finding::warning(
+            detail,
+            format!("run `chmod o+x {closed}`, or choose another runtime_dir"),
+        ));
+    }
+    parts.extend([API_SOCKET, SHIM_SOCKET].into_iter().filter_map(|name| fault(&runtime_dir.join(name))));
+    Finding::of_all(parts)
+}
+
+fn fault(socket: &Path) -> Option<Finding> {
+    let path = socket.display();
+    let opening = format!("run `chmod 666 {path}`");
+    Some(match socket.metadata() {
+        Err(error) if error.kind() == ErrorKind::NotFound => Finding::failed(
+            format!("{path} is missing"),
+            format!("{RESTART}; a container needs the whole folder"),
+        ),
+        Err(error) => {
+            Finding::failed(format!("{path}: {error}"), "let every user enter the folders above it")
+        }
+        Ok(found) if !found.file_type().is_socket() => {
+            Finding::failed(format!("{path} is no socket"), format!("move it, and {RESTART}"))
+        }
+        Ok(_) if rustix::fs::access(socket, Access::WRITE_OK).is_err() => {
+            Finding::failed(format!("you may not connect to {path}"), opening)
+        }
+        Ok(found) if found.mode() & 0o002 == 0 => {
+            Finding::warning(format!("not every user may connect to {path}"), opening)
+        }
+        Ok(_) => return None,
+    })
+}
+
+#[test]
+fn a_daemon_that_answers_can_still_be_unwell() {
+    use super::finding::Status;
+
+    let sound = pb::Node { version: env!("CARGO_PKG_VERSION").into(), ..Default::default() };
+    let history = Some(pb::History { state: pb::HistoryState::Failing.into(), problem: "Full.".into() });
+    let refused_segments = vec![pb::SegmentRefusal { cause: pb::RefusalCause::Version.into(), count: 2 }];
+    for (node, age, expected) in [
+        (sound.clone(), 1, Status::Ok),
+        (sound.clone(), 31, Status::Failed),
+        (pb::Node { version: "0.0.1".into(), ..sound.clone() }, 1, Status::Warning),
+        (pb::Node { history, ..sound.clone() }, 1, Status::Failed),
+        (pb::Node { refused_segments, ..sound }, 1, Status::Warning),
+    ] {
+        assert_eq!(judge(&node, Duration::from_secs(age)).status, expected, "{node:?}");
+    }
+}

@@ -1,0 +1,108 @@
+//! The checks of what the kernel allows: permissions, cgroups and the clock.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use gputally_abi::clock::{CLOCK_SOURCE, SOUND_SOURCE};
+use gputally_proto::v1::Surroundings;
+use rustix::fs::Access;
+use rustix::io::Errno;
+
+use super::finding::Finding;
+
+/// Without these a user's programs find no GPU.
+const DEVICE_FILES: [&str; 2] = ["/dev/nvidiactl", "/dev/kfd"];
+
+fn is_private(seen: &Surroundings, namespace: &str) -> bool {
+    seen.private_namespaces.iter().any(|kind| kind == namespace)
+}
+
+pub fn permissions(daemon: Option<&Surroundings>) -> Finding {
+    let mut parts = Vec::new();
+    for file in DEVICE_FILES {
+        match rustix::fs::access(file, Access::READ_OK | Access::WRITE_OK) {
+            Ok(()) => parts.push(Finding::ok(format!("you may open {file}"))),
+            Err(Errno::NOENT) => {}
+            Err(_) => parts.push(Finding::warning(
+                format!("you may not open {file}"),
+                "join the group that owns it, or run this in a job that was given a GPU",
+            )),
+        }
+    }
+    let Some(daemon) = daemon else {
+        parts.push(Finding::skipped("no daemon has told of its capabilities"));
+        return Finding::of_all(parts);
+    };
+    parts.push(match daemon.missing_capabilities.join(" and ").as_str() {
+        "" => Finding::ok(format!("the daemon, as user {}, can read every user's processes", daemon.uid)),
+        missing => Finding::failed(
+            format!(
+                "the daemon lacks {missing}, so it cannot tell that another user's job is stalled, \
+                 or find that job again after a restart"
+            ),
+            "run it from gputally.service, or give it AmbientCapabilities=CAP_SYS_PTRACE CAP_DAC_READ_SEARCH",
+        ),
+    });
+    for (namespace, harm) in [
+        ("pid", "it misses the processes outside, and the driver's PIDs are not its own"),
+        ("user", "its capabilities do not reach the host's users"),
+    ] {
+        if is_private(daemon, namespace) {
+            let detail = format!("the daemon has a {namespace} namespace of its own, so {harm}");
+            parts.push(Finding::warning(
+                detail,
+                "run it on the host, or in a container with the host's namespaces",
+            ));
+        }
+    }
+    Finding::of_all(parts)
+}
+
+pub fn cgroups(seen: &Surroundings) -> Finding {
+    let mounted = match (seen.cgroup_v1, seen.cgroup_v2) {
+        (true, true) => "v1 and v2 are mounted",
+        (true, false) => "v1 is mounted",
+        (false, true) => "v2 is mounted",
+        (false, false) => {
+            return Finding::failed(
+                "none is mounted, so schedulers' and containers' jobs are not recognised",
+                "mount them at /sys/fs/cgroup, or bind the host's into the container, and restart the daemon",
+            );
+        }
+    };
+    if is_private(seen, "cgroup") {
+        let detail = format!("{mounted}, but a cgroup namespace hides the jobs outside it");
+        return Finding::warning(
+            detail,
+            "run the daemon on the host, or in a container with --cgroupns=host",
+        );
+    }
+    Finding::ok(mounted)
+}
+
+pub fn clock(own: &Surroundings, daemon: Option<&Surroundings>) -> Finding {
+    let file = OsStr::from_bytes(CLOCK_SOURCE.to_bytes());
+    let sound = String::from_utf8_lossy(SOUND_SOURCE.trim_ascii());
+    let harm = "so the shim pays for a slower clock in every call that it times";
+    let mut parts = vec![match std::fs::read_to_string(file) {
+        Ok(source) if source.trim() == sound => {
+            Finding::ok(format!("the shim reads the cycle counter ({sound})"))
+        }
+        Ok(source) => Finding::warning(
+            format!("the kernel's clock source is {}, {harm}", source.trim()),
+            format!("boot with clocksource={sound}, unless `dmesg` calls it unstable"),
+        ),
+        Err(error) => Finding::warning(
+            format!("cannot read {}: {error}, {harm}", file.display()),
+            "mount /sys where jobs run",
+        ),
+    }];
+    let shift = daemon.map_or(0.0, |daemon| own.clock_offset_seconds - daemon.clock_offset_seconds);
+    if shift != 0.0 {
+        parts.push(Finding::failed(
+            format!("a time namespace puts this clock {shift} s from the daemon's, so times would be wrong"),
+            "run jobs and the daemon without a shifted time namespace",
+        ));
+    }
+    Finding::of_all(parts)
+}

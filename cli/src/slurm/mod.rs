@@ -1,0 +1,148 @@
+//! `gputally slurm`: the work of the hooks in `deploy/slurm`.
+
+mod deliver;
+mod notes;
+mod place;
+
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{env, process, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, Subcommand};
+use gputally_daemon::{Settings, spool};
+
+use self::notes::Spool;
+use crate::arguments::DEFAULT_RUNTIME_DIR;
+use crate::{configure, inject, print};
+
+/// The longest that Slurm is kept waiting, whatever hangs.
+const HOOK_LIMIT: Duration = Duration::from_millis(700);
+/// The longest life of the process that a hook leaves behind to write reports.
+const WORKER_LIMIT: Duration = Duration::from_secs(60);
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The configuration file [default: /etc/gputally/gputally.toml, if it exists]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    hook: Hook,
+}
+
+#[derive(Subcommand)]
+enum Hook {
+    /// Note the start of the job that Slurm's variables describe; root only
+    Prolog,
+    /// Print the lines that make Slurm put the shim into a task
+    TaskProlog {
+        /// The shim, where every task can read it
+        #[arg(long, value_name = "FILE")]
+        shim: PathBuf,
+    },
+    /// Note the job's end, and write its report; root only
+    Epilog,
+    /// Write the reports that are owed, such as those of jobs that ended while the daemon was down; root only
+    Flush {
+        /// Run apart from the hook, starting with this note
+        #[arg(long, hide = true)]
+        behind: Option<PathBuf>,
+    },
+}
+
+/// The node's settings, and where its daemon and spool are.
+struct Site {
+    config: Option<PathBuf>,
+    settings: Settings,
+    /// What is wrong with the configuration, in place of which the defaults stand.
+    problem: Option<anyhow::Error>,
+    runtime_dir: PathBuf,
+}
+
+pub fn start(Arguments { config, hook }: Arguments, runtime_dir: Option<PathBuf>) -> Result<()> {
+    let limit = match &hook {
+        Hook::Flush { behind: None } => Duration::MAX,
+        Hook::Flush { .. } => {
+            let _ = rustix::process::setsid();
+            WORKER_LIMIT
+        }
+        _ => HOOK_LIMIT,
+    };
+    let is_flush = matches!(hook, Hook::Flush { .. });
+    let (reply, answer) = mpsc::channel();
+    thread::Builder::new().spawn(move || reply.send(Site::read(config, runtime_dir).run(hook)))?;
+    match answer.recv_timeout(limit) {
+        Ok(outcome) => outcome,
+        Err(_) if is_flush => bail!("the report folder does not answer; the next Epilog will try again"),
+        Err(_) => Ok(()),
+    }
+}
+
+impl Site {
+    fn read(config: Option<PathBuf>, runtime_dir: Option<PathBuf>) -> Self {
+        let (settings, problem) = match configure::node_settings(config.as_deref()) {
+            Ok(settings) => (settings, None),
+            Err(problem) => (Settings::default(), Some(problem)),
+        };
+        let runtime_dir = runtime_dir.or(settings.runtime_dir.clone());
+        Self {
+            config,
+            settings,
+            problem,
+            runtime_dir: runtime_dir.unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into()),
+        }
+    }
+
+    fn run(mut self, hook: Hook) -> Result<()> {
+        match hook {
+            Hook::TaskProlog { shim } => {
+                print::answer(&inject::task_prolog(&shim, &self.settings.slurm, &self.runtime_dir)?)
+            }
+            Hook::Prolog => self.in_spool(|spool| {
+                spool.note_start()?;
+                if spool.owed()?.is_empty() {
+                    Ok(())
+                } else {
+                    self.flush_behind(spool, Path::new("-")).map(drop)
+                }
+            }),
+            Hook::Epilog => self.in_spool(|spool| {
+                self.flush_behind(spool, &spool.note_end()?)?.wait()?;
+                Ok(())
+            }),
+            Hook::Flush { behind } => {
+                // The defaults could put the reports in the wrong place.
+                self.problem.take().map_or(Ok(()), Err)?;
+                deliver::flush(&self, &self.spool()?, behind.as_deref())
+            }
+        }
+    }
+
+    fn spool(&self) -> Result<Spool> {
+        ensure!(rustix::process::geteuid().is_root(), "only root can write Slurm's spool");
+        Spool::open(spool::folder(&self.settings, &self.runtime_dir))
+    }
+
+    /// Slurm discards what a hook says, so a failure goes into the spool's log too.
+    fn in_spool(&self, work: impl FnOnce(&Spool) -> Result<()>) -> Result<()> {
+        let spool = self.spool()?;
+        work(&spool).inspect_err(|error| spool.log(error))
+    }
+
+    /// The process leaves the hook's session and streams, or Slurm would wait for it or kill it.
+    fn flush_behind(&self, spool: &Spool, first: &Path) -> Result<process::Child> {
+        let mut command = process::Command::new(env::current_exe()?);
+        command
+            .arg0("gputally")
+            .arg("--runtime-dir")
+            .arg(&self.runtime_dir)
+            .args(["slurm", "flush", "--behind"]);
+        command.arg(first).args(self.config.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
+        let log = spool.log_file().map_or_else(|_| Stdio::null(), Stdio::from);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
+        command.spawn().context("cannot start the process that writes reports")
+    }
+}

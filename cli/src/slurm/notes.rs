@@ -1,0 +1,159 @@
+//! The hooks' side of the spool.
+
+use std::env;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use gputally_daemon::spool::{self, Note};
+use rustix::fs::{FlockOperation, Mode};
+
+use crate::view::text::escaped;
+
+/// The size at which the log makes way for a new one.
+const LOG_BYTES: u64 = 1 << 20;
+const LONGEST_NAME: usize = 200;
+
+pub struct Spool {
+    folder: PathBuf,
+}
+
+impl Spool {
+    pub fn open(folder: PathBuf) -> Result<Self> {
+        // The daemon's user must be able to read it, whatever slurmd's mask is.
+        rustix::process::umask(Mode::WGRP | Mode::WOTH);
+        let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(&folder);
+        made.and_then(|()| spool::list(&folder))
+            .with_context(|| format!("cannot use the spool {}", folder.display()))?;
+        Ok(Self { folder })
+    }
+
+    /// An earlier run of the job whose Epilog never came ends here.
+    pub fn note_start(&self) -> Result<()> {
+        let note = from_variables()?;
+        for (path, earlier) in self.of_job(note.job)? {
+            match earlier.ended {
+                None if earlier.restarts == note.restarts && earlier.uid == note.uid => return Ok(()),
+                None => _ = self.write(Some(path), &ended(earlier))?,
+                Some(_) => {}
+            }
+        }
+        self.write(None, &Note { started: Some(SystemTime::now()), ..note }).map(drop)
+    }
+
+    /// Gives the note's path. Slurm may run an Epilog twice, or with no Prolog before it.
+    pub fn note_end(&self) -> Result<PathBuf> {
+        let note = from_variables()?;
+        match self
+            .of_job(note.job)?
+            .pop()
+            .filter(|(_, known)| known.restarts >= note.restarts || known.ended.is_none())
+        {
+            Some((path, known)) if known.ended.is_some() => Ok(path),
+            Some((path, known)) => self.write(Some(path), &ended(known)),
+            None => self.write(None, &ended(note)),
+        }
+    }
+
+    /// The notes of the jobs that have ended, the latest first.
+    pub fn owed(&self) -> Result<Vec<(PathBuf, Note)>> {
+        let mut notes = self.named("")?;
+        notes.retain(|(_, note)| note.ended.is_some());
+        notes.sort_by_key(|(_, note)| std::cmp::Reverse(note.ended));
+        Ok(notes)
+    }
+
+    /// The right to work through [`Self::owed`], unless another process has it and `waits` is false.
+    pub fn lock(&self, waits: bool) -> Option<File> {
+        let file = self.private_file("lock").ok()?;
+        let how =
+            if waits { FlockOperation::LockExclusive } else { FlockOperation::NonBlockingLockExclusive };
+        rustix::fs::flock(&file, how).ok().map(|()| file)
+    }
+
+    pub fn log_file(&self) -> io::Result<File> {
+        let path = self.folder.join("log");
+        if path.metadata().is_ok_and(|found| found.len() > LOG_BYTES) {
+            fs::rename(&path, path.with_extension("old"))?;
+        }
+        self.private_file("log")
+    }
+
+    pub fn log(&self, error: &anyhow::Error) {
+        let line = format!("gputally: {}\n", escaped(&format!("{error:#}")));
+        let _ = self.log_file().and_then(|mut log| log.write_all(line.as_bytes()));
+    }
+
+    fn private_file(&self, name: &str) -> io::Result<File> {
+        File::options().append(true).create(true).mode(0o600).open(self.folder.join(name))
+    }
+
+    /// Its runs, the earliest first.
+    fn of_job(&self, job: u64) -> Result<Vec<(PathBuf, Note)>> {
+        self.named(&format!("{job}."))
+    }
+
+    fn named(&self, start: &str) -> Result<Vec<(PathBuf, Note)>> {
+        let mut paths = spool::list(&self.folder)?;
+        paths.retain(|path| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(start)));
+        Ok(paths.into_iter().filter_map(|path| Some((path.clone(), Note::read(&path).ok()?))).collect())
+    }
+
+    /// By renaming, so that the daemon reads a whole note.
+    fn write(&self, path: Option<PathBuf>, note: &Note) -> Result<PathBuf> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        let path = path.unwrap_or_else(|| self.folder.join(format!("{}.{now}.json", note.job)));
+        let write = || -> io::Result<_> {
+            let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
+            file.write_all(&serde_json::to_vec(note)?)?;
+            file.as_file().set_permissions(Permissions::from_mode(0o644))?;
+            Ok(file.persist(&path)?)
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(path)
+    }
+}
+
+fn ended(note: Note) -> Note {
+    Note { ended: Some(SystemTime::now()).max(note.started), ..note }
+}
+
+fn variable<T: FromStr>(name: &str) -> Option<T> {
+    env::var(name).ok().filter(|value| !value.is_empty())?.parse().ok()
+}
+
+fn required<T: FromStr>(name: &str) -> Result<T> {
+    variable(name).with_context(|| format!("{name} is missing or not valid; this is for slurmd to run"))
+}
+
+/// A value that becomes one part of a path.
+fn file_name(name: &str) -> Result<String> {
+    let value: String = required(name)?;
+    ensure!(!value.contains('/') && !value.starts_with('.'), "{name} is {value:?}, which cannot name a file");
+    Ok(value)
+}
+
+fn from_variables() -> Result<Note> {
+    let list = |name| Some(variable::<String>(name)?.split(',').map(str::to_owned).collect::<Vec<_>>());
+    // Slurm names MIG instances by UUID, where its numbers would be ambiguous.
+    let is_uuid = |entry: &String| entry.starts_with("GPU-") || entry.starts_with("MIG-");
+    let uuids = list("CUDA_VISIBLE_DEVICES").filter(|entries| entries.iter().all(is_uuid));
+    Ok(Note {
+        job: required("SLURM_JOB_ID")?,
+        restarts: variable("SLURM_JOB_RESTART_COUNT").unwrap_or(0),
+        sluid: variable("SLURM_JOB_SLUID"),
+        name: variable::<String>("SLURM_JOB_NAME").map(|name| name.chars().take(LONGEST_NAME).collect()),
+        user: file_name("SLURM_JOB_USER")?,
+        uid: required("SLURM_JOB_UID")?,
+        gid: required("SLURM_JOB_GID")?,
+        node: file_name("SLURMD_NODENAME")?,
+        nodes: variable("SLURM_JOB_NUM_NODES").filter(|&count| count > 0),
+        devices: uuids.or_else(|| list("SLURM_JOB_GPUS")),
+        started: None,
+        ended: None,
+    })
+}

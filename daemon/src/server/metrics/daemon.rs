@@ -1,0 +1,69 @@
+//! The daemon's own series: what it costs, and what it has turned away.
+
+use std::time::Duration;
+
+use gputally_proto::v1 as pb;
+use procfs::process::{Process, Stat};
+
+use super::page::{Page, Subject, all, epoch_seconds, flag, word};
+
+pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_dropped: u64) {
+    let mut series = page.node();
+    series.with("version", &node.version).put("gputally_build_info", "The daemon's version.", 1.0);
+    series.put("process_start_time_seconds", "When the daemon started.", epoch_seconds(node.start_time));
+    #[rustfmt::skip]
+    let figures = [
+        ("gputally_snapshot_age_seconds", "The time since the daemon last collected.", age.as_secs_f64()),
+        ("gputally_segments_accepted_total", "Processes' segments that were taken.", node.accepted_segments as f64),
+        ("gputally_jobs_forgotten_total", "Ended jobs dropped from memory.", node.forgotten_jobs as f64),
+        ("gputally_metrics_connections_dropped_total", "Clients cut off here.", connections_dropped as f64),
+    ];
+    for (name, help, value) in figures {
+        series.put(name, help, value);
+    }
+    for cause in all::<pb::RefusalCause>() {
+        let refused = node.refused_segments.iter().find(|refused| refused.cause() == cause);
+        series.with("cause", word(cause.as_str_name(), "REFUSAL_CAUSE_")).put(
+            "gputally_segments_refused_total",
+            "Processes' segments that were refused.",
+            refused.map_or(0, |refused| refused.count) as f64,
+        );
+    }
+    let history = node.history.as_ref().map(pb::History::state);
+    for state in all::<pb::HistoryState>() {
+        let mut series = series.with("state", word(state.as_str_name(), "HISTORY_STATE_"));
+        series.put("gputally_history_state", "1 for the history's state.", flag(history == Some(state)));
+    }
+    cost(&mut series);
+}
+
+fn cost(series: &mut Subject) -> Option<()> {
+    let seconds = |ticks: u64| ticks as f64 / procfs::ticks_per_second() as f64;
+    let bytes = |pages: u64| (pages * procfs::page_size()) as f64;
+    let own = Process::myself().ok()?;
+    let stat = own.stat().ok()?;
+    series.put("process_cpu_seconds_total", "The daemon's CPU time.", seconds(stat.utime + stat.stime));
+    series.put("process_resident_memory_bytes", "The daemon's resident memory.", bytes(stat.rss));
+    series.put("process_open_fds", "The daemon's open files.", own.fd_count().ok().map(|count| count as f64));
+
+    let pollers = children(&own)?;
+    // A poller that was reaped meanwhile would be in neither sum, and the counter would seem to be reset.
+    let reaped = |stat: &Stat| (stat.cutime + stat.cstime).cast_unsigned();
+    let ended = Some(reaped(&own.stat().ok()?)).filter(|&ticks| ticks == reaped(&stat))?;
+    let running: u64 = pollers.iter().map(|poller| poller.utime + poller.stime).sum();
+    series.put(
+        "gputally_pollers_cpu_seconds_total",
+        "The driver pollers' CPU time.",
+        seconds(ended + running),
+    );
+    let resident = bytes(pollers.iter().map(|poller| poller.rss).sum());
+    series.put("gputally_pollers_resident_memory_bytes", "The driver pollers' resident memory.", resident);
+    Some(())
+}
+
+/// `None` on a kernel that does not list them.
+fn children(own: &Process) -> Option<Vec<Stat>> {
+    own.task_main_thread().ok()?.children().ok()?;
+    let pids = own.tasks().ok()?.flatten().flat_map(|thread| thread.children().unwrap_or_default());
+    Some(pids.filter_map(|pid| Process::new(pid.cast_signed()).ok()?.stat().ok()).collect())
+}

@@ -1,0 +1,172 @@
+//! The HTTP side. It has a thread of its own, and a bound on all that a client can make it hold or do.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto::Builder;
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
+use tracing::info;
+
+use crate::server::{Snapshots, stopped};
+use crate::settings::Metrics;
+
+const MOST_CONNECTIONS: usize = 64;
+const REQUEST_BYTES: usize = 16 << 10;
+/// The time that a client has to ask, and to take the answer.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// The pause after each `accept`, which bounds what a flood costs.
+const PACE: Duration = Duration::from_millis(4);
+/// A page is given out for this long, or for `REST` times as long as it took to make.
+const SHELF_LIFE: Duration = Duration::from_millis(500);
+const REST: u32 = 100;
+const FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// Why `/metrics` cannot be served.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum MetricsError {
+    #[error(
+        "cannot serve metrics on {0}: {1}; choose another address with --metrics-listen or metrics.listen"
+    )]
+    Listen(SocketAddr, io::Error),
+    #[error("cannot take the metrics token from {0}: {1}; see metrics.token_file")]
+    Token(PathBuf, io::Error),
+}
+
+struct Exporter {
+    snapshots: Snapshots,
+    token: Option<String>,
+    /// The last page, and until when it is given out.
+    page: Mutex<Option<(Bytes, Instant)>>,
+    dropped: AtomicU64,
+}
+
+/// Serves `/metrics` until the collector stops, if the settings name an address.
+pub fn serve_metrics(settings: &Metrics, snapshots: Snapshots) -> Result<(), MetricsError> {
+    let Some(address) = settings.listen else { return Ok(()) };
+    let read = |path: &Path| token(path).map_err(|cause| MetricsError::Token(path.to_owned(), cause));
+    let token = settings.token_file.as_deref().map(read).transpose()?;
+    let audience = if token.is_some() { "those who have the token" } else { "all who can connect" };
+    let exporter = Exporter { snapshots, token, page: Mutex::default(), dropped: AtomicU64::default() };
+    let bound = start(address, exporter).map_err(|cause| MetricsError::Listen(address, cause))?;
+    info!("serving every job's metrics at http://{bound}/metrics to {audience}");
+    Ok(())
+}
+
+fn token(path: &Path) -> io::Result<String> {
+    let token = std::fs::read_to_string(path)?.trim().to_owned();
+    if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(io::Error::other("it must hold one word of ASCII, as from `openssl rand -hex 32`"));
+    }
+    Ok(token)
+}
+
+fn start(address: SocketAddr, exporter: Exporter) -> io::Result<SocketAddr> {
+    let listener = std::net::TcpListener::bind(address)?;
+    listener.set_nonblocking(true)?;
+    let bound = listener.local_addr()?;
+    let (tell, told) = std::sync::mpsc::channel();
+    std::thread::Builder::new().name("metrics".into()).spawn(move || {
+        let serve = |runtime: tokio::runtime::Runtime| {
+            runtime.block_on(async {
+                let listener = TcpListener::from_std(listener)?;
+                let _ = tell.send(Ok(bound));
+                accept(listener, Arc::new(exporter)).await;
+                Ok(())
+            })
+        };
+        if let Err(error) = tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(serve)
+        {
+            let _ = tell.send(Err(error));
+        }
+    })?;
+    told.recv().map_err(io::Error::other)?
+}
+
+async fn accept(listener: TcpListener, exporter: Arc<Exporter>) {
+    let router = Router::new()
+        .route("/metrics", get(scrape))
+        .fallback((StatusCode::NOT_FOUND, "gputally serves /metrics\n"))
+        .with_state(exporter.clone());
+    let mut open: Vec<(IpAddr, JoinHandle<()>)> = Vec::new();
+    let mut end = std::pin::pin!(stopped(exporter.snapshots.clone()));
+    loop {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            () = &mut end => return,
+        };
+        if let Ok((stream, peer)) = accepted {
+            open.retain(|(_, task)| !task.is_finished());
+            if open.len() >= MOST_CONNECTIONS {
+                open.remove(victim(&open)).1.abort();
+                exporter.dropped.fetch_add(1, Relaxed);
+            }
+            open.push((peer.ip(), tokio::spawn(converse(stream, router.clone(), exporter.clone()))));
+        }
+        tokio::time::sleep(PACE).await;
+    }
+}
+
+/// The oldest connection of the host that has the most. Refusing the new one would let idlers lock Prometheus out.
+fn victim<T>(open: &[(IpAddr, T)]) -> usize {
+    let mut counts = HashMap::<IpAddr, usize>::new();
+    open.iter().for_each(|(host, _)| *counts.entry(*host).or_default() += 1);
+    let most = counts.values().max();
+    open.iter().position(|(host, _)| counts.get(host) == most).unwrap_or(0)
+}
+
+async fn converse(stream: TcpStream, router: Router, exporter: Arc<Exporter>) {
+    let mut http = Builder::new(TokioExecutor::new()).http1_only();
+    http.http1().keep_alive(false).half_close(true).max_buf_size(REQUEST_BYTES);
+    let served = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
+    if tokio::time::timeout(PATIENCE, served).await.is_err() {
+        exporter.dropped.fetch_add(1, Relaxed);
+    }
+}
+
+async fn scrape(State(exporter): State<Arc<Exporter>>, headers: HeaderMap) -> Response {
+    if exporter.token.as_ref().is_some_and(|token| !bears(&headers, token)) {
+        let challenge = [(header::WWW_AUTHENTICATE, "Bearer")];
+        return (StatusCode::UNAUTHORIZED, challenge, "send the token of metrics.token_file\n")
+            .into_response();
+    }
+    let mut last = exporter.page.lock().unwrap_or_else(PoisonError::into_inner);
+    let began = Instant::now();
+    last.take_if(|(_, until)| *until <= began);
+    let (page, _) = last.get_or_insert_with(|| {
+        let (snapshot, spent) = (exporter.snapshots.borrow().clone(), crate::segments::cpu_time());
+        let page = super::render(&snapshot, exporter.dropped.load(Relaxed));
+        let rest = crate::segments::cpu_time().saturating_sub(spent) * REST;
+        (page.into(), began + rest.clamp(SHELF_LIFE, PATIENCE))
+    });
+    ([(header::CONTENT_TYPE, FORMAT)], page.clone()).into_response()
+}
+
+/// It takes as long wherever the first wrong byte is.
+fn bears(headers: &HeaderMap, token: &str) -> bool {
+    let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    given.is_some_and(|(scheme, given)| {
+        let difference = given.bytes().zip(token.bytes()).fold(0, |sum, (one, other)| sum | (one ^ other));
+        scheme.eq_ignore_ascii_case("bearer") && given.len() == token.len() && difference == 0
+    })
+}
+
+#[test]
+fn the_host_with_the_most_connections_loses_its_oldest() {
+    let open = [1, 2, 3, 2].map(|host| (IpAddr::from([127, 0, 0, host]), ()));
+    assert_eq!(victim(&open), 1);
+}

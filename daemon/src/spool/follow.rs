@@ -1,0 +1,144 @@
+//! Carries the notes of Slurm's hooks to the collector, on a thread of its own.
+
+use std::collections::HashMap;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use rustix::time::ClockId;
+use tokio::sync::watch::Receiver;
+use tracing::warn;
+
+use super::Note;
+use crate::Snapshot;
+use crate::collector::{Declined, Petition};
+use crate::history::Scope;
+
+type Snapshots = Receiver<Arc<Snapshot>>;
+
+/// How often a spool that cannot be watched is looked at, and a note that had to wait is offered again.
+const PERIOD: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+/// The time in which a daemon that was held up takes the segments that have queued, before it ends their jobs.
+const CATCHING_UP: Duration = Duration::from_millis(500);
+
+/// Follows the spool until the collector stops.
+pub(crate) fn follow(folder: PathBuf, snapshots: Snapshots) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+    let mut reader = Reader { folder, snapshots, done: HashMap::new(), problem: String::new() };
+    let run = move || {
+        let mut watcher = None;
+        let mut is_due = true;
+        while reader.snapshots.has_changed().is_ok() {
+            if watcher.is_none() && reader.folder.exists() {
+                (watcher, is_due) = (watch(&reader.folder).ok(), true);
+            }
+            is_due = is_due && !runtime.block_on(reader.read());
+            if wait(watcher.as_ref()) {
+                is_due = true;
+                // The folder may have been replaced, and a watch stays with the old one.
+                watcher = watcher.filter(|it| add_watch(it, &reader.folder).is_ok());
+            }
+        }
+    };
+    std::thread::Builder::new().name("spool".into()).spawn(run).map(drop)
+}
+
+fn watch(folder: &Path) -> io::Result<OwnedFd> {
+    let watcher = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+    add_watch(&watcher, folder)?;
+    Ok(watcher)
+}
+
+fn add_watch(watcher: &OwnedFd, folder: &Path) -> rustix::io::Result<i32> {
+    inotify::add_watch(watcher, folder, WatchFlags::MOVED_TO | WatchFlags::ATTRIB | WatchFlags::MOVE_SELF)
+}
+
+/// Says whether there is news.
+fn wait(watcher: Option<&OwnedFd>) -> bool {
+    let mut ready: Vec<_> = watcher.map(|it| PollFd::new(it, PollFlags::IN)).into_iter().collect();
+    let _ = rustix::event::poll(&mut ready, Some(&PERIOD));
+    watcher.is_some_and(|it| rustix::io::read(it, &mut [MaybeUninit::<u8>::uninit(); 4096]).is_ok())
+}
+
+struct Reader {
+    folder: PathBuf,
+    snapshots: Snapshots,
+    /// The version of each note that has been dealt with.
+    done: HashMap<PathBuf, (u64, i64, i64)>,
+    /// What was last logged about the folder.
+    problem: String,
+}
+
+impl Reader {
+    /// Offers the notes that have changed, and says whether none is left waiting.
+    async fn read(&mut self) -> bool {
+        let paths = super::list(&self.folder).unwrap_or_else(|error| {
+            let problem = format!("Slurm's spool {} is not used: {error}", self.folder.display());
+            if std::mem::replace(&mut self.problem, problem) != self.problem {
+                warn!("{}", self.problem);
+            }
+            Vec::new()
+        });
+        self.done.retain(|path, _| paths.binary_search(path).is_ok());
+        let mut notes = Vec::new();
+        for path in paths {
+            let Ok(found) = path.symlink_metadata() else { continue };
+            let version = (found.ino(), found.ctime(), found.ctime_nsec());
+            if self.done.insert(path.clone(), version) != Some(version) {
+                match Note::read(&path) {
+                    Ok(note) => notes.push((path, note)),
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    Err(error) => warn!("the note {} is not used: {error}", path.display()),
+                }
+            }
+        }
+        // Running jobs come first, unless an earlier run of the same job must end before them.
+        notes.sort_by_key(|(_, note)| (note.ended.is_some() || note.restarts > 0, note.started));
+        if notes.iter().any(|(_, note)| note.ended.is_some_and(|it| it + CATCHING_UP < SystemTime::now())) {
+            tokio::time::sleep(CATCHING_UP).await;
+        }
+        let mut is_through = true;
+        for (path, note) in notes {
+            is_through = is_through && self.offer(note).await;
+            if !is_through {
+                self.done.remove(&path);
+            }
+        }
+        is_through
+    }
+
+    /// Says whether the note has been dealt with.
+    async fn offer(&self, note: Note) -> bool {
+        let (id, snapshot) = (note.id(), self.snapshots.borrow().clone());
+        let uptime = Duration::try_from(rustix::time::clock_gettime(ClockId::Boottime)).unwrap_or_default();
+        let Some(since) = note.started.or(note.ended).filter(|&it| it + uptime >= SystemTime::now()) else {
+            return true;
+        };
+        // An earlier daemon may have dealt with it.
+        if latest_end(&snapshot, &id).await > Some(since) {
+            return true;
+        }
+        match snapshot.node.registrar.ask(Petition::Note(Box::new(note))).await {
+            Err(Declined::NotNow(_)) => return false,
+            Err(Declined::Invalid(why)) => warn!("the note on {id} is not used: {why}"),
+            Err(Declined::NoSuchJob(_)) | Ok(_) => {}
+        }
+        true
+    }
+}
+
+/// When the latest job of this ID ended, if it has.
+async fn latest_end(snapshot: &Snapshot, id: &str) -> Option<SystemTime> {
+    if let Some(job) = snapshot.job(id) {
+        return job.ended;
+    }
+    let (id, scope) = (id.to_owned(), Scope { uid: None, taken: snapshot.taken });
+    let stored = snapshot.node.history.as_ref()?.ask(true, move |store| store.job(&id, None, scope));
+    tokio::time::timeout(CATCHING_UP, stored).await.ok()?.ok()??.job.ended
+}

@@ -1,0 +1,89 @@
+# Alerts on gputally's metrics. docs/prometheus.md describes them.
+# A verdict has already lasted for the daemon's own threshold when it is given, so "for" is on top of that.
+groups:
+  - name: gputally-jobs
+    rules:
+      - alert: GputallyIdleAllocation
+        expr: |
+          count without (device) (gputally_job_device_idle)
+          * on (instance, job, job_id) group_left (uid) gputally_job_info
+        for: 20m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Job {{ $labels.job_id }} of user {{ $labels.uid }} leaves {{ $value }} of its GPUs idle on {{ $labels.instance }}"
+          description: "Run `gputally report JOB` on the node. The job could ask for fewer GPUs, or end."
+
+      - alert: GputallyJobStalled
+        expr: |
+          gputally_job_verdict{verdict="stalled"}
+          * on (instance, job, job_id) group_left (uid) gputally_job_info
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Job {{ $labels.job_id }} of user {{ $labels.uid }} is stalled on {{ $labels.instance }}"
+          description: "Run `gputally report JOB` on the node for the call in which it waits."
+
+      # One node cannot tell that a job of several is stalled: it says "waiting".
+      - alert: GputallyJobWaitingEverywhere
+        expr: |
+          count by (job, job_id) (gputally_job_verdict{verdict="waiting", job_id=~"(slurm|pbs|flux):.*"})
+          == count by (job, job_id) (gputally_job_verdict)
+          > 1
+        for: 25m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Job {{ $labels.job_id }} makes no progress on any of its {{ $value }} nodes"
+          description: "Run `gputally report JOB --nodes LIST` to tell a stall from one rank's long step."
+
+  - name: gputally-devices
+    rules:
+      - alert: GputallyDeviceLost
+        expr: gputally_device_health{state=~"lost|unresponsive"} == 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.device }} on {{ $labels.instance }} is {{ $labels.state }}"
+          description: "Drain the node. `gputally gpus --long` and `dmesg` give the cause."
+
+      - alert: GputallyDeviceDegraded
+        expr: gputally_device_health{state="degraded"} == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "GPU {{ $labels.device }} on {{ $labels.instance }} has a hardware fault"
+          description: "`gputally gpus --long` names it."
+
+      - alert: GputallyDriverFailed
+        expr: gputally_driver_state{state=~"failed|starting"} == 1
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The {{ $labels.vendor }} driver on {{ $labels.instance }} cannot be read"
+          description: "Run `gputally doctor` on the node."
+
+  - name: gputally-daemon
+    rules:
+      # This takes the scrape job to be named "gputally".
+      - alert: GputallyDown
+        expr: up{job="gputally"} == 0 or gputally_snapshot_age_seconds > 30
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "gputally on {{ $labels.instance }} gives no figures"
+          description: "Run `gputally doctor` on the node."
+
+      - alert: GputallyHistoryFailing
+        expr: gputally_history_state{state="failing"} == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "gputally on {{ $labels.instance }} cannot save ended jobs"
+          description: "Run `gputally doctor` on the node."

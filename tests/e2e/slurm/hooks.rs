@@ -1,0 +1,234 @@
+//! The hooks by themselves, with the variables that Slurm gives them.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use libtest_mimic::Trial;
+use rustix::process::Signal;
+
+use super::{NOBODY, report};
+use crate::jobs::has_ended;
+use crate::support::{Daemon, Need, case, finish, gputally, items, scratch, shim, wait_for};
+
+pub fn cases() -> Vec<Trial> {
+    vec![
+        case!(a_task_gets_the_shim_once_beside_other_tools),
+        case!(a_task_or_the_site_chooses_the_level),
+        case!(a_stuck_daemon_holds_up_no_hook, Need::Root),
+        case!(a_folder_that_hangs_holds_up_no_hook, Need::Root, Need::File("/dev/fuse")),
+        case!(each_run_of_a_job_has_one_report, Need::Root),
+        case!(an_owner_cannot_lead_root_astray, Need::Root),
+        case!(a_spool_that_others_can_write_is_not_used, Need::Root),
+    ]
+}
+
+/// The TaskProlog's lines, less those for Apptainer.
+fn task_lines(config: &str, variables: &[(&str, &str)]) -> Vec<String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, config).unwrap();
+    let mut command = gputally();
+    command.env_clear().envs(variables.iter().copied()).args(["slurm", "task-prolog", "--shim"]).arg(shim());
+    let lines = finish(command.arg("--config").arg(file.path())).succeeded().stdout;
+    let lines = lines.replace(shim().to_str().unwrap(), "SHIM");
+    lines.lines().filter(|line| !line.contains("APPTAINERENV_")).map(str::to_owned).collect()
+}
+
+fn a_task_gets_the_shim_once_beside_other_tools() {
+    let others = [
+        ("LD_PRELOAD", "libm.so.6:/old/libgputally.so"),
+        ("OPENCL_LAYERS", "/a.so\nexport PATH=/"),
+        ("CUDA_INJECTION64_PATH", "/nsys.so"),
+    ];
+    let expected = ["export LD_PRELOAD=SHIM:libm.so.6", "export GPUTALLY_CUDA_HIP_LEVEL=states"];
+    assert_eq!(task_lines("", &others), expected);
+    assert_eq!(task_lines("not a configuration", &others), expected);
+    let missing = finish(gputally().args(["slurm", "task-prolog", "--shim", "/no/libgputally.so"]));
+    assert!(missing.stdout.is_empty() && missing.stderr.contains("/no/libgputally.so"), "{missing:?}");
+}
+
+fn a_task_or_the_site_chooses_the_level() {
+    let shim = shim();
+    let inherited = format!("{}:libm.so.6", shim.display());
+    for level in ["off", "0"] {
+        let variables = [
+            ("GPUTALLY_LEVEL", level),
+            ("LD_PRELOAD", &inherited),
+            ("OPENCL_LAYERS", shim.to_str().unwrap()),
+        ];
+        assert_eq!(task_lines("", &variables)[..2], ["export LD_PRELOAD=libm.so.6", "unset OPENCL_LAYERS"]);
+    }
+    let config = "[slurm]\ninject = false\ncuda_hip_level = 'full'";
+    assert_eq!(task_lines(config, &[]), ["export GPUTALLY_CUDA_HIP_LEVEL=full"]);
+    assert_eq!(task_lines(config, &[("GPUTALLY_LEVEL", "states")])[0], "export LD_PRELOAD=SHIM");
+}
+
+struct Site {
+    daemon: Daemon,
+    folder: tempfile::TempDir,
+}
+
+impl Site {
+    /// `reports` is the report folder, within the site's.
+    fn new(reports: &str) -> Self {
+        let folder = scratch();
+        let config = format!(
+            "[slurm]\nspool_dir = '{0}/spool'\nreport_dir = '{0}/{reports}'",
+            folder.path().display()
+        );
+        Self { daemon: Daemon::configured(&config), folder }
+    }
+
+    fn path(&self, path: &str) -> PathBuf {
+        self.folder.path().join(path)
+    }
+
+    fn command(&self, hook: &str, job: u32) -> Command {
+        let mut command = self.daemon.client();
+        command.args(["slurm", hook, "--config"]).arg(self.daemon.config_file());
+        command.envs(["SLURM_JOB_UID", "SLURM_JOB_GID"].map(|name| (name, NOBODY.to_string())));
+        command.envs([("SLURM_JOB_USER", "nobody"), ("SLURMD_NODENAME", "n1"), ("SLURM_JOB_NUM_NODES", "3")]);
+        // The daemon has no such device, which must not cost the job its report.
+        command.env("SLURM_JOB_ID", job.to_string()).env("SLURM_JOB_GPUS", "200");
+        command
+    }
+
+    /// Runs both hooks. Like slurmd, it waits until their output is closed.
+    fn run_job(&self, job: u32) {
+        for hook in ["prolog", "epilog"] {
+            finish(&mut self.command(hook, job)).succeeded();
+        }
+    }
+
+    fn log(&self) -> String {
+        fs::read_to_string(self.path("spool/log")).unwrap_or_default()
+    }
+
+    fn notes(&self) -> usize {
+        gputally_daemon::spool::list(&self.path("spool")).unwrap().len()
+    }
+
+    fn wait_until_through(&self) {
+        wait_for("the spool to empty", || (self.notes() == 0).then_some(()));
+    }
+}
+
+fn a_stuck_daemon_holds_up_no_hook() {
+    let site = Site::new("reports");
+    site.daemon.pause();
+    site.run_job(910_001);
+    assert_eq!(site.log(), "", "the hook came back before its worker gave up on the daemon");
+    site.daemon.process.signal(Signal::CONT);
+    finish(&mut site.command("flush", 0)).succeeded();
+    let job = report(&site.path("reports/910001/n1.json"));
+    assert!(has_ended(&job) && job["totalNodes"] == 3 && job["uid"] == NOBODY, "{job:#}");
+}
+
+/// A FUSE mount whose server never answers hangs every caller, as a lost NFS server does.
+fn a_folder_that_hangs_holds_up_no_hook() {
+    const SCRIPT: &str = r#"exec 7<>/dev/fuse
+        mount -i -t fuse -o fd=7,rootmode=40000,user_id=0,group_id=0,allow_other hung "$0" || exit
+        "$@" 7<&- && echo back && read _"#;
+    let site = Site::new("reports");
+    fs::create_dir(site.path("reports")).unwrap();
+    finish(&mut site.command("prolog", 910_002)).succeeded();
+    let (epilog, mut command) = (site.command("epilog", 910_002), Command::new("unshare"));
+    command.args(["--mount", "sh", "-c", SCRIPT]).arg(site.path("reports"));
+    command.arg(epilog.get_program()).args(epilog.get_args());
+    command.envs(epilog.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let mut hung = crate::support::Running::start(&mut command);
+    assert_eq!(hung.read_line(), "back");
+    assert_eq!((site.notes(), site.log()), (1, String::new()), "the report is still owed");
+    finish(&mut site.command("flush", 0)).succeeded();
+    assert!(has_ended(&report(&site.path("reports/910002/n1.json"))));
+}
+
+fn each_run_of_a_job_has_one_report() {
+    let mut site = Site::new("reports");
+    site.run_job(910_003);
+    let first = report(&site.path("reports/910003/n1.json"));
+    site.wait_until_through();
+    finish(&mut site.command("epilog", 910_003)).succeeded();
+    site.wait_until_through();
+
+    let hook = |site: &Site, name| {
+        finish(site.command(name, 910_003).env("SLURM_JOB_RESTART_COUNT", "1")).succeeded()
+    };
+    hook(&site, "prolog");
+    wait_for("the second run", || {
+        (!has_ended(&site.daemon.query(&["report", "slurm:910003"]))).then_some(())
+    });
+    site.daemon.stop(Signal::TERM);
+    site.daemon.restart();
+    hook(&site, "epilog");
+    assert_ne!(report(&site.path("reports/910003.1/n1.json"))["startTime"], first["startTime"]);
+    assert_eq!(report(&site.path("reports/910003/n1.json"))["startTime"], first["startTime"]);
+    let jobs = site.daemon.query(&["jobs", "--all"]);
+    let runs = items(&jobs["jobs"]).iter().filter(|job| job["id"].to_string().contains("slurm:910003"));
+    assert_eq!(runs.count(), 2);
+}
+
+fn give(path: &Path, user: u32) {
+    lchown(path, Some(user), Some(user)).unwrap();
+}
+
+fn an_owner_cannot_lead_root_astray() {
+    let site = Site::new("way/reports");
+    let [home, secret] = ["home", "secret"].map(|name| site.path(name));
+    [&home, &secret].iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    fs::write(secret.join("file"), "kept").unwrap();
+    give(&home, NOBODY);
+    symlink("home", site.path("way")).unwrap();
+    let plant = |link: &str, target: &Path| {
+        symlink(target, home.join(link)).unwrap();
+        give(&home.join(link), NOBODY);
+    };
+    let run = |job| {
+        site.run_job(job);
+        site.wait_until_through();
+    };
+
+    plant("reports", &secret);
+    run(910_011);
+    fs::remove_file(home.join("reports")).unwrap();
+    run(910_012);
+    assert_eq!(fs::metadata(home.join("reports/910012/n1.json")).unwrap().uid(), NOBODY);
+    plant("reports/910013", &secret);
+    run(910_013);
+    for (job, owner) in [(910_014, NOBODY), (910_015, 64_001)] {
+        let folder = home.join(format!("reports/{job}"));
+        fs::create_dir(&folder).unwrap();
+        fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
+        give(&folder, owner);
+        plant(&format!("reports/{job}/n1.json"), &secret.join("file"));
+        run(job);
+        assert_eq!(folder.join("n1.json").is_symlink(), owner != NOBODY);
+    }
+
+    assert_eq!(fs::read_dir(&secret).unwrap().count(), 1);
+    assert_eq!(fs::read_to_string(secret.join("file")).unwrap(), "kept");
+    assert_eq!([&secret, &secret.join("file")].map(|it| it.metadata().unwrap().uid()), [0, 0]);
+    let log = site.log();
+    assert!(
+        ["slurm:910011", "slurm:910013", "910015 is another user's"].iter().all(|it| log.contains(it)),
+        "{log}"
+    );
+}
+
+fn a_spool_that_others_can_write_is_not_used() {
+    let mut site = Site::new("%u/reports");
+    site.daemon.stop(Signal::TERM);
+    site.run_job(910_021);
+    give(&site.path("spool"), NOBODY);
+    site.daemon.restart();
+    wait_for("the refusal", || site.daemon.log().contains("root must own it").then_some(()));
+    assert!(!finish(site.daemon.client().args(["report", "slurm:910021"])).status.success());
+    assert!(finish(&mut site.command("prolog", 910_022)).stderr.contains("root must own it"));
+
+    fs::create_dir(site.path("nobody")).unwrap();
+    give(&site.path("nobody"), NOBODY);
+    give(&site.path("spool"), 0);
+    finish(&mut site.command("flush", 0)).succeeded();
+    assert!(super::misses_the_daemon(&report(&site.path("nobody/reports/910021/n1.json"))));
+}

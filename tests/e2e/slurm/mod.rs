@@ -1,0 +1,38 @@
+//! Slurm's hooks and the containers' configuration, as a package installs them.
+
+mod cluster;
+mod containers;
+mod hooks;
+mod real;
+
+use std::fs;
+use std::path::Path;
+
+use libtest_mimic::Trial;
+
+use crate::support::{Value, finish, repo, shim, wait_for};
+
+const NOBODY: u32 = 65_534;
+
+pub fn cases() -> Vec<Trial> {
+    [real::cases, hooks::cases, containers::cases].into_iter().flat_map(|cases| cases()).collect()
+}
+
+/// Puts the shim, the hooks and the containers' files under `root`, where a package has them.
+fn install(root: &Path) {
+    let folder = root.join("usr/lib/gputally");
+    fs::create_dir_all(&folder).unwrap();
+    let mut copy = std::process::Command::new("cp");
+    copy.arg("-r").args([shim(), repo("deploy/slurm"), repo("deploy/containers")]).arg(&folder);
+    finish(&mut copy).succeeded();
+}
+
+/// Waits for a report of the Epilog's.
+#[track_caller]
+fn report(file: &Path) -> Value {
+    wait_for(&file.display().to_string(), || Some(serde_json::from_slice(&fs::read(file).ok()?).unwrap()))
+}
+
+fn misses_the_daemon(job: &Value) -> bool {
+    job["unseen"].to_string().contains("DAEMON_DOWN")
+}

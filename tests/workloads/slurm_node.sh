@@ -1,0 +1,34 @@
+#!/bin/bash
+# The first process of a one-node Slurm, in namespaces of its own. Usage: slurm_node.sh FOLDER
+# FOLDER/root holds what a package and an operator would install. It ends with its standard input.
+set -eu
+folder=$1
+PATH=$PATH:/usr/sbin:/sbin
+
+ip link set lo up
+# With 127.0.0.1 alone, Slurm cannot resolve localhost.
+ip address add 127.0.0.2/8 dev lo
+hostname localhost
+for top in /etc /usr; do
+    mount -t overlay overlay -o "lowerdir=$folder/root$top:$top" $top
+done
+for top in /run /var/log /var/spool /sys/fs/cgroup; do
+    mount -t tmpfs -o mode=755 tmpfs $top
+done
+for controller in freezer devices; do
+    mkdir /sys/fs/cgroup/$controller
+    mount -t cgroup -o $controller cgroup /sys/fs/cgroup/$controller
+done
+# The major number 120 is kept for local use, so these files lead to no driver.
+for minor in 0 1 2 3; do
+    mknod -m 666 /run/gpu$minor c 120 $minor
+done
+install -d -o daemon /run/gputally /run/state
+
+mkdir /run/munge
+mungekey --create --keyfile /run/munge/key
+munged --force --key-file /run/munge/key --seed-file /run/munge/seed --log-file "$folder/munge.log"
+slurmctld -D -c >"$folder/slurmctld.log" 2>&1 &
+slurmd -D -N localhost >"$folder/slurmd.log" 2>&1 &
+echo started
+read -r _ || true
