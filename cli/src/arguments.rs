@@ -38,6 +38,8 @@ pub enum Command {
     Release(Release),
     /// Check the driver, CUPTI, sockets, permissions, cgroups, clock and injection, and name the cures
     Doctor(crate::doctor::Arguments),
+    /// Put a known load on GPUs, through CUDA or OpenCL, and print its own account
+    Load(crate::load::Arguments),
     /// Do the work of Slurm's Prolog, TaskProlog and Epilog
     Slurm(crate::slurm::Arguments),
     #[command(name = crate::doctor::PROBE, hide = true)]
@@ -153,7 +155,7 @@ pub enum Query {
 
 #[derive(Args)]
 pub struct Form {
-    /// Print the API's answer as JSON
+    /// Print the answer as JSON
     #[arg(long)]
     pub json: bool,
 }

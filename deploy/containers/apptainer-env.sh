@@ -16,23 +16,43 @@ gputally_add() {
     gputally_list=$gputally_first$gputally_shim$gputally_list
 }
 
+# Sets gputally_value to what a variable will hold. Apptainer hides the host's variables from this script,
+# and afterwards gives back only those that no script has set.
+gputally_get() {
+    gputally_line='
+'
+    gputally_rest=$gputally_line${__exported_env__:-} gputally_value=''
+    case $gputally_rest in
+    *"$gputally_line$1="*)
+        gputally_rest=${gputally_rest#*"$gputally_line$1="}
+        gputally_value=${gputally_rest%%"$gputally_line"*}
+        ;;
+    esac
+    eval "gputally_value=\${$1-\$gputally_value}"
+}
+
 # Slurm's TaskProlog passes the task's levels under names that --cleanenv lets through.
-if [ -z "${GPUTALLY_LEVEL:-}" ] && [ -n "${GPUTALLY_TASK_LEVEL:-}" ]; then
-    export GPUTALLY_LEVEL="$GPUTALLY_TASK_LEVEL"
-fi
-if [ -z "${GPUTALLY_CUDA_HIP_LEVEL:-}" ] && [ -z "${GPUTALLY_RUN:-}" ]; then
-    export GPUTALLY_CUDA_HIP_LEVEL="${GPUTALLY_TASK_CUDA_HIP_LEVEL:-states}"
+gputally_get GPUTALLY_CUDA_HIP_LEVEL
+[ -n "$gputally_value" ] || gputally_get GPUTALLY_RUN
+[ -n "$gputally_value" ] || export GPUTALLY_CUDA_HIP_LEVEL="${GPUTALLY_TASK_CUDA_HIP_LEVEL:-states}"
+gputally_get GPUTALLY_LEVEL
+if [ -z "$gputally_value" ] && [ -n "${GPUTALLY_TASK_LEVEL:-}" ]; then
+    gputally_value=$GPUTALLY_TASK_LEVEL
+    export GPUTALLY_LEVEL="$gputally_value"
 fi
 
 gputally_shim=/usr/lib/gputally/libgputally.so
-if [ -f "$gputally_shim" ] && [ "${GPUTALLY_LEVEL:-}" != off ]; then
-    gputally_add "${LD_PRELOAD:-}"
+if [ -f "$gputally_shim" ] && [ "$gputally_value" != off ]; then
+    gputally_get LD_PRELOAD
+    gputally_add "$gputally_value"
     export LD_PRELOAD="$gputally_list"
-    gputally_add "${OPENCL_LAYERS:-}"
+    gputally_get OPENCL_LAYERS
+    gputally_add "$gputally_value"
     export OPENCL_LAYERS="$gputally_list"
-    case ${CUDA_INJECTION64_PATH:-} in
+    gputally_get CUDA_INJECTION64_PATH
+    case $gputally_value in
     '' | */libgputally.so) export CUDA_INJECTION64_PATH="$gputally_shim" ;;
     esac
 fi
-unset gputally_shim gputally_first gputally_list gputally_rest gputally_entry
-unset -f gputally_add
+unset gputally_shim gputally_first gputally_list gputally_rest gputally_entry gputally_value gputally_line
+unset -f gputally_add gputally_get

@@ -13,6 +13,7 @@ mod history;
 mod jobs;
 mod lifetimes;
 mod limits;
+mod load;
 mod metrics;
 mod mpi;
 mod nodes;
@@ -44,6 +45,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(jobs::cases());
     cases.extend(lifetimes::cases());
     cases.extend(limits::cases());
+    cases.extend(load::cases());
     cases.extend(metrics::cases());
     cases.extend(mpi::cases());
     cases.extend(nodes::cases());

@@ -193,6 +193,25 @@ def mpi_buffers(bench):
     return f"a call took {plain['device']:.0f} ns; counting, {own['device']:.0f} ns from the device and {own['host']:.0f} ns from the host"
 
 
+def load(bench):
+    """`gputally load` and its report agree. Managed memory is left out, since it can hang a GPU."""
+    lines = [""]
+    card = json.loads(output(bench.gputally, "load", "--list", "--json", "--device=cuda:0"))["devices"][0]
+    for memory in (kind for kind in card["memoryKinds"] if kind in ("device", "pinned")):
+        for touch in ("none", "once", "continuous"):
+            flags = [f"--memory={memory}", f"--touch={touch}", "--size=256MiB", "--duration=1s", "--json"]
+            job, text = bench.measure(bench.gputally, "load", "--device=cuda:0", *flags)
+            own, seen = json.loads(text)["devices"][0], job["devices"][0]
+            fields = ("kernels", "kernelSeconds", "hostToDeviceBytes", "deviceToHostBytes")
+            expect_figures(seen, {name: own[name] for name in fields})
+            expect(own.get("wrongWords") == (None if touch == "none" else 0), own)
+            rate = own.get("bandwidthBytesPerSecond", 0) / 1e9
+            lines.append(
+                f"{memory:8}{touch:12}{seen['kernelSeconds']:.4f} s against {own['kernelSeconds']:.4f} s, {rate:.0f} GB/s"
+            )
+    return "\n".join(lines)
+
+
 def cost(bench):
     """Microseconds at each level: the best of several processes' medians, taken in turns."""
     commands = [[bench.workload(), "cost"], [*python_with("torch", "train.py"), "large", "small"]]
@@ -242,4 +261,4 @@ def record(bench):
     return f"wrote known.txt and known.json in {bench.results}"
 
 
-ALL = [gpus, sensors, known_work, live, identities, pytorch, jax, opencl, mpi_buffers, cost, record]
+ALL = [gpus, sensors, known_work, live, identities, pytorch, jax, opencl, mpi_buffers, load, cost, record]

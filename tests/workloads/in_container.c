@@ -13,7 +13,8 @@ int main(void) {
     for (int call = 0; call < 3; call++) MPI_Barrier(0);
     MPI_Finalize();
     fputs("the program's own line\n", stderr);
-    printf("{\"pid\": %d, \"preload\": \"%s\", \"cuda_hip_level\": \"%s\", \"has_cupti\": %s, \"has_socket\": %s}\n",
+    printf("{\"cuda\": \"%s\", ", variable("CUDA_INJECTION64_PATH"));
+    printf("\"pid\": %d, \"preload\": \"%s\", \"cuda_hip_level\": \"%s\", \"has_cupti\": %s, \"has_socket\": %s}\n",
            getpid(), variable("LD_PRELOAD"), variable("GPUTALLY_CUDA_HIP_LEVEL"),
            has("/usr/lib/gputally/cupti/libcupti.so.13"), has("/run/gputally/shim.sock"));
     return 0;

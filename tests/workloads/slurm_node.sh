@@ -15,6 +15,8 @@ done
 for top in /run /var/log /var/spool /sys/fs/cgroup; do
     mount -t tmpfs -o mode=755 tmpfs $top
 done
+# Two clusters have the same job numbers, after which PMIx and Open MPI name their files.
+mount -t tmpfs tmpfs /dev/shm
 for controller in freezer devices; do
     mkdir /sys/fs/cgroup/$controller
     mount -t cgroup -o $controller cgroup /sys/fs/cgroup/$controller

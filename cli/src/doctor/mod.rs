@@ -3,6 +3,7 @@
 mod driver;
 mod finding;
 mod injection;
+mod load;
 mod node;
 mod probe;
 mod system;
@@ -39,6 +40,9 @@ pub struct Arguments {
     /// Exit with 1 for a warning too, such as that no daemon is running
     #[arg(long)]
     strict: bool,
+    /// Also run `gputally load` on these devices for a second, and compare its own account with the shim's
+    #[arg(long, value_name = "DEVICES", num_args = 0..=1, default_missing_value = "all")]
+    load: Option<String>,
     /// How long to wait for the daemon, a driver or a child
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = arguments::window)]
     timeout: Duration,
@@ -66,12 +70,13 @@ struct Diagnosis {
 pub fn main(mut arguments: Arguments, runtime_dir: Option<PathBuf>) -> Result<ExitCode> {
     arguments.timeout = arguments.timeout.min(Duration::from_secs(24 * 60 * 60));
     let (json, strict, limit) = (arguments.json, arguments.strict, arguments.timeout * 2 + LEEWAY);
+    let names = CHECKS.into_iter().chain(arguments.load.is_some().then_some("load"));
     let (tell, told) = mpsc::channel();
     std::thread::Builder::new()
         .spawn(move || examine(&arguments, runtime_dir, &|found| _ = tell.send(found)))?;
 
     let (mut checks, mut is_stuck) = (Vec::new(), false);
-    for name in CHECKS {
+    for name in names {
         let finding = if is_stuck {
             Finding::skipped("an earlier check did not end")
         } else {
@@ -147,6 +152,9 @@ fn examine(arguments: &Arguments, runtime_dir: Option<PathBuf>, tell: &dyn Fn(Fi
             tell(Finding::from_error("cannot start a private daemon", error));
             (0..2).for_each(|_| tell(Finding::skipped("it needs a daemon")));
         }
+    }
+    if let Some(devices) = &arguments.load {
+        tell(load::check(devices, *timeout * 2));
     }
 }
 

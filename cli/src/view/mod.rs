@@ -9,7 +9,7 @@ mod nodes;
 mod ps;
 mod regions;
 mod report;
-mod table;
+pub mod table;
 #[cfg(test)]
 mod tests;
 pub mod text;

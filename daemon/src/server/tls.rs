@@ -42,15 +42,12 @@ impl Credentials {
             .revoked
             .as_deref()
             .map(|path| all::<CertificateRevocationListDer>(path, "revocation lists"));
-        let verifier = WebPkiClientVerifier::builder_with_provider(
-            roots(authority)?.into(),
-            ring::default_provider().into(),
-        )
-        .with_crls(revoked.transpose()?.unwrap_or_default())
-        .only_check_end_entity_revocation()
-        .build()
-        .map_err(unusable(settings.revoked.as_ref().unwrap_or(authority), "revocation lists"))?;
-        let mut config = ServerConfig::builder_with_provider(ring::default_provider().into())
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots(authority)?.into(), provider())
+            .with_crls(revoked.transpose()?.unwrap_or_default())
+            .only_check_end_entity_revocation()
+            .build()
+            .map_err(unusable(settings.revoked.as_ref().unwrap_or(authority), "revocation lists"))?;
+        let mut config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
             .with_single_cert(all(certificate, "a certificate")?, private_key(key)?)
@@ -63,13 +60,18 @@ impl Credentials {
 
 /// A client's side, from three PEM files.
 pub fn client(certificate: &Path, key: &Path, authority: &Path) -> Result<Arc<ClientConfig>, Unusable> {
-    let mut config = ClientConfig::builder_with_provider(ring::default_provider().into())
+    let mut config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots(authority)?)
         .with_client_auth_cert(all(certificate, "a certificate")?, private_key(key)?)
         .map_err(unusable(key, "the certificate's key"))?;
     config.alpn_protocols = vec![HTTP2.into()];
     Ok(Arc::new(config))
+}
+
+#[allow(deprecated, reason = "it lacks post-quantum key exchange, which would take a large C library")]
+fn provider() -> Arc<tokio_rustls::rustls::crypto::CryptoProvider> {
+    ring::default_provider().into()
 }
 
 fn roots(path: &Path) -> Result<RootCertStore, Unusable> {

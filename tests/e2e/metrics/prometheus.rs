@@ -94,7 +94,7 @@ fn metric_names(text: &str) -> BTreeSet<&str> {
 
 fn it_scrapes_all_that_rules_and_panels_ask_for() {
     let fake = FakeNvml::with_cards(3);
-    fake.set("0.limit 70000\n0.energy 5\n0.clocks 1500 5000\n0.throttle 4\n0.ecc 1 0\n0.gpm 50 40 30 20 10");
+    fake.set("version 580.1\n0.limit 70000\n0.energy 5\n0.clocks 1500 5000\n0.throttle 4\n0.ecc 1 0\n0.gpm 50 40 30 20 10");
     fake.set(&format!("0.uuid {}\n0.xids\n1.utilization 0", crate::cuda::script::card(0)));
     let exporter = Exporter::on(&fake, "verdicts = { window = 2, stall_after = 2, idle_after = 2 }");
     let (daemon, prometheus) = (&exporter.daemon, Prometheus::scraping(&exporter.address));
@@ -122,7 +122,7 @@ fn it_scrapes_all_that_rules_and_panels_ask_for() {
         ]);
     }
     let mut work = play(
-        "init; mpi host; enter cudaLaunchKernel; kernel 0 @0 @100 k; exit cudaLaunchKernel
+        "init; enter cudaLaunchKernel; kernel 0 @0 @100 k; exit cudaLaunchKernel
         copy 0 @100 @200 HTOD 4096 PINNED DEVICE 1; @200 flush; wait",
     );
     let work = daemon.inject(&mut work);
@@ -132,7 +132,7 @@ fn it_scrapes_all_that_rules_and_panels_ask_for() {
         [work.get_program()].into_iter().chain(work.get_args()).map(|word| word.display().to_string());
     let words: Vec<_> = variables.chain(words).collect();
     worker.send_line(&format!("exec env {}", shlex::try_join(words.iter().map(String::as_str)).unwrap()));
-    fake.set(&format!("0.compute {}:4096\n0.energy 9000000\n2.utilization {GPU_IS_LOST}", worker.pid()));
+    fake.set(&format!("0.compute {}:4096\n2.utilization {GPU_IS_LOST}", worker.pid()));
 
     let info = prometheus.finds("gputally_job_info{job_id='test:idle'}");
     assert_eq!(info["command"], "a\"} 1\\nup 0 \\n \\u{1b}[2J \\u{202e} é {{");
@@ -141,6 +141,12 @@ fn it_scrapes_all_that_rules_and_panels_ask_for() {
         .finds(&format!("ALERTS{{alertname='GputallyIdleAllocation', job_id='test:idle', uid='{user}'}}"));
     prometheus.finds("ALERTS{alertname='GputallyJobStalled', job_id='run:1'}");
     fake.set("0.xids 31");
+    let mut millijoules = 5;
+    wait_for("the job's energy", || {
+        millijoules += 1000;
+        fake.set(&format!("0.energy {millijoules}"));
+        exporter.page().contains("gputally_job_device_energy_joules_total").then_some(())
+    });
 
     let dashboard = fs::read_to_string(repo("deploy/grafana/gputally.json")).unwrap();
     let rules = fs::read_to_string(repo(RULES)).unwrap();

@@ -48,7 +48,7 @@ fn a_reading_that_is_not_current_has_no_series() {
     });
     assert!(!is(&all, 2, "healthy"));
     assert!(!all.contains_key(&of_card("utilization_ratio", 1, "")));
-    assert!(!all.contains_key(&of_card("temperature_celsius", 2, "")));
+    assert!(!all.contains_key(&of_card("utilization_ratio", 2, "")));
 }
 
 fn a_partition_that_is_gone_leaves_none() {
@@ -101,9 +101,10 @@ async fn one_users_jobs_cannot_crowd_out_anothers() {
         let request = gputally_proto::v1::RegisterJobRequest { id, uid, pid, ..Default::default() };
         async move { client.register_job(request).await.unwrap() }
     };
-    let many: tokio::task::JoinSet<_> =
-        (0..300).map(|number| register(format!("many:{number}"), 64_001)).collect();
-    many.join_all().await;
+    for batch in 0..6 {
+        let many = (0..50).map(|number| register(format!("many:{batch}.{number}"), 64_001));
+        many.collect::<tokio::task::JoinSet<_>>().join_all().await;
+    }
     register("late:1".to_owned(), 64_002).await;
     let all = exporter.when("the late job", |all| !with(all, "late:1").is_empty());
     assert_eq!(with(&all, "gputally_job_info").len(), 256);

@@ -69,7 +69,7 @@ fn both_packages_hold_the_whole_product() {
     for name in bash(r#"git -C "$1" ls-files"#, &[&repo("deploy")]).lines() {
         let folder = match name.split('/').next() {
             Some("gputally.toml") => "etc",
-            Some("slurm") => "usr/lib",
+            Some("slurm" | "containers") => "usr/lib",
             _ => "usr/share",
         };
         assert_eq!(read(&format!("{folder}/gputally/{name}")), fs::read(repo("deploy").join(name)).unwrap());

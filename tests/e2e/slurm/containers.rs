@@ -39,7 +39,7 @@ fn on_node(folder: &Path, runtime_dir: &Path, script: &str) -> Command {
 /// An image with a shell and a program that calls MPI, which has a preloaded library of its own.
 fn make_image(folder: &Path, program: &Path) {
     const SCRIPT: &str = r#"mkdir -p image/etc image/.singularity.d/env; cd image
-        mkdir -p proc sys dev tmp var/tmp; touch etc/passwd etc/group; cp "$0" program
+        mkdir -p proc sys dev tmp var/tmp; touch etc/passwd etc/group .singularity.d/env/99-base.sh; cp "$0" program
         for file in /bin/sh $(ldd /bin/sh "$0" | grep -o '/[^ ]* (' | tr -d '(') \
             $(ldconfig -p | grep -o '/.*/lib\(dl\.so\.2\|m\.so\.6\|pthread\.so\.0\)$'); do cp -L --parents "$file" .; done
         echo 'export LD_PRELOAD=libm.so.6${LD_PRELOAD:+:$LD_PRELOAD}' >.singularity.d/env/90-environment.sh
@@ -95,6 +95,7 @@ fn a_job_in_apptainer_is_measured_and_says_nothing_more(flag: &str) {
         let measured = exec(&config, &variables);
         let own = account(&measured);
         assert_eq!(measured.stderr, plain.stderr);
+        assert_eq!(own["cuda"], SHIM);
         assert_eq!(own["preload"], format!("{SHIM}:libm.so.6"));
         assert!(
             own["cuda_hip_level"] == "states" && own["has_cupti"] == true && own["has_socket"] == true,
@@ -105,6 +106,8 @@ fn a_job_in_apptainer_is_measured_and_says_nothing_more(flag: &str) {
         assert!(process["uid"] == NOBODY && process["level"] == level, "{process:#}");
         assert_eq!(number(&process["host"]["mpiCalls"]), 3.0, "{process:#}");
     }
+    let pass = if flag.is_empty() { "" } else { "APPTAINERENV_" };
+    assert_eq!(account(&exec(&config, &format!("{pass}CUDA_INJECTION64_PATH=/nsys.so")))["cuda"], "/nsys.so");
     let unwilling = exec(&config, &task("off"));
     assert_eq!((&account(&unwilling)["preload"], &unwilling.stderr), (&"libm.so.6".into(), &plain.stderr));
     let all = daemon.query(&["ps", "--all"]);

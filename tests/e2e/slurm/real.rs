@@ -21,7 +21,8 @@ pub fn cases() -> Vec<Trial> {
 }
 
 /// Runs the program that `with_program` copies, on two ranks. Open MPI stays on shared memory.
-const MPI_STEP: &str = "OMPI_MCA_btl=self,vader srun --mpi=pmix -n2 ./imbalance";
+const MPI_STEP: &str =
+    "OMPI_MCA_btl=self,vader OMPI_MCA_orte_tmpdir_base=/dev/shm srun --mpi=pmix -n2 ./imbalance";
 
 fn with_program() -> Cluster {
     let cluster = Cluster::start();
@@ -57,7 +58,7 @@ fn every_job_has_its_report_however_it_ends() {
     cluster.as_root(&format!("scancel {cancelled}")).succeeded();
     assert_eq!(cluster.outcome(&unwilling), "COMPLETED");
     assert!(!cluster.output(&unwilling, "out").contains("libgputally"));
-    assert!(report(&cluster.report_file(&unwilling))["processes"].is_null());
+    assert!(items(&report(&cluster.report_file(&unwilling))["processes"]).is_empty());
 
     for (job, outcome) in [(cancelled, "CANCELLED"), (overdue, "TIMEOUT")] {
         assert_eq!(cluster.outcome(&job), outcome);

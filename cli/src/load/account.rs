@@ -1,0 +1,137 @@
+//! What a load says that it did. Names that a report has too mean the same there.
+
+use std::fmt;
+
+use anyhow::{Result, anyhow};
+use serde::{Deserialize, Serialize};
+
+use super::engine::{Device, Runtime};
+use super::{Memory, Touch, spelled};
+use crate::print;
+use crate::view::table::Column::{Figure, Rest, Text};
+use crate::view::table::Table;
+use crate::view::text::{bytes, counted, escaped, percent, seconds};
+
+#[derive(Serialize, Deserialize)]
+pub struct Account {
+    pub memory: Memory,
+    pub touch: Touch,
+    pub duty: f64,
+    /// A signal or another device's error ended it early.
+    pub interrupted: bool,
+    pub devices: Vec<DeviceAccount>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeviceAccount {
+    pub device: String,
+    pub model: String,
+    pub runtime: Runtime,
+    pub local_id: u32,
+    pub size_bytes: u64,
+    /// From the first kernel to the end of the duration.
+    pub seconds: f64,
+    pub kernels: u64,
+    pub kernel_seconds: f64,
+    /// What kernels read, and what they wrote.
+    pub touched_bytes: u64,
+    /// The time of the kernels that did so.
+    pub touch_seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bandwidth_bytes_per_second: Option<f64>,
+    pub host_to_device_bytes: u64,
+    pub host_to_device_seconds: f64,
+    pub device_to_host_bytes: u64,
+    pub device_to_host_seconds: f64,
+    /// Absent where the memory was not read back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wrong_words: Option<u64>,
+}
+
+impl DeviceAccount {
+    pub(super) fn new(device: &Device, size: usize) -> Self {
+        Self {
+            device: device.name.clone(),
+            model: device.model.clone(),
+            runtime: device.runtime,
+            local_id: device.local_id,
+            size_bytes: size as u64,
+            seconds: 0.0,
+            kernels: 0,
+            kernel_seconds: 0.0,
+            touched_bytes: 0,
+            touch_seconds: 0.0,
+            bandwidth_bytes_per_second: None,
+            host_to_device_bytes: 0,
+            host_to_device_seconds: 0.0,
+            device_to_host_bytes: 0,
+            device_to_host_seconds: 0.0,
+            wrong_words: None,
+        }
+    }
+
+    pub(super) fn with_bandwidth(self) -> Self {
+        let bandwidth = Some(self.touched_bytes as f64 / self.touch_seconds).filter(|rate| rate.is_finite());
+        Self { bandwidth_bytes_per_second: bandwidth, ..self }
+    }
+
+    pub(super) fn damage(&self) -> Option<anyhow::Error> {
+        let wrong = counted(self.wrong_words.filter(|&count| count > 0)?, "word", "words");
+        Some(anyhow!("{}: {wrong} came back wrong; its memory or its driver is faulty", self.device))
+    }
+}
+
+impl fmt::Display for Account {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (memory, touch) = (spelled(self.memory), spelled(self.touch));
+        for own in &self.devices {
+            let (model, size) = (escaped(&own.model), bytes(own.size_bytes as f64));
+            writeln!(
+                out,
+                "{}  {model}\n  Memory       {size} of {memory} memory, touch {touch}",
+                own.device
+            )?;
+            let (busy, whole) = (own.kernel_seconds, own.seconds);
+            let share = percent(if whole > 0.0 { busy / whole } else { 0.0 });
+            writeln!(
+                out,
+                "  Kernels      {} in {}, {share} of {}",
+                own.kernels,
+                seconds(busy),
+                seconds(whole)
+            )?;
+            for (what, count, time) in [
+                ("Touched", own.touched_bytes, own.touch_seconds),
+                ("To device", own.host_to_device_bytes, own.host_to_device_seconds),
+                ("To host", own.device_to_host_bytes, own.device_to_host_seconds),
+            ] {
+                if count > 0 && time > 0.0 {
+                    writeln!(out, "  {what:13}{} at {}/s", bytes(count as f64), bytes(count as f64 / time))?;
+                }
+            }
+            if own.wrong_words == Some(0) {
+                writeln!(out, "  Read back    every word is right")?;
+            }
+        }
+        if self.interrupted { writeln!(out, "Ended early.") } else { Ok(()) }
+    }
+}
+
+pub fn list(devices: &[Device]) -> String {
+    let mut table = Table::new("", [Text("DEVICE"), Rest("MODEL"), Figure("MEMORY"), Text("KINDS")]);
+    for device in devices {
+        let kinds: Vec<_> = device.memory_kinds.iter().map(|&kind| spelled(kind)).collect();
+        table.row([
+            device.name.clone(),
+            device.model.clone(),
+            bytes(device.memory_bytes as f64),
+            kinds.join(", "),
+        ]);
+    }
+    table.to_string()
+}
+
+pub fn list_json(devices: &[Device]) -> Result<String> {
+    print::json(&serde_json::json!({ "devices": devices }))
+}
