@@ -8,7 +8,7 @@ demo_packages="gcc libc6-dev openmpi-bin libopenmpi-dev ocl-icd-opencl-dev"
 packaging_packages="gcc binutils dpkg rpm"
 test_packages="$demo_packages $packaging_packages mmdebstrap
     pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
-    musl-tools binutils g++ gfortran git iproute2 openssl util-linux python3-venv shellcheck strace"
+    musl-tools binutils g++ gfortran git iproute2 openssl util-linux python3-venv shellcheck strace tmux fonts-dejavu-core"
 slurm_packages="slurmctld slurmd slurm-client munge"
 apptainer_package="apptainer=1.4.5"
 nvml_header="nvidia-nvml-dev==13.5.79"
@@ -161,6 +161,8 @@ test)
     system_packages $test_packages $slurm_packages
     openmp_packages
     rocm_smi_packages
+    # Ubuntu has it only as a snap.
+    if ! have chromium && apt_offers chromium; then system_packages chromium; fi
     [ -x "$python" ] || fail "the tests need $python"
     mkdir -p .tools
     tools=$(cd .tools && pwd -P)

@@ -26,6 +26,8 @@ pub enum Command {
     Run(Run),
     #[command(flatten)]
     Query(Query),
+    /// Watch the devices, the jobs and their ranks, live
+    Top(crate::top::Arguments),
     /// Show a job's verdict, efficiencies, ranks and devices, on this node or on several
     Report(Box<crate::report::Arguments>),
     #[command(flatten)]
@@ -57,6 +59,9 @@ pub struct Run {
     /// Also write the report to FILE, as JSON
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,
+    /// Also write the report to FILE, as a web page
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
     /// Also write the report to FILE, for TALP-Pages
     #[arg(long, value_name = "FILE")]
     pub talp: Option<PathBuf>,

@@ -6,6 +6,8 @@ mod configure;
 mod daemon;
 mod doctor;
 mod events;
+mod exports;
+mod html;
 mod inject;
 mod load;
 mod merge;
@@ -20,6 +22,7 @@ mod scheduling;
 mod slurm;
 mod systemd;
 mod talp;
+mod top;
 mod view;
 
 use std::path::Path;
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
         Command::Daemon(daemon) => daemon::start(daemon, runtime_dir),
         Command::Env => env(&node_dir()),
         Command::Report(report) => report::start(*report, &node_dir()),
+        Command::Top(top) => return status(top::start(&top, &node_dir())),
         Command::Query(query) => query::start(query, &node_dir()),
         Command::Release(release) => return status(release::start(release, &node_dir())),
         Command::Doctor(doctor) => return status(doctor::main(doctor, runtime_dir)),

@@ -33,6 +33,13 @@ pub fn error(error: &anyhow::Error) {
     aside(&format!("gputally: {}\n", escaped(&format!("{error:#}"))));
 }
 
+/// Prints all but the last, which is the caller's to print.
+pub fn errors(mut all: Vec<anyhow::Error>) -> Result<()> {
+    let last = all.pop();
+    all.iter().for_each(error);
+    last.map_or(Ok(()), Err)
+}
+
 /// Says nothing if there is nothing to say.
 pub fn warning(text: &str) {
     if !text.is_empty() {

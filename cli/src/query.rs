@@ -59,7 +59,7 @@ pub async fn devices(client: &Client) -> Result<Vec<pb::Device>> {
     pages.await
 }
 
-async fn jobs(client: &Client, request: &pb::ListJobsRequest) -> Result<pb::ListJobsResponse> {
+pub async fn jobs(client: &Client, request: &pb::ListJobsRequest) -> Result<pb::ListJobsResponse> {
     let problem = Cell::new(None);
     let pages = client.list(async |service, page_token| {
         let request = pb::ListJobsRequest { page_size: PAGE_SIZE, page_token, ..request.clone() };
@@ -76,7 +76,7 @@ async fn jobs(client: &Client, request: &pb::ListJobsRequest) -> Result<pb::List
     })
 }
 
-async fn processes(client: &Client, include_ended: bool, job: &str) -> Result<Vec<pb::Process>> {
+pub async fn processes(client: &Client, include_ended: bool, job: &str) -> Result<Vec<pb::Process>> {
     let pages = client.list(async |service, page_token| {
         let request = pb::ListProcessesRequest {
             page_size: PAGE_SIZE,

@@ -9,9 +9,9 @@ use gputally_proto::v1::{GetJobRequest, Job};
 
 use crate::arguments::{self, Form};
 use crate::client::Client;
+use crate::exports::{Exports, without_timelines};
 use crate::merge::{self, files, remote};
-use crate::output::OutputFile;
-use crate::{print, talp, view};
+use crate::{print, view};
 
 #[derive(Args)]
 #[group(id = "report")]
@@ -25,6 +25,9 @@ pub struct Arguments {
     /// Add the job's course through time, in slices that coarsen with age
     #[arg(long)]
     timeline: bool,
+    /// Also write the report to FILE, as a web page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     /// Also write the report to FILE, for TALP-Pages
     #[arg(long, value_name = "FILE", conflicts_with = "window")]
     talp: Option<PathBuf>,
@@ -38,15 +41,16 @@ pub struct Arguments {
 }
 
 pub fn start(arguments: Arguments, runtime_dir: &Path) -> Result<()> {
-    let file = arguments.talp.as_deref().map(OutputFile::check).transpose()?;
+    let exports = Exports::check(None, arguments.html.as_deref(), arguments.talp.as_deref())?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let job = runtime.block_on(find(&arguments, runtime_dir));
     // A look-up of a node's name may still hang.
     runtime.shutdown_background();
     let job = job?;
-    let text = if arguments.form.json { print::json(&job)? } else { view::report(&job) };
+    let shown = if arguments.timeline { &job } else { &without_timelines(&job) };
+    let text = if arguments.form.json { print::json(shown)? } else { view::report(shown) };
     let printed = print::answer(text.as_bytes());
-    file.map_or(Ok(()), |file| talp::write(&job, file)).and(printed)
+    print::errors(exports.write(&job)).and(printed)
 }
 
 async fn find(arguments: &Arguments, runtime_dir: &Path) -> Result<Job> {
@@ -54,6 +58,9 @@ async fn find(arguments: &Arguments, runtime_dir: &Path) -> Result<Job> {
         id: arguments.job.clone().unwrap_or_default(),
         window_seconds: arguments.window.map(|window| window.as_secs_f64()),
         include_timeline: arguments.timeline,
+        // Those of several nodes are not merged.
+        include_process_timelines: (arguments.timeline && arguments.form.json || arguments.html.is_some())
+            && arguments.remote.nodes.is_none(),
     };
     if let Some(folder) = &arguments.merge {
         merge::merge(files::read(folder, arguments.job.as_deref())?)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::occupancy::{MOST_INTERVALS, Occupancy};
-use crate::timeline::{Checkpoint, Column, EndedRank};
+use crate::timeline::{Checkpoint, Column, EndedRank, Split};
 use crate::{
     Additive, Busy, DeviceCounts, DeviceSums, HostSums, Interval, Lanes, MpiSums, Nanos, Samples, Timeline,
     Work,
@@ -62,6 +62,11 @@ pub struct Ledger {
 }
 
 impl Ledger {
+    /// Keeps the whole timeline about as fine as its end, at up to three times the memory.
+    pub fn keep_fine(&mut self) {
+        self.timeline.is_fine = true;
+    }
+
     /// Counts one more device for the job. Its work is unknown until [`Ledger::count`] is called.
     pub fn add_device(&mut self) -> DeviceIndex {
         self.devices.push(Device {
@@ -133,12 +138,14 @@ impl Ledger {
         for member in running {
             span = Some(member.span.hull(span.unwrap_or(member.span)));
             latest.host = latest.host.plus(member.lanes.host);
+            latest.processes.push((member.serial, Split::of(&member.lanes.host)));
             if member.rank {
                 latest.mpi.add(member.lanes.main);
                 latest.ranks.push((member.serial, member.lanes.main));
             }
         }
         latest.ranks.sort_by_key(|rank| rank.0);
+        latest.processes.sort_by_key(|process| process.0);
         for (index, device) in self.devices.iter_mut().enumerate() {
             let complete = std::mem::replace(&mut device.complete, Nanos::NEVER);
             let mut past = Column { past: &mut self.timeline.past, device: index };

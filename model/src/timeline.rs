@@ -14,6 +14,8 @@ use crate::{
 const STEP: Duration = Duration::from_secs(1);
 /// Checkpoints are at most this fraction of their age apart, so a month takes about 150.
 const DETAIL: u32 = 8;
+/// A fine timeline also keeps them at most this fraction of the whole apart, which takes up to 150 more.
+const FINE: u32 = 80;
 
 /// The sums from the job's start up to a point.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -23,8 +25,43 @@ pub(crate) struct Checkpoint {
     pub mpi: MpiSums,
     /// The ranks that were running, by serial.
     pub ranks: Vec<(Serial, RankSums)>,
+    /// All the processes that were running, by serial.
+    #[serde(default)]
+    pub processes: Vec<(Serial, Split)>,
     pub devices: Vec<DeviceSums>,
     pub samples: Vec<Samples>,
+}
+
+/// A process's [`HostSums`] in brief, as nanoseconds: useful, MPI, GPU runtime, OpenMP and doubtful.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Split([u64; 5]);
+
+impl Split {
+    pub(crate) fn of(host: &HostSums) -> Self {
+        let parts = [
+            host.useful,
+            host.mpi.plus(host.workers_waiting),
+            host.gpu_runtime,
+            host.openmp(),
+            host.doubtful,
+        ];
+        Self(parts.map(|time| time.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+
+    /// The time in MPI or spent by workers waiting for it, and that lost in OpenMP.
+    pub fn mpi_and_openmp(&self) -> [Duration; 2] {
+        [self.0[1], self.0[3]].map(Duration::from_nanos)
+    }
+
+    /// The useful time and that in a GPU runtime, if they can be told apart.
+    pub fn useful_and_gpu_runtime(&self) -> Option<[Duration; 2]> {
+        (self.0[4] == 0).then(|| [self.0[0], self.0[2]].map(Duration::from_nanos))
+    }
+
+    /// The four together.
+    pub fn total(&self) -> Duration {
+        Duration::from_nanos(self.0[..4].iter().fold(0, |sum, &part| sum.saturating_add(part)))
+    }
 }
 
 /// A rank that has ended.
@@ -57,6 +94,9 @@ pub struct Timeline {
     pub(crate) past: Arc<Vec<Arc<Checkpoint>>>,
     pub(crate) latest: Arc<Checkpoint>,
     pub(crate) ended_ranks: Arc<Vec<EndedRank>>,
+    /// It stays even enough to be drawn.
+    #[serde(skip)]
+    pub(crate) is_fine: bool,
 }
 
 impl Timeline {
@@ -100,9 +140,32 @@ impl Timeline {
 
     /// The whole job, cut at every checkpoint, oldest first.
     pub fn slices(&self) -> impl Iterator<Item = Stretch> {
+        let starts = std::iter::once(None).chain(self.slice_ends().map(Some));
+        starts.zip(self.slice_ends()).map(|(from, to)| self.stretch(from, to))
+    }
+
+    /// A process's time in each of [`Self::slices`]. `last` is its sums up to `end`, where its span now ends.
+    pub fn process_slices(&self, serial: Serial, end: Nanos, last: &HostSums) -> impl Iterator<Item = Split> {
+        let (last, mut before) = (Split::of(last), Split::default());
+        self.slice_ends().map(move |point| {
+            let now = match point.processes.binary_search_by_key(&serial, |process| process.0) {
+                Ok(index) => point.processes[index].1,
+                Err(_) if point.at >= end || point.at == self.latest.at => last,
+                Err(_) => before,
+            };
+            let before = std::mem::replace(&mut before, now);
+            Split(std::array::from_fn(|part| now.0[part].saturating_sub(before.0[part])))
+        })
+    }
+
+    /// The rows that its checkpoints have for processes.
+    pub fn process_rows(&self) -> usize {
+        self.past.iter().map(|point| point.processes.len()).sum()
+    }
+
+    fn slice_ends(&self) -> impl Iterator<Item = &Checkpoint> {
         let inner = self.past.iter().filter(|point| self.start() < point.at && point.at < self.latest.at);
-        let starts = std::iter::once(None).chain(inner.clone().map(|point| Some(&**point)));
-        starts.zip(inner.chain([&self.latest])).map(|(from, to)| self.stretch(from, to))
+        inner.chain([&self.latest]).map(Arc::as_ref)
     }
 
     /// The same sums over the whole span, with no windows.
@@ -171,13 +234,16 @@ impl Timeline {
     pub(crate) fn push(&mut self, latest: Checkpoint) {
         let now = latest.at;
         self.latest = Arc::new(latest);
-        if self.past.last().is_some_and(|last| now.since(last.at) < STEP) {
+        let widest = if self.is_fine { now.since(self.start()) / FINE } else { Duration::MAX };
+        if self.past.last().is_some_and(|last| now.since(last.at) < STEP.min(widest / 2)) {
             return;
         }
         let past = Arc::make_mut(&mut self.past);
         past.push(Arc::clone(&self.latest));
         for index in (1..past.len() - 1).rev() {
-            if past[index + 1].at.since(past[index - 1].at) <= now.since(past[index + 1].at) / DETAIL {
+            if past[index + 1].at.since(past[index - 1].at)
+                <= (now.since(past[index + 1].at) / DETAIL).min(widest)
+            {
                 past.remove(index);
             }
         }

@@ -10,6 +10,7 @@ mod fortran;
 mod harms;
 mod hip;
 mod history;
+mod html;
 mod jobs;
 mod lifetimes;
 mod limits;
@@ -28,6 +29,7 @@ mod shim_library;
 mod slurm;
 mod startup_lock;
 mod support;
+mod top;
 mod verdicts;
 
 fn main() -> std::process::ExitCode {
@@ -42,6 +44,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(harms::cases());
     cases.extend(hip::cases());
     cases.extend(history::cases());
+    cases.extend(html::cases());
     cases.extend(jobs::cases());
     cases.extend(lifetimes::cases());
     cases.extend(limits::cases());
@@ -58,6 +61,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(shim_library::cases());
     cases.extend(slurm::cases());
     cases.extend(startup_lock::cases());
+    cases.extend(top::cases());
     cases.extend(verdicts::cases());
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), cases).exit_code()
 }

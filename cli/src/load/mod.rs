@@ -140,7 +140,5 @@ fn run(arguments: &Arguments, stop: &AtomicBool) -> Result<()> {
         let text = if arguments.form.json { print::json(&account)? } else { account.to_string() };
         print::answer(text.as_bytes())?;
     }
-    let last = errors.pop();
-    errors.iter().for_each(print::error);
-    last.map_or(Ok(()), Err)
+    print::errors(errors)
 }

@@ -14,7 +14,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use gputally_daemon::{Daemon, run_tag, server};
 use gputally_proto::v1::{Job, Unseen, UnseenKind};
 use tempfile::TempDir;
@@ -23,8 +23,8 @@ use tracing::Level;
 use self::relay::Relay;
 pub use self::relay::{WITNESS, witness};
 use crate::arguments::Run;
-use crate::output::OutputFile;
-use crate::{configure, inject, print, talp, view};
+use crate::exports::{Exports, without_timelines};
+use crate::{configure, inject, print, view};
 
 /// The statuses that `env` and `timeout` use for the same cases.
 const OWN_FAILURE: u8 = 125;
@@ -46,11 +46,7 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     let (program, arguments) = run.command.split_first().context("no command was given")?;
     // Without the shim at all, so that this is the way out for a program that its symbols confuse.
     let mut variables = if level_off().is_some() { Vec::new() } else { inject::hooks()? };
-    let json = run.json.as_deref().map(OutputFile::check).transpose()?;
-    let talp = run.talp.as_deref().map(OutputFile::check).transpose()?;
-    if json.as_ref().zip(talp.as_ref()).is_some_and(|(json, talp)| json.would_overwrite(talp)) {
-        bail!("--json and --talp name the same file; give each its own");
-    }
+    let exports = Exports::check(run.json.as_deref(), run.html.as_deref(), run.talp.as_deref())?;
     let obstacle = level_off().or_else(|| program::obstacle(program));
 
     let mut relay = Relay::start();
@@ -74,13 +70,13 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     let job =
         server::report(&daemon.finish()).context("the private daemon stopped early, so there is no report");
     match job {
-        Ok(job) => publish(job, obstacle, json, talp),
+        Ok(job) => publish(job, obstacle, exports),
         Err(error) => print::error(&error),
     }
     Ok(status)
 }
 
-fn publish(mut job: Job, obstacle: Option<Unseen>, json: Option<OutputFile>, talp: Option<OutputFile>) {
+fn publish(mut job: Job, obstacle: Option<Unseen>, exports: Exports) {
     if let Some(obstacle) = obstacle {
         // It is the reason why no runtime was seen.
         job.unseen.retain(|unseen| unseen.kind() != UnseenKind::NoRuntime);
@@ -93,13 +89,9 @@ fn publish(mut job: Job, obstacle: Option<Unseen>, json: Option<OutputFile>, tal
         );
         job.unseen.insert(0, Unseen { kind: UnseenKind::Adapter.into(), description });
     }
-    let written = json.map_or(Ok(()), |file| file.write(&print::json(&job)?));
-    print::aside(&format!("\n{}", view::report(&job)));
-    for error in
-        [written, talp.map_or(Ok(()), |file| talp::write(&job, file))].into_iter().filter_map(Result::err)
-    {
-        print::error(&error);
-    }
+    let errors = exports.write(&job);
+    print::aside(&format!("\n{}", view::report(&without_timelines(&job))));
+    errors.iter().for_each(print::error);
 }
 
 fn level_off() -> Option<Unseen> {

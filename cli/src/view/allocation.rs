@@ -1,6 +1,6 @@
 //! What a job holds, beside what it uses.
 
-use gputally_proto::v1::{AllocationEvidence, Job};
+use gputally_proto::v1::{AllocationEvidence, Job, JobDevice};
 
 use super::table::Column::Text;
 use super::table::Table;
@@ -18,18 +18,22 @@ pub fn count(job: &Job) -> String {
     }
 }
 
+/// Whether the job holds the device, and whether it uses it.
+pub fn usage(job: &Job, device: &JobDevice) -> &'static str {
+    match (device.allocated, device.used) {
+        (true, true) => "held, used",
+        (true, false) if device.unknown_seconds > device.idle_seconds => "held, use unknown",
+        (true, false) => "held, unused",
+        (false, _) if job.allocation.as_ref().is_none_or(|held| held.unconfirmed_devices > 0) => "used",
+        (false, _) => "used, not held",
+    }
+}
+
 pub fn devices(job: &Job) -> String {
     let Some(allocation) = &job.allocation else { return String::new() };
     let mut table = Table::new(INDENT, [Text("DEVICE"), Text("USE")]);
     for device in &job.devices {
-        let words = match (device.allocated, device.used) {
-            (true, true) => "held, used",
-            (true, false) if device.unknown_seconds > device.idle_seconds => "held, use unknown",
-            (true, false) => "held, unused",
-            (false, _) if allocation.unconfirmed_devices > 0 => "used",
-            (false, _) => "used, not held",
-        };
-        table.row([device.device_id.clone(), words.to_owned()]);
+        table.row([device.device_id.clone(), usage(job, device).to_owned()]);
     }
     let source = match allocation.evidence() {
         AllocationEvidence::Registration => "its registration",

@@ -74,7 +74,7 @@ pub fn current(reading: &Option<Reading>) -> Option<f64> {
 }
 
 /// A stale value is not shown, since it would pass for a current one.
-fn cell(reading: &Option<Reading>, show: impl Fn(f64) -> String) -> String {
+pub fn cell(reading: &Option<Reading>, show: impl Fn(f64) -> String) -> String {
     match reading.as_ref().map(|reading| (reading.status(), reading.value)) {
         Some((ReadingStatus::Ok, Some(value))) => show(value),
         Some((ReadingStatus::Stale, _)) => "stale".to_owned(),

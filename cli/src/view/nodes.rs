@@ -39,7 +39,7 @@ pub fn nodes(job: &Job) -> String {
     table.to_string()
 }
 
-fn own_verdict(node: &NodePart) -> String {
+pub fn own_verdict(node: &NodePart) -> String {
     if !node.problem.is_empty() {
         return "(no report)".to_owned();
     }

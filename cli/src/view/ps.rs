@@ -30,15 +30,15 @@ pub fn ps(processes: &[Process], with_ended: bool) -> String {
     );
     for process in processes {
         let runtimes: Vec<_> = process.runtimes.iter().map(runtime).collect();
-        let thread = telling_thread(process).filter(|_| process.state() == ProcessState::Running);
+        let (doing, age) = doing(process);
         table.row([
             number(process.pid),
             process.job_id.clone(),
             or_absent(process.rank, number),
             process.command.clone(),
             if runtimes.is_empty() { ABSENT.to_owned() } else { runtimes.join(",") },
-            thread.map_or(process_state(process), activity).to_owned(),
-            or_absent(thread.and_then(|thread| thread.state_seconds), seconds),
+            doing.to_owned(),
+            or_absent(age, seconds),
         ]);
         for device in process.devices.iter().filter(|device| device.used) {
             let local =
@@ -50,6 +50,12 @@ pub fn ps(processes: &[Process], with_ended: bool) -> String {
         }
     }
     table.to_string()
+}
+
+/// The call or the state that a process is in, and for how many seconds.
+pub fn doing(process: &Process) -> (&str, Option<f64>) {
+    let thread = telling_thread(process).filter(|_| process.state() == ProcessState::Running);
+    (thread.map_or(process_state(process), activity), thread.and_then(|thread| thread.state_seconds))
 }
 
 /// The thread that has been in a call for longest, or else the one that has been useful for longest.

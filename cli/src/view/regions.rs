@@ -103,7 +103,7 @@ fn may_have_worked(device: &JobDevice) -> bool {
 }
 
 /// A name is quoted where its edges could not be seen otherwise.
-fn name(Region { name, .. }: &Region) -> String {
+pub fn name(Region { name, .. }: &Region) -> String {
     if name.is_empty() || name.trim() != name { format!("\"{name}\"") } else { name.clone() }
 }
 

@@ -1,6 +1,6 @@
 //! A job's report: heading, efficiency tree, ranks, devices, regions and what was not seen.
 
-use gputally_proto::v1::{Job, JobDevice, Process};
+use gputally_proto::v1::{Job, JobDevice};
 
 use super::table::Column::{Figure, Optional, Text};
 use super::table::Table;
@@ -9,17 +9,16 @@ use super::text::{
 };
 use super::timeline::timeline;
 use super::verdict::verdict;
-use super::{allocation, jobs, nodes, process_state, regions};
+use super::{allocation, jobs, nodes, process_state, regions, tree};
 
 const INDENT: &str = "  ";
-const BAR_CELLS: u8 = 20;
 
 pub fn report(job: &Job) -> String {
     let job = &*nodes::with_placed_devices(job);
     let whole = if job.window_seconds.is_some() { ", over the whole job" } else { "" };
     let sections = [
         ("Verdict".to_owned(), verdict(job)),
-        ("Efficiency".to_owned(), efficiency_tree(job)),
+        ("Efficiency".to_owned(), tree::tree(job)),
         ("Nodes".to_owned(), nodes::nodes(job)),
         (format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }), processes(job)),
         ("Allocation".to_owned(), allocation::devices(job)),
@@ -35,6 +34,13 @@ pub fn report(job: &Job) -> String {
 }
 
 fn heading(job: &Job) -> String {
+    let title = paragraph("", &format!("gputally: job {} on {} ({})", job.id, job.hostname, outline(job)));
+    format!("{title}{INDENT}{}\n", shortened(&escaped(&job.command), WIDTH - INDENT.len()))
+        + &allocation::facts(job)
+}
+
+/// Its state, its length and its size.
+pub fn outline(job: &Job) -> String {
     let span = seconds(job.elapsed_seconds);
     let facts = [
         Some(jobs::state(job).to_owned()),
@@ -50,59 +56,7 @@ fn heading(job: &Job) -> String {
         .filter(|_| job.process_count > 0),
         (!job.devices.is_empty()).then(|| counted(job.devices.len() as u64, "device", "devices")),
     ];
-    let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(", ");
-    let title = paragraph("", &format!("gputally: job {} on {} ({facts})", job.id, job.hostname));
-    format!("{title}{INDENT}{}\n", shortened(&escaped(&job.command), WIDTH - INDENT.len()))
-        + &allocation::facts(job)
-}
-
-fn efficiency_tree(job: &Job) -> String {
-    let figures = job.efficiency.unwrap_or_default();
-    let nodes = [
-        (0, "Host parallel", figures.parallel, "time spent on the program's own work"),
-        (1, "MPI parallel", figures.mpi_parallel, "time outside MPI"),
-        (2, "Communication", figures.mpi_communication, "the same, for the busiest rank"),
-        (2, "Load balance", figures.mpi_load_balance, "the mean rank against the busiest"),
-        (3, "Between nodes", figures.mpi_balance_between_nodes, "the mean rank against the busiest node"),
-        (3, "Within nodes", figures.mpi_balance_within_nodes, "that node against the busiest rank"),
-        (1, "OpenMP parallel", figures.openmp_parallel, "time outside OpenMP's waits"),
-        (2, "Serialisation", figures.openmp_serialization, "what serial sections leave"),
-        (2, "Load balance", figures.openmp_load_balance, "what barriers leave"),
-        (2, "Scheduling", figures.openmp_scheduling, "what handing out work leaves"),
-        (1, "Device offload", figures.device_offload, "what calls of the GPU runtime leave"),
-        (0, "GPU parallel", figures.gpu_parallel, "device time spent in kernels"),
-        (1, "Load balance", figures.gpu_load_balance, "the mean device against the busiest"),
-        (1, "Communication", figures.gpu_communication, "what copies and collectives leave"),
-        (1, "Orchestration", figures.gpu_orchestration, "time the busiest device had work"),
-        (0, "GPU allocation use", figures.gpu_allocation_use, "kernels against the time held"),
-    ];
-    let nodes: Vec<_> = nodes
-        .into_iter()
-        .filter_map(|(depth, name, value, hint)| Some((depth, name, value?, hint)))
-        .collect();
-    let (mut text, width) = (String::new(), if nodes.iter().any(|node| node.0 > 2) { 24 } else { 22 });
-    for (index, &(depth, name, value, hint)) in nodes.iter().enumerate() {
-        let branches = (1..=depth).map(|level| {
-            let continues = nodes[index + 1..]
-                .iter()
-                .find(|later| later.0 <= level)
-                .is_some_and(|later| later.0 == level);
-            match (level == depth, continues) {
-                (true, true) => "├─ ",
-                (true, false) => "└─ ",
-                (false, true) => "│  ",
-                (false, false) => "   ",
-            }
-        });
-        let label = branches.collect::<String>() + name;
-        text += &format!("{INDENT}{label:<width$}{value:.2}  {}  {hint}\n", bar(value));
-    }
-    text
-}
-
-fn bar(fraction: f64) -> String {
-    let filled = |cell| f64::from(cell) + 0.5 <= fraction * f64::from(BAR_CELLS);
-    (0..BAR_CELLS).map(|cell| if filled(cell) { '█' } else { '░' }).collect()
+    facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 fn processes(job: &Job) -> String {
@@ -126,11 +80,7 @@ fn processes(job: &Job) -> String {
             Optional("GPU CALLS"),
         ],
     );
-    // A launcher that only asked a runtime about devices has nothing to show.
-    let is_bystander = |process: &&Process| {
-        process.host.is_none() && process.rank.is_none() && !process.devices.iter().any(|device| device.used)
-    };
-    for process in job.processes.iter().filter(|process| job.host.is_none() || !is_bystander(process)) {
+    for (_, process) in super::measured_processes(job) {
         let mpi = process.host.filter(|host| process.mpi.is_some() || host.mpi_calls > 0);
         let openmp = process.host.filter(|host| host.openmp.is_some());
         let gpu = process.host.filter(|host| host.gpu_runtime_calls > Some(0));
@@ -152,7 +102,7 @@ fn processes(job: &Job) -> String {
     table.to_string() + &host_notes(job).map(|note| paragraph(INDENT, &note)).collect::<String>()
 }
 
-fn host_notes(job: &Job) -> impl Iterator<Item = String> {
+pub fn host_notes(job: &Job) -> impl Iterator<Item = String> {
     let totals = job.totals.unwrap_or_default();
     let list = |lead: &str, parts: &[(&str, Option<f64>)]| {
         let parts: Vec<_> =

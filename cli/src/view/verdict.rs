@@ -28,3 +28,21 @@ pub fn idle_devices(job: &Job) -> Option<String> {
     let verdict = job.verdict.as_ref().filter(|verdict| verdict.kind() != VerdictKind::Idle)?;
     Some(verdict.idle_device_ids.join(", ")).filter(|ids| !ids.is_empty())
 }
+
+/// How much a verdict calls for attention.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tone {
+    Bad,
+    Poor,
+    Plain,
+    Good,
+}
+
+pub fn tone(job: &Job) -> Tone {
+    match job.verdict.as_ref().map(|verdict| verdict.kind()).unwrap_or_default() {
+        VerdictKind::Stalled | VerdictKind::Idle => Tone::Bad,
+        VerdictKind::Unspecified | VerdictKind::Unknown | VerdictKind::Active => Tone::Plain,
+        VerdictKind::Computing => Tone::Good,
+        _ => Tone::Poor,
+    }
+}

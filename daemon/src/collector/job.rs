@@ -101,7 +101,9 @@ impl Job {
     pub fn weight(&self) -> usize {
         let checkpoints = self.view.as_ref().map_or(0, |view| view.timeline.checkpoints().len());
         let devices: usize = self.listed.values().map(|process| process.devices.len()).sum();
+        let rows = self.view.as_ref().map_or(0, |view| view.timeline.process_rows());
         4 + self.listed.len()
+            + rows / 10
             + self.usage.regions.weight()
             + (devices + checkpoints * (1 + self.usage.devices.len())) / 4
     }

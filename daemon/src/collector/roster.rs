@@ -60,7 +60,10 @@ impl Roster {
         let number = self.number(run.key().clone(), &command, round);
         let start_time = Stat::of(run.root()).map_or(0, |stat| stat.start_time);
         let launcher = Some(Life { pid: run.root(), start_time });
-        self.jobs.entry(number).and_modify(|job| (job.held_open, job.tenure.launcher) = (true, launcher));
+        self.jobs.entry(number).and_modify(|job| {
+            (job.held_open, job.tenure.launcher) = (true, launcher);
+            job.usage.ledger.keep_fine();
+        });
         self.resolvers = vec![Box::new(run)];
     }
 

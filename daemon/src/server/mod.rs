@@ -82,9 +82,9 @@ pub async fn serve(
     }
 }
 
-/// The report on a private daemon's command, from its last snapshot.
+/// The report on a private daemon's command, with all its timelines.
 pub fn report(snapshot: &Snapshot) -> Option<Job> {
-    snapshot.jobs.first().map(|job| wire::report(snapshot, job, None))
+    snapshot.jobs.first().map(|job| wire::report(snapshot, job, None, wire::Timelines::Processes))
 }
 
 async fn stopped(mut snapshots: Snapshots) {

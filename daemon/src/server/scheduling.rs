@@ -45,7 +45,7 @@ async fn ask(snapshots: &Snapshots, petition: Petition) -> Result<Option<pb::Job
         Declined::NotNow(why) => Status::unavailable(why),
     })?;
     let snapshot = snapshots.borrow().clone();
-    Ok(snapshot.job(id.as_str()).map(|job| wire::report(&snapshot, job, None)))
+    Ok(snapshot.job(id.as_str()).map(|job| wire::report(&snapshot, job, None, wire::Timelines::None)))
 }
 
 pub fn pick(

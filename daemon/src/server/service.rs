@@ -62,9 +62,12 @@ impl NodeService for Service {
         let (snapshot, caller, request) = self.open(request)?;
         let window = jobs::window(request.window_seconds)?;
         let found = jobs::find(&snapshot, caller, &request.id).await?;
-        let timeline = if request.include_timeline { wire::timeline(&found) } else { Vec::new() };
-        Ok(pb::GetJobResponse { job: Some(pb::Job { timeline, ..wire::report(&snapshot, &found, window) }) }
-            .into())
+        let timelines = match (request.include_timeline, request.include_process_timelines) {
+            (_, true) => wire::Timelines::Processes,
+            (true, false) => wire::Timelines::Job,
+            (false, false) => wire::Timelines::None,
+        };
+        Ok(pb::GetJobResponse { job: Some(wire::report(&snapshot, &found, window, timelines)) }.into())
     }
 
     async fn list_processes(

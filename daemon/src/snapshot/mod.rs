@@ -17,7 +17,7 @@ use std::time::{Duration, SystemTime};
 
 use gputally_abi::codes::{Level, Role, Runtime, State, Status};
 use gputally_model::{
-    DeviceCounts, DeviceId, Efficiency, HostSums, RankSums, RegionSums, Stay, Sums, Timeline,
+    DeviceCounts, DeviceId, Efficiency, HostSums, Nanos, RankSums, RegionSums, Serial, Stay, Sums, Timeline,
 };
 use serde::{Deserialize, Serialize};
 
@@ -224,6 +224,9 @@ pub struct Process {
     pub elapsed: Duration,
     /// Its lanes' time. `None` while it has no span: without a segment, or inside `MPI_Init`.
     pub host: Option<HostSums>,
+    /// Its name in the job's timeline, and the end of its span there.
+    #[serde(default)]
+    pub trail: Option<(Serial, Nanos)>,
     /// Its main lane, if it is an MPI rank.
     pub mpi: Option<RankSums>,
     /// What its threads did, without folding them into lanes.

@@ -19,7 +19,8 @@ impl Job {
     pub(crate) fn bulk(&self) -> usize {
         let rows = |process: &Arc<Process>| 4 + process.devices.len() + process.regions.len();
         let processes: usize = self.processes.iter().map(rows).sum();
-        let points = self.timeline.checkpoints().len() * (1 + self.devices.len());
+        let points =
+            self.timeline.checkpoints().len() * (1 + self.devices.len()) + self.timeline.process_rows() / 2;
         256 * (16 + processes + 4 * self.regions.len() + points)
     }
 

@@ -95,8 +95,7 @@ async fn bad_requests_are_refused_by_name() {
         refusals.push((client.list_jobs(request).await.err(), field));
     }
     for bad in [0.0, -1.0, f64::NAN, f64::INFINITY] {
-        let request =
-            GetJobRequest { id: "run:0".into(), window_seconds: Some(bad), include_timeline: false };
+        let request = GetJobRequest { id: "run:0".into(), window_seconds: Some(bad), ..Default::default() };
         refusals.push((client.get_job(request).await.err(), "window_seconds"));
         let request = WatchRequest { interval_seconds: Some(bad), ..Default::default() };
         refusals.push((client.watch(request).await.err(), "interval_seconds"));

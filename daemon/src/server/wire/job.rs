@@ -9,14 +9,37 @@ use super::{accounting, allocation, process, region, timestamp, unseen, verdict}
 use crate::Snapshot;
 use crate::snapshot::{Job, JobDevice};
 
+/// Whose course through time a report has.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(in crate::server) enum Timelines {
+    None,
+    Job,
+    Processes,
+}
+
 /// A job with a row for each process.
-pub(in crate::server) fn report(snapshot: &Snapshot, found: &Job, window: Option<Duration>) -> pb::Job {
-    let rows =
-        found.processes.iter().map(|one| pb::Process { threads: Vec::new(), ..process::process(found, one) });
+pub(in crate::server) fn report(
+    snapshot: &Snapshot,
+    found: &Job,
+    window: Option<Duration>,
+    wanted: Timelines,
+) -> pb::Job {
+    let rows = found.processes.iter().map(|one| {
+        let timeline =
+            if wanted == Timelines::Processes { process::timeline(found, one) } else { Vec::new() };
+        pb::Process { threads: Vec::new(), timeline, ..process::process(found, one) }
+    });
     let mut processes: Vec<_> = rows.collect();
     processes.sort_by_key(|row| (row.rank.is_none(), row.rank));
     let verdict = Some(verdict::with_evidence(&found.judgement));
-    pb::Job { processes, verdict, regions: region::with_processes(found), ..job(snapshot, found, window) }
+    let timeline = if wanted >= Timelines::Job { timeline(found) } else { Vec::new() };
+    pb::Job {
+        processes,
+        verdict,
+        timeline,
+        regions: region::with_processes(found),
+        ..job(snapshot, found, window)
+    }
 }
 
 pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Duration>) -> pb::Job {
@@ -66,7 +89,7 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
     }
 }
 
-pub(in crate::server) fn timeline(job: &Job) -> Vec<pb::Slice> {
+fn timeline(job: &Job) -> Vec<pb::Slice> {
     let slice = |Stretch { age, length, sums, samples, .. }| pb::Slice {
         start_time: job.updated.checked_sub(age).map(timestamp),
         seconds: length.as_secs_f64(),

@@ -15,7 +15,7 @@ use std::time::{Duration, SystemTime};
 
 pub(super) use device::{device, evidence};
 pub(super) use event::event;
-pub(super) use job::{job, report, timeline};
+pub(super) use job::{Timelines, job, report};
 pub(super) use node::node;
 pub(super) use process::{process, runtime_kind};
 pub(super) use region::regions;

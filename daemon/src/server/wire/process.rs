@@ -30,6 +30,7 @@ pub(in crate::server) fn process(job: &Job, process: &Process) -> pb::Process {
         pid: process.pid,
         job_id: job.id.to_string(),
         node: None,
+        timeline: Vec::new(),
         rank: process.rank,
         uid: process.uid,
         command: process.command.to_string(),
@@ -48,6 +49,25 @@ pub(in crate::server) fn process(job: &Job, process: &Process) -> pb::Process {
         task: process.step.task,
         unmapped_reason: process.unmapped_reason.as_deref().map(str::to_owned),
     }
+}
+
+pub(super) fn timeline(job: &Job, process: &Process) -> Vec<pb::ProcessSlice> {
+    let Some(((serial, end), host)) = process.trail.zip(process.host) else { return Vec::new() };
+    let slices = (0..).zip(job.timeline.process_slices(serial, end, &host));
+    let rows = slices.filter(|(_, split)| !split.total().is_zero()).map(|(slice, split)| {
+        let [mpi_seconds, openmp_seconds] = split.mpi_and_openmp().map(|time| time.as_secs_f64());
+        let sure = |part: usize| Some(split.useful_and_gpu_runtime()?[part].as_secs_f64());
+        let seconds = split.total().as_secs_f64();
+        pb::ProcessSlice {
+            slice,
+            seconds,
+            useful_seconds: sure(0),
+            mpi_seconds,
+            openmp_seconds,
+            gpu_runtime_seconds: sure(1),
+        }
+    });
+    rows.collect()
 }
 
 fn runtime(adapter: &Adapter) -> pb::Runtime {

@@ -1,0 +1,182 @@
+//! Bars and the timeline. They are styled boxes, so that patterns keep their shape at any width.
+
+use gputally_proto::v1::{Job, JobDevice, Process};
+use maud::{Markup, html};
+
+use crate::view;
+use crate::view::states::{self, Shares, State};
+use crate::view::text::{escaped, percent, seconds};
+
+/// A share too small to be seen.
+const SLIVER: f64 = 0.002;
+const MOST_LANES: usize = 512;
+/// With more processes than this, their lanes are thin and only some are named.
+const MOST_NAMED: usize = 32;
+
+fn class(state: State) -> &'static str {
+    match state {
+        State::Useful | State::Kernel => "work",
+        State::GpuRuntime => "api",
+        State::Openmp => "openmp",
+        State::Mpi | State::Collective => "talk",
+        State::Copy => "copy",
+        State::Sampled => "sampled",
+        State::Unknown => "unknown",
+    }
+}
+
+pub fn process_name(process: &Process) -> String {
+    let name = process
+        .rank
+        .map_or_else(|| format!("{} {}", process.command, process.pid), |rank| format!("Rank {rank}"));
+    escaped(&process.node.as_ref().map_or(name.clone(), |node| format!("{name} on {node}")))
+}
+
+/// IDs are long, so the table of devices gives them once and the rest go by numbers.
+pub fn device_name(job: &Job, device: &JobDevice) -> String {
+    format!(
+        "Device {}",
+        job.devices.iter().position(|own| own.device_id == device.device_id).unwrap_or_default()
+    )
+}
+
+/// The states that are to be seen in any of the bars.
+pub fn legend(states: [State; 5], bars: impl Iterator<Item = Shares>) -> Markup {
+    let most =
+        bars.fold([0.0; 5], |most: Shares, bar| std::array::from_fn(|index| most[index].max(bar[index])));
+    html! {
+        p.legend {
+            @for (state, _) in states.into_iter().zip(most).filter(|&(_, share)| share > SLIVER) {
+                span { i class=(class(state)) {} (state.name()) }
+            }
+            @if states == State::DEVICE { span { i.idle {} "idle" } }
+        }
+    }
+}
+
+pub fn bar(states: [State; 5], shares: Shares) -> Markup {
+    let parts: Vec<_> = states.into_iter().zip(shares).filter(|&(_, share)| share > SLIVER).collect();
+    let words: Vec<_> =
+        parts.iter().map(|&(state, share)| format!("{} {}", state.name(), percent(share))).collect();
+    let words = if words.is_empty() { "idle".to_owned() } else { words.join(", ") };
+    html! {
+        div.bar role="img" aria-label=(words) title=(words) {
+            @for (state, share) in parts { i class=(class(state)) style={ "width:" (format!("{:.1}%", share * 100.0)) } {} }
+        }
+    }
+}
+
+/// One row of the timeline, with the shares of each slice.
+struct Lane {
+    name: String,
+    slices: Vec<Shares>,
+}
+
+/// The edges of the slices, in seconds from the first.
+struct Axis(Vec<f64>);
+
+pub fn timeline(job: &Job) -> Option<Markup> {
+    let ends = job.timeline.iter().scan(0.0, |at, slice| {
+        *at += slice.seconds;
+        Some(*at)
+    });
+    let axis = Axis([0.0].into_iter().chain(ends).collect());
+    let processes = view::measured_processes(job).filter(|(_, process)| !process.timeline.is_empty());
+    let mut hosts: Vec<_> = processes.map(|(_, process)| process_lane(job, process)).collect();
+    let left_out = hosts.drain(hosts.len().min(MOST_LANES)..).count();
+    let devices: Vec<_> = job.devices.iter().map(|device| device_lane(job, device)).collect();
+    let coarsest = job.timeline.iter().map(|slice| slice.seconds).fold(0.0, f64::max);
+    let group = |states, lanes: &[Lane]| {
+        let every = if lanes.len() > MOST_NAMED { 8 } else { 1 };
+        html! {
+            @if !lanes.is_empty() {
+                (legend(states, lanes.iter().flat_map(|lane| lane.slices.iter().copied())))
+                div.lanes.thin[every > 1] {
+                    @for (index, lane) in lanes.iter().enumerate() {
+                        span { @if index % every == 0 { (lane.name) } }
+                        div.lane.device[states == State::DEVICE] role="img" aria-label=(lane.name) title=(lane.name) {
+                            (axis.layers(states, lane))
+                        }
+                    }
+                }
+            }
+        }
+    };
+    (axis.length() > 0.0 && hosts.len() + devices.len() > 0).then(|| {
+        html! {
+            (group(State::HOST, &hosts))
+            (group(State::DEVICE, &devices))
+            div.lanes { span {} div.axis { (axis.ticks()) } }
+            p.faint {
+                "Heights are shares of the time, in slices of up to " (seconds(coarsest)) "."
+                @if left_out > 0 { " Processes that are not drawn: " (left_out) "." }
+            }
+        }
+    })
+}
+
+fn process_lane(job: &Job, process: &Process) -> Lane {
+    let mut slices = vec![[0.0; 5]; job.timeline.len()];
+    for own in &process.timeline {
+        let index = own.slice as usize;
+        if let Some((shares, slice)) = slices.get_mut(index).zip(job.timeline.get(index)) {
+            // It may have run for only a part of the slice.
+            *shares = states::slice(own).map(|share| share * (own.seconds / slice.seconds).min(1.0));
+        }
+    }
+    Lane { name: process_name(process), slices }
+}
+
+fn device_lane(job: &Job, device: &JobDevice) -> Lane {
+    let slices = job.timeline.iter().map(|slice| {
+        slice
+            .devices
+            .iter()
+            .find(|own| own.device_id == device.device_id)
+            .map_or(states::UNKNOWN, states::device)
+    });
+    Lane { name: device_name(job, device), slices: slices.collect() }
+}
+
+impl Axis {
+    fn length(&self) -> f64 {
+        self.0.last().copied().unwrap_or_default()
+    }
+
+    /// Each layer reaches from the bottom to the top of its state, and the lower states are laid over it.
+    fn layers(&self, states: [State; 5], lane: &Lane) -> Markup {
+        let outline = |top: usize| {
+            let (mut points, mut level) = ("0 100%".to_owned(), "100".to_owned());
+            let heights = lane.slices.iter().map(|shares| shares[..=top].iter().sum::<f64>().min(1.0));
+            for (edge, height) in self.0.iter().zip(heights.chain([0.0])) {
+                let (x, y) = (100.0 * edge / self.length(), format!("{:.0}", 100.0 - 100.0 * height));
+                if y != level {
+                    points += &format!(",{x:.2}% {level}%,{x:.2}% {y}%");
+                    level = y;
+                }
+            }
+            points
+        };
+        html! {
+            @for top in (0..states.len()).rev().filter(|&top| lane.slices.iter().any(|shares| shares[top] > SLIVER)) {
+                i class=(class(states[top])) style={ "clip-path:polygon(" (outline(top)) ")" } {}
+            }
+        }
+    }
+
+    fn ticks(&self) -> Markup {
+        let units =
+            [(172_800.0, 86_400.0, "d"), (7_200.0, 3_600.0, "h"), (120.0, 60.0, "min"), (1.0, 1.0, "s")];
+        let (_, size, unit) =
+            units.into_iter().find(|unit| self.length() >= unit.0).unwrap_or((0.0, 0.001, "ms"));
+        let length = self.length() / size;
+        let power = 10f64.powf((length / 8.0).log10().floor());
+        let step = [1.0, 2.0, 5.0].map(|factor| factor * power).into_iter().find(|step| length / step <= 8.0);
+        let step = step.unwrap_or(10.0 * power);
+        html! {
+            @for at in (0..=8).map(|tick| f64::from(tick) * step).filter(|at| at / length < 0.95) {
+                span style={ "left:" (format!("{:.2}%", 100.0 * at / length)) } { ((at * 1e3).round() / 1e3) " " (unit) }
+            }
+        }
+    }
+}

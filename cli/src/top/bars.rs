@@ -1,0 +1,69 @@
+//! Bars and histories. Each state has a glyph of its own, so that they can be read without colour.
+
+use std::collections::VecDeque;
+
+use gputally_proto::v1::Job;
+use ratatui::prelude::*;
+
+use crate::view::states::{Shares, State};
+use crate::view::verdict::{Tone, tone};
+
+const IDLE: &str = "·";
+const LEVELS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+fn look(state: State) -> (&'static str, Color) {
+    match state {
+        State::Useful | State::Kernel => ("█", Color::Green),
+        State::GpuRuntime | State::Sampled => ("▓", Color::Cyan),
+        State::Openmp => ("▒", Color::Magenta),
+        State::Copy => ("▒", Color::Blue),
+        State::Mpi | State::Collective => ("░", Color::Yellow),
+        State::Unknown => ("?", Color::Reset),
+    }
+}
+
+pub fn verdict_style(job: &Job) -> Style {
+    match tone(job) {
+        Tone::Bad => Style::new().red().bold(),
+        Tone::Poor => Style::new().yellow(),
+        Tone::Plain => Style::new(),
+        Tone::Good => Style::new().green(),
+    }
+}
+
+/// The nearest number of `steps`.
+#[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is from 0 to `steps`")]
+fn scaled(share: f64, steps: usize) -> usize {
+    (share.clamp(0.0, 1.0) * steps as f64).round() as usize
+}
+
+pub fn bar(states: [State; 5], shares: Shares, width: usize) -> Line<'static> {
+    let (mut line, mut sum, mut drawn) = (Line::default(), 0.0, 0);
+    for ((glyph, colour), share) in states.map(look).into_iter().zip(shares) {
+        sum += share;
+        let end = scaled(sum, width).max(drawn);
+        line.push_span(glyph.repeat(end - std::mem::replace(&mut drawn, end)).fg(colour));
+    }
+    line + IDLE.repeat(width - drawn).dim()
+}
+
+/// The states that take up some of any of the bars.
+pub fn legend(states: [State; 5], bars: &[Shares]) -> Line<'static> {
+    let is_seen = |&(index, _): &(usize, State)| bars.iter().any(|bar| bar[index] > 0.005);
+    let entry = |(_, state)| [look(state).0.fg(look(state).1), format!(" {}  ", state.name()).into()];
+    let idle = [IDLE.dim(), " idle".into()].into_iter().filter(|_| states == State::DEVICE);
+    states.into_iter().enumerate().filter(is_seen).flat_map(entry).chain(idle).collect()
+}
+
+/// The latest values, the newest on the right. One that is unknown is a gap, and 0 is a floor.
+pub fn history(values: &VecDeque<Option<f64>>, width: usize, height: usize) -> Vec<Line<'static>> {
+    let line = |floor: usize| {
+        let glyph = |value: &Option<f64>| match value.map(|share| scaled(share, 8 * height)) {
+            Some(0) if floor == 0 => '_',
+            level => LEVELS[level.unwrap_or(0).saturating_sub(8 * floor).min(8)],
+        };
+        let glyphs: String = values.iter().skip(values.len().saturating_sub(width)).map(glyph).collect();
+        format!("{glyphs:>width$}").cyan().into()
+    };
+    (0..height).rev().map(line).collect()
+}

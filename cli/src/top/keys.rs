@@ -1,0 +1,86 @@
+//! What each key does.
+
+use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+
+use super::rows::List;
+use super::state::{Focus, Top, owners};
+
+pub const HELP: [(&str, &str); 11] = [
+    ("↑ ↓  k j", "Move; also PgUp, PgDn, Home, End"),
+    ("Enter", "Open the job, or the device's job"),
+    ("Esc", "Clear the filter, or go back"),
+    ("Tab", "Go between the devices and the jobs"),
+    ("s  S", "Sort by the next column, or the previous one"),
+    ("r", "Reverse the order"),
+    ("/", "Filter: keep the rows that have each word that you type"),
+    ("a", "Add ended processes, and the jobs that ended in the last hour"),
+    ("w", "Give efficiencies for the last minute, or for the whole job"),
+    ("?  h", "This help"),
+    ("q", "Quit"),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    GoOn,
+    Repaint,
+    Suspend,
+    Quit,
+}
+
+pub fn press(top: &mut Top, key: KeyEvent) -> Order {
+    if key.modifiers.contains(KeyModifiers::CONTROL) {
+        return match key.code {
+            KeyCode::Char('c' | '4' | '\\') => Order::Quit,
+            KeyCode::Char('z') => Order::Suspend,
+            KeyCode::Char('l') => Order::Repaint,
+            // Some terminals send this for Backspace.
+            KeyCode::Char('h') if top.is_typing => press(top, KeyCode::Backspace.into()),
+            _ => Order::GoOn,
+        };
+    }
+    match key.code {
+        _ if top.shows_help => top.shows_help = false,
+        KeyCode::Char(letter) if top.is_typing => top.list().filter.push(letter),
+        KeyCode::Backspace if top.is_typing => _ = top.list().filter.pop(),
+        KeyCode::Enter if top.is_typing => top.is_typing = false,
+        KeyCode::Esc if top.is_typing || !top.list().filter.is_empty() => {
+            (top.is_typing, top.list().filter) = (false, String::new());
+        }
+        KeyCode::Char('q') => return Order::Quit,
+        KeyCode::Char('?' | 'h') | KeyCode::F(1) => top.shows_help = true,
+        KeyCode::Char('/') => top.is_typing = true,
+        KeyCode::Char('a') => top.with_ended = !top.with_ended,
+        KeyCode::Char('w') => top.recent = !top.recent,
+        KeyCode::Char('s') => top.list().sort_by_next(1),
+        KeyCode::Char('S') => top.list().sort_by_next(-1),
+        KeyCode::Char('r') => top.list().reverse(),
+        KeyCode::Up | KeyCode::Char('k') => top.list().step(-1),
+        KeyCode::Down | KeyCode::Char('j') => top.list().step(1),
+        KeyCode::PageUp => top.list().turn_page(-1),
+        KeyCode::PageDown => top.list().turn_page(1),
+        KeyCode::Home | KeyCode::Char('g') => top.list().step(isize::MIN),
+        KeyCode::End | KeyCode::Char('G') => top.list().step(isize::MAX),
+        _ if top.is_typing => {}
+        KeyCode::Enter | KeyCode::Right => open(top),
+        KeyCode::Esc | KeyCode::Left | KeyCode::Backspace => (top.open, top.focus) = (None, Focus::Jobs),
+        KeyCode::Tab | KeyCode::BackTab if top.focus == Focus::Devices => top.focus = Focus::Jobs,
+        KeyCode::Tab | KeyCode::BackTab if top.focus == Focus::Jobs => top.focus = Focus::Devices,
+        _ => {}
+    }
+    Order::GoOn
+}
+
+fn open(top: &mut Top) {
+    let chosen = match top.focus {
+        Focus::Ranks => None,
+        Focus::Jobs => top.jobs.selected(),
+        Focus::Devices => {
+            let mut devices = top.sample.iter().flat_map(|sample| &sample.devices);
+            let device = devices.find(|device| Some(device.id.as_str()) == top.devices.selected());
+            device.and_then(|device| owners(device).first().copied())
+        }
+    };
+    if let Some(id) = chosen {
+        (top.open, top.focus, top.ranks) = (Some(id.to_owned()), Focus::Ranks, List::default());
+    }
+}

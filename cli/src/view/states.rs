@@ -1,0 +1,85 @@
+//! Time by state, as the shares that a bar or a chart is drawn from.
+
+use gputally_proto::v1::{HostTime, JobDevice, ProcessSlice};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Useful,
+    GpuRuntime,
+    Openmp,
+    Mpi,
+    Kernel,
+    Copy,
+    Collective,
+    /// What the driver saw of a device that no process traced.
+    Sampled,
+    Unknown,
+}
+
+impl State {
+    pub const HOST: [Self; 5] = [Self::Useful, Self::GpuRuntime, Self::Openmp, Self::Mpi, Self::Unknown];
+    pub const DEVICE: [Self; 5] = [Self::Kernel, Self::Copy, Self::Collective, Self::Sampled, Self::Unknown];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Useful => "useful",
+            Self::GpuRuntime => "GPU API",
+            Self::Openmp => "OpenMP",
+            Self::Mpi => "MPI",
+            Self::Kernel => "kernels",
+            Self::Copy => "copies",
+            Self::Collective => "collectives",
+            Self::Sampled => "busy, by the driver",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// In the order of [`State::HOST`] or [`State::DEVICE`]. What a device's leave of 1 is idle time.
+pub type Shares = [f64; 5];
+
+pub const UNKNOWN: Shares = [0.0, 0.0, 0.0, 0.0, 1.0];
+
+/// Of a process that was measured for `span` seconds.
+pub fn host(time: Option<&HostTime>, span: Option<f64>) -> Shares {
+    let Some((time, span)) = time.zip(span) else { return UNKNOWN };
+    let openmp = time.openmp.unwrap_or_default();
+    // Workers that idle while their main lane is in MPI lose that time to MPI.
+    let mpi = time.mpi_seconds + openmp.waiting_for_mpi_seconds;
+    let known = [time.useful_seconds(), time.gpu_runtime_seconds(), time.openmp_seconds, mpi];
+    let whole = if time.useful_seconds.is_some() { known.iter().sum() } else { span + openmp.worker_seconds };
+    shares(known, whole)
+}
+
+pub fn slice(time: &ProcessSlice) -> Shares {
+    shares(
+        [time.useful_seconds(), time.gpu_runtime_seconds(), time.openmp_seconds, time.mpi_seconds],
+        time.seconds,
+    )
+}
+
+fn shares(known: [f64; 4], whole: f64) -> Shares {
+    let whole = whole.max(known.iter().sum());
+    let [useful, gpu, openmp, mpi] = known.map(|seconds| seconds / whole);
+    if whole > 0.0 {
+        [useful, gpu, openmp, mpi, (1.0 - useful - gpu - openmp - mpi).max(0.0)]
+    } else {
+        UNKNOWN
+    }
+}
+
+pub fn device(device: &JobDevice) -> Shares {
+    let parts = [
+        device.kernel_seconds(),
+        device.copy_seconds(),
+        device.collective_seconds(),
+        0.0,
+        device.unknown_seconds(),
+    ];
+    let whole = parts.iter().sum::<f64>() + device.idle_seconds();
+    match device.sampled_utilization {
+        _ if whole > 0.0 => parts.map(|seconds| seconds / whole),
+        Some(busy) => [0.0, 0.0, 0.0, busy, 0.0],
+        None => UNKNOWN,
+    }
+}
