@@ -4,6 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use crate::jobs::node::{Layout, Tree};
 use crate::support::{Finished, Running, Value, finish, scratch, tools, wait_for};
 
@@ -80,5 +82,14 @@ impl System {
     /// The service's messages.
     pub fn journal(&self, filter: &str) -> String {
         self.try_sh(&format!("journalctl --output=cat --unit=gputally.service {filter}")).stdout
+    }
+}
+
+impl Drop for System {
+    /// systemd has a session of its own, so it would outlive nspawn. Its end is that of every process inside.
+    fn drop(&mut self) {
+        if let Some(init) = self.init.parse().ok().and_then(Pid::from_raw) {
+            let _ = kill_process(init, Signal::KILL);
+        }
     }
 }
