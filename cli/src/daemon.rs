@@ -21,6 +21,7 @@ pub async fn start(arguments: arguments::Daemon, runtime_dir: Option<PathBuf>) -
     let (config, operators) = configure::service(&arguments, runtime_dir.clone())?;
     if arguments.check {
         server::Tcp::check(&config.settings.tcp)?;
+        server::check_metrics(&config.settings.metrics)?;
         return print::answer(config.settings.to_toml().as_bytes());
     }
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

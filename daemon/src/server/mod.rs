@@ -28,7 +28,7 @@ use tonic::transport::Server;
 use tonic_reflection::server::Builder as Reflection;
 
 pub use self::access::{Operators, UnknownGroup};
-pub use self::metrics::{MetricsError, serve_metrics};
+pub use self::metrics::{MetricsError, check_metrics, serve_metrics};
 pub use self::overview::{overview, surroundings};
 use self::service::Service;
 pub use self::tcp::{Tcp, TcpError};

@@ -66,9 +66,11 @@ fn a_bad_address_or_token_stops_the_daemon() {
         let file = folder.path().join("config");
         std::fs::write(&file, format!("[metrics]\n{config}")).unwrap();
         let finished = finish(
-            gputally().arg("daemon").arg("--config").arg(file).arg("--runtime-dir").arg(folder.path()),
+            gputally().arg("daemon").arg("--config").arg(&file).arg("--runtime-dir").arg(folder.path()),
         );
         assert!(!finished.status.success() && finished.stderr.contains(expected), "{finished:?}");
+        let checked = finish(gputally().args(["daemon", "--check", "--config"]).arg(&file));
+        assert_eq!(checked.status.success(), expected == "in use", "{checked:?}");
     }
 }
 

@@ -58,13 +58,22 @@ struct Exporter {
 /// Serves `/metrics` until the collector stops, if the settings name an address.
 pub fn serve_metrics(settings: &Metrics, snapshots: Snapshots) -> Result<(), MetricsError> {
     let Some(address) = settings.listen else { return Ok(()) };
-    let read = |path: &Path| token(path).map_err(|cause| MetricsError::Token(path.to_owned(), cause));
-    let token = settings.token_file.as_deref().map(read).transpose()?;
+    let token = token_of(settings)?;
     let audience = if token.is_some() { "those who have the token" } else { "all who can connect" };
     let exporter = Exporter { snapshots, token, page: Mutex::default(), dropped: AtomicU64::default() };
     let bound = start(address, exporter).map_err(|cause| MetricsError::Listen(address, cause))?;
     info!("serving every job's metrics at http://{bound}/metrics to {audience}");
     Ok(())
+}
+
+/// Checks the token's file, if the settings name an address.
+pub fn check_metrics(settings: &Metrics) -> Result<(), MetricsError> {
+    settings.listen.map_or(Ok(()), |_| token_of(settings).map(drop))
+}
+
+fn token_of(settings: &Metrics) -> Result<Option<String>, MetricsError> {
+    let read = |path: &Path| token(path).map_err(|cause| MetricsError::Token(path.to_owned(), cause));
+    settings.token_file.as_deref().map(read).transpose()
 }
 
 fn token(path: &Path) -> io::Result<String> {

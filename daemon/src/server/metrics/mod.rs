@@ -8,7 +8,7 @@ mod page;
 
 use std::time::Duration;
 
-pub use self::listener::{MetricsError, serve_metrics};
+pub use self::listener::{MetricsError, check_metrics, serve_metrics};
 use self::page::Page;
 use super::overview;
 use crate::Snapshot;
