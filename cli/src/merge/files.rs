@@ -1,6 +1,6 @@
 //! The reports in a folder, one `NODE.json` for each node.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use gputally_proto::v1::Job;
@@ -10,7 +10,7 @@ use super::Answer;
 /// With a `job`, the folder may also be the one above, which has a folder for each job.
 pub fn read(folder: &Path, job: Option<&str>) -> Result<Vec<Answer>> {
     let number = job.map(|id| id.split_once(':').map_or(id, |(_, number)| number));
-    let own = number.map(|number| folder.join(number)).filter(|own| own.is_dir());
+    let own = number.and_then(|number| latest_run(folder, number));
     let folder = own.as_deref().unwrap_or(folder);
     let entries = std::fs::read_dir(folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let entries = entries.with_context(|| format!("cannot read the folder {}", folder.display()))?;
@@ -22,10 +22,29 @@ pub fn read(folder: &Path, job: Option<&str>) -> Result<Vec<Answer>> {
         }
     }
     if answers.is_empty() {
-        bail!("there is no NODE.json in {}; give one job's folder, or name the job too", folder.display());
+        let shown = folder.display();
+        match number {
+            _ if own.is_some() => bail!("there is no NODE.json in {shown}"),
+            Some(number) => bail!(
+                "{shown} has no folder {number} and no NODE.json; the Epilog writes them when the job ends"
+            ),
+            None => bail!("there is no NODE.json in {shown}; give one job's folder, or name the job too"),
+        }
     }
     answers.sort_by(|one, other| one.0.cmp(&other.0));
     Ok(answers)
+}
+
+/// A requeued job's later runs are in `JOB.1` and so on. As in the daemon, its ID means the latest.
+fn latest_run(folder: &Path, number: &str) -> Option<PathBuf> {
+    let restarts = |name: &str| match name.strip_prefix(number)? {
+        "" => Some(0),
+        rest => rest.strip_prefix('.')?.parse::<u32>().ok(),
+    };
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let runs = entries.filter_map(|entry| Some((restarts(entry.file_name().to_str()?)?, entry.path())));
+    // A folder may let users enter it and not list it.
+    runs.chain([(0, folder.join(number))]).filter(|(_, path)| path.is_dir()).max().map(|(_, path)| path)
 }
 
 fn report(path: &Path, wanted: Option<&str>) -> Result<Job> {

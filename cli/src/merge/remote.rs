@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use gputally_daemon::server::tls;
 use gputally_proto::v1::{GetJobRequest, Job};
@@ -45,7 +45,8 @@ pub struct Arguments {
 }
 
 pub async fn ask(list: &str, arguments: &Arguments, request: &GetJobRequest) -> Result<Vec<Answer>> {
-    let nodes = hostlist::expand(list)?;
+    let (nodes, id) = (hostlist::expand(list)?, &request.id);
+    ensure!(id.contains(':'), "a job's ID begins with its kind, as in slurm:{id}");
     let (cert, ca) = arguments.cert.as_ref().zip(arguments.ca.as_ref()).context(
         "--nodes needs --cert and --ca, or GPUTALLY_CERT and GPUTALLY_CA; `report --merge DIR` needs no certificate",
     )?;

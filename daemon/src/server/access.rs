@@ -116,7 +116,14 @@ impl Caller {
     pub fn job<'a>(self, snapshot: &'a Snapshot, id: &str) -> Result<&'a Arc<Job>, Status> {
         snapshot.job(id).filter(|job| self.sees(job)).ok_or_else(|| {
             let id: String = id.chars().take(200).collect();
-            Status::not_found(format!("no job \"{id}\"{}; `gputally jobs --all` lists them", self.scope()))
+            let hint = match id.parse::<u64>() {
+                Ok(_) => format!("an ID begins with its kind, as in slurm:{id}, and "),
+                Err(_) => String::new(),
+            };
+            Status::not_found(format!(
+                "no job \"{id}\"{}; {hint}`gputally jobs --all` lists them",
+                self.scope()
+            ))
         })
     }
 

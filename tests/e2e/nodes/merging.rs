@@ -234,6 +234,15 @@ fn a_bad_file_is_named_and_the_rest_are_merged() {
         "{text}"
     );
 
+    for (run, text) in [("12.2", &other), ("12.10", &one)] {
+        std::fs::create_dir(top.path().join(run)).unwrap();
+        std::fs::write(top.path().join(run).join(format!("in-{run}.json")), text).unwrap();
+    }
+    let latest = report(&["12", "--merge", "."]).succeeded().stdout;
+    assert!(latest.contains("on in-12.10 "), "{latest}");
+    assert!(report(&["1", "--merge", "."]).stderr.contains("has no folder 1 "));
+    assert!(report(&["12", "--nodes", "127.0.0.1"]).stderr.contains("as in slurm:12"));
+
     write("n4.json", &other.replace("slurm:12", "slurm:13").replace("\"hostname\":\"", "\"hostname\":\"n4."));
     for (folder, cause) in
         [("12", "n4 has job slurm:13"), (".", "no NODE.json"), ("14", "cannot read the folder 14")]
