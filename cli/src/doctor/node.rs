@@ -27,6 +27,12 @@ pub fn configuration(path: Option<&Path>, drivers: &Drivers) -> (Finding, Settin
     let with_flags =
         |file: File| configure::with_drivers(&file, drivers).map_err(|error| format!("{error:#}"));
     match (read.and_then(with_flags), path) {
+        (Ok(settings), Some(path)) if path.metadata().is_ok_and(|found| found.mode() & 0o004 == 0) => {
+            let path = path.display();
+            let detail =
+                format!("not every user can read {path}, which Slurm's TaskProlog does as the job's owner");
+            (Finding::warning(detail, format!("run `chmod o+r {path}`; it holds no secret")), settings)
+        }
         (Ok(settings), Some(path)) => (Finding::ok(format!("{} is valid", path.display())), settings),
         (Ok(settings), None) => (Finding::ok("there is no file, so the defaults apply"), settings),
         (Err(problems), _) => (

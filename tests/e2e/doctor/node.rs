@@ -69,6 +69,14 @@ fn a_bad_configuration_is_named_by_line() {
     doctor(&mut gputally(), &["--config", file.to_str().unwrap()])
         .has("configuration", "failed", &["line 2", "stall_after"])
         .has("injection", "ok", &[]);
+
+    fs::write(&file, "").unwrap();
+    fs::set_permissions(&file, std::os::unix::fs::PermissionsExt::from_mode(0o640)).unwrap();
+    doctor(&mut gputally(), &["--config", file.to_str().unwrap()]).has(
+        "configuration",
+        "warning",
+        &["chmod o+r"],
+    );
 }
 
 fn a_stopped_or_dead_daemon_fails() {
