@@ -20,11 +20,11 @@ const SANITIZERS: [&str; 6] = ["libasan.", "libhwasan.", "liblsan.", "libtsan.",
 /// Unpacks the shim, and gives the hooks' values with it added to what they are now.
 pub fn hooks() -> Result<Variables> {
     check_level()?;
-    hooks_for(unpack::shim()?)
+    hooks_for(unpack::shim()?, |name| env::var_os(name))
 }
 
-fn hooks_for(shim: PathBuf) -> Result<Variables> {
-    let now = |name| env::var_os(name).unwrap_or_default();
+fn hooks_for(shim: PathBuf, inherited: fn(&str) -> Option<OsString>) -> Result<Variables> {
+    let now = |name| inherited(name).unwrap_or_default();
     let mut variables = vec![
         ("LD_PRELOAD", preload(&now("LD_PRELOAD"), &shim)),
         ("OPENCL_LAYERS", layers(&now("OPENCL_LAYERS"), &shim)),

@@ -27,7 +27,7 @@ pub fn task_prolog(shim: &Path, site: &Slurm, runtime_dir: &Path) -> Result<Vec<
     let mut variables = if is_on {
         // The loader would complain in every program of a file that is not there.
         std::fs::File::open(shim).with_context(|| format!("cannot read the shim {}", shim.display()))?;
-        hooks_for(shim.to_owned())?
+        hooks_for(shim.to_owned(), of_task)?
     } else {
         without_shim()
     };
@@ -44,11 +44,17 @@ pub fn task_prolog(shim: &Path, site: &Slurm, runtime_dir: &Path) -> Result<Vec<
     Ok(variables.iter().filter_map(|(name, value)| line(name, value)).flatten().collect())
 }
 
+/// The hook's script sets `LD_PRELOAD` aside, so that the task's libraries are not loaded into this program.
+fn of_task(name: &str) -> Option<OsString> {
+    let aside = env::var_os("GPUTALLY_TASK_PRELOAD").filter(|_| name == "LD_PRELOAD");
+    aside.or_else(|| env::var_os(name))
+}
+
 /// The hooks that name the shim, less the shim.
 fn without_shim() -> Variables {
     let hooks = ["LD_PRELOAD", "OPENCL_LAYERS", "CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"];
     let stripped = |name| {
-        let (now, separators) = (env::var_os(name)?, if name == "LD_PRELOAD" { &b": "[..] } else { b":" });
+        let (now, separators) = (of_task(name)?, if name == "LD_PRELOAD" { &b": "[..] } else { b":" });
         let names_shim = now.as_bytes().split(|byte| separators.contains(byte)).any(super::is_shim);
         names_shim.then(|| (name, OsString::from_vec(others(&now, separators).join(&b':'))))
     };
@@ -58,7 +64,7 @@ fn without_shim() -> Variables {
 /// Slurm takes the rest of the line as it is. A value that no line can hold stays as it was.
 fn line(name: &str, value: &OsStr) -> Option<Vec<u8>> {
     if value.is_empty() {
-        return env::var_os(name).map(|_| format!("unset {name}\n").into());
+        return of_task(name).map(|_| format!("unset {name}\n").into());
     }
     let fits = value.len() < LONGEST_LINE && !value.as_bytes().contains(&b'\n');
     fits.then(|| [format!("export {name}=").as_bytes(), value.as_bytes(), b"\n"].concat())

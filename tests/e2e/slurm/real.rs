@@ -10,7 +10,7 @@ use super::{NOBODY, misses_the_daemon, report};
 use crate::devices::fake_nvml::{NVML, uuid};
 use crate::jobs::node::V1;
 use crate::jobs::{devices, has_ended};
-use crate::support::{Mpi, Need, Running, Value, assert_near, case, items, number, wait_for};
+use crate::support::{Mpi, Need, Running, Value, assert_near, case, finish, items, number, wait_for};
 
 pub fn cases() -> Vec<Trial> {
     let (slurm, mpi) = (Need::File("/usr/sbin/slurmd"), Mpi::Open.need());
@@ -50,6 +50,14 @@ fn every_job_has_its_report_however_it_ends() {
     let plain = cluster.submit("-n2 --gres=gpu:2", &script);
     assert_eq!(cluster.outcome(&plain), "COMPLETED");
     check_a_whole_job(&cluster, &plain);
+
+    // The user's library needs another, which only their LD_LIBRARY_PATH leads to.
+    let own = "echo | cc -shared -xc - -o libneeded.so && \
+        echo | cc -shared -xc - -o own.so -Wl,--no-as-needed -L. -lneeded && chmod a+rx *.so";
+    cluster.as_root(own).succeeded();
+    let step = "LD_LIBRARY_PATH=$PWD LD_PRELOAD=$PWD/own.so srun -n1 printenv LD_PRELOAD";
+    let preload = finish(&mut cluster.user(step)).succeeded().stdout;
+    assert_eq!(preload, format!("/usr/lib/gputally/libgputally.so:{}/own.so\n", cluster.work().display()));
 
     let cancelled = cluster.submit("-n2", &format!("{MPI_STEP}\nsleep 600"));
     let unwilling =
