@@ -11,7 +11,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{env, process, thread};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
 use gputally_daemon::{Settings, spool};
 
@@ -71,12 +71,16 @@ pub fn start(Arguments { config, hook }: Arguments, runtime_dir: Option<PathBuf>
         }
         _ => HOOK_LIMIT,
     };
-    let is_flush = matches!(hook, Hook::Flush { .. });
+    let is_worker = matches!(hook, Hook::Flush { behind: Some(_) });
     let (reply, answer) = mpsc::channel();
     thread::Builder::new().spawn(move || reply.send(Site::read(config, runtime_dir).run(hook)))?;
     match answer.recv_timeout(limit) {
+        Ok(outcome) if is_worker => outcome.map_err(notes::dated),
         Ok(outcome) => outcome,
-        Err(_) if is_flush => bail!("the report folder does not answer; the next Epilog will try again"),
+        Err(_) if is_worker => Err(notes::dated(anyhow!(
+            "stopped after a minute, as when the report folder hangs; the next Epilog will go on"
+        ))),
+        Err(_) if limit == Duration::MAX => bail!("writing the reports failed"),
         Err(_) => Ok(()),
     }
 }
@@ -99,6 +103,11 @@ impl Site {
     fn run(mut self, hook: Hook) -> Result<()> {
         match hook {
             Hook::TaskProlog { shim } => {
+                // The file that cannot be read may be one that turns injection off.
+                if let Some(problem) = &self.problem {
+                    print::warning(&format!("only tasks that set GPUTALLY_LEVEL get the shim: {problem:#}"));
+                    self.settings.slurm.inject = false;
+                }
                 print::answer(&inject::task_prolog(&shim, &self.settings.slurm, &self.runtime_dir)?)
             }
             Hook::Prolog => self.in_spool(|spool| {

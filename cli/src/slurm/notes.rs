@@ -84,7 +84,7 @@ impl Spool {
     }
 
     pub fn log(&self, error: &anyhow::Error) {
-        let line = format!("gputally: {}\n", escaped(&format!("{error:#}")));
+        let line = format!("gputally: {}: {}\n", now(), escaped(&format!("{error:#}")));
         let _ = self.log_file().and_then(|mut log| log.write_all(line.as_bytes()));
     }
 
@@ -116,6 +116,15 @@ impl Spool {
         write().with_context(|| format!("cannot write {}", path.display()))?;
         Ok(path)
     }
+}
+
+/// An error as the spool's log has it.
+pub fn dated(error: anyhow::Error) -> anyhow::Error {
+    error.context(now())
+}
+
+fn now() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
 }
 
 fn ended(note: Note) -> Note {

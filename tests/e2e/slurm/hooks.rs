@@ -19,6 +19,8 @@ pub fn cases() -> Vec<Trial> {
         case!(a_stuck_daemon_holds_up_no_hook, Need::Root),
         case!(a_folder_that_hangs_holds_up_no_hook, Need::Root, Need::File("/dev/fuse")),
         case!(each_run_of_a_job_has_one_report, Need::Root),
+        case!(a_job_that_is_requeued_while_the_daemon_is_down_keeps_each_run, Need::Root),
+        case!(a_full_disk_only_delays_a_report, Need::Root),
         case!(an_owner_cannot_lead_root_astray, Need::Root),
         case!(a_spool_that_others_can_write_is_not_used, Need::Root),
     ]
@@ -43,7 +45,6 @@ fn a_task_gets_the_shim_once_beside_other_tools() {
     ];
     let expected = ["export LD_PRELOAD=SHIM:libm.so.6", "export GPUTALLY_CUDA_HIP_LEVEL=states"];
     assert_eq!(task_lines("", &others), expected);
-    assert_eq!(task_lines("not a configuration", &others), expected);
     let missing = finish(gputally().args(["slurm", "task-prolog", "--shim", "/no/libgputally.so"]));
     assert!(missing.stdout.is_empty() && missing.stderr.contains("/no/libgputally.so"), "{missing:?}");
 }
@@ -61,7 +62,11 @@ fn a_task_or_the_site_chooses_the_level() {
     }
     let config = "[slurm]\ninject = false\ncuda_hip_level = 'full'";
     assert_eq!(task_lines(config, &[]), ["export GPUTALLY_CUDA_HIP_LEVEL=full"]);
-    assert_eq!(task_lines(config, &[("GPUTALLY_LEVEL", "states")])[0], "export LD_PRELOAD=SHIM");
+    let mistyped = "[slurm]\ninject = false\ncuda_hip = 'full'";
+    assert_eq!(task_lines(mistyped, &[]), ["export GPUTALLY_CUDA_HIP_LEVEL=states"]);
+    for config in [config, mistyped] {
+        assert_eq!(task_lines(config, &[("GPUTALLY_LEVEL", "states")])[0], "export LD_PRELOAD=SHIM");
+    }
 }
 
 struct Site {
@@ -91,6 +96,15 @@ impl Site {
         command.envs([("SLURM_JOB_USER", "nobody"), ("SLURMD_NODENAME", "n1"), ("SLURM_JOB_NUM_NODES", "3")]);
         // The daemon has no such device, which must not cost the job its report.
         command.env("SLURM_JOB_ID", job.to_string()).env("SLURM_JOB_GPUS", "200");
+        command
+    }
+
+    /// A script with mounts of its own, whose `$0` is the report folder and whose `$@` is the Epilog.
+    fn epilog_under(&self, script: &str, job: u32) -> Command {
+        let (epilog, mut command) = (self.command("epilog", job), Command::new("unshare"));
+        command.args(["--mount", "sh", "-c", script]).arg(self.path("reports"));
+        command.arg(epilog.get_program()).args(epilog.get_args());
+        command.envs(epilog.get_envs().filter_map(|(name, value)| Some((name, value?))));
         command
     }
 
@@ -133,11 +147,7 @@ fn a_folder_that_hangs_holds_up_no_hook() {
     let site = Site::new("reports");
     fs::create_dir(site.path("reports")).unwrap();
     finish(&mut site.command("prolog", 910_002)).succeeded();
-    let (epilog, mut command) = (site.command("epilog", 910_002), Command::new("unshare"));
-    command.args(["--mount", "sh", "-c", SCRIPT]).arg(site.path("reports"));
-    command.arg(epilog.get_program()).args(epilog.get_args());
-    command.envs(epilog.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    let mut hung = crate::support::Running::start(&mut command);
+    let mut hung = crate::support::Running::start(&mut site.epilog_under(SCRIPT, 910_002));
     assert_eq!(hung.read_line(), "back");
     assert_eq!((site.notes(), site.log()), (1, String::new()), "the report is still owed");
     finish(&mut site.command("flush", 0)).succeeded();
@@ -167,6 +177,52 @@ fn each_run_of_a_job_has_one_report() {
     let jobs = site.daemon.query(&["jobs", "--all"]);
     let runs = items(&jobs["jobs"]).iter().filter(|job| job["id"].to_string().contains("slurm:910003"));
     assert_eq!(runs.count(), 2);
+    assert!(finish(site.daemon.client().args(["report", "910003"])).stderr.contains("as in slurm:910003"));
+}
+
+fn a_job_that_is_requeued_while_the_daemon_is_down_keeps_each_run() {
+    let mut site = Site::new("reports");
+    let requeued = |site: &Site, name| {
+        finish(site.command(name, 910_004).env("SLURM_JOB_RESTART_COUNT", "1")).succeeded();
+    };
+    site.daemon.stop(Signal::TERM);
+    finish(&mut site.command("prolog", 910_004)).succeeded();
+    // Slurm has counted the restart by the time of the first run's Epilog.
+    requeued(&site, "epilog");
+    requeued(&site, "prolog");
+    wait_for("both workers to give up", || (site.log().matches("no daemon").count() == 2).then_some(()));
+    let runs = |site: &Site| {
+        items(&site.daemon.query(&["jobs", "--all"])["jobs"])
+            .iter()
+            .filter(|job| job["id"].to_string().contains("slurm:910004"))
+            .count()
+    };
+    site.daemon.restart();
+    wait_for("both runs", || (runs(&site) == 2).then_some(()));
+    let second = site.daemon.query(&["report", "slurm:910004"]);
+    assert!(!has_ended(&second), "{second:#}");
+
+    // The next daemon is given the first run's note again.
+    site.daemon.stop(Signal::TERM);
+    site.daemon.restart();
+    site.run_job(910_005);
+    let first = report(&site.path("reports/910004/n1.json"));
+    assert!(has_ended(&first) && first["id"] == "slurm:910004" && first["startTime"] != second["startTime"]);
+    requeued(&site, "epilog");
+    assert_eq!(report(&site.path("reports/910004.1/n1.json"))["startTime"], second["startTime"]);
+    assert_eq!(runs(&site), 2);
+}
+
+fn a_full_disk_only_delays_a_report() {
+    const SCRIPT: &str = r#"mount -t tmpfs -o size=4k,mode=755 full "$0" && echo >"$0/filler" && exec "$@""#;
+    let site = Site::new("reports");
+    fs::create_dir(site.path("reports")).unwrap();
+    finish(&mut site.command("prolog", 910_006)).succeeded();
+    finish(&mut site.epilog_under(SCRIPT, 910_006)).succeeded();
+    wait_for("the worker's end", || site.log().contains("reports not written: 1").then_some(()));
+    assert!(site.log().contains("Z: no report was written for slurm:910006 yet"), "{}", site.log());
+    finish(&mut site.command("flush", 0)).succeeded();
+    assert!(has_ended(&report(&site.path("reports/910006/n1.json"))));
 }
 
 fn give(path: &Path, user: u32) {

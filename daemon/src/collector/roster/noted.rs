@@ -20,6 +20,10 @@ impl Roster {
             (Some(number), started) if started.is_none() || self.jobs[&number].tenure.term == started => {
                 number
             }
+            // A note stays in the spool while its report is owed, and must not end the job's next run.
+            (Some(number), started) if self.jobs[&number].tenure.term > started => {
+                return Err(Declined::NoSuchJob(id));
+            }
             (running, Some(started)) => self.begin(note, started, running.is_none(), cgroups, round)?,
             (_, None) => return Err(Declined::NoSuchJob(id)),
         };
