@@ -26,6 +26,7 @@ type Snapshots = Receiver<Arc<Snapshot>>;
 const PERIOD: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 /// The time in which a daemon that was held up takes the segments that have queued, before it ends their jobs.
 const CATCHING_UP: Duration = Duration::from_millis(500);
+const CHANGES: WatchFlags = WatchFlags::MOVED_TO.union(WatchFlags::ATTRIB).union(WatchFlags::MOVE_SELF);
 
 /// Follows the spool until the collector stops.
 pub(crate) fn follow(folder: PathBuf, snapshots: Snapshots) -> io::Result<()> {
@@ -33,30 +34,28 @@ pub(crate) fn follow(folder: PathBuf, snapshots: Snapshots) -> io::Result<()> {
     let mut reader = Reader { folder, snapshots, done: HashMap::new(), problem: String::new() };
     let run = move || {
         let mut watcher = None;
+        // The first Prolog after a boot makes the folder.
+        let mut above = reader.folder.parent().and_then(|parent| watch(parent, WatchFlags::CREATE).ok());
         let mut is_due = true;
         while reader.snapshots.has_changed().is_ok() {
             if watcher.is_none() && reader.folder.exists() {
-                (watcher, is_due) = (watch(&reader.folder).ok(), true);
+                (watcher, above, is_due) = (watch(&reader.folder, CHANGES).ok(), None, true);
             }
             is_due = is_due && !runtime.block_on(reader.read());
-            if wait(watcher.as_ref()) {
+            if wait(watcher.as_ref().or(above.as_ref())) {
                 is_due = true;
                 // The folder may have been replaced, and a watch stays with the old one.
-                watcher = watcher.filter(|it| add_watch(it, &reader.folder).is_ok());
+                watcher = watcher.filter(|it| inotify::add_watch(it, &reader.folder, CHANGES).is_ok());
             }
         }
     };
     std::thread::Builder::new().name("spool".into()).spawn(run).map(drop)
 }
 
-fn watch(folder: &Path) -> io::Result<OwnedFd> {
+fn watch(folder: &Path, events: WatchFlags) -> io::Result<OwnedFd> {
     let watcher = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-    add_watch(&watcher, folder)?;
+    inotify::add_watch(&watcher, folder, events)?;
     Ok(watcher)
-}
-
-fn add_watch(watcher: &OwnedFd, folder: &Path) -> rustix::io::Result<i32> {
-    inotify::add_watch(watcher, folder, WatchFlags::MOVED_TO | WatchFlags::ATTRIB | WatchFlags::MOVE_SELF)
 }
 
 /// Says whether there is news.
