@@ -4,18 +4,28 @@ TOOLS := $(CURDIR)/.tools
 # Not empty where the rocm-smi feature can be built, which its crate allows on x86-64 only.
 ROCM_SMI = $(shell [ "$$(uname -m)" = x86_64 ] && cc -print-file-name=librocm_smi64.so | grep /)
 
-.PHONY: packages demo test gpu-check lint test-tools
+.PHONY: packages demo demo-programs pictures test gpu-check lint test-tools
 .NOTPARALLEL:
 
-# Measures a deliberately imbalanced MPI + OpenCL program. It is tied to the system's OpenCL loader,
-# because the CUDA toolkit's, which often comes first, loads no layers.
-demo:
+# Measures a deliberately imbalanced MPI + OpenCL program.
+demo: demo-programs
+	$(CARGO) run --locked --quiet -p gputally -- run --html target/demo.html -- scripts/mpirun.sh openmpi 2 target/demo
+	@echo "The same as a web page: target/demo.html"
+
+# The demo is tied to the system's OpenCL loader, because the CUDA toolkit's, which often comes first, loads no layers.
+demo-programs:
 	@scripts/setup.sh demo
 	$(CARGO) build --locked -p gputally
 	@mkdir -p target
 	mpicc.openmpi -O2 -o target/demo examples/demo.c -lOpenCL \
 		-Wl,--disable-new-dtags,-rpath,/usr/lib/$$(cc -print-multiarch)
-	$(CARGO) run --locked --quiet -p gputally -- run -- scripts/mpirun.sh openmpi 2 target/demo
+
+# The README's pictures.
+pictures: test-tools demo-programs
+	"$(TOOLS)/venv/bin/python" scripts/pictures.py target/debug/gputally target/demo target
+	cp target/top.svg docs/images
+	chromium --headless --disable-background-networking --hide-scrollbars $$([ "$$(id -u)" = 0 ] && echo --no-sandbox) \
+		--window-size=1100,1180 --screenshot=docs/images/report.png target/report.html
 
 # A .deb and an .rpm in target/packages, for glibc 2.28 and later.
 packages:

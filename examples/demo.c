@@ -1,4 +1,5 @@
 /* A deliberately imbalanced MPI + OpenCL program for gputally to measure. `make demo` runs it.
+ * Usage: demo [STEPS [hang]]. With "hang" it then deadlocks, each rank waiting for a message.
  *
  * In each step every rank uploads its data, runs kernels on it, downloads it and joins a reduction.
  * Rank 0 runs twice as many kernels as the others, which therefore wait for it in MPI_Allreduce. */
@@ -88,17 +89,19 @@ int main(int argc, char **argv) {
     cl_uint rounds = calibrate(queue, kernel);
     MPI_Allreduce(MPI_IN_PLACE, &rounds, 1, MPI_UNSIGNED, MPI_MAX, MPI_COMM_WORLD);
 
-    int kernels = rank == 0 ? 4 : 2;
-    for (int step = 0; step < STEPS; step++) {
+    int kernels = rank == 0 ? 4 : 2, steps = argc > 1 ? atoi(argv[1]) : STEPS;
+    for (int step = 0; step < steps; step++) {
         check(clEnqueueWriteBuffer(queue, buffer, CL_FALSE, 0, sizeof data, data, 0, NULL, NULL), "cannot upload");
         for (int i = 0; i < kernels; i++) launch(queue, kernel, rounds);
         check(clEnqueueReadBuffer(queue, buffer, CL_TRUE, 0, sizeof data, data, 0, NULL, NULL), "cannot download");
         MPI_Allreduce(MPI_IN_PLACE, data, 1, MPI_FLOAT, MPI_MAX, MPI_COMM_WORLD);
     }
 
+    if (argc > 2) MPI_Recv(data, 1, MPI_FLOAT, MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+
     char name[256] = "its device";
     clGetDeviceInfo(device, CL_DEVICE_NAME, sizeof name, name, NULL);
-    printf("rank %d ran %d steps of %d kernels on %s\n", rank, STEPS, kernels, name);
+    printf("rank %d ran %d steps of %d kernels on %s\n", rank, steps, kernels, name);
     MPI_Finalize();
     return 0;
 }

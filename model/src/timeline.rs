@@ -193,7 +193,15 @@ impl Timeline {
             length: to.at.since(start),
             sums: self.difference(from, to),
             straggler: self.best_rank(from.unwrap_or(&Checkpoint::default()), to).map(|best| best.0),
-            samples: to.samples.iter().enumerate().map(sampled).collect(),
+            // A device's work can be booked to checkpoints from before it was known.
+            samples: to
+                .samples
+                .iter()
+                .chain(std::iter::repeat(&Samples::default()))
+                .take(to.devices.len())
+                .enumerate()
+                .map(sampled)
+                .collect(),
         }
     }
 

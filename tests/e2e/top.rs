@@ -142,7 +142,7 @@ fn keys_lead_to_a_stuck_rank_through_a_restart() {
     assert!(screen.lines().nth(9).unwrap().contains("top:1") && terminal.has_colour(), "{screen}");
 
     fake.set("3.utilization 100");
-    terminal.when("the history", |screen| line_with(screen, "100%").contains("▂█"));
+    terminal.when("the history", |screen| line_with(screen, "100%").contains("██"));
     terminal
         .press(&["Tab", "s", "s"])
         .when("the sorting", |screen| screen.lines().nth(2).unwrap().contains("100%"));

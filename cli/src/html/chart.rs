@@ -129,11 +129,23 @@ fn process_lane(job: &Job, process: &Process) -> Lane {
 
 fn device_lane(job: &Job, device: &JobDevice) -> Lane {
     let slices = job.timeline.iter().map(|slice| {
-        slice
-            .devices
-            .iter()
-            .find(|own| own.device_id == device.device_id)
-            .map_or(states::UNKNOWN, states::device)
+        let own = slice.devices.iter().find(|own| own.device_id == device.device_id);
+        // The job had not come to the device yet.
+        let Some(own) = own else { return [0.0; 5] };
+        let parts = [
+            own.kernel_seconds,
+            own.copy_seconds,
+            own.collective_seconds,
+            own.idle_seconds,
+            own.unknown_seconds,
+        ];
+        let traced: f64 = parts.into_iter().flatten().sum();
+        match own.sampled_utilization {
+            None if own.idle_seconds.is_some() => {
+                states::device(own).map(|share| share * (traced / slice.seconds).min(1.0))
+            }
+            _ => states::device(own),
+        }
     });
     Lane { name: device_name(job, device), slices: slices.collect() }
 }

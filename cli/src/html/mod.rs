@@ -118,7 +118,7 @@ fn efficiency(job: &Job) -> Option<Markup> {
                     }
                 }
             }
-            p.faint { "1 is ideal. Each is the product of those set in under it, so the lowest shows where the time goes." }
+            p.faint { "1 is ideal, and each is the product of those under it. Where the GPUs are kept busy, a low offload figure is no loss." }
         }
     })
 }

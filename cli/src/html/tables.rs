@@ -75,7 +75,7 @@ pub fn devices(job: &Job) -> Option<Markup> {
         optional(column("Collectives", "collectiveSeconds", seconds, |it| it.collective_seconds)),
         Some(column("Idle", "idleSeconds", seconds, |it| it.idle_seconds)),
         optional(column("Unknown", "unknownSeconds", seconds, |it| it.unknown_seconds)),
-        Some(column("Busy, by the driver", "sampledUtilization", percent, |it| it.sampled_utilization)),
+        Some(column("Sampled busy", "sampledUtilization", percent, |it| it.sampled_utilization)),
         Some(column("Kernels run", "kernels", count, |it| real(it.kernels))),
         Some(column("Peak memory", "peakMemoryBytes", bytes, |it| real(it.peak_memory_bytes))),
     ];

@@ -27,9 +27,10 @@ pub struct Arguments {
     /// Ask these nodes' daemons, such as 'n[01-04]', and merge their answers
     #[arg(long, value_name = "LIST", conflicts_with_all = ["merge", "timeline"])]
     pub nodes: Option<String>,
-    /// Their port, unless a name ends in :PORT
-    #[arg(long, env = "GPUTALLY_PORT", default_value_t = tls::USUAL_PORT)]
-    port: u16,
+    /// Their port, unless a name ends in :PORT [default: 9410]
+    // Read only when it is needed, so that a bad variable does not stop a local report.
+    #[arg(long, env = "GPUTALLY_PORT")]
+    port: Option<String>,
     /// Your certificate, in PEM
     #[arg(long, value_name = "FILE", env = "GPUTALLY_CERT")]
     cert: Option<PathBuf>,
@@ -51,7 +52,11 @@ pub async fn ask(list: &str, arguments: &Arguments, request: &GetJobRequest) -> 
         "--nodes needs --cert and --ca, or GPUTALLY_CERT and GPUTALLY_CA; `report --merge DIR` needs no certificate",
     )?;
     let connector = TlsConnector::from(tls::client(cert, arguments.key.as_ref().unwrap_or(cert), ca)?);
-    let (room, port, patience) = (Arc::new(Semaphore::new(AT_ONCE)), arguments.port, arguments.timeout);
+    let port =
+        arguments.port.as_deref().filter(|text| !text.is_empty()).map_or(Ok(tls::USUAL_PORT), |text| {
+            text.parse().ok().with_context(|| format!("\"{text}\" is no port; see --port and GPUTALLY_PORT"))
+        })?;
+    let (room, patience) = (Arc::new(Semaphore::new(AT_ONCE)), arguments.timeout);
     let tasks = nodes.iter().cloned().map(|node| {
         let (room, connector, request) = (Arc::clone(&room), connector.clone(), request.clone());
         tokio::spawn(async move {

@@ -48,6 +48,8 @@ pub async fn flush(site: &Site, spool: &Spool, first: Option<&Path>) -> Result<(
         }
         // A daemon that does not answer for one job will not for the next.
         let written = match report(&client, &note, progress).await? {
+            // With no Prolog, a requeued job has not run here again, and the daemon's is an earlier run.
+            Some(_) if note.started.is_none() && note.restarts > 0 => Ok(()),
             Some(job) => write(site, &note, &job),
             None if note.started.is_none() => Ok(()),
             None => {

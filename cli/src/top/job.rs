@@ -134,9 +134,12 @@ fn devices(sample: &Sample, job: &Job, area: Rect) -> Vec<Line<'static>> {
     let more = Some(all.len() - entries.len())
         .filter(|&more| more > 0)
         .map(|more| format!("  and {more} more devices"));
-    let key =
-        ["       ".into()].into_iter().chain(bars::legend(State::DEVICE, &all)).chain(more.map(Span::from));
-    entries.chunks(across).map(|entries| Line::from(entries.concat())).chain([key.collect()]).collect()
+    let key: Line = bars::legend(State::DEVICE, &all)
+        .into_iter()
+        .chain(more.map(Span::from))
+        .chain([" ".into()])
+        .collect();
+    entries.chunks(across).map(|entries| Line::from(entries.concat())).chain([key.right_aligned()]).collect()
 }
 
 /// How many running processes are in each call, the commonest first.

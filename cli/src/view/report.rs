@@ -35,7 +35,9 @@ pub fn report(job: &Job) -> String {
 
 fn heading(job: &Job) -> String {
     let title = paragraph("", &format!("gputally: job {} on {} ({})", job.id, job.hostname, outline(job)));
-    format!("{title}{INDENT}{}\n", shortened(&escaped(&job.command), WIDTH - INDENT.len()))
+    let command = shortened(&escaped(&job.command), WIDTH - INDENT.len());
+    title
+        + &if command.is_empty() { command } else { format!("{INDENT}{command}\n") }
         + &allocation::facts(job)
 }
 

@@ -29,7 +29,7 @@ impl State {
             Self::Kernel => "kernels",
             Self::Copy => "copies",
             Self::Collective => "collectives",
-            Self::Sampled => "busy, by the driver",
+            Self::Sampled => "sampled busy",
             Self::Unknown => "unknown",
         }
     }

@@ -131,6 +131,10 @@ impl Job {
     }
 
     pub fn add(&mut self, process: Process) {
+        // Slurm's own names for what it starts say nothing of the job.
+        if ["slurm_script", "slurmstepd"].contains(&&*self.command) {
+            self.command = Arc::clone(&process.identity.command);
+        }
         self.adopt(None, &process.identity.command);
         self.running.insert(process.serial(), process);
         self.view = None;

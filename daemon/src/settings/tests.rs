@@ -220,7 +220,7 @@ fn the_example_shows_every_key_with_its_default() {
     // These have no fixed default.
     (shown.runtime_dir, shown.state_dir, shown.operators_group) = (None, None, None);
     shown.devices.nvml_library = None;
-    shown.tcp = Tcp::default();
+    (shown.tcp, shown.metrics, shown.slurm.spool_dir) = (Tcp::default(), Metrics::default(), None);
     assert_eq!(shown, Settings::default());
 }
 

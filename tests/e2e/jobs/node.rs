@@ -147,7 +147,10 @@ impl Drop for Tree {
     /// A cgroup stays busy until the last of its killed processes has gone.
     fn drop(&mut self) {
         let deadline = Instant::now() + Duration::from_secs(60);
-        while !self.tops.iter().all(|top| remove(top)) && Instant::now() < deadline {
+        while !self.tops.iter().all(|top| remove(top)) {
+            if Instant::now() > deadline {
+                return assert!(std::thread::panicking(), "the test has left processes in {:?}", self.tops);
+            }
             std::thread::sleep(Duration::from_millis(25));
         }
     }

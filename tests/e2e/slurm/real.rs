@@ -88,6 +88,7 @@ fn check_a_whole_job(cluster: &Cluster, id: &str) {
     assert_eq!(fs::metadata(&file).map(|it| (it.uid(), it.mode() & 0o777)).unwrap(), (NOBODY, 0o600));
 
     assert_eq!((&job["id"], &job["uid"]), (&format!("slurm:{id}").into(), &NOBODY.into()));
+    assert_eq!(job["command"], "imbalance");
     assert!(job["totalNodes"] == 1 && job["localRanks"] == 2 && job["totalRanks"] == 2, "{job:#}");
     assert_eq!(job["allocation"]["evidence"], "ALLOCATION_EVIDENCE_REGISTRATION");
     let held = devices(&job, "allocated");
