@@ -4,7 +4,7 @@ TOOLS := $(CURDIR)/.tools
 # Not empty where the rocm-smi feature can be built, which its crate allows on x86-64 only.
 ROCM_SMI = $(shell [ "$$(uname -m)" = x86_64 ] && cc -print-file-name=librocm_smi64.so | grep /)
 
-.PHONY: packages demo demo-programs pictures test gpu-check lint test-tools
+.PHONY: packages demo demo-programs pictures test bench stress fuzz gpu-check lint test-tools
 .NOTPARALLEL:
 
 # Measures a deliberately imbalanced MPI + OpenCL program.
@@ -42,6 +42,10 @@ test: test-tools
 	$(CARGO) test --workspace --locked $(if $(ROCM_SMI),--features gputally-daemon/rocm_smi_lib)
 	$(if $(ROCM_SMI),$(CARGO) test --workspace --locked --features gputally/rocm-smi --test e2e rocm_smi,\
 		@echo "devices::rocm_smi (skipped: needs librocm_smi64.so on x86-64)"; [ -z "$$CI" ])
+
+# Measures the costs beside their targets. PEER names DLB's libdlb_mpi.so, and ONLY some of the measures.
+bench: test-tools
+	$(CARGO) bench --locked -p gputally --bench cost -- $(if $(PEER),--peer "$(PEER)") $(ONLY)
 
 # Checks the product on a real NVIDIA GPU. tests/gpu/check.py also runs alone, on a prebuilt binary.
 gpu-check:

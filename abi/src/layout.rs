@@ -39,8 +39,8 @@ pub const SET_WORK: usize = 2048;
 pub const NAME_WORDS: usize = 8192;
 /// The most bytes in a call's name, with its NUL.
 pub const NAME_BYTES: usize = 64;
-/// Records in the largest ring, which takes 4 MiB.
-pub const MAX_RECORDS: usize = 1 << 17;
+/// Records in the largest ring, which takes 8 MiB.
+pub const MAX_RECORDS: usize = 1 << 18;
 /// Records in the smallest ring.
 pub const MIN_RECORDS: usize = 1 << 10;
 /// Room for [`State`] codes.

@@ -15,11 +15,11 @@ fn version_1_keeps_its_shape() {
         [1_126_400, 448, 256],
         [1_241_088, 32, 1024],
         [1_273_856, 384, 2048],
-        [2_060_288, 32, 131_072],
+        [2_060_288, 32, 262_144],
     ];
     assert_eq!(Part::ALL.map(|part| part.shape(MAX_RECORDS)), expected);
     assert_eq!((size_of::<Header>(), offset_of!(Header, parts)), (4096, 3712));
-    assert_eq!(segment_size(MAX_RECORDS), 6_254_592);
+    assert_eq!(segment_size(MAX_RECORDS), 10_448_896);
 }
 
 #[test]

@@ -120,9 +120,9 @@ fn work_in_flight_at_a_kill_is_unknown() {
 }
 
 fn lost_intervals_leave_a_regions_times_estimated() {
-    let job = unwatched("+lost flood 1000 finish -lost +kept flood 131072 finish -kept");
+    let job = unwatched("+lost flood 1000 finish -lost +kept flood 262144 finish -kept");
     let (lost, kept) = (device(&job, "lost"), device(&job, "kept"));
-    assert_eq!((number(&lost["kernels"]), number(&kept["kernels"])), (1000.0, 131_072.0));
+    assert_eq!((number(&lost["kernels"]), number(&kept["kernels"])), (1000.0, 262_144.0));
     assert!(
         number(&lost["kernelSeconds"]) > 0.0 && lost["estimatedSeconds"] == lost["kernelSeconds"],
         "{lost}"

@@ -1,0 +1,71 @@
+/* One MPI rank that says what a preloaded tool adds to MPI_Barrier, against PMPI_Barrier in the same process,
+ * and what a region and the tool's memory cost. Its parent counts instructions by stepping it. */
+#define _GNU_SOURCE
+#include <gputally.h>
+#include <mpi.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/ptrace.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "timing.h"
+
+enum { STEPPED_CALLS = 200 };
+static volatile long *steps;
+
+static long resident_kib(void) {
+    char line[256];
+    long kib = 0;
+    FILE *file = fopen("/proc/self/smaps_rollup", "r");
+    while (fgets(line, sizeof line, file) && sscanf(line, "Rss: %ld", &kib) != 1) {
+    }
+    fclose(file);
+    return kib;
+}
+
+static double instructions(int (*barrier)(MPI_Comm)) {
+    syscall(SYS_tgkill, getpid(), getpid(), SIGUSR1);
+    for (int call = 0; call < STEPPED_CALLS; call++) barrier(MPI_COMM_WORLD);
+    syscall(SYS_tgkill, getpid(), getpid(), SIGUSR2);
+    return (double)*steps / STEPPED_CALLS;
+}
+
+static int step_through(pid_t child) {
+    int status, stepping = 0;
+    while (waitpid(child, &status, 0) == child && WIFSTOPPED(status)) {
+        int signal = WSTOPSIG(status);
+        if (signal == SIGUSR1) *steps = 0, stepping = 1;
+        if (signal == SIGUSR2) stepping = 0;
+        *steps += signal == SIGTRAP;
+        int is_ours = signal == SIGUSR1 || signal == SIGUSR2 || signal == SIGTRAP;
+        ptrace(stepping ? PTRACE_SINGLESTEP : PTRACE_CONT, child, 0, (void *)(long)(is_ours ? 0 : signal));
+    }
+    return status != 0;
+}
+
+int main(void) {
+    static double added[BATCHES], reads[BATCHES], regions[BATCHES];
+    steps = mmap(NULL, sizeof *steps, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    pid_t child = fork();
+    if (child) return step_through(child);
+
+    MPI_Init(NULL, NULL);
+    void *(*talp_region)(const char *) = dlsym(RTLD_DEFAULT, "DLB_MonitoringRegionRegister");
+    int (*talp_start)(void *) = dlsym(RTLD_DEFAULT, "DLB_MonitoringRegionStart");
+    int (*talp_stop)(void *) = dlsym(RTLD_DEFAULT, "DLB_MonitoringRegionStop");
+    void *region = talp_region ? talp_region("solve") : NULL;
+    for (int batch = 0; batch < BATCHES; batch++) {
+        added[batch] = TIME(MPI_Barrier(MPI_COMM_WORLD)) - TIME(PMPI_Barrier(MPI_COMM_WORLD));
+        reads[batch] = TIME(read_counter(), read_counter());
+        regions[batch] = region ? TIME(talp_start(region), talp_stop(region))
+                                : TIME(gputally_region_begin("solve"), gputally_region_end("solve"));
+    }
+    long resident = resident_kib();
+    if (ptrace(PTRACE_TRACEME, 0, 0, 0)) return perror("ptrace"), 1;
+    double more = instructions(MPI_Barrier) - instructions(PMPI_Barrier);
+    printf("{\"addedNanos\": %f, \"twoReadsNanos\": %f, \"regionNanos\": %f, \"addedInstructions\": %f, \"residentKib\": %ld}\n",
+           median(added, BATCHES), median(reads, BATCHES), median(regions, BATCHES), more, resident);
+    return MPI_Finalize();
+}

@@ -1,0 +1,229 @@
+//! What the daemon costs a node with 8 cards, and how promptly it answers.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use gputally_proto::v1::node_service_client::NodeServiceClient;
+use gputally_proto::v1::{GetJobRequest, ListJobsRequest, ListProcessesRequest, WatchRequest};
+use tokio::runtime::Runtime;
+use tonic::transport::{Channel, Endpoint};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
+
+use crate::fake_nvml::FakeNvml;
+use crate::support::{Daemon, Running, compile_serial, wait_for};
+use crate::table::{Table, percentile, row};
+
+const CARDS: usize = 8;
+/// A young job is looked at more closely, and its sums are not folded yet.
+const SETTLING: Duration = Duration::from_secs(20);
+/// It holds a checkpoint of each job.
+const SPAN: Duration = Duration::from_secs(30);
+const SCRAPE_EVERY: Duration = Duration::from_secs(15);
+
+struct Node {
+    writers: Vec<Running>,
+    daemon: Daemon,
+    channel: Channel,
+    runtime: Runtime,
+    _nvml: FakeNvml,
+}
+
+/// Percent of a core, and megabytes.
+struct Cost {
+    cpu: f64,
+    memory: f64,
+}
+
+impl Node {
+    /// With writers that take the cards in turn, each with `rate` kernels a second.
+    fn start(writers: usize, rate: u64) -> Self {
+        let nvml = FakeNvml::with_cards(CARDS);
+        let daemon = nvml
+            .daemon_with(|command| _ = command.args(["--metrics-listen", "0"]).env_remove("FAKE_NVML_CALLS"));
+        let start = |index: usize| {
+            let mut command = Command::new(std::env::current_exe().unwrap());
+            command.arg("--writer").args([index / CARDS, index % CARDS].map(|number| number.to_string()));
+            Running::start(
+                command.arg(rate.to_string()).env("GPUTALLY_SOCKETS", daemon.dir().join("shim.sock")),
+            )
+        };
+        let writers: Vec<_> = (0..writers).map(start).collect();
+        for card in 0..CARDS {
+            let pids =
+                writers.iter().skip(card).step_by(CARDS).map(|writer| format!(" {}:4096", writer.pid()));
+            nvml.set(&format!("{card}.compute{}", pids.take(32).collect::<String>()));
+        }
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let address = format!("unix://{}", daemon.dir().join("api.sock").display());
+        let channel =
+            runtime.block_on(async { Endpoint::from_shared(address).unwrap().connect().await.unwrap() });
+        let node = Self { writers, daemon, channel, runtime, _nvml: nvml };
+        let running = || node.jobs().iter().map(|job| job.running_process_count as usize).sum::<usize>();
+        wait_for("every writer", || (running() >= node.writers.len()).then_some(()));
+        node
+    }
+
+    fn client(&self) -> NodeServiceClient<Channel> {
+        NodeServiceClient::new(self.channel.clone())
+    }
+
+    fn jobs(&self) -> Vec<gputally_proto::v1::Job> {
+        self.runtime.block_on(self.client().list_jobs(ListJobsRequest::default())).unwrap().into_inner().jobs
+    }
+
+    fn scrape(&self) {
+        let log = self.daemon.log();
+        let address = log.split_once("http://").unwrap().1.split_once('/').unwrap().0;
+        let (mut stream, mut page) = (TcpStream::connect(address).unwrap(), String::new());
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        stream.read_to_string(&mut page).unwrap();
+        assert!(page.contains("gputally_jobs"));
+    }
+
+    /// Lets time pass, with a watcher and a scraper if it has any writers.
+    fn pass(&self, time: Duration) {
+        if self.writers.is_empty() {
+            return std::thread::sleep(time);
+        }
+        self.runtime.block_on(async {
+            let mut updates = self.client().watch(WatchRequest::default()).await.unwrap().into_inner();
+            let (began, mut scrapes) = (Instant::now(), 0);
+            while began.elapsed() < time {
+                updates.message().await.unwrap();
+                if began.elapsed() > SCRAPE_EVERY * scrapes {
+                    self.scrape();
+                    scrapes += 1;
+                }
+            }
+        });
+    }
+
+    /// The daemon's own, and its pollers' together.
+    fn costs(&self) -> [Cost; 2] {
+        self.pass(SETTLING);
+        let pid = self.daemon.process.pid().to_string();
+        let pollers: Vec<_> = of_threads(&pid, "children")
+            .iter()
+            .flat_map(|list| list.split_whitespace())
+            .map(str::to_owned)
+            .collect();
+        let seconds = |pids: &[String]| {
+            let times = pids.iter().flat_map(|pid| of_threads(pid, "schedstat"));
+            times.map(|line| line.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9).sum::<f64>()
+        };
+        let groups = [(vec![pid], "Rss:"), (pollers, "Anonymous:")];
+        let (before, began) = (groups.each_ref().map(|(pids, _)| seconds(pids)), Instant::now());
+        self.pass(SPAN);
+        std::array::from_fn(|group| {
+            let (pids, field) = &groups[group];
+            let cpu = 100.0 * (seconds(pids) - before[group]) / began.elapsed().as_secs_f64();
+            Cost { cpu, memory: pids.iter().map(|pid| megabytes(pid, field)).sum() }
+        })
+    }
+
+    /// The 99th percentiles of `GetJob` and of a health check, in microseconds, asked in turns.
+    fn latencies(&self) -> [f64; 2] {
+        let request = GetJobRequest { id: self.jobs()[0].id.clone(), ..Default::default() };
+        let (mut client, mut health, mut times) =
+            (self.client(), HealthClient::new(self.channel.clone()), [vec![], vec![]]);
+        self.runtime.block_on(async {
+            for _ in 0..5000 {
+                let began = Instant::now();
+                client.get_job(request.clone()).await.unwrap();
+                let between = Instant::now();
+                health.check(HealthCheckRequest::default()).await.unwrap();
+                times[0].push((between - began).as_secs_f64() * 1e6);
+                times[1].push(between.elapsed().as_secs_f64() * 1e6);
+            }
+        });
+        times.map(|times| percentile(times, 99))
+    }
+}
+
+fn of_threads(pid: &str, file: &str) -> Vec<String> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads.filter_map(|thread| fs::read_to_string(thread.path().join(file)).ok()).collect()
+}
+
+fn megabytes(pid: &str, field: &str) -> f64 {
+    let text = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+    let kib = text
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<f64>().ok());
+    kib.unwrap_or(0.0) * 1024.0 / 1e6
+}
+
+pub fn idle(table: &mut Table) {
+    let [own, pollers] = Node::start(0, 1).costs();
+    table.add(row("Daemon with 8 devices and no job", own.cpu, "%").at_most(0.1, "of a core"));
+    table.add(row("  its resident memory", own.memory, "MB").at_most(15.0, ""));
+    table.add(row("  its pollers, with the fake NVML's own work", pollers.cpu, "%"));
+    table.add(row("  their own memory", pollers.memory, "MB"));
+}
+
+pub fn processes(table: &mut Table) {
+    let node = Node::start(256, 10);
+    let ([some, _], [job, health]) = (node.costs(), node.latencies());
+    drop(node);
+    table.add(
+        row("With 256 processes x 8 threads, watched and scraped", some.cpu, "%").at_most(1.0, "of a core"),
+    );
+    table.add(row("  its resident memory", some.memory, "MB").at_most(30.0, ""));
+    table.add(row("  GetJob of 32 ranks, 99th percentile", job, "us"));
+    table.add(row("  a health check's", health, "us"));
+    let [many, _] = Node::start(2560, 10).costs();
+    table.add(row("With 2,560 processes", many.cpu, "%").at_most(10.0 * some.cpu, "10 x that with 256"));
+    table.add(
+        row("  its resident memory", many.memory, "MB").at_most(10.0 * some.memory, "10 x that with 256"),
+    );
+}
+
+pub fn intervals(table: &mut Table) {
+    let node = Node::start(5, 200_000);
+    let ([own, _], [job, health]) = (node.costs(), node.latencies());
+    let jobs = node.jobs();
+    let dropped =
+        jobs.iter().filter_map(|job| job.totals?.dropped).map(|dropped| dropped.intervals).sum::<u64>();
+    assert!(
+        jobs.iter().flat_map(|job| &job.devices).map(|device| device.kernels()).sum::<u64>() > 40_000_000
+    );
+    table.add(row("With 5 x 200,000 intervals a second, in bursts", own.cpu, "%").at_most(6.0, "of a core"));
+    table.add(row("  intervals dropped", dropped as f64, "").at_most(0.0, ""));
+    table.add(row("  its resident memory", own.memory, "MB"));
+    table.add(row("  GetJob, 99th percentile", job, "us").at_most(2.0 * health, "2 x a health check's"));
+}
+
+/// The longest time from a rank's entry into a call until a query shows it, with the real shim on a busy node.
+pub fn freshness(table: &mut Table) {
+    const CHANGES: u64 = 40;
+    let node = Node::start(256, 10);
+    let mut command = node.daemon.injected(compile_serial("workloads/steps.c"));
+    let steps = (0..=CHANGES).flat_map(|_| ["recv", "wait"]);
+    let mut rank = Running::start(command.arg("session").args(steps).env_remove("GPUTALLY_RUN"));
+    let id = node.daemon.process_when(rank.pid(), |_| true)["jobId"].as_str().unwrap().to_owned();
+    let request = ListProcessesRequest { job_id: id, ..Default::default() };
+    let is_in_call = || {
+        let answer =
+            node.runtime.block_on(node.client().list_processes(request.clone())).unwrap().into_inner();
+        answer.processes[0].threads[0].call.is_some()
+    };
+    wait_for("the first call", || is_in_call().then_some(()));
+    let delays = (0..CHANGES).map(|change| {
+        // Each falls on another part of the daemon's round.
+        std::thread::sleep(Duration::from_millis(change * 37 % 200));
+        let began = Instant::now();
+        rank.send_line("");
+        while is_in_call() == (change % 2 == 0) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        began.elapsed().as_secs_f64() * 1e3
+    });
+    table.add(
+        row("A change of state reaches a query, at worst", percentile(delays.collect(), 100), "ms")
+            .at_most(250.0, ""),
+    );
+}

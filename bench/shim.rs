@@ -1,0 +1,155 @@
+//! What the shim costs a job, each time with a daemon reading it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Instant;
+
+use crate::support::{Daemon, Mpi, Value, compile, finish, items, measure, number, repo, shim, tools};
+use crate::table::{Table, percentile, row};
+
+/// Each figure is the median of so many processes, which take turns with those that they are compared with.
+const RUNS: usize = 7;
+
+/// The accounts of each command's runs.
+fn take_turns<const N: usize>(mut commands: [Option<Command>; N]) -> [Vec<Value>; N] {
+    let mut accounts = [const { Vec::new() }; N];
+    for _ in 0..RUNS {
+        for (command, accounts) in commands.iter_mut().zip(&mut accounts) {
+            accounts.extend(command.as_mut().map(|command| finish(command).succeeded().accounts().remove(0)));
+        }
+    }
+    accounts
+}
+
+fn median(accounts: &[Value], field: &str) -> f64 {
+    percentile(accounts.iter().map(|account| number(&account[field])).collect(), 50)
+}
+
+fn with_shim(daemon: &Daemon, mut command: Command) -> Option<Command> {
+    daemon.inject(&mut command);
+    Some(command)
+}
+
+pub fn calls(table: &mut Table, peer: Option<&Path>) {
+    let (daemon, include) = (Daemon::start(), format!("-I{}", repo("shim/include").display()));
+    let program = Mpi::Open.compile("../bench/calls.c", &["-O2", &include]);
+    let alone = || {
+        let mut command = Command::new(&program);
+        command.envs([
+            ("OMPI_MCA_ess_singleton_isolated", "1"),
+            ("OMPI_MCA_btl", "self"),
+            ("OMPI_MCA_pml", "ob1"),
+        ]);
+        command
+    };
+    let talp = peer.map(|library| {
+        let mut command = alone();
+        command
+            .env("LD_PRELOAD", library)
+            .env("DLB_ARGS", "--talp --talp-external-profiler --talp-summary=none");
+        command
+    });
+    let [bare, ours, theirs] = take_turns([Some(alone()), with_shim(&daemon, alone()), talp]);
+    let peers = |field| peer.map(|_| median(&theirs, field));
+
+    let (call, reads) = (median(&ours, "addedNanos"), median(&ours, "twoReadsNanos"));
+    let added = |name| row(name, call, "ns");
+    table.add(row("Two bare reads of the cycle counter", reads, "ns"));
+    table.add(added("Time added to MPI_Barrier").at_most(1.3 * reads, "1.3 x two reads"));
+    if let Some(theirs) = peers("addedNanos") {
+        table.add(
+            added("  the same, against TALP with live data")
+                .beside(Some(theirs))
+                .at_most(theirs / 3.0, "1/3 of TALP's"),
+        );
+    }
+    let instructions = row("Instructions added to it", median(&ours, "addedInstructions"), "");
+    table.add(instructions.beside(peers("addedInstructions")).at_most(100.0, ""));
+    let region = row("Region begin + end", median(&ours, "regionNanos"), "ns").beside(peers("regionNanos"));
+    table.add(match region.peer {
+        Some(theirs) => region.at_most(theirs / 4.0, "1/4 of TALP's"),
+        None => region,
+    });
+    let more = |resident: f64| resident - median(&bare, "residentKib");
+    let memory = row("Resident memory added to an MPI process", more(median(&ours, "residentKib")), "KiB");
+    table.add(memory.beside(peers("residentKib").map(more)).at_most(256.0, ""));
+    lammps(table, call);
+}
+
+fn lammps(table: &mut Table, nanos_a_call: f64) {
+    let mut command = Mpi::Open.launch(2, "lmp");
+    command.args(["-log", "none", "-in"]).arg(repo("bench/lammps.in")).env("OMP_NUM_THREADS", "1");
+    let (job, _) = measure(&command);
+    let calls = items(&job["processes"])
+        .iter()
+        .filter(|it| it["rank"].is_number())
+        .map(|it| number(&it["host"]["mpiCalls"]));
+    let share = calls.fold(0.0, f64::max) * nanos_a_call / 1e9 / number(&job["elapsedSeconds"]);
+    table.add(row("LAMMPS on 2 ranks: calls x cost / run time", 100.0 * share, "%").at_most(0.1, ""));
+
+    let (daemon, mut injected) = (Daemon::start(), Command::new(command.get_program()));
+    daemon.inject(injected.args(command.get_args()).env("OMP_NUM_THREADS", "1"));
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..RUNS {
+        for (command, times) in [&mut command, &mut injected].into_iter().zip(&mut times) {
+            let began = Instant::now();
+            finish(command).succeeded();
+            times.push(began.elapsed().as_secs_f64());
+        }
+    }
+    for (name, times) in ["  its wall time without the shim", "  and with it"].into_iter().zip(times) {
+        table.add(row(name, percentile(times, 50), "s"));
+    }
+}
+
+pub fn start(table: &mut Table, peer: Option<&Path>) {
+    let needs =
+        ["-shared", "-fPIC", "-nostartfiles", "-Wl,--no-as-needed", "-l:libdl.so.2", "-l:libpthread.so.0"];
+    let libraries = [compile("../bench/empty.c", &needs), shim()];
+    let mut command = Command::new(compile("../bench/start.c", &["-O2"]));
+    let account = finish(command.args(libraries).args(peer)).succeeded().accounts().remove(0);
+    let micros: Vec<_> = items(&account["micros"]).iter().map(number).collect();
+    let start =
+        row("Start of a process that uses no runtime", micros[1], "us").beside(micros.get(2).copied());
+    table.add(start.at_most(1.05 * micros[0], "1.05 x that with an empty preload"));
+}
+
+pub fn opencl(table: &mut Table) {
+    let (daemon, program) = (Daemon::start(), compile("../bench/opencl.c", &["-O2", "-lOpenCL"]));
+    let command = |arguments: &[&str]| {
+        let mut command = Command::new(&program);
+        command
+            .args(arguments)
+            .env("OCL_ICD_VENDORS", "/etc/OpenCL/vendors/pocl.icd")
+            .env("POCL_MAX_PTHREAD_COUNT", "1");
+        command
+    };
+    let runs =
+        take_turns([Some(command(&[])), Some(command(&["callback"])), with_shim(&daemon, command(&[]))]);
+    let [plain, callback, ours] = runs.map(|accounts| median(&accounts, "nanos"));
+    table.add(row("Empty OpenCL kernel, with no shim", plain, "ns"));
+    table.add(
+        row("  and at level full", ours, "ns").at_most(1.15 * callback, "1.15 x that with a bare callback"),
+    );
+}
+
+pub fn cuda(table: &mut Table) {
+    let headers = tools("cuda13/nvidia/cu13/include").display().to_string();
+    let flags =
+        ["-O2", &format!("-isystem{headers}"), &format!("-DHEADERS=\"{headers}\"")].map(str::to_owned);
+    let library = |source: &str, soname: &str| -> PathBuf {
+        let own = ["-shared", "-fPIC", soname];
+        compile(source, &flags.iter().map(String::as_str).chain(own).collect::<Vec<_>>())
+    };
+    let driver = library("fakes/cuda_driver.c", "-Wl,-soname,libcuda.so.1");
+    let cupti = library("../bench/cupti.c", "-Wl,-soname,libcupti.so.13");
+    let (daemon, mut command) = (Daemon::start(), Command::new(compile("../bench/cuda.c", &[])));
+    command.arg(driver).arg(&cupti).env("GPUTALLY_CUPTI", &cupti);
+    let [ours] = take_turns([with_shim(&daemon, command)]);
+    let most = 2.0 * median(&ours, "twoReadsNanos");
+    for (name, field) in
+        [("Our time for a CUDA call", "callNanos"), ("Our time for an activity record", "recordNanos")]
+    {
+        table.add(row(name, median(&ours, field), "ns").at_most(most, "2 x two reads"));
+    }
+}

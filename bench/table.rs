@@ -1,0 +1,79 @@
+//! Prints each figure beside its target, as it comes.
+
+pub struct Table {
+    has_peer: bool,
+    misses: usize,
+}
+
+/// One measure, with all its figures in one unit.
+pub struct Row<'a> {
+    pub name: &'a str,
+    pub unit: &'a str,
+    pub figure: f64,
+    /// The most that it may be, and where that comes from.
+    pub target: Option<(f64, &'a str)>,
+    pub peer: Option<f64>,
+}
+
+pub fn row<'a>(name: &'a str, figure: f64, unit: &'a str) -> Row<'a> {
+    Row { name, unit, figure, target: None, peer: None }
+}
+
+impl<'a> Row<'a> {
+    pub fn at_most(self, most: f64, why: &'a str) -> Self {
+        Self { target: Some((most, why)), ..self }
+    }
+
+    pub fn beside(self, peer: Option<f64>) -> Self {
+        Self { peer, ..self }
+    }
+
+    /// To three digits.
+    fn show(&self, value: f64) -> String {
+        let places =
+            [100.0, 10.0, 1.0, 0.1].iter().filter(|&&size| value != 0.0 && value.abs() < size).count();
+        format!("{value:.places$} {}", self.unit)
+    }
+}
+
+impl Table {
+    pub fn start(has_peer: bool) -> Self {
+        let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+        let cores = std::thread::available_parallelism().map_or(0, Into::into);
+        println!("{}, {cores} cores\n", model.map_or("An unknown processor", |(_, model)| model));
+        let table = Self { has_peer, misses: 0 };
+        table.line(["MEASURE", "GPUTALLY", "TALP", "AT MOST", "", ""]);
+        table
+    }
+
+    fn line(&self, [name, figure, peer, most, outcome, why]: [&str; 6]) {
+        let peer = if self.has_peer { format!("{peer:>11}") } else { String::new() };
+        println!("{}", format!("{name:52}{figure:>11}{peer}{most:>11}  {outcome:6}  {why}").trim_end());
+    }
+
+    pub fn add(&mut self, row: Row) {
+        let show = |value: Option<f64>| value.map(|value| row.show(value)).unwrap_or_default();
+        let (most, why) = row.target.unzip();
+        let outcome = most.map_or("", |most| if row.figure <= most { "ok" } else { "MISSED" });
+        self.misses += usize::from(outcome == "MISSED");
+        self.line([
+            row.name,
+            &row.show(row.figure),
+            &show(row.peer),
+            &show(most),
+            outcome,
+            why.unwrap_or(""),
+        ]);
+    }
+
+    pub fn finish(self) {
+        println!("\nTargets missed: {}", self.misses);
+    }
+}
+
+/// The value that this share of them does not exceed.
+pub fn percentile(mut values: Vec<f64>, percent: usize) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) * percent / 100]
+}
