@@ -1,5 +1,6 @@
 /* A fake libcuda.so.1 for `gputally load`, on the real header. It has two cards of 64 MiB, the second of which cannot
  * use managed or pageable memory. Its kernels run on the host, and each is said to take 20 ms.
+ * By the events' clock, a kernel's first launch takes a second more.
  *
  * FAKE_CUDA_FAIL names a function that fails. With FAKE_CUDA_FLIP a kernel damages one word.
  * It says on standard error when the first kernel runs, and at its exit how many things were never freed. */
@@ -22,6 +23,8 @@
 
 static _Atomic int held, launches;
 static __thread CUcontext current;
+static __thread float milliseconds;
+static __thread int has_run[2];
 
 static void *take(size_t bytes) { return (void)held++, malloc(bytes); }
 static void give(void *thing) { held--; free(thing); }
@@ -40,7 +43,9 @@ static int attribute(CUdevice_attribute which, CUdevice card) {
 
 static void run(const char *kernel, void **arguments) {
     if (!launches++) fputs("running\n", stderr);
-    if (strcmp(kernel, "sweep")) return (void)usleep(1000);
+    int is_sweep = !strcmp(kernel, "sweep");
+    milliseconds += has_run[is_sweep]++ ? 20 : 1020;
+    if (!is_sweep) return (void)usleep(1000);
     unsigned *words = *(unsigned **)arguments[0];
     for (size_t word = 0; word < 4 * *(size_t *)arguments[1]; word++) words[word] += *(unsigned *)arguments[2];
     if (getenv("FAKE_CUDA_FLIP") && launches == 1) words[0] += 4;
@@ -73,10 +78,11 @@ CUresult cuMemFreeHost(void *at) IN_CONTEXT(cuMemFreeHost, give(at))
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) IN_CONTEXT(cuMemcpyHtoD, memcpy((void *)to, from, bytes))
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) IN_CONTEXT(cuMemcpyDtoH, memcpy(to, (void *)from, bytes))
 CUresult cuEventCreate(CUevent *event, unsigned flags)
-    IN_CONTEXT(cuEventCreate, if (flags != CU_EVENT_BLOCKING_SYNC) abort(); *event = take(1))
-CUresult cuEventRecord(CUevent event, CUstream stream) IN_CONTEXT(cuEventRecord)
+    IN_CONTEXT(cuEventCreate, if (flags != CU_EVENT_BLOCKING_SYNC) abort(); *event = take(sizeof milliseconds))
+CUresult cuEventRecord(CUevent event, CUstream stream) IN_CONTEXT(cuEventRecord, *(float *)event = milliseconds)
 CUresult cuEventSynchronize(CUevent event) IN_CONTEXT(cuEventSynchronize)
-CUresult cuEventElapsedTime(float *time, CUevent start, CUevent end) IN_CONTEXT(cuEventElapsedTime, *time = 20)
+CUresult cuEventElapsedTime(float *time, CUevent start, CUevent end)
+    IN_CONTEXT(cuEventElapsedTime, *time = *(float *)end - *(float *)start)
 CUresult cuEventDestroy(CUevent event) IN_CONTEXT(cuEventDestroy, give(event))
 CUresult cuLaunchKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                         unsigned shared, CUstream stream, void **arguments, void **extra)

@@ -91,6 +91,10 @@ impl Api {
     }
 }
 
+pub fn is_installed() -> bool {
+    API.is_ok()
+}
+
 pub fn devices() -> Result<Vec<Device>> {
     let (api, mut count) = (Api::get()?, 0);
     call!(api, cuInit(0))?;
@@ -132,6 +136,7 @@ pub fn open(device: &Device) -> Result<Box<dyn Engine>> {
         sweep: 0,
         sink: 0,
         events: [0; 2],
+        launched: Vec::new(),
         blocks: Vec::new(),
     };
     cuda.enter()?;
@@ -156,6 +161,8 @@ struct Cuda {
     sweep: usize,
     sink: usize,
     events: [usize; 2],
+    /// The kernels that have run before.
+    launched: Vec<usize>,
     blocks: Vec<Block>,
 }
 
@@ -180,14 +187,33 @@ impl Cuda {
         (block.address + start * VECTOR, block.memory == Memory::Device)
     }
 
-    fn launch(&self, kernel: usize, arguments: &[*const c_void]) -> Result<Ran> {
+    fn enqueue(&self, kernel: usize, arguments: &[*const c_void]) -> Result<()> {
+        call!(self.api, cuLaunchKernel(kernel, self.groups, 1, 1, GROUP, 1, 1, 0, 0, arguments.as_ptr(), 0))
+    }
+
+    /// The events also time the launch, and a kernel's first is slow: the driver loads it, and a profiler sets itself
+    /// up. So that one is made outside them, with `no_work` as its arguments.
+    fn launch(
+        &mut self,
+        kernel: usize,
+        arguments: &[*const c_void],
+        no_work: &[*const c_void],
+    ) -> Result<Ran> {
         let (api, [before, after], mut milliseconds) = (self.api, self.events, 0.0);
+        let is_first = !self.launched.contains(&kernel);
+        if is_first {
+            self.enqueue(kernel, no_work)?;
+            self.launched.push(kernel);
+        }
         call!(api, cuEventRecord(before, 0))?;
-        call!(api, cuLaunchKernel(kernel, self.groups, 1, 1, GROUP, 1, 1, 0, 0, arguments.as_ptr(), 0))?;
+        self.enqueue(kernel, arguments)?;
         call!(api, cuEventRecord(after, 0))?;
         call!(api, cuEventSynchronize(after))?;
         call!(api, cuEventElapsedTime(&mut milliseconds, before, after))?;
-        Ok(Ran { kernels: 1, time: Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3)? })
+        Ok(Ran {
+            kernels: 1 + u64::from(is_first),
+            time: Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3)?,
+        })
     }
 }
 
@@ -248,12 +274,14 @@ impl Engine for Cuda {
     }
 
     fn spin(&mut self, rounds: u32) -> Result<Ran> {
-        self.launch(self.spin, &[argument(&self.sink), argument(&rounds)])
+        let sink = self.sink;
+        self.launch(self.spin, &[argument(&sink), argument(&rounds)], &[argument(&sink), argument(&1u32)])
     }
 
     fn sweep(&mut self, Stretch { block, start, count }: Stretch, passes: usize) -> Result<Ran> {
         let (first, passes) = (self.place(block, start, count * VECTOR).0, u32::try_from(passes)?);
-        self.launch(self.sweep, &[argument(&first), argument(&count), argument(&passes)])
+        let with = |count: &usize| [argument(&first), argument(count), argument(&passes)];
+        self.launch(self.sweep, &with(&count), &with(&0))
     }
 }
 

@@ -107,12 +107,13 @@ pub async fn start(arguments: Arguments) -> Result<ExitCode> {
 
 fn run(arguments: &Arguments, stop: &AtomicBool) -> Result<()> {
     let catalogue = Catalogue::search(&arguments.device);
+    let devices = catalogue.select(&arguments.device, !arguments.list)?;
+    print::warning(&catalogue.fault.unwrap_or_default());
     if arguments.list {
-        let devices = catalogue.select(&arguments.device, false)?;
         let text = if arguments.form.json { account::list_json(&devices)? } else { account::list(&devices) };
         return print::answer(text.as_bytes());
     }
-    let loads = plan::prepare(catalogue.select(&arguments.device, true)?, arguments)?;
+    let loads = plan::prepare(devices, arguments)?;
     let outcomes: Vec<_> = thread::scope(|scope| {
         let start = |load: plan::Load| {
             let name = load.device.name.clone();

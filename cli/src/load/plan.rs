@@ -44,6 +44,8 @@ pub struct Catalogue {
     devices: Vec<Device>,
     /// Why a runtime has none.
     absences: Vec<String>,
+    /// CUDA's driver is there but does not work, so the devices that are left may not be the ones meant.
+    pub fault: Option<String>,
 }
 
 type Search = fn() -> Result<Vec<Device>>;
@@ -51,7 +53,7 @@ type Search = fn() -> Result<Vec<Device>>;
 impl Catalogue {
     /// A runtime that is not asked for is not even loaded.
     pub fn search(wanted: &[String]) -> Self {
-        let mut found = Self { devices: Vec::new(), absences: Vec::new() };
+        let mut found = Self { devices: Vec::new(), absences: Vec::new(), fault: None };
         let runtimes: [(_, _, Search); 2] =
             [("CUDA", "opencl", cuda::devices), ("OpenCL", "cuda", opencl::devices)];
         for (title, other, search) in runtimes {
@@ -61,7 +63,12 @@ impl Catalogue {
                         found.absences.push(format!("{title} lists no device"))
                     }
                     Ok(devices) => found.devices.extend(devices),
-                    Err(error) => found.absences.push(format!("{title}: {error}")),
+                    Err(error) => {
+                        if title == "CUDA" && cuda::is_installed() {
+                            found.fault = Some(format!("CUDA's devices are left out: {error}"));
+                        }
+                        found.absences.push(format!("{title}: {error}"));
+                    }
                 }
             }
         }

@@ -9,7 +9,10 @@ use rustix::process::Signal;
 
 use super::{account, assert_refused};
 use crate::cuda::script::Cuda;
-use crate::support::{Running, Value, case, finish, gputally, items, number, repo, scratch, wait_for};
+use crate::opencl::{POCL, on_pocl};
+use crate::support::{
+    Running, Value, assert_near, case, finish, gputally, items, number, repo, scratch, wait_for,
+};
 
 /// Its header has the functions' names that every driver since CUDA 11 has.
 const CUDA: Cuda = Cuda(11);
@@ -19,6 +22,8 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(nvidias_assembler_takes_the_kernels, Cuda(12).need()),
         case!(each_kind_of_memory_is_filled_and_checked, CUDA.need()),
+        case!(a_first_launch_is_counted_but_not_timed, CUDA.need()),
+        case!(a_driver_that_fails_is_not_passed_over_in_silence, CUDA.need(), POCL),
         case!(an_error_frees_everything, CUDA.need()),
         case!(a_signal_frees_everything(Signal::INT, 130), CUDA.need()),
         case!(a_signal_frees_everything(Signal::TERM, 143), CUDA.need()),
@@ -75,6 +80,21 @@ fn each_kind_of_memory_is_filled_and_checked() {
         "1 word came back wrong",
     );
     assert_eq!(account(&damaged)["devices"][0]["wrongWords"], 1);
+}
+
+fn a_first_launch_is_counted_but_not_timed() {
+    let finished = finish(&mut Driver::new().load("--touch once --size 1MB --duration 0.2")).succeeded();
+    let own: &Value = &account(&finished)["devices"][0];
+    let firsts = if own["touchSeconds"] == own["kernelSeconds"] { 1.0 } else { 2.0 };
+    let expected = 0.02 * (number(&own["kernels"]) - firsts);
+    assert_near("the kernels' time", number(&own["kernelSeconds"]), expected, 0.001);
+}
+
+fn a_driver_that_fails_is_not_passed_over_in_silence() {
+    let driver = Driver::new();
+    let mut command = on_pocl(driver.load("-d all --size 1MB --duration 0.1"), "pthread");
+    let finished = finish(command.env("FAKE_CUDA_FAIL", "cuInit")).succeeded();
+    assert!(finished.stderr.contains("CUDA's devices are left out: cuInit failed"), "{finished:?}");
 }
 
 fn an_error_frees_everything() {
