@@ -57,8 +57,10 @@ pub fn legend(states: [State; 5], bars: &[Shares]) -> Line<'static> {
 
 /// The latest values, the newest on the right. One that is unknown is a gap, and 0 is a floor.
 pub fn history(values: &VecDeque<Option<f64>>, width: usize, height: usize) -> Vec<Line<'static>> {
+    // What is shown as 1% or more rises above the floor.
+    let level = |share: f64| scaled(share, 8 * height).max(scaled(share, 100).min(1));
     let line = |floor: usize| {
-        let glyph = |value: &Option<f64>| match value.map(|share| scaled(share, 8 * height)) {
+        let glyph = |value: &Option<f64>| match value.map(level) {
             Some(0) if floor == 0 => '_',
             level => LEVELS[level.unwrap_or(0).saturating_sub(8 * floor).min(8)],
         };
@@ -66,4 +68,10 @@ pub fn history(values: &VecDeque<Option<f64>>, width: usize, height: usize) -> V
         format!("{glyphs:>width$}").cyan().into()
     };
     (0..height).rev().map(line).collect()
+}
+
+#[test]
+fn a_history_tells_little_from_nothing_and_from_unknown() {
+    let values = [Some(0.0), Some(0.01), None, Some(1.0)].into();
+    assert_eq!(history(&values, 4, 1)[0].to_string(), "_▁ █");
 }

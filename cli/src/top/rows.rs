@@ -228,7 +228,7 @@ fn row_lines(
         let cell = &row.cells[index];
         let mut own = cell.painter.as_ref().map(|paint| paint(width, height)).unwrap_or_default();
         if own.is_empty() {
-            let text = shortened(&cell.text, width);
+            let text = shortened(cell.text.trim_end(), width);
             let is_right = matches!(columns[index].kind, Kind::Figure | Kind::Ordinal);
             let indent = if is_right { width.saturating_sub(text.width()) } else { 0 };
             own = vec![Line::default(); height];

@@ -55,7 +55,12 @@ pub fn ps(processes: &[Process], with_ended: bool) -> String {
 /// The call or the state that a process is in, and for how many seconds.
 pub fn doing(process: &Process) -> (&str, Option<f64>) {
     let thread = telling_thread(process).filter(|_| process.state() == ProcessState::Running);
-    (thread.map_or(process_state(process), activity), thread.and_then(|thread| thread.state_seconds))
+    let age = thread.and_then(|thread| match thread.state() {
+        // A thread that only waits for another is useful for ever, while the other makes call after call.
+        ThreadState::Useful => process.threads.iter().filter_map(|it| it.state_seconds).reduce(f64::min),
+        _ => thread.state_seconds,
+    });
+    (thread.map_or(process_state(process), activity), age)
 }
 
 /// The thread that has been in a call for longest, or else the one that has been useful for longest.
@@ -101,4 +106,16 @@ fn runtime_name(kind: RuntimeKind) -> &'static str {
         RuntimeKind::Hip => "HIP",
         RuntimeKind::Openmp => "OpenMP",
     }
+}
+
+#[test]
+fn a_process_is_useful_since_its_last_call_on_any_thread() {
+    let useful = |age| Thread {
+        state: Some(ThreadState::Useful.into()),
+        state_seconds: Some(age),
+        ..Thread::default()
+    };
+    let threads = vec![useful(60.0), useful(0.5)];
+    let process = Process { state: ProcessState::Running.into(), threads, ..Process::default() };
+    assert_eq!(doing(&process), ("useful", Some(0.5)));
 }

@@ -78,8 +78,20 @@ pub fn device(device: &JobDevice) -> Shares {
     ];
     let whole = parts.iter().sum::<f64>() + device.idle_seconds();
     match device.sampled_utilization {
-        _ if whole > 0.0 => parts.map(|seconds| seconds / whole),
+        // No process traced it, so the driver's word comes before what would be unknown or idle.
+        Some(busy) if whole > 0.0 => {
+            [0.0, 0.0, 0.0, busy, (device.unknown_seconds() / whole - busy).max(0.0)]
+        }
         Some(busy) => [0.0, 0.0, 0.0, busy, 0.0],
+        None if whole > 0.0 => parts.map(|seconds| seconds / whole),
         None => UNKNOWN,
     }
+}
+
+#[test]
+fn a_device_that_the_driver_saw_busy_is_not_drawn_idle() {
+    let held = JobDevice { sampled_utilization: Some(0.25), idle_seconds: Some(8.0), ..JobDevice::default() };
+    assert_eq!(device(&held), [0.0, 0.0, 0.0, 0.25, 0.0]);
+    let untraced = JobDevice { unknown_seconds: Some(8.0), ..held };
+    assert_eq!(device(&untraced), [0.0, 0.0, 0.0, 0.25, 0.25]);
 }
