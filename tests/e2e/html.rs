@@ -125,7 +125,10 @@ fn device_figures_are_shown_and_names_stay_text() {
     workload.arg(format!("begin {HOSTILE}"));
     let script = "enter cudaLaunchKernel; kernel 0 @0 @600 k; exit cudaLaunchKernel
         copy 0 @600 @900 HTOD 3145728 PINNED DEVICE 1; @1000 flush";
-    let (_, look) = run(workload.args(crate::scripted::lines(script)));
+    workload.args(crate::scripted::lines(script));
+    let mut late = Command::new("sh");
+    late.args(["-c", r#"sleep 1; exec "$@""#, "sh"]).arg(workload.get_program()).args(workload.get_args());
+    let (job, look) = run(late.env("GPUTALLY_CUPTI", NEWEST.fake_cupti()));
     for place in ["kernelSeconds", "hostToDeviceBytes", "copySplit/pinnedBytes"] {
         assert!(shows(&look, &format!("/devices/0/{place}")), "{place}");
     }
@@ -135,18 +138,24 @@ fn device_figures_are_shown_and_names_stay_text() {
         2.0 / 3.0,
         0.03,
     );
+    assert_near(
+        "kernels, of the time that was measured",
+        area(&look, "Device 0", "work") / area(&look, "Device 0", "idle"),
+        0.6 / number(&job["elapsedSeconds"]),
+        0.04,
+    );
     assert!(look["text"].as_str().unwrap().contains(SPELLED), "{}", look["text"]);
 }
 
 fn a_daemons_job_has_a_page_and_a_timeline_for_each_process() {
     let daemon = Daemon::start();
     let mut process =
-        Running::start(&mut steps(&daemon, "nap wait init recv child barrier nap exit wait finalize"));
+        Running::start(&mut steps(&daemon, "nap wait init recv child barrier wait exit wait finalize"));
     reach(&mut process, "nap");
     let (pid, user) = (process.pid().to_string(), rustix::process::geteuid().as_raw().to_string());
     daemon.query(&["register", "test:1", "--user", &user, "--pid", &pid, "--command", HOSTILE]);
     let report = || daemon.query(&["report", "test:1", "--timeline"]);
-    for _ in 0..3 {
+    for _ in 0..4 {
         let slices = items(&report()["timeline"]).len();
         wait_for("another slice", || (items(&report()["timeline"]).len() > slices + 1).then_some(()));
         process.send_line("");

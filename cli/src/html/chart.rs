@@ -1,6 +1,6 @@
 //! Bars and the timeline. They are styled boxes, so that patterns keep their shape at any width.
 
-use gputally_proto::v1::{Job, JobDevice, Process};
+use gputally_proto::v1::{Job, JobDevice, Process, ProcessSlice};
 use maud::{Markup, html};
 
 use crate::view;
@@ -70,6 +70,8 @@ pub fn bar(states: [State; 5], shares: Shares) -> Markup {
 struct Lane {
     name: String,
     slices: Vec<Shares>,
+    /// For a device, the share of each slice that was measured. What its states leave of that is idle time.
+    measured: Vec<f64>,
 }
 
 /// The edges of the slices, in seconds from the first.
@@ -85,7 +87,9 @@ pub fn timeline(job: &Job) -> Option<Markup> {
     let mut hosts: Vec<_> = processes.map(|(_, process)| process_lane(job, process)).collect();
     let left_out = hosts.drain(hosts.len().min(MOST_LANES)..).count();
     let devices: Vec<_> = job.devices.iter().map(|device| device_lane(job, device)).collect();
-    let coarsest = job.timeline.iter().map(|slice| slice.seconds).fold(0.0, f64::max);
+    let is_drawn = |index| hosts.iter().chain(&devices).any(|lane| lane.has(index));
+    let drawn = job.timeline.iter().enumerate().filter(|&(index, _)| is_drawn(index));
+    let coarsest = drawn.map(|(_, slice)| slice.seconds).fold(0.0, f64::max);
     let group = |states, lanes: &[Lane]| {
         let every = if lanes.len() > MOST_NAMED { 8 } else { 1 };
         html! {
@@ -94,7 +98,7 @@ pub fn timeline(job: &Job) -> Option<Markup> {
                 div.lanes.thin[every > 1] {
                     @for (index, lane) in lanes.iter().enumerate() {
                         span { @if index % every == 0 { (lane.name) } }
-                        div.lane.device[states == State::DEVICE] role="img" aria-label=(lane.name) title=(lane.name) {
+                        div.lane role="img" aria-label=(lane.name) title=(lane.name) {
                             (axis.layers(states, lane))
                         }
                     }
@@ -108,7 +112,8 @@ pub fn timeline(job: &Job) -> Option<Markup> {
             (group(State::DEVICE, &devices))
             div.lanes { span {} div.axis { (axis.ticks()) } }
             p.faint {
-                "Heights are shares of the time, in slices of up to " (seconds(coarsest)) "."
+                "Heights are shares of the time, in slices of up to " (seconds(coarsest)) ". "
+                "A lane is blank where nothing was measured."
                 @if left_out > 0 { " Processes that are not drawn: " (left_out) "." }
             }
         }
@@ -116,22 +121,36 @@ pub fn timeline(job: &Job) -> Option<Markup> {
 }
 
 fn process_lane(job: &Job, process: &Process) -> Lane {
-    let mut slices = vec![[0.0; 5]; job.timeline.len()];
+    let (mut slices, mut undrawn) = (vec![[0.0; 5]; job.timeline.len()], process.elapsed_seconds());
+    let mut draw = |index: usize, own: &ProcessSlice, seconds: f64| {
+        let Some(length) = job.timeline.get(index).map(|slice| slice.seconds).filter(|&it| it > 0.0) else {
+            return 0.0;
+        };
+        // It may have run for only a part of the slice.
+        let seconds = seconds.clamp(0.0, length);
+        slices[index] = states::slice(own).map(|share| share * seconds / length);
+        seconds
+    };
     for own in &process.timeline {
-        let index = own.slice as usize;
-        if let Some((shares, slice)) = slices.get_mut(index).zip(job.timeline.get(index)) {
-            // It may have run for only a part of the slice.
-            *shares = states::slice(own).map(|share| share * (own.seconds / slice.seconds).min(1.0));
+        undrawn -= draw(own.slice as usize, own, own.seconds);
+    }
+    // Its first slice also holds the time before the daemon first read it, which belongs to the slices before.
+    if let Some(first) = process.timeline.first() {
+        let index = (first.slice as usize).min(job.timeline.len());
+        let length = job.timeline.get(index).map_or(0.0, |slice| slice.seconds);
+        let mut early = undrawn.min(first.seconds - length);
+        for index in (0..index).rev() {
+            early -= draw(index, first, early);
         }
     }
-    Lane { name: process_name(process), slices }
+    Lane { name: process_name(process), slices, measured: Vec::new() }
 }
 
 fn device_lane(job: &Job, device: &JobDevice) -> Lane {
     let slices = job.timeline.iter().map(|slice| {
         let own = slice.devices.iter().find(|own| own.device_id == device.device_id);
         // The job had not come to the device yet.
-        let Some(own) = own else { return [0.0; 5] };
+        let Some(own) = own else { return ([0.0; 5], 0.0) };
         let parts = [
             own.kernel_seconds,
             own.copy_seconds,
@@ -140,14 +159,25 @@ fn device_lane(job: &Job, device: &JobDevice) -> Lane {
             own.unknown_seconds,
         ];
         let traced: f64 = parts.into_iter().flatten().sum();
-        match own.sampled_utilization {
-            None if own.idle_seconds.is_some() => {
-                states::device(own).map(|share| share * (traced / slice.seconds).min(1.0))
-            }
-            _ => states::device(own),
-        }
+        let measured = match own.sampled_utilization {
+            None if own.idle_seconds.is_some() => (traced / slice.seconds).min(1.0),
+            _ => 1.0,
+        };
+        (states::device(own).map(|share| share * measured), measured)
     });
-    Lane { name: device_name(job, device), slices: slices.collect() }
+    let (slices, measured) = slices.unzip();
+    Lane { name: device_name(job, device), slices, measured }
+}
+
+impl Lane {
+    fn has(&self, slice: usize) -> bool {
+        self.slices[slice].iter().chain(self.measured.get(slice)).any(|&share| share > SLIVER)
+    }
+
+    /// The height in each slice of its states up to the `top`th.
+    fn heights(&self, top: usize) -> Vec<f64> {
+        self.slices.iter().map(|shares| shares[..=top].iter().sum::<f64>().min(1.0)).collect()
+    }
 }
 
 impl Axis {
@@ -157,21 +187,21 @@ impl Axis {
 
     /// Each layer reaches from the bottom to the top of its state, and the lower states are laid over it.
     fn layers(&self, states: [State; 5], lane: &Lane) -> Markup {
-        let outline = |top: usize| {
+        let layer = |class: &str, heights: &[f64]| {
             let (mut points, mut level) = ("0 100%".to_owned(), "100".to_owned());
-            let heights = lane.slices.iter().map(|shares| shares[..=top].iter().sum::<f64>().min(1.0));
-            for (edge, height) in self.0.iter().zip(heights.chain([0.0])) {
+            for (edge, height) in self.0.iter().zip(heights.iter().chain(&[0.0])) {
                 let (x, y) = (100.0 * edge / self.length(), format!("{:.0}", 100.0 - 100.0 * height));
                 if y != level {
                     points += &format!(",{x:.2}% {level}%,{x:.2}% {y}%");
                     level = y;
                 }
             }
-            points
+            html! { i class=(class) style={ "clip-path:polygon(" (points) ")" } {} }
         };
         html! {
+            @if !lane.measured.is_empty() { (layer("idle", &lane.measured)) }
             @for top in (0..states.len()).rev().filter(|&top| lane.slices.iter().any(|shares| shares[top] > SLIVER)) {
-                i class=(class(states[top])) style={ "clip-path:polygon(" (outline(top)) ")" } {}
+                (layer(class(states[top]), &lane.heights(top)))
             }
         }
     }
@@ -186,9 +216,19 @@ impl Axis {
         let step = [1.0, 2.0, 5.0].map(|factor| factor * power).into_iter().find(|step| length / step <= 8.0);
         let step = step.unwrap_or(10.0 * power);
         html! {
-            @for at in (0..=8).map(|tick| f64::from(tick) * step).filter(|at| at / length < 0.95) {
+            @for at in (0..=8).map(|tick| f64::from(tick) * step).filter(|at| at / length < 0.92) {
                 span style={ "left:" (format!("{:.2}%", 100.0 * at / length)) } { ((at * 1e3).round() / 1e3) " " (unit) }
             }
         }
     }
+}
+
+#[test]
+fn time_before_a_process_was_first_read_is_drawn_where_it_was_spent() {
+    let job = serde_json::json!({
+        "timeline": [{"seconds": 1}, {"seconds": 1}, {"seconds": 1}, {"seconds": 1}],
+        "processes": [{"elapsedSeconds": 2.5, "timeline": [{"slice": 3, "seconds": 10, "usefulSeconds": 10}]}],
+    });
+    let job: Job = serde_json::from_value(job).unwrap();
+    assert_eq!(process_lane(&job, &job.processes[0]).heights(0), [0.0, 0.5, 1.0, 1.0]);
 }

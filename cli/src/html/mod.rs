@@ -20,7 +20,7 @@ pub fn page(job: &Job) -> String {
     let sections = [
         ("Efficiency".to_owned(), efficiency(job)),
         ("Nodes".to_owned(), tables::nodes(job)),
-        (format!("Timeline{whole}"), chart::timeline(job)),
+        (format!("Timeline{whole}"), chart::timeline(job).or_else(|| unmerged(job))),
         (
             format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }),
             tables::processes(job),
@@ -50,7 +50,7 @@ pub fn page(job: &Job) -> String {
                 @if !job.unseen.is_empty() {
                     section #unseen {
                         h2 { "Not seen" }
-                        ul { @for gap in &job.unseen { li { (escaped(&gap.description)) } } }
+                        ul { @for gap in &job.unseen { li { (prose(&escaped(&gap.description))) } } }
                     }
                 }
                 footer { "gputally " (env!("CARGO_PKG_VERSION")) ". A dash is a figure that is unknown or does not apply." }
@@ -60,12 +60,25 @@ pub fn page(job: &Job) -> String {
     page.into_string() + "\n"
 }
 
+fn unmerged(job: &Job) -> Option<Markup> {
+    (!job.nodes.is_empty())
+        .then(|| html! { p.faint { "Timelines are not merged; each node's own page has one." } })
+}
+
+/// What stands between backquotes is set as code.
+fn prose(text: &str) -> Markup {
+    if !text.matches('`').count().is_multiple_of(2) {
+        return html! { (text) };
+    }
+    html! { @for (index, part) in text.split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } }
+}
+
 fn heading(job: &Job) -> Markup {
     let facts = view::allocation::facts(job);
     html! {
         header {
             h1 { "Job " (escaped(&job.id)) " " small { "on " (escaped(&job.hostname)) } }
-            p { code { (escaped(&job.command)) } }
+            p.command { code { (escaped(&job.command)) } }
             p.faint {
                 @if let Some(start) = job.start_time { "Started " (time(start)) "; " }
                 (view::report::outline(job))
@@ -91,8 +104,8 @@ fn verdict(job: &Job) -> Markup {
     html! {
         section #verdict class=(tone) {
             h2 { (view::verdict::kind(job).replace('_', " ")) }
-            p { (sentence(&verdict.reason)) }
-            @if !verdict.advice.is_empty() { p { strong { "Try: " } (escaped(&verdict.advice)) "." } }
+            p { (prose(&sentence(&verdict.reason))) }
+            @if !verdict.advice.is_empty() { p { strong { "Try: " } (prose(&escaped(&verdict.advice))) "." } }
             @if let Some(ids) = view::verdict::idle_devices(job) { p { strong { "Idle: " } (escaped(&ids)) } }
             @if !job.unseen.is_empty() {
                 p.faint {
@@ -118,7 +131,12 @@ fn efficiency(job: &Job) -> Option<Markup> {
                     }
                 }
             }
-            p.faint { "1 is ideal, and each is the product of those under it. Where the GPUs are kept busy, a low offload figure is no loss." }
+            p.faint {
+                "1 is ideal, and each is the product of those under it."
+                @if nodes.iter().any(|node| node.field == "deviceOffload") {
+                    " Where the GPUs are kept busy, a low offload figure is no loss."
+                }
+            }
         }
     })
 }

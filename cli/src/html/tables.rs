@@ -62,6 +62,9 @@ pub fn processes(job: &Job) -> Option<Markup> {
         html! {
             (legend(State::HOST, rows.iter().map(|(_, process)| shares(process))))
             (table("processes", &rows, &["", "State", "Time by state"], describe, columns.collect()))
+            @if job.processes.iter().any(|it| it.host.and_then(|host| host.openmp).is_some_and(|it| it.worker_seconds > 0.0)) {
+                p.faint { "Times are summed over OpenMP's threads, so they can exceed the elapsed time." }
+            }
             @for note in view::report::host_notes(job) { p.faint { (note) } }
         }
     })
@@ -83,7 +86,7 @@ pub fn devices(job: &Job) -> Option<Markup> {
         html! {
             th scope="row" {
                 (device_name(job, device)) " " span.faint { (allocation::usage(job, device)) }
-                br; small.faint { (escaped(&device.device_id)) }
+                @for text in [&device.name, &device.device_id] { small.faint { (escaped(text)) } }
             }
             td.wide { (bar(State::DEVICE, states::device(device))) }
         }
