@@ -12,7 +12,7 @@
 
 #include "timing.h"
 
-enum { STEPPED_CALLS = 200 };
+enum { STEPPED_CALLS = 5 };
 static volatile long *steps;
 
 static long resident_kib(void) {

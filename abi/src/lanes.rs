@@ -2,7 +2,7 @@
 
 use crate::clock::Ticks;
 use crate::codes::{Moment, State};
-use crate::layout::{Fixed, Header, Part, Slot, Totals};
+use crate::layout::{Activity, Fixed, Header, Part, Slot, Totals};
 
 /// States that count as one when threads are folded, in the order in which they share out a lane's time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,7 +107,11 @@ impl ThreadTotals {
 
     #[inline(always)]
     fn at(slot: &Slot, now: Ticks) -> Self {
-        let Some(current) = slot.current() else { return Self::of(&slot.totals, None) };
+        // Outside a call there is nothing to add, and so nothing that the totals must agree with.
+        let is_in_call = slot.activity.get() != u64::from(Activity::USEFUL.0);
+        let Some(current) = is_in_call.then(|| slot.current()).flatten() else {
+            return Self::of(&slot.totals, None);
+        };
         let (activity, since, total) = current.open();
         let ticks = total.wrapping_add(now.0.saturating_sub(since.0));
         let mut own = Self::of(&slot.totals, activity.state().map(|state| (state, ticks)));

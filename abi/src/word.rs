@@ -42,6 +42,12 @@ impl Word {
         self.0.fetch_add(amount, AcqRel)
     }
 
+    /// As [`Word::add`] but with no locked instruction, for a word that has one writer.
+    #[inline]
+    pub fn add_alone(&self, amount: u64) {
+        self.publish(self.peek().wrapping_add(amount));
+    }
+
     /// Raises the value to at least `floor`, after all earlier writes.
     #[inline]
     pub fn raise(&self, floor: u64) {

@@ -5,7 +5,7 @@ use core::mem::size_of;
 use crate::clock::Ticks;
 use crate::codes::{ClockKind, Level, Role, State, Status};
 use crate::layout::{
-    Activity, Adapter, Fixed, Header, Interval, NAME_BYTES, Part, Record, Slot, Totals, VERSION,
+    Activity, Adapter, Fixed, Header, Interval, NAME_BYTES, Part, Record, STATES, Slot, Totals, VERSION,
 };
 use crate::read::TotalsCopy;
 use crate::word::{Word, pack};
@@ -106,9 +106,14 @@ impl Slot {
     /// Ends the call that [`Slot::enter`] began.
     #[inline(always)]
     pub fn leave(&self, now: Ticks, progressed: bool) {
+        self.leave_from(Activity::from_word(self.activity.peek()).index(), now, progressed);
+    }
+
+    /// As [`Slot::leave`], for a caller that knows the code of the call's state.
+    #[inline(always)]
+    pub fn leave_from(&self, state: usize, now: Ticks, progressed: bool) {
         self.sequence.guard(|| {
-            let activity = Activity::from_word(self.activity.peek());
-            self.totals.ticks[activity.index()].grow(now.0.saturating_sub(self.since.peek()));
+            self.totals.ticks[state % STATES].grow(now.0.saturating_sub(self.since.peek()));
             self.activity.set(u64::from(Activity::USEFUL.0));
             self.since.set(now.0);
             if progressed {

@@ -1,5 +1,6 @@
 //! Device activity: the device table and the interval ring, for every GPU adapter.
 
+use gputally_abi::Word;
 use gputally_abi::codes::{Bytes, Runtime, Tally, Work, device_flag};
 use gputally_abi::layout::{self, Interval, Part};
 use gputally_abi::region::SetWork;
@@ -89,7 +90,7 @@ impl Device {
     /// Where to count a command that was launched in the regions of `tag`.
     #[inline]
     pub fn account(self, tag: Tag) -> Account {
-        Account { device: self, tag, in_regions: tag.work(self.process, self.index) }
+        Account { device: self, tag, in_regions: tag.work(self.process, self.index), is_alone: false }
     }
 }
 
@@ -99,22 +100,34 @@ pub struct Account {
     device: Device,
     tag: Tag,
     in_regions: Option<&'static SetWork>,
+    is_alone: bool,
 }
 
 impl Account {
+    /// For the one thread that counts a device's work, which then needs no locked instructions.
+    #[inline(always)]
+    pub fn alone(self) -> Self {
+        Self { is_alone: true, ..self }
+    }
+
+    #[inline(always)]
+    fn add(self, word: &Word, amount: u64) {
+        if self.is_alone { word.add_alone(amount) } else { _ = word.add(amount) }
+    }
+
     #[inline]
     pub fn add_bytes(self, kind: Bytes, bytes: u64) {
-        self.device.entry.bytes(kind).add(bytes);
-        self.in_regions.map(|part| part.bytes(kind).add(bytes));
+        self.add(self.device.entry.bytes(kind), bytes);
+        self.in_regions.inspect(|part| self.add(part.bytes(kind), bytes));
     }
 
     /// Counts a command that has ended, with its start and end on `CLOCK_MONOTONIC` if they are known.
     #[inline]
     pub fn record(self, work: Work, times: Option<(u64, u64)>) {
         let Device { process, index, entry } = self.device;
-        entry.count(work).add(1);
+        self.add(entry.count(work), 1);
         if let Some(part) = self.in_regions {
-            part.count(work).add(1);
+            self.add(part.count(work), 1);
         } else if self.tag != Tag::NONE {
             process.header().tally(Tally::UntaggedCommands).add(1);
         }
@@ -126,7 +139,7 @@ impl Account {
         let regions = self.in_regions.map_or(Tag::NONE, |_| self.tag).0;
         let interval = Interval { device: index, work, regions, start, end };
         interval.push(process.header().claimed(Part::Ring), process.ring());
-        entry.nanos(work).add(end - start);
-        self.in_regions.map(|part| part.nanos(work).add(end - start));
+        self.add(entry.nanos(work), end - start);
+        self.in_regions.inspect(|part| self.add(part.nanos(work), end - start));
     }
 }

@@ -7,6 +7,7 @@ use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
 
+use gputally_abi::clock::cycles;
 use gputally_abi::codes::{Role, Runtime, State, Status, Tally};
 use gputally_abi::layout::{Activity, Part, SLOTS, Slot};
 
@@ -146,6 +147,43 @@ impl Thread {
         }
         compiler_fence(SeqCst);
         self.depth.store(depth.saturating_sub(1), Relaxed);
+    }
+
+    /// [`Thread::enter`] for the usual case, in fewer instructions: an outermost call that has been made
+    /// before, on a thread that has a slot and reads the cycle counter. In any other case it does nothing.
+    #[inline(always)]
+    pub fn enter_usual(id: CallId) -> Option<&'static Self> {
+        let thread = Self::known()?;
+        let slot = thread.slot()?;
+        if thread.depth.load(Relaxed) != 0 || thread.clock() != Clock::Cycles {
+            return None;
+        }
+        // SAFETY: as in `enter`.
+        let activity = unsafe { &(*thread.activities.load(Relaxed))[id.index % CALLS] }.load(Acquire);
+        if activity == 0 {
+            return None;
+        }
+        thread.depth.store(1, Relaxed);
+        compiler_fence(SeqCst);
+        slot.enter(Activity(activity), cycles());
+        Some(thread)
+    }
+
+    /// Ends what [`Thread::enter_usual`] began in `state`. The call may have forked, or left a vendor's hook open.
+    #[inline(always)]
+    pub fn leave_usual(&self, state: State) {
+        match self.slot() {
+            Some(slot) if self.depth.load(Relaxed) == 1 => slot.leave_from(state as usize, cycles(), true),
+            _ => return self.leave_unusual(),
+        }
+        compiler_fence(SeqCst);
+        self.depth.store(0, Relaxed);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn leave_unusual(&self) {
+        self.leave(true);
     }
 
     /// As [`Thread::enter`], from a vendor's callback, which may be set or removed in mid-call.

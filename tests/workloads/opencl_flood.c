@@ -7,7 +7,7 @@ int main(void) {
     cl_command_queue queue = new_queue(d, CL_QUEUE_PROFILING_ENABLE);
     cl_kernel kernel = new_kernel(d, 100);
     cl_ulong summed = 0;
-    for (int i = 0; i < 150000; i++) {
+    for (int i = 0; i < 280000; i++) {
         cl_event event;
         cl_ulong start, end;
         launch(d, queue, kernel, NULL, &event);

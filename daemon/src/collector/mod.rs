@@ -49,12 +49,14 @@ use crate::settings::Settings;
 use crate::snapshot::{End, Node};
 use crate::{Config, Mode, Snapshot};
 
-/// The time between snapshots while processes run.
-const BUSY_PERIOD: Duration = Duration::from_millis(100);
+/// The time between snapshots after news, and under `run`, whose timeline is no finer.
+const PROMPT_PERIOD: Duration = Duration::from_millis(100);
+/// The time between snapshots while processes run. It bounds how late a change of state is seen.
+const BUSY_PERIOD: Duration = Duration::from_millis(200);
 /// The time between snapshots otherwise.
 const IDLE_PERIOD: Duration = Duration::from_secs(1);
 /// After a longer pause than this the daemon was stopped, and cannot date what happened meanwhile.
-const LONGEST_PAUSE: Duration = Duration::from_millis(400);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// How long device entries wait for the drivers' first round, which may change their IDs.
 const DRIVERS_START: Duration = Duration::from_secs(5);
 /// The key of the registry's bell among the pidfds, whose keys are serials from 1 up.
@@ -244,9 +246,13 @@ impl Collector {
     }
 
     fn due(&self) -> Nanos {
-        let busy = self.changed || self.office.has_orders() || self.roster.has_running_processes();
-        let busy = busy || !self.inventory.settled() && self.published.since(self.started) < DRIVERS_START;
-        self.published.after(if busy { BUSY_PERIOD } else { IDLE_PERIOD })
+        let is_starting = !self.inventory.settled() && self.published.since(self.started) < DRIVERS_START;
+        let has_news = self.changed || self.office.has_orders() || is_starting;
+        self.published.after(match (has_news, self.roster.has_running_processes()) {
+            (false, false) => IDLE_PERIOD,
+            (false, true) if self.mode == Mode::Service => BUSY_PERIOD,
+            _ => PROMPT_PERIOD,
+        })
     }
 
     /// Waits for news, and gives the processes that have exited.

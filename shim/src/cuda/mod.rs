@@ -223,6 +223,13 @@ extern "C" fn at_exit(_: *const c_void) {
     }
 }
 
+#[inline(always)]
+pub fn counts_mpi_buffers() -> bool {
+    // SAFETY: null, or a session that is never unmapped.
+    unsafe { SESSION.load(Acquire).as_ref() }
+        .is_some_and(|session| session.counts_device_buffers.load(Relaxed))
+}
+
 /// Counts an MPI call if one of its buffers is device memory. It never initialises CUDA.
 #[inline(always)]
 pub fn note_mpi_buffers(buffers: impl FnOnce() -> Option<[usize; 2]>) {
@@ -242,10 +249,7 @@ pub fn note_mpi_buffers(buffers: impl FnOnce() -> Option<[usize; 2]>) {
         }
     }
 
-    // SAFETY: null, or a session that is never unmapped.
-    if unsafe { SESSION.load(Acquire).as_ref() }
-        .is_some_and(|session| session.counts_device_buffers.load(Relaxed))
-    {
+    if counts_mpi_buffers() {
         buffers().into_iter().for_each(examine);
     }
 }

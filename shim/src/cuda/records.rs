@@ -13,8 +13,13 @@ use super::api::{self, field};
 use crate::collectives::Collectives;
 use crate::device::Device;
 use crate::os::libc;
+use crate::os::memory::prefetch;
 use crate::process::Process;
 
+/// Another core wrote the records, and each would be waited for unless it is asked for this many bytes early.
+const AHEAD: usize = 2048;
+
+/// Only the worker has one.
 pub struct Reader {
     session: &'static Session,
     process: Process,
@@ -52,6 +57,7 @@ impl Reader {
             // SAFETY: CUPTI filled that much of the buffer, and steps through whole records.
             unsafe {
                 while filled > 0 && (session.cupti.next_record)(memory, filled, &mut record) == api::SUCCESS {
+                    prefetch(record.wrapping_add(AHEAD));
                     self.read(record);
                     records += 1;
                 }
@@ -119,7 +125,8 @@ impl Reader {
                 api::PEER_COPY => api::PEER_COPY_CALL,
                 _ => api::CALL,
             };
-            let account = device.account(self.session.launches.tag(self.process, field(record, call)));
+            let account =
+                device.account(self.session.launches.tag(self.process, field(record, call))).alone();
             for count in counts.into_iter().flatten() {
                 account.add_bytes(count, field(record, api::BYTES));
             }

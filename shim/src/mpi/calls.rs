@@ -4,8 +4,8 @@
 //! A row has the call's name in C and in Fortran, its number of arguments in C, its [`Kind`], and
 //! the set of [forms](super::forms) in which real MPIs have it.
 
-use super::Relay;
 use super::forms::{FORMS, Form, export, forms};
+use super::{Entry, Relay};
 
 /// What a call's arguments mean to us. Positions count from 0.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,6 +22,11 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Whether every such call is progress, and none starts or ends MPI.
+    pub const fn is_only_timed(self) -> bool {
+        matches!(self, Self::Plain | Self::Data(..) | Self::Strings(_))
+    }
+
     /// The words that a Fortran caller passes after `ierror`: the length of each string.
     pub const fn lengths(self) -> usize {
         if let Self::Strings(count) = self { count as usize } else { 0 }

@@ -52,7 +52,7 @@ macro_rules! export {
     (Classic, $row:tt) => { export!(fortran Classic "_", $row); };
     (Pointer, $row:tt) => { export!(fortran Pointer "_cptr_", $row); };
     (c $form:ident $suffix:literal, ($row:expr, $name:ident $words:expr, $_name:ident $_words:expr)) => {
-        export!($name $suffix, $row, $form, Relay::<{ $words }>::c);
+        export!($name $suffix, $row, $form, Entry::<{ $words }, { KINDS[$row].is_only_timed() }>::c);
     };
     (fortran $form:ident $suffix:literal, ($row:expr, $_name:ident $_words:expr, $name:ident $words:expr)) => {
         export!($name $suffix, $row, $form, Relay::<{ $words }>::fortran);
@@ -74,14 +74,18 @@ pub(super) use export;
 pub struct Call(usize);
 
 impl Call {
+    /// # Safety
+    /// It is what one of the exports has put there.
     #[inline(always)]
-    pub fn from_register(number: f64) -> Self {
+    pub unsafe fn from_register(number: f64) -> Self {
         Self(usize::try_from(number.to_bits()).unwrap_or(0))
     }
 
     #[inline(always)]
     pub fn number(self) -> usize {
-        self.0.min(COUNT - 1)
+        // SAFETY: every call is made from the number of a row and a form, by an export or by `in_c`.
+        unsafe { core::hint::assert_unchecked(self.0 < COUNT) };
+        self.0
     }
 
     #[inline(always)]

@@ -29,7 +29,13 @@ struct Binding {
 /// `caller` is the call's return address.
 #[inline(always)]
 pub fn target(call: Call, caller: u64) -> Option<Symbol> {
-    NonNull::new(GLOBAL[call.number()].load(Acquire)).or_else(|| by_caller(call, caller))
+    global(call).or_else(|| by_caller(call, caller))
+}
+
+/// The definition that serves every caller, once it has been found.
+#[inline(always)]
+pub fn global(call: Call) -> Option<Symbol> {
+    NonNull::new(GLOBAL[call.number()].load(Acquire))
 }
 
 #[inline(never)]

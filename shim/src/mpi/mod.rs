@@ -30,6 +30,9 @@ const INTEL_TRUE: c_int = -1;
 /// Stands behind all exported calls that take `N` words.
 struct Relay<const N: usize>;
 
+/// Stands before the relay for C, and takes the usual case of a call that is only timed in fewer instructions.
+struct Entry<const N: usize, const ONLY_TIMED: bool>;
+
 macro_rules! relays {
     ($($count:literal($($argument:ident)*))*) => {$(
         // Not every number of words occurs in both languages.
@@ -38,11 +41,36 @@ macro_rules! relays {
             relays!(c, false, $($argument)*);
             relays!(fortran, true, $($argument)*);
         }
+
+        #[allow(dead_code)]
+        impl<const ONLY_TIMED: bool> Entry<$count, ONLY_TIMED> {
+            #[allow(clippy::missing_transmute_annotations)]
+            unsafe extern "C" fn c(caller: f64, number: f64, $($argument: usize),*) -> c_int {
+                // SAFETY: only the exports lead here.
+                let call = unsafe { Call::from_register(number) };
+                // SAFETY: as in the relay, which takes the same arguments.
+                unsafe {
+                    let Some(target) = forward::global(call).filter(|_| ONLY_TIMED) else {
+                        return Relay::<$count>::c(caller, number, $($argument),*);
+                    };
+                    // With a definition for all callers, the relay does not need this one's address.
+                    let Some(thread) = usual(call, $count) else {
+                        return Relay::<$count>::c(0.0, f64::from_bits(call.number() as u64), $($argument),*);
+                    };
+                    type Target = unsafe extern "C" fn($($argument: usize),*) -> c_int;
+                    let result = core::mem::transmute::<_, Target>(target)($($argument),*);
+                    thread.leave_usual(State::Mpi);
+                    result
+                }
+            }
+        }
     )*};
     ($relay:ident, $is_fortran:literal, $($argument:ident)*) => {
         #[allow(clippy::missing_transmute_annotations)]
+        #[inline(never)]
         unsafe extern "C" fn $relay(caller: f64, number: f64, $($argument: usize),*) -> c_int {
-            let call = Call::from_register(number);
+            // SAFETY: only the exports lead here.
+            let call = unsafe { Call::from_register(number) };
             let Some(target) = forward::target(call, caller.to_bits()) else {
                 return undefined(call, if $is_fortran { ierror(call, &[$($argument),*]) } else { null_mut() });
             };
@@ -72,6 +100,15 @@ relays! {
     12(a b c d e f g h i j k l)
     13(a b c d e f g h i j k l m)
     14(a b c d e f g h i j k l m n)
+}
+
+/// Begins a call of so many `words`, if nothing about it is unusual.
+#[inline(always)]
+fn usual(call: Call, words: usize) -> Option<&'static Thread> {
+    if words >= 4 && crate::cuda::counts_mpi_buffers() {
+        return None;
+    }
+    Thread::enter_usual(CallId::new(Runtime::Mpi, call.number()))
 }
 
 #[inline(always)]

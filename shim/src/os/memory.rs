@@ -94,3 +94,17 @@ pub unsafe fn field<T>(structure: *const u8, offset: usize) -> T {
     // SAFETY: the caller's promise.
     unsafe { structure.add(offset).cast::<T>().read_unaligned() }
 }
+
+/// Asks for the 256 bytes at an address to be brought into the cache. The address need not be valid.
+#[inline(always)]
+pub fn prefetch(start: *const u8) {
+    for line in [0, 64, 128, 192].map(|offset| start.wrapping_add(offset)) {
+        // SAFETY: a prefetch never faults, and changes nothing.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            core::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            core::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+}
