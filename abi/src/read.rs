@@ -143,6 +143,15 @@ pub fn call_name(bytes: &[u8]) -> &[u8] {
     until_nul(bytes)
 }
 
+/// The fields of a [`SlotCopy`] that tell what its thread is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct SlotHead {
+    pub thread: u32,
+    pub current: Option<(Activity, Ticks)>,
+    pub progress: Ticks,
+}
+
 /// A private copy of a [`Slot`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SlotCopy {
@@ -225,6 +234,19 @@ impl Slot {
         (0..Self::TRIES).find_map(|_| guarded())
     }
 
+    /// As [`Slot::copy`], without the totals, which are most of the slot.
+    #[inline]
+    pub fn head(&self) -> SlotHead {
+        let current =
+            self.current().map(|current| current.open()).map(|(activity, since, _)| (activity, since));
+        SlotHead { thread: self.thread(), current, progress: Ticks(self.progress.peek()) }
+    }
+
+    #[inline]
+    fn thread(&self) -> u32 {
+        u32::try_from(self.owner.peek() & u64::from(u32::MAX)).unwrap_or(0)
+    }
+
     /// Copies the slot, without ever waiting for its writer.
     pub fn copy(&self) -> SlotCopy {
         let current = self.current();
@@ -237,10 +259,9 @@ impl Slot {
             }
             (activity, since)
         });
-        let owner = self.owner.peek();
         SlotCopy {
-            thread: u32::try_from(owner & u64::from(u32::MAX)).unwrap_or(0),
-            role: Role::from_code(owner >> 32).unwrap_or(Role::Plain),
+            thread: self.thread(),
+            role: Role::from_code(self.owner.peek() >> 32).unwrap_or(Role::Plain),
             current,
             progress: Ticks(self.progress.peek()),
             totals,
@@ -250,6 +271,11 @@ impl Slot {
 }
 
 impl SlotCopy {
+    /// All but the role and the totals.
+    pub fn head(&self) -> SlotHead {
+        SlotHead { thread: self.thread, current: self.current, progress: self.progress }
+    }
+
     /// The totals with the open call's time up to `now`.
     pub fn totals_at(&self, now: Ticks) -> TotalsCopy {
         let mut totals = self.totals;

@@ -11,6 +11,7 @@ mod judge;
 mod listed;
 mod marks;
 mod node;
+mod pace;
 mod process;
 mod regions;
 mod registrar;
@@ -37,6 +38,7 @@ use self::device_events::DeviceEvents;
 use self::energy::Meter;
 use self::events::Events;
 use self::listed::Listing;
+use self::pace::{LONGEST_PAUSE, Pace, Urge};
 use self::process::Ending;
 use self::registrar::Office;
 pub(crate) use self::registrar::{Declined, Petition, Registrar};
@@ -49,14 +51,6 @@ use crate::settings::Settings;
 use crate::snapshot::{End, Node};
 use crate::{Config, Mode, Snapshot};
 
-/// The time between snapshots after news, and under `run`, whose timeline is no finer.
-const PROMPT_PERIOD: Duration = Duration::from_millis(100);
-/// The time between snapshots while processes run. It bounds how late a change of state is seen.
-const BUSY_PERIOD: Duration = Duration::from_millis(200);
-/// The time between snapshots otherwise.
-const IDLE_PERIOD: Duration = Duration::from_secs(1);
-/// After a longer pause than this the daemon was stopped, and cannot date what happened meanwhile.
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// How long device entries wait for the drivers' first round, which may change their IDs.
 const DRIVERS_START: Duration = Duration::from_secs(5);
 /// The key of the registry's bell among the pidfds, whose keys are serials from 1 up.
@@ -69,7 +63,7 @@ struct Round<'a> {
     events: &'a Events,
     inventory: &'a Inventory,
     listings: &'a HashMap<Pid, Vec<Listing>>,
-    /// The time since the last snapshot, up to [`LONGEST_PAUSE`].
+    /// The time since the last reading, less any for which the daemon was stopped.
     period: Duration,
     /// The collector has been running since its last turn.
     watching: bool,
@@ -150,13 +144,13 @@ impl Handle {
             office,
             mode,
             started: clock.now(),
-            published: clock.now(),
+            pace: Pace::at(clock.now()),
             changed: true,
             clock,
         };
         if resuming {
             // No client may see a snapshot without the jobs that go on.
-            collector.published = Nanos(0);
+            collector.pace = Pace::at(Nanos(0));
             collector.turn(&[], None);
         }
         let thread = std::thread::Builder::new().name("collector".into()).spawn(move || collector.run())?;
@@ -219,15 +213,16 @@ struct Collector {
     clock: Clock,
     mode: Mode,
     started: Nanos,
-    published: Nanos,
-    /// Something has happened since the last snapshot.
+    pace: Pace,
+    /// Something has happened since the last reading.
     changed: bool,
 }
 
 impl Collector {
     fn run(mut self) {
         while self.sources.is_some() {
-            let mut exits = self.wait(self.due().since(monotonic()));
+            let due = self.glance_due().into_iter().fold(self.reading_due(), Nanos::min);
+            let mut exits = self.wait(due.since(monotonic()));
             self.registry.bell.answer();
             let mut run = None;
             for order in self.inbox.try_iter() {
@@ -245,14 +240,31 @@ impl Collector {
         self.archive.inspect(Archive::close);
     }
 
-    fn due(&self) -> Nanos {
-        let is_starting = !self.inventory.settled() && self.published.since(self.started) < DRIVERS_START;
-        let has_news = self.changed || self.office.has_orders() || is_starting;
-        self.published.after(match (has_news, self.roster.has_running_processes()) {
-            (false, false) => IDLE_PERIOD,
-            (false, true) if self.mode == Mode::Service => BUSY_PERIOD,
-            _ => PROMPT_PERIOD,
-        })
+    fn reading_due(&self) -> Nanos {
+        let is_starting = !self.inventory.settled() && self.pace.read.since(self.started) < DRIVERS_START;
+        let processes = self.roster.running_processes();
+        let urge = match self.changed || is_starting || self.mode == Mode::Private && processes > 0 {
+            _ if self.office.has_orders() => Urge::Order,
+            true => Urge::News,
+            false => Urge::Routine,
+        };
+        self.pace.reading_due(processes, urge)
+    }
+
+    fn glance_due(&self) -> Option<Nanos> {
+        self.pace.glance_due(self.roster.running_processes())
+    }
+
+    /// Publishes the threads' states if that is due. Says false if only a reading will do.
+    fn glance(&mut self, now: Nanos) -> bool {
+        if self.glance_due().is_none_or(|due| now < due) {
+            return true;
+        }
+        let Some(glance) = self.roster.glance(&self.clock) else { return false };
+        let snapshot = Snapshot { glance: Arc::new(glance), ..Snapshot::clone(&self.publisher.borrow()) };
+        self.publisher.send_replace(Arc::new(snapshot));
+        self.pace.looked = now;
+        true
     }
 
     /// Waits for news, and gives the processes that have exited.
@@ -274,7 +286,7 @@ impl Collector {
         let (last, previous_turn) = (self.sources.is_none(), self.clock.now());
         self.clock.refine(self.mode == Mode::Service);
         let now = self.clock.now();
-        let publishing = last || now >= self.due();
+        let publishing = last || now >= self.reading_due() || !self.glance(now);
         let inventory = &self.drivers.latest();
         let new_inventory = publishing && !Arc::ptr_eq(inventory, &self.inventory);
         if new_inventory {
@@ -286,7 +298,7 @@ impl Collector {
             events: &self.events,
             inventory,
             listings: &self.listings,
-            period: now.since(self.published).min(LONGEST_PAUSE),
+            period: self.pace.span(now),
             watching: now.since(previous_turn) <= LONGEST_PAUSE,
             can_resolve: last || inventory.settled() || now.since(self.started) > DRIVERS_START,
             last,
@@ -333,10 +345,11 @@ impl Collector {
             segments_accepted,
             refusals,
             jobs_forgotten: self.roster.forgotten,
+            glance: Arc::default(),
             events: Arc::clone(&self.events.recent),
         }));
         self.office.reply();
-        (self.published, self.changed) = (now, false);
+        (self.pace, self.changed) = (Pace::at(now), false);
     }
 }
 

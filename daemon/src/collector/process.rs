@@ -14,7 +14,7 @@ use super::table::Table;
 use super::usage::Usage;
 use crate::jobs::{Identity, Stat};
 use crate::segments::{Admitted, Clock, Scale, Segment, States, Watch, monotonic};
-use crate::snapshot::{self, End, Step, Totals};
+use crate::snapshot::{self, Doing, End, Step, Totals};
 
 /// A process's segment, and what is read anew from it after a restart.
 struct Shim {
@@ -111,8 +111,7 @@ impl Process {
 
     /// Takes it back from a checkpoint that was made `at` that time, with its `view` then.
     pub fn restore(&mut self, view: &snapshot::Process, at: Nanos) {
-        self.absent
-            .get_or_insert_with(|| (Arc::new(snapshot::Process { threads: Vec::new(), ..view.clone() }), at));
+        self.absent.get_or_insert_with(|| (Arc::new(view.clone()), at));
     }
 
     /// Whether it has a segment that this daemon has not found.
@@ -173,6 +172,17 @@ impl Process {
             return killed;
         }
         Some(Ending { cause: End::Replaced, just_now: false })
+    }
+
+    /// What its threads are doing. `None` if it has other threads than at its last reading, or its ring is filling.
+    pub fn glance(&mut self, clock: &Clock) -> Option<Vec<Doing>> {
+        let (Some(Shim { admitted: Admitted { segment, .. }, states }), Some(place)) =
+            (&mut self.shim, &self.place)
+        else {
+            return Some(Vec::new());
+        };
+        let scale = clock.scale(segment.format.clock);
+        states.glance(segment, &scale, clock.now()).filter(|_| !place.table.is_filling(segment))
     }
 
     /// Reads the process, for the last time if it has an `ending`.

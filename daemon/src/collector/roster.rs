@@ -15,8 +15,8 @@ use super::events::serial_number;
 use super::job::Job;
 use super::process::{Ending, Process};
 use crate::jobs::{Identity, JobKey, Life, Pid, Resolver, Run, Stat};
-use crate::segments::Admitted;
-use crate::snapshot::{self, End, JobId};
+use crate::segments::{Admitted, Clock};
+use crate::snapshot::{self, End, Glance, JobId};
 
 /// The most that finished jobs may weigh together: see [`Job::weight`].
 const FINISHED_WEIGHT: usize = 6144;
@@ -47,8 +47,17 @@ pub(super) struct Roster {
 }
 
 impl Roster {
-    pub fn has_running_processes(&self) -> bool {
-        !self.homes.is_empty()
+    pub fn running_processes(&self) -> usize {
+        self.homes.len()
+    }
+
+    /// What the threads are doing now. `None` if some process must be read in full.
+    pub fn glance(&mut self, clock: &Clock) -> Option<Glance> {
+        let mut glance = Glance::with_capacity(self.homes.len());
+        for process in self.jobs.values_mut().flat_map(|job| job.running.values_mut()) {
+            glance.insert(process.identity.pid.0, process.glance(clock)?);
+        }
+        Some(glance)
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = &Job> {

@@ -239,6 +239,10 @@ impl Table {
         rows.map(|(row, _)| row.complete).min()
     }
 
+    pub fn is_filling(&self, segment: &Segment) -> bool {
+        self.ring.is_filling(segment)
+    }
+
     pub fn uses_any(&self) -> bool {
         self.rows.iter().flatten().any(|row| row.used)
     }

@@ -8,6 +8,8 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::net::RecvFlags;
+
 use super::board::Board;
 use super::driver::{Report, Stopped, Task};
 use super::{Options, POLLER_COMMAND, Vendor, amd, nvidia};
@@ -25,6 +27,9 @@ const ABSENT_PAUSE: Duration = Duration::from_secs(10);
 const SILENCE: Duration = Duration::from_secs(120);
 
 const LONGEST_LINE: u64 = 16 << 20;
+
+/// A round's reports come in a burst, and waking for each would be most of an idle daemon's cost.
+const GATHERING: Duration = Duration::from_millis(5);
 
 /// Runs until the board is closed.
 pub fn supervise(vendor: Vendor, options: &Options, board: &Board) {
@@ -122,8 +127,12 @@ fn converse(
     line.push(b'\n');
     socket.write_all(&line)?;
 
-    let mut reports = BufReader::new(socket);
+    let mut reports = BufReader::with_capacity(64 << 10, socket);
     loop {
+        if reports.buffer().is_empty() {
+            rustix::io::retry_on_intr(|| rustix::net::recv(socket, &mut [0], RecvFlags::PEEK))?;
+            std::thread::sleep(GATHERING);
+        }
         line.clear();
         if reports.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? == 0 {
             return Ok(None);

@@ -96,6 +96,11 @@ impl Ring {
         segment.fixed().header.claimed(Part::Ring).get()
     }
 
+    /// Whether so many records wait that the ring could overflow before the next routine reading.
+    pub fn is_filling(&self, segment: &Segment) -> bool {
+        Self::claimed(segment).saturating_sub(self.read_to) > segment.format.records as u64 / 8
+    }
+
     /// Records that were lost.
     pub fn missed(&self) -> u64 {
         self.cursor.missed()

@@ -13,6 +13,7 @@ mod registry;
 mod states;
 mod stays;
 mod sweep;
+mod threads;
 mod watch;
 
 use std::io;

@@ -1,21 +1,19 @@
 //! Reads a segment's host side: its moments, its threads' states and its adapters.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_abi::clock::Ticks;
 use gputally_abi::codes::{Moment, Role, Runtime, State, Status, Tally, device_flag, process_flag};
-use gputally_abi::layout::{NAME_BYTES, Part, SpanTotals};
-use gputally_abi::read::{SlotCopy, TotalsCopy, call_name};
+use gputally_abi::layout::{Part, Slot, SpanTotals};
+use gputally_abi::read::{SlotCopy, TotalsCopy};
 use gputally_model::{Additive, HostSums, Interval, Lanes, Nanos, ThreadTotals};
 
+use super::threads::Calls;
 use super::{Host, Scale, Segment};
-use crate::snapshot::{Adapter, Dropped, StateCalls, StateTimes, Thread, Totals};
+use crate::snapshot::{Adapter, Doing, Dropped, StateCalls, StateTimes, Thread, Totals};
 
 const KINDS: usize = State::ALL.len();
-/// Several times the calls that any runtime has.
-const MOST_NAMES: usize = 2048;
 /// Slots are read a little after the time is, so a lane's shares can seem to fall by up to this.
 const JITTER: Duration = Duration::from_millis(5);
 
@@ -82,7 +80,9 @@ pub(crate) struct States {
     slots: Vec<Tallied>,
     until: Nanos,
     previous: Option<(Interval, Lanes)>,
-    names: HashMap<usize, Arc<str>>,
+    calls: Calls,
+    /// The threads at the last reading, in the order of their slots.
+    living: Vec<u32>,
     pub adapters: Arc<[Adapter]>,
 }
 
@@ -96,7 +96,8 @@ impl States {
             slots: Vec::new(),
             until: first_call,
             previous: None,
-            names: HashMap::new(),
+            calls: Calls::default(),
+            living: Vec::new(),
             adapters: Arc::new([]),
             holds_a_card: false,
             uses_device: false,
@@ -150,9 +151,23 @@ impl States {
         totals.startup = (in_init || self.span_began.is_some()).then(|| began.since(self.first_call));
         totals.shutdown = self.span_ended.as_ref().map(|edge| self.until.since(edge.0));
         let living = copies.iter().enumerate().filter(|(_, slot)| slot.thread != 0);
-        let threads = living.map(|(index, slot)| self.thread(segment, scale, now, index, slot)).collect();
+        let mut threads = Vec::with_capacity(living.clone().count());
+        threads.extend(living.map(|(index, slot)| self.thread(segment, scale, now, index, slot)));
+        self.living.clear();
+        self.living.extend(threads.iter().map(|thread| thread.doing.thread));
         let is_rank = self.span_began.is_some();
         Reading { measured, is_rank, until: self.until, exited: exited.is_some(), totals, threads }
+    }
+
+    /// What the threads are doing, unless they are others than at the last reading.
+    pub fn glance(&mut self, segment: &Segment, scale: &Scale, now: Nanos) -> Option<Vec<Doing>> {
+        let (fixed, life) = (segment.fixed(), [self.first_call, now]);
+        let slots = fixed.slots[..fixed.header.used(Part::Slots)].iter().map(Slot::head);
+        let mut all = Vec::with_capacity(self.living.len());
+        all.extend(
+            slots.filter(|slot| slot.thread != 0).map(|slot| self.calls.doing(segment, scale, life, &slot)),
+        );
+        all.iter().map(|doing| &doing.thread).eq(&self.living).then_some(all)
     }
 
     /// What the process's regions need of the last reading, which was at `now`.
@@ -262,28 +277,11 @@ impl States {
     ) -> Thread {
         let own = |state: usize| self.slots[index].nanos[state].minus(scale.nanos(slot.inherited[state]));
         let time = StateTimes(std::array::from_fn(own));
-        let age = |ticks: Ticks| now.since(scale.point(ticks).max(self.first_call));
         Thread {
-            id: slot.thread,
+            doing: self.calls.doing(segment, scale, [self.first_call, now], &slot.head()),
             role: slot.role,
-            state: slot.current.and_then(|(activity, _)| activity.state()),
-            state_age: slot.current.map_or(Duration::ZERO, |(_, since)| age(since)),
-            progress_age: (slot.progress.0 != 0).then(|| age(slot.progress)),
             time,
-            call: slot.current.and_then(|(activity, _)| self.name(segment, activity.name())),
         }
-    }
-
-    fn name(&mut self, segment: &Segment, word: usize) -> Option<Arc<str>> {
-        if word == 0 || self.names.contains_key(&word) {
-            return self.names.get(&word).cloned();
-        }
-        let ([offset, size, _], mut bytes) = (Part::Names.shape(0), [0; NAME_BYTES]);
-        segment.read(offset + word * size, &mut bytes).ok()?;
-        if self.names.len() == MOST_NAMES {
-            self.names.clear();
-        }
-        Some(Arc::clone(self.names.entry(word).or_insert(String::from_utf8_lossy(call_name(&bytes)).into())))
     }
 }
 

@@ -81,7 +81,8 @@ impl NodeService for Service {
             id => vec![jobs::find(&snapshot, caller, id).await?],
         };
         let keyed = jobs.iter().flat_map(|job| keyed_processes(job, request.include_ended));
-        let (processes, next_page_token) = page.of(keyed, |(job, process)| wire::process(job, process));
+        let (processes, next_page_token) =
+            page.of(keyed, |(job, process)| wire::process(&snapshot, job, process));
         Ok(pb::ListProcessesResponse { processes, next_page_token }.into())
     }
 

@@ -56,10 +56,12 @@ pub fn start(mut snapshots: Snapshots, caller: Caller, request: WatchRequest) ->
 async fn pace(mut snapshots: Snapshots, interval: Duration, due: &watch::Sender<Due>) {
     for number in 1.. {
         tokio::time::sleep(interval).await;
-        if snapshots.changed().await.is_err() {
+        let sent = due.borrow().1.taken;
+        let Ok(newer) = snapshots.wait_for(|snapshot| snapshot.taken != sent).await.map(|it| it.clone())
+        else {
             return;
-        }
-        due.send_replace((number, snapshots.borrow_and_update().clone()));
+        };
+        due.send_replace((number, newer));
     }
 }
 

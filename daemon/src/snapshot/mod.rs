@@ -11,6 +11,7 @@ mod judgement;
 mod stored;
 mod totals;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -33,7 +34,7 @@ use crate::history::History;
 /// The node, its devices and its jobs.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
-    /// When it was taken.
+    /// When its figures were read.
     pub taken: SystemTime,
     /// The machine and the daemon.
     pub node: Arc<Node>,
@@ -49,6 +50,8 @@ pub struct Snapshot {
     pub refusals: Vec<(Refusal, u64)>,
     /// Finished jobs that were forgotten to bound memory.
     pub jobs_forgotten: u64,
+    /// What threads have been seen to do since then.
+    pub glance: Arc<Glance>,
     /// The latest events.
     pub events: Arc<RecentEvents>,
 }
@@ -64,8 +67,17 @@ impl Snapshot {
             segments_accepted: 0,
             refusals: Vec::new(),
             jobs_forgotten: 0,
+            glance: Arc::default(),
             events: Arc::default(),
         }
+    }
+
+    /// A process's threads, each with the latest that is known of its doings.
+    pub fn threads<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = (&'a Thread, &'a Doing)> {
+        let later = self.glance.get(&process.pid).map_or(&[][..], Vec::as_slice);
+        process.threads.iter().enumerate().map(move |(index, thread)| {
+            (thread, later.get(index).filter(|it| it.thread == thread.doing.thread).unwrap_or(&thread.doing))
+        })
     }
 
     /// The job with this ID, else the latest with this alias.
@@ -74,6 +86,9 @@ impl Snapshot {
         self.jobs.iter().find(|job| job.id.as_str() == id).or_else(by_alias)
     }
 }
+
+/// The doings of running processes' [threads](Process::threads), by PID.
+pub type Glance = HashMap<u32, Vec<Doing>>;
 
 /// What does not change while the daemon runs.
 #[derive(Clone, Debug)]
@@ -234,6 +249,7 @@ pub struct Process {
     /// The runtimes that it has used.
     pub runtimes: Arc<[Adapter]>,
     /// Its living threads that have called a runtime. Empty once it has ended.
+    #[serde(skip)]
     pub threads: Vec<Thread>,
     /// Its local-to-unique map.
     pub devices: Vec<ProcessDevice>,
@@ -272,13 +288,22 @@ pub struct Adapter {
 }
 
 /// A thread that has called a runtime.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Thread {
-    /// In the process's own PID namespace.
-    pub id: u32,
+    /// What it was doing at the reading. [`Snapshot::threads`] may know better.
+    pub doing: Doing,
     /// Whether it is a lane of its own.
     pub role: Role,
-    /// What it is doing. `None` if it is stopped in the middle of a change.
+    /// Its own time in each state, over its whole life.
+    pub time: StateTimes,
+}
+
+/// What a thread is doing.
+#[derive(Clone, Debug)]
+pub struct Doing {
+    /// Its ID, in the process's own PID namespace.
+    pub thread: u32,
+    /// `None` if it is stopped in the middle of a change.
     pub state: Option<State>,
     /// The call that it is in.
     pub call: Option<Arc<str>>,
@@ -286,8 +311,6 @@ pub struct Thread {
     pub state_age: Duration,
     /// The time since a call of its last made progress, if one ever did.
     pub progress_age: Option<Duration>,
-    /// Its own time in each state, over its whole life.
-    pub time: StateTimes,
 }
 
 /// One entry of a process's local-to-unique map.

@@ -129,7 +129,7 @@ impl Member {
     ) -> Sight {
         let Devices { in_flight, draw, blind } = self.devices(process, view, tick);
         let rest = &mut self.rest;
-        let mut calls = view.threads.iter().filter_map(|thread| thread.call.as_deref());
+        let mut calls = view.threads.iter().filter_map(|thread| thread.doing.call.as_deref());
         let activity = match draw.filter(|draw| draw.share() >= tick.settings.high_power) {
             Some(_) => Some(Activity::Kernel),
             None => calls.any(is_file_access).then_some(Activity::Io),
@@ -145,7 +145,7 @@ impl Member {
         }
 
         let waiter = self.beat.waiter.map(|waiter| {
-            let thread = view.threads.iter().find(|thread| Some(thread.id) == waiter.thread);
+            let thread = view.threads.iter().map(|it| &it.doing).find(|it| Some(it.thread) == waiter.thread);
             let call = thread.map(|thread| Wait::In(thread.call.as_deref().unwrap_or("a call").into()));
             (waiter.since, call.unwrap_or(Wait::Polling))
         });

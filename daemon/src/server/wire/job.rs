@@ -27,7 +27,7 @@ pub(in crate::server) fn report(
     let rows = found.processes.iter().map(|one| {
         let timeline =
             if wanted == Timelines::Processes { process::timeline(found, one) } else { Vec::new() };
-        pb::Process { threads: Vec::new(), timeline, ..process::process(found, one) }
+        pb::Process { timeline, ..process::without_threads(found, one) }
     });
     let mut processes: Vec<_> = rows.collect();
     processes.sort_by_key(|row| (row.rank.is_none(), row.rank));

@@ -6,9 +6,13 @@ use gputally_proto::v1 as pb;
 
 use super::accounting::{self, GPU_STATES};
 use super::{evidence, timestamp};
-use crate::snapshot::{Adapter, End, Job, Process, ProcessDevice, Thread};
+use crate::snapshot::{Adapter, Doing, End, Job, Process, ProcessDevice, Snapshot, Thread};
 
-pub(in crate::server) fn process(job: &Job, process: &Process) -> pb::Process {
+pub(in crate::server) fn process(snapshot: &Snapshot, job: &Job, process: &Process) -> pb::Process {
+    pb::Process { threads: snapshot.threads(process).map(thread).collect(), ..without_threads(job, process) }
+}
+
+pub(super) fn without_threads(job: &Job, process: &Process) -> pb::Process {
     let state = match process.ended {
         None => pb::ProcessState::Running,
         Some((_, End::Exited)) => pb::ProcessState::Exited,
@@ -43,7 +47,7 @@ pub(in crate::server) fn process(job: &Job, process: &Process) -> pb::Process {
         mpi: accounting::mpi(&mpi),
         totals: level.map(|_| accounting::totals(&process.totals)),
         runtimes: process.runtimes.iter().map(runtime).collect(),
-        threads: process.threads.iter().map(thread).collect(),
+        threads: Vec::new(),
         devices: process.devices.iter().map(device).collect(),
         step: process.step.name.as_deref().map(str::to_owned),
         task: process.step.task,
@@ -94,13 +98,13 @@ pub(in crate::server) fn runtime_kind(runtime: Runtime) -> pb::RuntimeKind {
     }
 }
 
-fn thread(thread: &Thread) -> pb::Thread {
+fn thread((thread, doing): (&Thread, &Doing)) -> pb::Thread {
     pb::Thread {
-        tid: thread.id,
-        state: thread.state.map(|state| thread_state(state).into()),
-        call: thread.call.as_deref().map(str::to_owned),
-        state_seconds: thread.state.map(|_| thread.state_age.as_secs_f64()),
-        progress_age_seconds: thread.progress_age.map(|age| age.as_secs_f64()),
+        tid: doing.thread,
+        state: doing.state.map(|state| thread_state(state).into()),
+        call: doing.call.as_deref().map(str::to_owned),
+        state_seconds: doing.state.map(|_| doing.state_age.as_secs_f64()),
+        progress_age_seconds: doing.progress_age.map(|age| age.as_secs_f64()),
         openmp_worker: thread.role == Role::Worker,
         mpi_seconds: thread.time.get(State::Mpi).as_secs_f64(),
         gpu_runtime_seconds: GPU_STATES.iter().map(|&state| thread.time.get(state).as_secs_f64()).sum(),
