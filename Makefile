@@ -25,7 +25,7 @@ pictures: test-tools demo-programs
 	"$(TOOLS)/venv/bin/python" scripts/pictures.py target/debug/gputally target/demo target
 	cp target/top.svg docs/images
 	chromium --headless --disable-background-networking --hide-scrollbars $$([ "$$(id -u)" = 0 ] && echo --no-sandbox) \
-		--window-size=1100,1180 --screenshot=docs/images/report.png target/report.html
+		--window-size=1100,840 --screenshot=docs/images/report.png target/report.html
 
 # A .deb and an .rpm in target/packages, for glibc 2.28 and later.
 packages:
@@ -47,6 +47,16 @@ test: test-tools
 bench: test-tools
 	$(CARGO) bench --locked -p gputally --bench cost -- $(if $(PEER),--peer "$(PEER)") $(ONLY)
 
+# The stress tests at their full size, and then the fuzzer. SEED chooses their random signals.
+stress: test-tools
+	CI=true STRESS_SEED=$(or $(SEED),1) $(CARGO) test --locked --release -p gputally --test e2e -- --nocapture --test-threads 1 \
+		stress:: scribbled limits::
+	$(MAKE) fuzz
+
+# Coverage-guided fuzzing for EACH seconds of each target, or ONLY of one.
+fuzz:
+	CARGO="$(CARGO)" tests/fuzz/run.sh $(or $(EACH),60) $(ONLY)
+
 # Checks the product on a real NVIDIA GPU. tests/gpu/check.py also runs alone, on a prebuilt binary.
 gpu-check:
 	$(CARGO) build --locked --release -p gputally
@@ -55,7 +65,7 @@ gpu-check:
 lint: export PATH := $(PATH):$(TOOLS)/conda/bin
 lint: test-tools
 	$(CARGO) fmt --check
-	$(CARGO) clippy --locked --all-targets $(if $(ROCM_SMI),--features gputally/rocm-smi) -- -D warnings
+	$(CARGO) clippy --locked --all-targets --features gputally-fuzz/guided $(if $(ROCM_SMI),--features gputally/rocm-smi) -- -D warnings
 	@command -v buf >/dev/null || { echo "make lint needs buf: put buf or micromamba on PATH" >&2; exit 1; }
 	buf lint
 	git ls-files -z '*.sh' | xargs -0 shellcheck .ci/run packaging/deb/p* deploy/slurm/*log

@@ -18,8 +18,8 @@ use crate::support::{Daemon, Running, compile_serial, wait_for};
 use crate::table::{Table, percentile, row};
 
 const CARDS: usize = 8;
-/// A young job is looked at more closely, and its sums are not folded yet.
-const SETTLING: Duration = Duration::from_secs(20);
+/// Young jobs and processes are looked at more often.
+const SETTLING: Duration = Duration::from_secs(70);
 /// It holds a checkpoint of each job.
 const SPAN: Duration = Duration::from_secs(30);
 const SCRAPE_EVERY: Duration = Duration::from_secs(15);

@@ -31,7 +31,7 @@ fn a_call_is_never_counted_both_as_open_and_as_ended() {
         let written = slot.clone();
         let writer = thread::spawn(move || {
             written.enter(RECV, Ticks(10));
-            written.leave(Ticks(30), true);
+            written.leave(|| Ticks(30), true);
             written.enter(RECV, Ticks(50));
         });
         let copy = slot.copy();

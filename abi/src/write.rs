@@ -103,16 +103,18 @@ impl Slot {
         });
     }
 
-    /// Ends the call that [`Slot::enter`] began.
+    /// Ends the call that [`Slot::enter`] began. The clock is read under the lock, or else a thread that is
+    /// stopped just after that would be seen in the call for longer than its total will ever say.
     #[inline(always)]
-    pub fn leave(&self, now: Ticks, progressed: bool) {
-        self.leave_from(Activity::from_word(self.activity.peek()).index(), now, progressed);
+    pub fn leave(&self, clock: impl FnOnce() -> Ticks, progressed: bool) {
+        self.leave_from(Activity::from_word(self.activity.peek()).index(), clock, progressed);
     }
 
     /// As [`Slot::leave`], for a caller that knows the code of the call's state.
     #[inline(always)]
-    pub fn leave_from(&self, state: usize, now: Ticks, progressed: bool) {
+    pub fn leave_from(&self, state: usize, clock: impl FnOnce() -> Ticks, progressed: bool) {
         self.sequence.guard(|| {
+            let now = clock();
             self.totals.ticks[state % STATES].grow(now.0.saturating_sub(self.since.peek()));
             self.activity.set(u64::from(Activity::USEFUL.0));
             self.since.set(now.0);

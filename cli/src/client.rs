@@ -46,7 +46,7 @@ impl Client {
         let answer = tokio::time::timeout(PATIENCE, call(&mut self.service.clone())).await;
         let answer = answer.map_err(|_| silent(&self.socket))?;
         answer.map(Response::into_inner).map_err(|status| match status.code() {
-            Code::NotFound | Code::InvalidArgument | Code::PermissionDenied | Code::FailedPrecondition => anyhow!("{}", status.message()),
+            Code::NotFound | Code::InvalidArgument | Code::PermissionDenied | Code::FailedPrecondition | Code::ResourceExhausted => anyhow!("{}", status.message()),
             // With no source, it is the daemon's own answer and not the transport's.
             Code::Unavailable if std::error::Error::source(&status).is_none() => anyhow!("{}", status.message()),
             _ => anyhow!(

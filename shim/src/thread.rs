@@ -5,7 +5,7 @@ pub mod lanes;
 use core::ffi::c_void;
 use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
 
 use gputally_abi::clock::cycles;
 use gputally_abi::codes::{Role, Runtime, State, Status, Tally};
@@ -16,8 +16,8 @@ use crate::os::libc::{self, ThreadKey};
 use crate::os::syscall;
 use crate::process::Process;
 
-/// The key under which each thread keeps its [`Thread`], or a value that is no key.
-static KEY: AtomicU64 = AtomicU64::new(u64::MAX);
+/// The key under which each thread keeps its [`Thread`], or -1 until there is one.
+static KEY: AtomicI32 = AtomicI32::new(-1);
 
 const CALLS: usize = 8192;
 
@@ -143,7 +143,7 @@ impl Thread {
     pub fn leave(&self, progressed: bool) {
         let depth = self.depth.load(Relaxed);
         if let Some(slot) = self.slot().filter(|_| depth == 1) {
-            slot.leave(self.clock().ticks(), progressed);
+            slot.leave(|| self.clock().ticks(), progressed);
         }
         compiler_fence(SeqCst);
         self.depth.store(depth.saturating_sub(1), Relaxed);
@@ -173,7 +173,7 @@ impl Thread {
     #[inline(always)]
     pub fn leave_usual(&self, state: State) {
         match self.slot() {
-            Some(slot) if self.depth.load(Relaxed) == 1 => slot.leave_from(state as usize, cycles(), true),
+            Some(slot) if self.depth.load(Relaxed) == 1 => slot.leave_from(state as usize, cycles, true),
             _ => return self.leave_unusual(),
         }
         compiler_fence(SeqCst);
@@ -259,7 +259,7 @@ impl Thread {
         if self.is_worker.load(Relaxed) {
             self.leave_lane(slot);
         } else if in_call {
-            slot.leave(self.clock().ticks(), false);
+            slot.leave(|| self.clock().ticks(), false);
         }
         self.is_waiting.store(false, Relaxed);
         self.hooks.store(0, Relaxed);
@@ -315,9 +315,9 @@ fn key() -> Option<ThreadKey> {
     }
 
     let mut fresh = 0;
-    if KEY.load(Acquire) == u64::MAX
+    if KEY.load(Acquire) < 0
         && libc::pthread_key_create(&mut fresh, on_thread_exit) == 0
-        && KEY.compare_exchange(u64::MAX, fresh.into(), AcqRel, Acquire).is_err()
+        && KEY.compare_exchange(-1, fresh.cast_signed(), AcqRel, Acquire).is_err()
     {
         // SAFETY: another thread's key won, so this one was never used.
         unsafe { libc::pthread_key_delete(fresh) };

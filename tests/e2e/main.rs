@@ -28,6 +28,7 @@ mod service;
 mod shim_library;
 mod slurm;
 mod startup_lock;
+mod stress;
 mod support;
 mod top;
 mod verdicts;
@@ -61,6 +62,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(shim_library::cases());
     cases.extend(slurm::cases());
     cases.extend(startup_lock::cases());
+    cases.extend(stress::cases());
     cases.extend(top::cases());
     cases.extend(verdicts::cases());
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), cases).exit_code()

@@ -67,7 +67,7 @@ fn numbers(ranges: &str) -> Result<Vec<String>> {
 
 #[cfg(test)]
 mod tests {
-    use super::expand;
+    use super::*;
 
     #[test]
     fn lists_expand_as_slurms_do() {
@@ -95,5 +95,22 @@ mod tests {
             let said = format!("{:#}", expand(list).unwrap_err());
             assert!(said.contains(cause), "{list}: {said}");
         }
+    }
+
+    #[test]
+    fn fuzz_host_lists() {
+        let words =
+            ["n", "[", "]", ",", "-", "0", "1", "9", "07", "[1-3]", "[8-11,2]", ":", " ", "é", "4294967295"];
+        gputally_fuzz::explore(5000, |input| {
+            let Ok(names) = expand(&String::from_utf8_lossy(&gputally_fuzz::text(input, &words))) else {
+                return;
+            };
+            assert!((1..=MOST_NODES).contains(&names.len()));
+            assert!(names.iter().all(|name| (1..=LONGEST).contains(&name.len())), "{names:?}");
+            assert_eq!(names.iter().collect::<HashSet<_>>().len(), names.len());
+            if names.iter().all(|name| !name.contains('[')) {
+                assert_eq!(expand(&names.join(",")).unwrap(), names);
+            }
+        });
     }
 }

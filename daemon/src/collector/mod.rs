@@ -5,6 +5,8 @@ mod census;
 mod device_events;
 mod energy;
 mod events;
+#[cfg(test)]
+mod fuzz;
 mod holdings;
 mod job;
 mod judge;
@@ -114,12 +116,15 @@ impl Handle {
         }
         let archive = history.clone().map(|history| Archive::new(history, restored, &mut roster, &mut clock));
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let (alive, life) = watch::channel(());
         let node = Arc::new(Node {
             hostname,
             started: SystemTime::now(),
             registrar,
             history,
             drivers: drivers.control(),
+            refusals: Arc::default(),
+            life,
         });
         let (publisher, snapshots) = watch::channel(Arc::new(Snapshot {
             events: Arc::clone(&events.recent),
@@ -135,6 +140,7 @@ impl Handle {
             settings,
             inbox,
             publisher,
+            _alive: alive,
             drivers,
             device_events,
             inventory: Arc::default(),
@@ -203,6 +209,7 @@ struct Collector {
     archive: Option<Archive>,
     inbox: mpsc::Receiver<Order>,
     publisher: watch::Sender<Arc<Snapshot>>,
+    _alive: watch::Sender<()>,
     drivers: Devices,
     device_events: DeviceEvents,
     inventory: Arc<Inventory>,

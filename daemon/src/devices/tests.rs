@@ -11,6 +11,7 @@ use super::Evidence::{self, Description, DriverProcess, Uuid, VisibleIndex, Visi
 use super::driver::{self, Identity, Report, Sample, Sensors, Slot};
 use super::tracker::Tracker;
 use super::{BackendState, CardProcess, Inventory, Partition, PciAddress, ReadingStatus, Vendor};
+use crate::jobs::{Grant, Numbering, Variables};
 
 const PID: u32 = 77;
 const TAIL: &str = "-0000-0000-0000-000000000000";
@@ -329,4 +330,29 @@ fn all_ones_and_impossible_numbers_are_not_values() {
     }
     assert!(driver::fraction(101).is_err());
     assert_eq!((driver::fraction(0), driver::celsius(-5000, 1e3)), (Ok(0.0), Ok(-5.0)));
+}
+
+#[test]
+fn fuzz_visibility_lists() {
+    #[rustfmt::skip]
+    let words = [
+        "\0CUDA_VISIBLE_DEVICES=", "\0ROCR_VISIBLE_DEVICES=", "\0HIP_VISIBLE_DEVICES=", "\0SLURM_JOB_ID=1",
+        "\0CUDA_DEVICE_ORDER=PCI_BUS_ID", ",", ",", ",", "0", "1", "2", "7", "8", "-", "0x", " ", "é", "GPU-",
+        "GPU-aa0", "GPU-bb0", "MIG-cc", "0000", TAIL, "18446744073709551616",
+    ];
+    let nodes = [(node(Vendor::Nvidia, &[2]), Cuda), (node(Vendor::Amd, &[]), Hip), (node_with_mig(), Cuda)];
+    gputally_fuzz::explore(5000, |input| {
+        let environ = gputally_fuzz::text(input, &words);
+        for (node, runtime) in &nodes {
+            let ids: Vec<_> =
+                node.visible(*runtime, PID, &environ).devices.into_iter().map(|it| it.id).collect();
+            for (place, id) in ids.iter().enumerate() {
+                assert!(node.card(id).is_some() && !ids[..place].contains(id), "{ids:?}");
+            }
+            for numbering in [Numbering::Slurm, Numbering::Pci, Numbering::Driver] {
+                let grant = Grant::of(Variables(&environ).get("CUDA_VISIBLE_DEVICES"), numbering);
+                assert!(grant.meaning(node, Default::default(), &ids).cards.len() <= node.cards.len());
+            }
+        }
+    });
 }

@@ -13,8 +13,8 @@ use crate::segments::{cpu_time, monotonic};
 
 /// The CPU time that a look at known jobs may take, and a search for others. One that takes more is
 /// that much rarer, up to a limit.
-const ALLOWANCE: Duration = Duration::from_millis(6);
-const SEARCH_ALLOWANCE: Duration = Duration::from_micros(1500);
+const ALLOWANCE: Duration = Duration::from_millis(2);
+const SEARCH_ALLOWANCE: Duration = Duration::from_micros(500);
 const RAREST: f64 = 15.0;
 /// A pod's `pause` container runs as this user.
 const PAUSE_USER: u32 = 65535;
@@ -183,7 +183,7 @@ impl Surveyor {
             cgroups: subject.cgroups.clone(),
             is_alive: (subject.root.is_some() || !subject.cgroups.is_empty()).then_some(is_alive),
             members: members.iter().map(|(pid, stat)| stat.life(*pid)).collect(),
-            first: first(&members).filter(|_| !subject.cgroups.is_empty()),
+            first: if subject.cgroups.is_empty() { None } else { first(&members) },
             cpu: contents.cpu,
             process_cpu: process_cpu.collect(),
             memory_bytes: contents.memory_bytes.or(resident),

@@ -133,3 +133,11 @@ fn claims(header: &Header, holder: Holder) -> Identity {
         claimed_cgroups: Some(String::from_utf8_lossy(header.cgroup.copy().bytes()).into()),
     }
 }
+
+/// Offers a file as this very process's segment, and gives it if it is new and valid.
+#[cfg(test)]
+pub(crate) fn admit_own(registry: &Registry, file: &File) -> Option<Admitted> {
+    let (pid, uid) = (Pid(std::process::id()), rustix::process::geteuid().as_raw());
+    admit(registry, file.try_clone().ok()?, Holder { pid, uid, way_in: WayIn::Socket }).ok()?;
+    registry.take_arrivals().segments.pop()
+}

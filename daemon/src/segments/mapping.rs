@@ -6,10 +6,13 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use gputally_abi::layout::{Fixed, RING_OFFSET};
+use gputally_abi::Word;
+use gputally_abi::layout::{Fixed, Part, RING_OFFSET};
 use gputally_abi::read::{Format, Invalid};
 use memmap2::{Mmap, MmapOptions};
 use rustix::process::{Flock, FlockType};
+
+const CACHE_LINE: usize = 64;
 
 /// Reading an untouched page through a mapping allocates it. So only the header and the used
 /// slots, devices and regions, with their sets, are read through [`Segment::fixed`], and the rest
@@ -30,6 +33,20 @@ impl Segment {
 
     pub fn fixed(&self) -> &Fixed {
         view(&self.mapping)
+    }
+
+    /// Loads the first `bytes` of each slot in use. Another core wrote them last, and here they are all
+    /// waited for at once rather than one by one.
+    pub fn warm(&self, bytes: usize) {
+        let fixed = self.fixed();
+        for slot in &fixed.slots[..fixed.header.used(Part::Slots)] {
+            for offset in (0..bytes.min(size_of_val(slot))).step_by(CACHE_LINE) {
+                // SAFETY: the offset is that of a word in the slot.
+                std::hint::black_box(
+                    unsafe { &*std::ptr::from_ref(slot).byte_add(offset).cast::<Word>() }.get(),
+                );
+            }
+        }
     }
 
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {

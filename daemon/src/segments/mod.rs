@@ -24,6 +24,8 @@ use std::time::Duration;
 
 pub(crate) use activity::{Entry, Ring};
 pub(crate) use admit::Admitted;
+#[cfg(test)]
+pub(crate) use admit::admit_own;
 pub(crate) use clock::{Clock, Scale, cpu_time, monotonic};
 pub(crate) use mapping::Segment;
 pub(crate) use registry::Registry;

@@ -1,5 +1,6 @@
 //! Reads a segment's host side: its moments, its threads' states and its adapters.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -108,6 +109,7 @@ impl States {
     /// measured up to the last sign of its life.
     pub fn read(&mut self, segment: &Segment, scale: &Scale, now: Nanos, lived: bool) -> Reading {
         let (fixed, header) = (segment.fixed(), &segment.fixed().header);
+        segment.warm(size_of::<Slot>());
         self.read_adapters(segment);
         let mut devices = fixed.devices[..header.used(Part::Devices)].iter();
         self.uses_device = devices.any(|device| device.flags.get() & device_flag::USED != 0);
@@ -162,6 +164,7 @@ impl States {
     /// What the threads are doing, unless they are others than at the last reading.
     pub fn glance(&mut self, segment: &Segment, scale: &Scale, now: Nanos) -> Option<Vec<Doing>> {
         let (fixed, life) = (segment.fixed(), [self.first_call, now]);
+        segment.warm(offset_of!(Slot, totals) + 1);
         let slots = fixed.slots[..fixed.header.used(Part::Slots)].iter().map(Slot::head);
         let mut all = Vec::with_capacity(self.living.len());
         all.extend(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use nix::unistd::Group;
 use tokio::net::unix::UCred;
-use tonic::{Request, Status};
+use tonic::Status;
 
 use crate::Snapshot;
 use crate::snapshot::Job;
@@ -85,11 +85,6 @@ impl Caller {
             Origin::Host(_) => "the certificates in tcp.operators",
         };
         Err(Status::permission_denied(format!("only {who} may {change}")))
-    }
-
-    pub fn of<T>(request: &Request<T>) -> Result<Self, Status> {
-        let caller = request.extensions().get().copied();
-        caller.ok_or_else(|| Status::unauthenticated("the connection has no credentials"))
     }
 
     pub fn sees(self, job: &Job) -> bool {

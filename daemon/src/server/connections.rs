@@ -1,6 +1,5 @@
-//! Accepts connections, names their callers, and keeps any one user from taking all descriptors.
+//! Accepts connections, and names their callers.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
 use std::pin::Pin;
@@ -11,12 +10,15 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;
+use tokio::time::Sleep;
 use tonic::transport::server::Connected;
+use tonic::{Request, Status};
 
 use super::access::{Caller, Operators};
+use super::limits::{Clients, Refusals, Seat};
 
-/// For a user who is no operator, and for another host.
-pub const CONNECTIONS_PER_CLIENT: usize = 64;
+/// How long a connection past a limit is kept. Its client may connect again, and find room.
+const TIME_TO_HEAR: Duration = Duration::from_secs(2);
 /// The wait after a failed `accept`, which would fail again at once.
 pub const RETRY: Duration = Duration::from_millis(100);
 
@@ -25,31 +27,54 @@ pub type Accepted = mpsc::Sender<Result<Connection, Infallible>>;
 trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
+/// The other end of a connection.
+#[derive(Clone)]
+pub struct Peer {
+    pub caller: Caller,
+    /// An operator on this host needs none.
+    pub seat: Option<Arc<Seat>>,
+}
+
+impl Peer {
+    /// That of a request, once it is its turn.
+    pub async fn of<T>(request: &Request<T>) -> Result<Self, Status> {
+        let peer: Option<Self> = request.extensions().get().cloned();
+        let peer = peer.ok_or_else(|| Status::unauthenticated("the connection has no credentials"))?;
+        if let Some(seat) = &peer.seat {
+            seat.refusal.clone().map_or(Ok(()), Err)?;
+            seat.client.take_turn().await;
+        }
+        Ok(peer)
+    }
+}
+
 pub struct Connection {
     stream: Box<dyn Duplex>,
-    /// Shared by all of a client's connections, so that its count of references counts them.
-    _client: Arc<()>,
-    caller: Caller,
+    peer: Peer,
+    end: Option<Pin<Box<Sleep>>>,
 }
 
 impl Connection {
     pub fn new(
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        client: Arc<()>,
+        seat: Option<Seat>,
         caller: Caller,
     ) -> Self {
-        Self { stream: Box::new(stream), _client: client, caller }
+        let is_refused = seat.as_ref().is_some_and(|seat| seat.refusal.is_some());
+        let end = is_refused.then(|| Box::pin(tokio::time::sleep(TIME_TO_HEAR)));
+        Self { stream: Box::new(stream), peer: Peer { caller, seat: seat.map(Arc::new) }, end }
     }
 }
 
 pub fn accept(
     listener: std::os::unix::net::UnixListener,
     operators: Operators,
+    refusals: Arc<Refusals>,
     accepted: Accepted,
 ) -> io::Result<()> {
     let listener = UnixListener::from_std(listener)?;
     tokio::spawn(async move {
-        let mut users = HashMap::<u32, Arc<()>>::new();
+        let mut users = Clients::new(refusals);
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(RETRY).await;
@@ -57,12 +82,11 @@ pub fn accept(
             };
             let Ok(peer) = stream.peer_cred() else { continue };
             let caller = operators.identify(peer);
-            users.retain(|_, user| Arc::strong_count(user) > 1);
-            let user = users.entry(peer.uid()).or_default();
-            if !caller.is_operator && Arc::strong_count(user) > CONNECTIONS_PER_CLIENT {
+            let seat = if caller.is_operator { None } else { users.seat(peer.uid()) };
+            if seat.is_none() && !caller.is_operator {
                 continue;
             }
-            if accepted.send(Ok(Connection::new(stream, user.clone(), caller))).await.is_err() {
+            if accepted.send(Ok(Connection::new(stream, seat, caller))).await.is_err() {
                 return;
             }
         }
@@ -71,10 +95,10 @@ pub fn accept(
 }
 
 impl Connected for Connection {
-    type ConnectInfo = Caller;
+    type ConnectInfo = Peer;
 
-    fn connect_info(&self) -> Caller {
-        self.caller
+    fn connect_info(&self) -> Peer {
+        self.peer.clone()
     }
 }
 
@@ -84,6 +108,9 @@ impl AsyncRead for Connection {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        if self.end.as_mut().is_some_and(|end| end.as_mut().poll(cx).is_ready()) {
+            return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+        }
         Pin::new(&mut self.stream).poll_read(cx, buffer)
     }
 }

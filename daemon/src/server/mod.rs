@@ -5,6 +5,7 @@ mod connections;
 mod drivers;
 mod events;
 mod jobs;
+mod limits;
 mod metrics;
 mod overview;
 mod page;
@@ -24,10 +25,15 @@ use gputally_proto::v1::node_service_server::NodeServiceServer;
 use gputally_proto::v1::{DESCRIPTORS, Job};
 use tokio::sync::watch::Receiver;
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::body::Body;
+use tonic::codegen::http::Response;
 use tonic::transport::Server;
 use tonic_reflection::server::Builder as Reflection;
+use tower::util::MapResponseLayer;
 
 pub use self::access::{Operators, UnknownGroup};
+pub(crate) use self::limits::Refusals;
+use self::limits::{REQUEST_BYTES, STREAMS_PER_CONNECTION};
 pub use self::metrics::{MetricsError, check_metrics, serve_metrics};
 pub use self::overview::{overview, surroundings};
 use self::service::Service;
@@ -35,9 +41,6 @@ pub use self::tcp::{Tcp, TcpError};
 pub use self::wire::encode;
 use crate::Snapshot;
 
-/// Every user can connect, so each has limits.
-const STREAMS_PER_CONNECTION: u32 = 64;
-const REQUEST_BYTES: usize = 64 << 10;
 /// How long clients have to take their last answers once the collector has stopped.
 const FAREWELL: Duration = Duration::from_millis(500);
 
@@ -51,8 +54,9 @@ pub async fn serve(
     operators: Operators,
 ) -> io::Result<()> {
     let (accepted, connections) = tokio::sync::mpsc::channel(1);
-    tcp.map(|tcp| tcp.accept(accepted.clone())).transpose()?;
-    connections::accept(listener, operators, accepted)?;
+    let refusals = Arc::clone(&snapshots.borrow().node.refusals);
+    tcp.map(|tcp| tcp.accept(Arc::clone(&refusals), accepted.clone())).transpose()?;
+    connections::accept(listener, operators, Arc::clone(&refusals), accepted)?;
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<NodeServiceServer<Service>>().await;
     let reflection = || {
@@ -63,6 +67,10 @@ pub async fn serve(
     let service = NodeServiceServer::new(Service { snapshots: snapshots.clone() });
     let server = Server::builder()
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
+        .layer(MapResponseLayer::new(move |answer: Response<Body>| {
+            refusals.note(answer.headers());
+            answer
+        }))
         .add_service(service.max_decoding_message_size(REQUEST_BYTES))
         .add_service(health_service.max_decoding_message_size(REQUEST_BYTES))
         .add_service(
@@ -87,6 +95,7 @@ pub fn report(snapshot: &Snapshot) -> Option<Job> {
     snapshot.jobs.first().map(|job| wire::report(snapshot, job, None, wire::Timelines::Processes))
 }
 
-async fn stopped(mut snapshots: Snapshots) {
-    while snapshots.changed().await.is_ok() {}
+async fn stopped(snapshots: Snapshots) {
+    let mut life = snapshots.borrow().node.life.clone();
+    let _ = life.changed().await;
 }

@@ -1,8 +1,7 @@
 //! Accepts clients on other hosts. Until its handshake is over, a peer may be anyone.
 
-use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,13 +11,13 @@ use tokio::sync::{Semaphore, mpsc, watch};
 use tokio_rustls::TlsAcceptor;
 
 use super::access::Caller;
-use super::connections::{Accepted, CONNECTIONS_PER_CLIENT, Connection, RETRY};
+use super::connections::{Accepted, Connection, RETRY};
+use super::limits::{Clients, Refusals, Seat};
 use super::tls::{Credentials, Unusable};
 use crate::settings;
 
 const HANDSHAKE: Duration = Duration::from_secs(5);
 const HANDSHAKES_AT_ONCE: usize = 256;
-const MOST_CONNECTIONS: usize = 1024;
 /// How often the certificates' files are read again, so that renewing them needs no restart.
 const REREAD: Duration = Duration::from_secs(5);
 /// After this much silence the kernel checks that the peer is still there.
@@ -59,7 +58,7 @@ impl Tcp {
         Ok(Some(Self { listener, settings: settings.clone(), credentials }))
     }
 
-    pub(super) fn accept(self, accepted: Accepted) -> io::Result<()> {
+    pub(super) fn accept(self, counts: Arc<Refusals>, accepted: Accepted) -> io::Result<()> {
         let listener = TcpListener::from_std(self.listener)?;
         let (renewed, credentials) = watch::channel(Arc::new(self.credentials));
         std::thread::Builder::new()
@@ -68,21 +67,17 @@ impl Tcp {
         let (refused, refusals) = mpsc::channel(1);
         tokio::spawn(log(refusals));
         tokio::spawn(async move {
-            let (mut hosts, room) =
-                (HashMap::<IpAddr, Arc<()>>::new(), Arc::new(Semaphore::new(HANDSHAKES_AT_ONCE)));
+            let (mut hosts, room) = (Clients::new(counts), Arc::new(Semaphore::new(HANDSHAKES_AT_ONCE)));
             while let Ok(place) = Arc::clone(&room).acquire_owned().await {
                 let Ok((stream, peer)) = listener.accept().await else {
                     tokio::time::sleep(RETRY).await;
                     continue;
                 };
-                hosts.retain(|_, host| Arc::strong_count(host) > 1);
-                let open: usize = hosts.values().map(|host| Arc::strong_count(host) - 1).sum();
-                let host = hosts.entry(peer.ip()).or_default();
-                if open >= MOST_CONNECTIONS || Arc::strong_count(host) > CONNECTIONS_PER_CLIENT {
+                let Some(seat) = hosts.seat(peer.ip()) else {
                     let _ = refused.try_send((peer, "too many connections".to_owned()));
                     continue;
-                }
-                let shake = handshake(stream, peer, Arc::clone(host), Arc::clone(&credentials.borrow()));
+                };
+                let shake = handshake(stream, peer, seat, Arc::clone(&credentials.borrow()));
                 let (accepted, refused) = (accepted.clone(), refused.clone());
                 tokio::spawn(async move {
                     let outcome = tokio::time::timeout(HANDSHAKE, shake).await;
@@ -101,7 +96,7 @@ impl Tcp {
 async fn handshake(
     stream: TcpStream,
     peer: SocketAddr,
-    host: Arc<()>,
+    seat: Seat,
     credentials: Arc<Credentials>,
 ) -> io::Result<Connection> {
     stream.set_nodelay(true)?;
@@ -110,7 +105,7 @@ async fn handshake(
     let stream = TlsAcceptor::from(Arc::clone(&credentials.config)).accept(stream).await?;
     let own = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
     let is_operator = own.is_some_and(|own| credentials.operators.contains(own));
-    Ok(Connection::new(stream, host, Caller::remote(peer.ip(), is_operator)))
+    Ok(Connection::new(stream, Some(seat), Caller::remote(peer.ip(), is_operator)))
 }
 
 /// It has a thread, since the files may be on a file system that hangs.

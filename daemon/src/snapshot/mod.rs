@@ -30,6 +30,7 @@ pub use self::totals::{Dropped, Drops, StateCalls, StateTimes, Totals};
 use crate::collector::Registrar;
 use crate::devices::{Control, Inventory, PciAddress, Resolved, Vendor};
 use crate::history::History;
+use crate::server::Refusals;
 
 /// The node, its devices and its jobs.
 #[derive(Clone, Debug)]
@@ -103,6 +104,10 @@ pub struct Node {
     pub(crate) registrar: Registrar,
     /// Lets go of the drivers for an operator.
     pub(crate) drivers: Control,
+    /// What the API has refused for its limits.
+    pub(crate) refusals: Arc<Refusals>,
+    /// Closes when the collector stops. Waiting for that on the snapshots would wake a thread for each.
+    pub(crate) life: tokio::sync::watch::Receiver<()>,
 }
 
 /// A device of the node. [`Inventory::card`] has its readings, unless only a runtime knows it.

@@ -24,6 +24,8 @@ type Snapshots = Receiver<Arc<Snapshot>>;
 
 /// How often a spool that cannot be watched is looked at, and a note that had to wait is offered again.
 const PERIOD: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+/// How often a spool that is watched is looked for, in case its watch has been lost.
+const QUIET_PERIOD: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
 /// The time in which a daemon that was held up takes the segments that have queued, before it ends their jobs.
 const CATCHING_UP: Duration = Duration::from_millis(500);
 const CHANGES: WatchFlags = WatchFlags::MOVED_TO.union(WatchFlags::ATTRIB).union(WatchFlags::MOVE_SELF);
@@ -42,7 +44,7 @@ pub(crate) fn follow(folder: PathBuf, snapshots: Snapshots) -> io::Result<()> {
                 (watcher, above, is_due) = (watch(&reader.folder, CHANGES).ok(), None, true);
             }
             is_due = is_due && !runtime.block_on(reader.read());
-            if wait(watcher.as_ref().or(above.as_ref())) {
+            if wait(watcher.as_ref().or(above.as_ref()), is_due) {
                 is_due = true;
                 // The folder may have been replaced, and a watch stays with the old one.
                 watcher = watcher.filter(|it| inotify::add_watch(it, &reader.folder, CHANGES).is_ok());
@@ -59,9 +61,10 @@ fn watch(folder: &Path, events: WatchFlags) -> io::Result<OwnedFd> {
 }
 
 /// Says whether there is news.
-fn wait(watcher: Option<&OwnedFd>) -> bool {
+fn wait(watcher: Option<&OwnedFd>, is_due: bool) -> bool {
     let mut ready: Vec<_> = watcher.map(|it| PollFd::new(it, PollFlags::IN)).into_iter().collect();
-    let _ = rustix::event::poll(&mut ready, Some(&PERIOD));
+    let period = if is_due || watcher.is_none() { PERIOD } else { QUIET_PERIOD };
+    let _ = rustix::event::poll(&mut ready, Some(&period));
     watcher.is_some_and(|it| rustix::io::read(it, &mut [MaybeUninit::<u8>::uninit(); 4096]).is_ok())
 }
 

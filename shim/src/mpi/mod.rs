@@ -53,15 +53,21 @@ macro_rules! relays {
                     let Some(target) = forward::global(call).filter(|_| ONLY_TIMED) else {
                         return Relay::<$count>::c(caller, number, $($argument),*);
                     };
-                    // With a definition for all callers, the relay does not need this one's address.
-                    let Some(thread) = usual(call, $count) else {
-                        return Relay::<$count>::c(0.0, f64::from_bits(call.number() as u64), $($argument),*);
-                    };
+                    let Some(thread) = usual(call, $count) else { return Self::unusual($($argument,)* call) };
                     type Target = unsafe extern "C" fn($($argument: usize),*) -> c_int;
                     let result = core::mem::transmute::<_, Target>(target)($($argument),*);
                     thread.leave_usual(State::Mpi);
                     result
                 }
+            }
+
+            /// With a definition for all callers, the relay does not need this one's address.
+            #[cold]
+            #[inline(never)]
+            #[allow(clippy::too_many_arguments)]
+            unsafe fn unusual($($argument: usize,)* call: Call) -> c_int {
+                // SAFETY: as in the relay.
+                unsafe { Relay::<$count>::c(0.0, f64::from_bits(call.number() as u64), $($argument),*) }
             }
         }
     )*};

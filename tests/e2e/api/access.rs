@@ -1,18 +1,15 @@
 //! Who sees a job: each call, as its owner, as another user and as an operator.
 
-use std::io::Read;
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 
 use libtest_mimic::Trial;
-use rustix::process::Uid;
 use serde_json::json;
 
 use super::{GRPCURL, NEEDS_GRPCURL, address, grpcurl, waiting_rank};
 use crate::devices::fake_nvml::{FakeNvml, NVML, uuid};
 use crate::lifetimes::steps;
-use crate::support::{Daemon, Need, Running, Value, case, finish, items, scratch, tools, wait_for};
+use crate::support::{Daemon, Need, Running, Value, case, finish, items, scratch, tools};
 
 /// The user that the step `nobody` becomes.
 pub const OWNER: &str = "--reuid=65534 --regid=65534 --clear-groups";
@@ -26,7 +23,6 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(only_its_owner_and_operators_see_a_job, Need::Root, setpriv, NEEDS_GRPCURL, NVML),
         case!(the_commands_hide_another_users_job, Need::Root, setpriv),
-        case!(one_users_connections_are_capped_and_keep_no_one_else_out, Need::Root),
     ]
 }
 
@@ -112,23 +108,4 @@ fn the_commands_hide_another_users_job() {
     let [hidden, missing] = [&id, "run:0"].map(|id| query(STRANGER, &["report", id]));
     assert_eq!((hidden.status.code(), hidden.stdout.as_str()), (Some(1), ""));
     assert_eq!(hidden.stderr.replace(&id, "run:0"), missing.stderr);
-}
-
-fn one_users_connections_are_capped_and_keep_no_one_else_out() {
-    let daemon = Daemon::start();
-    // The server speaks first on a connection that it serves, and closes any other.
-    let served = |uid| {
-        let socket = daemon.dir().join("api.sock");
-        let connect = std::thread::spawn(move || {
-            rustix::thread::set_thread_uid(Uid::from_raw(uid)).unwrap();
-            UnixStream::connect(socket).unwrap()
-        });
-        let mut stream = connect.join().unwrap();
-        stream.read_exact(&mut [0]).ok().map(|()| stream)
-    };
-    let mut held: Vec<_> = (0..100).map_while(|_| served(65533)).collect();
-    assert_eq!(held.len(), 64);
-    assert!(served(65532).is_some());
-    held.pop();
-    wait_for("room for a connection", || served(65533));
 }

@@ -5,6 +5,7 @@ mod clients;
 mod energy;
 mod events;
 mod example;
+mod limits;
 mod lists;
 mod watch;
 
@@ -27,6 +28,7 @@ pub fn cases() -> Vec<Trial> {
         energy::cases(),
         events::cases(),
         example::cases(),
+        limits::cases(),
         lists::cases(),
         watch::cases(),
     ]
@@ -52,7 +54,7 @@ fn grpcurl(mut program: Command, daemon: &Daemon, method: &str, request: Value) 
     finish(program.arg(format!("gputally.v1.NodeService/{method}")))
 }
 
-fn endpoint(daemon: &Daemon) -> Endpoint {
+pub fn endpoint(daemon: &Daemon) -> Endpoint {
     Endpoint::from_shared(address(daemon)).unwrap()
 }
 

@@ -31,13 +31,13 @@ fn request(address: &str, line: &str, headers: &str) -> io::Result<(u16, String)
 type Series = BTreeMap<String, f64>;
 
 /// A daemon that serves metrics on a free port of the loopback interface.
-struct Exporter {
-    daemon: Daemon,
+pub struct Exporter {
+    pub daemon: Daemon,
     address: String,
 }
 
 impl Exporter {
-    fn start(config: &str, adjust: impl FnOnce(&mut Command)) -> Self {
+    pub fn start(config: &str, adjust: impl FnOnce(&mut Command)) -> Self {
         let daemon = Daemon::configured_with(config, |command| {
             adjust(command.args(["--metrics-listen", "127.0.0.1:0"]));
         });
@@ -49,14 +49,14 @@ impl Exporter {
         Self::start(config, |command| _ = fake.script(command).arg("--nvml-library").arg(FakeNvml::library()))
     }
 
-    fn page(&self) -> String {
+    pub fn page(&self) -> String {
         let (status, page) = request(&self.address, "GET /metrics", "").unwrap();
         assert_eq!(status, 200, "{page}");
         page
     }
 
     #[track_caller]
-    fn when(&self, what: &str, accept: impl Fn(&Series) -> bool) -> Series {
+    pub fn when(&self, what: &str, accept: impl Fn(&Series) -> bool) -> Series {
         wait_for(what, || {
             let page = self.page();
             let samples = page.lines().filter(|line| !line.starts_with('#')).map(|line| {

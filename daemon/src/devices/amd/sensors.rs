@@ -61,3 +61,18 @@ pub fn wear(folder: &Path) -> Wear {
     };
     Wear { ecc_corrected: count("ce:"), ecc_uncorrected: count("ue:"), defects: Vec::new() }
 }
+
+#[test]
+fn fuzz_gpu_metrics() {
+    let folder = tempfile::tempdir().unwrap();
+    gputally_fuzz::explore(2000, |input| {
+        let words = ["\0\0\x01\x03", "\0\0\x01\x04", "\0\0\x01\x05", "\0", "\0\0\0\0\0\0\0\0", "@"];
+        let metrics = gputally_fuzz::text(input, &words);
+        std::fs::write(folder.path().join("gpu_metrics"), &metrics).unwrap();
+        let Sensors { energy, throttles, .. } = sensors(folder.path(), &Ok(()));
+        let revision = metrics.get(2..4).filter(|it| it[0] == 1).map(|it| it[1]);
+        assert!(energy.is_err() || matches!(revision, Some(4 | 5)));
+        assert!(energy.ok().is_none_or(|joules| (0.0..1e15).contains(&joules)));
+        assert!(throttles.is_err() || revision == Some(3) && metrics.len() >= 120);
+    });
+}

@@ -3,9 +3,11 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Cgroups, Hierarchy, lines};
+use super::{ALL, Cgroups, Hierarchy, is_within, lines};
+use crate::jobs::{Identity, Pid, resolvers};
 
 fn write(root: &Path, file: &str, text: &str) {
     let path = root.join(file);
@@ -54,4 +56,43 @@ fn a_folder_that_anyone_may_write_to_has_no_keeper() {
 fn a_path_keeps_its_colons_and_a_doubtful_line_is_left_out() {
     let read: Vec<_> = lines("2:pids:/a:b/c\n1:cpu:/../d\n0::/slurm/uid_1/job_12").collect();
     assert_eq!(read, [("pids", vec!["a:b", "c"])]);
+}
+
+#[test]
+fn fuzz_cgroup_paths() {
+    let container = "0123456789abcdef".repeat(4);
+    #[rustfmt::skip]
+    let words = [
+        "\n0::/", "\n4:cpu,cpuacct:/", "\n", "/", "/", "..", ":", "-", "_", ".", "1", "42", "4294967296", "é", "\\x2d",
+        "slurm/uid_1/", "system.slice/slurmstepd.scope/", "job_", "/step_", "/user/task_", "s", "kubepods/", "pod",
+        "pbs_jobs.service/jobid/", "docker", "libpod-", "imp-shell-", "shell-", ".scope", ".service", ".slice", &container,
+        "01234567-89ab-cdef-0123-456789abcdef",
+    ];
+    let root = tempfile::tempdir().unwrap();
+    for folder in
+        ["slurm/uid_1", "system.slice/slurmstepd.scope", "kubepods", "pbs_jobs.service/jobid", "docker"]
+    {
+        fs::create_dir_all(root.path().join(folder)).unwrap();
+    }
+    let mounts =
+        [&[][..], &["cpuacct"]].map(|controllers| Hierarchy::new(controllers, root.path().into(), "/"));
+    let cgroups = Arc::new(Cgroups::new(mounts.into(), ""));
+    let (resolvers, own) = (resolvers(&cgroups), Identity::of(Pid(std::process::id())).unwrap());
+    gputally_fuzz::explore(2000, |input| {
+        let text = format!("0::/{}\n", String::from_utf8_lossy(&gputally_fuzz::text(input, &words)));
+        for (_, path) in lines(&text) {
+            assert!(!path.contains(&".."));
+            // With every folder in place, whichever the test has not made.
+            for (depth, scheduler) in (0..path.len().min(8)).flat_map(|depth| ALL.map(|it| (depth, it))) {
+                if let Some(name) = scheduler.job(&path[..depth], path[depth]) {
+                    assert!(!name.is_empty() && !name.contains('/'), "{name:?}");
+                    scheduler.owner(&path[..depth]);
+                    scheduler.step(path[depth], &path[depth + 1..]);
+                }
+            }
+        }
+        let process = Identity { cgroups: Some(text.as_str().into()), ..own.clone() };
+        let placement = resolvers.iter().find_map(|resolver| resolver.resolve(&process)).unwrap();
+        assert!(placement.cgroup.is_none_or(|cgroup| is_within(&text, &cgroup)), "{text:?}");
+    });
 }

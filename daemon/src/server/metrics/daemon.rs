@@ -29,6 +29,14 @@ pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_droppe
             refused.map_or(0, |refused| refused.count) as f64,
         );
     }
+    let pb::ApiRefusals { connections, watchers, requests } = node.api_refusals.unwrap_or_default();
+    for (limit, count) in [("connections", connections), ("watchers", watchers), ("request_size", requests)] {
+        series.with("limit", limit).put(
+            "gputally_api_refusals_total",
+            "Refusals of gRPC clients.",
+            count as f64,
+        );
+    }
     let history = node.history.as_ref().map(pb::History::state);
     for state in all::<pb::HistoryState>() {
         let mut series = series.with("state", word(state.as_str_name(), "HISTORY_STATE_"));

@@ -1,5 +1,7 @@
 //! The node.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use gputally_proto::v1 as pb;
 
 use super::device::vendor;
@@ -11,6 +13,7 @@ use crate::server::access::Caller;
 use crate::snapshot::Refusal;
 
 pub(in crate::server) fn node(snapshot: &Snapshot, caller: Caller) -> pb::Node {
+    let refused = &snapshot.node.refusals;
     pb::Node {
         hostname: snapshot.node.hostname.clone(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -23,6 +26,11 @@ pub(in crate::server) fn node(snapshot: &Snapshot, caller: Caller) -> pb::Node {
         forgotten_jobs: snapshot.jobs_forgotten,
         history: Some(history(snapshot.node.history.as_ref())),
         surroundings: Some(crate::server::surroundings()),
+        api_refusals: Some(pb::ApiRefusals {
+            connections: refused.connections.load(Relaxed),
+            watchers: refused.watchers.load(Relaxed),
+            requests: refused.requests.load(Relaxed),
+        }),
     }
 }
 

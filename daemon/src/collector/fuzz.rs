@@ -1,0 +1,166 @@
+//! Fuzzes all that reads a segment, from its admission to its job's report and checkpoint.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::mem::offset_of;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use gputally_abi::codes::{ClockKind, Level, Work};
+use gputally_abi::layout::{
+    Extent, Header, Interval, MAGIC, MIN_RECORDS, Part, RING_OFFSET, Record, VERSION, segment_size,
+};
+use rustix::fs::{MemfdFlags, SealFlags};
+use serde_json::Value;
+
+use super::Round;
+use super::events::Events;
+use super::process::Ending;
+use super::registrar::Office;
+use super::roster::Roster;
+use crate::devices::{Control, Inventory};
+use crate::history::Restored;
+use crate::segments::{Clock, Registry, admit_own};
+use crate::snapshot::{End, Node};
+use crate::{Settings, Snapshot, jobs, server};
+
+/// One step of a job: what to do, to which word, and a value.
+const STEP: usize = 4;
+
+fn put(file: &File, offset: usize, words: &[u64]) {
+    file.write_all_at(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>(), offset as u64)
+        .unwrap();
+}
+
+fn extent(part: Part) -> usize {
+    offset_of!(Header, parts) + part as usize * size_of::<Extent>()
+}
+
+/// It is valid, and has two entries of each part in use.
+fn segment() -> File {
+    let file = File::from(rustix::fs::memfd_create("fuzzed", MemfdFlags::ALLOW_SEALING).unwrap());
+    file.set_len(segment_size(MIN_RECORDS) as u64).unwrap();
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).unwrap();
+    put(
+        &file,
+        0,
+        &[MAGIC, VERSION, ClockKind::Monotonic as u64, Level::Full as u64, std::process::id().into()],
+    );
+    for part in Part::ALL {
+        let [offset, size, count] = part.shape(MIN_RECORDS).map(|value| value as u64);
+        put(&file, extent(part), &[offset, size, count, if part == Part::Ring { 0 } else { 2 }]);
+    }
+    file
+}
+
+/// Codes and flags, times near `now`, and numbers that overflow sums.
+fn value(kind: u8, byte: u8, now: u64) -> u64 {
+    let byte = u64::from(byte);
+    match kind % 8 {
+        0 | 1 => byte % 16,
+        2 => byte,
+        3 => byte << 32 | byte >> 4,
+        4 => now.saturating_sub(byte * 1_000_000),
+        5 => byte * 1_000_000,
+        6 => u64::MAX - byte,
+        _ => 1 << (byte % 64),
+    }
+}
+
+/// Does what the steps say, and gives the number of records in the ring.
+fn scribble(file: &File, steps: &[[u8; STEP]], mut records: u64, now: u64) -> u64 {
+    for &[what, word, kind, byte] in steps {
+        let value = value(kind, byte, now);
+        match Part::ALL.get(usize::from(what % 10)) {
+            Some(Part::Ring) => {
+                let work = Work::ALL[usize::from(word) % Work::ALL.len()];
+                let (device, regions) = (u16::from(word >> 7), u16::from(word >> 5 & 3));
+                let end = value.wrapping_add(u64::from(kind) << 14);
+                let place = usize::try_from(records).unwrap() % MIN_RECORDS * size_of::<Record>();
+                put(
+                    file,
+                    RING_OFFSET + place,
+                    &Interval { device, work, regions, start: value, end }.encode(records),
+                );
+                records += 1;
+                put(file, extent(Part::Ring) + offset_of!(Extent, claimed), &[records]);
+            }
+            Some(part) => {
+                let [offset, size, _] = part.shape(MIN_RECORDS);
+                put(file, offset + usize::from(word) * 8 % (2 * size.max(64)), &[value]);
+            }
+            None => put(file, (usize::from(word) + usize::from(what / 128) * 256) * 8, &[value]),
+        }
+    }
+    records
+}
+
+fn assert_sound(name: &str, value: &Value) {
+    match value {
+        Value::Object(fields) if name == "efficiency" => fields.values().for_each(|share| {
+            assert!(share.as_f64().is_some_and(|share| (0.0..=1.0).contains(&share)), "{value}");
+        }),
+        Value::Object(fields) => fields.iter().for_each(|(name, value)| assert_sound(name, value)),
+        Value::Array(items) => items.iter().for_each(|item| assert_sound(name, item)),
+        _ if name.ends_with("econds") => {
+            assert!(value.as_f64().is_some_and(|it| it >= 0.0), "{name}: {value}")
+        }
+        _ => {}
+    }
+}
+
+#[test]
+fn fuzz_segments() {
+    let registry = Arc::new(Registry::new().unwrap());
+    let (_office, registrar) = Office::open(&registry, false, Duration::MAX).unwrap();
+    let node = Arc::new(Node {
+        hostname: String::new(),
+        started: SystemTime::now(),
+        history: None,
+        registrar,
+        drivers: Control::of_nothing(),
+        refusals: Arc::default(),
+        life: tokio::sync::watch::channel(()).1,
+    });
+    let (settings, inventory, listings) = (Settings::default(), Inventory::default(), HashMap::new());
+    gputally_fuzz::explore(400, |input| {
+        let (file, mut clock, events, mut records) = (segment(), Clock::new(), Events::new(0), 0);
+        let mut roster = Roster::default();
+        roster.resolvers = jobs::resolvers(&Arc::default());
+        let (mut serial, mut turns) =
+            (None, input.as_chunks().0.split(|step| step[0] >= 250).take(8).peekable());
+        while let Some(steps) = turns.next() {
+            records = scribble(&file, steps, records, clock.now().0);
+            clock.refine(false);
+            let round = Round {
+                clock: &clock,
+                settings: &settings,
+                events: &events,
+                inventory: &inventory,
+                listings: &listings,
+                period: Duration::from_millis(200),
+                watching: true,
+                can_resolve: true,
+                last: false,
+            };
+            if let Some(admitted) = admit_own(&registry, &file) {
+                serial = roster.admit(admitted, &round).map(|process| process.serial());
+            }
+            roster.glance(&clock);
+            if let Some(serial) = serial.filter(|_| turns.peek().is_none() && input.len() % 2 == 0) {
+                roster.end(serial, Ending { cause: End::Killed, just_now: true }, &round);
+            }
+            let snapshot =
+                Snapshot { jobs: roster.update(&round, None), ..Snapshot::empty(Arc::clone(&node)) };
+            assert_sound("", &serde_json::to_value(server::report(&snapshot)).unwrap());
+
+            if let Some(job) = snapshot.jobs.first().filter(|_| turns.peek().is_none()) {
+                let jobs = Vec::from_iter(roster.checkpoint(job, &clock));
+                let mut next = Roster::default();
+                next.restore(Restored { jobs, ..Restored::default() }, &mut clock);
+                assert_eq!(next.jobs().count(), 1, "the checkpoint cannot be read back");
+            }
+        }
+    });
+}

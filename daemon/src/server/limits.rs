@@ -1,0 +1,142 @@
+//! What one client may hold, so that none crowds out another. A client is a user, or another host.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
+use tonic::Status;
+
+pub const STREAMS_PER_CONNECTION: u32 = 64;
+pub const REQUEST_BYTES: usize = 64 << 10;
+const CONNECTIONS: usize = 64;
+/// Connections past a limit that are kept for a moment, to tell them so. Any more are closed at once.
+const SURPLUS: usize = 8;
+const WATCHERS: usize = 64;
+/// Of all clients of one socket together.
+const ALL_CONNECTIONS: usize = 1024;
+
+/// How often each limit has been met.
+#[derive(Debug, Default)]
+pub(crate) struct Refusals {
+    pub connections: AtomicU64,
+    pub watchers: AtomicU64,
+    pub requests: AtomicU64,
+}
+
+pub struct Client {
+    connections: Arc<Semaphore>,
+    surplus: Arc<Semaphore>,
+    watchers: Arc<Semaphore>,
+    turn: Mutex<()>,
+    refusals: Arc<Refusals>,
+}
+
+impl Client {
+    /// Lets every other client go between two of this one's calls, however many it makes at once.
+    pub async fn take_turn(&self) {
+        let _turn = self.turn.lock().await;
+        tokio::task::yield_now().await;
+    }
+
+    pub fn add_watcher(&self) -> Result<OwnedSemaphorePermit, Status> {
+        Arc::clone(&self.watchers).try_acquire_owned().map_err(|_| {
+            self.refusals.watchers.fetch_add(1, Relaxed);
+            Status::resource_exhausted(format!(
+                "you have {WATCHERS} watches, which is the limit; end one first"
+            ))
+        })
+    }
+}
+
+/// A connection's place. It is given back once the connection and its calls are over.
+pub struct Seat {
+    pub client: Arc<Client>,
+    /// The answer to every call, if the connection is past a limit.
+    pub refusal: Option<Status>,
+    _permits: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
+}
+
+/// The clients of one socket.
+pub struct Clients<K> {
+    known: HashMap<K, Arc<Client>>,
+    room: Arc<Semaphore>,
+    refusals: Arc<Refusals>,
+}
+
+impl<K: Eq + Hash> Clients<K> {
+    pub fn new(refusals: Arc<Refusals>) -> Self {
+        Self { known: HashMap::new(), room: Arc::new(Semaphore::new(ALL_CONNECTIONS)), refusals }
+    }
+
+    /// `None` if the connection is to be closed unanswered.
+    pub fn seat(&mut self, key: K) -> Option<Seat> {
+        let places = |count| Arc::new(Semaphore::new(count));
+        self.known.retain(|_, client| Arc::strong_count(client) > 1);
+        let client = Arc::clone(self.known.entry(key).or_insert_with(|| {
+            Arc::new(Client {
+                connections: places(CONNECTIONS),
+                surplus: places(SURPLUS),
+                watchers: places(WATCHERS),
+                turn: Mutex::default(),
+                refusals: Arc::clone(&self.refusals),
+            })
+        }));
+        let take = |places: &Arc<Semaphore>| Arc::clone(places).try_acquire_owned().ok();
+        let reason = match (take(&client.connections), take(&self.room)) {
+            (Some(own), room @ Some(_)) => {
+                return Some(Seat { client, refusal: None, _permits: (own, room) });
+            }
+            (None, _) => format!("you hold {CONNECTIONS} connections, which is the limit; close one first"),
+            (_, None) => {
+                format!("the daemon holds {ALL_CONNECTIONS} connections, which is the limit; try later")
+            }
+        };
+        self.refusals.connections.fetch_add(1, Relaxed);
+        let surplus = take(&client.surplus)?;
+        Some(Seat { client, refusal: Some(Status::resource_exhausted(reason)), _permits: (surplus, None) })
+    }
+}
+
+impl Refusals {
+    /// Counts an answer with which tonic has refused a request for its size.
+    pub fn note(&self, answer: &tonic::codegen::http::HeaderMap) {
+        let status = Status::from_header_map(answer);
+        if status.is_some_and(|it| {
+            it.code() == tonic::Code::OutOfRange && it.message().contains("length too large")
+        }) {
+            self.requests.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_call_does_not_wait_behind_another_clients_flood() {
+        let mut clients = Clients::new(Arc::default());
+        let (flood, other) = (clients.seat(1).unwrap(), clients.seat(2).unwrap());
+        let served = Arc::new(AtomicU64::new(0));
+        let call = |seat: &Seat| {
+            let (client, served) = (Arc::clone(&seat.client), Arc::clone(&served));
+            tokio::spawn(async move {
+                client.take_turn().await;
+                served.fetch_add(1, Relaxed)
+            })
+        };
+        (0..50).for_each(|_| drop(call(&flood)));
+        assert!(call(&other).await.unwrap() <= 1);
+    }
+
+    #[test]
+    fn all_clients_together_have_a_limit() {
+        let mut clients = Clients::new(Arc::default());
+        let mut seats: Vec<_> = (0..=ALL_CONNECTIONS).map(|key| clients.seat(key).unwrap()).collect();
+        assert!(seats.pop().unwrap().refusal.unwrap().message().contains("1024 connections"));
+        assert!(seats.pop().unwrap().refusal.is_none());
+        assert!(clients.seat(0).unwrap().refusal.is_none());
+    }
+}

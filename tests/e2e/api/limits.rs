@@ -1,0 +1,106 @@
+//! What one client can make the server hold.
+
+use std::io::Read;
+use std::os::unix::net::UnixStream;
+
+use gputally_proto::v1::node_service_client::NodeServiceClient;
+use gputally_proto::v1::{ApiRefusals, GetJobRequest, GetNodeRequest, WatchRequest};
+use libtest_mimic::Trial;
+use rustix::process::Uid;
+use tonic::Code;
+use tonic::transport::Channel;
+
+use super::access::{OWNER, STRANGER, acting_as};
+use super::connect;
+use crate::support::{Daemon, Need, case, finish, wait_for};
+
+/// The user that [`STRANGER`] is.
+const STRANGER_ID: u32 = 65533;
+
+pub fn cases() -> Vec<Trial> {
+    vec![
+        case!(
+            one_users_connections_are_capped_and_keep_no_one_else_out,
+            Need::Root,
+            Need::Program("setpriv")
+        ),
+        case!(one_users_watchers_are_capped_and_keep_no_one_else_out, Need::Root),
+        case!(a_request_that_is_too_large_is_refused_alone),
+    ]
+}
+
+fn socket_of(uid: u32, daemon: &Daemon) -> UnixStream {
+    let socket = daemon.dir().join("api.sock");
+    let connect = std::thread::spawn(move || {
+        rustix::thread::set_thread_uid(Uid::from_raw(uid)).unwrap();
+        UnixStream::connect(socket).unwrap()
+    });
+    connect.join().unwrap()
+}
+
+async fn client_of(uid: u32, daemon: &Daemon) -> NodeServiceClient<Channel> {
+    let mut socket = Some(socket_of(uid, daemon));
+    let connector = tower::service_fn(move |_| {
+        let socket = socket.take().expect("one connection");
+        socket.set_nonblocking(true).unwrap();
+        std::future::ready(tokio::net::UnixStream::from_std(socket).map(hyper_util::rt::TokioIo::new))
+    });
+    NodeServiceClient::new(
+        Channel::from_static("http://localhost").connect_with_connector(connector).await.unwrap(),
+    )
+}
+
+async fn refusals(daemon: &Daemon) -> ApiRefusals {
+    let answer = connect(daemon).await.get_node(GetNodeRequest {}).await.unwrap().into_inner();
+    answer.node.unwrap().api_refusals.unwrap()
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn one_users_connections_are_capped_and_keep_no_one_else_out() {
+    let daemon = Daemon::start();
+    let program = daemon.reachable_binary();
+    let ask = |user| finish(acting_as(user, &program).arg("jobs").env("GPUTALLY_RUNTIME_DIR", daemon.dir()));
+    let mut held: Vec<_> = (0..64).map(|_| socket_of(STRANGER_ID, &daemon)).collect();
+    assert_eq!(refusals(&daemon).await.connections, 0);
+
+    // The daemon ends each that is past the limit.
+    let surplus: Vec<_> = (0..100).map(|_| socket_of(STRANGER_ID, &daemon)).collect();
+    surplus.into_iter().for_each(|mut socket| _ = socket.read_to_end(&mut Vec::new()));
+    assert_eq!(refusals(&daemon).await.connections, 100);
+    wait_for("the reason", || ask(STRANGER).stderr.contains("you hold 64 connections").then_some(()));
+    ask(OWNER).succeeded();
+    held.pop();
+    wait_for("room for a connection", || ask(STRANGER).status.success().then_some(()));
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn one_users_watchers_are_capped_and_keep_no_one_else_out() {
+    let daemon = Daemon::start();
+    let request = WatchRequest { interval_seconds: Some(3600.0), ..Default::default() };
+    let (mut clients, mut held) =
+        ([client_of(STRANGER_ID, &daemon).await, client_of(STRANGER_ID, &daemon).await], vec![]);
+    for number in 0..64 {
+        held.push(clients[number % 2].watch(request.clone()).await.unwrap());
+    }
+    let status = clients[0].watch(request.clone()).await.unwrap_err();
+    assert!(status.code() == Code::ResourceExhausted && status.message().contains("64 watches"), "{status}");
+    assert_eq!(refusals(&daemon).await, ApiRefusals { watchers: 1, ..Default::default() });
+    client_of(STRANGER_ID - 1, &daemon).await.watch(request.clone()).await.unwrap();
+
+    held.pop();
+    let room = async { while clients[1].watch(request.clone()).await.is_err() {} };
+    tokio::time::timeout(std::time::Duration::from_secs(120), room).await.expect("room for a watcher");
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn a_request_that_is_too_large_is_refused_alone() {
+    let daemon = Daemon::start();
+    let mut client = connect(&daemon).await;
+    let mut ask = async |length| {
+        client.get_job(GetJobRequest { id: "x".repeat(length), ..Default::default() }).await.unwrap_err()
+    };
+    let status = ask(1 << 20).await;
+    assert!(status.code() == Code::OutOfRange && status.message().contains("65536 bytes"), "{status}");
+    assert_eq!(ask(65_000).await.code(), Code::NotFound);
+    assert_eq!(refusals(&daemon).await, ApiRefusals { requests: 1, ..Default::default() });
+}

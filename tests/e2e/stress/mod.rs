@@ -1,0 +1,35 @@
+//! The daemon under more than a node should ever bring. `make stress` runs these at their full size.
+
+mod churn;
+mod kills;
+
+use libtest_mimic::Trial;
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
+
+pub fn cases() -> Vec<Trial> {
+    [churn::cases(), kills::cases()].into_iter().flatten().collect()
+}
+
+/// `make stress` sets this to its seed.
+fn full_size() -> Option<u64> {
+    std::env::var("STRESS_SEED").ok().map(|seed| seed.parse().expect("the seed is a whole number"))
+}
+
+fn size(quick: usize, full: usize) -> usize {
+    full_size().map_or(quick, |_| full)
+}
+
+fn random() -> fastrand::Rng {
+    fastrand::Rng::with_seed(full_size().unwrap_or(1))
+}
+
+/// Runs a test whose daemons cannot look into other tests' processes, which have a capability that its own lack.
+fn apart(test: impl FnOnce() + Send) {
+    let confined = || {
+        remove_capability_from_bounding_set(CapabilitySet::SYS_PTRACE).unwrap();
+        test();
+    };
+    // The bounding set is a thread's own.
+    std::thread::scope(|scope| scope.spawn(confined).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+}
