@@ -209,6 +209,8 @@ def load(bench):
             lines.append(
                 f"{memory:8}{touch:12}{seen['kernelSeconds']:.4f} s against {own['kernelSeconds']:.4f} s, {rate:.0f} GB/s"
             )
+    findings = output(bench.gputally, "doctor", "--load=cuda:0")
+    expect("the report agrees with the load" in findings, findings)
     return "\n".join(lines)
 
 

@@ -18,7 +18,10 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Verd
         let advice = "ask the job's other nodes: it is stalled only if no rank is active on any";
         return Some(Verdict::new(Kind::Waiting, reason, advice));
     }
-    let brief = || format!("its processes have been seen at rest for only {}", time(pause.calm_for));
+    let brief = || match pause.calm_for.as_millis() {
+        0..100 => "its processes have not yet been seen at rest".to_owned(),
+        _ => format!("its processes have been seen at rest for only {}", time(pause.calm_for)),
+    };
     if let Some(doubt) = pause.blind.clone().or_else(|| (pause.calm_for < thresholds.stall_after).then(brief))
     {
         let advice = "look at the job before ending it: it may be stalled, or at work unseen";

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use super::{DeviceUse, Group, Reach, Who};
 
-pub(super) const MEASURE: &str =
-    "run the job under `gputally run`, or after `eval \"$(gputally env)\"`, at level full";
+pub(super) const MEASURE: &str = "see that it uses a runtime that gputally measures, and has the shim at level full, from `gputally run` or `gputally env`";
 
 /// The devices that a sentence names.
 const NAMED_DEVICES: usize = 2;
