@@ -97,7 +97,7 @@ impl Daemon {
         Ok(Self { collector, directory })
     }
 
-    /// The newest snapshot, and those to come: five to ten a second while jobs run, else about one.
+    /// The newest snapshot, and those to come: five or more a second while processes run, else about one.
     /// The channel closes when the collector stops.
     pub fn snapshots(&self) -> watch::Receiver<Arc<Snapshot>> {
         self.collector.snapshots.clone()

@@ -175,28 +175,11 @@ static void extension(void) {
     if (!clGetExtensionFunctionAddressForPlatform(platform, "clEnqueueCommandBufferKHR")) exit(1);
 }
 
-/* Prints the nanoseconds for each command in the best of many batches. */
-static void cost(void) {
-    cl_command_queue queue = new_queue(d, 0);
-    cl_kernel kernel = new_kernel(d, 1);
-    double best = 1e18;
-    for (int batch = 0; batch < 40; batch++) {
-        struct timespec from, to;
-        clock_gettime(CLOCK_MONOTONIC, &from);
-        for (int i = 0; i < 2000; i++) launch(d, queue, kernel, NULL, NULL);
-        CHECK(clFinish(queue));
-        clock_gettime(CLOCK_MONOTONIC, &to);
-        double each = ((to.tv_sec - from.tv_sec) * 1e9 + (to.tv_nsec - from.tv_nsec)) / 2000;
-        if (each < best) best = each;
-    }
-    printf("%.0f ns a command\n", best);
-}
-
 int main(int count, char **arguments) {
     static const struct { const char *name; void (*run)(void); } scenarios[] = {
         {"overlap", overlap}, {"gated", gated}, {"held", held}, {"failed", failed},
         {"ends-by", ends_by}, {"churn", churn}, {"crowd", crowd}, {"forked", forked},
-        {"part", part}, {"extension", extension}, {"cost", cost},
+        {"part", part}, {"extension", extension},
     };
     if (count == 2 && !strcmp(arguments[1], "list")) return find_devices(), 0;
     if (count > 2) argument = arguments[2];
