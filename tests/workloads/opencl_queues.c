@@ -3,7 +3,6 @@
 
 #include <pthread.h>
 #include <sys/wait.h>
-#include <time.h>
 
 static struct device *d;
 static const char *argument = "";
