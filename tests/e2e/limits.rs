@@ -1,5 +1,7 @@
 //! What one user can make the daemon hold.
 
+use std::collections::HashSet;
+
 use libtest_mimic::Trial;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
@@ -58,6 +60,8 @@ fn the_user_with_most_finished_jobs_loses_the_oldest() {
     let listed = daemon.query(&["ps", "--all"]);
     let is_kept = |process| items(&listed["processes"]).contains(&process);
     assert_eq!([anothers, oldest, newest].map(is_kept), [true, false, true]);
-    let kept = items(&daemon.query(&["jobs", "--all"])["jobs"]).len();
+    // The list of jobs has the history's too.
+    let kept: HashSet<_> = items(&listed["processes"]).iter().map(|process| &process["jobId"]).collect();
+    let kept = kept.len();
     assert!((500..JOBS).contains(&kept), "{kept}");
 }

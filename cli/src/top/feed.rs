@@ -87,7 +87,6 @@ fn user_name(uid: u32) -> String {
 }
 
 async fn sample(client: &Client, wish: &Wish) -> Result<Sample> {
-    let node = client.call(async |service| service.get_node(pb::GetNodeRequest {}).await).await?.node;
     let (devices, window_seconds) = (query::devices(client).await?, wish.recent.then_some(RECENT_SECONDS));
     let (include_ended, ended_after) = (wish.with_ended, Some(time_ago(ENDED_WITHIN)));
     let request = pb::ListJobsRequest { include_ended, ended_after, window_seconds, ..Default::default() };
@@ -99,6 +98,8 @@ async fn sample(client: &Client, wish: &Wish) -> Result<Sample> {
         Some(id) => Some((id.clone(), job(client, id, window_seconds).await)),
         None => None,
     };
+    // Last, so that a daemon that dies meanwhile is an outage, and not an error in place of the open job.
+    let node = client.call(async |service| service.get_node(pb::GetNodeRequest {}).await).await?.node;
     Ok(Sample { node: node.unwrap_or_default(), devices, jobs, traced, open, ..Sample::default() })
 }
 

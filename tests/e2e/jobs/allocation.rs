@@ -167,12 +167,14 @@ fn unused_devices_are_idle_and_one_that_is_not_held_is_named() {
     let process = task(&node, 1, "SLURM_JOB_GPUS=0,1,2,3");
     node.list("1", &[&process]);
     let job = job_when(&node.daemon, "slurm:1", |job| {
-        devices(job, "allocated").len() == 4 && devices(job, "used") == [uuid(1)]
+        devices(job, "allocated").len() == 4
+            && devices(job, "used") == [uuid(1)]
+            && items(&job["devices"]).iter().all(|it| it["used"] == true || number(&it["idleSeconds"]) > 0.0)
     });
     for device in items(&job["devices"]).iter().filter(|device| device["used"] == false) {
         let seconds = number(&device["idleSeconds"]) + number(&device["unknownSeconds"]);
         assert_near("the seconds", seconds, number(&job["elapsedSeconds"]), 1e-6);
-        assert!(number(&device["idleSeconds"]) > 0.0 && number(&device["kernelSeconds"]) == 0.0, "{device}");
+        assert_eq!(number(&device["kernelSeconds"]), 0.0, "{device}");
     }
 
     node.list("4", &[&process]);

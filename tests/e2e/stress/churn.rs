@@ -5,8 +5,9 @@ use std::fs;
 use gputally_proto::v1::node_service_client::NodeServiceClient;
 use gputally_proto::v1::{GetJobRequest, GetNodeRequest, WatchRequest};
 use libtest_mimic::Trial;
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
-use super::{apart, size};
+use super::size;
 use crate::api::{connect, endpoint, waiting_rank};
 use crate::lifetimes::steps;
 use crate::metrics::Exporter;
@@ -98,11 +99,21 @@ fn short_processes_and_a_stalled_watcher_leave_the_daemon_flat() {
         assert!(after.descriptors <= before.descriptors + 8, "{before:?} {after:?}");
         assert!(after.mappings <= before.mappings + 8, "{before:?} {after:?}");
         assert!(after.series <= before.series + 8, "{before:?} {after:?}");
-        let job = runtime
-            .block_on(client.get_job(GetJobRequest { id, ..Default::default() }))
-            .unwrap()
-            .into_inner()
-            .job;
-        assert_eq!(job.unwrap().host.unwrap().mpi_calls, all as u64 / 2 + 1);
+        let request = GetJobRequest { id, ..Default::default() };
+        wait_for("a call of each process that joined the rank's job", || {
+            let job = runtime.block_on(client.get_job(request.clone())).unwrap().into_inner().job?;
+            (job.host?.mpi_calls == all as u64 / 2 + 1).then_some(())
+        });
     });
+}
+
+/// Runs a test whose daemons cannot look into other tests' processes, which have a capability that its own lack.
+fn apart(test: impl FnOnce() + Send) {
+    let confined = || {
+        remove_capability_from_bounding_set(CapabilitySet::SYS_PTRACE).unwrap();
+        test();
+    };
+    // The bounding set is a thread's own.
+    std::thread::scope(|scope| scope.spawn(confined).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
 }

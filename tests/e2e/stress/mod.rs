@@ -4,7 +4,6 @@ mod churn;
 mod kills;
 
 use libtest_mimic::Trial;
-use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
 pub fn cases() -> Vec<Trial> {
     [churn::cases(), kills::cases()].into_iter().flatten().collect()
@@ -21,15 +20,4 @@ fn size(quick: usize, full: usize) -> usize {
 
 fn random() -> fastrand::Rng {
     fastrand::Rng::with_seed(full_size().unwrap_or(1))
-}
-
-/// Runs a test whose daemons cannot look into other tests' processes, which have a capability that its own lack.
-fn apart(test: impl FnOnce() + Send) {
-    let confined = || {
-        remove_capability_from_bounding_set(CapabilitySet::SYS_PTRACE).unwrap();
-        test();
-    };
-    // The bounding set is a thread's own.
-    std::thread::scope(|scope| scope.spawn(confined).join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
 }
