@@ -49,8 +49,10 @@ bench: test-tools
 
 # The stress tests at their full size, and then the fuzzer. SEED chooses their random signals.
 stress: test-tools
-	CI=true STRESS_SEED=$(or $(SEED),1) $(CARGO) test --locked --release -p gputally --test e2e -- --nocapture --test-threads 1 \
-		stress:: scribbled limits::
+	for filter in stress:: scribbled limits::; do \
+		CI=true STRESS_SEED=$(or $(SEED),1) $(CARGO) test --locked --release -p gputally --test e2e -- \
+			--nocapture --test-threads 1 $$filter || exit; \
+	done
 	$(MAKE) fuzz
 
 # Coverage-guided fuzzing for EACH seconds of each target, or ONLY of one.
