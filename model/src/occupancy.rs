@@ -193,15 +193,16 @@ impl<'a> Sweep<'a> {
             let at = self.at;
             let edges = [self.span_start, self.complete].into_iter().filter(|&edge| edge > at);
             let mut next = edges.fold(to, Nanos::min);
-            let inside = self.ahead.each_mut().map(|pieces| {
+            let mut inside = [false; 4];
+            for (pieces, inside) in self.ahead.iter_mut().zip(&mut inside) {
                 while pieces.first().is_some_and(|piece| piece.end <= at) {
                     *pieces = &pieces[1..];
                 }
-                pieces.first().is_some_and(|piece| {
-                    next = next.min(if piece.start <= at { piece.end } else { piece.start });
-                    piece.start <= at
-                })
-            });
+                if let Some(piece) = pieces.first() {
+                    *inside = piece.start <= at;
+                    next = next.min(if *inside { piece.end } else { piece.start });
+                }
+            }
             let incomplete = at >= self.span_start && (inside[Work::Unknown as usize] || at >= self.complete);
             let work = inside[..3].iter().position(|&inside| inside).unwrap_or(3);
             self.measured[usize::from(incomplete)][work] += next.0 - at.0;

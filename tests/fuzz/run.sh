@@ -28,7 +28,7 @@ for name in $names; do
     echo "$name"
     # Tests run in their crate's folder, and libFuzzer's arguments can hold no spaces.
     near=../${folder#"$PWD"/}
-    if FUZZ_ARGUMENTS="-max_total_time=$1 -timeout=20 -artifact_prefix=$near/ $near/corpus" \
+    if FUZZ_ARGUMENTS="-max_total_time=$1 -len_control=0 -timeout=20 -artifact_prefix=$near/ $near/corpus" \
         tests --exact --nocapture "$name" >"$folder/log" 2>&1; then
         grep 'DONE' "$folder/log"
     else
