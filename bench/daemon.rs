@@ -173,8 +173,9 @@ pub fn processes(table: &mut Table) {
         row("With 256 processes x 8 threads, watched and scraped", some.cpu, "%").at_most(1.0, "of a core"),
     );
     table.add(row("  its resident memory", some.memory, "MB").at_most(30.0, ""));
-    table.add(row("  GetJob of 32 ranks, 99th percentile", job, "us"));
-    table.add(row("  a health check's", health, "us"));
+    table.add(
+        row("  GetJob of 32 ranks, 99th percentile", job, "us").at_most(2.0 * health, "2 x a health check's"),
+    );
     let [many, _] = Node::start(2560, 10).costs();
     table.add(row("With 2,560 processes", many.cpu, "%").at_most(10.0 * some.cpu, "10 x that with 256"));
     table.add(

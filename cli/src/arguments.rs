@@ -13,7 +13,7 @@ pub const DEFAULT_RUNTIME_DIR: &str = "/run/gputally";
 #[derive(Parser)]
 #[command(version, about)]
 pub struct Arguments {
-    /// Where the node's daemon has its sockets [default: $GPUTALLY_RUNTIME_DIR, else /run/gputally]
+    /// Where the node's daemon has its sockets [default: $GPUTALLY_RUNTIME_DIR, else the configuration's, else /run/gputally]
     #[arg(long, global = true, value_name = "DIR")]
     pub runtime_dir: Option<PathBuf>,
     #[command(subcommand)]
