@@ -121,6 +121,7 @@ impl Node {
         std::array::from_fn(|group| {
             let (pids, field) = &groups[group];
             let cpu = 100.0 * (seconds(pids) - before[group]) / began.elapsed().as_secs_f64();
+            assert!(cpu > 0.0, "no CPU time was counted for {pids:?}");
             Cost { cpu, memory: pids.iter().map(|pid| megabytes(pid, field)).sum() }
         })
     }
@@ -132,12 +133,17 @@ impl Node {
             (self.client(), HealthClient::new(self.channel.clone()), [vec![], vec![]]);
         self.runtime.block_on(async {
             for _ in 0..5000 {
-                let began = Instant::now();
-                client.get_job(request.clone()).await.unwrap();
-                let between = Instant::now();
-                health.check(HealthCheckRequest::default()).await.unwrap();
-                times[0].push((between - began).as_secs_f64() * 1e6);
-                times[1].push(between.elapsed().as_secs_f64() * 1e6);
+                for (is_job, times) in [true, false].into_iter().zip(&mut times) {
+                    // So that they span many readings and bursts.
+                    std::thread::sleep(Duration::from_millis(1));
+                    let began = Instant::now();
+                    if is_job {
+                        client.get_job(request.clone()).await.unwrap();
+                    } else {
+                        health.check(HealthCheckRequest::default()).await.unwrap();
+                    }
+                    times.push(began.elapsed().as_secs_f64() * 1e6);
+                }
             }
         });
         times.map(|times| percentile(times, 99))
@@ -150,11 +156,11 @@ fn of_threads(pid: &str, file: &str) -> Vec<String> {
 }
 
 fn megabytes(pid: &str, field: &str) -> f64 {
-    let text = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+    let text = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
     let kib = text
         .lines()
         .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<f64>().ok());
-    kib.unwrap_or(0.0) * 1024.0 / 1e6
+    kib.unwrap() * 1024.0 / 1e6
 }
 
 pub fn idle(table: &mut Table) {
@@ -187,8 +193,7 @@ pub fn intervals(table: &mut Table) {
     let node = Node::start(5, 200_000);
     let ([own, _], [job, health]) = (node.costs(), node.latencies());
     let jobs = node.jobs();
-    let dropped =
-        jobs.iter().filter_map(|job| job.totals?.dropped).map(|dropped| dropped.intervals).sum::<u64>();
+    let dropped = jobs.iter().map(|job| job.totals.unwrap().dropped.unwrap().intervals).sum::<u64>();
     assert!(
         jobs.iter().flat_map(|job| &job.devices).map(|device| device.kernels()).sum::<u64>() > 40_000_000
     );

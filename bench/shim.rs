@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
-use crate::support::{Daemon, Mpi, Value, compile, finish, items, measure, number, repo, shim, tools};
+use crate::support::{
+    Daemon, Mpi, Value, compile, finish, items, measure, number, repo, shim, tools, wait_for,
+};
 use crate::table::{Table, percentile, row};
 
 /// Each figure is the median of so many processes, which take turns with those that they are compared with.
@@ -30,6 +32,16 @@ fn with_shim(daemon: &Daemon, mut command: Command) -> Option<Command> {
     Some(command)
 }
 
+/// Fails unless the daemon has heard of the work, since a shim that stands down meets every target.
+fn confirm(daemon: &Daemon, pointers: &[&str]) {
+    wait_for("the shim's counts", || {
+        let jobs = daemon.query(&["jobs", "--all"]);
+        let mut reports =
+            items(&jobs["jobs"]).iter().map(|job| daemon.query(&["report", job["id"].as_str().unwrap()]));
+        reports.find(|job| pointers.iter().all(|at| job.pointer(at).is_some_and(|count| number(count) > 1e5)))
+    });
+}
+
 pub fn calls(table: &mut Table, peer: Option<&Path>) {
     let (daemon, include) = (Daemon::start(), format!("-I{}", repo("shim/include").display()));
     let program = Mpi::Open.compile("../bench/calls.c", &["-O2", &include]);
@@ -50,6 +62,7 @@ pub fn calls(table: &mut Table, peer: Option<&Path>) {
         command
     });
     let [bare, ours, theirs] = take_turns([Some(alone()), with_shim(&daemon, alone()), talp]);
+    confirm(&daemon, &["/host/mpiCalls", "/regions/0/entries"]);
     let peers = |field| peer.map(|_| median(&theirs, field));
 
     let (call, reads) = (median(&ours, "addedNanos"), median(&ours, "twoReadsNanos"));
@@ -126,6 +139,7 @@ pub fn opencl(table: &mut Table) {
     };
     let runs =
         take_turns([Some(command(&[])), Some(command(&["callback"])), with_shim(&daemon, command(&[]))]);
+    confirm(&daemon, &["/devices/0/kernels"]);
     let [plain, callback, ours] = runs.map(|accounts| median(&accounts, "nanos"));
     table.add(row("Empty OpenCL kernel, with no shim", plain, "ns"));
     table.add(
@@ -146,6 +160,7 @@ pub fn cuda(table: &mut Table) {
     let (daemon, mut command) = (Daemon::start(), Command::new(compile("../bench/cuda.c", &[])));
     command.arg(driver).arg(&cupti).env("GPUTALLY_CUPTI", &cupti);
     let [ours] = take_turns([with_shim(&daemon, command)]);
+    confirm(&daemon, &["/host/gpuRuntimeCalls", "/devices/0/kernels"]);
     let most = 2.0 * median(&ours, "twoReadsNanos");
     for (name, field) in
         [("Our time for a CUDA call", "callNanos"), ("Our time for an activity record", "recordNanos")]

@@ -177,6 +177,7 @@ impl Job {
         if let Some(view) = self.view.as_ref().filter(|view| view.ended.is_some()) {
             return Arc::clone(view);
         }
+        self.usage.regions.allow_for(round.period);
         self.usage.devices.iter_mut().for_each(|used| used.now = Present::default());
         let (mut census, mut members) = (self.ended.clone(), Vec::with_capacity(self.running.len()));
         for (&serial, process) in &mut self.running {

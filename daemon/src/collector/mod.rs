@@ -267,6 +267,10 @@ impl Collector {
         if self.glance_due().is_none_or(|due| now < due) {
             return true;
         }
+        // It would leave out a process that has ended, whose threads would then show an older state.
+        if self.changed {
+            return false;
+        }
         let Some(glance) = self.roster.glance(&self.clock) else { return false };
         let snapshot = Snapshot { glance: Arc::new(glance), ..Snapshot::clone(&self.publisher.borrow()) };
         self.publisher.send_replace(Arc::new(snapshot));

@@ -14,22 +14,28 @@ const MOST_REGIONS: usize = 512;
 const MOST_PAIRS: usize = 4096;
 /// Stays of ended processes that are kept apart, as well as in the sums.
 const MOST_ENDED_STAYS: usize = 1 << 14;
-/// Additions of one kind to regions' ledgers between two updates.
+/// Additions of one kind to regions' ledgers between two updates, for each [`ALLOWANCE_PERIOD`] or part of one.
 const ALLOWANCE: usize = 1 << 20;
+const ALLOWANCE_PERIOD: Duration = Duration::from_millis(250);
+const MOST_PERIODS: u128 = 4;
 /// Less than finished jobs may weigh together, so that no job is forgotten as soon as it ends.
 const MOST_WEIGHT: usize = 3072;
 
 /// The additions of one kind that have been made since the last update.
 #[derive(Default)]
-pub(super) struct Allowance(usize);
+pub(super) struct Allowance {
+    spent: usize,
+    /// What it may exceed [`ALLOWANCE`] by.
+    more: usize,
+}
 
 impl Allowance {
     pub fn is_spent(&self) -> bool {
-        self.0 >= ALLOWANCE
+        self.spent >= ALLOWANCE + self.more
     }
 
     pub fn spend(&mut self) {
-        self.0 += 1;
+        self.spent += 1;
     }
 }
 
@@ -89,6 +95,13 @@ impl Regions {
         (self.names.len() + self.pairs + self.ended_stays / 4).min(MOST_WEIGHT)
     }
 
+    /// Allows for a reading that stands for a longer time, as on a crowded node.
+    pub fn allow_for(&mut self, period: Duration) {
+        let further = (period.as_millis() / ALLOWANCE_PERIOD.as_millis()).min(MOST_PERIODS - 1);
+        let more = ALLOWANCE * usize::try_from(further).unwrap_or(0);
+        (self.for_intervals.more, self.for_counts.more) = (more, more);
+    }
+
     pub fn update(&mut self, now: Nanos, job_span: Duration) -> Vec<Region> {
         (self.for_intervals, self.for_counts) = Default::default();
         let room = RegionLedger::room(&self.ledgers);
@@ -99,5 +112,23 @@ impl Regions {
                 totals: ledger.update(now, job_span, room),
             })
             .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rarer_reading_has_a_larger_allowance_up_to_a_limit() {
+        let allowed = |millis| {
+            let mut regions = Regions::default();
+            regions.allow_for(Duration::from_millis(millis));
+            while !regions.for_intervals.is_spent() {
+                regions.for_intervals.spend();
+            }
+            regions.for_intervals.spent / ALLOWANCE
+        };
+        assert_eq!([200, 600, 1000, 60_000].map(allowed), [1, 3, 4, 4]);
     }
 }

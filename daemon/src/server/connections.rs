@@ -30,21 +30,15 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 /// The other end of a connection.
 #[derive(Clone)]
 pub struct Peer {
-    pub caller: Caller,
+    caller: Caller,
     /// An operator on this host needs none.
     pub seat: Option<Arc<Seat>>,
 }
 
 impl Peer {
-    /// That of a request, once it is its turn.
-    pub async fn of<T>(request: &Request<T>) -> Result<Self, Status> {
-        let peer: Option<Self> = request.extensions().get().cloned();
-        let peer = peer.ok_or_else(|| Status::unauthenticated("the connection has no credentials"))?;
-        if let Some(seat) = &peer.seat {
-            seat.refusal.clone().map_or(Ok(()), Err)?;
-            seat.client.take_turn().await;
-        }
-        Ok(peer)
+    pub fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {
+        let caller = request.extensions().get::<Self>().map(|peer| peer.caller);
+        caller.ok_or_else(|| Status::unauthenticated("the connection has no credentials"))
     }
 }
 

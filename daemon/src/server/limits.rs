@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
@@ -13,7 +14,13 @@ pub const REQUEST_BYTES: usize = 64 << 10;
 const CONNECTIONS: usize = 64;
 /// Connections past a limit that are kept for a moment, to tell them so. Any more are closed at once.
 const SURPLUS: usize = 8;
-const WATCHERS: usize = 64;
+/// Fewer than a connection's streams, so that one more can be refused.
+const WATCHERS: usize = 32;
+/// Other calls that are being answered, or whose answers are unread. This bounds the memory that a client takes,
+/// and the queries that it can put in the history's queue ahead of another's.
+const CALLS: usize = 16;
+/// How long a further call waits for one of those to end.
+const PATIENCE: Duration = Duration::from_secs(5);
 /// Of all clients of one socket together.
 const ALL_CONNECTIONS: usize = 1024;
 
@@ -23,21 +30,31 @@ pub(crate) struct Refusals {
     pub connections: AtomicU64,
     pub watchers: AtomicU64,
     pub requests: AtomicU64,
+    pub calls: AtomicU64,
 }
 
 pub struct Client {
     connections: Arc<Semaphore>,
     surplus: Arc<Semaphore>,
     watchers: Arc<Semaphore>,
+    calls: Arc<Semaphore>,
     turn: Mutex<()>,
     refusals: Arc<Refusals>,
 }
 
 impl Client {
     /// Lets every other client go between two of this one's calls, however many it makes at once.
-    pub async fn take_turn(&self) {
+    pub async fn add_call(&self) -> Result<OwnedSemaphorePermit, Status> {
+        let Ok(Ok(place)) = tokio::time::timeout(PATIENCE, Arc::clone(&self.calls).acquire_owned()).await
+        else {
+            self.refusals.calls.fetch_add(1, Relaxed);
+            return Err(Status::resource_exhausted(format!(
+                "you have {CALLS} calls under way or unread, which is the limit; read their answers or end them first"
+            )));
+        };
         let _turn = self.turn.lock().await;
         tokio::task::yield_now().await;
+        Ok(place)
     }
 
     pub fn add_watcher(&self) -> Result<OwnedSemaphorePermit, Status> {
@@ -79,6 +96,7 @@ impl<K: Eq + Hash> Clients<K> {
                 connections: places(CONNECTIONS),
                 surplus: places(SURPLUS),
                 watchers: places(WATCHERS),
+                calls: places(CALLS),
                 turn: Mutex::default(),
                 refusals: Arc::clone(&self.refusals),
             })
@@ -123,7 +141,7 @@ mod tests {
         let call = |seat: &Seat| {
             let (client, served) = (Arc::clone(&seat.client), Arc::clone(&served));
             tokio::spawn(async move {
-                client.take_turn().await;
+                let _place = client.add_call().await.unwrap();
                 served.fetch_add(1, Relaxed)
             })
         };

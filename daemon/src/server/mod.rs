@@ -4,6 +4,7 @@ mod access;
 mod connections;
 mod drivers;
 mod events;
+mod gate;
 mod jobs;
 mod limits;
 mod metrics;
@@ -25,11 +26,9 @@ use gputally_proto::v1::node_service_server::NodeServiceServer;
 use gputally_proto::v1::{DESCRIPTORS, Job};
 use tokio::sync::watch::Receiver;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::body::Body;
-use tonic::codegen::http::Response;
+use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_reflection::server::Builder as Reflection;
-use tower::util::MapResponseLayer;
 
 pub use self::access::{Operators, UnknownGroup};
 pub(crate) use self::limits::Refusals;
@@ -67,9 +66,9 @@ pub async fn serve(
     let service = NodeServiceServer::new(Service { snapshots: snapshots.clone() });
     let server = Server::builder()
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
-        .layer(MapResponseLayer::new(move |answer: Response<Body>| {
-            refusals.note(answer.headers());
-            answer
+        .layer(tower::layer::layer_fn(move |routes: Routes| {
+            let refusals = Arc::clone(&refusals);
+            tower::service_fn(move |request| gate::pass(routes.clone(), Arc::clone(&refusals), request))
         }))
         .add_service(service.max_decoding_message_size(REQUEST_BYTES))
         .add_service(health_service.max_decoding_message_size(REQUEST_BYTES))

@@ -21,8 +21,8 @@ pub struct Service {
 }
 
 impl Service {
-    async fn open<T>(&self, request: Request<T>) -> Result<(Arc<Snapshot>, Caller, T), Status> {
-        let caller = Peer::of(&request).await?.caller;
+    fn open<T>(&self, request: Request<T>) -> Result<(Arc<Snapshot>, Caller, T), Status> {
+        let caller = Peer::caller(&request)?;
         Ok((self.snapshots.borrow().clone(), caller, request.into_inner()))
     }
 }
@@ -32,7 +32,7 @@ impl NodeService for Service {
     type WatchStream = watch::Updates;
 
     async fn get_node(&self, request: Request<pb::GetNodeRequest>) -> Answer<pb::GetNodeResponse> {
-        let (snapshot, caller, _) = self.open(request).await?;
+        let (snapshot, caller, _) = self.open(request)?;
         Ok(pb::GetNodeResponse { node: Some(wire::node(&snapshot, caller)) }.into())
     }
 
@@ -40,7 +40,7 @@ impl NodeService for Service {
         &self,
         request: Request<pb::ListDevicesRequest>,
     ) -> Answer<pb::ListDevicesResponse> {
-        let (snapshot, caller, request) = self.open(request).await?;
+        let (snapshot, caller, request) = self.open(request)?;
         let page = Page::new("devices", request.page_size, &request.page_token)?;
         let keyed = snapshot.devices.iter().map(|device| (device_key(&snapshot, device), device));
         let (devices, next_page_token) = page.of(keyed, |device| wire::device(&snapshot, device, caller));
@@ -51,17 +51,17 @@ impl NodeService for Service {
         &self,
         request: Request<pb::ResolveDeviceRequest>,
     ) -> Answer<pb::ResolveDeviceResponse> {
-        let (snapshot, caller, request) = self.open(request).await?;
+        let (snapshot, caller, request) = self.open(request)?;
         resolve(&snapshot, caller, request).map(Response::new)
     }
 
     async fn list_jobs(&self, request: Request<pb::ListJobsRequest>) -> Answer<pb::ListJobsResponse> {
-        let (snapshot, caller, request) = self.open(request).await?;
+        let (snapshot, caller, request) = self.open(request)?;
         jobs::list(&snapshot, caller, request).await.map(Response::new)
     }
 
     async fn get_job(&self, request: Request<pb::GetJobRequest>) -> Answer<pb::GetJobResponse> {
-        let (snapshot, caller, request) = self.open(request).await?;
+        let (snapshot, caller, request) = self.open(request)?;
         let window = jobs::window(request.window_seconds)?;
         let found = jobs::find(&snapshot, caller, &request.id).await?;
         let timelines = match (request.include_timeline, request.include_process_timelines) {
@@ -76,7 +76,7 @@ impl NodeService for Service {
         &self,
         request: Request<pb::ListProcessesRequest>,
     ) -> Answer<pb::ListProcessesResponse> {
-        let (snapshot, caller, request) = self.open(request).await?;
+        let (snapshot, caller, request) = self.open(request)?;
         let page = Page::new("processes", request.page_size, &request.page_token)?;
         let jobs = match request.job_id.as_str() {
             "" => caller.jobs(&snapshot).cloned().collect(),
@@ -89,7 +89,7 @@ impl NodeService for Service {
     }
 
     async fn list_events(&self, request: Request<pb::ListEventsRequest>) -> Answer<pb::ListEventsResponse> {
-        let (snapshot, caller, request) = self.open(request).await?;
+        let (snapshot, caller, request) = self.open(request)?;
         events::list(&snapshot, caller, request).await.map(Response::new)
     }
 
@@ -97,7 +97,7 @@ impl NodeService for Service {
         &self,
         request: Request<pb::ReleaseDriversRequest>,
     ) -> Answer<pb::ReleaseDriversResponse> {
-        let (_, caller, request) = self.open(request).await?;
+        let (_, caller, request) = self.open(request)?;
         drivers::release(self.snapshots.clone(), caller, request).await.map(Response::new)
     }
 
@@ -105,7 +105,7 @@ impl NodeService for Service {
         &self,
         request: Request<pb::ReclaimDriversRequest>,
     ) -> Answer<pb::ReclaimDriversResponse> {
-        let (snapshot, caller, request) = self.open(request).await?;
+        let (snapshot, caller, request) = self.open(request)?;
         drivers::reclaim(&snapshot, caller, request).map(Response::new)
     }
 
@@ -113,7 +113,7 @@ impl NodeService for Service {
         &self,
         request: Request<pb::PickDevicesRequest>,
     ) -> Answer<pb::PickDevicesResponse> {
-        let (snapshot, caller, request) = self.open(request).await?;
+        let (snapshot, caller, request) = self.open(request)?;
         scheduling::pick(&snapshot, caller, request).map(Response::new)
     }
 
@@ -121,18 +121,17 @@ impl NodeService for Service {
         &self,
         request: Request<pb::RegisterJobRequest>,
     ) -> Answer<pb::RegisterJobResponse> {
-        let (_, caller, request) = self.open(request).await?;
+        let (_, caller, request) = self.open(request)?;
         scheduling::register(&self.snapshots, caller, request).await.map(Response::new)
     }
 
     async fn end_job(&self, request: Request<pb::EndJobRequest>) -> Answer<pb::EndJobResponse> {
-        let (_, caller, request) = self.open(request).await?;
+        let (_, caller, request) = self.open(request)?;
         scheduling::end(&self.snapshots, caller, request).await.map(Response::new)
     }
 
     async fn watch(&self, request: Request<pb::WatchRequest>) -> Answer<Self::WatchStream> {
-        watch::start(self.snapshots.clone(), Peer::of(&request).await?, request.into_inner())
-            .map(Response::new)
+        watch::start(self.snapshots.clone(), Peer::caller(&request)?, request.into_inner()).map(Response::new)
     }
 }
 

@@ -13,7 +13,6 @@ use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
 
 use super::access::Caller;
-use super::connections::Peer;
 use super::events::Filter;
 use super::{Snapshots, stopped, wire};
 use crate::Snapshot;
@@ -26,8 +25,7 @@ pub type Updates = Pin<Box<dyn Stream<Item = Result<WatchResponse, Status>> + Se
 /// The newest snapshot that is due, with its number in the stream.
 type Due = (u64, Arc<Snapshot>);
 
-pub fn start(mut snapshots: Snapshots, peer: Peer, request: WatchRequest) -> Result<Updates, Status> {
-    let caller = peer.caller;
+pub fn start(mut snapshots: Snapshots, caller: Caller, request: WatchRequest) -> Result<Updates, Status> {
     let interval = request.interval_seconds.unwrap_or(1.0);
     if !(0.1..=3600.0).contains(&interval) {
         return Err(Status::invalid_argument("interval_seconds must be from 0.1 to 3600"));
@@ -43,10 +41,8 @@ pub fn start(mut snapshots: Snapshots, peer: Peer, request: WatchRequest) -> Res
     }
     let mut watcher = Watcher { caller, only, next: 0, sequence, ended: ended(&first, caller) };
 
-    let place = peer.seat.map(|seat| seat.client.add_watcher()).transpose()?;
     let (due, updates) = watch::channel((0, first));
     tokio::spawn(async move {
-        let _place = place;
         tokio::select! {
             () = stopped(snapshots.clone()) => {}
             () = due.closed() => {}

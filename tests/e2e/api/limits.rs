@@ -4,11 +4,11 @@ use std::io::Read;
 use std::os::unix::net::UnixStream;
 
 use gputally_proto::v1::node_service_client::NodeServiceClient;
-use gputally_proto::v1::{ApiRefusals, GetJobRequest, GetNodeRequest, WatchRequest};
+use gputally_proto::v1::{ApiRefusals, GetJobRequest, GetNodeRequest, GetNodeResponse, WatchRequest};
 use libtest_mimic::Trial;
 use rustix::process::Uid;
-use tonic::Code;
 use tonic::transport::Channel;
+use tonic::{Code, IntoRequest};
 
 use super::access::{OWNER, STRANGER, acting_as};
 use super::connect;
@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Trial> {
             Need::Program("setpriv")
         ),
         case!(one_users_watchers_are_capped_and_keep_no_one_else_out, Need::Root),
+        case!(one_users_unread_answers_are_capped_and_keep_no_one_else_out, Need::Root),
         case!(a_request_that_is_too_large_is_refused_alone),
     ]
 }
@@ -39,15 +40,19 @@ fn socket_of(uid: u32, daemon: &Daemon) -> UnixStream {
 }
 
 async fn client_of(uid: u32, daemon: &Daemon) -> NodeServiceClient<Channel> {
+    NodeServiceClient::new(channel_of(uid, daemon, None).await)
+}
+
+/// The daemon may send no more than `window` bytes of an answer ahead of their reading.
+async fn channel_of(uid: u32, daemon: &Daemon, window: Option<u32>) -> Channel {
     let mut socket = Some(socket_of(uid, daemon));
     let connector = tower::service_fn(move |_| {
         let socket = socket.take().expect("one connection");
         socket.set_nonblocking(true).unwrap();
         std::future::ready(tokio::net::UnixStream::from_std(socket).map(hyper_util::rt::TokioIo::new))
     });
-    NodeServiceClient::new(
-        Channel::from_static("http://localhost").connect_with_connector(connector).await.unwrap(),
-    )
+    let endpoint = Channel::from_static("http://localhost").initial_stream_window_size(window);
+    endpoint.connect_with_connector(connector).await.unwrap()
 }
 
 async fn refusals(daemon: &Daemon) -> ApiRefusals {
@@ -79,17 +84,44 @@ async fn one_users_watchers_are_capped_and_keep_no_one_else_out() {
     let request = WatchRequest { interval_seconds: Some(3600.0), ..Default::default() };
     let (mut clients, mut held) =
         ([client_of(STRANGER_ID, &daemon).await, client_of(STRANGER_ID, &daemon).await], vec![]);
-    for number in 0..64 {
+    for number in 0..32 {
         held.push(clients[number % 2].watch(request.clone()).await.unwrap());
     }
     let status = clients[0].watch(request.clone()).await.unwrap_err();
-    assert!(status.code() == Code::ResourceExhausted && status.message().contains("64 watches"), "{status}");
+    assert!(status.code() == Code::ResourceExhausted && status.message().contains("32 watches"), "{status}");
     assert_eq!(refusals(&daemon).await, ApiRefusals { watchers: 1, ..Default::default() });
     client_of(STRANGER_ID - 1, &daemon).await.watch(request.clone()).await.unwrap();
 
     held.pop();
     let room = async { while clients[1].watch(request.clone()).await.is_err() {} };
     tokio::time::timeout(std::time::Duration::from_secs(120), room).await.expect("room for a watcher");
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn one_users_unread_answers_are_capped_and_keep_no_one_else_out() {
+    let daemon = Daemon::start();
+    let mut narrow = tonic::client::Grpc::new(channel_of(STRANGER_ID, &daemon, Some(1)).await);
+    let mut unread = Vec::new();
+    for _ in 0..16 {
+        // As a stream, the answer is read only when it is asked for.
+        let codec = tonic_prost::ProstCodec::<_, GetNodeResponse>::default();
+        let (request, path) = (GetNodeRequest {}.into_request(), "/gputally.v1.NodeService/GetNode");
+        narrow.ready().await.unwrap();
+        unread.push(narrow.server_streaming(request, path.parse().unwrap(), codec).await.unwrap());
+    }
+    let mut client = client_of(STRANGER_ID, &daemon).await;
+    let status = client.get_node(GetNodeRequest {}).await.unwrap_err();
+    assert!(status.code() == Code::ResourceExhausted && status.message().contains("16 calls"), "{status}");
+    assert_eq!(refusals(&daemon).await, ApiRefusals { calls: 1, ..Default::default() });
+    client_of(STRANGER_ID - 1, &daemon).await.get_node(GetNodeRequest {}).await.unwrap();
+
+    // One place is enough for any number of calls that are read.
+    unread.pop().unwrap().into_inner().message().await.unwrap().unwrap();
+    let mut calls = tokio::task::JoinSet::new();
+    for mut client in std::iter::repeat_n(client, 40) {
+        calls.spawn(async move { client.get_node(GetNodeRequest {}).await.unwrap() });
+    }
+    assert_eq!(calls.join_all().await.len(), 40);
 }
 
 #[tokio::main(flavor = "current_thread")]

@@ -29,8 +29,10 @@ pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_droppe
             refused.map_or(0, |refused| refused.count) as f64,
         );
     }
-    let pb::ApiRefusals { connections, watchers, requests } = node.api_refusals.unwrap_or_default();
-    for (limit, count) in [("connections", connections), ("watchers", watchers), ("request_size", requests)] {
+    let pb::ApiRefusals { connections, watchers, requests, calls } = node.api_refusals.unwrap_or_default();
+    for (limit, count) in
+        [("connections", connections), ("watchers", watchers), ("request_size", requests), ("calls", calls)]
+    {
         series.with("limit", limit).put(
             "gputally_api_refusals_total",
             "Refusals of gRPC clients.",

@@ -29,6 +29,7 @@ pub(in crate::server) fn node(snapshot: &Snapshot, caller: Caller) -> pb::Node {
         api_refusals: Some(pb::ApiRefusals {
             connections: refused.connections.load(Relaxed),
             watchers: refused.watchers.load(Relaxed),
+            calls: refused.calls.load(Relaxed),
             requests: refused.requests.load(Relaxed),
         }),
     }
