@@ -154,6 +154,7 @@ impl Job {
     /// Reads a process for the last time, and lets go of its segment.
     pub fn end(&mut self, serial: Serial, ending: Ending, round: &Round) {
         let Some(mut process) = self.running.remove(&serial) else { return };
+        self.usage.regions.allow_for(round.period);
         let mut report = process.read(round, Some(ending), &mut self.usage);
         report.member.inspect(|member| self.usage.ledger.retire(round.clock.now(), member));
         self.ended.add(&report.view);
