@@ -82,6 +82,8 @@ fn a_deadlock_is_stalled(mpi: Mpi, roles: &str, words: &str) {
 
     for rank in pids(&job) {
         let _ = kill_process(rank, Signal::KILL);
+        // The daemon sees them die one by one.
+        job.daemon.process_when(rank.as_raw_pid().cast_unsigned(), crate::lifetimes::has_ended);
     }
     let last = job.last_verdict();
     assert!(says(&last, "STALLED", &[words]), "its final report says why it was killed: {last}");

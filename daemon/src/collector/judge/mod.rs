@@ -100,6 +100,9 @@ pub(super) struct Judge {
     sampler: Sampler,
     /// The evidence of a stall that nothing but the job's death has ended, with the last progress before it.
     stall: Option<(Nanos, Pause, Reach)>,
+    /// When a process was last cut short.
+    #[serde(skip)]
+    last_death: Nanos,
     announcer: Announcer,
     pub judgement: Arc<Judgement>,
 }
@@ -118,6 +121,7 @@ impl Judge {
             idleness: Vec::new(),
             sampler: Sampler::new(now),
             stall: None,
+            last_death: Nanos(0),
             announcer: Announcer::new(wall),
             judgement: Arc::new(Judgement { verdict, since: wall, evidence, thresholds }),
         }
@@ -129,7 +133,9 @@ impl Judge {
         let was_killed = matches!(view.ended, Some((_, End::Killed | End::Outlived)));
         let gave_up = view.totals.startup.is_some() && view.totals.shutdown.is_none();
         let was_cut_short = (was_killed || gave_up && self.stall.is_some()) && self.progress.knows(serial);
-        if counts(view) && !was_cut_short {
+        if was_cut_short {
+            self.last_death = now;
+        } else if counts(view) {
             self.progress.latest = now;
         }
     }
@@ -191,8 +197,10 @@ impl Judge {
     fn give(&mut self, evidence: Evidence, job: &Subject, tick: &Tick, occasion: Occasion) {
         let thresholds = tick.settings.thresholds();
         let mut verdict = Verdict::of(&evidence, &thresholds);
+        // Ranks die one by one, and the final report is to tell of all that were stalled.
+        let is_dying = self.stall.is_some() && tick.now.since(self.last_death) < thresholds.stall_after;
         // Whoever merges nodes needs the last stall of each, so it is kept even where this node has only a part.
-        if evidence.pause.stuck_for().min(evidence.pause.calm_for) >= thresholds.stall_after {
+        if evidence.pause.stuck_for().min(evidence.pause.calm_for) >= thresholds.stall_after && !is_dying {
             self.stall = Some((self.progress.latest, evidence.pause.clone(), evidence.reach));
         }
         // A job that is over before its first verdict has no change to tell of.
