@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::occupancy::{MOST_INTERVALS, Occupancy};
-use crate::timeline::{Checkpoint, Column, EndedRank, Split};
+use crate::timeline::{Column, EndedRank, Split, Waypoint};
 use crate::{
     Additive, Busy, DeviceCounts, DeviceSums, HostSums, Interval, Lanes, MpiSums, Nanos, Samples, Timeline,
     Work,
@@ -134,7 +134,7 @@ impl Ledger {
     pub fn update(&mut self, now: Nanos, running: impl IntoIterator<Item = Member>) -> &Timeline {
         let mut span = self.fixed_span;
         let mut latest =
-            Checkpoint { at: now, host: self.ended_host, mpi: self.ended_mpi, ..Checkpoint::default() };
+            Waypoint { at: now, host: self.ended_host, mpi: self.ended_mpi, ..Waypoint::default() };
         for member in running {
             span = Some(member.span.hull(span.unwrap_or(member.span)));
             latest.host = latest.host.plus(member.lanes.host);

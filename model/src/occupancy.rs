@@ -138,7 +138,7 @@ impl Occupancy {
     }
 }
 
-/// One device's cumulative time at a series of checkpoints.
+/// One device's cumulative time at a series of waypoints.
 pub(crate) trait Past {
     fn len(&self) -> usize;
     fn first_after(&self, point: Nanos) -> usize;

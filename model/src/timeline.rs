@@ -10,16 +10,16 @@ use crate::{
     Additive, DeviceSums, DeviceTime, HostSums, Interval, MpiSums, Nanos, RankSums, Samples, Serial, Sums,
 };
 
-/// The least time between two checkpoints.
+/// The least time between two waypoints.
 const STEP: Duration = Duration::from_secs(1);
-/// Checkpoints are at most this fraction of their age apart, so a month takes about 150.
+/// Waypoints are at most this fraction of their age apart, so a month takes about 150.
 const DETAIL: u32 = 8;
 /// A fine timeline also keeps them at most this fraction of the whole apart, which takes up to 150 more.
 const FINE: u32 = 80;
 
 /// The sums from the job's start up to a point.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Checkpoint {
+pub(crate) struct Waypoint {
     pub at: Nanos,
     pub host: HostSums,
     pub mpi: MpiSums,
@@ -91,8 +91,8 @@ pub struct Stretch {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Timeline {
     pub(crate) span: Option<Interval>,
-    pub(crate) past: Arc<Vec<Arc<Checkpoint>>>,
-    pub(crate) latest: Arc<Checkpoint>,
+    pub(crate) past: Arc<Vec<Arc<Waypoint>>>,
+    pub(crate) latest: Arc<Waypoint>,
     pub(crate) ended_ranks: Arc<Vec<EndedRank>>,
     /// It stays even enough to be drawn.
     #[serde(skip)]
@@ -106,8 +106,8 @@ impl Timeline {
     }
 
     /// The points at which a window can start exactly, oldest first.
-    pub fn checkpoints(&self) -> impl ExactSizeIterator<Item = Nanos> {
-        self.past.iter().map(|checkpoint| checkpoint.at)
+    pub fn waypoints(&self) -> impl ExactSizeIterator<Item = Nanos> {
+        self.past.iter().map(|waypoint| waypoint.at)
     }
 
     /// The sums over the whole span.
@@ -121,7 +121,7 @@ impl Timeline {
     }
 
     /// The sums over about the last `length` of the span. `elapsed` gives the true length, since
-    /// the window starts at the nearest checkpoint.
+    /// the window starts at the nearest waypoint.
     pub fn last(&self, length: Duration) -> Sums {
         self.window(length, false).sums
     }
@@ -130,7 +130,7 @@ impl Timeline {
     pub fn window(&self, length: Duration, running: bool) -> Stretch {
         let end = self.span.filter(|_| !running).map_or(self.latest.at, |span| span.end);
         let distance = |at: Nanos| at.0.abs_diff(end.before(length).0);
-        // The newest sums may be a checkpoint too, from which nothing has been measured.
+        // The newest sums may be a waypoint too, from which nothing has been measured.
         let earlier = self.past.iter().filter(|from| from.at < end.min(self.latest.at));
         let nearest = earlier.min_by_key(|from| distance(from.at));
         let start = self.span.filter(|_| !running).map_or(self.start(), |span| span.start);
@@ -138,7 +138,7 @@ impl Timeline {
         self.stretch(from.map(Arc::as_ref), &self.latest)
     }
 
-    /// The whole job, cut at every checkpoint, oldest first.
+    /// The whole job, cut at every waypoint, oldest first.
     pub fn slices(&self) -> impl Iterator<Item = Stretch> {
         let starts = std::iter::once(None).chain(self.slice_ends().map(Some));
         starts.zip(self.slice_ends()).map(|(from, to)| self.stretch(from, to))
@@ -158,12 +158,12 @@ impl Timeline {
         })
     }
 
-    /// The rows that its checkpoints have for processes.
+    /// The rows that its waypoints have for processes.
     pub fn process_rows(&self) -> usize {
         self.past.iter().map(|point| point.processes.len()).sum()
     }
 
-    fn slice_ends(&self) -> impl Iterator<Item = &Checkpoint> {
+    fn slice_ends(&self) -> impl Iterator<Item = &Waypoint> {
         let inner = self.past.iter().filter(|point| self.start() < point.at && point.at < self.latest.at);
         inner.chain([&self.latest]).map(Arc::as_ref)
     }
@@ -180,7 +180,7 @@ impl Timeline {
         self.span.map_or(first, |span| span.start.min(first))
     }
 
-    fn stretch(&self, from: Option<&Checkpoint>, to: &Checkpoint) -> Stretch {
+    fn stretch(&self, from: Option<&Waypoint>, to: &Waypoint) -> Stretch {
         let start = from.map_or(self.start(), |from| from.at);
         let earlier = |index| from.and_then(|from| from.samples.get(index).copied()).unwrap_or_default();
         let sampled = |(index, samples): (usize, &Samples)| {
@@ -192,8 +192,8 @@ impl Timeline {
             age: self.latest.at.since(start),
             length: to.at.since(start),
             sums: self.difference(from, to),
-            straggler: self.best_rank(from.unwrap_or(&Checkpoint::default()), to).map(|best| best.0),
-            // A device's work can be booked to checkpoints from before it was known.
+            straggler: self.best_rank(from.unwrap_or(&Waypoint::default()), to).map(|best| best.0),
+            // A device's work can be booked to waypoints from before it was known.
             samples: to
                 .samples
                 .iter()
@@ -205,10 +205,10 @@ impl Timeline {
         }
     }
 
-    fn difference(&self, from: Option<&Checkpoint>, to: &Checkpoint) -> Sums {
+    fn difference(&self, from: Option<&Waypoint>, to: &Waypoint) -> Sums {
         let best_rank =
             from.map_or(to.mpi.best_rank, |from| self.best_rank(from, to).map_or(0.0, |best| best.1));
-        let (span, origin) = (self.span.unwrap_or_default(), Checkpoint::default());
+        let (span, origin) = (self.span.unwrap_or_default(), Waypoint::default());
         let from = from.unwrap_or(&origin);
         // Processes are read a little after the time of an update.
         let end = if to.at < self.latest.at { span.end.min(to.at) } else { span.end };
@@ -229,7 +229,7 @@ impl Timeline {
     }
 
     /// The rank that spent the largest share of its time outside MPI, and that share.
-    fn best_rank(&self, from: &Checkpoint, to: &Checkpoint) -> Option<(Serial, f64)> {
+    fn best_rank(&self, from: &Waypoint, to: &Waypoint) -> Option<(Serial, f64)> {
         let ended = self.ended_ranks.iter().filter(|rank| from.at < rank.seen_at && rank.seen_at <= to.at);
         let ranks = to.ranks.iter().copied().chain(ended.map(|rank| (rank.serial, rank.sums)));
         let shares = ranks.filter_map(|(serial, sums)| {
@@ -239,7 +239,7 @@ impl Timeline {
         shares.max_by(|one, other| one.1.total_cmp(&other.1))
     }
 
-    pub(crate) fn push(&mut self, latest: Checkpoint) {
+    pub(crate) fn push(&mut self, latest: Waypoint) {
         let now = latest.at;
         self.latest = Arc::new(latest);
         let widest = if self.is_fine { now.since(self.start()) / FINE } else { Duration::MAX };
@@ -258,9 +258,9 @@ impl Timeline {
     }
 }
 
-/// One device's column of a timeline's checkpoints.
+/// One device's column of a timeline's waypoints.
 pub(crate) struct Column<'a> {
-    pub past: &'a mut Arc<Vec<Arc<Checkpoint>>>,
+    pub past: &'a mut Arc<Vec<Arc<Waypoint>>>,
     pub device: usize,
 }
 
@@ -270,7 +270,7 @@ impl Past for Column<'_> {
     }
 
     fn first_after(&self, point: Nanos) -> usize {
-        self.past.partition_point(|checkpoint| checkpoint.at <= point)
+        self.past.partition_point(|waypoint| waypoint.at <= point)
     }
 
     fn at(&self, index: usize) -> Nanos {

@@ -99,13 +99,13 @@ impl Job {
 
     /// A measure of the memory that it takes, in units of about a kilobyte.
     pub fn weight(&self) -> usize {
-        let checkpoints = self.view.as_ref().map_or(0, |view| view.timeline.checkpoints().len());
+        let waypoints = self.view.as_ref().map_or(0, |view| view.timeline.waypoints().len());
         let devices: usize = self.listed.values().map(|process| process.devices.len()).sum();
         let rows = self.view.as_ref().map_or(0, |view| view.timeline.process_rows());
         4 + self.listed.len()
             + rows / 10
             + self.usage.regions.weight()
-            + (devices + checkpoints * (1 + self.usage.devices.len())) / 4
+            + (devices + waypoints * (1 + self.usage.devices.len())) / 4
     }
 
     /// Takes the word of its cgroup for who runs what in it, while all that is known is root's.

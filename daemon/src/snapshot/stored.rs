@@ -20,7 +20,7 @@ impl Job {
         let rows = |process: &Arc<Process>| 4 + process.devices.len() + process.regions.len();
         let processes: usize = self.processes.iter().map(rows).sum();
         let points =
-            self.timeline.checkpoints().len() * (1 + self.devices.len()) + self.timeline.process_rows() / 2;
+            self.timeline.waypoints().len() * (1 + self.devices.len()) + self.timeline.process_rows() / 2;
         256 * (16 + processes + 4 * self.regions.len() + points)
     }
 
