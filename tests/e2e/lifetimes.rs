@@ -13,6 +13,7 @@ use crate::support::{
 pub fn cases() -> Vec<Trial> {
     vec![
         case!(a_blocked_rank_shows_its_call_and_keeps_its_totals_when_killed),
+        case!(on_a_crowded_node_a_killed_rank_never_goes_back_to_an_older_state),
         case!(the_span_runs_from_init_to_finalize),
         case!(a_process_of_a_millisecond_is_counted),
         case!(a_stopped_daemon_counts_what_came_and_went_meanwhile),
@@ -101,6 +102,31 @@ fn a_blocked_rank_shows_its_call_and_keeps_its_totals_when_killed() {
         assert!(number(&killed["host"][field]) >= number(&later["host"][field]), "{later} became {killed}");
     }
     assert!(number(&killed["host"]["mpiSeconds"]) >= 0.3);
+}
+
+/// With this many processes, threads' states are published between readings too.
+fn on_a_crowded_node_a_killed_rank_never_goes_back_to_an_older_state() {
+    let daemon = Daemon::start();
+    // 64 at a time fit in the socket's backlog. With their descriptors closed, other tests' daemons do not find them.
+    let gather = |_| {
+        let mut group =
+            Running::start(&mut steps(&daemon, &format!("{}barrier close wait", "fork ".repeat(6))));
+        (0..64).for_each(|_| _ = reach(&mut group, "close"));
+        daemon.process_when(group.pid(), |_| true);
+        group
+    };
+    let _crowd: Vec<_> = (0..4).map(gather).collect();
+    for _ in 0..6 {
+        let mut rank = Running::start(&mut steps(&daemon, "barrier wait recv"));
+        daemon.process_when(rank.pid(), |listed| listed["threads"][0]["state"] == "THREAD_STATE_USEFUL");
+        rank.send_line("");
+        daemon.process_when(rank.pid(), in_recv_for(0.0));
+        rank.signal(Signal::KILL);
+        daemon.process_when(rank.pid(), |listed| {
+            assert!(has_ended(listed) || listed["threads"][0]["call"] == "MPI_Recv", "{listed:#}");
+            has_ended(listed)
+        });
+    }
 }
 
 fn the_span_runs_from_init_to_finalize() {

@@ -46,6 +46,8 @@ int main(int argc, char **argv) {
         else if (IS("rename")) prctl(PR_SET_NAME, "a) \xff\x1b[2J (");
         else if (IS("nobody")) { if (setuid(65534) != 0) return 3; }
         else if (IS("close")) { for (int descriptor = 3; descriptor < 1024; descriptor++) close(descriptor); }
+        /* Both take the rest. */
+        else if (IS("fork")) { if (fork() < 0) return 3; }
         /* A child that only holds what it inherits, until the test kills the process group. */
         else if (IS("holder")) { if (fork() == 0) for (;;) pause(); }
         /* A child takes the steps up to "exit", and the parent then takes the rest. */

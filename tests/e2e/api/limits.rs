@@ -1,6 +1,6 @@
 //! What one client can make the server hold.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use gputally_proto::v1::node_service_client::NodeServiceClient;
@@ -27,6 +27,7 @@ pub fn cases() -> Vec<Trial> {
         case!(one_users_watchers_are_capped_and_keep_no_one_else_out, Need::Root),
         case!(one_users_unread_answers_are_capped_and_keep_no_one_else_out, Need::Root),
         case!(a_request_that_is_too_large_is_refused_alone),
+        case!(a_connection_is_told_how_many_calls_it_may_have_at_once),
     ]
 }
 
@@ -135,4 +136,19 @@ async fn a_request_that_is_too_large_is_refused_alone() {
     assert!(status.code() == Code::OutOfRange && status.message().contains("65536 bytes"), "{status}");
     assert_eq!(ask(65_000).await.code(), Code::NotFound);
     assert_eq!(refusals(&daemon).await, ApiRefusals { requests: 1, ..Default::default() });
+}
+
+/// The server's first HTTP/2 frame holds its settings, each a name of 2 bytes and a value of 4.
+fn a_connection_is_told_how_many_calls_it_may_have_at_once() {
+    const SETTINGS: u8 = 4;
+    const MAX_CONCURRENT_STREAMS: u8 = 3;
+    let daemon = Daemon::start();
+    let mut socket = UnixStream::connect(daemon.dir().join("api.sock")).unwrap();
+    socket.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").unwrap();
+    let mut header = [0; 9];
+    socket.read_exact(&mut header).unwrap();
+    assert_eq!(header[3], SETTINGS);
+    let mut settings = vec![0; u32::from_be_bytes([0, header[0], header[1], header[2]]) as usize];
+    socket.read_exact(&mut settings).unwrap();
+    assert!(settings.as_chunks().0.contains(&[0, MAX_CONCURRENT_STREAMS, 0, 0, 0, 64]), "{settings:?}");
 }
