@@ -3,6 +3,8 @@
 mod noted;
 mod scheduled;
 mod stored;
+#[cfg(test)]
+mod stored_tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;

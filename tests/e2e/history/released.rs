@@ -1,7 +1,8 @@
 //! What earlier releases stored still opens whole.
 //!
 //! Each folder in `tests/fixtures/history` has a release's configuration, a database that its daemon wrote
-//! before it was killed, and what it had said of the ended jobs and the events. They are never changed.
+//! while jobs ran, and what it had said of the jobs and the events. They are never changed.
+//! `record.sh` there makes a new one.
 
 use std::fs;
 
@@ -15,6 +16,8 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(ended_jobs_and_events_read_as_they_did("1")),
         case!(a_running_jobs_checkpoint_is_taken_up("1")),
+        case!(ended_jobs_and_events_read_as_they_did("2")),
+        case!(a_running_jobs_checkpoint_is_taken_up("2")),
     ]
 }
 
@@ -40,6 +43,7 @@ fn assert_keeps(now: &Value, then: &Value, path: &str) {
             assert_eq!(items(now).len(), list.len(), "{path}");
             items(now).iter().zip(list).for_each(|(now, then)| assert_keeps(now, then, path));
         }
+        Value::Number(then) => assert_eq!(now.as_f64(), then.as_f64(), "{path}"),
         _ => assert_eq!(now, then, "{path}"),
     }
 }
@@ -61,12 +65,35 @@ fn ended_jobs_and_events_read_as_they_did(release: &str) {
 fn a_running_jobs_checkpoint_is_taken_up(release: &str) {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
     let (daemon, answers) = upgraded(release, boot.trim());
-    let then = &answers["running"];
-    // Only a daemon that has read the checkpoint looks for the job's process.
-    let job = wait_for("the process to be missed", || {
-        Some(daemon.query(&["report", id(&then["id"])])).filter(|job| job["runningProcessCount"] == 0)
-    });
-    assert!(!daemon.log().contains("ends at its last checkpoint"), "{}", daemon.log());
-    assert_eq!(job["totals"]["mpi"]["calls"], then["totals"]["mpi"]["calls"]);
-    assert_eq!(job["processes"][0]["pid"], then["processes"][0]["pid"]);
+    let running = &answers["running"];
+    for then in running.as_array().map_or(std::slice::from_ref(running), Vec::as_slice) {
+        // Only a daemon that has read the checkpoint looks for the job's processes.
+        let job = wait_for("the processes to be missed", || {
+            Some(daemon.query(&["report", id(&then["id"])])).filter(|job| job["runningProcessCount"] == 0)
+        });
+        assert!(!daemon.log().contains("ends at its last checkpoint"), "{}", daemon.log());
+        assert_eq!(job["startTime"], then["startTime"]);
+        assert_eq!(job["processes"][0]["pid"], then["processes"][0]["pid"]);
+        // A rank that polls made more calls between the answer and the checkpoint.
+        if !then["verdict"]["reason"].to_string().contains("polls") {
+            assert_eq!(job["totals"]["mpi"]["calls"], then["totals"]["mpi"]["calls"]);
+        }
+        assert_eq!(job["allocation"]["evidence"], then["allocation"]["evidence"]);
+        assert_same(
+            &job["devices"],
+            &then["devices"],
+            &["deviceId", "allocated", "kernels", "hostToDeviceBytes"],
+        );
+        assert_same(&job["regions"], &then["regions"], &["name", "entries"]);
+    }
+}
+
+/// Two lists agree in these fields.
+#[track_caller]
+fn assert_same(now: &Value, then: &Value, fields: &[&str]) {
+    let pick = |list: &Value| -> Vec<Value> {
+        let rows = list.as_array().into_iter().flatten();
+        rows.flat_map(|row| fields.iter().map(|field| row[field].clone())).collect()
+    };
+    assert_eq!(pick(now), pick(then));
 }

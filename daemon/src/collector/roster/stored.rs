@@ -15,7 +15,7 @@ use crate::snapshot;
 
 /// Later releases must read this too: a new field of it, or of anything in it, needs a default.
 #[derive(Serialize, Deserialize)]
-struct State<K, J> {
+pub(super) struct State<K, J> {
     at: Nanos,
     clock: (u64, Nanos),
     counter: u64,
