@@ -13,6 +13,7 @@ pub mod server;
 pub mod settings;
 pub mod snapshot;
 pub mod spool;
+mod steady_clock;
 
 use std::io;
 use std::os::unix::net::UnixListener;

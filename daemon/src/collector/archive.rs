@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use bytesize::ByteSize;
 use gputally_model::{DeviceId, Nanos};
 
 use super::Round;
 use super::roster::Roster;
-use crate::history::{History, Restored, Status};
+use crate::history::{Evicted, History, Restored, Status};
 use crate::segments::{Clock, cpu_time};
 use crate::snapshot::{Event, EventKind, Job};
 
@@ -18,6 +19,8 @@ const SOONEST: Duration = Duration::from_secs(1);
 const REST: u32 = 1000;
 /// And this long for each byte, which the history's thread has to pack and write.
 const REST_PER_BYTE: Duration = Duration::from_micros(10);
+/// The least time between two events that tell of deletions for lack of space.
+const EVICTION_NOTICE_EVERY: Duration = Duration::from_secs(3600);
 
 /// What cannot be read again from segments, and so is saved soon after it changes.
 #[derive(PartialEq)]
@@ -54,6 +57,8 @@ pub(super) struct Archive {
     history: History,
     /// What the events have said of the history so far.
     told: Status,
+    /// When an event last told of deletions for lack of space.
+    told_of_eviction: Option<Nanos>,
     /// The latest checkpoint of each job in memory, by record.
     saved: HashMap<u64, Saved>,
 }
@@ -66,8 +71,9 @@ impl Archive {
             (job.view.record, Saved { outline, updated, at: Nanos(0), rest: SOONEST })
         });
         let saved = saved.collect();
+        history.set_clock(clock.steady());
         history.save(roster.restore(restored, clock), Vec::new());
-        Self { history, told: Status::default(), saved }
+        Self { history, told: Status::default(), told_of_eviction: None, saved }
     }
 
     /// Saves the jobs that are due. `jobs` are the views of all in the roster.
@@ -115,8 +121,10 @@ impl Archive {
         self.saved.get(&job.record).is_some_and(|saved| saved.updated == job.updated)
     }
 
-    /// Raises an event if the history has failed, recovered or first lost something.
+    /// Keeps the history's clock right. Raises an event if the history has failed, recovered, first lost
+    /// something or run out of space.
     pub fn check(&mut self, round: &Round) {
+        self.history.set_clock(round.clock.steady());
         let (status, raise) =
             (self.history.status(), |said| round.events.raise(Event::of_node(EventKind::History, said)));
         if status.failure != self.told.failure {
@@ -124,6 +132,22 @@ impl Archive {
         }
         status.loss.iter().filter(|_| self.told.loss.is_none()).cloned().for_each(raise);
         self.told = status;
+        let now = round.clock.now();
+        if self.told_of_eviction.is_none_or(|told| now.since(told) >= EVICTION_NOTICE_EVERY)
+            && let Some(Evicted { jobs, events, greatest_holder }) = self.history.take_evicted()
+        {
+            let size = ByteSize(round.settings.history.max_size).display().si();
+            let said = format!(
+                "The history is full at {size}, so it deletes the oldest jobs and events of whoever holds most, \
+                 before history.keep_for has passed. Newly deleted jobs: {jobs}; events: {events}. \
+                 Raise history.max_size to keep more."
+            );
+            // Everyone sees the event, so only the log names a user.
+            let holder = greatest_holder.map(|it| format!(" The greatest share: {it}.")).unwrap_or_default();
+            tracing::warn!("{said}{holder}");
+            raise(said);
+            self.told_of_eviction = Some(now);
+        }
     }
 
     pub fn save_events(&self, events: Vec<Arc<Event>>) {

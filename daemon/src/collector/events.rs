@@ -1,25 +1,34 @@
 //! Numbers the events that the collector raises, and keeps the latest.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use crate::history::{Eviction, Holders};
+use crate::segments::Clock;
 use crate::snapshot::{Event, RecentEvents};
+use crate::steady_clock::Correction;
 
 /// The events that stay in memory.
 const RECENT: usize = 1024;
 
 pub(super) struct Events {
     raised: RefCell<Vec<Event>>,
+    /// The latest events, in steady time.
+    kept: VecDeque<Arc<Event>>,
+    /// The correction that `recent` has.
+    correction: Correction,
     pub recent: Arc<RecentEvents>,
 }
 
 impl Events {
-    /// `stored` is the history's greatest sequence number.
-    pub fn new(stored: u64) -> Self {
-        let after = stored.max(serial_number(0, SystemTime::now()));
+    /// No earlier daemon has given out a sequence number above `after`.
+    pub fn new(after: u64) -> Self {
         Self {
             raised: RefCell::default(),
+            kept: VecDeque::new(),
+            correction: Correction(0),
             recent: Arc::new(RecentEvents { after, ..RecentEvents::default() }),
         }
     }
@@ -29,25 +38,67 @@ impl Events {
         self.raised.borrow_mut().push(event);
     }
 
-    /// Moves the events that were raised into `recent`, and gives them.
-    pub fn publish(&mut self, time: SystemTime) -> Vec<Arc<Event>> {
+    /// Moves the events that were raised into `recent`, and gives them in steady time.
+    pub fn publish(&mut self, clock: &Clock, has_history: bool) -> Vec<Arc<Event>> {
+        let (time, correction) = (clock.wall(clock.now()), clock.steady().correction);
+        let mut sequence = self.recent.latest();
         let numbered = self.raised.get_mut().drain(..).map(|event| {
-            let recent = Arc::make_mut(&mut self.recent);
-            let event = Arc::new(Event { sequence: serial_number(recent.latest(), time), time, ..event });
-            recent.events.push_back(Arc::clone(&event));
-            if recent.events.len() > RECENT
-                && let Some(oldest) = recent.events.pop_front()
-            {
-                (recent.after, recent.displaced) = (oldest.sequence, oldest.sequence);
-            }
-            event
+            sequence = serial_number(sequence, time);
+            Arc::new(Event { sequence, time, ..event })
         });
-        numbered.collect()
+        let numbered: Vec<_> = numbered.collect();
+        if std::mem::replace(&mut self.correction, correction) != correction || !numbered.is_empty() {
+            self.kept.extend(numbered.iter().cloned());
+            let displaced = self.trim(has_history).max(self.recent.displaced);
+            let corrected = |event: &Arc<Event>| match correction {
+                Correction(0) => Arc::clone(event),
+                _ => Arc::new(Event::clone(event).corrected(correction)),
+            };
+            let (after, events) =
+                (self.recent.after.max(displaced), self.kept.iter().map(corrected).collect());
+            self.recent = Arc::new(RecentEvents { after, displaced, events });
+        }
+        numbered
+    }
+
+    /// Drops the events beyond [`RECENT`], and gives the greatest sequence number among them, or zero.
+    /// Without a history they are lost, so they are taken from whoever has most.
+    fn trim(&mut self, has_history: bool) -> u64 {
+        let surplus = self.kept.len().saturating_sub(RECENT);
+        if has_history || surplus == 0 {
+            return self.kept.drain(..surplus).next_back().map_or(0, |event| event.sequence);
+        }
+        let (holders, mut displaced) = (Holders::current(), 0);
+        let mut eviction = Eviction::new(self.kept.iter().map(|it| (holders.of_event(it), 1)), RECENT as u64);
+        self.kept.retain(|event| {
+            let goes = eviction.takes(holders.of_event(event), 1);
+            displaced = if goes { event.sequence } else { displaced };
+            !goes
+        });
+        displaced
     }
 }
 
-/// A number above `previous`. It follows the time of day, so that it grows across restarts with nothing stored.
+/// A number above `previous`. It follows steady time, so that it grows across restarts with nothing stored.
 pub(super) fn serial_number(previous: u64, time: SystemTime) -> u64 {
     let micros = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros();
     u64::try_from(micros).unwrap_or(0).max(previous + 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::snapshot::EventKind;
+
+    #[test]
+    fn without_a_history_one_users_events_do_not_push_out_anothers() {
+        let mut events = Events::new(0);
+        for owner in [1].into_iter().chain([2; 2 * RECENT]) {
+            events.raise(Event { owner: Some(owner), ..Event::of_node(EventKind::History, String::new()) });
+        }
+        let published = events.publish(&Clock::new(), false);
+        let expected = published[..1].iter().chain(&published[RECENT + 2..]);
+        assert!(events.recent.since(0).eq(expected));
+        assert_eq!(events.recent.displaced, published[RECENT + 1].sequence);
+    }
 }

@@ -204,6 +204,7 @@ impl Job {
             (false, _) if self.tenure.is_scheduled() => self.tenure.end(round).and(until),
             (false, empty) => empty.then(|| self.last_end.unwrap_or(now)),
         };
+        let ended = ended.map(|ended| ended.max(self.started));
         let mut gaps = census.gaps(&self.ranks, self.refused.as_ref());
         gaps.extend(device_gaps(&self.usage, &sums, ended.is_none()));
         gaps.extend((!self.unwatched.is_zero()).then_some(Gap::DaemonDown(self.unwatched)));

@@ -2,6 +2,7 @@
 
 mod archive;
 mod census;
+mod corrected;
 mod device_events;
 mod energy;
 mod events;
@@ -36,6 +37,7 @@ use rustix::process::{Resource, Rlimit};
 use tokio::sync::watch;
 
 use self::archive::Archive;
+use self::corrected::Corrector;
 use self::device_events::DeviceEvents;
 use self::energy::Meter;
 use self::events::Events;
@@ -99,8 +101,8 @@ impl Handle {
         let registry = Arc::new(Registry::new()?);
         let wakers = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&wakers, &registry.bell, EventData::new_u64(BELL), EventFlags::IN)?;
-        let (mut clock, sources, mut roster) =
-            (Clock::new(), Sources::start(listener, &registry)?, Roster::default());
+        let mut clock = restored.clock.map_or_else(Clock::new, Clock::continuing);
+        let (sources, mut roster) = (Sources::start(listener, &registry)?, Roster::default());
         let (office, registrar) = Office::open(&registry, mode == Mode::Service, settings.jobs.survey_every)?;
         if let Some(cgroups) = &office.cgroups {
             raise_descriptor_limit();
@@ -109,7 +111,8 @@ impl Handle {
         }
         let (device_events, damage) = DeviceEvents::resume(&restored.health);
         let drivers = Devices::start(devices, &damage);
-        let (events, resuming) = (Events::new(restored.latest_sequence), !restored.jobs.is_empty());
+        let sequence = events::serial_number(restored.latest_sequence, clock.wall(clock.now()));
+        let (events, resuming) = (Events::new(sequence), !restored.jobs.is_empty());
         if resuming {
             clock.refine(true);
             sources.await_sweep();
@@ -153,6 +156,7 @@ impl Handle {
             pace: Pace::at(clock.now()),
             changed: true,
             clock,
+            corrector: Corrector::default(),
         };
         if resuming {
             // No client may see a snapshot without the jobs that go on.
@@ -218,6 +222,7 @@ struct Collector {
     roster: Roster,
     office: Office,
     clock: Clock,
+    corrector: Corrector,
     mode: Mode,
     started: Nanos,
     pace: Pace,
@@ -336,19 +341,21 @@ impl Collector {
             self.roster.add_listed(&round);
             self.meter.read(inventory, |pid, device, amount| self.roster.charge(pid, device, amount));
         }
-        let jobs = self.roster.update(&round, self.archive.as_mut());
+        let mut jobs = self.roster.update(&round, self.archive.as_mut());
         if new_inventory {
             self.device_events.raise(&round, &jobs);
         }
         self.archive.iter_mut().for_each(|archive| archive.check(&round));
-        let events = self.events.publish(self.clock.wall(now));
+        let events = self.events.publish(&self.clock, self.archive.is_some());
         if let Some(archive) = &self.archive {
             archive.save_events(events);
         }
         let (segments_accepted, refusals) = self.registry.counts();
-        let node = Arc::clone(&self.publisher.borrow().node);
+        let mut node = Arc::clone(&self.publisher.borrow().node);
+        let correction = self.clock.steady().correction;
+        self.corrector.correct(correction, &mut jobs, &mut node, self.clock.wall(self.started));
         self.publisher.send_replace(Arc::new(Snapshot {
-            taken: self.clock.wall(now),
+            taken: correction.apply(self.clock.wall(now)),
             node,
             devices: node::devices(inventory, &self.meter, self.roster.jobs()),
             inventory: Arc::clone(inventory),

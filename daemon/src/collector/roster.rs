@@ -16,6 +16,7 @@ use super::archive::Archive;
 use super::events::serial_number;
 use super::job::Job;
 use super::process::{Ending, Process};
+use crate::history::{Holder, Holders};
 use crate::jobs::{Identity, JobKey, Life, Pid, Resolver, Run, Stat};
 use crate::segments::{Admitted, Clock};
 use crate::snapshot::{self, End, Glance, JobId};
@@ -185,10 +186,11 @@ impl Roster {
 
     /// Forgets the oldest finished jobs of whichever user's weigh most, so that none crowds out another.
     fn trim(&mut self, may_go: impl Fn(JobNumber) -> bool) {
-        let mut by_user = HashMap::<u32, (usize, Vec<_>)>::new();
+        let (holders, mut by_user) = (Holders::current(), HashMap::<Holder, (usize, Vec<_>)>::new());
         for (&number, job) in &self.jobs {
             if let Some(ended) = job.ended().filter(|_| may_go(number)) {
-                let (weight, (total, jobs)) = (job.weight(), by_user.entry(job.uid).or_default());
+                let (weight, (total, jobs)) =
+                    (job.weight(), by_user.entry(holders.of_user(job.uid)).or_default());
                 *total += weight;
                 jobs.push((std::cmp::Reverse(ended), number, weight));
             }

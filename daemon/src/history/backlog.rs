@@ -1,10 +1,10 @@
-//! What waits to be written. It is bounded, since the disk may stay full.
+//! What waits to be written. It is bounded, since the disk may stay full, and whoever holds most of it loses first.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Checkpoint;
+use super::{Checkpoint, Eviction, Holders};
 use crate::snapshot::Event;
 
 const MOST_BYTES: usize = 32 << 20;
@@ -29,16 +29,39 @@ impl Backlog {
             self.bytes += bytes(&job);
             self.bytes -= self.jobs.insert(job.view.record, job).as_ref().map_or(0, bytes);
         }
-        while self.bytes > MOST_BYTES
-            && self.jobs.len() > 1
-            && let Some((_, oldest)) = self.jobs.pop_first()
-        {
-            self.bytes -= bytes(&oldest);
-            self.dropped += u64::from(oldest.view.ended.is_some());
-        }
         self.events.extend(events);
-        let surplus = self.events.len().saturating_sub(MOST_EVENTS);
-        self.dropped += self.events.drain(..surplus).len() as u64;
+        if self.bytes > MOST_BYTES {
+            self.drop_jobs(&Holders::current());
+        }
+        if self.events.len() > MOST_EVENTS {
+            self.drop_events(&Holders::current());
+        }
+    }
+
+    /// The biggest job is spared, since it could pass the limit alone while the disk is well.
+    fn drop_jobs(&mut self, holders: &Holders) {
+        let biggest = self.jobs.iter().max_by_key(|(_, job)| bytes(job)).map(|(&record, _)| record);
+        let others = self.jobs.iter().filter(|(record, _)| Some(**record) != biggest);
+        let others: Vec<_> =
+            others.map(|(&record, job)| (record, holders.of_user(job.view.uid), bytes(job))).collect();
+        let mut eviction =
+            Eviction::new(others.iter().map(|&(_, holder, size)| (holder, size as u64)), MOST_BYTES as u64);
+        for (record, holder, size) in others {
+            if eviction.takes(holder, size as u64)
+                && let Some(job) = self.jobs.remove(&record)
+            {
+                self.bytes -= size;
+                self.dropped += u64::from(job.view.ended.is_some());
+            }
+        }
+    }
+
+    fn drop_events(&mut self, holders: &Holders) {
+        let (before, held) =
+            (self.events.len(), self.events.iter().map(|event| (holders.of_event(event), 1)));
+        let mut eviction = Eviction::new(held, MOST_EVENTS as u64);
+        self.events.retain(|event| !eviction.takes(holders.of_event(event), 1));
+        self.dropped += (before - self.events.len()) as u64;
     }
 
     pub fn waited(&self) -> Duration {
@@ -66,4 +89,39 @@ impl Backlog {
 
 fn bytes(job: &Checkpoint) -> usize {
     job.state.len() + job.view.bulk()
+}
+
+#[cfg(test)]
+mod tests {
+    use rusqlite::{Connection, OpenFlags};
+
+    use super::*;
+    use crate::snapshot::{EventKind, Job};
+
+    fn stored_job() -> Job {
+        let file = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/history/1/history.db");
+        let database = Connection::open_with_flags(file, OpenFlags::SQLITE_OPEN_READ_ONLY).unwrap();
+        let query = "SELECT summary FROM jobs WHERE NOT running";
+        let packed: Vec<u8> = database.query_row(query, [], |row| row.get(0)).unwrap();
+        serde_json::from_reader(flate2::read::GzDecoder::new(&packed[..])).unwrap()
+    }
+
+    #[test]
+    fn one_users_jobs_and_events_do_not_push_out_anothers() {
+        let (mut backlog, job) = (Backlog::default(), stored_job());
+        let state: Arc<[u8]> = vec![0; MOST_BYTES / 10].into();
+        for record in 1..=40 {
+            let uid = if record <= 2 { 1 } else { 2 };
+            let event = Event { owner: Some(uid), ..Event::of_node(EventKind::History, String::new()) };
+            let view = Arc::new(Job { record, uid, ..job.clone() });
+            backlog.add(vec![Checkpoint { view, state: Arc::clone(&state) }], vec![Arc::new(event); 1000]);
+        }
+        let (jobs, events) = backlog.peek();
+        assert_eq!(
+            Vec::from_iter(jobs.iter().map(|job| job.view.record)),
+            [1, 2, 33, 34, 35, 36, 37, 38, 39, 40]
+        );
+        assert_eq!(events.iter().filter(|event| event.owner == Some(1)).count(), 2000);
+        assert_eq!((events.len(), backlog.dropped), (MOST_EVENTS, 30 + 40_000 - MOST_EVENTS as u64));
+    }
 }

@@ -2,12 +2,14 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
-use super::{Failure, Restored, Shared, Store, lock};
+use super::calendar::Reading;
+use super::{Evicted, Failure, Restored, Shared, Store, lock};
 use crate::settings;
+use crate::steady_clock::uptime;
 
 /// The pause before something that failed is tried again.
 const RETRY: Duration = Duration::from_secs(2);
@@ -41,8 +43,11 @@ impl Keeper {
     }
 
     pub fn run(mut self, found: &mpsc::Sender<Restored>, requests: &mpsc::Receiver<Request>) {
-        let oldest = self.oldest();
-        let restored = self.open().and_then(|store| store.restore(oldest));
+        let keep_for = self.settings.keep_for;
+        let restored = self.open().and_then(|store| store.restore(keep_for));
+        if let Ok(Restored { clock: Some(clock), .. }) = restored {
+            lock(&self.shared).clock.get_or_insert(clock);
+        }
         let _ = found.send(restored.map_err(|failure| self.fail(&failure)).unwrap_or_default());
         let mut request = None;
         loop {
@@ -81,17 +86,22 @@ impl Keeper {
         Ok(self.store.insert(store))
     }
 
-    fn oldest(&self) -> SystemTime {
-        SystemTime::now().checked_sub(self.settings.keep_for).unwrap_or(SystemTime::UNIX_EPOCH)
-    }
-
     fn write(&mut self) -> Result<(), Failure> {
-        let (jobs, events) = lock(&self.shared).backlog.peek();
-        let (shared, oldest, max_size) = (Arc::clone(&self.shared), self.oldest(), self.settings.max_size);
+        let (shared, settings) = (Arc::clone(&self.shared), self.settings.clone());
+        let (jobs, events) = lock(&shared).backlog.peek();
         let store = self.open()?;
-        store.write(&jobs, &events)?;
+        let Some(clock) = lock(&shared).clock else { return Ok(()) };
+        store.write(&jobs, &events, Reading { clock, uptime: uptime() }, settings.keep_for)?;
         lock(&shared).backlog.written(&jobs, &events);
-        store.prune(oldest, max_size)?;
+        store.delete_old(settings.keep_for)?;
+        let mut evicted = Evicted::default();
+        let outcome = store.make_room(settings.max_size, &mut evicted);
+        if evicted.jobs + evicted.events > 0 {
+            let untold = &mut lock(&shared).evicted;
+            let Evicted { jobs, events, .. } = untold.unwrap_or_default();
+            *untold = Some(Evicted { jobs: jobs + evicted.jobs, events: events + evicted.events, ..evicted });
+        }
+        outcome?;
         if self.failed.take().is_some() {
             tracing::info!("the history works again");
             lock(&shared).status.failure = None;

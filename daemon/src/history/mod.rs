@@ -4,8 +4,12 @@
 //! the queries about live jobs.
 
 mod backlog;
+mod calendar;
+mod eviction;
+mod holder;
 mod keeper;
 mod read;
+mod retention;
 mod store;
 
 use std::path::PathBuf;
@@ -15,18 +19,22 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Semaphore, oneshot};
 
 use self::backlog::Backlog;
+pub(crate) use self::eviction::Eviction;
+pub(crate) use self::holder::{Holder, Holders};
 use self::keeper::{Keeper, Request};
 pub(crate) use self::read::{JobFilter, Restored, Scope, Stored};
+pub(crate) use self::retention::Evicted;
 pub(crate) use self::store::{Failure, Store};
 use crate::settings;
 use crate::snapshot::{Event, Job};
+use crate::steady_clock::SteadyClock;
 
 /// How long anyone waits for the disk.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Queries that may wait their turn.
 const QUEUE: usize = 64;
 
-/// A job as it is stored.
+/// A job as it is stored, in steady time.
 #[derive(Clone)]
 pub(crate) struct Checkpoint {
     pub view: Arc<Job>,
@@ -54,6 +62,10 @@ impl Status {
 struct Shared {
     backlog: Backlog,
     status: Status,
+    /// The clock by which the collector stamps what it saves.
+    clock: Option<SteadyClock>,
+    /// The deletions that no event has told of.
+    evicted: Option<Evicted>,
 }
 
 /// The other threads' end of the history.
@@ -99,6 +111,18 @@ impl History {
         let stuck =
             stuck.then(|| "The history's disk does not answer; check the state directory.".to_owned());
         Status { failure: shared.status.failure.clone().or(stuck), loss: shared.status.loss.clone() }
+    }
+
+    /// Call this before the first [`Self::save`], and whenever the correction may have changed.
+    pub(crate) fn set_clock(&self, clock: SteadyClock) {
+        if lock(&self.shared).clock.replace(clock) != Some(clock) {
+            let _ = self.requests.try_send(Request::Write);
+        }
+    }
+
+    /// What has been deleted for lack of space since the last call.
+    pub(crate) fn take_evicted(&self) -> Option<Evicted> {
+        lock(&self.shared).evicted.take()
     }
 
     /// Hands over what is to be written. It never waits.

@@ -7,14 +7,17 @@ use std::time::{Duration, Instant, SystemTime};
 use flate2::read::GzDecoder;
 use rusqlite::{Row, params};
 
-use super::store::micros;
 use super::{Checkpoint, Failure, Store};
 use crate::snapshot::{Event, Job};
+use crate::steady_clock::{Correction, SteadyClock, micros, unix_micros, uptime};
 
 const LONGEST_QUERY: Duration = Duration::from_millis(500);
+/// The most time from a daemon's first reading of the clock to its collector's start.
+const LONGEST_START: Duration = Duration::from_secs(60);
 /// The ended jobs that a new daemon takes back into memory, where a new process can continue them.
+/// Users take turns, so that one user's many jobs leave room for the others'.
 const RESTORED_ENDED: u32 = 64;
-/// The events among which it looks for what was last said of each device.
+/// The changes of health among which a new daemon looks for what was last said of each device.
 const SEARCHED_EVENTS: u32 = 100_000;
 /// Whether the user in `?1`, or anyone if that is null, has a later job with the same ID.
 const SUPERSEDED: &str = "EXISTS (SELECT 1 FROM jobs AS later
@@ -31,6 +34,8 @@ pub(crate) struct Restored {
     pub jobs: Vec<Checkpoint>,
     /// The latest changes of devices' health, oldest first.
     pub health: Vec<Event>,
+    /// The clock in whose steady time `jobs` are.
+    pub clock: Option<SteadyClock>,
     pub latest_record: u64,
     pub latest_sequence: u64,
 }
@@ -70,35 +75,46 @@ pub(crate) struct JobFilter {
 }
 
 impl Store {
-    pub(super) fn restore(&self, oldest: SystemTime) -> Result<Restored, Failure> {
+    pub(super) fn restore(&self, keep_for: Duration) -> Result<Restored, Failure> {
+        let stored = self.calendar.clock(&self.boot).filter(|_| !self.boot.is_empty());
+        let mut clock = stored.unwrap_or_else(SteadyClock::new);
+        clock.follow();
+        let oldest = unix_micros(clock.at(uptime())).saturating_sub(micros(keep_for));
         let (latest_record, latest_sequence) = self.database.query_row(
             "SELECT (SELECT coalesce(max(record), 0) FROM jobs), (SELECT coalesce(max(sequence), 0) FROM events)",
             [],
-            |row| row.try_into(),
+            |row| <(u64, u64)>::try_from(row),
         )?;
+        // A daemon tells clients the time of its start as a sequence number, even if it stores no event.
+        let told = self.calendar.latest_before(&self.boot).saturating_add(micros(LONGEST_START));
+        let latest_sequence = latest_sequence.max(told.cast_unsigned());
         let mut query = self.database.prepare(
             "SELECT record, detail, state FROM jobs WHERE boot = ?1 AND boot != '' AND (running OR number IN
-                (SELECT number FROM jobs WHERE NOT running AND until_us > ?3 ORDER BY until_us DESC LIMIT ?2))
+                (SELECT number FROM jobs WHERE boot = ?1 AND NOT running AND until_us > ?3
+                 ORDER BY row_number() OVER (PARTITION BY uid ORDER BY until_us DESC), until_us DESC LIMIT ?2))
              ORDER BY record DESC",
         )?;
-        let (mut rows, mut jobs) =
-            (query.query(params![self.boot, RESTORED_ENDED, micros(oldest)])?, Vec::new());
+        let (mut rows, mut jobs) = (query.query(params![self.boot, RESTORED_ENDED, oldest])?, Vec::new());
         while let Some(row) = rows.next()? {
             let job = job_in(row, 1).zip(unpack(row, 2));
             let job = job.map(|(view, state)| Checkpoint { view: Arc::new(view), state: state.into() });
             jobs.extend(self.or_note(row, job));
         }
         let mut query = self.database.prepare(
-            "SELECT body FROM (SELECT sequence, body FROM events ORDER BY sequence DESC LIMIT ?1)
-             WHERE instr(body, '\"DeviceHealth\"') ORDER BY sequence",
+            "SELECT body, boot FROM events WHERE instr(body, '\"DeviceHealth\"') ORDER BY sequence DESC LIMIT ?1",
         )?;
-        let event =
-            |row: &Row| Ok(row.get_ref(0)?.as_bytes().ok().and_then(|it| serde_json::from_slice(it).ok()));
-        let health = query
+        let event = |row: &Row| {
+            let boot: String = row.get(1)?;
+            let correction =
+                if boot == self.boot { clock.correction } else { self.calendar.correction(&boot) };
+            Ok(event_in(row, 0).map(|event| event.corrected(correction)))
+        };
+        let mut health = query
             .query_map([SEARCHED_EVENTS], event)?
             .filter_map(Result::transpose)
-            .collect::<Result<_, _>>()?;
-        Ok(Restored { jobs, health, latest_record, latest_sequence })
+            .collect::<Result<Vec<_>, _>>()?;
+        health.reverse();
+        Ok(Restored { jobs, health, clock: Some(clock), latest_record, latest_sequence })
     }
 
     /// The jobs that pass the filter, and whose records are `wanted`.
@@ -108,7 +124,7 @@ impl Store {
         wanted: impl Fn(u64) -> bool,
     ) -> Result<Batch<Stored, (String, u64)>, Failure> {
         let mut query = self.database.prepare(&format!(
-            "SELECT record, {}, number, {SUPERSEDED}, id FROM jobs
+            "SELECT record, {}, number, {SUPERSEDED}, boot, id, until_us FROM jobs
              WHERE (id, record) > (?2, ?3) AND until_us > ?4 AND coalesce(uid = ?1, TRUE) AND NOT ({TOO_NEW})
              ORDER BY id, record",
             if filter.in_full { "detail" } else { "summary" }
@@ -118,25 +134,32 @@ impl Store {
             uid,
             id,
             signed(*record),
-            micros(*ended_after),
-            micros(*taken),
+            self.earliest_stamp(*ended_after),
+            self.steady_micros(*taken),
             self.boot
         ])?;
         batch(rows, filter.limit, |row| {
-            let record = row.get(0)?;
-            Ok(((row.get(4)?, record), if wanted(record) { self.stored(row)? } else { None }))
+            let (record, until) =
+                (row.get(0)?, row.get::<_, i64>(6)?.saturating_add(self.correction(row, 4)?.0));
+            let is_wanted = wanted(record) && until.max(1) > unix_micros(*ended_after);
+            Ok(((row.get(5)?, record), if is_wanted { self.stored(row)? } else { None }))
         })
     }
 
     /// The job with this ID and number, or else the latest with this ID or alias.
     pub fn job(&self, id: &str, number: Option<u64>, scope: Scope) -> Result<Option<Stored>, Failure> {
         let mut query = self.database.prepare(&format!(
-            "SELECT record, detail, number, {SUPERSEDED} FROM jobs
+            "SELECT record, detail, number, {SUPERSEDED}, boot FROM jobs
              WHERE (id = ?2 OR alias = ?2) AND coalesce(number = ?3, TRUE) AND coalesce(uid = ?1, TRUE) AND NOT ({TOO_NEW})
              ORDER BY record DESC LIMIT 1"
         ))?;
-        let mut rows =
-            query.query(params![scope.uid, id, number.map(signed), micros(scope.taken), self.boot])?;
+        let mut rows = query.query(params![
+            scope.uid,
+            id,
+            number.map(signed),
+            self.steady_micros(scope.taken),
+            self.boot
+        ])?;
         Ok(rows.next()?.map(|row| self.stored(row)).transpose()?.flatten())
     }
 
@@ -149,22 +172,39 @@ impl Store {
         wanted: impl Fn(&Event) -> bool,
     ) -> Result<Batch<Arc<Event>, u64>, Failure> {
         let mut query = self.database.prepare(
-            "SELECT sequence, body FROM events WHERE sequence > ?1 AND sequence <= ?2 AND +time_us >= ?3
+            "SELECT sequence, body, boot FROM events WHERE sequence > ?1 AND sequence <= ?2 AND +time_us >= ?3
              ORDER BY sequence",
         )?;
-        batch(query.query(params![signed(after), signed(until), micros(time)])?, limit, |row| {
-            let event = row.get_ref(1)?.as_bytes().ok().and_then(|body| serde_json::from_slice(body).ok());
+        batch(query.query(params![signed(after), signed(until), self.earliest_stamp(time)])?, limit, |row| {
+            let correction = self.correction(row, 2)?;
+            let event = event_in(row, 1).map(|event| event.corrected(correction));
             Ok((row.get(0)?, self.or_note(row, event).filter(&wanted).map(Arc::new)))
         })
     }
 
     fn stored(&self, row: &Row) -> rusqlite::Result<Option<Stored>> {
         let (record, number, superseded) = (row.get(0)?, row.get(2)?, row.get(3)?);
+        let correction = self.correction(row, 4)?;
         Ok(self.or_note(row, job_in(row, 1)).map(|job| Stored {
             number,
             superseded,
-            job: Job { record, ..job.cut_short() },
+            job: Job { record, ..job.cut_short().corrected(correction) },
         }))
+    }
+
+    /// The correction for the boot in this column.
+    fn correction(&self, row: &Row, column: usize) -> rusqlite::Result<Correction> {
+        Ok(self.calendar.correction(row.get_ref(column)?.as_str()?))
+    }
+
+    /// A row with an earlier stamp is from before `time`, whichever boot it has.
+    fn earliest_stamp(&self, time: SystemTime) -> i64 {
+        unix_micros(time).saturating_sub(self.calendar.greatest_correction())
+    }
+
+    /// This boot's stamp for `time`.
+    fn steady_micros(&self, time: SystemTime) -> i64 {
+        unix_micros(self.calendar.correction(&self.boot).undo(time))
     }
 
     /// Notes the row, by its first column, as damaged if nothing was decoded from it.
@@ -203,4 +243,8 @@ fn unpack(row: &Row, column: usize) -> Option<Vec<u8>> {
 
 fn job_in(row: &Row, column: usize) -> Option<Job> {
     serde_json::from_slice(&unpack(row, column)?).ok()
+}
+
+fn event_in(row: &Row, column: usize) -> Option<Event> {
+    serde_json::from_slice(row.get_ref(column).ok()?.as_bytes().ok()?).ok()
 }

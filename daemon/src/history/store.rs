@@ -1,4 +1,4 @@
-//! The database file: its schema, writing, and retention.
+//! The database file: its schema, and writing.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -7,22 +7,27 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use rusqlite::{Connection, ErrorCode, OpenFlags, params};
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 use rustix::fs::{FlockOperation, OFlags};
 use serde::Serialize;
 
 use super::Checkpoint;
+use super::calendar::{Calendar, Reading};
 use crate::snapshot::Event;
+use crate::steady_clock::{boot_id, unix_micros};
 
 const FILE: &str = "history.db";
 /// "GTLY".
 const APPLICATION: i32 = 0x4754_4c59;
+/// How often the calendar is saved while nothing else is.
+const CALENDAR_EVERY: Duration = Duration::from_secs(60);
 /// Entry N takes the schema from version N to N + 1. One that has been released never changes.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [
+    "
     CREATE TABLE jobs (
         number INTEGER PRIMARY KEY AUTOINCREMENT,
         record INTEGER NOT NULL UNIQUE,
@@ -46,7 +51,17 @@ const MIGRATIONS: [&str; 1] = ["
         body TEXT NOT NULL
     );
     CREATE INDEX events_by_time ON events (time_us);
-"];
+",
+    "
+    ALTER TABLE events ADD COLUMN boot TEXT NOT NULL DEFAULT 'unknown';
+    DROP INDEX jobs_by_time;
+    DROP INDEX events_by_time;
+    CREATE INDEX jobs_by_boot ON jobs (boot, until_us);
+    CREATE INDEX events_by_boot ON events (boot, time_us);
+    CREATE INDEX events_of_health ON events (sequence) WHERE instr(body, '\"DeviceHealth\"');
+    CREATE TABLE calendar (only INTEGER PRIMARY KEY, body TEXT NOT NULL);
+",
+];
 
 /// Why the database cannot be used. Each is a clause that names the cure, if there is one.
 #[derive(Debug, thiserror::Error)]
@@ -82,6 +97,11 @@ pub(crate) struct Store {
     pub(super) database: Connection,
     /// Tells this boot from others, whose clocks and process IDs mean nothing now.
     pub(super) boot: String,
+    /// The rows are stamped in their boots' steady time, which this relates to the date.
+    pub(super) calendar: Calendar,
+    calendar_saved: Option<Instant>,
+    /// The file's size when nothing could be deleted to make it fit, and when that was.
+    pub(super) oversize: Option<(u64, Instant)>,
     /// The records and sequence numbers of rows that could not be decoded.
     pub(super) damaged: RefCell<HashSet<i64>>,
     inode: u64,
@@ -110,9 +130,21 @@ impl Store {
         let mut database = Connection::open_with_flags(&path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
         database.busy_timeout(Duration::from_secs(1))?;
         database.pragma_update(None, "cache_size", -512)?;
+        // The daemon may have no temporary directory to sort in.
+        database.pragma_update(None, "temp_store", "memory")?;
         migrate(&mut database)?;
-        let boot = procfs::sys::kernel::random::boot_id().unwrap_or_default();
-        Ok(Self { database, boot, damaged: RefCell::default(), inode, _claim: claim })
+        let boot = boot_id();
+        let calendar = read_calendar(&database, &boot)?;
+        Ok(Self {
+            database,
+            boot,
+            calendar,
+            calendar_saved: None,
+            oversize: None,
+            damaged: RefCell::default(),
+            inode,
+            _claim: claim,
+        })
     }
 
     /// Whether its file has been deleted or replaced, after which SQLite refuses to write.
@@ -138,8 +170,27 @@ impl Store {
     }
 
     /// Writes all or nothing.
-    pub(super) fn write(&mut self, jobs: &[Checkpoint], events: &[Arc<Event>]) -> Result<(), Failure> {
-        let transaction = self.database.transaction()?;
+    pub(super) fn write(
+        &mut self,
+        jobs: &[Checkpoint],
+        events: &[Arc<Event>],
+        reading: Reading,
+        keep_for: Duration,
+    ) -> Result<(), Failure> {
+        let is_due = !jobs.is_empty()
+            || !events.is_empty()
+            || self.calendar.clock(&self.boot) != Some(reading.clock)
+            || self.calendar_saved.is_none_or(|saved| saved.elapsed() >= CALENDAR_EVERY);
+        let (transaction, mut calendar) = (self.database.transaction()?, self.calendar.clone());
+        if let Some(earlier) = calendar.split(&self.boot, reading.clock) {
+            transaction.execute("UPDATE jobs SET boot = ?1 WHERE boot = ?2", [&earlier, &self.boot])?;
+            transaction.execute("UPDATE events SET boot = ?1 WHERE boot = ?2", [&earlier, &self.boot])?;
+        }
+        calendar.advance(&self.boot, reading, keep_for);
+        if is_due {
+            let body = serde_json::to_string(&calendar).map_err(io::Error::from)?;
+            transaction.execute("INSERT OR REPLACE INTO calendar VALUES (0, ?1)", [body])?;
+        }
         for Checkpoint { view, state } in jobs {
             let mut packer = packer();
             packer.write_all(state)?;
@@ -154,7 +205,7 @@ impl Store {
                     view.uid,
                     self.boot,
                     view.ended.is_none(),
-                    micros(view.ended.unwrap_or(view.updated)),
+                    unix_micros(view.ended.unwrap_or(view.updated)),
                     pack(&view.summary())?,
                     pack(view)?,
                     packer.finish()?,
@@ -165,39 +216,30 @@ impl Store {
         for event in events {
             let body = serde_json::to_string(event).map_err(io::Error::from)?;
             transaction.execute(
-                "INSERT OR REPLACE INTO events VALUES (?1, ?2, ?3, ?4)",
-                params![event.sequence, micros(event.time), event.owner, body],
+                "INSERT OR REPLACE INTO events VALUES (?1, ?2, ?3, ?4, ?5)",
+                params![event.sequence, unix_micros(event.time), event.owner, body, self.boot],
             )?;
         }
-        Ok(transaction.commit()?)
-    }
-
-    /// Deletes what is from before `oldest`, and then the oldest of the rest until the file fits.
-    pub(super) fn prune(&mut self, oldest: SystemTime, most_bytes: u64) -> Result<(), Failure> {
-        const SIZE: &str = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size";
-        const TIMES: &str = "SELECT until_us AS time FROM jobs WHERE NOT (running AND boot = ?1)
-                             UNION ALL SELECT time_us FROM events";
-        self.delete_until(micros(oldest))?;
-        while self.database.query_row(SIZE, [], |row| row.get::<_, u64>(0))? > most_bytes {
-            let query = format!(
-                "SELECT max(time) FROM ({TIMES} ORDER BY time LIMIT 1 + (SELECT count(*) FROM ({TIMES})) / 20)"
-            );
-            let Some(time) = self.database.query_row(&query, [&self.boot], |row| row.get(0))? else { break };
-            self.delete_until(time)?;
-        }
+        transaction.commit()?;
+        self.calendar = calendar;
+        self.calendar_saved = is_due.then(Instant::now).or(self.calendar_saved);
         Ok(())
     }
+}
 
-    /// The checkpoints of running jobs stay.
-    fn delete_until(&mut self, time: i64) -> Result<(), Failure> {
-        let transaction = self.database.transaction()?;
-        transaction.execute(
-            "DELETE FROM jobs WHERE until_us <= ?2 AND NOT (running AND boot = ?1)",
-            params![self.boot, time],
-        )?;
-        transaction.execute("DELETE FROM events WHERE time_us <= ?1", [time])?;
-        Ok(transaction.commit()?)
-    }
+/// A calendar that is missing or damaged is begun anew from the rows' stamps.
+fn read_calendar(database: &Connection, this_boot: &str) -> Result<Calendar, Failure> {
+    let decode = |row: &rusqlite::Row| {
+        Ok(row.get_ref(0)?.as_bytes().ok().and_then(|it| serde_json::from_slice(it).ok()))
+    };
+    let stored = database.query_row("SELECT body FROM calendar", [], decode).optional()?;
+    let mut calendar: Calendar = stored.flatten().unwrap_or_default();
+    let mut query = database.prepare(
+        "SELECT boot, max(latest) FROM (SELECT boot, max(until_us) AS latest FROM jobs GROUP BY boot
+         UNION ALL SELECT boot, max(time_us) FROM events GROUP BY boot) GROUP BY boot",
+    )?;
+    calendar.include(query.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?, this_boot);
+    Ok(calendar)
 }
 
 fn migrate(database: &mut Connection) -> Result<(), Failure> {
@@ -222,11 +264,6 @@ fn migrate(database: &mut Connection) -> Result<(), Failure> {
         transaction.commit()?;
     }
     Ok(())
-}
-
-pub(super) fn micros(time: SystemTime) -> i64 {
-    let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    since.as_micros().try_into().unwrap_or(i64::MAX)
 }
 
 /// Gzip, whose checksum shows the damage that SQLite does not.

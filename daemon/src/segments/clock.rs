@@ -7,6 +7,8 @@ use gputally_abi::codes::ClockKind;
 use gputally_model::Nanos;
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::steady_clock::{SteadyClock, uptime};
+
 /// Over a shorter time than this, the rate would be off by more than a few parts in a million.
 const FIRST_BASELINE: Duration = Duration::from_millis(10);
 
@@ -25,13 +27,21 @@ pub(crate) fn cpu_time() -> Duration {
 pub(crate) struct Clock {
     origin: (Ticks, Nanos),
     cycles: Scale,
+    steady: SteadyClock,
+    /// The steady time of the last reading.
     wall: SystemTime,
 }
 
 impl Clock {
     pub fn new() -> Self {
+        Self::continuing(SteadyClock::new())
+    }
+
+    /// Goes on in an earlier daemon's steady time.
+    pub fn continuing(steady: SteadyClock) -> Self {
         let origin = both_clocks();
-        Self { origin, cycles: Scale { anchor: origin, nanos_per_tick: 0.0 }, wall: SystemTime::now() }
+        let cycles = Scale { anchor: origin, nanos_per_tick: 0.0 };
+        Self { origin, cycles, steady, wall: steady.at(uptime()) }
     }
 
     /// Takes a new reading. A first call within [`FIRST_BASELINE`] waits for the rest of it, unless
@@ -49,7 +59,8 @@ impl Clock {
             self.cycles =
                 Scale { anchor, nanos_per_tick: (anchor.1.0 - self.origin.1.0) as f64 / ticks as f64 };
         }
-        self.wall = SystemTime::now();
+        self.wall = self.steady.at(uptime());
+        self.steady.follow();
     }
 
     /// Where the measurement of the rate starts: the cycle counter, and the time then.
@@ -80,7 +91,11 @@ impl Clock {
         }
     }
 
-    /// The time of day at `point`.
+    pub fn steady(&self) -> SteadyClock {
+        self.steady
+    }
+
+    /// The [steady time](crate::steady_clock) at `point`.
     pub fn wall(&self, point: Nanos) -> SystemTime {
         self.wall + point.since(self.now()) - self.now().since(point)
     }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::JobId;
 use crate::devices::HealthState;
+use crate::steady_clock::Correction;
 
 /// What happened.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,7 +19,7 @@ pub enum EventKind {
         /// In the daemon's PID namespace.
         pid: u32,
     },
-    /// The history has failed, or works again.
+    /// The history has failed, works again, or has deleted jobs for lack of space.
     History,
     /// A job's verdict has changed.
     Verdict {
@@ -80,6 +81,11 @@ impl Event {
     pub(crate) fn of_job(job: &JobId, uid: u32, kind: EventKind, message: String) -> Self {
         Self { owner: Some(uid), jobs: vec![(job.clone(), uid)], ..Self::of_node(kind, message) }
     }
+
+    /// Turns its stamp from steady time into the system's.
+    pub(crate) fn corrected(self, correction: Correction) -> Self {
+        Self { time: correction.apply(self.time), ..self }
+    }
 }
 
 /// The events that are still in memory.
@@ -96,7 +102,7 @@ pub struct RecentEvents {
 impl RecentEvents {
     /// The sequence number that the next event will pass.
     pub fn latest(&self) -> u64 {
-        self.events.back().map_or(self.after, |event| event.sequence)
+        self.events.back().map_or(self.after, |event| event.sequence.max(self.after))
     }
 
     /// The events with a greater sequence number.

@@ -1,8 +1,10 @@
 //! The forms that a job takes in the history.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use super::{End, Gap, Job, JobId, Process};
+use crate::steady_clock::Correction;
 
 impl Job {
     /// All that a list shows of it.
@@ -24,6 +26,23 @@ impl Job {
         256 * (16 + processes + 4 * self.regions.len() + points)
     }
 
+    /// Turns every stamp from steady time into the system's.
+    pub(crate) fn corrected(mut self, correction: Correction) -> Self {
+        if correction != Correction(0) {
+            let correct = |time: &mut SystemTime| *time = correction.apply(*time);
+            let since = &mut Arc::make_mut(&mut self.judgement).since;
+            [&mut self.updated, &mut self.started, since]
+                .into_iter()
+                .chain(&mut self.ended)
+                .for_each(correct);
+            for process in self.processes.iter_mut().map(Arc::make_mut) {
+                correct(&mut process.started);
+                process.ended.iter_mut().for_each(|(time, _)| correct(time));
+            }
+        }
+        self
+    }
+
     /// Ends it at its checkpoint, if it was running then and no daemon has gone on with it.
     pub(crate) fn cut_short(mut self) -> Self {
         if self.ended.is_none() {
@@ -40,7 +59,7 @@ impl Job {
 
 impl Process {
     /// Ends it as it was when a daemon last `saw` it.
-    pub(crate) fn lose(&mut self, saw: std::time::SystemTime) {
+    pub(crate) fn lose(&mut self, saw: SystemTime) {
         self.ended = Some((saw, End::Unseen));
         self.threads = Vec::new();
         self.totals.pinned_bytes = self.totals.pinned_bytes.map(|_| 0);

@@ -1,5 +1,7 @@
 //! What outlasts a daemon: checkpoints, ended jobs and events.
 
+mod clock;
+mod eviction;
 mod released;
 mod restarts;
 mod storage;
@@ -17,7 +19,10 @@ const FILE: &str = "history.db";
 const OFTEN: &str = "[history]\ncheckpoint_every = \"1s\"\n";
 
 pub fn cases() -> Vec<Trial> {
-    [released::cases(), restarts::cases(), storage::cases()].into_iter().flatten().collect()
+    [clock::cases(), eviction::cases(), released::cases(), restarts::cases(), storage::cases()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn database(folder: &Path) -> Connection {

@@ -1,0 +1,94 @@
+//! Whose share of the space a job or an event counts against.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::snapshot::{Event, EventKind};
+
+const SUBUID_FILE: &str = "/etc/subuid";
+const REREAD_AFTER: Duration = Duration::from_secs(60);
+/// FreeIPA gives out subordinate UIDs from here on, in blocks of [`DIRECTORY_BLOCK`], and no file lists them.
+const DIRECTORY_SUBUIDS: u32 = 1 << 31;
+const DIRECTORY_BLOCK: u32 = 1 << 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Holder {
+    /// The events of the daemon and of devices' health.
+    Node,
+    /// XID events, which any program can cause.
+    Xids,
+    User(u32),
+    /// All of one person's subordinate UIDs, named by the first.
+    Subordinates(u32),
+}
+
+impl std::fmt::Display for Holder {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Node => write!(out, "the node's events"),
+            Self::Xids => write!(out, "XID events"),
+            Self::User(uid) => write!(out, "user {uid}"),
+            Self::Subordinates(first) => write!(out, "the subordinate UIDs from {first}"),
+        }
+    }
+}
+
+/// The node's ranges of subordinate UIDs by their starts, each with its length and holder.
+pub(crate) struct Holders(BTreeMap<u32, (u32, Holder)>);
+
+impl Holders {
+    pub fn current() -> Arc<Self> {
+        static CACHE: Mutex<Option<(Instant, Arc<Holders>)>> = Mutex::new(None);
+        let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+        cache.take_if(|(read, _)| read.elapsed() > REREAD_AFTER);
+        let read = || Self::parse(&String::from_utf8_lossy(&std::fs::read(SUBUID_FILE).unwrap_or_default()));
+        Arc::clone(&cache.get_or_insert_with(|| (Instant::now(), Arc::new(read()))).1)
+    }
+
+    /// No name is looked up, since a directory service can hang.
+    fn parse(text: &str) -> Self {
+        let mut people = HashMap::new();
+        let ranges = text.lines().filter(|line| !line.starts_with('#')).filter_map(|line| {
+            let mut fields = line.split(':').map(str::trim);
+            let (name, start, length) =
+                (fields.next()?, fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+            Some((start, (length, *people.entry(name).or_insert(Holder::Subordinates(start)))))
+        });
+        Self(ranges.collect())
+    }
+
+    pub fn of_user(&self, uid: u32) -> Holder {
+        match self.0.range(..=uid).next_back() {
+            Some((start, &(length, holder))) if uid - start < length => holder,
+            _ if uid >= DIRECTORY_SUBUIDS => Holder::Subordinates(uid - uid % DIRECTORY_BLOCK),
+            _ => Holder::User(uid),
+        }
+    }
+
+    pub fn of_event(&self, event: &Event) -> Holder {
+        self.of_row(event.owner, matches!(event.kind, EventKind::Xid { .. }))
+    }
+
+    pub(super) fn of_row(&self, owner: Option<u32>, is_xid: bool) -> Holder {
+        owner.map_or(if is_xid { Holder::Xids } else { Holder::Node }, |uid| self.of_user(uid))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_persons_subordinate_uids_are_one_holder() {
+        let holders = Holders::parse("ann:100000:65536\r\nbob:165536:10\nrubbish\n#cy:5:5\nann:300000:10");
+        let (ann, bob) = (Holder::Subordinates(100_000), Holder::Subordinates(165_536));
+        assert_eq!(
+            [100_000, 165_535, 300_009, 165_536].map(|uid| holders.of_user(uid)),
+            [ann, ann, ann, bob]
+        );
+        for uid in [0, 5, 99_999, 165_546, 300_010] {
+            assert_eq!(holders.of_user(uid), Holder::User(uid));
+        }
+    }
+}
