@@ -38,11 +38,11 @@ impl Spool {
         for (path, earlier) in self.of_job(note.job)? {
             match earlier.ended {
                 None if earlier.restarts == note.restarts && earlier.uid == note.uid => return Ok(()),
-                None => _ = self.write(Some(path), &ended(earlier))?,
+                None => _ = self.write(Some(path), &earlier.end_now())?,
                 Some(_) => {}
             }
         }
-        self.write(None, &Note { started: Some(SystemTime::now()), ..note }).map(drop)
+        self.write(None, &note.start_now()).map(drop)
     }
 
     /// Gives the note's path. Slurm may run an Epilog twice, or with no Prolog before it.
@@ -54,8 +54,8 @@ impl Spool {
             .filter(|(_, known)| known.restarts >= note.restarts || known.ended.is_none())
         {
             Some((path, known)) if known.ended.is_some() => Ok(path),
-            Some((path, known)) => self.write(Some(path), &ended(known)),
-            None => self.write(None, &ended(note)),
+            Some((path, known)) => self.write(Some(path), &known.end_now()),
+            None => self.write(None, &note.end_now()),
         }
     }
 
@@ -127,10 +127,6 @@ fn now() -> String {
     humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
 }
 
-fn ended(note: Note) -> Note {
-    Note { ended: Some(SystemTime::now()).max(note.started), ..note }
-}
-
 fn variable<T: FromStr>(name: &str) -> Option<T> {
     env::var(name).ok().filter(|value| !value.is_empty())?.parse().ok()
 }
@@ -164,5 +160,6 @@ fn from_variables() -> Result<Note> {
         devices: uuids.or_else(|| list("SLURM_JOB_GPUS")),
         started: None,
         ended: None,
+        uptimes: spool::Uptimes::default(),
     })
 }

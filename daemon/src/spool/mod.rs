@@ -1,6 +1,7 @@
 //! The folder in which Slurm's hooks leave a note for each run of a job. Root writes it, and the daemon only reads.
 
 mod follow;
+mod uptimes;
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read};
@@ -12,6 +13,7 @@ use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::follow::follow;
+pub use self::uptimes::Uptimes;
 use crate::Settings;
 
 const MOST_BYTES: u64 = 64 << 10;
@@ -43,6 +45,9 @@ pub struct Note {
     pub started: Option<SystemTime>,
     /// When the Epilog ran.
     pub ended: Option<SystemTime>,
+    /// The same two moments, on a clock that cannot be set.
+    #[serde(default)]
+    pub uptimes: Uptimes,
 }
 
 impl Note {
@@ -58,7 +63,7 @@ impl Note {
         check_owner(&file.metadata()?)?;
         let mut bytes = Vec::new();
         file.take(MOST_BYTES).read_to_end(&mut bytes)?;
-        Ok(serde_json::from_slice(&bytes)?)
+        Ok(serde_json::from_slice(&bytes).map(Self::corrected)?)
     }
 }
 

@@ -15,8 +15,8 @@ const LONGEST_DELAY: Duration = Duration::from_secs(2);
 impl Roster {
     /// Brings a job to where its note says that it is. To take a note twice changes nothing.
     pub fn take_note(&mut self, note: &Note, cgroups: &Cgroups, round: &Round) -> Result<JobId, Declined> {
-        let id = note.id();
-        let number = match (self.running_as(&id), note.started) {
+        let (id, [started, ended]) = (note.id(), note.steady_times(round.clock.steady()));
+        let number = match (self.running_as(&id), started) {
             (Some(number), started) if started.is_none() || self.jobs[&number].tenure.term == started => {
                 number
             }
@@ -28,7 +28,7 @@ impl Roster {
             (_, None) => return Err(Declined::NoSuchJob(id)),
         };
         let job = self.jobs.get_mut(&number).ok_or(Declined::NoSuchJob(id))?;
-        if let Some(ended) = note.ended {
+        if let Some(ended) = ended {
             let now = round.clock.now();
             job.tenure.close(now.before(round.clock.wall(now).duration_since(ended).unwrap_or_default()));
         }
@@ -67,7 +67,8 @@ impl Roster {
             outcome => _ = outcome?,
         }
         let number = self.running_as(&note.id()).ok_or_else(|| Declined::NoSuchJob(note.id()))?;
-        let heard = note.ended.unwrap_or(round.clock.wall(round.clock.now()));
+        let [_, ended] = note.steady_times(round.clock.steady());
+        let heard = ended.unwrap_or(round.clock.wall(round.clock.now()));
         let missed = heard.duration_since(started).ok();
         let missed = missed.filter(|&it| it > LONGEST_DELAY || is_new && note.ended.is_some());
         self.jobs.entry(number).and_modify(|job| job.begin_term(started, missed.unwrap_or_default()));
