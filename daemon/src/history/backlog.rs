@@ -112,9 +112,10 @@ mod tests {
         let state: Arc<[u8]> = vec![0; MOST_BYTES / 10].into();
         for record in 1..=40 {
             let uid = if record <= 2 { 1 } else { 2 };
-            let event = Event { owner: Some(uid), ..Event::of_node(EventKind::History, String::new()) };
+            let event =
+                Arc::new(Event { owner: Some(uid), ..Event::of_node(EventKind::History, String::new()) });
             let view = Arc::new(Job { record, uid, ..job.clone() });
-            backlog.add(vec![Checkpoint { view, state: Arc::clone(&state) }], vec![Arc::new(event); 1000]);
+            backlog.add(vec![Checkpoint { view, state: Arc::clone(&state) }], vec![event; 1000]);
         }
         let (jobs, events) = backlog.peek();
         assert_eq!(

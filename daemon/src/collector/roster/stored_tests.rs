@@ -61,11 +61,11 @@ const VARIANTS: &[(&str, &[&str])] = &[
     ),
 ];
 
-/// A record's JSON, and the check for its type.
-type Record = (String, fn(&str));
+type Check = fn(&str);
 
-fn records() -> Vec<Record> {
-    let columns: [(&str, fn(&str)); 4] = [
+/// Each record's JSON, and the check for its type.
+fn records() -> Vec<(String, Check)> {
+    let columns: [(&str, Check); 4] = [
         ("summary FROM jobs", assert_round_trip::<snapshot::Job>),
         ("detail FROM jobs", assert_round_trip::<snapshot::Job>),
         ("state FROM jobs", assert_round_trip::<State<JobKey, Job>>),
