@@ -33,6 +33,9 @@ packages:
 	scripts/for-old-glibc.sh $(CARGO) build --locked --release -p gputally --target-dir target/old-glibc
 	scripts/package.sh target/old-glibc/release/gputally target/packages 2.28
 
+deploy/slurm/task-prolog: deploy/slurm/task-prolog.c
+	$(CC) -O2 -Wall -Wextra -static -no-pie -nostdlib -ffreestanding -fno-stack-protector -s -o $@ $<
+
 test-tools:
 	@scripts/setup.sh test
 

@@ -44,9 +44,9 @@ pub fn task_prolog(shim: &Path, site: &Slurm, runtime_dir: &Path) -> Result<Vec<
     Ok(variables.iter().filter_map(|(name, value)| line(name, value)).flatten().collect())
 }
 
-/// The hook's script sets `LD_PRELOAD` aside, so that the task's libraries are not loaded into this program.
+/// The hook renames `LD_PRELOAD`, so that the task's libraries are not loaded into this program.
 fn of_task(name: &str) -> Option<OsString> {
-    let aside = env::var_os("GPUTALLY_TASK_PRELOAD").filter(|_| name == "LD_PRELOAD");
+    let aside = env::var_os("GT_PRELOAD").filter(|_| name == "LD_PRELOAD");
     aside.or_else(|| env::var_os(name))
 }
 
