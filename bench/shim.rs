@@ -116,8 +116,7 @@ fn lammps(table: &mut Table, nanos_a_call: f64) {
 }
 
 pub fn start(table: &mut Table, peer: Option<&Path>) {
-    let needs =
-        ["-shared", "-fPIC", "-nostartfiles", "-Wl,--no-as-needed", "-l:libdl.so.2", "-l:libpthread.so.0"];
+    let needs = ["-shared", "-fPIC", "-nostartfiles"];
     let libraries = [compile("../bench/empty.c", &needs), shim()];
     let mut command = Command::new(compile("../bench/start.c", &["-O2"]));
     let account = finish(command.args(libraries).args(peer)).succeeded().accounts().remove(0);

@@ -5,7 +5,7 @@ set -eu
 cd "$(dirname "$0")/.."
 
 demo_packages="gcc libc6-dev openmpi-bin libopenmpi-dev ocl-icd-opencl-dev"
-packaging_packages="gcc binutils dpkg rpm"
+packaging_packages="gcc make binutils dpkg rpm"
 test_packages="$demo_packages $packaging_packages mmdebstrap
     pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
     musl-tools binutils g++ gfortran git iproute2 openssl util-linux python3-venv shellcheck strace tmux fonts-dejavu-core"
@@ -159,6 +159,7 @@ packages)
     ;;
 test)
     system_packages $test_packages $slurm_packages
+    make --quiet deploy/slurm/task-prolog
     openmp_packages
     rocm_smi_packages
     # Ubuntu has it only as a snap.
@@ -177,6 +178,9 @@ test)
     elif [ ! -d "$tools/prometheus" ]; then
         say "apt knows of no prometheus, so the tests that need it will be skipped by name"
     fi
+    # Runtimes before LLVM 17 announce a test of a lock as a wait for it.
+    if apt_offers libomp5-14; then tool libomp-14 unpacked libomp5-14; fi
+    if [ "$(uname -m)" = x86_64 ] && apt_offers libc6-i386; then tool glibc-i386 unpacked libc6-i386; fi
     if [ "$(id -u)" -eq 0 ] && have mmdebstrap; then
         tool systemd system "$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)"
     fi

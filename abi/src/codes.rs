@@ -70,6 +70,8 @@ codes! {
         OpenMpScheduling = 10,
         /// Waiting for the node's GPU start-up lock.
         StartupLock = 11,
+        /// Waiting for an OpenMP lock, or to enter a `critical`, `ordered` or `atomic` section.
+        OpenMpLock = 12,
     }
 
     /// How a thread slot counts.
@@ -116,7 +118,7 @@ codes! {
         SpanBegan = 2,
         /// `MPI_Finalize` was called. Published after every used slot's `SpanTotals::at_end`.
         SpanEnded = 3,
-        /// The process ran its exit handlers. Later handlers may still call a runtime.
+        /// The process ran its exit handlers, or called `_exit`. Later handlers may still call a runtime.
         Exited = 4,
     }
 

@@ -3,6 +3,7 @@
 use crate::clock::Ticks;
 use crate::codes::{Moment, State};
 use crate::layout::{Activity, Fixed, Header, Part, Slot, Totals};
+use crate::overlap::{GROUPS, Group};
 
 /// States that count as one when threads are folded, in the order in which they share out a lane's time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +31,7 @@ impl Family {
             State::Mpi => Self::Mpi,
             GpuLaunch | GpuCopy | GpuSync | GpuMemory | GpuOther | StartupLock => Self::GpuRuntime,
             State::OpenMpSerialIdle => Self::SerialIdle,
-            State::OpenMpBarrier => Self::Barrier,
+            State::OpenMpBarrier | State::OpenMpLock => Self::Barrier,
             State::OpenMpScheduling => Self::Scheduling,
         })
     }
@@ -39,8 +40,11 @@ impl Family {
 /// A process's cumulative totals at one moment, open calls included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LaneTotals {
-    /// Ticks by [`Family`]: the largest total of any thread that is not a worker.
+    /// Ticks by [`Family`] in which any thread that is not a worker was in it. For OpenMP's families and
+    /// MPI's set-up, the largest total of those threads.
     pub main: [u64; FAMILIES],
+    /// Ticks in which any thread was in MPI, workers included.
+    pub any_in_mpi: u64,
     /// Ticks by [`Family`], summed over the workers.
     pub workers: [u64; FAMILIES],
     /// The number of workers' lanes.
@@ -62,6 +66,8 @@ pub struct LaneSums {
     pub elapsed: u64,
     /// The main lane's time by [`Family`].
     pub main: [u64; FAMILIES],
+    /// The time in which any thread was in MPI, workers included.
+    pub any_in_mpi: u64,
     /// All the time of the workers' lanes.
     pub worker_lanes: u64,
     /// The workers' time by [`Family`].
@@ -76,10 +82,10 @@ pub struct LaneSums {
 
 /// One slot's ticks by [`Family`], and its calls.
 #[derive(Clone, Copy, Default)]
-struct ThreadTotals {
+pub(crate) struct ThreadTotals {
     /// A worker's lane opens idle, and no other thread is ever so.
-    is_worker: bool,
-    ticks: [u64; FAMILIES],
+    pub is_worker: bool,
+    pub ticks: [u64; FAMILIES],
     mpi_calls: u64,
     gpu_runtime_calls: u64,
 }
@@ -106,7 +112,7 @@ impl ThreadTotals {
     }
 
     #[inline(always)]
-    fn at(slot: &Slot, now: Ticks) -> Self {
+    pub fn at(slot: &Slot, now: Ticks) -> Self {
         // Outside a call there is nothing to add, and so nothing that the totals must agree with.
         let is_in_call = slot.activity.get() != u64::from(Activity::USEFUL.0);
         let Some(current) = is_in_call.then(|| slot.current()).flatten() else {
@@ -116,7 +122,8 @@ impl ThreadTotals {
         let ticks = total.wrapping_add(now.0.saturating_sub(since.0));
         let mut own = Self::of(&slot.totals, activity.state().map(|state| (state, ticks)));
         if let Some(barrier) = current.ended_barrier() {
-            own.ticks[Family::Barrier as usize] = barrier;
+            let locks = slot.totals.ticks[State::OpenMpLock as usize].peek();
+            own.ticks[Family::Barrier as usize] = barrier.wrapping_add(locks);
         }
         own
     }
@@ -141,21 +148,15 @@ impl Fixed {
     /// Folds the slots that are in use, at `now`. It never waits for a writer.
     #[inline(always)]
     pub fn lanes(&self, now: Ticks) -> LaneTotals {
-        self.lanes_and_threads(now, |_, _| {})
-    }
-
-    /// As [`Fixed::lanes`], and shows `each` the index and ticks of every slot of the main lane.
-    #[inline(always)]
-    pub fn lanes_and_threads(&self, now: Ticks, mut each: impl FnMut(usize, &[u64; FAMILIES])) -> LaneTotals {
-        let mut lanes = LaneTotals::default();
-        let slots = self.slots.iter().zip(&self.span_totals).take(self.header.used(Part::Slots));
-        for (index, (slot, edges)) in slots.enumerate() {
+        let (mut lanes, used) = (LaneTotals::default(), self.header.used(Part::Slots));
+        for (index, (slot, edges)) in self.slots.iter().zip(&self.span_totals).take(used).enumerate() {
             let mut own = ThreadTotals::at(slot, now);
             if own.is_worker {
                 let idle = &mut own.ticks[Family::SerialIdle as usize];
                 *idle = idle.wrapping_add(self.missed_startup(&edges.at_begin));
-            } else {
-                each(index, &own.ticks);
+            }
+            if index == 0 && used > 1 {
+                lanes.fold_groups(&own, self.extra_beyond(&own, now));
             }
             lanes.fold(own);
         }
@@ -180,16 +181,30 @@ impl Fixed {
         let start =
             began.or_else(|| moment(Moment::FirstCall).filter(|_| moment(Moment::InitCalled).is_none()))?;
         let mut lanes = LaneTotals::default();
-        for (slot, edges) in self.slots.iter().zip(&self.span_totals).take(self.header.used(Part::Slots)) {
+        let slots = self.slots.iter().zip(&self.span_totals).take(self.header.used(Part::Slots));
+        for (index, (slot, edges)) in slots.enumerate() {
             let last =
                 ended.map_or_else(|| ThreadTotals::at(slot, now), |_| ThreadTotals::of(&edges.at_end, None));
-            lanes.fold(began.map_or(last, |_| last.minus(ThreadTotals::of(&edges.at_begin, None))));
+            let own = began.map_or(last, |_| last.minus(ThreadTotals::of(&edges.at_begin, None)));
+            if index == 0 {
+                lanes.fold_groups(&own, self.extra_in_span(now));
+            }
+            lanes.fold(own);
         }
         Some(lanes.since(&LaneTotals::default(), ended.unwrap_or(now.0).saturating_sub(start)))
     }
 }
 
 impl LaneTotals {
+    /// Starts from the `first` thread's totals and the other threads' `extra` time.
+    #[inline]
+    fn fold_groups(&mut self, first: &ThreadTotals, extra: [u64; GROUPS]) {
+        let total = |group: Group| group.ticks_of(first).saturating_add(extra[group as usize]);
+        self.main[Family::Mpi as usize] = total(Group::MainMpi);
+        self.main[Family::GpuRuntime as usize] = total(Group::MainGpuRuntime);
+        self.any_in_mpi = total(Group::AllMpi);
+    }
+
     #[inline(always)]
     fn fold(&mut self, own: ThreadTotals) {
         if own.is_worker {
@@ -198,6 +213,7 @@ impl LaneTotals {
         } else {
             self.main.iter_mut().zip(own.ticks).for_each(|(most, own)| *most = own.max(*most));
         }
+        self.any_in_mpi = self.any_in_mpi.max(own.ticks[Family::Mpi as usize]);
         self.mpi_calls = self.mpi_calls.wrapping_add(own.mpi_calls);
         self.gpu_runtime_calls = self.gpu_runtime_calls.wrapping_add(own.gpu_runtime_calls);
     }
@@ -222,6 +238,7 @@ impl LaneTotals {
         LaneSums {
             elapsed,
             main: share_out(elapsed, &self.main, &earlier.main),
+            any_in_mpi: self.any_in_mpi.saturating_sub(earlier.any_in_mpi).min(elapsed),
             worker_lanes,
             workers: share_out(worker_lanes, &self.workers, &workers_before),
             worker_count: self.worker_count,
@@ -247,6 +264,7 @@ impl LaneSums {
         Self {
             elapsed: with(self.elapsed, other.elapsed),
             main: core::array::from_fn(|family| with(self.main[family], other.main[family])),
+            any_in_mpi: with(self.any_in_mpi, other.any_in_mpi),
             worker_lanes: with(self.worker_lanes, other.worker_lanes),
             workers: core::array::from_fn(|family| with(self.workers[family], other.workers[family])),
             worker_count: with(self.worker_count, other.worker_count),

@@ -4,13 +4,11 @@
 //! process. It is a [`Fixed`] part followed by the interval ring. Everything is a [`Word`] in the
 //! machine's byte order, starts as zero, and costs no memory until it is touched. Spare words and
 //! unassigned codes are room to grow in; any other change needs a new [`VERSION`].
-//!
-//! To register, a process connects to a Unix stream socket, sends [`MAGIC`] with its descriptor
-//! attached, and closes. The same message with no descriptor asks the daemon to look in `/proc`.
 
 use core::mem::{offset_of, size_of};
 
 use crate::codes::{Bytes, Moment, Runtime, State, Tally, Work};
+use crate::overlap::Overlap;
 use crate::region::{Region, RegionSet, SetWork};
 use crate::word::{Text, Word};
 
@@ -162,7 +160,8 @@ pub struct Header {
     pub run: Word,
     /// Bits from `process_flag`.
     pub flags: Word,
-    spare: [Word; 10],
+    pub(crate) overlap: Overlap,
+    spare: [Word; 1],
     pub(crate) moments: [Word; 8],
     pub(crate) tallies: [Word; 16],
     pub(crate) adapters: [Adapter; 8],

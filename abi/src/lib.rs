@@ -10,8 +10,11 @@ pub mod codes;
 pub mod lanes;
 pub mod launchers;
 pub mod layout;
+pub mod overlap;
 pub mod read;
+pub mod reasons;
 pub mod region;
+pub mod sockets;
 mod word;
 mod write;
 

@@ -37,7 +37,10 @@ pub struct Region {
     at_open: LaneWords,
     /// When the last visit ended, in ticks.
     left: Word,
-    spare: [Word; 3],
+    /// `any_in_mpi` of the visits that have ended, and of the process's totals at `since`.
+    any_in_mpi: Word,
+    any_in_mpi_at_open: Word,
+    spare: [Word; 1],
 }
 
 #[repr(C)]
@@ -51,8 +54,9 @@ struct LaneWords {
 
 impl LaneWords {
     #[inline]
-    fn load(&self) -> LaneTotals {
+    fn load(&self, any_in_mpi: &Word) -> LaneTotals {
         LaneTotals {
+            any_in_mpi: any_in_mpi.peek(),
             main: self.main.each_ref().map(Word::peek),
             workers: self.workers.each_ref().map(Word::peek),
             worker_count: self.worker_count.peek(),
@@ -80,6 +84,7 @@ impl Region {
         self.sequence.guard(|| {
             self.since.set(now.0.max(1));
             self.at_open.store(lanes);
+            self.any_in_mpi_at_open.set(lanes.any_in_mpi);
             self.visits.grow(entries);
         });
     }
@@ -90,19 +95,17 @@ impl Region {
         self.reentries.add(1);
     }
 
-    /// Ends the visit. `gains` has the most ticks that one thread of the main lane is known to have added in it.
+    /// Ends the visit.
     #[inline]
-    pub fn close(&self, now: Ticks, lanes: &LaneTotals, gains: &[u64; FAMILIES]) {
-        let (mut lanes, at_open) = (*lanes, self.at_open.load());
-        for ((most, before), gain) in lanes.main.iter_mut().zip(at_open.main).zip(gains) {
-            *most = before.saturating_add(*gain).max(*most);
-        }
+    pub fn close(&self, now: Ticks, lanes: &LaneTotals) {
+        let at_open = self.at_open.load(&self.any_in_mpi_at_open);
         let visit = lanes.since(&at_open, now.0.saturating_sub(self.since.peek()));
         self.sequence.guard(|| {
             self.left.set(now.0);
             self.since.set(0);
             self.elapsed.grow(visit.elapsed);
             self.sums.main.iter().zip(visit.main).for_each(|(word, ticks)| word.grow(ticks));
+            self.any_in_mpi.grow(visit.any_in_mpi);
             self.sums.mpi_calls.grow(visit.mpi_calls);
             self.sums.gpu_runtime_calls.grow(visit.gpu_runtime_calls);
             if visit.worker_count != 0 {
@@ -137,7 +140,8 @@ impl Region {
     pub fn copy(&self) -> Option<RegionCopy> {
         let guarded = || {
             let before = self.sequence.get();
-            let (ended, since, at_open) = (self.ended(), self.since.peek(), self.at_open.load());
+            let (ended, since, at_open) =
+                (self.ended(), self.since.peek(), self.at_open.load(&self.any_in_mpi_at_open));
             fence(Acquire);
             (before.is_multiple_of(2) && self.sequence.peek() == before)
                 .then_some((ended, (since != 0).then_some((Ticks(since), at_open))))
@@ -148,9 +152,19 @@ impl Region {
     }
 
     fn ended(&self) -> LaneSums {
-        let LaneTotals { main, workers, worker_count, mpi_calls, gpu_runtime_calls, .. } = self.sums.load();
+        let LaneTotals { main, any_in_mpi, workers, worker_count, mpi_calls, gpu_runtime_calls, .. } =
+            self.sums.load(&self.any_in_mpi);
         let (elapsed, worker_lanes) = (self.elapsed.peek(), self.worker_lanes.peek());
-        LaneSums { elapsed, main, worker_lanes, workers, worker_count, mpi_calls, gpu_runtime_calls }
+        LaneSums {
+            elapsed,
+            main,
+            any_in_mpi,
+            worker_lanes,
+            workers,
+            worker_count,
+            mpi_calls,
+            gpu_runtime_calls,
+        }
     }
 }
 

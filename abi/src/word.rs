@@ -54,6 +54,12 @@ impl Word {
         self.0.fetch_max(floor, AcqRel);
     }
 
+    /// Changes the value in one step, among any number of writers. `change` may be asked again.
+    #[inline]
+    pub(crate) fn update(&self, change: impl Fn(u64) -> u64) {
+        let _ = self.0.fetch_update(AcqRel, Acquire, |value| Some(change(value)));
+    }
+
     /// Sets bits, after all earlier writes.
     #[inline]
     pub fn flag(&self, bits: u64) {

@@ -24,6 +24,7 @@ use tokio::sync::watch;
 
 pub use crate::jobs::run_tag;
 use crate::runtime_dir::{RuntimeDir, SOCKET_PATH_BYTES};
+pub use crate::segments::unmeasured_openmp;
 pub use crate::settings::Settings;
 pub use crate::snapshot::Snapshot;
 
@@ -85,13 +86,13 @@ impl Daemon {
     /// Claims the runtime directory, listens on `shim.sock` and starts collecting.
     pub fn start(config: Config) -> Result<Self, StartError> {
         let directory = RuntimeDir::claim(&config.runtime_dir)?;
-        if config.mode == Mode::Service {
-            directory.offer_startup_lock()?;
-        }
-        let listener = directory.listen(SHIM_SOCKET)?;
+        let listeners = match config.mode {
+            Mode::Service => directory.offer_startup_lock().and_then(|()| directory.listen_for_users()),
+            Mode::Private => directory.listen_for_command(),
+        }?;
         let spool =
             (config.mode == Mode::Service).then(|| spool::folder(&config.settings, &config.runtime_dir));
-        let collector = collector::Handle::start(listener, config).map_err(StartError::Collector)?;
+        let collector = collector::Handle::start(listeners, config).map_err(StartError::Collector)?;
         if let Some(folder) = spool {
             spool::follow(folder, collector.snapshots.clone()).map_err(StartError::Collector)?;
         }

@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use gputally_abi::layout::STARTUP_LOCK;
+use gputally_abi::sockets::{USER_QUEUES, USER_QUEUES_SUFFIX};
 use rustix::fs::{FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use crate::segments::{BACKLOG, Listeners};
 use crate::{API_SOCKET, SHIM_SOCKET, StartError};
 
 /// The most bytes in a Unix socket's path, less its NUL.
 pub(crate) const SOCKET_PATH_BYTES: usize = 107;
-/// Descriptors that queue up count against their senders' limits, so the queue is short.
-const BACKLOG: i32 = 128;
 
 /// A directory that this daemon has to itself. Dropping it removes the sockets that it made, and not
 /// one that systemd listens on.
@@ -58,6 +58,22 @@ impl RuntimeDir {
         })
     }
 
+    /// The sockets of a daemon that serves every user.
+    pub fn listen_for_users(&self) -> Result<Listeners, StartError> {
+        let directory = format!("{SHIM_SOCKET}{USER_QUEUES_SUFFIX}");
+        // A shim uses the shared socket in place of one that is missing, as when its path would be too long.
+        let _ = create(&self.path.join(&directory));
+        let listen = |number| Some((number, self.listen(&format!("{directory}/{number}")).ok()?));
+        let for_users = (0..USER_QUEUES).filter_map(listen).collect();
+        Ok(Listeners { shared: self.listen(SHIM_SOCKET)?, for_users, leased: None })
+    }
+
+    /// The socket of a daemon that serves one command.
+    pub fn listen_for_command(&self) -> Result<Listeners, StartError> {
+        let leased = Some(self.path.join(SHIM_SOCKET));
+        Ok(Listeners { shared: self.listen(SHIM_SOCKET)?, for_users: Vec::new(), leased })
+    }
+
     /// A non-blocking socket that every user may connect to, in place of any that a dead daemon left.
     pub fn listen(&self, name: &str) -> Result<UnixListener, StartError> {
         let path = self.path.join(name);
@@ -80,7 +96,7 @@ impl RuntimeDir {
             })?;
             self.sockets.lock().unwrap_or_else(PoisonError::into_inner).push(path.clone());
             fs::set_permissions(&path, Permissions::from_mode(0o666))?;
-            rustix::net::listen(&socket, BACKLOG)?;
+            rustix::net::listen(&socket, BACKLOG.into())?;
             Ok(socket.into())
         };
         listen().map_err(|cause| StartError::Socket { path, cause })
@@ -94,6 +110,7 @@ impl Drop for RuntimeDir {
                 let _ = fs::remove_file(path);
             }
         }
+        let _ = fs::remove_dir(self.path.join(format!("{SHIM_SOCKET}{USER_QUEUES_SUFFIX}")));
     }
 }
 

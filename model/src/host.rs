@@ -18,7 +18,7 @@ additive! {
         gpu_runtime: Duration,
         /// Workers idle outside parallel regions, less `workers_waiting`.
         openmp_serial_idle: Duration,
-        /// Waiting at OpenMP barriers.
+        /// Waiting for other OpenMP threads, at barriers and locks.
         openmp_imbalance: Duration,
         /// In OpenMP's scheduling.
         openmp_scheduling: Duration,
@@ -53,7 +53,7 @@ pub struct ThreadTotals {
     pub gpu_runtime: Duration,
     /// Idle outside parallel regions.
     pub serial_idle: Duration,
-    /// Waiting at OpenMP barriers.
+    /// Waiting for other OpenMP threads, at barriers and locks.
     pub barrier: Duration,
     /// In OpenMP's scheduling.
     pub scheduling: Duration,
@@ -107,7 +107,8 @@ pub struct Lanes {
 }
 
 impl Lanes {
-    /// Folds the threads of a process that was measured for `span`.
+    /// Folds the threads of a process that was measured for `span`. The main lane gets the largest total of
+    /// its threads, so where their calls take turns, add one that has the time for which any was in a call.
     pub fn fold(span: Duration, threads: &[ThreadTotals]) -> Self {
         let plain = threads.iter().filter(|thread| !thread.worker);
         let main = plain.fold(ThreadTotals::default(), ThreadTotals::fold).lane(span, Duration::ZERO);
@@ -117,6 +118,11 @@ impl Lanes {
             lanes.main.lanes += 1;
         }
         lanes
+    }
+
+    /// Takes the time for which any thread was in MPI, workers included, as the rank's MPI time.
+    pub fn set_any_in_mpi(&mut self, time: Duration) {
+        self.main.mpi = time.min(self.main.span).max(self.main.mpi);
     }
 
     /// Adds `count` workers' lanes, of which only the sums over `time` are known. They were idle for the rest.
@@ -130,19 +136,19 @@ impl Lanes {
     }
 }
 
-/// A rank's main lane.
+/// One rank's span and its time in MPI.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankSums {
     /// The rank's lanes, the main one included.
     pub lanes: u32,
     /// Its measured span.
     pub span: Duration,
-    /// The main lane's time in MPI.
+    /// The time for which any of its threads was in MPI.
     pub mpi: Duration,
 }
 
 impl RankSums {
-    /// The share of its span that the main lane spent outside MPI.
+    /// The share of its span in which none of its threads was in MPI.
     pub fn outside_mpi(&self) -> Option<f64> {
         share(self.span.minus(self.mpi), self.span)
     }

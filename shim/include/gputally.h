@@ -20,7 +20,7 @@ struct gputally_totals {
     double useful_seconds;      /* Outside every runtime. */
     double mpi_seconds;         /* In MPI calls. */
     double gpu_runtime_seconds; /* In calls of a GPU runtime. */
-    double openmp_seconds;      /* Idle, at barriers or scheduling in OpenMP. */
+    double openmp_seconds;      /* Idle, at barriers or locks, or scheduling in OpenMP. */
     uint64_t lanes;             /* One, and one more for each OpenMP worker. */
     uint64_t mpi_calls;
     uint64_t gpu_runtime_calls;

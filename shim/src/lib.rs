@@ -16,16 +16,19 @@ mod call_names;
 mod clock;
 mod collectives;
 mod device;
+mod exit;
 mod os;
 mod process;
 mod regions;
 mod register;
+mod sanitizer;
 mod segment;
 mod settings;
 mod startup_lock;
 mod text;
 mod thread;
 mod worker;
+mod wrap;
 
 // One adapter for each runtime.
 mod cuda;
@@ -34,15 +37,39 @@ mod mpi;
 mod opencl;
 mod openmp;
 
+/// Wraps the functions that adapters ask for, in the libraries that were loaded since the last call.
+///
+/// glibc's start-up code in every library calls a function of this name, if there is one, before the
+/// library's constructors. It is meant for `gprof`, whose programs have their own, which comes first.
+#[cfg_attr(standalone, unsafe(export_name = "__gmon_start__"))]
+extern "C" fn wrap_new_libraries() {
+    wrap::new_libraries(&[mpi::functions(), cuda::functions(), hip::functions()]);
+}
+
+/// Like [`AT_EXIT`], it makes no system call in a process that has no measured runtime.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = {
+    extern "C" fn at_load() {
+        sanitizer::restore_name();
+        exit::prepare();
+        wrap_new_libraries();
+    }
+    at_load
+};
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = {
+    extern "C" fn at_exit() {
+        openmp::at_exit();
+        exit::note();
+    }
+    at_exit
+};
+
 #[cfg(standalone)]
 mod standalone {
-    /// AddressSanitizer ends a program in which a preloaded library comes before it, for fear that
-    /// the library replaces `malloc`. This one does not. The program's own options still win.
-    #[unsafe(no_mangle)]
-    extern "C" fn __asan_default_options() -> *const core::ffi::c_char {
-        c"verify_asan_link_order=0".as_ptr()
-    }
-
     #[panic_handler]
     fn panic(_: &core::panic::PanicInfo) -> ! {
         unsafe extern "C" {

@@ -8,17 +8,17 @@ use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use core::sync::atomic::{AtomicBool, AtomicPtr};
 
-use gputally_abi::codes::{Level, Moment, Runtime, Status};
+use gputally_abi::codes::{Level, Runtime, Status};
 use gputally_abi::layout::{Fixed, Header, MAGIC, Record};
 
 use crate::clock::Clock;
 use crate::os::memory::{self, Mapping, Zeroed};
-use crate::os::{libc, loader};
+use crate::os::{libc, loader, optional};
 use crate::regions::{Anchor, Regions};
 use crate::segment::Draft;
 use crate::text::Message;
 use crate::thread::Threads;
-use crate::{register, settings};
+use crate::{exit, register, settings};
 
 static CURRENT: AtomicPtr<State> = AtomicPtr::new(ptr::null_mut());
 static STOOD_DOWN: AtomicBool = AtomicBool::new(false);
@@ -137,6 +137,11 @@ fn create(level: Level) -> Result<(), Message> {
     if Process::existing().is_some() {
         return Ok(());
     }
+    if !optional::are_available() {
+        return Err(
+            Message::new().and("this glibc needs libpthread.so.0 and libdl.so.2, and one does not load")
+        );
+    }
     let pages = Mapping::private(size_of::<State>()).map_err(|_| Message::new().and("out of memory"))?;
     if !pages.wipe_on_fork() && !wipe_in_fork_handler() {
         return Err(Message::new().and("no way to learn of a fork"));
@@ -154,6 +159,10 @@ fn create(level: Level) -> Result<(), Message> {
         Process::existing().inspect(|&process| crate::openmp::note_unseen(process));
         draft.fixed().header.magic.publish(MAGIC);
         register::offer(&draft.file);
+        // A forked child inherits its parent's handler.
+        if before.is_null() {
+            exit::watch_quick_exit();
+        }
         draft.file.abandon();
         draft.mapping.keep();
         pages.keep();
@@ -185,16 +194,3 @@ pub fn in_each_child(handler: extern "C" fn()) -> bool {
         register(None, None, Some(handler), 0) == 0
     })
 }
-
-/// Dates the end of a process that is gone before any daemon has looked at it.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = {
-    extern "C" fn at_exit() {
-        crate::openmp::at_exit();
-        if let Some(process) = Process::existing().filter(|process| process.clock().is_readable()) {
-            process.header().moment(Moment::Exited).publish(process.clock().ticks().0);
-        }
-    }
-    at_exit
-};

@@ -1,13 +1,14 @@
 //! Host states: gives each thread a slot, and times its outermost runtime call.
 
 pub mod lanes;
+mod overlap;
 
 use core::ffi::c_void;
 use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
 
-use gputally_abi::clock::cycles;
+use gputally_abi::clock::{Ticks, cycles};
 use gputally_abi::codes::{Role, Runtime, State, Status, Tally};
 use gputally_abi::layout::{Activity, Part, SLOTS, Slot};
 
@@ -75,11 +76,19 @@ pub struct Thread {
     hooks: AtomicU32,
     /// The OpenMP team in which it last was a worker.
     team: AtomicU64,
+    /// When it asked for the OpenMP lock that it has yet to get, in ticks, or 0.
+    asked_for_lock: AtomicU64,
     /// One level of `depth` is an OpenMP wait.
     is_waiting: AtomicBool,
     /// A slot keeps its role for good, so that a lane's totals are all its own.
     is_worker: AtomicBool,
     clock: AtomicU8,
+    /// It has the first slot, and so belongs to no [group](gputally_abi::overlap).
+    is_first: AtomicBool,
+    /// It has the first slot and reads the cycle counter.
+    is_usual: AtomicBool,
+    /// A bit for each group that its open call has entered.
+    groups: AtomicU8,
     is_ignored: AtomicBool,
     is_free: AtomicBool,
 }
@@ -124,6 +133,17 @@ impl Thread {
     /// Begins a call. Only the outermost one changes the state.
     #[inline(always)]
     pub fn enter<Name: AsRef<[u8]>>(&self, id: CallId, describe: impl FnOnce() -> (State, Name)) {
+        self.enter_since(id, describe, || self.clock().ticks());
+    }
+
+    /// As [`Thread::enter`], for a call that may have begun earlier.
+    #[inline(always)]
+    pub fn enter_since<Name: AsRef<[u8]>>(
+        &self,
+        id: CallId,
+        describe: impl FnOnce() -> (State, Name),
+        since: impl FnOnce() -> Ticks,
+    ) {
         let depth = self.depth.load(Relaxed);
         self.depth.store(depth.wrapping_add(1), Relaxed);
         // From here on a signal handler's call counts as nested, and leaves the slot alone.
@@ -135,7 +155,10 @@ impl Thread {
             0 => first_use(id.runtime, cached, describe),
             known => Activity(known),
         };
-        slot.enter(activity, self.clock().ticks());
+        slot.enter(activity, since());
+        if !self.is_first.load(Relaxed) {
+            self.enter_groups(activity);
+        }
     }
 
     /// Ends a call.
@@ -143,6 +166,9 @@ impl Thread {
     pub fn leave(&self, progressed: bool) {
         let depth = self.depth.load(Relaxed);
         if let Some(slot) = self.slot().filter(|_| depth == 1) {
+            if self.groups.load(Relaxed) != 0 {
+                self.leave_groups();
+            }
             slot.leave(|| self.clock().ticks(), progressed);
         }
         compiler_fence(SeqCst);
@@ -150,12 +176,12 @@ impl Thread {
     }
 
     /// [`Thread::enter`] for the usual case, in fewer instructions: an outermost call that has been made
-    /// before, on a thread that has a slot and reads the cycle counter. In any other case it does nothing.
+    /// before, on the first thread, which reads the cycle counter. In any other case it does nothing.
     #[inline(always)]
     pub fn enter_usual(id: CallId) -> Option<&'static Self> {
         let thread = Self::known()?;
         let slot = thread.slot()?;
-        if thread.depth.load(Relaxed) != 0 || thread.clock() != Clock::Cycles {
+        if thread.depth.load(Relaxed) != 0 || !thread.is_usual.load(Relaxed) {
             return None;
         }
         // SAFETY: as in `enter`.
@@ -256,6 +282,8 @@ impl Thread {
         let Some(slot) = self.slot() else { return };
         // A thread that is cancelled in a call never returns from it.
         let in_call = self.depth.swap(0, Relaxed) > 0;
+        self.leave_groups();
+        self.asked_for_lock.store(0, Relaxed);
         if self.is_worker.load(Relaxed) {
             self.leave_lane(slot);
         } else if in_call {
@@ -287,6 +315,8 @@ fn claim(process: Process, role: Role) -> Option<&'static Thread> {
         thread.open_lane(process, slot);
     }
     thread.clock.store(process.clock() as u8, Relaxed);
+    thread.is_first.store(index == 0, Relaxed);
+    thread.is_usual.store(index == 0 && process.clock() == Clock::Cycles, Relaxed);
     thread.activities.store(ptr::from_ref(&threads.activities).cast_mut(), Relaxed);
     thread.slot.store(ptr::from_ref(slot).cast_mut(), Relaxed);
     Some(thread)
@@ -316,7 +346,8 @@ fn key() -> Option<ThreadKey> {
 
     let mut fresh = 0;
     if KEY.load(Acquire) < 0
-        && libc::pthread_key_create(&mut fresh, on_thread_exit) == 0
+        // SAFETY: the handler takes the values that the key will have.
+        && unsafe { libc::pthread_key_create(&mut fresh, on_thread_exit) } == 0
         && KEY.compare_exchange(-1, fresh.cast_signed(), AcqRel, Acquire).is_err()
     {
         // SAFETY: another thread's key won, so this one was never used.

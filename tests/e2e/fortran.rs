@@ -62,20 +62,16 @@ fn a_late_private_plugin_is_measured(mpi: Mpi, lacking: [&str; 2]) {
 
 fn a_serial_library_is_measured_under_c_names() {
     let library = compile("workloads/stub_mpi.c", &["-shared", "-fPIC"]);
-    // Only the shim has `mpi_file_delete_`.
-    let flags = [library.to_str().unwrap(), env!("GPUTALLY_SHIM")];
-    let program = compile_with("gfortran", "workloads/fortran_serial.f90", &flags);
+    let program = compile_with("gfortran", "workloads/fortran_serial.f90", &[library.to_str().unwrap()]);
     let daemon = Daemon::start();
     let mut running = Running::start(&mut daemon.injected(program));
     daemon.process_when(running.pid(), |row| row["threads"][0]["call"] == "MPI_Recv");
     running.send_line("");
-    assert_eq!(running.read_line(), "16");
     assert!(running.wait().success());
 
     let row = daemon.process_when(running.pid(), |row| row["state"] == "PROCESS_STATE_EXITED");
     assert_eq!(number(&row["host"]["mpiCalls"]), 1.0);
     assert!(number(&row["totals"]["startupSeconds"]) > 0.49, "{row:#}");
-    assert!(row["runtimes"][0]["reason"].as_str().unwrap().contains("mpi_file_delete_"), "{row:#}");
 }
 
 fn output(command: &mut Command) -> String {

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
-const OLD_GLIBC: &str = "conda/x86_64-conda-linux-gnu/sysroot";
+pub const OLD_GLIBC: &str = "conda/x86_64-conda-linux-gnu/sysroot";
 
 pub fn cases() -> Vec<Trial> {
     let strace = Need::Program("strace");
@@ -196,14 +196,19 @@ fn it_works_under_musl() {
     under_another_libc("musl-gcc", &[]);
 }
 
-fn it_works_under_glibc_2_17() {
+/// The compiler's flags for a program that runs on glibc 2.17.
+pub fn old_glibc_flags() -> [String; 4] {
     let root = tools(OLD_GLIBC).display().to_string();
-    let flags = [
+    [
         format!("--sysroot={root}"),
         format!("-B{root}/usr/lib64"),
         format!("-L{root}/usr/lib64"),
         format!("-Wl,--disable-new-dtags,-rpath,{root}/lib64,-dynamic-linker,{root}/lib64/ld-2.17.so"),
-    ];
+    ]
+}
+
+fn it_works_under_glibc_2_17() {
+    let flags = old_glibc_flags();
     let flags: Vec<_> = flags.iter().map(String::as_str).collect();
     let version = compile("workloads/libc_version.c", &flags);
     assert_eq!(finish(&mut Command::new(version)).stdout, "2.17\n");

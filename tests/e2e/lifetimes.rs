@@ -16,6 +16,10 @@ pub fn cases() -> Vec<Trial> {
         case!(on_a_crowded_node_a_killed_rank_never_goes_back_to_an_older_state),
         case!(the_span_runs_from_init_to_finalize),
         case!(a_process_of_a_millisecond_is_counted),
+        case!(an_end_without_exit_handlers_is_no_kill("_exit")),
+        case!(an_end_without_exit_handlers_is_no_kill("_Exit")),
+        case!(an_end_without_exit_handlers_is_no_kill("quick_exit")),
+        case!(the_end_of_a_vforked_child_is_not_its_parents),
         case!(a_stopped_daemon_counts_what_came_and_went_meanwhile),
         case!(a_new_daemon_finds_a_hung_process_once_and_whole),
         case!(a_process_without_the_socket_is_found),
@@ -400,4 +404,18 @@ fn a_second_daemon_is_refused_and_a_dead_ones_sockets_are_replaced() {
     wait_for("the second daemon", || finish(first.client().arg("jobs")).status.success().then_some(()));
     let process = Running::start(&mut steps(&first, "barrier"));
     first.process_when(process.pid(), has_ended);
+}
+
+fn states_after(steps: &str) -> Vec<Value> {
+    let mut command = Command::new(compile_serial("workloads/steps.c"));
+    let (job, _) = crate::support::measure_with(gputally(), command.args(steps.split(' ')));
+    items(&job["processes"]).iter().map(|process| process["state"].clone()).collect()
+}
+
+fn an_end_without_exit_handlers_is_no_kill(end: &str) {
+    assert_eq!(states_after(&format!("barrier child barrier {end} exit {end}")), ["PROCESS_STATE_EXITED"; 2]);
+}
+
+fn the_end_of_a_vforked_child_is_not_its_parents() {
+    assert_eq!(states_after("barrier vfork kill"), ["PROCESS_STATE_KILLED"]);
 }

@@ -1,6 +1,7 @@
 //! End-to-end tests: the real binary and shim against real runtimes.
 
 mod api;
+mod bursts;
 mod cli;
 mod configuration;
 mod cuda;
@@ -15,6 +16,7 @@ mod jobs;
 mod lifetimes;
 mod limits;
 mod load;
+mod loading;
 mod metrics;
 mod mpi;
 mod nodes;
@@ -30,12 +32,14 @@ mod slurm;
 mod startup_lock;
 mod stress;
 mod support;
+mod threads;
 mod top;
 mod verdicts;
 
 fn main() -> std::process::ExitCode {
     let mut cases = Vec::new();
     cases.extend(api::cases());
+    cases.extend(bursts::cases());
     cases.extend(cli::cases());
     cases.extend(configuration::cases());
     cases.extend(cuda::cases());
@@ -50,6 +54,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(lifetimes::cases());
     cases.extend(limits::cases());
     cases.extend(load::cases());
+    cases.extend(loading::cases());
     cases.extend(metrics::cases());
     cases.extend(mpi::cases());
     cases.extend(nodes::cases());
@@ -63,6 +68,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(slurm::cases());
     cases.extend(startup_lock::cases());
     cases.extend(stress::cases());
+    cases.extend(threads::cases());
     cases.extend(top::cases());
     cases.extend(verdicts::cases());
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), cases).exit_code()

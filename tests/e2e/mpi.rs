@@ -89,8 +89,10 @@ fn each_private_library_keeps_its_own_mpi() {
     assert_eq!(finished.stdout, "1\n2\n1\n");
     assert_eq!(number(&job["host"]["mpiCalls"]), 3.0);
 
-    let wrapping = compile("workloads/plugins.c", &["-DWRAPS", "-rdynamic", "-ldl"]);
-    assert_eq!(measure(Command::new(wrapping).arg(&second)).1.stdout, "12\n", "the call must not go round");
+    let own = compile("workloads/stub_mpi.c", &["-shared", "-fPIC", "-DANSWER=3"]);
+    let flags = ["-DWRAPS", "-rdynamic", "-Wl,--no-as-needed", own.to_str().unwrap(), "-ldl"];
+    let (job, finished) = measure(Command::new(compile("workloads/plugins.c", &flags)).arg(&second));
+    assert_eq!((finished.stdout.as_str(), number(&job["host"]["mpiCalls"])), ("13\n", 1.0));
 }
 
 fn the_rank_is_the_innermost_launchers() {
@@ -161,19 +163,18 @@ pub struct Row {
 pub fn table() -> Vec<Row> {
     let source = std::fs::read_to_string(repo("shim/src/mpi/calls.rs")).unwrap();
     let rows = source.lines().filter(|line| line.starts_with("    MPI_")).flat_map(|line| {
-        let (names, rest) = line.trim().split_once(": ").unwrap();
-        let (name, stem) = names.split_once(' ').unwrap();
-        assert_eq!(name.to_lowercase(), stem);
+        let (name, rest) = line.trim().split_once(": ").unwrap();
+        let stem = name.to_lowercase();
         let (arguments, rest) = rest.split_once(", ").unwrap();
         let (kind, forms) = rest.rsplit_once(", ").unwrap();
         let (has_large, suffixes) = match forms {
-            "basic;" => (false, "_ _f08_"),
-            "buffer;" => (false, "_ _f08_ _f08ts_"),
-            "counted;" => (true, "_ _f08_ _f08ts_ _f08ts_large_"),
-            "file;" => (true, "_ _f08_ _f08ts_"),
-            "recent;" => (true, "_ _f08ts_ _f08ts_large_"),
-            "detach;" => (true, "_ _f08_ _f08_large_"),
-            "allocate;" => (true, "_ _cptr_ _f08_ _f08_large_"),
+            "BASIC;" => (false, "_ _f08_"),
+            "BUFFER;" => (false, "_ _f08_ _f08ts_"),
+            "COUNTED;" => (true, "_ _f08_ _f08ts_ _f08ts_large_"),
+            "FILE;" => (true, "_ _f08_ _f08ts_"),
+            "RECENT;" => (true, "_ _f08ts_ _f08ts_large_"),
+            "DETACH;" => (true, "_ _f08_ _f08_large_"),
+            "ALLOCATE;" => (true, "_ _cptr_ _f08_ _f08_large_"),
             _ => panic!("unknown forms in {line}"),
         };
         let row =

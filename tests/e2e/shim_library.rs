@@ -5,21 +5,22 @@ use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use crate::mpi::table;
 use crate::support::*;
 
-const IMPORTS: &str = "__cxa_atexit __errno_location clock_gettime dl_iterate_phdr dladdr dlclose dlerror dlopen dlsym \
-    getauxval getenv pthread_create pthread_detach pthread_getspecific pthread_key_create pthread_key_delete pthread_setcancelstate \
-    pthread_setspecific GOMP_parallel sigfillset";
+const IMPORTS: &str = "__cxa_atexit __errno_location clock_gettime dl_iterate_phdr getauxval getenv \
+    pthread_setcancelstate sigfillset";
+
+/// The loader leaves these null where no library has them.
+const WEAK_IMPORTS: &str = "dladdr dlclose dlerror dlopen dlsym pthread_create pthread_detach pthread_getspecific \
+    pthread_key_create pthread_key_delete pthread_setspecific __libc_dlopen_mode __libc_dlsym GOMP_parallel \
+    __asan_init _r_debug";
 
 /// The compiler imports these as it sees fit.
 const BUILT_IN: &str = "bcmp memcmp memcpy memmove memset strlen";
 
-/// Beside the MPI calls.
-const EXPORTS: &str = "clGetLayerInfo clInitLayer clInitLayerWithProperties InitializeInjection cuptiSubscribe \
-    cuptiSubscribe_v2 cuptiActivityEnable cuptiActivityRegisterCallbacks cuptiActivityRegisterTimestampCallback \
-    cuptiFinalize rocprofiler_configure rocprofiler_set_api_table roctracer_open_pool roctracer_open_pool_expl \
-    ompt_start_tool __asan_default_options \
+/// None is a name by which a program could probe for an optional library.
+const EXPORTS: &str = "clGetLayerInfo clInitLayer clInitLayerWithProperties InitializeInjection \
+    rocprofiler_configure rocprofiler_set_api_table ompt_start_tool __gmon_start__ _dl_debug_addr _exit _Exit \
     gputally_region_begin gputally_region_end gputally_thread_observe gputally_read_totals InitializeInjectionNvtx2 \
     gputally_startup_lock gputally_startup_unlock gputally_startup_waiting";
 
@@ -28,7 +29,7 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(it_exports_only_its_hooks, binutils),
         case!(it_imports_only_unversioned_basics, binutils),
-        case!(it_needs_only_libc_and_has_no_constructor, binutils),
+        case!(it_needs_only_libc, binutils),
     ]
 }
 
@@ -37,31 +38,26 @@ fn names(list: &str) -> BTreeSet<String> {
 }
 
 fn symbols(which: &str) -> BTreeSet<String> {
-    names(
-        &finish(Command::new("nm").args(["-D", "--format=just-symbols", which]).arg(shim()))
-            .succeeded()
-            .stdout,
-    )
+    let mut list = Command::new("nm");
+    names(&finish(list.args(["-D", "--format=just-symbols", which]).arg(shim())).succeeded().stdout)
 }
 
 fn it_exports_only_its_hooks() {
-    let mut expected = names(EXPORTS);
-    expected.extend(table().into_iter().flat_map(|row| row.fortran.into_iter().chain([row.name])));
-    assert_eq!(symbols("--defined-only"), expected);
+    assert_eq!(symbols("--defined-only"), names(EXPORTS));
 }
 
 fn it_imports_only_unversioned_basics() {
-    assert_eq!(&symbols("--undefined-only") - &names(BUILT_IN), names(IMPORTS));
+    assert_eq!(&symbols("--undefined-only") - &names(BUILT_IN), &names(IMPORTS) | &names(WEAK_IMPORTS));
 }
 
-fn it_needs_only_libc_and_has_no_constructor() {
+fn it_needs_only_libc() {
     let headers =
         finish(Command::new("readelf").arg("-dlW").arg(shim()).env("LC_ALL", "C")).succeeded().stdout;
     let needed =
         headers.lines().filter(|line| line.contains("(NEEDED)")).filter_map(|line| line.split('[').nth(1));
-    assert_eq!(needed.collect::<Vec<_>>(), ["libc.so.6]", "libdl.so.2]", "libpthread.so.0]"]);
+    assert_eq!(needed.collect::<Vec<_>>(), ["libc.so.6]"]);
     assert!(headers.contains("NODELETE"), "{headers}");
-    for unwanted in ["(INIT)", "(INIT_ARRAY)", "(VERNEED)", "TEXTREL", " TLS ", " RWE "] {
+    for unwanted in ["(VERNEED)", "TEXTREL", " TLS ", " RWE "] {
         assert!(!headers.contains(unwanted), "{unwanted} in {headers}");
     }
 }

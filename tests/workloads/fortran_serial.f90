@@ -5,8 +5,5 @@ program serial
     call MPI_Init(error)
     call MPI_Recv(buffer, 1, 0, 0, 0, 0, status, error)
     if (error /= 0) error stop 'MPI_Recv failed'
-    ! The library has no such subroutine.
-    call MPI_File_delete('name', 0, error)
-    print '(i0)', error
     call MPI_Finalize(error)
 end program

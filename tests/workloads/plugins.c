@@ -9,7 +9,7 @@
 void ask(void) { printf("%d\n", MPI_Cancel(NULL)); }
 #else
 #ifdef WRAPS
-/* A tool that comes before the shim, and passes the call on. */
+/* A tool in the program itself, which passes the call on. */
 int MPI_Cancel(void *request) { return 10 + ((int (*)(void *))dlsym(RTLD_NEXT, "MPI_Cancel"))(request); }
 #endif
 

@@ -1,6 +1,7 @@
 /* Takes the steps that its arguments name. After each it prints the step and the monotonic time. */
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,6 +31,10 @@ static void new_session(void) {
 static void *receive_and_exit(void *unused) {
     MPI_Recv(unused, 0, 0, 0, 0, 0, 0);
     exit(0);
+}
+
+__attribute__((noinline)) static void vfork_and_exit(void) {
+    if (vfork() == 0) _exit(0);
 }
 
 int main(int argc, char **argv) {
@@ -62,6 +67,11 @@ int main(int argc, char **argv) {
         /* The first thread ends, and another waits in MPI_Recv. */
         else if (IS("handover")) { pthread_t heir; pthread_create(&heir, 0, receive_and_exit, 0); pthread_exit(0); }
         else if (IS("exit")) return 0;
+        else if (IS("_exit")) _exit(0);
+        else if (IS("_Exit")) _Exit(0);
+        else if (IS("quick_exit")) quick_exit(0);
+        else if (IS("kill")) raise(SIGKILL);
+        else if (IS("vfork")) vfork_and_exit();
         else if (IS("exec")) { argv[index] = argv[0]; execv(argv[0], argv + index); return 3; }
         else return 2;
         struct timespec now;

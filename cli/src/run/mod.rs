@@ -44,7 +44,6 @@ pub fn main(run: &Run, node_dir: &Path) -> ExitCode {
 /// Fails only before the command has started; after that its status is the result.
 fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     let (program, arguments) = run.command.split_first().context("no command was given")?;
-    // Without the shim at all, so that this is the way out for a program that its symbols confuse.
     let mut variables = if level_off().is_some() { Vec::new() } else { inject::hooks()? };
     let exports = Exports::check(run.json.as_deref(), run.html.as_deref(), run.talp.as_deref())?;
     let obstacle = level_off().or_else(|| program::obstacle(program));
@@ -70,7 +69,11 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     let job =
         server::report(&daemon.finish()).context("the private daemon stopped early, so there is no report");
     match job {
-        Ok(job) => publish(job, obstacle, exports),
+        Ok(job) => {
+            let saw_nothing = job.unseen.iter().any(|unseen| unseen.kind() == UnseenKind::NoRuntime);
+            let obstacle = obstacle.or_else(|| saw_nothing.then(|| program::openmp_obstacle(program))?);
+            publish(job, obstacle, exports);
+        }
         Err(error) => print::error(&error),
     }
     Ok(status)

@@ -1,4 +1,4 @@
-//! Tells whether the loader will put the shim into a program.
+//! Tells from a program's file whether the shim can get into it, and see its OpenMP.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -8,6 +8,8 @@ use std::path::PathBuf;
 
 use elf::ElfStream;
 use elf::endian::AnyEndian;
+use gputally_daemon::snapshot::Gap;
+use gputally_daemon::{server, unmeasured_openmp};
 use gputally_proto::v1::{Unseen, UnseenKind};
 use rustix::fs::{Access, Mode};
 use rustix::process::{getgid, getuid};
@@ -28,6 +30,9 @@ pub fn obstacle(program: &OsStr) -> Option<Unseen> {
     }
 
     let elf = ElfStream::<AnyEndian, _>::open_stream(File::open(&path).ok()?).ok()?;
+    if elf.ehdr.class == elf::file::Class::ELF32 {
+        return unseen(UnseenKind::NoRuntime, "is a 32-bit program, so the shim is not loaded into it.");
+    }
     let has_loader = elf.segments().iter().any(|segment| segment.p_type == elf::abi::PT_INTERP);
     // The loader itself names no loader, and can be run as a command.
     let is_loader = path.file_name()?.as_bytes().starts_with(b"ld-");
@@ -38,6 +43,26 @@ pub fn obstacle(program: &OsStr) -> Option<Unseen> {
         UnseenKind::StaticBinary,
         "is a static binary, so the shim is not loaded into it; link it dynamically.",
     )
+}
+
+/// Why the OpenMP runtime that `program` is linked with is not measured. The daemon notices that in any
+/// process that runs for a second or so, and this covers a command that is over sooner.
+pub fn openmp_obstacle(program: &OsStr) -> Option<Unseen> {
+    let mut elf = ElfStream::<AnyEndian, _>::open_stream(File::open(locate(program)?).ok()?).ok()?;
+    let needed = elf.dynamic().ok()??.iter().filter(|entry| entry.d_tag == elf::abi::DT_NEEDED);
+    let needed: Vec<_> = needed.filter_map(|entry| usize::try_from(entry.d_val()).ok()).collect();
+    let (symbols, strings) = elf.dynamic_symbol_table().ok()??;
+    let preload = std::env::var("LD_PRELOAD").unwrap_or_default();
+    let linked = needed.into_iter().filter_map(|name| strings.get(name).ok());
+    let libraries: Vec<_> = linked.collect();
+    let has_openmp = libraries.iter().any(|name| name.contains("omp"));
+    let paths = libraries.into_iter().chain(preload.split([':', ' ']).filter(|_| has_openmp));
+    let names = paths.filter_map(|path| Some(path.rsplit('/').next()?.to_owned())).collect();
+    let has_own_tool = symbols.iter().any(|symbol| {
+        !symbol.is_undefined() && strings.get(symbol.st_name as usize).ok() == Some("ompt_start_tool")
+    });
+    let adapter = unmeasured_openmp(&names, std::env::var("OMP_TOOL").ok().as_deref(), has_own_tool)?;
+    Some(server::encode::unseen(&Gap::Adapter { adapter, processes: 1 }))
 }
 
 /// The file that `execvp` would run.

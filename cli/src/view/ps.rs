@@ -79,9 +79,10 @@ fn activity(thread: &Thread) -> &str {
         | ThreadState::GpuSync
         | ThreadState::GpuMemory
         | ThreadState::GpuOther => "GPU runtime",
-        ThreadState::OpenmpSerialIdle | ThreadState::OpenmpBarrier | ThreadState::OpenmpScheduling => {
-            "OpenMP"
-        }
+        ThreadState::OpenmpSerialIdle
+        | ThreadState::OpenmpBarrier
+        | ThreadState::OpenmpLock
+        | ThreadState::OpenmpScheduling => "OpenMP",
         ThreadState::StartupLock => "start-up lock",
     })
 }

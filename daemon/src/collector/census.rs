@@ -48,12 +48,16 @@ impl Census {
         self.ended_in_init += u64::from(called_init && process.ended.is_some() && process.host.is_none());
         let unnumbered = process.mpi.is_some() && process.rank.is_none();
         self.unnumbered_ranks = self.unnumbered_ranks.saturating_add(unnumbered.into());
-        for adapter in process.runtimes.iter().filter(|adapter| adapter.status != Status::Active) {
-            if let Some((_, processes)) = self.troubles.iter_mut().find(|(known, _)| known == adapter) {
-                *processes += 1;
-            } else if self.troubles.len() < MOST_TROUBLES {
-                self.troubles.push((adapter.clone(), 1));
-            }
+        let troubles = process.runtimes.iter().filter(|adapter| adapter.status != Status::Active);
+        troubles.for_each(|adapter| self.add_trouble(adapter));
+    }
+
+    /// Counts one process in which an adapter is not fully active.
+    pub fn add_trouble(&mut self, adapter: &Adapter) {
+        if let Some((_, processes)) = self.troubles.iter_mut().find(|(known, _)| known == adapter) {
+            *processes += 1;
+        } else if self.troubles.len() < MOST_TROUBLES {
+            self.troubles.push((adapter.clone(), 1));
         }
     }
 

@@ -12,8 +12,11 @@ use super::census::{Census, Ranks, device_gaps};
 use super::judge::{Judge, Subject};
 use super::process::{Ending, Process};
 use super::tenure::Tenure;
+use super::unregistered::Unregistered;
 use super::usage::{Present, Usage, Used};
-use crate::snapshot::{self, Gap, JobId};
+use crate::jobs::Pid;
+use crate::segments::Missed;
+use crate::snapshot::{self, Adapter, Gap, JobId};
 
 /// Ended processes that a job still lists.
 const ENDED_PROCESSES: usize = 1024;
@@ -41,6 +44,8 @@ pub(super) struct Job {
     ranks: Ranks,
     peak_pinned_bytes: Option<u64>,
     refused: Option<(u64, Arc<str>)>,
+    #[serde(default)]
+    unregistered: Unregistered,
     /// `None` when something has changed. A job that has ended keeps its view.
     #[serde(skip)]
     view: Option<Arc<snapshot::Job>>,
@@ -69,6 +74,7 @@ impl Job {
             ranks: Ranks::default(),
             peak_pinned_bytes: None,
             refused: None,
+            unregistered: Unregistered::default(),
             view: None,
             unwatched: Duration::ZERO,
             judge: Judge::new(started),
@@ -136,6 +142,9 @@ impl Job {
             self.command = Arc::clone(&process.identity.command);
         }
         self.adopt(None, &process.identity.command);
+        if process.has_segment() {
+            self.unregistered.note_arrival(&process.identity);
+        }
         self.running.insert(process.serial(), process);
         self.view = None;
     }
@@ -149,6 +158,18 @@ impl Job {
     pub fn note_refusal(&mut self, reason: Arc<str>) {
         self.refused = Some((self.refused.take().map_or(1, |(count, _)| count + 1), reason));
         self.view = None;
+    }
+
+    pub fn note_unmeasured(&mut self, pid: Pid, adapter: Adapter) {
+        if self.unregistered.note_unmeasured(pid, adapter) {
+            self.view = None;
+        }
+    }
+
+    pub fn note_missed(&mut self, missed: &Missed) {
+        if self.unregistered.note_missed(missed, self.ended().is_none().then_some(self.uid)) {
+            self.view = None;
+        }
     }
 
     /// Reads a process for the last time, and lets go of its segment.
@@ -205,7 +226,9 @@ impl Job {
             (false, empty) => empty.then(|| self.last_end.unwrap_or(now)),
         };
         let ended = ended.map(|ended| ended.max(self.started));
+        self.unregistered.unmeasured().for_each(|adapter| census.add_trouble(adapter));
         let mut gaps = census.gaps(&self.ranks, self.refused.as_ref());
+        gaps.extend(self.unregistered.gap());
         gaps.extend(device_gaps(&self.usage, &sums, ended.is_none()));
         gaps.extend((!self.unwatched.is_zero()).then_some(Gap::DaemonDown(self.unwatched)));
         if self.running.is_empty() && ended.is_some() {

@@ -21,12 +21,12 @@ mod registrar;
 mod roster;
 mod table;
 mod tenure;
+mod unregistered;
 mod usage;
 
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixListener;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
@@ -50,7 +50,7 @@ use self::roster::Roster;
 use crate::devices::{Devices, Inventory};
 use crate::history::History;
 use crate::jobs::{self, Pid, Run};
-use crate::segments::{Clock, Registry, Scope, Sources, Watch, monotonic};
+use crate::segments::{Clock, Listeners, Registry, Scope, Sources, Watch, monotonic};
 use crate::settings::Settings;
 use crate::snapshot::{End, Node};
 use crate::{Config, Mode, Snapshot};
@@ -92,7 +92,7 @@ pub(crate) struct Handle {
 }
 
 impl Handle {
-    pub fn start(listener: UnixListener, config: Config) -> io::Result<Self> {
+    pub fn start(listeners: Listeners, config: Config) -> io::Result<Self> {
         let Config { state_dir, settings, devices, mode, .. } = config;
         let state_dir = state_dir.filter(|_| settings.history.enabled);
         let opened = state_dir.map(|directory| History::start(directory, settings.history.clone()));
@@ -102,7 +102,7 @@ impl Handle {
         let wakers = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&wakers, &registry.bell, EventData::new_u64(BELL), EventFlags::IN)?;
         let mut clock = restored.clock.map_or_else(Clock::new, Clock::continuing);
-        let (sources, mut roster) = (Sources::start(listener, &registry)?, Roster::default());
+        let (sources, mut roster) = (Sources::start(listeners, &registry)?, Roster::default());
         let (office, registrar) = Office::open(&registry, mode == Mode::Service, settings.jobs.survey_every)?;
         if let Some(cgroups) = &office.cgroups {
             raise_descriptor_limit();
@@ -371,10 +371,10 @@ impl Collector {
     }
 }
 
-/// Gives new segments and refusals to their jobs, and says whether there were any.
+/// Gives what has arrived to its jobs, and says whether there was anything.
 fn take_arrivals(registry: &Registry, wakers: &OwnedFd, roster: &mut Roster, round: &Round) -> bool {
     let arrivals = registry.take_arrivals();
-    let any = !arrivals.segments.is_empty() || !arrivals.refusals.is_empty();
+    let any = !arrivals.is_empty();
     for admitted in arrivals.segments {
         if let Some(process) = roster.admit(admitted, round)
             && let key = EventData::new_u64(process.serial().0)
@@ -388,5 +388,9 @@ fn take_arrivals(registry: &Registry, wakers: &OwnedFd, roster: &mut Roster, rou
     for (sender, reason) in arrivals.refusals {
         roster.note_refusal(&sender, reason, round);
     }
+    for (process, adapter) in arrivals.unmeasured {
+        roster.note_unmeasured(&process, adapter, round);
+    }
+    arrivals.missed.iter().for_each(|missed| roster.note_missed(missed));
     any
 }

@@ -18,8 +18,8 @@ use super::job::Job;
 use super::process::{Ending, Process};
 use crate::history::{Holder, Holders};
 use crate::jobs::{Identity, JobKey, Life, Pid, Resolver, Run, Stat};
-use crate::segments::{Admitted, Clock};
-use crate::snapshot::{self, End, Glance, JobId};
+use crate::segments::{Admitted, Clock, Missed};
+use crate::snapshot::{self, Adapter, End, Glance, JobId};
 
 /// The most that finished jobs may weigh together: see [`Job::weight`].
 const FINISHED_WEIGHT: usize = 6144;
@@ -124,6 +124,20 @@ impl Roster {
         if let Some(job) = self.place(sender, round).and_then(|(number, _)| self.jobs.get_mut(&number)) {
             job.note_refusal(reason);
         }
+    }
+
+    /// Takes a process in which a look from outside found a runtime that is not measured.
+    pub fn note_unmeasured(&mut self, process: &Identity, adapter: Adapter, round: &Round) {
+        let known = self.by_pid.get(&process.pid).and_then(|&serial| self.process(serial));
+        if !known.is_some_and(Process::has_segment)
+            && let Some(job) = self.place(process, round).and_then(|(number, _)| self.jobs.get_mut(&number))
+        {
+            job.note_unmeasured(process.pid, adapter);
+        }
+    }
+
+    pub fn note_missed(&mut self, missed: &Missed) {
+        self.jobs.values_mut().for_each(|job| job.note_missed(missed));
     }
 
     /// Takes the processes that only a driver knows of.

@@ -62,7 +62,7 @@ pub(crate) struct Stat {
     pub start_time: u64,
     /// Its first thread is exiting, or a zombie.
     pub dying: bool,
-    threads: i64,
+    pub threads: i64,
     /// User and system time: its own, and that of the children that it has waited for.
     pub cpu: Duration,
     pub children_cpu: Duration,

@@ -1,20 +1,21 @@
-//! The first way in: registrations on `shim.sock`. Nothing here waits for a client.
+//! The first way in: registrations on the daemon's sockets. Nothing here waits for a client.
 
-use std::io::{ErrorKind, IoSliceMut};
+use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use gputally_abi::layout::MAGIC;
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
 use super::admit::{self, Holder};
 use super::closer::Closer;
+use super::queues::{Missed, Queues, RENEW_LEASE_EVERY};
 use super::registry::Refused;
 use super::sweep::Request;
 use super::{Bell, Registry};
@@ -28,6 +29,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 const WAITING_FOR_EACH_USER: usize = 128;
 /// More than the socket's backlog, so that one round takes all that was waiting.
 const ACCEPTS_IN_A_ROUND: usize = 256;
+/// While so many segments wait for the collector, processes that can wait are left in their queue.
+const MAX_WAITING_SEGMENTS: usize = 64;
 /// The most descriptors in one message. Any that did not fit would be closed on this thread.
 const MOST_DESCRIPTORS: usize = 253;
 
@@ -38,7 +41,7 @@ struct Client {
 }
 
 pub(super) struct Intake {
-    listener: UnixListener,
+    queues: Queues,
     registry: Arc<Registry>,
     sweep: mpsc::SyncSender<Request>,
     closer: Closer,
@@ -49,17 +52,17 @@ pub(super) struct Intake {
 }
 
 impl Intake {
-    pub fn new(listener: UnixListener, registry: Arc<Registry>, sweep: mpsc::SyncSender<Request>) -> Self {
-        Self { listener, registry, sweep, closer: Closer::default(), silent: Vec::new(), has_paused: false }
+    pub fn new(queues: Queues, registry: Arc<Registry>, sweep: mpsc::SyncSender<Request>) -> Self {
+        Self { queues, registry, sweep, closer: Closer::default(), silent: Vec::new(), has_paused: false }
     }
 
     /// Serves until `stop` rings, and then one round more.
     pub fn run(mut self, stop: &Bell) {
         loop {
-            let mut polled =
-                vec![PollFd::new(stop, PollFlags::IN), PollFd::new(&self.listener, PollFlags::IN)];
+            let mut polled = vec![PollFd::new(stop, PollFlags::IN), PollFd::new(&self.queues, PollFlags::IN)];
             polled.extend(self.silent.iter().map(|client| PollFd::new(&client.stream, PollFlags::IN)));
-            let timeout = (!self.silent.is_empty()).then_some(Timespec { tv_sec: 1, tv_nsec: 0 });
+            let has_timers = !self.silent.is_empty() || self.queues.has_lease();
+            let timeout = RENEW_LEASE_EVERY.try_into().ok().filter(|_| has_timers);
             let _ = rustix::event::poll(&mut polled, timeout.as_ref());
             let spoke: Vec<_> = polled[2..].iter().map(|client| !client.revents().is_empty()).collect();
             let stopping = stop.answer();
@@ -70,14 +73,18 @@ impl Intake {
                     self.silent.push(client);
                 }
             }
-            self.accept();
+            if !stopping && self.queues.has_lease() && self.registry.waiting() > MAX_WAITING_SEGMENTS {
+                std::thread::sleep(Duration::from_millis(1));
+                continue;
+            }
+            self.queues.ready().into_iter().for_each(|queue| self.accept(queue));
             if stopping {
                 return std::mem::take(&mut self.silent).into_iter().for_each(|client| self.hang_up(client));
             }
         }
     }
 
-    fn accept(&mut self) {
+    fn accept(&mut self, queue: usize) {
         for _ in 0..ACCEPTS_IN_A_ROUND {
             // Even turning a client away can leave a descriptor to close.
             if self.closer.is_full() {
@@ -89,15 +96,15 @@ impl Intake {
                 }
                 return std::thread::sleep(PAUSE);
             }
-            match self.listener.accept() {
-                Ok((stream, _)) => {
-                    let sender = super::peer::of(&stream);
-                    self.serve(Client { stream, sender, since: Instant::now() });
-                }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+            match self.queues.accept(queue) {
+                Ok(Some((stream, sender))) => self.serve(Client { stream, sender, since: Instant::now() }),
+                Ok(None) => break,
                 // Out of descriptors. Clients keep their places in the backlog meanwhile.
                 Err(_) => return std::thread::sleep(PAUSE),
             }
+        }
+        if let Some(missed) = self.queues.take_missed(queue) {
+            self.registry.note_missed(missed);
         }
     }
 
@@ -116,7 +123,11 @@ impl Intake {
         match (message, descriptors.len()) {
             (Message::Nothing, _) => {}
             (Message::Other, _) => refuse(Refusal::BadMessage, "the message is not a registration"),
-            (Message::Registration, 0) => drop(self.sweep.try_send(Request::LookAt(sender))),
+            (Message::Registration, 0) => {
+                if self.sweep.try_send(Request::LookAt(sender)).is_err() {
+                    self.registry.note_missed(Missed::one_of(sender.uid));
+                }
+            }
             (Message::Registration, 1) if admit::is_shared_memory(&descriptors[0]) => {
                 admit::received(&self.registry, descriptors.remove(0), sender);
             }
@@ -134,6 +145,10 @@ impl Intake {
         }
         let uid = client.sender.uid;
         self.silent.push(client);
+        // In a burst, many processes lose the CPU between connecting and sending, and `run` counts them all.
+        if self.queues.has_lease() {
+            return;
+        }
         let mut theirs = self.silent.iter().enumerate().filter(|(_, client)| client.sender.uid == uid);
         if let Some((oldest, _)) = theirs.next().filter(|_| theirs.count() >= WAITING_FOR_EACH_USER) {
             let oldest = self.silent.remove(oldest);
@@ -143,6 +158,7 @@ impl Intake {
 
     fn turn_away(&self, client: Client, kind: Refusal, reason: &str) {
         self.refuse(client.sender, kind, reason);
+        self.registry.note_missed(Missed::one_of(client.sender.uid));
         self.hang_up(client);
     }
 

@@ -9,15 +9,16 @@ mod closer;
 mod intake;
 mod mapping;
 mod peer;
+mod queues;
 mod registry;
 mod states;
 mod stays;
 mod sweep;
 mod threads;
+mod unmeasured;
 mod watch;
 
 use std::io;
-use std::os::unix::net::UnixListener;
 use std::sync::{Arc, mpsc};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
@@ -28,10 +29,12 @@ pub(crate) use admit::Admitted;
 pub(crate) use admit::admit_own;
 pub(crate) use clock::{Clock, Scale, cpu_time, monotonic};
 pub(crate) use mapping::Segment;
+pub(crate) use queues::{BACKLOG, Listeners, Missed};
 pub(crate) use registry::Registry;
 pub(crate) use states::States;
 pub(crate) use stays::{Host, Visits, region_name};
 pub(crate) use sweep::Scope;
+pub use unmeasured::unmeasured_openmp;
 pub(crate) use watch::{Bell, Watch};
 
 /// How long a look in `/proc` may take. It takes milliseconds unless a process is stuck.
@@ -49,12 +52,13 @@ pub(crate) struct Sources {
 }
 
 impl Sources {
-    pub fn start(listener: UnixListener, registry: &Arc<Registry>) -> io::Result<Self> {
+    pub fn start(listeners: Listeners, registry: &Arc<Registry>) -> io::Result<Self> {
         let (sweep, requests) = mpsc::sync_channel(1024);
         let stop_intake = Arc::new(Bell::new()?);
         let sweeper = sweep::Sweeper::new(Arc::clone(registry))?;
         Builder::new().name("sweep".into()).spawn(move || sweeper.run(&requests))?;
-        let intake = intake::Intake::new(listener, Arc::clone(registry), sweep.clone());
+        let intake =
+            intake::Intake::new(queues::Queues::new(listeners)?, Arc::clone(registry), sweep.clone());
         let stop = Arc::clone(&stop_intake);
         let intake = Builder::new().name("intake".into()).spawn(move || intake.run(&stop))?;
         Ok(Self { intake: Some(intake), stop_intake, sweep })

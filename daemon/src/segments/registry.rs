@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 
 use gputally_abi::read::Invalid;
 
-use super::{Admitted, Bell};
+use super::{Admitted, Bell, Missed};
 use crate::jobs::{Identity, Pid};
-use crate::snapshot::Refusal;
+use crate::snapshot::{Adapter, Refusal};
 
 /// Running processes with a segment, for each user.
 const SEGMENTS_FOR_EACH_USER: u64 = 4096;
 /// How many ended and refused segments are remembered, so that each counts once.
 const REMEMBERED: usize = 8192;
-/// Refusals that may wait to be noted in their jobs.
-const WAITING_REFUSALS: usize = 256;
+/// Refusals, or notes of another kind, that may wait to be given to their jobs.
+const WAITING_NOTES: usize = 256;
 /// Each user's refusals get this many lines in the log in each [`LOG_PERIOD`].
 const LOG_LINES: u32 = 20;
 const LOG_PERIOD: Duration = Duration::from_secs(60);
@@ -86,6 +86,18 @@ pub(crate) struct Arrivals {
     pub segments: Vec<Admitted>,
     /// Whose segments were refused, and why.
     pub refusals: Vec<(Identity, Arc<str>)>,
+    /// Processes with no segment, and their runtime that is not measured.
+    pub unmeasured: Vec<(Identity, Adapter)>,
+    pub missed: Vec<Missed>,
+}
+
+impl Arrivals {
+    pub fn is_empty(&self) -> bool {
+        self.segments.is_empty()
+            && self.refusals.is_empty()
+            && self.unmeasured.is_empty()
+            && self.missed.is_empty()
+    }
 }
 
 pub(crate) struct Registry {
@@ -144,6 +156,28 @@ impl Registry {
         self.bell.ring();
     }
 
+    /// How many segments the collector has yet to take.
+    pub(super) fn waiting(&self) -> usize {
+        lock(&self.arrivals).segments.len()
+    }
+
+    pub(super) fn note_unmeasured(&self, process: Identity, adapter: Adapter) {
+        let unmeasured = &mut lock(&self.arrivals).unmeasured;
+        if unmeasured.len() < WAITING_NOTES {
+            unmeasured.push((process, adapter));
+        }
+        self.bell.ring();
+    }
+
+    pub(super) fn note_missed(&self, missed: Missed) {
+        let notes = &mut lock(&self.arrivals).missed;
+        // An earlier note about the same users covers this one.
+        if !notes.iter().any(|earlier| earlier.has_users_of(&missed)) {
+            notes.push(missed);
+        }
+        self.bell.ring();
+    }
+
     /// Counts and logs a refusal, once for each inode. A refused segment may be offered again.
     pub(super) fn refuse(&self, pid: Pid, uid: u32, inode: Option<Inode>, Refused(kind, reason): Refused) {
         let mut books = lock(&self.books);
@@ -161,7 +195,7 @@ impl Registry {
         }
         if let Some(sender) = inode.and_then(|_| Identity::of(pid)).filter(|sender| sender.uid == uid) {
             let refusals = &mut lock(&self.arrivals).refusals;
-            if refusals.len() < WAITING_REFUSALS {
+            if refusals.len() < WAITING_NOTES {
                 refusals.push((sender, reason.into()));
             }
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use gputally_abi::clock::Ticks;
 use gputally_abi::codes::{Moment, Role, Runtime, State, Status, Tally, device_flag, process_flag};
 use gputally_abi::layout::{Part, Slot, SpanTotals};
+use gputally_abi::overlap::{GROUPS, Group};
 use gputally_abi::read::{SlotCopy, TotalsCopy};
 use gputally_model::{Additive, HostSums, Interval, Lanes, Nanos, ThreadTotals};
 
@@ -49,7 +50,7 @@ impl Tallied {
             mpi: time(State::Mpi),
             gpu_runtime: gpu.map(time).into_iter().fold(time(State::StartupLock), Additive::plus),
             serial_idle: time(State::OpenMpSerialIdle),
-            barrier: time(State::OpenMpBarrier),
+            barrier: time(State::OpenMpBarrier).plus(time(State::OpenMpLock)),
             scheduling: time(State::OpenMpScheduling),
             mpi_calls: self.calls[State::Mpi as usize],
             gpu_runtime_calls: gpu.into_iter().fold(0, |sum, state| self.calls[state as usize].plus(sum)),
@@ -79,6 +80,8 @@ pub(crate) struct States {
     span_ended: Option<(Nanos, Vec<Tallied>)>,
     /// The most that each slot has shown.
     slots: Vec<Tallied>,
+    /// The most that each [`Group`] has shown of its extra time within the span.
+    extra: [Duration; GROUPS],
     until: Nanos,
     previous: Option<(Interval, Lanes)>,
     calls: Calls,
@@ -95,6 +98,7 @@ impl States {
             span_began: None,
             span_ended: None,
             slots: Vec::new(),
+            extra: Default::default(),
             until: first_call,
             previous: None,
             calls: Calls::default(),
@@ -139,6 +143,10 @@ impl States {
                 *total = total.plus(self.until.0.minus(scale.point(since).0));
             }
             *most = most.combine(&tallied, u64::max);
+        }
+
+        for (most, ticks) in self.extra.iter_mut().zip(fixed.extra_in_span(scale.ticks(self.until))) {
+            *most = Duration::from_nanos(scale.nanos(ticks)).max(*most);
         }
 
         let mut totals = tallies(segment);
@@ -200,13 +208,16 @@ impl States {
             let has_opened = tallied.calls[State::OpenMpSerialIdle as usize] > 0;
             own.thread(copies.get(index).filter(|_| has_opened).map_or(Role::Plain, |slot| slot.role))
         };
-        let threads: Vec<_> = at_end.iter().enumerate().map(in_span).collect();
+        let mut threads: Vec<_> = at_end.iter().enumerate().map(in_span).collect();
         for outside in [State::Useful, State::MpiSetup] {
             (all.nanos[outside as usize], all.calls[outside as usize]) = (0, 0);
         }
         (totals.time, totals.calls) = (StateTimes(all.nanos), StateCalls(all.calls));
 
+        let [mpi, gpu_runtime, any_in_mpi] = Group::ALL.map(|group| self.time_of(group, &threads));
+        threads.push(ThreadTotals { mpi, gpu_runtime, ..ThreadTotals::default() });
         let mut lanes = Lanes::fold(span.length(), &threads);
+        lanes.set_any_in_mpi(any_in_mpi);
         if let Some((_, Lanes { host: before, .. })) =
             self.previous.filter(|(before, _)| before.start == start)
         {
@@ -216,6 +227,17 @@ impl States {
             lanes.host.doubtful = lanes.host.useful;
         }
         *self.previous.insert((span, lanes))
+    }
+
+    /// The time for which any thread of the group was in a call. It is no more than their times together.
+    fn time_of(&self, group: Group, threads: &[ThreadTotals]) -> Duration {
+        let mut times = threads.iter().map(|thread| match group {
+            Group::MainMpi | Group::MainGpuRuntime if thread.worker => Duration::ZERO,
+            Group::MainMpi | Group::AllMpi => thread.mpi,
+            Group::MainGpuRuntime => thread.gpu_runtime,
+        });
+        let first = times.next().unwrap_or_default();
+        first.plus(times.fold(Duration::ZERO, Additive::plus).min(self.extra[group as usize]))
     }
 
     /// An adapter has stopped, or the process works on a card past every adapter.
@@ -247,6 +269,9 @@ impl States {
         };
         if self.span_began.is_none() {
             self.span_began = edge(Moment::SpanBegan, 0, self.first_call);
+            if self.span_began.is_some() {
+                self.extra = Default::default();
+            }
         }
         if let (Some((began, _)), None) = (&self.span_began, &self.span_ended) {
             self.span_ended = edge(Moment::SpanEnded, 1, *began);

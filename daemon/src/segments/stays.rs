@@ -59,6 +59,7 @@ impl Visits {
         let workers = u32::try_from(sums.worker_count.min(SLOTS as u64)).unwrap_or(0);
         let mut lanes = Lanes::fold(elapsed, &[main]);
         lanes.add_workers(workers, time(sums.worker_lanes), &totals(sums.workers));
+        lanes.set_any_in_mpi(time(sums.any_in_mpi));
         steady(&mut lanes.host, &self.stay.lanes.host);
         if host.misses_gpu_calls {
             lanes.host.doubtful = lanes.host.useful;

@@ -15,7 +15,7 @@ use rustix::fs::{AtFlags, Dir, MemfdFlags, Mode, OFlags, StatxFlags};
 
 use super::admit::{self, Holder};
 use super::registry::Inode;
-use super::{Registry, cpu_time};
+use super::{Missed, Registry, cpu_time, unmeasured};
 use crate::jobs::{Identity, Pid, WayIn, descends_from, proc_is_ours};
 use crate::snapshot::Refusal;
 
@@ -52,6 +52,8 @@ struct Plan {
 
 pub(super) struct Sweeper {
     registry: Arc<Registry>,
+    /// Takes the processes in which to look for a runtime that is not measured.
+    unmeasured: mpsc::SyncSender<Pid>,
     /// The device number of every memfd.
     memfd_device: (u32, u32),
     /// What a segment's link in `/proc` says.
@@ -68,6 +70,7 @@ impl Sweeper {
             .or_else(|_| rustix::fs::memfd_create("sample", MemfdFlags::CLOEXEC))?;
         let device = rustix::fs::fstat(sample)?.st_dev;
         Ok(Self {
+            unmeasured: unmeasured::start(Arc::clone(&registry))?,
             registry,
             memfd_device: (rustix::fs::major(device), rustix::fs::minor(device)),
             link: [b"/memfd:", NAME.to_bytes(), b" (deleted)"].concat(),
@@ -80,7 +83,11 @@ impl Sweeper {
         let (mut scope, mut next_round) = (None, Instant::now() + LATEST);
         loop {
             match requests.recv_timeout(next_round.saturating_duration_since(Instant::now())) {
-                Ok(Request::LookAt(holder)) => drop(self.look_at(holder.pid, Some(holder))),
+                Ok(Request::LookAt(holder)) => {
+                    if !self.look_at(holder.pid, Some(holder)).unwrap_or(false) {
+                        self.registry.note_missed(Missed::one_of(holder.uid));
+                    }
+                }
                 Ok(Request::Sweep(wanted)) if proc_is_ours() => {
                     scope = Some(wanted);
                     // A command that has just started has nothing to find yet.
@@ -119,9 +126,12 @@ impl Sweeper {
                 Scope::Everyone => true,
                 Scope::DescendantsOf(root) => descends_from(pid, root),
             };
-            if wanted {
-                // It may be gone, or beyond the daemon's rights. Either is normal.
-                let _ = self.look_at(pid, None);
+            // It may be gone, or beyond the daemon's rights. Either is normal.
+            if wanted
+                && self.look_at(pid, None).is_ok_and(|has_segment| !has_segment)
+                && unmeasured::has_threads(pid)
+            {
+                let _ = self.unmeasured.try_send(pid);
             }
             self.plans.entry(pid).and_modify(|plan| {
                 let pause = if wanted { plan.pause } else { LATEST };
@@ -146,15 +156,17 @@ impl Sweeper {
         self.plans = pids.filter(|pid| pid.0 != std::process::id()).map(plan).collect();
     }
 
-    fn look_at(&self, pid: Pid, sender: Option<Holder>) -> io::Result<()> {
+    /// Gives true if the process holds a segment.
+    fn look_at(&self, pid: Pid, sender: Option<Holder>) -> io::Result<bool> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let folder = rustix::fs::open(format!("/proc/{pid}/fd"), flags, Mode::empty())?;
-        let mut buffer = Vec::new();
+        let (mut buffer, mut has_segment) = (Vec::new(), false);
         for entry in Dir::read_from(&folder)?.take(MOST_DESCRIPTORS) {
             let entry = entry?;
             let link = rustix::fs::readlinkat(&folder, entry.file_name(), buffer);
             buffer = link.map(std::ffi::CString::into_bytes).unwrap_or_default();
             if buffer == self.link {
+                has_segment = true;
                 // A path-only descriptor calls into no file system, whatever the link is by now.
                 let flags = OFlags::PATH | OFlags::CLOEXEC;
                 if let Ok(found) = rustix::fs::openat(&folder, entry.file_name(), flags, Mode::empty()) {
@@ -162,7 +174,7 @@ impl Sweeper {
                 }
             }
         }
-        Ok(())
+        Ok(has_segment)
     }
 
     fn consider(&self, found: impl AsFd, pid: Pid, sender: Option<Holder>) -> io::Result<()> {

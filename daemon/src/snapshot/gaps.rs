@@ -73,6 +73,8 @@ pub enum Gap {
     NotFoundAgain(u64),
     /// The job stops at its last checkpoint, since no later daemon went on with it.
     CutShort,
+    /// Some processes may have failed to register, and ended before a look in `/proc` found them.
+    MayHaveMissedProcesses,
 }
 
 /// Why a segment was refused.

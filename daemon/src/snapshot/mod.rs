@@ -267,9 +267,9 @@ pub struct Process {
 /// How a process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum End {
-    /// It ran its exit handlers.
+    /// It called `exit`, `_exit` or `quick_exit`.
     Exited,
-    /// It did not: a signal ended it, or it called `_exit`.
+    /// It ended without such a call, as by a signal.
     Killed,
     /// It called `exec`.
     Replaced,

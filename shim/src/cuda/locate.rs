@@ -22,7 +22,7 @@ const SYSTEM: [&str; 5] = [
     "/usr/lib",
     "/usr/lib/gputally/cupti",
 ];
-/// A function that every libcupti has, and the shim does not define.
+/// A function that every libcupti has, and the shim does not wrap.
 const MARK: &CStr = c"cuptiGetCallbackName";
 
 /// The copy that the job has loaded, else the configured one, else the newest that the driver can run.

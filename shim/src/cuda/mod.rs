@@ -19,6 +19,7 @@ use gputally_abi::codes::{Runtime, Status, Tally, process_flag};
 use gputally_abi::layout::{DEVICES, Fixed};
 
 use self::api::{Cupti, Driver};
+pub use self::handover::functions;
 use crate::os::libc;
 use crate::os::loader::Library;
 use crate::os::memory::Mapping;
@@ -41,7 +42,6 @@ struct Session {
     /// The segment of the process that subscribed. A forked child inherits the subscription, but
     /// can use neither CUDA nor CUPTI.
     owner: &'static Fixed,
-    library: Library,
     cupti: Cupti,
     driver: Driver,
     subscriber: AtomicUsize,
@@ -60,9 +60,6 @@ struct Session {
     pinned: pinned::Pinned,
     launches: Launches,
 }
-
-// SAFETY: the library's handle is only passed to the loader, and all else is constant or atomic.
-unsafe impl Sync for Session {}
 
 type Failure = (Status, Message);
 
@@ -128,6 +125,8 @@ fn probe(process: Process) -> Result<Mapping, Failure> {
     // Neither library survives being unloaded once CUPTI has run.
     libcuda.keep();
     let library = core::mem::ManuallyDrop::new(locate::cupti(version).map_err(failure)?);
+    // Not every process tells the shim of new libraries, and a profiler must not go unnoticed.
+    crate::wrap_new_libraries();
     let cupti = Cupti::load(&library).map_err(|name| lacks("libcupti", name))?;
     library.path().inspect(|path| settings::debug(Message::new().and("using ").and(path)));
 
@@ -137,7 +136,6 @@ fn probe(process: Process) -> Result<Mapping, Failure> {
     // SAFETY: the pages are zeroed and large enough, and these are the fields that zeros do not suit.
     unsafe {
         (&raw mut (*session).owner).write(process.segment);
-        (&raw mut (*session).library).write(core::mem::ManuallyDrop::into_inner(library));
         (&raw mut (*session).cupti).write(cupti);
         (&raw mut (*session).driver).write(driver);
     }
@@ -192,7 +190,6 @@ impl Session {
             self.counts_device_buffers.store(true, Relaxed);
             process.header().flags.flag(process_flag::COUNTS_DEVICE_BUFFERS);
         }
-        handover::watch(&self.library);
         Ok(())
     }
 

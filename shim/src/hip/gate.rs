@@ -31,17 +31,17 @@ pub fn missed_hsa() -> bool {
     DECLINED_HSA.load(Acquire)
 }
 
-loader::relayed!(rocprofiler_set_api_table, 0, relay);
+/// Jumps to [`relay`] with the return address, in a register that the real arguments do not use.
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rocprofiler_set_api_table() {
+    #[cfg(target_arch = "x86_64")]
+    core::arch::naked_asm!("movq xmm0, [rsp]", "jmp {}", sym relay);
+    #[cfg(target_arch = "aarch64")]
+    core::arch::naked_asm!("fmov d0, x30", "b {}", sym relay);
+}
 
-unsafe extern "C" fn relay(
-    caller: f64,
-    _: f64,
-    name: *const c_char,
-    a: u64,
-    b: u64,
-    c: u64,
-    d: u64,
-) -> c_int {
+unsafe extern "C" fn relay(caller: f64, name: *const c_char, a: u64, b: u64, c: u64, d: u64) -> c_int {
     type Entry = unsafe extern "C" fn(*const c_char, u64, u64, u64, u64) -> c_int;
     // SAFETY: the first argument names the runtime.
     let runtime = unsafe { libc::string(name) }.unwrap_or_default().to_bytes();
@@ -74,19 +74,18 @@ fn open(runtime: &[u8], register: usize) -> Option<Symbol> {
         }
     });
     let sdk = core::mem::ManuallyDrop::new(sdk.ok()?);
-    sdk.shadowed(ENTRY).inspect(|target| TARGET.store(target.as_ptr(), Release))
+    sdk.symbol(ENTRY)
+        .filter(|&entry| !loader::is_ours(entry))
+        .inspect(|target| TARGET.store(target.as_ptr(), Release))
 }
 
 /// Whether the SDK would start without the shim. `rocprofiler_force_configure` sets the first variable.
 fn another_tool_asks() -> bool {
-    const CONFIGURE: &CStr = c"rocprofiler_configure";
     settings::is_on(c"ROCPROFILER_REGISTER_FORCE_LOAD")
         || variable(c"ROCP_TOOL_LIBRARIES").is_some()
         || variable(c"ROCPROFILER_REGISTER_LIBRARY").is_some()
-        || [loader::first(CONFIGURE), loader::next(CONFIGURE)]
-            .into_iter()
-            .flatten()
-            .any(|tool| !loader::is_ours(tool))
+        // PyTorch's profiler is in a library that Python loads privately.
+        || loader::others_named(c"rocprofiler_configure").next().is_some()
 }
 
 /// The SDK that the tool would have got.
@@ -119,7 +118,7 @@ fn for_ourselves(register: usize) -> Result<Library, Failure> {
 
 /// The SDK, if the process has it.
 pub fn loaded() -> Option<Library> {
-    Library::around(loader::libraries().find_map(|library| library.shadowed(ENTRY))?.addr().get())
+    Library::around(loader::others_named(ENTRY).next()?.addr().get())
 }
 
 fn beside(register: usize) -> Option<Library> {

@@ -1,9 +1,9 @@
 //! The user's profiler wins. The SDK's own tools work beside ours, but roctracer, which older
 //! releases of PyTorch and JAX profile with, reads the completion signals that the SDK replaces while
-//! it traces kernels. So the shim defines the calls with which such a profiler starts, stops at the
-//! first of them, and forwards it.
+//! it traces kernels. So the shim wraps the calls with which such a profiler starts, stops at the
+//! first of them, and passes it on.
 
-use core::ffi::{CStr, c_int};
+use core::ffi::c_int;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
@@ -11,17 +11,14 @@ use gputally_abi::codes::Status;
 
 use super::{Failure, Session};
 use crate::os::libc;
-use crate::os::loader::{self, Symbol};
 use crate::text::Message;
-
-const NAMES: [&CStr; 2] = [c"roctracer_open_pool", c"roctracer_open_pool_expl"];
-/// roctracer's answer when it fails.
-const ERROR: c_int = -1;
+use crate::wrap::{Functions, Wrapped, functions_with_one_relay};
 
 static PROFILER_WAS_SEEN: AtomicBool = AtomicBool::new(false);
 
-loader::relayed!(roctracer_open_pool, 0, relay);
-loader::relayed!(roctracer_open_pool_expl, 1, relay);
+pub fn functions() -> Functions {
+    functions_with_one_relay!(relay, "roctracer_open_pool", "roctracer_open_pool_expl")
+}
 
 /// Fails once a profiler has started.
 pub fn check() -> Result<(), Failure> {
@@ -33,20 +30,14 @@ pub fn check() -> Result<(), Failure> {
     }
 }
 
-unsafe extern "C" fn relay(caller: f64, number: f64, a: usize, b: usize) -> c_int {
-    let [caller, index] = [caller, number].map(|register| usize::try_from(register.to_bits()).unwrap_or(0));
-    let target = libc::unnoticed(|| {
-        let name = *NAMES.get(index)?;
-        let target = loader::displaced(name, caller)
-            .or_else(|| loader::libraries().find_map(|library| library.shadowed(name)))?;
+unsafe extern "C" fn relay(_caller: f64, wrapped: f64, a: usize, b: usize) -> c_int {
+    type Target = unsafe extern "C" fn(usize, usize) -> c_int;
+    libc::unnoticed(|| {
         PROFILER_WAS_SEEN.store(true, Release);
         if let (Some(session), Err(failure)) = (Session::existing(), check()) {
             session.end(&failure);
         }
-        Some(target)
     });
-    // SAFETY: roctracer's function of the same name, whose arguments are one or two pointers.
-    target.map_or(ERROR, |target| unsafe {
-        core::mem::transmute::<Symbol, unsafe extern "C" fn(usize, usize) -> c_int>(target)(a, b)
-    })
+    // SAFETY: only a stub leads here, and roctracer's function takes one or two pointers.
+    unsafe { core::mem::transmute::<*const (), Target>(Wrapped::from_register(wrapped).target())(a, b) }
 }

@@ -21,6 +21,7 @@ use gputally_abi::codes::{Runtime, Status};
 use gputally_abi::layout::Fixed;
 
 use self::api::{Hip, Major, Sdk};
+pub use self::handover::functions;
 use crate::clock::Clock;
 use crate::collectives::Collectives;
 use crate::os::libc;

@@ -1,7 +1,8 @@
-//! The names under which one call is exported, for C and for Fortran's three bindings.
+//! The names that one call has, in C and in Fortran's three bindings.
 
-use super::calls::{KINDS, Kind, NAMES, ROWS};
-use crate::text::Text;
+use super::calls::{FORM_SETS, KINDS, Kind, NAMES, ROWS, WORDS};
+use crate::os::symbols::hash;
+use crate::wrap::{Name, Wrapped};
 
 /// In the order of [`SUFFIXES`].
 #[derive(Clone, Copy)]
@@ -20,72 +21,97 @@ pub enum Form {
     Pointer,
 }
 
-pub const FORMS: usize = 8;
-pub const COUNT: usize = ROWS * FORMS;
+const FORMS: usize = 8;
+const COUNT: usize = ROWS * FORMS;
 
-static SUFFIXES: &str = " _c _f08_ _f08_large_ _f08ts_ _f08ts_large_ _ _cptr_";
+const SUFFIXES: [&str; FORMS] = ["", "_c", "_f08_", "_f08_large_", "_f08ts_", "_f08ts_large_", "_", "_cptr_"];
 
-/// Exports a row in each form of a set.
-macro_rules! forms {
-    (basic, $row:tt) => { export!($row: C Classic F08); };
-    // With a buffer of any type.
-    (buffer, $row:tt) => { export!($row: C Classic F08 Ts); };
-    // With a buffer and a count, which may be large.
-    (counted, $row:tt) => { export!($row: C LargeC Classic F08 Ts LargeTs); };
-    // The same, where MPICH 4.0 has no large count for Fortran.
-    (file, $row:tt) => { export!($row: C LargeC Classic F08 Ts); };
-    // The same as `counted`, where only MPICH has the call.
-    (recent, $row:tt) => { export!($row: C LargeC Classic Ts LargeTs); };
-    (detach, $row:tt) => { export!($row: C LargeC Classic F08 LargeF08); };
-    (allocate, $row:tt) => { export!($row: C LargeC Classic Pointer F08 LargeF08); };
+/// Sets of forms, with a bit for each.
+pub mod sets {
+    use super::Form::{C, Classic, F08, LargeC, LargeF08, LargeTs, Pointer, Ts};
+
+    macro_rules! set {
+        ($($form:ident)+) => { $(1 << $form as u8)|+ };
+    }
+
+    pub const BASIC: u8 = set!(C Classic F08);
+    /// With a buffer of any type.
+    pub const BUFFER: u8 = set!(C Classic F08 Ts);
+    /// With a buffer and a count, which may be large.
+    pub const COUNTED: u8 = set!(C LargeC Classic F08 Ts LargeTs);
+    /// The same, where MPICH 4.0 has no large count for Fortran.
+    pub const FILE: u8 = set!(C LargeC Classic F08 Ts);
+    /// The same as [`COUNTED`], where only MPICH has the call.
+    pub const RECENT: u8 = set!(C LargeC Classic Ts LargeTs);
+    pub const DETACH: u8 = set!(C LargeC Classic F08 LargeF08);
+    pub const ALLOCATE: u8 = set!(C LargeC Classic Pointer F08 LargeF08);
 }
-pub(super) use forms;
 
-macro_rules! export {
-    ($row:tt: $($form:ident)+) => { $(export!($form, $row);)+ };
-    (C, $row:tt) => { export!(c C "", $row); };
-    (LargeC, $row:tt) => { export!(c LargeC "_c", $row); };
-    (F08, $row:tt) => { export!(fortran F08 "_f08_", $row); };
-    (LargeF08, $row:tt) => { export!(fortran LargeF08 "_f08_large_", $row); };
-    (Ts, $row:tt) => { export!(fortran Ts "_f08ts_", $row); };
-    (LargeTs, $row:tt) => { export!(fortran LargeTs "_f08ts_large_", $row); };
-    (Classic, $row:tt) => { export!(fortran Classic "_", $row); };
-    (Pointer, $row:tt) => { export!(fortran Pointer "_cptr_", $row); };
-    (c $form:ident $suffix:literal, ($row:expr, $name:ident $words:expr, $_name:ident $_words:expr)) => {
-        export!($name $suffix, $row, $form, Entry::<{ $words }, { KINDS[$row].is_only_timed() }>::c);
-    };
-    (fortran $form:ident $suffix:literal, ($row:expr, $_name:ident $_words:expr, $name:ident $words:expr)) => {
-        export!($name $suffix, $row, $form, Relay::<{ $words }>::fortran);
-    };
-    ($name:ident $suffix:literal, $row:expr, $form:ident, $relay:path) => {
-        const _: () = {
-            crate::os::loader::relayed!(
-                $name as concat!(stringify!($name), $suffix),
-                $row * FORMS + Form::$form as usize,
-                $relay
-            );
-        };
-    };
+/// Words padded with NULs, so that a table of them holds no pointers.
+const fn padded<const COUNT: usize, const WIDTH: usize>(words: [&str; COUNT]) -> [[u8; WIDTH]; COUNT] {
+    let (mut table, mut index) = ([[0; WIDTH]; COUNT], 0);
+    while index < COUNT {
+        table[index].split_at_mut(words[index].len()).0.copy_from_slice(words[index].as_bytes());
+        index += 1;
+    }
+    table
 }
-pub(super) use export;
+
+static PADDED_NAMES: [[u8; 36]; ROWS] = padded(NAMES);
+static PADDED_SUFFIXES: [[u8; 16]; FORMS] = padded(SUFFIXES);
+
+/// The hash of each call's [symbol](Call::symbol), or 0 for a form that the call does not have.
+pub static HASHES: [u32; COUNT] = {
+    let (mut hashes, mut number) = ([0; COUNT], 0);
+    while number < COUNT {
+        let (row, form) = (number / FORMS, number % FORMS);
+        let mut bytes = [0; 64];
+        let (name, rest) = bytes.split_at_mut(NAMES[row].len());
+        name.copy_from_slice(NAMES[row].as_bytes());
+        rest.split_at_mut(SUFFIXES[form].len()).0.copy_from_slice(SUFFIXES[form].as_bytes());
+        if Call(number).is_fortran() {
+            name.make_ascii_lowercase();
+        }
+        if FORM_SETS[row] & 1 << form != 0 {
+            hashes[number] = hash(bytes.split_at(NAMES[row].len() + SUFFIXES[form].len()).0);
+        }
+        number += 1;
+    }
+    hashes
+};
 
 /// One form of one row of the table.
 #[derive(Clone, Copy)]
 pub struct Call(usize);
 
 impl Call {
+    /// The call that has a place in [`HASHES`].
+    pub fn numbered(number: usize) -> Self {
+        Self(number % COUNT)
+    }
+
     /// # Safety
-    /// It is what one of the exports has put there.
+    /// `wrapped` is one of this adapter's functions.
     #[inline(always)]
-    pub unsafe fn from_register(number: f64) -> Self {
-        Self(usize::try_from(number.to_bits()).unwrap_or(0))
+    pub unsafe fn of(wrapped: &Wrapped) -> Self {
+        Self(wrapped.number())
     }
 
     #[inline(always)]
     pub fn number(self) -> usize {
-        // SAFETY: every call is made from the number of a row and a form, by an export or by `in_c`.
+        // SAFETY: every call is made from a place in `HASHES`, or from another by `in_c`.
         unsafe { core::hint::assert_unchecked(self.0 < COUNT) };
         self.0
+    }
+
+    pub const fn is_fortran(self) -> bool {
+        self.0 % FORMS > Form::LargeC as usize
+    }
+
+    /// The machine words that a caller passes.
+    pub fn words(self) -> usize {
+        let in_c = usize::from(WORDS[self.number() / FORMS]);
+        if self.is_fortran() { self.kind().words_in_fortran(in_c) } else { in_c }
     }
 
     #[inline(always)]
@@ -104,17 +130,13 @@ impl Call {
         self.is([Form::Ts, Form::LargeTs])
     }
 
-    /// The name under which it is exported.
+    /// The name under which an MPI exports it.
     #[cold]
-    pub fn symbol(self) -> Text<64> {
-        let word = |words: &'static str, index| words.as_bytes().split(|&byte| byte == b' ').nth(index);
-        let is_c = self.is([Form::C, Form::LargeC]);
-        let letters = word(NAMES, self.0 / FORMS).unwrap_or_default().iter();
-        letters
-            .fold(Text::new(), |name, &letter| {
-                name.and([if is_c { letter } else { letter.to_ascii_lowercase() }])
-            })
-            .and(word(SUFFIXES, self.0 % FORMS).unwrap_or_default())
+    pub fn symbol(self) -> Name {
+        let (name, suffix) = (&PADDED_NAMES[self.number() / FORMS], &PADDED_SUFFIXES[self.0 % FORMS]);
+        name.iter().chain(suffix).filter(|&&letter| letter != 0).fold(Name::new(), |name, &letter| {
+            name.and([if self.is_fortran() { letter.to_ascii_lowercase() } else { letter }])
+        })
     }
 
     #[inline(always)]

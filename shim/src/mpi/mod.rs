@@ -1,94 +1,104 @@
-//! The MPI adapter: defines the calls in [`calls`], times each, and forwards it.
+//! The MPI adapter: wraps the calls in [`calls`], times each, and passes it on.
 //!
 //! It uses no MPI header. Every argument of these calls is an integer, a pointer or a handle, and
 //! so travels as one machine word under every MPI's ABI. Fortran passes addresses and lengths.
 
 mod calls;
 mod forms;
-mod forward;
-mod retract;
 
 use core::ffi::c_int;
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use gputally_abi::codes::{Moment, Runtime, State, Status};
-use gputally_abi::layout::Part;
+use gputally_abi::codes::{Moment, Runtime, State};
 
 use self::calls::Kind;
 use self::forms::Call;
 use crate::process::Process;
-use crate::text::Message;
 use crate::thread::{self, CallId, Thread};
+use crate::wrap::{Functions, Wrapped};
 
 const SUCCESS: c_int = 0;
-/// An error class in every MPI.
-const FAILURE: c_int = 16;
 /// `.true.` to Intel's Fortran compilers. To the others it is 1.
 const INTEL_TRUE: c_int = -1;
 
-/// Stands behind all exported calls that take `N` words.
+pub fn functions() -> Functions {
+    Functions {
+        hashes: &forms::HASHES,
+        name: |number| Call::numbered(number).symbol(),
+        relay: |number| relay(Call::numbered(number)).addr(),
+    }
+}
+
+/// Stands in for all calls that take `N` words.
 struct Relay<const N: usize>;
 
-/// Stands before the relay for C, and takes the usual case of a call that is only timed in fewer instructions.
-struct Entry<const N: usize, const ONLY_TIMED: bool>;
-
 macro_rules! relays {
-    ($($count:literal($($argument:ident)*))*) => {$(
-        // Not every number of words occurs in both languages.
-        #[allow(dead_code)]
-        impl Relay<$count> {
+    ($($count:literal($($argument:ident)*))*) => {
+        $(impl Relay<$count> {
             relays!(c, false, $($argument)*);
             relays!(fortran, true, $($argument)*);
-        }
 
-        #[allow(dead_code)]
-        impl<const ONLY_TIMED: bool> Entry<$count, ONLY_TIMED> {
-            #[allow(clippy::missing_transmute_annotations)]
-            unsafe extern "C" fn c(caller: f64, number: f64, $($argument: usize),*) -> c_int {
-                // SAFETY: only the exports lead here.
-                let call = unsafe { Call::from_register(number) };
-                // SAFETY: as in the relay, which takes the same arguments.
+            /// For a C call that is only timed. It takes the usual case in fewer instructions.
+            unsafe extern "C" fn only_timed(_: f64, wrapped: f64, $($argument: usize),*) -> c_int {
+                type Target = unsafe extern "C" fn($($argument: usize),*) -> c_int;
+                // SAFETY: as in `c`, which takes the same arguments.
                 unsafe {
-                    let Some(target) = forward::global(call).filter(|_| ONLY_TIMED) else {
-                        return Relay::<$count>::c(caller, number, $($argument),*);
+                    let wrapped = Wrapped::from_register(wrapped);
+                    let Some(thread) = usual(Call::of(wrapped), $count) else {
+                        return Self::unusual($($argument,)* wrapped);
                     };
-                    let Some(thread) = usual(call, $count) else { return Self::unusual($($argument,)* call) };
-                    type Target = unsafe extern "C" fn($($argument: usize),*) -> c_int;
-                    let result = core::mem::transmute::<_, Target>(target)($($argument),*);
+                    let result = core::mem::transmute::<*const (), Target>(wrapped.target())($($argument),*);
                     thread.leave_usual(State::Mpi);
                     result
                 }
             }
 
-            /// With a definition for all callers, the relay does not need this one's address.
             #[cold]
             #[inline(never)]
             #[allow(clippy::too_many_arguments)]
-            unsafe fn unusual($($argument: usize,)* call: Call) -> c_int {
-                // SAFETY: as in the relay.
-                unsafe { Relay::<$count>::c(0.0, f64::from_bits(call.number() as u64), $($argument),*) }
+            unsafe fn unusual($($argument: usize,)* wrapped: &'static Wrapped) -> c_int {
+                // SAFETY: as in `c`.
+                unsafe { Self::c(0.0, wrapped.in_register(), $($argument),*) }
+            }
+        })*
+
+        fn relay(call: Call) -> *const () {
+            match call.words() {
+                $(
+                    $count if call.is_fortran() => Relay::<$count>::fortran as _,
+                    $count if call.kind().is_only_timed() => Relay::<$count>::only_timed as _,
+                    $count => Relay::<$count>::c as _,
+                )*
+                _ => Relay::<MOST_WORDS>::fortran as _,
             }
         }
-    )*};
+    };
     ($relay:ident, $is_fortran:literal, $($argument:ident)*) => {
-        #[allow(clippy::missing_transmute_annotations)]
         #[inline(never)]
-        unsafe extern "C" fn $relay(caller: f64, number: f64, $($argument: usize),*) -> c_int {
-            // SAFETY: only the exports lead here.
-            let call = unsafe { Call::from_register(number) };
-            let Some(target) = forward::target(call, caller.to_bits()) else {
-                return undefined(call, if $is_fortran { ierror(call, &[$($argument),*]) } else { null_mut() });
-            };
-            // SAFETY: the next definition of the same function takes the same arguments. What a
+        unsafe extern "C" fn $relay(_caller: f64, wrapped: f64, $($argument: usize),*) -> c_int {
+            type Target = unsafe extern "C" fn($($argument: usize),*) -> c_int;
+            // SAFETY: only this adapter's stubs lead here, and their targets take these arguments. What a
             // subroutine leaves in the result's register is only passed on.
-            let invoke = || unsafe {
-                core::mem::transmute::<_, unsafe extern "C" fn($($argument: usize),*) -> c_int>(target)($($argument),*)
-            };
-            measure(call, $is_fortran, [$($argument),*], invoke)
+            unsafe {
+                let wrapped = Wrapped::from_register(wrapped);
+                let invoke = || core::mem::transmute::<*const (), Target>(wrapped.target())($($argument),*);
+                measure(Call::of(wrapped), $is_fortran, [$($argument),*], invoke)
+            }
         }
     };
 }
+
+const MOST_WORDS: usize = 14;
+
+// Every call has a relay.
+const _: () = {
+    let mut row = 0;
+    while row < calls::ROWS {
+        assert!(calls::KINDS[row].words_in_fortran(calls::WORDS[row] as usize) <= MOST_WORDS);
+        row += 1;
+    }
+};
 
 relays! {
     0()
@@ -202,29 +212,6 @@ fn mark(moment: Moment) {
     if header.moment(moment).get() != 0 {
         return;
     }
-    let slots = process.segment.slots.iter().zip(&process.segment.span_totals);
-    for (slot, saved) in slots.take(header.used(Part::Slots)) {
-        match moment {
-            Moment::SpanBegan => saved.at_begin.store(&slot.copy().totals_at(now)),
-            Moment::SpanEnded => saved.at_end.store(&slot.copy().totals_at(now)),
-            _ => break,
-        }
-    }
+    process.segment.save_span_totals(moment, now);
     header.moment(moment).publish(now.0);
-}
-
-/// The program found our definition, by a weak symbol or `dlsym`, and has no MPI behind it.
-#[cold]
-fn undefined(call: Call, ierror: *mut c_int) -> c_int {
-    // SAFETY: null, or the caller's integer.
-    if let Some(code) = unsafe { ierror.as_mut() } {
-        *code = FAILURE;
-    }
-    if let Some(process) = Process::get() {
-        let reason = Message::new().and("the program called ").and(call.symbol());
-        let advice =
-            ", which no loaded library defines; if it probes for MPI, run it without the shim in LD_PRELOAD";
-        process.report(Runtime::Mpi, Status::Partial, reason.and(advice));
-    }
-    FAILURE
 }

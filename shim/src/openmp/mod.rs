@@ -4,6 +4,7 @@
 //! since its queries can hang inside a callback.
 
 mod host;
+mod locks;
 mod offload;
 mod unseen;
 
@@ -14,6 +15,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use gputally_abi::codes::{Runtime, Status};
+use gputally_abi::reasons;
 
 pub use self::unseen::{at_exit, note_unseen};
 use crate::os::libc;
@@ -67,9 +69,7 @@ unsafe extern "C" fn ompt_start_tool(version: c_uint, runtime: *const c_char) ->
     if IS_ASKING.swap(true, Relaxed) {
         return ptr::null();
     }
-    // A runtime that was loaded privately is known by its description, which lies in it.
-    let next =
-        libc::unnoticed(|| loader::next(START).or_else(|| Library::around(runtime.addr())?.shadowed(START)));
+    let next = libc::unnoticed(|| loader::next(START).or_else(|| private_tool(runtime.addr())));
     // SAFETY: it is another definition of this function.
     let other =
         next.map_or(ptr::null(), |next| unsafe { transmute::<Symbol, Start>(next)(version, runtime) });
@@ -78,7 +78,7 @@ unsafe extern "C" fn ompt_start_tool(version: c_uint, runtime: *const c_char) ->
         return other;
     }
     let reason = if !other.is_null() {
-        unseen::OTHER_TOOL
+        reasons::OTHER_TOOL
     } else if libc::variable(c"OMP_TOOL_LIBRARIES").is_some() {
         "OMP_TOOL_LIBRARIES names a tool, and the runtime takes only one; unset it to measure OpenMP"
     } else if libc::unnoticed(|| loader::first(c"__tsan_init")).is_some() {
@@ -88,6 +88,18 @@ unsafe extern "C" fn ompt_start_tool(version: c_uint, runtime: *const c_char) ->
     };
     Process::get().inspect(|process| process.report(Runtime::OpenMp, Status::SteppedAside, reason));
     other
+}
+
+/// A runtime that was loaded privately also searches the library that brought it, and that library's
+/// dependencies. `runtime` is an address in the runtime.
+fn private_tool(runtime: usize) -> Option<Symbol> {
+    let needs_runtime = |library: &Library| {
+        library
+            .symbol(c"omp_get_num_threads")
+            .is_some_and(|it| loader::in_one_object(it.addr().get(), runtime))
+    };
+    let start = loader::libraries().find(needs_runtime)?.symbol(START);
+    start.filter(|&start| Some(start) != loader::first(START) && !loader::is_ours(start))
 }
 
 unsafe extern "C" fn initialize(lookup: Lookup, _: c_int, _: Data) -> c_int {
@@ -100,7 +112,7 @@ unsafe extern "C" fn initialize(lookup: Lookup, _: c_int, _: Data) -> c_int {
         process.report(Runtime::OpenMp, Status::Failed, reason);
         return 0;
     };
-    unseen::tool_started(process, offload::register(registrar));
+    unseen::tool_started(process, locks::register(registrar), offload::register(registrar));
     1
 }
 

@@ -4,17 +4,16 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use gputally_abi::codes::{Runtime, Status};
+use gputally_abi::reasons::{LIBGOMP, OTHER_TOOL, TOOLS_DISABLED};
 
 use super::{START, offload};
 use crate::os::loader::{self, Library};
+use crate::os::optional::weak;
 use crate::os::{file, libc};
 use crate::process::Process;
 use crate::text;
 
-pub const OTHER_TOOL: &str = "the program has an OMPT tool of its own, and the runtime takes only one";
-const DISABLED: &str = "OMP_TOOL is disabled; unset it to measure OpenMP";
-const GNU: &str = "GCC's libgomp has no tool interface, so its waits count as useful and its workers are in \
-    no figure; to measure them, install LLVM's libomp and add libomp.so.5 to LD_PRELOAD";
+const NO_LOCK_EVENTS: &str = "waits for locks count as useful, because its runtime does not report them";
 const UNCONNECTED: &str = "offload is in no figure, because libomptarget finds no file named libomp.so; \
     add the folder that holds it to LD_LIBRARY_PATH, since the program's rpath is not searched";
 const NO_TARGET_EVENTS: &str = "offload is in no figure, because its runtime does not report target regions";
@@ -25,26 +24,18 @@ const ENDED_EARLY: &str = "its runtime ended the tool early, as a hard omp_pause
 /// exit may do that before [`at_exit`] too, so only more threads show that the runtime started again.
 static THREADS_AT_END: AtomicU64 = AtomicU64::new(u64::MAX);
 static STARTED: AtomicBool = AtomicBool::new(false);
+static HAS_LOCK_EVENTS: AtomicBool = AtomicBool::new(false);
 static HAS_TARGET_EVENTS: AtomicBool = AtomicBool::new(false);
 
-// A weak reference, which the loader fills in or leaves null. Rust has no stable way to write one.
-core::arch::global_asm!(
-    ".weak GOMP_parallel",
-    ".pushsection .data.rel.ro.gputally_gomp, \"aw\"",
-    ".balign 8",
-    ".globl gputally_gomp_parallel",
-    ".hidden gputally_gomp_parallel",
-    "gputally_gomp_parallel: .8byte GOMP_parallel",
-    ".popsection",
-);
+weak!(static GNU_ENTRY = GOMP_parallel);
 
-unsafe extern "C" {
-    /// Where code from GCC starts a parallel region, if the program was linked with a runtime.
-    #[link_name = "gputally_gomp_parallel"]
-    safe static GNU_ENTRY: usize;
+/// Where code from GCC starts a parallel region, or 0 if the program was linked with no runtime.
+fn gnu_entry() -> usize {
+    GNU_ENTRY.load(Relaxed).addr()
 }
 
-pub fn tool_started(process: Process, has_target_events: bool) {
+pub fn tool_started(process: Process, has_lock_events: bool, has_target_events: bool) {
+    HAS_LOCK_EVENTS.store(has_lock_events, Relaxed);
     STARTED.store(true, Relaxed);
     HAS_TARGET_EVENTS.store(has_target_events, Relaxed);
     review(process);
@@ -56,7 +47,8 @@ pub fn tool_ended() {
 
 /// Publishes the status of a tool that has started.
 pub fn review(process: Process) {
-    match libc::unnoticed(|| missed_offload().or_else(|| has_libgomp().then_some(GNU))) {
+    let missed = libc::unnoticed(|| missed_offload().or_else(|| has_libgomp().then_some(LIBGOMP)));
+    match missed.or((!HAS_LOCK_EVENTS.load(Relaxed)).then_some(NO_LOCK_EVENTS)) {
         Some(reason) => process.report(Runtime::OpenMp, Status::Partial, reason),
         None => process.report(Runtime::OpenMp, Status::Active, ""),
     }
@@ -74,30 +66,26 @@ pub fn note_unseen(process: Process) {
         return;
     }
     if has_libgomp() {
-        process.report(Runtime::OpenMp, Status::Failed, GNU);
-    } else if GNU_ENTRY != 0 && is_disabled() {
-        process.report(Runtime::OpenMp, Status::Failed, DISABLED);
-    } else if GNU_ENTRY != 0 && has_own_tool() {
+        process.report(Runtime::OpenMp, Status::Failed, LIBGOMP);
+    } else if gnu_entry() != 0 && is_disabled() {
+        process.report(Runtime::OpenMp, Status::Failed, TOOLS_DISABLED);
+    } else if gnu_entry() != 0 && has_own_tool() {
         process.report(Runtime::OpenMp, Status::SteppedAside, OTHER_TOOL);
     }
 }
 
-/// Takes a last look, for libraries that came late and for a program that used no other runtime.
-/// A process with neither a segment nor an OpenMP runtime pays for two comparisons.
+/// Takes a last look, for libraries that came late. A process with no segment is left alone, since it may
+/// have forbidden itself the system calls that make one. The daemon looks at such processes from outside.
 pub fn at_exit() {
-    let existing = Process::existing();
-    if existing.is_none() && GNU_ENTRY == 0 {
-        return;
-    }
-    libc::unnoticed(|| match existing {
-        Some(process) if has_resumed() => {
+    let Some(process) = Process::existing() else { return };
+    libc::unnoticed(|| {
+        if has_resumed() {
             process.report(Runtime::OpenMp, Status::Partial, ENDED_EARLY);
+        } else if STARTED.load(Relaxed) {
+            review(process);
+        } else {
+            note_unseen(process);
         }
-        Some(process) if STARTED.load(Relaxed) => review(process),
-        Some(process) => note_unseen(process),
-        // A new segment takes note by itself.
-        None if has_threads() && (has_libgomp() || is_disabled() || has_own_tool()) => drop(Process::get()),
-        None => {}
     });
 }
 
@@ -111,22 +99,16 @@ fn is_disabled() -> bool {
 
 /// A tool in the program itself comes before the shim. LLVM's own definition only passes the call on.
 fn has_own_tool() -> bool {
-    Library::loaded(c"")
-        .and_then(|program| program.symbol(START))
-        .is_some_and(|first| !loader::is_ours(first) && !loader::in_one_object(first.addr().get(), GNU_ENTRY))
+    Library::loaded(c"").and_then(|program| program.symbol(START)).is_some_and(|first| {
+        !loader::is_ours(first) && !loader::in_one_object(first.addr().get(), gnu_entry())
+    })
 }
 
 /// LLVM's runtime can stand in for GCC's, under its name or loaded before it.
 fn has_libgomp() -> bool {
     loader::any_named("libgomp", |image| {
-        (GNU_ENTRY == 0 || image.contains(GNU_ENTRY))
-            && !image.exports().any(|(name, _)| name == c"__kmpc_fork_call")
+        (gnu_entry() == 0 || image.contains(gnu_entry())) && image.function(c"__kmpc_fork_call").is_none()
     })
-}
-
-/// A runtime keeps its workers to the end, so a process with one thread has had none.
-fn has_threads() -> bool {
-    threads() > Some(1)
 }
 
 fn has_resumed() -> bool {

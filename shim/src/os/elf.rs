@@ -1,9 +1,11 @@
 //! Reads and corrects the symbol bindings of a loaded object.
 
 use core::ffi::{CStr, c_char};
+use core::ops::Range;
 use core::{ptr, slice};
 
 use super::libc::{self, ObjectInfo};
+use super::symbols::{Index, Symbol, Symbols};
 use super::syscall::{self, call};
 
 #[repr(C)]
@@ -19,16 +21,6 @@ pub struct ProgramHeader {
 }
 
 #[repr(C)]
-struct Symbol {
-    name: u32,
-    info: u8,
-    other: u8,
-    section: u16,
-    value: usize,
-    size: usize,
-}
-
-#[repr(C)]
 struct Relocation {
     offset: usize,
     kind: u32,
@@ -40,12 +32,14 @@ const LOAD: u32 = 1;
 const DYNAMIC: u32 = 2;
 const READ_ONLY_AFTER_RELOCATION: u32 = 0x6474_e552;
 
+const CALL_RELOCATIONS_SIZE: usize = 2;
 const HASH: usize = 4;
 const STRINGS: usize = 5;
 const SYMBOLS: usize = 6;
 const RELOCATIONS: usize = 7;
 const RELOCATIONS_SIZE: usize = 8;
 const SONAME: usize = 14;
+const CALL_RELOCATIONS: usize = 23;
 const GNU_HASH: usize = 0x6fff_fef5;
 
 /// An object that stays loaded for `'a`.
@@ -73,35 +67,50 @@ impl<'a> Image<'a> {
         self.segment_around(address).is_some()
     }
 
-    /// Each weak reference to another object: its name, and the word that the loader filled in.
-    pub fn weak_imports(self) -> impl Iterator<Item = (&'a CStr, *mut usize)> {
-        const WEAK: u8 = 2;
-        let count = self.value(RELOCATIONS_SIZE).unwrap_or(0) / size_of::<Relocation>();
-        // SAFETY: the dynamic section gives the table's place and size.
-        let table =
-            self.table(RELOCATIONS).map(|first| unsafe { slice::from_raw_parts::<Relocation>(first, count) });
-        let (symbols, strings) = (self.table::<Symbol>(SYMBOLS), self.table::<c_char>(STRINGS));
-        table.unwrap_or_default().iter().filter_map(move |relocation| {
-            // SAFETY: the loader has followed the same indices.
-            let symbol = unsafe { &*symbols?.add(relocation.symbol as usize) };
-            let place = ptr::with_exposed_provenance_mut::<usize>(self.base.wrapping_add(relocation.offset));
-            (symbol.info >> 4 == WEAK && symbol.section == 0 && place.is_aligned()).then_some(())?;
-            // SAFETY: as above.
-            Some((unsafe { libc::string(strings?.add(symbol.name as usize)) }?, place))
-        })
+    /// Whether the object is the program itself.
+    pub fn is_program(self) -> bool {
+        const PROGRAM_HEADERS: core::ffi::c_ulong = 3;
+        libc::getauxval(PROGRAM_HEADERS) == self.headers.as_ptr().addr() as u64
     }
 
-    /// Each symbol that the object defines: its name, and its value in the symbol table. The loader
-    /// passes over a symbol whose value is zero.
-    pub fn exports(self) -> impl Iterator<Item = (&'a CStr, *mut usize)> {
+    pub fn symbols(self) -> Option<Symbols<'a>> {
+        // SAFETY: the dynamic section says which kind of table each is.
+        let index = unsafe {
+            self.table(GNU_HASH).map(|it| Index::gnu(it)).or_else(|| Some(Index::system_v(self.table(HASH)?)))
+        };
+        Some(Symbols { table: self.table(SYMBOLS)?, strings: self.table(STRINGS)?, index: index? })
+    }
+
+    /// The address of a function that this very object defines.
+    pub fn function(self, name: &CStr) -> Option<usize> {
+        let mut address = None;
+        // SAFETY: the word is in the symbol table.
+        self.symbols()?.each_function_named(name, |value| address = Some(unsafe { value.read_volatile() }));
+        address.map(|value| self.base.wrapping_add(value))
+    }
+
+    /// Each word that the loader fills with a symbol's address, and the symbol's name.
+    pub fn references(self) -> impl Iterator<Item = (&'a CStr, *mut usize)> {
+        // An address in data, one in the global offset table, and one for calls.
+        const KINDS: [u32; 3] = if cfg!(target_arch = "x86_64") { [1, 6, 7] } else { [257, 1025, 1026] };
+        let relocations = |place, size| {
+            let count = self.value(size).unwrap_or(0) / size_of::<Relocation>();
+            // SAFETY: the dynamic section gives the table's place and size.
+            self.table(place)
+                .map_or(&[][..], |first| unsafe { slice::from_raw_parts::<Relocation>(first, count) })
+        };
+        let (data, calls) = (
+            relocations(RELOCATIONS, RELOCATIONS_SIZE),
+            relocations(CALL_RELOCATIONS, CALL_RELOCATIONS_SIZE),
+        );
         let (symbols, strings) = (self.table::<Symbol>(SYMBOLS), self.table::<c_char>(STRINGS));
-        (0..self.symbol_count().unwrap_or(0)).filter_map(move |index| {
-            // SAFETY: the index is within the table, and the name within the strings.
-            unsafe {
-                let symbol = symbols?.add(index).cast_mut();
-                let name = libc::string(strings?.add((*symbol).name as usize))?;
-                ((*symbol).section != 0).then_some((name, &raw mut (*symbol).value))
-            }
+        data.iter().chain(calls).filter(|it| KINDS.contains(&it.kind)).filter_map(move |relocation| {
+            let place = ptr::with_exposed_provenance_mut::<usize>(self.base.wrapping_add(relocation.offset));
+            // SAFETY: the loader has followed the same indices.
+            let name = unsafe {
+                libc::string(strings?.add((*symbols?.add(relocation.symbol as usize)).name as usize))
+            };
+            name.zip(place.is_aligned().then_some(place))
         })
     }
 
@@ -113,18 +122,27 @@ impl<'a> Image<'a> {
         }
     }
 
-    /// Writes a word of the object, even a read-only one, and leaves its page's protection as it was.
+    /// Writes a word of the object, even a read-only one.
     ///
     /// # Safety
     /// The word is aligned, and the object works with the new value.
-    pub unsafe fn patch(self, place: *mut usize, value: usize) -> bool {
+    pub unsafe fn patch(self, place: *mut usize, value: usize) {
+        // SAFETY: the word is writable meanwhile, and the caller vouches for it.
+        self.while_writable(place.addr()..place.wrapping_add(1).addr(), || unsafe {
+            place.write_volatile(value)
+        });
+    }
+
+    /// Runs `write` while some bytes of one segment are writable, and then restores their protection.
+    /// Gives false if they cannot be made writable.
+    pub fn while_writable(self, bytes: Range<usize>, write: impl FnOnce()) -> bool {
         const WRITE: usize = 2;
         const PAGE_SIZE: core::ffi::c_ulong = 6;
         let page_of = |address: usize| {
             address & usize::try_from(libc::getauxval(PAGE_SIZE)).unwrap_or(0).wrapping_neg()
         };
-        let page = page_of(place.addr());
-        let Some(segment) = self.segment_around(place.addr()) else { return false };
+        let page = page_of(bytes.start);
+        let Some(segment) = self.segment_around(bytes.start) else { return false };
         let is_frozen =
             self.headers.iter().filter(|header| header.kind == READ_ONLY_AFTER_RELOCATION).any(|header| {
                 let start = self.base.wrapping_add(header.address);
@@ -132,15 +150,17 @@ impl<'a> Image<'a> {
             });
         // ELF numbers read, write and execute the other way round from `mprotect`.
         let protection = (segment.flags.reverse_bits() >> 29) as usize & if is_frozen { !WRITE } else { !0 };
-        // SAFETY: the page never loses a right that it had, and the caller vouches for the word.
-        unsafe {
-            let protect =
-                |rights| protection & WRITE != 0 || call(syscall::MPROTECT, [page, 1, rights]).is_ok();
-            protect(protection | WRITE) && {
-                place.write_volatile(value);
-                protect(protection)
-            }
+        let protect = |rights| {
+            // SAFETY: the pages never lose a right that they had.
+            protection & WRITE != 0
+                || unsafe { call(syscall::MPROTECT, [page, bytes.end.wrapping_sub(page), rights]) }.is_ok()
+        };
+        let is_writable = protect(protection | WRITE);
+        if is_writable {
+            write();
+            protect(protection);
         }
+        is_writable
     }
 
     fn segment_around(self, address: usize) -> Option<&'a ProgramHeader> {
@@ -148,22 +168,6 @@ impl<'a> Image<'a> {
         self.headers
             .iter()
             .find(|header| header.kind == LOAD && offset.wrapping_sub(header.address) < header.size)
-    }
-
-    /// Only a hash table tells where the symbol table ends.
-    fn symbol_count(self) -> Option<usize> {
-        // SAFETY: the loader reads both kinds of table in the same way.
-        unsafe {
-            if let Some(table) = self.table::<u32>(HASH) {
-                return Some(*table.add(1) as usize);
-            }
-            let table = self.table::<u32>(GNU_HASH)?;
-            let [buckets, first, filter_words] = table.cast::<[u32; 3]>().read().map(|word| word as usize);
-            let starts = slice::from_raw_parts(table.add(4 + 2 * filter_words), buckets);
-            let last_chain = starts.iter().max()?.checked_sub(u32::try_from(first).ok()?)? as usize;
-            let ends_chain = |&index: &usize| *starts.as_ptr().add(buckets + index) & 1 != 0;
-            Some(first + (last_chain..usize::MAX).find(ends_chain)? + 1)
-        }
     }
 
     /// Where the dynamic section keeps a tag's value.

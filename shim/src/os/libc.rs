@@ -1,9 +1,15 @@
-//! Every function that the shim imports, beside those that the compiler adds (`memcpy` and the like).
+//! Every function that the shim imports, beside the [optional](super::optional) ones and those that the
+//! compiler adds (`memcpy` and the like).
 //!
 //! Imports are unversioned, so each must exist in glibc 2.17 and in musl, and behave alike in all
 //! of glibc's versions of it. A test asserts the list.
 
 use core::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
+
+pub use super::optional::{
+    dladdr, dlclose, dlerror, dlopen, dlsym, pthread_create, pthread_detach, pthread_getspecific,
+    pthread_key_create, pthread_key_delete, pthread_setspecific,
+};
 
 pub type ThreadKey = c_uint;
 
@@ -23,6 +29,8 @@ pub struct ObjectInfo {
     pub path: *const c_char,
     pub headers: *const super::elf::ProgramHeader,
     pub header_count: u16,
+    /// How many objects the process has ever loaded. musl leaves out those that it started with.
+    pub loads: u64,
 }
 
 unsafe extern "C" {
@@ -31,30 +39,12 @@ unsafe extern "C" {
     fn getenv(name: *const c_char) -> *const c_char;
     pub safe fn clock_gettime(clock: c_int, time: &mut [i64; 2]) -> c_int;
     pub safe fn sigfillset(set: &mut [u64; 16]) -> c_int;
-
-    pub safe fn pthread_key_create(key: &mut ThreadKey, on_exit: unsafe extern "C" fn(*mut c_void)) -> c_int;
-    pub fn pthread_key_delete(key: ThreadKey) -> c_int;
-    pub fn pthread_getspecific(key: ThreadKey) -> *mut c_void;
-    pub fn pthread_setspecific(key: ThreadKey, value: *const c_void) -> c_int;
     pub safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
-    pub fn pthread_create(
-        thread: &mut usize,
-        attributes: *const c_void,
-        body: *const c_void,
-        context: *const c_void,
-    ) -> c_int;
-    pub fn pthread_detach(thread: usize) -> c_int;
     pub fn __cxa_atexit(
         handler: extern "C" fn(*const c_void),
         context: *const c_void,
         library: *const c_void,
     ) -> c_int;
-
-    pub fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
-    pub fn dlclose(handle: *mut c_void) -> c_int;
-    pub fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;
-    pub safe fn dlerror() -> *const c_char;
-    pub safe fn dladdr(address: usize, info: &mut AddressInfo) -> c_int;
     pub fn dl_iterate_phdr(
         visit: unsafe extern "C" fn(&ObjectInfo, usize, *mut c_void) -> c_int,
         context: *mut c_void,

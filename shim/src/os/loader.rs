@@ -52,12 +52,6 @@ impl Library {
         lookup(self.0.as_ptr(), name)
     }
 
-    /// As [`Library::symbol`], for a name that the shim defines too. It passes over the shim's own
-    /// definition, and over one that comes before it and would lead back to it.
-    pub fn shadowed(&self, name: &CStr) -> Option<Symbol> {
-        self.symbol(name).filter(|&symbol| Some(symbol) != first(name) && !is_ours(symbol))
-    }
-
     /// The path from which it was loaded.
     pub fn path(&self) -> Option<Path> {
         self.examine(path_of)
@@ -98,9 +92,27 @@ pub fn next(name: &CStr) -> Option<Symbol> {
     lookup(ptr::without_provenance_mut(usize::MAX), name)
 }
 
-/// The definition that code at `caller` would have reached if the shim did not define the name.
-pub fn displaced(name: &CStr, caller: usize) -> Option<Symbol> {
-    next(name).filter(|&symbol| !is_ours(symbol)).or_else(|| Library::around(caller)?.shadowed(name))
+/// The first function of that name in any library that was loaded after the shim, privately or not.
+pub fn after_shim(name: &CStr) -> Option<usize> {
+    let (shim, mut is_after) = (shim()?.base(), false);
+    find_image(|image| {
+        let found = is_after.then(|| image.function(name));
+        is_after |= image.base() == shim;
+        found?
+    })
+}
+
+/// Each loaded object's own function of that name, but for the shim's. Privately loaded libraries are
+/// searched too, and no loader lock is held between two of them.
+pub fn others_named(name: &CStr) -> impl Iterator<Item = Symbol> {
+    let nth = |mut index: usize| {
+        find_image(|image| {
+            let address = image.function(name)?;
+            index = index.wrapping_sub(1);
+            (index == usize::MAX).then(|| Symbol::new(ptr::with_exposed_provenance_mut(address)))?
+        })
+    };
+    (0..usize::MAX).map_while(nth).filter(|&symbol| !is_ours(symbol))
 }
 
 /// Whether the shim itself defines the symbol.
@@ -110,12 +122,41 @@ pub fn is_ours(symbol: Symbol) -> bool {
 
 /// Whether two addresses lie in the same loaded object.
 pub fn in_one_object(first: usize, second: usize) -> bool {
-    let holds_both = find_object(|object| {
-        // SAFETY: an object stays loaded while it is visited.
-        let image = unsafe { Image::new(object) };
-        image.contains(first).then(|| image.contains(second))
+    any(|image| image.contains(first) && image.contains(second))
+}
+
+/// Whether `accept` holds for some loaded object. It must not load.
+pub fn any(accept: impl Fn(Image) -> bool) -> bool {
+    find_image(|image| accept(image).then_some(())).is_some()
+}
+
+/// Runs `work` while no other thread can change the list of loaded objects. It is given a number that
+/// grows with each object that is loaded, from at least the length of the list. It must not load.
+pub fn with_list_locked(mut work: impl FnMut(u64)) {
+    const MORE_THAN_ANY_LIST: u64 = 1 << 32;
+    find_object(|object| {
+        work(object.loads.wrapping_add(MORE_THAN_ANY_LIST));
+        Some(())
     });
-    holds_both == Some(true)
+}
+
+/// Shows `visit` the last `count` objects of the list, which are those that were loaded last.
+pub fn each_of_latest(count: u64, mut visit: impl FnMut(Image)) {
+    if count == 0 {
+        return;
+    }
+    let mut left = 0_u64;
+    find_object(|_| {
+        left = left.wrapping_add(1);
+        None::<()>
+    });
+    find_image(|image| {
+        left = left.wrapping_sub(1);
+        if left < count {
+            visit(image);
+        }
+        None::<()>
+    });
 }
 
 /// Whether `accept` holds for some loaded object whose file name starts with `prefix`. It must not load.
@@ -152,6 +193,11 @@ fn path_of(object: &ObjectInfo) -> Path {
     Path::new().and(unsafe { libc::string(object.path) }.unwrap_or_default().to_bytes())
 }
 
+fn find_image<T>(mut examine: impl FnMut(Image) -> Option<T>) -> Option<T> {
+    // SAFETY: an object stays loaded while it is visited.
+    find_object(|object| examine(unsafe { Image::new(object) }))
+}
+
 /// The first answer that `examine` gives. It runs under the loader's lock, so it must not load.
 fn find_object<T, F: FnMut(&ObjectInfo) -> Option<T>>(examine: F) -> Option<T> {
     unsafe extern "C" fn visit<T, F: FnMut(&ObjectInfo) -> Option<T>>(
@@ -179,7 +225,8 @@ fn lookup(handle: *mut c_void, name: &CStr) -> Option<Symbol> {
 /// Takes away the error of a failed search, which the host would take for its own.
 fn found(result: *mut c_void) -> Option<NonNull<c_void>> {
     if result.is_null() {
-        libc::dlerror();
+        // SAFETY: it takes no argument.
+        unsafe { libc::dlerror() };
     }
     NonNull::new(result)
 }
@@ -191,7 +238,8 @@ fn describe(address: usize) -> Option<AddressInfo> {
         symbol_name: ptr::null(),
         symbol: ptr::null_mut(),
     };
-    (libc::dladdr(address, &mut info) != 0).then_some(info)
+    // SAFETY: any address may be asked about.
+    (unsafe { libc::dladdr(address, &mut info) } != 0).then_some(info)
 }
 
 /// Declares a table of a library's C functions. Its `load` gives the first name that is missing.
@@ -211,25 +259,3 @@ macro_rules! functions {
     };
 }
 pub(crate) use functions;
-
-/// Exports `$name`, a function with no floating-point argument, as a jump to `$relay`.
-///
-/// The relay gets the return address and `$number` as the bits of two leading `f64` arguments.
-/// Those travel in registers of their own, so the real arguments stay where they are.
-macro_rules! relayed {
-    ($name:ident, $number:expr, $relay:path) => {
-        $crate::os::loader::relayed!($name as stringify!($name), $number, $relay);
-    };
-    ($name:ident as $symbol:expr, $number:expr, $relay:path) => {
-        #[unsafe(naked)]
-        #[unsafe(export_name = $symbol)]
-        #[allow(non_snake_case)]
-        unsafe extern "C" fn $name() {
-            #[cfg(target_arch = "x86_64")]
-            core::arch::naked_asm!("movq xmm0, [rsp]", "mov r11d, {}", "movq xmm1, r11", "jmp {}", const $number, sym $relay);
-            #[cfg(target_arch = "aarch64")]
-            core::arch::naked_asm!("fmov d0, x30", "mov x16, {}", "fmov d1, x16", "b {}", const $number, sym $relay);
-        }
-    };
-}
-pub(crate) use relayed;

@@ -5,4 +5,6 @@ pub mod file;
 pub mod libc;
 pub mod loader;
 pub mod memory;
+pub mod optional;
+pub mod symbols;
 pub mod syscall;

@@ -29,18 +29,22 @@ numbers! {
     SOCKET = 41 / 198,
     CONNECT = 42 / 203,
     SENDMSG = 46 / 211,
+    SETSOCKOPT = 54 / 208,
     FCNTL = 72 / 25,
     FLOCK = 73 / 32,
     FTRUNCATE = 77 / 46,
     FCHMOD = 91 / 52,
     GETRLIMIT = 97 / 163,
+    GETEUID = 107 / 175,
     GETSID = 124 / 156,
     MUNLOCK = 150 / 229,
     PRCTL = 157 / 167,
     GETTID = 186 / 178,
     FUTEX = 202 / 98,
     CLOCK_GETTIME = 228 / 113,
+    EXIT_GROUP = 231 / 94,
     OPENAT = 257 / 56,
+    FSTATAT = 262 / 79,
     MEMFD_CREATE = 319 / 279,
 }
 
@@ -88,6 +92,10 @@ pub fn process_id() -> u32 {
 
 pub fn thread_id() -> u32 {
     id(GETTID)
+}
+
+pub fn user_id() -> u32 {
+    id(GETEUID)
 }
 
 pub fn session_id() -> u32 {

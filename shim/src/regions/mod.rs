@@ -20,7 +20,6 @@ use self::index::{Hash, Index};
 use self::tags::Tags;
 pub use self::tags::{Launches, Tag};
 pub use self::totals::Anchor;
-use self::visit::Starts;
 use crate::os::libc;
 use crate::process::Process;
 use crate::text::Text;
@@ -34,7 +33,6 @@ pub struct Regions {
     gates: [Gate; REGIONS],
     names: Index<REGIONS, { 4 * REGIONS }>,
     tags: Tags,
-    starts: Starts,
 }
 
 /// An entry of the region table.

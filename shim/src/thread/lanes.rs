@@ -5,6 +5,7 @@
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::compiler_fence;
 
+use gputally_abi::clock::Ticks;
 use gputally_abi::codes::{Role, State};
 use gputally_abi::layout::{Activity, Part, Slot};
 
@@ -41,6 +42,20 @@ impl Thread {
         self.switch(State::Useful);
         self.slot().inspect(|slot| slot.dismissed.set(0));
         self.team.store(team, Relaxed);
+    }
+
+    /// Notes that the thread asks for a lock, and gives the time.
+    pub fn ask_for_lock(&self) -> Ticks {
+        let now = self.clock().ticks();
+        self.asked_for_lock.store(now.0, Relaxed);
+        now
+    }
+
+    /// When the thread asked for the lock that it has just got, if it was heard to ask.
+    pub fn got_lock(&self) -> Option<Ticks> {
+        let asked = self.asked_for_lock.load(Relaxed);
+        self.asked_for_lock.store(0, Relaxed);
+        (asked != 0).then_some(Ticks(asked))
     }
 
     /// Opens a worker's lane. It spans the process's whole time, and has been idle so far.

@@ -107,6 +107,7 @@ fn bad_sockets_fail() {
     doctor(&mut daemon.client(), &[]).has("sockets", "warning", &["chmod o+x", "chmod 666"]);
     fs::set_permissions(daemon.dir(), Permissions::from_mode(0o777)).unwrap();
     fs::remove_file(daemon.dir().join("shim.sock")).unwrap();
+    fs::remove_dir_all(daemon.dir().join("shim.sock.d")).unwrap();
     doctor(&mut daemon.client(), &[]).has("sockets", "failed", &["chmod o-w", "shim.sock is missing"]).has(
         "injection",
         "failed",

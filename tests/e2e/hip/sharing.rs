@@ -30,6 +30,7 @@ pub fn cases() -> Vec<Trial> {
         case!(another_tool_works_beside_ours("global {exported}; init")),
         case!(another_tool_works_beside_ours("table hip_compiler; profiler {exported}; init")),
         case!(another_tool_works_beside_ours("table hip_compiler; profiler {hidden}; init")),
+        case!(a_tool_that_is_loaded_privately_with_the_runtime_works),
         case!(a_listed_tool_works_beside_ours),
         case!(a_profiler_that_starts_late_is_not_locked_out),
         case!(an_hsa_tool_keeps_its_place),
@@ -152,6 +153,20 @@ fn assert_both_measured(command: &Command) {
 fn another_tool_works_beside_ours(start: &str) {
     let start = start.replace("{exported}", &profiler("EXPORTED")).replace("{hidden}", &profiler("HIDDEN"));
     assert_both_measured(&play(&format!("{start}; kernel 0 @0 @1 k; @2 idle")));
+}
+
+/// PyTorch's profiler is in a library that needs ROCm's, and Python loads it privately.
+fn a_tool_that_is_loaded_privately_with_the_runtime_works() {
+    let tool = profiler("EXPORTED");
+    let search = format!("-Wl,-rpath,{}", NEWEST.fake().parent().unwrap().display());
+    let runtime =
+        NEWEST.library("fakes/rocm_runtime.c", &["-DWITH_HIP", "-Wl,--no-as-needed", &tool, &search]);
+    let mut command = Command::new(compile_serial("workloads/hip_script.c"));
+    command.arg(runtime).args(lines("init; kernel 0 @0 @1 k; @2 idle"));
+    let bare = finish(&mut command).succeeded();
+    assert_eq!(bare.accounts(), [json!({"heard": 1})]);
+    assert_both_measured(&command);
+    assert_eq!(finish(command.env("LD_PRELOAD", shim()).env("GPUTALLY_LEVEL", "off")), bare);
 }
 
 fn a_listed_tool_works_beside_ours() {

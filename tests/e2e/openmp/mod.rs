@@ -1,5 +1,6 @@
 //! OpenMP on LLVM's real runtime, and what is said where it cannot be measured.
 
+mod locks;
 mod offload;
 mod regions;
 mod teams;
@@ -13,7 +14,10 @@ use libtest_mimic::Trial;
 use crate::support::*;
 
 pub fn cases() -> Vec<Trial> {
-    [teams::cases(), offload::cases(), regions::cases(), unmeasured::cases()].into_iter().flatten().collect()
+    [teams::cases(), locks::cases(), offload::cases(), regions::cases(), unmeasured::cases()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// The compiler and its libraries' folder, in the order in which `scripts/setup.sh` prefers them.
@@ -26,11 +30,11 @@ fn llvm() -> (&'static str, &'static str) {
     all.into_iter().find(|(_, folder)| Path::new(folder).join("libomp.so").exists()).unwrap_or(all[0])
 }
 
-fn need_clang() -> Need {
+pub fn need_clang() -> Need {
     Need::Program(llvm().0)
 }
 
-fn clang(source: &str, flags: &[&str]) -> PathBuf {
+pub fn clang(source: &str, flags: &[&str]) -> PathBuf {
     compile_with(llvm().0, &format!("workloads/{source}.c"), flags)
 }
 

@@ -9,11 +9,13 @@ pub fn cases() -> Vec<Trial> {
     let clang = need_clang();
     vec![
         case!(libgomp_is_reported_with_its_cure),
+        case!(libgomp_is_noticed_from_outside),
         case!(libgomp_that_starts_no_worker_is_passed_over),
         case!(libgomp_is_reported_in_a_rank, Mpi::Mpich.need()),
         case!(another_tool_wins("OMP_TOOL_LIBRARIES"), clang),
         case!(another_tool_wins("LD_PRELOAD"), clang),
         case!(a_tool_in_the_program_wins, clang),
+        case!(a_tool_in_a_private_library_wins, clang, Need::Tool("venv/bin/python")),
         case!(disabling_tools_is_obeyed, clang),
         case!(regions_after_a_hard_pause_are_reported, clang),
         case!(an_ordinary_exit_is_no_pause, clang),
@@ -36,6 +38,17 @@ fn libgomp_is_reported_with_its_cure() {
         &command,
         &["OpenMP was not measured in 1 process", "libgomp", "libomp.so.5 to LD_PRELOAD"],
     );
+}
+
+fn libgomp_is_noticed_from_outside() {
+    let daemon = Daemon::start();
+    let mut command = scenario(&compile("workloads/openmp_teams.c", &["-fopenmp"]), "live");
+    let _running = Running::start(daemon.inject(&mut command));
+    let id = format!("run:{}", daemon.process.pid());
+    let job = wait_for("the job", || {
+        items(&daemon.query(&["jobs", "--all"])["jobs"]).iter().find(|job| job["id"] == id).cloned()
+    });
+    assert_says(&job, &["OpenMP was not measured in 1 process", "libgomp"]);
 }
 
 fn libgomp_that_starts_no_worker_is_passed_over() {
@@ -61,6 +74,15 @@ fn a_tool_in_the_program_wins() {
     let tool = repo("tests/workloads/openmp_tool.c");
     let program = clang("openmp_teams", &["-fopenmp", tool.to_str().unwrap()]);
     let finished = assert_unmeasured(&scenario(&program, "brief"), &["OpenMP was left to another tool"]);
+    assert!(finished.stdout.contains("the other tool runs"));
+}
+
+fn a_tool_in_a_private_library_wins() {
+    let tool = repo("tests/workloads/openmp_tool.c");
+    let library = clang("openmp_teams", &["-fopenmp", "-shared", "-fPIC", tool.to_str().unwrap()]);
+    let script = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).main(1, (ctypes.c_char_p * 1)(b'brief'))";
+    let mut command = Command::new(tools("venv/bin/python"));
+    let finished = assert_unmeasured(command.args(["-c", script]).arg(library), &["left to another tool"]);
     assert!(finished.stdout.contains("the other tool runs"));
 }
 

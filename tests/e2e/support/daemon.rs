@@ -71,14 +71,8 @@ impl Daemon {
         self.dir().join(CONFIG_FILE)
     }
 
-    /// Sends `SIGSTOP`, and waits until every thread has stopped.
     pub fn pause(&self) {
-        self.process.signal(rustix::process::Signal::STOP);
-        let threads = || std::fs::read_dir(format!("/proc/{}/task", self.process.pid())).unwrap().flatten();
-        let stopped = |thread: std::fs::DirEntry| {
-            std::fs::read_to_string(thread.path().join("stat")).map_or(true, |stat| stat.contains(") T "))
-        };
-        wait_for("the daemon to stop", || threads().all(stopped).then_some(()));
+        self.process.pause();
     }
 
     pub fn log(&self) -> String {

@@ -16,7 +16,7 @@ pub fn gputally() -> Command {
         command.env_remove(name);
     }
     let own = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    command.env("XDG_CACHE_HOME", own.join("cache")).env("GPUTALLY_RUNTIME_DIR", "/nonexistent");
+    command.env("XDG_DATA_HOME", own.join("data")).env("GPUTALLY_RUNTIME_DIR", "/nonexistent");
     command
 }
 
@@ -107,6 +107,16 @@ impl Running {
 
     pub fn signal(&self, signal: Signal) {
         rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Sends `SIGSTOP`, and waits until every thread has stopped.
+    pub fn pause(&self) {
+        self.signal(Signal::STOP);
+        let threads = || std::fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+        let stopped = |thread: std::fs::DirEntry| {
+            std::fs::read_to_string(thread.path().join("stat")).map_or(true, |stat| stat.contains(") T "))
+        };
+        super::wait_for("the process to stop", || threads().all(stopped).then_some(()));
     }
 
     /// Closes its input and waits for its end.

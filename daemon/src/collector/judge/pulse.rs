@@ -27,7 +27,11 @@ pub(super) fn is_device_wait(state: State) -> bool {
 
 /// Whether a thread in this state does nothing for the job, however much CPU time it burns.
 pub(super) fn may_spin(state: State) -> bool {
-    is_wait(state) || matches!(state, State::OpenMpSerialIdle | State::OpenMpBarrier | State::StartupLock)
+    is_wait(state)
+        || matches!(
+            state,
+            State::OpenMpSerialIdle | State::OpenMpBarrier | State::OpenMpLock | State::StartupLock
+        )
 }
 
 pub(super) fn slots(segment: &Segment) -> impl Iterator<Item = SlotCopy> {
@@ -103,6 +107,7 @@ impl Pulse {
         const WORK: [State; 5] =
             [State::GpuSync, State::Mpi, State::MpiSetup, State::GpuLaunch, State::GpuCopy];
         let mut beat = Beat::default();
+        let (mut at_lock, mut any_may_unlock) = (Vec::new(), false);
         for (index, slot) in slots(segment).enumerate() {
             let is_new = index == self.marks.len();
             self.marks.extend(is_new.then(Mark::default));
@@ -134,7 +139,17 @@ impl Pulse {
             let waiter = mark.polling.map(|(since, _)| Waiter { since, thread: None }).or(inside);
             beat.waiter = beat.waiter.into_iter().chain(waiter).min_by_key(|waiter| waiter.since);
             self.marks[index] = mark;
+            if slot.thread != 0 {
+                any_may_unlock |= !state.is_some_and(may_spin);
+                let wait = slot.current.filter(|_| state == Some(State::OpenMpLock));
+                at_lock.extend(
+                    wait.map(|(_, since)| Waiter { since: scale.point(since), thread: Some(slot.thread) }),
+                );
+            }
         }
+        // Waiting for a lock is normal while a thread that may hold it is at work.
+        let deadlocked = at_lock.into_iter().max_by_key(|waiter| waiter.since).filter(|_| !any_may_unlock);
+        beat.waiter = beat.waiter.or(deadlocked);
         beat
     }
 }

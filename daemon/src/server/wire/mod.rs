@@ -24,6 +24,7 @@ pub(super) use verdict::kind as verdict_kind;
 /// The model's figures as the API gives them, for whoever merges nodes.
 pub mod encode {
     pub use super::accounting::{efficiency, host, mpi};
+    pub use super::unseen::unseen;
     pub use super::verdict::with_evidence as verdict;
 }
 

@@ -124,6 +124,7 @@ fn thread_state(state: State) -> pb::ThreadState {
         State::OpenMpSerialIdle => pb::ThreadState::OpenmpSerialIdle,
         State::OpenMpBarrier => pb::ThreadState::OpenmpBarrier,
         State::OpenMpScheduling => pb::ThreadState::OpenmpScheduling,
+        State::OpenMpLock => pb::ThreadState::OpenmpLock,
         State::StartupLock => pb::ThreadState::StartupLock,
     }
 }

@@ -7,13 +7,15 @@ use gputally_proto::v1::{Unseen, UnseenKind as Kind};
 
 use crate::snapshot::{Adapter, Dropped, Gap};
 
+/// The kind of a gap, and its sentence.
 pub fn unseen(gap: &Gap) -> Unseen {
     let (kind, description) = match gap {
         Gap::NoRuntime => (
             Kind::NoRuntime,
-            "No process used a runtime that gputally measures. One that only asks what devices there are, is \
-             linked statically, was started without the shim's variables, or has a very low limit on open \
-             files or file size looks the same. With GPUTALLY_DEBUG=1, the shim says why it stands down."
+            "No process used a runtime that gputally measures. One that only asks what devices there are, ran \
+             briefly on GCC's OpenMP runtime, is linked statically, was started without the shim's \
+             variables, or has a very low limit on open files or file size looks the same. \
+             With GPUTALLY_DEBUG=1, the shim says why it stands down."
                 .to_owned(),
         ),
         Gap::RanksElsewhere { here, total } => (
@@ -72,6 +74,12 @@ pub fn unseen(gap: &Gap) -> Unseen {
         Gap::CutShort => (
             Kind::DaemonDown,
             "The figures stop at the job's last checkpoint: the node or the daemon went down while it ran.".to_owned(),
+        ),
+        Gap::MayHaveMissedProcesses => (
+            Kind::MissedProcesses,
+            "Some short processes may be in no figure: they started while the daemon was stopped or could not \
+             keep up, or their limit on open files was too low to register."
+                .to_owned(),
         ),
         Gap::StillRunning(count) => (
             Kind::StillRunning,

@@ -41,7 +41,8 @@ pub struct Stack {
 pub fn prepare() -> bool {
     let mut fresh = 0;
     if key().is_none()
-        && libc::pthread_key_create(&mut fresh, on_thread_exit) == 0
+        // SAFETY: the handler takes the values that the key will have.
+        && unsafe { libc::pthread_key_create(&mut fresh, on_thread_exit) } == 0
         && KEY.compare_exchange(u64::MAX, fresh.into(), AcqRel, Acquire).is_err()
     {
         // SAFETY: another thread's key won, so this one was never used.

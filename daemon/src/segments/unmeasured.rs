@@ -1,0 +1,78 @@
+//! Notices OpenMP in processes that have the shim but no segment. Their runtime never starts the shim's
+//! tool, and the shim makes no system call in a process that calls no measured runtime.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::sync::{Arc, mpsc};
+
+use gputally_abi::codes::{Runtime, Status};
+use gputally_abi::reasons;
+
+use super::{Registry, cpu_time};
+use crate::jobs::{Identity, Pid, Stat, Variables};
+use crate::snapshot::Adapter;
+
+/// The most bytes that are read of a process's list of mappings, and of its environment.
+const MAX_BYTES: u64 = 16 << 20;
+/// The pause after a look is this many times its CPU time.
+const BACKOFF: u32 = 100;
+
+/// Why OpenMP is not measured in a program, given its libraries' file names and its value of `OMP_TOOL`.
+pub fn unmeasured_openmp(
+    libraries: &BTreeSet<String>,
+    omp_tool: Option<&str>,
+    has_own_tool: bool,
+) -> Option<Adapter> {
+    let has = |prefix: &str| libraries.iter().any(|name| name.starts_with(prefix));
+    let (status, reason) = if !["libomp.", "libomp-", "libiomp5"].into_iter().any(has) {
+        has("libgomp").then_some((Status::Failed, reasons::LIBGOMP))?
+    } else if omp_tool.is_some_and(|value| value.eq_ignore_ascii_case("disabled")) {
+        (Status::Failed, reasons::TOOLS_DISABLED)
+    } else {
+        has_own_tool.then_some((Status::SteppedAside, reasons::OTHER_TOOL))?
+    };
+    Some(Adapter { runtime: Runtime::OpenMp, status, reason: reason.into() })
+}
+
+/// Starts the thread that looks at the processes which it is sent. It is not the sweep's, because
+/// reading these files waits for the process's memory map, which a hung driver can hold for ever.
+pub(super) fn start(registry: Arc<Registry>) -> io::Result<mpsc::SyncSender<Pid>> {
+    let (sender, processes) = mpsc::sync_channel(1024);
+    let work = move || {
+        for pid in processes {
+            let began = cpu_time();
+            if let Some((process, adapter)) = look_at(pid) {
+                registry.note_unmeasured(process, adapter);
+            }
+            std::thread::sleep((cpu_time() - began) * BACKOFF);
+        }
+    };
+    std::thread::Builder::new().name("unmeasured".into()).spawn(work)?;
+    Ok(sender)
+}
+
+/// Whether the process could have OpenMP's workers, which is cheap to tell.
+pub(super) fn has_threads(pid: Pid) -> bool {
+    Stat::of(pid).is_some_and(|stat| stat.threads > 1)
+}
+
+fn look_at(pid: Pid) -> Option<(Identity, Adapter)> {
+    let open =
+        |name: &str| Some(BufReader::new(File::open(format!("/proc/{pid}/{name}")).ok()?.take(MAX_BYTES)));
+    let names = open("maps")?.split(b'\n').map_while(Result::ok).filter_map(|line| {
+        let name = line.rsplit(|&byte| byte == b'/').next()?;
+        name.starts_with(b"lib").then(|| String::from_utf8_lossy(name).into_owned())
+    });
+    let libraries: BTreeSet<_> = names.collect();
+    libraries.iter().find(|name| name.starts_with("libgputally.so"))?;
+    let mut environment = Vec::new();
+    open("environ")?.read_to_end(&mut environment).ok()?;
+    let variables = Variables(&environment);
+    if variables.get("GPUTALLY_LEVEL") == Some("off") {
+        return None;
+    }
+    let adapter = unmeasured_openmp(&libraries, variables.get("OMP_TOOL"), false)?;
+    let run = variables.get("GPUTALLY_RUN").and_then(|tag| tag.parse().ok());
+    Some((Identity { run, ..Identity::of(pid)? }, adapter))
+}

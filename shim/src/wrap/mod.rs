@@ -1,0 +1,118 @@
+//! Puts the shim in front of other libraries' functions, without exporting their names.
+//!
+//! An exported `MPI_Init` would tell a program that probes for MPI that it has one. So the shim waits
+//! until a library that defines such a function is loaded, and then points that library's own symbol at
+//! a stub. The loader goes on deciding which library a name means, and a name that none defines stays
+//! undefined.
+
+mod stubs;
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+pub use self::stubs::Wrapped;
+use crate::os::elf::Image;
+use crate::os::{libc, loader};
+use crate::settings;
+use crate::text::Text;
+
+pub type Name = Text<64>;
+
+/// The functions that one adapter wraps. Each has a number: its index in `hashes`.
+#[derive(Clone, Copy)]
+pub struct Functions {
+    /// The [GNU hash](crate::os::symbols::hash) of each name, or 0 where a number stands for no function.
+    pub hashes: &'static [u32],
+    pub name: fn(usize) -> Name,
+    /// The address of the function that is called in its place. See [`Wrapped`] for its arguments.
+    pub relay: fn(usize) -> usize,
+}
+
+/// Wraps what the libraries that were loaded since the last call define.
+///
+/// Unless one of them defines such a function, this makes no system call and takes no memory.
+pub fn new_libraries(adapters: &[Functions]) {
+    static LOADS_SEEN: AtomicU64 = AtomicU64::new(0);
+
+    loader::with_list_locked(|loads| {
+        let new = loads.wrapping_sub(LOADS_SEEN.swap(loads, Relaxed));
+        loader::each_of_latest(new, |library| {
+            // The program calls its own functions directly, so wrapping them would see only some calls.
+            if !library.is_program() && wrap_definitions(library, adapters) {
+                loader::each_of_latest(new, |user| rebind(user, library));
+            }
+        });
+    });
+}
+
+/// Gives true if the library had any function to wrap.
+fn wrap_definitions(library: Image, adapters: &[Functions]) -> bool {
+    let Some(symbols) = library.symbols() else { return false };
+    let each_function = |found: &mut dyn FnMut(&Functions, usize, *mut usize)| {
+        for functions in adapters {
+            for (number, &hash) in functions.hashes.iter().enumerate() {
+                if hash != 0 && symbols.may_define(hash) {
+                    symbols.each_function(
+                        hash,
+                        || (functions.name)(number),
+                        |value| found(functions, number, value),
+                    );
+                }
+            }
+        }
+    };
+    let mut has_any = false;
+    each_function(&mut |_, _, _| has_any = true);
+    if !has_any || libc::unnoticed(settings::level).is_none() {
+        return false;
+    }
+    let wrap = &mut |functions: &Functions, number, value: *mut usize| {
+        // SAFETY: the word is a function's value in the symbol table, which is writable meanwhile.
+        let target = library.base().wrapping_add(unsafe { value.read_volatile() });
+        // A value that leads out of the library has been wrapped already.
+        if library.contains(target) {
+            match stubs::claim((functions.relay)(number), number, target, value) {
+                // SAFETY: as above, and the stub does what the function does.
+                Some(stub) => unsafe { value.write_volatile(stub.wrapping_sub(library.base())) },
+                None => settings::debug("not measuring a function: too many are wrapped already"),
+            }
+        }
+    };
+    let was_written = library.while_writable(symbols.bytes(), || each_function(wrap));
+    if !was_written {
+        settings::debug("not measuring a library: the system forbids writing to its symbol table");
+    }
+    was_written
+}
+
+/// Points at the stubs those of `user`'s references that the loader has bound to `library` already.
+fn rebind(user: Image, library: Image) {
+    let Some(symbols) = library.symbols() else { return };
+    for (name, place) in user.references() {
+        // SAFETY: the loader has written this word.
+        let bound = unsafe { place.read_volatile() };
+        if !library.contains(bound) {
+            continue;
+        }
+        symbols.each_function_named(name, |value| {
+            // SAFETY: the word is in the symbol table.
+            let stub = library.base().wrapping_add(unsafe { value.read_volatile() });
+            if stubs::at(stub).is_some_and(|wrapped| wrapped.target().addr() == bound) {
+                // SAFETY: the stub does what the function does.
+                unsafe { user.patch(place, stub) };
+            }
+        });
+    }
+}
+
+/// Declares [`Functions`] that share one relay.
+macro_rules! functions_with_one_relay {
+    ($relay:path, $($name:literal),+ $(,)?) => {
+        $crate::wrap::Functions {
+            hashes: const { &[$($crate::os::symbols::hash($name.as_bytes())),+] },
+            name: |number| $crate::wrap::Name::new().and([$($name),+].get(number).unwrap_or(&"")),
+            relay: |_| $relay as *const () as usize,
+        }
+    };
+}
+pub(crate) use functions_with_one_relay;
