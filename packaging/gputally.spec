@@ -4,8 +4,8 @@
 %global _build_id_links none
 %global _rpmfilename %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm
 %global _binary_payload w6.gzdio
-# Examples must not bring in their interpreters.
-%global __requires_exclude_from ^/usr/share/
+# Examples must not bring in their interpreters, nor the shim's 32-bit stand-in a 32-bit C library.
+%global __requires_exclude_from ^/usr/(share|lib/gputally/preload)/
 
 Name: gputally
 Version: %{package_version}

@@ -8,7 +8,7 @@ fail() { echo "package: $*" >&2; exit 1; }
 
 [ $# -eq 2 ] || [ $# -eq 3 ] || fail "usage: package.sh BINARY FOLDER [GLIBC]"
 [ -x "$1" ] || fail "$1 is no program; \`make packages\` builds one"
-for tool in dpkg-deb rpmbuild objdump; do
+for tool in dpkg-deb rpmbuild objdump make cc; do
     command -v $tool >/dev/null || fail "there is no $tool; run scripts/setup.sh packages"
 done
 mkdir -p "$2"
@@ -41,7 +41,7 @@ gzip -9n "$made"/man/*
 install -D "$binary" "$root/usr/bin/gputally"
 strip --strip-debug "$root/usr/bin/gputally"
 # The shim stays byte for byte the one in the binary, which uses no other.
-install -D "$made/libgputally.so" "$root/usr/lib/gputally/libgputally.so"
+put usr/lib/gputally "$made"/lib/*
 put usr/share/man/man1 "$made"/man/*
 install -D -m 644 "$made/completions/gputally.bash" "$root/usr/share/bash-completion/completions/gputally"
 put usr/share/fish/vendor_completions.d "$made/completions/gputally.fish"
@@ -52,6 +52,7 @@ put usr/include shim/include/gputally.h
 put usr/share/gputally shim/fortran shim/python examples
 put usr/share/gputally/proto proto/gputally
 put usr/share/doc/gputally README.md LICENSE-APACHE LICENSE-MIT docs
+make --quiet deploy/slurm/task-prolog
 for item in deploy/*; do
     case $item in
     deploy/gputally.toml) put etc/gputally "$item" ;;
@@ -59,6 +60,7 @@ for item in deploy/*; do
     *) put usr/share/gputally "$item" ;;
     esac
 done
+rm "$root/usr/lib/gputally/slurm/task-prolog.c"
 find "$root" -name __pycache__ -prune -exec rm -r {} +
 chmod -R u=rwX,go=rX "$root"
 

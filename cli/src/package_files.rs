@@ -15,7 +15,8 @@ pub fn write(folder: &Path) -> Result<()> {
         let [man, completions] = ["man", "completions"].map(|name| folder.join(name));
         fs::create_dir_all(&man)?;
         fs::create_dir_all(&completions)?;
-        fs::write(folder.join(unpack::FILE_NAME), unpack::SHIM)?;
+        fs::create_dir_all(folder.join("lib"))?;
+        unpack::write(&folder.join("lib"))?;
         clap_mangen::generate_to(public(), man)?;
         [Shell::Bash, Shell::Zsh, Shell::Fish].into_iter().try_for_each(|shell| {
             clap_complete::generate_to(shell, &mut public(), env!("CARGO_BIN_NAME"), &completions).map(drop)

@@ -2,9 +2,10 @@
 # Apptainer reads this inside each container, after the image's own variables. It puts gputally's shim
 # into them, with or without --cleanenv. apptainer.conf beside it says how to install it.
 
-# Sets gputally_list to the shim and the other entries of a list. A sanitizer's runtime must stay first.
+# Usage: gputally_add SHIM LIST. Sets gputally_list to the shim and the list's other entries.
+# A sanitizer's runtime must stay first.
 gputally_add() {
-    gputally_first='' gputally_list='' gputally_rest=$1:
+    gputally_first='' gputally_list='' gputally_rest=$2:
     while [ -n "$gputally_rest" ]; do
         gputally_entry=${gputally_rest%%:*} gputally_rest=${gputally_rest#*:}
         case $gputally_list/${gputally_entry##*/} in
@@ -13,7 +14,7 @@ gputally_add() {
         *) gputally_list=$gputally_list:$gputally_entry ;;
         esac
     done
-    gputally_list=$gputally_first$gputally_shim$gputally_list
+    gputally_list=$gputally_first$1$gputally_list
 }
 
 # Sets gputally_value to what a variable will hold. Apptainer hides the host's variables from this script,
@@ -44,10 +45,13 @@ fi
 gputally_shim=/usr/lib/gputally/libgputally.so
 if [ -f "$gputally_shim" ] && [ "$gputally_value" != off ]; then
     gputally_get LD_PRELOAD
-    gputally_add "$gputally_value"
+    # shellcheck disable=SC2016 # the loader replaces the token
+    gputally_entry='/usr/lib/gputally/preload/${PLATFORM}/libgputally.so'
+    [ -f "$gputally_entry" ] || gputally_entry=$gputally_shim
+    gputally_add "$gputally_entry" "$gputally_value"
     export LD_PRELOAD="$gputally_list"
     gputally_get OPENCL_LAYERS
-    gputally_add "$gputally_value"
+    gputally_add "$gputally_shim" "$gputally_value"
     export OPENCL_LAYERS="$gputally_list"
     gputally_get CUDA_INJECTION64_PATH
     case $gputally_value in

@@ -14,6 +14,7 @@ bind() {
 }
 
 bind "$shim" "$shim" file
+bind /usr/lib/gputally/preload /usr/lib/gputally/preload dir
 bind /run/gputally /run/gputally dir
 bind "$cupti" /usr/lib/gputally/cupti dir
 exit 0

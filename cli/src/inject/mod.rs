@@ -1,5 +1,7 @@
 //! The variables that put the shim into a process, for `run`, `env` and Slurm's TaskProlog.
 
+mod files;
+mod platforms;
 mod task;
 pub mod unpack;
 
@@ -26,7 +28,7 @@ pub fn hooks() -> Result<Variables> {
 fn hooks_for(shim: PathBuf, inherited: fn(&str) -> Option<OsString>) -> Result<Variables> {
     let now = |name| inherited(name).unwrap_or_default();
     let mut variables = vec![
-        ("LD_PRELOAD", preload(&now("LD_PRELOAD"), &shim)),
+        ("LD_PRELOAD", preload(&now("LD_PRELOAD"), &platforms::preload_entry(&shim))),
         ("OPENCL_LAYERS", layers(&now("OPENCL_LAYERS"), &shim)),
     ];
     if wants_nvtx()? {

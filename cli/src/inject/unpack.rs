@@ -1,10 +1,10 @@
 //! Unpacks the shim to a lasting path named by its hash: processes may load it long after we end.
 
 use std::env;
-use std::fs::{self, DirBuilder, Permissions};
-use std::io::{self, Write};
+use std::fs;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
@@ -12,11 +12,16 @@ use rustix::fs::StatVfsMountFlags;
 use rustix::process::geteuid;
 use sha2::{Digest, Sha256};
 
+use super::{files, platforms};
+
 pub const FILE_NAME: &str = "libgputally.so";
 /// Where a package puts the shim.
 const INSTALLED: &str = "/usr/lib/gputally/libgputally.so";
 
-pub static SHIM: &[u8] = include_bytes!(env!("GPUTALLY_SHIM"));
+/// Where root's jobs get it, if root's home is closed to the users to whom they may change.
+const FOR_ROOT: &str = "/usr/local/lib/gputally";
+
+static SHIM: &[u8] = include_bytes!(env!("GPUTALLY_SHIM"));
 
 /// The shim's path: the package's if that is the same shim, else in the first place that can hold it.
 pub fn shim() -> Result<PathBuf> {
@@ -30,15 +35,42 @@ pub fn shim() -> Result<PathBuf> {
             Err(error) => refusals += &format!("{}: {error}; ", folder.display()),
         }
     }
-    bail!("cannot unpack the shim: {refusals}set XDG_CACHE_HOME to a writable folder that allows programs")
+    bail!("cannot unpack the shim: {refusals}set XDG_DATA_HOME to a writable folder that allows programs")
 }
 
-fn folders() -> impl Iterator<Item = PathBuf> {
+/// Writes the shim, and what `LD_PRELOAD` needs beside it.
+pub fn write(folder: &Path) -> io::Result<PathBuf> {
+    let path = folder.join(FILE_NAME);
+    files::write_file(&path, SHIM)?;
+    platforms::write_beside_shim(folder)?;
+    Ok(path)
+}
+
+/// The home comes first, since a job's other nodes usually share it. A cache and the temporary
+/// directories come last, since they may be emptied while a job runs.
+fn folders() -> Vec<PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let caches = [variable("XDG_CACHE_HOME"), variable("HOME").map(|home| home.join(".cache"))];
+    let in_home = |path| variable("HOME").map(|home| home.join(path));
+    let own =
+        |parents: [Option<PathBuf>; 2]| parents.into_iter().flatten().map(|parent| parent.join("gputally"));
     let shared = variable("TMPDIR").into_iter().chain(["/var/tmp", "/tmp", "/dev/shm"].map(PathBuf::from));
-    let own = caches.into_iter().flatten().map(|cache| cache.join("gputally"));
-    own.chain(shared.map(|folder| folder.join(format!("gputally-{}", geteuid().as_raw()))))
+
+    let mut folders: Vec<_> = own([variable("XDG_DATA_HOME"), in_home(".local/share")]).collect();
+    folders.extend(geteuid().is_root().then(|| FOR_ROOT.into()));
+    folders.extend(own([variable("XDG_CACHE_HOME"), in_home(".cache")]));
+    folders.extend(shared.map(|folder| folder.join(format!("gputally-{}", geteuid().as_raw()))));
+    // Only root can change to another user and keep `LD_PRELOAD`.
+    if geteuid().is_root() {
+        folders.sort_by_key(|folder| !is_open_to_all(folder));
+    }
+    folders
+}
+
+fn is_open_to_all(folder: &Path) -> bool {
+    let Some(existing) = folder.ancestors().find_map(|path| path.canonicalize().ok()) else { return false };
+    let mut on_the_way =
+        folder.ancestors().chain(existing.ancestors()).filter_map(|path| path.metadata().ok());
+    on_the_way.all(|found| found.mode() & 0o001 != 0)
 }
 
 fn unpack_under(folder: &Path) -> Result<PathBuf> {
@@ -54,7 +86,7 @@ fn unpack_under(folder: &Path) -> Result<PathBuf> {
     let hash: String = Sha256::digest(SHIM).iter().take(8).map(|byte| format!("{byte:02x}")).collect();
     let version = folder.join(hash);
     for folder in [folder, &version] {
-        DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
+        files::create_directory(folder)?;
         // Whoever can replace the file can run code in all of this user's jobs.
         let (name, target) = (folder.symlink_metadata()?, folder.metadata()?);
         ensure!(is_ours(name.uid()) && is_ours(target.uid()), "it is another user's");
@@ -63,19 +95,5 @@ fn unpack_under(folder: &Path) -> Result<PathBuf> {
     let mount = rustix::fs::statvfs(&version)?.f_flag;
     ensure!(!mount.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
 
-    let path = version.join(FILE_NAME);
-    if !fs::read(&path).is_ok_and(|found| found == SHIM) {
-        replace(&version, &path)?;
-    }
-    Ok(path)
-}
-
-/// By renaming, so that a process that is loading the file, or has it mapped, sees a whole one.
-fn replace(folder: &Path, path: &Path) -> io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(SHIM)?;
-    file.as_file().set_permissions(Permissions::from_mode(0o755))?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
+    Ok(write(&version)?)
 }

@@ -49,6 +49,7 @@ fn both_packages_hold_the_whole_product() {
     for (mode, path) in [
         ("rwxr-xr-x", "usr/bin/gputally"),
         ("rwxr-xr-x", "usr/lib/gputally/libgputally.so"),
+        ("rwxr-xr-x", "usr/lib/gputally/slurm/task-prolog"),
         ("rw-r--r--", "usr/lib/systemd/system/gputally.service"),
         ("rw-r--r--", "usr/lib/systemd/system/gputally.socket"),
         ("rw-r--r--", "usr/lib/sysusers.d/gputally.conf"),
@@ -66,7 +67,7 @@ fn both_packages_hold_the_whole_product() {
     let read =
         |path: &str| fs::read(root.path().join(path)).unwrap_or_else(|error| panic!("{path}: {error}"));
     assert!(read("usr/lib/gputally/libgputally.so") == fs::read(shim()).unwrap());
-    for name in bash(r#"git -C "$1" ls-files"#, &[&repo("deploy")]).lines() {
+    for name in bash(r#"git -C "$1" ls-files ':!*.c'"#, &[&repo("deploy")]).lines() {
         let folder = match name.split('/').next() {
             Some("gputally.toml") => "etc",
             Some("slurm" | "containers") => "usr/lib",

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use super::{NOBODY, install};
+use super::{NOBODY, PRELOAD, install};
 use crate::support::{
     Daemon, Finished, Need, Value, case, compile_serial, finish, gputally, items, number, repo, scratch,
     tools,
@@ -14,6 +14,7 @@ use crate::support::{
 
 const APPTAINER: Need = Need::Tool("apptainer/bin/apptainer");
 const SHIM: &str = "/usr/lib/gputally/libgputally.so";
+const BY_PLATFORM: &str = "/usr/lib/gputally/preload";
 
 pub fn cases() -> Vec<Trial> {
     vec![
@@ -41,7 +42,7 @@ fn make_image(folder: &Path, program: &Path) {
     const SCRIPT: &str = r#"mkdir -p image/etc image/.singularity.d/env; cd image
         mkdir -p proc sys dev tmp var/tmp; touch etc/passwd etc/group .singularity.d/env/99-base.sh; cp "$0" program
         for file in /bin/sh $(ldd /bin/sh "$0" | grep -o '/[^ ]* (' | tr -d '(') \
-            $(ldconfig -p | grep -o '/.*/lib\(dl\.so\.2\|m\.so\.6\|pthread\.so\.0\)$'); do cp -L --parents "$file" .; done
+            $(ldconfig -p | grep -o '/.*/libm\.so\.6$'); do cp -L --parents "$file" .; done
         echo 'export LD_PRELOAD=libm.so.6${LD_PRELOAD:+:$LD_PRELOAD}' >.singularity.d/env/90-environment.sh
         chmod -R a+rX ."#;
     let mut command = Command::new("sh");
@@ -83,6 +84,7 @@ fn a_job_in_apptainer_is_measured_and_says_nothing_more(flag: &str) {
         command.env_clear().env("GPUTALLY_LEVEL", level).args(["slurm", "task-prolog", "--shim"]);
         let lines = finish(command.arg(folder.join("root").join(&SHIM[1..]))).succeeded().stdout;
         let lines = lines.replace(folder.join("root").to_str().unwrap(), "").replace("export ", "");
+        let lines = lines.replace('$', r"\$");
         format!("GPUTALLY_LEVEL={level} {}", lines.replace('\n', " "))
     };
     let account = |finished: &Finished| -> Value { finished.accounts().remove(0) };
@@ -96,7 +98,7 @@ fn a_job_in_apptainer_is_measured_and_says_nothing_more(flag: &str) {
         let own = account(&measured);
         assert_eq!(measured.stderr, plain.stderr);
         assert_eq!(own["cuda"], SHIM);
-        assert_eq!(own["preload"], format!("{SHIM}:libm.so.6"));
+        assert_eq!(own["preload"], format!("{PRELOAD}:libm.so.6"));
         assert!(
             own["cuda_hip_level"] == "states" && own["has_cupti"] == true && own["has_socket"] == true,
             "{own}"
@@ -124,6 +126,10 @@ fn enroots_hook_binds_only_what_the_node_has() {
     let binds: Vec<Vec<_>> = mounts.lines().map(|line| line.split([' ', ',']).take(4).collect()).collect();
     assert_eq!(
         binds,
-        [[SHIM, SHIM, "none", "x-create=file"], ["/run/gputally", "/run/gputally", "none", "x-create=dir"]]
+        [
+            [SHIM, SHIM, "none", "x-create=file"],
+            [BY_PLATFORM, BY_PLATFORM, "none", "x-create=dir"],
+            ["/run/gputally", "/run/gputally", "none", "x-create=dir"]
+        ]
     );
 }

@@ -10,9 +10,15 @@ use std::path::Path;
 
 use libtest_mimic::Trial;
 
-use crate::support::{Value, finish, repo, shim, wait_for};
+use crate::support::{Value, finish, gputally, repo, scratch, wait_for};
 
 const NOBODY: u32 = 65_534;
+/// The packaged shim's entry in `LD_PRELOAD`.
+pub const PRELOAD: &str = if cfg!(target_arch = "x86_64") {
+    "/usr/lib/gputally/preload/${PLATFORM}/libgputally.so"
+} else {
+    "/usr/lib/gputally/libgputally.so"
+};
 
 pub fn cases() -> Vec<Trial> {
     [real::cases, hooks::cases, containers::cases].into_iter().flat_map(|cases| cases()).collect()
@@ -23,7 +29,11 @@ fn install(root: &Path) {
     let folder = root.join("usr/lib/gputally");
     fs::create_dir_all(&folder).unwrap();
     let mut copy = std::process::Command::new("cp");
-    copy.arg("-r").args([shim(), repo("deploy/slurm"), repo("deploy/containers")]).arg(&folder);
+    let made = scratch();
+    finish(gputally().arg("package-files").arg(made.path())).succeeded();
+    copy.arg("-r")
+        .args([made.path().join("lib/."), repo("deploy/slurm"), repo("deploy/containers")])
+        .arg(&folder);
     finish(&mut copy).succeeded();
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use libtest_mimic::Trial;
 
 use super::cluster::Cluster;
-use super::{NOBODY, misses_the_daemon, report};
+use super::{NOBODY, PRELOAD, misses_the_daemon, report};
 use crate::devices::fake_nvml::{NVML, uuid};
 use crate::jobs::node::V1;
 use crate::jobs::{devices, has_ended};
@@ -57,7 +57,14 @@ fn every_job_has_its_report_however_it_ends() {
     cluster.as_root(own).succeeded();
     let step = "LD_LIBRARY_PATH=$PWD LD_PRELOAD=$PWD/own.so srun -n1 printenv LD_PRELOAD";
     let preload = finish(&mut cluster.user(step)).succeeded().stdout;
-    assert_eq!(preload, format!("/usr/lib/gputally/libgputally.so:{}/own.so\n", cluster.work().display()));
+    assert_eq!(preload, format!("{PRELOAD}:{}/own.so\n", cluster.work().display()));
+
+    // This library refers to a variable of the task's program, and so loads into no other.
+    let tied = "echo 'extern int world; int *tied = &world;' | cc -shared -fPIC -xc - -o tied.so && \
+        echo 'int world; int main(void) { return 7; }' | cc -rdynamic -xc - -o app && chmod a+rx tied.so app";
+    cluster.as_root(tied).succeeded();
+    let step = finish(&mut cluster.user("sh -c 'srun -n1 --export=ALL,LD_PRELOAD=$PWD/tied.so ./app'"));
+    assert_eq!(step.status.code(), Some(7), "{step:?}");
 
     let cancelled = cluster.submit("-n2", &format!("{MPI_STEP}\nsleep 600"));
     let unwilling =
@@ -83,7 +90,7 @@ fn check_a_whole_job(cluster: &Cluster, id: &str) {
     let (file, output) = (cluster.report_file(id), cluster.output(id, "out"));
     let job = report(&file);
     assert_eq!(cluster.output(id, "err"), "");
-    assert!(output.ends_with("}\n/usr/lib/gputally/libgputally.so\nstates\n"), "{output}");
+    assert!(output.ends_with(&format!("}}\n{PRELOAD}\nstates\n")), "{output}");
     assert_eq!(job, cluster.job_when(id, has_ended));
     assert_eq!(fs::metadata(&file).map(|it| (it.uid(), it.mode() & 0o777)).unwrap(), (NOBODY, 0o600));
 
