@@ -62,10 +62,10 @@ stress: test-tools
 fuzz:
 	CARGO="$(CARGO)" tests/fuzz/run.sh $(or $(EACH),60) $(ONLY)
 
-# Checks the product on a real NVIDIA GPU. tests/gpu/check.py also runs alone, on a prebuilt binary.
+# Checks the product on a real NVIDIA GPU, or ONLY some steps. tests/gpu/check.py also runs alone, on a prebuilt binary.
 gpu-check:
 	$(CARGO) build --locked --release -p gputally
-	python3 tests/gpu/check.py target/release/gputally
+	python3 tests/gpu/check.py target/release/gputally $(ONLY)
 
 lint: export PATH := $(PATH):$(TOOLS)/conda/bin
 lint: test-tools

@@ -8,6 +8,7 @@ mod cuda;
 mod devices;
 mod doctor;
 mod fortran;
+mod gpu_check;
 mod harms;
 mod hip;
 mod history;
@@ -46,6 +47,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(devices::cases());
     cases.extend(doctor::cases());
     cases.extend(fortran::cases());
+    cases.extend(gpu_check::cases());
     cases.extend(harms::cases());
     cases.extend(hip::cases());
     cases.extend(history::cases());

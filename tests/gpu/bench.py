@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gzip
 import importlib.util
 import json
 import os
@@ -34,14 +35,14 @@ def expect_figures(actual, expected):
         )
 
 
-def output(*command, env=None):
+def output(*command, env=None, timeout=300):
     done = subprocess.run(
         command,
         env=os.environ | (env or {}),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
         check=False,
     )
     expect(
@@ -75,6 +76,28 @@ def python_with(module, script):
     return [sys.executable, TESTS / "gpu" / script]
 
 
+def toolkit():
+    return Path(shutil.which(program("nvcc"))).resolve().parent.parent
+
+
+def cupti_flags():
+    root = toolkit()
+    for folder in (root / "extras/CUPTI", root):
+        libraries = sorted(folder.glob("lib*/libcupti.so*"))
+        if libraries and (folder / "include/cupti.h").exists():
+            includes = [f"-I{folder}/include", f"-I{root}/include"]
+            return [*includes, str(libraries[0]), f"-Wl,-rpath,{libraries[0].parent}"]
+    raise Skipped(f"needs CUPTI and its headers in {root}")
+
+
+def torch_facts():
+    """PyTorch's versions and the first GPU's name and free memory."""
+    facts = account(output(*python_with("torch", "torch_facts.py"), timeout=120))
+    if not facts["gpu"]:
+        raise Skipped(f"needs a PyTorch that can use the GPU, and {facts['torch']} cannot")
+    return facts
+
+
 class Bench:
     def __init__(self, gputally, results, scratch):
         self.gputally, self.results, self.scratch = gputally, results, scratch
@@ -88,6 +111,9 @@ class Bench:
         output(program(compiler), "-O2", "-o", path, TESTS / source, *flags)
         return path
 
+    def library(self, source, *flags):
+        return self.build("cc", source, "-shared", "-fPIC", "-pthread", *flags)
+
     def workload(self, runtime="static"):
         return self.build("nvcc", "gpu/workload.cu", f"-cudart={runtime}")
 
@@ -98,27 +124,61 @@ class Bench:
         return json.loads(report.read_text()), text
 
     def query(self, *arguments):
-        return json.loads(output(self.gputally, *arguments, "--json"))
+        return json.loads(output(self.gputally, *arguments, "--json", timeout=30))
+
+    def card(self, uuid):
+        """A card as the daemon sees it, with each reading as a number, or None where it has none."""
+
+        def plain(field):
+            if not isinstance(field, dict) or "status" not in field:
+                return field
+            return field["value"] if field["status"] == "READING_STATUS_OK" else None
+
+        card = next((card for card in self.query("gpus")["devices"] if card["id"] == uuid), {})
+        return {name: plain(field) for name, field in card.items()}
+
+    @contextlib.contextmanager
+    def fixture(self, name):
+        """Gives a dictionary that is saved as NAME.json.gz, also when the step fails."""
+        about = output(
+            "nvidia-smi", "--query-gpu=uuid,name,driver_version", "--format=csv,noheader", timeout=30
+        )
+        seen = dict(zip(("uuid", "gpu", "driver"), about.splitlines()[0].split(", "), strict=True))
+        try:
+            yield seen
+        except BaseException as error:
+            seen["error"] = f"{type(error).__name__}: {error}"
+            raise
+        finally:
+            (self.results / f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(seen, indent=1).encode()))
 
     def process(self, pid):
         return next((found for found in self.query("ps")["processes"] if found["pid"] == pid), None)
 
     @contextlib.contextmanager
     def daemon(self):
-        with self.log.open("w") as log, subprocess.Popen([self.gputally, "daemon"], stderr=log) as daemon:
+        # With a history of its own, no daemon takes up an earlier step's jobs.
+        command = [self.gputally, "daemon", "--state-dir", tempfile.mkdtemp(dir=self.scratch)]
+        with self.log.open("w") as log, subprocess.Popen(command, stderr=log) as daemon:
             try:
                 wait_for("the daemon", (self.scratch / "run/api.sock").exists)
                 yield daemon
             finally:
                 daemon.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    daemon.wait(15)
+                daemon.kill()
+                (self.scratch / "run/api.sock").unlink(missing_ok=True)
+
+    def with_shim(self, *command):
+        return ["sh", "-c", 'eval "$("$0" env)" && exec "$@"', self.gputally, *command]
 
     @contextlib.contextmanager
     def injected(self, *command, env=None):
         """Starts a command as a site would, and ends it afterwards."""
-        shell = ["sh", "-c", 'eval "$("$0" env)" && exec "$@"', self.gputally, *command]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(
-            shell, env=os.environ | (env or {}), start_new_session=True, **pipes
+            self.with_shim(*command), env=os.environ | (env or {}), start_new_session=True, **pipes
         ) as process:
             try:
                 yield process

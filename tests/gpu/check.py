@@ -3,6 +3,7 @@
 
 import argparse
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,8 @@ def main():
         sys.exit("gpu-check: this machine has no NVIDIA GPU that nvidia-smi can see, so nothing was checked")
     print(listing, end="")
 
+    # A step that is told to end still ends its processes and saves what it saw.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("gpu-check: ended by SIGTERM"))
     arguments.results.mkdir(parents=True, exist_ok=True)
     counts = {"passed": 0, "failed": 0, "skipped": 0}
     with tempfile.TemporaryDirectory() as scratch:
@@ -43,7 +46,7 @@ def main():
                 outcome, detail = "passed", known[name](bench)
             except Skipped as reason:
                 outcome, detail = "skipped", reason
-            except (AssertionError, LookupError, OSError, subprocess.SubprocessError) as error:
+            except (AssertionError, LookupError, OSError, ValueError, subprocess.SubprocessError) as error:
                 outcome, detail = "failed", f"{type(error).__name__}: {error}"
             counts[outcome] += 1
             print(f"{name}: {outcome} ({time.monotonic() - began:.0f} s): {detail}", flush=True)

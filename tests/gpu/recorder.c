@@ -8,19 +8,25 @@
  *   record BUFFER HEX NAME                          a record's bytes, and a kernel's name or "-"
  *   complete BUFFER                                 CUPTI gave the buffer back
  *   flush, flushed                                  around each cuptiActivityFlushAll
+ *
+ * RECORDING_LIVE is for a process that will be killed. Each line is then written at once, times are the
+ * wall clock's, and the thread's ID follows a line's time.
  */
+#define _GNU_SOURCE
 #include <cupti.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define BUFFER_SIZE (64 << 10)
 
 static FILE *out;
 static uint64_t origin;
+static int is_live;
 static pthread_mutex_t flushing = PTHREAD_MUTEX_INITIALIZER;
 
 static void note(const char *format, ...) {
@@ -30,7 +36,9 @@ static void note(const char *format, ...) {
     va_start(arguments, format);
     flockfile(out);
     fprintf(out, "%llu ", (unsigned long long)(now - origin));
+    if (is_live) fprintf(out, "%ld ", syscall(SYS_gettid));
     vfprintf(out, format, arguments);
+    if (is_live) fflush(out);
     funlockfile(out);
     va_end(arguments);
 }
@@ -108,7 +116,7 @@ int InitializeInjection(void) {
     CUpti_SubscriberHandle subscriber;
     pthread_t thread;
     if (!(out = fopen(getenv("RECORDING"), "w")) || cuptiSubscribe(&subscriber, on_callback, NULL)) abort();
-    cuptiGetTimestamp(&origin);
+    if (!(is_live = !!getenv("RECORDING_LIVE"))) cuptiGetTimestamp(&origin);
     cuptiEnableDomain(1, subscriber, CUPTI_CB_DOMAIN_RUNTIME_API);
     cuptiEnableDomain(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API);
     cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_CU_INIT_FINISHED);

@@ -5,10 +5,22 @@ import json
 import shutil
 import statistics
 import time
-from pathlib import Path
 
-from bench import Skipped, account, expect, expect_figures, output, program, python_with, wait_for
+from bench import (
+    Skipped,
+    account,
+    cupti_flags,
+    expect,
+    expect_figures,
+    output,
+    python_with,
+    toolkit,
+    wait_for,
+)
+from cost_options import cost_options
+from nccl_hang import nccl_hang
 from sensors import sensors
+from soak import soak
 
 MIB = 1 << 20
 
@@ -16,10 +28,6 @@ MIB = 1 << 20
 def smi(fields):
     lines = output("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits").splitlines()
     return [line.split(", ") for line in lines]
-
-
-def toolkit():
-    return Path(shutil.which(program("nvcc"))).resolve().parent.parent
 
 
 def cuda_status(process):
@@ -246,17 +254,7 @@ def cost(bench):
 
 def record(bench):
     """Saves CUPTI's callbacks and records, for tests/fixtures/cuda."""
-    root = toolkit()
-    found = [path for path in (root / "extras/CUPTI", root) if (path / "include/cupti.h").exists()]
-    if not found:
-        raise Skipped(f"needs CUPTI's headers in {root}")
-    flags = [
-        f"-I{found[0]}/include",
-        f"-I{root}/include",
-        f"-L{found[0]}/lib64",
-        f"-Wl,-rpath,{found[0]}/lib64",
-    ]
-    recorder = bench.build("cc", "gpu/recorder.c", "-shared", "-fPIC", *flags, "-lcupti")
+    recorder = bench.library("gpu/recorder.c", *cupti_flags())
     env = {"CUDA_INJECTION64_PATH": str(recorder), "RECORDING": str(bench.results / "known.txt")}
     own = account(output(bench.workload(), "known", env=env))
     (bench.results / "known.json").write_text(json.dumps(own, indent=2) + "\n")
@@ -264,3 +262,4 @@ def record(bench):
 
 
 ALL = [gpus, sensors, known_work, live, identities, pytorch, jax, opencl, mpi_buffers, load, cost, record]
+ALL += [nccl_hang, cost_options, soak]

@@ -12,16 +12,20 @@ import torch
 MODELS = {"large": (2048, 8, 8, 1024), "small": (128, 4, 8, 64)}
 
 
-def make_step(width, layers, batch, length, steps):
+def make_model(width, layers):
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(
         width, 8, 4 * width, dropout=0.0, batch_first=True, device="cuda"
     )
-    model = torch.nn.Sequential(
+    return torch.nn.Sequential(
         torch.nn.Embedding(1000, width),
         torch.nn.TransformerEncoder(layer, layers),
         torch.nn.Linear(width, 1000),
     ).cuda()
+
+
+def make_step(width, layers, batch, length, steps):
+    model = make_model(width, layers)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     tokens = torch.randint(1000, (batch * steps, length))
     loader = torch.utils.data.DataLoader(
@@ -40,6 +44,44 @@ def make_step(width, layers, batch, length, steps):
         return loss.item(), time.perf_counter() - began
 
     return step
+
+
+class GraphStep:
+    """The same step as one CUDA graph, on a fixed batch."""
+
+    def __init__(self, width, layers, batch, length):
+        self.model = make_model(width, layers)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True, capturable=True)
+        self.inputs = torch.randint(1000, (batch, length)).cuda()
+        # Libraries set themselves up in the first steps, which no capture allows.
+        self.stream = torch.cuda.Stream()
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            for _ in range(3):
+                self.optimizer.zero_grad()
+                self.work()
+        torch.cuda.synchronize()
+        self.capture()
+
+    def work(self):
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            scores = self.model(self.inputs).flatten(0, 1)
+            loss = torch.nn.functional.cross_entropy(scores, self.inputs.flatten())
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    def capture(self):
+        """Makes the graph anew, once the memory of the earlier one is free."""
+        self.optimizer.zero_grad()
+        self.loss, self.graph = None, torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, stream=self.stream):
+            self.loss = self.work()
+
+    def __call__(self):
+        began = time.perf_counter()
+        self.graph.replay()
+        return self.loss.item(), time.perf_counter() - began
 
 
 def profile(step):

@@ -8,6 +8,7 @@
 
 #include <cuda_runtime.h>
 #include <mma.h>
+#include <unistd.h>
 
 #define CHECK(call) \
     if (cudaError_t error = (call)) fprintf(stderr, "%s: %s\n", #call, cudaGetErrorString(error)), exit(1)
@@ -41,6 +42,15 @@ __device__ void spin_and_log(Nanos length, Log &log) {
 __global__ void spin(Nanos length) { spin_and_log(length, logs[0]); }
 __global__ void ncclDevKernel_LookAlike(Nanos length) { spin_and_log(length, logs[1]); }
 __global__ void empty() {}
+
+// Kernels of one stream run in turn, so the sums need no atomics.
+__global__ void spin_and_count(Nanos length, Nanos *count_and_time) {
+    Nanos start = device_time(), end;
+    while ((end = device_time()) - start < length) {
+    }
+    count_and_time[0] += 1;
+    count_and_time[1] += end - start;
+}
 
 __global__ void stream_through(float4 *data, size_t count) {
     for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) data[i].x += 1;
@@ -216,6 +226,36 @@ static void cost() {
     printf("{\"launch\": %f, \"replay\": %f, \"kernels\": %d}\n", per_launch, per_replay, 41 * (2000 + 50 * 100));
 }
 
+// Runs a million graph kernels for each line of input. They are just long enough for the shim's ring to keep up.
+static void soak() {
+    const int lengths[] = {50, 150, 300, 500};
+    cudaStream_t stream;
+    Nanos *sums, seen[2];
+    CHECK(cudaStreamCreate(&stream));
+    CHECK(cudaMalloc(&sums, sizeof seen));
+    CHECK(cudaMemset(sums, 0, sizeof seen));
+    std::vector<cudaGraphExec_t> graphs;
+    for (int length : lengths)
+        graphs.push_back(capture(stream, [&] {
+            for (int i = 0; i < length; i++) spin_and_count<<<1, 1, 0, stream>>>(3000, sums);
+        }));
+    for (int letter; (letter = getchar()) != EOF;) {
+        if (letter != '\n') continue;
+        double began = host_seconds();
+        for (int round = 0; round < 1000; round++) {
+            for (cudaGraphExec_t graph : graphs) CHECK(cudaGraphLaunch(graph, stream));
+            CHECK(cudaStreamSynchronize(stream));
+        }
+        double seconds = host_seconds() - began;
+        size_t free_bytes, total_bytes;
+        CHECK(cudaMemGetInfo(&free_bytes, &total_bytes));
+        CHECK(cudaMemcpy(seen, sums, sizeof seen, cudaMemcpyDeviceToHost));
+        printf("{\"pid\": %d, \"kernels\": %llu, \"kernelSeconds\": %f, \"lapSeconds\": %f, \"usedBytes\": %zu}\n",
+               (int)getpid(), seen[0], seen[1] * 1e-9, seconds, total_bytes - free_bytes);
+        fflush(stdout);
+    }
+}
+
 int main(int argc, char **argv) {
     std::string mode = argc > 1 ? argv[1] : "";
     if (mode == "known") known();
@@ -224,5 +264,6 @@ int main(int argc, char **argv) {
     else if (mode == "memory" || mode == "tensor") load(mode == "tensor");
     else if (mode == "identities") identities();
     else if (mode == "cost") cost();
-    else return fputs("usage: workload known|long|steady|memory|tensor|identities|cost\n", stderr), 2;
+    else if (mode == "soak") soak();
+    else return fputs("usage: workload known|long|steady|memory|tensor|identities|cost|soak\n", stderr), 2;
 }
