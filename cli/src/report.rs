@@ -10,7 +10,7 @@ use gputally_proto::v1::{GetJobRequest, Job};
 use crate::arguments::{self, Form};
 use crate::client::Client;
 use crate::exports::{Exports, without_timelines};
-use crate::merge::{self, files, remote};
+use crate::merge::{self, Origin, files, remote};
 use crate::{print, view};
 
 #[derive(Args)]
@@ -63,9 +63,9 @@ async fn find(arguments: &Arguments, runtime_dir: &Path) -> Result<Job> {
             && arguments.remote.nodes.is_none(),
     };
     if let Some(folder) = &arguments.merge {
-        merge::merge(files::read(folder, arguments.job.as_deref())?)
+        merge::merge(files::read(folder, arguments.job.as_deref())?, Origin::Files)
     } else if let Some(list) = &arguments.remote.nodes {
-        merge::merge(remote::ask(list, &arguments.remote, &request).await?)
+        merge::merge(remote::ask(list, &arguments.remote, &request).await?, Origin::Daemons)
     } else {
         let client = Client::connect(runtime_dir).await?;
         let answer = client.call(async |service| service.get_job(request).await).await?;

@@ -4,6 +4,7 @@ mod decode;
 mod figures;
 pub mod files;
 mod hostlist;
+mod identity;
 pub mod remote;
 mod verdict;
 
@@ -21,30 +22,36 @@ const NAMED: usize = 8;
 pub type Answer = (String, Result<Job, String>);
 type Part = (String, Job);
 
-pub fn merge(answers: Vec<Answer>) -> Result<Job> {
-    let (mut parts, mut missing, mut seen) = (Vec::<Part>::new(), Vec::new(), HashSet::new());
+/// Where the reports come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Files,
+    Daemons,
+}
+
+impl Origin {
+    /// What an error calls a node's report.
+    fn name(self, node: &str) -> String {
+        if self == Self::Files { format!("{node}.json") } else { node.to_owned() }
+    }
+}
+
+pub fn merge(answers: Vec<Answer>, origin: Origin) -> Result<Job> {
+    let (mut parts, mut missing) = (Vec::<Part>::new(), Vec::new());
     for (node, answer) in answers {
         match answer {
-            // One daemon can answer to two names, and a file can be a copy.
-            Ok(job)
-                if !seen.insert((
-                    job.hostname.clone(),
-                    job.start_time,
-                    job.processes.first().map(|row| row.pid),
-                )) => {}
             Ok(job) => parts.push((node, job)),
             Err(problem) => missing.push((node, problem)),
         }
     }
+    let parts = identity::without_copies(parts, origin);
     let absences = by_text(missing.iter().map(|(node, problem)| (node, problem.as_str(), ())));
-    let Some((first_node, first)) = parts.first() else {
+    if parts.is_empty() {
         let causes: Vec<_> =
             absences.iter().map(|(nodes, problem, ())| format!("{nodes}: {problem}")).collect();
         bail!("no node gave a report ({})", causes.join("; "));
-    };
-    if let Some((node, other)) = parts.iter().find(|(_, other)| !is_same_job(first, other)) {
-        bail!("{first_node} has job {} and {node} has job {}; merge one job at a time", first.id, other.id);
     }
+    identity::check(&parts, origin)?;
     let mut job = add_up(&parts);
     job.verdict = verdict::merge(&parts, missing.len(), job.state() == JobState::Ended);
     job.unseen = unseen(&job, &parts, &absences, missing.len());
@@ -57,11 +64,15 @@ pub fn merge(answers: Vec<Answer>) -> Result<Job> {
     Ok(job)
 }
 
-/// `gputally run` names a job by its PID, which differs from node to node.
-fn is_same_job(one: &Job, other: &Job) -> bool {
-    let names = |job: &Job| [Some(job.id.clone()), job.alias.clone()].into_iter().flatten();
-    names(one).any(|name| names(other).any(|own| own == name))
-        || [one, other].iter().all(|job| job.id.starts_with("run:"))
+/// As in a daemon, a number counts once however many of the job's steps have a rank of that number.
+fn ranks(parts: &[Part]) -> u32 {
+    let mut seen = HashSet::new();
+    let each = parts.iter().map(|(_, job)| {
+        let own: HashSet<_> = job.processes.iter().filter_map(|row| row.rank).collect();
+        let repeated = own.into_iter().filter(|&rank| !seen.insert(rank)).count();
+        job.local_ranks.saturating_sub(repeated.try_into().unwrap_or(u32::MAX))
+    });
+    each.fold(0, u32::saturating_add)
 }
 
 fn add_up(parts: &[Part]) -> Job {
@@ -112,7 +123,7 @@ fn add_up(parts: &[Part]) -> Job {
         efficiency: Some(efficiency),
         devices: figures.devices,
         totals: jobs().filter_map(|job| job.totals).reduce(figures::totals),
-        local_ranks: jobs().map(|job| job.local_ranks).fold(0, u32::saturating_add),
+        local_ranks: ranks(parts),
         total_ranks: jobs().filter_map(|job| job.total_ranks).max(),
         process_count: jobs().map(|job| job.process_count).fold(0, u64::saturating_add),
         running_process_count: jobs().map(|job| job.running_process_count).fold(0, u32::saturating_add),

@@ -213,9 +213,10 @@ fn a_bad_file_is_named_and_the_rest_are_merged() {
     let folder = top.path().join("12");
     std::fs::create_dir(&folder).unwrap();
     let write = |name: &str, text: &str| std::fs::write(folder.join(name), text).unwrap();
-    let [one, other] = [(); 2].map(|()| {
+    let [one, other] = ["n1", "n2"].map(|host| {
         let (mut job, _) = measure(Command::new(&program).args(["init", "barrier", "finalize"]));
         (job["id"], job["totalNodes"], job["fromALaterRelease"]) = ("slurm:12".into(), 5.into(), 1.into());
+        job["hostname"] = host.into();
         job.to_string()
     });
     write("n1.json", &one);
@@ -245,7 +246,7 @@ fn a_bad_file_is_named_and_the_rest_are_merged() {
 
     write("n4.json", &other.replace("slurm:12", "slurm:13").replace("\"hostname\":\"", "\"hostname\":\"n4."));
     for (folder, cause) in
-        [("12", "n4 has job slurm:13"), (".", "no NODE.json"), ("14", "cannot read the folder 14")]
+        [("12", "n4.json has job slurm:13"), (".", "no NODE.json"), ("14", "cannot read the folder 14")]
     {
         let refused = report(&["--merge", folder]);
         assert!(refused.status.code() == Some(1) && refused.stderr.contains(cause), "{refused:?}");

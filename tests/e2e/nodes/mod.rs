@@ -1,6 +1,7 @@
 //! Several nodes: gRPC over TCP, and merged reports. Each node is a daemon on the loopback address.
 
 mod merging;
+mod mismatches;
 mod tls;
 
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ use crate::support::{Daemon, Need, finish, gputally, scratch, wait_for};
 const OPENSSL: Need = Need::Program("openssl");
 
 pub fn cases() -> Vec<Trial> {
-    [merging::cases(), tls::cases()].into_iter().flatten().collect()
+    [merging::cases(), mismatches::cases(), tls::cases()].into_iter().flatten().collect()
 }
 
 /// An authority, and the certificates that it has signed: `node`, `reader` and `operator`.
