@@ -36,8 +36,11 @@ impl Sums {
 /// Fractions from 0 to 1. One that does not apply, or cannot be known, is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Efficiency {
-    /// The useful share of all lanes' time.
+    /// The useful share of all lanes' time: `outside_mpi` times `openmp_parallel` times `device_offload`.
     pub parallel: Option<f64>,
+    /// The share of all lanes' time that MPI leaves. It is `mpi_parallel` unless lanes work beside the ranks' calls.
+    #[serde(default)]
+    pub outside_mpi: Option<f64>,
     /// The ranks' mean share outside MPI: the product of the next two.
     pub mpi_parallel: Option<f64>,
     /// The best rank's share outside MPI.
@@ -48,7 +51,7 @@ pub struct Efficiency {
     pub mpi_balance_between_nodes: Option<f64>,
     /// The best node's mean against the best rank, for merged nodes.
     pub mpi_balance_within_nodes: Option<f64>,
-    /// The share outside OpenMP's overheads: the product of the next three.
+    /// What OpenMP's overheads leave of the time outside MPI: the product of the next three.
     pub openmp_parallel: Option<f64>,
     /// What workers' idling outside parallel regions leaves.
     pub openmp_serialization: Option<f64>,
@@ -56,7 +59,7 @@ pub struct Efficiency {
     pub openmp_load_balance: Option<f64>,
     /// What scheduling leaves.
     pub openmp_scheduling: Option<f64>,
-    /// What calls of a GPU runtime leave of the time outside MPI.
+    /// What calls of a GPU runtime leave of the time outside MPI and OpenMP's overheads.
     pub device_offload: Option<f64>,
     /// The devices' mean share in kernels: the product of the next three.
     pub gpu_parallel: Option<f64>,
@@ -73,28 +76,33 @@ pub struct Efficiency {
 impl Efficiency {
     /// Derives every figure that applies.
     pub fn of(sums: &Sums) -> Self {
-        let mut figures = Self::of_host(&sums.host);
+        let mut figures = Self::of_host(&sums.host, &sums.mpi);
         figures.add_mpi(&sums.mpi);
         figures.add_devices(sums);
         figures
     }
 
-    fn of_host(host: &HostSums) -> Self {
-        let outside = host.useful.plus(host.mpi).plus(host.gpu_runtime);
-        let with_serial = outside.plus(host.openmp_serial_idle);
-        let with_imbalance = with_serial.plus(host.openmp_imbalance);
-        let all = with_imbalance.plus(host.openmp_scheduling);
-        let is_sure = host.doubtful.is_zero();
-        let mut figures = Self { parallel: share(host.useful, all).filter(|_| is_sure), ..Self::default() };
-        if !host.worker_lanes.plus(host.openmp()).is_zero() {
-            figures.openmp_parallel = share(outside, all);
-            figures.openmp_serialization = share(outside, with_serial);
-            figures.openmp_load_balance = share(with_serial, with_imbalance);
-            figures.openmp_scheduling = share(with_imbalance, all);
+    /// Takes the losses off all lanes' time one after another, so that the factors multiply to the useful share.
+    fn of_host(host: &HostSums, ranks: &MpiSums) -> Self {
+        let states = host.states();
+        // A worker that waits at a barrier for a thread in MPI is MPI's loss, and must not be OpenMP's as well.
+        let held_up = ranks.weight.minus(ranks.outside).minus(states.mpi).min(host.openmp_imbalance);
+        let working = states.useful.plus(states.gpu_runtime);
+        let with_serial = working.plus(host.openmp_serial_idle);
+        let outside_mpi = working.plus(states.openmp).minus(held_up);
+        let with_imbalance = outside_mpi.minus(host.openmp_scheduling);
+        let mut figures = Self { parallel: host.shares().useful, ..Self::default() };
+        if !ranks.weight.plus(states.mpi).is_zero() {
+            figures.outside_mpi = share(outside_mpi, states.total());
         }
-        if is_sure && (host.gpu_runtime_calls > 0 || !host.gpu_runtime.is_zero()) {
-            let on_host = host.useful.plus(host.openmp());
-            figures.device_offload = share(on_host, on_host.plus(host.gpu_runtime));
+        if !host.worker_lanes.plus(states.openmp).is_zero() {
+            figures.openmp_parallel = share(working, outside_mpi);
+            figures.openmp_serialization = share(working, with_serial);
+            figures.openmp_load_balance = share(with_serial, with_imbalance);
+            figures.openmp_scheduling = share(with_imbalance, outside_mpi);
+        }
+        if host.doubtful.is_zero() && (host.gpu_runtime_calls > 0 || !host.gpu_runtime.is_zero()) {
+            figures.device_offload = share(states.useful, working);
         }
         figures
     }
@@ -105,8 +113,9 @@ impl Efficiency {
         self.mpi_parallel = Some(mean);
         self.mpi_communication = Some(best);
         self.mpi_load_balance = ratio(mean, best);
-        self.mpi_balance_between_nodes = mpi.best_node.and_then(|node| ratio(mean, node));
-        self.mpi_balance_within_nodes = mpi.best_node.and_then(|node| ratio(node, best));
+        let best_node = mpi.best_node.map(|node| node.max(mean).min(best));
+        self.mpi_balance_between_nodes = best_node.and_then(|node| ratio(mean, node));
+        self.mpi_balance_within_nodes = best_node.and_then(|node| ratio(node, best));
     }
 
     /// Each device's shares are of its own known time. One that is mostly unknown voids them all.

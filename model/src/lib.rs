@@ -12,6 +12,7 @@ mod device;
 mod device_id;
 mod efficiency;
 mod host;
+mod host_states;
 mod interval;
 mod ledger;
 mod occupancy;
@@ -25,6 +26,7 @@ pub use device::{Busy, ByteSplit, DeviceCounts, DeviceSums, DeviceTime, Migratio
 pub use device_id::DeviceId;
 pub use efficiency::{Efficiency, Sums};
 pub use host::{HostSums, Lanes, MpiSums, RankSums, ThreadTotals};
+pub use host_states::{HostShares, HostStates};
 pub use interval::{Interval, Nanos};
 pub use ledger::{DeviceIndex, Ledger, Member, Serial};
 pub use occupancy::Work;

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::occupancy::Past;
 use crate::{
-    Additive, DeviceSums, DeviceTime, HostSums, Interval, MpiSums, Nanos, RankSums, Samples, Serial, Sums,
+    Additive, DeviceSums, DeviceTime, HostStates, HostSums, Interval, MpiSums, Nanos, RankSums, Samples,
+    Serial, Sums,
 };
 
 /// The least time between two waypoints.
@@ -38,13 +39,8 @@ pub struct Split([u64; 5]);
 
 impl Split {
     pub(crate) fn of(host: &HostSums) -> Self {
-        let parts = [
-            host.useful,
-            host.mpi.plus(host.workers_waiting),
-            host.gpu_runtime,
-            host.openmp(),
-            host.doubtful,
-        ];
+        let HostStates { useful, gpu_runtime, openmp, mpi } = host.states();
+        let parts = [useful, mpi, gpu_runtime, openmp, host.doubtful];
         Self(parts.map(|time| time.as_nanos().try_into().unwrap_or(u64::MAX)))
     }
 

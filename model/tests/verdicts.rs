@@ -130,7 +130,7 @@ fn a_host_that_only_synchronises_is_computing() {
 fn workers_that_wait_for_mpi_do_not_hide_it() {
     let hosts = hosts(&[(0.9, 0.0); 4], 63);
     let parallel = Efficiency::of(&Sums { host: hosts.time, ..Sums::default() }).parallel.unwrap();
-    assert!((parallel - 0.88).abs() < 0.005, "{parallel}");
+    assert!((parallel - 0.1).abs() < 0.005, "{parallel}");
     assert_loss(&expect(&job(&[], hosts), Kind::CommunicationBound, &["90%"]), 0.9);
 }
 

@@ -130,7 +130,23 @@ fn workers_that_wait_for_mpi_are_no_loss_of_openmp() {
         vec![ThreadTotals { worker: true, serial_idle: ms(900), ..ThreadTotals::default() }; 64];
     threads[0] = in_mpi(900);
     let figures = Efficiency::of(&job(&[&threads], &[]));
-    check([figures.parallel, figures.openmp_parallel, figures.mpi_parallel], [6.4 / 7.3, 1.0, 0.1]);
+    check([figures.parallel, figures.openmp_parallel, figures.mpi_parallel], [0.1, 1.0, 0.1]);
+}
+
+#[test]
+fn nor_are_workers_that_wait_for_it_at_a_barrier() {
+    let mut threads = vec![ThreadTotals { worker: true, barrier: ms(500), ..ThreadTotals::default() }; 4];
+    threads[0] = in_mpi(500);
+    let it = Efficiency::of(&job(&[&threads], &[]));
+    check([it.parallel, it.outside_mpi, it.mpi_parallel, it.openmp_parallel], [0.5, 0.5, 0.5, 1.0]);
+}
+
+#[test]
+fn workers_that_work_during_mpi_calls_are_not_lost_to_them() {
+    let mut threads = vec![ThreadTotals { worker: true, ..ThreadTotals::default() }; 4];
+    threads[0] = in_mpi(1000);
+    let it = Efficiency::of(&job(&[&threads], &[]));
+    check([it.parallel, it.outside_mpi, it.mpi_parallel, it.openmp_parallel], [0.75, 0.75, 0.0, 1.0]);
 }
 
 #[test]
@@ -146,9 +162,12 @@ fn the_openmp_factors_and_offload() {
     let it = Efficiency::of(&job(&[&[main, worker]], &[]));
     check(
         [it.openmp_serialization, it.openmp_load_balance, it.openmp_scheduling],
-        [1.3 / 1.6, 1.6 / 1.8, 1.8 / 1.9],
+        [1.2 / 1.5, 1.5 / 1.7, 1.7 / 1.8],
     );
-    check([it.openmp_parallel, it.parallel, it.device_offload], [1.3 / 1.9, 1.0 / 1.9, 1.6 / 1.8]);
+    check(
+        [it.parallel, it.mpi_parallel, it.openmp_parallel, it.device_offload],
+        [0.5, 0.9, 1.2 / 1.8, 1.0 / 1.2],
+    );
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod gpu_check;
 mod harms;
 mod hip;
 mod history;
+mod host_shares;
 mod html;
 mod jobs;
 mod lifetimes;
@@ -51,6 +52,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(harms::cases());
     cases.extend(hip::cases());
     cases.extend(history::cases());
+    cases.extend(host_shares::cases());
     cases.extend(html::cases());
     cases.extend(jobs::cases());
     cases.extend(lifetimes::cases());

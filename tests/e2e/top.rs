@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal};
 use crate::devices::fake_nvml::{FakeNvml, NVML};
 use crate::support::*;
 
-const TMUX: Need = Need::Program("tmux");
+pub const TMUX: Need = Need::Program("tmux");
 const PROMPT: &str = "prompt>";
 
 pub fn cases() -> Vec<Trial> {
@@ -21,10 +21,10 @@ pub fn cases() -> Vec<Trial> {
 }
 
 /// A shell in a terminal of 80 x 24, on a tmux server of its own.
-struct Terminal(tempfile::TempDir);
+pub struct Terminal(tempfile::TempDir);
 
 impl Terminal {
-    fn start(daemon: &Daemon) -> Self {
+    pub fn start(daemon: &Daemon) -> Self {
         let terminal = Self(scratch());
         let binaries = std::path::Path::new(env!("CARGO_BIN_EXE_gputally")).parent().unwrap();
         let shell = format!(
@@ -51,7 +51,7 @@ impl Terminal {
     }
 
     /// Each is the name of a key, or else text.
-    fn press(&self, keys: &[&str]) -> &Self {
+    pub fn press(&self, keys: &[&str]) -> &Self {
         self.tmux(&[&["send-keys"], keys].concat());
         self
     }
@@ -62,7 +62,7 @@ impl Terminal {
     }
 
     #[track_caller]
-    fn shows(&self, words: &[&str]) -> String {
+    pub fn shows(&self, words: &[&str]) -> String {
         self.when(&format!("{words:?}"), |screen| words.iter().all(|word| screen.contains(word)))
     }
 
@@ -107,12 +107,12 @@ impl Drop for Terminal {
     }
 }
 
-fn line_with<'a>(screen: &'a str, word: &str) -> &'a str {
+pub fn line_with<'a>(screen: &'a str, word: &str) -> &'a str {
     screen.lines().find(|line| line.contains(word)).unwrap_or_default()
 }
 
 /// Starts a command with the shim, as a registered job. Other tests' jobs are listed too, so a test filters for its own.
-fn job(daemon: &Daemon, id: &str, flags: &[&str], workload: &Command) -> Running {
+pub fn job(daemon: &Daemon, id: &str, flags: &[&str], workload: &Command) -> Running {
     let mut shell = daemon.injected("sh");
     let mut job = Running::start(
         shell

@@ -38,11 +38,30 @@ pub fn merge(parts: Vec<(&str, &pb::Job, Figures)>, held: Option<f64>) -> (Figur
     let mut ratios = Efficiency::of(&sums);
     if !sums.host.doubtful.is_zero() {
         // These rest on time that a node left out of its report.
+        ratios.outside_mpi = None;
         (ratios.openmp_parallel, ratios.openmp_serialization) = (None, None);
         (ratios.openmp_load_balance, ratios.openmp_scheduling) = (None, None);
     }
     let host = measured.then(|| encode::host(&sums.host));
     (Figures { elapsed, host, mpi: encode::mpi(&sums.mpi), devices }, encode::efficiency(&ratios))
+}
+
+/// A node's own ratios. Those of its host time are derived again, as a file may have them by earlier formulas.
+pub fn of_node(job: &pb::Job) -> Option<pb::Efficiency> {
+    let given = job.efficiency?;
+    let Some(host) = job.host.filter(|host| host.useful_seconds.is_some()) else { return Some(given) };
+    let now =
+        Efficiency::of(&Sums { host: decode::host(&host), mpi: decode::mpi(job.mpi), ..Sums::default() });
+    Some(pb::Efficiency {
+        parallel: now.parallel,
+        outside_mpi: now.outside_mpi,
+        openmp_parallel: now.openmp_parallel,
+        openmp_serialization: now.openmp_serialization,
+        openmp_load_balance: now.openmp_load_balance,
+        openmp_scheduling: now.openmp_scheduling,
+        device_offload: now.device_offload,
+        ..given
+    })
 }
 
 /// Whether the node would have seen any work that the job did outside its span there.

@@ -1,6 +1,6 @@
 //! One report from those of a job's nodes: `report --nodes` and `report --merge`.
 
-mod decode;
+pub mod decode;
 mod figures;
 pub mod files;
 mod hostlist;
@@ -184,7 +184,7 @@ fn summary(node: &str, job: &Job) -> pb::NodePart {
         elapsed_seconds: Some(job.elapsed_seconds),
         ranks: Some(job.local_ranks),
         devices: job.devices.len().try_into().ok(),
-        efficiency: job.efficiency,
+        efficiency: figures::of_node(job),
         verdict: job.verdict.as_ref().map(|verdict| verdict.kind),
     }
 }

@@ -44,6 +44,10 @@ impl Figures<'_> {
     fn mpi(&self) -> Fields {
         let unused = (self.host.is_some() && self.mpi.is_none()).then_some(1.0);
         let Efficiency { mpi_parallel, mpi_communication, mpi_load_balance, .. } = self.efficiency;
+        // On one node, all imbalance is within it.
+        let within = self.efficiency.mpi_balance_within_nodes.or(mpi_load_balance);
+        let between = self.efficiency.mpi_balance_between_nodes.or(mpi_load_balance.map(|_| 1.0));
+        let best_node = mpi_parallel.map(|mean| mean / between.filter(|&it| it > 0.0).unwrap_or(1.0));
         let inside =
             |outside: Option<f64>| nanoseconds(outside.or(unused).map(|part| (1.0 - part) * self.elapsed));
         vec![
@@ -51,13 +55,12 @@ impl Figures<'_> {
             ("numMpiCalls", self.host.map(|host| host.mpi_calls).into()),
             ("mpiTime", nanoseconds(self.host.map(|host| host.mpi_seconds))),
             ("minMpiNormdProc", inside(mpi_communication)),
-            ("minMpiNormdNode", inside(mpi_parallel)),
+            ("minMpiNormdNode", inside(best_node)),
             ("mpiParallelEfficiency", mpi_parallel.or(unused).into()),
             ("mpiCommunicationEfficiency", mpi_communication.or(unused).into()),
             ("mpiLoadBalance", mpi_load_balance.or(unused).into()),
-            // On one node, all imbalance is within it.
-            ("mpiLoadBalanceIn", mpi_load_balance.or(unused).into()),
-            ("mpiLoadBalanceOut", mpi_load_balance.map(|_| 1.0).or(unused).into()),
+            ("mpiLoadBalanceIn", within.or(unused).into()),
+            ("mpiLoadBalanceOut", between.or(unused).into()),
         ]
     }
 

@@ -38,6 +38,15 @@ fn times_are_nanoseconds_and_collectives_are_communication() {
 }
 
 #[test]
+fn a_merged_jobs_imbalance_is_split_between_and_within_nodes() {
+    let (file, _) = converted(json!({"elapsedSeconds": 1, "mpi": {}, "efficiency": {
+        "mpiParallel": 0.25, "mpiLoadBalance": 0.4, "mpiBalanceBetweenNodes": 0.5, "mpiBalanceWithinNodes": 0.8
+    }}));
+    let expected = json!({"mpiLoadBalanceIn": 0.8, "mpiLoadBalanceOut": 0.5, "minMpiNormdNode": 500_000_000});
+    assert_has(&file["Application"]["Global"], &expected);
+}
+
+#[test]
 fn cpus_are_the_lanes_that_ran_together() {
     let rank = |start: u8, end: u8| {
         let time = |second| format!("2030-01-01T00:00:{second:02}Z");

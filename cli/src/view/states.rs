@@ -1,6 +1,11 @@
 //! Time by state, as the shares that a bar or a chart is drawn from.
 
+use std::time::Duration;
+
+use gputally_model::{Additive, HostShares, HostSums};
 use gputally_proto::v1::{HostTime, JobDevice, ProcessSlice};
+
+use crate::merge::decode;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -43,29 +48,27 @@ pub const UNKNOWN: Shares = [0.0, 0.0, 0.0, 0.0, 1.0];
 /// Of a process that was measured for `span` seconds.
 pub fn host(time: Option<&HostTime>, span: Option<f64>) -> Shares {
     let Some((time, span)) = time.zip(span) else { return UNKNOWN };
-    let openmp = time.openmp.unwrap_or_default();
-    // Workers that idle while their main lane is in MPI lose that time to MPI.
-    let mpi = time.mpi_seconds + openmp.waiting_for_mpi_seconds;
-    let known = [time.useful_seconds(), time.gpu_runtime_seconds(), time.openmp_seconds, mpi];
-    let whole = if time.useful_seconds.is_some() { known.iter().sum() } else { span + openmp.worker_seconds };
-    shares(known, whole)
+    let mut sums = decode::host(time);
+    if time.useful_seconds.is_none() {
+        sums.useful = decode::time(span).plus(sums.worker_lanes).minus(sums.states().total());
+    }
+    drawn(&sums)
 }
 
 pub fn slice(time: &ProcessSlice) -> Shares {
-    shares(
-        [time.useful_seconds(), time.gpu_runtime_seconds(), time.openmp_seconds, time.mpi_seconds],
-        time.seconds,
-    )
+    let [all, gpu_runtime, openmp, mpi] =
+        [time.seconds, time.gpu_runtime_seconds(), time.openmp_seconds, time.mpi_seconds].map(decode::time);
+    let mut sums = HostSums { gpu_runtime, openmp_imbalance: openmp, mpi, ..HostSums::default() };
+    sums.useful = all.minus(sums.states().total());
+    sums.doubtful = if time.useful_seconds.is_none() { all } else { Duration::ZERO };
+    drawn(&sums)
 }
 
-fn shares(known: [f64; 4], whole: f64) -> Shares {
-    let whole = whole.max(known.iter().sum());
-    let [useful, gpu, openmp, mpi] = known.map(|seconds| seconds / whole);
-    if whole > 0.0 {
-        [useful, gpu, openmp, mpi, (1.0 - useful - gpu - openmp - mpi).max(0.0)]
-    } else {
-        UNKNOWN
-    }
+fn drawn(sums: &HostSums) -> Shares {
+    let HostShares { useful, gpu_runtime, openmp, mpi } = sums.shares();
+    let known = [useful, gpu_runtime, openmp, mpi].map(Option::unwrap_or_default);
+    let unknown = if useful.is_some() { 0.0 } else { (1.0 - known.iter().sum::<f64>()).max(0.0) };
+    [known[0], known[1], known[2], known[3], unknown]
 }
 
 pub fn device(device: &JobDevice) -> Shares {

@@ -1,11 +1,9 @@
 //! The verdicts that follow from efficiency: computing, or else the largest loss.
 
-use std::time::Duration;
-
 use super::words::{count, devices, percent, time};
 use super::{DeviceUse, Evidence, Hosts, Kind, Shares, Thresholds, Verdict};
+use crate::Additive;
 use crate::additive::share;
-use crate::{Additive, HostSums};
 
 /// Keeps a sum of shares that is at a threshold from rounding to just under it.
 const ROUNDING: f64 = 1e-9;
@@ -25,14 +23,10 @@ fn lost(loss: f64, kind: Kind, reason: String, advice: &str) -> Verdict {
     Verdict { loss: Some(loss), ..Verdict::new(kind, reason, advice) }
 }
 
-fn all_lanes(host: &HostSums) -> Duration {
-    host.useful.plus(host.mpi).plus(host.gpu_runtime).plus(host.openmp()).plus(host.workers_waiting)
-}
-
 fn without_devices(hosts: &Hosts, thresholds: &Thresholds) -> Option<Verdict> {
     let host = &hosts.time;
-    let of_all = |part| share(part, all_lanes(host));
-    let useful = of_all(host.useful).filter(|_| host.doubtful.is_zero())?;
+    let of_all = |part| share(part, host.states().total());
+    let useful = host.shares().useful?;
     if useful + ROUNDING >= thresholds.computing_from {
         return Some(Verdict::new(
             Kind::Computing,
@@ -169,7 +163,7 @@ fn idle_share(shares: &Shares) -> f64 {
 /// Every device lacked work for `idle` of the time. What the hosts did, when they were not in the
 /// GPU runtime, says why.
 fn starved(ran: &str, idle: f64, hosts: &Hosts) -> Verdict {
-    let main_lanes = all_lanes(&hosts.time).minus(hosts.time.worker_lanes);
+    let main_lanes = hosts.time.states().total().minus(hosts.time.worker_lanes);
     let in_runtime = share(hosts.time.gpu_runtime, main_lanes).unwrap_or(0.0);
     let (uneven, communication) = mpi_losses(hosts);
     if uneven + communication > (1.0 - in_runtime) / 2.0 {

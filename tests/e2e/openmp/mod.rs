@@ -54,7 +54,7 @@ fn teams(name: &str) -> Command {
     scenario(&clang("openmp_teams", &["-fopenmp"]), name)
 }
 
-fn two_ranks(source: &str, scenario: &str) -> Command {
+pub fn two_ranks(source: &str, scenario: &str) -> Command {
     let shown = |what: &str| finish(Command::new("mpicc.openmpi").arg(what)).succeeded().stdout;
     let flags = format!("-fopenmp -DWITH_MPI {} {}", shown("--showme:compile"), shown("--showme:link"));
     let program = clang(source, &flags.split_whitespace().collect::<Vec<_>>());

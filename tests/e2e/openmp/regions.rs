@@ -38,7 +38,7 @@ fn hybrid_regions_match(start: &str) {
             let seconds = number(found["host"].pointer(figure).unwrap());
             assert_near(&format!("{name}{figure}"), seconds / all, expected / all, 0.03);
         }
-        let parallel = sum("useful") / (all - 2.0 * sum("mpi"));
+        let parallel = sum("useful") / all;
         assert_near(name, number(&found["efficiency"]["parallel"]), parallel, 0.03);
     }
 }

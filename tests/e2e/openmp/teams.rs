@@ -47,11 +47,11 @@ fn whole_account(job: &Value, finished: &Finished) -> Value {
 #[track_caller]
 fn assert_efficiencies(efficiency: &Value, accounts: &[Value], lanes: u32) {
     let sum = |name: &str| accounts.iter().map(|own| number(&own[name])).sum::<f64>();
-    let all = f64::from(lanes) * sum("span") - f64::from(lanes - 1) * sum("mpi");
-    let (outside, before_scheduling) = (sum("useful") + sum("mpi"), all - sum("scheduling"));
+    let all = f64::from(lanes) * (sum("span") - sum("mpi"));
+    let (outside, before_scheduling) = (sum("useful"), all - sum("scheduling"));
     let before_barriers = before_scheduling - sum("barrier");
     for (name, expected) in [
-        ("parallel", sum("useful") / all),
+        ("parallel", sum("useful") / (f64::from(lanes) * sum("span"))),
         ("openmpParallel", outside / all),
         ("openmpSerialization", outside / before_barriers),
         ("openmpLoadBalance", before_barriers / before_scheduling),

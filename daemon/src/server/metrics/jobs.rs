@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use gputally_model::HostShares;
 use gputally_proto::v1 as pb;
 
 use super::page::{Page, Subject, all, epoch_seconds, flag, word};
@@ -38,7 +39,7 @@ pub fn write(page: &mut Page, snapshot: &Snapshot) {
         summary(&mut series, &whole);
         efficiencies(&mut series.with("span", "job"), whole.efficiency.unwrap_or_default());
         efficiencies(&mut series.with("span", "minute"), recent.efficiency.unwrap_or_default());
-        host(&mut series, &recent);
+        host(&mut series, job);
         drops(&mut series, &whole);
 
         let mut unlisted = 0;
@@ -117,6 +118,7 @@ fn summary(series: &mut Subject, job: &pb::Job) {
 fn efficiencies(series: &mut Subject, ratios: pb::Efficiency) {
     for (kind, ratio) in [
         ("parallel", ratios.parallel),
+        ("outside_mpi", ratios.outside_mpi),
         ("mpi_parallel", ratios.mpi_parallel),
         ("mpi_communication", ratios.mpi_communication),
         ("mpi_load_balance", ratios.mpi_load_balance),
@@ -135,20 +137,15 @@ fn efficiencies(series: &mut Subject, ratios: pb::Efficiency) {
     }
 }
 
-fn host(series: &mut Subject, recent: &pb::Job) {
-    let Some(host) = recent.host else { return };
-    let parts = [
-        ("useful", host.useful_seconds),
-        ("mpi", Some(host.mpi_seconds)),
-        ("openmp", Some(host.openmp_seconds)),
-        ("gpu_runtime", host.gpu_runtime_seconds),
-    ];
-    let whole: Option<f64> = parts.iter().map(|(_, seconds)| *seconds).sum();
-    for (state, seconds) in parts {
+fn host(series: &mut Subject, job: &Job) {
+    let HostShares { useful, gpu_runtime, openmp, mpi } =
+        job.timeline.window(RECENT, true).sums.host.shares();
+    for (state, share) in [("useful", useful), ("mpi", mpi), ("openmp", openmp), ("gpu_runtime", gpu_runtime)]
+    {
         series.with("state", state).put(
             "gputally_job_host_time_ratio",
             "The share of its lanes' time in a state, over the last minute.",
-            seconds.zip(whole).map(|(seconds, whole)| seconds / whole),
+            share,
         );
     }
 }

@@ -43,6 +43,7 @@ pub fn mpi(mpi: &MpiSums) -> Option<pb::MpiTime> {
 pub fn efficiency(figures: &Efficiency) -> pb::Efficiency {
     pb::Efficiency {
         parallel: figures.parallel,
+        outside_mpi: figures.outside_mpi,
         mpi_parallel: figures.mpi_parallel,
         mpi_communication: figures.mpi_communication,
         mpi_load_balance: figures.mpi_load_balance,
