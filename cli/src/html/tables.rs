@@ -47,6 +47,9 @@ pub fn processes(job: &Job) -> Option<Markup> {
         column("GPU API", "host/gpuRuntimeSeconds", seconds, |it: &Process| it.host?.gpu_runtime_seconds),
         column("OpenMP", "host/openmpSeconds", seconds, |it| Some(it.host?.openmp_seconds)),
         column("MPI", "host/mpiSeconds", seconds, |it| Some(it.host?.mpi_seconds)),
+        column("Idle for MPI", "host/openmp/waitingForMpiSeconds", seconds, |it| {
+            Some(it.host?.openmp?.waiting_for_mpi_seconds)
+        }),
         column("GPU calls", "host/gpuRuntimeCalls", count, |it| real(it.host?.gpu_runtime_calls)),
         column("MPI calls", "host/mpiCalls", count, |it| real(Some(it.host?.mpi_calls))),
     ];

@@ -50,7 +50,7 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
             let elapsed = if sums.elapsed.is_zero() { job.elapsed.min(*length) } else { sums.elapsed };
             (sums, &samples[..], elapsed, Efficiency::of(sums))
         }
-        None => (&job.sums, job.timeline.samples(), job.elapsed, job.efficiency),
+        None => (&job.sums, job.timeline.samples(), job.elapsed, Efficiency::of(&job.sums)),
     };
     let state = if job.ended.is_some() { pb::JobState::Ended } else { pb::JobState::Running };
     let running = job.processes.iter().filter(|process| process.ended.is_none()).count();
