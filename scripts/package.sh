@@ -51,7 +51,7 @@ install -D -m 644 systemd/gputally.sysusers "$root/usr/lib/sysusers.d/gputally.c
 put usr/include shim/include/gputally.h
 put usr/share/gputally shim/fortran shim/python examples
 put usr/share/gputally/proto proto/gputally
-put usr/share/doc/gputally README.md LICENSE-APACHE LICENSE-MIT docs
+put usr/share/doc/gputally README.md CHANGELOG.md LICENSE-APACHE LICENSE-MIT docs
 make --quiet deploy/slurm/task-prolog
 for item in deploy/*; do
     case $item in

@@ -55,7 +55,7 @@ pub struct Efficiency {
     pub openmp_parallel: Option<f64>,
     /// What workers' idling outside parallel regions leaves.
     pub openmp_serialization: Option<f64>,
-    /// What waiting at barriers leaves.
+    /// What waiting at barriers and locks leaves.
     pub openmp_load_balance: Option<f64>,
     /// What scheduling leaves.
     pub openmp_scheduling: Option<f64>,

@@ -35,7 +35,7 @@ pub fn nodes(figures: &Efficiency) -> Vec<Node> {
         (1, "Outside MPI", "outsideMpi", outside_mpi, "counting work done beside MPI calls"),
         (1, "OpenMP parallel", "openmpParallel", figures.openmp_parallel, "time outside OpenMP's waits"),
         (2, "Serialisation", "openmpSerialization", figures.openmp_serialization, "what serial sections leave"),
-        (2, "Load balance", "openmpLoadBalance", figures.openmp_load_balance, "what barriers leave"),
+        (2, "Load balance", "openmpLoadBalance", figures.openmp_load_balance, "1 = no thread waits for another"),
         (2, "Scheduling", "openmpScheduling", figures.openmp_scheduling, "what handing out work leaves"),
         (1, "Device offload", "deviceOffload", figures.device_offload, "what calls of the GPU runtime leave"),
     ];

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use gputally_model::{Efficiency, Interval, RegionLedger, Serial};
+use gputally_model::{Interval, RegionLedger, Serial};
 
 use super::Round;
 use super::census::{Census, Ranks, device_gaps};
@@ -252,7 +252,6 @@ impl Job {
             started: self.started,
             ended,
             elapsed: timeline.span().map_or(lifetime, |span| span.length()),
-            efficiency: Efficiency::of(&sums),
             timeline,
             totals: snapshot::Totals { peak_pinned_bytes: self.peak_pinned_bytes, ..census.totals },
             devices: self.usage.devices.iter().map(Used::view).collect(),

@@ -18,7 +18,7 @@ use std::time::{Duration, SystemTime};
 
 use gputally_abi::codes::{Level, Role, Runtime, State, Status};
 use gputally_model::{
-    DeviceCounts, DeviceId, Efficiency, HostSums, Nanos, RankSums, RegionSums, Serial, Stay, Sums, Timeline,
+    DeviceCounts, DeviceId, HostSums, Nanos, RankSums, RegionSums, Serial, Stay, Sums, Timeline,
 };
 use serde::{Deserialize, Serialize};
 
@@ -165,8 +165,6 @@ pub struct Job {
     pub elapsed: Duration,
     /// The sums over the whole span. Its `devices` match this job's, one for one.
     pub sums: Sums,
-    /// Derived from `sums`.
-    pub efficiency: Efficiency,
     /// Gives the sums of windows, whose `devices` match this job's too.
     pub timeline: Timeline,
     /// Its processes' own totals, added up.

@@ -51,7 +51,8 @@ fn without_devices(hosts: &Hosts, thresholds: &Thresholds) -> Option<Verdict> {
         let (loss, place, advice) = if serial > barriers {
             (serial, "outside parallel regions", "parallelise the serial parts, or use fewer threads")
         } else {
-            (barriers, "at barriers", "share the iterations out evenly, or schedule them dynamically")
+            let advice = "share the iterations out evenly, and do less inside locks and critical sections";
+            (barriers, "at barriers and locks", advice)
         };
         let reason = format!("OpenMP's threads waited {place} for {} of the host time", percent(loss));
         lost(imbalance, Kind::Imbalanced, reason, advice)

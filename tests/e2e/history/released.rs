@@ -36,6 +36,18 @@ fn upgraded(release: &str, boot: &str) -> (Daemon, Value) {
 #[track_caller]
 fn assert_keeps(now: &Value, then: &Value, path: &str) {
     match then {
+        // The first release's ratios for OpenMP in a rank did not multiply. They come from sums, which are compared.
+        Value::Object(fields)
+            if fields.contains_key("openmpParallel") && fields.contains_key("mpiParallel") =>
+        {
+            let is_corrected = |name: &str| name == "parallel" || name.starts_with("openmp");
+            for (name, then) in fields {
+                assert!(
+                    if is_corrected(name) { now[name].is_number() } else { now[name] == *then },
+                    "{path}.{name}"
+                );
+            }
+        }
         Value::Object(fields) => {
             fields.iter().for_each(|(name, then)| assert_keeps(&now[name], then, &format!("{path}.{name}")));
         }

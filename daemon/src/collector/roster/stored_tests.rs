@@ -101,8 +101,10 @@ fn assert_round_trip<T: Serialize + DeserializeOwned>(text: &str) {
 fn assert_keeps(now: &Value, then: &Value, path: &str) {
     match (now, then) {
         (Value::Object(now), Value::Object(then)) => {
-            // The first fixture has processes' threads, which are read anew from the segments.
-            for (key, then) in then.iter().filter(|(key, _)| *key != "threads") {
+            // Threads are read anew from the segments, and efficiencies are derived from the sums.
+            for (key, then) in
+                then.iter().filter(|(key, _)| !["threads", "efficiency"].contains(&key.as_str()))
+            {
                 let path = format!("{path}.{key}");
                 assert_keeps(now.get(key).unwrap_or_else(|| panic!("{path} is lost")), then, &path);
             }
