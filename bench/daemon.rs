@@ -42,8 +42,9 @@ impl Node {
     /// With writers that take the cards in turn, each with `rate` kernels a second.
     fn start(writers: usize, rate: u64) -> Self {
         let nvml = FakeNvml::with_cards(CARDS);
-        let daemon = nvml
-            .daemon_with(|command| _ = command.args(["--metrics-listen", "0"]).env_remove("FAKE_NVML_CALLS"));
+        let daemon = Daemon::configured_with("metrics = { listen = 0, public_jobs = true }", |command| {
+            nvml.script(command).arg("--nvml-library").arg(FakeNvml::library()).env_remove("FAKE_NVML_CALLS");
+        });
         let start = |index: usize| {
             let mut command = Command::new(std::env::current_exe().unwrap());
             command.arg("--writer").args([index / CARDS, index % CARDS].map(|number| number.to_string()));

@@ -28,6 +28,7 @@ cp -a "%{staged}/." "%{buildroot}"
 
 %post
 systemd-sysusers gputally.conf
+gputally slurm protect || :
 if [ "$1" -eq 1 ]; then
     systemctl --no-reload preset gputally.socket gputally.service >/dev/null 2>&1 || :
 fi

@@ -43,6 +43,10 @@ pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Resul
         }
         (None, None) => Operators::default(),
     };
+    if let Some(user) = settings.jobs.flux_user.as_ref().filter(|_| settings.jobs.flux_uid().is_none()) {
+        let cause = format!("there is no user \"{user}\"; name the owner of Flux's system instance");
+        return Err(file.problem("jobs.flux_user", cause).into());
+    }
     settings.operators_group = flags.operators_group.clone().or(settings.operators_group);
     settings.metrics.listen = flags.metrics_listen.or(settings.metrics.listen);
 

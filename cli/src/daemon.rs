@@ -35,7 +35,8 @@ pub async fn start(arguments: arguments::Daemon, runtime_dir: Option<PathBuf>) -
     let daemon = Daemon::start(config)?;
     let listener = passed.map_or_else(|| daemon.listen_api(), Ok)?;
     server::serve_metrics(&settings.metrics, daemon.snapshots())?;
-    let mut server = pin!(server::serve(listener, tcp, daemon.snapshots(), operators));
+    let identifier = server::Identifier::new(operators, &settings);
+    let mut server = pin!(server::serve(listener, tcp, daemon.snapshots(), identifier));
     info!("gputally {} is serving {}", env!("CARGO_PKG_VERSION"), socket.display());
     systemd::ready("");
     tokio::spawn(systemd::feed_watchdog(daemon.snapshots()));

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use gputally_daemon::settings::File;
+use gputally_daemon::settings::{File, Metrics};
 use gputally_daemon::{API_SOCKET, SHIM_SOCKET, Settings};
 use gputally_proto::v1 as pb;
 use rustix::fs::Access;
@@ -33,13 +33,30 @@ pub fn configuration(path: Option<&Path>, drivers: &Drivers) -> (Finding, Settin
                 format!("not every user can read {path}, which Slurm's TaskProlog does as the job's owner");
             (Finding::warning(detail, format!("run `chmod o+r {path}`; it holds no secret")), settings)
         }
-        (Ok(settings), Some(path)) => (Finding::ok(format!("{} is valid", path.display())), settings),
+        (Ok(settings), Some(path)) => {
+            let valid = Finding::ok(format!("{} is valid", path.display()));
+            (Finding::of_all([valid].into_iter().chain(metrics(&settings.metrics)).collect()), settings)
+        }
         (Ok(settings), None) => (Finding::ok("there is no file, so the defaults apply"), settings),
         (Err(problems), _) => (
             Finding::failed(problems, "correct the file, and try it with `gputally daemon --check`"),
             with_flags(File::default()).unwrap_or_default(),
         ),
     }
+}
+
+/// A site may want the devices' series alone, so the lack of jobs' is no fault.
+fn metrics(settings: &Metrics) -> Option<Finding> {
+    let is_open = |path: &&Path| {
+        path.metadata().is_ok_and(|found| found.mode() & 0o004 != 0)
+            && path.ancestors().skip(1).all(|up| up.metadata().ok().is_none_or(|it| it.mode() & 0o001 != 0))
+    };
+    let token = settings.token_file.as_deref().filter(|_| settings.listen.is_some() && !settings.public_jobs);
+    let exposed = token.filter(is_open).map(Path::display).map(|path| {
+        let detail = format!("every user can read the token in {path}, and with it every job's metrics");
+        Finding::warning(detail, format!("run `chmod 600 {path}`, and replace the token"))
+    });
+    exposed.or(settings.why_jobs_are_hidden().map(Finding::ok))
 }
 
 pub fn daemon(runtime_dir: &Path, timeout: Duration) -> (Finding, Option<pb::Node>) {

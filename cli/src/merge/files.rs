@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use gputally_daemon::secrets;
 use gputally_proto::v1::Job;
 
 use super::Answer;
@@ -52,7 +53,9 @@ fn report(path: &Path, wanted: Option<&str>) -> Result<Job> {
         bail!("it is no ordinary file");
     }
     let text = std::fs::read(path).context("its file cannot be read")?;
-    let job: Job = serde_json::from_slice(&text).context("its file is no report")?;
+    let mut job: Job = serde_json::from_slice(&text).context("its file is no report")?;
+    // The first release saved commands with their secrets.
+    job.command = secrets::mask(&job.command);
     let is_named = |id: &str| {
         [Some(&job.id), job.alias.as_ref()]
             .into_iter()

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result, anyhow};
-use gputally_daemon::{Daemon, run_tag, server};
+use gputally_daemon::{Daemon, run_tag, secrets, server};
 use gputally_proto::v1::{Job, Unseen, UnseenKind};
 use tempfile::TempDir;
 use tracing::Level;
@@ -130,13 +130,13 @@ fn cannot_start(program: &OsStr, error: &io::Error) -> ExitStatus {
     ExitStatus::from_raw(i32::from(code) << 8)
 }
 
-/// For display, with quotes around the words that would otherwise run together.
+/// For display, with secrets masked, and quotes around the words that would otherwise run together.
 fn command_line(words: &[OsString]) -> String {
-    let shown = words.iter().map(|word| match word.to_string_lossy() {
+    let shown = secrets::mask_arguments(words).into_iter().map(|word| match word {
         word if word.is_empty() || word.contains(char::is_whitespace) => {
             format!("'{}'", word.replace('\'', r"'\''"))
         }
-        word => word.into_owned(),
+        word => word,
     });
     shown.collect::<Vec<_>>().join(" ")
 }

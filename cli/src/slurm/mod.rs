@@ -51,6 +51,9 @@ enum Hook {
         #[arg(long, hide = true)]
         behind: Option<PathBuf>,
     },
+    /// Close a spool that an earlier release left open to all users; for the packages' scripts
+    #[command(hide = true)]
+    Protect,
 }
 
 /// The node's settings, and where its daemon and spool are.
@@ -64,7 +67,7 @@ struct Site {
 
 pub fn start(Arguments { config, hook }: Arguments, runtime_dir: Option<PathBuf>) -> Result<()> {
     let limit = match &hook {
-        Hook::Flush { behind: None } => Duration::MAX,
+        Hook::Flush { behind: None } | Hook::Protect => Duration::MAX,
         Hook::Flush { .. } => {
             let _ = rustix::process::setsid();
             WORKER_LIMIT
@@ -122,6 +125,10 @@ impl Site {
                 self.flush_behind(spool, &spool.note_end()?)?.wait()?;
                 Ok(())
             }),
+            Hook::Protect if spool::folder(&self.settings, &self.runtime_dir).exists() => {
+                self.spool().map(drop)
+            }
+            Hook::Protect => Ok(()),
             Hook::Flush { behind } => {
                 // The defaults could put the reports in the wrong place.
                 self.problem.take().map_or(Ok(()), Err)?;

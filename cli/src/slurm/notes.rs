@@ -1,14 +1,15 @@
 //! The hooks' side of the spool.
 
 use std::env;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use gputally_daemon::secrets;
 use gputally_daemon::spool::{self, Note};
 use rustix::fs::{FlockOperation, Mode};
 
@@ -24,10 +25,10 @@ pub struct Spool {
 
 impl Spool {
     pub fn open(folder: PathBuf) -> Result<Self> {
-        // The daemon's user must be able to read it, whatever slurmd's mask is.
+        // Every user must be able to enter the folders above the spool and the reports, whatever slurmd's mask is.
         rustix::process::umask(Mode::WGRP | Mode::WOTH);
         let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(&folder);
-        made.and_then(|()| spool::list(&folder))
+        made.and_then(|()| spool::make_private(&folder))
             .with_context(|| format!("cannot use the spool {}", folder.display()))?;
         Ok(Self { folder })
     }
@@ -103,14 +104,13 @@ impl Spool {
         Ok(paths.into_iter().filter_map(|path| Some((path.clone(), Note::read(&path).ok()?))).collect())
     }
 
-    /// By renaming, so that the daemon reads a whole note.
+    /// By renaming, so that the daemon reads a whole note. A temporary file has mode 0600.
     fn write(&self, path: Option<PathBuf>, note: &Note) -> Result<PathBuf> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         let path = path.unwrap_or_else(|| self.folder.join(format!("{}.{now}.json", note.job)));
         let write = || -> io::Result<_> {
             let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
             file.write_all(&serde_json::to_vec(note)?)?;
-            file.as_file().set_permissions(Permissions::from_mode(0o644))?;
             Ok(file.persist(&path)?)
         };
         write().with_context(|| format!("cannot write {}", path.display()))?;
@@ -151,7 +151,8 @@ fn from_variables() -> Result<Note> {
         job: required("SLURM_JOB_ID")?,
         restarts: variable("SLURM_JOB_RESTART_COUNT").unwrap_or(0),
         sluid: variable("SLURM_JOB_SLUID"),
-        name: variable::<String>("SLURM_JOB_NAME").map(|name| name.chars().take(LONGEST_NAME).collect()),
+        name: variable::<String>("SLURM_JOB_NAME")
+            .map(|name| secrets::mask(&name).chars().take(LONGEST_NAME).collect()),
         user: file_name("SLURM_JOB_USER")?,
         uid: required("SLURM_JOB_UID")?,
         gid: required("SLURM_JOB_GID")?,

@@ -113,7 +113,7 @@ fn assert_sound(name: &str, value: &Value) {
 #[test]
 fn fuzz_segments() {
     let registry = Arc::new(Registry::new().unwrap());
-    let (_office, registrar) = Office::open(&registry, false, Duration::MAX).unwrap();
+    let (_office, registrar) = Office::open(&registry, false, &Default::default()).unwrap();
     let node = Arc::new(Node {
         hostname: String::new(),
         started: SystemTime::now(),

@@ -103,7 +103,7 @@ impl Handle {
         epoll::add(&wakers, &registry.bell, EventData::new_u64(BELL), EventFlags::IN)?;
         let mut clock = restored.clock.map_or_else(Clock::new, Clock::continuing);
         let (sources, mut roster) = (Sources::start(listeners, &registry)?, Roster::default());
-        let (office, registrar) = Office::open(&registry, mode == Mode::Service, settings.jobs.survey_every)?;
+        let (office, registrar) = Office::open(&registry, mode == Mode::Service, &settings.jobs)?;
         if let Some(cgroups) = &office.cgroups {
             raise_descriptor_limit();
             roster.resolvers = jobs::resolvers(cgroups);

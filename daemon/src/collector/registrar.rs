@@ -67,12 +67,12 @@ impl Office {
     pub fn open(
         registry: &Arc<Registry>,
         for_node: bool,
-        every: std::time::Duration,
+        jobs: &crate::settings::Jobs,
     ) -> std::io::Result<(Self, Registrar)> {
         // A run's CPU time counts from here.
         waited_cpu();
-        let cgroups = for_node.then(|| Arc::new(Cgroups::mounted()));
-        let survey = Survey::start(cgroups.clone().unwrap_or_default(), every)?;
+        let cgroups = for_node.then(|| Arc::new(Cgroups::mounted().with_flux_user(jobs)));
+        let survey = Survey::start(cgroups.clone().unwrap_or_default(), jobs.survey_every)?;
         let (sender, letters) = mpsc::channel(QUEUE);
         let registrar = Registrar { letters: sender, registry: Arc::clone(registry) };
         Ok((Self { cgroups, survey, letters, replies: Vec::new() }, registrar))

@@ -27,7 +27,7 @@ impl Pid {
         rustix::process::Pid::from_raw(self.0.try_into().ok()?)
     }
 
-    fn read(self, file: &str) -> Option<Vec<u8>> {
+    pub fn read(self, file: &str) -> Option<Vec<u8>> {
         proc_is_ours().then(|| std::fs::read(format!("/proc/{self}/{file}")).ok())?
     }
 }
@@ -159,7 +159,7 @@ impl Identity {
 }
 
 /// The numbers on one line of `/proc/PID/status`.
-fn numbers<'a>(status: &'a [u8], name: &str) -> impl DoubleEndedIterator<Item = u32> + use<'a> {
+pub(crate) fn numbers<'a>(status: &'a [u8], name: &str) -> impl DoubleEndedIterator<Item = u32> + use<'a> {
     let line = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes()));
     let words = line.and_then(|line| str::from_utf8(line).ok()).unwrap_or_default().split_whitespace();
     words.filter_map(|word| word.parse().ok())

@@ -3,6 +3,7 @@
 //! A scheduler that makes cgroups is one module in `schedulers`. Any other way of grouping is one more [`Resolver`].
 
 mod cgroups;
+mod containers;
 mod grant;
 mod hearings;
 mod identity;
@@ -18,8 +19,11 @@ mod variables;
 use std::sync::Arc;
 
 pub(crate) use cgroups::Cgroups;
+pub(crate) use containers::{Containers, Location};
 pub(crate) use grant::{Grant, Meaning, Numbering, permitted_cards};
-pub(crate) use identity::{Identity, Life, Pid, Stat, WayIn, descends_from, environment_later, proc_is_ours};
+pub(crate) use identity::{
+    Identity, Life, Pid, Stat, WayIn, descends_from, environment_later, numbers, proc_is_ours,
+};
 use identity::{file_later, user_of};
 pub(crate) use pick::Wish;
 pub(crate) use registration::{Enrolment, Registration};

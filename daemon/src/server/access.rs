@@ -3,112 +3,176 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use nix::unistd::Group;
-use tokio::net::unix::UCred;
+use rustix::time::{ClockId, clock_gettime};
 use tonic::Status;
 
 use crate::Snapshot;
-use crate::snapshot::Job;
+use crate::history::Scope;
+use crate::snapshot::{Event, Job, JobId};
 
-/// Those who see every job: root, the daemon's own user, and the members of a group if one is named.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Operators {
-    group: Option<u32>,
+#[derive(Clone, Debug)]
+enum Origin {
+    /// A process on the host, or in a container that counts as the host.
+    User(u32),
+    /// A process in any other container. Its user ID is the container's choice, and gives it nothing.
+    Container(u32, Arc<Enclosure>),
+    /// A process that the daemon could not examine. It sees no job.
+    Unknown(u32),
+    /// A client that has shown a certificate, and so sees every job.
+    Host(IpAddr),
 }
 
-/// The operators' group could not be looked up.
-#[derive(Debug, thiserror::Error)]
-#[error("there is no group \"{0}\"; create it with `groupadd`, or give its number")]
-pub struct UnknownGroup(String);
+/// The one job that a caller in a container sees.
+#[derive(Debug)]
+pub struct Enclosure {
+    id: String,
+    /// The job's user, where each user has a job of that name.
+    uid: Option<u32>,
+    /// An event from before the boot is of another job with the same ID.
+    booted: SystemTime,
+}
 
-impl Operators {
-    /// With the group that has this name or number.
-    pub fn with_group(name: &str) -> Result<Self, UnknownGroup> {
-        let named = Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
-        let group = named.or(name.parse().ok()).ok_or_else(|| UnknownGroup(name.to_owned()))?;
-        Ok(Self { group: Some(group) })
+impl Enclosure {
+    pub fn new(id: String, uid: Option<u32>) -> Self {
+        let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+        Self { id, uid, booted: SystemTime::now() - uptime }
     }
 
-    pub(super) fn identify(self, peer: UCred) -> Caller {
-        let in_group =
-            |group| peer.gid() == group || supplementary_groups(peer).is_some_and(|all| all.contains(&group));
-        let own = rustix::process::geteuid().as_raw();
-        Caller {
-            origin: Origin::User(peer.uid()),
-            is_operator: [0, own].contains(&peer.uid()) || self.group.is_some_and(in_group),
+    fn is(&self, id: &str, owner: u32) -> bool {
+        match (id.strip_prefix(&self.id), self.uid) {
+            (Some(rest), Some(uid)) => uid == owner && (rest.is_empty() || rest == format!("@{uid}")),
+            (rest, _) => rest == Some(""),
         }
     }
 }
 
-fn supplementary_groups(peer: UCred) -> Option<Vec<u32>> {
-    let status = procfs::process::Process::new(peer.pid()?).ok()?.status().ok()?;
-    // By now the PID may be another user's.
-    (status.euid == peer.uid()).then_some(status.groups)
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Origin {
-    User(u32),
-    /// It has shown a certificate, and so sees every job.
-    Host(IpAddr),
-}
-
 /// The client of a connection, as the kernel or its certificate named it on connecting.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Caller {
     origin: Origin,
     pub is_operator: bool,
 }
 
+/// Those who share one set of [limits](super::limits) on the Unix socket.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Party {
+    User(u32),
+    Container(String),
+}
+
 impl fmt::Display for Caller {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.origin {
-            Origin::User(uid) => write!(out, "user {uid}"),
+            Origin::User(uid) | Origin::Container(uid, _) | Origin::Unknown(uid) => write!(out, "user {uid}"),
             Origin::Host(address) => write!(out, "a client at {address}"),
         }
     }
 }
 
 impl Caller {
-    pub const ROOT: Self = Self { origin: Origin::User(0), is_operator: true };
+    pub const ROOT: Self = Self::user(0, true);
+
+    pub const fn user(uid: u32, is_operator: bool) -> Self {
+        Self { origin: Origin::User(uid), is_operator }
+    }
+
+    pub fn contained(uid: u32, job: Enclosure) -> Self {
+        Self { origin: Origin::Container(uid, Arc::new(job)), is_operator: false }
+    }
+
+    pub fn unknown(uid: u32) -> Self {
+        Self { origin: Origin::Unknown(uid), is_operator: false }
+    }
 
     pub fn remote(address: IpAddr, is_operator: bool) -> Self {
         Self { origin: Origin::Host(address), is_operator }
     }
 
-    /// Refuses a change to anyone but an operator.
-    pub fn may(self, change: &str) -> Result<(), Status> {
-        let who = match self.origin {
-            _ if self.is_operator => return Ok(()),
-            Origin::User(_) => "root and the operators' group",
-            Origin::Host(_) => "the certificates in tcp.operators",
-        };
-        Err(Status::permission_denied(format!("only {who} may {change}")))
-    }
-
-    pub fn sees(self, job: &Job) -> bool {
-        self.sees_user(job.uid)
-    }
-
-    pub fn sees_user(self, uid: u32) -> bool {
-        self.only_user().is_none_or(|own| own == uid)
-    }
-
-    /// The one user whose jobs the caller sees, unless it is everyone's.
-    pub fn only_user(self) -> Option<u32> {
-        match self.origin {
-            Origin::User(uid) if !self.is_operator => Some(uid),
-            _ => None,
+    /// Containers that root has made share user IDs, so each has limits of its own. Those that a user can
+    /// make in any number count against that user.
+    pub fn party(&self, uid: u32) -> Party {
+        let Origin::Container(_, job) = &self.origin else { return Party::User(uid) };
+        let is_engines = ["docker:", "podman:", "k8s:"].iter().any(|source| job.id.starts_with(source));
+        match job.id.rsplit_once('@').map(|(_, maker)| maker.parse()) {
+            None if is_engines => Party::Container(job.id.clone()),
+            Some(Ok(maker)) => Party::User(maker),
+            _ => Party::User(uid),
         }
     }
 
-    pub fn jobs(self, snapshot: &Snapshot) -> impl Iterator<Item = &Arc<Job>> {
+    /// Refuses a change to anyone but an operator.
+    pub fn may(&self, change: &str) -> Result<(), Status> {
+        Err(Status::permission_denied(match self.origin {
+            _ if self.is_operator => return Ok(()),
+            Origin::User(_) => format!("only root and the operators' group may {change}"),
+            Origin::Container(_, ref job) => format!(
+                "a caller in a container, as you are in {}, may not {change}; do it on the host, or name \
+                 the container in trusted_containers",
+                job.id
+            ),
+            Origin::Unknown(_) => format!(
+                "a caller whose process the daemon cannot see may not {change}; give the daemon the host's \
+                 PID namespace, and call from the process that connected"
+            ),
+            Origin::Host(_) => format!("only the certificates in tcp.operators may {change}"),
+        }))
+    }
+
+    pub fn sees_all(&self) -> bool {
+        self.is_operator || matches!(self.origin, Origin::Host(_))
+    }
+
+    fn sees_id(&self, id: &str, owner: u32) -> bool {
+        match &self.origin {
+            _ if self.sees_all() => true,
+            Origin::User(uid) => *uid == owner,
+            Origin::Container(_, job) => job.is(id, owner),
+            Origin::Unknown(_) | Origin::Host(_) => false,
+        }
+    }
+
+    pub fn sees(&self, job: &Job) -> bool {
+        self.sees_id(job.id.as_str(), job.uid)
+            || job.alias.as_ref().is_some_and(|alias| self.sees_id(alias, job.uid))
+    }
+
+    pub fn sees_event(&self, event: &Event) -> bool {
+        match (event.owner, &self.origin) {
+            (Some(owner), Origin::User(uid)) => self.is_operator || owner == *uid,
+            (Some(_), _) => self.sees_all() || self.jobs_in(event).next().is_some(),
+            (None, _) => true,
+        }
+    }
+
+    /// Those of an event's jobs that the caller may be told of.
+    pub fn jobs_in<'a>(&'a self, event: &'a Event) -> impl Iterator<Item = &'a JobId> {
+        let is_earlier = matches!(&self.origin, Origin::Container(_, job) if event.time < job.booted);
+        event
+            .jobs
+            .iter()
+            .filter(move |(id, uid)| !is_earlier && self.sees_id(id.as_str(), *uid))
+            .map(|it| &it.0)
+    }
+
+    /// The stored jobs that the caller sees, if any. A container's job is in memory, and a stored one with
+    /// its ID may be another's.
+    pub fn stored_jobs(&self, snapshot: &Snapshot) -> Option<Scope> {
+        let uid = match self.origin {
+            _ if self.sees_all() => None,
+            Origin::User(uid) => Some(uid),
+            _ => return None,
+        };
+        Some(Scope { uid, taken: snapshot.taken })
+    }
+
+    pub fn jobs<'a>(&self, snapshot: &'a Snapshot) -> impl Iterator<Item = &'a Arc<Job>> {
         snapshot.jobs.iter().filter(move |job| self.sees(job))
     }
 
     /// Another user's job gets the same answer as one that does not exist.
-    pub fn job<'a>(self, snapshot: &'a Snapshot, id: &str) -> Result<&'a Arc<Job>, Status> {
+    pub fn job<'a>(&self, snapshot: &'a Snapshot, id: &str) -> Result<&'a Arc<Job>, Status> {
         snapshot.job(id).filter(|job| self.sees(job)).ok_or_else(|| {
             let id: String = id.chars().take(200).collect();
             let hint = match id.parse::<u64>() {
@@ -123,7 +187,12 @@ impl Caller {
     }
 
     /// Words that tell a caller that there may be more than they see.
-    pub fn scope(self) -> &'static str {
-        if self.only_user().is_none() { "" } else { " of yours" }
+    pub fn scope(&self) -> &'static str {
+        match self.origin {
+            _ if self.sees_all() => "",
+            Origin::Container(..) => " that this container may see",
+            Origin::Unknown(_) => " for a caller whose process the daemon cannot see",
+            _ => " of yours",
+        }
     }
 }

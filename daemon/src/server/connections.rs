@@ -14,8 +14,11 @@ use tokio::time::Sleep;
 use tonic::transport::server::Connected;
 use tonic::{Request, Status};
 
-use super::access::{Caller, Operators};
-use super::limits::{Clients, Refusals, Seat};
+use super::Snapshots;
+use super::access::Caller;
+use super::identify::Identifier;
+use super::limits::{Clients, Seat};
+use super::sender::{Confirmation, Reader};
 
 /// How long a connection past a limit is kept. Its client may connect again, and find room.
 const TIME_TO_HEAR: Duration = Duration::from_secs(2);
@@ -31,13 +34,23 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 #[derive(Clone)]
 pub struct Peer {
     caller: Caller,
+    /// On the Unix socket: the user, and whether the caller is the process that was examined.
+    confirmation: Option<(u32, Confirmation)>,
     /// An operator on this host needs none.
     pub seat: Option<Arc<Seat>>,
 }
 
 impl Peer {
+    /// Waits until the caller is known for certain.
+    pub async fn confirmed(self) -> Caller {
+        let Some((uid, mut confirmation)) = self.confirmation else { return self.caller };
+        let is_same = confirmation.wait_for(Option::is_some).await.is_ok_and(|it| *it == Some(true));
+        if is_same { self.caller } else { Caller::unknown(uid) }
+    }
+
+    /// The caller that the [gate](super::gate) has confirmed.
     pub fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {
-        let caller = request.extensions().get::<Self>().map(|peer| peer.caller);
+        let caller = request.extensions().get::<Caller>().cloned();
         caller.ok_or_else(|| Status::unauthenticated("the connection has no credentials"))
     }
 }
@@ -56,31 +69,47 @@ impl Connection {
     ) -> Self {
         let is_refused = seat.as_ref().is_some_and(|seat| seat.refusal.is_some());
         let end = is_refused.then(|| Box::pin(tokio::time::sleep(TIME_TO_HEAR)));
-        Self { stream: Box::new(stream), peer: Peer { caller, seat: seat.map(Arc::new) }, end }
+        Self {
+            stream: Box::new(stream),
+            peer: Peer { caller, confirmation: None, seat: seat.map(Arc::new) },
+            end,
+        }
     }
 }
 
 pub fn accept(
     listener: std::os::unix::net::UnixListener,
-    operators: Operators,
-    refusals: Arc<Refusals>,
+    identifier: Identifier,
+    snapshots: Snapshots,
     accepted: Accepted,
 ) -> io::Result<()> {
     let listener = UnixListener::from_std(listener)?;
     tokio::spawn(async move {
-        let mut users = Clients::new(refusals);
+        let mut parties = Clients::new(Arc::clone(&snapshots.borrow().node.refusals));
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(RETRY).await;
                 continue;
             };
             let Ok(peer) = stream.peer_cred() else { continue };
-            let caller = operators.identify(peer);
-            let seat = if caller.is_operator { None } else { users.seat(peer.uid()) };
+            let snapshot = snapshots.borrow().clone();
+            let (caller, process) = identifier.identify(peer, &snapshot).unzip();
+            let caller = caller.unwrap_or(Caller::unknown(peer.uid()));
+            let seat = if caller.is_operator { None } else { parties.seat(caller.party(peer.uid())) };
             if seat.is_none() && !caller.is_operator {
                 continue;
             }
-            if accepted.send(Ok(Connection::new(stream, seat, caller))).await.is_err() {
+            let connection = match process {
+                None => Connection::new(stream, seat, caller),
+                Some(process) => {
+                    let (reader, writer) = stream.into_split();
+                    let Ok((reader, confirmation)) = Reader::new(reader, process) else { continue };
+                    let mut connection = Connection::new(tokio::io::join(reader, writer), seat, caller);
+                    connection.peer.confirmation = Some((peer.uid(), confirmation));
+                    connection
+                }
+            };
+            if accepted.send(Ok(connection)).await.is_err() {
                 return;
             }
         }

@@ -18,7 +18,7 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(8);
 
 pub async fn release(
     mut snapshots: Snapshots,
-    caller: Caller,
+    caller: &Caller,
     request: pb::ReleaseDriversRequest,
 ) -> Result<pb::ReleaseDriversResponse, Status> {
     permit(caller)?;
@@ -59,13 +59,13 @@ pub async fn release(
 
 pub fn reclaim(
     snapshot: &Snapshot,
-    caller: Caller,
+    caller: &Caller,
     request: pb::ReclaimDriversRequest,
 ) -> Result<pb::ReclaimDriversResponse, Status> {
     permit(caller)?;
     Ok(pb::ReclaimDriversResponse { was_released: snapshot.node.drivers.reclaim(request.lease_id) })
 }
 
-fn permit(caller: Caller) -> Result<(), Status> {
+fn permit(caller: &Caller) -> Result<(), Status> {
     caller.may("release or reclaim the drivers")
 }

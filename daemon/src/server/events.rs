@@ -22,17 +22,16 @@ pub struct Filter {
 
 impl Filter {
     pub fn passes(&self, event: &Event) -> bool {
-        let mut jobs = event.jobs.iter().filter(|(_, uid)| self.caller.sees_user(*uid));
         event.time > self.after
-            && event.owner.is_none_or(|owner| self.caller.sees_user(owner))
-            && (self.job.is_empty() || jobs.any(|(id, _)| id.as_str() == self.job))
+            && self.caller.sees_event(event)
+            && (self.job.is_empty() || self.caller.jobs_in(event).any(|id| id.as_str() == self.job))
             && (self.device.is_empty() || event.device.as_ref().is_some_and(|id| id.as_str() == self.device))
     }
 }
 
 pub async fn list(
     snapshot: &Snapshot,
-    caller: Caller,
+    caller: &Caller,
     request: pb::ListEventsRequest,
 ) -> Result<pb::ListEventsResponse, Status> {
     let mut page = Page::new("events", request.page_size, &request.page_token)?;
@@ -46,7 +45,7 @@ pub async fn list(
     let job = job.map_or(request.job_id, |job| {
         JobId::split(job.id.as_str()).map_or(job.id.as_str(), |(id, _)| id).to_owned()
     });
-    let filter = Filter { caller, job, device: request.device_id, after: time };
+    let filter = Filter { caller: caller.clone(), job, device: request.device_id, after: time };
     let recent = &snapshot.events;
     let mut events: Vec<_> = recent.since(after).filter(|event| filter.passes(event)).cloned().collect();
     let history_problem = match &snapshot.node.history {

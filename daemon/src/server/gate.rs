@@ -1,4 +1,4 @@
-//! Holds every call, of whichever service, to its client's limits.
+//! Holds every call, of whichever service, to its client's limits, and names its caller.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -32,7 +32,7 @@ impl AsRef<[u8]> for Unsent {
 pub async fn pass(
     routes: Routes,
     refusals: Arc<Refusals>,
-    request: Request<Body>,
+    mut request: Request<Body>,
 ) -> Result<Response<Body>, Infallible> {
     let is_endless = ENDLESS.iter().any(|method| request.uri().path().ends_with(method));
     let place = match request.extensions().get::<Peer>().and_then(|peer| peer.seat.clone()) {
@@ -47,6 +47,9 @@ pub async fn pass(
         Ok(place) => place.map(Arc::new),
         Err(refusal) => return Ok(refusal.into_http()),
     };
+    if let Some(peer) = request.extensions().get::<Peer>().cloned() {
+        request.extensions_mut().insert(peer.confirmed().await);
+    }
     let answer = routes.oneshot(request).await?;
     refusals.note(answer.headers());
     let Some(place) = place else { return Ok(answer) };

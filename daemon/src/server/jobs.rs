@@ -11,7 +11,7 @@ use super::access::Caller;
 use super::page::Page;
 use super::wire;
 use crate::Snapshot;
-use crate::history::{JobFilter, Scope, Stored};
+use crate::history::{JobFilter, Stored};
 use crate::snapshot::{Job, JobId};
 
 /// Comes between a job's ID and its record in a page's keys, and sorts before any letter of an ID.
@@ -27,13 +27,15 @@ pub fn window(seconds: Option<f64>) -> Result<Option<Duration>, Status> {
     seconds.map(window).transpose()
 }
 
-pub async fn find(snapshot: &Snapshot, caller: Caller, id: &str) -> Result<Arc<Job>, Status> {
+pub async fn find(snapshot: &Snapshot, caller: &Caller, id: &str) -> Result<Arc<Job>, Status> {
     let missing = match caller.job(snapshot, id) {
         Ok(job) => return Ok(Arc::clone(job)),
         Err(missing) => missing,
     };
-    let Some(history) = &snapshot.node.history else { return Err(missing) };
-    let (id, scope) = (id.to_owned(), scope(snapshot, caller));
+    let Some((history, scope)) = snapshot.node.history.as_ref().zip(caller.stored_jobs(snapshot)) else {
+        return Err(missing);
+    };
+    let id = id.to_owned();
     let found = history.ask(caller.is_operator, move |store| {
         match (store.job(&id, None, scope)?, JobId::split(&id)) {
             (None, Some((id, number))) => store.job(id, Some(number), scope),
@@ -52,7 +54,7 @@ pub async fn find(snapshot: &Snapshot, caller: Caller, id: &str) -> Result<Arc<J
 
 pub async fn list(
     snapshot: &Snapshot,
-    caller: Caller,
+    caller: &Caller,
     request: pb::ListJobsRequest,
 ) -> Result<pb::ListJobsResponse, Status> {
     let mut page = Page::new("jobs", request.page_size, &request.page_token)?;
@@ -62,10 +64,11 @@ pub async fn list(
     let live = caller.jobs(snapshot).filter(wanted);
     let mut jobs: Vec<_> = live.map(|job| (key(job.id.as_str(), job.record), Arc::clone(job))).collect();
     let mut history_problem = String::new();
-    if let Some(history) = snapshot.node.history.as_ref().filter(|_| request.include_ended) {
+    let scope = caller.stored_jobs(snapshot).filter(|_| request.include_ended);
+    if let Some((history, scope)) = snapshot.node.history.as_ref().zip(scope) {
         let (id, record) = page.after().and_then(|key| key.rsplit_once(SEPARATOR)).unwrap_or_default();
         let filter = JobFilter {
-            scope: scope(snapshot, caller),
+            scope,
             after: (id.to_owned(), record.parse().unwrap_or(0)),
             ended_after,
             in_full: window.is_some(),
@@ -89,16 +92,12 @@ pub async fn list(
     Ok(pb::ListJobsResponse { jobs, next_page_token, history_problem })
 }
 
-fn scope(snapshot: &Snapshot, caller: Caller) -> Scope {
-    Scope { uid: caller.only_user(), taken: snapshot.taken }
-}
-
 fn key(id: &str, record: u64) -> String {
     format!("{id}{SEPARATOR}{record:020}")
 }
 
 /// An ID means the latest job that had it, of those that the caller sees.
-fn named(snapshot: &Snapshot, caller: Caller, Stored { number, superseded, mut job }: Stored) -> Arc<Job> {
+fn named(snapshot: &Snapshot, caller: &Caller, Stored { number, superseded, mut job }: Stored) -> Arc<Job> {
     if superseded || snapshot.job(job.id.as_str()).is_some_and(|live| caller.sees(live)) {
         job.id = job.id.numbered(number);
     }

@@ -1,4 +1,4 @@
-//! What one client may hold, so that none crowds out another. A client is a user, or another host.
+//! What one client may hold, so that none crowds out another. A client is a user, a container or another host.
 
 use std::collections::HashMap;
 use std::hash::Hash;

@@ -5,12 +5,14 @@ mod connections;
 mod drivers;
 mod events;
 mod gate;
+mod identify;
 mod jobs;
 mod limits;
 mod metrics;
 mod overview;
 mod page;
 mod scheduling;
+mod sender;
 mod service;
 mod tcp;
 pub mod tls;
@@ -30,7 +32,7 @@ use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_reflection::server::Builder as Reflection;
 
-pub use self::access::{Operators, UnknownGroup};
+pub use self::identify::{Identifier, Operators, UnknownGroup};
 pub(crate) use self::limits::Refusals;
 use self::limits::{REQUEST_BYTES, STREAMS_PER_CONNECTION};
 pub use self::metrics::{MetricsError, check_metrics, serve_metrics};
@@ -50,12 +52,12 @@ pub async fn serve(
     listener: UnixListener,
     tcp: Option<Tcp>,
     snapshots: Snapshots,
-    operators: Operators,
+    identifier: Identifier,
 ) -> io::Result<()> {
     let (accepted, connections) = tokio::sync::mpsc::channel(1);
     let refusals = Arc::clone(&snapshots.borrow().node.refusals);
     tcp.map(|tcp| tcp.accept(Arc::clone(&refusals), accepted.clone())).transpose()?;
-    connections::accept(listener, operators, Arc::clone(&refusals), accepted)?;
+    connections::accept(listener, identifier, snapshots.clone(), accepted)?;
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<NodeServiceServer<Service>>().await;
     let reflection = || {

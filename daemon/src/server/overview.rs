@@ -19,7 +19,7 @@ const HOST_NAMESPACES: [(&str, u64); 3] =
 
 /// The node, and the snapshot's devices in its order.
 pub fn overview(snapshot: &Snapshot) -> (pb::Node, Vec<pb::Device>) {
-    let caller = Caller::ROOT;
+    let caller = &Caller::ROOT;
     let devices = snapshot.devices.iter().map(|device| wire::device(snapshot, device, caller));
     (wire::node(snapshot, caller), devices.collect())
 }

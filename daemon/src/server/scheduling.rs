@@ -5,27 +5,28 @@ use tonic::Status;
 
 use super::access::Caller;
 use super::{Snapshots, wire};
-use crate::Snapshot;
 use crate::collector::{Declined, Petition};
 use crate::devices::Vendor;
 use crate::jobs::{Enrolment, Wish};
+use crate::{Snapshot, secrets};
 
 pub async fn register(
     snapshots: &Snapshots,
-    caller: Caller,
+    caller: &Caller,
     request: pb::RegisterJobRequest,
 ) -> Result<pb::RegisterJobResponse, Status> {
     let pb::RegisterJobRequest { id, uid, pid, cgroup, devices, total_nodes, command, alias } = request;
     check_operator(caller)?;
     let uid = uid.ok_or_else(|| Status::invalid_argument("give the job's user in uid"))?;
     let devices = devices.map(|list| list.names);
+    let command = command.map(|text| secrets::mask(&text));
     let order = Enrolment { id, alias, uid, command, pid, cgroup, devices, nodes: total_nodes };
     Ok(pb::RegisterJobResponse { job: ask(snapshots, Petition::Register(Box::new(order))).await? })
 }
 
 pub async fn end(
     snapshots: &Snapshots,
-    caller: Caller,
+    caller: &Caller,
     request: pb::EndJobRequest,
 ) -> Result<pb::EndJobResponse, Status> {
     check_operator(caller)?;
@@ -33,7 +34,7 @@ pub async fn end(
 }
 
 /// This comes before any look at the request, so that the answer tells nothing of other users' jobs.
-fn check_operator(caller: Caller) -> Result<(), Status> {
+fn check_operator(caller: &Caller) -> Result<(), Status> {
     caller.may("register and end jobs")
 }
 
@@ -50,7 +51,7 @@ async fn ask(snapshots: &Snapshots, petition: Petition) -> Result<Option<pb::Job
 
 pub fn pick(
     snapshot: &Snapshot,
-    caller: Caller,
+    caller: &Caller,
     request: pb::PickDevicesRequest,
 ) -> Result<pb::PickDevicesResponse, Status> {
     let vendor = match pb::Vendor::try_from(request.vendor) {

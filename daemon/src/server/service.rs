@@ -33,7 +33,7 @@ impl NodeService for Service {
 
     async fn get_node(&self, request: Request<pb::GetNodeRequest>) -> Answer<pb::GetNodeResponse> {
         let (snapshot, caller, _) = self.open(request)?;
-        Ok(pb::GetNodeResponse { node: Some(wire::node(&snapshot, caller)) }.into())
+        Ok(pb::GetNodeResponse { node: Some(wire::node(&snapshot, &caller)) }.into())
     }
 
     async fn list_devices(
@@ -43,7 +43,7 @@ impl NodeService for Service {
         let (snapshot, caller, request) = self.open(request)?;
         let page = Page::new("devices", request.page_size, &request.page_token)?;
         let keyed = snapshot.devices.iter().map(|device| (device_key(&snapshot, device), device));
-        let (devices, next_page_token) = page.of(keyed, |device| wire::device(&snapshot, device, caller));
+        let (devices, next_page_token) = page.of(keyed, |device| wire::device(&snapshot, device, &caller));
         Ok(pb::ListDevicesResponse { devices, next_page_token }.into())
     }
 
@@ -52,18 +52,18 @@ impl NodeService for Service {
         request: Request<pb::ResolveDeviceRequest>,
     ) -> Answer<pb::ResolveDeviceResponse> {
         let (snapshot, caller, request) = self.open(request)?;
-        resolve(&snapshot, caller, request).map(Response::new)
+        resolve(&snapshot, &caller, request).map(Response::new)
     }
 
     async fn list_jobs(&self, request: Request<pb::ListJobsRequest>) -> Answer<pb::ListJobsResponse> {
         let (snapshot, caller, request) = self.open(request)?;
-        jobs::list(&snapshot, caller, request).await.map(Response::new)
+        jobs::list(&snapshot, &caller, request).await.map(Response::new)
     }
 
     async fn get_job(&self, request: Request<pb::GetJobRequest>) -> Answer<pb::GetJobResponse> {
         let (snapshot, caller, request) = self.open(request)?;
         let window = jobs::window(request.window_seconds)?;
-        let found = jobs::find(&snapshot, caller, &request.id).await?;
+        let found = jobs::find(&snapshot, &caller, &request.id).await?;
         let timelines = match (request.include_timeline, request.include_process_timelines) {
             (_, true) => wire::Timelines::Processes,
             (true, false) => wire::Timelines::Job,
@@ -80,7 +80,7 @@ impl NodeService for Service {
         let page = Page::new("processes", request.page_size, &request.page_token)?;
         let jobs = match request.job_id.as_str() {
             "" => caller.jobs(&snapshot).cloned().collect(),
-            id => vec![jobs::find(&snapshot, caller, id).await?],
+            id => vec![jobs::find(&snapshot, &caller, id).await?],
         };
         let keyed = jobs.iter().flat_map(|job| keyed_processes(job, request.include_ended));
         let (processes, next_page_token) =
@@ -90,7 +90,7 @@ impl NodeService for Service {
 
     async fn list_events(&self, request: Request<pb::ListEventsRequest>) -> Answer<pb::ListEventsResponse> {
         let (snapshot, caller, request) = self.open(request)?;
-        events::list(&snapshot, caller, request).await.map(Response::new)
+        events::list(&snapshot, &caller, request).await.map(Response::new)
     }
 
     async fn release_drivers(
@@ -98,7 +98,7 @@ impl NodeService for Service {
         request: Request<pb::ReleaseDriversRequest>,
     ) -> Answer<pb::ReleaseDriversResponse> {
         let (_, caller, request) = self.open(request)?;
-        drivers::release(self.snapshots.clone(), caller, request).await.map(Response::new)
+        drivers::release(self.snapshots.clone(), &caller, request).await.map(Response::new)
     }
 
     async fn reclaim_drivers(
@@ -106,7 +106,7 @@ impl NodeService for Service {
         request: Request<pb::ReclaimDriversRequest>,
     ) -> Answer<pb::ReclaimDriversResponse> {
         let (snapshot, caller, request) = self.open(request)?;
-        drivers::reclaim(&snapshot, caller, request).map(Response::new)
+        drivers::reclaim(&snapshot, &caller, request).map(Response::new)
     }
 
     async fn pick_devices(
@@ -114,7 +114,7 @@ impl NodeService for Service {
         request: Request<pb::PickDevicesRequest>,
     ) -> Answer<pb::PickDevicesResponse> {
         let (snapshot, caller, request) = self.open(request)?;
-        scheduling::pick(&snapshot, caller, request).map(Response::new)
+        scheduling::pick(&snapshot, &caller, request).map(Response::new)
     }
 
     async fn register_job(
@@ -122,12 +122,12 @@ impl NodeService for Service {
         request: Request<pb::RegisterJobRequest>,
     ) -> Answer<pb::RegisterJobResponse> {
         let (_, caller, request) = self.open(request)?;
-        scheduling::register(&self.snapshots, caller, request).await.map(Response::new)
+        scheduling::register(&self.snapshots, &caller, request).await.map(Response::new)
     }
 
     async fn end_job(&self, request: Request<pb::EndJobRequest>) -> Answer<pb::EndJobResponse> {
         let (_, caller, request) = self.open(request)?;
-        scheduling::end(&self.snapshots, caller, request).await.map(Response::new)
+        scheduling::end(&self.snapshots, &caller, request).await.map(Response::new)
     }
 
     async fn watch(&self, request: Request<pb::WatchRequest>) -> Answer<Self::WatchStream> {
@@ -155,7 +155,7 @@ fn keyed_processes(job: &Job, include_ended: bool) -> impl Iterator<Item = (Stri
 
 fn resolve(
     snapshot: &Snapshot,
-    caller: Caller,
+    caller: &Caller,
     pb::ResolveDeviceRequest { pid, local_id, runtime }: pb::ResolveDeviceRequest,
 ) -> Result<pb::ResolveDeviceResponse, Status> {
     let wanted = RuntimeKind::try_from(runtime)

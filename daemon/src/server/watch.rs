@@ -39,7 +39,7 @@ pub fn start(mut snapshots: Snapshots, caller: Caller, request: WatchRequest) ->
             "the events after after_sequence are no longer in memory; catch up with ListEvents, and give its latest_sequence",
         ));
     }
-    let mut watcher = Watcher { caller, only, next: 0, sequence, ended: ended(&first, caller) };
+    let mut watcher = Watcher { ended: ended(&first, &caller), caller, only, next: 0, sequence };
 
     let (due, updates) = watch::channel((0, first));
     tokio::spawn(async move {
@@ -92,7 +92,7 @@ impl Watcher {
         }
         let job = self.only.clone().unwrap_or_default();
         let filter =
-            Filter { caller: self.caller, job, device: String::new(), after: SystemTime::UNIX_EPOCH };
+            Filter { caller: self.caller.clone(), job, device: String::new(), after: SystemTime::UNIX_EPOCH };
         let events = snapshot.events.since(self.sequence).filter(|event| filter.passes(event));
         let wanted = |job: &&Arc<Job>| match &self.only {
             Some(id) => job.id.as_str() == id,
@@ -103,7 +103,7 @@ impl Watcher {
             devices: snapshot
                 .devices
                 .iter()
-                .map(|device| wire::device(snapshot, device, self.caller))
+                .map(|device| wire::device(snapshot, device, &self.caller))
                 .collect(),
             jobs: self
                 .caller
@@ -115,15 +115,15 @@ impl Watcher {
                 })
                 .collect(),
             skipped_snapshots,
-            events: events.map(|event| wire::event(event, self.caller)).collect(),
+            events: events.map(|event| wire::event(event, &self.caller)).collect(),
         });
         self.sequence = self.sequence.max(snapshot.events.latest());
         self.next = number + 1;
-        self.ended = ended(snapshot, self.caller);
+        self.ended = ended(snapshot, &self.caller);
         Ok(WatchResponse { update: Some(update) })
     }
 }
 
-fn ended(snapshot: &Snapshot, caller: Caller) -> HashSet<(JobId, SystemTime)> {
+fn ended(snapshot: &Snapshot, caller: &Caller) -> HashSet<(JobId, SystemTime)> {
     caller.jobs(snapshot).filter_map(|job| Some((job.id.clone(), job.ended?))).collect()
 }

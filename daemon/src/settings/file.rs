@@ -9,6 +9,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::Settings;
+use super::characters::name_odd_ones;
 use super::keys::{names, nearest};
 
 /// Guards against a path such as `/dev/zero`.
@@ -37,7 +38,8 @@ pub struct File {
     /// Its keys, and the defaults of the rest.
     pub settings: Settings,
     path: PathBuf,
-    lines: HashMap<&'static str, usize>,
+    /// Each key's line, and the odd characters in it.
+    lines: HashMap<&'static str, (usize, String)>,
 }
 
 impl File {
@@ -55,7 +57,7 @@ impl File {
     }
 
     pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Self, Vec<Problem>> {
-        let text = decode(bytes);
+        let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n");
         let file = Self { path: path.to_owned(), ..Self::default() };
         let mut reader = Reader { text: &text, file, problems: Vec::new() };
         match DeTable::parse(&text) {
@@ -68,26 +70,9 @@ impl File {
 
     /// For a value that is well formed but does not suit this node.
     pub fn problem(&self, key: &str, cause: impl fmt::Display) -> Problem {
-        Problem {
-            path: self.path.clone(),
-            line: self.lines.get(key).copied(),
-            text: format!("{key}: {cause}"),
-        }
+        let (line, odd) = self.lines.get(key).cloned().unzip();
+        Problem { path: self.path.clone(), line, text: format!("{key}: {cause}{}", odd.unwrap_or_default()) }
     }
-}
-
-/// Undoes what editors on other systems do. Bytes that are not UTF-8 are harmless in a comment.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
 }
 
 struct Reader<'a> {
@@ -127,6 +112,21 @@ impl Reader<'_> {
     }
 
     fn set(&mut self, key: &'static str, line: usize, value: &Spanned<DeValue>) -> Result<(), String> {
+        let is_list = self.file.settings.fields().iter().any(|(name, field)| *name == key && field.is_list());
+        match value.get_ref() {
+            DeValue::Array(items) if is_list => {
+                for item in items {
+                    let line = self.line(item.span().start);
+                    self.set_one(key, line, item).unwrap_or_else(|text| self.report(line, text));
+                }
+                Ok(())
+            }
+            DeValue::Table(_) if is_list => Err(format!("{key} takes a list, not a section")),
+            _ => self.set_one(key, line, value),
+        }
+    }
+
+    fn set_one(&mut self, key: &'static str, line: usize, value: &Spanned<DeValue>) -> Result<(), String> {
         let written = self.text.get(value.span()).unwrap_or_default();
         let text = match value.get_ref() {
             DeValue::Array(_) | DeValue::Table(_) => {
@@ -141,7 +141,7 @@ impl Reader<'_> {
         } else if text.contains(|letter: char| letter.is_control() || letter == char::REPLACEMENT_CHARACTER) {
             return Err(refused("it holds a control character, or bytes that are not UTF-8"));
         }
-        self.file.lines.insert(key, line);
+        self.file.lines.insert(key, (line, name_odd_ones(self.written(line))));
         let folder = self.file.path.parent().unwrap_or(Path::new(""));
         let field = self.file.settings.fields().into_iter().find(|(name, _)| *name == key);
         field.map_or(Ok(()), |(_, field)| field.set(&text, folder)).map_err(|advice| refused(&advice))
@@ -149,11 +149,11 @@ impl Reader<'_> {
 
     fn syntax(&mut self, error: &toml::de::Error) {
         let line = self.line(error.span().map_or(0, |span| span.start));
-        let written = self.text.lines().nth(line - 1).unwrap_or_default().trim();
+        let written = self.written(line).trim();
         let value = written.split_once('=').map(|(_, value)| value.split('#').next().unwrap_or(value).trim());
         let advice = match value {
-            _ if written.contains(['“', '”', '‘', '’']) => "; use straight quotes".to_owned(),
-            _ if written.contains('\u{a0}') => "; the line holds a no-break space".to_owned(),
+            _ if written.starts_with("```") => "; delete this Markdown fence, and the closing one".to_owned(),
+            _ if !name_odd_ones(self.written(line)).is_empty() => String::new(),
             Some(value)
                 if !value.is_empty() && !value.contains(['"', '\'']) && DeValue::parse(value).is_err() =>
             {
@@ -165,7 +165,12 @@ impl Reader<'_> {
     }
 
     fn report(&mut self, line: usize, text: String) {
+        let text = text + &name_odd_ones(self.written(line));
         self.problems.push(Problem { path: self.file.path.clone(), line: Some(line), text });
+    }
+
+    fn written(&self, line: usize) -> &str {
+        self.text.lines().nth(line - 1).unwrap_or_default()
     }
 
     fn line(&self, offset: usize) -> usize {

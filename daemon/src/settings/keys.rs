@@ -28,6 +28,7 @@ pub(super) enum Field<'a> {
     OptionalPath(&'a mut Option<PathBuf>),
     Library(&'a mut Option<PathBuf>),
     Name(&'a mut Option<String>),
+    Containers(&'a mut Vec<String>),
     Address(&'a mut Option<SocketAddr>),
     Switch(&'a mut bool),
     Time(&'a mut Duration),
@@ -49,6 +50,7 @@ impl Settings {
             runtime_dir,
             state_dir,
             operators_group,
+            trusted_containers,
             devices,
             jobs,
             verdicts,
@@ -61,12 +63,14 @@ impl Settings {
             ("runtime_dir", Field::OptionalPath(runtime_dir)),
             ("state_dir", Field::OptionalPath(state_dir)),
             ("operators_group", Field::Name(operators_group)),
+            ("trusted_containers", Field::Containers(trusted_containers)),
             ("devices.sysfs", Field::Folder(&mut devices.sysfs)),
             ("devices.nvml_library", Field::Library(&mut devices.nvml_library)),
             ("devices.amd_backend", Field::AmdBackend(&mut devices.amd_backend)),
             ("jobs.end_grace", Field::Time(&mut jobs.end_grace)),
             ("jobs.survey_every", Field::Time(&mut jobs.survey_every)),
             ("jobs.slurm_gpu_order", Field::GpuOrder(&mut jobs.slurm_gpu_order)),
+            ("jobs.flux_user", Field::Name(&mut jobs.flux_user)),
             ("verdicts.window", Field::Time(&mut verdicts.window)),
             ("verdicts.stall_after", Field::Time(&mut verdicts.stall_after)),
             ("verdicts.idle_after", Field::Time(&mut verdicts.idle_after)),
@@ -81,6 +85,7 @@ impl Settings {
             ("slurm.spool_dir", Field::OptionalPath(&mut slurm.spool_dir)),
             ("metrics.listen", Field::Address(&mut metrics.listen)),
             ("metrics.token_file", Field::OptionalPath(&mut metrics.token_file)),
+            ("metrics.public_jobs", Field::Switch(&mut metrics.public_jobs)),
             ("tcp.listen", Field::Address(&mut tcp.listen)),
             ("tcp.certificate", Field::OptionalPath(&mut tcp.certificate)),
             ("tcp.key", Field::OptionalPath(&mut tcp.key)),
@@ -124,6 +129,11 @@ pub(super) fn names() -> Vec<&'static str> {
 }
 
 impl Field<'_> {
+    /// Whether [`Self::set`] adds to the earlier values.
+    pub fn is_list(&self) -> bool {
+        matches!(self, Self::Containers(_))
+    }
+
     /// Takes a value from a file in `folder`, or says what would do.
     pub fn set(self, text: &str, folder: &Path) -> Result<(), String> {
         match self {
@@ -133,6 +143,7 @@ impl Field<'_> {
             Self::Library(field) if !text.contains('/') => *field = Some(text.into()),
             Self::Library(field) => *field = Some(path(text, folder)?),
             Self::Name(field) => *field = Some(text.to_owned()),
+            Self::Containers(field) => field.push(container(text)?),
             Self::Address(field) => *field = Some(parse_address(text)?),
             Self::Switch(field) => {
                 *field = choose(text, SWITCH).map_err(|_| "write true or false".to_owned())?;
@@ -168,6 +179,7 @@ impl Field<'_> {
             Self::Folder(path) => path.display().to_string().into(),
             Self::OptionalPath(path) | Self::Library(path) => path.as_ref()?.display().to_string().into(),
             Self::Name(name) => name.clone()?.into(),
+            Self::Containers(names) => names.clone().into(),
             Self::Address(address) => address.as_ref()?.to_string().into(),
             Self::Switch(on) => (*on).into(),
             Self::Time(time) | Self::Retention(time) => humantime::format_duration(*time).to_string().into(),
@@ -185,6 +197,31 @@ fn path(text: &str, folder: &Path) -> Result<PathBuf, String> {
         return Err("~ and variables are not expanded; write the whole path".to_owned());
     }
     Ok(folder.join(text))
+}
+
+/// A cgroup's path, or the ID of a job that no user can name. A container's whole ID is cut as the job's is.
+fn container(text: &str) -> Result<String, String> {
+    let is_plain =
+        |name: &str| !name.is_empty() && name.bytes().all(|it| it.is_ascii_graphic() && it != b'*');
+    match text.split_once(':') {
+        _ if text.starts_with('/') && is_plain(text.trim_matches('/')) => Ok(text.to_owned()),
+        Some((engine @ ("docker" | "podman"), id))
+            if id.len() >= 12 && id.bytes().all(|byte| byte.is_ascii_hexdigit()) =>
+        {
+            Ok(format!("{engine}:{}", id[..12].to_lowercase()))
+        }
+        Some(("k8s", uid))
+            if uid.len() >= 32 && uid.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-') =>
+        {
+            Ok(text.to_lowercase())
+        }
+        Some(("systemd", unit)) if is_plain(unit) && unit.ends_with(".service") => Ok(text.to_owned()),
+        _ => {
+            Err("write docker:ID, podman:ID, k8s:POD-UID, systemd:NAME.service, or a cgroup's path such as \
+                  /monitoring.slice"
+                .to_owned())
+        }
+    }
 }
 
 fn time(text: &str) -> Result<Duration, String> {

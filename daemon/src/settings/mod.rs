@@ -1,5 +1,6 @@
 //! What an operator can set, and the defaults.
 
+mod characters;
 mod file;
 mod keys;
 #[cfg(test)]
@@ -27,6 +28,8 @@ pub struct Settings {
     pub state_dir: Option<PathBuf>,
     /// The group, by name or number, whose members see and change every job.
     pub operators_group: Option<String>,
+    /// The containers whose callers count as the host's: jobs' IDs and cgroups' paths.
+    pub trusted_containers: Vec<String>,
     /// `[devices]`
     pub devices: Devices,
     /// `[jobs]`
@@ -73,6 +76,16 @@ pub struct Jobs {
     pub survey_every: Duration,
     /// What Slurm's GPU numbers follow.
     pub slurm_gpu_order: SlurmGpuOrder,
+    /// The owner of Flux's system instance, by name or number, if the file says so.
+    pub flux_user: Option<String>,
+}
+
+impl Jobs {
+    /// The ID of that owner, who is `flux` by default. `None` if there is no such user.
+    pub fn flux_uid(&self) -> Option<u32> {
+        let name = self.flux_user.as_deref().unwrap_or("flux");
+        name.parse().ok().or_else(|| Some(nix::unistd::User::from_name(name).ok()??.uid.as_raw()))
+    }
 }
 
 /// What the numbers in `SLURM_JOB_GPUS` and `SLURM_STEP_GPUS` follow.
@@ -136,6 +149,18 @@ pub struct Metrics {
     pub listen: Option<std::net::SocketAddr>,
     /// The file with the token that a scraper must send.
     pub token_file: Option<PathBuf>,
+    /// Whether jobs have series even without a token.
+    pub public_jobs: bool,
+}
+
+impl Metrics {
+    /// What to tell an operator if the page is served without the jobs' series.
+    pub fn why_jobs_are_hidden(&self) -> Option<&'static str> {
+        (self.listen.is_some() && self.token_file.is_none() && !self.public_jobs).then_some(
+            "/metrics has no job series, since anyone who can connect could read them: set \
+             metrics.token_file, or metrics.public_jobs = true",
+        )
+    }
 }
 
 /// gRPC for other hosts. All the files are PEM.
@@ -180,6 +205,7 @@ impl Default for Jobs {
             end_grace: Duration::from_secs(10),
             survey_every: Duration::from_secs(2),
             slurm_gpu_order: SlurmGpuOrder::default(),
+            flux_user: None,
         }
     }
 }

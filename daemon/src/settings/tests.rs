@@ -13,6 +13,7 @@ const EVERY_KEY: &str = r#"
 runtime_dir = "/r"
 state_dir = "state" # beside the file
 operators_group = 500
+trusted_containers = ["docker:0123456789ABcdef", "/monitoring.slice"]
 [devices]
 sysfs = "/host/sys"
 nvml_library = "libnvidia-ml.so.2"
@@ -21,6 +22,7 @@ amd_backend = "sysfs"
 end_grace = 1
 survey_every = "100ms"
 slurm_gpu_order = "PCI"
+flux_user = 977
 [verdicts]
 window = 3
 stall_after = 4
@@ -38,6 +40,7 @@ spool_dir = "/s"
 [metrics]
 listen = 9
 token_file = "/t"
+public_jobs = true
 [tcp]
 listen = "127.0.0.1:8"
 certificate = "node.pem"
@@ -59,6 +62,7 @@ fn each_key_sets_its_own_field() {
         runtime_dir: Some("/r".into()),
         state_dir: Some("/etc/state".into()),
         operators_group: Some("500".into()),
+        trusted_containers: vec!["docker:0123456789ab".into(), "/monitoring.slice".into()],
         devices: Devices {
             sysfs: "/host/sys".into(),
             nvml_library: Some("libnvidia-ml.so.2".into()),
@@ -68,6 +72,7 @@ fn each_key_sets_its_own_field() {
             end_grace: seconds(1),
             survey_every: seconds(1) / 10,
             slurm_gpu_order: SlurmGpuOrder::Pci,
+            flux_user: Some("977".into()),
         },
         verdicts: Verdicts {
             window: seconds(3),
@@ -85,7 +90,11 @@ fn each_key_sets_its_own_field() {
             report_dir: "/home/%u".into(),
             spool_dir: Some("/s".into()),
         },
-        metrics: Metrics { listen: Some(([127, 0, 0, 1], 9).into()), token_file: Some("/t".into()) },
+        metrics: Metrics {
+            listen: Some(([127, 0, 0, 1], 9).into()),
+            token_file: Some("/t".into()),
+            public_jobs: true,
+        },
         tcp: Tcp {
             listen: Some(([127, 0, 0, 1], 8).into()),
             certificate: Some("/etc/node.pem".into()),
@@ -190,12 +199,43 @@ fn a_mistake_is_refused_with_its_line_and_a_cure() {
         ("[history]\nenabled = 'maybe'", "true or false"),
         ("[verdicts]\nidle_below = 1", "that is 100%"),
         ("[verdicts]\ncomputing_from = 70", "from 0 to 1"),
+        ("trusted_containers = [\n'docker:grafana']", "write docker:ID"),
+        ("\n```toml", "Markdown fence"),
+        ("\ntrusted_containers = '/'", "a cgroup's path"),
+        ("\ntrusted_containers = ['session:1']", "write docker:ID"),
         ("\nstate_dir = '~/state'", "not expanded"),
         ("state_dir = 'a'\nstate_dir = 'b'", "duplicate key"),
     ] {
         let error = read(text).expect_err(text);
         assert!(error.starts_with("/etc/g.toml, line 2: ") && error.contains(cure), "{text}\n{error}");
     }
+}
+
+#[test]
+fn a_pasted_character_is_named_wherever_it_does_harm() {
+    for (line, name) in [
+        ("end_grace\u{a0}= 1", "column 10 holds a no-break space (U+00A0)"),
+        ("\u{a0}\u{a0}end_grace = 1", "column 1 holds a no-break space"),
+        ("end_grace =\u{a0}1", "a no-break space"),
+        ("end_grace = 1\u{a0}# why", "a no-break space"),
+        ("end_grace = '1s'\u{a0}", "a no-break space"),
+        ("\u{a0}", "a no-break space"),
+        ("[history]\u{a0}", "a no-break space"),
+        ("'end_grace\u{a0}' = 1", "a no-break space"),
+        ("end_grace = '1\u{202f}000'", "a narrow no-break space (U+202F)"),
+        ("end_\u{200b}grace = 1", "a zero-width space (U+200B)"),
+        ("slurm_gpu_order = 'pci\u{200e}'", "a mark of text direction"),
+        ("\u{feff}end_grace = 1", "a byte order mark"),
+        ("end_grace = '2–00:00:00'", "a typographic dash (U+2013)"),
+        ("end_grace ＝ 1", "a full-width character"),
+        ("end_grace = 1\u{2063}", "an invisible character (U+2063)"),
+    ] {
+        let error = read(format!("[jobs]\n{line}\n")).expect_err(line);
+        assert!(error.starts_with("/etc/g.toml, line 2: ") && error.contains(name), "{line}\n{error}");
+    }
+    assert!(!read("jobs.end_grace = 5m # “why”\u{a0}").unwrap_err().contains("U+"));
+    let file = File::parse(Path::new("g"), "operators_group = 'a\u{a0}b'".as_bytes()).unwrap();
+    assert!(file.problem("operators_group", "no such group").to_string().contains("a no-break space"));
 }
 
 #[test]
@@ -219,7 +259,7 @@ fn the_example_shows_every_key_with_its_default() {
     );
     // These have no fixed default.
     (shown.runtime_dir, shown.state_dir, shown.operators_group) = (None, None, None);
-    shown.devices.nvml_library = None;
+    (shown.devices.nvml_library, shown.jobs.flux_user) = (None, None);
     (shown.tcp, shown.metrics, shown.slurm.spool_dir) = (Tcp::default(), Metrics::default(), None);
     assert_eq!(shown, Settings::default());
 }

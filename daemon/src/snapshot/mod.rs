@@ -30,6 +30,7 @@ pub use self::totals::{Dropped, Drops, StateCalls, StateTimes, Totals};
 use crate::collector::Registrar;
 use crate::devices::{Control, Inventory, PciAddress, Resolved, Vendor};
 use crate::history::History;
+use crate::jobs::Registration;
 use crate::server::Refusals;
 
 /// The node, its devices and its jobs.
@@ -181,6 +182,9 @@ pub struct Job {
     pub ranks_total: Option<u32>,
     /// Another ID of the same job.
     pub alias: Option<Arc<str>>,
+    /// What an operator has said of its processes.
+    #[serde(skip)]
+    pub(crate) registration: Option<Registration>,
     /// The number of its nodes, where its scheduler said.
     pub nodes: Option<u32>,
     /// Its claim on devices, where anything tells of one.

@@ -35,6 +35,8 @@ pub(crate) fn follow(folder: PathBuf, snapshots: Snapshots) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
     let mut reader = Reader { folder, snapshots, done: HashMap::new(), problem: String::new() };
     let run = move || {
+        // Only a daemon that runs as root can do this. For any other, the package and the hooks do.
+        let _ = super::make_private(&reader.folder);
         let mut watcher = None;
         // The first Prolog after a boot makes the folder.
         let mut above = reader.folder.parent().and_then(|parent| watch(parent, WatchFlags::CREATE).ok());
@@ -81,7 +83,13 @@ impl Reader {
     /// Offers the notes that have changed, and says whether none is left waiting.
     async fn read(&mut self) -> bool {
         let paths = super::list(&self.folder).unwrap_or_else(|error| {
-            let problem = format!("Slurm's spool {} is not used: {error}", self.folder.display());
+            let is_denied = error.kind() == io::ErrorKind::PermissionDenied;
+            let cure = if is_denied {
+                "; give the daemon CAP_DAC_READ_SEARCH, as gputally.service does"
+            } else {
+                ""
+            };
+            let problem = format!("Slurm's spool {} is not used: {error}{cure}", self.folder.display());
             if std::mem::replace(&mut self.problem, problem) != self.problem {
                 warn!("{}", self.problem);
             }

@@ -1,11 +1,12 @@
-//! The folder in which Slurm's hooks leave a note for each run of a job. Root writes it, and the daemon only reads.
+//! The folder in which Slurm's hooks leave a note for each run of a job. Root writes it, and the daemon only
+//! reads, by its capability `CAP_DAC_READ_SEARCH`.
 
 mod follow;
 mod uptimes;
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -86,6 +87,39 @@ pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut paths: Vec<_> = paths.filter(|path| path.extension().is_some_and(|it| it == "json")).collect();
     paths.sort();
     Ok(paths)
+}
+
+/// Takes from other users the right to read a spool, which an earlier release gave them. A folder that holds
+/// other things too, such as `/run`, keeps its mode.
+pub fn make_private(folder: &Path) -> io::Result<()> {
+    let is_open = |found: &Metadata| found.mode() & 0o077 != 0;
+    let found = fs::metadata(folder)?;
+    check_owner(&found)?;
+    let mut is_only_spool = true;
+    for entry in fs::read_dir(folder)?.flatten() {
+        // A hook may have removed it meanwhile.
+        let Ok(found) = entry.metadata() else { continue };
+        let is_own = found.is_file() && is_own_name(&entry.file_name().to_string_lossy());
+        is_only_spool &= is_own || entry.file_name() == "lost+found";
+        if is_own && is_open(&found) {
+            match fs::set_permissions(entry.path(), Permissions::from_mode(0o600)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                outcome => outcome?,
+            }
+        }
+    }
+    if is_only_spool && is_open(&found) {
+        fs::set_permissions(folder, Permissions::from_mode(0o700))?;
+    }
+    Ok(())
+}
+
+/// A note, which is `JOB.TIME.json`, a draft of one, or the hooks' lock or log.
+fn is_own_name(name: &str) -> bool {
+    let is_stem = |stem: &str| stem.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    name.strip_suffix(".json").is_some_and(is_stem)
+        || name.starts_with(".tmp")
+        || ["lock", "log", "log.old"].contains(&name)
 }
 
 fn check_owner(found: &Metadata) -> io::Result<()> {

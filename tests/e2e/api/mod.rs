@@ -7,6 +7,7 @@ mod events;
 mod example;
 mod limits;
 mod lists;
+mod secrets;
 mod watch;
 
 use std::process::Command;
@@ -30,6 +31,7 @@ pub fn cases() -> Vec<Trial> {
         example::cases(),
         limits::cases(),
         lists::cases(),
+        secrets::cases(),
         watch::cases(),
     ]
     .into_iter()

@@ -1,6 +1,7 @@
 //! Schedulers' jobs and their devices, on real cgroups.
 
 mod allocation;
+mod containers;
 mod membership;
 pub mod node;
 mod pick;
@@ -32,7 +33,14 @@ macro_rules! on_node {
 use on_node;
 
 pub fn cases() -> Vec<Trial> {
-    let all = [allocation::cases, membership::cases, pick::cases, registration::cases, strangers::cases];
+    let all = [
+        allocation::cases,
+        containers::cases,
+        membership::cases,
+        pick::cases,
+        registration::cases,
+        strangers::cases,
+    ];
     all.into_iter().flat_map(|cases| cases()).collect()
 }
 

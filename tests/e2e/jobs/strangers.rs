@@ -8,6 +8,7 @@ use rustix::process::Signal;
 
 use super::node::{Layout, Node, as_user};
 use super::{ALICE, BOB, SCOPE, command, has_ended, job_of, job_when, on_node};
+use crate::devices::fake_nvml::FakeNvml;
 use crate::lifetimes::steps;
 use crate::support::{Need, Running, finish, scratch};
 
@@ -82,15 +83,19 @@ fn not_by_cgroup_names(layout: Layout) {
 
 /// A scheduler that asks for the verdict on Alice's job must not get that on Bob's.
 fn not_by_taking_its_name_first() {
-    let (node, unit) = (Node::new(Layout::V2, 1), "imp-shell-0-fAbc.service");
+    const SUBORDINATE: u32 = 165_536;
+    let node = Node::with(Layout::V2, FakeNvml::with_cards(1), &format!("flux_user = {}", BOB + 1));
+    let unit = "imp-shell-0-fAbc.service";
     let [bobs, fluxs] = [BOB, BOB + 1].map(|keeper| {
         let folder = format!("user.slice/user@{keeper}.service");
         node.tree.delegate(&folder, keeper);
         format!("{folder}/{unit}")
     });
-    let bob = node.start(&bobs, BOB, "");
-    node.list("0", &[&bob]);
-    assert_eq!(job_of(&node.daemon, bob.pid()), format!("flux:fAbc@{BOB}"));
+    let [disguised, bob] = [SUBORDINATE, BOB].map(|user| node.start(&bobs, user, ""));
+    node.list("0", &[&disguised, &bob]);
+    for process in [&disguised, &bob] {
+        assert_eq!(job_of(&node.daemon, process.pid()), format!("flux:fAbc@{BOB}"));
+    }
     let alice = node.start(&fluxs, ALICE, "");
     node.list("0", &[&bob, &alice]);
     assert_eq!(job_of(&node.daemon, alice.pid()), "flux:fAbc");
@@ -102,6 +107,9 @@ fn not_from_inside_a_container() {
     let inside = node.start(&format!("docker/{}/{SCOPE}/job_1/step_0", "1".repeat(64)), 0, "");
     node.list("1", &[&inside]);
     assert_eq!(job_of(&node.daemon, inside.pid()), "docker:111111111111");
+    let unknown = node.start(&format!("default/{}/{SCOPE}/job_1/step_0", "2".repeat(64)), 0, "");
+    node.list("1", &[&unknown]);
+    assert!(!job_of(&node.daemon, unknown.pid()).starts_with("slurm:"));
     assert_untouched(&node);
 }
 

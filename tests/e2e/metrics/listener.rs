@@ -6,12 +6,14 @@ use std::net::{TcpListener, TcpStream};
 use libtest_mimic::Trial;
 
 use super::{Exporter, request};
+use crate::api::waiting_rank;
 use crate::support::{Daemon, case, finish, gputally, scratch, wait_for};
 
 pub fn cases() -> Vec<Trial> {
     vec![
         case!(no_port_is_open_unless_asked_for),
         case!(a_token_keeps_others_out),
+        case!(without_a_token_no_series_tells_of_a_job),
         case!(a_bad_address_or_token_stops_the_daemon),
         case!(idle_and_odd_clients_cost_nothing_lasting),
     ]
@@ -44,13 +46,33 @@ fn a_token_keeps_others_out() {
     let folder = scratch();
     let file = folder.path().join("token");
     std::fs::write(&file, "sesame\n").unwrap();
-    let exporter = Exporter::start(&format!("metrics.token_file = {file:?}"), |_| {});
+    let exporter =
+        Exporter::configured(&format!("metrics.listen = 0\nmetrics.token_file = {file:?}"), |_| {});
     for (given, expected) in
         [("Bearer sesame", 200), ("", 401), ("Bearer ", 401), ("Bearer sesam", 401), ("Basic sesame", 401)]
     {
         let headers = if given.is_empty() { String::new() } else { format!("Authorization: {given}\r\n") };
         let (status, body) = request(&exporter.address, "GET /metrics", &headers).unwrap();
         assert_eq!((status, body.contains("gputally_jobs")), (expected, expected == 200), "{given}");
+    }
+    assert!(doctors_word(&exporter.daemon).contains("every user can read the token"));
+}
+
+fn doctors_word(daemon: &Daemon) -> String {
+    let doctor = finish(daemon.client().args(["doctor", "--json", "--config"]).arg(daemon.config_file()));
+    serde_json::from_str::<serde_json::Value>(&doctor.stdout).unwrap()["checks"][0].to_string()
+}
+
+fn without_a_token_no_series_tells_of_a_job() {
+    let exporter = Exporter::configured("metrics.listen = 0", |_| {});
+    let (_rank, id) = waiting_rank(&exporter.daemon, "init");
+    exporter.when("the rank", |all| all["gputally_segments_accepted_total"] > 0.0);
+    let page = exporter.page();
+    for sign in [&id, "gputally_job_", "gputally_jobs{", "uid=", "command="] {
+        assert!(!page.contains(sign), "{sign} in {page}");
+    }
+    for told in [exporter.daemon.log(), doctors_word(&exporter.daemon)] {
+        assert!(told.contains("no job series") && told.contains("metrics.public_jobs"), "{told}");
     }
 }
 

@@ -37,7 +37,12 @@ pub struct Exporter {
 }
 
 impl Exporter {
+    /// With public job series.
     pub fn start(config: &str, adjust: impl FnOnce(&mut Command)) -> Self {
+        Self::configured(&format!("metrics.public_jobs = true\n{config}"), adjust)
+    }
+
+    fn configured(config: &str, adjust: impl FnOnce(&mut Command)) -> Self {
         let daemon = Daemon::configured_with(config, |command| {
             adjust(command.args(["--metrics-listen", "127.0.0.1:0"]));
         });

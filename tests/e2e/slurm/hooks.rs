@@ -10,6 +10,7 @@ use rustix::process::Signal;
 
 use super::{NOBODY, report};
 use crate::jobs::has_ended;
+use crate::jobs::node::as_user;
 use crate::support::{Daemon, Need, case, finish, gputally, items, scratch, shim, wait_for};
 
 pub fn cases() -> Vec<Trial> {
@@ -23,6 +24,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_full_disk_only_delays_a_report, Need::Root),
         case!(an_owner_cannot_lead_root_astray, Need::Root),
         case!(a_spool_that_others_can_write_is_not_used, Need::Root),
+        case!(no_other_user_can_read_the_spool, Need::Root, Need::Program("setpriv")),
     ]
 }
 
@@ -270,6 +272,41 @@ fn an_owner_cannot_lead_root_astray() {
         ["slurm:910011", "slurm:910013", "910015 is another user's"].iter().all(|it| log.contains(it)),
         "{log}"
     );
+}
+
+fn no_other_user_can_read_the_spool() {
+    let mut site = Site::new("reports");
+    let spool = site.path("spool");
+    let can =
+        |program: &str, path: &Path| finish(as_user(64_001, program.as_ref()).arg(path)).status.success();
+    finish(site.command("prolog", 910_031).env("SLURM_JOB_NAME", "fit --token=sesame")).succeeded();
+    let note = gputally_daemon::spool::list(&spool).unwrap().remove(0);
+    assert!(fs::read_to_string(&note).unwrap().contains("fit --token=***"));
+    let is_private =
+        || !can("ls", &spool) && !can("cat", &note) && note.metadata().unwrap().mode() & 0o077 == 0;
+    assert!(is_private());
+
+    let open_as_released = || {
+        fs::set_permissions(&spool, Permissions::from_mode(0o755)).unwrap();
+        fs::set_permissions(&note, Permissions::from_mode(0o644)).unwrap();
+        assert!(can("ls", &spool) && can("cat", &note));
+    };
+    site.daemon.stop(Signal::TERM);
+    for hook in ["protect", "prolog"] {
+        open_as_released();
+        finish(&mut site.command(hook, 910_032)).succeeded();
+        assert!(is_private(), "{hook}");
+    }
+    open_as_released();
+    site.daemon.restart();
+    wait_for("the daemon to close the spool", || is_private().then_some(()));
+
+    // A folder that has another use is not closed, but its notes are.
+    site.daemon.stop(Signal::TERM);
+    fs::write(spool.join("other"), "").unwrap();
+    open_as_released();
+    finish(&mut site.command("protect", 0)).succeeded();
+    assert!(can("ls", &spool) && !can("cat", &note));
 }
 
 fn a_spool_that_others_can_write_is_not_used() {

@@ -1,5 +1,6 @@
 //! The node's cgroups, on v1, v2 or both, and the jobs among them.
 
+mod containers;
 mod contents;
 mod hierarchy;
 #[cfg(test)]
@@ -12,6 +13,7 @@ pub(super) use self::contents::Contents;
 pub(super) use self::hierarchy::Hierarchy;
 use super::schedulers::{ALL, Scheduler};
 use super::{Identity, JobKey, Placement, Resolver};
+use crate::settings;
 
 /// The most folders of one hierarchy that are searched for jobs, and the most of those that one user keeps.
 const MOST_FOLDERS: usize = 16_384;
@@ -26,6 +28,8 @@ pub(crate) struct Cgroups {
     hierarchies: Vec<Hierarchy>,
     /// The daemon's own cgroups.
     own: Vec<Vec<String>>,
+    /// The one user besides root who may start jobs for others.
+    flux_user: Option<u32>,
 }
 
 /// The folder of a job, before it is known who runs in it.
@@ -35,6 +39,8 @@ struct Folder {
     name: String,
     /// Who owns the folders above it.
     keeper: u32,
+    /// Whether that user's word counts for whose job it is. Anyone may have subordinate IDs to run as.
+    is_trusted: bool,
     owner: Option<u32>,
     path: String,
 }
@@ -47,7 +53,11 @@ impl Cgroups {
 
     fn new(hierarchies: Vec<Hierarchy>, own: &str) -> Self {
         let own = lines(own).map(|(_, path)| path.into_iter().map(str::to_owned).collect());
-        Self { hierarchies, own: own.collect() }
+        Self { hierarchies, own: own.collect(), flux_user: None }
+    }
+
+    pub fn with_flux_user(self, settings: &settings::Jobs) -> Self {
+        Self { flux_user: settings.flux_uid(), ..self }
     }
 
     /// The lines of a `/proc/PID/cgroup` whose hierarchies are mounted.
@@ -137,9 +147,19 @@ impl Cgroups {
         let (folder, above) = path.split_last()?;
         let (scheduler, name) =
             (0..).zip(ALL).find_map(|(place, it)| Some((place, it.job(above, folder)?)))?;
-        let keeper = hierarchy.keeper(above).filter(|_| !self.is_own(path))?;
+        // Root in a container may own its cgroup, whether its engine is known here or not.
+        let keeper =
+            hierarchy.keeper(above).filter(|_| !self.is_own(path) && !self.is_in_foreign_container(above))?;
+        let is_trusted = self.flux_user == Some(keeper);
         let name = format!("{}:{name}", ALL[scheduler].source());
-        Some(Folder { scheduler, name, keeper, owner: ALL[scheduler].owner(above), path: joined(path) })
+        Some(Folder {
+            scheduler,
+            name,
+            keeper,
+            is_trusted,
+            owner: ALL[scheduler].owner(above),
+            path: joined(path),
+        })
     }
 
     /// The outermost job counts, since whoever is root inside a container can make any folder below its own.
@@ -159,6 +179,7 @@ impl Cgroups {
 impl Folder {
     fn placement(self, user: u32) -> Option<Placement> {
         let scheduler: &dyn Scheduler = ALL[self.scheduler];
+        let user = if self.is_trusted { user } else { self.keeper };
         let uid = if self.keeper == 0 { 0 } else { scheduler.delegated(self.keeper, user)? };
         let owner = if uid == 0 { self.owner } else { Some(uid) };
         // Whoever makes the folder chooses the name, and could take that of a job that has yet to start.
@@ -182,14 +203,17 @@ impl Resolver for Arc<Cgroups> {
     }
 }
 
-/// Each line's controllers and path. A path may hold colons. A last line that was cut short is left
-/// out, and so is a cgroup outside the daemon's cgroup namespace.
-fn lines(text: &str) -> impl Iterator<Item = (&str, Vec<&str>)> {
+/// Each line's controllers and path. A path may hold colons. A last line that was cut short is left out.
+fn all_lines(text: &str) -> impl Iterator<Item = (&str, Vec<&str>)> {
     text.split_inclusive('\n').filter_map(|line| {
         let (controllers, path) = line.strip_suffix('\n')?.split_once(':')?.1.split_once(':')?;
-        let path = parts(path);
-        (!path.iter().any(|&folder| folder == ".." || folder == ".")).then_some((controllers, path))
+        Some((controllers, parts(path)))
     })
+}
+
+/// Those whose cgroup is inside the daemon's cgroup namespace.
+fn lines(text: &str) -> impl Iterator<Item = (&str, Vec<&str>)> {
+    all_lines(text).filter(|(_, path)| !path.iter().any(|&folder| folder == ".." || folder == "."))
 }
 
 /// Whether a `/proc/PID/cgroup` has a path at or below `cgroup`.

@@ -67,6 +67,17 @@ fn is_hex(text: &str, length: usize) -> bool {
     text.len() == length && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
+/// Whether a cgroup is named after a container, as nearly every engine names them. Podman's and CRI-O's
+/// monitor, conmon, runs on the host.
+pub(super) fn is_container(folder: &str) -> bool {
+    folder.split(['-', '.', ':', '_']).any(|word| is_hex(word, 64)) && !folder.contains("conmon-")
+}
+
+/// Whether a cgroup is named after a pod, wherever it is.
+pub(super) fn is_pod(folder: &str) -> bool {
+    [&["kubepods"][..], &[]].iter().any(|above| kubernetes::Kubernetes.job(above, folder).is_some())
+}
+
 /// A container's ID, as short as its engine lists it.
 fn container(id: &str) -> Option<String> {
     is_hex(id, 64).then(|| id[..12].to_owned())

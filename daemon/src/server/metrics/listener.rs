@@ -19,7 +19,7 @@ use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::server::{Snapshots, stopped};
 use crate::settings::Metrics;
@@ -50,6 +50,7 @@ pub enum MetricsError {
 struct Exporter {
     snapshots: Snapshots,
     token: Option<String>,
+    has_jobs: bool,
     /// The last page, and until when it is given out.
     page: Mutex<Option<(Bytes, Instant)>>,
     dropped: AtomicU64,
@@ -60,9 +61,18 @@ pub fn serve_metrics(settings: &Metrics, snapshots: Snapshots) -> Result<(), Met
     let Some(address) = settings.listen else { return Ok(()) };
     let token = token_of(settings)?;
     let audience = if token.is_some() { "those who have the token" } else { "all who can connect" };
-    let exporter = Exporter { snapshots, token, page: Mutex::default(), dropped: AtomicU64::default() };
+    let hidden = settings.why_jobs_are_hidden();
+    let exporter = Exporter {
+        snapshots,
+        token,
+        has_jobs: hidden.is_none(),
+        page: Mutex::default(),
+        dropped: AtomicU64::default(),
+    };
     let bound = start(address, exporter).map_err(|cause| MetricsError::Listen(address, cause))?;
-    info!("serving every job's metrics at http://{bound}/metrics to {audience}");
+    let what = if hidden.is_none() { "every job's" } else { "the node's" };
+    info!("serving {what} metrics at http://{bound}/metrics to {audience}");
+    hidden.inspect(|why| warn!("{why}"));
     Ok(())
 }
 
@@ -158,7 +168,7 @@ async fn scrape(State(exporter): State<Arc<Exporter>>, headers: HeaderMap) -> Re
     last.take_if(|(_, until)| *until <= began);
     let (page, _) = last.get_or_insert_with(|| {
         let (snapshot, spent) = (exporter.snapshots.borrow().clone(), crate::segments::cpu_time());
-        let page = super::render(&snapshot, exporter.dropped.load(Relaxed));
+        let page = super::render(&snapshot, exporter.has_jobs, exporter.dropped.load(Relaxed));
         let rest = crate::segments::cpu_time().saturating_sub(spent) * REST;
         (page.into(), began + rest.clamp(SHELF_LIFE, PATIENCE))
     });

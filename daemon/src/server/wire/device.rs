@@ -13,7 +13,7 @@ use crate::snapshot::{Device, Job};
 
 const RUNTIME_ONLY: &str = "only a runtime knows this device";
 
-pub(in crate::server) fn device(snapshot: &Snapshot, device: &Device, caller: Caller) -> pb::Device {
+pub(in crate::server) fn device(snapshot: &Snapshot, device: &Device, caller: &Caller) -> pb::Device {
     let card = snapshot.inventory.card(&device.id);
     let jobs = device.jobs.iter().filter_map(|&index| snapshot.jobs.get(index));
     let jobs: Vec<&Job> = jobs.map(|job| &**job).filter(|job| caller.sees(job)).collect();
@@ -119,10 +119,10 @@ pub(super) fn tally((&code, &XidCount { count, latest }): (&u32, &XidCount)) -> 
     }
 }
 
-fn process(found: &CardProcess, visible: &[&Job], caller: Caller) -> Option<pb::DeviceProcess> {
+fn process(found: &CardProcess, visible: &[&Job], caller: &Caller) -> Option<pb::DeviceProcess> {
     let runs_it = |job: &&&Job| job.processes.iter().any(|own| own.pid == found.pid && own.ended.is_none());
     let job_id = visible.iter().find(runs_it).map(|job| job.id.to_string());
-    (caller.only_user().is_none() || job_id.is_some()).then_some(pb::DeviceProcess {
+    (caller.sees_all() || job_id.is_some()).then_some(pb::DeviceProcess {
         pid: found.pid,
         job_id,
         memory_bytes: found.memory_bytes,

@@ -8,14 +8,14 @@ use crate::devices::XidCount;
 use crate::server::access::Caller;
 use crate::snapshot::{Event, EventKind};
 
-pub(in crate::server) fn event(event: &Event, caller: Caller) -> pb::Event {
-    let jobs = event.jobs.iter().filter(|(_, uid)| caller.sees_user(*uid));
+pub(in crate::server) fn event(event: &Event, caller: &Caller) -> pb::Event {
+    let jobs = caller.jobs_in(event);
     let of = |kind: Kind| pb::Event {
         sequence: event.sequence,
         time: Some(timestamp(event.time)),
         kind: kind.into(),
         message: event.message.clone(),
-        job_ids: jobs.map(|(id, _)| id.to_string()).collect(),
+        job_ids: jobs.map(ToString::to_string).collect(),
         device_id: event.device.as_ref().map(ToString::to_string).unwrap_or_default(),
         ..pb::Event::default()
     };

@@ -6,8 +6,8 @@ use gputally_model::{DeviceSums, DeviceTime, Efficiency, Samples, Stretch, Sums}
 use gputally_proto::v1 as pb;
 
 use super::{accounting, allocation, process, region, timestamp, unseen, verdict};
-use crate::Snapshot;
 use crate::snapshot::{Job, JobDevice};
+use crate::{Snapshot, secrets};
 
 /// Whose course through time a report has.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -58,7 +58,8 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
         id: job.id.to_string(),
         hostname: snapshot.node.hostname.clone(),
         uid: job.uid,
-        command: job.command.to_string(),
+        // The history may have commands that were stored unmasked.
+        command: secrets::mask(&job.command),
         state: state.into(),
         start_time: Some(timestamp(job.started)),
         end_time: job.ended.map(timestamp),

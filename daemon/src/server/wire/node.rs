@@ -12,7 +12,7 @@ use crate::history::History;
 use crate::server::access::Caller;
 use crate::snapshot::Refusal;
 
-pub(in crate::server) fn node(snapshot: &Snapshot, caller: Caller) -> pb::Node {
+pub(in crate::server) fn node(snapshot: &Snapshot, caller: &Caller) -> pb::Node {
     let refused = &snapshot.node.refusals;
     pb::Node {
         hostname: snapshot.node.hostname.clone(),

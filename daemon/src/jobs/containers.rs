@@ -1,0 +1,91 @@
+//! Whether a client of the API is in a container, and in which job.
+//!
+//! Only files of `/proc` that every user may read are used, so the answer needs no capability.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::sync::Arc;
+
+use super::cgroups::is_within;
+use super::{Cgroups, Identity, Placement, Resolver, numbers, resolvers};
+use crate::Settings;
+
+/// Where a process runs.
+pub(crate) enum Location {
+    /// On the host, in the daemon's own container or pod, or in a container that the site trusts.
+    Host,
+    /// In any other container, as part of this job.
+    Container(Placement),
+}
+
+pub(crate) struct Containers {
+    cgroups: Arc<Cgroups>,
+    resolvers: Vec<Box<dyn Resolver>>,
+    /// The daemon's own, and that of process 1. They differ if the daemon is in a container with the host's PIDs.
+    hosts: Vec<Isolation>,
+    /// Jobs' IDs and cgroups' paths.
+    trusted: Vec<String>,
+}
+
+/// What a container has of its own. A mount namespace alone is no sign of one: systemd's services and
+/// Slurm's jobs have private mounts on the host's root file system.
+#[derive(PartialEq)]
+struct Isolation {
+    has_own_pids: bool,
+    uid_map: String,
+    /// The device and the directory that are mounted at `/`.
+    root: Option<[Vec<u8>; 2]>,
+}
+
+impl Containers {
+    pub fn new(settings: &Settings) -> Self {
+        let cgroups = Arc::new(Cgroups::mounted().with_flux_user(&settings.jobs));
+        Self {
+            resolvers: resolvers(&cgroups),
+            cgroups,
+            hosts: ["self", "1"].into_iter().filter_map(|pid| Isolation::of(pid, |_| true)).collect(),
+            trusted: settings.trusted_containers.clone(),
+        }
+    }
+
+    /// `None` for a process that is exiting, or whose files cannot be read.
+    pub fn locate(&self, process: &Identity) -> Option<Location> {
+        let cgroups = process.cgroups.as_deref()?;
+        let is_known_map = |map: &str| self.hosts.iter().any(|host| host.uid_map == map);
+        let isolation = Isolation::of(&process.pid.to_string(), is_known_map)?;
+        if !self.cgroups.has_foreign_container(cgroups)
+            && (self.hosts.contains(&isolation) || self.cgroups.is_sidecar(cgroups))
+        {
+            return Some(Location::Host);
+        }
+        let job = self.resolvers.iter().find_map(|resolver| resolver.resolve(process))?;
+        let is_named = |name: &String| match name.starts_with('/') {
+            true => is_within(cgroups, name),
+            false => *name == job.key.name,
+        };
+        Some(if self.trusted.iter().any(is_named) { Location::Host } else { Location::Container(job) })
+    }
+}
+
+impl Isolation {
+    /// Any user can make a long table of mounts in a user namespace, so the table is read only where
+    /// `needs_root` holds for the map of user IDs.
+    fn of(pid: &str, needs_root: impl Fn(&str) -> bool) -> Option<Self> {
+        let read = |file: &str| std::fs::read(format!("/proc/{pid}/{file}")).ok();
+        // A kernel without user namespaces has no such file.
+        let uid_map = String::from_utf8(read("uid_map").unwrap_or_default()).ok()?;
+        let has_own_pids = numbers(&read("status")?, "NSpid:").count() > 1;
+        let mut root = None;
+        if needs_root(&uid_map) {
+            for line in BufReader::new(File::open(format!("/proc/{pid}/mountinfo")).ok()?).split(b'\n') {
+                let line = line.ok()?;
+                let fields: Vec<_> = line.split(|&byte| byte == b' ').take(5).collect();
+                if let [_, _, device, directory, b"/"] = fields[..] {
+                    root = Some([device.to_vec(), directory.to_vec()]);
+                    break;
+                }
+            }
+        }
+        Some(Self { has_own_pids, uid_map, root })
+    }
+}

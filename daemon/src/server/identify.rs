@@ -1,0 +1,75 @@
+//! Names the caller at the other end of the Unix socket.
+
+use nix::unistd::Group;
+use procfs::process::Process;
+use tokio::net::unix::UCred;
+
+use super::access::{Caller, Enclosure};
+use crate::jobs::{Containers, Identity, Location, Pid, Placement, numbers};
+use crate::snapshot::Job;
+use crate::{Settings, Snapshot};
+
+/// Those who see every job: root, the daemon's own user, and the members of a group if one is named.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Operators {
+    group: Option<u32>,
+}
+
+/// The operators' group could not be looked up.
+#[derive(Debug, thiserror::Error)]
+#[error("there is no group \"{0}\"; create it with `groupadd`, or give its number")]
+pub struct UnknownGroup(String);
+
+impl Operators {
+    /// With the group that has this name or number.
+    pub fn with_group(name: &str) -> Result<Self, UnknownGroup> {
+        let named = Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
+        let group = named.or(name.parse().ok()).ok_or_else(|| UnknownGroup(name.to_owned()))?;
+        Ok(Self { group: Some(group) })
+    }
+
+    fn include(self, peer: UCred, pid: Pid) -> bool {
+        let is_listed = |group| {
+            pid.read("status").is_some_and(|status| numbers(&status, "Groups:").any(|own| own == group))
+        };
+        [0, rustix::process::geteuid().as_raw()].contains(&peer.uid())
+            || self.group.is_some_and(|group| peer.gid() == group || is_listed(group))
+    }
+}
+
+/// The site's rules on who is who.
+pub struct Identifier {
+    operators: Operators,
+    containers: Containers,
+}
+
+impl Identifier {
+    /// Reads the cgroups' mounts and the daemon's own surroundings, once.
+    pub fn new(operators: Operators, settings: &Settings) -> Self {
+        Self { operators, containers: Containers::new(settings) }
+    }
+
+    /// The caller, if the process that comes with it proves to be the [sender](super::sender). `None` if the
+    /// peer is exiting, or is outside the daemon's PID namespace.
+    pub(super) fn identify(&self, peer: UCred, snapshot: &Snapshot) -> Option<(Caller, Process)> {
+        let opened = Process::new(peer.pid()?).ok()?;
+        let pid = Pid(opened.pid.try_into().ok()?);
+        let process = Identity { uid: peer.uid(), ..Identity::of(pid)? };
+        let caller = match self.containers.locate(&process)? {
+            Location::Host => Caller::user(peer.uid(), self.operators.include(peer, pid)),
+            Location::Container(job) => Caller::contained(peer.uid(), enclosure(job, &process, snapshot)),
+        };
+        Some((caller, opened))
+    }
+}
+
+/// As in the collector, a registration comes before any other way of grouping.
+fn enclosure(Placement { key, cgroup, .. }: Placement, process: &Identity, snapshot: &Snapshot) -> Enclosure {
+    let running = || snapshot.jobs.iter().rev().map(|job| &**job).filter(|job| job.ended.is_none());
+    let takes = |job: &&Job| job.registration.as_ref().is_some_and(|it| it.takes(process, job.uid));
+    let has_alias = |job: &&Job| job.alias.as_deref() == Some(&key.name);
+    match running().find(takes).or_else(|| running().find(has_alias)) {
+        Some(job) => Enclosure::new(job.id.to_string(), None),
+        None => Enclosure::new(key.name, cgroup.is_none().then_some(key.uid)),
+    }
+}
