@@ -117,12 +117,15 @@ fn not_from_inside_a_container() {
 fn not_by_what_a_dead_process_claims() {
     let node = Node::new(Layout::V2, 1);
     let _alice = alices_job(&node);
-    for claim in [format!("{SCOPE}/job_1/step_0"), "slurm/uid_65534/job_2".to_owned()] {
+    let alices = format!("{SCOPE}/job_1/step_0");
+    for (claim, script) in
+        [(&*alices, "nobody barrier"), ("slurm/uid_65534/job_2", "nobody barrier"), (&alices, "barrier")]
+    {
         node.tree.make("slurm/uid_65534");
-        let inner = steps(&node.daemon, "nobody barrier");
+        let inner = steps(&node.daemon, script);
         let mut command = node.daemon.injected("unshare");
         command.args(["--cgroup", "sh", "-c", r#"echo $$ >"$0/cgroup.procs" && exec "$@""#]);
-        command.arg(&node.tree.make(&format!("own{}", node.tree.path(&claim)))[0]);
+        command.arg(&node.tree.make(&format!("own{}", node.tree.path(claim)))[0]);
         command.arg(inner.get_program()).args(inner.get_args());
         node.daemon.pause();
         let mut process = Running::start(&mut node.tree.confine("own", &command));

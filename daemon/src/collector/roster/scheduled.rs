@@ -53,12 +53,12 @@ impl Roster {
     }
 
     /// A job that an operator has ended takes no more processes, and a dead process's word counts only
-    /// for a job of its own user's.
+    /// for a job of its own user's. That holds for root too, who may be a container's.
     fn accepts(&self, placement: &Placement, process: &Identity) -> bool {
         let job = self.numbers.get(&placement.key).and_then(|number| self.jobs.get(number));
         let owner = job.map(|job| job.uid).filter(|&uid| uid != 0).or(placement.owner);
         !job.is_some_and(|job| job.tenure.is_closed())
-            && (!placement.is_claimed || process.uid == 0 || owner == Some(process.uid))
+            && (!placement.is_claimed || owner.unwrap_or(0) == process.uid)
     }
 
     /// The job of a cgroup. It is root's until its `owner` is known.
