@@ -8,7 +8,6 @@ pub mod devices;
 mod history;
 mod jobs;
 mod runtime_dir;
-pub mod secrets;
 mod segments;
 pub mod server;
 pub mod settings;

@@ -6,6 +6,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use gputally_model::report::{Event, Job};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +39,17 @@ impl Correction {
     /// Turns steady time into the system's.
     pub fn apply(self, time: SystemTime) -> SystemTime {
         shift(time, self.0)
+    }
+
+    pub fn apply_to_job(self, mut job: Job) -> Job {
+        if self != Self(0) {
+            job.adjust_times(|time| self.apply(time));
+        }
+        job
+    }
+
+    pub fn apply_to_event(self, event: Event) -> Event {
+        Event { time: self.apply(event.time), ..event }
     }
 
     /// Turns the system's time into steady time.

@@ -101,7 +101,7 @@ impl Efficiency {
             figures.openmp_load_balance = share(with_serial, with_imbalance);
             figures.openmp_scheduling = share(with_imbalance, outside_mpi);
         }
-        if host.doubtful.is_zero() && (host.gpu_runtime_calls > 0 || !host.gpu_runtime.is_zero()) {
+        if host.uncertain.is_zero() && (host.gpu_runtime_calls > 0 || !host.gpu_runtime.is_zero()) {
             figures.device_offload = share(states.useful, working);
         }
         figures

@@ -27,7 +27,8 @@ additive! {
         /// All the time of OpenMP workers' lanes, which the fields above include.
         worker_lanes: Duration,
         /// The part of `useful` that may have been in a GPU runtime whose calls were not seen.
-        doubtful: Duration,
+        #[serde(rename = "doubtful")]
+        uncertain: Duration,
         /// MPI calls, on any thread.
         mpi_calls: u64,
         /// Calls of a GPU runtime, on any thread.
@@ -89,7 +90,7 @@ impl ThreadTotals {
             openmp_imbalance: take(&mut left, self.barrier),
             openmp_scheduling: take(&mut left, self.scheduling),
             useful: left,
-            doubtful: Duration::ZERO,
+            uncertain: Duration::ZERO,
             worker_lanes: if self.worker { span } else { Duration::ZERO },
             mpi_calls: self.mpi_calls,
             gpu_runtime_calls: self.gpu_runtime_calls,

@@ -53,7 +53,7 @@ impl HostSums {
     pub fn shares(&self) -> HostShares {
         let states = self.states();
         let of_all = |part| share(part, states.total());
-        let if_sure = |part| of_all(part).filter(|_| self.doubtful.is_zero());
+        let if_sure = |part| of_all(part).filter(|_| self.uncertain.is_zero());
         HostShares {
             useful: if_sure(states.useful),
             gpu_runtime: if_sure(states.gpu_runtime),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::occupancy::{MOST_INTERVALS, Occupancy};
-use crate::timeline::{Column, EndedRank, Split, Waypoint};
+use crate::timeline::{Column, EndedRank, Split, TimelinePoint};
 use crate::{
     Additive, Busy, DeviceCounts, DeviceSums, HostSums, Interval, Lanes, MpiSums, Nanos, Samples, Timeline,
     Work,
@@ -16,7 +16,7 @@ const ENDED_RANKS: usize = 1024;
 
 /// Tells a job's processes apart, where a PID may come again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Serial(pub u64);
+pub struct ProcessNumber(pub u64);
 
 /// A device's place in a ledger, and in the `devices` of its [`Sums`](crate::Sums).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,9 +24,9 @@ pub struct DeviceIndex(pub usize);
 
 /// A process's host time so far.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Member {
+pub struct ProcessTime {
     /// Which process it is.
-    pub serial: Serial,
+    pub serial: ProcessNumber,
     /// Its measured span.
     pub span: Interval,
     /// Its lanes over that span.
@@ -63,7 +63,7 @@ pub struct Ledger {
 
 impl Ledger {
     /// Keeps the whole timeline about as fine as its end, at up to three times the memory.
-    pub fn keep_fine(&mut self) {
+    pub fn keep_full_resolution(&mut self) {
         self.timeline.is_fine = true;
     }
 
@@ -81,7 +81,7 @@ impl Ledger {
 
     /// Says whether the job holds the device and has never used it. Its time is then idle, unless
     /// [`Work::Unknown`] is recorded.
-    pub fn set_spare(&mut self, device: DeviceIndex, spare: bool) {
+    pub fn set_unused(&mut self, device: DeviceIndex, spare: bool) {
         self.devices[device.0].spare = spare;
     }
 
@@ -117,7 +117,7 @@ impl Ledger {
     }
 
     /// Takes the final host time of a process, which later updates must leave out.
-    pub fn retire(&mut self, now: Nanos, member: &Member) {
+    pub fn retire(&mut self, now: Nanos, member: &ProcessTime) {
         self.widen(member.span);
         self.ended_host = self.ended_host.plus(member.lanes.host);
         if member.rank {
@@ -131,10 +131,10 @@ impl Ledger {
     }
 
     /// Brings the timeline up to `now`, with the processes that are running.
-    pub fn update(&mut self, now: Nanos, running: impl IntoIterator<Item = Member>) -> &Timeline {
+    pub fn update(&mut self, now: Nanos, running: impl IntoIterator<Item = ProcessTime>) -> &Timeline {
         let mut span = self.fixed_span;
         let mut latest =
-            Waypoint { at: now, host: self.ended_host, mpi: self.ended_mpi, ..Waypoint::default() };
+            TimelinePoint { at: now, host: self.ended_host, mpi: self.ended_mpi, ..TimelinePoint::default() };
         for member in running {
             span = Some(member.span.hull(span.unwrap_or(member.span)));
             latest.host = latest.host.plus(member.lanes.host);

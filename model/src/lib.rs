@@ -7,7 +7,6 @@
 #![forbid(unsafe_code)]
 
 mod additive;
-mod arrears;
 mod device;
 mod device_id;
 mod efficiency;
@@ -16,19 +15,22 @@ mod host_states;
 mod interval;
 mod ledger;
 mod occupancy;
+mod pending_work;
 mod region;
+pub mod report;
+pub mod secrets;
 mod timeline;
 pub mod verdict;
 
 pub use additive::Additive;
-pub use arrears::{Arrears, Progress, Unreported};
 pub use device::{Busy, ByteSplit, DeviceCounts, DeviceSums, DeviceTime, Migrations, Samples};
 pub use device_id::DeviceId;
 pub use efficiency::{Efficiency, Sums};
 pub use host::{HostSums, Lanes, MpiSums, RankSums, ThreadTotals};
 pub use host_states::{HostShares, HostStates};
 pub use interval::{Interval, Nanos};
-pub use ledger::{DeviceIndex, Ledger, Member, Serial};
+pub use ledger::{DeviceIndex, Ledger, ProcessNumber, ProcessTime};
 pub use occupancy::Work;
-pub use region::{RegionLedger, RegionSums, Stay};
-pub use timeline::{Stretch, Timeline};
+pub use pending_work::{DeviceProgress, PendingRegionWork, UnreportedWork};
+pub use region::{RegionLedger, RegionSums, RegionTime};
+pub use timeline::{Timeline, Window};

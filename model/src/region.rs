@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::occupancy::{MOST_INTERVALS, NoPast, Occupancy};
 use crate::{
     Additive, Busy, DeviceCounts, DeviceIndex, DeviceSums, DeviceTime, Interval, Lanes, Nanos, Sums,
-    Unreported, Work,
+    UnreportedWork, Work,
 };
 
 /// The intervals that all of a job's regions keep between two updates.
@@ -16,7 +16,7 @@ const SHARED_INTERVALS: usize = 1 << 18;
 
 /// What one process has done in a region so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stay {
+pub struct RegionTime {
     /// How often it has entered.
     pub entries: u64,
     /// Whether it is inside now.
@@ -27,7 +27,7 @@ pub struct Stay {
     pub rank: bool,
 }
 
-impl Stay {
+impl RegionTime {
     /// The time that it has spent inside.
     pub fn elapsed(&self) -> Duration {
         self.lanes.main.span
@@ -52,7 +52,7 @@ pub struct RegionSums {
 }
 
 impl RegionSums {
-    fn add(&mut self, stay: &Stay) {
+    fn add(&mut self, stay: &RegionTime) {
         self.entries = self.entries.plus(stay.entries);
         self.open |= stay.open;
         self.processes += 1;
@@ -94,19 +94,19 @@ impl Device {
 pub struct RegionLedger {
     ended: RegionSums,
     /// The running processes that have reported since the last update.
-    running: Vec<Stay>,
+    running: Vec<RegionTime>,
     devices: BTreeMap<usize, Device>,
 }
 
 impl RegionLedger {
     /// Takes, for the next update, the stay of a running process.
-    pub fn attend(&mut self, stay: Stay) {
+    pub fn add_running(&mut self, stay: RegionTime) {
         self.running.push(stay);
     }
 
     /// Takes the final stay of a process.
-    pub fn retire(&mut self, stay: Stay) {
-        self.ended.add(&Stay { open: false, ..stay });
+    pub fn retire(&mut self, stay: RegionTime) {
+        self.ended.add(&RegionTime { open: false, ..stay });
     }
 
     /// Counts the device for the region, and adds to its counts. `None` is from a process that does not trace it.
@@ -128,14 +128,14 @@ impl RegionLedger {
     }
 
     /// Says, for the next update, that a running process may still report work.
-    pub fn expect(&mut self, device: DeviceIndex, work: Unreported) {
+    pub fn expect(&mut self, device: DeviceIndex, work: UnreportedWork) {
         let awaited = &mut self.device(device).awaited;
         let (from, doubt) = awaited.unwrap_or((Nanos::NEVER, Duration::ZERO));
         *awaited = Some((from.min(work.during.start), doubt.max(work.doubt)));
     }
 
     /// Says that work will never be reported. Its doubt is all that this process has written off.
-    pub fn lose(&mut self, device: DeviceIndex, work: Unreported) {
+    pub fn lose(&mut self, device: DeviceIndex, work: UnreportedWork) {
         let device = self.device(device);
         device.occupancy.add(Work::Unknown, work.during);
         device.lost = device.lost.max(work.doubt);

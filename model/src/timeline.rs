@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::occupancy::Past;
 use crate::{
-    Additive, DeviceSums, DeviceTime, HostStates, HostSums, Interval, MpiSums, Nanos, RankSums, Samples,
-    Serial, Sums,
+    Additive, DeviceSums, DeviceTime, HostStates, HostSums, Interval, MpiSums, Nanos, ProcessNumber,
+    RankSums, Samples, Sums,
 };
 
 /// The least time between two waypoints.
@@ -20,27 +20,27 @@ const FINE: u32 = 80;
 
 /// The sums from the job's start up to a point.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Waypoint {
+pub(crate) struct TimelinePoint {
     pub at: Nanos,
     pub host: HostSums,
     pub mpi: MpiSums,
     /// The ranks that were running, by serial.
-    pub ranks: Vec<(Serial, RankSums)>,
+    pub ranks: Vec<(ProcessNumber, RankSums)>,
     /// All the processes that were running, by serial.
     #[serde(default)]
-    pub processes: Vec<(Serial, Split)>,
+    pub processes: Vec<(ProcessNumber, Split)>,
     pub devices: Vec<DeviceSums>,
     pub samples: Vec<Samples>,
 }
 
-/// A process's [`HostSums`] in brief, as nanoseconds: useful, MPI, GPU runtime, OpenMP and doubtful.
+/// A process's [`HostSums`] in brief, as nanoseconds: useful, MPI, GPU runtime, OpenMP and uncertain.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Split([u64; 5]);
 
 impl Split {
     pub(crate) fn of(host: &HostSums) -> Self {
         let HostStates { useful, gpu_runtime, openmp, mpi } = host.states();
-        let parts = [useful, mpi, gpu_runtime, openmp, host.doubtful];
+        let parts = [useful, mpi, gpu_runtime, openmp, host.uncertain];
         Self(parts.map(|time| time.as_nanos().try_into().unwrap_or(u64::MAX)))
     }
 
@@ -63,14 +63,14 @@ impl Split {
 /// A rank that has ended.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct EndedRank {
-    pub serial: Serial,
+    pub serial: ProcessNumber,
     pub seen_at: Nanos,
     pub sums: RankSums,
 }
 
 /// A job's figures between two points of its timeline.
 #[derive(Clone, Debug)]
-pub struct Stretch {
+pub struct Window {
     /// How long before the timeline's last update it begins.
     pub age: Duration,
     /// Its length. `sums.elapsed` is the part of it that was measured from inside.
@@ -80,15 +80,15 @@ pub struct Stretch {
     /// What the driver said. They match the `devices` of `sums`, one for one.
     pub samples: Vec<Samples>,
     /// The rank that spent the largest share of it outside MPI.
-    pub straggler: Option<Serial>,
+    pub straggler: Option<ProcessNumber>,
 }
 
 /// A bounded series of cumulative sums that coarsens with age. A clone shares most of its memory.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Timeline {
     pub(crate) span: Option<Interval>,
-    pub(crate) past: Arc<Vec<Arc<Waypoint>>>,
-    pub(crate) latest: Arc<Waypoint>,
+    pub(crate) past: Arc<Vec<Arc<TimelinePoint>>>,
+    pub(crate) latest: Arc<TimelinePoint>,
     pub(crate) ended_ranks: Arc<Vec<EndedRank>>,
     /// It stays even enough to be drawn.
     #[serde(skip)]
@@ -102,7 +102,7 @@ impl Timeline {
     }
 
     /// The points at which a window can start exactly, oldest first.
-    pub fn waypoints(&self) -> impl ExactSizeIterator<Item = Nanos> {
+    pub fn points(&self) -> impl ExactSizeIterator<Item = Nanos> {
         self.past.iter().map(|waypoint| waypoint.at)
     }
 
@@ -123,7 +123,7 @@ impl Timeline {
     }
 
     /// About the last `length` of a job: up to now if it is `running`, else up to the end of its span.
-    pub fn window(&self, length: Duration, running: bool) -> Stretch {
+    pub fn window(&self, length: Duration, running: bool) -> Window {
         let end = self.span.filter(|_| !running).map_or(self.latest.at, |span| span.end);
         let distance = |at: Nanos| at.0.abs_diff(end.before(length).0);
         // The newest sums may be a waypoint too, from which nothing has been measured.
@@ -135,13 +135,18 @@ impl Timeline {
     }
 
     /// The whole job, cut at every waypoint, oldest first.
-    pub fn slices(&self) -> impl Iterator<Item = Stretch> {
+    pub fn slices(&self) -> impl Iterator<Item = Window> {
         let starts = std::iter::once(None).chain(self.slice_ends().map(Some));
         starts.zip(self.slice_ends()).map(|(from, to)| self.stretch(from, to))
     }
 
     /// A process's time in each of [`Self::slices`]. `last` is its sums up to `end`, where its span now ends.
-    pub fn process_slices(&self, serial: Serial, end: Nanos, last: &HostSums) -> impl Iterator<Item = Split> {
+    pub fn process_slices(
+        &self,
+        serial: ProcessNumber,
+        end: Nanos,
+        last: &HostSums,
+    ) -> impl Iterator<Item = Split> {
         let (last, mut before) = (Split::of(last), Split::default());
         self.slice_ends().map(move |point| {
             let now = match point.processes.binary_search_by_key(&serial, |process| process.0) {
@@ -159,7 +164,7 @@ impl Timeline {
         self.past.iter().map(|point| point.processes.len()).sum()
     }
 
-    fn slice_ends(&self) -> impl Iterator<Item = &Waypoint> {
+    fn slice_ends(&self) -> impl Iterator<Item = &TimelinePoint> {
         let inner = self.past.iter().filter(|point| self.start() < point.at && point.at < self.latest.at);
         inner.chain([&self.latest]).map(Arc::as_ref)
     }
@@ -176,7 +181,7 @@ impl Timeline {
         self.span.map_or(first, |span| span.start.min(first))
     }
 
-    fn stretch(&self, from: Option<&Waypoint>, to: &Waypoint) -> Stretch {
+    fn stretch(&self, from: Option<&TimelinePoint>, to: &TimelinePoint) -> Window {
         let start = from.map_or(self.start(), |from| from.at);
         let earlier = |index| from.and_then(|from| from.samples.get(index).copied()).unwrap_or_default();
         let sampled = |(index, samples): (usize, &Samples)| {
@@ -184,11 +189,11 @@ impl Timeline {
             // A card always draws power, so a share that has not grown was not metered.
             Samples { energy_microjoules: samples.energy_microjoules.filter(|&energy| energy > 0), ..samples }
         };
-        Stretch {
+        Window {
             age: self.latest.at.since(start),
             length: to.at.since(start),
             sums: self.difference(from, to),
-            straggler: self.best_rank(from.unwrap_or(&Waypoint::default()), to).map(|best| best.0),
+            straggler: self.best_rank(from.unwrap_or(&TimelinePoint::default()), to).map(|best| best.0),
             // A device's work can be booked to waypoints from before it was known.
             samples: to
                 .samples
@@ -201,10 +206,10 @@ impl Timeline {
         }
     }
 
-    fn difference(&self, from: Option<&Waypoint>, to: &Waypoint) -> Sums {
+    fn difference(&self, from: Option<&TimelinePoint>, to: &TimelinePoint) -> Sums {
         let best_rank =
             from.map_or(to.mpi.best_rank, |from| self.best_rank(from, to).map_or(0.0, |best| best.1));
-        let (span, origin) = (self.span.unwrap_or_default(), Waypoint::default());
+        let (span, origin) = (self.span.unwrap_or_default(), TimelinePoint::default());
         let from = from.unwrap_or(&origin);
         // Processes are read a little after the time of an update.
         let end = if to.at < self.latest.at { span.end.min(to.at) } else { span.end };
@@ -225,7 +230,7 @@ impl Timeline {
     }
 
     /// The rank that spent the largest share of its time outside MPI, and that share.
-    fn best_rank(&self, from: &Waypoint, to: &Waypoint) -> Option<(Serial, f64)> {
+    fn best_rank(&self, from: &TimelinePoint, to: &TimelinePoint) -> Option<(ProcessNumber, f64)> {
         let ended = self.ended_ranks.iter().filter(|rank| from.at < rank.seen_at && rank.seen_at <= to.at);
         let ranks = to.ranks.iter().copied().chain(ended.map(|rank| (rank.serial, rank.sums)));
         let shares = ranks.filter_map(|(serial, sums)| {
@@ -235,7 +240,7 @@ impl Timeline {
         shares.max_by(|one, other| one.1.total_cmp(&other.1))
     }
 
-    pub(crate) fn push(&mut self, latest: Waypoint) {
+    pub(crate) fn push(&mut self, latest: TimelinePoint) {
         let now = latest.at;
         self.latest = Arc::new(latest);
         let widest = if self.is_fine { now.since(self.start()) / FINE } else { Duration::MAX };
@@ -256,7 +261,7 @@ impl Timeline {
 
 /// One device's column of a timeline's waypoints.
 pub(crate) struct Column<'a> {
-    pub past: &'a mut Arc<Vec<Arc<Waypoint>>>,
+    pub past: &'a mut Arc<Vec<Arc<TimelinePoint>>>,
     pub device: usize,
 }
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use gputally_model::{
-    Busy, DeviceCounts, DeviceIndex, DeviceTime, Efficiency, Interval, Lanes, Ledger, Member, Nanos, Serial,
-    ThreadTotals, Timeline, Work,
+    Busy, DeviceCounts, DeviceIndex, DeviceTime, Efficiency, Interval, Lanes, Ledger, Nanos, ProcessNumber,
+    ProcessTime, ThreadTotals, Timeline, Work,
 };
 use proptest::prelude::*;
 
@@ -22,9 +22,9 @@ fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-fn rank(serial: u64, until: u64, in_mpi: u64) -> Member {
+fn rank(serial: u64, until: u64, in_mpi: u64) -> ProcessTime {
     let lanes = Lanes::fold(secs(until), &[ThreadTotals { mpi: secs(in_mpi), ..ThreadTotals::default() }]);
-    Member { serial: Serial(serial), span: between(0, until), lanes, rank: true }
+    ProcessTime { serial: ProcessNumber(serial), span: between(0, until), lanes, rank: true }
 }
 
 /// One process on one device.
@@ -76,7 +76,7 @@ proptest! {
             }
             timeline = job.update(now, waiting.iter().map(|interval| interval.1).fold(now, u64::min));
         }
-        for from in timeline.waypoints().filter(|&from| from < at(END)) {
+        for from in timeline.points().filter(|&from| from < at(END)) {
             let length = at(END).since(from).as_secs();
             let mut expected = [0; 5];
             for second in END - length..END {
@@ -185,12 +185,12 @@ fn a_window_has_its_own_best_rank_and_counts_one_that_ended_in_it() {
 }
 
 #[test]
-fn waypoints_stay_few_and_windows_close() {
+fn points_stay_few_and_windows_close() {
     const DAYS: u64 = 2 * 86_400;
     let mut ledger = Ledger::default();
     (0..DAYS).for_each(|now| _ = ledger.update(at(now), [rank(0, now, 0)]));
     let timeline = ledger.update(at(DAYS), [rank(0, DAYS, 0)]);
-    assert!(timeline.waypoints().len() < 200, "{}", timeline.waypoints().len());
+    assert!(timeline.points().len() < 200, "{}", timeline.points().len());
     for wanted in [1, 10, 300, 3600, 86_400] {
         let sums = timeline.last(secs(wanted));
         assert!(sums.elapsed.abs_diff(secs(wanted)) <= secs(wanted) / 16, "{:?} for {wanted}", sums.elapsed);

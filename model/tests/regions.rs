@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use gputally_model::{
-    Arrears, Busy, DeviceCounts, DeviceIndex, Efficiency, Interval, Lanes, Nanos, Progress, RegionLedger,
-    RegionSums, Stay, ThreadTotals, Unreported, Work,
+    Busy, DeviceCounts, DeviceIndex, DeviceProgress, Efficiency, Interval, Lanes, Nanos, PendingRegionWork,
+    RegionLedger, RegionSums, RegionTime, ThreadTotals, UnreportedWork, Work,
 };
 
 const FIRST: DeviceIndex = DeviceIndex(0);
@@ -22,9 +22,9 @@ fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-fn stay(elapsed: u64, in_mpi: u64) -> Stay {
+fn stay(elapsed: u64, in_mpi: u64) -> RegionTime {
     let lanes = Lanes::fold(secs(elapsed), &[ThreadTotals { mpi: secs(in_mpi), ..ThreadTotals::default() }]);
-    Stay { entries: 2, open: true, lanes, rank: true }
+    RegionTime { entries: 2, open: true, lanes, rank: true }
 }
 
 fn with_kernels(elapsed: u64, kernels: &[(DeviceIndex, u64, u64)]) -> RegionLedger {
@@ -51,7 +51,7 @@ fn shares(region: &RegionSums) -> [u64; 3] {
 fn ranks_count_over_their_own_stays() {
     let mut region = RegionLedger::default();
     region.retire(stay(6, 0));
-    region.attend(stay(4, 4));
+    region.add_running(stay(4, 4));
     let both = update(&mut region, 100);
     assert_eq!((both.entries, both.open, both.ranks, both.sums.elapsed), (4, true, 2, secs(6)));
     let figures = Efficiency::of(&both.sums);
@@ -98,7 +98,7 @@ fn work_that_outlasts_the_region_keeps_its_balance() {
 #[test]
 fn awaited_work_is_unknown_until_it_comes_and_lost_work_for_good() {
     let mut region = with_kernels(10, &[(FIRST, 0, 2)]);
-    let work = Unreported { during: between(20, 90), doubt: secs(6) };
+    let work = UnreportedWork { during: between(20, 90), doubt: secs(6) };
     region.expect(FIRST, work);
     let waiting = update(&mut region, 90);
     assert_eq!((shares(&waiting), Efficiency::of(&waiting.sums).gpu_parallel), ([2, 2, 6], None));
@@ -124,7 +124,7 @@ fn regions_share_one_bound_on_intervals_and_lose_no_time_to_it() {
     let plenty = RegionLedger::room(&regions);
     for region in &mut regions {
         (0..50_000).for_each(|index| region.record(FIRST, Work::Kernel, between(2 * index, 2 * index + 1)));
-        region.expect(FIRST, Unreported { during: between(0, 100_000), doubt: secs(1) });
+        region.expect(FIRST, UnreportedWork { during: between(0, 100_000), doubt: secs(1) });
     }
     let room = RegionLedger::room(&regions);
     assert!(room < 50_000);
@@ -136,9 +136,9 @@ fn regions_share_one_bound_on_intervals_and_lose_no_time_to_it() {
 
 #[test]
 fn only_the_stay_since_the_complete_point_is_in_doubt() {
-    let mut arrears = Arrears::default();
+    let mut arrears = PendingRegionWork::default();
     let mut doubt = |stay, last_inside, complete, now| {
-        let progress = Progress { complete: at(complete), commands: None };
+        let progress = DeviceProgress { complete: at(complete), commands: None };
         arrears.update(secs(stay), at(last_inside), progress, at(now)).map(|work| work.doubt.as_secs())
     };
     assert_eq!(doubt(1, 10, 0, 10), Some(1));
@@ -149,24 +149,24 @@ fn only_the_stay_since_the_complete_point_is_in_doubt() {
 
 #[test]
 fn a_closed_region_waits_for_its_own_commands_only() {
-    let mut arrears = Arrears::default();
+    let mut arrears = PendingRegionWork::default();
     let mut update = |complete, given, ended, now| {
         arrears.update(
             secs(1),
             at(1),
-            Progress { complete: at(complete), commands: Some((given, ended)) },
+            DeviceProgress { complete: at(complete), commands: Some((given, ended)) },
             at(now),
         )
     };
     assert!(update(0, 5, 0, 2).is_some());
-    assert_eq!(update(6, 9, 4, 8), Some(Unreported { during: between(6, 8), doubt: secs(2) }));
+    assert_eq!(update(6, 9, 4, 8), Some(UnreportedWork { during: between(6, 8), doubt: secs(2) }));
     assert_eq!(update(7, 9, 5, 20), None);
 }
 
 #[test]
 fn a_stretch_is_written_off_once() {
-    let mut arrears = Arrears::default();
+    let mut arrears = PendingRegionWork::default();
     let lost = [between(0, 4), between(0, 5), between(8, 9)]
-        .map(|during| arrears.write_off(Unreported { during, doubt: during.length() }).doubt);
+        .map(|during| arrears.mark_lost(UnreportedWork { during, doubt: during.length() }).doubt);
     assert_eq!(lost, [4, 5, 6].map(secs));
 }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use gputally_model::verdict::{
-    Activity, DeviceUse, Draw, Evidence, Hosts, Kind, Pause, Reach, Shares, Thresholds, Verdict, Wait, Who,
+    Activity, Coverage, DeviceUse, Evidence, Hosts, Kind, PowerDraw, ProcessName, Shares, StallEvidence,
+    Thresholds, Verdict, Wait,
 };
 use gputally_model::{Additive, DeviceId, Efficiency, Lanes, Sums, ThreadTotals};
 use proptest::prelude::*;
@@ -17,8 +18,8 @@ const THRESHOLDS: Thresholds = Thresholds {
     computing_from: 0.7,
 };
 
-fn rank(rank: u32) -> Who {
-    Who { rank: Some(rank), pid: 1000 + rank }
+fn rank(rank: u32) -> ProcessName {
+    ProcessName { rank: Some(rank), pid: 1000 + rank }
 }
 
 /// Checks the kind, and that the reason has each of `words`.
@@ -64,20 +65,21 @@ fn job(devices: &[(f64, f64, f64)], hosts: Hosts) -> Evidence {
         sampled: None,
         idle_for: Duration::ZERO,
     });
-    let reach = Reach { nodes: 1, ranks: 8, total_ranks: Some(8), communicates: true, ..Reach::default() };
+    let reach =
+        Coverage { nodes: 1, ranks: 8, total_ranks: Some(8), communicates: true, ..Coverage::default() };
     Evidence { window: WINDOW, reach, hosts, devices: devices.collect(), ..Evidence::default() }
 }
 
 /// Seven ranks have waited for five minutes, and rank 3 has slept.
 fn hung(wait: Wait) -> Evidence {
-    let pause = Pause {
+    let pause = StallEvidence {
         quiet_for: WINDOW,
         waited_for: WINDOW,
         calm_for: WINDOW,
         waiting: (0..8).filter(|&number| number != 3).map(rank).collect(),
         wait: Some(wait),
         resting: [rank(3)].into_iter().collect(),
-        ..Pause::default()
+        ..StallEvidence::default()
     };
     Evidence { pause, ..job(&[], hosts(&[(1.0, 0.0), (1.0, 0.0), (1.0, 0.0), (0.0, 0.0)], 0)) }
 }
@@ -208,9 +210,9 @@ fn an_active_rank_is_waited_for() {
 #[test]
 fn power_tells_a_spinning_collective_from_a_long_kernel() {
     let mut evidence = hung(Wait::InFlight);
-    evidence.pause.draw = Some(Draw { utilization: Some(1.0), watts: 70.0, limit_watts: 400.0 });
+    evidence.pause.draw = Some(PowerDraw { utilization: Some(1.0), watts: 70.0, limit_watts: 400.0 });
     expect(&evidence, Kind::Stalled, &["100% busy at 70 W of 400 W"]);
-    evidence.pause.draw = Some(Draw { utilization: Some(1.0), watts: 380.0, limit_watts: 400.0 });
+    evidence.pause.draw = Some(PowerDraw { utilization: Some(1.0), watts: 380.0, limit_watts: 400.0 });
     evidence.pause.active = std::mem::take(&mut evidence.pause.resting);
     evidence.pause.activity = Some((Activity::Kernel, WINDOW));
     expect(&evidence, Kind::Waiting, &["rank 3 has run a kernel", "380 W"]);
@@ -220,11 +222,11 @@ fn power_tells_a_spinning_collective_from_a_long_kernel() {
 fn a_checkpoint_on_another_node_is_waited_for() {
     expect(&half(), Kind::Waiting, &["4 ranks wait in MPI_Barrier", "4 of its 8 ranks"]);
     let mut writer = half();
-    writer.pause = Pause {
+    writer.pause = StallEvidence {
         quiet_for: MINUTE * 6,
         active: [rank(0)].into_iter().collect(),
         activity: Some((Activity::Io, MINUTE * 6)),
-        ..Pause::default()
+        ..StallEvidence::default()
     };
     for both in [merged(half(), &writer), merged(writer, &half())] {
         expect(&both, Kind::Waiting, &["rank 0 has done I/O for 6 min while 4 ranks wait in MPI_Barrier"]);
@@ -237,9 +239,10 @@ fn merged_nodes_are_stalled_only_if_all_answered_and_are_stuck() {
     expect(&both, Kind::Stalled, &["8 ranks wait"]);
     both.reach.silent_nodes = 1;
     expect(&both, Kind::Waiting, &["1 node did not answer"]);
-    let moving = Evidence { pause: Pause::default(), ..half() };
+    let moving = Evidence { pause: StallEvidence::default(), ..half() };
     expect(&merged(half(), &moving), Kind::Imbalanced, &[]);
-    let blind = Evidence { pause: Pause { blind: Some("no I/O counters".into()), ..half().pause }, ..half() };
+    let blind =
+        Evidence { pause: StallEvidence { blind: Some("no I/O counters".into()), ..half().pause }, ..half() };
     expect(&merged(half(), &blind), Kind::Unknown, &["no I/O counters"]);
 }
 
@@ -258,7 +261,7 @@ fn idle_takes_every_device_for_its_whole_time() {
     assert_eq!(verdict.idle_devices, [DeviceId::new("GPU-1")]);
 
     let mut node = idle(&[10]);
-    let reach = Reach { unconfirmed_devices: 3, ..node.reach };
+    let reach = Coverage { unconfirmed_devices: 3, ..node.reach };
     expect(&Evidence { reach, ..node.clone() }, Kind::Unknown, &["3 more"]);
     node.reach.total_nodes = Some(2);
     expect(&node, Kind::Unknown, &["1 of its 2 nodes"]);

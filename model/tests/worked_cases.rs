@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use gputally_model::Work::{Collective, Copy, Kernel};
 use gputally_model::{
-    DeviceCounts, Efficiency, Interval, Lanes, Ledger, Member, Nanos, Serial, Sums, ThreadTotals, Work,
+    DeviceCounts, Efficiency, Interval, Lanes, Ledger, Nanos, ProcessNumber, ProcessTime, Sums, ThreadTotals,
+    Work,
 };
 
 const SECOND: Interval = Interval { start: at(0), end: at(1000) };
@@ -31,8 +32,8 @@ fn job(ranks: &[&[ThreadTotals]], devices: &[&[(Work, u64, u64)]]) -> Sums {
             ledger.record(device, work, Interval { start: at(start), end: at(end) });
         }
     }
-    let members = (0..).zip(ranks).map(|(serial, threads)| Member {
-        serial: Serial(serial),
+    let members = (0..).zip(ranks).map(|(serial, threads)| ProcessTime {
+        serial: ProcessNumber(serial),
         span: SECOND,
         lanes: Lanes::fold(SECOND.length(), threads),
         rank: true,

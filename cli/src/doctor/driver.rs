@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use gputally_daemon::devices::Vendor;
+use gputally_model::report::Vendor;
 use gputally_proto::v1::{self as pb, BackendState, HealthState};
 
 use super::finding::Finding;

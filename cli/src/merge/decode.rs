@@ -28,7 +28,7 @@ pub fn host(host: &pb::HostTime) -> HostSums {
         workers_waiting: time(openmp.waiting_for_mpi_seconds),
         worker_lanes: time(openmp.worker_seconds),
         // The API says only that there is doubt, and not how much.
-        doubtful: Duration::from_nanos(host.useful_seconds.is_none().into()),
+        uncertain: Duration::from_nanos(host.useful_seconds.is_none().into()),
         mpi_calls: host.mpi_calls,
         gpu_runtime_calls: host.gpu_runtime_calls.unwrap_or(0),
     }

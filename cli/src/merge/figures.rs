@@ -1,6 +1,6 @@
 //! Adds up the nodes' sums, and derives the ratios again.
 
-use gputally_daemon::server::encode;
+use gputally_api::wire;
 use gputally_model::{Efficiency, Sums};
 use gputally_proto::v1::{self as pb, UnseenKind};
 
@@ -36,14 +36,14 @@ pub fn merge(parts: Vec<(&str, &pb::Job, Figures)>, held: Option<f64>) -> (Figur
         devices.append(&mut part.devices);
     }
     let mut ratios = Efficiency::of(&sums);
-    if !sums.host.doubtful.is_zero() {
+    if !sums.host.uncertain.is_zero() {
         // These rest on time that a node left out of its report.
         ratios.outside_mpi = None;
         (ratios.openmp_parallel, ratios.openmp_serialization) = (None, None);
         (ratios.openmp_load_balance, ratios.openmp_scheduling) = (None, None);
     }
-    let host = measured.then(|| encode::host(&sums.host));
-    (Figures { elapsed, host, mpi: encode::mpi(&sums.mpi), devices }, encode::efficiency(&ratios))
+    let host = measured.then(|| wire::host(&sums.host));
+    (Figures { elapsed, host, mpi: wire::mpi(&sums.mpi), devices }, wire::efficiency(&ratios))
 }
 
 /// A node's own ratios. Those of its host time are derived again, as a file may have them by earlier formulas.

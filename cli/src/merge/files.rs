@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use gputally_daemon::secrets;
+use gputally_model::secrets;
 use gputally_proto::v1::Job;
 
 use super::Answer;

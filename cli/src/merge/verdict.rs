@@ -2,11 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
-use gputally_daemon::server::encode;
-use gputally_daemon::snapshot::Judgement;
+use gputally_api::wire;
 use gputally_model::DeviceId;
+use gputally_model::report::JobVerdict;
 use gputally_model::verdict::{
-    Activity, DeviceUse, Draw, Evidence, Group, Hosts, Pause, Reach, Shares, Thresholds, Verdict, Wait, Who,
+    Activity, Coverage, DeviceUse, Evidence, Group, Hosts, PowerDraw, ProcessName, Shares, StallEvidence,
+    Thresholds, Verdict, Wait,
 };
 use gputally_proto::v1 as pb;
 
@@ -33,7 +34,12 @@ pub fn merge(parts: &[Part], silent: usize, ended: bool) -> Option<pb::Verdict> 
     let thresholds =
         given.iter().map(|(.., own)| thresholds(own.thresholds.unwrap_or_default())).reduce(gentlest)?;
     let verdict = Verdict::of(&evidence, &thresholds);
-    let merged = encode::verdict(&Judgement { verdict, since: SystemTime::UNIX_EPOCH, evidence, thresholds });
+    let merged = wire::verdict_with_evidence(&JobVerdict {
+        verdict,
+        since: SystemTime::UNIX_EPOCH,
+        evidence,
+        thresholds,
+    });
     // No node has followed the merged verdict through time.
     Some(pb::Verdict { since: None, ..merged })
 }
@@ -76,7 +82,7 @@ fn evidence(node: &str, given: &pb::VerdictEvidence, scale: f64) -> Evidence {
     };
     Evidence {
         window: time(given.window_seconds),
-        reach: Reach {
+        reach: Coverage {
             nodes,
             total_nodes,
             silent_nodes,
@@ -98,7 +104,7 @@ fn evidence(node: &str, given: &pb::VerdictEvidence, scale: f64) -> Evidence {
     }
 }
 
-fn pause(node: &str, given: pb::Pause) -> Pause {
+fn pause(node: &str, given: pb::Pause) -> StallEvidence {
     let wait = match given.wait() {
         pb::WaitKind::Unspecified => None,
         pb::WaitKind::InCall => Some(Wait::In(given.call.clone())),
@@ -111,7 +117,7 @@ fn pause(node: &str, given: pb::Pause) -> Pause {
         pb::ActivityKind::Io => Some(Activity::Io),
         pb::ActivityKind::Kernel => Some(Activity::Kernel),
     };
-    Pause {
+    StallEvidence {
         quiet_for: time(given.quiet_seconds),
         waited_for: time(given.waited_seconds),
         calm_for: time(given.calm_seconds),
@@ -120,7 +126,7 @@ fn pause(node: &str, given: pb::Pause) -> Pause {
         active: group(given.active),
         activity: activity.map(|activity| (activity, time(given.activity_seconds))),
         resting: group(given.resting),
-        draw: given.draw.map(|it| Draw {
+        draw: given.draw.map(|it| PowerDraw {
             utilization: it.utilization,
             watts: it.watts,
             limit_watts: it.limit_watts,
@@ -138,6 +144,6 @@ fn group(given: Option<pb::ProcessGroup>) -> Group {
     Group { count: given.count, ..given.named.into_iter().take(given.count as usize).map(who).collect() }
 }
 
-fn who(name: pb::ProcessName) -> Who {
-    Who { rank: name.rank, pid: name.pid }
+fn who(name: pb::ProcessName) -> ProcessName {
+    ProcessName { rank: name.rank, pid: name.pid }
 }

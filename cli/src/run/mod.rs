@@ -15,7 +15,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result, anyhow};
-use gputally_daemon::{Daemon, run_tag, secrets, server};
+use gputally_daemon::{Daemon, run_tag, server};
+use gputally_model::secrets;
 use gputally_proto::v1::{Job, Unseen, UnseenKind};
 use tempfile::TempDir;
 use tracing::Level;

@@ -8,8 +8,9 @@ use std::path::PathBuf;
 
 use elf::ElfStream;
 use elf::endian::AnyEndian;
-use gputally_daemon::snapshot::Gap;
-use gputally_daemon::{server, unmeasured_openmp};
+use gputally_api::wire;
+use gputally_daemon::unmeasured_openmp;
+use gputally_model::report::Gap;
 use gputally_proto::v1::{Unseen, UnseenKind};
 use rustix::fs::{Access, Mode};
 use rustix::process::{getgid, getuid};
@@ -62,7 +63,7 @@ pub fn openmp_obstacle(program: &OsStr) -> Option<Unseen> {
         !symbol.is_undefined() && strings.get(symbol.st_name as usize).ok() == Some("ompt_start_tool")
     });
     let adapter = unmeasured_openmp(&names, std::env::var("OMP_TOOL").ok().as_deref(), has_own_tool)?;
-    Some(server::encode::unseen(&Gap::Adapter { adapter, processes: 1 }))
+    Some(wire::unseen(&Gap::Adapter { adapter, processes: 1 }))
 }
 
 /// The file that `execvp` would run.

@@ -9,8 +9,8 @@ use std::str::FromStr;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-use gputally_daemon::secrets;
 use gputally_daemon::spool::{self, Note};
+use gputally_model::secrets;
 use rustix::fs::{FlockOperation, Mode};
 
 use crate::view::text::escaped;

@@ -60,7 +60,7 @@ pub fn slice(time: &ProcessSlice) -> Shares {
         [time.seconds, time.gpu_runtime_seconds(), time.openmp_seconds, time.mpi_seconds].map(decode::time);
     let mut sums = HostSums { gpu_runtime, openmp_imbalance: openmp, mpi, ..HostSums::default() };
     sums.useful = all.minus(sums.states().total());
-    sums.doubtful = if time.useful_seconds.is_none() { all } else { Duration::ZERO };
+    sums.uncertain = if time.useful_seconds.is_none() { all } else { Duration::ZERO };
     drawn(&sums)
 }
 

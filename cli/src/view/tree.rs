@@ -89,7 +89,7 @@ fn bar(fraction: f64) -> String {
 mod tests {
     use std::time::Duration;
 
-    use gputally_daemon::server::encode;
+    use gputally_api::wire;
     use gputally_model::{Additive, Lanes, Sums, ThreadTotals};
     use proptest::prelude::*;
 
@@ -133,7 +133,7 @@ mod tests {
                 sums
             });
             let sums = each.reduce(|mut all, next| { all.merge(&next); all }).unwrap();
-            let nodes = nodes(&encode::efficiency(&gputally_model::Efficiency::of(&sums)));
+            let nodes = nodes(&wire::efficiency(&gputally_model::Efficiency::of(&sums)));
             prop_assert_eq!(Some(nodes[0].value), sums.host.shares().useful);
             for (index, node) in nodes.iter().enumerate() {
                 let below = nodes[index + 1..].iter().take_while(|later| later.depth > node.depth);

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytesize::ByteSize;
+use gputally_model::report::{Event, EventKind, Job};
 use gputally_model::{DeviceId, Nanos};
 
 use super::Round;
 use super::roster::Roster;
 use crate::history::{Evicted, History, Restored, Status};
 use crate::segments::{Clock, cpu_time};
-use crate::snapshot::{Event, EventKind, Job};
 
 /// The least time between two checkpoints of a running job.
 const SOONEST: Duration = Duration::from_secs(1);
@@ -97,7 +97,7 @@ impl Archive {
             if due {
                 let began = cpu_time();
                 checkpoints.extend(roster.checkpoint(job, round.clock));
-                let packing = REST_PER_BYTE * job.bulk().try_into().unwrap_or(u32::MAX);
+                let packing = REST_PER_BYTE * job.size_estimate().try_into().unwrap_or(u32::MAX);
                 let rest = SOONEST.max((cpu_time() - began) * REST + packing);
                 self.saved.insert(
                     job.record,

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_abi::codes::{Level, Status};
+use gputally_model::report::{Adapter, Dropped, Gap, Process, ProcessEnd, Totals};
 use gputally_model::{DeviceIndex, Sums};
 
 use super::usage::Usage;
-use crate::snapshot::{Adapter, Dropped, End, Gap, Process, Totals};
 
 /// Different troubles of adapters that one job reports.
 const MOST_TROUBLES: usize = 16;
@@ -42,7 +42,7 @@ impl Census {
         let called_init = process.totals.startup.is_some();
         self.with_shim += u64::from(process.host.is_some() || called_init);
         self.without_shim += u64::from(!has_shim);
-        self.lost += u64::from(has_shim && matches!(process.ended, Some((_, End::Unseen))));
+        self.lost += u64::from(has_shim && matches!(process.ended, Some((_, ProcessEnd::Unseen))));
         let uses_device = process.devices.iter().any(|device| device.used);
         self.level_states += u64::from(process.level == Some(Level::States) && uses_device);
         self.ended_in_init += u64::from(called_init && process.ended.is_some() && process.host.is_none());

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use crate::snapshot::{Job, Node};
+use gputally_model::report::Job;
+
+use crate::snapshot::Node;
 use crate::steady_clock::Correction;
 
 #[derive(Default)]
@@ -34,7 +36,7 @@ impl Corrector {
         for job in jobs {
             let known = copies.remove(&job.record).filter(|(view, _)| Arc::ptr_eq(view, job));
             let copy =
-                known.map_or_else(|| Arc::new(Job::clone(job).corrected(correction)), |(_, copy)| copy);
+                known.map_or_else(|| Arc::new(correction.apply_to_job(Job::clone(job))), |(_, copy)| copy);
             self.copies.insert(job.record, (std::mem::replace(job, Arc::clone(&copy)), copy));
         }
     }

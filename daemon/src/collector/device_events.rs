@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gputally_model::DeviceId;
+use gputally_model::report::{Event, EventKind, HealthState, Job, Process};
 
 use super::Round;
-use crate::devices::{Blame, Card, Damage, Health, HealthState, Incident};
-use crate::snapshot::{Event, EventKind, Job, Process};
+use crate::devices::{Blame, Card, Damage, Health, Incident};
 
 /// A fault often ends a process before the daemon hears of the fault.
 const JUST_ENDED: Duration = Duration::from_secs(2);

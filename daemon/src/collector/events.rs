@@ -5,9 +5,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use gputally_model::report::Event;
+
 use crate::history::{Eviction, Holders};
 use crate::segments::Clock;
-use crate::snapshot::{Event, RecentEvents};
+use crate::snapshot::RecentEvents;
 use crate::steady_clock::Correction;
 
 /// The events that stay in memory.
@@ -52,7 +54,7 @@ impl Events {
             let displaced = self.trim(has_history).max(self.recent.displaced);
             let corrected = |event: &Arc<Event>| match correction {
                 Correction(0) => Arc::clone(event),
-                _ => Arc::new(Event::clone(event).corrected(correction)),
+                _ => Arc::new(correction.apply_to_event(Event::clone(event))),
             };
             let (after, events) =
                 (self.recent.after.max(displaced), self.kept.iter().map(corrected).collect());
@@ -88,7 +90,7 @@ pub(super) fn serial_number(previous: u64, time: SystemTime) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::snapshot::EventKind;
+    use gputally_model::report::EventKind;
 
     #[test]
     fn without_a_history_one_users_events_do_not_push_out_anothers() {

@@ -11,6 +11,7 @@ use gputally_abi::codes::{ClockKind, Level, Work};
 use gputally_abi::layout::{
     Extent, Header, Interval, MAGIC, MIN_RECORDS, Part, RING_OFFSET, Record, VERSION, segment_size,
 };
+use gputally_model::report::ProcessEnd;
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde_json::Value;
 
@@ -22,7 +23,7 @@ use super::roster::Roster;
 use crate::devices::{Control, Inventory};
 use crate::history::Restored;
 use crate::segments::{Clock, Registry, admit_own};
-use crate::snapshot::{End, Node};
+use crate::snapshot::Node;
 use crate::{Settings, Snapshot, jobs, server};
 
 /// One step of a job: what to do, to which word, and a value.
@@ -149,7 +150,7 @@ fn fuzz_segments() {
             }
             roster.glance(&clock);
             if let Some(serial) = serial.filter(|_| turns.peek().is_none() && input.len() % 2 == 0) {
-                roster.end(serial, Ending { cause: End::Killed, just_now: true }, &round);
+                roster.end(serial, Ending { cause: ProcessEnd::Killed, just_now: true }, &round);
             }
             let snapshot =
                 Snapshot { jobs: roster.update(&round, None), ..Snapshot::empty(Arc::clone(&node)) };

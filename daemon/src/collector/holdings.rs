@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use gputally_model::report::{Allocation, AllocationEvidence, IdentityEvidence};
 use gputally_model::{DeviceId, DeviceIndex, DeviceTime, Interval, Nanos, Samples, Sums, Work};
 use serde::{Deserialize, Serialize};
 
 use super::Round;
 use super::usage::Usage;
-use crate::devices::{Card, Evidence, Resolved};
+use crate::devices::Card;
 use crate::jobs::{Finding, Grant, Meaning, Pid, Stat, permitted_cards};
-use crate::snapshot::{Allocation, AllocationEvidence};
 
 /// In a longer time between two looks, a process could have come and gone.
 const LONGEST_BLINK: Duration = Duration::from_secs(5);
@@ -61,7 +61,7 @@ impl Holdings {
         let devices = usage.devices.iter_mut().enumerate().filter(|(_, device)| device.allocated.is_some());
         for (index, device) in devices {
             let (index, card) = (DeviceIndex(index), round.inventory.card(&device.device.id));
-            usage.ledger.set_spare(index, !device.used);
+            usage.ledger.set_unused(index, !device.used);
             if !is_held || device.now.in_use {
                 continue;
             }
@@ -106,7 +106,7 @@ impl Holdings {
             device.allocated.take_if(|earlier| *earlier > evidence && device.used);
         }
         for card in meaning.cards {
-            usage.hold(&Arc::new(Resolved::of(card, Evidence::Uuid)), evidence);
+            usage.hold(&Arc::new(card.identity(IdentityEvidence::Uuid)), evidence);
         }
         let unconfirmed =
             meaning.doubt.map(|(count, why)| (count.try_into().unwrap_or(u32::MAX), why.reason().into()));

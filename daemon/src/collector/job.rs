@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use gputally_model::{Interval, RegionLedger, Serial};
+use gputally_model::report::{self, Adapter, Gap, JobId};
+use gputally_model::{Interval, ProcessNumber, RegionLedger};
 
 use super::Round;
 use super::census::{Census, Ranks, device_gaps};
@@ -16,7 +17,6 @@ use super::unregistered::Unregistered;
 use super::usage::{Present, Usage, Used};
 use crate::jobs::Pid;
 use crate::segments::Missed;
-use crate::snapshot::{self, Adapter, Gap, JobId};
 
 /// Ended processes that a job still lists.
 const ENDED_PROCESSES: usize = 1024;
@@ -31,14 +31,14 @@ pub(super) struct Job {
     last_end: Option<SystemTime>,
     /// It runs even without processes, as the job of `run` does until its command ends.
     pub held_open: bool,
-    pub running: BTreeMap<Serial, Process>,
+    pub running: BTreeMap<ProcessNumber, Process>,
     pub usage: Usage,
     pub tenure: Tenure,
     /// Its values are stored with the view.
     #[serde(skip)]
-    listed: BTreeMap<Serial, Arc<snapshot::Process>>,
+    listed: BTreeMap<ProcessNumber, Arc<report::Process>>,
     /// The ended processes in `listed`, in the order of their ends.
-    listed_ended: VecDeque<Serial>,
+    listed_ended: VecDeque<ProcessNumber>,
     unlisted: u64,
     ended: Census,
     ranks: Ranks,
@@ -48,7 +48,7 @@ pub(super) struct Job {
     unregistered: Unregistered,
     /// `None` when something has changed. A job that has ended keeps its view.
     #[serde(skip)]
-    view: Option<Arc<snapshot::Job>>,
+    view: Option<Arc<report::Job>>,
     /// The time for which no daemon was watching it.
     unwatched: Duration,
     judge: Judge,
@@ -87,12 +87,12 @@ impl Job {
     }
 
     /// The serials of its view's processes.
-    pub fn serials(&self) -> Vec<Serial> {
+    pub fn serials(&self) -> Vec<ProcessNumber> {
         self.listed.keys().copied().collect()
     }
 
     /// Takes back what is stored apart from it. `unwatched` is the time since its checkpoint.
-    pub fn restore(&mut self, view: Arc<snapshot::Job>, serials: Vec<Serial>, unwatched: Interval) {
+    pub fn restore(&mut self, view: Arc<report::Job>, serials: Vec<ProcessNumber>, unwatched: Interval) {
         self.listed = serials.into_iter().zip(view.processes.iter().cloned()).collect();
         for (serial, process) in &mut self.running {
             self.listed.get(serial).inspect(|view| process.restore(view, unwatched.start));
@@ -105,7 +105,7 @@ impl Job {
 
     /// A measure of the memory that it takes, in units of about a kilobyte.
     pub fn weight(&self) -> usize {
-        let waypoints = self.view.as_ref().map_or(0, |view| view.timeline.waypoints().len());
+        let waypoints = self.view.as_ref().map_or(0, |view| view.timeline.points().len());
         let devices: usize = self.listed.values().map(|process| process.devices.len()).sum();
         let rows = self.view.as_ref().map_or(0, |view| view.timeline.process_rows());
         4 + self.listed.len()
@@ -150,7 +150,7 @@ impl Job {
     }
 
     /// Forgets a process that a driver listed, now that its segment has been found.
-    pub fn forget(&mut self, serial: Serial) {
+    pub fn forget(&mut self, serial: ProcessNumber) {
         self.running.remove(&serial);
         self.listed.remove(&serial);
     }
@@ -173,7 +173,7 @@ impl Job {
     }
 
     /// Reads a process for the last time, and lets go of its segment.
-    pub fn end(&mut self, serial: Serial, ending: Ending, round: &Round) {
+    pub fn end(&mut self, serial: ProcessNumber, ending: Ending, round: &Round) {
         let Some(mut process) = self.running.remove(&serial) else { return };
         self.usage.regions.allow_for(round.period);
         let mut report = process.read(round, Some(ending), &mut self.usage);
@@ -195,7 +195,7 @@ impl Job {
     }
 
     /// Reads the running processes and gives the job's view.
-    pub fn update(&mut self, round: &Round) -> Arc<snapshot::Job> {
+    pub fn update(&mut self, round: &Round) -> Arc<report::Job> {
         if let Some(view) = self.view.as_ref().filter(|view| view.ended.is_some()) {
             return Arc::clone(view);
         }
@@ -243,7 +243,7 @@ impl Job {
         let lifetime = until.duration_since(self.started).unwrap_or_default();
         let allocation = self.tenure.holdings.view(lifetime, &self.usage, &mut sums);
 
-        let mut view = snapshot::Job {
+        let mut view = report::Job {
             id: self.id.clone(),
             record: self.record,
             updated: now,
@@ -253,7 +253,7 @@ impl Job {
             ended,
             elapsed: timeline.span().map_or(lifetime, |span| span.length()),
             timeline,
-            totals: snapshot::Totals { peak_pinned_bytes: self.peak_pinned_bytes, ..census.totals },
+            totals: report::Totals { peak_pinned_bytes: self.peak_pinned_bytes, ..census.totals },
             devices: self.usage.devices.iter().map(Used::view).collect(),
             sums,
             processes: self.listed.values().cloned().collect(),
@@ -261,13 +261,12 @@ impl Job {
             ranks_here: self.ranks.here(&census),
             ranks_total: self.ranks.total,
             alias: self.tenure.alias.clone(),
-            registration: self.tenure.registration.clone(),
             nodes: self.tenure.nodes(),
             allocation,
             resources: self.tenure.resources(ended.is_some()),
             gaps,
             regions,
-            judgement: Arc::clone(&self.judge.judgement),
+            verdict: Arc::clone(&self.judge.judgement),
         };
         let subject = Subject {
             view: &view,
@@ -277,7 +276,7 @@ impl Job {
             tenure: &self.tenure,
         };
         self.judge.update(&subject, round);
-        view.judgement = Arc::clone(&self.judge.judgement);
+        view.verdict = Arc::clone(&self.judge.judgement);
         Arc::clone(self.view.insert(Arc::new(view)))
     }
 }

@@ -5,16 +5,16 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use gputally_abi::codes::Runtime;
+use gputally_model::report::{DeviceIdentity, IdentityEvidence, Process, ProcessDevice, Vendor};
 use gputally_model::{Additive, DeviceId, DeviceIndex, Interval, Nanos, Work};
 
 use super::usage::Usage;
-use crate::devices::{Evidence, Inventory, Resolved, Vendor, Visible};
+use crate::devices::{Inventory, Visible};
 use crate::jobs::{Pid, Variables, environment_later};
-use crate::snapshot::{Process, ProcessDevice};
 
 /// A driver's word that a process is on a card.
 pub(super) struct Listing {
-    device: Arc<Resolved>,
+    device: Arc<DeviceIdentity>,
     memory_bytes: Option<u64>,
 }
 
@@ -22,7 +22,7 @@ pub(super) struct Listing {
 pub(super) fn listings(inventory: &Inventory) -> HashMap<Pid, Vec<Listing>> {
     let mut all = HashMap::<_, Vec<_>>::new();
     for card in &inventory.cards {
-        let device = Arc::new(Resolved::of(card, Evidence::DriverProcess));
+        let device = Arc::new(card.identity(IdentityEvidence::DriverProcess));
         for process in card.processes.value.iter().flatten().filter(|process| !process.graphics_only) {
             let memory_bytes = process.memory_bytes.filter(|_| card.processes.fresh().is_some());
             all.entry(Pid(process.pid))
@@ -36,7 +36,7 @@ pub(super) fn listings(inventory: &Inventory) -> HashMap<Pid, Vec<Listing>> {
 /// A card on which a driver has listed the process, and of which its segment says nothing.
 #[derive(Serialize, Deserialize)]
 struct Sighting {
-    device: Arc<Resolved>,
+    device: Arc<DeviceIdentity>,
     index: DeviceIndex,
     seen: Interval,
     present: bool,
@@ -48,7 +48,7 @@ enum Ordinals {
     Unasked,
     Awaited(Arc<OnceLock<Option<Vec<u8>>>>),
     /// Those that can be told, and why the rest cannot.
-    Known(Vec<((Runtime, u32), Arc<Resolved>)>, Option<&'static str>),
+    Known(Vec<((Runtime, u32), Arc<DeviceIdentity>)>, Option<&'static str>),
 }
 
 /// One process's use of devices that only a driver tells of.

@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, HashMap};
 
 use gputally_abi::layout::{Part, SET_WORK};
 use gputally_abi::read::DeviceCopy;
+use gputally_model::report::{Dropped, Drops};
 use gputally_model::{
-    Additive, Arrears, Busy, DeviceCounts, DeviceIndex, Interval, Progress, Stay, Unreported, Work,
+    Additive, Busy, DeviceCounts, DeviceIndex, DeviceProgress, Interval, PendingRegionWork, RegionTime,
+    UnreportedWork, Work,
 };
 
 use super::regions::Regions;
 use crate::segments::{Entry, Host, Segment, Visits, region_name};
-use crate::snapshot::{Dropped, Drops};
 
 /// An entry of the region table.
 #[derive(Serialize, Deserialize)]
@@ -20,9 +21,9 @@ struct Mark {
     index: Option<usize>,
     visits: Visits,
     /// By the job's index of the device.
-    arrears: BTreeMap<usize, Arrears>,
+    arrears: BTreeMap<usize, PendingRegionWork>,
     /// What was unreported at the last reading.
-    awaited: Vec<(DeviceIndex, Unreported)>,
+    awaited: Vec<(DeviceIndex, UnreportedWork)>,
 }
 
 /// A set of regions, and a position in the device table.
@@ -84,8 +85,8 @@ impl Marks {
             {
                 ledger.count(device, Some(more));
                 if more.untimed > 0 {
-                    let work = Unreported { during: recent, doubt: recent.length() };
-                    ledger.lose(device, arrears.entry(device.0).or_default().write_off(work));
+                    let work = UnreportedWork { during: recent, doubt: recent.length() };
+                    ledger.lose(device, arrears.entry(device.0).or_default().mark_lost(work));
                 }
             }
         }
@@ -126,10 +127,10 @@ impl Marks {
         &mut self,
         segment: &Segment,
         host: &Host,
-        devices: &[(DeviceIndex, Option<DeviceCounts>, Progress)],
+        devices: &[(DeviceIndex, Option<DeviceCounts>, DeviceProgress)],
         last: bool,
         regions: &mut Regions,
-    ) -> Vec<(usize, Stay)> {
+    ) -> Vec<(usize, RegionTime)> {
         let mut stays = Vec::new();
         let mut unplaced = 0;
         for (mark, entry) in self.marks.iter_mut().zip(&segment.fixed().regions) {
@@ -137,7 +138,7 @@ impl Marks {
             awaited.clear();
             entry.copy().inspect(|copy| visits.read(copy, host));
             let Some(index) = *index else { continue };
-            let stay = Stay { open: visits.stay.open && !last, ..visits.stay };
+            let stay = RegionTime { open: visits.stay.open && !last, ..visits.stay };
             stays.push((index, stay));
             for &(device, nothing, progress) in devices {
                 let Some(ledger) = regions.on(index, device) else {
@@ -162,10 +163,10 @@ impl Marks {
             if last {
                 ledger.retire(visits.stay);
                 for &(device, work) in &*awaited {
-                    ledger.lose(device, arrears.entry(device.0).or_default().write_off(work));
+                    ledger.lose(device, arrears.entry(device.0).or_default().mark_lost(work));
                 }
             } else {
-                ledger.attend(visits.stay);
+                ledger.add_running(visits.stay);
                 awaited.iter().for_each(|&(device, work)| ledger.expect(device, work));
             }
         }

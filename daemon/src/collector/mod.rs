@@ -31,7 +31,8 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
-use gputally_model::{Nanos, Serial};
+use gputally_model::report::ProcessEnd;
+use gputally_model::{Nanos, ProcessNumber};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::process::{Resource, Rlimit};
 use tokio::sync::watch;
@@ -52,7 +53,7 @@ use crate::history::History;
 use crate::jobs::{self, Pid, Run};
 use crate::segments::{Clock, Listeners, Registry, Scope, Sources, Watch, monotonic};
 use crate::settings::Settings;
-use crate::snapshot::{End, Node};
+use crate::snapshot::Node;
 use crate::{Config, Mode, Snapshot};
 
 /// How long device entries wait for the drivers' first round, which may change their IDs.
@@ -284,21 +285,23 @@ impl Collector {
     }
 
     /// Waits for news, and gives the processes that have exited.
-    fn wait(&self, mut limit: Duration) -> Vec<Serial> {
+    fn wait(&self, mut limit: Duration) -> Vec<ProcessNumber> {
         const BATCH: usize = 256;
         let mut exits = Vec::new();
         loop {
             let mut events = Vec::with_capacity(BATCH);
             let timeout = std::mem::take(&mut limit).try_into().ok();
             let _ = epoll::wait(&self.wakers, rustix::buffer::spare_capacity(&mut events), timeout.as_ref());
-            exits.extend(events.iter().map(|event| event.data.u64()).filter(|&key| key != BELL).map(Serial));
+            exits.extend(
+                events.iter().map(|event| event.data.u64()).filter(|&key| key != BELL).map(ProcessNumber),
+            );
             if events.len() < BATCH {
                 return exits;
             }
         }
     }
 
-    fn turn(&mut self, exits: &[Serial], run: Option<(Pid, Arc<str>)>) {
+    fn turn(&mut self, exits: &[ProcessNumber], run: Option<(Pid, Arc<str>)>) {
         let (last, previous_turn) = (self.sources.is_none(), self.clock.now());
         self.clock.refine(self.mode == Mode::Service);
         let now = self.clock.now();
@@ -326,7 +329,7 @@ impl Collector {
             self.changed = true;
         }
         for &serial in exits {
-            self.roster.end(serial, Ending { cause: End::Killed, just_now: round.watching }, &round);
+            self.roster.end(serial, Ending { cause: ProcessEnd::Killed, just_now: round.watching }, &round);
             self.changed = true;
         }
         // A command can register before it is named, so its segments wait until then.
@@ -360,6 +363,7 @@ impl Collector {
             devices: node::devices(inventory, &self.meter, self.roster.jobs()),
             inventory: Arc::clone(inventory),
             jobs,
+            registrations: self.roster.registrations(),
             segments_accepted,
             refusals,
             jobs_forgotten: self.roster.forgotten,

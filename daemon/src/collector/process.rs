@@ -6,7 +6,8 @@ use std::time::SystemTime;
 
 use gputally_abi::codes::{Level, Runtime, Status, process_flag};
 use gputally_abi::layout::Header;
-use gputally_model::{DeviceId, Member, Nanos, Serial};
+use gputally_model::report::{self, ProcessEnd, Step, ThreadActivity, Totals};
+use gputally_model::{DeviceId, Nanos, ProcessNumber, ProcessTime};
 
 use super::Round;
 use super::listed::Sightings;
@@ -14,7 +15,6 @@ use super::table::Table;
 use super::usage::Usage;
 use crate::jobs::{Identity, Stat};
 use crate::segments::{Admitted, Clock, Scale, Segment, States, Watch, monotonic};
-use crate::snapshot::{self, Doing, End, Step, Totals};
 
 /// A process's segment, and what is read anew from it after a restart.
 struct Shim {
@@ -28,27 +28,27 @@ struct Place {
     inode: u64,
     table: Table,
     /// The outcome of the latest reading.
-    member: Option<Member>,
+    member: Option<ProcessTime>,
 }
 
 /// How the end of a process was noticed.
 #[derive(Clone, Copy)]
 pub(super) struct Ending {
     /// What it was, unless the segment shows an ordinary exit.
-    pub cause: End,
+    pub cause: ProcessEnd,
     /// It happened just now, rather than at some time since the process was last seen.
     pub just_now: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Process {
-    serial: Serial,
+    serial: ProcessNumber,
     pub identity: Identity,
     #[serde(skip)]
     shim: Option<Shim>,
     place: Option<Place>,
     /// Its figures at an earlier daemon's last checkpoint, and the time of that, until it is found again.
-    absent: Option<(Arc<snapshot::Process>, Nanos)>,
+    absent: Option<(Arc<report::Process>, Nanos)>,
     sightings: Sightings,
     pub started: Nanos,
     started_wall: SystemTime,
@@ -59,12 +59,12 @@ pub(super) struct Process {
 
 /// The outcome of one reading.
 pub(super) struct Report {
-    pub view: snapshot::Process,
-    pub member: Option<Member>,
+    pub view: report::Process,
+    pub member: Option<ProcessTime>,
 }
 
 impl Process {
-    pub fn with_segment(serial: Serial, admitted: Admitted, clock: &Clock) -> Self {
+    pub fn with_segment(serial: ProcessNumber, admitted: Admitted, clock: &Clock) -> Self {
         let segment = &admitted.segment;
         let states = States::new(segment, &clock.scale(segment.format.clock), monotonic());
         let (started, rank) = (states.first_call, rank(&segment.fixed().header));
@@ -80,7 +80,7 @@ impl Process {
         }
     }
 
-    pub fn without_segment(serial: Serial, identity: Identity, clock: &Clock) -> Self {
+    pub fn without_segment(serial: ProcessNumber, identity: Identity, clock: &Clock) -> Self {
         let (started, sightings) = (clock.now(), Sightings::default());
         Self {
             serial,
@@ -96,7 +96,7 @@ impl Process {
         }
     }
 
-    pub fn serial(&self) -> Serial {
+    pub fn serial(&self) -> ProcessNumber {
         self.serial
     }
 
@@ -110,7 +110,7 @@ impl Process {
     }
 
     /// Takes it back from a checkpoint that was made `at` that time, with its `view` then.
-    pub fn restore(&mut self, view: &snapshot::Process, at: Nanos) {
+    pub fn restore(&mut self, view: &report::Process, at: Nanos) {
         self.absent.get_or_insert_with(|| (Arc::new(view.clone()), at));
     }
 
@@ -156,11 +156,11 @@ impl Process {
             if self.absent.is_some() {
                 let left = !self.has_segment() && round.can_resolve && !listed;
                 let gone = left || Watch::Polled.has_exited(&self.identity);
-                return gone.then_some(Ending { cause: End::Unseen, just_now: false });
+                return gone.then_some(Ending { cause: ProcessEnd::Unseen, just_now: false });
             }
-            return (!listed).then_some(Ending { cause: End::LeftDevices, just_now: true });
+            return (!listed).then_some(Ending { cause: ProcessEnd::LeftDevices, just_now: true });
         };
-        let killed = Some(Ending { cause: End::Killed, just_now: round.watching });
+        let killed = Some(Ending { cause: ProcessEnd::Killed, just_now: round.watching });
         if !matches!(watch, Watch::Pidfd(_)) && watch.has_exited(&self.identity) {
             return killed;
         }
@@ -171,11 +171,11 @@ impl Process {
         if Stat::of(self.identity.pid).is_some_and(|stat| stat.dying) || watch.has_exited(&self.identity) {
             return killed;
         }
-        Some(Ending { cause: End::Replaced, just_now: false })
+        Some(Ending { cause: ProcessEnd::Replaced, just_now: false })
     }
 
     /// What its threads are doing. `None` if it has other threads than at its last reading, or its ring is filling.
-    pub fn glance(&mut self, clock: &Clock) -> Option<Vec<Doing>> {
+    pub fn glance(&mut self, clock: &Clock) -> Option<Vec<ThreadActivity>> {
         let (Some(Shim { admitted: Admitted { segment, .. }, states }), Some(place)) =
             (&mut self.shim, &self.place)
         else {
@@ -210,15 +210,15 @@ impl Process {
             (until, exited, self.rank) = (reading.until, reading.exited, rank(&segment.fixed().header));
             let rank = reading.is_rank;
             report.member =
-                reading.measured.map(|(span, lanes)| Member { serial: self.serial, span, lanes, rank });
+                reading.measured.map(|(span, lanes)| ProcessTime { serial: self.serial, span, lanes, rank });
             *member = report.member;
-            report.view = snapshot::Process {
+            report.view = report::Process {
                 rank: self.rank.0,
                 // It falls once the process uses a runtime for which the site has a lower one.
                 level: Level::from_code(segment.fixed().header.level.get()).or(Some(segment.format.level)),
                 elapsed: reading.measured.map(|(span, _)| span.length()).unwrap_or_default(),
                 host: reading.measured.map(|(_, lanes)| lanes.host),
-                trail: reading.measured.map(|(span, _)| (self.serial, span.end)),
+                timeline_key: reading.measured.map(|(span, _)| (self.serial, span.end)),
                 mpi: reading.measured.filter(|_| rank).map(|(_, lanes)| lanes.main),
                 totals: reading.totals,
                 runtimes: Arc::clone(&states.adapters),
@@ -235,7 +235,8 @@ impl Process {
                 self.close(until, usage);
                 let view = &mut report.view;
                 self.sightings.complete(view, &[]);
-                view.ended = Some((round.clock.wall(until), if exited { End::Exited } else { ending.cause }));
+                view.ended =
+                    Some((round.clock.wall(until), if exited { ProcessEnd::Exited } else { ending.cause }));
                 view.threads = Vec::new();
                 view.totals.pinned_bytes = view.totals.pinned_bytes.map(|_| 0);
             }
@@ -246,7 +247,7 @@ impl Process {
     /// Gives the figures of the checkpoint again: for good, if they are to `end` at its time.
     fn repeat(
         &mut self,
-        mut view: snapshot::Process,
+        mut view: report::Process,
         end: Option<Nanos>,
         round: &Round,
         usage: &mut Usage,
@@ -254,7 +255,7 @@ impl Process {
         self.place.iter_mut().for_each(|place| place.table.repeat_regions(end.is_some(), usage));
         if let Some(end) = end {
             self.close(end, usage);
-            view.lose(round.clock.wall(end));
+            view.mark_lost(round.clock.wall(end));
         } else {
             self.place.iter().for_each(|place| place.table.announce(usage));
             self.sightings.announce(usage);
@@ -267,7 +268,7 @@ impl Process {
         self.sightings.close(usage);
     }
 
-    fn carry_on(&mut self, round: &Round, now: Nanos, usage: &mut Usage, view: &mut snapshot::Process) {
+    fn carry_on(&mut self, round: &Round, now: Nanos, usage: &mut Usage, view: &mut report::Process) {
         let listed = round
             .listings
             .get(&self.identity.pid)
@@ -290,8 +291,8 @@ impl Process {
         self.sightings.complete(view, listed);
     }
 
-    fn blank_view(&self) -> snapshot::Process {
-        snapshot::Process {
+    fn blank_view(&self) -> report::Process {
+        report::Process {
             pid: self.identity.pid.0,
             uid: self.identity.uid,
             command: Arc::clone(&self.identity.command),
@@ -302,7 +303,7 @@ impl Process {
             ended: None,
             elapsed: std::time::Duration::ZERO,
             host: None,
-            trail: None,
+            timeline_key: None,
             mpi: None,
             totals: Totals::default(),
             runtimes: Arc::default(),

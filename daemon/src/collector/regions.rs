@@ -5,9 +5,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gputally_model::{DeviceIndex, Nanos, RegionLedger, Stay};
-
-use crate::snapshot::Region;
+use gputally_model::report::Region;
+use gputally_model::{DeviceIndex, Nanos, RegionLedger, RegionTime};
 
 const MOST_REGIONS: usize = 512;
 /// Pairs of a region and a device.
@@ -78,7 +77,7 @@ impl Regions {
     }
 
     /// Empties the stays of a process that has ended, unless there is room to list them.
-    pub fn keep(&mut self, stays: &mut Vec<(usize, Stay)>) {
+    pub fn keep(&mut self, stays: &mut Vec<(usize, RegionTime)>) {
         if self.ended_stays + stays.len() > MOST_ENDED_STAYS {
             *stays = Vec::new();
         }
@@ -86,7 +85,7 @@ impl Regions {
     }
 
     /// Gives back the room of stays that are no longer listed.
-    pub fn forget(&mut self, stays: &[(usize, Stay)]) {
+    pub fn forget(&mut self, stays: &[(usize, RegionTime)]) {
         self.ended_stays -= stays.len();
     }
 

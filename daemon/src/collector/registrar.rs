@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use gputally_model::report::JobId;
 use tokio::sync::{mpsc, oneshot};
 
 use super::Round;
 use super::roster::Roster;
 use crate::jobs::{Cgroups, Enrolment, Survey, waited_cpu};
 use crate::segments::Registry;
-use crate::snapshot::JobId;
 use crate::spool::Note;
 
 /// The orders that wait at once. A caller beyond them waits its turn.
@@ -16,7 +16,7 @@ const QUEUE: usize = 256;
 
 pub(crate) enum Petition {
     Register(Box<Enrolment>),
-    End(String),
+    ProcessEnd(String),
     Note(Box<Note>),
 }
 
@@ -89,7 +89,7 @@ impl Office {
         {
             let outcome = match petition {
                 Petition::Register(order) => roster.register(*order, cgroups, round),
-                Petition::End(id) => roster.close(&id, round),
+                Petition::ProcessEnd(id) => roster.close(&id, round),
                 Petition::Note(note) => roster.take_note(&note, cgroups, round),
             };
             self.replies.push((reply, outcome));

@@ -9,7 +9,8 @@ mod stored_tests;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use gputally_model::{DeviceId, DeviceIndex, Samples, Serial};
+use gputally_model::report::{self, Adapter, JobId, ProcessEnd};
+use gputally_model::{DeviceId, DeviceIndex, ProcessNumber, Samples};
 
 use super::Round;
 use super::archive::Archive;
@@ -17,9 +18,9 @@ use super::events::serial_number;
 use super::job::Job;
 use super::process::{Ending, Process};
 use crate::history::{Holder, Holders};
-use crate::jobs::{Identity, JobKey, Life, Pid, Resolver, Run, Stat};
+use crate::jobs::{Identity, JobKey, Life, Pid, Registration, Resolver, Run, Stat};
 use crate::segments::{Admitted, Clock, Missed};
-use crate::snapshot::{self, Adapter, End, Glance, JobId};
+use crate::snapshot::Glance;
 
 /// The most that finished jobs may weigh together: see [`Job::weight`].
 const FINISHED_WEIGHT: usize = 6144;
@@ -34,8 +35,8 @@ pub(super) struct Roster {
     jobs: BTreeMap<JobNumber, Job>,
     numbers: HashMap<JobKey, JobNumber>,
     /// The running processes.
-    homes: HashMap<Serial, JobNumber>,
-    by_pid: HashMap<Pid, Serial>,
+    homes: HashMap<ProcessNumber, JobNumber>,
+    by_pid: HashMap<Pid, ProcessNumber>,
     /// The segments that an earlier daemon was done with, though their processes ran on.
     counted: Vec<(Life, u64)>,
     /// The last job number or serial that was given out.
@@ -67,6 +68,12 @@ impl Roster {
         self.jobs.values()
     }
 
+    /// The registrations of the jobs that run.
+    pub fn registrations(&self) -> HashMap<JobId, Registration> {
+        let running = self.jobs().filter(|job| job.ended().is_none());
+        running.filter_map(|job| Some((job.id.clone(), job.tenure.registration.clone()?))).collect()
+    }
+
     /// Makes `run`'s command the only job.
     pub fn open_run(&mut self, run: Run, command: Arc<str>, round: &Round) {
         let number = self.number(run.key().clone(), &command, round);
@@ -74,7 +81,7 @@ impl Roster {
         let launcher = Some(Life { pid: run.root(), start_time });
         self.jobs.entry(number).and_modify(|job| {
             (job.held_open, job.tenure.launcher) = (true, launcher);
-            job.usage.ledger.keep_fine();
+            job.usage.ledger.keep_full_resolution();
         });
         self.resolvers = vec![Box::new(run)];
     }
@@ -98,11 +105,11 @@ impl Roster {
         let (serial, pid) = (process.serial(), process.identity.pid);
         let unseen = |cause| Ending { cause, just_now: false };
         let mut ending = process.poll_end(round).map(|ending| unseen(ending.cause));
-        ending = ending.or(gone.then_some(unseen(End::Killed)));
+        ending = ending.or(gone.then_some(unseen(ProcessEnd::Killed)));
 
         if let Some(rival) = self.by_pid.get(&pid).and_then(|&serial| self.process(serial)) {
             let same_process = rival.identity.start_time == process.identity.start_time;
-            let superseded = unseen(if same_process { End::Replaced } else { End::Killed });
+            let superseded = unseen(if same_process { ProcessEnd::Replaced } else { ProcessEnd::Killed });
             match rival.serial() {
                 rival_serial if !rival.has_segment() => self.forget(rival_serial),
                 _ if ending.is_some() => {}
@@ -165,14 +172,14 @@ impl Roster {
         index.map(|index| usage.ledger.sample(DeviceIndex(index), more)).is_some()
     }
 
-    pub fn end(&mut self, serial: Serial, ending: Ending, round: &Round) {
+    pub fn end(&mut self, serial: ProcessNumber, ending: Ending, round: &Round) {
         if let Some(job) = self.leave(serial) {
             job.end(serial, ending, round);
         }
     }
 
     /// Reads every running process, and gives the views of [`Self::jobs`]. The archive sees them before any is forgotten.
-    pub fn update(&mut self, round: &Round, mut archive: Option<&mut Archive>) -> Vec<Arc<snapshot::Job>> {
+    pub fn update(&mut self, round: &Round, mut archive: Option<&mut Archive>) -> Vec<Arc<report::Job>> {
         let running = self.jobs.values().flat_map(|job| job.running.values());
         let ends: Vec<_> =
             running.filter_map(|process| Some((process.serial(), process.poll_end(round)?))).collect();
@@ -250,12 +257,12 @@ impl Roster {
         id
     }
 
-    fn next_serial(&mut self) -> Serial {
+    fn next_serial(&mut self) -> ProcessNumber {
         self.counter += 1;
-        Serial(self.counter)
+        ProcessNumber(self.counter)
     }
 
-    fn process(&self, serial: Serial) -> Option<&Process> {
+    fn process(&self, serial: ProcessNumber) -> Option<&Process> {
         self.jobs.get(self.homes.get(&serial)?)?.running.get(&serial)
     }
 
@@ -267,14 +274,14 @@ impl Roster {
         }
     }
 
-    fn forget(&mut self, serial: Serial) {
+    fn forget(&mut self, serial: ProcessNumber) {
         if let Some(job) = self.leave(serial) {
             job.forget(serial);
         }
     }
 
     /// Strikes a process from the indices, and gives its job.
-    fn leave(&mut self, serial: Serial) -> Option<&mut Job> {
+    fn leave(&mut self, serial: ProcessNumber) -> Option<&mut Job> {
         let job = self.jobs.get_mut(&self.homes.remove(&serial)?)?;
         self.by_pid.remove(&job.running.get(&serial)?.identity.pid);
         Some(job)

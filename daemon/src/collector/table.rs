@@ -6,18 +6,20 @@ use std::sync::Arc;
 use gputally_abi::codes::{Runtime, Status, Tally, device_flag};
 use gputally_abi::layout::{Part, UNKNOWN_ORDINAL};
 use gputally_abi::read::DeviceCopy;
-use gputally_model::{Additive, DeviceCounts, DeviceId, DeviceIndex, Interval, Nanos, Progress, Stay, Work};
+use gputally_model::report::{Adapter, DeviceIdentity, Dropped, Drops, ProcessDevice};
+use gputally_model::{
+    Additive, DeviceCounts, DeviceId, DeviceIndex, DeviceProgress, Interval, Nanos, RegionTime, Work,
+};
 
 use super::marks::{Marks, Tag};
 use super::usage::Usage;
-use crate::devices::{Inventory, Resolved};
+use crate::devices::Inventory;
 use crate::segments::{Entry, Host, Ring, Segment};
-use crate::snapshot::{Adapter, Dropped, Drops, ProcessDevice};
 
 #[derive(Serialize, Deserialize)]
 struct Row {
     local: Option<(Runtime, u32)>,
-    device: Arc<Resolved>,
+    device: Arc<DeviceIdentity>,
     entry: Entry,
     used: bool,
     /// Its place in the ledger, once it is used, if there was room.
@@ -145,15 +147,15 @@ impl Table {
         host: impl FnOnce() -> Host,
         last: bool,
         usage: &mut Usage,
-    ) -> Vec<(usize, Stay)> {
+    ) -> Vec<(usize, RegionTime)> {
         self.marks.find(segment, &mut usage.regions);
         if self.marks.is_empty() {
             return Vec::new();
         }
-        let mut devices: Vec<(DeviceIndex, Option<DeviceCounts>, Progress)> = Vec::new();
+        let mut devices: Vec<(DeviceIndex, Option<DeviceCounts>, DeviceProgress)> = Vec::new();
         for (row, index) in self.used() {
             let nothing = row.entry.counts.map(|all| DeviceCounts { migrations: None, ..all.minus(all) });
-            let own = Progress { complete: row.complete, commands: row.commands };
+            let own = DeviceProgress { complete: row.complete, commands: row.commands };
             match devices.iter_mut().find(|device| device.0 == index) {
                 Some((_, counts, progress)) => {
                     (*counts, *progress) = (counts.plus(nothing), progress.and(own))

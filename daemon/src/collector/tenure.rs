@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use gputally_model::report::Resources;
 use gputally_model::{Additive, Nanos};
 use serde::{Deserialize, Serialize};
 
 use super::Round;
 use super::holdings::Holdings;
 use crate::jobs::{Finding, JobKey, Life, Pid, Registration, Stat, Subject, waited_cpu};
-use crate::snapshot::Resources;
 
 /// A job has one path in most hierarchies, and a pod may have one for each container.
 const MOST_CGROUPS: usize = 32;

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use gputally_model::Nanos;
+use gputally_model::report::{Adapter, Gap};
 use serde::{Deserialize, Serialize};
 
 use crate::jobs::{Identity, Pid};
 use crate::segments::{Missed, monotonic};
-use crate::snapshot::{Adapter, Gap};
 
 /// The most processes with an unmeasured runtime that one job counts.
 const MAX_UNMEASURED: usize = 256;

@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::Duration;
 
+use gputally_model::report::{AllocationEvidence, DeviceIdentity, JobDevice};
 use gputally_model::{DeviceIndex, Ledger, Samples};
 
 use super::regions::Regions;
-use crate::devices::{Inventory, Resolved};
-use crate::snapshot::{AllocationEvidence, JobDevice};
+use crate::devices::Inventory;
 
 /// The most devices for one job that no driver lists.
 const RUNTIME_ONLY: usize = 128;
@@ -23,7 +23,7 @@ pub(super) struct Usage {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Used {
-    pub device: Arc<Resolved>,
+    pub device: Arc<DeviceIdentity>,
     /// A process of the job has been on it.
     pub used: bool,
     /// How it is known that the job holds it, or did.
@@ -47,7 +47,7 @@ pub(super) struct Present {
 
 impl Usage {
     /// The device's index, which is new if the job has not used it before. `None` past the limit.
-    pub fn index(&mut self, device: &Arc<Resolved>, inventory: &Inventory) -> Option<DeviceIndex> {
+    pub fn index(&mut self, device: &Arc<DeviceIdentity>, inventory: &Inventory) -> Option<DeviceIndex> {
         let has_room = self.devices.len() < RUNTIME_ONLY || inventory.card(&device.id).is_some();
         let index = self.find(device).or_else(|| has_room.then(|| self.add(device)))?;
         self.devices[index.0].used = true;
@@ -55,16 +55,16 @@ impl Usage {
     }
 
     /// Counts a card among the job's devices, whether it uses it or not.
-    pub fn hold(&mut self, card: &Arc<Resolved>, evidence: AllocationEvidence) {
+    pub fn hold(&mut self, card: &Arc<DeviceIdentity>, evidence: AllocationEvidence) {
         let index = self.find(card).unwrap_or_else(|| self.add(card));
         self.devices[index.0].allocated = Some(evidence);
     }
 
-    fn find(&self, device: &Resolved) -> Option<DeviceIndex> {
+    fn find(&self, device: &DeviceIdentity) -> Option<DeviceIndex> {
         self.devices.iter().position(|used| used.device.id == device.id).map(DeviceIndex)
     }
 
-    fn add(&mut self, device: &Arc<Resolved>) -> DeviceIndex {
+    fn add(&mut self, device: &Arc<DeviceIdentity>) -> DeviceIndex {
         self.devices.push(Used {
             device: Arc::clone(device),
             used: false,

@@ -7,9 +7,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
+use gputally_model::report::Vendor;
+
 use super::driver::{Report, Stopped, locked};
 use super::tracker::Tracker;
-use super::{Backend, BackendState, Damage, Incident, Inventory, Lease, Vendor};
+use super::{Backend, BackendState, Damage, Incident, Inventory, Lease};
 
 /// How many incidents an inventory holds.
 const INCIDENTS: usize = 256;

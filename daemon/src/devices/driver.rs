@@ -5,9 +5,10 @@ use std::ops::RangeInclusive;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use gputally_model::report::{PciAddress, Vendor};
 use serde::{Deserialize, Serialize};
 
-use super::{CardProcess, Partition, PciAddress, ReadingStatus, Throttle, Vendor};
+use super::{CardProcess, Partition, ReadingStatus, Throttle};
 
 /// No device draws more.
 pub const MOST_WATTS: f64 = 20_000.0;

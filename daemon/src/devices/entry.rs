@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use gputally_model::DeviceId;
+use gputally_model::report::{HealthState, Vendor};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
 use super::driver::{Fault, Identity, Sample};
 use super::energy::Meter;
 use super::health::UNREAD;
-use super::{Card, Detail, Health, HealthState, Reading, ReadingStatus, Vendor};
+use super::{Card, Detail, Health, Reading, ReadingStatus};
 
 /// Hardware slows itself in bursts. This long after the last, the device is healthy again.
 const SLOWDOWN_MEMORY: Duration = Duration::from_secs(10);

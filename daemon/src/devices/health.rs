@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::SystemTime;
 
 use gputally_model::DeviceId;
+use gputally_model::report::HealthState;
 use serde::{Deserialize, Serialize};
 
 pub(super) const UNREAD: &str = "not read yet";
@@ -34,23 +35,6 @@ impl Health {
     pub fn is_unread(&self) -> bool {
         self.state == HealthState::Unknown && self.reason == UNREAD
     }
-}
-
-/// The state of a [`Health`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum HealthState {
-    /// It answers, and its driver knows of no fault.
-    Healthy,
-    /// It answers, but its hardware has a fault.
-    Degraded,
-    /// A call into the driver for it does not return.
-    Unresponsive,
-    /// It fell off the bus, needs a reset, or left the driver's list.
-    Lost,
-    /// An operator has made the daemon let go of the driver.
-    Released,
-    /// It has not been read yet, or the driver fails.
-    Unknown,
 }
 
 /// One XID: an error that NVIDIA's driver reports for a device.

@@ -1,13 +1,14 @@
 //! What the drivers know of the node's devices at one moment.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::time::Instant;
 
 use gputally_model::DeviceId;
+use gputally_model::report::Vendor;
+use gputally_model::report::{HealthState, PciAddress};
 use serde::{Deserialize, Serialize};
 
-use super::{Health, HealthState, Incident, PciAddress, XidCount};
+use super::{Health, Incident, XidCount};
 
 /// Every device that a driver has listed since the start.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -39,38 +40,6 @@ impl Inventory {
     /// not resolve to the ID that it will have.
     pub fn settled(&self) -> bool {
         self.backends.iter().all(|backend| backend.state != BackendState::Starting)
-    }
-}
-
-/// A maker of devices for which there is a back end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Vendor {
-    /// Read through NVML.
-    Nvidia,
-    /// Read from the `amdgpu` driver's sysfs files.
-    Amd,
-}
-
-impl Vendor {
-    /// Every vendor.
-    pub const ALL: [Self; 2] = [Self::Nvidia, Self::Amd];
-
-    /// The vendor that has this PCI vendor ID.
-    pub fn from_pci(id: u64) -> Option<Self> {
-        match id {
-            0x10de => Some(Self::Nvidia),
-            0x1002 => Some(Self::Amd),
-            _ => None,
-        }
-    }
-}
-
-impl fmt::Display for Vendor {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(match self {
-            Self::Nvidia => "NVIDIA",
-            Self::Amd => "AMD",
-        })
     }
 }
 

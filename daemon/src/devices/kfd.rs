@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use gputally_model::report::PciAddress;
+
+use super::CardProcess;
 use super::driver::{self, Fault};
 use super::sysfs::{entries, number, text};
-use super::{CardProcess, PciAddress};
 
 /// A GPU, or a partition of one, in KFD's topology.
 #[derive(Clone)]

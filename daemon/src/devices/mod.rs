@@ -12,7 +12,6 @@ mod health;
 mod inventory;
 mod kfd;
 mod nvidia;
-mod pci;
 mod poller;
 mod resolve;
 #[cfg(feature = "rocm-smi")]
@@ -27,17 +26,16 @@ mod visible;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use gputally_model::report::Vendor;
+
 use board::Board;
 pub use control::{Control, Lease};
 use driver::{Report, Stopped};
-pub use health::{Blame, Damage, Health, HealthState, Incident, XidCount, explain_xid};
+pub use health::{Blame, Damage, Health, Incident, XidCount, explain_xid};
 pub use inventory::{
     Backend, BackendState, Card, CardProcess, Detail, Inventory, Partition, Reading, ReadingStatus, Throttle,
-    Vendor,
 };
-pub use pci::PciAddress;
 pub use poller::poller_main;
-pub use resolve::{Evidence, Resolved};
 pub use visible::Visible;
 
 /// The hidden subcommand, without arguments, that must call [`poller_main`].

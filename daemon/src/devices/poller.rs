@@ -11,11 +11,12 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use gputally_model::report::Vendor;
 use rustix::process::Signal;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use super::driver::{Driver, Identity, Report, Sample, Slot, Stopped, Task, locked, monotonic};
-use super::{Vendor, amd, nvidia};
+use super::{amd, nvidia};
 
 const PERIOD: Duration = Duration::from_secs(1);
 

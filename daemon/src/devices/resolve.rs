@@ -3,57 +3,26 @@
 use gputally_abi::codes::Runtime;
 use gputally_abi::read::DeviceCopy;
 use gputally_model::DeviceId;
-use serde::{Deserialize, Serialize};
+use gputally_model::report::{DeviceIdentity, IdentityEvidence};
+use gputally_model::report::{PciAddress, Vendor};
 
-use super::{Card, Inventory, Partition, PciAddress, Vendor};
+use super::{Card, Inventory, Partition};
 
-/// What a mapping from a local ordinal to an ID rests on, strongest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Evidence {
-    /// The runtime reported the device's UUID.
-    Uuid,
-    /// The runtime reported its PCI address.
-    PciAddress,
-    /// The runtime reported only a description.
-    Description,
-    /// A visibility variable names its UUID.
-    VisibleUuid,
-    /// The visibility variables give an index, and the driver lists the process on the device.
-    DriverProcess,
-    /// The visibility variables give an index, and nothing confirms it.
-    VisibleIndex,
-}
-
-/// A device's identity, with its evidence.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Resolved {
-    /// The node-unique ID. [`Inventory::card`] has it unless only a runtime knows the device.
-    pub id: DeviceId,
-    /// What it rests on.
-    pub evidence: Evidence,
-    /// The driver's name for it, else the runtime's, which is a job's own text.
-    pub name: String,
-    /// Its maker, if there is a back end for it.
-    pub vendor: Option<Vendor>,
-    /// Its PCI address.
-    pub pci: Option<PciAddress>,
-}
-
-impl Resolved {
-    pub(crate) fn of(card: &Card, evidence: Evidence) -> Self {
-        Self {
-            id: card.id.clone(),
+impl Card {
+    pub(crate) fn identity(&self, evidence: IdentityEvidence) -> DeviceIdentity {
+        DeviceIdentity {
+            id: self.id.clone(),
             evidence,
-            name: card.name.clone(),
-            vendor: Some(card.vendor),
-            pci: card.pci,
+            name: self.name.clone(),
+            vendor: Some(self.vendor),
+            pci: self.pci,
         }
     }
 }
 
 impl Inventory {
     /// Resolves an entry of a segment's device table: by UUID, else PCI address, else description.
-    pub fn resolve(&self, device: &DeviceCopy) -> Resolved {
+    pub fn resolve(&self, device: &DeviceCopy) -> DeviceIdentity {
         let vendor = Vendor::from_pci(device.vendor).or(match device.runtime {
             Runtime::Cuda => Some(Vendor::Nvidia),
             _ => None,
@@ -69,7 +38,7 @@ impl Inventory {
         };
 
         if let Some(card) = uuid.as_deref().and_then(|uuid| self.by_uuid(uuid, pci)) {
-            return self.narrowed(card, pci, Evidence::Uuid);
+            return self.narrowed(card, pci, IdentityEvidence::Uuid);
         }
         // An NVIDIA UUID that no driver lists may be a MIG instance, whose address is its parent's.
         let own_identity = uuid.is_some() && vendor == Some(Vendor::Nvidia);
@@ -77,29 +46,28 @@ impl Inventory {
         let partitioned = || at(pci.filter(|_| vendor == Some(Vendor::Amd))?.first_function());
         let at_address = pci.and_then(at).or_else(partitioned);
         if let Some(card) = at_address.filter(|card| !own_identity || card.uuid.is_none()) {
-            return self.narrowed(card, pci, Evidence::PciAddress);
+            return self.narrowed(card, pci, IdentityEvidence::PciAddress);
         }
 
         let name = String::from_utf8_lossy(device.name.bytes()).trim().to_owned();
         let (id, evidence) = match (uuid, pci) {
-            (Some(uuid), _) if unique_id.is_some() => (uuid, Evidence::Uuid),
+            (Some(uuid), _) if unique_id.is_some() => (uuid, IdentityEvidence::Uuid),
             (Some(uuid), _) if own_identity => {
                 let mig = name.contains(" MIG ") || at_address.is_some();
-                (format!("{}-{uuid}", if mig { "MIG" } else { "GPU" }), Evidence::Uuid)
+                (format!("{}-{uuid}", if mig { "MIG" } else { "GPU" }), IdentityEvidence::Uuid)
             }
-            (_, Some(pci)) => (pci.to_string(), Evidence::PciAddress),
+            (_, Some(pci)) => (pci.to_string(), IdentityEvidence::PciAddress),
             // Other vendors' UUIDs are passed over: CPU runtimes give one to many devices.
-            (_, None) => (described(device.runtime, &name, device.namesakes), Evidence::Description),
+            (_, None) => (described(device.runtime, &name, device.namesakes), IdentityEvidence::Description),
         };
-        Resolved { id: DeviceId::new(id), evidence, name, vendor, pci }
+        DeviceIdentity { id: DeviceId::new(id), evidence, name, vendor, pci }
     }
 
     /// An AMD partition may have its card's UUID, but has its own number in place of the PCI function.
-    fn narrowed(&self, card: &Card, pci: Option<PciAddress>, evidence: Evidence) -> Resolved {
+    fn narrowed(&self, card: &Card, pci: Option<PciAddress>, evidence: IdentityEvidence) -> DeviceIdentity {
         let is_meant = |part: &&Card| matches!((part.partition, pci), (Some(Partition::Amd { number }), Some(pci)) if pci.function() == u64::from(number));
         let partition = self.partitions(&card.id).find(is_meant);
-        partition
-            .map_or_else(|| Resolved::of(card, evidence), |part| Resolved::of(part, Evidence::PciAddress))
+        partition.map_or_else(|| card.identity(evidence), |part| part.identity(IdentityEvidence::PciAddress))
     }
 
     /// A UUID that several cards share names none of them, unless the address tells them apart.

@@ -7,13 +7,14 @@
 
 use std::collections::BTreeMap;
 
+use gputally_model::report::PciAddress;
 use rocm_smi_lib as rsmi;
 use rocm_smi_lib::{IntoRocmErr, RocmErr};
 
 use super::amd::Amd;
 use super::driver::{self, Driver, Fault, Identity, Sensors, Slot, Stopped, Task, Wear};
 use super::resolve::amd_uuid;
-use super::{CardProcess, PciAddress, ReadingStatus};
+use super::{CardProcess, ReadingStatus};
 
 pub struct RocmSmi {
     kernel: Amd,

@@ -8,11 +8,12 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use gputally_model::report::Vendor;
 use rustix::net::RecvFlags;
 
 use super::board::Board;
 use super::driver::{Report, Stopped, Task};
-use super::{Options, POLLER_COMMAND, Vendor, amd, nvidia};
+use super::{Options, POLLER_COMMAND, amd, nvidia};
 
 /// This binary, even once its file has been replaced.
 const PROGRAM: &str = "/proc/self/exe";

@@ -6,12 +6,15 @@ use gputally_abi::codes::Runtime::{self, Cuda, Hip, OpenCl};
 use gputally_abi::codes::device_flag::READY;
 use gputally_abi::layout::Device;
 use gputally_abi::read::DeviceCopy;
+use gputally_model::report::{PciAddress, Vendor};
 
-use super::Evidence::{self, Description, DriverProcess, Uuid, VisibleIndex, VisibleUuid};
 use super::driver::{self, Identity, Report, Sample, Sensors, Slot};
 use super::tracker::Tracker;
-use super::{BackendState, CardProcess, Inventory, Partition, PciAddress, ReadingStatus, Vendor};
+use super::{BackendState, CardProcess, Inventory, Partition, ReadingStatus};
 use crate::jobs::{Grant, Numbering, Variables};
+use gputally_model::report::IdentityEvidence::{
+    self, Description, DriverProcess, Uuid, VisibleIndex, VisibleUuid,
+};
 
 const PID: u32 = 77;
 const TAIL: &str = "-0000-0000-0000-000000000000";
@@ -195,7 +198,7 @@ fn uuid(start: u16) -> Option<[u8; 16]> {
 }
 
 #[track_caller]
-fn assert_resolves(node: &Inventory, device: DeviceCopy, id: &str, evidence: Evidence) {
+fn assert_resolves(node: &Inventory, device: DeviceCopy, id: &str, evidence: IdentityEvidence) {
     let resolved = node.resolve(&device);
     assert_eq!((resolved.id.as_str(), resolved.evidence), (id, evidence));
 }
@@ -207,7 +210,12 @@ fn an_nvidia_card_has_one_id_through_every_runtime_with_or_without_nvml() {
         assert_resolves(node, reported(Cuda, 0, uuid(0xaa03), None, b""), &id, Uuid);
         assert_resolves(node, reported(OpenCl, 0x10de, uuid(0xaa03), Some(3), b"T4"), &id, Uuid);
     }
-    assert_resolves(&listed, reported(OpenCl, 0x10de, uuid(0), Some(3), b""), &id, Evidence::PciAddress);
+    assert_resolves(
+        &listed,
+        reported(OpenCl, 0x10de, uuid(0), Some(3), b""),
+        &id,
+        IdentityEvidence::PciAddress,
+    );
 }
 
 #[test]
@@ -227,7 +235,12 @@ fn an_amd_card_has_one_id_through_every_runtime() {
     assert_resolves(&node, digits, &id, Uuid);
     assert_resolves(&Inventory::default(), digits, &id, Uuid);
     for uuid in [None, uuid(0x5858), Some(*b"0000000000000000")] {
-        assert_resolves(&node, reported(OpenCl, 0x1002, uuid, Some(2), b""), &id, Evidence::PciAddress);
+        assert_resolves(
+            &node,
+            reported(OpenCl, 0x1002, uuid, Some(2), b""),
+            &id,
+            IdentityEvidence::PciAddress,
+        );
     }
 }
 
@@ -266,7 +279,7 @@ fn an_amd_partition_is_told_by_its_own_uuid_else_by_its_pci_function() {
     for uuid in [Some(*b"bb01000000000000"), None] {
         let mut device = reported(Hip, 0x1002, uuid, None, b"");
         device.pci = Some(0x101);
-        assert_resolves(&node, device, "GPU-bb08-p1", Evidence::PciAddress);
+        assert_resolves(&node, device, "GPU-bb08-p1", IdentityEvidence::PciAddress);
     }
 }
 
@@ -277,7 +290,7 @@ fn a_device_that_only_a_runtime_knows_is_named_by_address_else_description() {
         &node,
         reported(OpenCl, 0x8086, uuid(7), Some(9), b"Arc"),
         "0000:09:00.0",
-        Evidence::PciAddress,
+        IdentityEvidence::PciAddress,
     );
     let mut device = reported(OpenCl, 0, uuid(7), None, b" pthread-Xeon(R) \x1b[2J\xff");
     assert_resolves(&node, device, "opencl:pthread-xeon-r-2j:0", Description);

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
+use gputally_model::report::{HealthState, Vendor};
+
 use super::driver::{Alarm, Fault, Identity, Report, Slot, Stopped, monotonic};
 use super::entry::Entry;
-use super::{
-    Backend, BackendState, Blame, Card, Health, HealthState, Incident, Partition, Vendor, XidCount,
-    explain_xid,
-};
+use super::{Backend, BackendState, Blame, Card, Health, Incident, Partition, XidCount, explain_xid};
 
 /// How long a card may be silent, or missing from the driver's list, before its readings say so.
 pub const PATIENCE: Duration = Duration::from_secs(5);

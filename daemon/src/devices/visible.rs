@@ -1,8 +1,9 @@
 //! The fallback for a process whose runtime reported nothing: its `*_VISIBLE_DEVICES` variables.
 
 use gputally_abi::codes::Runtime;
+use gputally_model::report::{DeviceIdentity, IdentityEvidence, Vendor};
 
-use super::{Card, Evidence, Inventory, ReadingStatus, Resolved, Vendor};
+use super::{Card, Inventory, ReadingStatus};
 use crate::jobs::Variables;
 
 /// Variables of launchers that may hide devices, so that a job counts from its own first device.
@@ -13,7 +14,7 @@ const CONFINERS: [&str; 5] =
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Visible {
     /// By local ordinal, from 0.
-    pub devices: Vec<Resolved>,
+    pub devices: Vec<DeviceIdentity>,
     /// Why the ordinals after those cannot be told. `None` if there are no more.
     pub doubt: Option<&'static str>,
 }
@@ -204,13 +205,13 @@ impl Numbering<'_> {
         Visible { devices, doubt: mask.doubt }
     }
 
-    fn place(&self, pick: Pick, picks: &[Pick]) -> Result<Resolved, &'static str> {
+    fn place(&self, pick: Pick, picks: &[Pick]) -> Result<DeviceIdentity, &'static str> {
         let index = match pick {
-            Pick::Card(card) => return Ok(Resolved::of(card, Evidence::VisibleUuid)),
+            Pick::Card(card) => return Ok(card.identity(IdentityEvidence::VisibleUuid)),
             Pick::Index(index) => index,
         };
         if let ([_], [card], None) = (picks, &self.used[..], self.renumbered) {
-            return Ok(Resolved::of(card, Evidence::DriverProcess));
+            return Ok(card.identity(IdentityEvidence::DriverProcess));
         }
         if let Some(doubt) = self.renumbered.or(self.disorder) {
             return Err(doubt);
@@ -218,7 +219,7 @@ impl Numbering<'_> {
         // Hiding cards keeps their order, so a process seen on as many cards as it picks has just those.
         if self.used.len() == picks.len() && picks.iter().all(|pick| matches!(pick, Pick::Index(_))) {
             let before = picks.iter().filter(|other| matches!(other, Pick::Index(other) if *other < index));
-            return Ok(Resolved::of(self.used[before.count()], Evidence::DriverProcess));
+            return Ok(self.used[before.count()].identity(IdentityEvidence::DriverProcess));
         }
         if self.confined && self.whole.len() > 1 {
             return Err(
@@ -230,6 +231,6 @@ impl Numbering<'_> {
         }
         let card = self.whole[index];
         let seen = self.used.iter().any(|used| used.id == card.id);
-        Ok(Resolved::of(card, if seen { Evidence::DriverProcess } else { Evidence::VisibleIndex }))
+        Ok(card.identity(if seen { IdentityEvidence::DriverProcess } else { IdentityEvidence::VisibleIndex }))
     }
 }

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use gputally_model::report::Event;
+
 use super::{Checkpoint, Eviction, Holders};
-use crate::snapshot::Event;
 
 const MOST_BYTES: usize = 32 << 20;
 const MOST_EVENTS: usize = 1 << 14;
@@ -88,15 +89,15 @@ impl Backlog {
 }
 
 fn bytes(job: &Checkpoint) -> usize {
-    job.state.len() + job.view.bulk()
+    job.state.len() + job.view.size_estimate()
 }
 
 #[cfg(test)]
 mod tests {
+    use gputally_model::report::{EventKind, Job};
     use rusqlite::{Connection, OpenFlags};
 
     use super::*;
-    use crate::snapshot::{EventKind, Job};
 
     fn stored_job() -> Job {
         let file = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/history/1/history.db");

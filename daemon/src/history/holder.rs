@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::snapshot::{Event, EventKind};
+use gputally_model::report::{Event, EventKind};
 
 const SUBUID_FILE: &str = "/etc/subuid";
 const REREAD_AFTER: Duration = Duration::from_secs(60);

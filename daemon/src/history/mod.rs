@@ -16,6 +16,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
+use gputally_model::report::{Event, Job};
 use tokio::sync::{Semaphore, oneshot};
 
 use self::backlog::Backlog;
@@ -26,7 +27,6 @@ pub(crate) use self::read::{JobFilter, Restored, Scope, Stored};
 pub(crate) use self::retention::Evicted;
 pub(crate) use self::store::{Failure, Store};
 use crate::settings;
-use crate::snapshot::{Event, Job};
 use crate::steady_clock::SteadyClock;
 
 /// How long anyone waits for the disk.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use flate2::read::GzDecoder;
+use gputally_model::report::{Event, Job};
 use rusqlite::{Row, params};
 
 use super::{Checkpoint, Failure, Store};
-use crate::snapshot::{Event, Job};
 use crate::steady_clock::{Correction, SteadyClock, micros, unix_micros, uptime};
 
 const LONGEST_QUERY: Duration = Duration::from_millis(500);
@@ -107,7 +107,7 @@ impl Store {
             let boot: String = row.get(1)?;
             let correction =
                 if boot == self.boot { clock.correction } else { self.calendar.correction(&boot) };
-            Ok(event_in(row, 0).map(|event| event.corrected(correction)))
+            Ok(event_in(row, 0).map(|event| correction.apply_to_event(event)))
         };
         let mut health = query
             .query_map([SEARCHED_EVENTS], event)?
@@ -177,7 +177,7 @@ impl Store {
         )?;
         batch(query.query(params![signed(after), signed(until), self.earliest_stamp(time)])?, limit, |row| {
             let correction = self.correction(row, 2)?;
-            let event = event_in(row, 1).map(|event| event.corrected(correction));
+            let event = event_in(row, 1).map(|event| correction.apply_to_event(event));
             Ok((row.get(0)?, self.or_note(row, event).filter(&wanted).map(Arc::new)))
         })
     }
@@ -188,7 +188,7 @@ impl Store {
         Ok(self.or_note(row, job_in(row, 1)).map(|job| Stored {
             number,
             superseded,
-            job: Job { record, ..job.cut_short().corrected(correction) },
+            job: Job { record, ..correction.apply_to_job(job.cut_short()) },
         }))
     }
 

@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use gputally_model::report::Event;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 use rustix::fs::{FlockOperation, OFlags};
 use serde::Serialize;
 
 use super::Checkpoint;
 use super::calendar::{Calendar, Reading};
-use crate::snapshot::Event;
 use crate::steady_clock::{boot_id, unix_micros};
 
 const FILE: &str = "history.db";

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use gputally_model::DeviceId;
+use gputally_model::report::Vendor;
 use serde::{Deserialize, Serialize};
 
-use crate::devices::{Card, Inventory, Partition, Vendor};
+use crate::devices::{Card, Inventory, Partition};
 use crate::settings::SlurmGpuOrder;
 
 /// More devices than any node has.

@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use gputally_model::DeviceId;
+use gputally_model::report::{HealthState, Vendor};
 
 use super::grant::usable;
-use crate::devices::{Card, HealthState, Inventory, Partition, Vendor};
+use crate::devices::{Card, Inventory, Partition};
 
 /// A card that is busier has a user, whether its driver lists one or not.
 const BUSY: f64 = 0.1;

@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use gputally_abi::read::Invalid;
+use gputally_model::report::Adapter;
 
 use super::{Admitted, Bell, Missed};
 use crate::jobs::{Identity, Pid};
-use crate::snapshot::{Adapter, Refusal};
+use crate::snapshot::Refusal;
 
 /// Running processes with a segment, for each user.
 const SEGMENTS_FOR_EACH_USER: u64 = 4096;

@@ -9,11 +9,11 @@ use gputally_abi::codes::{Moment, Role, Runtime, State, Status, Tally, device_fl
 use gputally_abi::layout::{Part, Slot, SpanTotals};
 use gputally_abi::overlap::{GROUPS, Group};
 use gputally_abi::read::{SlotCopy, TotalsCopy};
+use gputally_model::report::{Adapter, Dropped, StateCalls, StateTimes, Thread, ThreadActivity, Totals};
 use gputally_model::{Additive, HostSums, Interval, Lanes, Nanos, ThreadTotals};
 
 use super::threads::Calls;
 use super::{Host, Scale, Segment};
-use crate::snapshot::{Adapter, Doing, Dropped, StateCalls, StateTimes, Thread, Totals};
 
 const KINDS: usize = State::ALL.len();
 /// Slots are read a little after the time is, so a lane's shares can seem to fall by up to this.
@@ -170,7 +170,7 @@ impl States {
     }
 
     /// What the threads are doing, unless they are others than at the last reading.
-    pub fn glance(&mut self, segment: &Segment, scale: &Scale, now: Nanos) -> Option<Vec<Doing>> {
+    pub fn glance(&mut self, segment: &Segment, scale: &Scale, now: Nanos) -> Option<Vec<ThreadActivity>> {
         let (fixed, life) = (segment.fixed(), [self.first_call, now]);
         segment.warm(offset_of!(Slot, totals) + 1);
         let slots = fixed.slots[..fixed.header.used(Part::Slots)].iter().map(Slot::head);
@@ -224,7 +224,7 @@ impl States {
             steady(&mut lanes.host, &before);
         }
         if self.misses_gpu_calls() {
-            lanes.host.doubtful = lanes.host.useful;
+            lanes.host.uncertain = lanes.host.useful;
         }
         *self.previous.insert((span, lanes))
     }

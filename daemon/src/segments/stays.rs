@@ -7,7 +7,7 @@ use gputally_abi::clock::Ticks;
 use gputally_abi::lanes::{FAMILIES, Family, LaneSums, LaneTotals};
 use gputally_abi::layout::SLOTS;
 use gputally_abi::region::RegionCopy;
-use gputally_model::{Additive, Lanes, Nanos, Stay, ThreadTotals};
+use gputally_model::{Additive, Lanes, Nanos, RegionTime, ThreadTotals};
 
 use super::Scale;
 use super::states::steady;
@@ -33,7 +33,7 @@ pub(crate) struct Visits {
     /// The end of the last visit. It is converted once, since the scale drifts.
     #[serde(skip)]
     left: (Ticks, Nanos),
-    pub stay: Stay,
+    pub stay: RegionTime,
     /// The last moment at which the process was in the region.
     pub last_inside: Nanos,
 }
@@ -62,7 +62,7 @@ impl Visits {
         lanes.set_any_in_mpi(time(sums.any_in_mpi));
         steady(&mut lanes.host, &self.stay.lanes.host);
         if host.misses_gpu_calls {
-            lanes.host.doubtful = lanes.host.useful;
+            lanes.host.uncertain = lanes.host.useful;
         }
         let open = copy.open.is_some();
         if copy.left != self.left.0 {
@@ -70,7 +70,8 @@ impl Visits {
         }
         let left = if open { host.until } else { self.left.1.min(host.until) };
         self.last_inside = self.last_inside.max(left);
-        self.stay = Stay { entries: self.stay.entries.max(copy.entries), open, lanes, rank: host.is_rank };
+        self.stay =
+            RegionTime { entries: self.stay.entries.max(copy.entries), open, lanes, rank: host.is_rank };
         self.most = sums;
     }
 }

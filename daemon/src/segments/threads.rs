@@ -8,9 +8,9 @@ use gputally_abi::clock::Ticks;
 use gputally_abi::layout::{NAME_BYTES, Part};
 use gputally_abi::read::{SlotHead, call_name};
 use gputally_model::Nanos;
+use gputally_model::report::ThreadActivity;
 
 use super::{Scale, Segment};
-use crate::snapshot::Doing;
 
 /// Several times the calls that any runtime has.
 const MOST_NAMES: usize = 2048;
@@ -21,10 +21,16 @@ pub(super) struct Calls(BTreeMap<usize, Arc<str>>);
 
 impl Calls {
     /// No age is longer than the process's `life` so far.
-    pub fn doing(&mut self, segment: &Segment, scale: &Scale, life: [Nanos; 2], slot: &SlotHead) -> Doing {
+    pub fn doing(
+        &mut self,
+        segment: &Segment,
+        scale: &Scale,
+        life: [Nanos; 2],
+        slot: &SlotHead,
+    ) -> ThreadActivity {
         let [first_call, now] = life;
         let age = |ticks: Ticks| now.since(scale.point(ticks).max(first_call));
-        Doing {
+        ThreadActivity {
             thread: slot.thread,
             state: slot.current.and_then(|(activity, _)| activity.state()),
             state_age: slot.current.map_or(Duration::ZERO, |(_, since)| age(since)),

@@ -8,10 +8,10 @@ use std::sync::{Arc, mpsc};
 
 use gputally_abi::codes::{Runtime, Status};
 use gputally_abi::reasons;
+use gputally_model::report::Adapter;
 
 use super::{Registry, cpu_time};
 use crate::jobs::{Identity, Pid, Stat, Variables};
-use crate::snapshot::Adapter;
 
 /// The most bytes that are read of a process's list of mappings, and of its environment.
 const MAX_BYTES: u64 = 16 << 20;

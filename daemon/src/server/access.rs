@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use gputally_model::report::{Event, Job, JobId};
 use rustix::time::{ClockId, clock_gettime};
 use tonic::Status;
 
 use crate::Snapshot;
 use crate::history::Scope;
-use crate::snapshot::{Event, Job, JobId};
 
 #[derive(Clone, Debug)]
 enum Origin {

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use gputally_api::wire;
 use gputally_proto::v1 as pb;
 use tonic::Status;
 
+use super::Snapshots;
 use super::access::Caller;
-use super::{Snapshots, wire};
 use crate::Snapshot;
 
 const USUAL_LEASE: Duration = Duration::from_secs(10 * 60);

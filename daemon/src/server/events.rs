@@ -2,14 +2,14 @@
 
 use std::time::SystemTime;
 
+use gputally_model::report::{Event, JobId};
 use gputally_proto::v1 as pb;
 use tonic::Status;
 
 use super::access::Caller;
 use super::page::Page;
-use super::{jobs, wire};
+use super::{jobs, messages};
 use crate::Snapshot;
-use crate::snapshot::{Event, JobId};
 
 /// Which events a client gets. An empty ID stands for any.
 #[derive(Clone)]
@@ -36,7 +36,7 @@ pub async fn list(
 ) -> Result<pb::ListEventsResponse, Status> {
     let mut page = Page::new("events", request.page_size, &request.page_token)?;
     let after = page.after().and_then(|key| key.parse().ok()).unwrap_or(0).max(request.after_sequence);
-    let time = wire::time("after_time", request.after_time)?;
+    let time = messages::time("after_time", request.after_time)?;
     let job = match request.job_id.as_str() {
         "" => None,
         id => jobs::find(snapshot, caller, id).await.ok(),
@@ -69,7 +69,7 @@ pub async fn list(
         _ => String::new(),
     };
     let keyed = events.into_iter().map(|event| (key(event.sequence), event));
-    let (events, next_page_token) = page.of(keyed, |event| wire::event(&event, caller));
+    let (events, next_page_token) = page.of(keyed, |event| messages::event(&event, caller));
     let latest_sequence = if next_page_token.is_empty() { recent.latest().max(after) } else { 0 };
     Ok(pb::ListEventsResponse { events, next_page_token, history_problem, latest_sequence })
 }

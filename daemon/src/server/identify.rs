@@ -1,12 +1,12 @@
 //! Names the caller at the other end of the Unix socket.
 
+use gputally_model::report::Job;
 use nix::unistd::Group;
 use procfs::process::Process;
 use tokio::net::unix::UCred;
 
 use super::access::{Caller, Enclosure};
 use crate::jobs::{Containers, Identity, Location, Pid, Placement, numbers};
-use crate::snapshot::Job;
 use crate::{Settings, Snapshot};
 
 /// Those who see every job: root, the daemon's own user, and the members of a group if one is named.
@@ -66,7 +66,7 @@ impl Identifier {
 /// As in the collector, a registration comes before any other way of grouping.
 fn enclosure(Placement { key, cgroup, .. }: Placement, process: &Identity, snapshot: &Snapshot) -> Enclosure {
     let running = || snapshot.jobs.iter().rev().map(|job| &**job).filter(|job| job.ended.is_none());
-    let takes = |job: &&Job| job.registration.as_ref().is_some_and(|it| it.takes(process, job.uid));
+    let takes = |job: &&Job| snapshot.registrations.get(&job.id).is_some_and(|it| it.takes(process, job.uid));
     let has_alias = |job: &&Job| job.alias.as_deref() == Some(&key.name);
     match running().find(takes).or_else(|| running().find(has_alias)) {
         Some(job) => Enclosure::new(job.id.to_string(), None),

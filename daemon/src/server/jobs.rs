@@ -4,15 +4,16 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gputally_api::wire;
+use gputally_model::report::{Job, JobId};
 use gputally_proto::v1 as pb;
 use tonic::Status;
 
 use super::access::Caller;
+use super::messages;
 use super::page::Page;
-use super::wire;
 use crate::Snapshot;
 use crate::history::{JobFilter, Stored};
-use crate::snapshot::{Job, JobId};
 
 /// Comes between a job's ID and its record in a page's keys, and sorts before any letter of an ID.
 const SEPARATOR: char = '\u{1}';
@@ -59,7 +60,7 @@ pub async fn list(
 ) -> Result<pb::ListJobsResponse, Status> {
     let mut page = Page::new("jobs", request.page_size, &request.page_token)?;
     let (window, ended_after) =
-        (window(request.window_seconds)?, wire::time("ended_after", request.ended_after)?);
+        (window(request.window_seconds)?, messages::time("ended_after", request.ended_after)?);
     let wanted = |job: &&Arc<Job>| job.ended.is_none_or(|end| request.include_ended && end > ended_after);
     let live = caller.jobs(snapshot).filter(wanted);
     let mut jobs: Vec<_> = live.map(|job| (key(job.id.as_str(), job.record), Arc::clone(job))).collect();
@@ -88,7 +89,8 @@ pub async fn list(
             Err(problem) => history_problem = problem,
         }
     }
-    let (jobs, next_page_token) = page.of(jobs.into_iter(), |job| wire::job(snapshot, &job, window));
+    let (jobs, next_page_token) =
+        page.of(jobs.into_iter(), |job| wire::job(&snapshot.node.hostname, &job, window));
     Ok(pb::ListJobsResponse { jobs, next_page_token, history_problem })
 }
 

@@ -8,6 +8,7 @@ mod gate;
 mod identify;
 mod jobs;
 mod limits;
+mod messages;
 mod metrics;
 mod overview;
 mod page;
@@ -17,13 +18,13 @@ mod service;
 mod tcp;
 pub mod tls;
 mod watch;
-mod wire;
 
 use std::io;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gputally_api::wire;
 use gputally_proto::v1::node_service_server::NodeServiceServer;
 use gputally_proto::v1::{DESCRIPTORS, Job};
 use tokio::sync::watch::Receiver;
@@ -39,7 +40,6 @@ pub use self::metrics::{MetricsError, check_metrics, serve_metrics};
 pub use self::overview::{overview, surroundings};
 use self::service::Service;
 pub use self::tcp::{Tcp, TcpError};
-pub use self::wire::encode;
 use crate::Snapshot;
 
 /// How long clients have to take their last answers once the collector has stopped.
@@ -93,7 +93,10 @@ pub async fn serve(
 
 /// The report on a private daemon's command, with all its timelines.
 pub fn report(snapshot: &Snapshot) -> Option<Job> {
-    snapshot.jobs.first().map(|job| wire::report(snapshot, job, None, wire::Timelines::Processes))
+    snapshot
+        .jobs
+        .first()
+        .map(|job| wire::report(&snapshot.node.hostname, job, None, wire::Timelines::Processes))
 }
 
 async fn stopped(snapshots: Snapshots) {

@@ -7,7 +7,7 @@ use gputally_proto::v1 as pb;
 use rustix::thread::CapabilitySet;
 
 use super::access::Caller;
-use super::wire;
+use super::messages;
 use crate::Snapshot;
 use crate::jobs::Cgroups;
 
@@ -20,8 +20,8 @@ const HOST_NAMESPACES: [(&str, u64); 3] =
 /// The node, and the snapshot's devices in its order.
 pub fn overview(snapshot: &Snapshot) -> (pb::Node, Vec<pb::Device>) {
     let caller = &Caller::ROOT;
-    let devices = snapshot.devices.iter().map(|device| wire::device(snapshot, device, caller));
-    (wire::node(snapshot, caller), devices.collect())
+    let devices = snapshot.devices.iter().map(|device| messages::device(snapshot, device, caller));
+    (messages::node(snapshot, caller), devices.collect())
 }
 
 /// What the system lets this process see.

@@ -1,14 +1,16 @@
 //! The calls that a scheduler makes: `RegisterJob`, `EndJob` and `PickDevices`.
 
+use gputally_api::wire;
+use gputally_model::report::Vendor;
+use gputally_model::secrets;
 use gputally_proto::v1 as pb;
 use tonic::Status;
 
 use super::access::Caller;
-use super::{Snapshots, wire};
+use super::{Snapshots, messages};
+use crate::Snapshot;
 use crate::collector::{Declined, Petition};
-use crate::devices::Vendor;
 use crate::jobs::{Enrolment, Wish};
-use crate::{Snapshot, secrets};
 
 pub async fn register(
     snapshots: &Snapshots,
@@ -30,7 +32,7 @@ pub async fn end(
     request: pb::EndJobRequest,
 ) -> Result<pb::EndJobResponse, Status> {
     check_operator(caller)?;
-    Ok(pb::EndJobResponse { job: ask(snapshots, Petition::End(request.id)).await? })
+    Ok(pb::EndJobResponse { job: ask(snapshots, Petition::ProcessEnd(request.id)).await? })
 }
 
 /// This comes before any look at the request, so that the answer tells nothing of other users' jobs.
@@ -46,7 +48,9 @@ async fn ask(snapshots: &Snapshots, petition: Petition) -> Result<Option<pb::Job
         Declined::NotNow(why) => Status::unavailable(why),
     })?;
     let snapshot = snapshots.borrow().clone();
-    Ok(snapshot.job(id.as_str()).map(|job| wire::report(&snapshot, job, None, wire::Timelines::None)))
+    Ok(snapshot
+        .job(id.as_str())
+        .map(|job| wire::report(&snapshot.node.hostname, job, None, wire::Timelines::None)))
 }
 
 pub fn pick(
@@ -73,7 +77,7 @@ pub fn pick(
     };
     let listed = cards.iter().filter_map(|card| snapshot.devices.iter().find(|device| device.id == card.id));
     Ok(pb::PickDevicesResponse {
-        devices: listed.map(|device| wire::device(snapshot, device, caller)).collect(),
+        devices: listed.map(|device| messages::device(snapshot, device, caller)).collect(),
         variable: variable.to_owned(),
         value: cards.iter().filter_map(|card| Wish::name(card)).collect::<Vec<_>>().join(","),
     })

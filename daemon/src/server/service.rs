@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use gputally_api::wire;
+use gputally_model::report::{Job, Process};
 use gputally_proto::v1::node_service_server::NodeService;
 use gputally_proto::v1::{self as pb, RuntimeKind};
 use tonic::{Request, Response, Status};
@@ -10,9 +12,9 @@ use tonic::{Request, Response, Status};
 use super::access::Caller;
 use super::connections::Peer;
 use super::page::Page;
-use super::{Snapshots, drivers, events, jobs, scheduling, watch, wire};
+use super::{Snapshots, drivers, events, jobs, messages, scheduling, watch};
 use crate::Snapshot;
-use crate::snapshot::{Device, Job, Process};
+use crate::snapshot::Device;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -33,7 +35,7 @@ impl NodeService for Service {
 
     async fn get_node(&self, request: Request<pb::GetNodeRequest>) -> Answer<pb::GetNodeResponse> {
         let (snapshot, caller, _) = self.open(request)?;
-        Ok(pb::GetNodeResponse { node: Some(wire::node(&snapshot, &caller)) }.into())
+        Ok(pb::GetNodeResponse { node: Some(messages::node(&snapshot, &caller)) }.into())
     }
 
     async fn list_devices(
@@ -43,7 +45,8 @@ impl NodeService for Service {
         let (snapshot, caller, request) = self.open(request)?;
         let page = Page::new("devices", request.page_size, &request.page_token)?;
         let keyed = snapshot.devices.iter().map(|device| (device_key(&snapshot, device), device));
-        let (devices, next_page_token) = page.of(keyed, |device| wire::device(&snapshot, device, &caller));
+        let (devices, next_page_token) =
+            page.of(keyed, |device| messages::device(&snapshot, device, &caller));
         Ok(pb::ListDevicesResponse { devices, next_page_token }.into())
     }
 
@@ -69,7 +72,8 @@ impl NodeService for Service {
             (true, false) => wire::Timelines::Job,
             (false, false) => wire::Timelines::None,
         };
-        Ok(pb::GetJobResponse { job: Some(wire::report(&snapshot, &found, window, timelines)) }.into())
+        Ok(pb::GetJobResponse { job: Some(wire::report(&snapshot.node.hostname, &found, window, timelines)) }
+            .into())
     }
 
     async fn list_processes(
@@ -84,7 +88,7 @@ impl NodeService for Service {
         };
         let keyed = jobs.iter().flat_map(|job| keyed_processes(job, request.include_ended));
         let (processes, next_page_token) =
-            page.of(keyed, |(job, process)| wire::process(&snapshot, job, process));
+            page.of(keyed, |(job, process)| wire::process(job, process, snapshot.threads(process)));
         Ok(pb::ListProcessesResponse { processes, next_page_token }.into())
     }
 
@@ -197,7 +201,7 @@ fn resolve(
     };
     let device = snapshot.devices.iter().find(|device| device.id == found.id).unwrap_or(&unlisted);
     Ok(pb::ResolveDeviceResponse {
-        device: Some(wire::device(snapshot, device, caller)),
+        device: Some(messages::device(snapshot, device, caller)),
         evidence: wire::evidence(found.evidence).into(),
         runtime: runtime.into(),
     })

@@ -5,6 +5,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use gputally_api::wire;
+use gputally_model::report::{Job, JobId};
 use gputally_proto::v1::watch_response::Update;
 use gputally_proto::v1::{self as pb, WatchRequest, WatchResponse};
 use tokio::sync::watch;
@@ -14,9 +16,8 @@ use tonic::Status;
 
 use super::access::Caller;
 use super::events::Filter;
-use super::{Snapshots, stopped, wire};
+use super::{Snapshots, messages, stopped};
 use crate::Snapshot;
-use crate::snapshot::{Job, JobId};
 
 const MAX_SKIPPED: u32 = 16;
 
@@ -103,7 +104,7 @@ impl Watcher {
             devices: snapshot
                 .devices
                 .iter()
-                .map(|device| wire::device(snapshot, device, &self.caller))
+                .map(|device| messages::device(snapshot, device, &self.caller))
                 .collect(),
             jobs: self
                 .caller
@@ -111,11 +112,11 @@ impl Watcher {
                 .filter(wanted)
                 .map(|job| pb::Job {
                     regions: if self.only.is_some() { wire::regions(job) } else { Vec::new() },
-                    ..wire::job(snapshot, job, None)
+                    ..wire::job(&snapshot.node.hostname, job, None)
                 })
                 .collect(),
             skipped_snapshots,
-            events: events.map(|event| wire::event(event, &self.caller)).collect(),
+            events: events.map(|event| messages::event(event, &self.caller)).collect(),
         });
         self.sequence = self.sequence.max(snapshot.events.latest());
         self.next = number + 1;

@@ -16,9 +16,9 @@ pub struct Evidence {
     /// The time that `hosts` and the devices' shares cover.
     pub window: Duration,
     /// How much of the job this is.
-    pub reach: Reach,
+    pub reach: Coverage,
     /// What has gone on since its last progress.
-    pub pause: Pause,
+    pub pause: StallEvidence,
     /// Its processes.
     pub hosts: Hosts,
     /// The devices that it holds, or has used in the window.
@@ -41,7 +41,7 @@ impl Evidence {
 
 /// How much of a job the evidence covers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reach {
+pub struct Coverage {
     /// The nodes whose evidence is in.
     pub nodes: u32,
     /// The job's nodes, where its scheduler said.
@@ -58,7 +58,7 @@ pub struct Reach {
     pub unconfirmed_devices: u32,
 }
 
-impl Reach {
+impl Coverage {
     /// Whether something says that the job has nodes that are left out.
     pub(super) fn lacks_nodes(&self) -> bool {
         self.silent_nodes > 0
@@ -87,7 +87,7 @@ impl Reach {
 
 /// A process, which goes by its rank if it has one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Who {
+pub struct ProcessName {
     /// Its rank, where its launcher gave one.
     pub rank: Option<u32>,
     /// Its ID on its node.
@@ -100,7 +100,7 @@ pub struct Group {
     /// How many there are.
     pub count: u32,
     /// The first of them, in order.
-    pub named: Vec<Who>,
+    pub named: Vec<ProcessName>,
 }
 
 impl Group {
@@ -110,8 +110,8 @@ impl Group {
     }
 }
 
-impl FromIterator<Who> for Group {
-    fn from_iter<T: IntoIterator<Item = Who>>(all: T) -> Self {
+impl FromIterator<ProcessName> for Group {
+    fn from_iter<T: IntoIterator<Item = ProcessName>>(all: T) -> Self {
         let mut named: Vec<_> = all.into_iter().collect();
         let count = named.len().try_into().unwrap_or(u32::MAX);
         named.sort_unstable();
@@ -145,7 +145,7 @@ pub enum Activity {
 
 /// A driver's readings of a device that has work in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Draw {
+pub struct PowerDraw {
     /// Its utilisation, from 0 to 1.
     pub utilization: Option<f64>,
     /// Its power.
@@ -156,7 +156,7 @@ pub struct Draw {
 
 /// What has gone on since a job's last progress.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Pause {
+pub struct StallEvidence {
     /// For how long no device work and no MPI operation has completed. Zero where that cannot be told.
     pub quiet_for: Duration,
     /// The longest that any process has been waiting.
@@ -174,12 +174,12 @@ pub struct Pause {
     /// The processes that neither wait nor are active.
     pub resting: Group,
     /// The device with work in flight that draws the largest share of its limit.
-    pub draw: Option<Draw>,
+    pub draw: Option<PowerDraw>,
     /// Why some process could be active unseen, if one could.
     pub blind: Option<String>,
 }
 
-impl Pause {
+impl StallEvidence {
     /// For how long there has been both no progress and a wait for it.
     pub fn stuck_for(&self) -> Duration {
         self.quiet_for.min(self.waited_for)
@@ -196,12 +196,12 @@ impl Pause {
         self.active.merge(&other.active);
         self.resting.merge(&other.resting);
         self.activity = self.activity.into_iter().chain(other.activity).max_by_key(|activity| activity.1);
-        self.draw = Draw::highest(self.draw.into_iter().chain(other.draw));
+        self.draw = PowerDraw::highest(self.draw.into_iter().chain(other.draw));
         self.blind = self.blind.take().or_else(|| other.blind.clone());
     }
 }
 
-impl Draw {
+impl PowerDraw {
     /// The power as a share of the limit.
     pub fn share(&self) -> f64 {
         self.watts / self.limit_watts
@@ -221,7 +221,7 @@ pub struct Hosts {
     /// The ranks' time.
     pub mpi: MpiSums,
     /// The rank with the largest share outside MPI.
-    pub straggler: Option<Who>,
+    pub straggler: Option<ProcessName>,
     /// The time for which samples stand, each of a process that was not waiting for a device.
     pub sampled: Duration,
     /// The part of that in which it was on the CPU, ready for it, or waiting for a disk.
@@ -248,7 +248,7 @@ pub struct DeviceUse {
     /// It is allocated to the job, or one of the job's processes is on it.
     pub held: bool,
     /// The job's process on it, if there is just one.
-    pub user: Option<Who>,
+    pub user: Option<ProcessName>,
     /// The job's work on it, where that was traced.
     pub shares: Option<Shares>,
     /// The driver's mean utilisation, from 0 to 1, if it is current.

@@ -11,7 +11,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::evidence::{
-    Activity, DeviceUse, Draw, Evidence, Group, Hosts, Pause, Reach, Shares, Wait, Who,
+    Activity, Coverage, DeviceUse, Evidence, Group, Hosts, PowerDraw, ProcessName, Shares, StallEvidence,
+    Wait,
 };
 use self::words::{devices, percent, time};
 use crate::DeviceId;
@@ -87,7 +88,7 @@ pub struct Verdict {
     /// The share of the window that the largest loss takes, where that decided.
     pub loss: Option<f64>,
     /// The processes that the others wait for.
-    pub culprits: Vec<Who>,
+    pub culprits: Vec<ProcessName>,
     /// The devices that it holds and has left idle for `idle_after`, whatever the kind.
     pub idle_devices: Vec<DeviceId>,
 }
@@ -156,7 +157,7 @@ impl Verdict {
                 "the driver shows no use of its devices, but not for long enough to call them idle"
             }
             None if !evidence.devices.is_empty() => "the work on its devices is neither traced nor sampled",
-            None if !evidence.hosts.time.doubtful.is_zero() => "its calls of a GPU runtime were not seen",
+            None if !evidence.hosts.time.uncertain.is_zero() => "its calls of a GPU runtime were not seen",
             None => "no process has been measured",
         };
         let is_measured = !evidence.hosts.time.useful.is_zero();

@@ -1,7 +1,7 @@
 //! The verdicts on a job that makes no progress.
 
 use super::words::{names, number, out_of_sight, percent, time, verb};
-use super::{Activity, Evidence, Kind, Pause, Thresholds, Verdict, Wait};
+use super::{Activity, Evidence, Kind, StallEvidence, Thresholds, Verdict, Wait};
 
 pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Verdict> {
     let Evidence { pause, reach, .. } = evidence;
@@ -43,7 +43,7 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Verd
     Some(Verdict { culprits: resting.named.clone(), ..Verdict::new(Kind::Stalled, reason, advice) })
 }
 
-fn behind_active(pause: &Pause) -> Verdict {
+fn behind_active(pause: &StallEvidence) -> Verdict {
     let (activity, length) = pause.activity.unwrap_or((Activity::Computing, pause.quiet_for));
     let (done, power, advice) = match activity {
         Activity::Computing => (
@@ -67,7 +67,7 @@ fn behind_active(pause: &Pause) -> Verdict {
     Verdict { culprits: pause.active.named.clone(), ..Verdict::new(Kind::Waiting, reason, advice) }
 }
 
-fn waiters(Pause { waiting, wait, .. }: &Pause) -> String {
+fn waiters(StallEvidence { waiting, wait, .. }: &StallEvidence) -> String {
     let how = match wait {
         _ if waiting.count == 0 => return String::new(),
         Some(Wait::In(call)) => format!("{} in {call}", verb(waiting, "waits", "wait")),
@@ -78,7 +78,7 @@ fn waiters(Pause { waiting, wait, .. }: &Pause) -> String {
     format!(" while {} {how}", number(waiting))
 }
 
-fn draw(pause: &Pause) -> String {
+fn draw(pause: &StallEvidence) -> String {
     pause.draw.map_or_else(String::new, |draw| {
         let busy = draw.utilization.map(|share| format!("{} busy ", percent(share))).unwrap_or_default();
         format!(" (device {busy}at {:.0} W of {:.0} W)", draw.watts, draw.limit_watts)

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{DeviceUse, Group, Reach, Who};
+use super::{Coverage, DeviceUse, Group, ProcessName};
 
 pub(super) const MEASURE: &str = "see that it uses a runtime that gputally measures, and has the shim at level full, from `gputally run` or `gputally env`";
 
@@ -39,7 +39,7 @@ pub(super) fn devices(all: &[&DeviceUse]) -> String {
     list(all.iter().take(NAMED_DEVICES).map(|device| device.id.to_string()).collect(), all.len())
 }
 
-impl fmt::Display for Who {
+impl fmt::Display for ProcessName {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.rank {
             Some(rank) => write!(out, "rank {rank}"),
@@ -50,7 +50,7 @@ impl fmt::Display for Who {
 
 /// "rank 3", or "rank 3, rank 5 and 6 more".
 pub(super) fn names(group: &Group) -> String {
-    list(group.named.iter().map(Who::to_string).collect(), group.count as usize)
+    list(group.named.iter().map(ProcessName::to_string).collect(), group.count as usize)
 }
 
 /// "rank 3", or "7 ranks".
@@ -68,7 +68,7 @@ pub(super) fn verb<'a>(group: &Group, one: &'a str, many: &'a str) -> &'a str {
 }
 
 /// Why the evidence may not cover the whole job.
-pub(super) fn out_of_sight(reach: &Reach) -> String {
+pub(super) fn out_of_sight(reach: &Coverage) -> String {
     match (reach.total_nodes, reach.total_ranks) {
         _ if reach.silent_nodes > 0 => {
             format!("{} did not answer", count(reach.silent_nodes as usize, "node"))

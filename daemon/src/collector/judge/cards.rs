@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gputally_model::DeviceId;
-use gputally_model::verdict::Draw;
+use gputally_model::verdict::PowerDraw;
 
 use crate::devices::{Card, Inventory, Reading, ReadingStatus};
 
@@ -36,7 +36,7 @@ pub(super) fn utilization(inventory: &Inventory, id: &DeviceId) -> Result<f64, S
     read(inventory, id, "utilisation", |card| &card.utilization).map(|share| share.min(1.0))
 }
 
-pub(super) fn draw(inventory: &Inventory, id: &DeviceId) -> Result<Draw, String> {
+pub(super) fn draw(inventory: &Inventory, id: &DeviceId) -> Result<PowerDraw, String> {
     // A small partition at full load adds little to its card's power.
     if inventory.card(id).is_some_and(|card| card.parent.is_some()) {
         return Err(format!("{id} is a partition, which has no power of its own"));
@@ -46,5 +46,5 @@ pub(super) fn draw(inventory: &Inventory, id: &DeviceId) -> Result<Draw, String>
     if limit_watts == 0.0 {
         return Err(format!("the power limit of {id} is unsupported"));
     }
-    Ok(Draw { utilization: utilization(inventory, id).ok(), watts, limit_watts })
+    Ok(PowerDraw { utilization: utilization(inventory, id).ok(), watts, limit_watts })
 }

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use gputally_model::verdict::{DeviceUse, Evidence, Hosts, Reach, Shares};
+use gputally_model::report::Gap;
+use gputally_model::verdict::{Coverage, DeviceUse, Evidence, Hosts, Shares};
 use gputally_model::{DeviceSums, Samples};
 
 use super::idle::{Idleness, Sign};
 use super::{Subject, Tick, cards, who};
 use crate::collector::usage::Used;
-use crate::snapshot::Gap;
 
 pub(super) fn sign(job: &Subject, used: &Used, sums: &DeviceSums, tick: &Tick) -> Sign {
     let (inventory, id) = (tick.round.inventory, &used.device.id);
@@ -27,16 +27,21 @@ fn is_held(used: &Used) -> bool {
     used.now.in_use || used.allocated.is_some()
 }
 
-pub(super) fn reach(job: &Subject) -> Reach {
+pub(super) fn reach(job: &Subject) -> Coverage {
     let view = job.view;
     let mut devices = view.sums.devices.iter().filter_map(|device| device.counts);
     let communicates = view.totals.startup.is_some() || devices.any(|counts| counts.collectives > 0);
     let unconfirmed = view.allocation.as_ref().and_then(|allocation| allocation.unconfirmed.as_ref());
     let unconfirmed_devices = unconfirmed.map_or(0, |(count, _)| *count);
-    let reach =
-        Reach { nodes: 1, total_nodes: view.nodes, communicates, unconfirmed_devices, ..Reach::default() };
+    let reach = Coverage {
+        nodes: 1,
+        total_nodes: view.nodes,
+        communicates,
+        unconfirmed_devices,
+        ..Coverage::default()
+    };
     let Some(launched) = job.members().map(|(_, view)| view.started).min() else {
-        return Reach { ranks: view.ranks_here, total_ranks: view.ranks_total, ..reach };
+        return Coverage { ranks: view.ranks_here, total_ranks: view.ranks_total, ..reach };
     };
     // The ranks of an earlier step say nothing of this one's.
     let present =
@@ -44,7 +49,7 @@ pub(super) fn reach(job: &Subject) -> Reach {
     let ranks: BTreeSet<_> =
         present.filter(|process| super::counts(process)).filter_map(|process| process.rank).collect();
     let total_ranks = job.members().filter_map(|(process, _)| process.rank.1).max();
-    Reach { ranks: ranks.len().try_into().unwrap_or(u32::MAX), total_ranks, ..reach }
+    Coverage { ranks: ranks.len().try_into().unwrap_or(u32::MAX), total_ranks, ..reach }
 }
 
 /// All but the evidence's `pause`, `reach` and samples of the hosts.

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use gputally_abi::codes::{Runtime, Status};
-use gputally_model::verdict::{Activity, Draw, Wait};
+use gputally_model::report::{self, Dropped};
+use gputally_model::verdict::{Activity, PowerDraw, Wait};
 use gputally_model::{Additive, DeviceId, Nanos};
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +13,6 @@ use super::pulse::{Beat, Pulse};
 use super::{Tick, cards, who};
 use crate::collector::process::Process;
 use crate::jobs::Pid;
-use crate::snapshot::{self, Dropped};
 
 /// Work whose intervals are later than this is in flight. Less is the lag of their delivery.
 const LAG: Duration = Duration::from_secs(1);
@@ -48,18 +48,18 @@ pub(super) struct Sight {
     pub wait: Option<(Nanos, Wait)>,
     pub activity: Option<(Activity, Duration)>,
     pub calm: Duration,
-    pub draw: Option<Draw>,
+    pub draw: Option<PowerDraw>,
     pub blind: Option<String>,
     pub suspended: bool,
 }
 
-fn used(view: &snapshot::Process) -> impl Iterator<Item = (&DeviceId, bool)> {
+fn used(view: &report::Process) -> impl Iterator<Item = (&DeviceId, bool)> {
     let adapters_work = stopped_adapter(view).is_none();
     let used = view.devices.iter().filter(|device| device.used);
     used.map(move |device| (&device.device.id, adapters_work && device.counts.is_some()))
 }
 
-fn stopped_adapter(view: &snapshot::Process) -> Option<Runtime> {
+fn stopped_adapter(view: &report::Process) -> Option<Runtime> {
     let stopped =
         view.runtimes.iter().filter(|own| matches!(own.status, Status::Failed | Status::SteppedAside));
     stopped.map(|adapter| adapter.runtime).find(|&runtime| runtime != Runtime::OpenMp)
@@ -67,7 +67,7 @@ fn stopped_adapter(view: &snapshot::Process) -> Option<Runtime> {
 
 impl Member {
     /// The latest moment at which it made progress, or may have.
-    pub fn progress(&mut self, process: &Process, view: &snapshot::Process, tick: &Tick) -> Nanos {
+    pub fn progress(&mut self, process: &Process, view: &report::Process, tick: &Tick) -> Nanos {
         let (traced, patience) = (used(view).all(|(_, traced)| traced), tick.settings.stall_after / 2);
         let segment = process.segment(tick.round.clock);
         let beat =
@@ -89,7 +89,7 @@ impl Member {
     }
 
     /// Whether it may be waiting, which is cheap to tell.
-    pub fn may_wait(&self, process: &Process, view: &snapshot::Process, now: Nanos) -> bool {
+    pub fn may_wait(&self, process: &Process, view: &report::Process, now: Nanos) -> bool {
         self.beat.waiter.is_some() || used(view).any(|(id, _)| in_flight_since(process, id, now).is_some())
     }
 
@@ -123,7 +123,7 @@ impl Member {
     pub fn sight(
         &mut self,
         process: &Process,
-        view: &snapshot::Process,
+        view: &report::Process,
         progress: Nanos,
         tick: &Tick,
     ) -> Sight {
@@ -166,7 +166,7 @@ impl Member {
         }
     }
 
-    fn devices(&self, process: &Process, view: &snapshot::Process, tick: &Tick) -> Devices {
+    fn devices(&self, process: &Process, view: &report::Process, tick: &Tick) -> Devices {
         let is_unplaced = self.beat.on_device && used(view).next().is_none();
         let blind = is_unplaced.then(|| format!("the device that {} waits for is unknown", who(view)));
         let mut all = Devices { in_flight: None, draw: None, blind };
@@ -179,7 +179,7 @@ impl Member {
                 Err(why) if !traced => all.blind = Some(why),
                 _ if in_flight.is_none() && !self.beat.on_device => {}
                 _ => match cards::draw(tick.round.inventory, id) {
-                    Ok(draw) => all.draw = Draw::highest(all.draw.into_iter().chain([draw])),
+                    Ok(draw) => all.draw = PowerDraw::highest(all.draw.into_iter().chain([draw])),
                     Err(why) => all.blind = Some(format!("{why}, so a kernel may be running")),
                 },
             }
@@ -192,7 +192,7 @@ impl Member {
 /// The devices of one process.
 struct Devices {
     in_flight: Option<Nanos>,
-    draw: Option<Draw>,
+    draw: Option<PowerDraw>,
     blind: Option<String>,
 }
 

@@ -17,8 +17,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use gputally_model::verdict::{Evidence, Kind, Pause, Reach, Verdict, Who};
-use gputally_model::{Nanos, Serial};
+use gputally_model::report::{self, Event, EventKind, JobVerdict, ProcessEnd};
+use gputally_model::verdict::{Coverage, Evidence, Kind, ProcessName, StallEvidence, Verdict};
+use gputally_model::{Nanos, ProcessNumber};
 use serde::{Deserialize, Serialize};
 
 use self::announce::{Announcer, Occasion, Step};
@@ -31,7 +32,6 @@ use super::tenure::Tenure;
 use super::usage::Usage;
 use crate::segments::monotonic;
 use crate::settings::Verdicts;
-use crate::snapshot::{self, End, Event, EventKind, Judgement};
 
 /// The bounds of the time between two judgements. Short thresholds shorten it.
 const SHORTEST_TICK: Duration = Duration::from_millis(100);
@@ -43,16 +43,16 @@ const YOUNGEST: Duration = Duration::from_secs(1);
 
 /// A job as it is in one round.
 pub(super) struct Subject<'a> {
-    pub view: &'a snapshot::Job,
-    pub running: &'a BTreeMap<Serial, Process>,
-    pub listed: &'a BTreeMap<Serial, Arc<snapshot::Process>>,
+    pub view: &'a report::Job,
+    pub running: &'a BTreeMap<ProcessNumber, Process>,
+    pub listed: &'a BTreeMap<ProcessNumber, Arc<report::Process>>,
     pub usage: &'a Usage,
     pub tenure: &'a Tenure,
 }
 
 impl Subject<'_> {
     /// The running processes that [count](counts).
-    fn members(&self) -> impl Iterator<Item = (&Process, &snapshot::Process)> {
+    fn members(&self) -> impl Iterator<Item = (&Process, &report::Process)> {
         let all =
             self.running.iter().filter_map(|(serial, process)| Some((process, &**self.listed.get(serial)?)));
         all.filter(|(_, view)| counts(view))
@@ -60,12 +60,12 @@ impl Subject<'_> {
 }
 
 /// A launcher that has only asked what devices there are does not count.
-fn counts(process: &snapshot::Process) -> bool {
+fn counts(process: &report::Process) -> bool {
     process.host.is_some() || process.totals.startup.is_some() || process.level.is_none()
 }
 
-fn who(process: &snapshot::Process) -> Who {
-    Who { rank: process.rank, pid: process.pid }
+fn who(process: &report::Process) -> ProcessName {
+    ProcessName { rank: process.rank, pid: process.pid }
 }
 
 /// One judgement of one job.
@@ -99,12 +99,12 @@ pub(super) struct Judge {
     idleness: Vec<Idleness>,
     sampler: Sampler,
     /// The evidence of a stall that nothing but the job's death has ended, with the last progress before it.
-    stall: Option<(Nanos, Pause, Reach)>,
+    stall: Option<(Nanos, StallEvidence, Coverage)>,
     /// When a process was last cut short.
     #[serde(skip)]
     last_death: Nanos,
     announcer: Announcer,
-    pub judgement: Arc<Judgement>,
+    pub judgement: Arc<JobVerdict>,
 }
 
 impl Judge {
@@ -123,14 +123,14 @@ impl Judge {
             stall: None,
             last_death: Nanos(0),
             announcer: Announcer::new(wall),
-            judgement: Arc::new(Judgement { verdict, since: wall, evidence, thresholds }),
+            judgement: Arc::new(JobVerdict { verdict, since: wall, evidence, thresholds }),
         }
     }
 
     /// A process that ends of its own accord has made progress. One that is killed has not, nor has a rank
     /// that exits without `MPI_Finalize`, as from a signal's handler or on a peer's death.
-    pub fn note_end(&mut self, serial: Serial, view: &snapshot::Process, now: Nanos) {
-        let was_killed = matches!(view.ended, Some((_, End::Killed | End::Outlived)));
+    pub fn note_end(&mut self, serial: ProcessNumber, view: &report::Process, now: Nanos) {
+        let was_killed = matches!(view.ended, Some((_, ProcessEnd::Killed | ProcessEnd::Outlived)));
         let gave_up = view.totals.startup.is_some() && view.totals.shutdown.is_none();
         let was_cut_short = (was_killed || gave_up && self.stall.is_some()) && self.progress.knows(serial);
         if was_cut_short {
@@ -187,7 +187,7 @@ impl Judge {
         self.stall
             .take_if(|(before, ..)| is_active || self.progress.latest.since(*before) > tick.look_period());
         if ended {
-            (_, pause, reach) = self.stall.clone().unwrap_or((tick.now, Pause::default(), reach));
+            (_, pause, reach) = self.stall.clone().unwrap_or((tick.now, StallEvidence::default(), reach));
         }
         let mut evidence = Evidence { pause, reach, ..figures::evidence(job, &self.idleness, tick) };
         [evidence.hosts.sampled, evidence.hosts.busy] = self.sampler.series.growth(ended).1;
@@ -222,6 +222,6 @@ impl Judge {
             .returned
             .filter(|_| is_doubt)
             .map_or(self.announcer.since, |at| tick.round.clock.wall(at));
-        self.judgement = Arc::new(Judgement { verdict, since, evidence, thresholds });
+        self.judgement = Arc::new(JobVerdict { verdict, since, evidence, thresholds });
     }
 }

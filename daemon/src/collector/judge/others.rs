@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
-use gputally_model::verdict::{Activity, Pause, Who};
+use gputally_model::verdict::{Activity, ProcessName, StallEvidence};
 use gputally_model::{Additive, Nanos};
 use serde::{Deserialize, Serialize};
 
@@ -57,11 +57,11 @@ impl Others {
     }
 
     /// Names one that is active, unless a measured process is. That one's children are among these too.
-    pub fn amend(&self, pause: &mut Pause, tick: &Tick) {
+    pub fn amend(&self, pause: &mut StallEvidence, tick: &Tick) {
         let Some((pid, first, last)) = self.recent(tick) else { return };
         pause.calm_for = pause.calm_for.min(tick.now.since(last));
         if pause.active.count == 0 {
-            pause.active = std::iter::once(Who { rank: None, pid: pid.0 }).collect();
+            pause.active = std::iter::once(ProcessName { rank: None, pid: pid.0 }).collect();
             pause.activity = Some((Activity::Computing, last.since(first)));
         }
     }

@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
-use gputally_model::verdict::{Draw, Pause};
-use gputally_model::{Nanos, Serial};
+use gputally_model::report::Gap;
+use gputally_model::verdict::{PowerDraw, StallEvidence};
+use gputally_model::{Nanos, ProcessNumber};
 use serde::{Deserialize, Serialize};
 
 use super::member::{Member, Rest, Sight};
 use super::others::Others;
 use super::{Subject, Tick, who};
 use crate::segments::cpu_time;
-use crate::snapshot::Gap;
 
 /// The CPU time after which a tick looks at no more of a job's processes.
 const SLICE: Duration = Duration::from_millis(20);
@@ -22,7 +22,7 @@ const REST: u32 = 200;
 pub(super) struct Progress {
     /// The latest moment at which the job made progress, or may have.
     pub latest: Nanos,
-    members: BTreeMap<Serial, Member>,
+    members: BTreeMap<ProcessNumber, Member>,
     /// What `latest` was when the members' rests began.
     rests_from: Nanos,
     next_looks: Nanos,
@@ -32,15 +32,15 @@ pub(super) struct Progress {
 
 impl Progress {
     /// Whether it has read the process.
-    pub fn knows(&self, serial: Serial) -> bool {
+    pub fn knows(&self, serial: ProcessNumber) -> bool {
         self.members.contains_key(&serial)
     }
 
     /// A job with `peers` elsewhere is looked at even if nothing waits here, since they may be waiting for it.
-    pub fn update(&mut self, job: &Subject, peers: bool, tick: &Tick) -> Pause {
+    pub fn update(&mut self, job: &Subject, peers: bool, tick: &Tick) -> StallEvidence {
         self.forget_ended(job, tick.now);
         if job.members().any(|(process, _)| process.is_missed()) {
-            return Pause::default();
+            return StallEvidence::default();
         }
         let mut may_wait = peers;
         for (process, view) in job.members() {
@@ -49,7 +49,7 @@ impl Progress {
             may_wait = may_wait || member.may_wait(process, view, tick.now);
         }
         if self.members.is_empty() {
-            return Pause::default();
+            return StallEvidence::default();
         }
         let quiet_for = tick.now.since(self.latest);
         // A date that is converted from ticks again can move a little, so only a later period starts anew.
@@ -58,10 +58,10 @@ impl Progress {
             (self.rests_from, self.others) = (self.latest, Others::default());
         }
         if !may_wait || quiet_for < tick.look_period() {
-            return Pause { quiet_for, ..Pause::default() };
+            return StallEvidence { quiet_for, ..StallEvidence::default() };
         }
         self.look(job, tick);
-        let mut pause = Pause { quiet_for, ..self.describe(job, tick) };
+        let mut pause = StallEvidence { quiet_for, ..self.describe(job, tick) };
         self.others.amend(&mut pause, tick);
         pause
     }
@@ -96,7 +96,7 @@ impl Progress {
         self.next_looks = tick.now.after((cpu_time() - began) * REST);
     }
 
-    fn describe(&mut self, job: &Subject, tick: &Tick) -> Pause {
+    fn describe(&mut self, job: &Subject, tick: &Tick) -> StallEvidence {
         let sights = job.members().filter_map(|(process, view)| {
             Some((
                 who(view),
@@ -121,7 +121,7 @@ impl Progress {
             *waits.entry(wait).or_default() += 1;
         }
         let first_wait = all().filter_map(|sight| Some(sight.wait.as_ref()?.0)).min();
-        Pause {
+        StallEvidence {
             quiet_for: Duration::ZERO,
             waited_for: first_wait.map(|since| tick.now.since(since)).unwrap_or_default(),
             calm_for: all().map(|sight| sight.calm).min().unwrap_or_default(),
@@ -130,7 +130,7 @@ impl Progress {
             active: group(|sight| sight.activity.is_some()),
             activity: all().filter_map(|sight| sight.activity).max_by_key(|(_, length)| *length),
             resting: group(|sight| sight.activity.is_none() && sight.wait.is_none()),
-            draw: Draw::highest(all().filter_map(|sight| sight.draw)),
+            draw: PowerDraw::highest(all().filter_map(|sight| sight.draw)),
             blind,
         }
     }

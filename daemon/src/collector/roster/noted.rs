@@ -2,11 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
+use gputally_model::report::JobId;
+
 use super::{JobNumber, Roster};
 use crate::collector::Round;
 use crate::collector::registrar::Declined;
 use crate::jobs::{Cgroups, Enrolment};
-use crate::snapshot::JobId;
 use crate::spool::Note;
 
 /// A note that takes longer was not being watched for.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_model::Nanos;
+use gputally_model::report::{Event, EventKind, JobId, ProcessEnd, Step};
 
 use super::{JobNumber, Roster};
 use crate::collector::Round;
@@ -12,7 +13,6 @@ use crate::collector::job::Job;
 use crate::collector::process::Ending;
 use crate::collector::registrar::Declined;
 use crate::jobs::{Cgroups, Enrolment, Finding, Identity, JobKey, Life, Placement, Stat, Survey, can_own};
-use crate::snapshot::{End, Event, EventKind, JobId, Step};
 
 /// The most registered jobs that run at once. One that nobody ends would stay for ever.
 const MOST_REGISTERED: usize = 4096;
@@ -219,9 +219,9 @@ impl Roster {
         let processes: Vec<_> = running.map(|it| (it.serial(), Life::of(&it.identity), it.inode())).collect();
         for (serial, life, inode) in processes {
             let cause = match Stat::of(life.pid).is_some_and(|stat| stat.is_of(life)) {
-                true => End::Outlived,
-                false if inode.is_some() => End::Killed,
-                false => End::LeftDevices,
+                true => ProcessEnd::Outlived,
+                false if inode.is_some() => ProcessEnd::Killed,
+                false => ProcessEnd::LeftDevices,
             };
             self.end(serial, Ending { cause, just_now: true }, round);
             self.jobs.entry(number).and_modify(|Job { tenure, .. }| {

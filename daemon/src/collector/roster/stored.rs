@@ -3,7 +3,8 @@
 
 use std::sync::Arc;
 
-use gputally_model::{Interval, Nanos, Serial};
+use gputally_model::report::{self};
+use gputally_model::{Interval, Nanos, ProcessNumber};
 use serde::{Deserialize, Serialize};
 
 use super::{JobNumber, Roster};
@@ -11,7 +12,6 @@ use crate::collector::job::Job;
 use crate::history::{Checkpoint, Restored};
 use crate::jobs::JobKey;
 use crate::segments::Clock;
-use crate::snapshot;
 
 /// Later releases must read this too: a new field of it, or of anything in it, needs a default.
 #[derive(Serialize, Deserialize)]
@@ -21,13 +21,13 @@ pub(super) struct State<K, J> {
     counter: u64,
     number: u64,
     keys: Vec<K>,
-    serials: Vec<Serial>,
+    serials: Vec<ProcessNumber>,
     job: J,
 }
 
 impl Roster {
     /// The checkpoint of a job that has just been updated to this view.
-    pub fn checkpoint(&self, view: &Arc<snapshot::Job>, clock: &Clock) -> Option<Checkpoint> {
+    pub fn checkpoint(&self, view: &Arc<report::Job>, clock: &Clock) -> Option<Checkpoint> {
         let (number, job) = self.jobs.iter().find(|(_, job)| job.record == view.record)?;
         let state = State {
             at: clock.now(),
@@ -73,7 +73,7 @@ impl Roster {
             && job.running.values().all(|process| !self.homes.contains_key(&process.serial()))
     }
 
-    fn take_back(&mut self, state: State<JobKey, Job>, view: Arc<snapshot::Job>, clock: &mut Clock) {
+    fn take_back(&mut self, state: State<JobKey, Job>, view: Arc<report::Job>, clock: &mut Clock) {
         let (number, mut job) = (JobNumber(state.number), state.job);
         clock.adopt(state.clock);
         job.restore(view, state.serials, Interval { start: state.at, end: clock.now() });

@@ -6,6 +6,7 @@ use std::io::Read;
 use std::path::Path;
 
 use flate2::read::GzDecoder;
+use gputally_model::report::{self, Event};
 use rusqlite::{Connection, OpenFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,7 +15,6 @@ use serde_json::Value;
 use super::stored::State;
 use crate::collector::job::Job;
 use crate::jobs::JobKey;
-use crate::snapshot::{self, Event};
 
 /// A variant that the fixtures have, and the released variants of the same enum that they lack.
 const VARIANTS: &[(&str, &[&str])] = &[
@@ -66,8 +66,8 @@ type Check = fn(&str);
 /// Each record's JSON, and the check for its type.
 fn records() -> Vec<(String, Check)> {
     let columns: [(&str, Check); 4] = [
-        ("summary FROM jobs", assert_round_trip::<snapshot::Job>),
-        ("detail FROM jobs", assert_round_trip::<snapshot::Job>),
+        ("summary FROM jobs", assert_round_trip::<report::Job>),
+        ("detail FROM jobs", assert_round_trip::<report::Job>),
         ("state FROM jobs", assert_round_trip::<State<JobKey, Job>>),
         ("body FROM events", assert_round_trip::<Event>),
     ];

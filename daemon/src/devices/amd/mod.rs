@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use gputally_model::report::{PciAddress, Vendor};
+
 use super::driver::{self, Driver, Fault, Identity, Sensors, Slot, Stopped, Task, Wear};
 use super::resolve::amd_uuid;
 use super::sysfs::{entries, text};
-use super::{CardProcess, Partition, PciAddress, ReadingStatus, Vendor, kfd};
+use super::{CardProcess, Partition, ReadingStatus, kfd};
 
 /// Each sensor read restarts the kernel's five-second wait before it suspends an idle card.
 const REST: Duration = Duration::from_secs(10);

@@ -12,6 +12,7 @@ use std::path::Path;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use gputally_model::report::PciAddress;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, TemperatureSensor};
 use nvml_wrapper::error::NvmlError;
@@ -20,7 +21,7 @@ use nvml_wrapper::{Device, Nvml};
 use self::activity::Sampler;
 use self::alarms::Listener;
 use super::driver::{self, Alarm, Driver, Fault, Identity, Sensors, Slot, Stopped, Task, Wear, locked};
-use super::{CardProcess, PciAddress, ReadingStatus, Throttle};
+use super::{CardProcess, ReadingStatus, Throttle};
 
 const ONLY_THE_CARD: &str = "NVML measures it for the card, and not for a MIG instance";
 const ONLY_INSTANCES: &str = "the card is in MIG mode; see its instances";

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use gputally_api::wire;
 use gputally_model::HostShares;
+use gputally_model::report::Job;
 use gputally_proto::v1 as pb;
 
 use super::page::{Page, Subject, all, epoch_seconds, flag, word};
 use crate::Snapshot;
-use crate::server::wire;
-use crate::snapshot::Job;
 
 /// Any user can start jobs, and name devices that only a runtime knows.
 const MOST_JOBS: usize = 256;
@@ -22,8 +22,7 @@ pub fn write(page: &mut Page, snapshot: &Snapshot) {
     let mut node = page.node();
     let running = by_precedence(snapshot);
     for kind in all::<pb::VerdictKind>() {
-        let count =
-            running.iter().filter(|job| wire::verdict_kind(job.judgement.verdict.kind) == kind).count();
+        let count = running.iter().filter(|job| wire::verdict_kind(job.verdict.verdict.kind) == kind).count();
         node.with("verdict", verdict_word(kind)).put("gputally_jobs", "Running jobs.", count as f64);
     }
     let left_out = running.len().saturating_sub(MOST_JOBS);
@@ -34,7 +33,10 @@ pub fn write(page: &mut Page, snapshot: &Snapshot) {
     );
 
     for job in running.into_iter().take(MOST_JOBS) {
-        let (whole, recent) = (wire::job(snapshot, job, None), wire::job(snapshot, job, Some(RECENT)));
+        let (whole, recent) = (
+            wire::job(&snapshot.node.hostname, job, None),
+            wire::job(&snapshot.node.hostname, job, Some(RECENT)),
+        );
         let mut series = node.with("job_id", &whole.id);
         summary(&mut series, &whole);
         efficiencies(&mut series.with("span", "job"), whole.efficiency.unwrap_or_default());
@@ -57,7 +59,7 @@ pub fn write(page: &mut Page, snapshot: &Snapshot) {
                 series.put(
                     "gputally_job_device_idle",
                     "1 if the job is known to have left the device idle for verdicts.idle_after.",
-                    job.judgement.verdict.idle_devices.contains(id).then_some(1.0),
+                    job.verdict.verdict.idle_devices.contains(id).then_some(1.0),
                 );
                 device(&mut series, totals, recent.devices.get(index));
             }

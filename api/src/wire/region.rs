@@ -1,17 +1,17 @@
 //! Regions.
 
-use gputally_model::{Efficiency, MpiSums, Stay};
+use gputally_model::report::{Job, JobDevice, Process, Region};
+use gputally_model::{Efficiency, MpiSums, RegionTime};
 use gputally_proto::v1 as pb;
 
 use super::accounting;
 use super::job::device;
-use crate::snapshot::{Job, JobDevice, Process, Region};
 
 /// Keeps an answer well under the 4 MiB that clients take by default.
 const MOST_ROWS: usize = 8192;
 
 /// A job's regions, without their processes.
-pub(in crate::server) fn regions(job: &Job) -> Vec<pb::Region> {
+pub fn regions(job: &Job) -> Vec<pb::Region> {
     job.regions.iter().map(|one| region(job, one)).collect()
 }
 
@@ -53,7 +53,7 @@ fn region(job: &Job, Region { name, totals }: &Region) -> pb::Region {
     }
 }
 
-fn row(process: &Process, stay: &Stay) -> pb::RegionProcess {
+fn row(process: &Process, stay: &RegionTime) -> pb::RegionProcess {
     let mut mpi = MpiSums::default();
     if stay.rank {
         mpi.add(stay.lanes.main);

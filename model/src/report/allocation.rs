@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gputally_model::DeviceId;
+use crate::DeviceId;
 use serde::{Deserialize, Serialize};
 
-use super::{Job, Snapshot};
+use super::Job;
 
 /// How it is known that a job holds a device, strongest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -40,14 +40,6 @@ impl Job {
         };
         (allocation.evidence == AllocationEvidence::Variables || allocation.reserved.contains(device))
             && self.devices.iter().any(|own| own.allocated && own.device.id == *device)
-    }
-}
-
-impl Snapshot {
-    /// The devices that running jobs hold, or may hold, on the word of root alone.
-    pub fn reserved(&self) -> impl Iterator<Item = &DeviceId> {
-        let running = self.jobs.iter().filter(|job| job.ended.is_none());
-        running.filter_map(|job| job.allocation.as_ref()).flat_map(|allocation| &allocation.reserved)
     }
 }
 

@@ -1,12 +1,12 @@
 //! Events.
 
+use gputally_api::wire::{timestamp, verdict_kind};
+use gputally_model::report::{Event, EventKind};
 use gputally_proto::v1::{self as pb, EventKind as Kind};
 
 use super::device::{health_state, tally};
-use super::{timestamp, verdict};
 use crate::devices::XidCount;
 use crate::server::access::Caller;
-use crate::snapshot::{Event, EventKind};
 
 pub(in crate::server) fn event(event: &Event, caller: &Caller) -> pb::Event {
     let jobs = caller.jobs_in(event);
@@ -23,8 +23,8 @@ pub(in crate::server) fn event(event: &Event, caller: &Caller) -> pb::Event {
         EventKind::ProcessOutlivedJob { pid } => pb::Event { pid: Some(pid), ..of(Kind::ProcessOutlivedJob) },
         EventKind::History => of(Kind::History),
         EventKind::Verdict { from, to } => pb::Event {
-            verdict: Some(verdict::kind(to).into()),
-            previous_verdict: Some(verdict::kind(from).into()),
+            verdict: Some(verdict_kind(to).into()),
+            previous_verdict: Some(verdict_kind(from).into()),
             ..of(Kind::Verdict)
         },
         EventKind::DeviceHealth { state, ref reason, previous } => pb::Event {

@@ -1,14 +1,15 @@
 //! Verdicts. Their evidence is taken apart field by field, so that none can be left out of the API.
 
+use gputally_model::report::JobVerdict;
 use gputally_model::verdict::{
-    Activity, DeviceUse, Draw, Evidence, Group, Hosts, Kind, Pause, Reach, Thresholds, Wait, Who,
+    Activity, Coverage, DeviceUse, Evidence, Group, Hosts, Kind, PowerDraw, ProcessName, StallEvidence,
+    Thresholds, Wait,
 };
 use gputally_proto::v1 as pb;
 
 use super::{accounting, timestamp};
-use crate::snapshot::Judgement;
 
-pub(super) fn verdict(Judgement { verdict, since, .. }: &Judgement) -> pb::Verdict {
+pub(super) fn verdict(JobVerdict { verdict, since, .. }: &JobVerdict) -> pb::Verdict {
     pb::Verdict {
         kind: kind(verdict.kind).into(),
         reason: verdict.reason.clone(),
@@ -22,9 +23,9 @@ pub(super) fn verdict(Judgement { verdict, since, .. }: &Judgement) -> pb::Verdi
 }
 
 /// A verdict with all that it rests on.
-pub fn with_evidence(judgement: &Judgement) -> pb::Verdict {
+pub fn with_evidence(judgement: &JobVerdict) -> pb::Verdict {
     let Evidence { window, reach, pause: paused, hosts, devices, missing } = &judgement.evidence;
-    let Reach { nodes, total_nodes, silent_nodes, ranks, total_ranks, communicates, unconfirmed_devices } =
+    let Coverage { nodes, total_nodes, silent_nodes, ranks, total_ranks, communicates, unconfirmed_devices } =
         *reach;
     let Hosts { time, mpi, straggler, sampled, busy } = hosts;
     let Thresholds { stall_after, idle_after, idle_below, computing_from } = judgement.thresholds;
@@ -59,7 +60,8 @@ pub fn with_evidence(judgement: &Judgement) -> pb::Verdict {
     pb::Verdict { evidence: Some(evidence), ..verdict(judgement) }
 }
 
-pub(in crate::server) fn kind(kind: Kind) -> pb::VerdictKind {
+/// A verdict's kind.
+pub fn kind(kind: Kind) -> pb::VerdictKind {
     match kind {
         Kind::Unknown => pb::VerdictKind::Unknown,
         Kind::Stalled => pb::VerdictKind::Stalled,
@@ -75,7 +77,7 @@ pub(in crate::server) fn kind(kind: Kind) -> pb::VerdictKind {
     }
 }
 
-fn name(Who { rank, pid }: Who) -> pb::ProcessName {
+fn name(ProcessName { rank, pid }: ProcessName) -> pb::ProcessName {
     pb::ProcessName { pid, rank }
 }
 
@@ -83,9 +85,19 @@ fn group(Group { count, named }: &Group) -> Option<pb::ProcessGroup> {
     (*count > 0).then(|| pb::ProcessGroup { count: *count, named: named.iter().copied().map(name).collect() })
 }
 
-fn pause(pause: &Pause) -> pb::Pause {
-    let Pause { quiet_for, waited_for, calm_for, waiting, wait, active, activity, resting, draw, blind } =
-        pause;
+fn pause(pause: &StallEvidence) -> pb::Pause {
+    let StallEvidence {
+        quiet_for,
+        waited_for,
+        calm_for,
+        waiting,
+        wait,
+        active,
+        activity,
+        resting,
+        draw,
+        blind,
+    } = pause;
     let (wait, call) = match wait {
         None => (pb::WaitKind::Unspecified, ""),
         Some(Wait::In(call)) => (pb::WaitKind::InCall, call.as_str()),
@@ -108,7 +120,7 @@ fn pause(pause: &Pause) -> pb::Pause {
         activity: activity_kind.into(),
         activity_seconds: activity.map_or(0.0, |(_, length)| length.as_secs_f64()),
         resting: group(resting),
-        draw: draw.map(|Draw { utilization, watts, limit_watts }| pb::PowerDraw {
+        draw: draw.map(|PowerDraw { utilization, watts, limit_watts }| pb::PowerDraw {
             utilization,
             watts,
             limit_watts,

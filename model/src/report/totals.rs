@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use crate::Additive;
 use gputally_abi::codes::State;
-use gputally_model::Additive;
 use serde::{Deserialize, Deserializer, Serialize};
 
 /// Sums over processes and all their threads.
@@ -29,7 +29,7 @@ pub struct Totals {
 
 /// Time by [`State`]. Useful time is not among them: it is what they leave.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct StateTimes(#[serde(deserialize_with = "padded")] pub(crate) [u64; State::ALL.len()]);
+pub struct StateTimes(#[serde(deserialize_with = "padded")] pub [u64; State::ALL.len()]);
 
 impl StateTimes {
     /// The time in one state.
@@ -40,7 +40,7 @@ impl StateTimes {
 
 /// Calls by [`State`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct StateCalls(#[serde(deserialize_with = "padded")] pub(crate) [u64; State::ALL.len()]);
+pub struct StateCalls(#[serde(deserialize_with = "padded")] pub [u64; State::ALL.len()]);
 
 impl StateCalls {
     /// The calls in one state.
@@ -101,7 +101,7 @@ impl Dropped {
 
 /// Counts by [`Dropped`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Drops(#[serde(deserialize_with = "padded")] pub(crate) [u64; Dropped::ALL.len()]);
+pub struct Drops(#[serde(deserialize_with = "padded")] pub [u64; Dropped::ALL.len()]);
 
 impl Drops {
     /// How many of one kind.
@@ -112,7 +112,7 @@ impl Drops {
 
 impl Totals {
     /// The two together. The peak is the larger, since the two need not have come at once.
-    pub(crate) fn plus(&self, other: &Self) -> Self {
+    pub fn plus(&self, other: &Self) -> Self {
         fn add<const N: usize>(one: [u64; N], other: [u64; N]) -> [u64; N] {
             std::array::from_fn(|index| one[index].plus(other[index]))
         }

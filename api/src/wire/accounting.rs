@@ -1,10 +1,9 @@
 //! The sums and ratios that jobs and processes share.
 
 use gputally_abi::codes::State;
+use gputally_model::report::{Dropped, Totals};
 use gputally_model::{Efficiency, HostSums, MpiSums};
 use gputally_proto::v1 as pb;
-
-use crate::snapshot::{Dropped, Totals};
 
 pub const GPU_STATES: [State; 5] =
     [State::GpuLaunch, State::GpuCopy, State::GpuSync, State::GpuMemory, State::GpuOther];
@@ -12,7 +11,7 @@ pub const GPU_STATES: [State; 5] =
 /// Host time.
 pub fn host(host: &HostSums) -> pb::HostTime {
     let used_openmp = !(host.worker_lanes.is_zero() && host.openmp().is_zero());
-    let is_sure = host.doubtful.is_zero();
+    let is_sure = host.uncertain.is_zero();
     pb::HostTime {
         useful_seconds: is_sure.then_some(host.useful.as_secs_f64()),
         mpi_seconds: host.mpi.as_secs_f64(),

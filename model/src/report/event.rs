@@ -1,15 +1,11 @@
 //! Things that happened at one moment.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::SystemTime;
 
-use gputally_model::{DeviceId, verdict};
+use crate::{DeviceId, verdict};
 use serde::{Deserialize, Serialize};
 
-use super::JobId;
-use crate::devices::HealthState;
-use crate::steady_clock::Correction;
+use super::{HealthState, JobId};
 
 /// What happened.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,46 +63,18 @@ pub struct Event {
 
 impl Event {
     /// An event that everyone may see. It gets its sequence number and time when it is published.
-    pub(crate) fn of_node(kind: EventKind, message: String) -> Self {
+    pub fn of_node(kind: EventKind, message: String) -> Self {
         let (sequence, time) = (0, SystemTime::UNIX_EPOCH);
         Self { sequence, time, kind, owner: None, jobs: Vec::new(), device: None, message }
     }
 
     /// An event of a device, which everyone may see.
-    pub(crate) fn of_device(device: &DeviceId, kind: EventKind, message: String) -> Self {
+    pub fn of_device(device: &DeviceId, kind: EventKind, message: String) -> Self {
         Self { device: Some(device.clone()), ..Self::of_node(kind, message) }
     }
 
     /// An event that only the job's user and operators may see.
-    pub(crate) fn of_job(job: &JobId, uid: u32, kind: EventKind, message: String) -> Self {
+    pub fn of_job(job: &JobId, uid: u32, kind: EventKind, message: String) -> Self {
         Self { owner: Some(uid), jobs: vec![(job.clone(), uid)], ..Self::of_node(kind, message) }
-    }
-
-    /// Turns its stamp from steady time into the system's.
-    pub(crate) fn corrected(self, correction: Correction) -> Self {
-        Self { time: correction.apply(self.time), ..self }
-    }
-}
-
-/// The events that are still in memory.
-#[derive(Clone, Debug, Default)]
-pub struct RecentEvents {
-    /// Every event with a greater sequence number is in `events`.
-    pub after: u64,
-    /// The greatest sequence number that has been pushed out of `events`, or zero.
-    pub displaced: u64,
-    /// Oldest first.
-    pub events: VecDeque<Arc<Event>>,
-}
-
-impl RecentEvents {
-    /// The sequence number that the next event will pass.
-    pub fn latest(&self) -> u64 {
-        self.events.back().map_or(self.after, |event| event.sequence.max(self.after))
-    }
-
-    /// The events with a greater sequence number.
-    pub fn since(&self, sequence: u64) -> impl Iterator<Item = &Arc<Event>> {
-        self.events.range(self.events.partition_point(|event| event.sequence <= sequence)..)
     }
 }

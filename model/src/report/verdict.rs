@@ -2,12 +2,12 @@
 
 use std::time::SystemTime;
 
-use gputally_model::verdict::{Evidence, Thresholds, Verdict};
+use crate::verdict::{Evidence, Thresholds, Verdict};
 use serde::{Deserialize, Serialize};
 
 /// The verdict on the last window of a running job, or on the whole of one that has ended.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Judgement {
+pub struct JobVerdict {
     /// It can lag behind `evidence`, since most changes have to last before they are given.
     pub verdict: Verdict,
     /// Since when it has been of this kind.

@@ -1,8 +1,7 @@
 //! What a job holds.
 
+use gputally_model::report::{Allocation, AllocationEvidence, Job, Resources};
 use gputally_proto::v1 as pb;
-
-use crate::snapshot::{Allocation, AllocationEvidence, Job, Resources};
 
 pub(super) fn allocation(
     Allocation { evidence: kind, held, unconfirmed, .. }: &Allocation,

@@ -2,10 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use gputally_api::wire::timestamp;
 use gputally_proto::v1 as pb;
 
 use super::device::vendor;
-use super::timestamp;
 use crate::Snapshot;
 use crate::devices::{Backend, BackendState};
 use crate::history::History;

@@ -1,9 +1,9 @@
-//! What the daemon did not see, and what it turned away.
+//! What the daemon did not see.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use gputally_model::DeviceId;
+use crate::DeviceId;
 use serde::{Deserialize, Serialize};
 
 use super::{Adapter, Dropped};
@@ -75,29 +75,4 @@ pub enum Gap {
     CutShort,
     /// Some processes may have failed to register, and ended before a look in `/proc` found them.
     MayHaveMissedProcesses,
-}
-
-/// Why a segment was refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Refusal {
-    /// What came on the socket was no registration, or came too slowly.
-    BadMessage,
-    /// The descriptor is no memfd.
-    NotMemfd,
-    /// The file can shrink or grow.
-    Unsealed,
-    /// It is smaller than any segment.
-    Truncated,
-    /// It is larger than any segment.
-    Oversized,
-    /// Its header is not a segment's.
-    Garbage,
-    /// Its ABI version is not one that this daemon reads.
-    Version,
-    /// It belongs to another process or user than its sender.
-    NotOwner,
-    /// Its user has too many segments or connections.
-    Limit,
-    /// The system did not let the daemon open or map it.
-    Unreadable,
 }

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use gputally_abi::codes::{Runtime, Status};
+use gputally_model::report::{Adapter, Dropped, Gap};
 use gputally_proto::v1::{Unseen, UnseenKind as Kind};
-
-use crate::snapshot::{Adapter, Dropped, Gap};
 
 /// The kind of a gap, and its sentence.
 pub fn unseen(gap: &Gap) -> Unseen {

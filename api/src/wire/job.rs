@@ -2,28 +2,25 @@
 
 use std::time::Duration;
 
-use gputally_model::{DeviceSums, DeviceTime, Efficiency, Samples, Stretch, Sums};
+use gputally_model::report::{Job, JobDevice};
+use gputally_model::{DeviceSums, DeviceTime, Efficiency, Samples, Sums, Window, secrets};
 use gputally_proto::v1 as pb;
 
 use super::{accounting, allocation, process, region, timestamp, unseen, verdict};
-use crate::snapshot::{Job, JobDevice};
-use crate::{Snapshot, secrets};
 
 /// Whose course through time a report has.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(in crate::server) enum Timelines {
+pub enum Timelines {
+    /// No one's.
     None,
+    /// The job's.
     Job,
+    /// The job's and each process's.
     Processes,
 }
 
 /// A job with a row for each process.
-pub(in crate::server) fn report(
-    snapshot: &Snapshot,
-    found: &Job,
-    window: Option<Duration>,
-    wanted: Timelines,
-) -> pb::Job {
+pub fn report(hostname: &str, found: &Job, window: Option<Duration>, wanted: Timelines) -> pb::Job {
     let rows = found.processes.iter().map(|one| {
         let timeline =
             if wanted == Timelines::Processes { process::timeline(found, one) } else { Vec::new() };
@@ -31,22 +28,23 @@ pub(in crate::server) fn report(
     });
     let mut processes: Vec<_> = rows.collect();
     processes.sort_by_key(|row| (row.rank.is_none(), row.rank));
-    let verdict = Some(verdict::with_evidence(&found.judgement));
+    let verdict = Some(verdict::with_evidence(&found.verdict));
     let timeline = if wanted >= Timelines::Job { timeline(found) } else { Vec::new() };
     pb::Job {
         processes,
         verdict,
         timeline,
         regions: region::with_processes(found),
-        ..job(snapshot, found, window)
+        ..job(hostname, found, window)
     }
 }
 
-pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Duration>) -> pb::Job {
+/// A job without its processes, regions and timelines.
+pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
     let measured = job.timeline.span().is_some();
     let windowed = window.map(|window| job.timeline.window(window, job.ended.is_none()));
     let (sums, samples, elapsed, efficiency) = match &windowed {
-        Some(Stretch { sums, samples, length, .. }) => {
+        Some(Window { sums, samples, length, .. }) => {
             let elapsed = if sums.elapsed.is_zero() { job.elapsed.min(*length) } else { sums.elapsed };
             (sums, &samples[..], elapsed, Efficiency::of(sums))
         }
@@ -56,7 +54,7 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
     let running = job.processes.iter().filter(|process| process.ended.is_none()).count();
     pb::Job {
         id: job.id.to_string(),
-        hostname: snapshot.node.hostname.clone(),
+        hostname: hostname.to_owned(),
         uid: job.uid,
         // The history may have commands that were stored unmasked.
         command: secrets::mask(&job.command),
@@ -80,7 +78,7 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
         regions: Vec::new(),
         region_count: job.regions.len().try_into().unwrap_or(u32::MAX),
         timeline: Vec::new(),
-        verdict: Some(verdict::verdict(&job.judgement)),
+        verdict: Some(verdict::verdict(&job.verdict)),
         allocation: job.allocation.as_ref().map(allocation::allocation),
         total_nodes: job.nodes,
         resources: Some(allocation::resources(job.resources)),
@@ -91,7 +89,7 @@ pub(in crate::server) fn job(snapshot: &Snapshot, job: &Job, window: Option<Dura
 }
 
 fn timeline(job: &Job) -> Vec<pb::Slice> {
-    let slice = |Stretch { age, length, sums, samples, .. }| pb::Slice {
+    let slice = |Window { age, length, sums, samples, .. }| pb::Slice {
         start_time: job.updated.checked_sub(age).map(timestamp),
         seconds: length.as_secs_f64(),
         host: (!sums.elapsed.is_zero()).then(|| accounting::host(&sums.host)),

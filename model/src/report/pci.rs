@@ -15,11 +15,12 @@ impl PciAddress {
     }
 
     /// Function 0 of the same device.
-    pub(super) fn first_function(self) -> Self {
+    pub fn first_function(self) -> Self {
         Self(self.0 & !7)
     }
 
-    pub(super) fn function(self) -> u64 {
+    /// The number after the dot.
+    pub fn function(self) -> u64 {
         self.0 & 7
     }
 

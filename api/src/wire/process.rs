@@ -2,25 +2,32 @@
 
 use gputally_abi::codes::{Level, Role, Runtime, State, Status};
 use gputally_model::MpiSums;
+use gputally_model::report::{
+    Adapter, IdentityEvidence, Job, Process, ProcessDevice, ProcessEnd, Thread, ThreadActivity,
+};
 use gputally_proto::v1 as pb;
 
 use super::accounting::{self, GPU_STATES};
-use super::{evidence, timestamp};
-use crate::snapshot::{Adapter, Doing, End, Job, Process, ProcessDevice, Snapshot, Thread};
+use super::timestamp;
 
-pub(in crate::server) fn process(snapshot: &Snapshot, job: &Job, process: &Process) -> pb::Process {
-    pb::Process { threads: snapshot.threads(process).map(thread).collect(), ..without_threads(job, process) }
+/// A process with its threads, each with the latest that is known of its activity.
+pub fn process<'a>(
+    job: &Job,
+    process: &Process,
+    threads: impl Iterator<Item = (&'a Thread, &'a ThreadActivity)>,
+) -> pb::Process {
+    pb::Process { threads: threads.map(thread).collect(), ..without_threads(job, process) }
 }
 
 pub(super) fn without_threads(job: &Job, process: &Process) -> pb::Process {
     let state = match process.ended {
         None => pb::ProcessState::Running,
-        Some((_, End::Exited)) => pb::ProcessState::Exited,
-        Some((_, End::Killed)) => pb::ProcessState::Killed,
-        Some((_, End::Replaced)) => pb::ProcessState::Replaced,
-        Some((_, End::LeftDevices)) => pb::ProcessState::LeftDevices,
-        Some((_, End::Outlived)) => pb::ProcessState::OutlivedJob,
-        Some((_, End::Unseen)) => pb::ProcessState::Lost,
+        Some((_, ProcessEnd::Exited)) => pb::ProcessState::Exited,
+        Some((_, ProcessEnd::Killed)) => pb::ProcessState::Killed,
+        Some((_, ProcessEnd::Replaced)) => pb::ProcessState::Replaced,
+        Some((_, ProcessEnd::LeftDevices)) => pb::ProcessState::LeftDevices,
+        Some((_, ProcessEnd::Outlived)) => pb::ProcessState::OutlivedJob,
+        Some((_, ProcessEnd::Unseen)) => pb::ProcessState::Lost,
     };
     let level = process.level.map(|level| match level {
         Level::States => pb::Level::States,
@@ -56,7 +63,7 @@ pub(super) fn without_threads(job: &Job, process: &Process) -> pb::Process {
 }
 
 pub(super) fn timeline(job: &Job, process: &Process) -> Vec<pb::ProcessSlice> {
-    let Some(((serial, end), host)) = process.trail.zip(process.host) else { return Vec::new() };
+    let Some(((serial, end), host)) = process.timeline_key.zip(process.host) else { return Vec::new() };
     let slices = (0..).zip(job.timeline.process_slices(serial, end, &host));
     let rows = slices.filter(|(_, split)| !split.total().is_zero()).map(|(slice, split)| {
         let [mpi_seconds, openmp_seconds] = split.mpi_and_openmp().map(|time| time.as_secs_f64());
@@ -88,7 +95,8 @@ fn runtime(adapter: &Adapter) -> pb::Runtime {
     }
 }
 
-pub(in crate::server) fn runtime_kind(runtime: Runtime) -> pb::RuntimeKind {
+/// A runtime.
+pub fn runtime_kind(runtime: Runtime) -> pb::RuntimeKind {
     match runtime {
         Runtime::Mpi => pb::RuntimeKind::Mpi,
         Runtime::OpenCl => pb::RuntimeKind::Opencl,
@@ -98,7 +106,7 @@ pub(in crate::server) fn runtime_kind(runtime: Runtime) -> pb::RuntimeKind {
     }
 }
 
-fn thread((thread, doing): (&Thread, &Doing)) -> pb::Thread {
+fn thread((thread, doing): (&Thread, &ThreadActivity)) -> pb::Thread {
     pb::Thread {
         tid: doing.thread,
         state: doing.state.map(|state| thread_state(state).into()),
@@ -143,5 +151,17 @@ fn device(entry: &ProcessDevice) -> pb::ProcessDevice {
         device_to_device_bytes: entry.counts.map(|counts| counts.device_to_device_bytes),
         commands_in_flight: entry.in_flight,
         memory_bytes: entry.memory_bytes,
+    }
+}
+
+/// What a device's identity rests on.
+pub fn evidence(evidence: IdentityEvidence) -> pb::DeviceEvidence {
+    match evidence {
+        IdentityEvidence::Uuid => pb::DeviceEvidence::Uuid,
+        IdentityEvidence::PciAddress => pb::DeviceEvidence::PciAddress,
+        IdentityEvidence::Description => pb::DeviceEvidence::Description,
+        IdentityEvidence::VisibleUuid => pb::DeviceEvidence::VisibleUuid,
+        IdentityEvidence::DriverProcess => pb::DeviceEvidence::DriverProcess,
+        IdentityEvidence::VisibleIndex => pb::DeviceEvidence::VisibleIndex,
     }
 }

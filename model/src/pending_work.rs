@@ -10,14 +10,14 @@ use crate::{Additive, Interval, Nanos};
 
 /// How far a process has reported its work on a device.
 #[derive(Clone, Copy, Debug)]
-pub struct Progress {
+pub struct DeviceProgress {
     /// Its intervals are complete up to here.
     pub complete: Nanos,
     /// The commands that it has given and those that have ended, where the runtime pairs them.
     pub commands: Option<(u64, u64)>,
 }
 
-impl Progress {
+impl DeviceProgress {
     /// The progress of a process that reaches the device through two runtimes.
     #[must_use]
     pub fn and(self, other: Self) -> Self {
@@ -31,7 +31,7 @@ impl Progress {
 
 /// What a process may have launched in a region without reporting it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Unreported {
+pub struct UnreportedWork {
     /// When that work may have run.
     pub during: Interval,
     /// How much of the region's time that leaves in doubt.
@@ -40,7 +40,7 @@ pub struct Unreported {
 
 /// Follows one process's stay in one region against its progress on one device.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Arrears {
+pub struct PendingRegionWork {
     /// The part of the stay that the device has accounted for.
     settled: Duration,
     /// A moment, and the length of the stay by then, which is settled once the device gets there.
@@ -52,15 +52,15 @@ pub struct Arrears {
     lost_until: Nanos,
 }
 
-impl Arrears {
+impl PendingRegionWork {
     /// What is unreported at `now`, of a stay of length `stay` whose last moment was `last_inside`.
     pub fn update(
         &mut self,
         stay: Duration,
         last_inside: Nanos,
-        progress: Progress,
+        progress: DeviceProgress,
         now: Nanos,
-    ) -> Option<Unreported> {
+    ) -> Option<UnreportedWork> {
         let (given, ended) = progress.commands.unwrap_or_default();
         if last_inside > self.last_inside {
             (self.last_inside, self.given) = (last_inside, given);
@@ -74,13 +74,13 @@ impl Arrears {
         } else {
             stay.minus(self.settled).min(last_inside.since(progress.complete))
         };
-        (!doubt.is_zero()).then_some(Unreported { during, doubt })
+        (!doubt.is_zero()).then_some(UnreportedWork { during, doubt })
     }
 
     /// Writes work off, and gives it with the doubt of all that has been written off so far.
-    pub fn write_off(&mut self, work: Unreported) -> Unreported {
+    pub fn mark_lost(&mut self, work: UnreportedWork) -> UnreportedWork {
         self.lost = self.lost.plus(work.doubt.min(work.during.end.since(self.lost_until)));
         self.lost_until = self.lost_until.max(work.during.end);
-        Unreported { doubt: self.lost, ..work }
+        UnreportedWork { doubt: self.lost, ..work }
     }
 }

@@ -1,15 +1,15 @@
 //! Devices, with only those jobs and processes on them that the caller may see.
 
+use gputally_api::wire::timestamp;
+use gputally_model::report::{HealthState, Job, Vendor};
 use gputally_proto::v1 as pb;
 
-use super::timestamp;
 use crate::Snapshot;
 use crate::devices::{
-    Blame, CardProcess, Evidence, Health, HealthState, Partition, Reading, ReadingStatus, Throttle, Vendor,
-    XidCount, explain_xid,
+    Blame, CardProcess, Health, Partition, Reading, ReadingStatus, Throttle, XidCount, explain_xid,
 };
 use crate::server::access::Caller;
-use crate::snapshot::{Device, Job};
+use crate::snapshot::Device;
 
 const RUNTIME_ONLY: &str = "only a runtime knows this device";
 
@@ -159,16 +159,5 @@ pub(super) fn vendor(vendor: Vendor) -> pb::Vendor {
     match vendor {
         Vendor::Nvidia => pb::Vendor::Nvidia,
         Vendor::Amd => pb::Vendor::Amd,
-    }
-}
-
-pub(in crate::server) fn evidence(evidence: Evidence) -> pb::DeviceEvidence {
-    match evidence {
-        Evidence::Uuid => pb::DeviceEvidence::Uuid,
-        Evidence::PciAddress => pb::DeviceEvidence::PciAddress,
-        Evidence::Description => pb::DeviceEvidence::Description,
-        Evidence::VisibleUuid => pb::DeviceEvidence::VisibleUuid,
-        Evidence::DriverProcess => pb::DeviceEvidence::DriverProcess,
-        Evidence::VisibleIndex => pb::DeviceEvidence::VisibleIndex,
     }
 }

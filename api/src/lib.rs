@@ -1,0 +1,5 @@
+//! What the daemon and its clients share about the API: converting reports, merging them, and describing their fields.
+
+#![forbid(unsafe_code)]
+
+pub mod wire;

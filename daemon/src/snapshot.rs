@@ -1,0 +1,170 @@
+//! All that the daemon knows at one moment. A snapshot never changes, and shares with the one
+//! before it whatever has ended.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use gputally_model::DeviceId;
+use gputally_model::report::{Event, Job, JobId, PciAddress, Process, Thread, ThreadActivity, Vendor};
+
+use crate::collector::Registrar;
+use crate::devices::{Control, Inventory};
+use crate::history::History;
+use crate::jobs::Registration;
+use crate::server::Refusals;
+
+/// The node, its devices and its jobs.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    /// When its figures were read.
+    pub taken: SystemTime,
+    /// The machine and the daemon.
+    pub node: Arc<Node>,
+    /// What the drivers say, and how their back ends fare.
+    pub inventory: Arc<Inventory>,
+    /// The inventory's cards in its order, then the devices that only a runtime knows.
+    pub devices: Vec<Device>,
+    /// Running and finished jobs, oldest first.
+    pub jobs: Vec<Arc<Job>>,
+    /// What operators have said of the running jobs' processes.
+    pub(crate) registrations: HashMap<JobId, Registration>,
+    /// Segments accepted since the start.
+    pub segments_accepted: u64,
+    /// Segments refused since the start, by cause. Causes that never came up are left out.
+    pub refusals: Vec<(Refusal, u64)>,
+    /// Finished jobs that were forgotten to bound memory.
+    pub jobs_forgotten: u64,
+    /// What threads have been seen to do since then.
+    pub glance: Arc<Glance>,
+    /// The latest events.
+    pub events: Arc<RecentEvents>,
+}
+
+impl Snapshot {
+    pub(crate) fn empty(node: Arc<Node>) -> Self {
+        Self {
+            taken: node.started,
+            node,
+            inventory: Arc::default(),
+            devices: Vec::new(),
+            jobs: Vec::new(),
+            registrations: HashMap::new(),
+            segments_accepted: 0,
+            refusals: Vec::new(),
+            jobs_forgotten: 0,
+            glance: Arc::default(),
+            events: Arc::default(),
+        }
+    }
+
+    /// A process's threads, each with the latest that is known of its doings.
+    pub fn threads<'a>(
+        &'a self,
+        process: &'a Process,
+    ) -> impl Iterator<Item = (&'a Thread, &'a ThreadActivity)> {
+        let later = self.glance.get(&process.pid).map_or(&[][..], Vec::as_slice);
+        process.threads.iter().enumerate().map(move |(index, thread)| {
+            (thread, later.get(index).filter(|it| it.thread == thread.doing.thread).unwrap_or(&thread.doing))
+        })
+    }
+
+    /// The devices that running jobs hold, or may hold, on the word of root alone.
+    pub fn reserved(&self) -> impl Iterator<Item = &DeviceId> {
+        let running = self.jobs.iter().filter(|job| job.ended.is_none());
+        running.filter_map(|job| job.allocation.as_ref()).flat_map(|allocation| &allocation.reserved)
+    }
+
+    /// The job with this ID, else the latest with this alias.
+    pub fn job(&self, id: &str) -> Option<&Arc<Job>> {
+        let by_alias = || self.jobs.iter().rfind(|job| job.alias.as_deref() == Some(id));
+        self.jobs.iter().find(|job| job.id.as_str() == id).or_else(by_alias)
+    }
+}
+
+/// The doings of running processes' [threads](Process::threads), by PID.
+pub type Glance = HashMap<u32, Vec<ThreadActivity>>;
+
+/// What does not change while the daemon runs.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// The host's name.
+    pub hostname: String,
+    /// When the daemon started.
+    pub started: SystemTime,
+    /// Where ended jobs and earlier events are, unless none are kept.
+    pub(crate) history: Option<History>,
+    /// Takes operators' orders about jobs.
+    pub(crate) registrar: Registrar,
+    /// Lets go of the drivers for an operator.
+    pub(crate) drivers: Control,
+    /// What the API has refused for its limits.
+    pub(crate) refusals: Arc<Refusals>,
+    /// Closes when the collector stops. Waiting for that on the snapshots would wake a thread for each.
+    pub(crate) life: tokio::sync::watch::Receiver<()>,
+}
+
+/// A device of the node. [`Inventory::card`] has its readings, unless only a runtime knows it.
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// The node-unique ID.
+    pub id: DeviceId,
+    /// The product's name.
+    pub name: String,
+    /// Its maker, if there is a back end for it.
+    pub vendor: Option<Vendor>,
+    /// Its PCI address.
+    pub pci: Option<PciAddress>,
+    /// The part of its energy that went to no job, if it has a reading of that.
+    pub unattributed_joules: Option<f64>,
+    /// The jobs with a running process that uses it, as indices into [`Snapshot::jobs`].
+    pub jobs: Vec<usize>,
+}
+
+/// The events that are still in memory.
+#[derive(Clone, Debug, Default)]
+pub struct RecentEvents {
+    /// Every event with a greater sequence number is in `events`.
+    pub after: u64,
+    /// The greatest sequence number that has been pushed out of `events`, or zero.
+    pub displaced: u64,
+    /// Oldest first.
+    pub events: VecDeque<Arc<Event>>,
+}
+
+impl RecentEvents {
+    /// The sequence number that the next event will pass.
+    pub fn latest(&self) -> u64 {
+        self.events.back().map_or(self.after, |event| event.sequence.max(self.after))
+    }
+
+    /// The events with a greater sequence number.
+    pub fn since(&self, sequence: u64) -> impl Iterator<Item = &Arc<Event>> {
+        self.events.range(self.events.partition_point(|event| event.sequence <= sequence)..)
+    }
+}
+
+/// Why a segment was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Refusal {
+    /// What came on the socket was no registration, or came too slowly.
+    BadMessage,
+    /// The descriptor is no memfd.
+    NotMemfd,
+    /// The file can shrink or grow.
+    Unsealed,
+    /// It is smaller than any segment.
+    Truncated,
+    /// It is larger than any segment.
+    Oversized,
+    /// Its header is not a segment's.
+    Garbage,
+    /// Its ABI version is not one that this daemon reads.
+    Version,
+    /// It belongs to another process or user than its sender.
+    NotOwner,
+    /// Its user has too many segments or connections.
+    Limit,
+    /// The system did not let the daemon open or map it.
+    Unreadable,
+}

@@ -1,0 +1,89 @@
+//! Which device a report means, and on what evidence.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::PciAddress;
+use crate::DeviceId;
+
+/// What a mapping from a local ordinal to an ID rests on, strongest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum IdentityEvidence {
+    /// The runtime reported the device's UUID.
+    Uuid,
+    /// The runtime reported its PCI address.
+    PciAddress,
+    /// The runtime reported only a description.
+    Description,
+    /// A visibility variable names its UUID.
+    VisibleUuid,
+    /// The visibility variables give an index, and the driver lists the process on the device.
+    DriverProcess,
+    /// The visibility variables give an index, and nothing confirms it.
+    VisibleIndex,
+}
+
+/// A device's identity, with its evidence.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceIdentity {
+    /// The node-unique ID.
+    pub id: DeviceId,
+    /// What it rests on.
+    pub evidence: IdentityEvidence,
+    /// The driver's name for it, else the runtime's, which is a job's own text.
+    pub name: String,
+    /// Its maker, if there is a back end for it.
+    pub vendor: Option<Vendor>,
+    /// Its PCI address.
+    pub pci: Option<PciAddress>,
+}
+
+/// A maker of devices for which there is a back end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Vendor {
+    /// Read through NVML.
+    Nvidia,
+    /// Read from the `amdgpu` driver's sysfs files.
+    Amd,
+}
+
+impl Vendor {
+    /// Every vendor.
+    pub const ALL: [Self; 2] = [Self::Nvidia, Self::Amd];
+
+    /// The vendor that has this PCI vendor ID.
+    pub fn from_pci(id: u64) -> Option<Self> {
+        match id {
+            0x10de => Some(Self::Nvidia),
+            0x1002 => Some(Self::Amd),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Vendor {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Nvidia => "NVIDIA",
+            Self::Amd => "AMD",
+        })
+    }
+}
+
+/// Whether a device is fit for work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum HealthState {
+    /// It answers, and its driver knows of no fault.
+    Healthy,
+    /// It answers, but its hardware has a fault.
+    Degraded,
+    /// A call into the driver for it does not return.
+    Unresponsive,
+    /// It fell off the bus, needs a reset, or left the driver's list.
+    Lost,
+    /// An operator has made the daemon let go of the driver.
+    Released,
+    /// It has not been read yet, or the driver fails.
+    Unknown,
+}

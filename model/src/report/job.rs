@@ -1,0 +1,160 @@
+//! A job's report.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Allocation, AllocationEvidence, DeviceIdentity, Gap, JobVerdict, Process, Resources, Totals};
+use crate::{RegionSums, Sums, Timeline};
+
+/// A job's ID, such as `run:4711` or `session:12`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct JobId(pub Arc<str>);
+
+impl JobId {
+    /// The text of the ID.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(&self.0)
+    }
+}
+
+/// One user's processes that belong together.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    /// Unique in the snapshot.
+    pub id: JobId,
+    /// Unique in the history, where an ID can come again. A later job has a greater one.
+    pub record: u64,
+    /// When these figures were taken.
+    pub updated: SystemTime,
+    /// Its owner.
+    pub uid: u32,
+    /// The command line given to `run`, else the name of its first process.
+    pub command: Arc<str>,
+    /// When it was first seen at work.
+    pub started: SystemTime,
+    /// When it ended. `None` while it runs.
+    pub ended: Option<SystemTime>,
+    /// The measured span, or from `started` on where nothing was measured.
+    pub elapsed: Duration,
+    /// The sums over the whole span. Its `devices` match this job's, one for one.
+    pub sums: Sums,
+    /// Gives the sums of windows, whose `devices` match this job's too.
+    pub timeline: Timeline,
+    /// Its processes' own totals, added up.
+    pub totals: Totals,
+    /// The devices that it has held or used, in the order in which that became known.
+    pub devices: Vec<JobDevice>,
+    /// Its running processes and the latest of those that have ended, in the order of discovery.
+    pub processes: Vec<Arc<Process>>,
+    /// Ended processes that are no longer listed. They stay in every sum.
+    pub unlisted_processes: u64,
+    /// The MPI ranks seen on this node.
+    pub ranks_here: u32,
+    /// The ranks on all nodes, where the launcher said.
+    pub ranks_total: Option<u32>,
+    /// Another ID of the same job.
+    pub alias: Option<Arc<str>>,
+    /// The number of its nodes, where its scheduler said.
+    pub nodes: Option<u32>,
+    /// Its claim on devices, where anything tells of one.
+    pub allocation: Option<Allocation>,
+    /// Its CPU time and memory.
+    pub resources: Resources,
+    /// What was not seen.
+    pub gaps: Vec<Gap>,
+    /// Its regions, in the order in which they were first seen.
+    pub regions: Vec<Region>,
+    /// Its verdict.
+    #[serde(rename = "judgement")]
+    pub verdict: Arc<JobVerdict>,
+}
+
+/// The regions of one name in all of a job's processes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Region {
+    /// Unique in the job.
+    pub name: Arc<str>,
+    /// The sums over the whole job.
+    pub totals: RegionSums,
+}
+
+/// A device that a job has held or used. Its time and counts are in [`Job::sums`], at the same index.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobDevice {
+    /// Which device it is.
+    pub device: Arc<DeviceIdentity>,
+    /// Whether the job is known to hold it, or to have held it.
+    pub allocated: bool,
+    /// How that is known.
+    pub evidence: Option<AllocationEvidence>,
+    /// Whether a process of the job has been seen on it.
+    pub used: bool,
+    /// The most memory that the job's processes held at once, where the driver says.
+    pub peak_memory_bytes: Option<u64>,
+}
+
+impl Job {
+    /// The part of the job that a list shows.
+    pub fn summary(&self) -> Self {
+        Self {
+            timeline: self.timeline.without_past(),
+            processes: Vec::new(),
+            unlisted_processes: self.unlisted_processes.saturating_add(self.processes.len() as u64),
+            ..self.clone()
+        }
+    }
+
+    /// About the bytes that the job takes, in memory and as JSON.
+    pub fn size_estimate(&self) -> usize {
+        let rows = |process: &Arc<Process>| 4 + process.devices.len() + process.regions.len();
+        let processes: usize = self.processes.iter().map(rows).sum();
+        let points =
+            self.timeline.points().len() * (1 + self.devices.len()) + self.timeline.process_rows() / 2;
+        256 * (16 + processes + 4 * self.regions.len() + points)
+    }
+
+    /// Changes every time of day in the report.
+    pub fn adjust_times(&mut self, adjust: impl Fn(SystemTime) -> SystemTime) {
+        let apply = |time: &mut SystemTime| *time = adjust(*time);
+        let since = &mut Arc::make_mut(&mut self.verdict).since;
+        [&mut self.updated, &mut self.started, since].into_iter().chain(&mut self.ended).for_each(apply);
+        for process in self.processes.iter_mut().map(Arc::make_mut) {
+            apply(&mut process.started);
+            process.ended.iter_mut().for_each(|(time, _)| apply(time));
+        }
+    }
+
+    /// Ends the job at its checkpoint, if it was running then. For a job that no later daemon has resumed.
+    pub fn cut_short(mut self) -> Self {
+        if self.ended.is_none() {
+            self.ended = Some(self.updated);
+            self.gaps.push(Gap::CutShort);
+            self.regions.iter_mut().for_each(|region| region.totals.open = false);
+            for process in self.processes.iter_mut().filter(|process| process.ended.is_none()) {
+                Arc::make_mut(process).mark_lost(self.updated);
+            }
+        }
+        self
+    }
+}
+
+impl JobId {
+    /// The ID of a job in the history whose own has been given out again.
+    pub fn numbered(&self, number: u64) -> Self {
+        Self(format!("{self}~{number}").into())
+    }
+
+    /// Undoes [`Self::numbered`].
+    pub fn split(id: &str) -> Option<(&str, u64)> {
+        id.rsplit_once('~').and_then(|(id, number)| Some((id, number.parse().ok()?)))
+    }
+}
