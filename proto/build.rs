@@ -12,10 +12,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     std::fs::write(PathBuf::from(std::env::var("OUT_DIR")?).join("descriptors.bin"), &descriptors)?;
 
     tonic_prost_build::configure()
+        .btree_map(".")
         .compile_well_known_types(true)
         .extern_path(".google.protobuf", "::pbjson_types")
         .compile_fds(files)?;
     pbjson_build::Builder::new()
+        .btree_map(["."])
         .register_descriptors(&descriptors)?
         .emit_fields()
         .ignore_unknown_fields()

@@ -16,7 +16,7 @@ fi
 cd "$(dirname "$0")/../.."
 tests() {
     FUZZ_WRAPS_RUSTC=1 RUSTC_WORKSPACE_WRAPPER=$PWD/tests/fuzz/run.sh "${CARGO:-cargo}" test --locked --quiet \
-        -p gputally -p gputally-daemon -p gputally-fuzz --features gputally-fuzz/guided --lib --bins -- "$@"
+        -p gputally -p gputally-daemon -p gputally-model -p gputally-fuzz --features gputally-fuzz/guided --lib --bins -- "$@"
 }
 
 listed=$(tests --list --format terse "fuzz_${2-}")

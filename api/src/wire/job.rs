@@ -83,6 +83,7 @@ pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
         total_nodes: job.nodes,
         resources: Some(allocation::resources(job.resources)),
         alias: job.alias.as_deref().map(str::to_owned),
+        labels: job.labels.clone(),
         steps: allocation::steps(job),
         nodes: Vec::new(),
     }

@@ -134,6 +134,7 @@ fn add_up(parts: &[Part]) -> Job {
         total_nodes: jobs().filter_map(|job| job.total_nodes).max(),
         resources: jobs().map(|job| job.resources.unwrap_or_default()).reduce(figures::resources),
         alias: first.alias.clone(),
+        labels: first.labels.clone(),
         steps: jobs().flat_map(|job| &job.steps).filter(|step| steps.insert(*step)).cloned().collect(),
         ..Job::default()
     }

@@ -261,6 +261,7 @@ impl Job {
             ranks_here: self.ranks.here(&census),
             ranks_total: self.ranks.total,
             alias: self.tenure.alias.clone(),
+            labels: BTreeMap::new(),
             nodes: self.tenure.nodes(),
             allocation,
             resources: self.tenure.resources(ended.is_some()),

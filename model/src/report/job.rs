@@ -1,5 +1,6 @@
 //! A job's report.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -63,6 +64,9 @@ pub struct Job {
     pub ranks_total: Option<u32>,
     /// Another ID of the same job.
     pub alias: Option<Arc<str>>,
+    /// What its scheduler says of it, by name. The values may be the job's own text.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
     /// The number of its nodes, where its scheduler said.
     pub nodes: Option<u32>,
     /// Its claim on devices, where anything tells of one.
