@@ -8,6 +8,7 @@ use gputally_abi::codes::Moment;
 
 use crate::os::{loader, syscall};
 use crate::process::Process;
+use crate::thread::lanes::can_read_clock;
 
 /// The definitions that the shim's own displace, or 0.
 static NEXT_EXIT: AtomicUsize = AtomicUsize::new(0);
@@ -33,10 +34,7 @@ pub fn watch_quick_exit() {
 
 /// Dates the end. In a process with no segment it makes no system call.
 pub extern "C" fn note() {
-    // A child of `vfork` shares its parent's memory.
-    let is_own = |process: &Process| process.header().pid.get() == u64::from(syscall::process_id());
-    if let Some(process) = Process::existing().filter(is_own).filter(|process| process.clock().is_readable())
-    {
+    if let Some(process) = Process::existing().filter(|&process| can_read_clock(process)) {
         process.header().moment(Moment::Exited).publish(process.clock().ticks().0);
     }
 }
@@ -55,7 +53,12 @@ extern "C" fn _Exit(status: c_int) -> ! {
 }
 
 fn end(next: &AtomicUsize, status: c_int) -> ! {
-    note();
+    // A child of `vfork` shares its parent's memory.
+    if Process::existing()
+        .is_some_and(|process| process.header().pid.get() == u64::from(syscall::process_id()))
+    {
+        note();
+    }
     // SAFETY: null, or another definition of the same function.
     if let Some(next) =
         unsafe { core::mem::transmute::<usize, Option<extern "C" fn(c_int)>>(next.load(Relaxed)) }

@@ -43,7 +43,14 @@ mod openmp;
 /// library's constructors. It is meant for `gprof`, whose programs have their own, which comes first.
 #[cfg_attr(standalone, unsafe(export_name = "__gmon_start__"))]
 extern "C" fn wrap_new_libraries() {
-    wrap::new_libraries(&[mpi::functions(), cuda::functions(), hip::functions()]);
+    // SAFETY: only libraries' initialisers call this.
+    unsafe { wrap::new_libraries(&[mpi::functions(), cuda::functions(), hip::functions()]) };
+}
+
+/// Lets adapters say in a new segment what they knew before there was one.
+fn on_new_segment(process: process::Process) {
+    mpi::note_unseen(process);
+    openmp::note_unseen(process);
 }
 
 /// Like [`AT_EXIT`], it makes no system call in a process that has no measured runtime.

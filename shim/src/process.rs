@@ -156,7 +156,7 @@ fn create(level: Level) -> Result<(), Message> {
     state.anchor = Anchor::now(clock);
 
     if CURRENT.compare_exchange(before, pages.start(), AcqRel, Acquire).is_ok() {
-        Process::existing().inspect(|&process| crate::openmp::note_unseen(process));
+        Process::existing().inspect(|&process| crate::on_new_segment(process));
         draft.fixed().header.magic.publish(MAGIC);
         register::offer(&draft.file);
         // A forked child inherits its parent's handler.

@@ -7,9 +7,10 @@ use gputally_abi::sockets::{LONGEST_LEASE_SECONDS, USER_QUEUES_SUFFIX, queue_of}
 
 use crate::clock::Clock;
 use crate::os::file::{self, CLOSE_ON_EXEC, CURRENT_FOLDER, Descriptor};
+use crate::os::seccomp;
 use crate::os::syscall::{self, Errno, Limit, call, input, output};
 use crate::settings;
-use crate::text::{self, Message, Text};
+use crate::text::{self, Message};
 
 /// Descriptors that a stopped daemon has not taken count against the user's limit on open files,
 /// and past it the job's own descriptor passing fails. Each socket can hold 129, so one is sent
@@ -39,7 +40,7 @@ struct Rights {
 }
 
 pub fn offer(segment: &Descriptor) {
-    if has_own_seccomp_filter() {
+    if seccomp::has_own_filter() {
         return settings::debug("not using sockets, which the process's own seccomp filter may forbid");
     }
     let (mut allowance, user) = (syscall::limit(Limit::OpenFiles) / LIMIT_FOR_EACH_SOCKET, user());
@@ -55,29 +56,6 @@ pub fn offer(segment: &Descriptor) {
             }
         }
     });
-}
-
-/// Whether the process has a filter that its parent lacks. Such a filter may end it at its first socket.
-/// A container's filter, which every process inherits, is made for programs in general.
-fn has_own_seccomp_filter() -> bool {
-    const GET_SECCOMP: usize = 21;
-    // SAFETY: the call only gives a number.
-    if unsafe { call(syscall::PRCTL, [GET_SECCOMP]) } == Ok(0) {
-        return false;
-    }
-    let read = |path: &CStr| {
-        let mut buffer = [0; 4096];
-        let status = file::read(path, &mut buffer);
-        let number = |name: &[u8]| {
-            text::number(status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name))?)
-        };
-        // Kernels before 5.9 give only the mode.
-        Some((number(b"PPid:")?, number(b"Seccomp_filters:").or_else(|| number(b"Seccomp:"))?))
-    };
-    read(c"/proc/self/status").is_some_and(|(parent, own)| {
-        let path = Text::<40>::new().and("/proc/").and_number(parent).and("/status");
-        read(path.as_c_str()).is_some_and(|(_, inherited)| own > inherited)
-    })
 }
 
 /// The user as the node knows them. In a rootless container every user is root.

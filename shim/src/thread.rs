@@ -164,12 +164,18 @@ impl Thread {
     /// Ends a call.
     #[inline(always)]
     pub fn leave(&self, progressed: bool) {
+        self.leave_at(|now| now, progressed);
+    }
+
+    /// As [`Thread::leave`], where `end` turns the present time into the call's end.
+    #[inline(always)]
+    pub fn leave_at(&self, end: impl FnOnce(Ticks) -> Ticks, progressed: bool) {
         let depth = self.depth.load(Relaxed);
         if let Some(slot) = self.slot().filter(|_| depth == 1) {
             if self.groups.load(Relaxed) != 0 {
                 self.leave_groups();
             }
-            slot.leave(|| self.clock().ticks(), progressed);
+            slot.leave(|| end(self.clock().ticks()), progressed);
         }
         compiler_fence(SeqCst);
         self.depth.store(depth.saturating_sub(1), Relaxed);

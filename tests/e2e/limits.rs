@@ -29,18 +29,18 @@ fn counted(daemon: &Daemon, before: &str) -> Value {
 
 fn one_users_segments_are_capped_and_keep_no_one_else_out() {
     let daemon = Daemon::start();
-    limit_descriptors(&daemon, 200);
+    limit_descriptors(&daemon, 400);
     let waiting = || {
         let mut process = Running::start(&mut steps(&daemon, "nobody barrier recv"));
         reach(&mut process, "barrier");
         process
     };
-    let crowd: Vec<_> = (0..60).map(|_| waiting()).collect();
-    wait_for("a refusal", || daemon.log().contains("user 65534: its user has 50 segments").then_some(()));
+    let crowd: Vec<_> = (0..110).map(|_| waiting()).collect();
+    wait_for("a refusal", || daemon.log().contains("user 65534: its user has 100 segments").then_some(()));
     counted(&daemon, "init");
     let listed = daemon.query(&["ps"]);
     let held = items(&listed["processes"]).iter().filter(|process| process["uid"] == 65534).count();
-    assert!((1..=50).contains(&held), "{held}");
+    assert!((1..=100).contains(&held), "{held}");
 
     drop(crowd);
     let next = waiting();

@@ -28,6 +28,8 @@ pub fn cases() -> Vec<Trial> {
         case!(without_a_measured_runtime_it_makes_no_system_call("exit")),
         case!(without_a_measured_runtime_it_makes_no_system_call("_exit")),
         case!(a_program_that_forbids_itself_sockets_is_found_through_proc),
+        case!(a_short_rank_under_a_launchers_filter_is_counted),
+        case!(a_library_that_cannot_be_wrapped_is_reported, Need::Program("strace")),
         case!(it_loads_in_an_image_that_has_only_libc(&[]), Need::Root),
         case!(it_loads_in_an_image_that_has_only_libc(&old_glibc_flags()), Need::Root, Need::Tool(OLD_GLIBC)),
         case!(it_fetches_the_threads_library_for_an_old_glibc, Need::Tool(OLD_GLIBC)),
@@ -122,6 +124,25 @@ fn a_program_that_forbids_itself_sockets_is_found_through_proc() {
     let mut process = Running::start(daemon.inject(&mut sandboxed("mpi")));
     daemon.process_when(process.pid(), |found| found["threads"][0]["call"] == "MPI_Recv");
     assert_eq!(process.wait().code(), Some(7));
+}
+
+fn a_short_rank_under_a_launchers_filter_is_counted() {
+    assert_eq!(mpi_calls(sandboxed("launch").arg(compile_serial("workloads/in_container.c"))), 3.0);
+}
+
+/// The first `mprotect` after the loader's own is made to fail, and a region gives the process a segment.
+fn a_library_that_cannot_be_wrapped_is_reported() {
+    let program = compile_serial("workloads/turns.c");
+    let mut count = Command::new("strace");
+    count.args(["-e", "trace=mprotect", "-E", &format!("LD_PRELOAD={}", shim().display())]).arg(&program);
+    let calls = finish(count.env("GPUTALLY_SOCKETS", "/nonexistent/shim.sock")).stderr;
+    let first_write = calls.lines().position(|call| call.contains("PROT_WRITE")).unwrap() + 1;
+    let mut command = Command::new("strace");
+    command
+        .args(["-o/dev/null", "-e", &format!("inject=mprotect:error=EACCES:when={first_write}")])
+        .arg(program);
+    let (job, _) = measure(&command);
+    assert!(job["unseen"].to_string().contains("MPI was not measured in 1 process"), "{job:#}");
 }
 
 /// A program that calls MPI and needs no library but its MPI and libc.

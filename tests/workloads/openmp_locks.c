@@ -1,5 +1,6 @@
 /* Four OpenMP threads whose work is sleep, serialised in the way that the argument names. It prints the work's
- * time. With "tests" they only try a lock that is taken, and work at once; with "deadlock" two wait for ever. */
+ * time. With "tests" they only try a lock that is taken, and work at once; with "deadlock" two wait for ever.
+ * With "alone", one thread takes a free lock again and again. */
 #include <omp.h>
 #include <stdio.h>
 #include <string.h>
@@ -27,14 +28,21 @@ int main(int argc, char **argv) {
             omp_set_lock(locks + 1 - omp_get_thread_num());
         }
     }
+    if (!strcmp(scenario, "alone")) {
+        for (int turn = 0; turn < 3000000; turn++) omp_set_lock(locks), omp_unset_lock(locks);
+        return 0;
+    }
     omp_set_lock(locks + 1);
+    int is_ordered = !strcmp(scenario, "ordered");
 #pragma omp parallel for ordered num_threads(4) schedule(static, 1)
-    for (int turn = 0; turn < 12; turn++) {
+    for (int turn = 0; turn < 12 * is_ordered; turn++) {
+#pragma omp ordered
+        work();
+    }
+#pragma omp parallel for num_threads(4) schedule(static, 1)
+    for (int turn = 0; turn < 12 * !is_ordered; turn++) {
         if (!strcmp(scenario, "critical")) {
 #pragma omp critical
-            work();
-        } else if (!strcmp(scenario, "ordered")) {
-#pragma omp ordered
             work();
         } else if (!strcmp(scenario, "lock")) {
             omp_set_lock(locks), work(), omp_unset_lock(locks);

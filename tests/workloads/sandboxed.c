@@ -1,6 +1,7 @@
 /* Confines itself with a seccomp filter that kills it. It ends with status 7 if the filter does not.
  *
  *   exit, _exit   runs an OpenMP team, allows itself no system call but the last, and ends in that way
+ *   launch CMD    runs a command under a filter that allows everything
  *   mpi           forbids itself sockets, calls MPI, and waits for a line */
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -26,6 +27,10 @@ int main(int argc, char **argv) {
     if (!strcmp(argv[argc - 1], "mpi")) {
         confine(SYS_socket, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW);
         return 7 + MPI_Recv(0, 0, 0, 0, 0, 0, 0);
+    }
+    if (!strcmp(argv[1], "launch")) {
+        confine(SYS_socket, SECCOMP_RET_ALLOW, SECCOMP_RET_ALLOW);
+        return execv(argv[2], argv + 2);
     }
     int threads = 0;
 #pragma omp parallel num_threads(2) reduction(+ : threads)

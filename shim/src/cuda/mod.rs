@@ -126,7 +126,7 @@ fn probe(process: Process) -> Result<Mapping, Failure> {
     libcuda.keep();
     let library = core::mem::ManuallyDrop::new(locate::cupti(version).map_err(failure)?);
     // Not every process tells the shim of new libraries, and a profiler must not go unnoticed.
-    crate::wrap_new_libraries();
+    library.image().inspect(|&image| _ = crate::wrap::definitions(image, &[functions()]));
     let cupti = Cupti::load(&library).map_err(|name| lacks("libcupti", name))?;
     library.path().inspect(|path| settings::debug(Message::new().and("using ").and(path)));
 

@@ -8,9 +8,9 @@ mod forms;
 
 use core::ffi::c_int;
 use core::ptr::null_mut;
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use gputally_abi::codes::{Moment, Runtime, State};
+use gputally_abi::codes::{Moment, Runtime, State, Status};
 
 use self::calls::Kind;
 use self::forms::Call;
@@ -27,6 +27,21 @@ pub fn functions() -> Functions {
         hashes: &forms::HASHES,
         name: |number| Call::numbered(number).symbol(),
         relay: |number| relay(Call::numbered(number)).addr(),
+        on_failure: || {
+            MISSES_CALLS.store(true, Relaxed);
+            Process::existing().inspect(|&process| note_unseen(process));
+        },
+    }
+}
+
+static MISSES_CALLS: AtomicBool = AtomicBool::new(false);
+
+/// Says so if some of a library's calls could not be wrapped.
+pub fn note_unseen(process: Process) {
+    if MISSES_CALLS.load(Relaxed) {
+        let reason = "its calls count as useful, because the system forbids writing to the library's symbol \
+                      table, as MemoryDenyWriteExecute can, or because too many MPIs are loaded";
+        process.report(Runtime::Mpi, Status::Failed, reason);
     }
 }
 

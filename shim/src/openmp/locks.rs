@@ -1,14 +1,15 @@
 //! Waits for locks and for `critical`, `ordered` and `atomic` sections, as a host state.
 
 use core::ffi::{c_int, c_uint, c_void};
-use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use gputally_abi::codes::{Runtime, State};
 
 use super::{BEGIN, Registrar};
 use crate::os::{libc, loader};
-use crate::thread::{CallId, Thread};
+use crate::process::Process;
+use crate::thread::{CallId, Thread, lanes};
 
 /// Values of `ompt_mutex_t`. Those between are of `omp_test_lock` and its like, which never wait.
 const LOCK: c_int = 1;
@@ -23,8 +24,22 @@ const FIRST_CALL: usize = 128;
 /// Older runtimes announce `omp_test_lock` as if it were `omp_set_lock`, and say nothing when it fails.
 static TELLS_TESTS_APART: AtomicBool = AtomicBool::new(false);
 
+/// The ticks that taking a free lock may last, with the two callbacks. Anything shorter is no wait.
+static SHORTEST_WAIT: AtomicU64 = AtomicU64::new(0);
+
+/// The time of a dozen readings of the clock, about 150 ns, whatever its ticks are.
+fn shortest_wait(process: Process) -> u64 {
+    let read = || process.clock().ticks().0;
+    let dozen = || {
+        let start = read();
+        (0..12).fold(start, |_, _| read()).wrapping_sub(start)
+    };
+    (0..4).map(|_| dozen()).min().unwrap_or(0)
+}
+
 /// Gives false if the runtime lacks one of the events.
-pub fn register(registrar: Registrar) -> bool {
+pub fn register(process: Process, registrar: Registrar) -> bool {
+    SHORTEST_WAIT.store(if lanes::can_read_clock(process) { shortest_wait(process) } else { 0 }, Relaxed);
     // The runtime has no version number. This function came in LLVM 19, two releases after the fix.
     let is_recent = |runtime: crate::os::elf::Image| {
         runtime.contains(registrar.0 as usize) && runtime.function(c"__kmpc_dispatch_deinit").is_some()
@@ -73,7 +88,10 @@ extern "C" fn acquired(kind: c_int, _lock: u64, _caller: usize) {
         thread.enter_since(id, || described, || since);
     }
     // A loop that polls in a critical section takes a lock each time, and gets nowhere.
-    thread.leave(false);
+    thread.leave_at(
+        |now| if now.0.wrapping_sub(since.0) > SHORTEST_WAIT.load(Relaxed) { now } else { since },
+        false,
+    );
 }
 
 /// The owner of a nested lock has taken it again, or given one level back.

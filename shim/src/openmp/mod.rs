@@ -112,7 +112,7 @@ unsafe extern "C" fn initialize(lookup: Lookup, _: c_int, _: Data) -> c_int {
         process.report(Runtime::OpenMp, Status::Failed, reason);
         return 0;
     };
-    unseen::tool_started(process, locks::register(registrar), offload::register(registrar));
+    unseen::tool_started(process, locks::register(process, registrar), offload::register(registrar));
     1
 }
 

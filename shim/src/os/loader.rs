@@ -130,33 +130,42 @@ pub fn any(accept: impl Fn(Image) -> bool) -> bool {
     find_image(|image| accept(image).then_some(())).is_some()
 }
 
-/// Runs `work` while no other thread can change the list of loaded objects. It is given a number that
-/// grows with each object that is loaded, from at least the length of the list. It must not load.
-pub fn with_list_locked(mut work: impl FnMut(u64)) {
+/// A number that grows with each object that is loaded, from at least the length of the list.
+pub fn loads() -> u64 {
     const MORE_THAN_ANY_LIST: u64 = 1 << 32;
-    find_object(|object| {
-        work(object.loads.wrapping_add(MORE_THAN_ANY_LIST));
-        Some(())
-    });
+    find_object(|object| Some(object.loads)).unwrap_or(0).wrapping_add(MORE_THAN_ANY_LIST)
 }
 
 /// Shows `visit` the last `count` objects of the list, which are those that were loaded last.
-pub fn each_of_latest(count: u64, mut visit: impl FnMut(Image)) {
+///
+/// The list is not locked meanwhile: a child that another thread forked then would inherit the lock, and
+/// hang in its first `dlopen`.
+///
+/// # Safety
+/// None of those objects is unloaded meanwhile.
+pub unsafe fn each_of_latest(count: u64, mut visit: impl FnMut(Image)) {
+    const BATCH: usize = 32;
     if count == 0 {
         return;
     }
-    let mut left = 0_u64;
+    let mut length = 0_usize;
     find_object(|_| {
-        left = left.wrapping_add(1);
+        length = length.wrapping_add(1);
         None::<()>
     });
-    find_image(|image| {
-        left = left.wrapping_sub(1);
-        if left < count {
-            visit(image);
-        }
-        None::<()>
-    });
+    let first = length.saturating_sub(usize::try_from(count).unwrap_or(length));
+    for start in (first..length).step_by(BATCH) {
+        let (mut batch, mut index) = ([None; BATCH], 0_usize.wrapping_sub(start));
+        find_object(|object| {
+            if let Some(place) = batch.get_mut(index) {
+                // SAFETY: the caller's promise.
+                *place = Some(unsafe { Image::new(object) });
+            }
+            index = index.wrapping_add(1);
+            (index == BATCH).then_some(())
+        });
+        batch.into_iter().flatten().for_each(&mut visit);
+    }
 }
 
 /// Whether `accept` holds for some loaded object whose file name starts with `prefix`. It must not load.

@@ -6,5 +6,6 @@ pub mod libc;
 pub mod loader;
 pub mod memory;
 pub mod optional;
+pub mod seccomp;
 pub mod symbols;
 pub mod syscall;

@@ -12,7 +12,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 pub use self::stubs::Wrapped;
 use crate::os::elf::Image;
-use crate::os::{libc, loader};
+use crate::os::{libc, loader, seccomp};
 use crate::settings;
 use crate::text::Text;
 
@@ -26,27 +26,34 @@ pub struct Functions {
     pub name: fn(usize) -> Name,
     /// The address of the function that is called in its place. See [`Wrapped`] for its arguments.
     pub relay: fn(usize) -> usize,
+    /// Called when a function cannot be wrapped, for lack of a stub or of the right to write to its library.
+    pub on_failure: fn(),
 }
 
 /// Wraps what the libraries that were loaded since the last call define.
 ///
 /// Unless one of them defines such a function, this makes no system call and takes no memory.
-pub fn new_libraries(adapters: &[Functions]) {
+///
+/// # Safety
+/// The loader is running those libraries' initialisers, and so unloads none meanwhile.
+pub unsafe fn new_libraries(adapters: &[Functions]) {
     static LOADS_SEEN: AtomicU64 = AtomicU64::new(0);
 
-    loader::with_list_locked(|loads| {
-        let new = loads.wrapping_sub(LOADS_SEEN.swap(loads, Relaxed));
+    let loads = loader::loads();
+    let new = loads.saturating_sub(LOADS_SEEN.fetch_max(loads, Relaxed));
+    // SAFETY: the caller's promise.
+    unsafe {
         loader::each_of_latest(new, |library| {
             // The program calls its own functions directly, so wrapping them would see only some calls.
-            if !library.is_program() && wrap_definitions(library, adapters) {
+            if !library.is_program() && definitions(library, adapters) {
                 loader::each_of_latest(new, |user| rebind(user, library));
             }
         });
-    });
+    }
 }
 
-/// Gives true if the library had any function to wrap.
-fn wrap_definitions(library: Image, adapters: &[Functions]) -> bool {
+/// Wraps a library's functions for every later lookup. Gives true if any was not wrapped before.
+pub fn definitions(library: Image, adapters: &[Functions]) -> bool {
     let Some(symbols) = library.symbols() else { return false };
     let each_function = |found: &mut dyn FnMut(&Functions, usize, *mut usize)| {
         for functions in adapters {
@@ -61,26 +68,29 @@ fn wrap_definitions(library: Image, adapters: &[Functions]) -> bool {
             }
         }
     };
-    let mut has_any = false;
-    each_function(&mut |_, _, _| has_any = true);
-    if !has_any || libc::unnoticed(settings::level).is_none() {
+    // SAFETY: the word is a function's value in the symbol table.
+    let address = |value: *mut usize| library.base().wrapping_add(unsafe { value.read_volatile() });
+    let mut wanted = None;
+    // A value that leads out of the library has been wrapped already.
+    each_function(&mut |functions, _, value| {
+        wanted = wanted.or(library.contains(address(value)).then_some(functions.on_failure));
+    });
+    let Some(on_failure) = wanted.filter(|_| libc::unnoticed(settings::level).is_some()) else {
         return false;
-    }
+    };
+    seccomp::note_inherited();
     let wrap = &mut |functions: &Functions, number, value: *mut usize| {
-        // SAFETY: the word is a function's value in the symbol table, which is writable meanwhile.
-        let target = library.base().wrapping_add(unsafe { value.read_volatile() });
-        // A value that leads out of the library has been wrapped already.
-        if library.contains(target) {
-            match stubs::claim((functions.relay)(number), number, target, value) {
-                // SAFETY: as above, and the stub does what the function does.
+        if library.contains(address(value)) {
+            match stubs::claim((functions.relay)(number), number, address(value), value) {
+                // SAFETY: the table is writable meanwhile, and the stub does what the function does.
                 Some(stub) => unsafe { value.write_volatile(stub.wrapping_sub(library.base())) },
-                None => settings::debug("not measuring a function: too many are wrapped already"),
+                None => (functions.on_failure)(),
             }
         }
     };
     let was_written = library.while_writable(symbols.bytes(), || each_function(wrap));
     if !was_written {
-        settings::debug("not measuring a library: the system forbids writing to its symbol table");
+        on_failure();
     }
     was_written
 }
@@ -112,6 +122,7 @@ macro_rules! functions_with_one_relay {
             hashes: const { &[$($crate::os::symbols::hash($name.as_bytes())),+] },
             name: |number| $crate::wrap::Name::new().and([$($name),+].get(number).unwrap_or(&"")),
             relay: |_| $relay as *const () as usize,
+            on_failure: || $crate::settings::debug("cannot watch for a profiler's calls"),
         }
     };
 }

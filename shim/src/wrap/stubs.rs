@@ -107,7 +107,7 @@ fn address(index: usize) -> usize {
     (code as *const () as usize).wrapping_add(index.wrapping_mul(STUB_SIZE))
 }
 
-/// Gives the address of a stub for `target`. The loader's list of libraries must be locked.
+/// Gives the address of a stub for `target`.
 pub fn claim(relay: usize, number: usize, target: usize, symbol: *mut usize) -> Option<usize> {
     static CLAIMS: AtomicUsize = AtomicUsize::new(0);
 

@@ -43,7 +43,11 @@ fn assert_keeps(now: &Value, then: &Value, path: &str) {
             let is_corrected = |name: &str| name == "parallel" || name.starts_with("openmp");
             for (name, then) in fields {
                 assert!(
-                    if is_corrected(name) { now[name].is_number() } else { now[name] == *then },
+                    if is_corrected(name) {
+                        now[name].is_number()
+                    } else {
+                        now[name].as_f64() == then.as_f64()
+                    },
                     "{path}.{name}"
                 );
             }

@@ -18,6 +18,7 @@ pub fn cases() -> Vec<Trial> {
         case!(only_work_is_useful_on_llvm_14("lock"), old),
         case!(only_work_is_useful_on_llvm_14("nested"), old),
         case!(only_work_is_useful_on_llvm_14("tests"), old),
+        case!(a_free_lock_is_no_wait, clang),
         case!(a_deadlock_is_stalled, clang),
     ]
 }
@@ -38,6 +39,14 @@ fn only_work_is_useful(name: &str) {
 fn only_work_is_useful_on_llvm_14(name: &str) {
     let program = compile("workloads/openmp_locks.c", &["-fopenmp"]);
     assert_only_work_is_useful(scenario(&program, name).env("LD_PRELOAD", tools(OLD_RUNTIME)));
+}
+
+/// On a crowded machine the thread loses the CPU inside some of its acquisitions, and those are waits.
+fn a_free_lock_is_no_wait() {
+    let command = scenario(&clang("openmp_locks", &["-fopenmp"]), "alone");
+    wait_for("a run that is nearly all useful", || {
+        (number(&measure(&command).0["efficiency"]["parallel"]) > 0.8).then_some(())
+    });
 }
 
 fn a_deadlock_is_stalled() {

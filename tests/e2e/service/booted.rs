@@ -81,7 +81,7 @@ fn a_reload_is_as_good_as_its_file(system: &System) {
 }
 
 fn another_users_job_is_followed_through_everything(system: &System) {
-    assert!(system.sh("gputally env").contains(&format!("export CUDA_INJECTION64_PATH={SHIM}\n")));
+    assert!(system.sh("gputally env").lines().next().unwrap().contains(crate::slurm::PRELOAD));
     let library = compile("workloads/stub_mpi.c", &["-shared", "-fPIC", "-Wl,-soname,stub.so"]);
     system.give(&library, "stub.so");
     system.give(&compile("workloads/steps.c", &[library.to_str().unwrap(), "-Wl,-rpath,/srv"]), "steps");

@@ -14,7 +14,7 @@ pub fn unseen(gap: &Gap) -> Unseen {
             Kind::NoRuntime,
             "No process used a runtime that gputally measures. One that only asks what devices there are, ran \
              briefly on GCC's OpenMP runtime, is linked statically, was started without the shim's \
-             variables, or has a very low limit on open files or file size looks the same. \
+             variables, has a seccomp filter of its own, or has a very low limit on open files or file size looks the same. \
              With GPUTALLY_DEBUG=1, the shim says why it stands down."
                 .to_owned(),
         ),
