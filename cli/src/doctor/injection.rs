@@ -113,14 +113,15 @@ struct Patient {
 
 impl Patient {
     fn start(witness: &Witness, flags: &[&str]) -> Result<Self> {
-        let tag = run_tag();
-        let name = format!("doctor-{:08x}", tag >> 32);
+        let name = format!("doctor-{:08x}", run_tag() >> 32);
         let (output, input) = io::pipe()?;
         let process = Command::new("/proc/self/exe")
             .args([PROBE, &name])
             .args(flags)
             .envs(inject::hooks()?)
-            .envs([("GPUTALLY_LEVEL", "full"), ("GPUTALLY_DEBUG", "1"), ("GPUTALLY_RUN", &tag.to_string())])
+            .envs([("GPUTALLY_LEVEL", "full"), ("GPUTALLY_DEBUG", "1")])
+            // The child must stay in the caller's job, which is the only one that a container may see.
+            .env_remove("GPUTALLY_RUN")
             .env("GPUTALLY_SOCKETS", witness.sockets()?)
             .stdin(Stdio::piped())
             .stdout(Stdio::null())

@@ -39,7 +39,6 @@ pub fn without_copies(parts: Vec<Part>, origin: Origin) -> Vec<Part> {
 /// Fails unless the parts are of one job. The error names two that do not belong together, and says why.
 pub fn check(parts: &[Part], origin: Origin) -> Result<()> {
     let named: Vec<_> = parts.iter().map(|(node, job)| (origin.name(node), job)).collect();
-    let is_local = |job: &Job| LOCAL_KINDS.iter().any(|kind| job.id.starts_with(kind));
     let are_local = parts.iter().all(|(_, job)| is_local(job));
     same_id(&named)?;
     same_window(&named)?;
@@ -152,16 +151,42 @@ fn no_process_twice(parts: &[Named]) -> Result<()> {
     Ok(())
 }
 
-/// Launchers such as torchrun are told each node's number, so numbers may differ among the parts of a set of ranks.
+/// Launchers such as torchrun are told each node's number and how it reaches the others, so those may differ
+/// among the parts of a set of ranks.
 fn same_command(parts: &[Named]) -> Result<()> {
     let are_ranks = parts.iter().all(|(_, job)| job.local_ranks > 0 && job.total_ranks > Some(1));
-    let text = |job: &Job| job.command.replace(|letter: char| are_ranks && letter.is_ascii_digit(), "");
+    let text = |job: &Job| if are_ranks { without_node_details(&job.command) } else { job.command.clone() };
     let Some((one, first)) = parts.first() else { return Ok(()) };
     if let Some((other, job)) = parts.iter().find(|(_, job)| text(job) != text(first)) {
         let [first, second] = [first, job].map(|job| shortened(&job.command, LONGEST_COMMAND));
         bail!("{one} ran `{first}` and {other} ran `{second}`; merge one job at a time");
     }
     Ok(())
+}
+
+/// A command without its digits, and without the values of options such as `--master-addr`.
+fn without_node_details(command: &str) -> String {
+    let names_host = |word: &str| {
+        word.starts_with('-')
+            && ["addr", "address", "endpoint", "host", "ip"].iter().any(|end| word.ends_with(end))
+    };
+    let words = command.split([' ', '=']);
+    let kept = words.clone().zip([""].into_iter().chain(words)).filter(|(_, before)| !names_host(before));
+    kept.flat_map(|(word, _)| word.chars()).filter(|letter| !letter.is_ascii_digit()).collect()
+}
+
+/// A warning for runs that only their commands tie together, and whose commands are not quite the same.
+pub fn doubt(parts: &[Part]) -> Option<String> {
+    let named: Vec<_> = parts.iter().map(|(node, job)| (node.clone(), job)).collect();
+    let [(one, first), (other, second)] = differing(&named, |job| is_local(job).then_some(&job.command))?;
+    let [first, second] = [first, second].map(|command| shortened(command, LONGEST_COMMAND));
+    Some(format!(
+        "{one} ran `{first}` and {other} ran `{second}`; the figures are right only if those are one job."
+    ))
+}
+
+fn is_local(job: &Job) -> bool {
+    LOCAL_KINDS.iter().any(|kind| job.id.starts_with(kind))
 }
 
 fn ranks_fit(parts: &[Named]) -> Result<()> {

@@ -193,6 +193,7 @@ fn unseen(job: &Job, parts: &[Part], absences: &[(String, &str, ())], absent: us
     let gap = |kind: UnseenKind, description| pb::Unseen { kind: kind.into(), description };
     let left_out = |(nodes, problem, ()): &(_, _, _)| format!("The figures leave out {nodes}: {problem}.");
     let mut gaps: Vec<_> = absences.iter().map(|it| gap(UnseenKind::NodeMissing, left_out(it))).collect();
+    gaps.extend(identity::doubt(parts).map(|description| gap(UnseenKind::DifferentCommands, description)));
     if let Some(total) = job.total_nodes.filter(|&total| parts.len() + absent < total as usize) {
         gaps.push(gap(
             UnseenKind::NodeMissing,

@@ -19,6 +19,7 @@ impl Resolver for Services {
             let unit = path[depth];
             let counts = unit.bytes().all(|byte| byte.is_ascii_graphic())
                 && !unit.starts_with("user@")
+                && !self.0.is_in_foreign_container(&path[..depth])
                 && !self.0.is_own(&path[..=depth])
                 && hierarchy.keeper(&path[..depth]) == Some(0);
             counts.then_some(unit)

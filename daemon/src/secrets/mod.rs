@@ -23,7 +23,7 @@ pub fn mask_arguments(arguments: &[OsString]) -> Vec<String> {
 
 /// A command line, or any other text, with `***` in place of its secrets. Masking it again changes nothing.
 pub fn mask(text: &str) -> String {
-    let mut scanner = Scanner { text, program: None };
+    let mut scanner = Scanner { text, program: None, names_after_login: 0 };
     let (mut masked, mut copied, mut at) = (String::new(), 0, 0);
     while let Some(start) = text[at..].find(is_in_name).map(|offset| at + offset) {
         at = end_of(text, start, |letter| !is_in_name(letter));
@@ -39,6 +39,15 @@ fn is_in_name(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || "_-.".contains(letter)
 }
 
+/// Whether a word is one or a few short options, as `-su` is, of which the last is one of `letters`.
+fn is_bundle_ending_with<const N: usize>(word: &str, letters: [char; N]) -> bool {
+    word.strip_prefix('-').is_some_and(|bundle| {
+        bundle.len() <= 5
+            && bundle.ends_with(letters)
+            && bundle.bytes().all(|byte| byte.is_ascii_alphabetic())
+    })
+}
+
 fn is_gap(letter: char) -> bool {
     letter == JOINT || letter.is_whitespace()
 }
@@ -52,6 +61,8 @@ struct Scanner<'a> {
     text: &'a str,
     /// The latest program that takes secrets in a way of its own.
     program: Option<&'a str>,
+    /// How many more names may be the key of a `login` command, whose options come first.
+    names_after_login: u8,
 }
 
 impl<'a> Scanner<'a> {
@@ -65,6 +76,13 @@ impl<'a> Scanner<'a> {
         } else if name == "-----BEGIN" && rest.split('-').next().is_some_and(|it| it.contains("PRIVATE KEY"))
         {
             return Some(span.start..end_of(self.text, span.end, |it| it == JOINT || QUOTES.contains(&it)));
+        }
+        if self.names_after_login > 0 {
+            self.names_after_login -= 1;
+            if self.text[..span.start].ends_with(is_gap) && values::is_secret(name, Secrecy::IfRandom) {
+                self.names_after_login = 0;
+                return Some(span);
+            }
         }
         self.of_program(&span).or_else(|| self.assigned(&span)).or_else(|| self.following(&span))
     }
@@ -129,12 +147,19 @@ impl<'a> Scanner<'a> {
             let is_registrys = name == "login" && matches!(self.program, Some("docker" | "podman"));
             let key = self.next_word(span.end).filter(|_| name == "login" && !is_registrys);
             self.program = Some(name);
-            return self.judged(self.argument(key?)?, Secrecy::IfRandom);
+            let key = self.argument(key?)?;
+            self.names_after_login = if self.text[key.clone()].starts_with('-') { 8 } else { 0 };
+            return self.judged(key, Secrecy::IfRandom);
         }
         let attached = |option: &str| name.strip_prefix(option).map(|rest| span.end - rest.len());
         let next = || self.argument(self.next_word(span.end)?);
         let value = match (self.program?, name) {
-            ("curl", "-u" | "--user" | "-U" | "--proxy-user") => {
+            ("curl", _) if name.starts_with("-u") && self.text[span.end..].starts_with(':') => {
+                return Some(self.word(span.end + 1, ""));
+            }
+            ("curl", _)
+                if ["--user", "--proxy-user"].contains(&name) || is_bundle_ending_with(name, ['u', 'U']) =>
+            {
                 let pair = if self.text[span.end..].starts_with('=') {
                     self.argument(span.end + 1)
                 } else {
@@ -152,7 +177,10 @@ impl<'a> Scanner<'a> {
     }
 
     fn judged(&self, value: Range<usize>, secrecy: Secrecy) -> Option<Range<usize>> {
-        values::is_secret(&self.text[value.clone()], secrecy).then_some(value)
+        // Quoting a masked script for display puts quotes around its masks, which must not swallow what follows.
+        let after_mask = self.text[value.start..].trim_start_matches(['\\', '\'']).strip_prefix(MASK);
+        let is_masked = after_mask.is_some_and(|rest| rest.starts_with(r"'\''"));
+        (!is_masked && values::is_secret(&self.text[value.clone()], secrecy)).then_some(value)
     }
 
     /// What ends the argument or the quoted word in which a name comes before any space. The value of such a
@@ -162,8 +190,7 @@ impl<'a> Scanner<'a> {
         let mut earlier = self.text[..name].char_indices().rev().take(FURTHEST);
         let (place, opener) = earlier.find(|&(_, letter)| is_gap(letter) || QUOTES.contains(&letter))?;
         let mut before = self.text[..place].trim_end_matches(is_gap).rsplit(is_gap);
-        let is_script =
-            before.next().is_some_and(|it| ["-c", "-lc", "-ec", "-xc", "-exc", "--wrap"].contains(&it));
+        let is_script = before.next().is_some_and(|it| it == "--wrap" || is_bundle_ending_with(it, ['c']));
         (!opener.is_whitespace() && !is_script).then_some(opener)
     }
 

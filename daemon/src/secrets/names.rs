@@ -17,9 +17,12 @@ const ABOUT: &str = "budget count dim dir dropout encoding endpoint env expiry f
     id ids idx index len length level limit method mode name path policy prefix prompt provider ratio size stdin \
     timeout ttl type uri url var";
 /// What comes before "token" where that is a piece of a language model's text.
-const TEXT_TOKENS: &str = "audio blank boi bos class cls end eod eoi eos eot first image initializer instance last \
+const TEXT_TOKENS: &str = "audio blank boi bos class cls d end eod eoi eos eot first image initializer input instance last n output \
     mask max min modifier new next num pad padding per placeholder sep separator special start stop think trigger \
     unk video";
+/// What comes before "pass" where that is no password.
+const OTHER_PASSES: &str =
+    "backward band by com encom first forward high low multi one over second single sur two";
 /// What comes before "key" where that opens something, and where it only looks something up.
 const SECRET_KEYS: &str = "access account admin anthropic api app application auth aws azure client comet consumer \
     encryption gemini hf hmac kaggle licence license master neptune ngc openai private secret session shared \
@@ -57,10 +60,15 @@ pub(super) fn secrecy(name: &str) -> Option<Secrecy> {
         "key" | "keys" if has(SECRET_KEYS, before) => Secrecy::UnlessPath,
         "key" if is_variable => Secrecy::UnlessPlain,
         "authorization" | "bearer" | "cookie" | "jwt" | "psk" => Secrecy::Always,
-        "pass" if has("backward first forward multi one second single two", before) => return None,
-        "pass" | "pw" | "pwd" | "pgpass" | "auth" | "credential" | "credentials" | "creds" => {
-            Secrecy::UnlessPlain
+        "tokens" if has(SECRET_KEYS, before) => Secrecy::UnlessPlain,
+        word if word
+            .strip_suffix("pass")
+            .is_some_and(|kind| has(OTHER_PASSES, if kind.is_empty() { before } else { kind })) =>
+        {
+            return None;
         }
+        word if word.ends_with("pass") => Secrecy::UnlessPlain,
+        "pw" | "pwd" | "auth" | "credential" | "credentials" | "creds" => Secrecy::UnlessPlain,
         "pat" if is_variable => Secrecy::UnlessPlain,
         "key" | "keys" | "pat" | "sig" | "signature" => Secrecy::IfRandom,
         word if word.ends_with("token") => Secrecy::Always,

@@ -36,6 +36,9 @@ const LINES: &[&str] = &[
     "sshpass -p ‹abc› ssh -p 22 host",
     "docker login -u bob -p ‹abc›",
     "wandb login ‹§›",
+    "wandb login --relogin --host=https://example.org ‹§›",
+    "curl -su bob:‹abc› -ubob:‹abc›",
+    "env SSHPASS=‹abc› DBPASS=‹abc› train --dbpass ‹abc› --api-tokens ‹abc›",
 ];
 
 const INNOCENT: &[&str] = &[
@@ -43,6 +46,7 @@ const INNOCENT: &[&str] = &[
     "train --eos-token </s> model.pad_token=[PAD] --pad_token_id 0 --max-token 5 TOKENIZERS_PARALLELISM=false",
     "train --token-file ./t --password-stdin x --secret-name db --no-password db --use_auth_token True",
     "train --password --verbose --key loss --sort-key name CACHE_KEY=v1 --json-keys text --keyframes 5",
+    "train --n_token 1000 --d_token 192 --max-input-token 400 --low_pass 0.5 --lowpass 0.5 --compass north",
     "ffmpeg -pass 2 --passes 3 --bypass x --forward-pass fused --author bob PWD=/home/bob --patience 3",
     "env GOOGLE_APPLICATION_CREDENTIALS=/etc/g.json --ssh-key ~/.ssh/id --private-key node.pem",
     "python get_token.py data /data/secret/x hf_model_name_or_path sk-learn-baseline-2024 hf_Llama-3-8B-Instruct",
@@ -79,6 +83,13 @@ fn a_secret_with_spaces_or_quotes_is_masked_whole() {
     ] {
         check_arguments(case);
     }
+}
+
+#[test]
+fn a_masked_script_survives_being_quoted_and_masked_again() {
+    let shown = r"python -c 'login(token='\''***'\''); train(lr=3)'";
+    assert_eq!(mask(shown), shown);
+    check_arguments("bash|-ic|HF_TOKEN=‹abc› python t.py");
 }
 
 #[test]

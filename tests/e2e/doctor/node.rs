@@ -20,6 +20,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_bad_configuration_is_named_by_line),
         case!(a_stopped_or_dead_daemon_fails),
         case!(a_file_that_hangs_does_not_hang_it),
+        case!(it_works_in_a_container, Need::Root, Need::Program("unshare")),
         case!(bad_sockets_fail),
         case!(a_child_that_cannot_report_fails),
         case!(the_daemons_capabilities_count_and_not_the_callers, Need::Root, SETPRIV, UNSHARE),
@@ -98,6 +99,14 @@ fn a_file_that_hangs_does_not_hang_it() {
     doctor(&mut gputally(), &["--timeout", "100ms", "--config", pipe.to_str().unwrap()])
         .has("configuration", "failed", &["did not end"])
         .has("cupti", "skipped", &[]);
+}
+
+fn it_works_in_a_container() {
+    let (daemon, mut command) = (Daemon::start(), Command::new("unshare"));
+    let client = daemon.client();
+    command.arg("--map-root-user").arg(client.get_program());
+    command.envs(client.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    doctor(&mut command, &[]).has("injection", "ok", &["arrived"]);
 }
 
 fn bad_sockets_fail() {

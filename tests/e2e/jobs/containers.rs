@@ -157,10 +157,14 @@ fn namespaces_tell_of_a_container_inside_another_job() {
     node.list("0", &processes.each_ref());
     processes.iter().for_each(|process| _ = job_of(&node.daemon, process.pid()));
 
+    let forged = format!("lxc.payload.a/{SCOPE}/job_1");
     for script in [OWN_PIDS, OWN_USERS, OWN_ROOT] {
-        for (cgroup, jobs) in
-            [(&*cgroups[0], &["slurm:1"][..]), (&cgroups[2], &["lsf:7"]), ("lxc.payload.a", &[])]
-        {
+        for (cgroup, jobs) in [
+            (&*cgroups[0], &["slurm:1"][..]),
+            (&cgroups[2], &["lsf:7"]),
+            ("lxc.payload.a", &[]),
+            (&forged, &[]),
+        ] {
             let caller = Caller { script, ..root_on(&node, cgroup) };
             assert_eq!(caller.jobs(), jobs, "{script}");
             assert!(!caller.is_operator(), "{script}");
@@ -183,7 +187,11 @@ fn the_daemons_own_pod_and_named_containers_count_as_the_host(script: &str) {
             digit.repeat(64)
         )
     };
-    let config = format!("trusted_containers = ['docker:{}', '{}']", "e".repeat(64), tree.path("agents"));
+    let config = format!(
+        "trusted_containers = ['docker:{}', '{}', 'systemd:agent.service']",
+        "e".repeat(64),
+        tree.path("agents")
+    );
     let daemon = Daemon::configured_with(&config, |command| {
         let inner = under(script, &under(OWN_ROOT, command));
         let folder = PathBuf::from(command.get_args().last().unwrap());
@@ -200,6 +208,7 @@ fn the_daemons_own_pod_and_named_containers_count_as_the_host(script: &str) {
     assert!(!is_operator(&container("2", "c"), PLAIN));
     assert!(!is_operator(&format!("docker/{}", "d".repeat(64)), PLAIN));
     assert!(!is_operator("lxc.payload.a", OWN_ROOT));
+    assert!(!is_operator("lxc.payload.a/system.slice/agent.service", OWN_PIDS));
     // A cgroup namespace hides the names.
     if script == PLAIN {
         assert!(is_operator(&format!("docker/{}", "e".repeat(64)), OWN_PIDS));

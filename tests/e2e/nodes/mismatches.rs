@@ -117,7 +117,7 @@ fn what_differs_within_one_job_merges() {
         serde_json::from_str::<Value>(&merge(&saved(jobs)).succeeded().stdout).unwrap()["localRanks"].clone()
     };
     let (same, window) = (json!({}), json!({"windowSeconds": 60}));
-    let node_rank = |number: u8| json!({"command": format!("torchrun --node-rank {number} train.py")});
+    let node_rank = |number: u8| json!({"command": format!("torchrun --node-rank {number} --master-addr {} train.py", ["localhost", "head"][usize::from(number)])});
     let launcher = json!({"localRanks": 2, "processes": [rank(0, "torchrun"), rank(1, "solver")]});
     let other_step = json!({"command": "other", "totalRanks": 1, "processes": [rank(0, "solver")]});
     for (id, first, second, expected) in [
@@ -133,6 +133,8 @@ fn what_differs_within_one_job_merges() {
     ] {
         assert_eq!(ranks(&[part(id, 1, first), part(id, 2, &second)]), expected, "{second}");
     }
+    let differing = merge(&saved(&[part("run", 1, &node_rank(0)), part("run", 2, &node_rank(1))])).stdout;
+    assert!(differing.contains("DIFFERENT_COMMANDS"), "{differing}");
     let steps = [("10:00:00", "10:01:00"), ("10:50:00", "11:00:00"), ("10:00:00", "11:00:00")];
     let in_turn: Vec<_> =
         (1..).zip(steps).map(|(n, (from, to))| part("slurm:7", n, &from_to(from, to))).collect();

@@ -15,7 +15,7 @@ impl Cgroups {
         all_lines(text).any(|(_, path)| (1..=path.len()).any(|depth| self.is_sidecars(&path[..depth])))
     }
 
-    pub(super) fn is_in_foreign_container(&self, path: &[&str]) -> bool {
+    pub(in crate::jobs) fn is_in_foreign_container(&self, path: &[&str]) -> bool {
         path.iter().zip(1..).any(|(folder, depth)| {
             (is_container(folder) || is_pod(folder))
                 && !self.is_own(&path[..depth])

@@ -71,6 +71,8 @@ fn is_hex(text: &str, length: usize) -> bool {
 /// monitor, conmon, runs on the host.
 pub(super) fn is_container(folder: &str) -> bool {
     folder.split(['-', '.', ':', '_']).any(|word| is_hex(word, 64)) && !folder.contains("conmon-")
+        || ["lxc.payload", "machine-", "systemd-nspawn@"].iter().any(|start| folder.starts_with(start))
+        || folder == "lxc"
 }
 
 /// Whether a cgroup is named after a pod, wherever it is.
