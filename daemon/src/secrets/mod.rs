@@ -147,9 +147,8 @@ impl<'a> Scanner<'a> {
             let is_registrys = name == "login" && matches!(self.program, Some("docker" | "podman"));
             let key = self.next_word(span.end).filter(|_| name == "login" && !is_registrys);
             self.program = Some(name);
-            let key = self.argument(key?)?;
-            self.names_after_login = if self.text[key.clone()].starts_with('-') { 8 } else { 0 };
-            return self.judged(key, Secrecy::IfRandom);
+            self.names_after_login = if self.text[key?..].starts_with('-') { 8 } else { 0 };
+            return self.judged(self.argument(key?)?, Secrecy::IfRandom);
         }
         let attached = |option: &str| name.strip_prefix(option).map(|rest| span.end - rest.len());
         let next = || self.argument(self.next_word(span.end)?);
