@@ -34,9 +34,9 @@ pub async fn start(arguments: arguments::Daemon, runtime_dir: Option<PathBuf>) -
     let tcp = server::Tcp::bind(&settings.tcp)?;
     let daemon = Daemon::start(config)?;
     let listener = passed.map_or_else(|| daemon.listen_api(), Ok)?;
-    server::serve_metrics(&settings.metrics, daemon.snapshots())?;
+    server::serve_metrics(&settings.metrics, daemon.handles().clone())?;
     let identifier = server::Identifier::new(operators, &settings);
-    let mut server = pin!(server::serve(listener, tcp, daemon.snapshots(), identifier));
+    let mut server = pin!(server::serve(listener, tcp, daemon.handles().clone(), identifier));
     info!("gputally {} is serving {}", env!("CARGO_PKG_VERSION"), socket.display());
     systemd::ready("");
     tokio::spawn(systemd::feed_watchdog(daemon.snapshots()));

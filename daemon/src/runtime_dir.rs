@@ -14,10 +14,33 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::segments::{BACKLOG, Listeners};
-use crate::{API_SOCKET, SHIM_SOCKET, StartError};
+
+/// The name of the gRPC socket in the runtime directory.
+pub const API_SOCKET: &str = "api.sock";
+/// The name of the socket to which shims send their segments.
+pub const SHIM_SOCKET: &str = "shim.sock";
+
+/// Why a daemon cannot start. Each message holds its cause.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum StartError {
+    #[error("another daemon is running in {0}; stop it, or choose another directory with --runtime-dir")]
+    AlreadyRunning(PathBuf),
+    #[error(
+        "the socket path {0} is longer than the {SOCKET_PATH_BYTES} bytes that Linux allows; \
+         choose a shorter runtime directory"
+    )]
+    PathTooLong(PathBuf),
+    #[error("cannot {action} the runtime directory {path}: {cause}; choose another with --runtime-dir")]
+    Directory { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error("cannot listen on {path}: {cause}")]
+    Socket { path: PathBuf, cause: io::Error },
+    #[error("cannot start the collector: {0}; check the limits on processes and open files")]
+    Collector(io::Error),
+}
 
 /// The most bytes in a Unix socket's path, less its NUL.
-pub(crate) const SOCKET_PATH_BYTES: usize = 107;
+const SOCKET_PATH_BYTES: usize = 107;
 
 /// A directory that this daemon has to itself. Dropping it removes the sockets that it made, and not
 /// one that systemd listens on.
@@ -46,7 +69,7 @@ impl RuntimeDir {
         }
     }
 
-    /// Makes the file that programs of every user lock. It outlives the daemon, as its holder may.
+    /// Makes the file that programs of every user lock. The file outlives the daemon, as its holder may.
     pub fn offer_startup_lock(&self) -> Result<(), StartError> {
         let flags = OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let readable = Mode::from_raw_mode(0o444);

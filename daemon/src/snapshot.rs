@@ -8,22 +8,20 @@ use std::time::SystemTime;
 use gputally_model::DeviceId;
 use gputally_model::report::{Event, Job, JobId, PciAddress, Process, Thread, ThreadActivity, Vendor};
 
-use crate::collector::Registrar;
-use crate::devices::{Control, Inventory};
-use crate::history::History;
+use crate::devices::Inventory;
 use crate::jobs::Registration;
-use crate::server::Refusals;
+use crate::segments::Refusal;
 
 /// The node, its devices and its jobs.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
-    /// When its figures were read.
+    /// When the figures were read.
     pub taken: SystemTime,
     /// The machine and the daemon.
     pub node: Arc<Node>,
     /// What the drivers say, and how their back ends fare.
     pub inventory: Arc<Inventory>,
-    /// The inventory's cards in its order, then the devices that only a runtime knows.
+    /// The inventory's GPUs in its order, then the devices that only a runtime knows.
     pub devices: Vec<Device>,
     /// Running and finished jobs, oldest first.
     pub jobs: Vec<Arc<Job>>,
@@ -35,8 +33,8 @@ pub struct Snapshot {
     pub refusals: Vec<(Refusal, u64)>,
     /// Finished jobs that were forgotten to bound memory.
     pub jobs_forgotten: u64,
-    /// What threads have been seen to do since then.
-    pub glance: Arc<Glance>,
+    /// The threads' states from a later quick poll.
+    pub thread_states: Arc<ThreadStates>,
     /// The latest events.
     pub events: Arc<RecentEvents>,
 }
@@ -53,23 +51,23 @@ impl Snapshot {
             segments_accepted: 0,
             refusals: Vec::new(),
             jobs_forgotten: 0,
-            glance: Arc::default(),
+            thread_states: Arc::default(),
             events: Arc::default(),
         }
     }
 
-    /// A process's threads, each with the latest that is known of its doings.
+    /// A process's threads, each with its latest known state.
     pub fn threads<'a>(
         &'a self,
         process: &'a Process,
     ) -> impl Iterator<Item = (&'a Thread, &'a ThreadActivity)> {
-        let later = self.glance.get(&process.pid).map_or(&[][..], Vec::as_slice);
+        let later = self.thread_states.get(&process.pid).map_or(&[][..], Vec::as_slice);
         process.threads.iter().enumerate().map(move |(index, thread)| {
             (thread, later.get(index).filter(|it| it.thread == thread.doing.thread).unwrap_or(&thread.doing))
         })
     }
 
-    /// The devices that running jobs hold, or may hold, on the word of root alone.
+    /// The devices that running jobs hold, or may hold, by evidence that only root can give.
     pub fn reserved(&self) -> impl Iterator<Item = &DeviceId> {
         let running = self.jobs.iter().filter(|job| job.ended.is_none());
         running.filter_map(|job| job.allocation.as_ref()).flat_map(|allocation| &allocation.reserved)
@@ -82,8 +80,8 @@ impl Snapshot {
     }
 }
 
-/// The doings of running processes' [threads](Process::threads), by PID.
-pub type Glance = HashMap<u32, Vec<ThreadActivity>>;
+/// The states of running processes' [threads](Process::threads), by PID.
+pub type ThreadStates = HashMap<u32, Vec<ThreadActivity>>;
 
 /// What does not change while the daemon runs.
 #[derive(Clone, Debug)]
@@ -92,16 +90,6 @@ pub struct Node {
     pub hostname: String,
     /// When the daemon started.
     pub started: SystemTime,
-    /// Where ended jobs and earlier events are, unless none are kept.
-    pub(crate) history: Option<History>,
-    /// Takes operators' orders about jobs.
-    pub(crate) registrar: Registrar,
-    /// Lets go of the drivers for an operator.
-    pub(crate) drivers: Control,
-    /// What the API has refused for its limits.
-    pub(crate) refusals: Arc<Refusals>,
-    /// Closes when the collector stops. Waiting for that on the snapshots would wake a thread for each.
-    pub(crate) life: tokio::sync::watch::Receiver<()>,
 }
 
 /// A device of the node. [`Inventory::card`] has its readings, unless only a runtime knows it.
@@ -111,13 +99,13 @@ pub struct Device {
     pub id: DeviceId,
     /// The product's name.
     pub name: String,
-    /// Its maker, if there is a back end for it.
+    /// The maker, if there is a back end for it.
     pub vendor: Option<Vendor>,
-    /// Its PCI address.
+    /// The PCI address.
     pub pci: Option<PciAddress>,
-    /// The part of its energy that went to no job, if it has a reading of that.
+    /// The part of the device's energy that went to no job, if there is a reading of it.
     pub unattributed_joules: Option<f64>,
-    /// The jobs with a running process that uses it, as indices into [`Snapshot::jobs`].
+    /// The jobs with a running process that uses the device, as indices into [`Snapshot::jobs`].
     pub jobs: Vec<usize>,
 }
 
@@ -142,29 +130,4 @@ impl RecentEvents {
     pub fn since(&self, sequence: u64) -> impl Iterator<Item = &Arc<Event>> {
         self.events.range(self.events.partition_point(|event| event.sequence <= sequence)..)
     }
-}
-
-/// Why a segment was refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Refusal {
-    /// What came on the socket was no registration, or came too slowly.
-    BadMessage,
-    /// The descriptor is no memfd.
-    NotMemfd,
-    /// The file can shrink or grow.
-    Unsealed,
-    /// It is smaller than any segment.
-    Truncated,
-    /// It is larger than any segment.
-    Oversized,
-    /// Its header is not a segment's.
-    Garbage,
-    /// Its ABI version is not one that this daemon reads.
-    Version,
-    /// It belongs to another process or user than its sender.
-    NotOwner,
-    /// Its user has too many segments or connections.
-    Limit,
-    /// The system did not let the daemon open or map it.
-    Unreadable,
 }

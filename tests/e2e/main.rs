@@ -33,6 +33,7 @@ mod shim_library;
 mod slurm;
 mod startup_lock;
 mod stress;
+mod stuck_process;
 mod support;
 mod threads;
 mod top;
@@ -72,6 +73,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(slurm::cases());
     cases.extend(startup_lock::cases());
     cases.extend(stress::cases());
+    cases.extend(stuck_process::cases());
     cases.extend(threads::cases());
     cases.extend(top::cases());
     cases.extend(verdicts::cases());

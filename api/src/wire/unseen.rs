@@ -70,6 +70,10 @@ pub fn unseen(gap: &Gap) -> Unseen {
             Kind::DaemonDown,
             format!("The figures of {} stop at the last checkpoint before the daemon's restart.", processes(*count)),
         ),
+        Gap::UnreadableCheckpoint(what) => (
+            Kind::DaemonDown,
+            format!("Part of the job's checkpoint could not be read at a restart, and what it held is lost: {what}."),
+        ),
         Gap::CutShort => (
             Kind::DaemonDown,
             "The figures stop at the job's last checkpoint: the node or the daemon went down while it ran.".to_owned(),

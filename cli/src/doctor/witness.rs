@@ -51,7 +51,9 @@ impl Witness {
 
     pub fn node(&self) -> Result<pb::Node> {
         match &self.source {
-            Source::Private(daemon, _) => Ok(server::overview(&daemon.snapshots().borrow()).0),
+            Source::Private(daemon, _) => {
+                Ok(server::overview(daemon.handles(), &daemon.handles().snapshot()).0)
+            }
             Source::Node(runtime_dir) => self.ask(runtime_dir, async |client| {
                 let answer =
                     client.call(async |service| service.get_node(pb::GetNodeRequest {}).await).await?;
@@ -62,7 +64,9 @@ impl Witness {
 
     pub fn devices(&self) -> Result<Vec<pb::Device>> {
         match &self.source {
-            Source::Private(daemon, _) => Ok(server::overview(&daemon.snapshots().borrow()).1),
+            Source::Private(daemon, _) => {
+                Ok(server::overview(daemon.handles(), &daemon.handles().snapshot()).1)
+            }
             Source::Node(runtime_dir) => self.ask(runtime_dir, async |client| {
                 let request = pb::ListDevicesRequest { page_size: PAGE_SIZE, ..Default::default() };
                 Ok(client.call(async |service| service.list_devices(request).await).await?.devices)

@@ -6,17 +6,17 @@ use std::time::SystemTime;
 
 use gputally_model::report::Job;
 
+use crate::os::steady_clock::Correction;
 use crate::snapshot::Node;
-use crate::steady_clock::Correction;
 
 #[derive(Default)]
-pub(super) struct Corrector {
+pub(super) struct TimeCorrector {
     correction: Correction,
     /// Each job's latest view and its corrected copy, by record, so that an ended job is copied once.
     copies: HashMap<u64, (Arc<Job>, Arc<Job>)>,
 }
 
-impl Corrector {
+impl TimeCorrector {
     /// `started` is the steady time of the daemon's start.
     pub fn correct(
         &mut self,

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use gputally_model::DeviceId;
 use gputally_model::report::{Event, EventKind, HealthState, Job, Process};
 
-use super::Round;
+use super::context::PollContext;
 use crate::devices::{Blame, Card, Damage, Health, Incident};
 
 /// A fault often ends a process before the daemon hears of the fault.
@@ -20,12 +20,12 @@ const QUOTA_PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct DeviceEvents {
-    /// The health that each device was last said to have.
-    told: HashMap<DeviceId, Health>,
+    /// The health that each device's last event reported.
+    reported: HashMap<DeviceId, Health>,
     /// The same from an earlier daemon, until this one has read the device.
     inherited: HashMap<DeviceId, Health>,
     /// The sequence number of the last incident.
-    heard: u64,
+    last_incident: u64,
     /// When each code's period began, and its XIDs since.
     spent: HashMap<(DeviceId, u32), (SystemTime, u32)>,
 }
@@ -52,8 +52,8 @@ impl DeviceEvents {
         (Self { inherited, ..Self::default() }, damage)
     }
 
-    pub fn raise(&mut self, round: &Round, jobs: &[Arc<Job>]) {
-        let Round { inventory, clock, .. } = round;
+    pub fn raise(&mut self, poll: &PollContext, jobs: &[Arc<Job>]) {
+        let PollContext { inventory, clock, .. } = poll;
         let now = clock.wall(clock.now());
         let raise = |device: &DeviceId, pids: &[u32], kind, message| {
             let is_hit = |id: &DeviceId| {
@@ -69,14 +69,14 @@ impl DeviceEvents {
             };
             let jobs = jobs.iter().filter(|job| holds(job) || job.processes.iter().any(was_there));
             let jobs = jobs.map(|job| (job.id.clone(), job.uid)).collect();
-            round.events.raise(Event { jobs, ..Event::of_device(device, kind, message) });
+            poll.events.raise(Event { jobs, ..Event::of_device(device, kind, message) });
         };
 
         self.spent.retain(|_, (began, _)| age(*began, now) < QUOTA_PERIOD);
-        let heard = self.heard;
-        for incident in inventory.incidents.iter().filter(|incident| incident.sequence > heard) {
+        let last_incident = self.last_incident;
+        for incident in inventory.incidents.iter().filter(|incident| incident.sequence > last_incident) {
             let &Incident { sequence, ref device, code, count, .. } = incident;
-            self.heard = sequence;
+            self.last_incident = sequence;
             let (_, spent) = self.spent.entry((device.clone(), code)).or_insert((now, 0));
             *spent = spent.saturating_add(1);
             if *spent <= QUOTA {
@@ -84,17 +84,17 @@ impl DeviceEvents {
             }
         }
 
-        self.told.retain(|id, _| inventory.card(id).is_some());
+        self.reported.retain(|id, _| inventory.card(id).is_some());
         for card in inventory.cards.iter().filter(|card| !card.health.is_unread()) {
             let Health { state, reason } = &card.health;
             let before = self
-                .told
+                .reported
                 .insert(card.id.clone(), card.health.clone())
                 .or_else(|| self.inherited.remove(&card.id));
-            let is_news = before.as_ref().map_or(*state != HealthState::Healthy, |before| {
+            let has_changed = before.as_ref().map_or(*state != HealthState::Healthy, |before| {
                 before.state != *state || *state == HealthState::Degraded && before.reason != *reason
             });
-            if is_news {
+            if has_changed {
                 let kind = EventKind::DeviceHealth {
                     state: *state,
                     reason: reason.clone(),
@@ -106,7 +106,7 @@ impl DeviceEvents {
     }
 }
 
-/// The time of day can be set back.
+/// The distance between two times, either of which may be the later, since the clock can be set back.
 fn age(then: SystemTime, now: SystemTime) -> Duration {
     now.duration_since(then).unwrap_or_else(|early| early.duration())
 }

@@ -1,4 +1,4 @@
-//! Shares out each card's energy among the jobs on it, by the driver's word alone.
+//! Divides each GPU's energy among the jobs on it, using only what the driver reports.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use gputally_model::DeviceId;
 
 use crate::devices::{Card, CardProcess, Inventory};
-use crate::jobs::Pid;
+use crate::os::Pid;
 
-/// The processes that are on a card now say nothing of a longer stretch than this.
-const LONGEST_STEP: Duration = Duration::from_secs(10);
+/// The processes that are on a GPU now say nothing of a longer stretch than this.
+const MAX_STEP: Duration = Duration::from_secs(10);
 
 struct Account {
     read_at: Instant,
@@ -19,12 +19,12 @@ struct Account {
 }
 
 #[derive(Default)]
-pub(super) struct Meter {
+pub(super) struct EnergyMeter {
     cards: HashMap<DeviceId, Account>,
 }
 
-impl Meter {
-    /// Shares out what the cards have used since the last call. `charge` gets a process, its device and its
+impl EnergyMeter {
+    /// Shares out what the GPUs have used since the last call. `charge` gets a process, its device and its
     /// microjoules, and says whether a job took them.
     pub fn read(&mut self, inventory: &Inventory, mut charge: impl FnMut(Pid, &DeviceId, u64) -> bool) {
         for card in &inventory.cards {
@@ -35,7 +35,7 @@ impl Meter {
             let account =
                 self.cards.entry(card.id.clone()).or_insert(Account { read_at, counter, charged: 0 });
             let used = counter.saturating_sub(account.counter);
-            if used > 0 && read_at.duration_since(account.read_at) <= LONGEST_STEP {
+            if used > 0 && read_at.duration_since(account.read_at) <= MAX_STEP {
                 for (device, part) in parts(inventory, card) {
                     for (pid, share) in shares(device.processes.fresh().map_or(&[], Vec::as_slice)) {
                         let amount = whole(used as f64 * part * share);
@@ -47,7 +47,7 @@ impl Meter {
         }
     }
 
-    /// The joules of a card that went to no job.
+    /// The joules of a GPU that went to no job.
     pub fn unattributed(&self, card: &DeviceId) -> Option<f64> {
         self.cards.get(card).map(|account| account.counter.saturating_sub(account.charged) as f64 / 1e6)
     }

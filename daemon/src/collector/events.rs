@@ -8,9 +8,9 @@ use std::time::SystemTime;
 use gputally_model::report::Event;
 
 use crate::history::{Eviction, Holders};
-use crate::segments::Clock;
+use crate::os::Clock;
+use crate::os::steady_clock::Correction;
 use crate::snapshot::RecentEvents;
-use crate::steady_clock::Correction;
 
 /// The events that stay in memory.
 const RECENT: usize = 1024;

@@ -15,16 +15,17 @@ use gputally_model::report::ProcessEnd;
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde_json::Value;
 
-use super::Round;
+use super::context::PollContext;
 use super::events::Events;
-use super::process::Ending;
-use super::registrar::Office;
-use super::roster::Roster;
-use crate::devices::{Control, Inventory};
+use super::job_table::JobTable;
+use super::process::ProcessExit;
+use crate::devices::Inventory;
 use crate::history::Restored;
-use crate::segments::{Clock, Registry, admit_own};
-use crate::snapshot::Node;
-use crate::{Settings, Snapshot, jobs, server};
+use crate::os::Clock;
+use crate::segments::{Registry, admit_own};
+use crate::settings::Settings;
+use crate::snapshot::{Node, Snapshot};
+use crate::{jobs, server};
 
 /// One step of a job: what to do, to which word, and a value.
 const STEP: usize = 4;
@@ -38,7 +39,7 @@ fn extent(part: Part) -> usize {
     offset_of!(Header, parts) + part as usize * size_of::<Extent>()
 }
 
-/// It is valid, and has two entries of each part in use.
+/// A valid segment with two entries of each part in use.
 fn segment() -> File {
     let file = File::from(rustix::fs::memfd_create("fuzzed", MemfdFlags::ALLOW_SEALING).unwrap());
     file.set_len(segment_size(MIN_RECORDS) as u64).unwrap();
@@ -114,27 +115,18 @@ fn assert_sound(name: &str, value: &Value) {
 #[test]
 fn fuzz_segments() {
     let registry = Arc::new(Registry::new().unwrap());
-    let (_office, registrar) = Office::open(&registry, false, &Default::default()).unwrap();
-    let node = Arc::new(Node {
-        hostname: String::new(),
-        started: SystemTime::now(),
-        history: None,
-        registrar,
-        drivers: Control::of_nothing(),
-        refusals: Arc::default(),
-        life: tokio::sync::watch::channel(()).1,
-    });
+    let node = Arc::new(Node { hostname: String::new(), started: SystemTime::now() });
     let (settings, inventory, listings) = (Settings::default(), Inventory::default(), HashMap::new());
     gputally_fuzz::explore(400, |input| {
         let (file, mut clock, events, mut records) = (segment(), Clock::new(), Events::new(0), 0);
-        let mut roster = Roster::default();
-        roster.resolvers = jobs::resolvers(&Arc::default());
+        let mut job_table = JobTable::default();
+        job_table.resolvers = jobs::resolvers(&Arc::default());
         let (mut serial, mut turns) =
             (None, input.as_chunks().0.split(|step| step[0] >= 250).take(8).peekable());
         while let Some(steps) = turns.next() {
             records = scribble(&file, steps, records, clock.now().0);
             clock.refine(false);
-            let round = Round {
+            let poll = PollContext {
                 clock: &clock,
                 settings: &settings,
                 events: &events,
@@ -146,19 +138,18 @@ fn fuzz_segments() {
                 last: false,
             };
             if let Some(admitted) = admit_own(&registry, &file) {
-                serial = roster.admit(admitted, &round).map(|process| process.serial());
+                serial = job_table.admit(admitted, &poll).map(|process| process.serial());
             }
-            roster.glance(&clock);
+            job_table.quick_poll(&clock);
             if let Some(serial) = serial.filter(|_| turns.peek().is_none() && input.len() % 2 == 0) {
-                roster.end(serial, Ending { cause: ProcessEnd::Killed, just_now: true }, &round);
+                job_table.end(serial, ProcessExit { cause: ProcessEnd::Killed, just_now: true }, &poll);
             }
-            let snapshot =
-                Snapshot { jobs: roster.update(&round, None), ..Snapshot::empty(Arc::clone(&node)) };
+            let snapshot = Snapshot { jobs: job_table.update(&poll), ..Snapshot::empty(Arc::clone(&node)) };
             assert_sound("", &serde_json::to_value(server::report(&snapshot)).unwrap());
 
             if let Some(job) = snapshot.jobs.first().filter(|_| turns.peek().is_none()) {
-                let jobs = Vec::from_iter(roster.checkpoint(job, &clock));
-                let mut next = Roster::default();
+                let jobs = Vec::from_iter(job_table.checkpoint(job, &clock));
+                let mut next = JobTable::default();
                 next.restore(Restored { jobs, ..Restored::default() }, &mut clock);
                 assert_eq!(next.jobs().count(), 1, "the checkpoint cannot be read back");
             }

@@ -1,25 +1,26 @@
 //! One job: its processes and its ledger.
 
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gputally_model::report::{self, Adapter, Gap, JobId};
 use gputally_model::{Interval, ProcessNumber, RegionLedger};
 
-use super::Round;
-use super::census::{Census, Ranks, device_gaps};
-use super::judge::{Judge, Subject};
-use super::process::{Ending, Process};
-use super::tenure::Tenure;
+use super::context::PollContext;
+use super::judge::{Figures, Judge, Subject};
+use super::lifecycle::Lifecycle;
+use super::process::{Process, ProcessExit};
+use super::process_totals::{ProcessTotals, Ranks, device_gaps};
 use super::unregistered::Unregistered;
-use super::usage::{Present, Usage, Used};
-use crate::jobs::Pid;
+use super::usage::{CurrentUse, Usage, UsedDevice};
+use crate::jobs::is_schedulers_command;
+use crate::os::Pid;
 use crate::segments::Missed;
 
 /// Ended processes that a job still lists.
-const ENDED_PROCESSES: usize = 1024;
+const MAX_ENDED_PROCESSES: usize = 1024;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Job {
@@ -29,29 +30,33 @@ pub(super) struct Job {
     command: Arc<str>,
     started: SystemTime,
     last_end: Option<SystemTime>,
-    /// It runs even without processes, as the job of `run` does until its command ends.
+    /// The job runs even without processes, as the job of `run` does until its command ends.
     pub held_open: bool,
     pub running: BTreeMap<ProcessNumber, Process>,
     pub usage: Usage,
-    pub tenure: Tenure,
-    /// Its values are stored with the view.
+    #[serde(rename = "tenure")]
+    pub lifecycle: Lifecycle,
+    /// The processes that the report lists. They are stored with the report.
     #[serde(skip)]
     listed: BTreeMap<ProcessNumber, Arc<report::Process>>,
     /// The ended processes in `listed`, in the order of their ends.
     listed_ended: VecDeque<ProcessNumber>,
     unlisted: u64,
-    ended: Census,
+    ended: ProcessTotals,
     ranks: Ranks,
     peak_pinned_bytes: Option<u64>,
     refused: Option<(u64, Arc<str>)>,
     #[serde(default)]
     unregistered: Unregistered,
-    /// `None` when something has changed. A job that has ended keeps its view.
+    /// The latest report, or `None` when something has changed. A job that has ended keeps its report.
     #[serde(skip)]
     view: Option<Arc<report::Job>>,
-    /// The time for which no daemon was watching it.
+    /// The time for which no daemon was watching the job.
     unwatched: Duration,
     judge: Judge,
+    /// What was lost with unreadable parts of a checkpoint, in words for the report.
+    #[serde(default)]
+    pub lost: BTreeSet<Arc<str>>,
 }
 
 impl Job {
@@ -66,11 +71,11 @@ impl Job {
             held_open: false,
             running: BTreeMap::new(),
             usage: Usage::default(),
-            tenure: Tenure::default(),
+            lifecycle: Lifecycle::default(),
             listed: BTreeMap::new(),
             listed_ended: VecDeque::new(),
             unlisted: 0,
-            ended: Census::default(),
+            ended: ProcessTotals::default(),
             ranks: Ranks::default(),
             peak_pinned_bytes: None,
             refused: None,
@@ -78,20 +83,21 @@ impl Job {
             view: None,
             unwatched: Duration::ZERO,
             judge: Judge::new(started),
+            lost: BTreeSet::new(),
         }
     }
 
-    /// When it ended, once that is published.
+    /// When the job ended, once that is published.
     pub fn ended(&self) -> Option<SystemTime> {
         self.view.as_ref()?.ended
     }
 
-    /// The serials of its view's processes.
+    /// The numbers of the processes in the report, in its order.
     pub fn serials(&self) -> Vec<ProcessNumber> {
         self.listed.keys().copied().collect()
     }
 
-    /// Takes back what is stored apart from it. `unwatched` is the time since its checkpoint.
+    /// Restores the parts that are stored with the report. `unwatched` is the time since the checkpoint.
     pub fn restore(&mut self, view: Arc<report::Job>, serials: Vec<ProcessNumber>, unwatched: Interval) {
         self.listed = serials.into_iter().zip(view.processes.iter().cloned()).collect();
         for (serial, process) in &mut self.running {
@@ -103,7 +109,22 @@ impl Job {
         self.view = Some(view);
     }
 
-    /// A measure of the memory that it takes, in units of about a kilobyte.
+    /// Starts the regions afresh, with all that refers to them by index.
+    pub fn reset_regions(&mut self) {
+        self.usage.regions = Default::default();
+        self.running.values_mut().for_each(Process::reset_regions);
+        self.listed.values_mut().for_each(|process| Arc::make_mut(process).regions.clear());
+    }
+
+    /// Starts all measurements afresh. The processes that still run are then counted whole, from their segments.
+    pub fn reset_measurements(&mut self) {
+        let fresh =
+            Self::new(self.id.clone(), self.record, self.uid, Arc::clone(&self.command), self.started);
+        let old = std::mem::replace(self, fresh);
+        (self.lifecycle, self.unwatched, self.lost) = (old.lifecycle, old.unwatched, old.lost);
+    }
+
+    /// The memory that the job takes, in units of about a kilobyte.
     pub fn weight(&self) -> usize {
         let waypoints = self.view.as_ref().map_or(0, |view| view.timeline.points().len());
         let devices: usize = self.listed.values().map(|process| process.devices.len()).sum();
@@ -114,31 +135,30 @@ impl Job {
             + (devices + waypoints * (1 + self.usage.devices.len())) / 4
     }
 
-    /// Takes the word of its cgroup for who runs what in it, while all that is known is root's.
+    /// Takes the owner and command from the job's cgroup, while the job is unregistered and still counts as root's.
     pub fn adopt(&mut self, owner: Option<u32>, command: &Arc<str>) {
-        let owner = owner.filter(|_| self.uid == 0 && self.tenure.registration.is_none());
+        let owner = owner.filter(|_| self.uid == 0 && self.lifecycle.registration.is_none());
         let command = (owner.is_some() || self.command.is_empty()).then(|| Arc::clone(command));
         self.describe(owner.unwrap_or(self.uid), command);
     }
 
-    /// It goes on, if it had ended.
+    /// Sets the owner and command, and reopens an ended job.
     pub fn describe(&mut self, uid: u32, command: Option<Arc<str>>) {
         self.uid = uid;
         self.command = command.unwrap_or_else(|| Arc::clone(&self.command));
         self.view = None;
     }
 
-    /// Slurm's Prolog ran at `started`, and up to `missed` has gone by since then without a daemon.
-    pub fn begin_term(&mut self, started: SystemTime, missed: Duration) {
+    /// The scheduler's prolog ran at `started`, and up to `missed` has gone by since then without a daemon.
+    pub fn set_prolog(&mut self, started: SystemTime, missed: Duration) {
         let missed = missed.min(self.started.duration_since(started).unwrap_or_default());
-        self.tenure.begin_term(started, missed);
+        self.lifecycle.set_prolog(started, missed);
         self.started = self.started.min(started);
         self.unwatched += missed;
     }
 
     pub fn add(&mut self, process: Process) {
-        // Slurm's own names for what it starts say nothing of the job.
-        if ["slurm_script", "slurmstepd"].contains(&&*self.command) {
+        if is_schedulers_command(&self.command) {
             self.command = Arc::clone(&process.identity.command);
         }
         self.adopt(None, &process.identity.command);
@@ -173,20 +193,20 @@ impl Job {
     }
 
     /// Reads a process for the last time, and lets go of its segment.
-    pub fn end(&mut self, serial: ProcessNumber, ending: Ending, round: &Round) {
+    pub fn end(&mut self, serial: ProcessNumber, ending: ProcessExit, poll: &PollContext) {
         let Some(mut process) = self.running.remove(&serial) else { return };
-        self.usage.regions.allow_for(round.period);
-        let mut report = process.read(round, Some(ending), &mut self.usage);
-        report.member.inspect(|member| self.usage.ledger.retire(round.clock.now(), member));
+        self.usage.regions.set_budget(poll.period);
+        let mut report = process.read(poll, Some(ending), &mut self.usage);
+        report.member.inspect(|member| self.usage.ledger.retire(poll.clock.now(), member));
         self.ended.add(&report.view);
-        self.judge.note_end(serial, &report.view, round.clock.now());
+        self.judge.note_end(serial, &report.view, poll.clock.now());
         self.ranks.add(process.rank);
         self.started = self.started.min(report.view.started);
         self.last_end = self.last_end.max(report.view.ended.map(|(when, _)| when));
         self.usage.regions.keep(&mut report.view.regions);
         self.listed.insert(serial, Arc::new(report.view));
         self.listed_ended.push_back(serial);
-        if self.listed_ended.len() > ENDED_PROCESSES {
+        if self.listed_ended.len() > MAX_ENDED_PROCESSES {
             let oldest = self.listed_ended.pop_front().and_then(|oldest| self.listed.remove(&oldest));
             oldest.inspect(|oldest| self.usage.regions.forget(&oldest.regions));
             self.unlisted += 1;
@@ -194,56 +214,78 @@ impl Job {
         self.view = None;
     }
 
-    /// Reads the running processes and gives the job's view.
-    pub fn update(&mut self, round: &Round) -> Arc<report::Job> {
+    /// Reads the running processes and gives the job's report.
+    pub fn update(&mut self, poll: &PollContext) -> Arc<report::Job> {
         if let Some(view) = self.view.as_ref().filter(|view| view.ended.is_some()) {
             return Arc::clone(view);
         }
-        self.usage.regions.allow_for(round.period);
-        self.usage.devices.iter_mut().for_each(|used| used.now = Present::default());
-        let (mut census, mut members) = (self.ended.clone(), Vec::with_capacity(self.running.len()));
+        self.usage.regions.set_budget(poll.period);
+        self.usage.devices.iter_mut().for_each(|used| used.now = CurrentUse::default());
+        let (mut process_totals, mut members) = (self.ended.clone(), Vec::with_capacity(self.running.len()));
         for (&serial, process) in &mut self.running {
-            let report = process.read(round, None, &mut self.usage);
-            census.add(&report.view);
-            census.lost += u64::from(process.is_missed());
+            let report = process.read(poll, None, &mut self.usage);
+            process_totals.add(&report.view);
+            process_totals.lost += u64::from(process.is_missed());
             members.extend(report.member);
             self.ranks.add(process.rank);
             self.started = self.started.min(report.view.started);
             self.listed.insert(serial, Arc::new(report.view));
         }
-        self.usage.sample(round.inventory, round.period);
-        let registered = self.tenure.registration.as_ref().and_then(|it| it.devices.as_ref());
-        let until = self.tenure.until().and_then(|until| Some(round.clock.wall(until)).max(self.last_end));
-        self.tenure.holdings.update(registered, until.is_none(), &mut self.usage, round);
-        let timeline = self.usage.ledger.update(round.clock.now(), members).clone();
+        self.usage.sample(poll.inventory, poll.period);
+        let registered = self.lifecycle.registration.as_ref().and_then(|it| it.devices.as_ref());
+        let until = self.lifecycle.until().and_then(|until| Some(poll.clock.wall(until)).max(self.last_end));
+        self.lifecycle.allocation.update(registered, until.is_none(), &mut self.usage, poll);
+        let timeline = self.usage.ledger.update(poll.clock.now(), members).clone();
         let mut sums = timeline.whole();
-        let regions = self.usage.regions.update(round.clock.now(), sums.elapsed);
+        let regions = self.usage.regions.update(poll.clock.now(), sums.elapsed);
 
-        let now = round.clock.wall(round.clock.now());
+        let now = poll.clock.wall(poll.clock.now());
         let ended = match (self.held_open, self.running.is_empty()) {
-            (true, _) => round.last.then_some(now),
-            (false, _) if self.tenure.is_scheduled() => self.tenure.end(round).and(until),
+            (true, _) => poll.last.then_some(now),
+            (false, _) if self.lifecycle.is_scheduled() => self.lifecycle.end(poll).and(until),
             (false, empty) => empty.then(|| self.last_end.unwrap_or(now)),
         };
         let ended = ended.map(|ended| ended.max(self.started));
-        self.unregistered.unmeasured().for_each(|adapter| census.add_trouble(adapter));
-        let mut gaps = census.gaps(&self.ranks, self.refused.as_ref());
+        self.unregistered.unmeasured().for_each(|adapter| process_totals.add_adapter_problem(adapter));
+        let mut gaps = process_totals.gaps(&self.ranks, self.refused.as_ref());
         gaps.extend(self.unregistered.gap());
         gaps.extend(device_gaps(&self.usage, &sums, ended.is_none()));
         gaps.extend((!self.unwatched.is_zero()).then_some(Gap::DaemonDown(self.unwatched)));
+        gaps.extend(self.lost.iter().cloned().map(Gap::UnreadableCheckpoint));
         if self.running.is_empty() && ended.is_some() {
             self.usage.ledger.release();
             self.usage.regions.ledgers.iter_mut().for_each(RegionLedger::release);
         } else if ended.is_some() {
             gaps.push(Gap::StillRunning(self.running.len() as u64));
         }
-        let pinned = census.totals.pinned_bytes.max(census.totals.peak_pinned_bytes);
+        let pinned = process_totals.totals.pinned_bytes.max(process_totals.totals.peak_pinned_bytes);
         self.peak_pinned_bytes = pinned.and(self.peak_pinned_bytes.max(pinned));
         let until = ended.or(until.filter(|_| self.running.is_empty())).unwrap_or(now);
         let lifetime = until.duration_since(self.started).unwrap_or_default();
-        let allocation = self.tenure.holdings.view(lifetime, &self.usage, &mut sums);
+        let allocation = self.lifecycle.allocation.view(lifetime, &self.usage, &mut sums);
 
-        let mut view = report::Job {
+        let elapsed = timeline.span().map_or(lifetime, |span| span.length());
+        let (ranks_here, ranks_total, nodes) =
+            (self.ranks.here(&process_totals), self.ranks.total, self.lifecycle.nodes());
+        let totals = report::Totals { peak_pinned_bytes: self.peak_pinned_bytes, ..process_totals.totals };
+        let view = &Figures {
+            id: &self.id,
+            uid: self.uid,
+            ended,
+            elapsed,
+            timeline: &timeline,
+            sums: &sums,
+            totals: &totals,
+            allocation: allocation.as_ref(),
+            gaps: &gaps,
+            ranks_here,
+            ranks_total,
+            nodes,
+        };
+        let (running, listed, usage, lifecycle) = (&self.running, &self.listed, &self.usage, &self.lifecycle);
+        self.judge.update(&Subject { view, running, listed, usage, lifecycle }, poll);
+
+        let view = report::Job {
             id: self.id.clone(),
             record: self.record,
             updated: now,
@@ -251,33 +293,25 @@ impl Job {
             command: Arc::clone(&self.command),
             started: self.started,
             ended,
-            elapsed: timeline.span().map_or(lifetime, |span| span.length()),
+            elapsed,
             timeline,
-            totals: report::Totals { peak_pinned_bytes: self.peak_pinned_bytes, ..census.totals },
-            devices: self.usage.devices.iter().map(Used::view).collect(),
+            totals,
+            devices: self.usage.devices.iter().map(UsedDevice::view).collect(),
             sums,
             processes: self.listed.values().cloned().collect(),
             unlisted_processes: self.unlisted,
-            ranks_here: self.ranks.here(&census),
-            ranks_total: self.ranks.total,
-            alias: self.tenure.alias.clone(),
-            labels: BTreeMap::new(),
-            nodes: self.tenure.nodes(),
+            ranks_here,
+            ranks_total,
+            alias: self.lifecycle.alias.clone(),
+            labels: self.lifecycle.labels.clone(),
+            nodes,
             allocation,
-            resources: self.tenure.resources(ended.is_some()),
+            resources: self.lifecycle.resources(ended.is_some()),
             gaps,
             regions,
             verdict: Arc::clone(&self.judge.judgement),
         };
-        let subject = Subject {
-            view: &view,
-            running: &self.running,
-            listed: &self.listed,
-            usage: &self.usage,
-            tenure: &self.tenure,
-        };
-        self.judge.update(&subject, round);
-        view.verdict = Arc::clone(&self.judge.judgement);
+
         Arc::clone(self.view.insert(Arc::new(view)))
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use gputally_abi::codes::Runtime;
 use gputally_model::report::{DeviceIdentity, IdentityEvidence, Process, ProcessDevice, Vendor};
@@ -10,15 +10,15 @@ use gputally_model::{Additive, DeviceId, DeviceIndex, Interval, Nanos, Work};
 
 use super::usage::Usage;
 use crate::devices::{Inventory, Visible};
-use crate::jobs::{Pid, Variables, environment_later};
+use crate::os::{Environment, Pid};
 
-/// A driver's word that a process is on a card.
+/// One entry of a driver's list of the processes on a GPU.
 pub(super) struct Listing {
     device: Arc<DeviceIdentity>,
     memory_bytes: Option<u64>,
 }
 
-/// The drivers' process lists, by process. One that has gone stale still says who was there.
+/// The drivers' process lists, by process. A stale list still says which processes were there.
 pub(super) fn listings(inventory: &Inventory) -> HashMap<Pid, Vec<Listing>> {
     let mut all = HashMap::<_, Vec<_>>::new();
     for card in &inventory.cards {
@@ -33,9 +33,9 @@ pub(super) fn listings(inventory: &Inventory) -> HashMap<Pid, Vec<Listing>> {
     all
 }
 
-/// A card on which a driver has listed the process, and of which its segment says nothing.
+/// A GPU on which a driver has listed the process, and of which its segment says nothing.
 #[derive(Serialize, Deserialize)]
-struct Sighting {
+struct DriverUse {
     device: Arc<DeviceIdentity>,
     index: DeviceIndex,
     seen: Interval,
@@ -46,25 +46,25 @@ struct Sighting {
 enum Ordinals {
     #[default]
     Unasked,
-    Awaited(Arc<OnceLock<Option<Vec<u8>>>>),
-    /// Those that can be told, and why the rest cannot.
+
+    /// The ordinals that can be told, and why the rest cannot.
     Known(Vec<((Runtime, u32), Arc<DeviceIdentity>)>, Option<&'static str>),
 }
 
 /// One process's use of devices that only a driver tells of.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Sightings {
-    cards: Vec<Sighting>,
+pub(super) struct DriverUses {
+    cards: Vec<DriverUse>,
     #[serde(skip)]
     ordinals: Ordinals,
 }
 
-impl Sightings {
+impl DriverUses {
     pub fn is_empty(&self) -> bool {
         self.cards.is_empty()
     }
 
-    /// Takes the present listings of a running process. Those on cards that its segment `covers` add
+    /// Takes the present listings of a running process. Those on GPUs that its segment `covers` add
     /// only their memory.
     pub fn update(
         &mut self,
@@ -81,7 +81,7 @@ impl Sightings {
                 (card.seen.end, card.present) = (now, true);
             } else if let Some(index) = usage.index(device, inventory) {
                 let seen = Interval { start: now, end: now };
-                self.cards.push(Sighting { device: Arc::clone(device), index, seen, present: true });
+                self.cards.push(DriverUse { device: Arc::clone(device), index, seen, present: true });
                 self.ordinals = Ordinals::Unasked;
             }
         }
@@ -93,7 +93,7 @@ impl Sightings {
         }
     }
 
-    /// Tells the job that this running process's work on these cards is not traced.
+    /// Tells the job that this running process's work on these GPUs is not traced.
     pub fn announce(&self, usage: &mut Usage) {
         for card in &self.cards {
             usage.ledger.expect_from(card.index, card.seen.start);
@@ -103,32 +103,26 @@ impl Sightings {
         }
     }
 
-    /// Works out, once for each new card, what the process calls its cards, from its variables.
-    /// It then gives the process's rank and the number of ranks too.
+    /// Works out the process's ordinals for its GPUs from its environment, once for each new GPU.
+    /// Gives the process's rank and the number of ranks whenever it has done so.
     pub fn find_ordinals(&mut self, pid: Pid, inventory: &Inventory) -> Option<(Option<u32>, Option<u32>)> {
-        let vendor = self.cards.first()?.device.vendor?;
-        if let Ordinals::Unasked = self.ordinals {
-            self.ordinals = environment_later(pid).map_or(Ordinals::Unasked, Ordinals::Awaited);
-        }
-        if let Ordinals::Awaited(answer) = &self.ordinals
-            && let Some(environment) = answer.get()
-        {
-            let runtime = if vendor == Vendor::Nvidia { Runtime::Cuda } else { Runtime::Hip };
-            let unread = Visible {
-                devices: Vec::new(),
-                doubt: Some("the daemon cannot read the process's variables"),
-            };
-            let Visible { devices, doubt } =
-                environment.as_ref().map_or(unread, |bytes| inventory.visible(runtime, pid.0, bytes));
-            let ordinals = (0..).zip(devices).map(|(ordinal, device)| ((runtime, ordinal), Arc::new(device)));
-            let rank = environment.as_ref().map(|bytes| Variables(bytes).rank());
-            self.ordinals = Ordinals::Known(ordinals.collect(), doubt);
-            return rank;
-        }
-        None
+        let vendor =
+            self.cards.first().filter(|_| matches!(self.ordinals, Ordinals::Unasked))?.device.vendor?;
+        let environment = match pid.read("environ") {
+            Err(error) if error.kind() == std::io::ErrorKind::TimedOut => return None,
+            bytes => bytes.ok().filter(|bytes| !bytes.is_empty()),
+        };
+        let runtime = if vendor == Vendor::Nvidia { Runtime::Cuda } else { Runtime::Hip };
+        let unread =
+            Visible { devices: Vec::new(), doubt: Some("the daemon cannot read the process's variables") };
+        let Visible { devices, doubt } =
+            environment.as_ref().map_or(unread, |bytes| inventory.visible(runtime, pid.0, bytes));
+        let ordinals = (0..).zip(devices).map(|(ordinal, device)| ((runtime, ordinal), Arc::new(device)));
+        self.ordinals = Ordinals::Known(ordinals.collect(), doubt);
+        environment.map(|bytes| Environment(&bytes).rank())
     }
 
-    /// Whatever the process ran on these cards stays unknown.
+    /// Whatever the process ran on these GPUs stays unknown.
     pub fn close(&self, usage: &mut Usage) {
         for card in &self.cards {
             usage.ledger.record(card.index, Work::Unknown, card.seen);
@@ -136,7 +130,7 @@ impl Sightings {
         }
     }
 
-    /// Adds to the map that the process's segment gave.
+    /// Adds the driver's GPUs and memory figures to the devices that the process's segment gave.
     pub fn complete(&self, process: &mut Process, listed: &[Listing]) {
         let (known, doubt) = match &self.ordinals {
             Ordinals::Known(known, doubt) if !self.cards.is_empty() => (&known[..], *doubt),

@@ -1,26 +1,28 @@
-//! The collector: the one thread that owns mutable state, and turns it into snapshots.
+//! The collector: the thread that owns the jobs' state, and turns it into snapshots.
 
-mod archive;
-mod census;
+mod allocation;
+mod checkpointer;
+mod context;
 mod corrected;
 mod device_events;
 mod energy;
 mod events;
 #[cfg(test)]
 mod fuzz;
-mod holdings;
 mod job;
 mod judge;
 mod listed;
-mod marks;
 mod node;
 mod pace;
+mod pairs;
 mod process;
+mod process_totals;
+mod region_reader;
 mod regions;
-mod registrar;
-mod roster;
-mod table;
-mod tenure;
+
+mod device_reader;
+mod job_table;
+mod lifecycle;
 mod unregistered;
 mod usage;
 
@@ -35,61 +37,38 @@ use gputally_model::report::ProcessEnd;
 use gputally_model::{Nanos, ProcessNumber};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::process::{Resource, Rlimit};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
-use self::archive::Archive;
-use self::corrected::Corrector;
+use self::checkpointer::Checkpointer;
+use self::context::PollContext;
+use self::corrected::TimeCorrector;
 use self::device_events::DeviceEvents;
-use self::energy::Meter;
+use self::energy::EnergyMeter;
 use self::events::Events;
+use self::job_table::JobTable;
 use self::listed::Listing;
-use self::pace::{LONGEST_PAUSE, Pace, Urge};
-use self::process::Ending;
-use self::registrar::Office;
-pub(crate) use self::registrar::{Declined, Petition, Registrar};
-use self::roster::Roster;
+use self::pace::{MAX_PAUSE, Pace, Urgency};
+use self::process::ProcessExit;
+use crate::commands::{Command, CommandTx, JobCommand, Outcome};
+use crate::config::{Config, Mode};
 use crate::devices::{Devices, Inventory};
+use crate::handles::Handles;
 use crate::history::History;
-use crate::jobs::{self, Pid, Run};
-use crate::segments::{Clock, Listeners, Registry, Scope, Sources, Watch, monotonic};
+use crate::jobs::{self, CgroupPoller, Cgroups, Run, waited_cpu};
+use crate::os::{Clock, ExitWatch, Pid, monotonic};
+use crate::segments::{Listeners, Registry, Scope, Sources};
 use crate::settings::Settings;
-use crate::snapshot::Node;
-use crate::{Config, Mode, Snapshot};
+use crate::snapshot::{Node, Snapshot};
 
 /// How long device entries wait for the drivers' first round, which may change their IDs.
 const DRIVERS_START: Duration = Duration::from_secs(5);
-/// The key of the registry's bell among the pidfds, whose keys are serials from 1 up.
-const BELL: u64 = 0;
-
-/// What holds for every reading in one turn of the collector.
-struct Round<'a> {
-    clock: &'a Clock,
-    settings: &'a Settings,
-    events: &'a Events,
-    inventory: &'a Inventory,
-    listings: &'a HashMap<Pid, Vec<Listing>>,
-    /// The time since the last reading, less any for which the daemon was stopped.
-    period: Duration,
-    /// The collector has been running since its last turn.
-    watching: bool,
-    /// Device IDs are final.
-    can_resolve: bool,
-    /// No snapshot will follow this one.
-    last: bool,
-}
-
-enum Order {
-    NameRun(Pid, Arc<str>),
-    Reconfigure(Box<Settings>),
-    Finish,
-}
+/// The epoll key of the registry's waker. The pidfds' keys are process numbers, from 1 up.
+const WAKER_KEY: u64 = 0;
 
 /// The other threads' end of the collector. Dropping it stops the collector and waits for that.
 pub(crate) struct Handle {
-    orders: mpsc::Sender<Order>,
-    registry: Arc<Registry>,
     thread: Option<JoinHandle<()>>,
-    pub snapshots: watch::Receiver<Arc<Snapshot>>,
+    pub handles: Handles,
 }
 
 impl Handle {
@@ -101,13 +80,18 @@ impl Handle {
         let restored = restored.unwrap_or_default();
         let registry = Arc::new(Registry::new()?);
         let wakers = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&wakers, &registry.bell, EventData::new_u64(BELL), EventFlags::IN)?;
+        epoll::add(&wakers, &registry.waker, EventData::new_u64(WAKER_KEY), EventFlags::IN)?;
         let mut clock = restored.clock.map_or_else(Clock::new, Clock::continuing);
-        let (sources, mut roster) = (Sources::start(listeners, &registry)?, Roster::default());
-        let (office, registrar) = Office::open(&registry, mode == Mode::Service, &settings.jobs)?;
-        if let Some(cgroups) = &office.cgroups {
+        let (sources, mut job_table) = (Sources::start(listeners, &registry)?, JobTable::default());
+        // A run's CPU time counts from here.
+        waited_cpu();
+        let cgroups =
+            (mode == Mode::Service).then(|| Arc::new(Cgroups::mounted().with_flux_user(&settings.jobs)));
+        let poller = CgroupPoller::start(cgroups.clone().unwrap_or_default(), settings.jobs.survey_every)?;
+        job_table.has_history = history.is_some();
+        if let Some(cgroups) = &cgroups {
             raise_descriptor_limit();
-            roster.resolvers = jobs::resolvers(cgroups);
+            job_table.resolvers = jobs::resolvers(cgroups);
             sources.sweep(Scope::Everyone);
         }
         let (device_events, damage) = DeviceEvents::resume(&restored.health);
@@ -118,76 +102,70 @@ impl Handle {
             clock.refine(true);
             sources.await_sweep();
         }
-        let archive = history.clone().map(|history| Archive::new(history, restored, &mut roster, &mut clock));
+        let checkpointer =
+            history.clone().map(|history| Checkpointer::new(history, restored, &mut job_table, &mut clock));
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let (alive, life) = watch::channel(());
-        let node = Arc::new(Node {
-            hostname,
-            started: SystemTime::now(),
-            registrar,
-            history,
-            drivers: drivers.control(),
-            refusals: Arc::default(),
-            life,
-        });
+        let node = Arc::new(Node { hostname, started: SystemTime::now() });
         let (publisher, snapshots) = watch::channel(Arc::new(Snapshot {
             events: Arc::clone(&events.recent),
             ..Snapshot::empty(node)
         }));
-        let (orders, inbox) = mpsc::channel();
+        let ((sender, inbox), (keep_alive, alive)) = (mpsc::channel(), watch::channel(()));
+        let commands = CommandTx(sender, Arc::clone(&registry.waker));
+        let handles = Handles {
+            snapshots,
+            history,
+            commands,
+            drivers: drivers.control(),
+            refusals: Arc::default(),
+            alive,
+        };
         let mut collector = Collector {
-            registry: Arc::clone(&registry),
+            registry,
             sources: Some(sources),
             wakers,
             events,
-            archive,
+            checkpointer,
             settings,
             inbox,
             publisher,
-            _alive: alive,
+            _alive: keep_alive,
             drivers,
             device_events,
             inventory: Arc::default(),
             listings: HashMap::new(),
-            meter: Meter::default(),
-            roster,
-            office,
+            meter: EnergyMeter::default(),
+            job_table,
+            cgroups,
+            poller,
+            job_commands: Vec::new(),
             mode,
             started: clock.now(),
             pace: Pace::at(clock.now()),
             changed: true,
             clock,
-            corrector: Corrector::default(),
+            corrector: TimeCorrector::default(),
         };
         if resuming {
-            // No client may see a snapshot without the jobs that go on.
+            // No client may see a snapshot that lacks the resumed jobs.
             collector.pace = Pace::at(Nanos(0));
-            collector.turn(&[], None);
+            collector.step(&[], None);
         }
         let thread = std::thread::Builder::new().name("collector".into()).spawn(move || collector.run())?;
-        Ok(Self { orders, registry, thread: Some(thread), snapshots })
+        Ok(Self { thread: Some(thread), handles })
     }
 
     pub fn name_run(&self, pid: Pid, command: &str) {
         raise_descriptor_limit();
-        self.order(Order::NameRun(pid, command.into()));
-    }
-
-    pub fn reconfigure(&self, settings: Settings) {
-        self.order(Order::Reconfigure(Box::new(settings)));
+        self.handles.commands.send(Command::NameRun(pid, command.into()));
     }
 
     /// Returns once the last snapshot is published.
     pub fn finish(&mut self) {
         if let Some(thread) = self.thread.take() {
-            self.order(Order::Finish);
+            self.handles.commands.send(Command::Finish);
             let _ = thread.join();
         }
-    }
-
-    fn order(&self, order: Order) {
-        let _ = self.orders.send(order);
-        self.registry.bell.ring();
     }
 }
 
@@ -205,86 +183,92 @@ fn raise_descriptor_limit() {
 
 struct Collector {
     registry: Arc<Registry>,
-    /// `None` once it is finishing.
+    /// `None` once the collector is finishing.
     sources: Option<Sources>,
-    /// The registry's bell and every running process's pidfd.
+    /// The registry's waker and every running process's pidfd.
     wakers: OwnedFd,
     events: Events,
     settings: Settings,
-    archive: Option<Archive>,
-    inbox: mpsc::Receiver<Order>,
+    checkpointer: Option<Checkpointer>,
+    inbox: mpsc::Receiver<Command>,
     publisher: watch::Sender<Arc<Snapshot>>,
     _alive: watch::Sender<()>,
     drivers: Devices,
     device_events: DeviceEvents,
     inventory: Arc<Inventory>,
     listings: HashMap<Pid, Vec<Listing>>,
-    meter: Meter,
-    roster: Roster,
-    office: Office,
+    meter: EnergyMeter,
+    job_table: JobTable,
+    /// Only the node's daemon looks at cgroups.
+    cgroups: Option<Arc<Cgroups>>,
+    poller: CgroupPoller,
+    /// The commands that wait for the next full poll.
+    job_commands: Vec<(JobCommand, oneshot::Sender<Outcome>)>,
     clock: Clock,
-    corrector: Corrector,
+    corrector: TimeCorrector,
     mode: Mode,
     started: Nanos,
     pace: Pace,
-    /// Something has happened since the last reading.
+    /// Something has happened since the last full poll.
     changed: bool,
 }
 
 impl Collector {
     fn run(mut self) {
         while self.sources.is_some() {
-            let due = self.glance_due().into_iter().fold(self.reading_due(), Nanos::min);
+            let due = self.quick_poll_due().into_iter().fold(self.full_poll_due(), Nanos::min);
             let mut exits = self.wait(due.since(monotonic()));
-            self.registry.bell.answer();
+            self.registry.waker.take();
             let mut run = None;
-            for order in self.inbox.try_iter() {
-                match order {
-                    Order::NameRun(pid, command) => run = Some((pid, command)),
-                    Order::Reconfigure(settings) => self.settings = *settings,
-                    Order::Finish => self.sources.take().into_iter().for_each(Sources::drain),
+            for command in self.inbox.try_iter() {
+                match command {
+                    Command::Job(command, reply) => self.job_commands.push((command, reply)),
+                    Command::NameRun(pid, command) => run = Some((pid, command)),
+                    Command::Reconfigure(settings) => self.settings = *settings,
+                    Command::Finish => self.sources.take().into_iter().for_each(Sources::drain),
                 }
             }
             if self.sources.is_none() {
                 exits.extend(self.wait(Duration::ZERO));
             }
-            self.turn(&exits, run.filter(|_| self.mode == Mode::Private));
+            self.step(&exits, run.filter(|_| self.mode == Mode::Private));
         }
-        self.archive.inspect(Archive::close);
+        self.checkpointer.inspect(Checkpointer::close);
     }
 
-    fn reading_due(&self) -> Nanos {
+    fn full_poll_due(&self) -> Nanos {
         let is_starting = !self.inventory.settled() && self.pace.read.since(self.started) < DRIVERS_START;
-        let processes = self.roster.running_processes();
-        let urge = match self.changed || is_starting || self.mode == Mode::Private && processes > 0 {
-            _ if self.office.has_orders() => Urge::Order,
-            true => Urge::News,
-            false => Urge::Routine,
+        let processes = self.job_table.running_processes();
+        let urgency = match self.changed || is_starting || self.mode == Mode::Private && processes > 0 {
+            _ if !self.job_commands.is_empty() => Urgency::Command,
+            true => Urgency::Change,
+            false => Urgency::Routine,
         };
-        self.pace.reading_due(processes, urge)
+        self.pace.full_poll_due(processes, urgency)
     }
 
-    fn glance_due(&self) -> Option<Nanos> {
-        self.pace.glance_due(self.roster.running_processes())
+    fn quick_poll_due(&self) -> Option<Nanos> {
+        self.pace.quick_poll_due(self.job_table.running_processes())
     }
 
-    /// Publishes the threads' states if that is due. Says false if only a reading will do.
-    fn glance(&mut self, now: Nanos) -> bool {
-        if self.glance_due().is_none_or(|due| now < due) {
+    /// Publishes the threads' states if that is due. Gives false if a full poll is needed instead.
+    fn quick_poll(&mut self, now: Nanos) -> bool {
+        if self.quick_poll_due().is_none_or(|due| now < due) {
             return true;
         }
-        // It would leave out a process that has ended, whose threads would then show an older state.
+        // A quick poll would leave out a process that has ended, whose threads would then show an older state.
         if self.changed {
             return false;
         }
-        let Some(glance) = self.roster.glance(&self.clock) else { return false };
-        let snapshot = Snapshot { glance: Arc::new(glance), ..Snapshot::clone(&self.publisher.borrow()) };
+        let Some(states) = self.job_table.quick_poll(&self.clock) else { return false };
+        let snapshot =
+            Snapshot { thread_states: Arc::new(states), ..Snapshot::clone(&self.publisher.borrow()) };
         self.publisher.send_replace(Arc::new(snapshot));
         self.pace.looked = now;
         true
     }
 
-    /// Waits for news, and gives the processes that have exited.
+    /// Waits for a waker or an exit, and gives the processes that have exited.
     fn wait(&self, mut limit: Duration) -> Vec<ProcessNumber> {
         const BATCH: usize = 256;
         let mut exits = Vec::new();
@@ -293,7 +277,11 @@ impl Collector {
             let timeout = std::mem::take(&mut limit).try_into().ok();
             let _ = epoll::wait(&self.wakers, rustix::buffer::spare_capacity(&mut events), timeout.as_ref());
             exits.extend(
-                events.iter().map(|event| event.data.u64()).filter(|&key| key != BELL).map(ProcessNumber),
+                events
+                    .iter()
+                    .map(|event| event.data.u64())
+                    .filter(|&key| key != WAKER_KEY)
+                    .map(ProcessNumber),
             );
             if events.len() < BATCH {
                 return exits;
@@ -301,57 +289,74 @@ impl Collector {
         }
     }
 
-    fn turn(&mut self, exits: &[ProcessNumber], run: Option<(Pid, Arc<str>)>) {
-        let (last, previous_turn) = (self.sources.is_none(), self.clock.now());
+    fn step(&mut self, exits: &[ProcessNumber], run: Option<(Pid, Arc<str>)>) {
+        let (last, previous_step) = (self.sources.is_none(), self.clock.now());
         self.clock.refine(self.mode == Mode::Service);
         let now = self.clock.now();
-        let publishing = last || now >= self.reading_due() || !self.glance(now);
+        let publishing = last || now >= self.full_poll_due() || !self.quick_poll(now);
         let inventory = &self.drivers.latest();
         let new_inventory = publishing && !Arc::ptr_eq(inventory, &self.inventory);
         if new_inventory {
             (self.listings, self.inventory) = (listed::listings(inventory), Arc::clone(inventory));
         }
-        let round = Round {
+        let poll = PollContext {
             clock: &self.clock,
             settings: &self.settings,
             events: &self.events,
             inventory,
             listings: &self.listings,
             period: self.pace.span(now),
-            watching: now.since(previous_turn) <= LONGEST_PAUSE,
+            watching: now.since(previous_step) <= MAX_PAUSE,
             can_resolve: last || inventory.settled() || now.since(self.started) > DRIVERS_START,
             last,
         };
 
         if let Some((pid, command)) = run {
-            self.roster.open_run(Run::new(pid), command, &round);
+            self.job_table.open_run(Run::new(pid), command, &poll);
             self.sources.iter().for_each(|sources| sources.sweep(Scope::DescendantsOf(pid)));
             self.changed = true;
         }
         for &serial in exits {
-            self.roster.end(serial, Ending { cause: ProcessEnd::Killed, just_now: round.watching }, &round);
+            self.job_table.end(
+                serial,
+                ProcessExit { cause: ProcessEnd::Killed, just_now: poll.watching },
+                &poll,
+            );
             self.changed = true;
         }
         // A command can register before it is named, so its segments wait until then.
-        if !self.roster.resolvers.is_empty() {
-            self.changed |= take_arrivals(&self.registry, &self.wakers, &mut self.roster, &round);
+        if !self.job_table.resolvers.is_empty() {
+            self.changed |= take_arrivals(&self.registry, &self.wakers, &mut self.job_table, &poll);
         }
         if !publishing {
             return;
         }
-        self.office.work(&mut self.roster, &round);
-        if new_inventory {
-            self.roster.add_listed(&round);
-            self.meter.read(inventory, |pid, device, amount| self.roster.charge(pid, device, amount));
+        let mut replies = Vec::new();
+        if let Some(cgroups) = &self.cgroups {
+            let commands = self.job_commands.drain(..);
+            replies.extend(
+                commands.map(|(command, reply)| (reply, self.job_table.execute(command, cgroups, &poll))),
+            );
         }
-        let mut jobs = self.roster.update(&round, self.archive.as_mut());
+        self.job_table.follow(&self.poller, self.cgroups.is_some(), &poll);
         if new_inventory {
-            self.device_events.raise(&round, &jobs);
+            self.job_table.add_listed(&poll);
+            self.meter.read(inventory, |pid, device, amount| self.job_table.charge(pid, device, amount));
         }
-        self.archive.iter_mut().for_each(|archive| archive.check(&round));
-        let events = self.events.publish(&self.clock, self.archive.is_some());
-        if let Some(archive) = &self.archive {
-            archive.save_events(events);
+        let mut jobs = self.job_table.update(&poll);
+        self.checkpointer
+            .iter_mut()
+            .for_each(|checkpointer| checkpointer.save_jobs(&jobs, &mut self.job_table, &poll));
+        self.job_table.trim(&mut jobs, |job| {
+            self.checkpointer.as_ref().is_none_or(|checkpointer| checkpointer.has(job))
+        });
+        if new_inventory {
+            self.device_events.raise(&poll, &jobs);
+        }
+        self.checkpointer.iter_mut().for_each(|checkpointer| checkpointer.check(&poll));
+        let events = self.events.publish(&self.clock, self.checkpointer.is_some());
+        if let Some(checkpointer) = &self.checkpointer {
+            checkpointer.save_events(events);
         }
         let (segments_accepted, refusals) = self.registry.counts();
         let mut node = Arc::clone(&self.publisher.borrow().node);
@@ -360,41 +365,46 @@ impl Collector {
         self.publisher.send_replace(Arc::new(Snapshot {
             taken: correction.apply(self.clock.wall(now)),
             node,
-            devices: node::devices(inventory, &self.meter, self.roster.jobs()),
+            devices: node::devices(inventory, &self.meter, self.job_table.jobs()),
             inventory: Arc::clone(inventory),
             jobs,
-            registrations: self.roster.registrations(),
+            registrations: self.job_table.registrations(),
             segments_accepted,
             refusals,
-            jobs_forgotten: self.roster.forgotten,
-            glance: Arc::default(),
+            jobs_forgotten: self.job_table.forgotten,
+            thread_states: Arc::default(),
             events: Arc::clone(&self.events.recent),
         }));
-        self.office.reply();
+        replies.into_iter().for_each(|(reply, outcome)| _ = reply.send(outcome));
         (self.pace, self.changed) = (Pace::at(now), false);
     }
 }
 
-/// Gives what has arrived to its jobs, and says whether there was anything.
-fn take_arrivals(registry: &Registry, wakers: &OwnedFd, roster: &mut Roster, round: &Round) -> bool {
+/// Hands new segments and notices to their jobs, and says whether there were any.
+fn take_arrivals(
+    registry: &Registry,
+    wakers: &OwnedFd,
+    job_table: &mut JobTable,
+    poll: &PollContext,
+) -> bool {
     let arrivals = registry.take_arrivals();
     let any = !arrivals.is_empty();
     for admitted in arrivals.segments {
-        if let Some(process) = roster.admit(admitted, round)
+        if let Some(process) = job_table.admit(admitted, poll)
             && let key = EventData::new_u64(process.serial().0)
             && let Some(watch) = process.watch_mut()
-            && let Watch::Pidfd(pidfd) = watch
+            && let ExitWatch::Pidfd(pidfd) = watch
             && epoll::add(wakers, pidfd, key, EventFlags::IN | EventFlags::ONESHOT).is_err()
         {
-            *watch = Watch::Polled;
+            *watch = ExitWatch::Polled;
         }
     }
     for (sender, reason) in arrivals.refusals {
-        roster.note_refusal(&sender, reason, round);
+        job_table.note_refusal(&sender, reason, poll);
     }
     for (process, adapter) in arrivals.unmeasured {
-        roster.note_unmeasured(&process, adapter, round);
+        job_table.note_unmeasured(&process, adapter, poll);
     }
-    arrivals.missed.iter().for_each(|missed| roster.note_missed(missed));
+    arrivals.missed.iter().for_each(|missed| job_table.note_missed(missed));
     any
 }

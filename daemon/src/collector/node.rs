@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::energy::Meter;
+use super::energy::EnergyMeter;
 use super::job::Job;
 use crate::devices::Inventory;
 use crate::snapshot::Device;
@@ -10,10 +10,10 @@ use crate::snapshot::Device;
 /// The most devices that one user's runtimes can add to the list, which every user sees.
 const RUNTIME_ONLY_FOR_EACH_USER: usize = 64;
 
-/// The drivers' cards, then the other devices that `jobs` have used, by ID.
+/// The drivers' GPUs, then the other devices that `jobs` have used, by ID.
 pub(super) fn devices<'a>(
     inventory: &Inventory,
-    meter: &Meter,
+    meter: &EnergyMeter,
     jobs: impl Iterator<Item = &'a Job>,
 ) -> Vec<Device> {
     let cards = inventory.cards.iter().map(|card| Device {
@@ -28,7 +28,7 @@ pub(super) fn devices<'a>(
     let mut places: HashMap<_, _> = inventory.cards.iter().map(|card| &card.id).zip(0..).collect();
     let mut added_by_user = HashMap::<u32, usize>::new();
     let jobs: Vec<_> = jobs.enumerate().filter(|(_, job)| !job.usage.devices.is_empty()).collect();
-    // The newest jobs have the first call on their user's share.
+    // The newest jobs' devices come first in their user's quota.
     for &(index, job) in jobs.iter().rev() {
         let added = added_by_user.entry(job.uid).or_default();
         for used in &job.usage.devices {

@@ -1,32 +1,32 @@
-//! When the collector reads every process, and when it only glances at their threads.
+//! When the collector reads every process (a full poll), and when only its threads' states (a quick poll).
 //!
-//! A reading costs many times what a glance does, so the more processes there are, the rarer readings are.
+//! A full poll costs many times what a quick one does, so the more processes there are, the rarer it is.
 
 use std::time::Duration;
 
 use gputally_model::Nanos;
 
 /// The longest time for which a thread's change of state goes unseen.
-const GLANCE: Duration = Duration::from_millis(200);
-/// The time between two readings, for each running process.
+const QUICK_POLL_PERIOD: Duration = Duration::from_millis(200);
+/// The time between two full polls, for each running process.
 const PER_PROCESS: Duration = Duration::from_millis(4);
-const RAREST: Duration = Duration::from_secs(1);
-/// A turn that comes later than this after the one before follows a stop of the daemon.
-pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const MAX_PERIOD: Duration = Duration::from_secs(1);
+/// A longer time between two steps of the collector means that the daemon was stopped.
+pub(super) const MAX_PAUSE: Duration = Duration::from_millis(500);
 
-/// Why the next reading is wanted.
+/// Why the next full poll is wanted.
 #[derive(Clone, Copy)]
-pub(super) enum Urge {
+pub(super) enum Urgency {
     Routine,
-    /// A process has come or gone, or the daemon is that of a `run`, whose timeline is no finer than its readings.
-    News,
-    /// Someone waits for it.
-    Order,
+    /// A process has come or gone, or the daemon is that of a `run`, whose timeline is no finer than its polls.
+    Change,
+    /// A command waits for its answer.
+    Command,
 }
 
 pub(super) struct Pace {
     pub read: Nanos,
-    /// The latest reading or glance.
+    /// The latest poll of either kind.
     pub looked: Nanos,
 }
 
@@ -35,25 +35,25 @@ impl Pace {
         Self { read: now, looked: now }
     }
 
-    pub fn reading_due(&self, processes: usize, urge: Urge) -> Nanos {
-        self.read.after(match urge {
-            Urge::Routine if processes == 0 => RAREST,
-            Urge::Routine => period(processes),
-            Urge::News => period(processes) / 2,
-            Urge::Order => GLANCE / 2,
+    pub fn full_poll_due(&self, processes: usize, urgency: Urgency) -> Nanos {
+        self.read.after(match urgency {
+            Urgency::Routine if processes == 0 => MAX_PERIOD,
+            Urgency::Routine => period(processes),
+            Urgency::Change => period(processes) / 2,
+            Urgency::Command => QUICK_POLL_PERIOD / 2,
         })
     }
 
-    pub fn glance_due(&self, processes: usize) -> Option<Nanos> {
-        (processes > 0).then(|| self.looked.after(GLANCE))
+    pub fn quick_poll_due(&self, processes: usize) -> Option<Nanos> {
+        (processes > 0).then(|| self.looked.after(QUICK_POLL_PERIOD))
     }
 
-    /// The time for which a reading at `now` stands: that since the last, unless the daemon was stopped.
+    /// The time that a full poll at `now` covers: that since the last, unless the daemon was stopped.
     pub fn span(&self, now: Nanos) -> Duration {
-        self.looked.since(self.read) + now.since(self.looked).min(LONGEST_PAUSE)
+        self.looked.since(self.read) + now.since(self.looked).min(MAX_PAUSE)
     }
 }
 
 fn period(processes: usize) -> Duration {
-    PER_PROCESS.saturating_mul(processes.try_into().unwrap_or(u32::MAX)).clamp(GLANCE, RAREST)
+    PER_PROCESS.saturating_mul(processes.try_into().unwrap_or(u32::MAX)).clamp(QUICK_POLL_PERIOD, MAX_PERIOD)
 }

@@ -4,61 +4,62 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use gputally_abi::codes::{Level, Runtime, Status, process_flag};
-use gputally_abi::layout::Header;
+use gputally_abi::codes::{Runtime, Status};
 use gputally_model::report::{self, ProcessEnd, Step, ThreadActivity, Totals};
 use gputally_model::{DeviceId, Nanos, ProcessNumber, ProcessTime};
 
-use super::Round;
-use super::listed::Sightings;
-use super::table::Table;
+use super::context::PollContext;
+use super::device_reader::DeviceReader;
+use super::listed::DriverUses;
 use super::usage::Usage;
-use crate::jobs::{Identity, Stat};
-use crate::segments::{Admitted, Clock, Scale, Segment, States, Watch, monotonic};
+use crate::os::{Clock, ExitWatch, ProcessInfo, Scale, Stat, monotonic};
+use crate::segments::{Admitted, Segment, States};
 
 /// A process's segment, and what is read anew from it after a restart.
-struct Shim {
+struct OpenSegment {
     admitted: Admitted,
     states: States,
 }
 
-/// The daemon's place in a segment, from which a later daemon can go on.
+/// How far the daemon has read a segment, so that a later daemon can go on from there.
 #[derive(Serialize, Deserialize)]
-struct Place {
+struct SegmentPosition {
     inode: u64,
-    table: Table,
+    table: DeviceReader,
     /// The outcome of the latest reading.
     member: Option<ProcessTime>,
 }
 
 /// How the end of a process was noticed.
 #[derive(Clone, Copy)]
-pub(super) struct Ending {
-    /// What it was, unless the segment shows an ordinary exit.
+pub(super) struct ProcessExit {
+    /// The cause, unless the segment shows an ordinary exit.
     pub cause: ProcessEnd,
-    /// It happened just now, rather than at some time since the process was last seen.
+    /// The process ended just now, rather than at some time since it was last seen.
     pub just_now: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Process {
     serial: ProcessNumber,
-    pub identity: Identity,
+    pub identity: ProcessInfo,
     #[serde(skip)]
-    shim: Option<Shim>,
-    place: Option<Place>,
-    /// Its figures at an earlier daemon's last checkpoint, and the time of that, until it is found again.
+    shim: Option<OpenSegment>,
+    #[serde(rename = "place")]
+    position: Option<SegmentPosition>,
+    /// The figures and time of an earlier daemon's last checkpoint, until the process is found again.
     absent: Option<(Arc<report::Process>, Nanos)>,
-    sightings: Sightings,
+    #[serde(rename = "sightings")]
+    driver_uses: DriverUses,
     pub started: Nanos,
     started_wall: SystemTime,
-    /// Its rank and the number of ranks, as its launcher gave them.
+    /// The rank and the number of ranks, as the launcher gave them.
     pub rank: (Option<u32>, Option<u32>),
     pub step: Step,
 }
 
 /// The outcome of one reading.
-pub(super) struct Report {
+pub(super) struct ProcessPoll {
     pub view: report::Process,
     pub member: Option<ProcessTime>,
 }
@@ -66,13 +67,14 @@ pub(super) struct Report {
 impl Process {
     pub fn with_segment(serial: ProcessNumber, admitted: Admitted, clock: &Clock) -> Self {
         let segment = &admitted.segment;
-        let states = States::new(segment, &clock.scale(segment.format.clock), monotonic());
-        let (started, rank) = (states.first_call, rank(&segment.fixed().header));
+        let states = States::new(segment, &segment.scale(clock), monotonic());
+        let (started, rank) = (states.first_call, segment.rank());
         let process = Self::without_segment(serial, admitted.owner.clone(), clock);
-        let place = Some(Place { inode: admitted.inode, table: Table::new(started), member: None });
+        let position =
+            Some(SegmentPosition { inode: admitted.inode, table: DeviceReader::new(started), member: None });
         Self {
-            shim: Some(Shim { admitted, states }),
-            place,
+            shim: Some(OpenSegment { admitted, states }),
+            position,
             started,
             started_wall: clock.wall(started),
             rank,
@@ -80,15 +82,15 @@ impl Process {
         }
     }
 
-    pub fn without_segment(serial: ProcessNumber, identity: Identity, clock: &Clock) -> Self {
-        let (started, sightings) = (clock.now(), Sightings::default());
+    pub fn without_segment(serial: ProcessNumber, identity: ProcessInfo, clock: &Clock) -> Self {
+        let (started, driver_uses) = (clock.now(), DriverUses::default());
         Self {
             serial,
             identity,
             shim: None,
-            place: None,
+            position: None,
             absent: None,
-            sightings,
+            driver_uses,
             started,
             started_wall: clock.wall(started),
             rank: (None, None),
@@ -101,20 +103,26 @@ impl Process {
     }
 
     pub fn has_segment(&self) -> bool {
-        self.place.is_some()
+        self.position.is_some()
     }
 
-    /// That of its segment.
+    /// The inode of the process's segment.
     pub fn inode(&self) -> Option<u64> {
-        self.place.as_ref().map(|place| place.inode)
+        self.position.as_ref().map(|position| position.inode)
     }
 
-    /// Takes it back from a checkpoint that was made `at` that time, with its `view` then.
+    /// Restores the process from a checkpoint that was made `at` that time, with its `view` then.
     pub fn restore(&mut self, view: &report::Process, at: Nanos) {
         self.absent.get_or_insert_with(|| (Arc::new(view.clone()), at));
     }
 
-    /// Whether it has a segment that this daemon has not found.
+    /// Starts the process's regions afresh, after the job has done so.
+    pub fn reset_regions(&mut self) {
+        self.position.iter_mut().for_each(|position| position.table.reset_regions());
+        self.absent.iter_mut().for_each(|(view, _)| Arc::make_mut(view).regions.clear());
+    }
+
+    /// Whether the process has a segment that this daemon has not found.
     pub fn is_missed(&self) -> bool {
         self.absent.is_some() && self.has_segment()
     }
@@ -123,99 +131,102 @@ impl Process {
     pub fn awaits(&self, admitted: &Admitted) -> bool {
         self.absent.is_some()
             && self.identity.start_time == admitted.owner.start_time
-            && self.place.as_ref().is_some_and(|place| place.inode == admitted.inode)
+            && self.position.as_ref().is_some_and(|position| position.inode == admitted.inode)
     }
 
-    /// Goes on with the segment that it [`Self::awaits`].
+    /// Resumes reading the segment that the process [`Self::awaits`].
     pub fn resume(&mut self, admitted: Admitted, clock: &Clock) {
-        let mut states =
-            States::new(&admitted.segment, &clock.scale(admitted.segment.format.clock), monotonic());
+        let mut states = States::new(&admitted.segment, &admitted.segment.scale(clock), monotonic());
         states.first_call = self.started;
-        (self.shim, self.absent) = (Some(Shim { admitted, states }), None);
+        (self.shim, self.absent) = (Some(OpenSegment { admitted, states }), None);
     }
 
-    /// Its segment while that is mapped, with the scale of its ticks.
+    /// The segment while it is mapped, with the scale of its ticks.
     pub fn segment(&self, clock: &Clock) -> Option<(&Segment, Scale)> {
         let segment = &self.shim.as_ref()?.admitted.segment;
-        Some((segment, clock.scale(segment.format.clock)))
+        Some((segment, segment.scale(clock)))
     }
 
-    /// The time up to which it has reported its work on a device that it traces.
+    /// The time up to which the process has reported its work on a device that it traces.
     pub fn complete_until(&self, device: &DeviceId) -> Option<Nanos> {
-        self.place.as_ref()?.table.complete_until(device)
+        self.position.as_ref()?.table.complete_until(device)
     }
 
-    pub fn watch_mut(&mut self) -> Option<&mut Watch> {
+    pub fn watch_mut(&mut self) -> Option<&mut ExitWatch> {
         self.shim.as_mut().map(|shim| &mut shim.admitted.watch)
     }
 
     /// Looks for the ends that no pidfd tells of.
-    pub fn poll_end(&self, round: &Round) -> Option<Ending> {
-        let Some(Shim { admitted: Admitted { segment, watch, .. }, .. }) = &self.shim else {
-            let listed = round.listings.contains_key(&self.identity.pid);
+    pub fn poll_end(&self, poll: &PollContext) -> Option<ProcessExit> {
+        let Some(OpenSegment { admitted: Admitted { segment, watch, .. }, .. }) = &self.shim else {
+            let listed = poll.listings.contains_key(&self.identity.pid);
             if self.absent.is_some() {
-                let left = !self.has_segment() && round.can_resolve && !listed;
-                let gone = left || Watch::Polled.has_exited(&self.identity);
-                return gone.then_some(Ending { cause: ProcessEnd::Unseen, just_now: false });
+                let left = !self.has_segment() && poll.can_resolve && !listed;
+                let gone = left || ExitWatch::Polled.has_exited(&self.identity);
+                return gone.then_some(ProcessExit { cause: ProcessEnd::Unseen, just_now: false });
             }
-            return (!listed).then_some(Ending { cause: ProcessEnd::LeftDevices, just_now: true });
+            return (!listed).then_some(ProcessExit { cause: ProcessEnd::LeftDevices, just_now: true });
         };
-        let killed = Some(Ending { cause: ProcessEnd::Killed, just_now: round.watching });
-        if !matches!(watch, Watch::Pidfd(_)) && watch.has_exited(&self.identity) {
+        let killed = Some(ProcessExit { cause: ProcessEnd::Killed, just_now: poll.watching });
+        if !matches!(watch, ExitWatch::Pidfd(_)) && watch.has_exited(&self.identity) {
             return killed;
         }
-        if segment.fixed().header.flags.get() & process_flag::LOCKED == 0 || !segment.is_unlocked() {
+        if !segment.has_lost_lock() {
             return None;
         }
         // An exit frees the lock too, a little before the pidfd fires.
         if Stat::of(self.identity.pid).is_some_and(|stat| stat.dying) || watch.has_exited(&self.identity) {
             return killed;
         }
-        Some(Ending { cause: ProcessEnd::Replaced, just_now: false })
+        Some(ProcessExit { cause: ProcessEnd::Replaced, just_now: false })
     }
 
-    /// What its threads are doing. `None` if it has other threads than at its last reading, or its ring is filling.
-    pub fn glance(&mut self, clock: &Clock) -> Option<Vec<ThreadActivity>> {
-        let (Some(Shim { admitted: Admitted { segment, .. }, states }), Some(place)) =
-            (&mut self.shim, &self.place)
+    /// The threads' states. `None` if the threads have changed since the last full poll, or the ring is filling.
+    pub fn quick_poll(&mut self, clock: &Clock) -> Option<Vec<ThreadActivity>> {
+        let (Some(OpenSegment { admitted: Admitted { segment, .. }, states }), Some(position)) =
+            (&mut self.shim, &self.position)
         else {
             return Some(Vec::new());
         };
-        let scale = clock.scale(segment.format.clock);
-        states.glance(segment, &scale, clock.now()).filter(|_| !place.table.is_filling(segment))
+        let scale = segment.scale(clock);
+        states.quick_poll(segment, &scale, clock.now()).filter(|_| !position.table.is_filling(segment))
     }
 
     /// Reads the process, for the last time if it has an `ending`.
-    pub fn read(&mut self, round: &Round, ending: Option<Ending>, usage: &mut Usage) -> Report {
-        self.absent.take_if(|_| self.place.is_none() && ending.is_none() && round.can_resolve);
+    pub fn read(
+        &mut self,
+        poll: &PollContext,
+        ending: Option<ProcessExit>,
+        usage: &mut Usage,
+    ) -> ProcessPoll {
+        self.absent.take_if(|_| self.position.is_none() && ending.is_none() && poll.can_resolve);
         if let Some((view, at)) = self.absent.clone() {
-            return self.repeat((*view).clone(), ending.map(|_| at), round, usage);
+            return self.repeat((*view).clone(), ending.map(|_| at), poll, usage);
         }
         let now = monotonic();
-        let mut report = Report { view: self.blank_view(), member: None };
+        let mut report = ProcessPoll { view: self.blank_view(), member: None };
         let (mut until, mut exited) = (now, false);
         if let (
-            Some(Shim { admitted: Admitted { segment, .. }, states }),
-            Some(Place { table, member, .. }),
-        ) = (&mut self.shim, &mut self.place)
+            Some(OpenSegment { admitted: Admitted { segment, .. }, states }),
+            Some(SegmentPosition { table, member, .. }),
+        ) = (&mut self.shim, &mut self.position)
         {
-            let scale = round.clock.scale(segment.format.clock);
-            states.holds_a_card = !self.sightings.is_empty();
+            let scale = segment.scale(poll.clock);
+            states.is_listed_by_driver = !self.driver_uses.is_empty();
             let reading = states.read(segment, &scale, now, ending.is_none_or(|ending| ending.just_now));
-            if round.can_resolve || ending.is_some() {
-                table.read(segment, &states.adapters, now, ending.is_some(), round.inventory, usage);
+            if poll.can_resolve || ending.is_some() {
+                table.read(segment, &states.adapters, now, ending.is_some(), poll.inventory, usage);
             }
             let regions =
                 table.read_regions(segment, || states.host(segment, scale, now), ending.is_some(), usage);
-            (until, exited, self.rank) = (reading.until, reading.exited, rank(&segment.fixed().header));
+            (until, exited, self.rank) = (reading.until, reading.exited, segment.rank());
             let rank = reading.is_rank;
             report.member =
                 reading.measured.map(|(span, lanes)| ProcessTime { serial: self.serial, span, lanes, rank });
             *member = report.member;
             report.view = report::Process {
                 rank: self.rank.0,
-                // It falls once the process uses a runtime for which the site has a lower one.
-                level: Level::from_code(segment.fixed().header.level.get()).or(Some(segment.format.level)),
+                level: Some(segment.level()),
                 elapsed: reading.measured.map(|(span, _)| span.length()).unwrap_or_default(),
                 host: reading.measured.map(|(_, lanes)| lanes.host),
                 timeline_key: reading.measured.map(|(span, _)| (self.serial, span.end)),
@@ -230,13 +241,13 @@ impl Process {
             table.add_drops(&mut report.view.totals.drops);
         }
         match ending {
-            None => self.carry_on(round, now, usage, &mut report.view),
+            None => self.carry_on(poll, now, usage, &mut report.view),
             Some(ending) => {
                 self.close(until, usage);
                 let view = &mut report.view;
-                self.sightings.complete(view, &[]);
+                self.driver_uses.complete(view, &[]);
                 view.ended =
-                    Some((round.clock.wall(until), if exited { ProcessEnd::Exited } else { ending.cause }));
+                    Some((poll.clock.wall(until), if exited { ProcessEnd::Exited } else { ending.cause }));
                 view.threads = Vec::new();
                 view.totals.pinned_bytes = view.totals.pinned_bytes.map(|_| 0);
             }
@@ -249,46 +260,43 @@ impl Process {
         &mut self,
         mut view: report::Process,
         end: Option<Nanos>,
-        round: &Round,
+        poll: &PollContext,
         usage: &mut Usage,
-    ) -> Report {
-        self.place.iter_mut().for_each(|place| place.table.repeat_regions(end.is_some(), usage));
+    ) -> ProcessPoll {
+        self.position.iter_mut().for_each(|position| position.table.repeat_regions(end.is_some(), usage));
         if let Some(end) = end {
             self.close(end, usage);
-            view.mark_lost(round.clock.wall(end));
+            view.mark_lost(poll.clock.wall(end));
         } else {
-            self.place.iter().for_each(|place| place.table.announce(usage));
-            self.sightings.announce(usage);
+            self.position.iter().for_each(|position| position.table.announce(usage));
+            self.driver_uses.announce(usage);
         }
-        Report { view, member: self.place.as_ref().and_then(|place| place.member) }
+        ProcessPoll { view, member: self.position.as_ref().and_then(|position| position.member) }
     }
 
     fn close(&self, end: Nanos, usage: &mut Usage) {
-        self.place.iter().for_each(|place| place.table.close(end, usage));
-        self.sightings.close(usage);
+        self.position.iter().for_each(|position| position.table.close(end, usage));
+        self.driver_uses.close(usage);
     }
 
-    fn carry_on(&mut self, round: &Round, now: Nanos, usage: &mut Usage, view: &mut report::Process) {
-        let listed = round
-            .listings
-            .get(&self.identity.pid)
-            .filter(|_| round.can_resolve)
-            .map_or(&[][..], Vec::as_slice);
-        let table = self.place.as_ref().map(|place| &place.table);
+    fn carry_on(&mut self, poll: &PollContext, now: Nanos, usage: &mut Usage, view: &mut report::Process) {
+        let listed =
+            poll.listings.get(&self.identity.pid).filter(|_| poll.can_resolve).map_or(&[][..], Vec::as_slice);
+        let table = self.position.as_ref().map(|position| &position.table);
         table.inspect(|table| table.announce(usage));
-        // Once these adapters have seen work they see all of it, so another card only holds a context.
+        // Once these adapters have seen work they see all of it, so another GPU only holds a context.
         // Before that, CUDA may merely have been started by another API, as NVIDIA's OpenCL does.
-        let sees_all = table.is_some_and(Table::uses_any)
+        let sees_all = table.is_some_and(DeviceReader::uses_any)
             && view.runtimes.iter().any(|adapter| {
                 matches!(adapter.runtime, Runtime::Cuda | Runtime::Hip) && adapter.status == Status::Active
             });
         let covers = |device: &_| sees_all || table.is_some_and(|table| table.uses(device));
-        self.sightings.update(listed, covers, now, round.inventory, usage);
-        let rank = self.sightings.find_ordinals(self.identity.pid, round.inventory);
-        if let Some(rank) = rank.filter(|_| self.place.is_none()) {
+        self.driver_uses.update(listed, covers, now, poll.inventory, usage);
+        let rank = self.driver_uses.find_ordinals(self.identity.pid, poll.inventory);
+        if let Some(rank) = rank.filter(|_| self.position.is_none()) {
             (self.rank, view.rank) = (rank, rank.0);
         }
-        self.sightings.complete(view, listed);
+        self.driver_uses.complete(view, listed);
     }
 
     fn blank_view(&self) -> report::Process {
@@ -313,9 +321,4 @@ impl Process {
             regions: Vec::new(),
         }
     }
-}
-
-fn rank(header: &Header) -> (Option<u32>, Option<u32>) {
-    let rank = header.rank.get().checked_sub(1).and_then(|rank| rank.try_into().ok());
-    (rank, header.ranks.get().try_into().ok().filter(|&ranks| ranks > 0))
 }

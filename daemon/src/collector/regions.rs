@@ -8,29 +8,29 @@ use std::time::Duration;
 use gputally_model::report::Region;
 use gputally_model::{DeviceIndex, Nanos, RegionLedger, RegionTime};
 
-const MOST_REGIONS: usize = 512;
+const MAX_REGIONS: usize = 512;
 /// Pairs of a region and a device.
-const MOST_PAIRS: usize = 4096;
-/// Stays of ended processes that are kept apart, as well as in the sums.
-const MOST_ENDED_STAYS: usize = 1 << 14;
-/// Additions of one kind to regions' ledgers between two updates, for each [`ALLOWANCE_PERIOD`] or part of one.
-const ALLOWANCE: usize = 1 << 20;
-const ALLOWANCE_PERIOD: Duration = Duration::from_millis(250);
-const MOST_PERIODS: u128 = 4;
+const MAX_PAIRS: usize = 4096;
+/// Ended processes' times in regions that are listed one by one, as well as in the sums.
+const MAX_ENDED_REGION_TIMES: usize = 1 << 14;
+/// Additions of one kind to regions' ledgers between two updates, for each [`BUDGET_PERIOD`] or part of one.
+const BUDGET: usize = 1 << 20;
+const BUDGET_PERIOD: Duration = Duration::from_millis(250);
+const MAX_PERIODS: u128 = 4;
 /// Less than finished jobs may weigh together, so that no job is forgotten as soon as it ends.
-const MOST_WEIGHT: usize = 3072;
+const MAX_WEIGHT: usize = 3072;
 
 /// The additions of one kind that have been made since the last update.
 #[derive(Default)]
-pub(super) struct Allowance {
+pub(super) struct Budget {
     spent: usize,
-    /// What it may exceed [`ALLOWANCE`] by.
+    /// The additions that are allowed beyond [`BUDGET`].
     more: usize,
 }
 
-impl Allowance {
+impl Budget {
     pub fn is_spent(&self) -> bool {
-        self.spent >= ALLOWANCE + self.more
+        self.spent >= BUDGET + self.more
     }
 
     pub fn spend(&mut self) {
@@ -46,15 +46,15 @@ pub(super) struct Regions {
     pairs: usize,
     ended_stays: usize,
     #[serde(skip)]
-    pub for_intervals: Allowance,
+    pub for_intervals: Budget,
     #[serde(skip)]
-    pub for_counts: Allowance,
+    pub for_counts: Budget,
 }
 
 impl Regions {
     /// The region's index, which is new if the job has not entered it before. `None` past the limit.
     pub fn index(&mut self, name: &str) -> Option<usize> {
-        if !self.indices.contains_key(name) && self.names.len() < MOST_REGIONS {
+        if !self.indices.contains_key(name) && self.names.len() < MAX_REGIONS {
             let name = Arc::from(name);
             self.indices.insert(Arc::clone(&name), self.names.len());
             self.names.push(name);
@@ -67,7 +67,7 @@ impl Regions {
     pub fn on(&mut self, index: usize, device: DeviceIndex) -> Option<&mut RegionLedger> {
         let ledger = &mut self.ledgers[index];
         if !ledger.has(device) {
-            if self.pairs == MOST_PAIRS {
+            if self.pairs == MAX_PAIRS {
                 return None;
             }
             self.pairs += 1;
@@ -76,28 +76,28 @@ impl Regions {
         Some(ledger)
     }
 
-    /// Empties the stays of a process that has ended, unless there is room to list them.
-    pub fn keep(&mut self, stays: &mut Vec<(usize, RegionTime)>) {
-        if self.ended_stays + stays.len() > MOST_ENDED_STAYS {
-            *stays = Vec::new();
+    /// Drops the region times of a process that has ended, unless there is room to list them.
+    pub fn keep(&mut self, region_times: &mut Vec<(usize, RegionTime)>) {
+        if self.ended_stays + region_times.len() > MAX_ENDED_REGION_TIMES {
+            *region_times = Vec::new();
         }
-        self.ended_stays += stays.len();
+        self.ended_stays += region_times.len();
     }
 
-    /// Gives back the room of stays that are no longer listed.
-    pub fn forget(&mut self, stays: &[(usize, RegionTime)]) {
-        self.ended_stays -= stays.len();
+    /// Gives back the room of region times that are no longer listed.
+    pub fn forget(&mut self, region_times: &[(usize, RegionTime)]) {
+        self.ended_stays -= region_times.len();
     }
 
     /// See [`Job::weight`](super::job::Job::weight).
     pub fn weight(&self) -> usize {
-        (self.names.len() + self.pairs + self.ended_stays / 4).min(MOST_WEIGHT)
+        (self.names.len() + self.pairs + self.ended_stays / 4).min(MAX_WEIGHT)
     }
 
-    /// Allows for a reading that stands for a longer time, as on a crowded node.
-    pub fn allow_for(&mut self, period: Duration) {
-        let further = (period.as_millis() / ALLOWANCE_PERIOD.as_millis()).min(MOST_PERIODS - 1);
-        let more = ALLOWANCE * usize::try_from(further).unwrap_or(0);
+    /// Raises the budgets for a poll that covers a longer time, as on a crowded node.
+    pub fn set_budget(&mut self, period: Duration) {
+        let further = (period.as_millis() / BUDGET_PERIOD.as_millis()).min(MAX_PERIODS - 1);
+        let more = BUDGET * usize::try_from(further).unwrap_or(0);
         (self.for_intervals.more, self.for_counts.more) = (more, more);
     }
 
@@ -119,14 +119,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_rarer_reading_has_a_larger_allowance_up_to_a_limit() {
+    fn a_rarer_poll_has_a_larger_budget_up_to_a_limit() {
         let allowed = |millis| {
             let mut regions = Regions::default();
-            regions.allow_for(Duration::from_millis(millis));
+            regions.set_budget(Duration::from_millis(millis));
             while !regions.for_intervals.is_spent() {
                 regions.for_intervals.spend();
             }
-            regions.for_intervals.spent / ALLOWANCE
+            regions.for_intervals.spent / BUDGET
         };
         assert_eq!([200, 600, 1000, 60_000].map(allowed), [1, 3, 4, 4]);
     }

@@ -6,8 +6,8 @@ use gputally_model::Nanos;
 use gputally_model::report::{Adapter, Gap};
 use serde::{Deserialize, Serialize};
 
-use crate::jobs::{Identity, Pid};
-use crate::segments::{Missed, monotonic};
+use crate::os::{Pid, ProcessInfo, monotonic};
+use crate::segments::Missed;
 
 /// The most processes with an unmeasured runtime that one job counts.
 const MAX_UNMEASURED: usize = 256;
@@ -24,7 +24,7 @@ pub(super) struct Unregistered {
 
 impl Unregistered {
     /// Notes a process that has a segment, which from now on tells of its runtimes.
-    pub fn note_arrival(&mut self, process: &Identity) {
+    pub fn note_arrival(&mut self, process: &ProcessInfo) {
         self.unmeasured.remove(&process.pid);
         self.last_arrival = Some((monotonic(), process.uid));
     }
@@ -34,7 +34,7 @@ impl Unregistered {
         self.unmeasured.len() < MAX_UNMEASURED && self.unmeasured.insert(pid, adapter).is_none()
     }
 
-    /// Gives true if the missed processes may be this job's, and that is news. `owner` is the job's user
+    /// Gives true the first time that missed processes may be this job's. `owner` is the job's user
     /// while it runs.
     pub fn note_missed(&mut self, missed: &Missed, owner: Option<u32>) -> bool {
         let sender = self.last_arrival.filter(|&(when, _)| owner.is_some() || when >= missed.since);

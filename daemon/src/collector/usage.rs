@@ -18,28 +18,28 @@ const RUNTIME_ONLY: usize = 128;
 pub(super) struct Usage {
     pub ledger: Ledger,
     pub regions: Regions,
-    pub devices: Vec<Used>,
+    pub devices: Vec<UsedDevice>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Used {
+pub(super) struct UsedDevice {
     pub device: Arc<DeviceIdentity>,
-    /// A process of the job has been on it.
+    /// A process of the job has been on the device.
     pub used: bool,
-    /// How it is known that the job holds it, or did.
+    /// How the job is known to hold the device, or to have held it.
     pub allocated: Option<AllocationEvidence>,
-    /// The time in which the job held it unused, and the driver would not have shown a use.
+    /// The time in which the job held the device unused, and the driver would not have shown a use.
     pub unwatched: Duration,
-    /// A process that has ended used it without tracing it.
+    /// A process that has ended used the device without tracing it.
     pub was_untraced: bool,
-    /// What the running processes do with it, gathered anew in each round.
+    /// What the running processes do with the device, gathered anew in each poll.
     #[serde(skip)]
-    pub now: Present,
+    pub now: CurrentUse,
     peak_memory_bytes: Option<u64>,
 }
 
 #[derive(Default)]
-pub(super) struct Present {
+pub(super) struct CurrentUse {
     pub in_use: bool,
     pub untraced: bool,
     pub memory_bytes: Option<u64>,
@@ -54,7 +54,7 @@ impl Usage {
         Some(index)
     }
 
-    /// Counts a card among the job's devices, whether it uses it or not.
+    /// Counts a GPU among the job's devices, whether it uses it or not.
     pub fn hold(&mut self, card: &Arc<DeviceIdentity>, evidence: AllocationEvidence) {
         let index = self.find(card).unwrap_or_else(|| self.add(card));
         self.devices[index.0].allocated = Some(evidence);
@@ -65,13 +65,13 @@ impl Usage {
     }
 
     fn add(&mut self, device: &Arc<DeviceIdentity>) -> DeviceIndex {
-        self.devices.push(Used {
+        self.devices.push(UsedDevice {
             device: Arc::clone(device),
             used: false,
             allocated: None,
             unwatched: Duration::ZERO,
             was_untraced: false,
-            now: Present::default(),
+            now: CurrentUse::default(),
             peak_memory_bytes: None,
         });
         self.ledger.add_device()
@@ -90,7 +90,7 @@ impl Usage {
     }
 }
 
-impl Used {
+impl UsedDevice {
     pub fn view(&self) -> JobDevice {
         JobDevice {
             device: Arc::clone(&self.device),

@@ -23,11 +23,6 @@ pub struct Lease {
 pub struct Control(pub(super) Arc<Board>);
 
 impl Control {
-    #[cfg(test)]
-    pub(crate) fn of_nothing() -> Self {
-        Self(Arc::new(Board::new(&Default::default())))
-    }
-
     /// Ends the pollers, and starts none for `length`. The answer has the end of the longest lease.
     /// [`Backend::holds_driver`](super::Backend::holds_driver) tells when they are gone.
     pub fn release(&self, length: Duration) -> Lease {

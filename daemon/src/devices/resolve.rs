@@ -1,12 +1,13 @@
 //! From what a runtime says of a device to its node-unique ID.
 
 use gputally_abi::codes::Runtime;
-use gputally_abi::read::DeviceCopy;
+
 use gputally_model::DeviceId;
 use gputally_model::report::{DeviceIdentity, IdentityEvidence};
 use gputally_model::report::{PciAddress, Vendor};
 
 use super::{Card, Inventory, Partition};
+use crate::segments::DeviceCopy;
 
 impl Card {
     pub(crate) fn identity(&self, evidence: IdentityEvidence) -> DeviceIdentity {

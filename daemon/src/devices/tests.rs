@@ -11,7 +11,8 @@ use gputally_model::report::{PciAddress, Vendor};
 use super::driver::{self, Identity, Report, Sample, Sensors, Slot};
 use super::tracker::Tracker;
 use super::{BackendState, CardProcess, Inventory, Partition, ReadingStatus};
-use crate::jobs::{Grant, Numbering, Variables};
+use crate::jobs::{GpuList, Numbering};
+use crate::os::Environment;
 use gputally_model::report::IdentityEvidence::{
     self, Description, DriverProcess, Uuid, VisibleIndex, VisibleUuid,
 };
@@ -363,8 +364,8 @@ fn fuzz_visibility_lists() {
                 assert!(node.card(id).is_some() && !ids[..place].contains(id), "{ids:?}");
             }
             for numbering in [Numbering::Slurm, Numbering::Pci, Numbering::Driver] {
-                let grant = Grant::of(Variables(&environ).get("CUDA_VISIBLE_DEVICES"), numbering);
-                assert!(grant.meaning(node, Default::default(), &ids).cards.len() <= node.cards.len());
+                let grant = GpuList::of(Environment(&environ).get("CUDA_VISIBLE_DEVICES"), numbering);
+                assert!(grant.resolve(node, &Default::default(), &ids).cards.len() <= node.cards.len());
             }
         }
     });

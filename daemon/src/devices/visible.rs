@@ -4,7 +4,7 @@ use gputally_abi::codes::Runtime;
 use gputally_model::report::{DeviceIdentity, IdentityEvidence, Vendor};
 
 use super::{Card, Inventory, ReadingStatus};
-use crate::jobs::Variables;
+use crate::os::Environment;
 
 /// Variables of launchers that may hide devices, so that a job counts from its own first device.
 const CONFINERS: [&str; 5] =
@@ -23,7 +23,7 @@ impl Inventory {
     /// Works out the ordinals of `Runtime::Cuda` or `Runtime::Hip` from the bytes of `/proc/PID/environ`.
     /// `pid` is in the host's namespace. Where a variable is ambiguous it makes no guess.
     pub fn visible(&self, runtime: Runtime, pid: u32, environ: &[u8]) -> Visible {
-        let environment = Variables(environ);
+        let environment = Environment(environ);
         let vendor = match runtime {
             Runtime::Cuda => Vendor::Nvidia,
             Runtime::Hip => Vendor::Amd,

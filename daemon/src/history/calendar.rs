@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::steady_clock::{Correction, SteadyClock, TOLERANCE, micros};
+use crate::os::steady_clock::{Correction, SteadyClock, TOLERANCE, micros};
 
 /// The uptime for which the system's clock must stay ahead before it is believed. A weekend is shorter.
 const PROBATION: Duration = Duration::from_secs(3 * 24 * 3600);

@@ -8,8 +8,8 @@ use tokio::sync::oneshot;
 
 use super::calendar::Reading;
 use super::{Evicted, Failure, Restored, Shared, Store, lock};
+use crate::os::steady_clock::uptime;
 use crate::settings;
-use crate::steady_clock::uptime;
 
 /// The pause before something that failed is tried again.
 const RETRY: Duration = Duration::from_secs(2);

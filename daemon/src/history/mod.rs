@@ -26,8 +26,8 @@ use self::keeper::{Keeper, Request};
 pub(crate) use self::read::{JobFilter, Restored, Scope, Stored};
 pub(crate) use self::retention::Evicted;
 pub(crate) use self::store::{Failure, Store};
+use crate::os::steady_clock::SteadyClock;
 use crate::settings;
-use crate::steady_clock::SteadyClock;
 
 /// How long anyone waits for the disk.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -9,7 +9,7 @@ use gputally_model::report::{Event, Job};
 use rusqlite::{Row, params};
 
 use super::{Checkpoint, Failure, Store};
-use crate::steady_clock::{Correction, SteadyClock, micros, unix_micros, uptime};
+use crate::os::steady_clock::{Correction, SteadyClock, micros, unix_micros, uptime};
 
 const LONGEST_QUERY: Duration = Duration::from_millis(500);
 /// The most time from a daemon's first reading of the clock to its collector's start.

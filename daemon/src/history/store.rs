@@ -18,7 +18,7 @@ use serde::Serialize;
 
 use super::Checkpoint;
 use super::calendar::{Calendar, Reading};
-use crate::steady_clock::{boot_id, unix_micros};
+use crate::os::steady_clock::{boot_id, unix_micros};
 
 const FILE: &str = "history.db";
 /// "GTLY".

@@ -6,9 +6,11 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::sync::Arc;
 
-use super::cgroups::is_within;
-use super::{Cgroups, Identity, Placement, Resolver, numbers, resolvers};
-use crate::Settings;
+use super::cgroups::{Cgroups, is_within};
+use super::placement::{Placement, Resolver};
+use super::resolvers::resolvers;
+use crate::os::{ProcessInfo, numbers};
+use crate::settings::Settings;
 
 /// Where a process runs.
 pub(crate) enum Location {
@@ -21,7 +23,7 @@ pub(crate) enum Location {
 pub(crate) struct Containers {
     cgroups: Arc<Cgroups>,
     resolvers: Vec<Box<dyn Resolver>>,
-    /// The daemon's own, and that of process 1. They differ if the daemon is in a container with the host's PIDs.
+    /// The isolation of the daemon and of process 1. They differ if the daemon is in a container with the host's PIDs.
     hosts: Vec<Isolation>,
     /// Jobs' IDs and cgroups' paths.
     trusted: Vec<String>,
@@ -49,7 +51,7 @@ impl Containers {
     }
 
     /// `None` for a process that is exiting, or whose files cannot be read.
-    pub fn locate(&self, process: &Identity) -> Option<Location> {
+    pub fn locate(&self, process: &ProcessInfo) -> Option<Location> {
         let cgroups = process.cgroups.as_deref()?;
         let is_known_map = |map: &str| self.hosts.iter().any(|host| host.uid_map == map);
         let isolation = Isolation::of(&process.pid.to_string(), is_known_map)?;

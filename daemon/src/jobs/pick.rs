@@ -1,4 +1,4 @@
-//! Chooses free devices, by the word of drivers, the kernel and operators alone.
+//! Chooses free devices. Only drivers, the kernel and operators are believed, and no job.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -6,16 +6,16 @@ use std::collections::BTreeMap;
 use gputally_model::DeviceId;
 use gputally_model::report::{HealthState, Vendor};
 
-use super::grant::usable;
+use super::gpu_list::usable;
 use crate::devices::{Card, Inventory, Partition};
 
-/// A card that is busier has a user, whether its driver lists one or not.
+/// A GPU that is busier has a user, whether its driver lists one or not.
 const BUSY: f64 = 0.1;
-/// What a driver keeps for itself differs a little between like cards.
+/// What a driver keeps for itself differs a little between like GPUs.
 const MEMORY_GRAIN: u64 = 256 << 20;
 
 /// What a caller wants.
-pub(crate) struct Wish {
+pub(crate) struct PickRequest {
     pub count: usize,
     pub vendor: Option<Vendor>,
     pub free_bytes: u64,
@@ -49,8 +49,8 @@ impl Obstacle {
     }
 }
 
-impl Wish {
-    /// The best devices of one vendor, best first. The error says what keeps the others.
+impl PickRequest {
+    /// The best devices of one vendor, best first. The error says why the others are not free.
     pub fn pick<'a>(
         &self,
         inventory: &'a Inventory,
@@ -77,7 +77,7 @@ impl Wish {
         Err(format!("too few devices: {} wanted, {most} free{}", self.count, others.collect::<String>()))
     }
 
-    /// What a visibility variable calls the card. CUDA's numbers depend on who counts, but ROCm's are KFD's.
+    /// What a visibility variable calls the GPU. CUDA's numbers depend on who counts, but ROCm's are KFD's.
     pub fn name(card: &Card) -> Option<String> {
         let is_own = |uuid: &String| {
             uuid == card.id.as_str() && !matches!(card.partition, Some(Partition::Amd { .. }))

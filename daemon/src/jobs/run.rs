@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use super::{Identity, JobKey, Pid, Placement, Resolver, Stat, WayIn, descends_from};
-use crate::segments::monotonic;
+use super::placement::{JobKey, Placement, Resolver};
+use crate::os::{Discovery, Pid, ProcessInfo, Stat, descends_from, monotonic};
 
 const PID_BITS: u32 = 32;
 
@@ -14,7 +14,7 @@ pub fn run_tag() -> u64 {
     monotonic().0 << PID_BITS | u64::from(std::process::id())
 }
 
-/// The CPU time of the children that this process has waited for since the first call. It may have
+/// The CPU time of the children that this process has waited for since the first call. The process may have
 /// had others, before an `exec`.
 pub(crate) fn waited_cpu() -> Option<Duration> {
     fn total() -> Option<Duration> {
@@ -34,7 +34,7 @@ fn key(tag: u64, uid: u32) -> JobKey {
 pub(crate) struct Runs;
 
 impl Resolver for Runs {
-    fn resolve(&self, process: &Identity) -> Option<Placement> {
+    fn resolve(&self, process: &ProcessInfo) -> Option<Placement> {
         process.run.map(|run| key(run, process.uid).into())
     }
 }
@@ -62,13 +62,13 @@ impl Run {
 impl Resolver for Run {
     /// Orphans and dead processes have no ancestry. But only the command was told of the socket, and
     /// the sweep looks only at its descendants.
-    fn resolve(&self, process: &Identity) -> Option<Placement> {
-        let is_vouched_for = match process.way_in {
-            Some(WayIn::Socket) => [self.key.uid, 0].contains(&process.uid),
-            Some(WayIn::Sweep) => true,
+    fn resolve(&self, process: &ProcessInfo) -> Option<Placement> {
+        let is_trusted = match process.discovery {
+            Some(Discovery::Socket) => [self.key.uid, 0].contains(&process.uid),
+            Some(Discovery::Sweep) => true,
             None => false,
         };
-        (is_vouched_for || descends_from(process.pid, self.root)).then(|| self.key.clone().into())
+        (is_trusted || descends_from(process.pid, self.root)).then(|| self.key.clone().into())
     }
 }
 
@@ -79,10 +79,11 @@ mod tests {
     #[test]
     fn a_process_that_the_sweep_found_stays_in_the_run_once_it_is_gone() {
         let own = Pid(std::process::id());
-        let (run, gone) = (Run::new(own), Identity { pid: Pid(u32::MAX), ..Identity::of(own).unwrap() });
+        let (run, gone) =
+            (Run::new(own), ProcessInfo { pid: Pid(u32::MAX), ..ProcessInfo::of(own).unwrap() });
         assert_eq!(run.resolve(&gone), None);
         assert_eq!(
-            run.resolve(&Identity { way_in: Some(WayIn::Sweep), ..gone }),
+            run.resolve(&ProcessInfo { discovery: Some(Discovery::Sweep), ..gone }),
             Some(run.key().clone().into())
         );
     }

@@ -8,10 +8,11 @@ use gputally_abi::layout::{Part, RING_OFFSET, Record};
 use gputally_abi::read::{Cursor, DeviceCopy};
 use gputally_model::{Additive, Busy, ByteSplit, DeviceCounts, Interval, Migrations, Nanos, Work};
 
-use super::{Segment, monotonic};
+use super::mapping::Segment;
+use crate::os::monotonic;
 
 /// How long a writer has to finish a record.
-const PATIENCE: Duration = Duration::from_secs(1);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How far a device's clock may put work outside its process's life.
 const SKEW: Duration = Duration::from_secs(1);
 /// Records in one read.
@@ -20,7 +21,7 @@ const BATCH: usize = 1024;
 /// One entry of the device table, as a series of increments.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Entry {
-    /// The most that it has shown. `None` unless it is traced.
+    /// The highest counts that the entry has shown. `None` unless the device is traced.
     pub counts: Option<DeviceCounts>,
     /// Nanoseconds by [`Work`]: the table's sums, those of the intervals read, and those estimated.
     summed: [u64; 3],
@@ -96,7 +97,7 @@ impl Ring {
         segment.fixed().header.claimed(Part::Ring).get()
     }
 
-    /// Whether so many records wait that the ring could overflow before the next routine reading.
+    /// Whether so many records wait that the ring could overflow before the next routine poll.
     pub fn is_filling(&self, segment: &Segment) -> bool {
         Self::claimed(segment).saturating_sub(self.read_to) > segment.format.records as u64 / 8
     }
@@ -123,7 +124,8 @@ impl Ring {
         let now = monotonic();
         if last {
             self.cursor.give_up_before(claimed);
-        } else if let Some((_, overdue)) = self.stuck.take_if(|(since, _)| now.since(*since) > PATIENCE) {
+        } else if let Some((_, overdue)) = self.stuck.take_if(|(since, _)| now.since(*since) > WRITE_TIMEOUT)
+        {
             self.cursor.give_up_before(overdue);
         }
         let (earliest, latest) = (first_call.before(SKEW), now.after(SKEW));

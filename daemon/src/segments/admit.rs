@@ -1,4 +1,4 @@
-//! The one validation, for both ways in.
+//! Validates a segment, whether it came on a socket or from the sweep of `/proc`.
 
 use std::fs::File;
 use std::io;
@@ -9,19 +9,19 @@ use gputally_abi::layout::Header;
 use gputally_abi::read::Format;
 use rustix::fs::{Mode, OFlags, SealFlags};
 
-use super::registry::{Booking, Inode, Refused};
-use super::{Registry, Segment, Watch};
-use crate::jobs::{Identity, Pid, Stat, WayIn};
-use crate::snapshot::Refusal;
+use super::mapping::Segment;
+use super::refusal::Refusal;
+use super::registry::{Inode, Refused, Registry, Reservation};
+use crate::os::{Discovery, ExitWatch, Pid, ProcessInfo, Stat};
 
 /// A segment and its process.
 pub(crate) struct Admitted {
     pub segment: Segment,
     /// Tells the segment from any other, for as long as the node is up.
     pub inode: u64,
-    pub owner: Identity,
-    pub watch: Watch,
-    pub _booking: Booking,
+    pub owner: ProcessInfo,
+    pub watch: ExitWatch,
+    pub _reservation: Reservation,
 }
 
 /// The process that holds a segment.
@@ -29,8 +29,8 @@ pub(crate) struct Admitted {
 pub(super) struct Holder {
     pub pid: Pid,
     pub uid: u32,
-    /// On the socket, the kernel vouches for its user even if it is gone.
-    pub way_in: WayIn,
+    /// On the socket, the kernel gives the holder's user even if the process is gone.
+    pub discovery: Discovery,
 }
 
 /// Whether the descriptor is shared memory. Ask this first: it calls into no file system, and no
@@ -49,7 +49,7 @@ pub(super) fn reopen(descriptor: BorrowedFd<'_>) -> io::Result<File> {
 pub(super) fn received(registry: &Registry, descriptor: OwnedFd, sender: Holder) {
     let inode = rustix::fs::fstat(&descriptor).ok().map(|stat| Inode(stat.st_ino));
     let file = match reopen(descriptor.as_fd()) {
-        // Without /proc, all that is lost is the sight of an `exec`.
+        // Without /proc, all that is lost is that an `exec` goes unnoticed.
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(descriptor.into()),
         reopened => {
             drop(descriptor);
@@ -79,33 +79,42 @@ pub(super) fn admit(registry: &Registry, file: File, holder: Holder) -> Result<(
     }
     let segment = Segment::map(file, metadata.size())??;
     let (owner, watch) = owner(&segment.fixed().header, holder)?;
-    if let Some(booking) = registry.book(Inode(metadata.ino()), holder.uid)? {
-        registry.deliver(Admitted { segment, inode: metadata.ino(), owner, watch, _booking: booking });
+    if let Some(reservation) = registry.reserve(Inode(metadata.ino()), holder.uid)? {
+        registry.deliver(Admitted {
+            segment,
+            inode: metadata.ino(),
+            owner,
+            watch,
+            _reservation: reservation,
+        });
     }
     Ok(())
 }
 
 /// A forked child holds its parent's segment too, so the header must name the holder.
-fn owner(header: &Header, holder: Holder) -> Result<(Identity, Watch), Refused> {
-    let Holder { pid, uid, way_in } = holder;
+fn owner(header: &Header, holder: Holder) -> Result<(ProcessInfo, ExitWatch), Refused> {
+    let Holder { pid, uid, discovery } = holder;
     if pid.0 == 0 {
         return Err(Refused(Refusal::Unreadable, "its process is outside the daemon's PID namespace".into()));
     }
     let claimed = claims(header, holder);
     let not_owner = || Refused(Refusal::NotOwner, format!("it belongs to process {}", claimed.inner_pid));
-    let watch = Watch::open(pid);
-    let watch = match Identity::of(pid) {
+    let watch = ExitWatch::open(pid);
+    let watch = match ProcessInfo::of(pid) {
         Some(found)
             if found.inner_pid == claimed.inner_pid
                 && [0, found.start_time].contains(&claimed.start_time) =>
         {
-            let Identity { run, claimed_cgroups, .. } = claimed;
-            return Ok((Identity { uid, way_in: Some(way_in), run, claimed_cgroups, ..found }, watch));
+            let ProcessInfo { run, claimed_cgroups, .. } = claimed;
+            return Ok((
+                ProcessInfo { uid, discovery: Some(discovery), run, claimed_cgroups, ..found },
+                watch,
+            ));
         }
-        _ if way_in == WayIn::Sweep => return Err(not_owner()),
+        _ if discovery == Discovery::Sweep => return Err(not_owner()),
         // The sender is gone, and a later process has its PID.
         Some(found) if claimed.inner_pid == u64::from(pid.0) && claimed.start_time < found.start_time => {
-            Watch::Gone
+            ExitWatch::Gone
         }
         Some(_) => return Err(not_owner()),
         // The sender is gone, or hidden from the daemon.
@@ -118,8 +127,8 @@ fn owner(header: &Header, holder: Holder) -> Result<(Identity, Watch), Refused> 
     Ok((claimed, watch))
 }
 
-fn claims(header: &Header, holder: Holder) -> Identity {
-    Identity {
+fn claims(header: &Header, holder: Holder) -> ProcessInfo {
+    ProcessInfo {
         pid: holder.pid,
         inner_pid: header.pid.get(),
         start_time: header.start_time.get(),
@@ -128,7 +137,7 @@ fn claims(header: &Header, holder: Holder) -> Identity {
         login_session: header.login_session.get().checked_sub(1).and_then(|id| id.try_into().ok()),
         process_session: header.process_session.get().try_into().unwrap_or(0),
         run: Some(header.run.get()).filter(|&run| run != 0),
-        way_in: Some(holder.way_in),
+        discovery: Some(holder.discovery),
         cgroups: None,
         claimed_cgroups: Some(String::from_utf8_lossy(header.cgroup.copy().bytes()).into()),
     }
@@ -138,6 +147,6 @@ fn claims(header: &Header, holder: Holder) -> Identity {
 #[cfg(test)]
 pub(crate) fn admit_own(registry: &Registry, file: &File) -> Option<Admitted> {
     let (pid, uid) = (Pid(std::process::id()), rustix::process::geteuid().as_raw());
-    admit(registry, file.try_clone().ok()?, Holder { pid, uid, way_in: WayIn::Socket }).ok()?;
+    admit(registry, file.try_clone().ok()?, Holder { pid, uid, discovery: Discovery::Socket }).ok()?;
     registry.take_arrivals().segments.pop()
 }

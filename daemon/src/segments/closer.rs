@@ -2,9 +2,11 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-const MOST_WAITING: u64 = 1 << 16;
+use crate::os::{descriptor_limit, lock};
+
+const MAX_WAITING: u64 = 1 << 16;
 
 /// Each user with something to close has a thread, so that one user delays only their own.
 #[derive(Clone, Default)]
@@ -18,7 +20,7 @@ struct Queue {
 
 impl Closer {
     pub fn close(&self, uid: u32, descriptor: OwnedFd) {
-        let mut queues = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut queues = lock(&self.0);
         let queue = queues.entry(uid).or_default();
         queue.waiting.push_back(descriptor);
         if !queue.has_thread {
@@ -30,18 +32,18 @@ impl Closer {
 
     /// How many of a user's descriptors are still open.
     pub fn backlog(&self, uid: u32) -> usize {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&uid).map_or(0, |queue| queue.waiting.len())
+        lock(&self.0).get(&uid).map_or(0, |queue| queue.waiting.len())
     }
 
     /// Whether the descriptors that are still open take a quarter of the daemon's.
     pub fn is_full(&self) -> bool {
-        let queues = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let queues = lock(&self.0);
         let waiting: usize = queues.values().map(|queue| queue.waiting.len()).sum();
-        waiting > 0 && waiting as u64 >= MOST_WAITING.min(super::descriptor_limit() / 4)
+        waiting > 0 && waiting as u64 >= MAX_WAITING.min(descriptor_limit() / 4)
     }
 
     fn next(&self, uid: u32) -> Option<OwnedFd> {
-        let mut queues = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut queues = lock(&self.0);
         let next = queues.get_mut(&uid)?.waiting.pop_front();
         if next.is_none() {
             queues.remove(&uid);

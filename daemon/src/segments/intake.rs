@@ -1,4 +1,4 @@
-//! The first way in: registrations on the daemon's sockets. Nothing here waits for a client.
+//! Takes the segments that come on the daemon's sockets. Nothing here waits for a client.
 
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
@@ -13,16 +13,17 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
-use super::admit::{self, Holder};
+use super::admit;
+use super::admit::Holder;
 use super::closer::Closer;
 use super::queues::{Missed, Queues, RENEW_LEASE_EVERY};
-use super::registry::Refused;
+use super::refusal::Refusal;
+use super::registry::{Refused, Registry};
 use super::sweep::Request;
-use super::{Bell, Registry};
-use crate::snapshot::Refusal;
+use crate::os::Waker;
 
 /// How long a client has to send its message.
-const PATIENCE: Duration = Duration::from_secs(10);
+const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 /// The wait when no connection can be taken.
 const PAUSE: Duration = Duration::from_millis(100);
 /// The most silent connections, and the most descriptors waiting to be closed, for each user.
@@ -32,7 +33,7 @@ const ACCEPTS_IN_A_ROUND: usize = 256;
 /// While so many segments wait for the collector, processes that can wait are left in their queue.
 const MAX_WAITING_SEGMENTS: usize = 64;
 /// The most descriptors in one message. Any that did not fit would be closed on this thread.
-const MOST_DESCRIPTORS: usize = 253;
+const MAX_DESCRIPTORS: usize = 253;
 
 struct Client {
     stream: UnixStream,
@@ -56,18 +57,18 @@ impl Intake {
         Self { queues, registry, sweep, closer: Closer::default(), silent: Vec::new(), has_paused: false }
     }
 
-    /// Serves until `stop` rings, and then one round more.
-    pub fn run(mut self, stop: &Bell) {
+    /// Serves until `stop` is woken, and then one round more.
+    pub fn run(mut self, stop: &Waker) {
         loop {
             let mut polled = vec![PollFd::new(stop, PollFlags::IN), PollFd::new(&self.queues, PollFlags::IN)];
             polled.extend(self.silent.iter().map(|client| PollFd::new(&client.stream, PollFlags::IN)));
             let has_timers = !self.silent.is_empty() || self.queues.has_lease();
             let timeout = RENEW_LEASE_EVERY.try_into().ok().filter(|_| has_timers);
             let _ = rustix::event::poll(&mut polled, timeout.as_ref());
-            let spoke: Vec<_> = polled[2..].iter().map(|client| !client.revents().is_empty()).collect();
-            let stopping = stop.answer();
-            for (client, spoke) in std::mem::take(&mut self.silent).into_iter().zip(spoke) {
-                if spoke || stopping || client.since.elapsed() > PATIENCE {
+            let is_readable: Vec<_> = polled[2..].iter().map(|client| !client.revents().is_empty()).collect();
+            let stopping = stop.take();
+            for (client, is_readable) in std::mem::take(&mut self.silent).into_iter().zip(is_readable) {
+                if is_readable || stopping || client.since.elapsed() > SEND_TIMEOUT {
                     self.serve(client);
                 } else {
                     self.silent.push(client);
@@ -111,7 +112,7 @@ impl Intake {
     fn serve(&mut self, client: Client) {
         let sender = client.sender;
         if self.closer.backlog(sender.uid) > WAITING_FOR_EACH_USER {
-            return self.turn_away(client, Refusal::Limit, "its user's stray descriptors are not closed yet");
+            return self.reject(client, Refusal::Limit, "its user's stray descriptors are not closed yet");
         }
         let (message, mut descriptors) = match receive(&client.stream) {
             Ok(received) => received,
@@ -140,8 +141,8 @@ impl Intake {
     }
 
     fn wait_for(&mut self, client: Client) {
-        if client.since.elapsed() > PATIENCE {
-            return self.turn_away(client, Refusal::BadMessage, "it connected and sent nothing");
+        if client.since.elapsed() > SEND_TIMEOUT {
+            return self.reject(client, Refusal::BadMessage, "it connected and sent nothing");
         }
         let uid = client.sender.uid;
         self.silent.push(client);
@@ -152,11 +153,11 @@ impl Intake {
         let mut theirs = self.silent.iter().enumerate().filter(|(_, client)| client.sender.uid == uid);
         if let Some((oldest, _)) = theirs.next().filter(|_| theirs.count() >= WAITING_FOR_EACH_USER) {
             let oldest = self.silent.remove(oldest);
-            self.turn_away(oldest, Refusal::Limit, "its user has too many silent connections");
+            self.reject(oldest, Refusal::Limit, "its user has too many silent connections");
         }
     }
 
-    fn turn_away(&self, client: Client, kind: Refusal, reason: &str) {
+    fn reject(&self, client: Client, kind: Refusal, reason: &str) {
         self.refuse(client.sender, kind, reason);
         self.registry.note_missed(Missed::one_of(client.sender.uid));
         self.hang_up(client);
@@ -184,7 +185,7 @@ enum Message {
 
 fn receive(stream: &UnixStream) -> Result<(Message, Vec<OwnedFd>), Errno> {
     let mut bytes = [0; size_of_val(&MAGIC)];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     let length = rustix::net::recvmsg(stream, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)?.bytes;

@@ -7,12 +7,18 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use gputally_abi::Word;
-use gputally_abi::layout::{Fixed, Part, RING_OFFSET};
-use gputally_abi::read::{Format, Invalid};
+use gputally_abi::codes::{Level, Tally, process_flag};
+use gputally_abi::layout::{Fixed, Part, RING_OFFSET, SET_WORK, UNKNOWN_ORDINAL};
+use gputally_abi::read::{DeviceCopy, Format, Invalid, SlotCopy};
+use gputally_abi::region::RegionCopy;
 use memmap2::{Mmap, MmapOptions};
 use rustix::process::{Flock, FlockType};
 
+use crate::os::{Clock, Scale};
+
 const CACHE_LINE: usize = 64;
+/// The most pairs of a set of regions and a device that a segment has counts for.
+pub(crate) const MAX_SET_ENTRIES: usize = SET_WORK;
 
 /// Reading an untouched page through a mapping allocates it. So only the header and the used
 /// slots, devices and regions, with their sets, are read through [`Segment::fixed`], and the rest
@@ -20,7 +26,7 @@ const CACHE_LINE: usize = 64;
 pub(crate) struct Segment {
     file: File,
     mapping: Mmap,
-    pub format: Format,
+    pub(super) format: Format,
 }
 
 impl Segment {
@@ -31,13 +37,13 @@ impl Segment {
         Ok(Format::check(size, &view(&mapping).header).map(|format| Self { file, mapping, format }))
     }
 
-    pub fn fixed(&self) -> &Fixed {
+    pub(super) fn fixed(&self) -> &Fixed {
         view(&self.mapping)
     }
 
     /// Loads the first `bytes` of each slot in use. Another core wrote them last, and here they are all
     /// waited for at once rather than one by one.
-    pub fn warm(&self, bytes: usize) {
+    pub(super) fn warm(&self, bytes: usize) {
         let fixed = self.fixed();
         for slot in &fixed.slots[..fixed.header.used(Part::Slots)] {
             for offset in (0..bytes.min(size_of_val(slot))).step_by(CACHE_LINE) {
@@ -49,14 +55,75 @@ impl Segment {
         }
     }
 
-    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
+    pub(super) fn read(&self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
         self.file.read_exact_at(bytes, offset as u64)
     }
 
-    /// Whether the writer's lock is gone. An error counts as no.
-    pub fn is_unlocked(&self) -> bool {
-        matches!(rustix::process::fcntl_getlk(&self.file, &Flock::from(FlockType::ReadLock)), Ok(None))
+    /// Whether the writer took its lock and has lost it, by `exec` or by exiting. An error counts as no.
+    pub fn has_lost_lock(&self) -> bool {
+        self.fixed().header.flags.get() & process_flag::LOCKED != 0
+            && matches!(rustix::process::fcntl_getlk(&self.file, &Flock::from(FlockType::ReadLock)), Ok(None))
     }
+
+    pub fn scale(&self, clock: &Clock) -> Scale {
+        clock.scale(self.format.clock)
+    }
+
+    /// The level falls once the process uses a runtime for which the site has a lower one.
+    pub fn level(&self) -> Level {
+        Level::from_code(self.fixed().header.level.get()).unwrap_or(self.format.level)
+    }
+
+    /// The process's rank, and the number of ranks.
+    pub fn rank(&self) -> (Option<u32>, Option<u32>) {
+        let header = &self.fixed().header;
+        let rank = header.rank.get().checked_sub(1).and_then(|rank| rank.try_into().ok());
+        (rank, header.ranks.get().try_into().ok().filter(|&ranks| ranks > 0))
+    }
+
+    /// The activity records that the vendor's library has dropped.
+    pub fn dropped_records(&self) -> u64 {
+        self.fixed().header.tally(Tally::DroppedRecords).get()
+    }
+
+    pub fn slots(&self) -> impl Iterator<Item = SlotCopy> {
+        self.fixed().slots[..self.fixed().header.used(Part::Slots)].iter().map(|slot| slot.copy())
+    }
+
+    /// The ready entries of the device table whose positions are `wanted`.
+    pub fn devices(&self, wanted: impl Fn(usize) -> bool) -> impl Iterator<Item = (usize, DeviceCopy)> {
+        let positions =
+            (0..self.fixed().header.used(Part::Devices)).filter(move |&position| wanted(position));
+        positions.filter_map(|position| Some((position, self.fixed().devices.get(position)?.copy()?)))
+    }
+
+    /// The counts for each set of regions and position in the device table that `wanted` gives a key for.
+    pub fn set_counts<K>(&self, wanted: impl Fn((usize, usize)) -> Option<K>) -> Vec<(K, DeviceCopy)> {
+        let fixed = self.fixed();
+        let copies = fixed.set_work[..fixed.header.used(Part::SetWork)].iter().filter_map(|entry| {
+            let tag @ (_, position) = entry.set_and_device()?;
+            Some((wanted(tag)?, entry.copy(&fixed.devices.get(position)?.copy()?)))
+        });
+        copies.collect()
+    }
+
+    pub fn region_count(&self) -> usize {
+        self.fixed().header.used(Part::Regions)
+    }
+
+    pub fn region(&self, position: usize) -> Option<RegionCopy> {
+        self.fixed().regions.get(position)?.copy()
+    }
+
+    /// The positions in the region table of a set's regions.
+    pub fn set_members(&self, set: usize) -> impl Iterator<Item = usize> {
+        self.fixed().region_sets.get(set).into_iter().flat_map(|set| set.copy().members())
+    }
+}
+
+/// The number by which the process's runtime knows a device.
+pub(crate) fn ordinal(device: &DeviceCopy) -> Option<u32> {
+    device.ordinal.try_into().ok().filter(|&ordinal| ordinal != UNKNOWN_ORDINAL)
 }
 
 fn view(mapping: &Mmap) -> &Fixed {

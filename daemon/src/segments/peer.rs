@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use super::admit::Holder;
-use crate::jobs::{Pid, WayIn};
+use crate::os::{Discovery, Pid};
 
 /// The PID is 0 for a sender outside the daemon's PID namespace, which rustix's type cannot hold.
 pub(super) fn of(stream: &UnixStream) -> Holder {
@@ -22,5 +22,5 @@ pub(super) fn of(stream: &UnixStream) -> Holder {
             &mut length,
         )
     };
-    Holder { pid: Pid(peer.pid.try_into().unwrap_or(0)), uid: peer.uid, way_in: WayIn::Socket }
+    Holder { pid: Pid(peer.pid.try_into().unwrap_or(0)), uid: peer.uid, discovery: Discovery::Socket }
 }

@@ -14,7 +14,8 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::admit::Holder;
-use super::{monotonic, peer};
+use super::peer;
+use crate::os::monotonic;
 
 /// Descriptors that queue up count against their senders' limits, so each queue is short.
 pub(crate) const BACKLOG: u8 = 128;
@@ -31,7 +32,7 @@ pub(crate) struct Listeners {
     pub leased: Option<PathBuf>,
 }
 
-/// Some processes may have failed to register, and be gone before a look in `/proc` finds them.
+/// Some processes may have failed to register, and be gone before the sweep of `/proc` finds them.
 pub(crate) struct Missed {
     /// When the daemon began to take the registrations that came before theirs.
     pub since: Nanos,
@@ -64,7 +65,7 @@ struct Queue {
 struct Lease {
     socket: PathBuf,
     renewed: Option<Instant>,
-    /// It has run out since the queue was last found empty.
+    /// The lease has run out since the queue was last found empty.
     has_lapsed: bool,
 }
 

@@ -1,16 +1,17 @@
-//! What the ways in share: which segments are known, and what waits for the collector.
+//! What the sockets and the sweep share: which segments are known, and what waits for the collector.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use gputally_abi::read::Invalid;
 use gputally_model::report::Adapter;
 
-use super::{Admitted, Bell, Missed};
-use crate::jobs::{Identity, Pid};
-use crate::snapshot::Refusal;
+use super::admit::Admitted;
+use super::queues::Missed;
+use super::refusal::Refusal;
+use crate::os::{Pid, ProcessInfo, Waker, descriptor_limit, lock};
 
 /// Running processes with a segment, for each user.
 const SEGMENTS_FOR_EACH_USER: u64 = 4096;
@@ -56,7 +57,7 @@ struct Recent {
 }
 
 impl Recent {
-    /// Whether it is new.
+    /// Whether the inode is new.
     fn insert(&mut self, inode: Inode) -> bool {
         if !self.members.insert(inode) {
             return false;
@@ -70,7 +71,7 @@ impl Recent {
 }
 
 #[derive(Default)]
-struct Books {
+struct Accounts {
     open: HashSet<Inode>,
     open_by_user: HashMap<u32, u64>,
     ended: Recent,
@@ -86,9 +87,9 @@ struct Books {
 pub(crate) struct Arrivals {
     pub segments: Vec<Admitted>,
     /// Whose segments were refused, and why.
-    pub refusals: Vec<(Identity, Arc<str>)>,
+    pub refusals: Vec<(ProcessInfo, Arc<str>)>,
     /// Processes with no segment, and their runtime that is not measured.
-    pub unmeasured: Vec<(Identity, Adapter)>,
+    pub unmeasured: Vec<(ProcessInfo, Adapter)>,
     pub missed: Vec<Missed>,
 }
 
@@ -102,19 +103,15 @@ impl Arrivals {
 }
 
 pub(crate) struct Registry {
-    books: Arc<Mutex<Books>>,
+    accounts: Arc<Mutex<Accounts>>,
     arrivals: Mutex<Arrivals>,
-    /// Rings when something has arrived.
-    pub bell: Bell,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Wakes the collector when something has arrived.
+    pub waker: Arc<Waker>,
 }
 
 impl Registry {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { books: Arc::default(), arrivals: Mutex::default(), bell: Bell::new()? })
+        Ok(Self { accounts: Arc::default(), arrivals: Mutex::default(), waker: Arc::new(Waker::new()?) })
     }
 
     pub fn take_arrivals(&self) -> Arrivals {
@@ -123,23 +120,23 @@ impl Registry {
 
     /// Segments accepted, and those refused by cause.
     pub fn counts(&self) -> (u64, Vec<(Refusal, u64)>) {
-        let books = lock(&self.books);
-        (books.accepted, books.refusals.iter().map(|(&kind, &count)| (kind, count)).collect())
+        let accounts = lock(&self.accounts);
+        (accounts.accepted, accounts.refusals.iter().map(|(&kind, &count)| (kind, count)).collect())
     }
 
     pub(super) fn knows(&self, inode: Inode) -> bool {
-        lock(&self.books).knows(inode)
+        lock(&self.accounts).knows(inode)
     }
 
-    /// Books a segment to its user. `None` if the other way in was first.
-    pub(super) fn book(&self, inode: Inode, uid: u32) -> Result<Option<Booking>, Refused> {
+    /// Counts a segment against its user's limit. `None` if the segment is known already.
+    pub(super) fn reserve(&self, inode: Inode, uid: u32) -> Result<Option<Reservation>, Refused> {
         // Each takes two descriptors, and one user may have half of them.
-        let limit = SEGMENTS_FOR_EACH_USER.min(super::descriptor_limit() / 4);
-        let mut books = lock(&self.books);
-        if books.knows(inode) {
+        let limit = SEGMENTS_FOR_EACH_USER.min(descriptor_limit() / 4);
+        let mut accounts = lock(&self.accounts);
+        if accounts.knows(inode) {
             return Ok(None);
         }
-        let held = books.open_by_user.entry(uid).or_default();
+        let held = accounts.open_by_user.entry(uid).or_default();
         if *held >= limit {
             return Err(Refused(
                 Refusal::Limit,
@@ -147,14 +144,14 @@ impl Registry {
             ));
         }
         *held += 1;
-        books.open.insert(inode);
-        books.accepted += 1;
-        Ok(Some(Booking { books: Arc::clone(&self.books), inode, uid }))
+        accounts.open.insert(inode);
+        accounts.accepted += 1;
+        Ok(Some(Reservation { accounts: Arc::clone(&self.accounts), inode, uid }))
     }
 
     pub(super) fn deliver(&self, segment: Admitted) {
         lock(&self.arrivals).segments.push(segment);
-        self.bell.ring();
+        self.waker.wake();
     }
 
     /// How many segments the collector has yet to take.
@@ -162,12 +159,12 @@ impl Registry {
         lock(&self.arrivals).segments.len()
     }
 
-    pub(super) fn note_unmeasured(&self, process: Identity, adapter: Adapter) {
+    pub(super) fn note_unmeasured(&self, process: ProcessInfo, adapter: Adapter) {
         let unmeasured = &mut lock(&self.arrivals).unmeasured;
         if unmeasured.len() < WAITING_NOTES {
             unmeasured.push((process, adapter));
         }
-        self.bell.ring();
+        self.waker.wake();
     }
 
     pub(super) fn note_missed(&self, missed: Missed) {
@@ -176,35 +173,35 @@ impl Registry {
         if !notes.iter().any(|earlier| earlier.has_users_of(&missed)) {
             notes.push(missed);
         }
-        self.bell.ring();
+        self.waker.wake();
     }
 
     /// Counts and logs a refusal, once for each inode. A refused segment may be offered again.
     pub(super) fn refuse(&self, pid: Pid, uid: u32, inode: Option<Inode>, Refused(kind, reason): Refused) {
-        let mut books = lock(&self.books);
-        if inode.is_some_and(|inode| !books.refused.insert(inode)) {
+        let mut accounts = lock(&self.accounts);
+        if inode.is_some_and(|inode| !accounts.refused.insert(inode)) {
             return;
         }
-        *books.refusals.entry(kind).or_default() += 1;
-        let line = books.next_log_line(uid);
-        drop(books);
+        *accounts.refusals.entry(kind).or_default() += 1;
+        let line = accounts.next_log_line(uid);
+        drop(accounts);
         if line <= LOG_LINES {
             tracing::warn!("refused a segment from process {pid} of user {uid}: {reason}");
         }
         if line == LOG_LINES {
             tracing::warn!("further refusals for user {uid} in this minute are counted but not logged");
         }
-        if let Some(sender) = inode.and_then(|_| Identity::of(pid)).filter(|sender| sender.uid == uid) {
+        if let Some(sender) = inode.and_then(|_| ProcessInfo::of(pid)).filter(|sender| sender.uid == uid) {
             let refusals = &mut lock(&self.arrivals).refusals;
             if refusals.len() < WAITING_NOTES {
                 refusals.push((sender, reason.into()));
             }
         }
-        self.bell.ring();
+        self.waker.wake();
     }
 }
 
-impl Books {
+impl Accounts {
     fn knows(&self, inode: Inode) -> bool {
         self.open.contains(&inode) || self.ended.members.contains(&inode)
     }
@@ -221,18 +218,18 @@ impl Books {
 }
 
 /// Counts a segment against its user until it is dropped.
-pub(crate) struct Booking {
-    books: Arc<Mutex<Books>>,
+pub(crate) struct Reservation {
+    accounts: Arc<Mutex<Accounts>>,
     inode: Inode,
     uid: u32,
 }
 
-impl Drop for Booking {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut books = lock(&self.books);
-        books.open.remove(&self.inode);
-        books.ended.insert(self.inode);
-        books.open_by_user.entry(self.uid).and_modify(|held| *held -= 1);
-        books.open_by_user.retain(|_, held| *held > 0);
+        let mut accounts = lock(&self.accounts);
+        accounts.open.remove(&self.inode);
+        accounts.ended.insert(self.inode);
+        accounts.open_by_user.entry(self.uid).and_modify(|held| *held -= 1);
+        accounts.open_by_user.retain(|_, held| *held > 0);
     }
 }

@@ -12,8 +12,10 @@ use gputally_abi::read::{SlotCopy, TotalsCopy};
 use gputally_model::report::{Adapter, Dropped, StateCalls, StateTimes, Thread, ThreadActivity, Totals};
 use gputally_model::{Additive, HostSums, Interval, Lanes, Nanos, ThreadTotals};
 
+use super::mapping::Segment;
+use super::regions::HostState;
 use super::threads::Calls;
-use super::{Host, Scale, Segment};
+use crate::os::{Scale, monotonic};
 
 const KINDS: usize = State::ALL.len();
 /// Slots are read a little after the time is, so a lane's shares can seem to fall by up to this.
@@ -21,12 +23,12 @@ const JITTER: Duration = Duration::from_millis(5);
 
 /// A slot's totals, with time in nanoseconds.
 #[derive(Clone, Copy, Default)]
-struct Tallied {
+struct SlotTotals {
     nanos: [u64; KINDS],
     calls: [u64; KINDS],
 }
 
-impl Tallied {
+impl SlotTotals {
     fn of(totals: &TotalsCopy, scale: &Scale) -> Self {
         Self {
             nanos: std::array::from_fn(|state| scale.nanos(totals.ticks[state])),
@@ -60,10 +62,10 @@ impl Tallied {
 
 /// A process's host side at one reading.
 pub(crate) struct Reading {
-    /// Its measured span and lanes. `None` inside `MPI_Init`, or if it has only asked about devices.
+    /// The measured span and lanes. `None` inside `MPI_Init`, or if the process has only asked about devices.
     pub measured: Option<(Interval, Lanes)>,
     pub is_rank: bool,
-    /// The time up to which it is known to have lived.
+    /// The time up to which the process is known to have lived.
     pub until: Nanos,
     pub exited: bool,
     pub totals: Totals,
@@ -73,13 +75,13 @@ pub(crate) struct Reading {
 /// What is kept between readings, so that no total falls and each moment is converted once.
 pub(crate) struct States {
     pub first_call: Nanos,
-    /// A driver lists the process on a card that its segment does not account for.
-    pub holds_a_card: bool,
+    /// A driver lists the process on a GPU that its segment does not account for.
+    pub is_listed_by_driver: bool,
     uses_device: bool,
-    span_began: Option<(Nanos, Vec<Tallied>)>,
-    span_ended: Option<(Nanos, Vec<Tallied>)>,
+    span_began: Option<(Nanos, Vec<SlotTotals>)>,
+    span_ended: Option<(Nanos, Vec<SlotTotals>)>,
     /// The most that each slot has shown.
-    slots: Vec<Tallied>,
+    slots: Vec<SlotTotals>,
     /// The most that each [`Group`] has shown of its extra time within the span.
     extra: [Duration; GROUPS],
     until: Nanos,
@@ -104,7 +106,7 @@ impl States {
             calls: Calls::default(),
             living: Vec::new(),
             adapters: Arc::new([]),
-            holds_a_card: false,
+            is_listed_by_driver: false,
             uses_device: false,
         }
     }
@@ -120,7 +122,7 @@ impl States {
         let exited = moment(segment, Moment::Exited, scale);
         let in_init = header.moment(Moment::InitCalled).get() != 0;
         self.read_span(segment, scale);
-        let copies: Vec<_> = fixed.slots[..header.used(Part::Slots)].iter().map(|slot| slot.copy()).collect();
+        let copies: Vec<_> = segment.slots().collect();
 
         let changes = copies.iter().filter_map(|slot| Some(scale.point(slot.current?.1)));
         let edges = [&self.span_began, &self.span_ended].into_iter().flatten().map(|edge| edge.0);
@@ -133,16 +135,16 @@ impl States {
         let until = if lived && (exited.is_none() || in_late_call) { now } else { last_sign.min(now) };
         self.until = self.until.max(until);
 
-        self.slots.resize(copies.len().max(self.slots.len()), Tallied::default());
+        self.slots.resize(copies.len().max(self.slots.len()), SlotTotals::default());
         for (most, copy) in self.slots.iter_mut().zip(&copies) {
-            let mut tallied = Tallied::of(&copy.totals, scale);
+            let mut totals_of_slot = SlotTotals::of(&copy.totals, scale);
             if let Some((activity, since)) = copy.current
                 && let Some(state) = activity.state().filter(|&state| state != State::Useful)
             {
-                let total = &mut tallied.nanos[state as usize];
+                let total = &mut totals_of_slot.nanos[state as usize];
                 *total = total.plus(self.until.0.minus(scale.point(since).0));
             }
-            *most = most.combine(&tallied, u64::max);
+            *most = most.combine(&totals_of_slot, u64::max);
         }
 
         for (most, ticks) in self.extra.iter_mut().zip(fixed.extra_in_span(scale.ticks(self.until))) {
@@ -170,7 +172,12 @@ impl States {
     }
 
     /// What the threads are doing, unless they are others than at the last reading.
-    pub fn glance(&mut self, segment: &Segment, scale: &Scale, now: Nanos) -> Option<Vec<ThreadActivity>> {
+    pub fn quick_poll(
+        &mut self,
+        segment: &Segment,
+        scale: &Scale,
+        now: Nanos,
+    ) -> Option<Vec<ThreadActivity>> {
         let (fixed, life) = (segment.fixed(), [self.first_call, now]);
         segment.warm(offset_of!(Slot, totals) + 1);
         let slots = fixed.slots[..fixed.header.used(Part::Slots)].iter().map(Slot::head);
@@ -182,9 +189,9 @@ impl States {
     }
 
     /// What the process's regions need of the last reading, which was at `now`.
-    pub fn host(&self, segment: &Segment, scale: Scale, now: Nanos) -> Host {
+    pub fn host(&self, segment: &Segment, scale: Scale, now: Nanos) -> HostState {
         let ticks = scale.ticks(self.until);
-        Host {
+        HostState {
             scale,
             until: self.until,
             ticks,
@@ -200,12 +207,14 @@ impl States {
             self.span_ended.as_ref().map_or((self.until, &self.slots), |(end, at)| (*end, at));
         let at_begin = self.span_began.as_ref().map_or(&[][..], |edge| &edge.1);
         let span = Interval { start, end: end.max(start) };
-        let mut all = Tallied::default();
-        let in_span = |(index, tallied): (usize, &Tallied)| {
-            let own = at_begin.get(index).map_or(*tallied, |before| tallied.combine(before, u64::minus));
+        let mut all = SlotTotals::default();
+        let in_span = |(index, totals_of_slot): (usize, &SlotTotals)| {
+            let own = at_begin
+                .get(index)
+                .map_or(*totals_of_slot, |before| totals_of_slot.combine(before, u64::minus));
             all = all.combine(&own, u64::plus);
             // A worker's lane opens idle. One that had not opened by the span's end is no lane.
-            let has_opened = tallied.calls[State::OpenMpSerialIdle as usize] > 0;
+            let has_opened = totals_of_slot.calls[State::OpenMpSerialIdle as usize] > 0;
             own.thread(copies.get(index).filter(|_| has_opened).map_or(Role::Plain, |slot| slot.role))
         };
         let mut threads: Vec<_> = at_end.iter().enumerate().map(in_span).collect();
@@ -229,7 +238,7 @@ impl States {
         *self.previous.insert((span, lanes))
     }
 
-    /// The time for which any thread of the group was in a call. It is no more than their times together.
+    /// The time for which any thread of the group was in a call, which is no more than their times together.
     fn time_of(&self, group: Group, threads: &[ThreadTotals]) -> Duration {
         let mut times = threads.iter().map(|thread| match group {
             Group::MainMpi | Group::MainGpuRuntime if thread.worker => Duration::ZERO,
@@ -240,9 +249,9 @@ impl States {
         first.plus(times.fold(Duration::ZERO, Additive::plus).min(self.extra[group as usize]))
     }
 
-    /// An adapter has stopped, or the process works on a card past every adapter.
+    /// An adapter has stopped, or the process works on a GPU that no adapter sees.
     fn misses_gpu_calls(&self) -> bool {
-        self.holds_a_card && !self.uses_device
+        self.is_listed_by_driver && !self.uses_device
             || self.adapters.iter().any(|adapter| {
                 matches!(adapter.runtime, Runtime::OpenCl | Runtime::Cuda | Runtime::Hip)
                     && matches!(adapter.status, Status::Failed | Status::SteppedAside)
@@ -261,11 +270,14 @@ impl States {
 
     fn read_span(&mut self, segment: &Segment, scale: &Scale) {
         let edge = |which: Moment, side: usize, earliest: Nanos| {
-            let point = moment(segment, which, scale)?.min(super::monotonic()).max(earliest);
+            let point = moment(segment, which, scale)?.min(monotonic()).max(earliest);
             let mut bytes = vec![0; segment.fixed().header.used(Part::Slots) * size_of::<SpanTotals>()];
             segment.read(Part::SpanTotals.shape(0)[0], &mut bytes).ok()?;
             let entries = bytes.chunks(size_of::<SpanTotals>());
-            Some((point, entries.map(|entry| Tallied::of(&SpanTotals::decode(entry)[side], scale)).collect()))
+            Some((
+                point,
+                entries.map(|entry| SlotTotals::of(&SpanTotals::decode(entry)[side], scale)).collect(),
+            ))
         };
         if self.span_began.is_none() {
             self.span_began = edge(Moment::SpanBegan, 0, self.first_call);

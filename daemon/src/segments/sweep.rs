@@ -1,11 +1,11 @@
-//! The second way in: looking through `/proc/PID/fd`.
+//! Finds segments by looking through `/proc/PID/fd`.
 //!
 //! A process is looked at soon after it appears and then ever more rarely, since most programs call
 //! their runtime early or never.
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -13,22 +13,23 @@ use std::time::{Duration, Instant};
 use gputally_abi::layout::NAME;
 use rustix::fs::{AtFlags, Dir, MemfdFlags, Mode, OFlags, StatxFlags};
 
-use super::admit::{self, Holder};
-use super::registry::Inode;
-use super::{Missed, Registry, cpu_time, unmeasured};
-use crate::jobs::{Identity, Pid, WayIn, descends_from, proc_is_ours};
-use crate::snapshot::Refusal;
+use super::admit::Holder;
+use super::queues::Missed;
+use super::refusal::Refusal;
+use super::registry::{Inode, Registry};
+use super::{admit, unmeasured};
+use crate::os::{Discovery, Lock, Pid, ProcessInfo, cpu_time, descends_from, guarded, proc_is_ours};
 
 /// The least time between two rounds, and between two looks at one process.
-const SOONEST: Duration = Duration::from_secs(1);
+const MIN_PERIOD: Duration = Duration::from_secs(1);
 /// The most time between two looks at one process.
-const LATEST: Duration = Duration::from_secs(300);
+const MAX_PERIOD: Duration = Duration::from_secs(300);
 /// A round stops after this much CPU time, except the first.
-const ROUND: Duration = Duration::from_millis(30);
+const ROUND_BUDGET: Duration = Duration::from_millis(30);
 /// The pause after a round is this many times its CPU time, so sweeping takes at most 1% of a core.
-const REST: u32 = 100;
+const BACKOFF_FACTOR: u32 = 100;
 /// The most descriptors of one process that are looked at.
-const MOST_DESCRIPTORS: usize = 1 << 16;
+const MAX_DESCRIPTORS: usize = 1 << 16;
 
 /// Whose descriptors may be looked at.
 #[derive(Clone, Copy)]
@@ -39,7 +40,7 @@ pub(crate) enum Scope {
 
 pub(super) enum Request {
     Sweep(Scope),
-    /// It registered without a descriptor.
+    /// A process has registered without a descriptor.
     LookAt(Holder),
     /// Dropping the sender says that all earlier requests are served.
     Tell(#[expect(dead_code, reason = "it is only dropped")] mpsc::Sender<()>),
@@ -80,11 +81,11 @@ impl Sweeper {
     }
 
     pub fn run(mut self, requests: &mpsc::Receiver<Request>) {
-        let (mut scope, mut next_round) = (None, Instant::now() + LATEST);
+        let (mut scope, mut next_round) = (None, Instant::now() + MAX_PERIOD);
         loop {
             match requests.recv_timeout(next_round.saturating_duration_since(Instant::now())) {
                 Ok(Request::LookAt(holder)) => {
-                    if !self.look_at(holder.pid, Some(holder)).unwrap_or(false) {
+                    if !self.scan(holder.pid, Some(holder)).unwrap_or(false) {
                         self.registry.note_missed(Missed::one_of(holder.uid));
                     }
                 }
@@ -94,7 +95,7 @@ impl Sweeper {
                     if matches!(wanted, Scope::Everyone) {
                         self.round(wanted, Duration::MAX);
                     }
-                    next_round = Instant::now() + SOONEST;
+                    next_round = Instant::now() + MIN_PERIOD;
                 }
                 Ok(Request::Sweep(_)) => {
                     tracing::warn!("/proc is not this PID namespace's, so it is not searched")
@@ -102,8 +103,9 @@ impl Sweeper {
                 Ok(Request::Tell(_)) => {}
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 Err(mpsc::RecvTimeoutError::Timeout) => {
-                    let pause = scope.map_or(LATEST, |scope| self.round(scope, ROUND) * REST);
-                    next_round = Instant::now() + pause.max(SOONEST);
+                    let pause =
+                        scope.map_or(MAX_PERIOD, |scope| self.round(scope, ROUND_BUDGET) * BACKOFF_FACTOR);
+                    next_round = Instant::now() + pause.max(MIN_PERIOD);
                 }
             }
         }
@@ -126,16 +128,16 @@ impl Sweeper {
                 Scope::Everyone => true,
                 Scope::DescendantsOf(root) => descends_from(pid, root),
             };
-            // It may be gone, or beyond the daemon's rights. Either is normal.
+            // The process may be gone, or beyond the daemon's rights. Either is normal.
             if wanted
-                && self.look_at(pid, None).is_ok_and(|has_segment| !has_segment)
+                && self.scan(pid, None).is_ok_and(|has_segment| !has_segment)
                 && unmeasured::has_threads(pid)
             {
                 let _ = self.unmeasured.try_send(pid);
             }
             self.plans.entry(pid).and_modify(|plan| {
-                let pause = if wanted { plan.pause } else { LATEST };
-                *plan = Plan { due: now + pause, pause: LATEST.min(pause * 2) };
+                let pause = if wanted { plan.pause } else { MAX_PERIOD };
+                *plan = Plan { due: now + pause, pause: MAX_PERIOD.min(pause * 2) };
             });
         }
         cpu_time() - began
@@ -152,29 +154,16 @@ impl Sweeper {
         self.latest_pid = latest_pid;
         let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid);
-        let plan = |pid| (pid, self.plans.remove(&pid).unwrap_or(Plan { due: now, pause: SOONEST }));
+        let plan = |pid| (pid, self.plans.remove(&pid).unwrap_or(Plan { due: now, pause: MIN_PERIOD }));
         self.plans = pids.filter(|pid| pid.0 != std::process::id()).map(plan).collect();
     }
 
     /// Gives true if the process holds a segment.
-    fn look_at(&self, pid: Pid, sender: Option<Holder>) -> io::Result<bool> {
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let folder = rustix::fs::open(format!("/proc/{pid}/fd"), flags, Mode::empty())?;
-        let (mut buffer, mut has_segment) = (Vec::new(), false);
-        for entry in Dir::read_from(&folder)?.take(MOST_DESCRIPTORS) {
-            let entry = entry?;
-            let link = rustix::fs::readlinkat(&folder, entry.file_name(), buffer);
-            buffer = link.map(std::ffi::CString::into_bytes).unwrap_or_default();
-            if buffer == self.link {
-                has_segment = true;
-                // A path-only descriptor calls into no file system, whatever the link is by now.
-                let flags = OFlags::PATH | OFlags::CLOEXEC;
-                if let Ok(found) = rustix::fs::openat(&folder, entry.file_name(), flags, Mode::empty()) {
-                    let _ = self.consider(found, pid, sender);
-                }
-            }
-        }
-        Ok(has_segment)
+    fn scan(&self, pid: Pid, sender: Option<Holder>) -> io::Result<bool> {
+        let link = self.link.clone();
+        let found = guarded(Lock::Exec(pid.0), move || descriptors_with_link(pid, &link))?;
+        found.iter().for_each(|descriptor| _ = self.consider(descriptor, pid, sender));
+        Ok(!found.is_empty())
     }
 
     fn consider(&self, found: impl AsFd, pid: Pid, sender: Option<Holder>) -> io::Result<()> {
@@ -186,10 +175,11 @@ impl Sweeper {
         let mut magic = [0; 8];
         file.read_at(&mut magic, 0)?;
         if magic == [0; 8] {
-            // Its writer is still setting it up.
+            // The segment's writer is still setting it up.
             return Ok(());
         }
-        let found_holder = || Some(Holder { pid, uid: Identity::of(pid)?.uid, way_in: WayIn::Sweep });
+        let found_holder =
+            || Some(Holder { pid, uid: ProcessInfo::of(pid)?.uid, discovery: Discovery::Sweep });
         if let Some(holder) = sender.or_else(found_holder)
             && let Err(refused) = admit::admit(&self.registry, file, holder)
             // Forked children and other daemons hold segments that are not theirs.
@@ -199,6 +189,26 @@ impl Sweeper {
         }
         Ok(())
     }
+}
+
+/// Opens the files of a process whose links say `wanted`.
+fn descriptors_with_link(pid: Pid, wanted: &[u8]) -> io::Result<Vec<OwnedFd>> {
+    /// More than a process inherits through any chain of forks.
+    const MAX_SEGMENTS: usize = 64;
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let directory = rustix::fs::open(format!("/proc/{pid}/fd"), flags, Mode::empty())?;
+    let (mut buffer, mut found) = (Vec::new(), Vec::new());
+    for entry in Dir::read_from(&directory)?.take(MAX_DESCRIPTORS) {
+        let entry = entry?;
+        let link = rustix::fs::readlinkat(&directory, entry.file_name(), buffer);
+        buffer = link.map(std::ffi::CString::into_bytes).unwrap_or_default();
+        if buffer == wanted && found.len() < MAX_SEGMENTS {
+            // A path-only descriptor calls into no file system, whatever the link is by now.
+            let flags = OFlags::PATH | OFlags::CLOEXEC;
+            found.extend(rustix::fs::openat(&directory, entry.file_name(), flags, Mode::empty()));
+        }
+    }
+    Ok(found)
 }
 
 /// A file's device and inode, without asking a remote file system where the kernel can avoid that.

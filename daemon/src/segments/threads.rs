@@ -10,10 +10,11 @@ use gputally_abi::read::{SlotHead, call_name};
 use gputally_model::Nanos;
 use gputally_model::report::ThreadActivity;
 
-use super::{Scale, Segment};
+use super::mapping::Segment;
+use crate::os::Scale;
 
 /// Several times the calls that any runtime has.
-const MOST_NAMES: usize = 2048;
+const MAX_NAMES: usize = 2048;
 
 /// The names of the calls that a process has been seen in, by their places in its segment.
 #[derive(Default)]
@@ -48,7 +49,7 @@ impl Calls {
         }
         let ([offset, size, _], mut bytes) = (Part::Names.shape(0), [0; NAME_BYTES]);
         segment.read(offset + word * size, &mut bytes).ok()?;
-        if self.0.len() == MOST_NAMES {
+        if self.0.len() == MAX_NAMES {
             self.0.clear();
         }
         Some(Arc::clone(self.0.entry(word).or_insert(String::from_utf8_lossy(call_name(&bytes)).into())))

@@ -2,19 +2,16 @@
 //! tool, and the shim makes no system call in a process that calls no measured runtime.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io;
 use std::sync::{Arc, mpsc};
 
 use gputally_abi::codes::{Runtime, Status};
 use gputally_abi::reasons;
 use gputally_model::report::Adapter;
 
-use super::{Registry, cpu_time};
-use crate::jobs::{Identity, Pid, Stat, Variables};
+use super::registry::Registry;
+use crate::os::{Environment, Pid, ProcessInfo, Stat, cpu_time};
 
-/// The most bytes that are read of a process's list of mappings, and of its environment.
-const MAX_BYTES: u64 = 16 << 20;
 /// The pause after a look is this many times its CPU time.
 const BACKOFF: u32 = 100;
 
@@ -35,8 +32,8 @@ pub fn unmeasured_openmp(
     Some(Adapter { runtime: Runtime::OpenMp, status, reason: reason.into() })
 }
 
-/// Starts the thread that looks at the processes which it is sent. It is not the sweep's, because
-/// reading these files waits for the process's memory map, which a hung driver can hold for ever.
+/// Starts the thread that examines the processes which it is sent. The sweep does not do that itself, because
+/// these files are costly to read.
 pub(super) fn start(registry: Arc<Registry>) -> io::Result<mpsc::SyncSender<Pid>> {
     let (sender, processes) = mpsc::sync_channel(1024);
     let work = move || {
@@ -57,22 +54,20 @@ pub(super) fn has_threads(pid: Pid) -> bool {
     Stat::of(pid).is_some_and(|stat| stat.threads > 1)
 }
 
-fn look_at(pid: Pid) -> Option<(Identity, Adapter)> {
-    let open =
-        |name: &str| Some(BufReader::new(File::open(format!("/proc/{pid}/{name}")).ok()?.take(MAX_BYTES)));
-    let names = open("maps")?.split(b'\n').map_while(Result::ok).filter_map(|line| {
+fn look_at(pid: Pid) -> Option<(ProcessInfo, Adapter)> {
+    let maps = pid.read("maps").ok()?;
+    let names = maps.split(|&byte| byte == b'\n').filter_map(|line| {
         let name = line.rsplit(|&byte| byte == b'/').next()?;
         name.starts_with(b"lib").then(|| String::from_utf8_lossy(name).into_owned())
     });
     let libraries: BTreeSet<_> = names.collect();
     libraries.iter().find(|name| name.starts_with("libgputally.so"))?;
-    let mut environment = Vec::new();
-    open("environ")?.read_to_end(&mut environment).ok()?;
-    let variables = Variables(&environment);
-    if variables.get("GPUTALLY_LEVEL") == Some("off") {
+    let environment = pid.read("environ").ok()?;
+    let environment = Environment(&environment);
+    if environment.get("GPUTALLY_LEVEL") == Some("off") {
         return None;
     }
-    let adapter = unmeasured_openmp(&libraries, variables.get("OMP_TOOL"), false)?;
-    let run = variables.get("GPUTALLY_RUN").and_then(|tag| tag.parse().ok());
-    Some((Identity { run, ..Identity::of(pid)? }, adapter))
+    let adapter = unmeasured_openmp(&libraries, environment.get("OMP_TOOL"), false)?;
+    let run = environment.get("GPUTALLY_RUN").and_then(|tag| tag.parse().ok());
+    Some((ProcessInfo { run, ..ProcessInfo::of(pid)? }, adapter))
 }

@@ -3,22 +3,23 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use gputally_model::report::{Event, Job, JobId};
-use rustix::time::{ClockId, clock_gettime};
+
 use tonic::Status;
 
-use crate::Snapshot;
 use crate::history::Scope;
+use crate::os::steady_clock::uptime;
+use crate::snapshot::Snapshot;
 
 #[derive(Clone, Debug)]
 enum Origin {
     /// A process on the host, or in a container that counts as the host.
     User(u32),
     /// A process in any other container. Its user ID is the container's choice, and gives it nothing.
-    Container(u32, Arc<Enclosure>),
-    /// A process that the daemon could not examine. It sees no job.
+    Container(u32, Arc<ContainerJob>),
+    /// A process that the daemon could not examine, and which sees no job.
     Unknown(u32),
     /// A client that has shown a certificate, and so sees every job.
     Host(IpAddr),
@@ -26,7 +27,7 @@ enum Origin {
 
 /// The one job that a caller in a container sees.
 #[derive(Debug)]
-pub struct Enclosure {
+pub struct ContainerJob {
     id: String,
     /// The job's user, where each user has a job of that name.
     uid: Option<u32>,
@@ -34,10 +35,9 @@ pub struct Enclosure {
     booted: SystemTime,
 }
 
-impl Enclosure {
+impl ContainerJob {
     pub fn new(id: String, uid: Option<u32>) -> Self {
-        let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
-        Self { id, uid, booted: SystemTime::now() - uptime }
+        Self { id, uid, booted: SystemTime::now() - uptime() }
     }
 
     fn is(&self, id: &str, owner: u32) -> bool {
@@ -57,7 +57,7 @@ pub struct Caller {
 
 /// Those who share one set of [limits](super::limits) on the Unix socket.
 #[derive(PartialEq, Eq, Hash)]
-pub enum Party {
+pub enum LimitKey {
     User(u32),
     Container(String),
 }
@@ -78,7 +78,7 @@ impl Caller {
         Self { origin: Origin::User(uid), is_operator }
     }
 
-    pub fn contained(uid: u32, job: Enclosure) -> Self {
+    pub fn contained(uid: u32, job: ContainerJob) -> Self {
         Self { origin: Origin::Container(uid, Arc::new(job)), is_operator: false }
     }
 
@@ -92,13 +92,13 @@ impl Caller {
 
     /// Containers that root has made share user IDs, so each has limits of its own. Those that a user can
     /// make in any number count against that user.
-    pub fn party(&self, uid: u32) -> Party {
-        let Origin::Container(_, job) = &self.origin else { return Party::User(uid) };
+    pub fn limit_key(&self, uid: u32) -> LimitKey {
+        let Origin::Container(_, job) = &self.origin else { return LimitKey::User(uid) };
         let is_engines = ["docker:", "podman:", "k8s:"].iter().any(|source| job.id.starts_with(source));
         match job.id.rsplit_once('@').map(|(_, maker)| maker.parse()) {
-            None if is_engines => Party::Container(job.id.clone()),
-            Some(Ok(maker)) => Party::User(maker),
-            _ => Party::User(uid),
+            None if is_engines => LimitKey::Container(job.id.clone()),
+            Some(Ok(maker)) => LimitKey::User(maker),
+            _ => LimitKey::User(uid),
         }
     }
 

@@ -14,14 +14,14 @@ use tokio::time::Sleep;
 use tonic::transport::server::Connected;
 use tonic::{Request, Status};
 
-use super::Snapshots;
 use super::access::Caller;
 use super::identify::Identifier;
-use super::limits::{Clients, Seat};
+use super::limits::{Clients, ConnectionSlot};
 use super::sender::{Confirmation, Reader};
+use crate::handles::Handles;
 
 /// How long a connection past a limit is kept. Its client may connect again, and find room.
-const TIME_TO_HEAR: Duration = Duration::from_secs(2);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The wait after a failed `accept`, which would fail again at once.
 pub const RETRY: Duration = Duration::from_millis(100);
 
@@ -37,7 +37,7 @@ pub struct Peer {
     /// On the Unix socket: the user, and whether the caller is the process that was examined.
     confirmation: Option<(u32, Confirmation)>,
     /// An operator on this host needs none.
-    pub seat: Option<Arc<Seat>>,
+    pub slot: Option<Arc<ConnectionSlot>>,
 }
 
 impl Peer {
@@ -64,14 +64,14 @@ pub struct Connection {
 impl Connection {
     pub fn new(
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        seat: Option<Seat>,
+        slot: Option<ConnectionSlot>,
         caller: Caller,
     ) -> Self {
-        let is_refused = seat.as_ref().is_some_and(|seat| seat.refusal.is_some());
-        let end = is_refused.then(|| Box::pin(tokio::time::sleep(TIME_TO_HEAR)));
+        let is_refused = slot.as_ref().is_some_and(|slot| slot.refusal.is_some());
+        let end = is_refused.then(|| Box::pin(tokio::time::sleep(REFUSAL_TIMEOUT)));
         Self {
             stream: Box::new(stream),
-            peer: Peer { caller, confirmation: None, seat: seat.map(Arc::new) },
+            peer: Peer { caller, confirmation: None, slot: slot.map(Arc::new) },
             end,
         }
     }
@@ -80,31 +80,31 @@ impl Connection {
 pub fn accept(
     listener: std::os::unix::net::UnixListener,
     identifier: Identifier,
-    snapshots: Snapshots,
+    handles: Handles,
     accepted: Accepted,
 ) -> io::Result<()> {
     let listener = UnixListener::from_std(listener)?;
     tokio::spawn(async move {
-        let mut parties = Clients::new(Arc::clone(&snapshots.borrow().node.refusals));
+        let mut clients = Clients::new(Arc::clone(&handles.refusals));
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(RETRY).await;
                 continue;
             };
             let Ok(peer) = stream.peer_cred() else { continue };
-            let snapshot = snapshots.borrow().clone();
-            let (caller, process) = identifier.identify(peer, &snapshot).unzip();
+
+            let (caller, process) = identifier.identify(peer, &handles.snapshot()).unzip();
             let caller = caller.unwrap_or(Caller::unknown(peer.uid()));
-            let seat = if caller.is_operator { None } else { parties.seat(caller.party(peer.uid())) };
-            if seat.is_none() && !caller.is_operator {
+            let slot = if caller.is_operator { None } else { clients.slot(caller.limit_key(peer.uid())) };
+            if slot.is_none() && !caller.is_operator {
                 continue;
             }
             let connection = match process {
-                None => Connection::new(stream, seat, caller),
+                None => Connection::new(stream, slot, caller),
                 Some(process) => {
                     let (reader, writer) = stream.into_split();
                     let Ok((reader, confirmation)) = Reader::new(reader, process) else { continue };
-                    let mut connection = Connection::new(tokio::io::join(reader, writer), seat, caller);
+                    let mut connection = Connection::new(tokio::io::join(reader, writer), slot, caller);
                     connection.peer.confirmation = Some((peer.uid(), confirmation));
                     connection
                 }

@@ -7,28 +7,27 @@ use gputally_api::wire;
 use gputally_proto::v1 as pb;
 use tonic::Status;
 
-use super::Snapshots;
 use super::access::Caller;
-use crate::Snapshot;
+use crate::handles::Handles;
+use crate::snapshot::Snapshot;
 
-const USUAL_LEASE: Duration = Duration::from_secs(10 * 60);
-const LONGEST_LEASE: Duration = Duration::from_secs(24 * 60 * 60);
+const DEFAULT_LEASE: Duration = Duration::from_secs(10 * 60);
+const MAX_LEASE: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// How long a killed poller may take to exit. Clients wait longer.
-const EXIT_PATIENCE: Duration = Duration::from_secs(8);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(8);
 
 pub async fn release(
-    mut snapshots: Snapshots,
+    handles: &Handles,
     caller: &Caller,
     request: pb::ReleaseDriversRequest,
 ) -> Result<pb::ReleaseDriversResponse, Status> {
     permit(caller)?;
-    let length = request.lease_seconds.map_or(Ok(USUAL_LEASE), Duration::try_from_secs_f64).ok();
-    let length = length.filter(|length| !length.is_zero() && *length <= LONGEST_LEASE);
+    let length = request.lease_seconds.map_or(Ok(DEFAULT_LEASE), Duration::try_from_secs_f64).ok();
+    let length = length.filter(|length| !length.is_zero() && *length <= MAX_LEASE);
     let length = length
         .ok_or_else(|| Status::invalid_argument("a lease must be longer than 0 s, and a day at most"))?;
-    let node = Arc::clone(&snapshots.borrow_and_update().node);
-    let lease = node.drivers.release(length);
+    let (mut snapshots, lease) = (handles.snapshots.clone(), handles.drivers.release(length));
     tracing::info!("{caller} has released the drivers for {} s", length.as_secs_f64());
 
     let is_later = |snapshot: &Snapshot| snapshot.inventory.leases >= lease.number;
@@ -39,7 +38,7 @@ pub async fn release(
     let is_settled = |snapshot: &Arc<Snapshot>| {
         is_later(snapshot) && (!snapshot.inventory.released || holders(snapshot).is_empty())
     };
-    let _ = tokio::time::timeout(EXIT_PATIENCE, snapshots.wait_for(is_settled)).await;
+    let _ = tokio::time::timeout(EXIT_TIMEOUT, snapshots.wait_for(is_settled)).await;
     let snapshot = snapshots.borrow();
     match &holders(&snapshot)[..] {
         _ if !is_later(&snapshot) => Err(Status::unavailable("the collector does not answer")),
@@ -59,12 +58,12 @@ pub async fn release(
 }
 
 pub fn reclaim(
-    snapshot: &Snapshot,
+    handles: &Handles,
     caller: &Caller,
     request: pb::ReclaimDriversRequest,
 ) -> Result<pb::ReclaimDriversResponse, Status> {
     permit(caller)?;
-    Ok(pb::ReclaimDriversResponse { was_released: snapshot.node.drivers.reclaim(request.lease_id) })
+    Ok(pb::ReclaimDriversResponse { was_released: handles.drivers.reclaim(request.lease_id) })
 }
 
 fn permit(caller: &Caller) -> Result<(), Status> {

@@ -9,7 +9,8 @@ use tonic::Status;
 use super::access::Caller;
 use super::page::Page;
 use super::{jobs, messages};
-use crate::Snapshot;
+use crate::handles::Handles;
+use crate::snapshot::Snapshot;
 
 /// Which events a client gets. An empty ID stands for any.
 #[derive(Clone)]
@@ -30,6 +31,7 @@ impl Filter {
 }
 
 pub async fn list(
+    handles: &Handles,
     snapshot: &Snapshot,
     caller: &Caller,
     request: pb::ListEventsRequest,
@@ -39,7 +41,7 @@ pub async fn list(
     let time = messages::time("after_time", request.after_time)?;
     let job = match request.job_id.as_str() {
         "" => None,
-        id => jobs::find(snapshot, caller, id).await.ok(),
+        id => jobs::find(handles, snapshot, caller, id).await.ok(),
     };
     // Events have the ID that the job had then, which is neither its alias nor `ID~N`.
     let job = job.map_or(request.job_id, |job| {
@@ -48,7 +50,7 @@ pub async fn list(
     let filter = Filter { caller: caller.clone(), job, device: request.device_id, after: time };
     let recent = &snapshot.events;
     let mut events: Vec<_> = recent.since(after).filter(|event| filter.passes(event)).cloned().collect();
-    let history_problem = match &snapshot.node.history {
+    let history_problem = match &handles.history {
         Some(history) if after < recent.after => {
             let (range, limit) = ((after, recent.after), page.size());
             let found = history.ask(caller.is_operator, move |store| {

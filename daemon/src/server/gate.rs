@@ -12,12 +12,12 @@ use tonic::service::Routes;
 use tower::ServiceExt;
 
 use super::connections::Peer;
-use super::limits::Refusals;
+use crate::handles::ApiRefusals;
 
 /// The methods whose calls last for as long as their clients like.
 const ENDLESS: [&str; 2] = ["/Watch", "/ServerReflectionInfo"];
 
-/// Part of an answer. It keeps its call's place until it has been sent.
+/// Part of an answer, which counts against its client's calls until it has been sent.
 struct Unsent {
     bytes: Bytes,
     _place: Arc<OwnedSemaphorePermit>,
@@ -31,16 +31,16 @@ impl AsRef<[u8]> for Unsent {
 
 pub async fn pass(
     routes: Routes,
-    refusals: Arc<Refusals>,
+    refusals: Arc<ApiRefusals>,
     mut request: Request<Body>,
 ) -> Result<Response<Body>, Infallible> {
     let is_endless = ENDLESS.iter().any(|method| request.uri().path().ends_with(method));
-    let place = match request.extensions().get::<Peer>().and_then(|peer| peer.seat.clone()) {
+    let place = match request.extensions().get::<Peer>().and_then(|peer| peer.slot.clone()) {
         None => Ok(None),
-        Some(seat) => match &seat.refusal {
+        Some(slot) => match &slot.refusal {
             Some(refusal) => Err(refusal.clone()),
-            None if is_endless => seat.client.add_watcher().map(Some),
-            None => seat.client.add_call().await.map(Some),
+            None if is_endless => slot.client.add_watcher().map(Some),
+            None => slot.client.add_call().await.map(Some),
         },
     };
     let place = match place {

@@ -5,9 +5,11 @@ use nix::unistd::Group;
 use procfs::process::Process;
 use tokio::net::unix::UCred;
 
-use super::access::{Caller, Enclosure};
-use crate::jobs::{Containers, Identity, Location, Pid, Placement, numbers};
-use crate::{Settings, Snapshot};
+use super::access::{Caller, ContainerJob};
+use crate::jobs::{Containers, Location, Placement};
+use crate::os::{Pid, ProcessInfo, numbers};
+use crate::settings::Settings;
+use crate::snapshot::Snapshot;
 
 /// Those who see every job: root, the daemon's own user, and the members of a group if one is named.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,7 +32,7 @@ impl Operators {
 
     fn include(self, peer: UCred, pid: Pid) -> bool {
         let is_listed = |group| {
-            pid.read("status").is_some_and(|status| numbers(&status, "Groups:").any(|own| own == group))
+            pid.read("status").is_ok_and(|status| numbers(&status, "Groups:").any(|own| own == group))
         };
         [0, rustix::process::geteuid().as_raw()].contains(&peer.uid())
             || self.group.is_some_and(|group| peer.gid() == group || is_listed(group))
@@ -54,22 +56,26 @@ impl Identifier {
     pub(super) fn identify(&self, peer: UCred, snapshot: &Snapshot) -> Option<(Caller, Process)> {
         let opened = Process::new(peer.pid()?).ok()?;
         let pid = Pid(opened.pid.try_into().ok()?);
-        let process = Identity { uid: peer.uid(), ..Identity::of(pid)? };
+        let process = ProcessInfo { uid: peer.uid(), ..ProcessInfo::of(pid)? };
         let caller = match self.containers.locate(&process)? {
             Location::Host => Caller::user(peer.uid(), self.operators.include(peer, pid)),
-            Location::Container(job) => Caller::contained(peer.uid(), enclosure(job, &process, snapshot)),
+            Location::Container(job) => Caller::contained(peer.uid(), container_job(job, &process, snapshot)),
         };
         Some((caller, opened))
     }
 }
 
 /// As in the collector, a registration comes before any other way of grouping.
-fn enclosure(Placement { key, cgroup, .. }: Placement, process: &Identity, snapshot: &Snapshot) -> Enclosure {
+fn container_job(
+    Placement { key, cgroup, .. }: Placement,
+    process: &ProcessInfo,
+    snapshot: &Snapshot,
+) -> ContainerJob {
     let running = || snapshot.jobs.iter().rev().map(|job| &**job).filter(|job| job.ended.is_none());
     let takes = |job: &&Job| snapshot.registrations.get(&job.id).is_some_and(|it| it.takes(process, job.uid));
     let has_alias = |job: &&Job| job.alias.as_deref() == Some(&key.name);
     match running().find(takes).or_else(|| running().find(has_alias)) {
-        Some(job) => Enclosure::new(job.id.to_string(), None),
-        None => Enclosure::new(key.name, cgroup.is_none().then_some(key.uid)),
+        Some(job) => ContainerJob::new(job.id.to_string(), None),
+        None => ContainerJob::new(key.name, cgroup.is_none().then_some(key.uid)),
     }
 }

@@ -12,8 +12,9 @@ use tonic::Status;
 use super::access::Caller;
 use super::messages;
 use super::page::Page;
-use crate::Snapshot;
+use crate::handles::Handles;
 use crate::history::{JobFilter, Stored};
+use crate::snapshot::Snapshot;
 
 /// Comes between a job's ID and its record in a page's keys, and sorts before any letter of an ID.
 const SEPARATOR: char = '\u{1}';
@@ -28,12 +29,17 @@ pub fn window(seconds: Option<f64>) -> Result<Option<Duration>, Status> {
     seconds.map(window).transpose()
 }
 
-pub async fn find(snapshot: &Snapshot, caller: &Caller, id: &str) -> Result<Arc<Job>, Status> {
+pub async fn find(
+    handles: &Handles,
+    snapshot: &Snapshot,
+    caller: &Caller,
+    id: &str,
+) -> Result<Arc<Job>, Status> {
     let missing = match caller.job(snapshot, id) {
         Ok(job) => return Ok(Arc::clone(job)),
         Err(missing) => missing,
     };
-    let Some((history, scope)) = snapshot.node.history.as_ref().zip(caller.stored_jobs(snapshot)) else {
+    let Some((history, scope)) = handles.history.as_ref().zip(caller.stored_jobs(snapshot)) else {
         return Err(missing);
     };
     let id = id.to_owned();
@@ -54,6 +60,7 @@ pub async fn find(snapshot: &Snapshot, caller: &Caller, id: &str) -> Result<Arc<
 }
 
 pub async fn list(
+    handles: &Handles,
     snapshot: &Snapshot,
     caller: &Caller,
     request: pb::ListJobsRequest,
@@ -66,7 +73,7 @@ pub async fn list(
     let mut jobs: Vec<_> = live.map(|job| (key(job.id.as_str(), job.record), Arc::clone(job))).collect();
     let mut history_problem = String::new();
     let scope = caller.stored_jobs(snapshot).filter(|_| request.include_ended);
-    if let Some((history, scope)) = snapshot.node.history.as_ref().zip(scope) {
+    if let Some((history, scope)) = handles.history.as_ref().zip(scope) {
         let (id, record) = page.after().and_then(|key| key.rsplit_once(SEPARATOR)).unwrap_or_default();
         let filter = JobFilter {
             scope,

@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
+
+use crate::handles::ApiRefusals;
 
 pub const STREAMS_PER_CONNECTION: u32 = 64;
 pub const REQUEST_BYTES: usize = 64 << 10;
@@ -20,18 +22,9 @@ const WATCHERS: usize = 32;
 /// and the queries that it can put in the history's queue ahead of another's.
 const CALLS: usize = 16;
 /// How long a further call waits for one of those to end.
-const PATIENCE: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// Of all clients of one socket together.
 const ALL_CONNECTIONS: usize = 1024;
-
-/// How often each limit has been met.
-#[derive(Debug, Default)]
-pub(crate) struct Refusals {
-    pub connections: AtomicU64,
-    pub watchers: AtomicU64,
-    pub requests: AtomicU64,
-    pub calls: AtomicU64,
-}
 
 pub struct Client {
     connections: Arc<Semaphore>,
@@ -39,13 +32,13 @@ pub struct Client {
     watchers: Arc<Semaphore>,
     calls: Arc<Semaphore>,
     turn: Mutex<()>,
-    refusals: Arc<Refusals>,
+    refusals: Arc<ApiRefusals>,
 }
 
 impl Client {
     /// Lets every other client go between two of this one's calls, however many it makes at once.
     pub async fn add_call(&self) -> Result<OwnedSemaphorePermit, Status> {
-        let Ok(Ok(place)) = tokio::time::timeout(PATIENCE, Arc::clone(&self.calls).acquire_owned()).await
+        let Ok(Ok(place)) = tokio::time::timeout(CALL_TIMEOUT, Arc::clone(&self.calls).acquire_owned()).await
         else {
             self.refusals.calls.fetch_add(1, Relaxed);
             return Err(Status::resource_exhausted(format!(
@@ -67,8 +60,8 @@ impl Client {
     }
 }
 
-/// A connection's place. It is given back once the connection and its calls are over.
-pub struct Seat {
+/// A connection's share of the limits, which is given back once the connection and its calls are over.
+pub struct ConnectionSlot {
     pub client: Arc<Client>,
     /// The answer to every call, if the connection is past a limit.
     pub refusal: Option<Status>,
@@ -79,16 +72,16 @@ pub struct Seat {
 pub struct Clients<K> {
     known: HashMap<K, Arc<Client>>,
     room: Arc<Semaphore>,
-    refusals: Arc<Refusals>,
+    refusals: Arc<ApiRefusals>,
 }
 
 impl<K: Eq + Hash> Clients<K> {
-    pub fn new(refusals: Arc<Refusals>) -> Self {
+    pub fn new(refusals: Arc<ApiRefusals>) -> Self {
         Self { known: HashMap::new(), room: Arc::new(Semaphore::new(ALL_CONNECTIONS)), refusals }
     }
 
     /// `None` if the connection is to be closed unanswered.
-    pub fn seat(&mut self, key: K) -> Option<Seat> {
+    pub fn slot(&mut self, key: K) -> Option<ConnectionSlot> {
         let places = |count| Arc::new(Semaphore::new(count));
         self.known.retain(|_, client| Arc::strong_count(client) > 1);
         let client = Arc::clone(self.known.entry(key).or_insert_with(|| {
@@ -104,7 +97,7 @@ impl<K: Eq + Hash> Clients<K> {
         let take = |places: &Arc<Semaphore>| Arc::clone(places).try_acquire_owned().ok();
         let reason = match (take(&client.connections), take(&self.room)) {
             (Some(own), room @ Some(_)) => {
-                return Some(Seat { client, refusal: None, _permits: (own, room) });
+                return Some(ConnectionSlot { client, refusal: None, _permits: (own, room) });
             }
             (None, _) => format!("you hold {CONNECTIONS} connections, which is the limit; close one first"),
             (_, None) => {
@@ -113,11 +106,15 @@ impl<K: Eq + Hash> Clients<K> {
         };
         self.refusals.connections.fetch_add(1, Relaxed);
         let surplus = take(&client.surplus)?;
-        Some(Seat { client, refusal: Some(Status::resource_exhausted(reason)), _permits: (surplus, None) })
+        Some(ConnectionSlot {
+            client,
+            refusal: Some(Status::resource_exhausted(reason)),
+            _permits: (surplus, None),
+        })
     }
 }
 
-impl Refusals {
+impl ApiRefusals {
     /// Counts an answer with which tonic has refused a request for its size.
     pub fn note(&self, answer: &tonic::codegen::http::HeaderMap) {
         let status = Status::from_header_map(answer);
@@ -131,15 +128,17 @@ impl Refusals {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicU64;
+
     use super::*;
 
     #[tokio::test]
     async fn a_call_does_not_wait_behind_another_clients_flood() {
         let mut clients = Clients::new(Arc::default());
-        let (flood, other) = (clients.seat(1).unwrap(), clients.seat(2).unwrap());
+        let (flood, other) = (clients.slot(1).unwrap(), clients.slot(2).unwrap());
         let served = Arc::new(AtomicU64::new(0));
-        let call = |seat: &Seat| {
-            let (client, served) = (Arc::clone(&seat.client), Arc::clone(&served));
+        let call = |slot: &ConnectionSlot| {
+            let (client, served) = (Arc::clone(&slot.client), Arc::clone(&served));
             tokio::spawn(async move {
                 let _place = client.add_call().await.unwrap();
                 served.fetch_add(1, Relaxed)
@@ -152,9 +151,9 @@ mod tests {
     #[test]
     fn all_clients_together_have_a_limit() {
         let mut clients = Clients::new(Arc::default());
-        let mut seats: Vec<_> = (0..=ALL_CONNECTIONS).map(|key| clients.seat(key).unwrap()).collect();
-        assert!(seats.pop().unwrap().refusal.unwrap().message().contains("1024 connections"));
-        assert!(seats.pop().unwrap().refusal.is_none());
-        assert!(clients.seat(0).unwrap().refusal.is_none());
+        let mut slots: Vec<_> = (0..=ALL_CONNECTIONS).map(|key| clients.slot(key).unwrap()).collect();
+        assert!(slots.pop().unwrap().refusal.unwrap().message().contains("1024 connections"));
+        assert!(slots.pop().unwrap().refusal.is_none());
+        assert!(clients.slot(0).unwrap().refusal.is_none());
     }
 }

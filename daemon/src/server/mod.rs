@@ -1,4 +1,4 @@
-//! The gRPC server. It reads snapshots, and is the only part of the daemon that knows wire types.
+//! The gRPC server, which reads snapshots and is the only part of the daemon that knows wire types.
 
 mod access;
 mod connections;
@@ -15,6 +15,7 @@ mod page;
 mod scheduling;
 mod sender;
 mod service;
+mod surroundings;
 mod tcp;
 pub mod tls;
 mod watch;
@@ -27,37 +28,37 @@ use std::time::Duration;
 use gputally_api::wire;
 use gputally_proto::v1::node_service_server::NodeServiceServer;
 use gputally_proto::v1::{DESCRIPTORS, Job};
-use tokio::sync::watch::Receiver;
+
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_reflection::server::Builder as Reflection;
 
 pub use self::identify::{Identifier, Operators, UnknownGroup};
-pub(crate) use self::limits::Refusals;
+
 use self::limits::{REQUEST_BYTES, STREAMS_PER_CONNECTION};
 pub use self::metrics::{MetricsError, check_metrics, serve_metrics};
-pub use self::overview::{overview, surroundings};
+pub use self::overview::overview;
 use self::service::Service;
+pub use self::surroundings::surroundings;
 pub use self::tcp::{Tcp, TcpError};
-use crate::Snapshot;
+use crate::handles::Handles;
+use crate::snapshot::Snapshot;
 
 /// How long clients have to take their last answers once the collector has stopped.
-const FAREWELL: Duration = Duration::from_millis(500);
-
-type Snapshots = Receiver<Arc<Snapshot>>;
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Serves `NodeService`, health and reflection until the collector stops.
 pub async fn serve(
     listener: UnixListener,
     tcp: Option<Tcp>,
-    snapshots: Snapshots,
+    handles: Handles,
     identifier: Identifier,
 ) -> io::Result<()> {
     let (accepted, connections) = tokio::sync::mpsc::channel(1);
-    let refusals = Arc::clone(&snapshots.borrow().node.refusals);
+    let refusals = Arc::clone(&handles.refusals);
     tcp.map(|tcp| tcp.accept(Arc::clone(&refusals), accepted.clone())).transpose()?;
-    connections::accept(listener, identifier, snapshots.clone(), accepted)?;
+    connections::accept(listener, identifier, handles.clone(), accepted)?;
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<NodeServiceServer<Service>>().await;
     let reflection = || {
@@ -65,7 +66,7 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let service = NodeServiceServer::new(Service { snapshots: snapshots.clone() });
+    let service = NodeServiceServer::new(Service { handles: handles.clone() });
     let server = Server::builder()
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
         .layer(tower::layer::layer_fn(move |routes: Routes| {
@@ -80,14 +81,14 @@ pub async fn serve(
         .add_service(
             reflection().build_v1alpha().map_err(io::Error::other)?.max_decoding_message_size(REQUEST_BYTES),
         )
-        .serve_with_incoming_shutdown(ReceiverStream::new(connections), stopped(snapshots.clone()));
-    let patience = async {
-        stopped(snapshots).await;
-        tokio::time::sleep(FAREWELL).await;
+        .serve_with_incoming_shutdown(ReceiverStream::new(connections), handles.stopped());
+    let timeout = async {
+        handles.stopped().await;
+        tokio::time::sleep(SHUTDOWN_TIMEOUT).await;
     };
     tokio::select! {
         served = server => served.map_err(io::Error::other),
-        () = patience => Ok(()),
+        () = timeout => Ok(()),
     }
 }
 
@@ -97,9 +98,4 @@ pub fn report(snapshot: &Snapshot) -> Option<Job> {
         .jobs
         .first()
         .map(|job| wire::report(&snapshot.node.hostname, job, None, wire::Timelines::Processes))
-}
-
-async fn stopped(snapshots: Snapshots) {
-    let mut life = snapshots.borrow().node.life.clone();
-    let _ = life.changed().await;
 }

@@ -7,13 +7,14 @@ use gputally_proto::v1 as pb;
 use tonic::Status;
 
 use super::access::Caller;
-use super::{Snapshots, messages};
-use crate::Snapshot;
-use crate::collector::{Declined, Petition};
-use crate::jobs::{Enrolment, Wish};
+use super::messages;
+use crate::commands::{CommandError, JobCommand};
+use crate::handles::Handles;
+use crate::jobs::{PickRequest, RegisterRequest};
+use crate::snapshot::Snapshot;
 
 pub async fn register(
-    snapshots: &Snapshots,
+    handles: &Handles,
     caller: &Caller,
     request: pb::RegisterJobRequest,
 ) -> Result<pb::RegisterJobResponse, Status> {
@@ -22,17 +23,17 @@ pub async fn register(
     let uid = uid.ok_or_else(|| Status::invalid_argument("give the job's user in uid"))?;
     let devices = devices.map(|list| list.names);
     let command = command.map(|text| secrets::mask(&text));
-    let order = Enrolment { id, alias, uid, command, pid, cgroup, devices, nodes: total_nodes };
-    Ok(pb::RegisterJobResponse { job: ask(snapshots, Petition::Register(Box::new(order))).await? })
+    let order = RegisterRequest { id, alias, uid, command, pid, cgroup, devices, nodes: total_nodes };
+    Ok(pb::RegisterJobResponse { job: ask(handles, JobCommand::Register(Box::new(order))).await? })
 }
 
 pub async fn end(
-    snapshots: &Snapshots,
+    handles: &Handles,
     caller: &Caller,
     request: pb::EndJobRequest,
 ) -> Result<pb::EndJobResponse, Status> {
     check_operator(caller)?;
-    Ok(pb::EndJobResponse { job: ask(snapshots, Petition::ProcessEnd(request.id)).await? })
+    Ok(pb::EndJobResponse { job: ask(handles, JobCommand::End(request.id)).await? })
 }
 
 /// This comes before any look at the request, so that the answer tells nothing of other users' jobs.
@@ -40,14 +41,13 @@ fn check_operator(caller: &Caller) -> Result<(), Status> {
     caller.may("register and end jobs")
 }
 
-async fn ask(snapshots: &Snapshots, petition: Petition) -> Result<Option<pb::Job>, Status> {
-    let registrar = snapshots.borrow().node.registrar.clone();
-    let id = registrar.ask(petition).await.map_err(|declined| match declined {
-        Declined::Invalid(why) => Status::invalid_argument(why),
-        Declined::NoSuchJob(why) => Status::not_found(why),
-        Declined::NotNow(why) => Status::unavailable(why),
+async fn ask(handles: &Handles, command: JobCommand) -> Result<Option<pb::Job>, Status> {
+    let id = handles.commands.ask(command).await.map_err(|error| match error {
+        CommandError::Invalid(why) => Status::invalid_argument(why),
+        CommandError::NoSuchJob(why) => Status::not_found(why),
+        CommandError::NotNow(why) => Status::unavailable(why),
     })?;
-    let snapshot = snapshots.borrow().clone();
+    let snapshot = handles.snapshot();
     Ok(snapshot
         .job(id.as_str())
         .map(|job| wire::report(&snapshot.node.hostname, job, None, wire::Timelines::None)))
@@ -67,10 +67,13 @@ pub fn pick(
     if !snapshot.inventory.settled() || snapshot.inventory.backends.is_empty() {
         return Err(Status::unavailable("the drivers have not listed their devices yet; try again"));
     }
-    let wish =
-        Wish { count: request.count.max(1) as usize, vendor, free_bytes: request.min_free_memory_bytes };
+    let pick = PickRequest {
+        count: request.count.max(1) as usize,
+        vendor,
+        free_bytes: request.min_free_memory_bytes,
+    };
     let reserved: Vec<_> = snapshot.reserved().collect();
-    let cards = wish.pick(&snapshot.inventory, &reserved).map_err(Status::failed_precondition)?;
+    let cards = pick.pick(&snapshot.inventory, &reserved).map_err(Status::failed_precondition)?;
     let variable = match cards.first().map(|card| card.vendor) {
         Some(Vendor::Amd) => "ROCR_VISIBLE_DEVICES",
         _ => "CUDA_VISIBLE_DEVICES",
@@ -79,6 +82,6 @@ pub fn pick(
     Ok(pb::PickDevicesResponse {
         devices: listed.map(|device| messages::device(snapshot, device, caller)).collect(),
         variable: variable.to_owned(),
-        value: cards.iter().filter_map(|card| Wish::name(card)).collect::<Vec<_>>().join(","),
+        value: cards.iter().filter_map(|card| PickRequest::name(card)).collect::<Vec<_>>().join(","),
     })
 }

@@ -12,20 +12,20 @@ use tonic::{Request, Response, Status};
 use super::access::Caller;
 use super::connections::Peer;
 use super::page::Page;
-use super::{Snapshots, drivers, events, jobs, messages, scheduling, watch};
-use crate::Snapshot;
-use crate::snapshot::Device;
+use super::{drivers, events, jobs, messages, scheduling, watch};
+use crate::handles::Handles;
+use crate::snapshot::{Device, Snapshot};
 
 type Answer<T> = Result<Response<T>, Status>;
 
 pub struct Service {
-    pub snapshots: Snapshots,
+    pub handles: Handles,
 }
 
 impl Service {
     fn open<T>(&self, request: Request<T>) -> Result<(Arc<Snapshot>, Caller, T), Status> {
         let caller = Peer::caller(&request)?;
-        Ok((self.snapshots.borrow().clone(), caller, request.into_inner()))
+        Ok((self.handles.snapshot(), caller, request.into_inner()))
     }
 }
 
@@ -35,7 +35,7 @@ impl NodeService for Service {
 
     async fn get_node(&self, request: Request<pb::GetNodeRequest>) -> Answer<pb::GetNodeResponse> {
         let (snapshot, caller, _) = self.open(request)?;
-        Ok(pb::GetNodeResponse { node: Some(messages::node(&snapshot, &caller)) }.into())
+        Ok(pb::GetNodeResponse { node: Some(messages::node(&self.handles, &snapshot, &caller)) }.into())
     }
 
     async fn list_devices(
@@ -60,13 +60,13 @@ impl NodeService for Service {
 
     async fn list_jobs(&self, request: Request<pb::ListJobsRequest>) -> Answer<pb::ListJobsResponse> {
         let (snapshot, caller, request) = self.open(request)?;
-        jobs::list(&snapshot, &caller, request).await.map(Response::new)
+        jobs::list(&self.handles, &snapshot, &caller, request).await.map(Response::new)
     }
 
     async fn get_job(&self, request: Request<pb::GetJobRequest>) -> Answer<pb::GetJobResponse> {
         let (snapshot, caller, request) = self.open(request)?;
         let window = jobs::window(request.window_seconds)?;
-        let found = jobs::find(&snapshot, &caller, &request.id).await?;
+        let found = jobs::find(&self.handles, &snapshot, &caller, &request.id).await?;
         let timelines = match (request.include_timeline, request.include_process_timelines) {
             (_, true) => wire::Timelines::Processes,
             (true, false) => wire::Timelines::Job,
@@ -84,7 +84,7 @@ impl NodeService for Service {
         let page = Page::new("processes", request.page_size, &request.page_token)?;
         let jobs = match request.job_id.as_str() {
             "" => caller.jobs(&snapshot).cloned().collect(),
-            id => vec![jobs::find(&snapshot, &caller, id).await?],
+            id => vec![jobs::find(&self.handles, &snapshot, &caller, id).await?],
         };
         let keyed = jobs.iter().flat_map(|job| keyed_processes(job, request.include_ended));
         let (processes, next_page_token) =
@@ -94,7 +94,7 @@ impl NodeService for Service {
 
     async fn list_events(&self, request: Request<pb::ListEventsRequest>) -> Answer<pb::ListEventsResponse> {
         let (snapshot, caller, request) = self.open(request)?;
-        events::list(&snapshot, &caller, request).await.map(Response::new)
+        events::list(&self.handles, &snapshot, &caller, request).await.map(Response::new)
     }
 
     async fn release_drivers(
@@ -102,15 +102,15 @@ impl NodeService for Service {
         request: Request<pb::ReleaseDriversRequest>,
     ) -> Answer<pb::ReleaseDriversResponse> {
         let (_, caller, request) = self.open(request)?;
-        drivers::release(self.snapshots.clone(), &caller, request).await.map(Response::new)
+        drivers::release(&self.handles, &caller, request).await.map(Response::new)
     }
 
     async fn reclaim_drivers(
         &self,
         request: Request<pb::ReclaimDriversRequest>,
     ) -> Answer<pb::ReclaimDriversResponse> {
-        let (snapshot, caller, request) = self.open(request)?;
-        drivers::reclaim(&snapshot, &caller, request).map(Response::new)
+        let (_, caller, request) = self.open(request)?;
+        drivers::reclaim(&self.handles, &caller, request).map(Response::new)
     }
 
     async fn pick_devices(
@@ -126,16 +126,16 @@ impl NodeService for Service {
         request: Request<pb::RegisterJobRequest>,
     ) -> Answer<pb::RegisterJobResponse> {
         let (_, caller, request) = self.open(request)?;
-        scheduling::register(&self.snapshots, &caller, request).await.map(Response::new)
+        scheduling::register(&self.handles, &caller, request).await.map(Response::new)
     }
 
     async fn end_job(&self, request: Request<pb::EndJobRequest>) -> Answer<pb::EndJobResponse> {
         let (_, caller, request) = self.open(request)?;
-        scheduling::end(&self.snapshots, &caller, request).await.map(Response::new)
+        scheduling::end(&self.handles, &caller, request).await.map(Response::new)
     }
 
     async fn watch(&self, request: Request<pb::WatchRequest>) -> Answer<Self::WatchStream> {
-        watch::start(self.snapshots.clone(), Peer::caller(&request)?, request.into_inner()).map(Response::new)
+        watch::start(self.handles.clone(), Peer::caller(&request)?, request.into_inner()).map(Response::new)
     }
 }
 

@@ -12,8 +12,9 @@ use tokio_rustls::TlsAcceptor;
 
 use super::access::Caller;
 use super::connections::{Accepted, Connection, RETRY};
-use super::limits::{Clients, Refusals, Seat};
+use super::limits::{Clients, ConnectionSlot};
 use super::tls::{Credentials, Unusable};
+use crate::handles::ApiRefusals;
 use crate::settings;
 
 const HANDSHAKE: Duration = Duration::from_secs(5);
@@ -58,7 +59,7 @@ impl Tcp {
         Ok(Some(Self { listener, settings: settings.clone(), credentials }))
     }
 
-    pub(super) fn accept(self, counts: Arc<Refusals>, accepted: Accepted) -> io::Result<()> {
+    pub(super) fn accept(self, counts: Arc<ApiRefusals>, accepted: Accepted) -> io::Result<()> {
         let listener = TcpListener::from_std(self.listener)?;
         let (renewed, credentials) = watch::channel(Arc::new(self.credentials));
         std::thread::Builder::new()
@@ -73,11 +74,11 @@ impl Tcp {
                     tokio::time::sleep(RETRY).await;
                     continue;
                 };
-                let Some(seat) = hosts.seat(peer.ip()) else {
+                let Some(slot) = hosts.slot(peer.ip()) else {
                     let _ = refused.try_send((peer, "too many connections".to_owned()));
                     continue;
                 };
-                let shake = handshake(stream, peer, seat, Arc::clone(&credentials.borrow()));
+                let shake = handshake(stream, peer, slot, Arc::clone(&credentials.borrow()));
                 let (accepted, refused) = (accepted.clone(), refused.clone());
                 tokio::spawn(async move {
                     let outcome = tokio::time::timeout(HANDSHAKE, shake).await;
@@ -96,7 +97,7 @@ impl Tcp {
 async fn handshake(
     stream: TcpStream,
     peer: SocketAddr,
-    seat: Seat,
+    slot: ConnectionSlot,
     credentials: Arc<Credentials>,
 ) -> io::Result<Connection> {
     stream.set_nodelay(true)?;
@@ -105,10 +106,10 @@ async fn handshake(
     let stream = TlsAcceptor::from(Arc::clone(&credentials.config)).accept(stream).await?;
     let own = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
     let is_operator = own.is_some_and(|own| credentials.operators.contains(own));
-    Ok(Connection::new(stream, Some(seat), Caller::remote(peer.ip(), is_operator)))
+    Ok(Connection::new(stream, Some(slot), Caller::remote(peer.ip(), is_operator)))
 }
 
-/// It has a thread, since the files may be on a file system that hangs.
+/// Rereads the certificates on a thread of its own, since the files may be on a file system that hangs.
 fn reread(settings: &settings::Tcp, renewed: &watch::Sender<Arc<Credentials>>) {
     let mut complained: Option<Instant> = None;
     while !renewed.is_closed() {

@@ -1,4 +1,4 @@
-//! The `Watch` stream. It holds one snapshot at most, however slow its client is.
+//! The `Watch` stream, which holds one snapshot at most, however slow its client is.
 
 use std::collections::HashSet;
 use std::pin::Pin;
@@ -16,8 +16,9 @@ use tonic::Status;
 
 use super::access::Caller;
 use super::events::Filter;
-use super::{Snapshots, messages, stopped};
-use crate::Snapshot;
+use super::messages;
+use crate::handles::Handles;
+use crate::snapshot::Snapshot;
 
 const MAX_SKIPPED: u32 = 16;
 
@@ -26,12 +27,12 @@ pub type Updates = Pin<Box<dyn Stream<Item = Result<WatchResponse, Status>> + Se
 /// The newest snapshot that is due, with its number in the stream.
 type Due = (u64, Arc<Snapshot>);
 
-pub fn start(mut snapshots: Snapshots, caller: Caller, request: WatchRequest) -> Result<Updates, Status> {
+pub fn start(handles: Handles, caller: Caller, request: WatchRequest) -> Result<Updates, Status> {
     let interval = request.interval_seconds.unwrap_or(1.0);
     if !(0.1..=3600.0).contains(&interval) {
         return Err(Status::invalid_argument("interval_seconds must be from 0.1 to 3600"));
     }
-    let first = snapshots.borrow_and_update().clone();
+    let first = handles.snapshot();
     let only = Some(request.job_id).filter(|id| !id.is_empty());
     let only = only.map(|id| caller.job(&first, &id).map(|job| job.id.to_string())).transpose()?;
     let sequence = request.after_sequence.unwrap_or(first.events.latest());
@@ -45,16 +46,16 @@ pub fn start(mut snapshots: Snapshots, caller: Caller, request: WatchRequest) ->
     let (due, updates) = watch::channel((0, first));
     tokio::spawn(async move {
         tokio::select! {
-            () = stopped(snapshots.clone()) => {}
+            () = handles.stopped() => {}
             () = due.closed() => {}
-            () = pace(snapshots, Duration::from_secs_f64(interval), &due) => {}
+            () = pace(handles.snapshots.clone(), Duration::from_secs_f64(interval), &due) => {}
         }
     });
-    let farewell = tokio_stream::once(Err(Status::unavailable("the daemon is stopping")));
-    Ok(Box::pin(WatchStream::new(updates).map(move |due| watcher.message(&due)).chain(farewell)))
+    let last = tokio_stream::once(Err(Status::unavailable("the daemon is stopping")));
+    Ok(Box::pin(WatchStream::new(updates).map(move |due| watcher.message(&due)).chain(last)))
 }
 
-async fn pace(mut snapshots: Snapshots, interval: Duration, due: &watch::Sender<Due>) {
+async fn pace(mut snapshots: watch::Receiver<Arc<Snapshot>>, interval: Duration, due: &watch::Sender<Due>) {
     for number in 1.. {
         tokio::time::sleep(interval).await;
         let sent = due.borrow().1.taken;
@@ -73,7 +74,7 @@ struct Watcher {
     next: u64,
     /// The client has had the events up to this one.
     sequence: u64,
-    /// The jobs whose end is no news.
+    /// The jobs whose end the client has been told of.
     ended: HashSet<(JobId, SystemTime)>,
 }
 

@@ -75,4 +75,6 @@ pub enum Gap {
     CutShort,
     /// Some processes may have failed to register, and ended before a look in `/proc` found them.
     MayHaveMissedProcesses,
+    /// Part of the job's checkpoint could not be read after a restart. The text says what that part was about.
+    UnreadableCheckpoint(Arc<str>),
 }

@@ -1,5 +1,6 @@
 //! What outlasts a daemon: checkpoints, ended jobs and events.
 
+mod checkpoints;
 mod clock;
 mod eviction;
 mod released;
@@ -19,10 +20,17 @@ const FILE: &str = "history.db";
 const OFTEN: &str = "[history]\ncheckpoint_every = \"1s\"\n";
 
 pub fn cases() -> Vec<Trial> {
-    [clock::cases(), eviction::cases(), released::cases(), restarts::cases(), storage::cases()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        checkpoints::cases(),
+        clock::cases(),
+        eviction::cases(),
+        released::cases(),
+        restarts::cases(),
+        storage::cases(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 fn database(folder: &Path) -> Connection {

@@ -7,12 +7,13 @@ use gputally_model::report::Gap;
 use gputally_model::verdict::{Coverage, DeviceUse, Evidence, Hosts, Shares};
 use gputally_model::{DeviceSums, Samples};
 
+use super::cards;
 use super::idle::{Idleness, Sign};
-use super::{Subject, Tick, cards, who};
-use crate::collector::usage::Used;
+use super::input::{Subject, Tick, who};
+use crate::collector::usage::UsedDevice;
 
-pub(super) fn sign(job: &Subject, used: &Used, sums: &DeviceSums, tick: &Tick) -> Sign {
-    let (inventory, id) = (tick.round.inventory, &used.device.id);
+pub(super) fn sign(job: &Subject, used: &UsedDevice, sums: &DeviceSums, tick: &Tick) -> Sign {
+    let (inventory, id) = (tick.poll.inventory, &used.device.id);
     let time = sums.time.filter(|_| sums.counts.is_some());
     let unseen = match inventory.card(id) {
         Some(_) => cards::utilization(inventory, id).ok(),
@@ -23,7 +24,7 @@ pub(super) fn sign(job: &Subject, used: &Used, sums: &DeviceSums, tick: &Tick) -
     Sign { unseen: unseen.filter(|_| is_held(used) || job.running.is_empty()), traced }
 }
 
-fn is_held(used: &Used) -> bool {
+fn is_held(used: &UsedDevice) -> bool {
     used.now.in_use || used.allocated.is_some()
 }
 
@@ -31,7 +32,7 @@ pub(super) fn reach(job: &Subject) -> Coverage {
     let view = job.view;
     let mut devices = view.sums.devices.iter().filter_map(|device| device.counts);
     let communicates = view.totals.startup.is_some() || devices.any(|counts| counts.collectives > 0);
-    let unconfirmed = view.allocation.as_ref().and_then(|allocation| allocation.unconfirmed.as_ref());
+    let unconfirmed = view.allocation.and_then(|allocation| allocation.unconfirmed.as_ref());
     let unconfirmed_devices = unconfirmed.map_or(0, |(count, _)| *count);
     let reach = Coverage {
         nodes: 1,
@@ -44,10 +45,9 @@ pub(super) fn reach(job: &Subject) -> Coverage {
         return Coverage { ranks: view.ranks_here, total_ranks: view.ranks_total, ..reach };
     };
     // The ranks of an earlier step say nothing of this one's.
-    let present =
-        view.processes.iter().filter(|process| process.ended.is_none_or(|(end, _)| end >= launched));
+    let present = job.listed.values().filter(|process| process.ended.is_none_or(|(end, _)| end >= launched));
     let ranks: BTreeSet<_> =
-        present.filter(|process| super::counts(process)).filter_map(|process| process.rank).collect();
+        present.filter(|process| super::input::counts(process)).filter_map(|process| process.rank).collect();
     let total_ranks = job.members().filter_map(|(process, _)| process.rank.1).max();
     Coverage { ranks: ranks.len().try_into().unwrap_or(u32::MAX), total_ranks, ..reach }
 }
@@ -56,7 +56,7 @@ pub(super) fn reach(job: &Subject) -> Coverage {
 pub(super) fn evidence(job: &Subject, idleness: &[Idleness], tick: &Tick) -> Evidence {
     let (view, whole) = (job.view, job.view.ended.is_some());
     let stretch = view.timeline.window(if whole { Duration::MAX } else { tick.settings.window }, !whole);
-    let sums = if whole { &view.sums } else { &stretch.sums };
+    let sums = if whole { view.sums } else { &stretch.sums };
     let samples = if whole { view.timeline.samples() } else { &stretch.samples };
     let mut missing = None;
     if job.members().any(|(process, _)| process.is_missed()) {
@@ -81,7 +81,7 @@ pub(super) fn evidence(job: &Subject, idleness: &[Idleness], tick: &Tick) -> Evi
         if !held && !time.map_or(was_busy, |time| !time.busy.total().is_zero()) {
             continue;
         }
-        let sampled = match cards::utilization(tick.round.inventory, id) {
+        let sampled = match cards::utilization(tick.poll.inventory, id) {
             Ok(now) if !whole => Ok(mean.unwrap_or(now)),
             Err(why) if !whole || mean.is_none() => Err(why),
             _ => mean.ok_or_else(|| format!("{id} was never sampled")),
@@ -96,7 +96,7 @@ pub(super) fn evidence(job: &Subject, idleness: &[Idleness], tick: &Tick) -> Evi
                 (None, Ok(_)) => None,
             };
         }
-        let users = view.processes.iter().filter(|process| whole || process.ended.is_none());
+        let users = job.listed.values().filter(|process| whole || process.ended.is_none());
         let mut users =
             users.filter(|process| process.devices.iter().any(|own| own.used && own.device.id == *id));
         devices.push(DeviceUse {

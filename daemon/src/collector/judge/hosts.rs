@@ -8,13 +8,13 @@ use std::time::Duration;
 use gputally_model::{Additive, Nanos};
 use serde::{Deserialize, Serialize};
 
-use super::pulse::{is_device_wait, may_spin, open_state, slots};
+use super::input::{SHORTEST_TICK, Subject};
+use super::pulse::{is_device_wait, may_spin, open_state};
 use super::series::Series;
-use super::tasks::{Family, Run};
-use super::{SHORTEST_TICK, Subject};
-use crate::collector::Round;
+use crate::collector::context::PollContext;
 use crate::collector::process::Process;
-use crate::segments::cpu_time;
+use crate::os::cpu_time;
+use crate::os::tasks::{Family, Run};
 
 /// The samples in a window, or in a job that is younger than one.
 const SAMPLES: u32 = 30;
@@ -35,8 +35,8 @@ impl Sampler {
     }
 
     /// Samples the next of the processes that use a device, or of all if none does, when that is due.
-    pub fn update(&mut self, job: &Subject, age: Duration, round: &Round) {
-        let (now, window) = (round.clock.now(), round.settings.verdicts.window);
+    pub fn update(&mut self, job: &Subject, age: Duration, poll: &PollContext) {
+        let (now, window) = (poll.clock.now(), poll.settings.verdicts.window);
         if now < self.next {
             return;
         }
@@ -46,7 +46,7 @@ impl Sampler {
             job.members().filter(|(_, view)| !any_used || view.devices.iter().any(|device| device.used));
         let users: Vec<_> = users.map(|(process, _)| process).collect();
         self.turn = self.turn.wrapping_add(1);
-        let busy = users.get(self.turn % users.len().max(1)).and_then(|process| is_busy(process, job, round));
+        let busy = users.get(self.turn % users.len().max(1)).and_then(|process| is_busy(process, job, poll));
         let rest = ((cpu_time() - began) * REST).min(age / 5);
         let period = (age.min(window) / SAMPLES).max(SHORTEST_TICK / 2).max(rest);
         let weights = [busy.is_some(), busy == Some(true)].map(|counts| period * counts.into());
@@ -57,16 +57,16 @@ impl Sampler {
 }
 
 /// `None` if it is waiting for a device, or cannot be looked at.
-fn is_busy(process: &Process, job: &Subject, round: &Round) -> Option<bool> {
-    let (segment, _) = process.segment(round.clock)?;
+fn is_busy(process: &Process, job: &Subject, poll: &PollContext) -> Option<bool> {
+    let (segment, _) = process.segment(poll.clock)?;
     let spinners = || {
-        let open = slots(segment).filter_map(|slot| Some((slot.thread, open_state(&slot)?)));
+        let open = segment.slots().filter_map(|slot| Some((slot.thread, open_state(&slot)?)));
         let spinners: Vec<_> = open.filter(|&(thread, state)| thread != 0 && may_spin(state)).collect();
         (!spinners.iter().any(|&(_, state)| is_device_wait(state))).then_some(spinners)
     };
     let mut excused = spinners()?;
-    let is_known = |pid| job.members().any(|(other, _)| other.identity.pid == pid);
-    let family = Family::read(&process.identity, is_known).ok()?;
+
+    let family = Family::read(&process.identity, &job.known_pids()).ok()?;
     excused.extend(spinners()?);
     let mut working = family.tasks.values().filter(|task| matches!(task.run, Run::Runnable | Run::Disk));
     Some(working.any(|task| !excused.iter().any(|&(thread, _)| Some(thread) == task.inner)))

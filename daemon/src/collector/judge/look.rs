@@ -9,10 +9,10 @@ use gputally_model::verdict::Activity;
 use gputally_model::{Additive, Nanos};
 use serde::{Deserialize, Serialize};
 
-use super::pulse::{may_spin, open_state, polls, slots};
-use super::tasks::{Family, Hidden, Run, jiffy, switches};
-use crate::jobs::{Identity, Pid};
-use crate::segments::{Scale, Segment, monotonic};
+use super::pulse::{may_spin, open_state, polls};
+use crate::os::tasks::{Family, Hidden, KnownPids, Run, STUCK, jiffy, switches};
+use crate::os::{ProcessInfo, Scale, monotonic};
+use crate::segments::Segment;
 use crate::settings::Verdicts;
 
 /// The CPU time that a loop of polls may take for each, outside the call.
@@ -56,16 +56,16 @@ pub(super) enum Finding {
 
 impl Look {
     pub fn take(
-        process: &Identity,
+        process: &ProcessInfo,
         segment: Option<(&Segment, Scale)>,
-        is_known: impl Fn(Pid) -> bool,
+        known: &KnownPids,
     ) -> Result<Self, Hidden> {
-        let family = Family::read(process, is_known)?;
+        let family = Family::read(process, known)?;
         let threads = family.tasks.iter().filter_map(|(&thread, task)| Some((task.inner?, thread)));
         let threads: BTreeMap<_, _> = threads.collect();
         let stances = segment.into_iter().flat_map(|(segment, scale)| {
             let threads = &threads;
-            slots(segment).filter_map(move |slot| {
+            segment.slots().filter_map(move |slot| {
                 let (&thread, (polls, ticks)) = (threads.get(&slot.thread)?, polls(&slot));
                 let spinning = slot.current.filter(|_| open_state(&slot).is_some_and(may_spin));
                 let stance = Stance {
@@ -81,6 +81,9 @@ impl Look {
             })
         });
         let (stances, bytes, suspended) = (stances.collect(), family.bytes()?, family.is_suspended());
+        if process.pid.is_stuck() {
+            return Err(STUCK);
+        }
         Ok(Self { at: monotonic(), family, stances, bytes, suspended })
     }
 
@@ -139,8 +142,8 @@ impl Stance {
 
 #[cfg(test)]
 mod tests {
-    use super::super::tasks::Task;
     use super::*;
+    use crate::os::tasks::Task;
 
     const SPAN: Duration = Duration::from_secs(10);
     const COMPUTING: Finding = Finding::Active(Activity::Computing);

@@ -8,11 +8,12 @@ use gputally_model::verdict::{Activity, PowerDraw, Wait};
 use gputally_model::{Additive, DeviceId, Nanos};
 use serde::{Deserialize, Serialize};
 
+use super::cards;
+use super::input::{Tick, who};
 use super::look::{Finding, Look};
 use super::pulse::{Beat, Pulse};
-use super::{Tick, cards, who};
 use crate::collector::process::Process;
-use crate::jobs::Pid;
+use crate::os::tasks::KnownPids;
 
 /// Work whose intervals are later than this is in flight. Less is the lag of their delivery.
 const LAG: Duration = Duration::from_secs(1);
@@ -69,7 +70,7 @@ impl Member {
     /// The latest moment at which it made progress, or may have.
     pub fn progress(&mut self, process: &Process, view: &report::Process, tick: &Tick) -> Nanos {
         let (traced, patience) = (used(view).all(|(_, traced)| traced), tick.settings.stall_after / 2);
-        let segment = process.segment(tick.round.clock);
+        let segment = process.segment(tick.poll.clock);
         let beat =
             segment.map(|(segment, scale)| self.pulse.read(segment, &scale, tick.now, traced, patience));
         self.beat = beat.unwrap_or_default();
@@ -80,7 +81,7 @@ impl Member {
         let commands = commands.fold(view.totals.drops.get(Dropped::VendorRecords), Additive::plus);
         let completed = self.commands.replace(commands).unwrap_or(0) != commands;
         let is_busy = |id| {
-            cards::utilization(tick.round.inventory, id).is_ok_and(|busy| busy >= tick.settings.idle_below)
+            cards::utilization(tick.poll.inventory, id).is_ok_and(|busy| busy >= tick.settings.idle_below)
         };
         if completed || used(view).any(|(id, traced)| !traced && is_busy(id)) {
             return tick.now;
@@ -94,9 +95,9 @@ impl Member {
     }
 
     /// Compares it with the look before. Its job last made `progress` then.
-    pub fn look(&mut self, process: &Process, is_known: impl Fn(Pid) -> bool, progress: Nanos, tick: &Tick) {
+    pub fn look(&mut self, process: &Process, known: &KnownPids, progress: Nanos, tick: &Tick) {
         let rest = &mut self.rest;
-        let look = Look::take(&process.identity, process.segment(tick.round.clock), is_known);
+        let look = Look::take(&process.identity, process.segment(tick.poll.clock), known);
         rest.tried = tick.now;
         match (&rest.look, &look) {
             (Some(Ok(before)), Ok(look)) => {
@@ -171,14 +172,14 @@ impl Member {
         let blind = is_unplaced.then(|| format!("the device that {} waits for is unknown", who(view)));
         let mut all = Devices { in_flight: None, draw: None, blind };
         for (id, traced) in used(view) {
-            let busy = cards::utilization(tick.round.inventory, id);
+            let busy = cards::utilization(tick.poll.inventory, id);
             let in_flight = in_flight_since(process, id, tick.now).filter(|_| traced);
             match busy {
                 // A command that has ended can go unreported until the process's next call.
                 Ok(busy) if busy < tick.settings.idle_below => continue,
                 Err(why) if !traced => all.blind = Some(why),
                 _ if in_flight.is_none() && !self.beat.on_device => {}
-                _ => match cards::draw(tick.round.inventory, id) {
+                _ => match cards::draw(tick.poll.inventory, id) {
                     Ok(draw) => all.draw = PowerDraw::highest(all.draw.into_iter().chain([draw])),
                     Err(why) => all.blind = Some(format!("{why}, so a kernel may be running")),
                 },

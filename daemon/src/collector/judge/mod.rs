@@ -5,88 +5,37 @@ mod cards;
 mod figures;
 mod hosts;
 mod idle;
+mod input;
 mod look;
 mod member;
 mod others;
 mod pause;
 mod pulse;
 mod series;
-mod tasks;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gputally_model::report::{self, Event, EventKind, JobVerdict, ProcessEnd};
-use gputally_model::verdict::{Coverage, Evidence, Kind, ProcessName, StallEvidence, Verdict};
+use gputally_model::verdict::{Coverage, Evidence, Kind, StallEvidence, Verdict};
 use gputally_model::{Nanos, ProcessNumber};
 use serde::{Deserialize, Serialize};
 
 use self::announce::{Announcer, Occasion, Step};
 use self::hosts::Sampler;
 use self::idle::Idleness;
+pub(super) use self::input::{Figures, Subject};
+use self::input::{LONGEST_TICK, SHORTEST_TICK, Tick, counts};
 use self::pause::Progress;
-use super::Round;
-use super::process::Process;
-use super::tenure::Tenure;
-use super::usage::Usage;
-use crate::segments::monotonic;
+use crate::collector::context::PollContext;
+
+use crate::os::monotonic;
 use crate::settings::Verdicts;
 
-/// The bounds of the time between two judgements. Short thresholds shorten it.
-const SHORTEST_TICK: Duration = Duration::from_millis(100);
-const LONGEST_TICK: Duration = Duration::from_secs(1);
 /// After a longer time between two ticks, the daemon was away.
 const ABSENCE: Duration = Duration::from_secs(3);
 /// A running job is judged from this age on.
 const YOUNGEST: Duration = Duration::from_secs(1);
-
-/// A job as it is in one round.
-pub(super) struct Subject<'a> {
-    pub view: &'a report::Job,
-    pub running: &'a BTreeMap<ProcessNumber, Process>,
-    pub listed: &'a BTreeMap<ProcessNumber, Arc<report::Process>>,
-    pub usage: &'a Usage,
-    pub tenure: &'a Tenure,
-}
-
-impl Subject<'_> {
-    /// The running processes that [count](counts).
-    fn members(&self) -> impl Iterator<Item = (&Process, &report::Process)> {
-        let all =
-            self.running.iter().filter_map(|(serial, process)| Some((process, &**self.listed.get(serial)?)));
-        all.filter(|(_, view)| counts(view))
-    }
-}
-
-/// A launcher that has only asked what devices there are does not count.
-fn counts(process: &report::Process) -> bool {
-    process.host.is_some() || process.totals.startup.is_some() || process.level.is_none()
-}
-
-fn who(process: &report::Process) -> ProcessName {
-    ProcessName { rank: process.rank, pid: process.pid }
-}
-
-/// One judgement of one job.
-struct Tick<'a> {
-    round: &'a Round<'a>,
-    settings: &'a Verdicts,
-    now: Nanos,
-    /// Since when the daemon has watched the job without a break.
-    watched_since: Nanos,
-}
-
-impl Tick<'_> {
-    fn was_away(&self) -> bool {
-        self.watched_since == self.now
-    }
-
-    /// The time between two looks at a process, which is several of the kernel's jiffies at the least.
-    fn look_period(&self) -> Duration {
-        (self.settings.stall_after / 20).max(Duration::from_millis(250))
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Judge {
@@ -141,11 +90,11 @@ impl Judge {
     }
 
     /// Judges the job if that is due, and for the last time if it has ended.
-    pub fn update(&mut self, job: &Subject, round: &Round) {
-        let (now, settings, ended) = (round.clock.now(), &round.settings.verdicts, job.view.ended.is_some());
+    pub fn update(&mut self, job: &Subject, poll: &PollContext) {
+        let (now, settings, ended) = (poll.clock.now(), &poll.settings.verdicts, job.view.ended.is_some());
         let age = now.since(*self.first_seen.get_or_insert(now));
         if !job.usage.devices.is_empty() && !ended {
-            self.sampler.update(job, age, round);
+            self.sampler.update(job, age, poll);
         }
         let period = (settings.stall_after.min(settings.idle_after) / 20).clamp(SHORTEST_TICK, LONGEST_TICK);
         let watch = self.watch.filter(|&(last, _)| now.since(last) <= ABSENCE);
@@ -155,7 +104,7 @@ impl Judge {
             return;
         }
         self.watch = Some((now, watched_since));
-        let tick = Tick { round, settings, now, watched_since };
+        let tick = Tick { poll, settings, now, watched_since };
         for (index, (used, sums)) in job.usage.devices.iter().zip(&job.view.sums.devices).enumerate() {
             let sign = figures::sign(job, used, sums, &tick);
             match self.idleness.get_mut(index) {
@@ -169,7 +118,7 @@ impl Judge {
         if ended || age >= YOUNGEST && (!is_fresh || self.announcer.has_changed()) {
             let hold = if ended { Duration::ZERO } else { (settings.window / 10).min(age / 4) };
             let returned = (Some(watched_since) > self.first_seen && !ended).then_some(watched_since);
-            self.give(evidence, job, &tick, Occasion { now, wall: round.clock.wall(now), hold, returned });
+            self.give(evidence, job, &tick, Occasion { now, wall: poll.clock.wall(now), hold, returned });
         } else {
             Arc::make_mut(&mut self.judgement).thresholds = settings.thresholds();
         }
@@ -213,7 +162,7 @@ impl Judge {
                 let scope = if job.view.ended.is_some() { " in its final report" } else { "" };
                 let kind = EventKind::Verdict { from, to: verdict.kind };
                 let message = format!("{}{scope}: {}", verdict.kind, verdict.reason);
-                tick.round.events.raise(Event::of_job(&job.view.id, job.view.uid, kind, message));
+                tick.poll.events.raise(Event::of_job(job.view.id, job.view.uid, kind, message));
             }
             Step::Give | Step::Change(_) => {}
         }
@@ -221,7 +170,7 @@ impl Judge {
         let since = occasion
             .returned
             .filter(|_| is_doubt)
-            .map_or(self.announcer.since, |at| tick.round.clock.wall(at));
+            .map_or(self.announcer.since, |at| tick.poll.clock.wall(at));
         self.judgement = Arc::new(JobVerdict { verdict, since, evidence, thresholds });
     }
 }

@@ -7,10 +7,10 @@ use gputally_model::verdict::{Activity, ProcessName, StallEvidence};
 use gputally_model::{Additive, Nanos};
 use serde::{Deserialize, Serialize};
 
+use super::input::{Subject, Tick};
 use super::look::FEWEST_JIFFIES;
-use super::tasks::{Family, jiffy};
-use super::{Subject, Tick};
-use crate::jobs::{Identity, Life, Pid, Stat};
+use crate::os::tasks::{Family, KnownPids, jiffy};
+use crate::os::{Pid, ProcessInfo, ProcessKey, Stat, batch};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Others {
@@ -28,19 +28,25 @@ impl Others {
     }
 
     /// Compares them with the look before, if that is due.
-    pub fn look(&mut self, job: &Subject, is_known: impl Fn(Pid) -> bool, tick: &Tick) {
+    pub fn look(&mut self, job: &Subject, known: &KnownPids, tick: &Tick) {
         let (before, elapsed) = (self.looked, tick.now.since(self.looked));
         if elapsed < tick.look_period() {
             return;
         }
-        let earlier = self.cpu.iter().flatten().map(|(&pid, &(start_time, _))| Life { pid, start_time });
-        let listed: HashSet<_> = job.tenure.members.iter().copied().chain(earlier).collect();
-        let listed = listed.into_iter().filter(|life| !is_known(life.pid));
-        let mut present: BTreeMap<_, _> = listed
-            .filter_map(|life| Some((life.pid, account(life.pid).filter(|it| it.0 == life.start_time)?)))
-            .collect();
-        let below_root = descendants(job, &is_known).into_iter().filter(|&pid| !is_known(pid));
-        present.extend(below_root.filter_map(|pid| Some((pid, account(pid)?))));
+        let earlier =
+            self.cpu.iter().flatten().map(|(&pid, &(start_time, _))| ProcessKey { pid, start_time });
+        let listed: HashSet<_> = job.lifecycle.members.iter().copied().chain(earlier).collect();
+        let (below_root, known) = (descendants(job, known), KnownPids::clone(known));
+        let present = batch(move || {
+            let listed = listed.iter().map(|life| (life.pid, Some(life.start_time)));
+            let all = listed
+                .chain(below_root.iter().map(|&pid| (pid, None)))
+                .filter(|(pid, _)| !known.contains(pid));
+            let read = |(pid, start_time): (Pid, Option<u64>)| {
+                Some((pid, account(pid).filter(|it| start_time.is_none_or(|time| time == it.0))?))
+            };
+            all.filter_map(read).collect::<BTreeMap<_, _>>()
+        });
 
         if let Some(earlier) = &self.cpu {
             let used = present.iter().map(|(&pid, &(start_time, cpu))| {
@@ -77,8 +83,11 @@ fn account(pid: Pid) -> Option<(u64, Duration)> {
 }
 
 /// The process that the job is known by, if there is one, and all below it but the measured ones' families.
-fn descendants(job: &Subject, is_known: impl Fn(Pid) -> bool) -> Vec<Pid> {
-    let root = job.tenure.root().and_then(|root| Identity::of(root.pid).filter(|it| Life::of(it) == root));
-    let family = root.and_then(|root| Family::read(&root, is_known).ok());
+fn descendants(job: &Subject, known: &KnownPids) -> Vec<Pid> {
+    let root = job
+        .lifecycle
+        .root()
+        .and_then(|root| ProcessInfo::of(root.pid).filter(|it| ProcessKey::of(it) == root));
+    let family = root.and_then(|root| Family::read(&root, known).ok());
     family.into_iter().flat_map(|family| family.members).map(Pid).collect()
 }

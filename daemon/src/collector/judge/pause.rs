@@ -1,6 +1,6 @@
 //! A job's last progress, and what its processes have done since.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gputally_model::report::Gap;
@@ -8,10 +8,10 @@ use gputally_model::verdict::{PowerDraw, StallEvidence};
 use gputally_model::{Nanos, ProcessNumber};
 use serde::{Deserialize, Serialize};
 
+use super::input::{Subject, Tick, who};
 use super::member::{Member, Rest, Sight};
 use super::others::Others;
-use super::{Subject, Tick, who};
-use crate::segments::cpu_time;
+use crate::os::cpu_time;
 
 /// The CPU time after which a tick looks at no more of a job's processes.
 const SLICE: Duration = Duration::from_millis(20);
@@ -85,14 +85,14 @@ impl Progress {
             return;
         }
         let began = cpu_time();
-        let known: HashSet<_> = job.members().map(|(process, _)| process.identity.pid).collect();
+        let known = job.known_pids();
         due.sort_by_key(|(tried, _)| *tried);
         for (_, process) in due.into_iter().take_while(|_| cpu_time() - began < SLICE) {
             if let Some(member) = self.members.get_mut(&process.serial()) {
-                member.look(process, |pid| known.contains(&pid), self.latest, tick);
+                member.look(process, &known, self.latest, tick);
             }
         }
-        self.others.look(job, |pid| known.contains(&pid), tick);
+        self.others.look(job, &known, tick);
         self.next_looks = tick.now.after((cpu_time() - began) * REST);
     }
 

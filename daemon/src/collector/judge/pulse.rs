@@ -6,12 +6,12 @@
 use std::time::Duration;
 
 use gputally_abi::codes::State;
-use gputally_abi::layout::Part;
-use gputally_abi::read::SlotCopy;
+
 use gputally_model::{Additive, Nanos};
 use serde::{Deserialize, Serialize};
 
-use crate::segments::{Scale, Segment};
+use crate::os::Scale;
+use crate::segments::{Segment, SlotCopy};
 
 /// The states in which a thread may poll.
 const POLLED: [State; 2] = [State::Mpi, State::GpuSync];
@@ -32,11 +32,6 @@ pub(super) fn may_spin(state: State) -> bool {
             state,
             State::OpenMpSerialIdle | State::OpenMpBarrier | State::OpenMpLock | State::StartupLock
         )
-}
-
-pub(super) fn slots(segment: &Segment) -> impl Iterator<Item = SlotCopy> {
-    let fixed = segment.fixed();
-    fixed.slots[..fixed.header.used(Part::Slots)].iter().map(|slot| slot.copy())
 }
 
 pub(super) fn open_state(slot: &SlotCopy) -> Option<State> {
@@ -108,7 +103,7 @@ impl Pulse {
             [State::GpuSync, State::Mpi, State::MpiSetup, State::GpuLaunch, State::GpuCopy];
         let mut beat = Beat::default();
         let (mut at_lock, mut any_may_unlock) = (Vec::new(), false);
-        for (index, slot) in slots(segment).enumerate() {
+        for (index, slot) in segment.slots().enumerate() {
             let is_new = index == self.marks.len();
             self.marks.extend(is_new.then(Mark::default));
             let (before, state) = (self.marks[index], open_state(&slot));

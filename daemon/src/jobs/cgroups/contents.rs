@@ -5,32 +5,33 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::hierarchy::{self, Hierarchy, children};
-use crate::jobs::{Pid, user_of};
+use super::hierarchy;
+use super::hierarchy::{Hierarchy, children};
+use crate::os::{Pid, user_of};
 
-/// A job can make folders and processes without end.
-const MOST_FOLDERS: usize = 2048;
-const MOST_MEMBERS: usize = 8192;
+/// A job can make directories and processes without end.
+const MAX_DIRECTORIES: usize = 2048;
+const MAX_MEMBERS: usize = 8192;
 
 #[derive(Debug, Default)]
-pub(in crate::jobs) struct Contents {
-    /// Its processes, from the first hierarchy that has any.
+pub(crate) struct Contents {
+    /// The cgroup's processes, from the first hierarchy that has any.
     pub members: Vec<Pid>,
-    /// Some could not be listed, so it may not be empty.
-    pub is_obscure: bool,
-    /// The CPU time of all that ever ran in it.
+    /// Some processes could not be listed, so the cgroup may not be empty.
+    pub is_incomplete: bool,
+    /// The CPU time of all that ever ran in the cgroup.
     pub cpu: Option<Duration>,
-    /// Its anonymous and shared memory, without the page cache.
+    /// Anonymous and shared memory, without the page cache.
     pub memory_bytes: Option<u64>,
-    /// The character devices that root has let it open by number, as major and minor.
+    /// The character devices that root has let the cgroup open by number, as major and minor.
     pub device_files: BTreeSet<(u32, u32)>,
 }
 
 impl Contents {
-    /// Adds a job's folders in one hierarchy, each with whether root alone could have made it.
-    pub(super) fn add(&mut self, hierarchy: &Hierarchy, folders: &[(PathBuf, bool)]) {
+    /// Adds a job's directories in one hierarchy, each with whether root alone could have made it.
+    pub(super) fn add(&mut self, hierarchy: &Hierarchy, directories: &[(PathBuf, bool)]) {
         let sum = |file: &str, keys: &[&str]| {
-            let figures = folders.iter().filter_map(|(folder, _)| figure(&folder.join(file), keys));
+            let figures = directories.iter().filter_map(|(directory, _)| figure(&directory.join(file), keys));
             figures.reduce(u64::saturating_add)
         };
         if hierarchy.is_unified() {
@@ -44,45 +45,49 @@ impl Contents {
             self.memory_bytes = self.memory_bytes.max(sum("memory.stat", &["total_rss", "total_shmem"]));
         }
         let wants_members = self.members.is_empty();
-        for (folder, is_roots) in folders {
+        for (directory, is_roots) in directories {
             if wants_members {
-                self.add_members(folder);
+                self.add_members(directory);
             }
             if hierarchy.has("devices") && *is_roots {
-                self.add_devices(folder);
+                self.add_devices(directory);
             }
         }
     }
 
-    /// The users of its first few processes.
+    /// The users of the first few processes.
     pub fn users(&self, most: usize) -> Vec<u32> {
         self.members.iter().take(most).filter_map(|&pid| user_of(pid)).collect()
     }
 
     fn add_members(&mut self, top: &Path) {
-        let (mut queue, mut room) = (VecDeque::from([(top.to_owned(), false)]), MOST_FOLDERS);
-        while let Some((folder, is_leaf)) = queue.pop_front() {
-            match std::fs::read_to_string(folder.join("cgroup.procs")) {
+        let (mut queue, mut room) = (VecDeque::from([(top.to_owned(), false)]), MAX_DIRECTORIES);
+        while let Some((directory, is_leaf)) = queue.pop_front() {
+            match std::fs::read_to_string(directory.join("cgroup.procs")) {
                 Ok(list) => {
                     let pids = list.lines().filter_map(|line| line.parse().ok()).map(Pid);
-                    self.members.extend(pids.take(MOST_MEMBERS - self.members.len()));
+                    self.members.extend(pids.take(MAX_MEMBERS - self.members.len()));
                 }
-                Err(error) => self.is_obscure |= error.kind() == ErrorKind::PermissionDenied,
+                Err(error) => self.is_incomplete |= error.kind() == ErrorKind::PermissionDenied,
             }
-            let below = if is_leaf { Vec::new() } else { children(&folder, room) };
+            let below = if is_leaf { Vec::new() } else { children(&directory, room) };
             room -= below.len();
-            self.is_obscure |= room == 0;
-            queue.extend(below.into_iter().map(|(name, it)| (folder.join(name), hierarchy::is_leaf(&it))));
+            self.is_incomplete |= room == 0;
+            queue.extend(below.into_iter().map(|(name, it)| (directory.join(name), hierarchy::is_leaf(&it))));
         }
     }
 
     /// A cgroup that allows all but some devices lists only `a *:* rwm`, and so tells nothing. A pod's is
     /// such a one, and its containers have the lists.
-    fn add_devices(&mut self, folder: &Path) {
-        let list = |folder: &Path| std::fs::read_to_string(folder.join("devices.list")).unwrap_or_default();
-        let own = list(folder);
+    fn add_devices(&mut self, directory: &Path) {
+        let list =
+            |directory: &Path| std::fs::read_to_string(directory.join("devices.list")).unwrap_or_default();
+        let own = list(directory);
         let lists = match own.starts_with('a') {
-            true => children(folder, MOST_FOLDERS).iter().map(|(name, _)| list(&folder.join(name))).collect(),
+            true => children(directory, MAX_DIRECTORIES)
+                .iter()
+                .map(|(name, _)| list(&directory.join(name)))
+                .collect(),
             false => vec![own],
         };
         self.device_files.extend(lists.iter().flat_map(|list| list.lines()).filter_map(device_file));

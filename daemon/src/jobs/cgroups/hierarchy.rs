@@ -11,7 +11,7 @@ use super::parts;
 /// The v1 hierarchies in which schedulers keep their jobs.
 const CONTROLLERS: [&str; 7] = ["freezer", "cpuset", "cpuacct", "memory", "devices", "pids", "name=systemd"];
 
-pub(in crate::jobs) struct Hierarchy {
+pub(crate) struct Hierarchy {
     /// Empty for cgroup v2.
     controllers: Vec<String>,
     mount: PathBuf,
@@ -49,7 +49,7 @@ impl Hierarchy {
         self.controllers.is_empty()
     }
 
-    /// Whether it has one of the `controllers`, as `/proc/PID/cgroup` lists them.
+    /// Whether the hierarchy has one of the `controllers`, as `/proc/PID/cgroup` lists them.
     pub fn has(&self, controllers: &str) -> bool {
         match controllers {
             "" => self.is_unified(),
@@ -62,36 +62,39 @@ impl Hierarchy {
     }
 
     /// Where a cgroup is in the file system.
-    pub fn folder(&self, path: &[&str]) -> Option<PathBuf> {
+    pub fn directory(&self, path: &[&str]) -> Option<PathBuf> {
         let (top, rest) = path.split_at_checked(self.top.len())?;
-        (self.top == top).then(|| rest.iter().fold(self.mount.clone(), |folder, name| folder.join(name)))
+        (self.top == top)
+            .then(|| rest.iter().fold(self.mount.clone(), |directory, name| directory.join(name)))
     }
 
-    /// Who can have made a folder under `path`: root alone, or one other user too. `None` if more could.
-    pub fn keeper(&self, path: &[&str]) -> Option<u32> {
-        let folder = self.folder(path)?;
-        let mut folders = folder.ancestors().take(path.len() - self.top.len() + 1);
-        folders.try_fold(0, |keeper, folder| keeper_with(keeper, &folder.symlink_metadata().ok()?))
+    /// Who can have made a directory under `path`: root alone, or one other user too. `None` if more could.
+    pub fn dir_owner(&self, path: &[&str]) -> Option<u32> {
+        let directory = self.directory(path)?;
+        let mut directories = directory.ancestors().take(path.len() - self.top.len() + 1);
+        directories.try_fold(0, |dir_owner, directory| {
+            dir_owner_with(dir_owner, &directory.symlink_metadata().ok()?)
+        })
     }
 }
 
-/// The keeper of a path, with one more folder on it.
-pub(super) fn keeper_with(keeper: u32, folder: &Metadata) -> Option<u32> {
-    let is_shared = folder.mode() & 0o002 != 0 || folder.mode() & 0o020 != 0 && folder.gid() != 0;
-    let is_anothers = keeper != 0 && ![0, keeper].contains(&folder.uid());
-    (folder.is_dir() && !is_shared && !is_anothers).then_some(keeper.max(folder.uid()))
+/// Extends [`Hierarchy::dir_owner`] by one more directory.
+pub(super) fn dir_owner_with(dir_owner: u32, directory: &Metadata) -> Option<u32> {
+    let is_shared = directory.mode() & 0o002 != 0 || directory.mode() & 0o020 != 0 && directory.gid() != 0;
+    let is_other_users = dir_owner != 0 && ![0, dir_owner].contains(&directory.uid());
+    (directory.is_dir() && !is_shared && !is_other_users).then_some(dir_owner.max(directory.uid()))
 }
 
-/// A folder has two links, and one more for each folder in it.
-pub(super) fn is_leaf(folder: &Metadata) -> bool {
-    folder.nlink() == 2
+/// A directory has two links, and one more for each directory in it.
+pub(super) fn is_leaf(directory: &Metadata) -> bool {
+    directory.nlink() == 2
 }
 
 /// Up to `most` of a cgroup's children.
-pub(super) fn children(folder: &Path, most: usize) -> Vec<(String, Metadata)> {
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).take(most);
-    folders
+pub(super) fn children(directory: &Path, most: usize) -> Vec<(String, Metadata)> {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).take(most);
+    directories
         .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?)))
         .collect()
 }

@@ -11,16 +11,17 @@ use std::sync::Arc;
 
 pub(super) use self::contents::Contents;
 pub(super) use self::hierarchy::Hierarchy;
-use super::schedulers::{ALL, Scheduler};
-use super::{Identity, JobKey, Placement, Resolver};
+use crate::jobs::placement::{JobKey, Placement, Resolver};
+use crate::jobs::schedulers::{ALL, Scheduler};
+use crate::os::ProcessInfo;
 use crate::settings;
 
-/// The most folders of one hierarchy that are searched for jobs, and the most of those that one user keeps.
-const MOST_FOLDERS: usize = 16_384;
-const MOST_DELEGATED: usize = 512;
-const DEEPEST: usize = 16;
+/// The most directories of one hierarchy that are searched for jobs, and the most of those that one user owns.
+const MAX_DIRECTORIES: usize = 16_384;
+const MAX_DELEGATED: usize = 512;
+const MAX_DEPTH: usize = 16;
 /// The members of a cgroup that are asked whether a dead process's user was in it.
-const MOST_WITNESSES: usize = 64;
+const MAX_USER_CHECKS: usize = 64;
 
 /// The hierarchies that were mounted when the daemon started.
 #[derive(Default)]
@@ -32,14 +33,14 @@ pub(crate) struct Cgroups {
     flux_user: Option<u32>,
 }
 
-/// The folder of a job, before it is known who runs in it.
-struct Folder {
-    /// Its scheduler's place in [`ALL`].
+/// The directory of a job, before it is known who runs in it.
+struct JobDirectory {
+    /// The scheduler's index in [`ALL`].
     scheduler: usize,
     name: String,
-    /// Who owns the folders above it.
-    keeper: u32,
-    /// Whether that user's word counts for whose job it is. Anyone may have subordinate IDs to run as.
+    /// The owner of the directories above the job's.
+    dir_owner: u32,
+    /// Whether that owner may start jobs for other users. Anyone may have subordinate IDs to run as.
     is_trusted: bool,
     owner: Option<u32>,
     path: String,
@@ -83,58 +84,62 @@ impl Cgroups {
 
     /// Whether any hierarchy has this cgroup.
     pub fn exists(&self, path: &str) -> bool {
-        self.hierarchies.iter().any(|hierarchy| hierarchy.folder(&parts(path)).is_some_and(|it| it.is_dir()))
+        self.hierarchies
+            .iter()
+            .any(|hierarchy| hierarchy.directory(&parts(path)).is_some_and(|it| it.is_dir()))
     }
 
     /// What is in the cgroups at these paths. Unless an operator has `named` them, they count only in
-    /// hierarchies where root or one user owns the folders above.
+    /// hierarchies where root or one user owns the directories above.
     pub(super) fn contents(&self, paths: &[String], named: Option<&str>) -> Contents {
         let mut contents = Contents::default();
         for hierarchy in &self.hierarchies {
-            let folders = paths.iter().filter_map(|path| {
+            let directories = paths.iter().filter_map(|path| {
                 let (is_named, path) = (Some(path.as_str()) == named, parts(path));
-                let folder = hierarchy.folder(&path).filter(|folder| folder.is_dir())?;
-                let keeper = hierarchy.keeper(path.split_last()?.1);
-                (is_named || keeper.is_some()).then_some((folder, keeper == Some(0)))
+                let directory = hierarchy.directory(&path).filter(|directory| directory.is_dir())?;
+                let dir_owner = hierarchy.dir_owner(path.split_last()?.1);
+                (is_named || dir_owner.is_some()).then_some((directory, dir_owner == Some(0)))
             });
-            contents.add(hierarchy, &folders.collect::<Vec<_>>());
+            contents.add(hierarchy, &directories.collect::<Vec<_>>());
         }
         contents
     }
 
     /// Every job that has a cgroup. A job that is in several hierarchies comes once for each.
     pub(super) fn search(&self) -> Vec<Placement> {
-        let folders = self.hierarchies.iter().flat_map(|hierarchy| self.search_in(hierarchy));
-        let place = |folder: Folder| {
-            let users = || self.contents(std::slice::from_ref(&folder.path), None).users(MOST_WITNESSES);
-            let user = if folder.keeper == 0 { 0 } else { users().into_iter().find(|&uid| uid != 0)? };
-            folder.placement(user)
+        let directories = self.hierarchies.iter().flat_map(|hierarchy| self.search_in(hierarchy));
+        let place = |directory: JobDirectory| {
+            let users = || self.contents(std::slice::from_ref(&directory.path), None).users(MAX_USER_CHECKS);
+            let user =
+                if directory.dir_owner == 0 { 0 } else { users().into_iter().find(|&uid| uid != 0)? };
+            directory.placement(user)
         };
-        folders.filter_map(place).collect()
+        directories.filter_map(place).collect()
     }
 
-    fn search_in(&self, hierarchy: &Hierarchy) -> Vec<Folder> {
+    fn search_in(&self, hierarchy: &Hierarchy) -> Vec<JobDirectory> {
         let top: Vec<_> = hierarchy.top().iter().map(String::as_str).collect();
-        let mut queue =
-            VecDeque::from_iter(hierarchy.keeper(&top).map(|keeper| (hierarchy.top().to_vec(), keeper)));
+        let mut queue = VecDeque::from_iter(
+            hierarchy.dir_owner(&top).map(|dir_owner| (hierarchy.top().to_vec(), dir_owner)),
+        );
         let (mut found, mut delegated) = (Vec::new(), HashMap::<u32, usize>::new());
-        let mut room = MOST_FOLDERS;
-        while let Some((above, keeper)) = queue.pop_front() {
+        let mut room = MAX_DIRECTORIES;
+        while let Some((above, dir_owner)) = queue.pop_front() {
             let mut path: Vec<_> = above.iter().map(String::as_str).collect();
-            let Some(folder) = hierarchy.folder(&path) else { continue };
-            let spent = delegated.entry(keeper).or_default();
-            let limit = if keeper == 0 { room } else { room.min(MOST_DELEGATED.saturating_sub(*spent)) };
-            let children = hierarchy::children(&folder, limit);
+            let Some(directory) = hierarchy.directory(&path) else { continue };
+            let spent = delegated.entry(dir_owner).or_default();
+            let limit = if dir_owner == 0 { room } else { room.min(MAX_DELEGATED.saturating_sub(*spent)) };
+            let children = hierarchy::children(&directory, limit);
             (room, *spent) = (room - children.len(), *spent + children.len());
             for (name, metadata) in &children {
                 path.push(name);
                 match self.job_at(hierarchy, &path) {
                     Some(job) => found.push(job),
-                    None if hierarchy::is_leaf(metadata) || path.len() >= DEEPEST => {}
-                    None => queue.extend(
-                        hierarchy::keeper_with(keeper, metadata)
-                            .map(|keeper| (path.iter().map(|&name| name.to_owned()).collect(), keeper)),
-                    ),
+                    None if hierarchy::is_leaf(metadata) || path.len() >= MAX_DEPTH => {}
+                    None => queue
+                        .extend(hierarchy::dir_owner_with(dir_owner, metadata).map(|dir_owner| {
+                            (path.iter().map(|&name| name.to_owned()).collect(), dir_owner)
+                        })),
                 }
                 path.pop();
             }
@@ -142,61 +147,62 @@ impl Cgroups {
         found
     }
 
-    /// The job whose folder is the last of `path`.
-    fn job_at(&self, hierarchy: &Hierarchy, path: &[&str]) -> Option<Folder> {
-        let (folder, above) = path.split_last()?;
+    /// The job whose directory is the last of `path`.
+    fn job_at(&self, hierarchy: &Hierarchy, path: &[&str]) -> Option<JobDirectory> {
+        let (directory, above) = path.split_last()?;
         let (scheduler, name) =
-            (0..).zip(ALL).find_map(|(place, it)| Some((place, it.job(above, folder)?)))?;
+            (0..).zip(ALL).find_map(|(place, it)| Some((place, it.job(above, directory)?)))?;
         // Root in a container may own its cgroup, whether its engine is known here or not.
-        let keeper =
-            hierarchy.keeper(above).filter(|_| !self.is_own(path) && !self.is_in_foreign_container(above))?;
-        let is_trusted = self.flux_user == Some(keeper);
+        let dir_owner = hierarchy
+            .dir_owner(above)
+            .filter(|_| !self.is_own(path) && !self.is_in_foreign_container(above))?;
+        let is_trusted = self.flux_user == Some(dir_owner);
         let name = format!("{}:{name}", ALL[scheduler].source());
-        Some(Folder {
+        Some(JobDirectory {
             scheduler,
             name,
-            keeper,
+            dir_owner,
             is_trusted,
             owner: ALL[scheduler].owner(above),
             path: joined(path),
         })
     }
 
-    /// The outermost job counts, since whoever is root inside a container can make any folder below its own.
+    /// The outermost job counts, since whoever is root inside a container can make any directory below its own.
     fn place(&self, text: &str, user: u32) -> Option<Placement> {
         let found = self.memberships(text).filter_map(|(hierarchy, path)| {
-            let mut depths = 1..=path.len().min(DEEPEST);
-            let (depth, folder) =
+            let mut depths = 1..=path.len().min(MAX_DEPTH);
+            let (depth, directory) =
                 depths.find_map(|depth| Some((depth, self.job_at(hierarchy, &path[..depth])?)))?;
-            let (step, task) = ALL[folder.scheduler].step(path[depth - 1], &path[depth..]);
-            let order = (folder.keeper != 0, folder.scheduler, task.is_none(), step.is_none());
-            Some((order, Placement { step: step.map(Arc::from), task, ..folder.placement(user)? }))
+            let (step, task) = ALL[directory.scheduler].step(path[depth - 1], &path[depth..]);
+            let order = (directory.dir_owner != 0, directory.scheduler, task.is_none(), step.is_none());
+            Some((order, Placement { step: step.map(Arc::from), task, ..directory.placement(user)? }))
         });
         found.min_by_key(|(order, _)| *order).map(|(_, placement)| placement)
     }
 }
 
-impl Folder {
+impl JobDirectory {
     fn placement(self, user: u32) -> Option<Placement> {
         let scheduler: &dyn Scheduler = ALL[self.scheduler];
-        let user = if self.is_trusted { user } else { self.keeper };
-        let uid = if self.keeper == 0 { 0 } else { scheduler.delegated(self.keeper, user)? };
+        let user = if self.is_trusted { user } else { self.dir_owner };
+        let uid = if self.dir_owner == 0 { 0 } else { scheduler.delegated(self.dir_owner, user)? };
         let owner = if uid == 0 { self.owner } else { Some(uid) };
-        // Whoever makes the folder chooses the name, and could take that of a job that has yet to start.
-        let name = if uid != 0 && uid == self.keeper { format!("{}@{uid}", self.name) } else { self.name };
+        // Whoever makes the directory chooses the name, and could take that of a job that has yet to start.
+        let name = if uid != 0 && uid == self.dir_owner { format!("{}@{uid}", self.name) } else { self.name };
         Some(Placement { owner, cgroup: Some(self.path), ..JobKey { name, uid, instance: 0 }.into() })
     }
 }
 
 impl Resolver for Arc<Cgroups> {
-    /// A process that is gone has only its own word, so its job's owner is told from the kernel's.
-    fn resolve(&self, process: &Identity) -> Option<Placement> {
+    /// A process that is gone can only claim its cgroup, so its job's owner comes from the kernel alone.
+    fn resolve(&self, process: &ProcessInfo) -> Option<Placement> {
         if let Some(text) = &process.cgroups {
             return self.place(text, process.uid);
         }
         let placement = self.place(process.claimed_cgroups.as_ref()?, process.uid)?;
         let is_there =
-            || self.contents(placement.cgroup.as_slice(), None).users(MOST_WITNESSES).contains(&process.uid);
+            || self.contents(placement.cgroup.as_slice(), None).users(MAX_USER_CHECKS).contains(&process.uid);
         let exists = placement.cgroup.as_ref().is_some_and(|path| self.exists(path));
         let owner = placement.owner.filter(|_| exists).or_else(|| is_there().then_some(process.uid));
         Some(Placement { owner, is_claimed: true, ..placement })
@@ -211,9 +217,9 @@ fn all_lines(text: &str) -> impl Iterator<Item = (&str, Vec<&str>)> {
     })
 }
 
-/// Those whose cgroup is inside the daemon's cgroup namespace.
+/// The lines whose cgroup is inside the daemon's cgroup namespace.
 fn lines(text: &str) -> impl Iterator<Item = (&str, Vec<&str>)> {
-    all_lines(text).filter(|(_, path)| !path.iter().any(|&folder| folder == ".." || folder == "."))
+    all_lines(text).filter(|(_, path)| !path.iter().any(|&directory| directory == ".." || directory == "."))
 }
 
 /// Whether a `/proc/PID/cgroup` has a path at or below `cgroup`.
@@ -222,7 +228,7 @@ pub(super) fn is_within(text: &str, cgroup: &str) -> bool {
 }
 
 pub(super) fn parts(path: &str) -> Vec<&str> {
-    path.split('/').filter(|folder| !folder.is_empty()).collect()
+    path.split('/').filter(|directory| !directory.is_empty()).collect()
 }
 
 pub(super) fn joined(path: &[&str]) -> String {

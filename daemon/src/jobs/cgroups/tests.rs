@@ -1,4 +1,4 @@
-//! Controllers' files and mounts that the end-to-end tests' cgroups do not have, in ordinary folders.
+//! Controllers' files and mounts that the end-to-end tests' cgroups do not have, in ordinary directories.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{ALL, Cgroups, Hierarchy, is_within, lines};
-use crate::jobs::{Identity, Pid, resolvers};
+use crate::jobs::resolvers::resolvers;
+use crate::os::{Pid, ProcessInfo};
 
 fn write(root: &Path, file: &str, text: &str) {
     let path = root.join(file);
@@ -44,11 +45,11 @@ fn a_folder_that_anyone_may_write_to_has_no_keeper() {
     fs::create_dir_all(root.path().join("open/below")).unwrap();
     let hierarchy = Hierarchy::new(&[], root.path().into(), "/");
     for (mode, has_keeper) in [(0o755, true), (0o777, false)] {
-        for folder in ["", "open/below", "open"] {
-            let mode = if folder == "open" { mode } else { 0o755 };
-            fs::set_permissions(root.path().join(folder), fs::Permissions::from_mode(mode)).unwrap();
+        for directory in ["", "open/below", "open"] {
+            let mode = if directory == "open" { mode } else { 0o755 };
+            fs::set_permissions(root.path().join(directory), fs::Permissions::from_mode(mode)).unwrap();
         }
-        assert_eq!(hierarchy.keeper(&["open", "below"]).is_some(), has_keeper);
+        assert_eq!(hierarchy.dir_owner(&["open", "below"]).is_some(), has_keeper);
     }
 }
 
@@ -69,20 +70,20 @@ fn fuzz_cgroup_paths() {
         "01234567-89ab-cdef-0123-456789abcdef",
     ];
     let root = tempfile::tempdir().unwrap();
-    for folder in
+    for directory in
         ["slurm/uid_1", "system.slice/slurmstepd.scope", "kubepods", "pbs_jobs.service/jobid", "docker"]
     {
-        fs::create_dir_all(root.path().join(folder)).unwrap();
+        fs::create_dir_all(root.path().join(directory)).unwrap();
     }
     let mounts =
         [&[][..], &["cpuacct"]].map(|controllers| Hierarchy::new(controllers, root.path().into(), "/"));
     let cgroups = Arc::new(Cgroups::new(mounts.into(), ""));
-    let (resolvers, own) = (resolvers(&cgroups), Identity::of(Pid(std::process::id())).unwrap());
+    let (resolvers, own) = (resolvers(&cgroups), ProcessInfo::of(Pid(std::process::id())).unwrap());
     gputally_fuzz::explore(2000, |input| {
         let text = format!("0::/{}\n", String::from_utf8_lossy(&gputally_fuzz::text(input, &words)));
         for (_, path) in lines(&text) {
             assert!(!path.contains(&".."));
-            // With every folder in place, whichever the test has not made.
+            // With every directory in place, whichever the test has not made.
             for (depth, scheduler) in (0..path.len().min(8)).flat_map(|depth| ALL.map(|it| (depth, it))) {
                 if let Some(name) = scheduler.job(&path[..depth], path[depth]) {
                     assert!(!name.is_empty() && !name.contains('/'), "{name:?}");
@@ -91,7 +92,7 @@ fn fuzz_cgroup_paths() {
                 }
             }
         }
-        let process = Identity { cgroups: Some(text.as_str().into()), ..own.clone() };
+        let process = ProcessInfo { cgroups: Some(text.as_str().into()), ..own.clone() };
         let placement = resolvers.iter().find_map(|resolver| resolver.resolve(&process)).unwrap();
         assert!(placement.cgroup.is_none_or(|cgroup| is_within(&text, &cgroup)), "{text:?}");
     });

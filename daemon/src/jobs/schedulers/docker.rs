@@ -1,6 +1,6 @@
 //! Docker: `docker/ID`, or `docker-ID.scope` with the systemd driver.
 
-use super::{Scheduler, container};
+use super::scheduler::{Scheduler, container};
 
 pub(super) struct Docker;
 
@@ -9,14 +9,14 @@ impl Scheduler for Docker {
         "docker"
     }
 
-    fn job(&self, above: &[&str], folder: &str) -> Option<String> {
+    fn job(&self, above: &[&str], directory: &str) -> Option<String> {
         match above {
-            [.., "docker"] => container(folder),
-            _ => container(folder.strip_prefix("docker-")?.strip_suffix(".scope")?),
+            [.., "docker"] => container(directory),
+            _ => container(directory.strip_prefix("docker-")?.strip_suffix(".scope")?),
         }
     }
 
-    fn delegated(&self, keeper: u32, _: u32) -> Option<u32> {
-        Some(keeper)
+    fn delegated(&self, dir_owner: u32, _: u32) -> Option<u32> {
+        Some(dir_owner)
     }
 }

@@ -1,6 +1,8 @@
 //! Flux with sdexec: `[imp-]shell-RANK-JOB.service`, under the instance owner's systemd.
 
-use super::{Grant, Numbering, Scheduler, Variables, number};
+use super::scheduler::{Scheduler, number};
+use crate::jobs::gpu_list::{GpuList, Numbering};
+use crate::os::Environment;
 
 pub(super) struct Flux;
 
@@ -9,8 +11,8 @@ impl Scheduler for Flux {
         "flux"
     }
 
-    fn job(&self, _: &[&str], folder: &str) -> Option<String> {
-        let unit = folder.strip_prefix("imp-").unwrap_or(folder);
+    fn job(&self, _: &[&str], directory: &str) -> Option<String> {
+        let unit = directory.strip_prefix("imp-").unwrap_or(directory);
         let (rank, job) = unit.strip_prefix("shell-")?.strip_suffix(".service")?.split_once('-')?;
         let is_base58 = |byte: u8| byte.is_ascii_alphanumeric() && !b"0OIl".contains(&byte);
         let digits = job.strip_prefix('f').filter(|digits| (1..=11).contains(&digits.len()))?;
@@ -18,19 +20,19 @@ impl Scheduler for Flux {
     }
 
     /// A system instance runs other users' jobs, through a helper that is set-uid root.
-    fn delegated(&self, keeper: u32, user: u32) -> Option<u32> {
-        Some(if user == 0 { keeper } else { user })
+    fn delegated(&self, dir_owner: u32, user: u32) -> Option<u32> {
+        Some(if user == 0 { dir_owner } else { user })
     }
 
     fn marker(&self) -> Option<&'static str> {
         Some("FLUX_JOB_ID")
     }
 
-    fn grant(&self, variables: Variables) -> Grant {
-        Grant::of(variables.visible_devices(), Numbering::Pci)
+    fn gpu_list(&self, environment: Environment) -> GpuList {
+        GpuList::of(environment.visible_devices(), Numbering::Pci)
     }
 
-    fn nodes(&self, variables: Variables) -> Option<u32> {
-        variables.number("FLUX_JOB_NNODES")
+    fn nodes(&self, environment: Environment) -> Option<u32> {
+        environment.number("FLUX_JOB_NNODES")
     }
 }

@@ -1,6 +1,6 @@
 //! Kubernetes: a pod is a job, and its containers are the steps.
 
-use super::{Scheduler, container, is_hex};
+use super::scheduler::{Scheduler, container, is_hex};
 
 pub(super) struct Kubernetes;
 
@@ -9,12 +9,14 @@ impl Scheduler for Kubernetes {
         "k8s"
     }
 
-    fn job(&self, above: &[&str], folder: &str) -> Option<String> {
+    fn job(&self, above: &[&str], directory: &str) -> Option<String> {
         let uid = match above {
-            [.., "kubepods"] | [.., "kubepods", "burstable" | "besteffort"] => folder.strip_prefix("pod")?,
-            // A runtime that is not told of the systemd driver makes one folder, `SLICE:RUNTIME:CONTAINER`.
+            [.., "kubepods"] | [.., "kubepods", "burstable" | "besteffort"] => {
+                directory.strip_prefix("pod")?
+            }
+            // A runtime that is not told of the systemd driver makes one directory, `SLICE:RUNTIME:CONTAINER`.
             _ => {
-                let slice = folder.split(':').next()?.strip_suffix(".slice")?;
+                let slice = directory.split(':').next()?.strip_suffix(".slice")?;
                 slice.rsplit_once("-pod").filter(|(class, _)| class.contains("kubepods"))?.1
             }
         };
@@ -22,8 +24,8 @@ impl Scheduler for Kubernetes {
         (uid.len() <= 36 && is_hex(&uid.replace('-', ""), 32)).then_some(uid)
     }
 
-    fn step(&self, folder: &str, below: &[&str]) -> (Option<String>, Option<u32>) {
-        let mut names = std::iter::once(&folder).chain(below.first());
+    fn step(&self, directory: &str, below: &[&str]) -> (Option<String>, Option<u32>) {
+        let mut names = std::iter::once(&directory).chain(below.first());
         (names.find_map(|name| container(name.trim_end_matches(".scope").rsplit([':', '-']).next()?)), None)
     }
 }

@@ -1,7 +1,8 @@
 //! PBS: `PREFIX.service/jobid/JOB`, and in older versions `pbspro/JOB` or `PREFIX.slice/PREFIX-JOB.slice`.
 
-use super::{Grant, Numbering, Scheduler, Variables};
-use crate::jobs::service::unescaped;
+use super::scheduler::Scheduler;
+use crate::jobs::gpu_list::{GpuList, Numbering};
+use crate::os::Environment;
 
 pub(super) struct Pbs;
 
@@ -10,13 +11,13 @@ impl Scheduler for Pbs {
         "pbs"
     }
 
-    fn job(&self, above: &[&str], folder: &str) -> Option<String> {
+    fn job(&self, above: &[&str], directory: &str) -> Option<String> {
         let id = match above {
-            [.., service, "jobid"] if service.ends_with(".service") => folder.to_owned(),
-            [.., "pbspro"] => folder.to_owned(),
+            [.., service, "jobid"] if service.ends_with(".service") => directory.to_owned(),
+            [.., "pbspro"] => directory.to_owned(),
             // Any slice's children are named so, as `user-1000.slice` is.
             [.., slice] if slice.starts_with("pbs") => {
-                let rest = folder.strip_prefix(slice.strip_suffix(".slice")?)?;
+                let rest = directory.strip_prefix(slice.strip_suffix(".slice")?)?;
                 unescaped(rest.strip_prefix('-')?.strip_suffix(".slice")?)
             }
             _ => return None,
@@ -30,12 +31,28 @@ impl Scheduler for Pbs {
         Some("PBS_JOBID")
     }
 
-    /// Its cgroups hook writes UUIDs.
-    fn grant(&self, variables: Variables) -> Grant {
-        Grant::of(variables.visible_devices(), Numbering::Unknown)
+    /// PBS's cgroups hook writes UUIDs.
+    fn gpu_list(&self, environment: Environment) -> GpuList {
+        GpuList::of(environment.visible_devices(), Numbering::Unknown)
     }
 
-    fn nodes(&self, variables: Variables) -> Option<u32> {
-        variables.number("PBS_NUM_NODES")
+    fn nodes(&self, environment: Environment) -> Option<u32> {
+        environment.number("PBS_NUM_NODES")
     }
+}
+
+/// A unit's name with systemd's `\xNN` read back.
+fn unescaped(name: &str) -> String {
+    let mut pieces = name.split("\\x");
+    let mut text = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        match piece
+            .split_at_checked(2)
+            .and_then(|(hex, rest)| Some((u8::from_str_radix(hex, 16).ok()?, rest)))
+        {
+            Some((byte, rest)) => text += &format!("{}{rest}", char::from(byte)),
+            None => text += &format!("\\x{piece}"),
+        }
+    }
+    text
 }

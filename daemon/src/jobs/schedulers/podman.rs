@@ -1,6 +1,6 @@
 //! Podman: `libpod-ID`, with `.scope` under systemd.
 
-use super::{Scheduler, container};
+use super::scheduler::{Scheduler, container};
 
 pub(super) struct Podman;
 
@@ -9,12 +9,12 @@ impl Scheduler for Podman {
         "podman"
     }
 
-    fn job(&self, _: &[&str], folder: &str) -> Option<String> {
-        container(folder.strip_prefix("libpod-")?.trim_end_matches(".scope"))
+    fn job(&self, _: &[&str], directory: &str) -> Option<String> {
+        container(directory.strip_prefix("libpod-")?.trim_end_matches(".scope"))
     }
 
     /// A rootless container's processes may run as its user's subordinate IDs.
-    fn delegated(&self, keeper: u32, _: u32) -> Option<u32> {
-        Some(keeper)
+    fn delegated(&self, dir_owner: u32, _: u32) -> Option<u32> {
+        Some(dir_owner)
     }
 }

@@ -1,20 +1,15 @@
 //! Slurm: `slurm/uid_U/job_J` on cgroup v1, and `slurmstepd.scope/job_J` or `…/SLUID` on v2.
 
-use super::{Grant, Numbering, Scheduler, Variables, number};
+use super::scheduler::{Scheduler, number};
+use crate::jobs::gpu_list::{GpuList, Numbering};
+use crate::os::Environment;
 
 pub(super) struct Slurm;
 
-/// "s" and 13 characters of Crockford's base 32. It names one run of a job, and hides the job's number.
-fn is_sluid(folder: &str) -> bool {
+/// A SLUID is "s" and 13 characters of Crockford's base 32. It names one run of a job, and hides the job's number.
+fn is_sluid(directory: &str) -> bool {
     let is_digit = |byte: u8| byte.is_ascii_digit() || byte.is_ascii_uppercase() && !b"ILOU".contains(&byte);
-    folder.strip_prefix('s').is_some_and(|rest| rest.len() == 13 && rest.bytes().all(is_digit))
-}
-
-/// The job's ID from the title of a slurmstepd, which is `slurmstepd: [JOB.STEP]`.
-pub(in crate::jobs) fn job_in_title(title: &[u8]) -> Option<String> {
-    let title = title.utf8_chunks().next()?.valid();
-    let (job, _) = title.strip_prefix("slurmstepd: [")?.split_once('.')?;
-    Some(format!("slurm:{}", number(job)?))
+    directory.strip_prefix('s').is_some_and(|rest| rest.len() == 13 && rest.bytes().all(is_digit))
 }
 
 impl Scheduler for Slurm {
@@ -22,14 +17,14 @@ impl Scheduler for Slurm {
         "slurm"
     }
 
-    fn job(&self, above: &[&str], folder: &str) -> Option<String> {
+    fn job(&self, above: &[&str], directory: &str) -> Option<String> {
         let is_slurms = match above {
             [.., scope] if scope.ends_with("slurmstepd.scope") => true,
             [.., top, _] => (*top == "slurm" || top.starts_with("slurm_")) && self.owner(above).is_some(),
             _ => false,
         };
-        let name = folder.strip_prefix("job_").filter(|job| number(job).is_some());
-        name.or(is_sluid(folder).then_some(folder)).filter(|_| is_slurms).map(str::to_owned)
+        let name = directory.strip_prefix("job_").filter(|job| number(job).is_some());
+        name.or(is_sluid(directory).then_some(directory)).filter(|_| is_slurms).map(str::to_owned)
     }
 
     fn owner(&self, above: &[&str]) -> Option<u32> {
@@ -39,8 +34,8 @@ impl Scheduler for Slurm {
     fn step(&self, _: &str, below: &[&str]) -> (Option<String>, Option<u32>) {
         let is_step =
             |step: &&str| number(step).is_some() || ["batch", "extern", "interactive"].contains(step);
-        let step = below.first().and_then(|folder| folder.strip_prefix("step_")).filter(is_step);
-        let task = below.iter().find_map(|folder| number(folder.strip_prefix("task_")?));
+        let step = below.first().and_then(|directory| directory.strip_prefix("step_")).filter(is_step);
+        let task = below.iter().find_map(|directory| number(directory.strip_prefix("task_")?));
         (step.map(str::to_owned), step.and(task))
     }
 
@@ -49,14 +44,38 @@ impl Scheduler for Slurm {
     }
 
     /// Numbers in the visibility variables count from the job's own first device, so only UUIDs tell.
-    fn grant(&self, variables: Variables) -> Grant {
-        let numbers = variables.get("SLURM_JOB_GPUS").or(variables.get("SLURM_STEP_GPUS"));
-        let mut grant = Grant::of(numbers, Numbering::Slurm);
-        grant.add(Grant::of(variables.visible_devices(), Numbering::Unknown));
-        grant
+    fn gpu_list(&self, environment: Environment) -> GpuList {
+        let numbers = environment.get("SLURM_JOB_GPUS").or(environment.get("SLURM_STEP_GPUS"));
+        let mut gpu_list = GpuList::of(numbers, Numbering::Slurm);
+        gpu_list.add(GpuList::of(environment.visible_devices(), Numbering::Unknown));
+        gpu_list
     }
 
-    fn nodes(&self, variables: Variables) -> Option<u32> {
-        variables.number("SLURM_JOB_NUM_NODES").or(variables.number("SLURM_NNODES"))
+    fn nodes(&self, environment: Environment) -> Option<u32> {
+        environment.number("SLURM_JOB_NUM_NODES").or(environment.number("SLURM_NNODES"))
+    }
+
+    fn labels(&self) -> &'static [(&'static str, &'static str)] {
+        &[("slurm_account", "SLURM_JOB_ACCOUNT"), ("slurm_partition", "SLURM_JOB_PARTITION")]
+    }
+
+    fn numbering(&self) -> Numbering {
+        Numbering::Slurm
+    }
+
+    fn own_commands(&self) -> &'static [&'static str] {
+        &["slurm_script", "slurmstepd"]
+    }
+
+    /// A cgroup that is named by its SLUID hides the job's number.
+    fn has_alias_in_title(&self, job_id: &str, command: &str) -> bool {
+        command == "slurmstepd" && job_id.starts_with("slurm:s")
+    }
+
+    /// The title of a slurmstepd is `slurmstepd: [JOB.STEP]`.
+    fn alias_in_title(&self, title: &[u8]) -> Option<String> {
+        let title = title.utf8_chunks().next()?.valid();
+        let (job, _) = title.strip_prefix("slurmstepd: [")?.split_once('.')?;
+        Some(format!("slurm:{}", number(job)?))
     }
 }

@@ -1,8 +1,11 @@
 //! The spellings of schedulers' cgroups and variables.
 
-use super::{ALL, job_in_title};
+use super::ALL;
+use super::scheduler::Scheduler;
+use super::slurm::Slurm;
 use crate::jobs::cgroups::parts;
-use crate::jobs::{Grant, Numbering, Variables};
+use crate::jobs::gpu_list::{GpuList, Numbering};
+use crate::os::Environment;
 
 const ID: &str = "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef";
 const POD: &str = "0b1c2d3e-4f50-6172-8394-a5b6c7d8e9f0";
@@ -74,13 +77,16 @@ fn what_only_looks_like_a_job_is_none() {
 
 #[test]
 fn slurmstepds_title_has_the_jobs_number() {
-    assert_eq!(job_in_title(b"slurmstepd: [4711.extern stepmgr]\0\xff").as_deref(), Some("slurm:4711"));
-    assert_eq!(job_in_title(b"/usr/sbin/slurmstepd\0infinity"), None);
+    assert_eq!(
+        Slurm.alias_in_title(b"slurmstepd: [4711.extern stepmgr]\0\xff").as_deref(),
+        Some("slurm:4711")
+    );
+    assert_eq!(Slurm.alias_in_title(b"/usr/sbin/slurmstepd\0infinity"), None);
 }
 
 #[test]
-fn each_scheduler_reads_its_own_variables() {
-    for (source, variables, list, numbering) in [
+fn each_scheduler_reads_its_own_environment() {
+    for (source, environment, list, numbering) in [
         ("slurm", "SLURM_STEP_GPUS=2\0SLURM_JOB_GPUS=2,3\0CUDA_VISIBLE_DEVICES=0", "2,3", Numbering::Slurm),
         ("pbs", "CUDA_VISIBLE_DEVICES=GPU-aa,0", "GPU-aa", Numbering::Unknown),
         ("flux", "CUDA_VISIBLE_DEVICES=0\0ROCR_VISIBLE_DEVICES=5", "5", Numbering::Pci),
@@ -89,10 +95,10 @@ fn each_scheduler_reads_its_own_variables() {
         ("docker", "NVIDIA_VISIBLE_DEVICES=all", "", Numbering::Driver),
     ] {
         let scheduler = ALL.into_iter().find(|scheduler| scheduler.source() == source).unwrap();
-        let grant = scheduler.grant(Variables(variables.as_bytes()));
+        let gpu_list = scheduler.gpu_list(Environment(environment.as_bytes()));
         assert_eq!(
-            (grant.is_empty(), grant),
-            (list.is_empty(), Grant::of(Some(list), numbering)),
+            (gpu_list.is_empty(), gpu_list),
+            (list.is_empty(), GpuList::of(Some(list), numbering)),
             "{source}"
         );
     }

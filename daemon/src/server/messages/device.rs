@@ -4,16 +4,15 @@ use gputally_api::wire::timestamp;
 use gputally_model::report::{HealthState, Job, Vendor};
 use gputally_proto::v1 as pb;
 
-use crate::Snapshot;
 use crate::devices::{
     Blame, CardProcess, Health, Partition, Reading, ReadingStatus, Throttle, XidCount, explain_xid,
 };
 use crate::server::access::Caller;
-use crate::snapshot::Device;
+use crate::snapshot::{Device, Snapshot};
 
 const RUNTIME_ONLY: &str = "only a runtime knows this device";
 
-pub(in crate::server) fn device(snapshot: &Snapshot, device: &Device, caller: &Caller) -> pb::Device {
+pub(crate) fn device(snapshot: &Snapshot, device: &Device, caller: &Caller) -> pb::Device {
     let card = snapshot.inventory.card(&device.id);
     let jobs = device.jobs.iter().filter_map(|&index| snapshot.jobs.get(index));
     let jobs: Vec<&Job> = jobs.map(|job| &**job).filter(|job| caller.sees(job)).collect();

@@ -8,7 +8,7 @@ use super::device::{health_state, tally};
 use crate::devices::XidCount;
 use crate::server::access::Caller;
 
-pub(in crate::server) fn event(event: &Event, caller: &Caller) -> pb::Event {
+pub(crate) fn event(event: &Event, caller: &Caller) -> pb::Event {
     let jobs = caller.jobs_in(event);
     let of = |kind: Kind| pb::Event {
         sequence: event.sequence,

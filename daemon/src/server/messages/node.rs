@@ -6,14 +6,15 @@ use gputally_api::wire::timestamp;
 use gputally_proto::v1 as pb;
 
 use super::device::vendor;
-use crate::Snapshot;
 use crate::devices::{Backend, BackendState};
+use crate::handles::Handles;
 use crate::history::History;
+use crate::segments::Refusal;
 use crate::server::access::Caller;
-use crate::snapshot::Refusal;
+use crate::snapshot::Snapshot;
 
-pub(in crate::server) fn node(snapshot: &Snapshot, caller: &Caller) -> pb::Node {
-    let refused = &snapshot.node.refusals;
+pub(crate) fn node(handles: &Handles, snapshot: &Snapshot, caller: &Caller) -> pb::Node {
+    let refused = &handles.refusals;
     pb::Node {
         hostname: snapshot.node.hostname.clone(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -24,8 +25,8 @@ pub(in crate::server) fn node(snapshot: &Snapshot, caller: &Caller) -> pb::Node 
         accepted_segments: snapshot.segments_accepted,
         refused_segments: snapshot.refusals.iter().map(refusal).collect(),
         forgotten_jobs: snapshot.jobs_forgotten,
-        history: Some(history(snapshot.node.history.as_ref())),
-        surroundings: Some(crate::server::surroundings()),
+        history: Some(history(handles.history.as_ref())),
+        surroundings: Some(crate::server::surroundings::surroundings()),
         api_refusals: Some(pb::ApiRefusals {
             connections: refused.connections.load(Relaxed),
             watchers: refused.watchers.load(Relaxed),

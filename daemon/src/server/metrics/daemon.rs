@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use gputally_proto::v1 as pb;
-use procfs::process::{Process, Stat};
+use procfs::process::Process;
 
 use super::page::{Page, Subject, all, epoch_seconds, flag, word};
+use crate::os::{Pid, Stat};
 
 pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_dropped: u64) {
     let mut series = page.node();
@@ -48,25 +49,22 @@ pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_droppe
 }
 
 fn cost(series: &mut Subject) -> Option<()> {
-    let seconds = |ticks: u64| ticks as f64 / procfs::ticks_per_second() as f64;
-    let bytes = |pages: u64| (pages * procfs::page_size()) as f64;
-    let own = Process::myself().ok()?;
-    let stat = own.stat().ok()?;
-    series.put("process_cpu_seconds_total", "The daemon's CPU time.", seconds(stat.utime + stat.stime));
-    series.put("process_resident_memory_bytes", "The daemon's resident memory.", bytes(stat.rss));
+    let (own, own_stat) = (Process::myself().ok()?, || Stat::of(Pid(std::process::id())));
+    let stat = own_stat()?;
+    series.put("process_cpu_seconds_total", "The daemon's CPU time.", stat.cpu.as_secs_f64());
+    series.put("process_resident_memory_bytes", "The daemon's resident memory.", stat.resident_bytes as f64);
     series.put("process_open_fds", "The daemon's open files.", own.fd_count().ok().map(|count| count as f64));
 
     let pollers = children(&own)?;
     // A poller that was reaped meanwhile would be in neither sum, and the counter would seem to be reset.
-    let reaped = |stat: &Stat| (stat.cutime + stat.cstime).cast_unsigned();
-    let ended = Some(reaped(&own.stat().ok()?)).filter(|&ticks| ticks == reaped(&stat))?;
-    let running: u64 = pollers.iter().map(|poller| poller.utime + poller.stime).sum();
+    let ended = Some(own_stat()?.children_cpu).filter(|&time| time == stat.children_cpu)?;
+    let running: Duration = pollers.iter().map(|poller| poller.cpu).sum();
     series.put(
         "gputally_pollers_cpu_seconds_total",
         "The driver pollers' CPU time.",
-        seconds(ended + running),
+        (ended + running).as_secs_f64(),
     );
-    let resident = bytes(pollers.iter().map(|poller| poller.rss).sum());
+    let resident = pollers.iter().map(|poller| poller.resident_bytes).sum::<u64>() as f64;
     series.put("gputally_pollers_resident_memory_bytes", "The driver pollers' resident memory.", resident);
     Some(())
 }
@@ -75,5 +73,5 @@ fn cost(series: &mut Subject) -> Option<()> {
 fn children(own: &Process) -> Option<Vec<Stat>> {
     own.task_main_thread().ok()?.children().ok()?;
     let pids = own.tasks().ok()?.flatten().flat_map(|thread| thread.children().unwrap_or_default());
-    Some(pids.filter_map(|pid| Process::new(pid.cast_signed()).ok()?.stat().ok()).collect())
+    Some(pids.filter_map(|pid| Stat::of(Pid(pid))).collect())
 }

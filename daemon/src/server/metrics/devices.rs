@@ -3,7 +3,7 @@
 use gputally_proto::v1 as pb;
 
 use super::page::{Page, Subject, all, flag, word};
-use crate::Snapshot;
+use crate::snapshot::Snapshot;
 
 pub fn write(page: &mut Page, snapshot: &Snapshot, node: &pb::Node, listed: &[pb::Device]) {
     let mut page = page.node();

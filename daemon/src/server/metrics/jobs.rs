@@ -9,7 +9,7 @@ use gputally_model::report::Job;
 use gputally_proto::v1 as pb;
 
 use super::page::{Page, Subject, all, epoch_seconds, flag, word};
-use crate::Snapshot;
+use crate::snapshot::Snapshot;
 
 /// Any user can start jobs, and name devices that only a runtime knows.
 const MOST_JOBS: usize = 256;

@@ -1,4 +1,4 @@
-//! The HTTP side. It has a thread of its own, and a bound on all that a client can make it hold or do.
+//! The HTTP server, on a thread of its own, with a bound on all that a client can make it hold or do.
 
 use std::collections::HashMap;
 use std::io;
@@ -21,18 +21,22 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
-use crate::server::{Snapshots, stopped};
+use super::page::Page;
+use super::{daemon, devices, jobs};
+use crate::handles::Handles;
+use crate::os::cpu_time;
+use crate::server::overview::overview;
 use crate::settings::Metrics;
 
-const MOST_CONNECTIONS: usize = 64;
+const MAX_CONNECTIONS: usize = 64;
 const REQUEST_BYTES: usize = 16 << 10;
 /// The time that a client has to ask, and to take the answer.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause after each `accept`, which bounds what a flood costs.
 const PACE: Duration = Duration::from_millis(4);
-/// A page is given out for this long, or for `REST` times as long as it took to make.
-const SHELF_LIFE: Duration = Duration::from_millis(500);
-const REST: u32 = 100;
+/// A page is given out for this long, or for `BACKOFF_FACTOR` times as long as it took to make.
+const CACHE_TIME: Duration = Duration::from_millis(500);
+const BACKOFF_FACTOR: u32 = 100;
 const FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Why `/metrics` cannot be served.
@@ -48,7 +52,7 @@ pub enum MetricsError {
 }
 
 struct Exporter {
-    snapshots: Snapshots,
+    handles: Handles,
     token: Option<String>,
     has_jobs: bool,
     /// The last page, and until when it is given out.
@@ -57,13 +61,13 @@ struct Exporter {
 }
 
 /// Serves `/metrics` until the collector stops, if the settings name an address.
-pub fn serve_metrics(settings: &Metrics, snapshots: Snapshots) -> Result<(), MetricsError> {
+pub fn serve_metrics(settings: &Metrics, handles: Handles) -> Result<(), MetricsError> {
     let Some(address) = settings.listen else { return Ok(()) };
     let token = token_of(settings)?;
     let audience = if token.is_some() { "those who have the token" } else { "all who can connect" };
     let hidden = settings.why_jobs_are_hidden();
     let exporter = Exporter {
-        snapshots,
+        handles,
         token,
         has_jobs: hidden.is_none(),
         page: Mutex::default(),
@@ -122,7 +126,7 @@ async fn accept(listener: TcpListener, exporter: Arc<Exporter>) {
         .fallback((StatusCode::NOT_FOUND, "gputally serves /metrics\n"))
         .with_state(exporter.clone());
     let mut open: Vec<(IpAddr, JoinHandle<()>)> = Vec::new();
-    let mut end = std::pin::pin!(stopped(exporter.snapshots.clone()));
+    let mut end = std::pin::pin!(exporter.handles.stopped());
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
@@ -130,11 +134,11 @@ async fn accept(listener: TcpListener, exporter: Arc<Exporter>) {
         };
         if let Ok((stream, peer)) = accepted {
             open.retain(|(_, task)| !task.is_finished());
-            if open.len() >= MOST_CONNECTIONS {
+            if open.len() >= MAX_CONNECTIONS {
                 open.remove(victim(&open)).1.abort();
                 exporter.dropped.fetch_add(1, Relaxed);
             }
-            open.push((peer.ip(), tokio::spawn(converse(stream, router.clone(), exporter.clone()))));
+            open.push((peer.ip(), tokio::spawn(serve_connection(stream, router.clone(), exporter.clone()))));
         }
         tokio::time::sleep(PACE).await;
     }
@@ -148,17 +152,17 @@ fn victim<T>(open: &[(IpAddr, T)]) -> usize {
     open.iter().position(|(host, _)| counts.get(host) == most).unwrap_or(0)
 }
 
-async fn converse(stream: TcpStream, router: Router, exporter: Arc<Exporter>) {
+async fn serve_connection(stream: TcpStream, router: Router, exporter: Arc<Exporter>) {
     let mut http = Builder::new(TokioExecutor::new()).http1_only();
     http.http1().keep_alive(false).half_close(true).max_buf_size(REQUEST_BYTES);
     let served = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
-    if tokio::time::timeout(PATIENCE, served).await.is_err() {
+    if tokio::time::timeout(CLIENT_TIMEOUT, served).await.is_err() {
         exporter.dropped.fetch_add(1, Relaxed);
     }
 }
 
 async fn scrape(State(exporter): State<Arc<Exporter>>, headers: HeaderMap) -> Response {
-    if exporter.token.as_ref().is_some_and(|token| !bears(&headers, token)) {
+    if exporter.token.as_ref().is_some_and(|token| !has_token(&headers, token)) {
         let challenge = [(header::WWW_AUTHENTICATE, "Bearer")];
         return (StatusCode::UNAUTHORIZED, challenge, "send the token of metrics.token_file\n")
             .into_response();
@@ -167,16 +171,33 @@ async fn scrape(State(exporter): State<Arc<Exporter>>, headers: HeaderMap) -> Re
     let began = Instant::now();
     last.take_if(|(_, until)| *until <= began);
     let (page, _) = last.get_or_insert_with(|| {
-        let (snapshot, spent) = (exporter.snapshots.borrow().clone(), crate::segments::cpu_time());
-        let page = super::render(&snapshot, exporter.has_jobs, exporter.dropped.load(Relaxed));
-        let rest = crate::segments::cpu_time().saturating_sub(spent) * REST;
-        (page.into(), began + rest.clamp(SHELF_LIFE, PATIENCE))
+        let spent = cpu_time();
+        let page = render(&exporter.handles, exporter.has_jobs, exporter.dropped.load(Relaxed));
+        let backoff = cpu_time().saturating_sub(spent) * BACKOFF_FACTOR;
+        (page.into(), began + backoff.clamp(CACHE_TIME, CLIENT_TIMEOUT))
     });
     ([(header::CONTENT_TYPE, FORMAT)], page.clone()).into_response()
 }
 
-/// It takes as long wherever the first wrong byte is.
-fn bears(headers: &HeaderMap, token: &str) -> bool {
+/// Prometheus would take an older snapshot's figures for current ones.
+const MAX_SNAPSHOT_AGE: Duration = Duration::from_secs(30);
+
+fn render(handles: &Handles, has_jobs: bool, connections_dropped: u64) -> String {
+    let (snapshot, mut page) = (&handles.snapshot(), Page::default());
+    let (node, listed) = overview(handles, snapshot);
+    let age = snapshot.taken.elapsed().unwrap_or_default();
+    daemon::write(&mut page, &node, age, connections_dropped);
+    if age <= MAX_SNAPSHOT_AGE {
+        devices::write(&mut page, snapshot, &node, &listed);
+        if has_jobs {
+            jobs::write(&mut page, snapshot);
+        }
+    }
+    page.into_text()
+}
+
+/// The comparison takes as long wherever the first wrong byte is.
+fn has_token(headers: &HeaderMap, token: &str) -> bool {
     let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     given.is_some_and(|(scheme, given)| {
         let difference = given.bytes().zip(token.bytes()).fold(0, |sum, (one, other)| sum | (one ^ other));

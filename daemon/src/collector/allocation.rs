@@ -1,0 +1,152 @@
+//! Which devices a job holds, and what becomes of those that it leaves unused.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gputally_model::report::{Allocation, AllocationEvidence, IdentityEvidence};
+use gputally_model::{DeviceId, DeviceIndex, DeviceTime, Interval, Nanos, Samples, Sums, Work};
+use serde::{Deserialize, Serialize};
+
+use super::context::PollContext;
+use super::usage::Usage;
+use crate::devices::Card;
+use crate::jobs::{GpuList, JobStatus, ResolvedGpus, permitted_gpus};
+use crate::os::{Pid, Stat};
+
+/// In a longer time between two polls, a process could have come and gone.
+const MAX_POLL_GAP: Duration = Duration::from_secs(5);
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct AllocationTracker {
+    /// The character devices that the job's cgroup allowed when it last allowed any.
+    device_files: Vec<(u32, u32)>,
+    /// All GPUs that the environments of the job's processes have named.
+    #[serde(rename = "variables")]
+    environment: GpuList,
+    allocation: Option<Allocation>,
+    /// The number of used devices that `allocation` was computed with. `None` if it must be computed again.
+    #[serde(skip)]
+    computed_with: Option<usize>,
+    looked: Option<Nanos>,
+    /// The time for which the job held its devices before any daemon knew of it.
+    #[serde(default)]
+    pub missed: Duration,
+}
+
+impl AllocationTracker {
+    pub fn take(&mut self, status: &JobStatus) {
+        if !status.device_files.is_empty() {
+            self.device_files.clone_from(&status.device_files);
+        }
+        self.environment.add(status.hints.gpus.clone());
+        self.reconsider();
+    }
+
+    pub fn reconsider(&mut self) {
+        self.computed_with = None;
+    }
+
+    /// Whether the status of a job that is not in the table yet shows any GPU allocated to it.
+    pub fn shows_any(status: &JobStatus, poll: &PollContext) -> bool {
+        let resolved = status.hints.gpus.resolve(poll.inventory, &poll.settings.jobs, &[]);
+        resolved != ResolvedGpus::default()
+            || !permitted_gpus(poll.inventory, &status.device_files).is_empty()
+    }
+
+    /// Call this after reading the job's processes and before updating its ledger.
+    pub fn update(
+        &mut self,
+        registered: Option<&GpuList>,
+        is_held: bool,
+        usage: &mut Usage,
+        poll: &PollContext,
+    ) {
+        let used = usage.devices.iter().filter(|device| device.used).count();
+        if poll.can_resolve && self.computed_with.replace(used) != Some(used) {
+            self.recompute(registered, usage, poll);
+        }
+        let now = poll.clock.now();
+        let since = Interval { start: self.looked.replace(now).unwrap_or(now), end: now };
+        let devices = usage.devices.iter_mut().enumerate().filter(|(_, device)| device.allocated.is_some());
+        for (index, device) in devices {
+            let (index, card) = (DeviceIndex(index), poll.inventory.card(&device.device.id));
+            usage.ledger.set_unused(index, !device.used);
+            if !is_held || device.now.in_use {
+                continue;
+            }
+            let card = card.filter(|_| since.length() <= MAX_POLL_GAP);
+            if let Some(&share) =
+                card.and_then(|card| card.utilization.fresh()).filter(|it| (0.0..=1.0).contains(*it))
+            {
+                let time = since.length();
+                usage.ledger.sample(index, Samples { time, busy: time.mul_f64(share), ..Samples::default() });
+            }
+            if !device.used && !card.is_some_and(shows_its_users) {
+                device.unwatched += since.length();
+                usage.ledger.record(index, Work::Unknown, since);
+            }
+        }
+    }
+
+    fn recompute(&mut self, registered: Option<&GpuList>, usage: &mut Usage, poll: &PollContext) {
+        let (inventory, settings) = (poll.inventory, &poll.settings.jobs);
+        let used: Vec<_> = usage.devices.iter().filter(|it| it.used).map(|it| it.device.id.clone()).collect();
+        let permitted = permitted_gpus(inventory, &self.device_files);
+        let ids = |cards: &[&Card]| cards.iter().map(|card| card.id.clone()).collect::<Vec<DeviceId>>();
+        // A job can lie about the devices that it uses, so they play no part in `reserved`, which others rely on.
+        let mut reserved = ids(&permitted);
+        if let Some(ResolvedGpus { cards, candidates, .. }) =
+            registered.map(|it| it.resolve(inventory, settings, &[]))
+        {
+            reserved = ids(&[cards, candidates].concat());
+        }
+        let (evidence, resolved) = match registered {
+            Some(gpu_list) => {
+                (AllocationEvidence::Registration, gpu_list.resolve(inventory, settings, &used))
+            }
+            None if permitted.is_empty() => {
+                (AllocationEvidence::Variables, self.environment.resolve(inventory, settings, &used))
+            }
+            None => (
+                AllocationEvidence::DeviceCgroup,
+                ResolvedGpus { cards: permitted, ..ResolvedGpus::default() },
+            ),
+        };
+        // A driver that has not answered yet takes nothing away. Only a registration can say "none".
+        if resolved == ResolvedGpus::default() && !registered.is_some_and(GpuList::is_empty) {
+            return;
+        }
+        for device in &mut usage.devices {
+            device.allocated.take_if(|earlier| *earlier > evidence && device.used);
+        }
+        for card in resolved.cards {
+            usage.hold(&Arc::new(card.identity(IdentityEvidence::Uuid)), evidence);
+        }
+        let unconfirmed = resolved
+            .ambiguity
+            .map(|(count, why)| (count.try_into().unwrap_or(u32::MAX), why.reason().into()));
+        self.allocation = Some(Allocation { evidence, held: Duration::ZERO, unconfirmed, reserved });
+    }
+
+    /// Adds the time for which the job has held its devices to its whole `sums`.
+    pub fn view(&self, lifetime: Duration, usage: &Usage, sums: &mut Sums) -> Option<Allocation> {
+        let allocation = Allocation { held: lifetime.max(sums.elapsed), ..self.allocation.clone()? };
+        let holds_any = usage.devices.iter().any(|device| device.allocated.is_some());
+        sums.held = (holds_any && allocation.unconfirmed.is_none()).then_some(allocation.held);
+        // Where nothing was measured, the job's length is its lifetime.
+        if sums.elapsed.is_zero() {
+            for (device, sums) in usage.devices.iter().zip(&mut sums.devices).filter(|(it, _)| !it.used) {
+                let incomplete = device.unwatched.saturating_add(self.missed).min(lifetime);
+                sums.time = Some(DeviceTime { span: lifetime, incomplete, ..DeviceTime::default() });
+            }
+        }
+        Some(allocation)
+    }
+}
+
+/// Whether the driver lists the GPU's processes, by IDs that mean something to the daemon.
+fn shows_its_users(card: &Card) -> bool {
+    let mut users = card.processes.value.iter().flatten().filter(|process| !process.graphics_only);
+    card.processes.fresh().is_some()
+        && users.all(|process| Pid(process.pid).is_stuck() || Stat::of(Pid(process.pid)).is_some())
+}

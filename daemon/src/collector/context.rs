@@ -1,0 +1,27 @@
+//! What every part of the collector needs during one poll.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::events::Events;
+use super::listed::Listing;
+use crate::devices::Inventory;
+use crate::os::{Clock, Pid};
+use crate::settings::Settings;
+
+/// The inputs that all jobs share in one poll.
+pub(super) struct PollContext<'a> {
+    pub clock: &'a Clock,
+    pub settings: &'a Settings,
+    pub events: &'a Events,
+    pub inventory: &'a Inventory,
+    pub listings: &'a HashMap<Pid, Vec<Listing>>,
+    /// The time since the last full poll, less any for which the daemon was stopped.
+    pub period: Duration,
+    /// The daemon has not been stopped since the collector's last step.
+    pub watching: bool,
+    /// Device IDs are final.
+    pub can_resolve: bool,
+    /// No snapshot will follow this one.
+    pub last: bool,
+}

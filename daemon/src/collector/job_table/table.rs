@@ -1,0 +1,282 @@
+//! The table itself: admits processes, updates jobs, and forgets the oldest that have ended.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use gputally_model::report::{self, Adapter, JobId, ProcessEnd};
+use gputally_model::{DeviceId, DeviceIndex, ProcessNumber, Samples};
+
+use crate::collector::context::PollContext;
+use crate::collector::events::serial_number;
+use crate::collector::job::Job;
+use crate::collector::process::{Process, ProcessExit};
+use crate::history::{Holder, Holders};
+use crate::jobs::{JobKey, Registration, Resolver, Run};
+use crate::os::{Clock, Pid, ProcessInfo, ProcessKey, Stat};
+use crate::segments::{Admitted, Missed};
+use crate::snapshot::ThreadStates;
+
+/// The most that finished jobs may weigh together: see [`Job::weight`].
+const MAX_FINISHED_WEIGHT: usize = 6144;
+
+/// A job's place in the order of discovery.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct JobNumber(pub u64);
+
+#[derive(Default)]
+pub(crate) struct JobTable {
+    pub resolvers: Vec<Box<dyn Resolver>>,
+    pub(super) jobs: BTreeMap<JobNumber, Job>,
+    pub(super) numbers: HashMap<JobKey, JobNumber>,
+    /// The job of each running process.
+    pub(super) job_of: HashMap<ProcessNumber, JobNumber>,
+    pub(super) by_pid: HashMap<Pid, ProcessNumber>,
+    /// The segments that are in ended jobs' figures though their processes ran on, and must not count again.
+    pub(super) counted: Vec<(ProcessKey, u64)>,
+    /// The last job or process number that was given out.
+    pub(super) counter: u64,
+    /// The latest job's record number in the history.
+    pub(super) record: u64,
+    pub forgotten: u64,
+    /// Ended jobs are in the history too.
+    pub has_history: bool,
+    /// The records of the jobs that have been registered since the last checkpoints.
+    pub registered: Vec<u64>,
+    /// A job has ended since the last trim.
+    any_ended: bool,
+}
+
+impl JobTable {
+    pub fn running_processes(&self) -> usize {
+        self.job_of.len()
+    }
+
+    /// What the threads are doing now. `None` if some process must be read in full.
+    pub fn quick_poll(&mut self, clock: &Clock) -> Option<ThreadStates> {
+        let mut states = ThreadStates::with_capacity(self.job_of.len());
+        for process in self.jobs.values_mut().flat_map(|job| job.running.values_mut()) {
+            states.insert(process.identity.pid.0, process.quick_poll(clock)?);
+        }
+        Some(states)
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.values()
+    }
+
+    /// The registrations of the jobs that run.
+    pub fn registrations(&self) -> HashMap<JobId, Registration> {
+        let running = self.jobs().filter(|job| job.ended().is_none());
+        running.filter_map(|job| Some((job.id.clone(), job.lifecycle.registration.clone()?))).collect()
+    }
+
+    /// Makes `run`'s command the only job.
+    pub fn open_run(&mut self, run: Run, command: Arc<str>, poll: &PollContext) {
+        let number = self.number(run.key().clone(), &command, poll);
+        let start_time = Stat::of(run.root()).map_or(0, |stat| stat.start_time);
+        let launcher = Some(ProcessKey { pid: run.root(), start_time });
+        self.jobs.entry(number).and_modify(|job| {
+            (job.held_open, job.lifecycle.launcher) = (true, launcher);
+            job.usage.ledger.keep_full_resolution();
+        });
+        self.resolvers = vec![Box::new(run)];
+    }
+
+    /// Takes a segment, and gives its process if that is running.
+    pub fn admit(&mut self, admitted: Admitted, poll: &PollContext) -> Option<&mut Process> {
+        if self.counted.contains(&(ProcessKey::of(&admitted.owner), admitted.inode)) {
+            return None;
+        }
+        if let Some(&serial) = self.by_pid.get(&admitted.owner.pid)
+            && self.process(serial).is_some_and(|known| known.awaits(&admitted))
+        {
+            let process = self.jobs.get_mut(self.job_of.get(&serial)?)?.running.get_mut(&serial)?;
+            process.resume(admitted, poll.clock);
+            return Some(process);
+        }
+        let (number, step) = self.place(&admitted.owner, poll)?;
+        let gone = admitted.watch.has_exited(&admitted.owner);
+        let mut process = Process::with_segment(self.next_serial(), admitted, poll.clock);
+        process.step = step;
+        let (serial, pid) = (process.serial(), process.identity.pid);
+        let unseen = |cause| ProcessExit { cause, just_now: false };
+        let mut ending = process.poll_end(poll).map(|ending| unseen(ending.cause));
+        ending = ending.or(gone.then_some(unseen(ProcessEnd::Killed)));
+
+        if let Some(rival) = self.by_pid.get(&pid).and_then(|&serial| self.process(serial)) {
+            let same_process = rival.identity.start_time == process.identity.start_time;
+            let superseded = unseen(if same_process { ProcessEnd::Replaced } else { ProcessEnd::Killed });
+            match rival.serial() {
+                rival_serial if !rival.has_segment() => self.forget(rival_serial),
+                _ if ending.is_some() => {}
+                rival_serial if rival.started <= process.started => self.end(rival_serial, superseded, poll),
+                _ => ending = Some(superseded),
+            }
+        }
+        if let Some(ending) = ending {
+            let job = self.jobs.get_mut(&number)?;
+            job.add(process);
+            job.end(serial, ending, poll);
+            return None;
+        }
+        self.add(number, process);
+        self.jobs.get_mut(&number)?.running.get_mut(&serial)
+    }
+
+    pub fn note_refusal(&mut self, sender: &ProcessInfo, reason: Arc<str>, poll: &PollContext) {
+        if let Some(job) = self.place(sender, poll).and_then(|(number, _)| self.jobs.get_mut(&number)) {
+            job.note_refusal(reason);
+        }
+    }
+
+    /// Notes a process whose files in `/proc` show a runtime that is not measured.
+    pub fn note_unmeasured(&mut self, process: &ProcessInfo, adapter: Adapter, poll: &PollContext) {
+        let known = self.by_pid.get(&process.pid).and_then(|&serial| self.process(serial));
+        if !known.is_some_and(Process::has_segment)
+            && let Some(job) = self.place(process, poll).and_then(|(number, _)| self.jobs.get_mut(&number))
+        {
+            job.note_unmeasured(process.pid, adapter);
+        }
+    }
+
+    pub fn note_missed(&mut self, missed: &Missed) {
+        self.jobs.values_mut().for_each(|job| job.note_missed(missed));
+    }
+
+    /// Adds the processes that only a driver lists.
+    pub fn add_listed(&mut self, poll: &PollContext) {
+        for &pid in poll.listings.keys() {
+            // A driver's list can be older than the death of a process on it.
+            if !self.by_pid.contains_key(&pid)
+                && Stat::of(pid).is_some_and(|stat| !stat.is_over())
+                && let Some(identity) = ProcessInfo::of(pid)
+                && let Some((number, step)) = self.place(&identity, poll)
+            {
+                let mut process = Process::without_segment(self.next_serial(), identity, poll.clock);
+                process.step = step;
+                self.add(number, process);
+            }
+        }
+    }
+
+    /// Gives microjoules to a process's job, if that uses the device.
+    pub fn charge(&mut self, pid: Pid, device: &DeviceId, amount: u64) -> bool {
+        let home = self.by_pid.get(&pid).and_then(|serial| self.job_of.get(serial));
+        let Some(Job { usage, .. }) = home.and_then(|number| self.jobs.get_mut(number)) else { return false };
+        let index = usage.devices.iter().position(|used| used.device.id == *device);
+        let more = Samples { energy_microjoules: Some(amount), ..Samples::default() };
+        index.map(|index| usage.ledger.sample(DeviceIndex(index), more)).is_some()
+    }
+
+    pub fn end(&mut self, serial: ProcessNumber, ending: ProcessExit, poll: &PollContext) {
+        if let Some(job) = self.leave(serial) {
+            job.end(serial, ending, poll);
+        }
+    }
+
+    /// Reads every running process, and gives the views of [`Self::jobs`].
+    pub fn update(&mut self, poll: &PollContext) -> Vec<Arc<report::Job>> {
+        let running = self.jobs.values().flat_map(|job| job.running.values());
+        let ends: Vec<_> =
+            running.filter_map(|process| Some((process.serial(), process.poll_end(poll)?))).collect();
+        for (serial, ending) in ends {
+            self.end(serial, ending, poll);
+        }
+        let update = |job: &mut Job| {
+            let (had_ended, view) = (job.ended().is_some(), job.update(poll));
+            self.any_ended |= !had_ended && view.ended.is_some() && !job.held_open;
+            view
+        };
+        self.jobs.values_mut().map(update).collect()
+    }
+
+    /// Forgets the oldest ended jobs of the user whose jobs take most memory, so that no user crowds out another.
+    /// `views` are those of the last update, and lose the same jobs.
+    pub fn trim(&mut self, views: &mut Vec<Arc<report::Job>>, may_go: impl Fn(&report::Job) -> bool) {
+        if !std::mem::take(&mut self.any_ended) {
+            return;
+        }
+        let (holders, mut by_user) = (Holders::current(), HashMap::<Holder, (usize, Vec<_>)>::new());
+        let all: Vec<_> = self.jobs.keys().copied().zip(views.drain(..)).collect();
+        for ((&number, job), (_, view)) in self.jobs.iter().zip(&all) {
+            if let Some(ended) = job.ended().filter(|_| may_go(view)) {
+                let (weight, (total, jobs)) =
+                    (job.weight(), by_user.entry(holders.of_user(job.uid)).or_default());
+                *total += weight;
+                jobs.push((std::cmp::Reverse(ended), number, weight));
+            }
+        }
+        by_user.values_mut().for_each(|(_, jobs)| jobs.sort_unstable());
+        while by_user.values().map(|user| user.0).sum::<usize>() > MAX_FINISHED_WEIGHT {
+            let Some((total, jobs)) = by_user.values_mut().max_by_key(|user| user.0) else { break };
+            let Some((_, number, weight)) = jobs.pop() else { break };
+            *total -= weight;
+            self.jobs.remove(&number);
+            self.forgotten += 1;
+        }
+        self.numbers.retain(|_, number| self.jobs.contains_key(number));
+        views.extend(
+            all.into_iter().filter(|(number, _)| self.jobs.contains_key(number)).map(|(_, view)| view),
+        );
+    }
+
+    pub(super) fn number(&mut self, key: JobKey, command: &Arc<str>, poll: &PollContext) -> JobNumber {
+        if let Some(&number) = self.numbers.get(&key) {
+            return number;
+        }
+        let id = self.free_id(&key);
+        let (number, now) = (JobNumber(self.next_serial().0), poll.clock.wall(poll.clock.now()));
+        self.record = serial_number(self.record, now);
+        self.jobs.insert(number, Job::new(JobId(id.into()), self.record, key.uid, Arc::clone(command), now));
+        self.jobs.entry(number).and_modify(|job| job.lifecycle.key = Some(key.clone()));
+        self.numbers.insert(key, number);
+        number
+    }
+
+    /// A job's ID: its name, with `@UID` if another user's job has that, and then a count if that is taken too.
+    /// A scheduler may give a name out again to another user, and its job then gets no `@UID`.
+    fn free_id(&self, JobKey { name, uid, .. }: &JobKey) -> String {
+        let namesakes = self.jobs.values().filter(|job| job.id.as_str().starts_with(name));
+        let owners: HashMap<_, _> = namesakes.map(|job| (job.id.as_str(), job)).collect();
+        let is_other_users = owners
+            .get(name.as_str())
+            .is_some_and(|job| job.uid != *uid && !(*uid == 0 && job.lifecycle.is_scheduled()));
+        let stem = if is_other_users { format!("{name}@{uid}") } else { name.clone() };
+        let (mut id, mut count) = (stem.clone(), 1);
+        while owners.contains_key(id.as_str()) {
+            count += 1;
+            id = format!("{stem}.{count}");
+        }
+        id
+    }
+
+    fn next_serial(&mut self) -> ProcessNumber {
+        self.counter += 1;
+        ProcessNumber(self.counter)
+    }
+
+    fn process(&self, serial: ProcessNumber) -> Option<&Process> {
+        self.jobs.get(self.job_of.get(&serial)?)?.running.get(&serial)
+    }
+
+    fn add(&mut self, number: JobNumber, process: Process) {
+        if let Some(job) = self.jobs.get_mut(&number) {
+            self.job_of.insert(process.serial(), number);
+            self.by_pid.insert(process.identity.pid, process.serial());
+            job.add(process);
+        }
+    }
+
+    fn forget(&mut self, serial: ProcessNumber) {
+        if let Some(job) = self.leave(serial) {
+            job.forget(serial);
+        }
+    }
+
+    /// Removes a process from the indices, and gives its job.
+    fn leave(&mut self, serial: ProcessNumber) -> Option<&mut Job> {
+        let job = self.jobs.get_mut(&self.job_of.remove(&serial)?)?;
+        self.by_pid.remove(&job.running.get(&serial)?.identity.pid);
+        Some(job)
+    }
+}

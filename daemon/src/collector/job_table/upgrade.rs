@@ -1,0 +1,48 @@
+//! Reads the checkpoints of other releases, and those that are partly unreadable.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+/// Raise this when a stored field changes its form or meaning, and convert the earlier form in [`upgrade`].
+pub(super) const VERSION: u64 = 1;
+
+/// Brings a checkpoint to the present version. One without a version is of version 1.
+pub(super) fn upgrade(stored: Value) -> Result<Value, String> {
+    match stored.as_object().ok_or("it is no JSON object")?.get("version").map_or(Some(1), Value::as_u64) {
+        Some(VERSION) => Ok(stored),
+        _ => Err(format!("its version is {}, and this release reads up to {VERSION}", stored["version"])),
+    }
+}
+
+/// Copies each member of the object at `path` from `stored` into `whole`, unless that makes `whole` invalid.
+/// The JSON pointers of the members that keep their fresh values go to `lost`.
+pub(super) fn salvage(
+    whole: &mut Value,
+    stored: &Value,
+    path: &str,
+    divisible: &[&str],
+    is_valid: &impl Fn(&Value) -> bool,
+    lost: &mut Vec<String>,
+) {
+    let objects = [&*whole, stored].into_iter().filter_map(|value| value.pointer(path)?.as_object());
+    for key in objects.flat_map(|object| object.keys().cloned()).collect::<BTreeSet<_>>() {
+        let replace = |whole: &mut Value, member: Option<Value>| {
+            let object = whole.pointer_mut(path)?.as_object_mut()?;
+            match member {
+                Some(member) => object.insert(key.clone(), member),
+                None => object.remove(&key),
+            }
+        };
+        let (member, path) =
+            (stored.pointer(path).and_then(|object| object.get(&key)), format!("{path}/{key}"));
+        let fresh = replace(whole, member.cloned());
+        if !is_valid(whole) {
+            replace(whole, fresh);
+            match member.is_some_and(Value::is_object) && divisible.contains(&path.as_str()) {
+                true => salvage(whole, stored, &path, divisible, is_valid, lost),
+                false => lost.push(path),
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Reads the environment or the title of each of a job's processes once, and keeps what that says of the job.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::ErrorKind;
+
+use gputally_model::secrets;
+
+use super::gpu_list::GpuList;
+use super::placement::JobKey;
+use super::schedulers;
+use super::schedulers::Scheduler;
+use crate::os::{Environment, Pid, ProcessKey, Stat, user_of};
+
+/// The most processes of one job that are read in one poll.
+const MAX_READS: usize = 8;
+/// A process has no environment in the middle of `exec`, and may have no title at its start.
+const MAX_TRIES: u8 = 4;
+const MAX_LABEL_CHARS: usize = 128;
+
+/// The tries so far and their outcome, by process and name: `exec` changes both the environment and the name.
+#[derive(Default)]
+pub(super) struct EnvCache(HashMap<(ProcessKey, String), (u8, Option<JobHints>)>);
+
+/// What processes say of their job. All but `alias` is the job's own text.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct JobHints {
+    pub gpus: GpuList,
+    pub nodes: Option<u32>,
+    /// Another ID of the job.
+    pub alias: Option<String>,
+    pub labels: BTreeMap<String, String>,
+}
+
+impl EnvCache {
+    /// Gathers the hints of the job's present `members`, oldest first, and forgets all other processes.
+    pub fn hints(&mut self, job: &JobKey, members: &[(Pid, Stat)]) -> JobHints {
+        let (mut earlier, mut reads, mut all) =
+            (std::mem::take(&mut self.0), 0..MAX_READS, JobHints::default());
+        let own = schedulers::of_job(&job.name);
+        for (pid, stat) in members {
+            let key = (stat.life(*pid), stat.command.clone());
+            let (mut tries, mut hints) = earlier.remove(&key).unwrap_or_default();
+            if hints.is_none() && tries < MAX_TRIES && reads.next().is_some() {
+                // Only a process of root's may join two IDs of a job.
+                let titled = own
+                    .filter(|it| it.has_alias_in_title(&job.name, &stat.command) && user_of(*pid) == Some(0));
+                let bytes = pid.read(if titled.is_some() { "cmdline" } else { "environ" });
+                tries += u8::from(!bytes.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut));
+                hints = bytes.ok().filter(|bytes| !bytes.is_empty()).and_then(|bytes| match titled {
+                    Some(it) => {
+                        Some(JobHints { alias: Some(it.alias_in_title(&bytes)?), ..JobHints::default() })
+                    }
+                    None => Some(parse(own, Environment(&bytes))),
+                });
+            }
+            if let Some(hints) = &hints {
+                all.gpus.add(hints.gpus.clone());
+                all.nodes = all.nodes.max(hints.nodes);
+                all.alias = all.alias.take().or(hints.alias.clone());
+                hints.add_labels_to(&mut all.labels);
+            }
+            self.0.insert(key, (tries, hints));
+        }
+        all
+    }
+}
+
+impl JobHints {
+    /// A label keeps its first value.
+    pub fn add_labels_to(&self, labels: &mut BTreeMap<String, String>) {
+        for (name, value) in &self.labels {
+            if !labels.contains_key(name) {
+                labels.insert(name.clone(), value.clone());
+            }
+        }
+    }
+}
+
+/// `own` is the scheduler that the job's ID names.
+fn parse(own: Option<&dyn Scheduler>, environment: Environment) -> JobHints {
+    let is_marked = |it: &&dyn Scheduler| it.marker().is_some_and(|name| environment.get(name).is_some());
+    let scheduler = own.or_else(|| schedulers::ALL.into_iter().find(is_marked));
+    // The second is torchrun's.
+    let nodes = scheduler.and_then(|it| it.nodes(environment)).max(environment.number("GROUP_WORLD_SIZE"));
+    let mut gpus = scheduler.map(|it| it.gpu_list(environment)).unwrap_or_default();
+    // A run or a session may be one of several in its scheduler's job, which holds the GPUs for all.
+    let is_narrowed = environment.visible_devices().is_some_and(|list| list.split(',').count() < gpus.len());
+    if own.is_none() && (is_narrowed || environment.rank().1 > Some(1)) {
+        gpus = GpuList::default();
+    }
+    let labels = scheduler.into_iter().flat_map(|it| it.labels()).filter_map(|&(label, variable)| {
+        let value = environment.get(variable).filter(|value| !value.is_empty())?;
+        Some((label.to_owned(), secrets::mask(value).chars().take(MAX_LABEL_CHARS).collect()))
+    });
+    JobHints { gpus, nodes: nodes.filter(|&nodes| nodes > 0), alias: None, labels: labels.collect() }
+}

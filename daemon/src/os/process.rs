@@ -1,0 +1,222 @@
+//! Who a process is, as the kernel tells it.
+//!
+//! A process chooses its own name, which may be no UTF-8, so these files are read as bytes.
+
+use std::fmt;
+use std::io::{self, ErrorKind, Read};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use procfs::FromRead;
+use procfs::process::StatFlags;
+use serde::{Deserialize, Serialize};
+
+use super::reader::{Lock, batch, guarded, is_stuck};
+
+/// The most bytes that are read of one file.
+const MAX_BYTES: u64 = 16 << 20;
+
+/// A process's ID in the daemon's PID namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct Pid(pub u32);
+
+impl fmt::Display for Pid {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+impl Pid {
+    pub fn for_kernel(self) -> Option<rustix::process::Pid> {
+        rustix::process::Pid::from_raw(self.0.try_into().ok()?)
+    }
+
+    /// Reads a file under `/proc/PID`. The error is `TimedOut` while the read would block.
+    pub fn read(self, file: &str) -> io::Result<Vec<u8>> {
+        let needs = match file {
+            _ if !proc_is_ours() => return Err(ErrorKind::NotFound.into()),
+            "environ" | "cmdline" | "maps" => Lock::Memory(self.0),
+            "cgroup" => Lock::Cgroups,
+            _ => Lock::Exec(self.0),
+        };
+        let path = format!("/proc/{self}/{file}");
+        guarded(needs, move || {
+            let mut bytes = Vec::with_capacity(2048);
+            std::fs::File::open(&path)?.take(MAX_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+        })
+    }
+
+    /// Whether the process exists, but its files cannot be read since it is stuck inside `exec`.
+    pub fn is_stuck(self) -> bool {
+        is_stuck(Lock::Exec(self.0))
+    }
+}
+
+/// One process, as against a later one with its ID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct ProcessKey {
+    pub pid: Pid,
+    pub start_time: u64,
+}
+
+impl ProcessKey {
+    pub fn of(process: &ProcessInfo) -> Self {
+        Self { pid: process.pid, start_time: process.start_time }
+    }
+
+    /// A process that is stuck counts as running.
+    pub fn is_running(self) -> bool {
+        Stat::read(self.pid, "stat")
+            .map_or_else(|error| error.kind() == ErrorKind::TimedOut, |it| it.is_of(self))
+    }
+}
+
+/// Whether `/proc` shows the daemon's own PID namespace. If not, its numbers are other processes'.
+pub(crate) fn proc_is_ours() -> bool {
+    static OURS: LazyLock<bool> = LazyLock::new(|| {
+        std::fs::read_link("/proc/self")
+            .is_ok_and(|link| link.as_os_str() == &*std::process::id().to_string())
+    });
+    *OURS
+}
+
+/// What `/proc/PID/stat` says.
+pub(crate) struct Stat {
+    pub command: String,
+    /// The scheduling state's letter, such as `R` or `D`.
+    pub state: char,
+    parent: Pid,
+    session: u32,
+    pub start_time: u64,
+    /// The first thread is exiting, or a zombie.
+    pub dying: bool,
+    pub threads: i64,
+    /// User and system time: its own, and that of the children that it has waited for.
+    pub cpu: Duration,
+    pub children_cpu: Duration,
+    pub resident_bytes: u64,
+}
+
+impl Stat {
+    pub fn of(pid: Pid) -> Option<Self> {
+        Self::read(pid, "stat").ok()
+    }
+
+    /// `file` is `stat`, or a thread's `task/TID/stat`.
+    pub(super) fn read(pid: Pid, file: &str) -> io::Result<Self> {
+        let text = String::from_utf8_lossy(&pid.read(file)?).into_owned();
+        let stat = procfs::process::Stat::from_read(text.as_bytes()).map_err(io::Error::other)?;
+        let time =
+            |ticks: u64| Duration::from_millis(ticks.saturating_mul(1000) / procfs::ticks_per_second());
+        Ok(Self {
+            state: stat.state,
+            cpu: time(stat.utime.saturating_add(stat.stime)),
+            children_cpu: time(stat.cutime.saturating_add(stat.cstime).try_into().unwrap_or(0)),
+            resident_bytes: stat.rss.saturating_mul(procfs::page_size()),
+            parent: Pid(stat.ppid.cast_unsigned()),
+            session: stat.session.try_into().unwrap_or(0),
+            start_time: stat.starttime,
+            dying: stat.flags & StatFlags::PF_EXITING.bits() != 0,
+            threads: stat.num_threads,
+            command: stat.comm,
+        })
+    }
+
+    pub fn life(&self, pid: Pid) -> ProcessKey {
+        ProcessKey { pid, start_time: self.start_time }
+    }
+
+    /// Whether this is that process, and it still runs.
+    pub fn is_of(&self, life: ProcessKey) -> bool {
+        self.start_time == life.start_time && !self.is_over()
+    }
+
+    /// A process lives on after its first thread has called `pthread_exit`.
+    pub fn is_over(&self) -> bool {
+        self.dying && self.threads <= 1
+    }
+}
+
+/// What places a process in a job. For a process that is already gone, all but `pid` and `uid` is its own claim.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ProcessInfo {
+    pub pid: Pid,
+    /// The process's ID in its own PID namespace.
+    pub inner_pid: u64,
+    /// In clock ticks since boot.
+    pub start_time: u64,
+    pub uid: u32,
+    pub command: Arc<str>,
+    pub login_session: Option<u32>,
+    pub process_session: u32,
+    /// The tag of the `gputally run` that its segment says it is under.
+    pub run: Option<u64>,
+    /// How the process's segment was found. `None` without one.
+    #[serde(rename = "way_in")]
+    pub discovery: Option<Discovery>,
+    /// The text of `/proc/PID/cgroup`. `None` once the process is exiting, when cgroup v1 no longer says.
+    #[serde(skip)]
+    pub cgroups: Option<Arc<str>>,
+    /// The segment's copy of that text, which stands in for it.
+    #[serde(skip)]
+    pub claimed_cgroups: Option<Arc<str>>,
+}
+
+/// How the daemon found a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Discovery {
+    Socket,
+    Sweep,
+}
+
+impl ProcessInfo {
+    /// The identity of a process that still exists, with its effective user.
+    pub fn of(pid: Pid) -> Option<Self> {
+        batch(move || Self::read(pid))
+    }
+
+    fn read(pid: Pid) -> Option<Self> {
+        let status = pid.read("status").ok()?;
+        let session =
+            pid.read("sessionid").ok().and_then(|text| str::from_utf8(&text).ok()?.trim().parse().ok());
+        let cgroups = match pid.read("cgroup") {
+            // Without its cgroups, the process would be put in the wrong job.
+            Err(error) if error.kind() == ErrorKind::TimedOut => return None,
+            text => text.ok().map(|text| String::from_utf8_lossy(&text).into()),
+        };
+        // Last, since a process that is reaped meanwhile would seem to have no session.
+        let stat = Stat::of(pid)?;
+        Some(Self {
+            pid,
+            inner_pid: numbers(&status, "NSpid:").next_back().unwrap_or(pid.0).into(),
+            start_time: stat.start_time,
+            uid: numbers(&status, "Uid:").nth(1)?,
+            command: stat.command.into(),
+            login_session: session.filter(|&session| session != u32::MAX),
+            process_session: stat.session,
+            run: None,
+            discovery: None,
+            cgroups: cgroups.filter(|_| !stat.dying),
+            claimed_cgroups: None,
+        })
+    }
+}
+
+/// The numbers on one line of `/proc/PID/status`.
+pub(crate) fn numbers<'a>(status: &'a [u8], name: &str) -> impl DoubleEndedIterator<Item = u32> + use<'a> {
+    let line = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes()));
+    let words = line.and_then(|line| str::from_utf8(line).ok()).unwrap_or_default().split_whitespace();
+    words.filter_map(|word| word.parse().ok())
+}
+
+/// A process's real user, which a set-uid program does not change.
+pub(crate) fn user_of(pid: Pid) -> Option<u32> {
+    numbers(&pid.read("status").ok()?, "Uid:").next()
+}
+
+/// Whether `pid` is `root`, or has it among its living ancestors.
+pub(crate) fn descends_from(pid: Pid, root: Pid) -> bool {
+    const GENERATIONS: usize = 256;
+    let parent = |&pid: &Pid| Some(Stat::of(pid)?.parent).filter(|pid| pid.0 != 0);
+    batch(move || std::iter::successors(Some(pid), parent).take(GENERATIONS).any(|ancestor| ancestor == root))
+}
