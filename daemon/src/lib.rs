@@ -37,7 +37,7 @@ pub use crate::snapshot::Snapshot;
 
 /// A running collector, which needs no async runtime. Dropping it stops it and removes the sockets that it made.
 pub struct Daemon {
-    collector: collector::Handle,
+    collector: collector::CollectorThread,
     directory: RuntimeDir,
 }
 
@@ -51,7 +51,8 @@ impl Daemon {
         }?;
         let spool =
             (config.mode == Mode::Service).then(|| spool::folder(&config.settings, &config.runtime_dir));
-        let collector = collector::Handle::start(listeners, config).map_err(StartError::Collector)?;
+        let collector =
+            collector::CollectorThread::start(listeners, config).map_err(StartError::Collector)?;
         if let Some(directory) = spool {
             spool::follow(directory, collector.handles.clone()).map_err(StartError::Collector)?;
         }

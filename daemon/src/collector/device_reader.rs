@@ -13,13 +13,13 @@ use gputally_model::{
 use super::region_reader::RegionReader;
 use super::usage::Usage;
 use crate::devices::Inventory;
-use crate::segments::{DeviceCopy, Entry, HostState, Ring, Segment, ordinal};
+use crate::segments::{DeviceCopy, DeviceCursor, HostState, Ring, Segment, ordinal};
 
 #[derive(Serialize, Deserialize)]
 struct DeviceRow {
     local: Option<(Runtime, u32)>,
     device: Arc<DeviceIdentity>,
-    entry: Entry,
+    entry: DeviceCursor,
     used: bool,
     /// The device's index in the ledger, once it is used, if there was room.
     index: Option<DeviceIndex>,
@@ -59,7 +59,7 @@ impl DeviceReader {
         usage: &mut Usage,
     ) {
         for (position, copy) in segment.devices(|_| true) {
-            let row = self.take(position, &copy, now, inventory, usage);
+            let row = self.update_row(position, &copy, now, inventory, usage);
             let adapter = adapters.iter().find(|adapter| adapter.runtime == copy.runtime);
             let stopped =
                 adapter.is_some_and(|own| matches!(own.status, Status::Failed | Status::SteppedAside));
@@ -86,7 +86,7 @@ impl DeviceReader {
         let unused =
             |position: usize| !self.rows.get(position).and_then(Option::as_ref).is_some_and(|row| row.used);
         for (position, copy) in segment.devices(unused).collect::<Vec<_>>() {
-            self.take(position, &copy, now, inventory, usage);
+            self.update_row(position, &copy, now, inventory, usage);
         }
 
         // CUPTI does not say which device's records it dropped.
@@ -148,13 +148,11 @@ impl DeviceReader {
         }
         let mut devices: Vec<(DeviceIndex, Option<DeviceCounts>, DeviceProgress)> = Vec::new();
         for (row, index) in self.used() {
-            let nothing = row.entry.counts.map(|all| DeviceCounts { migrations: None, ..all.minus(all) });
+            let zero = row.entry.counts.map(|all| DeviceCounts { migrations: None, ..all.minus(all) });
             let own = DeviceProgress { complete: row.complete, commands: row.commands };
             match devices.iter_mut().find(|device| device.0 == index) {
-                Some((_, counts, progress)) => {
-                    (*counts, *progress) = (counts.plus(nothing), progress.and(own))
-                }
-                None => devices.push((index, nothing, own)),
+                Some((_, counts, progress)) => (*counts, *progress) = (counts.plus(zero), progress.and(own)),
+                None => devices.push((index, zero, own)),
             }
         }
         self.regions.read(segment, &host(), &devices, last, &mut usage.regions)
@@ -165,7 +163,7 @@ impl DeviceReader {
         self.regions.report(last, &mut usage.regions);
     }
 
-    fn take(
+    fn update_row(
         &mut self,
         position: usize,
         copy: &DeviceCopy,
@@ -179,7 +177,7 @@ impl DeviceReader {
         let row = self.rows[position].get_or_insert_with(|| DeviceRow {
             local: None,
             device: Arc::new(inventory.resolve(copy)),
-            entry: Entry::default(),
+            entry: DeviceCursor::default(),
             used: false,
             index: None,
             commands: None,
@@ -205,7 +203,7 @@ impl DeviceReader {
     }
 
     /// Tells the job what this running process may still report.
-    pub fn announce(&self, usage: &mut Usage) {
+    pub fn expect_more(&self, usage: &mut Usage) {
         for (row, index) in self.used() {
             usage.ledger.expect_from(index, row.complete);
             let present = &mut usage.devices[index.0].now;

@@ -72,7 +72,7 @@ impl Lifecycle {
     }
 
     /// Whether an operator has ended the job, and no cgroup with processes is left of it.
-    pub fn is_spent(&self) -> bool {
+    pub fn is_gone_for_good(&self) -> bool {
         self.is_closed() && (self.cgroups.is_empty() || self.empty_since.is_some())
     }
 
@@ -194,7 +194,7 @@ impl ResourceMeter {
             self.earlier_cgroups = self.earlier_cgroups.plus(earlier.unwrap_or_default());
         }
         self.cgroup = self.cgroup.max(status.cpu);
-        let present = status.process_cpu.iter().map(|(life, time)| (life.pid, (life.start_time, *time)));
+        let present = status.process_cpu.iter().map(|(key, time)| (key.pid, (key.start_time, *time)));
         for (pid, (start_time, time)) in std::mem::replace(&mut self.running, present.collect()) {
             if self.running.get(&pid).is_some_and(|now| now.0 == start_time) {
                 continue;

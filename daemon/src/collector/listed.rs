@@ -85,7 +85,7 @@ impl DriverUses {
                 self.ordinals = Ordinals::Unasked;
             }
         }
-        self.announce(usage);
+        self.expect_more(usage);
         for listing in listed {
             if let Some(used) = usage.devices.iter_mut().find(|used| used.device.id == listing.device.id) {
                 used.now.memory_bytes = used.now.memory_bytes.plus(listing.memory_bytes);
@@ -94,7 +94,7 @@ impl DriverUses {
     }
 
     /// Tells the job that this running process's work on these GPUs is not traced.
-    pub fn announce(&self, usage: &mut Usage) {
+    pub fn expect_more(&self, usage: &mut Usage) {
         for card in &self.cards {
             usage.ledger.expect_from(card.index, card.seen.start);
             let present = &mut usage.devices[card.index.0].now;

@@ -56,7 +56,7 @@ use crate::handles::Handles;
 use crate::history::History;
 use crate::jobs::{self, CgroupPoller, Cgroups, Run, waited_cpu};
 use crate::os::{Clock, ExitWatch, Pid, monotonic};
-use crate::segments::{Listeners, Registry, Scope, Sources};
+use crate::segments::{Listeners, Registry, Sources, SweepScope};
 use crate::settings::Settings;
 use crate::snapshot::{Node, Snapshot};
 
@@ -66,12 +66,12 @@ const DRIVERS_START: Duration = Duration::from_secs(5);
 const WAKER_KEY: u64 = 0;
 
 /// The other threads' end of the collector. Dropping it stops the collector and waits for that.
-pub(crate) struct Handle {
+pub(crate) struct CollectorThread {
     thread: Option<JoinHandle<()>>,
     pub handles: Handles,
 }
 
-impl Handle {
+impl CollectorThread {
     pub fn start(listeners: Listeners, config: Config) -> io::Result<Self> {
         let Config { state_dir, settings, devices, mode, .. } = config;
         let state_dir = state_dir.filter(|_| settings.history.enabled);
@@ -92,7 +92,7 @@ impl Handle {
         if let Some(cgroups) = &cgroups {
             raise_descriptor_limit();
             job_table.resolvers = jobs::resolvers(cgroups);
-            sources.sweep(Scope::Everyone);
+            sources.sweep(SweepScope::Everyone);
         }
         let (device_events, damage) = DeviceEvents::resume(&restored.health);
         let drivers = Devices::start(devices, &damage);
@@ -169,7 +169,7 @@ impl Handle {
     }
 }
 
-impl Drop for Handle {
+impl Drop for CollectorThread {
     fn drop(&mut self) {
         self.finish();
     }
@@ -313,7 +313,7 @@ impl Collector {
 
         if let Some((pid, command)) = run {
             self.job_table.open_run(Run::new(pid), command, &poll);
-            self.sources.iter().for_each(|sources| sources.sweep(Scope::DescendantsOf(pid)));
+            self.sources.iter().for_each(|sources| sources.sweep(SweepScope::DescendantsOf(pid)));
             self.changed = true;
         }
         for &serial in exits {

@@ -13,12 +13,12 @@ use super::device_reader::DeviceReader;
 use super::listed::DriverUses;
 use super::usage::Usage;
 use crate::os::{Clock, ExitWatch, ProcessInfo, Scale, Stat, monotonic};
-use crate::segments::{Admitted, Segment, States};
+use crate::segments::{Admitted, HostReader, Segment};
 
 /// A process's segment, and what is read anew from it after a restart.
 struct OpenSegment {
     admitted: Admitted,
-    states: States,
+    states: HostReader,
 }
 
 /// How far the daemon has read a segment, so that a later daemon can go on from there.
@@ -67,7 +67,7 @@ pub(super) struct ProcessPoll {
 impl Process {
     pub fn with_segment(serial: ProcessNumber, admitted: Admitted, clock: &Clock) -> Self {
         let segment = &admitted.segment;
-        let states = States::new(segment, &segment.scale(clock), monotonic());
+        let states = HostReader::new(segment, &segment.scale(clock), monotonic());
         let (started, rank) = (states.first_call, segment.rank());
         let process = Self::without_segment(serial, admitted.owner.clone(), clock);
         let position =
@@ -136,7 +136,7 @@ impl Process {
 
     /// Resumes reading the segment that the process [`Self::awaits`].
     pub fn resume(&mut self, admitted: Admitted, clock: &Clock) {
-        let mut states = States::new(&admitted.segment, &admitted.segment.scale(clock), monotonic());
+        let mut states = HostReader::new(&admitted.segment, &admitted.segment.scale(clock), monotonic());
         states.first_call = self.started;
         (self.shim, self.absent) = (Some(OpenSegment { admitted, states }), None);
     }
@@ -201,7 +201,7 @@ impl Process {
     ) -> ProcessPoll {
         self.absent.take_if(|_| self.position.is_none() && ending.is_none() && poll.can_resolve);
         if let Some((view, at)) = self.absent.clone() {
-            return self.repeat((*view).clone(), ending.map(|_| at), poll, usage);
+            return self.repeat_checkpoint((*view).clone(), ending.map(|_| at), poll, usage);
         }
         let now = monotonic();
         let mut report = ProcessPoll { view: self.blank_view(), member: None };
@@ -241,7 +241,7 @@ impl Process {
             table.add_drops(&mut report.view.totals.drops);
         }
         match ending {
-            None => self.carry_on(poll, now, usage, &mut report.view),
+            None => self.add_driver_uses(poll, now, usage, &mut report.view),
             Some(ending) => {
                 self.close(until, usage);
                 let view = &mut report.view;
@@ -256,7 +256,7 @@ impl Process {
     }
 
     /// Gives the figures of the checkpoint again: for good, if they are to `end` at its time.
-    fn repeat(
+    fn repeat_checkpoint(
         &mut self,
         mut view: report::Process,
         end: Option<Nanos>,
@@ -268,8 +268,8 @@ impl Process {
             self.close(end, usage);
             view.mark_lost(poll.clock.wall(end));
         } else {
-            self.position.iter().for_each(|position| position.table.announce(usage));
-            self.driver_uses.announce(usage);
+            self.position.iter().for_each(|position| position.table.expect_more(usage));
+            self.driver_uses.expect_more(usage);
         }
         ProcessPoll { view, member: self.position.as_ref().and_then(|position| position.member) }
     }
@@ -279,11 +279,17 @@ impl Process {
         self.driver_uses.close(usage);
     }
 
-    fn carry_on(&mut self, poll: &PollContext, now: Nanos, usage: &mut Usage, view: &mut report::Process) {
+    fn add_driver_uses(
+        &mut self,
+        poll: &PollContext,
+        now: Nanos,
+        usage: &mut Usage,
+        view: &mut report::Process,
+    ) {
         let listed =
             poll.listings.get(&self.identity.pid).filter(|_| poll.can_resolve).map_or(&[][..], Vec::as_slice);
         let table = self.position.as_ref().map(|position| &position.table);
-        table.inspect(|table| table.announce(usage));
+        table.inspect(|table| table.expect_more(usage));
         // Once these adapters have seen work they see all of it, so another GPU only holds a context.
         // Before that, CUDA may merely have been started by another API, as NVIDIA's OpenCL does.
         let sees_all = table.is_some_and(DeviceReader::uses_any)

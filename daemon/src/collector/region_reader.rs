@@ -10,7 +10,9 @@ use gputally_model::{
 };
 
 use super::regions::Regions;
-use crate::segments::{DeviceCopy, Entry, HostState, MAX_SET_ENTRIES, RegionCursor, Segment, region_name};
+use crate::segments::{
+    DeviceCopy, DeviceCursor, HostState, MAX_SET_ENTRIES, RegionCursor, Segment, region_name,
+};
 
 /// An entry of the region table.
 #[derive(Serialize, Deserialize)]
@@ -35,7 +37,7 @@ pub(super) struct RegionReader {
     #[serde(rename = "marks")]
     entries: Vec<Option<RegionEntry>>,
     #[serde(with = "super::pairs")]
-    work: HashMap<Tag, (DeviceIndex, Entry)>,
+    work: HashMap<Tag, (DeviceIndex, DeviceCursor)>,
     /// Intervals that the job had no time to add to its regions.
     skipped: u64,
     /// Pairs of a region and a device for which the job had no room.
@@ -151,12 +153,12 @@ impl RegionReader {
             let Some(index) = *index else { continue };
             let time = RegionTime { open: cursor.time.open && !last, ..cursor.time };
             region_times.push((index, time));
-            for &(device, nothing, progress) in devices {
+            for &(device, zero, progress) in devices {
                 let Some(ledger) = regions.on(index, device) else {
                     unplaced += 1;
                     continue;
                 };
-                ledger.count(device, nothing);
+                ledger.count(device, zero);
                 let pending = pending.entry(device.0).or_default();
                 let work = pending.update(time.elapsed(), cursor.last_inside, progress, host.until);
                 awaited.extend(work.map(|work| (device, work)));
@@ -192,9 +194,9 @@ impl RegionReader {
         }
     }
 
-    fn entry(&mut self, tag: Tag, device: DeviceIndex) -> Option<&mut Entry> {
+    fn entry(&mut self, tag: Tag, device: DeviceIndex) -> Option<&mut DeviceCursor> {
         (self.work.len() < MAX_SET_ENTRIES || self.work.contains_key(&tag))
-            .then(|| &mut self.work.entry(tag).or_insert_with(|| (device, Entry::default())).1)
+            .then(|| &mut self.work.entry(tag).or_insert_with(|| (device, DeviceCursor::default())).1)
     }
 }
 

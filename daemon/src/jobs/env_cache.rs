@@ -38,7 +38,7 @@ impl EnvCache {
             (std::mem::take(&mut self.0), 0..MAX_READS, JobHints::default());
         let own = schedulers::of_job(&job.name);
         for (pid, stat) in members {
-            let key = (stat.life(*pid), stat.command.clone());
+            let key = (stat.key(*pid), stat.command.clone());
             let (mut tries, mut hints) = earlier.remove(&key).unwrap_or_default();
             if hints.is_none() && tries < MAX_TRIES && reads.next().is_some() {
                 // Only a process of root's may join two IDs of a job.

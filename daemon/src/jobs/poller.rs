@@ -116,7 +116,7 @@ impl Worker {
                 let mailbox = lock(&self.mailbox);
                 (mailbox.targets.clone(), mailbox.searches)
             };
-            let mut statuses = targets.iter().map(|it| (it.key.clone(), self.examine(it))).collect();
+            let mut statuses = targets.iter().map(|it| (it.key.clone(), self.poll_job(it))).collect();
             pause = (searches || !targets.is_empty()).then(|| backoff(start, BUDGET));
 
             let (is_due, start) = (Instant::now() >= next_search, cpu_time());
@@ -152,14 +152,14 @@ impl Worker {
             let more: Vec<_> = paths.into_iter().filter(|path| !target.cgroups.contains(path)).collect();
             if !more.is_empty() {
                 target.cgroups.extend(more);
-                let mut status = self.examine(&target);
+                let mut status = self.poll_job(&target);
                 status.first.iter_mut().for_each(|(user, _)| *user = owner.unwrap_or(*user));
                 statuses.insert(target.key, status);
             }
         }
     }
 
-    fn examine(&mut self, target: &PollTarget) -> JobStatus {
+    fn poll_job(&mut self, target: &PollTarget) -> JobStatus {
         let contents = self.cgroups.contents(&target.cgroups, target.named_cgroup.as_deref());
         let root = target.root.filter(|root| root.is_running());
         let is_alive = root.is_some() || !contents.members.is_empty() || contents.is_incomplete;
@@ -168,7 +168,7 @@ impl Worker {
             (contents.members, Vec::from_iter(root.iter().chain(&target.processes).copied()));
         let mut members = batch(move || {
             let living =
-                |life: &ProcessKey| Some((life.pid, Stat::of(life.pid).filter(|stat| stat.is_of(*life))?));
+                |key: &ProcessKey| Some((key.pid, Stat::of(key.pid).filter(|stat| stat.is_of(*key))?));
             let members: Vec<_> = in_cgroup.iter().filter_map(|&pid| Some((pid, Stat::of(pid)?))).collect();
             if members.is_empty() { known.iter().filter_map(living).collect() } else { members }
         });
@@ -176,12 +176,12 @@ impl Worker {
         members.dedup_by_key(|(pid, _)| *pid);
         let resident = members.iter().map(|(_, stat)| stat.resident_bytes).reduce(u64::saturating_add);
         let process_cpu =
-            members.iter().filter(|_| contents.cpu.is_none()).map(|(pid, stat)| (stat.life(*pid), stat.cpu));
+            members.iter().filter(|_| contents.cpu.is_none()).map(|(pid, stat)| (stat.key(*pid), stat.cpu));
 
         JobStatus {
             cgroups: target.cgroups.clone(),
             is_alive: (target.root.is_some() || !target.cgroups.is_empty()).then_some(is_alive),
-            members: members.iter().map(|(pid, stat)| stat.life(*pid)).collect(),
+            members: members.iter().map(|(pid, stat)| stat.key(*pid)).collect(),
             first: if target.cgroups.is_empty() { None } else { first(&members) },
             cpu: contents.cpu,
             process_cpu: process_cpu.collect(),

@@ -83,7 +83,7 @@ fn root(pid: u32) -> Result<ProcessKey, String> {
         Some(_) if pid == 1 => {
             Err("every process descends from process 1; give the job's own first".to_owned())
         }
-        Some(stat) => Ok(stat.life(Pid(pid))),
+        Some(stat) => Ok(stat.key(Pid(pid))),
         None if Pid(pid).is_stuck() => {
             Err(format!("process {pid} is stuck in the kernel, and cannot be identified"))
         }

@@ -122,13 +122,13 @@ impl Stat {
         })
     }
 
-    pub fn life(&self, pid: Pid) -> ProcessKey {
+    pub fn key(&self, pid: Pid) -> ProcessKey {
         ProcessKey { pid, start_time: self.start_time }
     }
 
     /// Whether this is that process, and it still runs.
-    pub fn is_of(&self, life: ProcessKey) -> bool {
-        self.start_time == life.start_time && !self.is_over()
+    pub fn is_of(&self, key: ProcessKey) -> bool {
+        self.start_time == key.start_time && !self.is_over()
     }
 
     /// A process lives on after its first thread has called `pthread_exit`.

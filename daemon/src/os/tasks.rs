@@ -17,9 +17,9 @@ const MAX_THREADS: usize = 4096;
 const FREEZERS: [&str; 3] = ["do_freezer_trap", "get_signal", "__refrigerator"];
 
 /// Why a process cannot be looked at, as the end of a sentence about it.
-pub(crate) type Hidden = &'static str;
-const UNREADABLE: Hidden = "cannot be looked at in /proc";
-pub(crate) const STUCK: Hidden = "is stuck in the kernel, or has a child that is";
+pub(crate) type Unreadable = &'static str;
+const UNREADABLE: Unreadable = "cannot be looked at in /proc";
+pub(crate) const STUCK: Unreadable = "is stuck in the kernel, or has a child that is";
 
 /// The processes that a job measures one by one.
 pub(crate) type KnownPids = Arc<HashSet<Pid>>;
@@ -31,7 +31,7 @@ pub(crate) fn jiffy() -> Duration {
 
 /// A thread's state in the scheduler.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Run {
+pub(crate) enum ThreadState {
     /// On a CPU, or ready for one.
     Runnable,
     /// In a wait that cannot be interrupted, as for a disk.
@@ -44,43 +44,43 @@ pub(crate) enum Run {
 pub(crate) struct Task {
     /// The thread's ID as the segment has it. `None` in a descendant.
     pub inner: Option<u32>,
-    pub run: Run,
+    pub run: ThreadState,
     pub cpu: Duration,
 }
 
 /// A process and those of its descendants that the job does not measure on their own.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Family {
+pub(crate) struct ProcessTree {
     pub tasks: BTreeMap<u32, Task>,
     pub members: Vec<u32>,
     /// All their CPU time, with that of ended threads and children, from before and after `tasks` were read.
     pub cpu: [Duration; 2],
 }
 
-impl Family {
-    pub fn read(process: &ProcessInfo, known: &KnownPids) -> Result<Self, Hidden> {
+impl ProcessTree {
+    pub fn read(process: &ProcessInfo, known: &KnownPids) -> Result<Self, Unreadable> {
         let (process, known) = (process.clone(), Arc::clone(known));
         batch(move || Self::walk(&process, &known))
     }
 
-    fn walk(process: &ProcessInfo, known: &KnownPids) -> Result<Self, Hidden> {
-        let mut family = Self { members: vec![process.pid.0], ..Self::default() };
+    fn walk(process: &ProcessInfo, known: &KnownPids) -> Result<Self, Unreadable> {
+        let mut tree = Self { members: vec![process.pid.0], ..Self::default() };
         let mut next = 0;
-        while let Some(&pid) = family.members.get(next) {
+        while let Some(&pid) = tree.members.get(next) {
             let root = (next == 0).then_some(process);
-            let children = match family.add(Pid(pid), root) {
+            let children = match tree.add(Pid(pid), root) {
                 Some(children) => children,
                 None if Pid(pid).is_stuck() => return Err(STUCK),
                 // A descendant may end at any moment.
                 None => root.is_none().then(Vec::new).ok_or(UNREADABLE)?,
             };
-            family.members.extend(children.into_iter().filter(|&child| !known.contains(&Pid(child))));
+            tree.members.extend(children.into_iter().filter(|&child| !known.contains(&Pid(child))));
             next += 1;
-            if family.tasks.len().max(family.members.len()) > MAX_THREADS {
+            if tree.tasks.len().max(tree.members.len()) > MAX_THREADS {
                 return Err("has too many threads to look at");
             }
         }
-        Ok(family)
+        Ok(tree)
     }
 
     /// Adds a process's threads, and gives its children.
@@ -98,10 +98,10 @@ impl Family {
                 false => number(&text(pid, &file("status"))?, "NSpid:")?.try_into().ok(),
             });
             let run = match own.state {
-                'R' => Run::Runnable,
-                'D' => Run::Disk,
-                'T' | 't' => Run::Stopped,
-                _ => Run::Asleep,
+                'R' => ThreadState::Runnable,
+                'D' => ThreadState::Disk,
+                'T' | 't' => ThreadState::Stopped,
+                _ => ThreadState::Asleep,
             };
             self.tasks.insert(thread, Task { inner, run, cpu: own.cpu });
             // A kernel without this file hides the descendants.
@@ -115,7 +115,7 @@ impl Family {
     }
 
     /// The bytes that each member has read and written, by calls or through mappings.
-    pub fn bytes(&self) -> Result<BTreeMap<u32, u64>, Hidden> {
+    pub fn bytes(&self) -> Result<BTreeMap<u32, u64>, Unreadable> {
         let mut all = BTreeMap::new();
         for (index, &pid) in self.members.iter().enumerate() {
             let Some(counters) = text(Pid(pid), "io") else {
@@ -140,7 +140,7 @@ impl Family {
     /// Whether the process is stopped by a signal or a debugger, or frozen.
     pub fn is_suspended(&self) -> bool {
         self.members.first().is_some_and(|pid| {
-            self.tasks.get(pid).is_some_and(|task| task.run == Run::Stopped)
+            self.tasks.get(pid).is_some_and(|task| task.run == ThreadState::Stopped)
                 || text(Pid(*pid), "wchan").is_some_and(|place| FREEZERS.contains(&place.as_str()))
         })
     }

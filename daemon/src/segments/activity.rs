@@ -20,7 +20,7 @@ const BATCH: usize = 1024;
 
 /// One entry of the device table, as a series of increments.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct DeviceCursor {
     /// The highest counts that the entry has shown. `None` unless the device is traced.
     pub counts: Option<DeviceCounts>,
     /// Nanoseconds by [`Work`]: the table's sums, those of the intervals read, and those estimated.
@@ -29,7 +29,7 @@ pub(crate) struct Entry {
     estimated: [u64; 3],
 }
 
-impl Entry {
+impl DeviceCursor {
     /// Takes a new copy, and gives the counts that it adds.
     pub fn update(&mut self, copy: &DeviceCopy) -> Option<DeviceCounts> {
         let more = copy.has(device_flag::TRACED).then(|| counts(copy)).minus(self.counts);

@@ -26,7 +26,7 @@ pub(crate) struct Admitted {
 
 /// The process that holds a segment.
 #[derive(Clone, Copy)]
-pub(super) struct Holder {
+pub(super) struct SegmentHolder {
     pub pid: Pid,
     pub uid: u32,
     /// On the socket, the kernel gives the holder's user even if the process is gone.
@@ -46,7 +46,7 @@ pub(super) fn reopen(descriptor: BorrowedFd<'_>) -> io::Result<File> {
 }
 
 /// Takes shared memory that came on the socket.
-pub(super) fn received(registry: &Registry, descriptor: OwnedFd, sender: Holder) {
+pub(super) fn received(registry: &Registry, descriptor: OwnedFd, sender: SegmentHolder) {
     let inode = rustix::fs::fstat(&descriptor).ok().map(|stat| Inode(stat.st_ino));
     let file = match reopen(descriptor.as_fd()) {
         // Without /proc, all that is lost is that an `exec` goes unnoticed.
@@ -62,7 +62,7 @@ pub(super) fn received(registry: &Registry, descriptor: OwnedFd, sender: Holder)
 }
 
 /// Checks shared memory, and delivers it if it is its holder's segment and a new one.
-pub(super) fn admit(registry: &Registry, file: File, holder: Holder) -> Result<(), Refused> {
+pub(super) fn admit(registry: &Registry, file: File, holder: SegmentHolder) -> Result<(), Refused> {
     let seals = rustix::fs::fcntl_get_seals(&file).map_err(io::Error::from)?;
     if !seals.contains(SealFlags::SHRINK | SealFlags::GROW) {
         return Err(Refused(Refusal::Unsealed, "it is not sealed against shrinking and growing".into()));
@@ -92,8 +92,8 @@ pub(super) fn admit(registry: &Registry, file: File, holder: Holder) -> Result<(
 }
 
 /// A forked child holds its parent's segment too, so the header must name the holder.
-fn owner(header: &Header, holder: Holder) -> Result<(ProcessInfo, ExitWatch), Refused> {
-    let Holder { pid, uid, discovery } = holder;
+fn owner(header: &Header, holder: SegmentHolder) -> Result<(ProcessInfo, ExitWatch), Refused> {
+    let SegmentHolder { pid, uid, discovery } = holder;
     if pid.0 == 0 {
         return Err(Refused(Refusal::Unreadable, "its process is outside the daemon's PID namespace".into()));
     }
@@ -127,7 +127,7 @@ fn owner(header: &Header, holder: Holder) -> Result<(ProcessInfo, ExitWatch), Re
     Ok((claimed, watch))
 }
 
-fn claims(header: &Header, holder: Holder) -> ProcessInfo {
+fn claims(header: &Header, holder: SegmentHolder) -> ProcessInfo {
     ProcessInfo {
         pid: holder.pid,
         inner_pid: header.pid.get(),
@@ -147,6 +147,6 @@ fn claims(header: &Header, holder: Holder) -> ProcessInfo {
 #[cfg(test)]
 pub(crate) fn admit_own(registry: &Registry, file: &File) -> Option<Admitted> {
     let (pid, uid) = (Pid(std::process::id()), rustix::process::geteuid().as_raw());
-    admit(registry, file.try_clone().ok()?, Holder { pid, uid, discovery: Discovery::Socket }).ok()?;
+    admit(registry, file.try_clone().ok()?, SegmentHolder { pid, uid, discovery: Discovery::Socket }).ok()?;
     registry.take_arrivals().segments.pop()
 }

@@ -10,10 +10,10 @@ const MAX_WAITING: u64 = 1 << 16;
 
 /// Each user with something to close has a thread, so that one user delays only their own.
 #[derive(Clone, Default)]
-pub(super) struct Closer(Arc<Mutex<HashMap<u32, Queue>>>);
+pub(super) struct Closer(Arc<Mutex<HashMap<u32, Backlog>>>);
 
 #[derive(Default)]
-struct Queue {
+struct Backlog {
     waiting: VecDeque<OwnedFd>,
     has_thread: bool,
 }

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
 use super::admit;
-use super::admit::Holder;
+use super::admit::SegmentHolder;
 use super::closer::Closer;
 use super::queues::{Missed, Queues, RENEW_LEASE_EVERY};
 use super::refusal::Refusal;
@@ -37,7 +37,7 @@ const MAX_DESCRIPTORS: usize = 253;
 
 struct Client {
     stream: UnixStream,
-    sender: Holder,
+    sender: SegmentHolder,
     since: Instant,
 }
 
@@ -163,7 +163,7 @@ impl Intake {
         self.hang_up(client);
     }
 
-    fn refuse(&self, sender: Holder, kind: Refusal, reason: &str) {
+    fn refuse(&self, sender: SegmentHolder, kind: Refusal, reason: &str) {
         self.registry.refuse(sender.pid, sender.uid, None, Refused(kind, reason.into()));
     }
 

@@ -20,7 +20,7 @@ mod sweep;
 mod threads;
 mod unmeasured;
 
-pub(crate) use activity::{Entry, Ring};
+pub(crate) use activity::{DeviceCursor, Ring};
 pub(crate) use admit::Admitted;
 #[cfg(test)]
 pub(crate) use admit::admit_own;
@@ -31,6 +31,6 @@ pub use refusal::Refusal;
 pub(crate) use regions::{HostState, RegionCursor, region_name};
 pub(crate) use registry::Registry;
 pub(crate) use sources::Sources;
-pub(crate) use states::States;
-pub(crate) use sweep::Scope;
+pub(crate) use states::HostReader;
+pub(crate) use sweep::SweepScope;
 pub use unmeasured::unmeasured_openmp;

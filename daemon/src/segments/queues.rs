@@ -13,7 +13,7 @@ use gputally_model::Nanos;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
-use super::admit::Holder;
+use super::admit::SegmentHolder;
 use super::peer;
 use crate::os::monotonic;
 
@@ -114,7 +114,7 @@ impl Queues {
     }
 
     /// Takes a queue's next connection. `None` if it is empty.
-    pub fn accept(&mut self, index: usize) -> io::Result<Option<(UnixStream, Holder)>> {
+    pub fn accept(&mut self, index: usize) -> io::Result<Option<(UnixStream, SegmentHolder)>> {
         let Queue { listener, number, streak } = &mut self.queues[index];
         let stream = match listener.accept() {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),

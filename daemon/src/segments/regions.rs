@@ -9,7 +9,7 @@ use gputally_abi::layout::SLOTS;
 use gputally_abi::region::RegionCopy;
 use gputally_model::{Additive, Lanes, Nanos, RegionTime, ThreadTotals};
 
-use super::states::steady;
+use super::states::smooth_jitter;
 use crate::os::Scale;
 
 /// What holds for all of a process's regions at one reading.
@@ -61,7 +61,7 @@ impl RegionCursor {
         let mut lanes = Lanes::fold(elapsed, &[main]);
         lanes.add_workers(workers, time(sums.worker_lanes), &totals(sums.workers));
         lanes.set_any_in_mpi(time(sums.any_in_mpi));
-        steady(&mut lanes.host, &self.time.lanes.host);
+        smooth_jitter(&mut lanes.host, &self.time.lanes.host);
         if host.misses_gpu_calls {
             lanes.host.uncertain = lanes.host.useful;
         }

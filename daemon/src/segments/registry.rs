@@ -71,7 +71,7 @@ impl Recent {
 }
 
 #[derive(Default)]
-struct Accounts {
+struct Bookkeeping {
     open: HashSet<Inode>,
     open_by_user: HashMap<u32, u64>,
     ended: Recent,
@@ -103,7 +103,7 @@ impl Arrivals {
 }
 
 pub(crate) struct Registry {
-    accounts: Arc<Mutex<Accounts>>,
+    bookkeeping: Arc<Mutex<Bookkeeping>>,
     arrivals: Mutex<Arrivals>,
     /// Wakes the collector when something has arrived.
     pub waker: Arc<Waker>,
@@ -111,7 +111,7 @@ pub(crate) struct Registry {
 
 impl Registry {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { accounts: Arc::default(), arrivals: Mutex::default(), waker: Arc::new(Waker::new()?) })
+        Ok(Self { bookkeeping: Arc::default(), arrivals: Mutex::default(), waker: Arc::new(Waker::new()?) })
     }
 
     pub fn take_arrivals(&self) -> Arrivals {
@@ -120,23 +120,23 @@ impl Registry {
 
     /// Segments accepted, and those refused by cause.
     pub fn counts(&self) -> (u64, Vec<(Refusal, u64)>) {
-        let accounts = lock(&self.accounts);
-        (accounts.accepted, accounts.refusals.iter().map(|(&kind, &count)| (kind, count)).collect())
+        let bookkeeping = lock(&self.bookkeeping);
+        (bookkeeping.accepted, bookkeeping.refusals.iter().map(|(&kind, &count)| (kind, count)).collect())
     }
 
     pub(super) fn knows(&self, inode: Inode) -> bool {
-        lock(&self.accounts).knows(inode)
+        lock(&self.bookkeeping).knows(inode)
     }
 
     /// Counts a segment against its user's limit. `None` if the segment is known already.
     pub(super) fn reserve(&self, inode: Inode, uid: u32) -> Result<Option<Reservation>, Refused> {
         // Each takes two descriptors, and one user may have half of them.
         let limit = SEGMENTS_FOR_EACH_USER.min(descriptor_limit() / 4);
-        let mut accounts = lock(&self.accounts);
-        if accounts.knows(inode) {
+        let mut bookkeeping = lock(&self.bookkeeping);
+        if bookkeeping.knows(inode) {
             return Ok(None);
         }
-        let held = accounts.open_by_user.entry(uid).or_default();
+        let held = bookkeeping.open_by_user.entry(uid).or_default();
         if *held >= limit {
             return Err(Refused(
                 Refusal::Limit,
@@ -144,9 +144,9 @@ impl Registry {
             ));
         }
         *held += 1;
-        accounts.open.insert(inode);
-        accounts.accepted += 1;
-        Ok(Some(Reservation { accounts: Arc::clone(&self.accounts), inode, uid }))
+        bookkeeping.open.insert(inode);
+        bookkeeping.accepted += 1;
+        Ok(Some(Reservation { bookkeeping: Arc::clone(&self.bookkeeping), inode, uid }))
     }
 
     pub(super) fn deliver(&self, segment: Admitted) {
@@ -178,13 +178,13 @@ impl Registry {
 
     /// Counts and logs a refusal, once for each inode. A refused segment may be offered again.
     pub(super) fn refuse(&self, pid: Pid, uid: u32, inode: Option<Inode>, Refused(kind, reason): Refused) {
-        let mut accounts = lock(&self.accounts);
-        if inode.is_some_and(|inode| !accounts.refused.insert(inode)) {
+        let mut bookkeeping = lock(&self.bookkeeping);
+        if inode.is_some_and(|inode| !bookkeeping.refused.insert(inode)) {
             return;
         }
-        *accounts.refusals.entry(kind).or_default() += 1;
-        let line = accounts.next_log_line(uid);
-        drop(accounts);
+        *bookkeeping.refusals.entry(kind).or_default() += 1;
+        let line = bookkeeping.next_log_line(uid);
+        drop(bookkeeping);
         if line <= LOG_LINES {
             tracing::warn!("refused a segment from process {pid} of user {uid}: {reason}");
         }
@@ -201,7 +201,7 @@ impl Registry {
     }
 }
 
-impl Accounts {
+impl Bookkeeping {
     fn knows(&self, inode: Inode) -> bool {
         self.open.contains(&inode) || self.ended.members.contains(&inode)
     }
@@ -219,17 +219,17 @@ impl Accounts {
 
 /// Counts a segment against its user until it is dropped.
 pub(crate) struct Reservation {
-    accounts: Arc<Mutex<Accounts>>,
+    bookkeeping: Arc<Mutex<Bookkeeping>>,
     inode: Inode,
     uid: u32,
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut accounts = lock(&self.accounts);
-        accounts.open.remove(&self.inode);
-        accounts.ended.insert(self.inode);
-        accounts.open_by_user.entry(self.uid).and_modify(|held| *held -= 1);
-        accounts.open_by_user.retain(|_, held| *held > 0);
+        let mut bookkeeping = lock(&self.bookkeeping);
+        bookkeeping.open.remove(&self.inode);
+        bookkeeping.ended.insert(self.inode);
+        bookkeeping.open_by_user.entry(self.uid).and_modify(|held| *held -= 1);
+        bookkeeping.open_by_user.retain(|_, held| *held > 0);
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::queues::Listeners;
 use super::registry::Registry;
-use super::sweep::Scope;
+use super::sweep::SweepScope;
 use super::{intake, queues, sweep};
 use crate::os::Waker;
 
@@ -35,7 +35,7 @@ impl Sources {
     }
 
     /// Starts looking for segments in `/proc`.
-    pub fn sweep(&self, scope: Scope) {
+    pub fn sweep(&self, scope: SweepScope) {
         let _ = self.sweep.send(sweep::Request::Sweep(scope));
     }
 

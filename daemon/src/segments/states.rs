@@ -14,7 +14,7 @@ use gputally_model::{Additive, HostSums, Interval, Lanes, Nanos, ThreadTotals};
 
 use super::mapping::Segment;
 use super::regions::HostState;
-use super::threads::Calls;
+use super::threads::CallNames;
 use crate::os::{Scale, monotonic};
 
 const KINDS: usize = State::ALL.len();
@@ -61,7 +61,7 @@ impl SlotTotals {
 }
 
 /// A process's host side at one reading.
-pub(crate) struct Reading {
+pub(crate) struct HostSample {
     /// The measured span and lanes. `None` inside `MPI_Init`, or if the process has only asked about devices.
     pub measured: Option<(Interval, Lanes)>,
     pub is_rank: bool,
@@ -73,7 +73,7 @@ pub(crate) struct Reading {
 }
 
 /// What is kept between readings, so that no total falls and each moment is converted once.
-pub(crate) struct States {
+pub(crate) struct HostReader {
     pub first_call: Nanos,
     /// A driver lists the process on a GPU that its segment does not account for.
     pub is_listed_by_driver: bool,
@@ -86,13 +86,13 @@ pub(crate) struct States {
     extra: [Duration; GROUPS],
     until: Nanos,
     previous: Option<(Interval, Lanes)>,
-    calls: Calls,
+    calls: CallNames,
     /// The threads at the last reading, in the order of their slots.
     living: Vec<u32>,
     pub adapters: Arc<[Adapter]>,
 }
 
-impl States {
+impl HostReader {
     pub fn new(segment: &Segment, scale: &Scale, now: Nanos) -> Self {
         let first_call = moment(segment, Moment::FirstCall, scale).map_or(now, |point| point.min(now));
         Self {
@@ -103,7 +103,7 @@ impl States {
             extra: Default::default(),
             until: first_call,
             previous: None,
-            calls: Calls::default(),
+            calls: CallNames::default(),
             living: Vec::new(),
             adapters: Arc::new([]),
             is_listed_by_driver: false,
@@ -113,7 +113,7 @@ impl States {
 
     /// Reads the segment at `now`. Unless the process is known to have `lived` until then, it is
     /// measured up to the last sign of its life.
-    pub fn read(&mut self, segment: &Segment, scale: &Scale, now: Nanos, lived: bool) -> Reading {
+    pub fn read(&mut self, segment: &Segment, scale: &Scale, now: Nanos, lived: bool) -> HostSample {
         let (fixed, header) = (segment.fixed(), &segment.fixed().header);
         segment.warm(size_of::<Slot>());
         self.read_adapters(segment);
@@ -151,7 +151,7 @@ impl States {
             *most = Duration::from_nanos(scale.nanos(ticks)).max(*most);
         }
 
-        let mut totals = tallies(segment);
+        let mut totals = header_totals(segment);
         let start = self.span_began.as_ref().map(|edge| edge.0).or((!in_init).then_some(self.first_call));
         let start = start.filter(|_| !self.has_only_asked(segment));
         let measured = start.map(|start| self.measure(start, &copies, &mut totals));
@@ -168,7 +168,7 @@ impl States {
         self.living.clear();
         self.living.extend(threads.iter().map(|thread| thread.doing.thread));
         let is_rank = self.span_began.is_some();
-        Reading { measured, is_rank, until: self.until, exited: exited.is_some(), totals, threads }
+        HostSample { measured, is_rank, until: self.until, exited: exited.is_some(), totals, threads }
     }
 
     /// What the threads are doing, unless they are others than at the last reading.
@@ -230,7 +230,7 @@ impl States {
         if let Some((_, Lanes { host: before, .. })) =
             self.previous.filter(|(before, _)| before.start == start)
         {
-            steady(&mut lanes.host, &before);
+            smooth_jitter(&mut lanes.host, &before);
         }
         if self.misses_gpu_calls() {
             lanes.host.uncertain = lanes.host.useful;
@@ -326,7 +326,7 @@ impl States {
 }
 
 /// Keeps shares from falling by less than [`JITTER`].
-pub(super) fn steady(now: &mut HostSums, before: &HostSums) {
+pub(super) fn smooth_jitter(now: &mut HostSums, before: &HostSums) {
     let shares = [&mut now.useful, &mut now.mpi, &mut now.gpu_runtime];
     for (now, before) in shares.into_iter().zip([before.useful, before.mpi, before.gpu_runtime]) {
         if before.saturating_sub(*now) < JITTER {
@@ -340,7 +340,7 @@ fn moment(segment: &Segment, which: Moment, scale: &Scale) -> Option<Nanos> {
     (ticks != 0).then(|| scale.point(Ticks(ticks)))
 }
 
-fn tallies(segment: &Segment) -> Totals {
+fn header_totals(segment: &Segment) -> Totals {
     let header = &segment.fixed().header;
     // The CUDA adapter keeps these, and they go stale once it has left CUPTI to a profiler.
     let is_kept = header.adapter(Runtime::Cuda).status.get() != Status::SteppedAside as u64;

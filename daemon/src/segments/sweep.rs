@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use gputally_abi::layout::NAME;
 use rustix::fs::{AtFlags, Dir, MemfdFlags, Mode, OFlags, StatxFlags};
 
-use super::admit::Holder;
+use super::admit::SegmentHolder;
 use super::queues::Missed;
 use super::refusal::Refusal;
 use super::registry::{Inode, Registry};
@@ -33,15 +33,15 @@ const MAX_DESCRIPTORS: usize = 1 << 16;
 
 /// Whose descriptors may be looked at.
 #[derive(Clone, Copy)]
-pub(crate) enum Scope {
+pub(crate) enum SweepScope {
     Everyone,
     DescendantsOf(Pid),
 }
 
 pub(super) enum Request {
-    Sweep(Scope),
+    Sweep(SweepScope),
     /// A process has registered without a descriptor.
-    LookAt(Holder),
+    LookAt(SegmentHolder),
     /// Dropping the sender says that all earlier requests are served.
     Tell(#[expect(dead_code, reason = "it is only dropped")] mpsc::Sender<()>),
 }
@@ -92,7 +92,7 @@ impl Sweeper {
                 Ok(Request::Sweep(wanted)) if proc_is_ours() => {
                     scope = Some(wanted);
                     // A command that has just started has nothing to find yet.
-                    if matches!(wanted, Scope::Everyone) {
+                    if matches!(wanted, SweepScope::Everyone) {
                         self.round(wanted, Duration::MAX);
                     }
                     next_round = Instant::now() + MIN_PERIOD;
@@ -112,7 +112,7 @@ impl Sweeper {
     }
 
     /// Looks at the processes that are due, the longest due first. Gives the CPU time that it took.
-    fn round(&mut self, scope: Scope, budget: Duration) -> Duration {
+    fn round(&mut self, scope: SweepScope, budget: Duration) -> Duration {
         let (began, now) = (cpu_time(), Instant::now());
         self.list(now);
         let mut due: Vec<_> = self
@@ -125,8 +125,8 @@ impl Sweeper {
         let listed = cpu_time();
         for (_, pid) in due.into_iter().take_while(|_| cpu_time() - listed < budget) {
             let wanted = match scope {
-                Scope::Everyone => true,
-                Scope::DescendantsOf(root) => descends_from(pid, root),
+                SweepScope::Everyone => true,
+                SweepScope::DescendantsOf(root) => descends_from(pid, root),
             };
             // The process may be gone, or beyond the daemon's rights. Either is normal.
             if wanted
@@ -159,14 +159,14 @@ impl Sweeper {
     }
 
     /// Gives true if the process holds a segment.
-    fn scan(&self, pid: Pid, sender: Option<Holder>) -> io::Result<bool> {
+    fn scan(&self, pid: Pid, sender: Option<SegmentHolder>) -> io::Result<bool> {
         let link = self.link.clone();
         let found = guarded(Lock::Exec(pid.0), move || descriptors_with_link(pid, &link))?;
         found.iter().for_each(|descriptor| _ = self.consider(descriptor, pid, sender));
         Ok(!found.is_empty())
     }
 
-    fn consider(&self, found: impl AsFd, pid: Pid, sender: Option<Holder>) -> io::Result<()> {
+    fn consider(&self, found: impl AsFd, pid: Pid, sender: Option<SegmentHolder>) -> io::Result<()> {
         let (device, inode) = place(&found)?;
         if device != self.memfd_device || self.registry.knows(inode) {
             return Ok(());
@@ -179,7 +179,7 @@ impl Sweeper {
             return Ok(());
         }
         let found_holder =
-            || Some(Holder { pid, uid: ProcessInfo::of(pid)?.uid, discovery: Discovery::Sweep });
+            || Some(SegmentHolder { pid, uid: ProcessInfo::of(pid)?.uid, discovery: Discovery::Sweep });
         if let Some(holder) = sender.or_else(found_holder)
             && let Err(refused) = admit::admit(&self.registry, file, holder)
             // Forked children and other daemons hold segments that are not theirs.

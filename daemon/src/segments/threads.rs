@@ -18,9 +18,9 @@ const MAX_NAMES: usize = 2048;
 
 /// The names of the calls that a process has been seen in, by their places in its segment.
 #[derive(Default)]
-pub(super) struct Calls(BTreeMap<usize, Arc<str>>);
+pub(super) struct CallNames(BTreeMap<usize, Arc<str>>);
 
-impl Calls {
+impl CallNames {
     /// No age is longer than the process's `life` so far.
     pub fn doing(
         &mut self,

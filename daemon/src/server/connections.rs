@@ -17,7 +17,7 @@ use tonic::{Request, Status};
 use super::access::Caller;
 use super::identify::Identifier;
 use super::limits::{Clients, ConnectionSlot};
-use super::sender::{Confirmation, Reader};
+use super::sender::{Confirmation, ConfirmingReader};
 use crate::handles::Handles;
 
 /// How long a connection past a limit is kept. Its client may connect again, and find room.
@@ -103,7 +103,7 @@ pub fn accept(
                 None => Connection::new(stream, slot, caller),
                 Some(process) => {
                     let (reader, writer) = stream.into_split();
-                    let Ok((reader, confirmation)) = Reader::new(reader, process) else { continue };
+                    let Ok((reader, confirmation)) = ConfirmingReader::new(reader, process) else { continue };
                     let mut connection = Connection::new(tokio::io::join(reader, writer), slot, caller);
                     connection.peer.confirmation = Some((peer.uid(), confirmation));
                     connection

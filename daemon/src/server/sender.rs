@@ -21,7 +21,7 @@ use tokio::sync::watch;
 pub type Confirmation = watch::Receiver<Option<bool>>;
 
 /// The reading half of a connection.
-pub struct Reader {
+pub struct ConfirmingReader {
     half: OwnedReadHalf,
     pending: Option<Pending>,
 }
@@ -34,7 +34,7 @@ struct Pending {
     confirmed: watch::Sender<Option<bool>>,
 }
 
-impl Reader {
+impl ConfirmingReader {
     /// `process` must have been opened before it was examined, and the server must not have written yet.
     pub fn new(half: OwnedReadHalf, process: Process) -> io::Result<(Self, Confirmation)> {
         rustix::net::sockopt::set_socket_passcred(half.as_ref(), true)?;
@@ -44,7 +44,7 @@ impl Reader {
     }
 }
 
-impl AsyncRead for Reader {
+impl AsyncRead for ConfirmingReader {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -32,23 +32,23 @@ const CHANGES: WatchFlags = WatchFlags::MOVED_TO.union(WatchFlags::ATTRIB).union
 /// Follows the spool until the collector stops.
 pub(crate) fn follow(directory: PathBuf, handles: Handles) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
-    let mut reader = Reader { directory, handles, done: HashMap::new(), problem: String::new() };
+    let mut follower = Follower { directory, handles, done: HashMap::new(), problem: String::new() };
     let run = move || {
         // Only a daemon that runs as root can do this. For any other, the package and the hooks do.
-        let _ = make_private(&reader.directory);
+        let _ = make_private(&follower.directory);
         let mut watcher = None;
         // The first Prolog after a boot makes the directory.
-        let mut above = reader.directory.parent().and_then(|parent| watch(parent, WatchFlags::CREATE).ok());
+        let mut above = follower.directory.parent().and_then(|parent| watch(parent, WatchFlags::CREATE).ok());
         let mut is_due = true;
-        while reader.handles.alive.has_changed().is_ok() {
-            if watcher.is_none() && reader.directory.exists() {
-                (watcher, above, is_due) = (watch(&reader.directory, CHANGES).ok(), None, true);
+        while follower.handles.alive.has_changed().is_ok() {
+            if watcher.is_none() && follower.directory.exists() {
+                (watcher, above, is_due) = (watch(&follower.directory, CHANGES).ok(), None, true);
             }
-            is_due = is_due && !runtime.block_on(reader.read());
+            is_due = is_due && !runtime.block_on(follower.read());
             if wait(watcher.as_ref().or(above.as_ref()), is_due) {
                 is_due = true;
                 // The directory may have been replaced, and a watch stays with the old one.
-                watcher = watcher.filter(|it| inotify::add_watch(it, &reader.directory, CHANGES).is_ok());
+                watcher = watcher.filter(|it| inotify::add_watch(it, &follower.directory, CHANGES).is_ok());
             }
         }
     };
@@ -69,7 +69,7 @@ fn wait(watcher: Option<&OwnedFd>, is_due: bool) -> bool {
     watcher.is_some_and(|it| rustix::io::read(it, &mut [MaybeUninit::<u8>::uninit(); 4096]).is_ok())
 }
 
-struct Reader {
+struct Follower {
     directory: PathBuf,
     handles: Handles,
     /// The version of each note that has been dealt with.
@@ -78,17 +78,17 @@ struct Reader {
     problem: String,
 }
 
-impl Reader {
+impl Follower {
     /// Offers the notes that have changed, and says whether none is left waiting.
     async fn read(&mut self) -> bool {
         let paths = list(&self.directory).unwrap_or_else(|error| {
             let is_denied = error.kind() == io::ErrorKind::PermissionDenied;
-            let cure = if is_denied {
+            let advice = if is_denied {
                 "; give the daemon CAP_DAC_READ_SEARCH, as gputally.service does"
             } else {
                 ""
             };
-            let problem = format!("Slurm's spool {} is not used: {error}{cure}", self.directory.display());
+            let problem = format!("Slurm's spool {} is not used: {error}{advice}", self.directory.display());
             if std::mem::replace(&mut self.problem, problem) != self.problem {
                 warn!("{}", self.problem);
             }
@@ -112,14 +112,14 @@ impl Reader {
         if notes.iter().any(|(_, note)| note.ended.is_some_and(|it| it + CATCH_UP_TIME < SystemTime::now())) {
             tokio::time::sleep(CATCH_UP_TIME).await;
         }
-        let mut is_through = true;
+        let mut is_done = true;
         for (path, note) in notes {
-            is_through = is_through && self.offer(note).await;
-            if !is_through {
+            is_done = is_done && self.offer(note).await;
+            if !is_done {
                 self.done.remove(&path);
             }
         }
-        is_through
+        is_done
     }
 
     /// Says whether the note has been dealt with.

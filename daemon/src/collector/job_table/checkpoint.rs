@@ -60,7 +60,7 @@ impl JobTable {
         let mut abandoned = Vec::new();
         for Checkpoint { view, state } in restored.jobs {
             match decode(&state, &view, clock) {
-                Ok((state, lost)) if self.has_room_for(&state) => self.take_back(state, &lost, view, clock),
+                Ok((state, lost)) if self.has_room_for(&state) => self.resume_job(state, &lost, view, clock),
                 _ if view.ended.is_some() => {}
                 outcome => {
                     let why = outcome.err().unwrap_or("a later job has its place".into());
@@ -83,7 +83,7 @@ impl JobTable {
             && job.running.values().all(|process| !self.job_of.contains_key(&process.serial()))
     }
 
-    fn take_back(
+    fn resume_job(
         &mut self,
         state: State<JobKey, Job>,
         lost: &[String],

@@ -173,8 +173,9 @@ impl JobTable {
                 self.take(key, &status, report.began, poll);
             }
         }
-        let is_due =
-            |job: &Job| job.lifecycle.key.is_some() && job.lifecycle.is_spent() && job.ended().is_some();
+        let is_due = |job: &Job| {
+            job.lifecycle.key.is_some() && job.lifecycle.is_gone_for_good() && job.ended().is_some()
+        };
         for number in self.numbers_where(is_due) {
             self.retire(number);
         }
@@ -227,16 +228,16 @@ impl JobTable {
         let running = self.jobs.get(&number).into_iter().flat_map(|job| job.running.values());
         let processes: Vec<_> =
             running.map(|it| (it.serial(), ProcessKey::of(&it.identity), it.inode())).collect();
-        for (serial, life, inode) in processes {
-            let cause = match life.is_running() {
+        for (serial, key, inode) in processes {
+            let cause = match key.is_running() {
                 true => ProcessEnd::Outlived,
                 false if inode.is_some() => ProcessEnd::Killed,
                 false => ProcessEnd::LeftDevices,
             };
             self.end(serial, ProcessExit { cause, just_now: true }, poll);
             self.jobs.entry(number).and_modify(|Job { lifecycle, .. }| {
-                lifecycle.survivors.push((life, poll.clock.now()));
-                lifecycle.counted.extend(inode.map(|inode| (life, inode)));
+                lifecycle.survivors.push((key, poll.clock.now()));
+                lifecycle.counted.extend(inode.map(|inode| (key, inode)));
             });
         }
     }
@@ -246,18 +247,18 @@ impl JobTable {
 /// A process that is stuck in its exit counts too.
 fn watch_survivors(job: &mut Job, poll: &PollContext) {
     let grace = poll.settings.jobs.end_grace;
-    job.lifecycle.survivors.retain(|&(life, since)| {
+    job.lifecycle.survivors.retain(|&(key, since)| {
         let age = poll.clock.now().since(since);
         if age < grace {
             return true;
         }
-        let Some(stat) = Stat::of(life.pid).filter(|stat| stat.start_time == life.start_time) else {
-            return life.pid.is_stuck();
+        let Some(stat) = Stat::of(key.pid).filter(|stat| stat.start_time == key.start_time) else {
+            return key.pid.is_stuck();
         };
         let mut is_pending = age < grace.saturating_add(SURVIVOR_TIMEOUT);
         for card in &poll.inventory.cards {
-            if card.processes.fresh().is_some_and(|all| all.iter().any(|it| it.pid == life.pid.0)) {
-                let (pid, name, id) = (life.pid.0, &stat.command, &job.id);
+            if card.processes.fresh().is_some_and(|all| all.iter().any(|it| it.pid == key.pid.0)) {
+                let (pid, name, id) = (key.pid.0, &stat.command, &job.id);
                 let message =
                     format!("Process {pid} ({name}) is still on {} after the end of job {id}.", card.id);
                 let event = Event::of_job(id, job.uid, EventKind::ProcessOutlivedJob { pid }, message);

@@ -14,7 +14,7 @@ use super::series::Series;
 use crate::collector::context::PollContext;
 use crate::collector::process::Process;
 use crate::os::cpu_time;
-use crate::os::tasks::{Family, Run};
+use crate::os::tasks::{ProcessTree, ThreadState};
 
 /// The samples in a window, or in a job that is younger than one.
 const SAMPLES: u32 = 30;
@@ -66,8 +66,9 @@ fn is_busy(process: &Process, job: &Subject, poll: &PollContext) -> Option<bool>
     };
     let mut excused = spinners()?;
 
-    let family = Family::read(&process.identity, &job.known_pids()).ok()?;
+    let family = ProcessTree::read(&process.identity, &job.known_pids()).ok()?;
     excused.extend(spinners()?);
-    let mut working = family.tasks.values().filter(|task| matches!(task.run, Run::Runnable | Run::Disk));
+    let mut working =
+        family.tasks.values().filter(|task| matches!(task.run, ThreadState::Runnable | ThreadState::Disk));
     Some(working.any(|task| !excused.iter().any(|&(thread, _)| Some(thread) == task.inner)))
 }

@@ -10,7 +10,7 @@ use gputally_model::{Additive, Nanos};
 use serde::{Deserialize, Serialize};
 
 use super::pulse::{may_spin, open_state, polls};
-use crate::os::tasks::{Family, Hidden, KnownPids, Run, STUCK, jiffy, switches};
+use crate::os::tasks::{KnownPids, ProcessTree, STUCK, ThreadState, Unreadable, jiffy, switches};
 use crate::os::{ProcessInfo, Scale, monotonic};
 use crate::segments::Segment;
 use crate::settings::Verdicts;
@@ -38,7 +38,7 @@ struct Stance {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Look {
     pub at: Nanos,
-    family: Family,
+    family: ProcessTree,
     /// By the kernel's thread ID.
     stances: BTreeMap<u32, Stance>,
     bytes: BTreeMap<u32, u64>,
@@ -59,8 +59,8 @@ impl Look {
         process: &ProcessInfo,
         segment: Option<(&Segment, Scale)>,
         known: &KnownPids,
-    ) -> Result<Self, Hidden> {
-        let family = Family::read(process, known)?;
+    ) -> Result<Self, Unreadable> {
+        let family = ProcessTree::read(process, known)?;
         let threads = family.tasks.iter().filter_map(|(&thread, task)| Some((task.inner?, thread)));
         let threads: BTreeMap<_, _> = threads.collect();
         let stances = segment.into_iter().flat_map(|(segment, scale)| {
@@ -103,9 +103,9 @@ impl Look {
             computed = computed.plus(cpu);
             // On a crowded node a thread that computes may get little of the CPU, but it always wants more.
             let stayed = earlier.is_none_or(|earlier| earlier.run == task.run);
-            starved |= stayed && task.run == Run::Runnable;
-            eager |= stayed && task.run == Run::Runnable && cpu >= least;
-            on_disk |= stayed && task.run == Run::Disk;
+            starved |= stayed && task.run == ThreadState::Runnable;
+            eager |= stayed && task.run == ThreadState::Runnable && cpu >= least;
+            on_disk |= stayed && task.run == ThreadState::Disk;
         }
         let of_ended = self.family.cpu[0].minus(before.family.cpu[1]).minus(explained);
         let moved = self.bytes.iter().map(|(pid, bytes)| bytes.minus(*before.bytes.get(pid).unwrap_or(&0)));
@@ -149,10 +149,16 @@ mod tests {
     const COMPUTING: Finding = Finding::Active(Activity::Computing);
 
     /// What ten seconds of one thread come to, in which it used `share` of a core.
-    fn finding(run: Run, share: f64, before: Stance, after: Stance, change: fn(&mut Look)) -> Finding {
+    fn finding(
+        run: ThreadState,
+        share: f64,
+        before: Stance,
+        after: Stance,
+        change: fn(&mut Look),
+    ) -> Finding {
         let look = |at, cpu, stance| {
             let tasks = [(1, Task { inner: Some(1), run, cpu })].into();
-            let family = Family { tasks, members: vec![1], cpu: [cpu; 2] };
+            let family = ProcessTree { tasks, members: vec![1], cpu: [cpu; 2] };
             Look { at: Nanos(0).after(at), family, stances: [(1, stance)].into(), ..Look::default() }
         };
         let mut later = look(SPAN, SPAN.mul_f64(share), after);
@@ -160,7 +166,7 @@ mod tests {
         later.since(&look(Duration::ZERO, Duration::ZERO, before), SPAN, &Verdicts::default())
     }
 
-    fn polling(run: Run, share: f64, polls: u64, inside: f64, switches: [u64; 2]) -> Finding {
+    fn polling(run: ThreadState, share: f64, polls: u64, inside: f64, switches: [u64; 2]) -> Finding {
         let after = Stance { polls, in_polls: SPAN.mul_f64(inside), switches, spinning_since: None };
         finding(run, share, Stance::default(), after, |_| {})
     }
@@ -168,31 +174,43 @@ mod tests {
     #[test]
     fn spinning_in_one_call_is_no_work() {
         let call = |since| Stance { spinning_since: Some(since), ..Stance::default() };
-        assert_eq!(finding(Run::Runnable, 1.0, call(5), call(5), |_| {}), Finding::Calm);
-        assert_eq!(finding(Run::Runnable, 1.0, call(5), call(6), |_| {}), COMPUTING);
+        assert_eq!(finding(ThreadState::Runnable, 1.0, call(5), call(5), |_| {}), Finding::Calm);
+        assert_eq!(finding(ThreadState::Runnable, 1.0, call(5), call(6), |_| {}), COMPUTING);
     }
 
     #[test]
     fn polling_is_told_from_computing_between_polls() {
-        assert_eq!(polling(Run::Runnable, 1.0, 50_000_000, 0.3, [0, 100]), Finding::Calm);
-        assert_eq!(polling(Run::Runnable, 1.0, 100_000, 0.99, [0, 100]), Finding::Calm, "slow polls");
-        assert_eq!(polling(Run::Asleep, 0.1, 60_000, 0.01, [60_000, 0]), Finding::Calm, "short sleeps");
-        assert_eq!(polling(Run::Runnable, 1.0, 100_000, 0.01, [0, 100]), COMPUTING);
-        assert_eq!(polling(Run::Runnable, 0.2, 2000, 0.8, [0, 2000]), COMPUTING, "polls that yield");
+        assert_eq!(polling(ThreadState::Runnable, 1.0, 50_000_000, 0.3, [0, 100]), Finding::Calm);
+        assert_eq!(polling(ThreadState::Runnable, 1.0, 100_000, 0.99, [0, 100]), Finding::Calm, "slow polls");
+        assert_eq!(
+            polling(ThreadState::Asleep, 0.1, 60_000, 0.01, [60_000, 0]),
+            Finding::Calm,
+            "short sleeps"
+        );
+        assert_eq!(polling(ThreadState::Runnable, 1.0, 100_000, 0.01, [0, 100]), COMPUTING);
+        assert_eq!(polling(ThreadState::Runnable, 0.2, 2000, 0.8, [0, 2000]), COMPUTING, "polls that yield");
     }
 
     #[test]
     fn work_counts_however_it_shows() {
         let of = |run, share, change| finding(run, share, Stance::default(), Stance::default(), change);
-        assert_eq!(of(Run::Asleep, 0.01, |_| {}), Finding::Calm);
-        assert_eq!(of(Run::Runnable, 0.01, |_| {}), COMPUTING, "on a crowded node");
-        assert_eq!(of(Run::Runnable, 0.0, |_| {}), Finding::Unclear);
-        assert_eq!(of(Run::Asleep, 0.0, |look| look.family.cpu = [SPAN; 2]), COMPUTING, "threads that ended");
-        assert_eq!(of(Run::Disk, 0.0, |_| {}), Finding::Active(Activity::Io));
+        assert_eq!(of(ThreadState::Asleep, 0.01, |_| {}), Finding::Calm);
+        assert_eq!(of(ThreadState::Runnable, 0.01, |_| {}), COMPUTING, "on a crowded node");
+        assert_eq!(of(ThreadState::Runnable, 0.0, |_| {}), Finding::Unclear);
         assert_eq!(
-            of(Run::Asleep, 0.0, |look| look.bytes = [(2, 1 << 20)].into()),
+            of(ThreadState::Asleep, 0.0, |look| look.family.cpu = [SPAN; 2]),
+            COMPUTING,
+            "threads that ended"
+        );
+        assert_eq!(of(ThreadState::Disk, 0.0, |_| {}), Finding::Active(Activity::Io));
+        assert_eq!(
+            of(ThreadState::Asleep, 0.0, |look| look.bytes = [(2, 1 << 20)].into()),
             Finding::Active(Activity::Io)
         );
-        assert_eq!(of(Run::Asleep, 0.0, |look| look.bytes = [(1, 800)].into()), Finding::Calm, "a log line");
+        assert_eq!(
+            of(ThreadState::Asleep, 0.0, |look| look.bytes = [(1, 800)].into()),
+            Finding::Calm,
+            "a log line"
+        );
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::input::{Subject, Tick};
 use super::look::FEWEST_JIFFIES;
-use crate::os::tasks::{Family, KnownPids, jiffy};
+use crate::os::tasks::{KnownPids, ProcessTree, jiffy};
 use crate::os::{Pid, ProcessInfo, ProcessKey, Stat, batch};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -88,6 +88,6 @@ fn descendants(job: &Subject, known: &KnownPids) -> Vec<Pid> {
         .lifecycle
         .root()
         .and_then(|root| ProcessInfo::of(root.pid).filter(|it| ProcessKey::of(it) == root));
-    let family = root.and_then(|root| Family::read(&root, known).ok());
+    let family = root.and_then(|root| ProcessTree::read(&root, known).ok());
     family.into_iter().flat_map(|family| family.members).map(Pid).collect()
 }

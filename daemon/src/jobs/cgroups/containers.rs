@@ -1,6 +1,7 @@
 //! Containers' cgroups, of any engine, as against the daemon's own.
 
-use super::{Cgroups, all_lines};
+use super::Cgroups;
+use super::paths::all_lines;
 use crate::jobs::schedulers::{is_container, is_pod};
 
 impl Cgroups {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use procfs::process::MountInfo;
 
-use super::parts;
+use super::paths::parts;
 
 /// The v1 hierarchies in which schedulers keep their jobs.
 const CONTROLLERS: [&str; 7] = ["freezer", "cpuset", "cpuacct", "memory", "devices", "pids", "name=systemd"];

@@ -3,6 +3,7 @@
 mod containers;
 mod contents;
 mod hierarchy;
+mod paths;
 #[cfg(test)]
 mod tests;
 
@@ -11,6 +12,8 @@ use std::sync::Arc;
 
 pub(super) use self::contents::Contents;
 pub(super) use self::hierarchy::Hierarchy;
+use self::paths::lines;
+pub(super) use self::paths::{is_within, joined, parts};
 use crate::jobs::placement::{JobKey, Placement, Resolver};
 use crate::jobs::schedulers::{ALL, Scheduler};
 use crate::os::ProcessInfo;
@@ -207,30 +210,4 @@ impl Resolver for Arc<Cgroups> {
         let owner = placement.owner.filter(|_| exists).or_else(|| is_there().then_some(process.uid));
         Some(Placement { owner, is_claimed: true, ..placement })
     }
-}
-
-/// Each line's controllers and path. A path may hold colons. A last line that was cut short is left out.
-fn all_lines(text: &str) -> impl Iterator<Item = (&str, Vec<&str>)> {
-    text.split_inclusive('\n').filter_map(|line| {
-        let (controllers, path) = line.strip_suffix('\n')?.split_once(':')?.1.split_once(':')?;
-        Some((controllers, parts(path)))
-    })
-}
-
-/// The lines whose cgroup is inside the daemon's cgroup namespace.
-fn lines(text: &str) -> impl Iterator<Item = (&str, Vec<&str>)> {
-    all_lines(text).filter(|(_, path)| !path.iter().any(|&directory| directory == ".." || directory == "."))
-}
-
-/// Whether a `/proc/PID/cgroup` has a path at or below `cgroup`.
-pub(super) fn is_within(text: &str, cgroup: &str) -> bool {
-    lines(text).any(|(_, path)| path.starts_with(&parts(cgroup)))
-}
-
-pub(super) fn parts(path: &str) -> Vec<&str> {
-    path.split('/').filter(|directory| !directory.is_empty()).collect()
-}
-
-pub(super) fn joined(path: &[&str]) -> String {
-    format!("/{}", path.join("/"))
 }
