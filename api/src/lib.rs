@@ -2,4 +2,6 @@
 
 #![forbid(unsafe_code)]
 
+pub mod merge;
+pub mod text;
 pub mod wire;

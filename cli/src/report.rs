@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use gputally_api::merge::{Origin, merge};
 use gputally_proto::v1::{GetJobRequest, Job};
 
 use crate::arguments::{self, Form};
 use crate::client::Client;
 use crate::exports::{Exports, without_timelines};
-use crate::merge::{self, Origin, files, remote};
+use crate::merge::{files, remote};
 use crate::{print, view};
 
 #[derive(Args)]
@@ -58,14 +59,14 @@ async fn find(arguments: &Arguments, runtime_dir: &Path) -> Result<Job> {
         id: arguments.job.clone().unwrap_or_default(),
         window_seconds: arguments.window.map(|window| window.as_secs_f64()),
         include_timeline: arguments.timeline,
-        // Those of several nodes are not merged.
+        // Timelines are not merged.
         include_process_timelines: (arguments.timeline && arguments.form.json || arguments.html.is_some())
             && arguments.remote.nodes.is_none(),
     };
-    if let Some(folder) = &arguments.merge {
-        merge::merge(files::read(folder, arguments.job.as_deref())?, Origin::Files)
+    if let Some(dir) = &arguments.merge {
+        merge(files::read(dir, arguments.job.as_deref())?, Origin::Files)
     } else if let Some(list) = &arguments.remote.nodes {
-        merge::merge(remote::ask(list, &arguments.remote, &request).await?, Origin::Daemons)
+        merge(remote::ask(list, &arguments.remote, &request).await?, Origin::Daemons)
     } else {
         let client = Client::connect(runtime_dir).await?;
         let answer = client.call(async |service| service.get_job(request).await).await?;

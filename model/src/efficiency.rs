@@ -84,6 +84,9 @@ impl Efficiency {
 
     /// Takes the losses off all lanes' time one after another, so that the factors multiply to the useful share.
     fn of_host(host: &HostSums, ranks: &MpiSums) -> Self {
+        if !host.is_complete() {
+            return Self::default();
+        }
         let states = host.states();
         // A worker that waits at a barrier for a thread in MPI is MPI's loss, and must not be OpenMP's as well.
         let held_up = ranks.weight.minus(ranks.outside).minus(states.mpi).min(host.openmp_imbalance);
@@ -95,13 +98,13 @@ impl Efficiency {
         if !ranks.weight.plus(states.mpi).is_zero() {
             figures.outside_mpi = share(outside_mpi, states.total());
         }
-        if !host.worker_lanes.plus(states.openmp).is_zero() {
+        if host.has_openmp() {
             figures.openmp_parallel = share(working, outside_mpi);
             figures.openmp_serialization = share(working, with_serial);
             figures.openmp_load_balance = share(with_serial, with_imbalance);
             figures.openmp_scheduling = share(with_imbalance, outside_mpi);
         }
-        if host.uncertain.is_zero() && (host.gpu_runtime_calls > 0 || !host.gpu_runtime.is_zero()) {
+        if host.is_certain() && (host.gpu_runtime_calls > 0 || !host.gpu_runtime.is_zero()) {
             figures.device_offload = share(states.useful, working);
         }
         figures

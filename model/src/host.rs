@@ -37,6 +37,25 @@ additive! {
 }
 
 impl HostSums {
+    /// The value of `uncertain` in sums from a saved report that left out its useful and GPU runtime time.
+    /// Addition saturates, so every sum that includes such a report has this value too.
+    pub const UNREPORTED: Duration = Duration::MAX;
+
+    /// Whether useful time can be told from time in a GPU runtime.
+    pub fn is_certain(&self) -> bool {
+        self.uncertain.is_zero()
+    }
+
+    /// Whether the sums include all of the lanes' time. See [`Self::UNREPORTED`].
+    pub fn is_complete(&self) -> bool {
+        self.uncertain != Self::UNREPORTED
+    }
+
+    /// Whether any OpenMP time was measured.
+    pub fn has_openmp(&self) -> bool {
+        !self.worker_lanes.plus(self.openmp()).is_zero()
+    }
+
     /// Serial idle, imbalance and scheduling together.
     pub fn openmp(&self) -> Duration {
         self.openmp_serial_idle.plus(self.openmp_imbalance).plus(self.openmp_scheduling)

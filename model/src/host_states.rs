@@ -53,10 +53,10 @@ impl HostSums {
     pub fn shares(&self) -> HostShares {
         let states = self.states();
         let of_all = |part| share(part, states.total());
-        let if_sure = |part| of_all(part).filter(|_| self.uncertain.is_zero());
+        let if_certain = |part| of_all(part).filter(|_| self.is_certain());
         HostShares {
-            useful: if_sure(states.useful),
-            gpu_runtime: if_sure(states.gpu_runtime),
+            useful: if_certain(states.useful),
+            gpu_runtime: if_certain(states.gpu_runtime),
             openmp: of_all(states.openmp),
             mpi: of_all(states.mpi),
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::occupancy::{MOST_INTERVALS, Occupancy};
-use crate::timeline::{Column, EndedRank, Split, TimelinePoint};
+use crate::timeline::{Column, CompactHostSums, EndedRank, TimelinePoint};
 use crate::{
     Additive, Busy, DeviceCounts, DeviceSums, HostSums, Interval, Lanes, MpiSums, Nanos, Samples, Timeline,
     Work,
@@ -138,7 +138,7 @@ impl Ledger {
         for member in running {
             span = Some(member.span.hull(span.unwrap_or(member.span)));
             latest.host = latest.host.plus(member.lanes.host);
-            latest.processes.push((member.serial, Split::of(&member.lanes.host)));
+            latest.processes.push((member.serial, CompactHostSums::of(&member.lanes.host)));
             if member.rank {
                 latest.mpi.add(member.lanes.main);
                 latest.ranks.push((member.serial, member.lanes.main));

@@ -28,35 +28,20 @@ pub(crate) struct TimelinePoint {
     pub ranks: Vec<(ProcessNumber, RankSums)>,
     /// All the processes that were running, by serial.
     #[serde(default)]
-    pub processes: Vec<(ProcessNumber, Split)>,
+    pub processes: Vec<(ProcessNumber, CompactHostSums)>,
     pub devices: Vec<DeviceSums>,
     pub samples: Vec<Samples>,
 }
 
-/// A process's [`HostSums`] in brief, as nanoseconds: useful, MPI, GPU runtime, OpenMP and uncertain.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Split([u64; 5]);
+/// A process's [`HostSums`] in little memory, as nanoseconds: useful, MPI, GPU runtime, OpenMP and uncertain.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct CompactHostSums([u64; 5]);
 
-impl Split {
-    pub(crate) fn of(host: &HostSums) -> Self {
+impl CompactHostSums {
+    pub fn of(host: &HostSums) -> Self {
         let HostStates { useful, gpu_runtime, openmp, mpi } = host.states();
         let parts = [useful, mpi, gpu_runtime, openmp, host.uncertain];
         Self(parts.map(|time| time.as_nanos().try_into().unwrap_or(u64::MAX)))
-    }
-
-    /// The time in MPI or spent by workers waiting for it, and that lost in OpenMP.
-    pub fn mpi_and_openmp(&self) -> [Duration; 2] {
-        [self.0[1], self.0[3]].map(Duration::from_nanos)
-    }
-
-    /// The useful time and that in a GPU runtime, if they can be told apart.
-    pub fn useful_and_gpu_runtime(&self) -> Option<[Duration; 2]> {
-        (self.0[4] == 0).then(|| [self.0[0], self.0[2]].map(Duration::from_nanos))
-    }
-
-    /// The four together.
-    pub fn total(&self) -> Duration {
-        Duration::from_nanos(self.0[..4].iter().fold(0, |sum, &part| sum.saturating_add(part)))
     }
 }
 
@@ -116,12 +101,6 @@ impl Timeline {
         &self.latest.samples
     }
 
-    /// The sums over about the last `length` of the span. `elapsed` gives the true length, since
-    /// the window starts at the nearest waypoint.
-    pub fn last(&self, length: Duration) -> Sums {
-        self.window(length, false).sums
-    }
-
     /// About the last `length` of a job: up to now if it is `running`, else up to the end of its span.
     pub fn window(&self, length: Duration, running: bool) -> Window {
         let end = self.span.filter(|_| !running).map_or(self.latest.at, |span| span.end);
@@ -140,14 +119,15 @@ impl Timeline {
         starts.zip(self.slice_ends()).map(|(from, to)| self.stretch(from, to))
     }
 
-    /// A process's time in each of [`Self::slices`]. `last` is its sums up to `end`, where its span now ends.
+    /// A process's time in each of [`Self::slices`], and whether its useful time is certain there.
+    /// `last` is the process's sums up to `end`, where its span now ends.
     pub fn process_slices(
         &self,
         serial: ProcessNumber,
         end: Nanos,
         last: &HostSums,
-    ) -> impl Iterator<Item = Split> {
-        let (last, mut before) = (Split::of(last), Split::default());
+    ) -> impl Iterator<Item = (HostStates, bool)> {
+        let (last, mut before) = (CompactHostSums::of(last), CompactHostSums::default());
         self.slice_ends().map(move |point| {
             let now = match point.processes.binary_search_by_key(&serial, |process| process.0) {
                 Ok(index) => point.processes[index].1,
@@ -155,7 +135,9 @@ impl Timeline {
                 Err(_) => before,
             };
             let before = std::mem::replace(&mut before, now);
-            Split(std::array::from_fn(|part| now.0[part].saturating_sub(before.0[part])))
+            let [useful, mpi, gpu_runtime, openmp, uncertain] =
+                std::array::from_fn(|part| Duration::from_nanos(now.0[part].minus(before.0[part])));
+            (HostStates { useful, gpu_runtime, openmp, mpi }, uncertain.is_zero())
         })
     }
 

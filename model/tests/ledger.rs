@@ -52,7 +52,7 @@ impl Job {
 }
 
 fn last(timeline: &Timeline, seconds: u64) -> DeviceTime {
-    timeline.last(secs(seconds)).devices[0].time.unwrap()
+    timeline.window(secs(seconds), false).sums.devices[0].time.unwrap()
 }
 
 /// Kernel, collective, copy, idle and unknown seconds.
@@ -98,7 +98,7 @@ proptest! {
             job.ledger.estimate(job.device, Busy { copy: secs(lost), ..Busy::default() });
             job.ledger.expect_from(job.device, Nanos(complete));
             let timeline = job.ledger.update(at(now), [rank(0, now, mpi)]);
-            for sums in [timeline.whole(), timeline.last(secs(10))] {
+            for sums in [timeline.whole(), timeline.window(secs(10), false).sums] {
                 let (time, it) = (sums.devices[0].time.unwrap(), Efficiency::of(&sums));
                 prop_assert_eq!(time.busy.total() + time.idle() + time.unknown(), sums.elapsed);
                 let figures = [it.parallel, it.mpi_load_balance, it.gpu_parallel, it.gpu_communication];
@@ -179,7 +179,8 @@ fn a_window_has_its_own_best_rank_and_counts_one_that_ended_in_it() {
     }
     ledger.retire(at(25), &rank(1, 25, 20));
     let timeline = ledger.update(at(25), [rank(0, 25, 5)]);
-    let (whole, window) = (Efficiency::of(&timeline.whole()), Efficiency::of(&timeline.last(secs(5))));
+    let (whole, window) =
+        (Efficiency::of(&timeline.whole()), Efficiency::of(&timeline.window(secs(5), false).sums));
     assert_eq!((whole.mpi_communication, whole.mpi_parallel), (Some(0.8), Some(0.5)));
     assert_eq!((window.mpi_communication, window.mpi_parallel), (Some(1.0), Some(0.5)));
 }
@@ -192,7 +193,7 @@ fn points_stay_few_and_windows_close() {
     let timeline = ledger.update(at(DAYS), [rank(0, DAYS, 0)]);
     assert!(timeline.points().len() < 200, "{}", timeline.points().len());
     for wanted in [1, 10, 300, 3600, 86_400] {
-        let sums = timeline.last(secs(wanted));
+        let sums = timeline.window(secs(wanted), false).sums;
         assert!(sums.elapsed.abs_diff(secs(wanted)) <= secs(wanted) / 16, "{:?} for {wanted}", sums.elapsed);
         assert_eq!(sums.host.useful, sums.elapsed);
     }
@@ -203,7 +204,10 @@ fn a_short_window_is_never_empty() {
     let mut ledger = Ledger::default();
     ledger.update(at(4), [rank(0, 4, 0)]);
     // A process is read a little after the time of the update is.
-    let sums = ledger.update(at(6).before(Duration::from_micros(100)), [rank(0, 6, 1)]).last(secs(1) / 4);
+    let sums = ledger
+        .update(at(6).before(Duration::from_micros(100)), [rank(0, 6, 1)])
+        .window(secs(1) / 4, false)
+        .sums;
     assert_eq!((sums.elapsed, Efficiency::of(&sums).parallel), (secs(2), Some(0.5)));
 }
 

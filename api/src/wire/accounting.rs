@@ -1,31 +1,74 @@
-//! The sums and ratios that jobs and processes share.
+//! The sums and ratios that jobs, regions and processes share.
 
-use gputally_abi::codes::State;
-use gputally_model::report::{Dropped, Totals};
+use std::time::Duration;
+
 use gputally_model::{Efficiency, HostSums, MpiSums};
 use gputally_proto::v1 as pb;
 
-pub const GPU_STATES: [State; 5] =
-    [State::GpuLaunch, State::GpuCopy, State::GpuSync, State::GpuMemory, State::GpuOther];
+use super::scalar::{decode_fraction, decode_seconds};
 
 /// Host time.
 pub fn host(host: &HostSums) -> pb::HostTime {
-    let used_openmp = !(host.worker_lanes.is_zero() && host.openmp().is_zero());
-    let is_sure = host.uncertain.is_zero();
+    let is_certain = host.is_certain();
     pb::HostTime {
-        useful_seconds: is_sure.then_some(host.useful.as_secs_f64()),
+        useful_seconds: is_certain.then_some(host.useful.as_secs_f64()),
         mpi_seconds: host.mpi.as_secs_f64(),
         openmp_seconds: host.openmp().as_secs_f64(),
-        gpu_runtime_seconds: is_sure.then_some(host.gpu_runtime.as_secs_f64()),
+        gpu_runtime_seconds: is_certain.then_some(host.gpu_runtime.as_secs_f64()),
         mpi_calls: host.mpi_calls,
-        gpu_runtime_calls: is_sure.then_some(host.gpu_runtime_calls),
-        openmp: used_openmp.then_some(pb::OpenmpTime {
+        gpu_runtime_calls: is_certain.then_some(host.gpu_runtime_calls),
+        openmp: host.has_openmp().then_some(pb::OpenmpTime {
             serial_idle_seconds: host.openmp_serial_idle.as_secs_f64(),
             imbalance_seconds: host.openmp_imbalance.as_secs_f64(),
             scheduling_seconds: host.openmp_scheduling.as_secs_f64(),
             waiting_for_mpi_seconds: host.workers_waiting.as_secs_f64(),
             worker_seconds: host.worker_lanes.as_secs_f64(),
         }),
+        uncertain: (!is_certain && host.is_complete()).then_some(pb::UncertainTime {
+            seconds: host.uncertain.as_secs_f64(),
+            max_useful_seconds: host.useful.as_secs_f64(),
+            min_gpu_runtime_seconds: host.gpu_runtime.as_secs_f64(),
+            min_gpu_runtime_calls: host.gpu_runtime_calls,
+        }),
+    }
+}
+
+/// The inverse of [`host`].
+pub fn decode_host(host: &pb::HostTime) -> HostSums {
+    let pb::HostTime {
+        useful_seconds,
+        mpi_seconds,
+        openmp_seconds: _,
+        gpu_runtime_seconds,
+        mpi_calls,
+        gpu_runtime_calls,
+        openmp,
+        uncertain,
+    } = *host;
+    let pb::OpenmpTime {
+        serial_idle_seconds,
+        imbalance_seconds,
+        scheduling_seconds,
+        waiting_for_mpi_seconds,
+        worker_seconds,
+    } = openmp.unwrap_or_default();
+    let pb::UncertainTime { seconds, max_useful_seconds, min_gpu_runtime_seconds, min_gpu_runtime_calls } =
+        uncertain.unwrap_or_default();
+    HostSums {
+        useful: decode_seconds(useful_seconds.unwrap_or(max_useful_seconds)),
+        mpi: decode_seconds(mpi_seconds),
+        gpu_runtime: decode_seconds(gpu_runtime_seconds.unwrap_or(min_gpu_runtime_seconds)),
+        openmp_serial_idle: decode_seconds(serial_idle_seconds),
+        openmp_imbalance: decode_seconds(imbalance_seconds),
+        openmp_scheduling: decode_seconds(scheduling_seconds),
+        workers_waiting: decode_seconds(waiting_for_mpi_seconds),
+        worker_lanes: decode_seconds(worker_seconds),
+        uncertain: match decode_seconds(seconds) {
+            Duration::ZERO if useful_seconds.is_none() => HostSums::UNREPORTED,
+            time => time,
+        },
+        mpi_calls,
+        gpu_runtime_calls: gpu_runtime_calls.unwrap_or(min_gpu_runtime_calls),
     }
 }
 
@@ -38,7 +81,18 @@ pub fn mpi(mpi: &MpiSums) -> Option<pb::MpiTime> {
     })
 }
 
-/// The ratios.
+/// The inverse of [`mpi`], for one node.
+pub fn decode_mpi(mpi: Option<pb::MpiTime>) -> MpiSums {
+    let pb::MpiTime { span_seconds, outside_seconds, best_rank_outside } = mpi.unwrap_or_default();
+    MpiSums {
+        weight: decode_seconds(span_seconds),
+        outside: decode_seconds(outside_seconds),
+        best_rank: decode_fraction(best_rank_outside),
+        best_node: None,
+    }
+}
+
+/// The ratios. They have no decoder, since a merge derives them again from the sums.
 pub fn efficiency(figures: &Efficiency) -> pb::Efficiency {
     pb::Efficiency {
         parallel: figures.parallel,
@@ -58,38 +112,5 @@ pub fn efficiency(figures: &Efficiency) -> pb::Efficiency {
         gpu_communication: figures.gpu_communication,
         gpu_orchestration: figures.gpu_orchestration,
         gpu_allocation_use: figures.gpu_allocation_use,
-    }
-}
-
-pub fn totals(totals: &Totals) -> pb::Totals {
-    let total = |state| pb::CallTotal {
-        seconds: totals.time.get(state).as_secs_f64(),
-        calls: totals.calls.get(state),
-    };
-    let entered = |state| total(state) != pb::CallTotal::default();
-    let gpu = |state| GPU_STATES.into_iter().any(entered).then(|| total(state));
-    pb::Totals {
-        mpi: entered(State::Mpi).then(|| total(State::Mpi)),
-        gpu_launch: gpu(State::GpuLaunch),
-        gpu_copy: gpu(State::GpuCopy),
-        gpu_sync: gpu(State::GpuSync),
-        gpu_memory: gpu(State::GpuMemory),
-        gpu_other: gpu(State::GpuOther),
-        startup_lock: entered(State::StartupLock).then(|| total(State::StartupLock)),
-        startup_seconds: totals.startup.map(|time| time.as_secs_f64()),
-        shutdown_seconds: totals.shutdown.map(|time| time.as_secs_f64()),
-        pinned_bytes: totals.pinned_bytes,
-        peak_pinned_bytes: totals.peak_pinned_bytes,
-        mpi_device_buffer_calls: totals.mpi_device_buffer_calls,
-        dropped: Some(pb::Drops {
-            threads: totals.drops.get(Dropped::Threads),
-            devices: totals.drops.get(Dropped::Devices),
-            records: totals.drops.get(Dropped::VendorRecords),
-            intervals: totals.drops.get(Dropped::Intervals),
-            command_times: totals.drops.get(Dropped::CommandTimes),
-            pinned_allocations: totals.drops.get(Dropped::PinnedAllocations),
-            regions: totals.drops.get(Dropped::Regions),
-            unmatched_region_ends: totals.drops.get(Dropped::UnmatchedRegions),
-        }),
     }
 }

@@ -1,4 +1,4 @@
-//! What a job holds.
+//! A job's GPU allocation, CPU time and memory.
 
 use gputally_model::report::{Allocation, AllocationEvidence, Job, Resources};
 use gputally_proto::v1 as pb;
@@ -11,6 +11,16 @@ pub(super) fn allocation(
         held_seconds: held.as_secs_f64(),
         unconfirmed_devices: unconfirmed.as_ref().map_or(0, |(count, _)| *count),
         unconfirmed_reason: unconfirmed.as_ref().map(|(_, reason)| reason.to_string()),
+    }
+}
+
+/// The job's evidence is the weakest node's.
+pub fn merge_allocation(one: pb::Allocation, other: pb::Allocation) -> pb::Allocation {
+    pb::Allocation {
+        evidence: one.evidence.max(other.evidence),
+        held_seconds: one.held_seconds.max(other.held_seconds),
+        unconfirmed_devices: one.unconfirmed_devices.saturating_add(other.unconfirmed_devices),
+        unconfirmed_reason: one.unconfirmed_reason.or(other.unconfirmed_reason),
     }
 }
 
@@ -28,6 +38,17 @@ pub(super) fn resources(resources: Resources) -> pb::Resources {
         cpu_from_cgroup: resources.is_cgroups,
         memory_bytes: resources.memory_bytes,
         peak_memory_bytes: resources.peak_memory_bytes,
+    }
+}
+
+/// A figure that one node lacks is unknown for the job.
+pub fn merge_resources(one: pb::Resources, other: pb::Resources) -> pb::Resources {
+    let both = |one: Option<u64>, other| one.zip(other).map(|(one, other)| one.saturating_add(other));
+    pb::Resources {
+        cpu_seconds: [one.cpu_seconds, other.cpu_seconds].into_iter().sum(),
+        cpu_from_cgroup: one.cpu_from_cgroup && other.cpu_from_cgroup,
+        memory_bytes: both(one.memory_bytes, other.memory_bytes),
+        peak_memory_bytes: both(one.peak_memory_bytes, other.peak_memory_bytes),
     }
 }
 

@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
-use gputally_model::report::{Job, JobDevice};
-use gputally_model::{DeviceSums, DeviceTime, Efficiency, Samples, Sums, Window, secrets};
+use gputally_model::report::Job;
+use gputally_model::{DeviceSums, Efficiency, Samples, Sums, Window, secrets};
 use gputally_proto::v1 as pb;
 
-use super::{accounting, allocation, process, region, timestamp, unseen, verdict};
+use super::device::device;
+use super::scalar::timestamp;
+use super::totals::totals;
+use super::{accounting, allocation, process, region, unseen, verdict};
 
-/// Whose course through time a report has.
+/// The timelines that a report includes.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Timelines {
-    /// No one's.
+    /// No timeline.
     None,
     /// The job's.
     Job,
@@ -68,7 +71,7 @@ pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
         mpi: accounting::mpi(&sums.mpi),
         efficiency: Some(accounting::efficiency(&efficiency)),
         devices: devices(job, sums, samples),
-        totals: measured.then(|| accounting::totals(&job.totals)),
+        totals: measured.then(|| totals(&job.totals)),
         local_ranks: job.ranks_here,
         total_ranks: job.ranks_total,
         process_count: job.unlisted_processes.saturating_add(job.processes.len() as u64),
@@ -100,59 +103,13 @@ fn timeline(job: &Job) -> Vec<pb::Slice> {
     job.timeline.slices().map(slice).collect()
 }
 
-/// The job's devices over some stretch, as far as it had them by then.
+/// The job's devices over a window or slice, without those that the job got later.
 fn devices(job: &Job, sums: &Sums, samples: &[Samples]) -> Vec<pb::JobDevice> {
     let rows = job.devices.iter().zip(&sums.devices).zip(samples);
     let row = |((used, sums), samples): ((_, &DeviceSums), &Samples)| pb::JobDevice {
         sampled_utilization: samples.utilization().filter(|_| sums.counts.is_none()),
         estimated_energy_joules: samples.energy_microjoules.map(|energy| energy as f64 / 1e6),
-        ..device((used, sums))
+        ..device(used, sums)
     };
     rows.map(row).collect()
-}
-
-pub(super) fn device((used, DeviceSums { time, counts }): (&JobDevice, &DeviceSums)) -> pb::JobDevice {
-    let seconds = |part: fn(&DeviceTime) -> Duration| time.as_ref().map(|time| part(time).as_secs_f64());
-    let migrations = counts.and_then(|counts| counts.migrations);
-    pb::JobDevice {
-        device_id: used.device.id.to_string(),
-        name: used.device.name.clone(),
-        kernel_seconds: seconds(|time| time.busy.kernel),
-        collective_seconds: seconds(|time| time.busy.collective),
-        copy_seconds: seconds(|time| time.busy.copy),
-        idle_seconds: seconds(DeviceTime::idle),
-        unknown_seconds: seconds(DeviceTime::unknown),
-        estimated_seconds: seconds(|time| time.estimated),
-        complete: time.map(|time| pb::CompleteTime {
-            seconds: time.known().as_secs_f64(),
-            kernel_seconds: time.known_busy().kernel.as_secs_f64(),
-            collective_seconds: time.known_busy().collective.as_secs_f64(),
-            copy_seconds: time.known_busy().copy.as_secs_f64(),
-        }),
-        kernels: counts.map(|counts| counts.kernels),
-        collective_kernels: counts.map(|counts| counts.collectives),
-        copies: counts.map(|counts| counts.copies),
-        fills: counts.map(|counts| counts.fills),
-        host_to_device_bytes: counts.map(|counts| counts.host_to_device_bytes),
-        device_to_host_bytes: counts.map(|counts| counts.device_to_host_bytes),
-        device_to_device_bytes: counts.map(|counts| counts.device_to_device_bytes),
-        peer_to_peer_bytes: counts.map(|counts| counts.peer_to_peer_bytes),
-        filled_bytes: counts.map(|counts| counts.filled_bytes),
-        copy_split: counts.and_then(|counts| counts.split).map(|split| pb::CopySplit {
-            synchronous_bytes: split.synchronous,
-            asynchronous_bytes: split.asynchronous,
-            pageable_bytes: split.pageable,
-            pinned_bytes: split.pinned,
-            managed_bytes: split.managed,
-        }),
-        migrated_to_device_bytes: migrations.map(|moved| moved.to_device),
-        migrated_to_host_bytes: migrations.map(|moved| moved.to_host),
-        peak_memory_bytes: used.peak_memory_bytes,
-        sampled_utilization: None,
-        estimated_energy_joules: None,
-        allocated: used.allocated,
-        used: used.used,
-        allocation_evidence: used.evidence.map(allocation::evidence),
-        node: None,
-    }
 }

@@ -1,30 +1,27 @@
-//! Between the model's types and the API's messages.
+//! Between the model's types and the API's messages, with one file for each family of messages.
+//!
+//! `x` makes a message from the model's type, and `decode_x` beside it goes back. A decoder takes its message
+//! apart field by field, so a new field does not compile until both directions handle it. Where the model has
+//! no rule for adding two nodes' figures, `merge_x` is in the same file.
 
 mod accounting;
 mod allocation;
+mod device;
 mod job;
 mod process;
 mod region;
+mod scalar;
+mod totals;
 mod unseen;
 mod verdict;
 
-use std::time::SystemTime;
-
-pub use self::accounting::{efficiency, host, mpi};
+pub use self::accounting::{decode_host, decode_mpi, efficiency, host, mpi};
+pub(crate) use self::allocation::{merge_allocation, merge_resources};
+pub use self::device::{decode_busy, decode_device_time, device, device_span};
 pub use self::job::{Timelines, job, report};
 pub use self::process::{evidence, process, runtime_kind};
 pub use self::region::regions;
+pub use self::scalar::{LAST_SECOND, decode_fraction, decode_seconds, timestamp};
+pub use self::totals::{decode_totals, totals};
 pub use self::unseen::unseen;
-pub use self::verdict::{kind as verdict_kind, with_evidence as verdict_with_evidence};
-
-/// The end of the year 9999, past which a timestamp has no JSON form.
-pub const LAST_SECOND: i64 = 253_402_300_799;
-
-/// A time of day.
-pub fn timestamp(time: SystemTime) -> pbjson_types::Timestamp {
-    let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    pbjson_types::Timestamp {
-        seconds: since.as_secs().try_into().unwrap_or(LAST_SECOND).min(LAST_SECOND),
-        nanos: since.subsec_nanos().cast_signed(),
-    }
-}
+pub use self::verdict::{decode_evidence, kind as verdict_kind, with_evidence as verdict_with_evidence};

@@ -7,8 +7,9 @@ use gputally_model::report::{
 };
 use gputally_proto::v1 as pb;
 
-use super::accounting::{self, GPU_STATES};
-use super::timestamp;
+use super::accounting;
+use super::scalar::timestamp;
+use super::totals::{GPU_STATES, totals};
 
 /// A process with its threads, each with the latest that is known of its activity.
 pub fn process<'a>(
@@ -52,7 +53,7 @@ pub(super) fn without_threads(job: &Job, process: &Process) -> pb::Process {
         elapsed_seconds: process.host.map(|_| process.elapsed.as_secs_f64()),
         host: process.host.as_ref().map(accounting::host),
         mpi: accounting::mpi(&mpi),
-        totals: level.map(|_| accounting::totals(&process.totals)),
+        totals: level.map(|_| totals(&process.totals)),
         runtimes: process.runtimes.iter().map(runtime).collect(),
         threads: Vec::new(),
         devices: process.devices.iter().map(device).collect(),
@@ -63,19 +64,16 @@ pub(super) fn without_threads(job: &Job, process: &Process) -> pb::Process {
 }
 
 pub(super) fn timeline(job: &Job, process: &Process) -> Vec<pb::ProcessSlice> {
-    let Some(((serial, end), host)) = process.timeline_key.zip(process.host) else { return Vec::new() };
-    let slices = (0..).zip(job.timeline.process_slices(serial, end, &host));
-    let rows = slices.filter(|(_, split)| !split.total().is_zero()).map(|(slice, split)| {
-        let [mpi_seconds, openmp_seconds] = split.mpi_and_openmp().map(|time| time.as_secs_f64());
-        let sure = |part: usize| Some(split.useful_and_gpu_runtime()?[part].as_secs_f64());
-        let seconds = split.total().as_secs_f64();
+    let Some(((number, end), host)) = process.timeline_key.zip(process.host) else { return Vec::new() };
+    let slices = (0..).zip(job.timeline.process_slices(number, end, &host));
+    let rows = slices.filter(|(_, (time, _))| !time.total().is_zero()).map(|(slice, (time, is_certain))| {
         pb::ProcessSlice {
             slice,
-            seconds,
-            useful_seconds: sure(0),
-            mpi_seconds,
-            openmp_seconds,
-            gpu_runtime_seconds: sure(1),
+            seconds: time.total().as_secs_f64(),
+            useful_seconds: is_certain.then_some(time.useful.as_secs_f64()),
+            mpi_seconds: time.mpi.as_secs_f64(),
+            openmp_seconds: time.openmp.as_secs_f64(),
+            gpu_runtime_seconds: is_certain.then_some(time.gpu_runtime.as_secs_f64()),
         }
     });
     rows.collect()
@@ -106,13 +104,13 @@ pub fn runtime_kind(runtime: Runtime) -> pb::RuntimeKind {
     }
 }
 
-fn thread((thread, doing): (&Thread, &ThreadActivity)) -> pb::Thread {
+fn thread((thread, activity): (&Thread, &ThreadActivity)) -> pb::Thread {
     pb::Thread {
-        tid: doing.thread,
-        state: doing.state.map(|state| thread_state(state).into()),
-        call: doing.call.as_deref().map(str::to_owned),
-        state_seconds: doing.state.map(|_| doing.state_age.as_secs_f64()),
-        progress_age_seconds: doing.progress_age.map(|age| age.as_secs_f64()),
+        tid: activity.thread,
+        state: activity.state.map(|state| thread_state(state).into()),
+        call: activity.call.as_deref().map(str::to_owned),
+        state_seconds: activity.state.map(|_| activity.state_age.as_secs_f64()),
+        progress_age_seconds: activity.progress_age.map(|age| age.as_secs_f64()),
         openmp_worker: thread.role == Role::Worker,
         mpi_seconds: thread.time.get(State::Mpi).as_secs_f64(),
         gpu_runtime_seconds: GPU_STATES.iter().map(|&state| thread.time.get(state).as_secs_f64()).sum(),
@@ -154,7 +152,7 @@ fn device(entry: &ProcessDevice) -> pb::ProcessDevice {
     }
 }
 
-/// What a device's identity rests on.
+/// The evidence for a device's identity.
 pub fn evidence(evidence: IdentityEvidence) -> pb::DeviceEvidence {
     match evidence {
         IdentityEvidence::Uuid => pb::DeviceEvidence::Uuid,

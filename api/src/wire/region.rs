@@ -5,30 +5,30 @@ use gputally_model::{Efficiency, MpiSums, RegionTime};
 use gputally_proto::v1 as pb;
 
 use super::accounting;
-use super::job::device;
+use super::device::device;
 
 /// Keeps an answer well under the 4 MiB that clients take by default.
-const MOST_ROWS: usize = 8192;
+const MAX_ROWS: usize = 8192;
 
 /// A job's regions, without their processes.
 pub fn regions(job: &Job) -> Vec<pb::Region> {
     job.regions.iter().map(|one| region(job, one)).collect()
 }
 
-/// A job's regions, of which the first have a row for each process.
+/// A job's regions, with a row for each process in as many regions as [`MAX_ROWS`] allows.
 pub(super) fn with_processes(job: &Job) -> Vec<pb::Region> {
-    let mut stays = vec![Vec::new(); job.regions.len()];
+    let mut times = vec![Vec::new(); job.regions.len()];
     for process in &job.processes {
-        for (index, stay) in &process.regions {
-            stays.get_mut(*index).into_iter().for_each(|rows| rows.push((process, stay)));
+        for (index, time) in &process.regions {
+            times.get_mut(*index).into_iter().for_each(|rows| rows.push((process, time)));
         }
     }
-    let (mut regions, mut room) = (regions(job), MOST_ROWS);
-    for (region, mut stays) in regions.iter_mut().zip(stays) {
-        let Some(left) = room.checked_sub(stays.len()) else { break };
-        room = left;
-        stays.sort_by_key(|(process, _)| (process.rank.is_none(), process.rank));
-        region.processes = stays.into_iter().map(|(process, stay)| row(process, stay)).collect();
+    let (mut regions, mut rows_left) = (regions(job), MAX_ROWS);
+    for (region, mut times) in regions.iter_mut().zip(times) {
+        let Some(left) = rows_left.checked_sub(times.len()) else { break };
+        rows_left = left;
+        times.sort_by_key(|(process, _)| (process.rank.is_none(), process.rank));
+        region.processes = times.into_iter().map(|(process, time)| row(process, time)).collect();
     }
     regions
 }
@@ -36,7 +36,7 @@ pub(super) fn with_processes(job: &Job) -> Vec<pb::Region> {
 fn region(job: &Job, Region { name, totals }: &Region) -> pb::Region {
     let devices = totals.devices.iter().zip(&totals.sums.devices).filter_map(|(index, sums)| {
         let used = job.devices.get(index.0)?.clone();
-        Some(device((&JobDevice { peak_memory_bytes: None, ..used }, sums)))
+        Some(device(&JobDevice { peak_memory_bytes: None, ..used }, sums))
     });
     pb::Region {
         name: name.to_string(),
@@ -53,18 +53,18 @@ fn region(job: &Job, Region { name, totals }: &Region) -> pb::Region {
     }
 }
 
-fn row(process: &Process, stay: &RegionTime) -> pb::RegionProcess {
+fn row(process: &Process, time: &RegionTime) -> pb::RegionProcess {
     let mut mpi = MpiSums::default();
-    if stay.rank {
-        mpi.add(stay.lanes.main);
+    if time.rank {
+        mpi.add(time.lanes.main);
     }
     pb::RegionProcess {
         pid: process.pid,
         rank: process.rank,
-        entries: stay.entries,
-        open: stay.open,
-        elapsed_seconds: stay.elapsed().as_secs_f64(),
-        host: Some(accounting::host(&stay.lanes.host)),
+        entries: time.entries,
+        open: time.open,
+        elapsed_seconds: time.elapsed().as_secs_f64(),
+        host: Some(accounting::host(&time.lanes.host)),
         mpi: accounting::mpi(&mpi),
     }
 }

@@ -1,13 +1,17 @@
 //! Verdicts. Their evidence is taken apart field by field, so that none can be left out of the API.
 
+use std::time::Duration;
+
+use gputally_model::DeviceId;
 use gputally_model::report::JobVerdict;
 use gputally_model::verdict::{
-    Activity, Coverage, DeviceUse, Evidence, Group, Hosts, Kind, PowerDraw, ProcessName, StallEvidence,
-    Thresholds, Wait,
+    Activity, Coverage, DeviceUse, Evidence, Group, Hosts, Kind, PowerDraw, ProcessName, Shares,
+    StallEvidence, Thresholds, Wait,
 };
 use gputally_proto::v1 as pb;
 
-use super::{accounting, timestamp};
+use super::accounting;
+use super::scalar::{decode_fraction, decode_seconds, timestamp};
 
 pub(super) fn verdict(JobVerdict { verdict, since, .. }: &JobVerdict) -> pb::Verdict {
     pb::Verdict {
@@ -22,7 +26,7 @@ pub(super) fn verdict(JobVerdict { verdict, since, .. }: &JobVerdict) -> pb::Ver
     }
 }
 
-/// A verdict with all that it rests on.
+/// A verdict with its evidence and thresholds.
 pub fn with_evidence(judgement: &JobVerdict) -> pb::Verdict {
     let Evidence { window, reach, pause: paused, hosts, devices, missing } = &judgement.evidence;
     let Coverage { nodes, total_nodes, silent_nodes, ranks, total_ranks, communicates, unconfirmed_devices } =
@@ -60,6 +64,51 @@ pub fn with_evidence(judgement: &JobVerdict) -> pb::Verdict {
     pb::Verdict { evidence: Some(evidence), ..verdict(judgement) }
 }
 
+/// The evidence and thresholds that [`with_evidence`] encoded.
+pub fn decode_evidence(evidence: &pb::VerdictEvidence) -> (Evidence, Thresholds) {
+    let pb::VerdictEvidence { window_seconds, reach, pause, hosts, devices, missing, thresholds } = evidence;
+    let pb::Reach { nodes, total_nodes, silent_nodes, ranks, total_ranks, communicates, unconfirmed_devices } =
+        reach.unwrap_or_default();
+    let pb::VerdictHosts { time, mpi, straggler, sampled_seconds, busy_seconds } = hosts.unwrap_or_default();
+    let evidence = Evidence {
+        window: decode_seconds(*window_seconds),
+        reach: Coverage {
+            nodes,
+            total_nodes,
+            silent_nodes,
+            ranks,
+            total_ranks,
+            communicates,
+            unconfirmed_devices,
+        },
+        pause: decode_pause(pause.clone().unwrap_or_default()),
+        hosts: Hosts {
+            time: time.as_ref().map(accounting::decode_host).unwrap_or_default(),
+            mpi: accounting::decode_mpi(mpi),
+            straggler: straggler.map(decode_name),
+            sampled: decode_seconds(sampled_seconds),
+            busy: decode_seconds(busy_seconds),
+        },
+        devices: devices.iter().map(decode_device).collect(),
+        missing: (!missing.is_empty()).then(|| missing.clone()),
+    };
+    (evidence, decode_thresholds(thresholds.unwrap_or_default()))
+}
+
+/// A time limit that a file leaves out is never reached.
+fn decode_thresholds(thresholds: pb::VerdictThresholds) -> Thresholds {
+    let pb::VerdictThresholds { stall_after_seconds, idle_after_seconds, idle_below, computing_from } =
+        thresholds;
+    let limit =
+        |seconds| Some(decode_seconds(seconds)).filter(|time| !time.is_zero()).unwrap_or(Duration::MAX);
+    Thresholds {
+        stall_after: limit(stall_after_seconds),
+        idle_after: limit(idle_after_seconds),
+        idle_below: decode_fraction(idle_below),
+        computing_from: decode_fraction(computing_from),
+    }
+}
+
 /// A verdict's kind.
 pub fn kind(kind: Kind) -> pb::VerdictKind {
     match kind {
@@ -81,8 +130,17 @@ fn name(ProcessName { rank, pid }: ProcessName) -> pb::ProcessName {
     pb::ProcessName { pid, rank }
 }
 
+fn decode_name(pb::ProcessName { pid, rank }: pb::ProcessName) -> ProcessName {
+    ProcessName { rank, pid }
+}
+
 fn group(Group { count, named }: &Group) -> Option<pb::ProcessGroup> {
     (*count > 0).then(|| pb::ProcessGroup { count: *count, named: named.iter().copied().map(name).collect() })
+}
+
+fn decode_group(group: Option<pb::ProcessGroup>) -> Group {
+    let pb::ProcessGroup { count, named } = group.unwrap_or_default();
+    Group { count, ..named.into_iter().take(count as usize).map(decode_name).collect() }
 }
 
 fn pause(pause: &StallEvidence) -> pb::Pause {
@@ -129,6 +187,51 @@ fn pause(pause: &StallEvidence) -> pb::Pause {
     }
 }
 
+fn decode_pause(pause: pb::Pause) -> StallEvidence {
+    let (wait, activity) = (pause.wait(), pause.activity());
+    let pb::Pause {
+        quiet_seconds,
+        waited_seconds,
+        calm_seconds,
+        waiting,
+        wait: _,
+        call,
+        active,
+        activity: _,
+        activity_seconds,
+        resting,
+        draw,
+        blind,
+    } = pause;
+    let activity = match activity {
+        pb::ActivityKind::Unspecified => None,
+        pb::ActivityKind::Computing => Some(Activity::Computing),
+        pb::ActivityKind::Io => Some(Activity::Io),
+        pb::ActivityKind::Kernel => Some(Activity::Kernel),
+    };
+    StallEvidence {
+        quiet_for: decode_seconds(quiet_seconds),
+        waited_for: decode_seconds(waited_seconds),
+        calm_for: decode_seconds(calm_seconds),
+        waiting: decode_group(waiting),
+        wait: match wait {
+            pb::WaitKind::Unspecified => None,
+            pb::WaitKind::InCall => Some(Wait::In(call)),
+            pb::WaitKind::Polling => Some(Wait::Polling),
+            pb::WaitKind::InFlight => Some(Wait::InFlight),
+        },
+        active: decode_group(active),
+        activity: activity.map(|activity| (activity, decode_seconds(activity_seconds))),
+        resting: decode_group(resting),
+        draw: draw.map(|pb::PowerDraw { utilization, watts, limit_watts }| PowerDraw {
+            utilization,
+            watts,
+            limit_watts,
+        }),
+        blind: (!blind.is_empty()).then_some(blind),
+    }
+}
+
 fn device(DeviceUse { id, held, user, shares, sampled, idle_for }: &DeviceUse) -> pb::VerdictDevice {
     pb::VerdictDevice {
         device_id: id.to_string(),
@@ -139,5 +242,30 @@ fn device(DeviceUse { id, held, user, shares, sampled, idle_for }: &DeviceUse) -
         copy_share: shares.map(|shares| shares.copy),
         sampled_utilization: *sampled,
         idle_seconds: idle_for.as_secs_f64(),
+    }
+}
+
+fn decode_device(device: &pb::VerdictDevice) -> DeviceUse {
+    let pb::VerdictDevice {
+        ref device_id,
+        held,
+        user,
+        kernel_share,
+        collective_share,
+        copy_share,
+        sampled_utilization,
+        idle_seconds,
+    } = *device;
+    DeviceUse {
+        id: DeviceId::new(device_id.as_str()),
+        held,
+        user: user.map(decode_name),
+        shares: kernel_share.map(|kernel| Shares {
+            kernel: decode_fraction(kernel),
+            collective: collective_share.map_or(0.0, decode_fraction),
+            copy: copy_share.map_or(0.0, decode_fraction),
+        }),
+        sampled: sampled_utilization.map(decode_fraction),
+        idle_for: decode_seconds(idle_seconds),
     }
 }

@@ -1,20 +1,19 @@
-//! The reports in a folder, one `NODE.json` for each node.
+//! The reports in a directory, one `NODE.json` for each node.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use gputally_api::merge::Answer;
 use gputally_model::secrets;
 use gputally_proto::v1::Job;
 
-use super::Answer;
-
-/// With a `job`, the folder may also be the one above, which has a folder for each job.
-pub fn read(folder: &Path, job: Option<&str>) -> Result<Vec<Answer>> {
+/// With a `job`, `dir` may also be the parent directory, which has a directory for each job.
+pub fn read(dir: &Path, job: Option<&str>) -> Result<Vec<Answer>> {
     let number = job.map(|id| id.split_once(':').map_or(id, |(_, number)| number));
-    let own = number.and_then(|number| latest_run(folder, number));
-    let folder = own.as_deref().unwrap_or(folder);
-    let entries = std::fs::read_dir(folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let entries = entries.with_context(|| format!("cannot read the folder {}", folder.display()))?;
+    let own = number.and_then(|number| latest_run(dir, number));
+    let dir = own.as_deref().unwrap_or(dir);
+    let entries = std::fs::read_dir(dir).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let entries = entries.with_context(|| format!("cannot read the directory {}", dir.display()))?;
     let mut answers = Vec::new();
     for entry in entries {
         let name = entry.file_name().to_string_lossy().into_owned();
@@ -23,13 +22,13 @@ pub fn read(folder: &Path, job: Option<&str>) -> Result<Vec<Answer>> {
         }
     }
     if answers.is_empty() {
-        let shown = folder.display();
+        let shown = dir.display();
         match number {
             _ if own.is_some() => bail!("there is no NODE.json in {shown}"),
             Some(number) => bail!(
-                "{shown} has no folder {number} and no NODE.json; the Epilog writes them when the job ends"
+                "{shown} has no directory {number} and no NODE.json; the Epilog writes them when the job ends"
             ),
-            None => bail!("there is no NODE.json in {shown}; give one job's folder, or name the job too"),
+            None => bail!("there is no NODE.json in {shown}; give one job's directory, or name the job too"),
         }
     }
     answers.sort_by(|one, other| one.0.cmp(&other.0));
@@ -37,15 +36,15 @@ pub fn read(folder: &Path, job: Option<&str>) -> Result<Vec<Answer>> {
 }
 
 /// A requeued job's later runs are in `JOB.1` and so on. As in the daemon, its ID means the latest.
-fn latest_run(folder: &Path, number: &str) -> Option<PathBuf> {
+fn latest_run(dir: &Path, number: &str) -> Option<PathBuf> {
     let restarts = |name: &str| match name.strip_prefix(number)? {
         "" => Some(0),
         rest => rest.strip_prefix('.')?.parse::<u32>().ok(),
     };
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
     let runs = entries.filter_map(|entry| Some((restarts(entry.file_name().to_str()?)?, entry.path())));
-    // A folder may let users enter it and not list it.
-    runs.chain([(0, folder.join(number))]).filter(|(_, path)| path.is_dir()).max().map(|(_, path)| path)
+    // A directory may let users enter it but not list it.
+    runs.chain([(0, dir.join(number))]).filter(|(_, path)| path.is_dir()).max().map(|(_, path)| path)
 }
 
 fn report(path: &Path, wanted: Option<&str>) -> Result<Job> {

@@ -1,12 +1,12 @@
-//! Slurm's way of writing many nodes: `n[01-04,07],login2`.
+//! Slurm's host lists: `n[01-04,07],login2`.
 
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
-const MOST_NODES: usize = 1 << 16;
+const MAX_NODES: usize = 1 << 16;
 /// A host name, a colon and a port.
-const LONGEST: usize = 260;
+const MAX_NAME_LEN: usize = 260;
 
 /// The names in order, each once. They keep their ports, and an IPv6 address its brackets.
 pub fn expand(list: &str) -> Result<Vec<String>> {
@@ -17,7 +17,7 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
     });
     for item in items.filter(|item| !item.is_empty()) {
         names.extend(expand_item(item).with_context(|| format!("cannot read \"{item}\" as nodes"))?);
-        ensure!(names.len() <= MOST_NODES, "the list has over {MOST_NODES} nodes");
+        ensure!(names.len() <= MAX_NODES, "the list has over {MAX_NODES} nodes");
     }
     ensure!(!names.is_empty(), "the list names no node; write it like n[01-04,07],login2");
     let mut seen = HashSet::new();
@@ -26,7 +26,7 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
 }
 
 fn expand_item(item: &str) -> Result<Vec<String>> {
-    ensure!(item.len() <= LONGEST || item.contains('['), "it is too long for a name");
+    ensure!(item.len() <= MAX_NAME_LEN || item.contains('['), "it is too long for a name");
     let (mut names, mut rest) = (vec![String::new()], item);
     while !rest.is_empty() {
         let (text, ranges) = rest.split_once('[').map_or((rest, None), |(text, after)| (text, Some(after)));
@@ -38,9 +38,12 @@ fn expand_item(item: &str) -> Result<Vec<String>> {
             Some(Some((address, after))) if address.contains(':') => (vec![format!("[{address}]")], after),
             Some(Some((ranges, after))) => (numbers(ranges)?, after),
         };
-        ensure!(names.len() * endings.len() <= MOST_NODES, "it has over {MOST_NODES} nodes");
+        ensure!(names.len() * endings.len() <= MAX_NODES, "it has over {MAX_NODES} nodes");
         let longest = |texts: &[String]| texts.iter().map(String::len).max().unwrap_or(0);
-        ensure!(longest(&names) + text.len() + longest(&endings) <= LONGEST, "it is too long for a name");
+        ensure!(
+            longest(&names) + text.len() + longest(&endings) <= MAX_NAME_LEN,
+            "it is too long for a name"
+        );
         names = names
             .iter()
             .flat_map(|name| endings.iter().map(move |end| format!("{name}{text}{end}")))
@@ -59,7 +62,7 @@ fn numbers(ranges: &str) -> Result<Vec<String>> {
         let (from, to) =
             number(first).zip(number(last)).with_context(|| format!("\"{range}\" is no number or range"))?;
         ensure!(from <= to, "the range {range} runs backwards");
-        ensure!(all.len() + ((to - from) as usize) < MOST_NODES, "it has over {MOST_NODES} nodes");
+        ensure!(all.len() + ((to - from) as usize) < MAX_NODES, "it has over {MAX_NODES} nodes");
         all.extend((from..=to).map(|number| format!("{number:0width$}", width = first.len())));
     }
     Ok(all)
@@ -105,8 +108,8 @@ mod tests {
             let Ok(names) = expand(&String::from_utf8_lossy(&gputally_fuzz::text(input, &words))) else {
                 return;
             };
-            assert!((1..=MOST_NODES).contains(&names.len()));
-            assert!(names.iter().all(|name| (1..=LONGEST).contains(&name.len())), "{names:?}");
+            assert!((1..=MAX_NODES).contains(&names.len()));
+            assert!(names.iter().all(|name| (1..=MAX_NAME_LEN).contains(&name.len())), "{names:?}");
             assert_eq!(names.iter().collect::<HashSet<_>>().len(), names.len());
             if names.iter().all(|name| !name.contains('[')) {
                 assert_eq!(expand(&names.join(",")).unwrap(), names);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
+use gputally_api::merge::Answer;
 use gputally_daemon::server::tls;
 use gputally_proto::v1::{GetJobRequest, Job};
 use tokio::io::AsyncBufReadExt;
@@ -15,11 +16,11 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tonic::Code;
 
-use super::{Answer, hostlist};
+use super::hostlist;
 use crate::{arguments, client};
 
 /// Well under the usual limit of 1,024 descriptors.
-const AT_ONCE: usize = 512;
+const MAX_CONNECTIONS: usize = 512;
 
 #[derive(Args)]
 #[command(next_help_heading = "Other nodes")]
@@ -28,7 +29,7 @@ pub struct Arguments {
     #[arg(long, value_name = "LIST", conflicts_with_all = ["merge", "timeline"])]
     pub nodes: Option<String>,
     /// Their port, unless a name ends in :PORT [default: 9410]
-    // Read only when it is needed, so that a bad variable does not stop a local report.
+    // Read only when it is needed, so that a bad environment variable does not stop a local report.
     #[arg(long, env = "GPUTALLY_PORT")]
     port: Option<String>,
     /// Your certificate, in PEM
@@ -56,14 +57,14 @@ pub async fn ask(list: &str, arguments: &Arguments, request: &GetJobRequest) -> 
         arguments.port.as_deref().filter(|text| !text.is_empty()).map_or(Ok(tls::USUAL_PORT), |text| {
             text.parse().ok().with_context(|| format!("\"{text}\" is no port; see --port and GPUTALLY_PORT"))
         })?;
-    let (room, patience) = (Arc::new(Semaphore::new(AT_ONCE)), arguments.timeout);
+    let (permits, timeout) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), arguments.timeout);
     let tasks = nodes.iter().cloned().map(|node| {
-        let (room, connector, request) = (Arc::clone(&room), connector.clone(), request.clone());
+        let (permits, connector, request) = (Arc::clone(&permits), connector.clone(), request.clone());
         tokio::spawn(async move {
-            let _place = room.acquire().await;
-            let answer = tokio::time::timeout(patience, ask_one(&node, port, connector, request)).await;
+            let _permit = permits.acquire().await;
+            let answer = tokio::time::timeout(timeout, ask_one(&node, port, connector, request)).await;
             answer
-                .unwrap_or_else(|_| Err(anyhow!("no answer within {}", humantime::format_duration(patience))))
+                .unwrap_or_else(|_| Err(anyhow!("no answer within {}", humantime::format_duration(timeout))))
         })
     });
     let mut answers = Vec::new();
@@ -73,10 +74,15 @@ pub async fn ask(list: &str, arguments: &Arguments, request: &GetJobRequest) -> 
     Ok(answers)
 }
 
-async fn ask_one(node: &str, usual: u16, connector: TlsConnector, request: GetJobRequest) -> Result<Job> {
+async fn ask_one(
+    node: &str,
+    default_port: u16,
+    connector: TlsConnector,
+    request: GetJobRequest,
+) -> Result<Job> {
     let (host, port) = match node.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')) {
         Some((host, port)) => (host, port.parse().ok().with_context(|| format!("\"{port}\" is no port"))?),
-        None => (node, usual),
+        None => (node, default_port),
     };
     let host = host.trim_matches(['[', ']']);
     let name = ServerName::try_from(host.to_owned()).ok().context("that is no host name")?;

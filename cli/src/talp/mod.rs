@@ -7,6 +7,7 @@ mod tests;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use gputally_api::wire;
 use gputally_proto::v1::{HostTime, Job, Process, Region, RuntimeKind, RuntimeStatus};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
@@ -30,13 +31,13 @@ struct Document {
     application: Map<String, Value>,
 }
 
-/// TALP-Pages matches the regions of different runs by their places, and stops if they differ.
+/// TALP-Pages matches the regions of different runs by their positions, and stops if they differ.
 fn global_first<S: Serializer>(regions: &Map<String, Value>, serializer: S) -> Result<S::Ok, S::Error> {
     let others = regions.iter().filter(|(name, _)| *name != GLOBAL);
     serializer.collect_map(regions.get_key_value(GLOBAL).into_iter().chain(others))
 }
 
-/// Writes the file, and says on standard error what its reader would not notice.
+/// Writes the file, and warns on standard error of what TALP-Pages would not show.
 pub fn write(job: &Job, file: OutputFile) -> Result<()> {
     let (document, warnings) = convert(job);
     file.write(&print::json(&document)?)?;
@@ -73,19 +74,19 @@ fn convert(job: &Job) -> (Document, Vec<String>) {
     (Document { head, application }, warnings)
 }
 
-fn whole_job(job: &Job) -> Figures<'_> {
+fn whole_job(job: &Job) -> Figures {
     let lanes = |row: &Process| row.host.as_ref().map_or(0, |host| 1 + workers(host, row.elapsed_seconds()));
     let mut runtimes = job.processes.iter().flat_map(|row| &row.runtimes);
     Figures {
-        cpus: most_at_once(&job.processes, lanes).max(1),
+        cpus: max_concurrent(&job.processes, lanes).max(1),
         nodes: job.nodes.iter().filter(|node| node.problem.is_empty()).count().max(1),
-        ranks: most_at_once(&job.processes, |row| row.mpi.is_some().into()),
+        ranks: max_concurrent(&job.processes, |row| row.mpi.is_some().into()),
         measurements: job.process_count,
         elapsed: job.elapsed_seconds,
-        host: job.host.as_ref(),
-        mpi: job.mpi.as_ref(),
+        host: job.host.as_ref().map(wire::decode_host),
+        has_mpi: job.mpi.is_some(),
         efficiency: job.efficiency.unwrap_or_default(),
-        devices: &job.devices,
+        devices: job.devices.iter().map(wire::decode_busy).collect(),
         misses_openmp: runtimes.any(|runtime| {
             runtime.kind() == RuntimeKind::Openmp
                 && matches!(runtime.status(), RuntimeStatus::Failed | RuntimeStatus::SteppedAside)
@@ -93,7 +94,7 @@ fn whole_job(job: &Job) -> Figures<'_> {
     }
 }
 
-fn region<'a>(region: &'a Region, whole: &Figures) -> Figures<'a> {
+fn region(region: &Region, whole: &Figures) -> Figures {
     let workers = |host: &Option<HostTime>, elapsed| host.as_ref().map_or(0, |host| workers(host, elapsed));
     let by_rows = region.processes.iter().map(|row| workers(&row.host, row.elapsed_seconds));
     // The rows may be left out, and the sums alone can only give too few.
@@ -104,22 +105,23 @@ fn region<'a>(region: &'a Region, whole: &Figures) -> Figures<'a> {
         ranks: region.local_ranks.min(whole.ranks),
         measurements: region.entries,
         elapsed: region.elapsed_seconds,
-        host: region.host.as_ref(),
-        mpi: region.mpi.as_ref(),
+        host: region.host.as_ref().map(wire::decode_host),
+        has_mpi: region.mpi.is_some(),
         efficiency: region.efficiency.unwrap_or_default(),
-        devices: &region.devices,
+        devices: region.devices.iter().map(wire::decode_busy).collect(),
         misses_openmp: whole.misses_openmp,
     }
 }
 
-/// A worker's lane is as long as its process's span.
+/// The number of OpenMP workers. Each worker's lane is as long as its process's span.
+#[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
 fn workers(host: &HostTime, elapsed: f64) -> u64 {
-    let lanes = host.openmp.filter(|_| elapsed > 0.0).map(|openmp| openmp.worker_seconds / elapsed);
-    lanes.map_or(0, figures::rounded)
+    let lanes = wire::decode_host(host).worker_lanes.as_secs_f64();
+    if elapsed > 0.0 { (lanes / elapsed).round() as u64 } else { 0 }
 }
 
 /// The largest total weight of processes that were running together.
-fn most_at_once(processes: &[Process], weight: impl Fn(&Process) -> u64) -> u64 {
+fn max_concurrent(processes: &[Process], weight: impl Fn(&Process) -> u64) -> u64 {
     let start = |row: &Process| row.start_time.map(|time| (time.seconds, time.nanos));
     let runs_at = |row: &Process, moment| {
         start(row) <= moment && row.end_time.is_none_or(|end| Some((end.seconds, end.nanos)) >= moment)
@@ -130,7 +132,7 @@ fn most_at_once(processes: &[Process], weight: impl Fn(&Process) -> u64) -> u64 
     processes.iter().map(start).map(total).max().unwrap_or(0)
 }
 
-/// In UTC. It names no zone, since TALP's files do not, and TALP-Pages cannot sort a mixture.
+/// The job's end in UTC. The text names no zone, since TALP's files do not, and TALP-Pages cannot sort a mixture.
 fn timestamp(job: &Job) -> String {
     let ended = job.end_time.and_then(|end| u32::try_from(end.seconds).ok());
     let time =

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
+use gputally_api::wire;
 use gputally_model::{Additive, HostShares, HostSums};
 use gputally_proto::v1::{HostTime, JobDevice, ProcessSlice};
-
-use crate::merge::decode;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -48,16 +47,17 @@ pub const UNKNOWN: Shares = [0.0, 0.0, 0.0, 0.0, 1.0];
 /// Of a process that was measured for `span` seconds.
 pub fn host(time: Option<&HostTime>, span: Option<f64>) -> Shares {
     let Some((time, span)) = time.zip(span) else { return UNKNOWN };
-    let mut sums = decode::host(time);
-    if time.useful_seconds.is_none() {
-        sums.useful = decode::time(span).plus(sums.worker_lanes).minus(sums.states().total());
+    let mut sums = wire::decode_host(time);
+    if !sums.is_complete() {
+        sums.useful = wire::decode_seconds(span).plus(sums.worker_lanes).minus(sums.states().total());
     }
     drawn(&sums)
 }
 
 pub fn slice(time: &ProcessSlice) -> Shares {
     let [all, gpu_runtime, openmp, mpi] =
-        [time.seconds, time.gpu_runtime_seconds(), time.openmp_seconds, time.mpi_seconds].map(decode::time);
+        [time.seconds, time.gpu_runtime_seconds(), time.openmp_seconds, time.mpi_seconds]
+            .map(wire::decode_seconds);
     let mut sums = HostSums { gpu_runtime, openmp_imbalance: openmp, mpi, ..HostSums::default() };
     sums.useful = all.minus(sums.states().total());
     sums.uncertain = if time.useful_seconds.is_none() { all } else { Duration::ZERO };

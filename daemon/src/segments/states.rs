@@ -155,7 +155,8 @@ impl States {
         let measured = start.map(|start| self.measure(start, &copies, &mut totals));
         // Programs often start their GPUs before MPI, and so before the span.
         let lock = State::StartupLock as usize;
-        totals.time.0[lock] = self.slots.iter().fold(0, |sum, slot| slot.nanos[lock].plus(sum));
+        totals.time.0[lock] =
+            Duration::from_nanos(self.slots.iter().fold(0, |sum, slot| slot.nanos[lock].plus(sum)));
         totals.calls.0[lock] = self.slots.iter().fold(0, |sum, slot| slot.calls[lock].plus(sum));
         let began = self.span_began.as_ref().map_or(self.until, |edge| edge.0);
         totals.startup = (in_init || self.span_began.is_some()).then(|| began.since(self.first_call));
@@ -212,7 +213,8 @@ impl States {
         for outside in [State::Useful, State::MpiSetup] {
             (all.nanos[outside as usize], all.calls[outside as usize]) = (0, 0);
         }
-        (totals.time, totals.calls) = (StateTimes(all.nanos), StateCalls(all.calls));
+        (totals.time, totals.calls) =
+            (StateTimes(all.nanos.map(Duration::from_nanos)), StateCalls(all.calls));
 
         let [mpi, gpu_runtime, any_in_mpi] = Group::ALL.map(|group| self.time_of(group, &threads));
         threads.push(ThreadTotals { mpi, gpu_runtime, ..ThreadTotals::default() });
@@ -304,7 +306,7 @@ impl States {
         slot: &SlotCopy,
     ) -> Thread {
         let own = |state: usize| self.slots[index].nanos[state].minus(scale.nanos(slot.inherited[state]));
-        let time = StateTimes(std::array::from_fn(own));
+        let time = StateTimes(std::array::from_fn(own).map(Duration::from_nanos));
         Thread {
             doing: self.calls.doing(segment, scale, [self.first_call, now], &slot.head()),
             role: slot.role,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::Additive;
 use gputally_abi::codes::State;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Sums over processes and all their threads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,12 +29,15 @@ pub struct Totals {
 
 /// Time by [`State`]. Useful time is not among them: it is what they leave.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct StateTimes(#[serde(deserialize_with = "padded")] pub [u64; State::ALL.len()]);
+pub struct StateTimes(
+    // In 64 bits of nanoseconds, the sum over a large job's nodes would saturate at 584 years.
+    #[serde(serialize_with = "write_nanos", deserialize_with = "read_nanos")] pub [Duration; State::ALL.len()],
+);
 
 impl StateTimes {
     /// The time in one state.
     pub fn get(&self, state: State) -> Duration {
-        Duration::from_nanos(self.0[state as usize])
+        self.0[state as usize]
     }
 }
 
@@ -113,7 +116,7 @@ impl Drops {
 impl Totals {
     /// The two together. The peak is the larger, since the two need not have come at once.
     pub fn plus(&self, other: &Self) -> Self {
-        fn add<const N: usize>(one: [u64; N], other: [u64; N]) -> [u64; N] {
+        fn add<T: Additive, const N: usize>(one: [T; N], other: [T; N]) -> [T; N] {
             std::array::from_fn(|index| one[index].plus(other[index]))
         }
         Self {
@@ -127,10 +130,23 @@ impl Totals {
             drops: Drops(add(self.drops.0, other.drops.0)),
         }
     }
+
+    /// Adds the same job's totals from another node. Each node has its own memory, so the peaks add up.
+    pub fn merge(&self, other: &Self) -> Self {
+        Self { peak_pinned_bytes: self.peak_pinned_bytes.plus(other.peak_pinned_bytes), ..self.plus(other) }
+    }
 }
 
 /// Reads an array that was stored when there were fewer kinds.
 fn padded<'de, D: Deserializer<'de>, const N: usize>(stored: D) -> Result<[u64; N], D::Error> {
     let stored = Vec::deserialize(stored)?;
     Ok(std::array::from_fn(|index| stored.get(index).copied().unwrap_or(0)))
+}
+
+fn read_nanos<'de, D: Deserializer<'de>, const N: usize>(stored: D) -> Result<[Duration; N], D::Error> {
+    Ok(padded(stored)?.map(Duration::from_nanos))
+}
+
+fn write_nanos<S: Serializer>(times: &[Duration], out: S) -> Result<S::Ok, S::Error> {
+    out.collect_seq(times.iter().map(|time| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX)))
 }

@@ -78,13 +78,12 @@ impl Cluster {
                 (job["state"] == "JOB_STATE_ENDED" && job["processCount"] == count).then_some(job)
             })
         };
-        let folder = scratch();
+        let dir = scratch();
         for (name, daemon) in ["n1.json", "n2.json"].into_iter().zip(&self.nodes) {
-            std::fs::write(folder.path().join(name), ended(daemon, "1").to_string()).unwrap();
+            std::fs::write(dir.path().join(name), ended(daemon, "1").to_string()).unwrap();
         }
         let (merged, whole) = (self.merged(""), ended(&self.whole, "2"));
-        let from_files =
-            finish(gputally().args(["report", "--json", "--merge"]).arg(folder.path())).succeeded();
+        let from_files = finish(gputally().args(["report", "--json", "--merge"]).arg(dir.path())).succeeded();
         let mut text = from_files.stdout;
         for (name, daemon) in ["n1", "n2"].into_iter().zip(&self.nodes) {
             text = text.replace(name, &address(daemon));
@@ -210,9 +209,9 @@ fn a_hang_is_a_stall_only_if_every_node_answers() {
 
 fn a_bad_file_is_named_and_the_rest_are_merged() {
     let (top, program) = (scratch(), compile_serial("workloads/steps.c"));
-    let folder = top.path().join("12");
-    std::fs::create_dir(&folder).unwrap();
-    let write = |name: &str, text: &str| std::fs::write(folder.join(name), text).unwrap();
+    let dir = top.path().join("12");
+    std::fs::create_dir(&dir).unwrap();
+    let write = |name: &str, text: &str| std::fs::write(dir.join(name), text).unwrap();
     let [one, other] = ["n1", "n2"].map(|host| {
         let (mut job, _) = measure(Command::new(&program).args(["init", "barrier", "finalize"]));
         (job["id"], job["totalNodes"], job["fromALaterRelease"]) = ("slurm:12".into(), 5.into(), 1.into());
@@ -241,14 +240,14 @@ fn a_bad_file_is_named_and_the_rest_are_merged() {
     }
     let latest = report(&["12", "--merge", "."]).succeeded().stdout;
     assert!(latest.contains("on in-12.10 "), "{latest}");
-    assert!(report(&["1", "--merge", "."]).stderr.contains("has no folder 1 "));
+    assert!(report(&["1", "--merge", "."]).stderr.contains("has no directory 1 "));
     assert!(report(&["12", "--nodes", "127.0.0.1"]).stderr.contains("as in slurm:12"));
 
     write("n4.json", &other.replace("slurm:12", "slurm:13").replace("\"hostname\":\"", "\"hostname\":\"n4."));
-    for (folder, cause) in
-        [("12", "n4.json has job slurm:13"), (".", "no NODE.json"), ("14", "cannot read the folder 14")]
+    for (dir, cause) in
+        [("12", "n4.json has job slurm:13"), (".", "no NODE.json"), ("14", "cannot read the directory 14")]
     {
-        let refused = report(&["--merge", folder]);
+        let refused = report(&["--merge", dir]);
         assert!(refused.status.code() == Some(1) && refused.stderr.contains(cause), "{refused:?}");
     }
 }

@@ -16,16 +16,16 @@ pub fn cases() -> Vec<Trial> {
     ]
 }
 
-fn merge(folder: &tempfile::TempDir) -> Finished {
-    finish(gputally().args(["report", "--json", "--merge"]).arg(folder.path()))
+fn merge(dir: &tempfile::TempDir) -> Finished {
+    finish(gputally().args(["report", "--json", "--merge"]).arg(dir.path()))
 }
 
 fn saved(jobs: &[Value]) -> tempfile::TempDir {
-    let folder = scratch();
+    let dir = scratch();
     for (number, job) in (1..).zip(jobs) {
-        std::fs::write(folder.path().join(format!("n{number}.json")), job.to_string()).unwrap();
+        std::fs::write(dir.path().join(format!("n{number}.json")), job.to_string()).unwrap();
     }
-    folder
+    dir
 }
 
 #[track_caller]
@@ -49,13 +49,13 @@ fn two_runs_of_a_program_are_refused() {
 }
 
 fn a_run_for_each_rank_merges() {
-    let folder = scratch();
+    let dir = scratch();
     let mut launch = Mpi::Open.launch(2, "sh");
     launch.args(["-c", r#"exec "$0" run --json "$1/$OMPI_COMM_WORLD_RANK.json" -- "$2""#]);
-    launch.arg(gputally().get_program()).arg(folder.path()).arg(program());
+    launch.arg(gputally().get_program()).arg(dir.path()).arg(program());
     launch.envs(gputally().get_envs().filter_map(|(name, value)| Some((name, value?))));
     finish(&mut launch).succeeded();
-    let job: Value = serde_json::from_str(&merge(&folder).succeeded().stdout).unwrap();
+    let job: Value = serde_json::from_str(&merge(&dir).succeeded().stdout).unwrap();
     assert_eq!(json!([job["localRanks"], job["totalRanks"], job["unseen"]]), json!([2, 2, []]));
 }
 

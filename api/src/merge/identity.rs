@@ -7,8 +7,8 @@ use anyhow::{Result, bail, ensure};
 use gputally_proto::v1::Job;
 use pbjson_types::Timestamp;
 
-use super::{Origin, Part};
-use crate::view::text::{seconds, shortened};
+use super::part::{Origin, Part, list};
+use crate::text::{seconds, shortened};
 
 /// The kinds of ID that a node makes up for itself, and that therefore prove nothing about another node's job.
 const LOCAL_KINDS: [&str; 3] = ["run:", "session:", "sid:"];
@@ -18,7 +18,7 @@ const SCHEDULED_GAP: f64 = 60.0;
 const LOCAL_GAP: f64 = 2.0;
 /// The seconds by which two daemons can differ on a process's start.
 const SAME_START: f64 = 0.01;
-const LONGEST_COMMAND: usize = 120;
+const MAX_COMMAND_WIDTH: usize = 120;
 
 /// A report, under the name of its file or its daemon.
 type Named<'a> = (String, &'a Job);
@@ -158,7 +158,7 @@ fn same_command(parts: &[Named]) -> Result<()> {
     let text = |job: &Job| job.command.replace(|letter: char| are_ranks && letter.is_ascii_digit(), "");
     let Some((one, first)) = parts.first() else { return Ok(()) };
     if let Some((other, job)) = parts.iter().find(|(_, job)| text(job) != text(first)) {
-        let [first, second] = [first, job].map(|job| shortened(&job.command, LONGEST_COMMAND));
+        let [first, second] = [first, job].map(|job| shortened(&job.command, MAX_COMMAND_WIDTH));
         bail!("{one} ran `{first}` and {other} ran `{second}`; merge one job at a time");
     }
     Ok(())
@@ -193,7 +193,7 @@ fn nodes_fit(parts: &[Named]) -> Result<()> {
         ensure!(
             hosts <= total as usize,
             "{} are of {hosts} hosts, and the job has only {total}; merge one job at a time",
-            super::list(&parts.iter().map(|(name, _)| name).collect::<Vec<_>>())
+            list(&parts.iter().map(|(name, _)| name).collect::<Vec<_>>())
         );
     }
     Ok(())

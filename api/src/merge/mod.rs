@@ -1,0 +1,39 @@
+//! One report from those of a job's nodes.
+//!
+//! Rows of processes and devices are carried over whole. Every other message is built with all of its fields
+//! named, so a new field does not compile until it has a rule. Keep `..Default::default()` out of this module.
+
+mod figures;
+mod identity;
+mod job;
+mod part;
+mod verdict;
+
+use anyhow::{Result, bail};
+use gputally_proto::v1::Job;
+
+pub use self::part::Origin;
+use self::part::{grouped, list};
+
+/// A node's name, and its report or a clause that says why there is none.
+pub type Answer = (String, Result<Job, String>);
+
+/// Fails if no node gave a report, or if the reports are not of one job.
+pub fn merge(answers: Vec<Answer>, origin: Origin) -> Result<Job> {
+    let (mut parts, mut missing) = (Vec::new(), Vec::new());
+    for (node, answer) in answers {
+        match answer {
+            Ok(job) => parts.push((node, job)),
+            Err(problem) => missing.push((node, problem)),
+        }
+    }
+    let parts = identity::without_copies(parts, origin);
+    if parts.is_empty() {
+        let problems = grouped(missing.iter().map(|(node, problem)| (problem, node)));
+        let causes: Vec<_> =
+            problems.iter().map(|(problem, nodes)| format!("{}: {problem}", list(nodes))).collect();
+        bail!("no node gave a report ({})", causes.join("; "));
+    }
+    identity::check(&parts, origin)?;
+    Ok(job::merge(&parts, &missing))
+}
