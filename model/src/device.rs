@@ -52,9 +52,9 @@ additive! {
         peer_to_peer_bytes: u64,
         /// Bytes set by memsets and fills.
         filled_bytes: u64,
-        /// Where the runtime tells them apart.
+        /// Copied bytes by kind, where the runtime tells the kinds apart.
         split: Option<ByteSplit>,
-        /// Where they are counted.
+        /// Migrated bytes, where they are counted.
         migrations: Option<Migrations>,
     }
 
@@ -82,7 +82,7 @@ additive! {
 
     /// What the driver said of a device while a job was on it.
     pub struct Samples {
-        /// The time for which its utilisation is known.
+        /// The time for which the device's utilisation is known.
         time: Duration,
         /// The busy part of that.
         busy: Duration,
@@ -92,24 +92,24 @@ additive! {
 
     /// A device's time and counts. Both are `None` where no process traced its work.
     pub struct DeviceSums {
-        /// How it spent the span.
+        /// How the device spent the span.
         time: Option<DeviceTime>,
-        /// What it ran.
+        /// What the device ran.
         counts: Option<DeviceCounts>,
     }
 }
 
 impl Busy {
-    /// The three together.
+    /// Kernel, collective and copy time together.
     pub fn total(&self) -> Duration {
         self.kernel.plus(self.collective).plus(self.copy)
     }
 
-    fn capped(self, mut room: Duration) -> Self {
+    fn capped(self, mut left: Duration) -> Self {
         Self {
-            kernel: take(&mut room, self.kernel),
-            collective: take(&mut room, self.collective),
-            copy: take(&mut room, self.copy),
+            kernel: take(&mut left, self.kernel),
+            collective: take(&mut left, self.collective),
+            copy: take(&mut left, self.copy),
         }
     }
 }
@@ -142,7 +142,7 @@ impl DeviceTime {
         self.span.minus(self.busy.total()).minus(self.idle())
     }
 
-    /// These sums as shares of `span`, which no estimate may pass.
+    /// These sums over `span`, with estimates capped so that they fit in it.
     pub(crate) fn within(self, span: Duration) -> Self {
         let (busy, incomplete) = (self.busy.capped(span), self.incomplete.min(span));
         let busy_while_incomplete = self.busy_while_incomplete.capped(incomplete);

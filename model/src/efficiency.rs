@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::additive::{ratio, share};
 use crate::{Additive, DeviceSums, HostSums, MpiSums};
 
-/// Everything that a job's efficiencies rest on, over its span or a window.
+/// Everything that a job's efficiencies are derived from, over its span or a window.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sums {
     /// The measured time.
@@ -89,10 +89,10 @@ impl Efficiency {
         }
         let states = host.states();
         // A worker that waits at a barrier for a thread in MPI is MPI's loss, and must not be OpenMP's as well.
-        let held_up = ranks.weight.minus(ranks.outside).minus(states.mpi).min(host.openmp_imbalance);
+        let barrier_for_mpi = ranks.weight.minus(ranks.outside).minus(states.mpi).min(host.openmp_imbalance);
         let working = states.useful.plus(states.gpu_runtime);
         let with_serial = working.plus(host.openmp_serial_idle);
-        let outside_mpi = working.plus(states.openmp).minus(held_up);
+        let outside_mpi = working.plus(states.openmp).minus(barrier_for_mpi);
         let with_imbalance = outside_mpi.minus(host.openmp_scheduling);
         let mut figures = Self { parallel: host.shares().useful, ..Self::default() };
         if !ranks.weight.plus(states.mpi).is_zero() {
@@ -121,9 +121,9 @@ impl Efficiency {
         self.mpi_balance_within_nodes = best_node.and_then(|node| ratio(node, best));
     }
 
-    /// Each device's shares are of its own known time. One that is mostly unknown voids them all.
+    /// Each device's shares are of its own known time. If one device is mostly unknown, so are all the GPU ratios.
     fn add_devices(&mut self, sums: &Sums) -> Option<()> {
-        let (mut count, mut kernels, mut most_kernels, mut most_busy) = (0_u32, 0.0, 0.0_f64, 0.0_f64);
+        let (mut count, mut kernels, mut max_kernel, mut max_busy) = (0_u32, 0.0, 0.0_f64, 0.0_f64);
         let mut kernel_time = Duration::ZERO;
         for device in &sums.devices {
             let time = device.time.filter(|time| time.known() >= time.incomplete)?;
@@ -131,15 +131,15 @@ impl Efficiency {
             let kernel = share(busy.kernel, time.known())?;
             count += 1;
             kernels += kernel;
-            most_kernels = most_kernels.max(kernel);
-            most_busy = most_busy.max(share(busy.total(), time.known())?);
+            max_kernel = max_kernel.max(kernel);
+            max_busy = max_busy.max(share(busy.total(), time.known())?);
             kernel_time = kernel_time.plus(time.busy.kernel);
         }
         let mean = ratio(kernels, f64::from(count))?;
         self.gpu_parallel = Some(mean);
-        self.gpu_load_balance = ratio(mean, most_kernels);
-        self.gpu_communication = ratio(most_kernels, most_busy);
-        self.gpu_orchestration = Some(most_busy);
+        self.gpu_load_balance = ratio(mean, max_kernel);
+        self.gpu_communication = ratio(max_kernel, max_busy);
+        self.gpu_orchestration = Some(max_busy);
         self.gpu_allocation_use = sums.held.and_then(|held| share(kernel_time / count, held));
         Some(())
     }

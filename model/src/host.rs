@@ -65,7 +65,7 @@ impl HostSums {
 /// What one thread did within its process's span.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ThreadTotals {
-    /// It is an OpenMP worker, and so a lane of its own.
+    /// The thread is an OpenMP worker, and so a lane of its own.
     pub worker: bool,
     /// In MPI calls.
     pub mpi: Duration,
@@ -120,9 +120,9 @@ impl ThreadTotals {
 /// One process's lanes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lanes {
-    /// Their time.
+    /// The time of all lanes.
     pub host: HostSums,
-    /// What the MPI efficiencies need, should the process be a rank.
+    /// What the MPI efficiencies need, if the process is a rank.
     pub main: RankSums,
 }
 
@@ -130,8 +130,8 @@ impl Lanes {
     /// Folds the threads of a process that was measured for `span`. The main lane gets the largest total of
     /// its threads, so where their calls take turns, add one that has the time for which any was in a call.
     pub fn fold(span: Duration, threads: &[ThreadTotals]) -> Self {
-        let plain = threads.iter().filter(|thread| !thread.worker);
-        let main = plain.fold(ThreadTotals::default(), ThreadTotals::fold).lane(span, Duration::ZERO);
+        let non_workers = threads.iter().filter(|thread| !thread.worker);
+        let main = non_workers.fold(ThreadTotals::default(), ThreadTotals::fold).lane(span, Duration::ZERO);
         let mut lanes = Self { host: main, main: RankSums { lanes: 1, span, mpi: main.mpi } };
         for worker in threads.iter().filter(|thread| thread.worker) {
             lanes.host = lanes.host.plus(worker.lane(span, main.mpi));
@@ -161,14 +161,14 @@ impl Lanes {
 pub struct RankSums {
     /// The rank's lanes, the main one included.
     pub lanes: u32,
-    /// Its measured span.
+    /// The rank's measured span.
     pub span: Duration,
     /// The time for which any of its threads was in MPI.
     pub mpi: Duration,
 }
 
 impl RankSums {
-    /// The share of its span in which none of its threads was in MPI.
+    /// The share of the rank's span in which none of its threads was in MPI.
     pub fn outside_mpi(&self) -> Option<f64> {
         share(self.span.minus(self.mpi), self.span)
     }

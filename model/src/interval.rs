@@ -1,4 +1,4 @@
-//! Points in time, stretches of it, and their unions.
+//! Points in time, intervals, and unions of intervals.
 
 use std::time::Duration;
 
@@ -30,17 +30,17 @@ impl Nanos {
     }
 }
 
-/// The time from `start` up to `end`. It is empty unless `end` is later.
+/// The time from `start` up to `end`. Empty unless `end` is later.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Interval {
-    /// Its first moment.
+    /// The interval's first moment.
     pub start: Nanos,
-    /// The first moment after it.
+    /// The first moment after the interval.
     pub end: Nanos,
 }
 
 impl Interval {
-    /// How long it lasts.
+    /// The interval's length.
     pub fn length(self) -> Duration {
         self.end.since(self.start)
     }
@@ -56,8 +56,9 @@ impl Interval {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Union {
     pieces: Vec<Interval>,
-    /// A piece was added out of order, so that they may overlap.
-    untidy: bool,
+    /// A piece was added out of order, so pieces may overlap.
+    #[serde(rename = "untidy")]
+    unsorted: bool,
 }
 
 impl Union {
@@ -66,7 +67,7 @@ impl Union {
             _ if new.end <= new.start => {}
             Some(last) if (last.start..=last.end).contains(&new.start) => last.end = last.end.max(new.end),
             last => {
-                self.untidy |= last.is_some_and(|last| new.start < last.start);
+                self.unsorted |= last.is_some_and(|last| new.start < last.start);
                 self.pieces.push(new);
             }
         }
@@ -76,9 +77,9 @@ impl Union {
         self.pieces.len()
     }
 
-    /// The pieces, in order and apart.
+    /// The pieces, sorted and disjoint.
     pub fn pieces(&mut self) -> &[Interval] {
-        if std::mem::take(&mut self.untidy) {
+        if std::mem::take(&mut self.unsorted) {
             // Each stream arrives as a sorted run, which the stable sort merges in linear time.
             self.pieces.sort_by_key(|piece| piece.start);
             self.pieces.dedup_by(|next, kept| {

@@ -1,22 +1,18 @@
-//! One job's running account.
+//! One job's cumulative sums.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::occupancy::{MOST_INTERVALS, Occupancy};
-use crate::timeline::{Column, CompactHostSums, EndedRank, TimelinePoint};
+use crate::occupancy::{MAX_INTERVALS, Occupancy};
+use crate::timeline::{CompactHostSums, DeviceColumn, EndedRank, ProcessNumber, TimelinePoint};
 use crate::{
     Additive, Busy, DeviceCounts, DeviceSums, HostSums, Interval, Lanes, MpiSums, Nanos, Samples, Timeline,
     Work,
 };
 
 /// Ended ranks that windows can still tell apart. Older ones stay in every sum.
-const ENDED_RANKS: usize = 1024;
-
-/// Tells a job's processes apart, where a PID may come again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct ProcessNumber(pub u64);
+const MAX_ENDED_RANKS: usize = 1024;
 
 /// A device's place in a ledger, and in the `devices` of its [`Sums`](crate::Sums).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,36 +21,36 @@ pub struct DeviceIndex(pub usize);
 /// A process's host time so far.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ProcessTime {
-    /// Which process it is.
+    /// The process's number in its job.
     pub serial: ProcessNumber,
-    /// Its measured span.
+    /// The process's measured span.
     pub span: Interval,
-    /// Its lanes over that span.
+    /// The process's lanes over that span.
     pub lanes: Lanes,
-    /// Whether it is an MPI rank.
+    /// Whether the process is an MPI rank.
     pub rank: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Device {
+struct DeviceLedger {
     occupancy: Occupancy,
     /// `None` until a process traces the device.
     counts: Option<DeviceCounts>,
     samples: Samples,
-    /// The job holds it and has never used it, so its time is known without a trace.
-    #[serde(default)]
-    spare: bool,
-    /// The least that a process has promised since the last update.
+    /// The job holds the device and has never used it, so its time is known without a trace.
+    #[serde(default, rename = "spare")]
+    unused: bool,
+    /// The earliest point from which any process may still report intervals. Reset at each update.
     complete: Nanos,
 }
 
 /// Takes a job's reports in any order, and turns them into a [`Timeline`] at each [`Ledger::update`].
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Ledger {
-    /// It is stored with the job's figures, and comes back through [`Ledger::resume`].
+    /// The timeline is stored with the job's figures, and comes back through [`Ledger::resume`].
     #[serde(skip)]
     timeline: Timeline,
-    devices: Vec<Device>,
+    devices: Vec<DeviceLedger>,
     /// The hull of ended processes' spans and of all device work.
     fixed_span: Option<Interval>,
     ended_host: HostSums,
@@ -64,16 +60,16 @@ pub struct Ledger {
 impl Ledger {
     /// Keeps the whole timeline about as fine as its end, at up to three times the memory.
     pub fn keep_full_resolution(&mut self) {
-        self.timeline.is_fine = true;
+        self.timeline.full_resolution = true;
     }
 
     /// Counts one more device for the job. Its work is unknown until [`Ledger::count`] is called.
     pub fn add_device(&mut self) -> DeviceIndex {
-        self.devices.push(Device {
+        self.devices.push(DeviceLedger {
             occupancy: Occupancy::default(),
             counts: None,
             samples: Samples::default(),
-            spare: false,
+            unused: false,
             complete: Nanos::NEVER,
         });
         DeviceIndex(self.devices.len() - 1)
@@ -81,8 +77,8 @@ impl Ledger {
 
     /// Says whether the job holds the device and has never used it. Its time is then idle, unless
     /// [`Work::Unknown`] is recorded.
-    pub fn set_unused(&mut self, device: DeviceIndex, spare: bool) {
-        self.devices[device.0].spare = spare;
+    pub fn set_unused(&mut self, device: DeviceIndex, unused: bool) {
+        self.devices[device.0].unused = unused;
     }
 
     /// Adds to a device's counts, and so marks it as traced.
@@ -117,15 +113,15 @@ impl Ledger {
     }
 
     /// Takes the final host time of a process, which later updates must leave out.
-    pub fn retire(&mut self, now: Nanos, member: &ProcessTime) {
-        self.widen(member.span);
-        self.ended_host = self.ended_host.plus(member.lanes.host);
-        if member.rank {
-            self.ended_mpi.add(member.lanes.main);
+    pub fn retire(&mut self, now: Nanos, process: &ProcessTime) {
+        self.widen(process.span);
+        self.ended_host = self.ended_host.plus(process.lanes.host);
+        if process.rank {
+            self.ended_mpi.add(process.lanes.main);
             let ranks = Arc::make_mut(&mut self.timeline.ended_ranks);
-            ranks.push(EndedRank { serial: member.serial, seen_at: now, sums: member.lanes.main });
-            if ranks.len() > ENDED_RANKS {
-                ranks.drain(..ENDED_RANKS / 4);
+            ranks.push(EndedRank { number: process.serial, seen_at: now, sums: process.lanes.main });
+            if ranks.len() > MAX_ENDED_RANKS {
+                ranks.drain(..MAX_ENDED_RANKS / 4);
             }
         }
     }
@@ -135,23 +131,23 @@ impl Ledger {
         let mut span = self.fixed_span;
         let mut latest =
             TimelinePoint { at: now, host: self.ended_host, mpi: self.ended_mpi, ..TimelinePoint::default() };
-        for member in running {
-            span = Some(member.span.hull(span.unwrap_or(member.span)));
-            latest.host = latest.host.plus(member.lanes.host);
-            latest.processes.push((member.serial, CompactHostSums::of(&member.lanes.host)));
-            if member.rank {
-                latest.mpi.add(member.lanes.main);
-                latest.ranks.push((member.serial, member.lanes.main));
+        for process in running {
+            span = Some(process.span.hull(span.unwrap_or(process.span)));
+            latest.host = latest.host.plus(process.lanes.host);
+            latest.processes.push((process.serial, CompactHostSums::of(&process.lanes.host)));
+            if process.rank {
+                latest.mpi.add(process.lanes.main);
+                latest.ranks.push((process.serial, process.lanes.main));
             }
         }
         latest.ranks.sort_by_key(|rank| rank.0);
         latest.processes.sort_by_key(|process| process.0);
         for (index, device) in self.devices.iter_mut().enumerate() {
             let complete = std::mem::replace(&mut device.complete, Nanos::NEVER);
-            let mut past = Column { past: &mut self.timeline.past, device: index };
+            let mut past = DeviceColumn { past: &mut self.timeline.past, device: index };
             let time =
-                device.occupancy.update(now, span.unwrap_or_default(), complete, MOST_INTERVALS, &mut past);
-            let time = (device.spare || device.counts.is_some()).then_some(time);
+                device.occupancy.update(now, span.unwrap_or_default(), complete, MAX_INTERVALS, &mut past);
+            let time = (device.unused || device.counts.is_some()).then_some(time);
             latest.devices.push(DeviceSums { time, counts: device.counts });
             latest.samples.push(device.samples);
         }
@@ -160,7 +156,7 @@ impl Ledger {
         &self.timeline
     }
 
-    /// Goes on from the last update's timeline. Any device may have done work in `unwatched` that is never reported.
+    /// Continues from the last update's timeline. Any device may have done work in `unwatched` that is never reported.
     pub fn resume(&mut self, timeline: Timeline, unwatched: Interval) {
         self.timeline = timeline;
         self.devices.iter_mut().for_each(|device| device.occupancy.add(Work::Unknown, unwatched));

@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use crate::interval::Union;
 use crate::{Additive, Busy, DeviceTime, Interval, Nanos};
 
-/// How long complete intervals are kept all the same, for a process that is found late.
+/// How long complete intervals are kept, in case a process that is found late overlaps them.
 const MARGIN: Duration = Duration::from_secs(10);
 /// The margin is given up beyond this many intervals, since each update walks through them.
-const MARGIN_INTERVALS: usize = 1 << 12;
+const MAX_MARGIN_INTERVALS: usize = 1 << 12;
 /// Beyond this many intervals, even incomplete time is folded.
-pub(crate) const MOST_INTERVALS: usize = 1 << 17;
+pub(crate) const MAX_INTERVALS: usize = 1 << 17;
 
 /// What an interval says of a device. Where two overlap, the earlier variant counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,18 +60,18 @@ impl Occupancy {
     /// The cumulative time at the end of `span`, given that intervals are complete up to `complete`.
     ///
     /// `past` holds earlier results, oldest first. Each is corrected for what has come since.
-    /// At most `room` intervals of each kind are kept.
+    /// At most `limit` intervals of each kind are kept.
     pub fn update(
         &mut self,
         now: Nanos,
         span: Interval,
         complete: Nanos,
-        room: usize,
-        past: &mut impl Past,
+        limit: usize,
+        past: &mut impl PastTimes,
     ) -> DeviceTime {
         self.credit_late(past);
         let (from, to) =
-            (self.settled, self.next_settled(now, complete, room).min(span.end).max(self.settled));
+            (self.settled, self.next_settled(now, complete, limit).min(span.end).max(self.settled));
         let mut sweep = Sweep::new(&mut self.recent, from, span.start, complete);
         let mut newly_folded = None;
         for index in past.first_after(from)..past.len() {
@@ -98,27 +98,27 @@ impl Occupancy {
     }
 
     /// The number of intervals that are kept.
-    pub fn held(&self) -> usize {
+    pub fn interval_count(&self) -> usize {
         self.recent.iter().map(Union::len).sum()
     }
 
-    fn next_settled(&mut self, now: Nanos, complete: Nanos, room: usize) -> Nanos {
-        let young = now.since(*self.first_update.get_or_insert(now)) < MARGIN;
-        let mut point = match self.held() {
-            held if held < room && young => Nanos(0),
-            held if held < room.min(MARGIN_INTERVALS) => complete.min(now.before(MARGIN)),
+    fn next_settled(&mut self, now: Nanos, complete: Nanos, limit: usize) -> Nanos {
+        let is_new = now.since(*self.first_update.get_or_insert(now)) < MARGIN;
+        let mut point = match self.interval_count() {
+            count if count < limit && is_new => Nanos(0),
+            count if count < limit.min(MAX_MARGIN_INTERVALS) => complete.min(now.before(MARGIN)),
             _ => complete.min(now),
         };
         for union in &mut self.recent {
             let pieces = union.pieces();
-            let surplus = pieces.len().checked_sub(room).map(|index| pieces[index].start);
+            let surplus = pieces.len().checked_sub(limit).map(|index| pieces[index].start);
             point = point.max(surplus.unwrap_or_default());
         }
         self.forced |= point > complete;
         point
     }
 
-    fn credit_late(&mut self, past: &mut impl Past) {
+    fn credit_late(&mut self, past: &mut impl PastTimes) {
         if self.late.iter().all(|union| union.len() == 0) {
             return;
         }
@@ -138,8 +138,8 @@ impl Occupancy {
     }
 }
 
-/// One device's cumulative time at a series of waypoints.
-pub(crate) trait Past {
+/// One device's cumulative time at a series of points.
+pub(crate) trait PastTimes {
     fn len(&self) -> usize;
     fn first_after(&self, point: Nanos) -> usize;
     fn at(&self, index: usize) -> Nanos;
@@ -147,10 +147,10 @@ pub(crate) trait Past {
     fn set(&mut self, index: usize, time: DeviceTime);
 }
 
-/// For sums that give no windows.
-pub(crate) struct NoPast;
+/// For regions, which have no timeline.
+pub(crate) struct NoPastTimes;
 
-impl Past for NoPast {
+impl PastTimes for NoPastTimes {
     fn len(&self) -> usize {
         0
     }
@@ -187,7 +187,7 @@ impl<'a> Sweep<'a> {
         Self { ahead, at, span_start, complete, measured: Default::default() }
     }
 
-    /// All that lies between the start and `to`.
+    /// The device's time from the sweep's start up to `to`.
     fn advance(&mut self, to: Nanos) -> DeviceTime {
         while self.at < to {
             let at = self.at;
@@ -208,14 +208,14 @@ impl<'a> Sweep<'a> {
             self.measured[usize::from(incomplete)][work] += next.0 - at.0;
             self.at = next;
         }
-        let [(sure, _), (unsure, blank)] = self.measured.map(|row| {
+        let [(complete, _), (incomplete, blank)] = self.measured.map(|row| {
             let [kernel, collective, copy, nothing] = row.map(Duration::from_nanos);
             (Busy { kernel, collective, copy }, nothing)
         });
         DeviceTime {
-            busy: sure.plus(unsure),
-            incomplete: unsure.total().plus(blank),
-            busy_while_incomplete: unsure,
+            busy: complete.plus(incomplete),
+            incomplete: incomplete.total().plus(blank),
+            busy_while_incomplete: incomplete,
             ..DeviceTime::default()
         }
     }

@@ -1,4 +1,4 @@
-//! How much of a process's stay in a region a device has not yet accounted for.
+//! How much of a process's time in a region may have device work that is not yet reported.
 //!
 //! A command names its regions only once it has ended, so what is in flight has to be inferred.
 
@@ -11,9 +11,9 @@ use crate::{Additive, Interval, Nanos};
 /// How far a process has reported its work on a device.
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceProgress {
-    /// Its intervals are complete up to here.
+    /// The process's intervals are complete up to here.
     pub complete: Nanos,
-    /// The commands that it has given and those that have ended, where the runtime pairs them.
+    /// The commands that the process has submitted and those that have ended, where the runtime pairs them.
     pub commands: Option<(u64, u64)>,
 }
 
@@ -34,50 +34,51 @@ impl DeviceProgress {
 pub struct UnreportedWork {
     /// When that work may have run.
     pub during: Interval,
-    /// How much of the region's time that leaves in doubt.
+    /// How much of the region's time that work makes uncertain.
     pub doubt: Duration,
 }
 
-/// Follows one process's stay in one region against its progress on one device.
+/// Tracks one process's time in one region against its progress on one device.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct PendingRegionWork {
-    /// The part of the stay that the device has accounted for.
+    /// The part of the time in the region that the device has accounted for.
     settled: Duration,
-    /// A moment, and the length of the stay by then, which is settled once the device gets there.
+    /// A moment, and the time in the region by then, which is settled once the device gets there.
     next: (Nanos, Duration),
     last_inside: Nanos,
-    /// The commands that had been given by the first reading after `last_inside`.
-    given: u64,
+    /// The commands that had been submitted by the first reading after `last_inside`.
+    #[serde(rename = "given")]
+    submitted: u64,
     lost: Duration,
     lost_until: Nanos,
 }
 
 impl PendingRegionWork {
-    /// What is unreported at `now`, of a stay of length `stay` whose last moment was `last_inside`.
+    /// What is unreported at `now`, for a process that has spent `elapsed` in the region up to `last_inside`.
     pub fn update(
         &mut self,
-        stay: Duration,
+        elapsed: Duration,
         last_inside: Nanos,
         progress: DeviceProgress,
         now: Nanos,
     ) -> Option<UnreportedWork> {
-        let (given, ended) = progress.commands.unwrap_or_default();
+        let (submitted, ended) = progress.commands.unwrap_or_default();
         if last_inside > self.last_inside {
-            (self.last_inside, self.given) = (last_inside, given);
+            (self.last_inside, self.submitted) = (last_inside, submitted);
         }
         if progress.complete >= self.next.0 {
-            (self.settled, self.next) = (self.next.1, (last_inside, stay));
+            (self.settled, self.next) = (self.next.1, (last_inside, elapsed));
         }
         let during = Interval { start: progress.complete, end: now };
-        let doubt = if ended < self.given {
+        let doubt = if ended < self.submitted {
             during.length()
         } else {
-            stay.minus(self.settled).min(last_inside.since(progress.complete))
+            elapsed.minus(self.settled).min(last_inside.since(progress.complete))
         };
         (!doubt.is_zero()).then_some(UnreportedWork { during, doubt })
     }
 
-    /// Writes work off, and gives it with the doubt of all that has been written off so far.
+    /// Records that `work` will never be reported. The result has the uncertain time of all work lost so far.
     pub fn mark_lost(&mut self, work: UnreportedWork) -> UnreportedWork {
         self.lost = self.lost.plus(work.doubt.min(work.during.end.since(self.lost_until)));
         self.lost_until = self.lost_until.max(work.during.end);

@@ -1,90 +1,91 @@
-//! One region's running account, over all of a job's processes.
+//! One region's cumulative sums, over all of a job's processes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::occupancy::{MOST_INTERVALS, NoPast, Occupancy};
+use crate::occupancy::{MAX_INTERVALS, NoPastTimes, Occupancy};
 use crate::{
     Additive, Busy, DeviceCounts, DeviceIndex, DeviceSums, DeviceTime, Interval, Lanes, Nanos, Sums,
     UnreportedWork, Work,
 };
 
 /// The intervals that all of a job's regions keep between two updates.
-const SHARED_INTERVALS: usize = 1 << 18;
+const MAX_SHARED_INTERVALS: usize = 1 << 18;
 
 /// What one process has done in a region so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RegionTime {
-    /// How often it has entered.
+    /// How often the process has entered.
     pub entries: u64,
-    /// Whether it is inside now.
+    /// Whether the process is inside now.
     pub open: bool,
-    /// Its lanes over the time that it has spent inside.
+    /// The process's lanes over the time that it has spent inside.
     pub lanes: Lanes,
-    /// Whether it is an MPI rank.
+    /// Whether the process is an MPI rank.
     pub rank: bool,
 }
 
 impl RegionTime {
-    /// The time that it has spent inside.
+    /// The time that the process has spent inside.
     pub fn elapsed(&self) -> Duration {
         self.lanes.main.span
     }
 }
 
-/// The stays of any number of processes, and the work that they launched.
+/// The time of any number of processes in a region, and the work that they launched.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RegionSums {
-    /// How often they have entered.
+    /// How often the processes have entered.
     pub entries: u64,
-    /// Whether any is inside now.
+    /// Whether any process is inside now.
     pub open: bool,
-    /// How many they are.
+    /// The number of processes.
     pub processes: u64,
     /// How many of them are MPI ranks.
     pub ranks: u64,
-    /// `elapsed` is the longest stay. The devices share one span, which is longer where work outlasted that.
+    /// `elapsed` is the longest time of any process. The devices share one span, which is longer where work outlasted that.
     pub sums: Sums,
     /// Which of the job's devices each of `sums.devices` is.
     pub devices: Vec<DeviceIndex>,
 }
 
 impl RegionSums {
-    fn add(&mut self, stay: &RegionTime) {
-        self.entries = self.entries.plus(stay.entries);
-        self.open |= stay.open;
+    fn add(&mut self, time: &RegionTime) {
+        self.entries = self.entries.plus(time.entries);
+        self.open |= time.open;
         self.processes += 1;
-        self.sums.elapsed = self.sums.elapsed.max(stay.elapsed());
-        self.sums.host = self.sums.host.plus(stay.lanes.host);
-        if stay.rank {
+        self.sums.elapsed = self.sums.elapsed.max(time.elapsed());
+        self.sums.host = self.sums.host.plus(time.lanes.host);
+        if time.rank {
             self.ranks += 1;
-            self.sums.mpi.add(stay.lanes.main);
+            self.sums.mpi.add(time.lanes.main);
         }
     }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-struct Device {
+struct RegionDevice {
     occupancy: Occupancy,
     /// `None` until a process traces the device.
     counts: Option<DeviceCounts>,
     /// The end of the last interval.
     latest: Nanos,
-    /// Since the last update: from when intervals are awaited, and the largest doubt of any process.
-    awaited: Option<(Nanos, Duration)>,
-    /// The largest doubt that any process has written off.
+    /// Since the last update: from when intervals are pending, and the largest uncertain time of any process.
+    #[serde(rename = "awaited")]
+    pending: Option<(Nanos, Duration)>,
+    /// The largest uncertain time from any process's lost work.
     lost: Duration,
 }
 
-impl Device {
-    fn update(&mut self, now: Nanos, room: usize) -> DeviceSums {
-        let (complete, awaited) = self.awaited.take().unwrap_or((Nanos::NEVER, Duration::ZERO));
+impl RegionDevice {
+    fn update(&mut self, now: Nanos, limit: usize) -> DeviceSums {
+        let (complete, pending) = self.pending.take().unwrap_or((Nanos::NEVER, Duration::ZERO));
         let all = Interval { start: Nanos(0), end: self.latest.max(now) };
-        let time = self.occupancy.update(now, all, complete, room, &mut NoPast);
-        // The sweep also measures the time between stays, which is not the region's.
-        let incomplete = awaited.plus(self.lost).max(time.busy_while_incomplete.total());
+        let time = self.occupancy.update(now, all, complete, limit, &mut NoPastTimes);
+        // The sweep also measures the time between entries, which is not the region's.
+        let incomplete = pending.plus(self.lost).max(time.busy_while_incomplete.total());
         DeviceSums { time: self.counts.map(|_| DeviceTime { incomplete, ..time }), counts: self.counts }
     }
 }
@@ -95,18 +96,18 @@ pub struct RegionLedger {
     ended: RegionSums,
     /// The running processes that have reported since the last update.
     running: Vec<RegionTime>,
-    devices: BTreeMap<usize, Device>,
+    devices: BTreeMap<usize, RegionDevice>,
 }
 
 impl RegionLedger {
-    /// Takes, for the next update, the stay of a running process.
-    pub fn add_running(&mut self, stay: RegionTime) {
-        self.running.push(stay);
+    /// Takes, for the next update, the time of a running process.
+    pub fn add_running(&mut self, time: RegionTime) {
+        self.running.push(time);
     }
 
-    /// Takes the final stay of a process.
-    pub fn retire(&mut self, stay: RegionTime) {
-        self.ended.add(&RegionTime { open: false, ..stay });
+    /// Takes the final time of a process.
+    pub fn retire(&mut self, time: RegionTime) {
+        self.ended.add(&RegionTime { open: false, ..time });
     }
 
     /// Counts the device for the region, and adds to its counts. `None` is from a process that does not trace it.
@@ -129,12 +130,12 @@ impl RegionLedger {
 
     /// Says, for the next update, that a running process may still report work.
     pub fn expect(&mut self, device: DeviceIndex, work: UnreportedWork) {
-        let awaited = &mut self.device(device).awaited;
-        let (from, doubt) = awaited.unwrap_or((Nanos::NEVER, Duration::ZERO));
-        *awaited = Some((from.min(work.during.start), doubt.max(work.doubt)));
+        let pending = &mut self.device(device).pending;
+        let (from, uncertain) = pending.unwrap_or((Nanos::NEVER, Duration::ZERO));
+        *pending = Some((from.min(work.during.start), uncertain.max(work.doubt)));
     }
 
-    /// Says that work will never be reported. Its doubt is all that this process has written off.
+    /// Says that work will never be reported. `work.doubt` covers all of this process's lost work.
     pub fn lose(&mut self, device: DeviceIndex, work: UnreportedWork) {
         let device = self.device(device);
         device.occupancy.add(Work::Unknown, work.during);
@@ -147,21 +148,21 @@ impl RegionLedger {
     }
 
     /// The intervals of one kind that each device of each region may keep, so that all of them
-    /// together stay within one bound.
+    /// together time within one bound.
     pub fn room<'a>(regions: impl IntoIterator<Item = &'a Self>) -> usize {
         let devices = regions.into_iter().flat_map(|region| region.devices.values());
-        let held = devices.map(|device| device.occupancy.held()).filter(|&held| held > 0);
-        let (holders, all) = held.fold((0, 0), |(holders, all), held| (holders + 1, all + held));
-        if all <= SHARED_INTERVALS { MOST_INTERVALS } else { (SHARED_INTERVALS / 4 / holders).max(1) }
+        let counts = devices.map(|device| device.occupancy.interval_count()).filter(|&count| count > 0);
+        let (holders, all) = counts.fold((0, 0), |(holders, all), count| (holders + 1, all + count));
+        if all <= MAX_SHARED_INTERVALS { MAX_INTERVALS } else { (MAX_SHARED_INTERVALS / 4 / holders).max(1) }
     }
 
-    /// The sums at `now`. No estimate passes `job_span`, and `room` is from [`Self::room`].
-    pub fn update(&mut self, now: Nanos, job_span: Duration, room: usize) -> RegionSums {
+    /// The sums at `now`. No estimate passes `job_span`, and `limit` is from [`Self::room`].
+    pub fn update(&mut self, now: Nanos, job_span: Duration, limit: usize) -> RegionSums {
         let mut region = self.ended.clone();
-        self.running.drain(..).for_each(|stay| region.add(&stay));
+        self.running.drain(..).for_each(|time| region.add(&time));
         region.devices = self.devices.keys().copied().map(DeviceIndex).collect();
         let sums = &mut region.sums;
-        sums.devices = self.devices.values_mut().map(|device| device.update(now, room)).collect();
+        sums.devices = self.devices.values_mut().map(|device| device.update(now, limit)).collect();
         let busiest = sums.devices.iter().filter_map(|device| Some(device.time?.busy.total())).max();
         let span = sums.elapsed.max(busiest.unwrap_or_default().min(job_span));
         for device in &mut sums.devices {
@@ -177,7 +178,7 @@ impl RegionLedger {
         }
     }
 
-    fn device(&mut self, index: DeviceIndex) -> &mut Device {
+    fn device(&mut self, index: DeviceIndex) -> &mut RegionDevice {
         self.devices.entry(index.0).or_default()
     }
 }

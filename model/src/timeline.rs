@@ -5,18 +5,21 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::occupancy::Past;
+use crate::occupancy::PastTimes;
 use crate::{
-    Additive, DeviceSums, DeviceTime, HostStates, HostSums, Interval, MpiSums, Nanos, ProcessNumber,
-    RankSums, Samples, Sums,
+    Additive, DeviceSums, DeviceTime, HostStates, HostSums, Interval, MpiSums, Nanos, RankSums, Samples, Sums,
 };
 
-/// The least time between two waypoints.
-const STEP: Duration = Duration::from_secs(1);
-/// Waypoints are at most this fraction of their age apart, so a month takes about 150.
-const DETAIL: u32 = 8;
-/// A fine timeline also keeps them at most this fraction of the whole apart, which takes up to 150 more.
-const FINE: u32 = 80;
+/// The least time between two points.
+const MIN_STEP: Duration = Duration::from_secs(1);
+/// Points are at most their age over this apart, so a month takes about 150.
+const AGE_DIVISOR: u32 = 8;
+/// At full resolution, points are also at most the job's length over this apart, which takes up to 150 more.
+const LENGTH_DIVISOR: u32 = 80;
+
+/// Tells a job's processes apart, where a PID may be reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ProcessNumber(pub u64);
 
 /// The sums from the job's start up to a point.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -24,9 +27,9 @@ pub(crate) struct TimelinePoint {
     pub at: Nanos,
     pub host: HostSums,
     pub mpi: MpiSums,
-    /// The ranks that were running, by serial.
+    /// The ranks that were running, by number.
     pub ranks: Vec<(ProcessNumber, RankSums)>,
-    /// All the processes that were running, by serial.
+    /// All the processes that were running, by number.
     #[serde(default)]
     pub processes: Vec<(ProcessNumber, CompactHostSums)>,
     pub devices: Vec<DeviceSums>,
@@ -48,7 +51,8 @@ impl CompactHostSums {
 /// A rank that has ended.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct EndedRank {
-    pub serial: ProcessNumber,
+    #[serde(rename = "serial")]
+    pub number: ProcessNumber,
     pub seen_at: Nanos,
     pub sums: RankSums,
 }
@@ -56,15 +60,15 @@ pub(crate) struct EndedRank {
 /// A job's figures between two points of its timeline.
 #[derive(Clone, Debug)]
 pub struct Window {
-    /// How long before the timeline's last update it begins.
+    /// How long before the timeline's last update the window begins.
     pub age: Duration,
-    /// Its length. `sums.elapsed` is the part of it that was measured from inside.
+    /// The window's length. `sums.elapsed` is the part of it that was measured from inside.
     pub length: Duration,
     /// What was measured from inside.
     pub sums: Sums,
-    /// What the driver said. They match the `devices` of `sums`, one for one.
+    /// What the driver said. The samples match the `devices` of `sums`, one for one.
     pub samples: Vec<Samples>,
-    /// The rank that spent the largest share of it outside MPI.
+    /// The rank that spent the largest share of the window outside MPI.
     pub straggler: Option<ProcessNumber>,
 }
 
@@ -75,9 +79,9 @@ pub struct Timeline {
     pub(crate) past: Arc<Vec<Arc<TimelinePoint>>>,
     pub(crate) latest: Arc<TimelinePoint>,
     pub(crate) ended_ranks: Arc<Vec<EndedRank>>,
-    /// It stays even enough to be drawn.
+    /// Whether old points stay dense enough for a chart.
     #[serde(skip)]
-    pub(crate) is_fine: bool,
+    pub(crate) full_resolution: bool,
 }
 
 impl Timeline {
@@ -88,7 +92,7 @@ impl Timeline {
 
     /// The points at which a window can start exactly, oldest first.
     pub fn points(&self) -> impl ExactSizeIterator<Item = Nanos> {
-        self.past.iter().map(|waypoint| waypoint.at)
+        self.past.iter().map(|point| point.at)
     }
 
     /// The sums over the whole span.
@@ -105,31 +109,31 @@ impl Timeline {
     pub fn window(&self, length: Duration, running: bool) -> Window {
         let end = self.span.filter(|_| !running).map_or(self.latest.at, |span| span.end);
         let distance = |at: Nanos| at.0.abs_diff(end.before(length).0);
-        // The newest sums may be a waypoint too, from which nothing has been measured.
+        // The newest sums may be a point too, from which nothing has been measured.
         let earlier = self.past.iter().filter(|from| from.at < end.min(self.latest.at));
         let nearest = earlier.min_by_key(|from| distance(from.at));
         let start = self.span.filter(|_| !running).map_or(self.start(), |span| span.start);
         let from = nearest.filter(|from| from.at > start && distance(from.at) < distance(start));
-        self.stretch(from.map(Arc::as_ref), &self.latest)
+        self.window_between(from.map(Arc::as_ref), &self.latest)
     }
 
-    /// The whole job, cut at every waypoint, oldest first.
+    /// The whole job, cut at every point, oldest first.
     pub fn slices(&self) -> impl Iterator<Item = Window> {
         let starts = std::iter::once(None).chain(self.slice_ends().map(Some));
-        starts.zip(self.slice_ends()).map(|(from, to)| self.stretch(from, to))
+        starts.zip(self.slice_ends()).map(|(from, to)| self.window_between(from, to))
     }
 
     /// A process's time in each of [`Self::slices`], and whether its useful time is certain there.
     /// `last` is the process's sums up to `end`, where its span now ends.
     pub fn process_slices(
         &self,
-        serial: ProcessNumber,
+        number: ProcessNumber,
         end: Nanos,
         last: &HostSums,
     ) -> impl Iterator<Item = (HostStates, bool)> {
         let (last, mut before) = (CompactHostSums::of(last), CompactHostSums::default());
         self.slice_ends().map(move |point| {
-            let now = match point.processes.binary_search_by_key(&serial, |process| process.0) {
+            let now = match point.processes.binary_search_by_key(&number, |process| process.0) {
                 Ok(index) => point.processes[index].1,
                 Err(_) if point.at >= end || point.at == self.latest.at => last,
                 Err(_) => before,
@@ -141,7 +145,7 @@ impl Timeline {
         })
     }
 
-    /// The rows that its waypoints have for processes.
+    /// The number of process rows in all of the timeline's points.
     pub fn process_rows(&self) -> usize {
         self.past.iter().map(|point| point.processes.len()).sum()
     }
@@ -163,12 +167,12 @@ impl Timeline {
         self.span.map_or(first, |span| span.start.min(first))
     }
 
-    fn stretch(&self, from: Option<&TimelinePoint>, to: &TimelinePoint) -> Window {
+    fn window_between(&self, from: Option<&TimelinePoint>, to: &TimelinePoint) -> Window {
         let start = from.map_or(self.start(), |from| from.at);
         let earlier = |index| from.and_then(|from| from.samples.get(index).copied()).unwrap_or_default();
         let sampled = |(index, samples): (usize, &Samples)| {
             let samples = samples.minus(earlier(index));
-            // A card always draws power, so a share that has not grown was not metered.
+            // A GPU always draws power, so a share that has not grown was not metered.
             Samples { energy_microjoules: samples.energy_microjoules.filter(|&energy| energy > 0), ..samples }
         };
         Window {
@@ -176,7 +180,7 @@ impl Timeline {
             length: to.at.since(start),
             sums: self.difference(from, to),
             straggler: self.best_rank(from.unwrap_or(&TimelinePoint::default()), to).map(|best| best.0),
-            // A device's work can be booked to waypoints from before it was known.
+            // A device's work can be booked to points from before it was known.
             samples: to
                 .samples
                 .iter()
@@ -214,10 +218,10 @@ impl Timeline {
     /// The rank that spent the largest share of its time outside MPI, and that share.
     fn best_rank(&self, from: &TimelinePoint, to: &TimelinePoint) -> Option<(ProcessNumber, f64)> {
         let ended = self.ended_ranks.iter().filter(|rank| from.at < rank.seen_at && rank.seen_at <= to.at);
-        let ranks = to.ranks.iter().copied().chain(ended.map(|rank| (rank.serial, rank.sums)));
-        let shares = ranks.filter_map(|(serial, sums)| {
-            let earlier = from.ranks.binary_search_by_key(&serial, |rank| rank.0);
-            Some((serial, earlier.map_or(sums, |index| sums.since(from.ranks[index].1)).outside_mpi()?))
+        let ranks = to.ranks.iter().copied().chain(ended.map(|rank| (rank.number, rank.sums)));
+        let shares = ranks.filter_map(|(number, sums)| {
+            let earlier = from.ranks.binary_search_by_key(&number, |rank| rank.0);
+            Some((number, earlier.map_or(sums, |index| sums.since(from.ranks[index].1)).outside_mpi()?))
         });
         shares.max_by(|one, other| one.1.total_cmp(&other.1))
     }
@@ -225,15 +229,16 @@ impl Timeline {
     pub(crate) fn push(&mut self, latest: TimelinePoint) {
         let now = latest.at;
         self.latest = Arc::new(latest);
-        let widest = if self.is_fine { now.since(self.start()) / FINE } else { Duration::MAX };
-        if self.past.last().is_some_and(|last| now.since(last.at) < STEP.min(widest / 2)) {
+        let max_gap =
+            if self.full_resolution { now.since(self.start()) / LENGTH_DIVISOR } else { Duration::MAX };
+        if self.past.last().is_some_and(|last| now.since(last.at) < MIN_STEP.min(max_gap / 2)) {
             return;
         }
         let past = Arc::make_mut(&mut self.past);
         past.push(Arc::clone(&self.latest));
         for index in (1..past.len() - 1).rev() {
             if past[index + 1].at.since(past[index - 1].at)
-                <= (now.since(past[index + 1].at) / DETAIL).min(widest)
+                <= (now.since(past[index + 1].at) / AGE_DIVISOR).min(max_gap)
             {
                 past.remove(index);
             }
@@ -241,19 +246,19 @@ impl Timeline {
     }
 }
 
-/// One device's column of a timeline's waypoints.
-pub(crate) struct Column<'a> {
+/// One device's column of a timeline's points.
+pub(crate) struct DeviceColumn<'a> {
     pub past: &'a mut Arc<Vec<Arc<TimelinePoint>>>,
     pub device: usize,
 }
 
-impl Past for Column<'_> {
+impl PastTimes for DeviceColumn<'_> {
     fn len(&self) -> usize {
         self.past.len()
     }
 
     fn first_after(&self, point: Nanos) -> usize {
-        self.past.partition_point(|waypoint| waypoint.at <= point)
+        self.past.partition_point(|past| past.at <= point)
     }
 
     fn at(&self, index: usize) -> Nanos {

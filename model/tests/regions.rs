@@ -1,4 +1,4 @@
-//! Regions over several processes: host sums, device unions, doubt and bounds.
+//! Regions over several processes: host sums, device unions, uncertain time and bounds.
 
 use std::time::Duration;
 
@@ -22,14 +22,14 @@ fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-fn stay(elapsed: u64, in_mpi: u64) -> RegionTime {
+fn inside(elapsed: u64, in_mpi: u64) -> RegionTime {
     let lanes = Lanes::fold(secs(elapsed), &[ThreadTotals { mpi: secs(in_mpi), ..ThreadTotals::default() }]);
     RegionTime { entries: 2, open: true, lanes, rank: true }
 }
 
 fn with_kernels(elapsed: u64, kernels: &[(DeviceIndex, u64, u64)]) -> RegionLedger {
     let mut region = RegionLedger::default();
-    region.retire(stay(elapsed, 0));
+    region.retire(inside(elapsed, 0));
     for &(device, start, end) in kernels {
         region.count(device, Some(DeviceCounts::default()));
         region.record(device, Work::Kernel, between(start, end));
@@ -48,16 +48,16 @@ fn shares(region: &RegionSums) -> [u64; 3] {
 }
 
 #[test]
-fn ranks_count_over_their_own_stays() {
+fn ranks_count_over_their_own_time_inside() {
     let mut region = RegionLedger::default();
-    region.retire(stay(6, 0));
-    region.add_running(stay(4, 4));
+    region.retire(inside(6, 0));
+    region.add_running(inside(4, 4));
     let both = update(&mut region, 100);
     assert_eq!((both.entries, both.open, both.ranks, both.sums.elapsed), (4, true, 2, secs(6)));
     let figures = Efficiency::of(&both.sums);
     assert_eq!((figures.mpi_communication, figures.mpi_load_balance), (Some(1.0), Some(0.6)));
 
-    region.retire(stay(4, 4));
+    region.retire(inside(4, 4));
     assert_eq!(update(&mut region, 101), RegionSums { open: false, ..both });
 }
 
@@ -80,7 +80,7 @@ fn summed_workers_give_the_lanes_of_separate_ones() {
 }
 
 #[test]
-fn overlapping_work_counts_once_and_gaps_between_stays_not_at_all() {
+fn overlapping_work_counts_once_and_gaps_between_entries_not_at_all() {
     let mut region = with_kernels(10, &[(FIRST, 0, 3), (FIRST, 2, 4), (FIRST, 50, 52)]);
     for now in [60, 80, 100] {
         assert_eq!(shares(&update(&mut region, now)), [6, 4, 0]);
@@ -96,7 +96,7 @@ fn work_that_outlasts_the_region_keeps_its_balance() {
 }
 
 #[test]
-fn awaited_work_is_unknown_until_it_comes_and_lost_work_for_good() {
+fn pending_work_is_unknown_until_it_comes_and_lost_work_for_good() {
     let mut region = with_kernels(10, &[(FIRST, 0, 2)]);
     let work = UnreportedWork { during: between(20, 90), doubt: secs(6) };
     region.expect(FIRST, work);
@@ -126,20 +126,20 @@ fn regions_share_one_bound_on_intervals_and_lose_no_time_to_it() {
         (0..50_000).for_each(|index| region.record(FIRST, Work::Kernel, between(2 * index, 2 * index + 1)));
         region.expect(FIRST, UnreportedWork { during: between(0, 100_000), doubt: secs(1) });
     }
-    let room = RegionLedger::room(&regions);
-    assert!(room < 50_000);
+    let limit = RegionLedger::room(&regions);
+    assert!(limit < 50_000);
     for region in &mut regions {
-        assert_eq!(shares(&region.update(at(100_000), secs(100_000), room))[0], 50_000);
+        assert_eq!(shares(&region.update(at(100_000), secs(100_000), limit))[0], 50_000);
     }
     assert_eq!(RegionLedger::room(&regions), plenty);
 }
 
 #[test]
-fn only_the_stay_since_the_complete_point_is_in_doubt() {
-    let mut arrears = PendingRegionWork::default();
-    let mut doubt = |stay, last_inside, complete, now| {
+fn only_the_time_since_the_complete_point_is_uncertain() {
+    let mut pending = PendingRegionWork::default();
+    let mut doubt = |inside, last_inside, complete, now| {
         let progress = DeviceProgress { complete: at(complete), commands: None };
-        arrears.update(secs(stay), at(last_inside), progress, at(now)).map(|work| work.doubt.as_secs())
+        pending.update(secs(inside), at(last_inside), progress, at(now)).map(|work| work.doubt.as_secs())
     };
     assert_eq!(doubt(1, 10, 0, 10), Some(1));
     assert_eq!(doubt(2, 20, 10, 20), Some(1));
@@ -149,12 +149,12 @@ fn only_the_stay_since_the_complete_point_is_in_doubt() {
 
 #[test]
 fn a_closed_region_waits_for_its_own_commands_only() {
-    let mut arrears = PendingRegionWork::default();
-    let mut update = |complete, given, ended, now| {
-        arrears.update(
+    let mut pending = PendingRegionWork::default();
+    let mut update = |complete, submitted, ended, now| {
+        pending.update(
             secs(1),
             at(1),
-            DeviceProgress { complete: at(complete), commands: Some((given, ended)) },
+            DeviceProgress { complete: at(complete), commands: Some((submitted, ended)) },
             at(now),
         )
     };
@@ -164,9 +164,9 @@ fn a_closed_region_waits_for_its_own_commands_only() {
 }
 
 #[test]
-fn a_stretch_is_written_off_once() {
-    let mut arrears = PendingRegionWork::default();
+fn lost_time_counts_once() {
+    let mut pending = PendingRegionWork::default();
     let lost = [between(0, 4), between(0, 5), between(8, 9)]
-        .map(|during| arrears.mark_lost(UnreportedWork { during, doubt: during.length() }).doubt);
+        .map(|during| pending.mark_lost(UnreportedWork { during, doubt: during.length() }).doubt);
     assert_eq!(lost, [4, 5, 6].map(secs));
 }

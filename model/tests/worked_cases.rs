@@ -32,13 +32,13 @@ fn job(ranks: &[&[ThreadTotals]], devices: &[&[(Work, u64, u64)]]) -> Sums {
             ledger.record(device, work, Interval { start: at(start), end: at(end) });
         }
     }
-    let members = (0..).zip(ranks).map(|(serial, threads)| ProcessTime {
+    let processes = (0..).zip(ranks).map(|(serial, threads)| ProcessTime {
         serial: ProcessNumber(serial),
         span: SECOND,
         lanes: Lanes::fold(SECOND.length(), threads),
         rank: true,
     });
-    ledger.update(SECOND.end, members).whole()
+    ledger.update(SECOND.end, processes).whole()
 }
 
 #[track_caller]

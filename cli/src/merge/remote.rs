@@ -28,14 +28,14 @@ pub struct Arguments {
     /// Ask these nodes' daemons, such as 'n[01-04]', and merge their answers
     #[arg(long, value_name = "LIST", conflicts_with_all = ["merge", "timeline"])]
     pub nodes: Option<String>,
-    /// Their port, unless a name ends in :PORT [default: 9410]
+    /// The daemons' port, unless a name ends in :PORT [default: 9410]
     // Read only when it is needed, so that a bad environment variable does not stop a local report.
     #[arg(long, env = "GPUTALLY_PORT")]
     port: Option<String>,
     /// Your certificate, in PEM
     #[arg(long, value_name = "FILE", env = "GPUTALLY_CERT")]
     cert: Option<PathBuf>,
-    /// Its private key [default: in the certificate's file]
+    /// Your private key [default: in the certificate's file]
     #[arg(long, value_name = "FILE", env = "GPUTALLY_KEY")]
     key: Option<PathBuf>,
     /// The certificate of the authority that signed the nodes'

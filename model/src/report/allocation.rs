@@ -1,21 +1,20 @@
-//! What a job holds, and what it takes of the host.
+//! A job's GPU allocation, CPU time and memory.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::DeviceId;
 use serde::{Deserialize, Serialize};
 
-use super::Job;
+use crate::DeviceId;
 
 /// How it is known that a job holds a device, strongest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum AllocationEvidence {
-    /// An operator registered it.
+    /// An operator registered the device.
     Registration,
-    /// The job's device cgroup lists it.
+    /// The job's device cgroup lists the device.
     DeviceCgroup,
-    /// The scheduler's variables name it. The job's user can change those.
+    /// The scheduler's environment variables name the device. The job's user can change those.
     Variables,
 }
 
@@ -26,21 +25,10 @@ pub struct Allocation {
     pub evidence: AllocationEvidence,
     /// For how long the daemon has known the job to run.
     pub held: Duration,
-    /// How many more devices it holds that cannot be told, and why.
+    /// How many more devices it holds that cannot be identified, and why.
     pub unconfirmed: Option<(u32, Arc<str>)>,
-    /// The devices that it holds now, or may hold, on the word of root alone.
+    /// The devices that the job holds now, or may hold, according to sources that only root can write.
     pub reserved: Vec<DeviceId>,
-}
-
-impl Job {
-    /// Whether it holds the device now.
-    pub fn holds(&self, device: &DeviceId) -> bool {
-        let Some(allocation) = self.allocation.as_ref().filter(|_| self.ended.is_none()) else {
-            return false;
-        };
-        (allocation.evidence == AllocationEvidence::Variables || allocation.reserved.contains(device))
-            && self.devices.iter().any(|own| own.allocated && own.device.id == *device)
-    }
 }
 
 /// A job's CPU time and memory, as the kernel counts them.
@@ -48,11 +36,11 @@ impl Job {
 pub struct Resources {
     /// User and system time.
     pub cpu: Option<Duration>,
-    /// Whether that is its cgroup's count, rather than the sum over the processes that were seen.
+    /// Whether `cpu` is the cgroup's count, rather than the sum over the processes that were seen.
     pub is_cgroups: bool,
-    /// Its memory at the latest look. `None` once it has ended.
+    /// The job's memory at the latest reading. `None` once it has ended.
     pub memory_bytes: Option<u64>,
-    /// The most at any look.
+    /// The most memory at any reading.
     pub peak_memory_bytes: Option<u64>,
 }
 

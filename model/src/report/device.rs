@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::PciAddress;
 use crate::DeviceId;
 
-/// What a mapping from a local ordinal to an ID rests on, strongest first.
+/// The evidence for a mapping from a local ordinal to an ID, strongest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum IdentityEvidence {
     /// The runtime reported the device's UUID.
@@ -16,11 +16,11 @@ pub enum IdentityEvidence {
     PciAddress,
     /// The runtime reported only a description.
     Description,
-    /// A visibility variable names its UUID.
+    /// A visibility environment variable names its UUID.
     VisibleUuid,
-    /// The visibility variables give an index, and the driver lists the process on the device.
+    /// The visibility environment variables give an index, and the driver lists the process on the device.
     DriverProcess,
-    /// The visibility variables give an index, and nothing confirms it.
+    /// The visibility environment variables give an index, and nothing confirms it.
     VisibleIndex,
 }
 
@@ -29,13 +29,13 @@ pub enum IdentityEvidence {
 pub struct DeviceIdentity {
     /// The node-unique ID.
     pub id: DeviceId,
-    /// What it rests on.
+    /// The evidence for the ID.
     pub evidence: IdentityEvidence,
-    /// The driver's name for it, else the runtime's, which is a job's own text.
+    /// The driver's name for the device, else the runtime's, which is a job's own text.
     pub name: String,
-    /// Its maker, if there is a back end for it.
+    /// The device's maker, if there is a back end for it.
     pub vendor: Option<Vendor>,
-    /// Its PCI address.
+    /// The device's PCI address.
     pub pci: Option<PciAddress>,
 }
 
@@ -74,16 +74,16 @@ impl fmt::Display for Vendor {
 /// Whether a device is fit for work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum HealthState {
-    /// It answers, and its driver knows of no fault.
+    /// The device answers, and its driver knows of no fault.
     Healthy,
-    /// It answers, but its hardware has a fault.
+    /// The device answers, but its hardware has a fault.
     Degraded,
-    /// A call into the driver for it does not return.
+    /// A driver call for the device does not return.
     Unresponsive,
-    /// It fell off the bus, needs a reset, or left the driver's list.
+    /// The device fell off the bus, needs a reset, or left the driver's list.
     Lost,
     /// An operator has made the daemon let go of the driver.
     Released,
-    /// It has not been read yet, or the driver fails.
+    /// The device has not been read yet, or the driver fails.
     Unknown,
 }

@@ -2,10 +2,10 @@
 
 use std::time::SystemTime;
 
-use crate::{DeviceId, verdict};
 use serde::{Deserialize, Serialize};
 
 use super::{HealthState, JobId};
+use crate::{DeviceId, verdict};
 
 /// What happened.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,25 +19,25 @@ pub enum EventKind {
     History,
     /// A job's verdict has changed.
     Verdict {
-        /// What it was.
+        /// The earlier verdict.
         from: verdict::Kind,
-        /// What it is now.
+        /// The new verdict.
         to: verdict::Kind,
     },
     /// A device's health has changed.
     DeviceHealth {
-        /// What it is now.
+        /// The new state.
         state: HealthState,
-        /// Why, unless it is healthy.
+        /// Why, unless the device is healthy.
         reason: String,
-        /// What it was, if it had been read.
+        /// The earlier state, if the device had been read.
         previous: Option<HealthState>,
     },
     /// NVIDIA's driver has reported an error on a device.
     Xid {
         /// The XID's number.
         code: u32,
-        /// How often the device has had it since the daemon started.
+        /// How often the device has had this XID since the daemon started.
         count: u64,
     },
 }
@@ -47,15 +47,15 @@ pub enum EventKind {
 pub struct Event {
     /// Greater than that of every earlier event, across restarts too.
     pub sequence: u64,
-    /// When the daemon noticed it.
+    /// When the daemon noticed the event.
     pub time: SystemTime,
     /// What happened.
     pub kind: EventKind,
-    /// The one user who may see it, besides operators. `None` if everyone may.
+    /// The one user who may see the event, besides operators. `None` if everyone may.
     pub owner: Option<u32>,
-    /// The jobs that it concerns, each with its user, who alone is told.
+    /// The jobs that the event concerns, each with its user, who alone is told.
     pub jobs: Vec<(JobId, u32)>,
-    /// The device that it concerns.
+    /// The device that the event concerns.
     pub device: Option<DeviceId>,
     /// A sentence for people. That of an event without an `owner` names no job.
     pub message: String,

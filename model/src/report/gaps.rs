@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::DeviceId;
 use serde::{Deserialize, Serialize};
 
 use super::{Adapter, Dropped};
+use crate::DeviceId;
 
 /// Something that a job's figures leave out, or only estimate.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,14 +15,14 @@ pub enum Gap {
     NoRuntime,
     /// Only some of the ranks ran on this node.
     RanksElsewhere {
-        /// Those seen here.
+        /// The ranks seen here.
         here: u32,
-        /// Those on all nodes.
+        /// The ranks on all nodes.
         total: u32,
     },
     /// An adapter was not fully active.
     Adapter {
-        /// Its status and reason.
+        /// The adapter's status and reason.
         adapter: Adapter,
         /// In how many processes.
         processes: u64,
@@ -62,7 +62,7 @@ pub enum Gap {
     Refused {
         /// How many.
         count: u64,
-        /// Why the last one was.
+        /// Why the last one was refused.
         reason: Arc<str>,
     },
     /// This many processes were still running when `run` ended.
@@ -71,8 +71,8 @@ pub enum Gap {
     DaemonDown(Duration),
     /// This many processes stop at a checkpoint, since no later daemon could read them.
     NotFoundAgain(u64),
-    /// The job stops at its last checkpoint, since no later daemon went on with it.
+    /// The job stops at its last checkpoint, since no later daemon resumed it.
     CutShort,
-    /// Some processes may have failed to register, and ended before a look in `/proc` found them.
+    /// Some processes may have failed to register, and ended before a scan of `/proc` found them.
     MayHaveMissedProcesses,
 }

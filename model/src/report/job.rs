@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::{Allocation, AllocationEvidence, DeviceIdentity, Gap, JobVerdict, Process, Resources, Totals};
-use crate::{RegionSums, Sums, Timeline};
+use crate::{DeviceId, RegionSums, Sums, Timeline};
 
 /// A job's ID, such as `run:4711` or `session:12`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -18,6 +18,16 @@ impl JobId {
     /// The text of the ID.
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// The ID of a job in the history whose original ID has been reused.
+    pub fn numbered(&self, number: u64) -> Self {
+        Self(format!("{self}~{number}").into())
+    }
+
+    /// Undoes [`Self::numbered`].
+    pub fn split(id: &str) -> Option<(&str, u64)> {
+        id.rsplit_once('~').and_then(|(id, number)| Some((id, number.parse().ok()?)))
     }
 }
 
@@ -36,13 +46,13 @@ pub struct Job {
     pub record: u64,
     /// When these figures were taken.
     pub updated: SystemTime,
-    /// Its owner.
+    /// The job's owner.
     pub uid: u32,
     /// The command line given to `run`, else the name of its first process.
     pub command: Arc<str>,
-    /// When it was first seen at work.
+    /// When the job was first seen at work.
     pub started: SystemTime,
-    /// When it ended. `None` while it runs.
+    /// When the job ended. `None` while it runs.
     pub ended: Option<SystemTime>,
     /// The measured span, or from `started` on where nothing was measured.
     pub elapsed: Duration,
@@ -50,11 +60,11 @@ pub struct Job {
     pub sums: Sums,
     /// Gives the sums of windows, whose `devices` match this job's too.
     pub timeline: Timeline,
-    /// Its processes' own totals, added up.
+    /// The totals of the job's processes, added up.
     pub totals: Totals,
-    /// The devices that it has held or used, in the order in which that became known.
+    /// The devices that the job has held or used, in the order in which that became known.
     pub devices: Vec<JobDevice>,
-    /// Its running processes and the latest of those that have ended, in the order of discovery.
+    /// The job's running processes and the latest of those that have ended, in the order of discovery.
     pub processes: Vec<Arc<Process>>,
     /// Ended processes that are no longer listed. They stay in every sum.
     pub unlisted_processes: u64,
@@ -64,20 +74,20 @@ pub struct Job {
     pub ranks_total: Option<u32>,
     /// Another ID of the same job.
     pub alias: Option<Arc<str>>,
-    /// What its scheduler says of it, by name. The values may be the job's own text.
+    /// What the job's scheduler says of the job, by name. The values may be the job's own text.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
-    /// The number of its nodes, where its scheduler said.
+    /// The number of the job's nodes, where its scheduler said.
     pub nodes: Option<u32>,
-    /// Its claim on devices, where anything tells of one.
+    /// The job's claim on devices, where anything tells of one.
     pub allocation: Option<Allocation>,
-    /// Its CPU time and memory.
+    /// The job's CPU time and memory.
     pub resources: Resources,
     /// What was not seen.
     pub gaps: Vec<Gap>,
-    /// Its regions, in the order in which they were first seen.
+    /// The job's regions, in the order in which they were first seen.
     pub regions: Vec<Region>,
-    /// Its verdict.
+    /// The job's verdict.
     #[serde(rename = "judgement")]
     pub verdict: Arc<JobVerdict>,
 }
@@ -94,19 +104,28 @@ pub struct Region {
 /// A device that a job has held or used. Its time and counts are in [`Job::sums`], at the same index.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobDevice {
-    /// Which device it is.
+    /// The device's identity.
     pub device: Arc<DeviceIdentity>,
-    /// Whether the job is known to hold it, or to have held it.
+    /// Whether the job is known to hold the device, or to have held it.
     pub allocated: bool,
     /// How that is known.
     pub evidence: Option<AllocationEvidence>,
-    /// Whether a process of the job has been seen on it.
+    /// Whether a process of the job has been seen on the device.
     pub used: bool,
     /// The most memory that the job's processes held at once, where the driver says.
     pub peak_memory_bytes: Option<u64>,
 }
 
 impl Job {
+    /// Whether the job holds the device now.
+    pub fn holds(&self, device: &DeviceId) -> bool {
+        let Some(allocation) = self.allocation.as_ref().filter(|_| self.ended.is_none()) else {
+            return false;
+        };
+        (allocation.evidence == AllocationEvidence::Variables || allocation.reserved.contains(device))
+            && self.devices.iter().any(|own| own.allocated && own.device.id == *device)
+    }
+
     /// The part of the job that a list shows.
     pub fn summary(&self) -> Self {
         Self {
@@ -117,7 +136,7 @@ impl Job {
         }
     }
 
-    /// About the bytes that the job takes, in memory and as JSON.
+    /// An estimate of the bytes that the job takes, in memory and as JSON.
     pub fn size_estimate(&self) -> usize {
         let rows = |process: &Arc<Process>| 4 + process.devices.len() + process.regions.len();
         let processes: usize = self.processes.iter().map(rows).sum();
@@ -148,17 +167,5 @@ impl Job {
             }
         }
         self
-    }
-}
-
-impl JobId {
-    /// The ID of a job in the history whose own has been given out again.
-    pub fn numbered(&self, number: u64) -> Self {
-        Self(format!("{self}~{number}").into())
-    }
-
-    /// Undoes [`Self::numbered`].
-    pub fn split(id: &str) -> Option<(&str, u64)> {
-        id.rsplit_once('~').and_then(|(id, number)| Some((id, number.parse().ok()?)))
     }
 }

@@ -14,95 +14,95 @@ use crate::{DeviceCounts, HostSums, Nanos, ProcessNumber, RankSums, RegionTime};
 pub struct Process {
     /// In the daemon's PID namespace.
     pub pid: u32,
-    /// Its user.
+    /// The process's user.
     pub uid: u32,
-    /// Its name.
+    /// The process's name.
     pub command: Arc<str>,
-    /// Its rank, where its launcher gave one.
+    /// The process's rank, where its launcher gave one.
     pub rank: Option<u32>,
-    /// Its place in its job, where its cgroup tells.
+    /// The process's place in its job, where its cgroup tells.
     pub step: Step,
-    /// How much it measures. `None` if it has no segment, so that only a driver knows of it.
+    /// How much the process measures. `None` if it has no segment, so that only a driver knows of it.
     pub level: Option<Level>,
-    /// When it first called a runtime, or a driver first listed it.
+    /// When the process first called a runtime, or a driver first listed it.
     pub started: SystemTime,
-    /// When and how it ended. `None` while it runs.
+    /// When and how the process ended. `None` while it runs.
     pub ended: Option<(SystemTime, ProcessEnd)>,
-    /// Its measured span. Zero while it has none.
+    /// The process's measured span. Zero while it has none.
     pub elapsed: Duration,
-    /// Its lanes' time. `None` while it has no span: without a segment, or inside `MPI_Init`.
+    /// The time of the process's lanes. `None` while it has no span: without a segment, or inside `MPI_Init`.
     pub host: Option<HostSums>,
-    /// Its name in the job's timeline, and the end of its span there.
+    /// The process's number in the job's timeline, and the end of its span there.
     #[serde(default, rename = "trail")]
     pub timeline_key: Option<(ProcessNumber, Nanos)>,
-    /// Its main lane, if it is an MPI rank.
+    /// The process's main lane, if it is an MPI rank.
     pub mpi: Option<RankSums>,
-    /// What its threads did, without folding them into lanes.
+    /// What the process's threads did, without folding them into lanes.
     pub totals: Totals,
-    /// The runtimes that it has used.
+    /// The runtimes that the process has used.
     pub runtimes: Arc<[Adapter]>,
-    /// Its living threads that have called a runtime. Empty once it has ended.
+    /// The process's living threads that have called a runtime. Empty once it has ended.
     #[serde(skip)]
     pub threads: Vec<Thread>,
-    /// Its local-to-unique map.
+    /// The process's local-to-unique map.
     pub devices: Vec<ProcessDevice>,
-    /// Why some of its ordinals cannot be told from its variables.
+    /// Why some local ordinals cannot be resolved from the process's environment variables.
     pub unmapped_reason: Option<Arc<str>>,
-    /// Its stays in regions, each with its index into [`Job::regions`](super::Job::regions).
+    /// The process's time in each region, with the region's index into [`Job::regions`](super::Job::regions).
     pub regions: Vec<(usize, RegionTime)>,
 }
 
 /// How a process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ProcessEnd {
-    /// It called `exit`, `_exit` or `quick_exit`.
+    /// The process called `exit`, `_exit` or `quick_exit`.
     Exited,
-    /// It ended without such a call, as by a signal.
+    /// The process ended without such a call, as by a signal.
     Killed,
-    /// It called `exec`.
+    /// The process called `exec`.
     Replaced,
-    /// It has no segment, and no driver lists it any more.
+    /// The process has no segment, and no driver lists it any more.
     LeftDevices,
-    /// It ended while no daemon was watching, or was not found again by the next.
+    /// The process ended while no daemon was watching, or was not found again by the next.
     Unseen,
-    /// Its job ended while it ran.
+    /// The process's job ended while it ran.
     Outlived,
 }
 
-/// How the shim's adapter for a runtime fares in one process.
+/// The status of the shim's adapter for a runtime in one process.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Adapter {
     /// The runtime.
     pub runtime: Runtime,
-    /// Its status.
+    /// The adapter's status.
     pub status: Status,
-    /// What it misses, and what to do about it.
+    /// What the adapter misses, and what to do about it.
     pub reason: Arc<str>,
 }
 
 /// A thread that has called a runtime.
 #[derive(Clone, Debug)]
 pub struct Thread {
-    /// What it was doing at the reading.
+    /// What the thread was doing at the reading.
     pub doing: ThreadActivity,
-    /// Whether it is a lane of its own.
+    /// Whether the thread is a lane of its own.
     pub role: Role,
-    /// Its own time in each state, over its whole life.
+    /// The thread's own time in each state, over its whole life.
     pub time: StateTimes,
 }
 
 /// What a thread is doing.
 #[derive(Clone, Debug)]
 pub struct ThreadActivity {
-    /// Its ID, in the process's own PID namespace.
+    /// The thread's ID, in the process's own PID namespace.
     pub thread: u32,
-    /// `None` if it is stopped in the middle of a change.
+    /// `None` if the thread is stopped in the middle of a change.
     pub state: Option<State>,
-    /// The call that it is in.
+    /// The call that the thread is in.
     pub call: Option<Arc<str>>,
-    /// For how long it has been in that state.
+    /// For how long the thread has been in that state.
     pub state_age: Duration,
-    /// The time since a call of its last made progress, if one ever did.
+    /// The time since one of the thread's calls last made progress, if one ever did.
     pub progress_age: Option<Duration>,
 }
 
@@ -112,15 +112,15 @@ pub struct ProcessDevice {
     /// The runtime and the process's number for the device in it. `None` where a driver lists the
     /// process on the device, and nothing tells what it calls it.
     pub local: Option<(Runtime, u32)>,
-    /// Which device it is, and on what evidence.
+    /// The device's identity, with its evidence.
     pub device: Arc<DeviceIdentity>,
-    /// Whether the process has used it, rather than just seen it.
+    /// Whether the process has used the device, rather than just seen it.
     pub used: bool,
-    /// What this process ran on it, if that is traced.
+    /// What this process ran on the device, if that is traced.
     pub counts: Option<DeviceCounts>,
     /// Commands given and not yet ended, where the runtime allows that to be told.
     pub in_flight: Option<u64>,
-    /// The memory that it holds there, where the driver says.
+    /// The memory that the process holds there, where the driver says.
     pub memory_bytes: Option<u64>,
 }
 
@@ -130,6 +130,6 @@ impl Process {
         self.ended = Some((last_seen, ProcessEnd::Unseen));
         self.threads = Vec::new();
         self.totals.pinned_bytes = self.totals.pinned_bytes.map(|_| 0);
-        self.regions.iter_mut().for_each(|(_, stay)| stay.open = false);
+        self.regions.iter_mut().for_each(|(_, time)| time.open = false);
     }
 }

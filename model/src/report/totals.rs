@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use crate::Additive;
 use gputally_abi::codes::State;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::Additive;
 
 /// Sums over processes and all their threads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,7 +20,7 @@ pub struct Totals {
     pub shutdown: Option<Duration>,
     /// Pinned host memory that running processes hold, where it is counted.
     pub pinned_bytes: Option<u64>,
-    /// The most of it at once. For a job, as far as polling shows.
+    /// The most pinned memory at once. For a job, as far as polling shows.
     pub peak_pinned_bytes: Option<u64>,
     /// MPI calls whose buffer was device memory, where they are counted.
     pub mpi_device_buffer_calls: Option<u64>,
@@ -63,7 +64,7 @@ pub enum Dropped {
     VendorRecords,
     /// Intervals overwritten before they were read. Counts stay exact, and times are estimated.
     Intervals,
-    /// Commands without times. They are counted, and the stretch in which they ran is unknown.
+    /// Commands without times. They are counted, and the interval in which they ran is unknown.
     CommandTimes,
     /// Begins of regions that had no name, or for which there was no room.
     Regions,
@@ -73,7 +74,7 @@ pub enum Dropped {
     RegionNames,
     /// Commands that were launched in regions, but are in no region's figures.
     RegionCommands,
-    /// Visits to regions that are counted but not timed.
+    /// Entries into regions that are counted but not timed.
     RegionVisits,
     /// Intervals that there was no time to add to their regions, whose times are estimated.
     RegionIntervals,

@@ -1,16 +1,17 @@
-//! A job's verdict, with what it rests on.
+//! A job's verdict, with its evidence.
 
 use std::time::SystemTime;
 
-use crate::verdict::{Evidence, Thresholds, Verdict};
 use serde::{Deserialize, Serialize};
+
+use crate::verdict::{Evidence, Thresholds, Verdict};
 
 /// The verdict on the last window of a running job, or on the whole of one that has ended.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobVerdict {
-    /// It can lag behind `evidence`, since most changes have to last before they are given.
+    /// The verdict can lag behind `evidence`, since most changes have to last before they are given.
     pub verdict: Verdict,
-    /// Since when it has been of this kind.
+    /// Since when the verdict has been of this kind.
     pub since: SystemTime,
     /// The latest evidence.
     pub evidence: Evidence,
