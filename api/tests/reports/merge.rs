@@ -7,8 +7,8 @@ use serde_json::{Value, from_value, json};
 
 use crate::filled::{choose_host_form, scalars, uniform};
 
-/// The paths that a merged report does not have, on purpose.
-const NOT_MERGED: [&str; 2] = ["/timeline/", "/verdict/since"];
+/// The paths that a merged report does not have, on purpose. No report has the last one.
+const NOT_MERGED: [&str; 3] = ["/timeline/", "/verdict/since", "/regions/efficiency/gpuAllocationUse"];
 /// The paths that come from judging the merged evidence, and that only some verdicts have.
 const JUDGED: [&str; 3] = ["/verdict/advice", "/verdict/loss", "/verdict/culprits/"];
 
