@@ -67,12 +67,15 @@ gpu-check:
 	$(CARGO) build --locked --release -p gputally
 	python3 tests/gpu/check.py target/release/gputally $(ONLY)
 
+# released.binpb is the last release's schema, from `buf build '.git#ref=82a4e98' --exclude-source-info`.
 lint: export PATH := $(PATH):$(TOOLS)/conda/bin
 lint: test-tools
 	$(CARGO) fmt --check
 	$(CARGO) clippy --locked --all-targets --features gputally-fuzz/guided $(if $(ROCM_SMI),--features gputally/rocm-smi) -- -D warnings
 	@command -v buf >/dev/null || { echo "make lint needs buf: put buf or micromamba on PATH" >&2; exit 1; }
 	buf lint
+	buf breaking --against proto/released.binpb
+	python3 scripts/import_cycles.py */src
 	git ls-files -z '*.sh' | xargs -0 shellcheck .ci/run packaging/deb/p* deploy/slurm/*log
 	"$(TOOLS)/venv/bin/ruff" check
 	"$(TOOLS)/venv/bin/ruff" format --check

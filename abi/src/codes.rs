@@ -98,13 +98,13 @@ codes! {
 
     /// How an adapter fares. An adapter whose runtime was never used has no status.
     enum Status {
-        /// It measures all that the level asks for.
+        /// The adapter measures all that the level asks for.
         Active = 1,
-        /// It measures, but misses something that the reason names.
+        /// The adapter measures, but misses something that the reason names.
         Partial = 2,
-        /// It could not start.
+        /// The adapter could not start.
         Failed = 3,
-        /// It left the runtime's hook to another tool.
+        /// The adapter left the runtime's hook to another tool.
         SteppedAside = 4,
     }
 

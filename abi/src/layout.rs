@@ -143,15 +143,15 @@ pub struct Header {
     pub pid: Word,
     /// Field 22 of its `/proc/PID/stat`, or 0 where it could not read that.
     pub start_time: Word,
-    /// Its rank plus one, or 0 where the launcher gave none.
+    /// The process's rank plus one, or 0 where the launcher gave none.
     pub rank: Word,
     /// The number of ranks on all nodes, or 0 where the launcher gave none.
     pub ranks: Word,
-    /// Its audit session plus one, or 0 where it has none.
+    /// The process's audit session plus one, or 0 where it has none.
     pub login_session: Word,
-    /// Its process session, in its own PID namespace.
+    /// The process's session, in its own PID namespace.
     pub process_session: Word,
-    /// Its name.
+    /// The process's name.
     pub command: Text<2>,
     /// The start of its `/proc/PID/cgroup`.
     pub cgroup: Text<160>,
@@ -369,7 +369,7 @@ impl Device {
         &self.counts[work as usize]
     }
 
-    /// Their summed durations in nanoseconds.
+    /// The summed durations of those commands, in nanoseconds.
     #[inline]
     pub fn nanos(&self, work: Work) -> &Word {
         &self.nanos[work as usize]

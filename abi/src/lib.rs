@@ -14,6 +14,7 @@ pub mod overlap;
 pub mod read;
 pub mod reasons;
 pub mod region;
+pub mod runtimes;
 pub mod sockets;
 mod word;
 mod write;

@@ -17,15 +17,15 @@ use crate::word::{TextCopy, Word, fence, until_nul};
 /// Why a file is not a segment that this version can read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Invalid {
-    /// It has this many bytes, fewer than any segment.
+    /// The file has this many bytes, fewer than any segment.
     Truncated(u64),
-    /// It has this many bytes, more than any segment.
+    /// The file has this many bytes, more than any segment.
     Oversized(u64),
-    /// Its writer has not finished the header. A later look may succeed.
+    /// The writer has not finished the header. A later look may succeed.
     Unfinished,
-    /// It does not start with the magic number.
+    /// The file does not start with the magic number.
     Garbage,
-    /// It has this ABI version.
+    /// The segment has this ABI version.
     Version(u64),
     /// The named part of its header is wrong.
     Header(&'static str),
@@ -352,7 +352,7 @@ impl DeviceCopy {
         self.counts[work as usize]
     }
 
-    /// Their summed durations in nanoseconds.
+    /// The summed durations of those commands, in nanoseconds.
     pub fn nanos(&self, work: Work) -> u64 {
         self.nanos[work as usize]
     }

@@ -200,7 +200,7 @@ impl RegionSet {
 }
 
 impl RegionSetCopy {
-    /// Its regions' indices in the table.
+    /// The indices of the set's regions in the table.
     pub fn members(self) -> impl Iterator<Item = usize> {
         (0..).step_by(64).zip(self.0).flat_map(|(first, bits)| {
             let rests = core::iter::successors(Some(bits), |rest| Some(rest & rest.wrapping_sub(1)));
@@ -234,7 +234,7 @@ impl SetWork {
         &self.counts[work as usize]
     }
 
-    /// Their summed durations in nanoseconds.
+    /// The summed durations of those commands, in nanoseconds.
     #[inline]
     pub fn nanos(&self, work: Work) -> &Word {
         &self.nanos[work as usize]

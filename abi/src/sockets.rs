@@ -1,6 +1,6 @@
 //! How a process registers its segment with a daemon.
 //!
-//! It connects to a Unix stream socket, sends [`MAGIC`](crate::layout::MAGIC) with its descriptor
+//! The process connects to a Unix stream socket, sends [`MAGIC`](crate::layout::MAGIC) with its descriptor
 //! attached, and closes. The same message with no descriptor asks the daemon to look in `/proc`.
 //!
 //! A socket's queue is short, and a process that finds it full does not register. So beside its shared
@@ -15,7 +15,7 @@ pub const USER_QUEUES_SUFFIX: &str = ".d";
 /// A prime, so that users whose IDs differ by a round number get different queues.
 pub const USER_QUEUES: u64 = 127;
 /// A modification time that is further ahead is no lease: the clock has been set back.
-pub const LONGEST_LEASE_SECONDS: u64 = 10;
+pub const MAX_LEASE_SECONDS: u64 = 10;
 
 /// The number of a user's queue.
 pub const fn queue_of(user: u64) -> u64 {

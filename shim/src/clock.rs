@@ -79,6 +79,24 @@ impl Clock {
     }
 }
 
+/// One moment on the clock of host states and in nanoseconds. Two of them give that clock's rate.
+#[derive(Clone, Copy)]
+pub struct Anchor {
+    pub ticks: Ticks,
+    pub nanos: u64,
+}
+
+impl Anchor {
+    /// The best of a few tries, since the thread may be descheduled in one.
+    pub fn now(clock: Clock) -> Self {
+        let read = || {
+            let (before, nanos, ticks) = (clock.ticks(), clock.nanos(), clock.ticks());
+            (ticks.0.wrapping_sub(before.0), Self { ticks, nanos })
+        };
+        [read(), read()].into_iter().fold(read(), |best, next| if next.0 < best.0 { next } else { best }).1
+    }
+}
+
 /// After `prctl(PR_SET_TSC, PR_TSC_SIGSEGV)`, reading the counter faults.
 fn counter_is_forbidden() -> bool {
     const GET_TSC: usize = 25;

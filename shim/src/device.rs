@@ -89,21 +89,21 @@ impl Device {
 
     /// Where to count a command that was launched in the regions of `tag`.
     #[inline]
-    pub fn account(self, tag: Tag) -> Account {
-        Account { device: self, tag, in_regions: tag.work(self.process, self.index), is_alone: false }
+    pub fn account(self, tag: Tag) -> WorkCounter {
+        WorkCounter { device: self, tag, in_regions: tag.work(self.process, self.index), is_alone: false }
     }
 }
 
 /// A device's counts, and the part of them that belongs to some regions.
 #[derive(Clone, Copy)]
-pub struct Account {
+pub struct WorkCounter {
     device: Device,
     tag: Tag,
     in_regions: Option<&'static SetWork>,
     is_alone: bool,
 }
 
-impl Account {
+impl WorkCounter {
     /// For the one thread that counts a device's work, which then needs no locked instructions.
     #[inline(always)]
     pub fn alone(self) -> Self {

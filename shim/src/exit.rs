@@ -1,8 +1,8 @@
 //! Notes that a process ended by itself, which tells it from one that was killed.
 
 use core::ffi::{CStr, c_int};
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 use gputally_abi::codes::Moment;
 
@@ -25,6 +25,11 @@ pub fn prepare() {
 pub fn watch_quick_exit() {
     type Register = extern "C" fn(extern "C" fn(), usize) -> c_int;
 
+    // A forked child inherits its parent's handler.
+    static IS_WATCHED: AtomicBool = AtomicBool::new(false);
+    if IS_WATCHED.swap(true, Relaxed) {
+        return;
+    }
     // glibc exports only the first name and musl only the second, which ignores the last argument.
     if let Some(symbol) = loader::first(c"__cxa_at_quick_exit").or_else(|| loader::first(c"at_quick_exit")) {
         // SAFETY: that is the function's type.

@@ -1,6 +1,6 @@
 //! `libgputally.so`: publishes a job process's runtime states into its segment.
 //!
-//! It is loaded into other people's jobs, so it may lose a measurement but never change a result,
+//! The shim is loaded into other people's jobs, so it may lose a measurement but never change a result,
 //! block, allocate from the host's heap or panic. `docs/shim.md` has the rules and their reasons.
 //!
 //! `cli/build.rs` builds the library itself, with `--cfg standalone`. Cargo builds this crate only
@@ -43,12 +43,15 @@ mod openmp;
 /// library's constructors. It is meant for `gprof`, whose programs have their own, which comes first.
 #[cfg_attr(standalone, unsafe(export_name = "__gmon_start__"))]
 extern "C" fn wrap_new_libraries() {
+    process::on_new_segment(on_new_segment);
     // SAFETY: only libraries' initialisers call this.
     unsafe { wrap::new_libraries(&[mpi::functions(), cuda::functions(), hip::functions()]) };
 }
 
-/// Lets adapters say in a new segment what they knew before there was one.
+/// Lets adapters say in a new segment what they knew before there was one. The core names no adapter, so
+/// this file wires them in.
 fn on_new_segment(process: process::Process) {
+    exit::watch_quick_exit();
     mpi::note_unseen(process);
     openmp::note_unseen(process);
 }

@@ -1,8 +1,9 @@
 //! The shim's state in one process, made at its first runtime call.
 //!
-//! It lives in pages that a fork wipes, and they hold the only pointers to the segment. So a child
+//! The state lives in pages that a fork wipes, and they hold the only pointers to the segment. So a child
 //! finds zeros wherever it looks, cannot write to its parent's segment, and starts anew.
 
+use core::cell::UnsafeCell;
 use core::ffi::c_int;
 use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -11,16 +12,15 @@ use core::sync::atomic::{AtomicBool, AtomicPtr};
 use gputally_abi::codes::{Level, Runtime, Status};
 use gputally_abi::layout::{Fixed, Header, MAGIC, Record};
 
-use crate::clock::Clock;
+use crate::clock::{Anchor, Clock};
 use crate::os::memory::{self, Mapping, Zeroed};
 use crate::os::{libc, loader, optional};
-use crate::regions::{Anchor, Regions};
-use crate::segment::Draft;
+use crate::segment::NewSegment;
 use crate::text::Message;
-use crate::thread::Threads;
-use crate::{exit, register, settings};
+use crate::{register, settings};
 
 static CURRENT: AtomicPtr<State> = AtomicPtr::new(ptr::null_mut());
+static ON_NEW_SEGMENT: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
 static STOOD_DOWN: AtomicBool = AtomicBool::new(false);
 
 #[repr(C)]
@@ -30,14 +30,30 @@ struct State {
     records: usize,
     clock: Clock,
     traces_devices: bool,
-    traces_cuda_and_hip: bool,
+    traces_costly_runtimes: bool,
     anchor: Anchor,
-    threads: Threads,
-    regions: Regions,
+    parts: [Room; 2],
 }
 
-// SAFETY: null pointers, zero, `Clock::Cycles`, false, unclaimed threads and no regions.
+// SAFETY: null pointers, zero, `Clock::Cycles`, false, and parts that may be zeros.
 unsafe impl Zeroed for State {}
+
+/// Holds a [`ProcessPart`]. Its pages cost nothing until they are touched.
+#[repr(C, align(64))]
+struct Room(UnsafeCell<[u8; 128 << 10]>);
+
+/// A higher module's share of the state, which a fork wipes with the rest.
+///
+/// # Safety
+/// No other type has the same index.
+pub unsafe trait ProcessPart: Zeroed + Sync {
+    const INDEX: usize;
+}
+
+/// Has `hook` called for each new segment, before any daemon can read it.
+pub fn on_new_segment(hook: fn(Process)) {
+    ON_NEW_SEGMENT.store(hook as *mut (), Relaxed);
+}
 
 /// A process that is being measured. Get it afresh after any call into the host, which may fork.
 #[derive(Clone, Copy)]
@@ -91,29 +107,28 @@ impl Process {
         self.state.clock
     }
 
-    /// Whether the level is `full`.
-    pub fn traces_devices(self) -> bool {
-        self.state.traces_devices
+    /// Whether the runtime's level is `full`, so that its device work is timed.
+    #[inline]
+    pub fn traces(self, runtime: Runtime) -> bool {
+        if runtime.traits().is_costly_to_trace {
+            self.state.traces_costly_runtimes
+        } else {
+            self.state.traces_devices
+        }
     }
 
-    /// Whether their level is `full`.
-    pub fn traces_cuda_and_hip(self) -> bool {
-        self.state.traces_cuda_and_hip
-    }
-
-    /// Says that the process uses CUDA or HIP, whose level may be the lower one.
-    pub fn note_cuda_or_hip(self) {
-        if !self.traces_cuda_and_hip() {
+    /// Says that the process uses a runtime, whose level may be lower than the process's.
+    pub fn note_use(self, runtime: Runtime) {
+        if !self.traces(runtime) {
             self.header().level.set(Level::States as u64);
         }
     }
 
-    pub fn threads(self) -> &'static Threads {
-        &self.state.threads
-    }
-
-    pub fn regions(self) -> &'static Regions {
-        &self.state.regions
+    #[inline]
+    pub fn part<T: ProcessPart>(self) -> &'static T {
+        const { assert!(size_of::<T>() <= size_of::<Room>() && align_of::<T>() <= align_of::<Room>()) };
+        // SAFETY: the room starts as zeros, which are a valid `T`, and only ever holds a `T`.
+        unsafe { &*self.state.parts[T::INDEX].0.get().cast() }
     }
 
     /// A moment near the process's first call.
@@ -147,22 +162,21 @@ fn create(level: Level) -> Result<(), Message> {
         return Err(Message::new().and("no way to learn of a fork"));
     }
     let clock = Clock::choose();
-    let draft = Draft::new(clock, level)?;
+    let draft = NewSegment::new(clock, level)?;
     // SAFETY: the pages are a zeroed `State` that no other thread knows of yet.
     let state = unsafe { &mut *pages.start::<State>() };
     (state.fixed, state.ring, state.records) = (draft.mapping.start(), draft.ring(), draft.records);
     (state.clock, state.traces_devices) = (clock, level == Level::Full);
-    state.traces_cuda_and_hip = settings::traces_cuda_and_hip();
+    state.traces_costly_runtimes = settings::traces_costly_runtimes();
     state.anchor = Anchor::now(clock);
 
     if CURRENT.compare_exchange(before, pages.start(), AcqRel, Acquire).is_ok() {
-        Process::existing().inspect(|&process| crate::on_new_segment(process));
+        // SAFETY: null, or what `on_new_segment` stored.
+        let hook =
+            unsafe { core::mem::transmute::<*mut (), Option<fn(Process)>>(ON_NEW_SEGMENT.load(Relaxed)) };
+        hook.zip(Process::existing()).inspect(|(hook, process)| hook(*process));
         draft.fixed().header.magic.publish(MAGIC);
         register::offer(&draft.file);
-        // A forked child inherits its parent's handler.
-        if before.is_null() {
-            exit::watch_quick_exit();
-        }
         draft.file.abandon();
         draft.mapping.keep();
         pages.keep();

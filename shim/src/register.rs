@@ -3,10 +3,10 @@
 use core::ffi::CStr;
 
 use gputally_abi::layout::MAGIC;
-use gputally_abi::sockets::{LONGEST_LEASE_SECONDS, USER_QUEUES_SUFFIX, queue_of};
+use gputally_abi::sockets::{MAX_LEASE_SECONDS, USER_QUEUES_SUFFIX, queue_of};
 
 use crate::clock::Clock;
-use crate::os::file::{self, CLOSE_ON_EXEC, CURRENT_FOLDER, Descriptor};
+use crate::os::file::{self, CLOSE_ON_EXEC, CURRENT_DIRECTORY, Descriptor};
 use crate::os::seccomp;
 use crate::os::syscall::{self, Errno, Limit, call, input, output};
 use crate::settings;
@@ -122,11 +122,9 @@ fn lease_left(path: &CStr) -> Option<u64> {
     const REAL_TIME: u8 = 0;
     let mut stat = [0_u64; 18];
     // SAFETY: the path is a C string, and the buffer holds a `struct stat` of either architecture.
-    unsafe { call(syscall::FSTATAT, [CURRENT_FOLDER, input(path), output(&mut stat)]) }.ok()?;
+    unsafe { call(syscall::FSTATAT, [CURRENT_DIRECTORY, input(path), output(&mut stat)]) }.ok()?;
     let modified = stat[11].wrapping_mul(SECOND).wrapping_add(stat[12]);
-    modified
-        .checked_sub(Clock::SystemCall.read(REAL_TIME))
-        .filter(|&left| left <= LONGEST_LEASE_SECONDS * SECOND)
+    modified.checked_sub(Clock::SystemCall.read(REAL_TIME)).filter(|&left| left <= MAX_LEASE_SECONDS * SECOND)
 }
 
 fn send(socket: &Descriptor, segment: Option<&Descriptor>) -> Result<(), Errno> {

@@ -17,13 +17,13 @@ use crate::text::{self, Message};
 const LOWEST_DESCRIPTOR: usize = 48;
 
 /// A segment that is complete but for its magic number. Dropping it leaves no trace.
-pub struct Draft {
+pub struct NewSegment {
     pub file: Descriptor,
     pub mapping: Mapping,
     pub records: usize,
 }
 
-impl Draft {
+impl NewSegment {
     pub fn new(clock: Clock, level: Level) -> Result<Self, Message> {
         let failed = |step: &'static str| {
             move |Errno(code)| Message::new().and(step).and(" failed with errno ").and_number(code as u64)

@@ -26,9 +26,9 @@ pub fn level() -> Option<Level> {
     }
 }
 
-/// Whether CUDA's and HIP's device work is timed, which costs more than any other runtime's. A site can
-/// turn that off for the jobs that choose no level.
-pub fn traces_cuda_and_hip() -> bool {
+/// Whether the device work of the runtimes that are costly to trace is timed. A site can turn that off
+/// for the jobs that choose no level.
+pub fn traces_costly_runtimes() -> bool {
     let chosen = variable(c"GPUTALLY_LEVEL").or_else(|| variable(c"GPUTALLY_CUDA_HIP_LEVEL"));
     chosen.is_none_or(|level| level.to_bytes().eq_ignore_ascii_case(b"full"))
 }
@@ -61,8 +61,8 @@ pub fn sockets(mut each: impl FnMut(&[u8])) {
     if let Some(list) = variable(c"GPUTALLY_SOCKETS") {
         return list.to_bytes().split(|&byte| byte == b':').filter(|path| !path.is_empty()).for_each(each);
     }
-    let folder = variable(c"GPUTALLY_RUNTIME_DIR").unwrap_or(c"/run/gputally");
-    each(Message::new().and(folder.to_bytes()).and("/shim.sock").as_ref());
+    let directory = variable(c"GPUTALLY_RUNTIME_DIR").unwrap_or(c"/run/gputally");
+    each(Message::new().and(directory.to_bytes()).and("/shim.sock").as_ref());
 }
 
 /// The process's rank, and the number of ranks if the launcher says.

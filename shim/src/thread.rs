@@ -11,16 +11,16 @@ use core::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU8, AtomicU32, 
 use gputally_abi::clock::{Ticks, cycles};
 use gputally_abi::codes::{Role, Runtime, State, Status, Tally};
 use gputally_abi::layout::{Activity, Part, SLOTS, Slot};
+use gputally_abi::runtimes::CALL_NUMBERS;
 
 use crate::clock::Clock;
 use crate::os::libc::{self, ThreadKey};
+use crate::os::memory::Zeroed;
 use crate::os::syscall;
-use crate::process::Process;
+use crate::process::{Process, ProcessPart};
 
 /// The key under which each thread keeps its [`Thread`], or -1 until there is one.
 static KEY: AtomicI32 = AtomicI32::new(-1);
-
-const CALLS: usize = 8192;
 
 /// Names one of a runtime's calls, for the cache of their states and names.
 #[derive(Clone, Copy)]
@@ -31,19 +31,13 @@ pub struct CallId {
 
 impl CallId {
     /// The wait for the start-up lock, which is no runtime's call.
-    pub const STARTUP_LOCK: Self = Self { runtime: None, index: 2047 };
+    pub const STARTUP_LOCK: Self = Self { runtime: None, index: 0 };
 
     /// `number` is the adapter's own. Numbers past the runtime's share all stand for one call.
     #[inline(always)]
     pub fn new(runtime: Runtime, number: usize) -> Self {
-        let (first, count) = match runtime {
-            Runtime::Mpi => (0, 1536),
-            Runtime::OpenCl => (1536, 256),
-            Runtime::OpenMp => (1792, 255),
-            Runtime::Cuda => (2048, 4096),
-            Runtime::Hip => (6144, 2048),
-        };
-        Self { runtime: Some(runtime), index: first + number.min(count - 1) }
+        let numbers = runtime.call_numbers();
+        Self { runtime: Some(runtime), index: numbers.start + number.min(numbers.end - numbers.start - 1) }
     }
 }
 
@@ -54,7 +48,14 @@ pub struct Threads {
     ignored: Thread,
     by_slot: [Thread; SLOTS],
     /// The [`Activity`] of each call that has been made, by [`CallId`].
-    activities: [AtomicU32; CALLS],
+    activities: [AtomicU32; CALL_NUMBERS],
+}
+
+// SAFETY: zeros are unclaimed threads and no calls, and no other part has that index.
+unsafe impl Zeroed for Threads {}
+// SAFETY: as above.
+unsafe impl ProcessPart for Threads {
+    const INDEX: usize = 0;
 }
 
 impl Threads {
@@ -70,7 +71,7 @@ impl Threads {
 #[repr(C, align(64))]
 pub struct Thread {
     slot: AtomicPtr<Slot>,
-    activities: AtomicPtr<[AtomicU32; CALLS]>,
+    activities: AtomicPtr<[AtomicU32; CALL_NUMBERS]>,
     depth: AtomicU32,
     /// How much of `depth` was begun by a vendor's callbacks.
     hooks: AtomicU32,
@@ -83,9 +84,9 @@ pub struct Thread {
     /// A slot keeps its role for good, so that a lane's totals are all its own.
     is_worker: AtomicBool,
     clock: AtomicU8,
-    /// It has the first slot, and so belongs to no [group](gputally_abi::overlap).
+    /// The thread has the first slot, and so belongs to no [group](gputally_abi::overlap).
     is_first: AtomicBool,
-    /// It has the first slot and reads the cycle counter.
+    /// The thread has the first slot and reads the cycle counter.
     is_usual: AtomicBool,
     /// A bit for each group that its open call has entered.
     groups: AtomicU8,
@@ -150,7 +151,7 @@ impl Thread {
         compiler_fence(SeqCst);
         let Some(slot) = self.slot().filter(|_| depth == 0) else { return };
         // SAFETY: it is set with the slot, to pages that are never unmapped.
-        let cached = unsafe { &(*self.activities.load(Relaxed))[id.index % CALLS] };
+        let cached = unsafe { &(*self.activities.load(Relaxed))[id.index % CALL_NUMBERS] };
         let activity = match cached.load(Acquire) {
             0 => first_use(id.runtime, cached, describe),
             known => Activity(known),
@@ -191,7 +192,7 @@ impl Thread {
             return None;
         }
         // SAFETY: as in `enter`.
-        let activity = unsafe { &(*thread.activities.load(Relaxed))[id.index % CALLS] }.load(Acquire);
+        let activity = unsafe { &(*thread.activities.load(Relaxed))[id.index % CALL_NUMBERS] }.load(Acquire);
         if activity == 0 {
             return None;
         }
@@ -246,7 +247,7 @@ impl Thread {
             return false;
         }
         Self::known().inspect(|thread| thread.release());
-        let ignored = &process.threads().ignored;
+        let ignored = &process.part::<Threads>().ignored;
         ignored.is_ignored.store(true, Relaxed);
         // SAFETY: the key is ours.
         unsafe { libc::pthread_setspecific(key, ptr::from_ref(ignored).cast()) == 0 }
@@ -305,7 +306,7 @@ impl Thread {
 
 /// Takes the slot of a thread of the same role that has ended, or else a new one.
 fn claim(process: Process, role: Role) -> Option<&'static Thread> {
-    let threads = process.threads();
+    let threads = process.part::<Threads>();
     let is_worker = role == Role::Worker;
     let take = |thread: &Thread| {
         thread.is_free.load(Acquire)

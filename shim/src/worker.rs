@@ -14,9 +14,9 @@ use crate::thread::Thread;
 /// How often it wakes: device time reaches a daemon this much later.
 const PERIOD_NANOS: u64 = 200_000_000;
 /// How long a job that is exiting, or starting a profiler, waits for the last round.
-const PATIENCE_NANOS: u64 = 3_000_000_000;
+const TIMEOUT_NANOS: u64 = 3_000_000_000;
 
-const NUDGED: u32 = 1;
+const WOKEN: u32 = 1;
 const STOPPING: u32 = 2;
 const STOPPED: u32 = 4;
 const STARTED: u32 = 8;
@@ -60,13 +60,13 @@ impl Worker {
         true
     }
 
-    /// The thread's body: calls `round` every period and after each nudge, and with `true` at the end.
+    /// The thread's body: calls `round` every period and after each wake-up, and with `true` at the end.
     pub fn run(&self, mut round: impl FnMut(bool)) {
         const SET_NAME: usize = 15;
         // SAFETY: the name is a C string.
         let _ = unsafe { call(syscall::PRCTL, [SET_NAME, input(c"gputally")]) };
         Thread::observe();
-        while self.state.fetch_and(!NUDGED, AcqRel) & STOPPING == 0 {
+        while self.state.fetch_and(!WOKEN, AcqRel) & STOPPING == 0 {
             round(false);
             sleep(&self.state, self.state.load(Acquire) & STARTED, PERIOD_NANOS);
         }
@@ -75,14 +75,14 @@ impl Worker {
     }
 
     /// Asks for a round now.
-    pub fn nudge(&self) {
-        self.signal(NUDGED);
+    pub fn wake(&self) {
+        self.signal(WOKEN);
     }
 
     /// Asks for the last round, and waits for it unless there is no thread or the vendor's library hangs.
     pub fn stop(&self, clock: Clock) {
         self.signal(STOPPING);
-        let fresh = clock.nanos().saturating_add(PATIENCE_NANOS);
+        let fresh = clock.nanos().saturating_add(TIMEOUT_NANOS);
         let deadline = self.deadline.compare_exchange(0, fresh, AcqRel, Acquire).err().unwrap_or(fresh);
         loop {
             let (state, left) = (self.state.load(Acquire), deadline.saturating_sub(clock.nanos()));
@@ -101,17 +101,17 @@ impl Worker {
     }
 }
 
-/// Keeps threads out of each other's rare, slow steps. One whose patience ends goes ahead all the same.
-pub struct Turns(AtomicU32);
+/// Keeps threads out of each other's rare, slow steps. One that times out goes ahead all the same.
+pub struct BoundedLock(AtomicU32);
 
-impl Turns {
+impl BoundedLock {
     pub const fn new() -> Self {
         Self(AtomicU32::new(0))
     }
 
-    pub fn take<T>(&self, step: impl FnOnce() -> T) -> T {
+    pub fn run<T>(&self, step: impl FnOnce() -> T) -> T {
         const POLL_NANOS: u64 = 1_000_000;
-        for _ in (0..PATIENCE_NANOS / POLL_NANOS).take_while(|_| self.0.swap(1, AcqRel) != 0) {
+        for _ in (0..TIMEOUT_NANOS / POLL_NANOS).take_while(|_| self.0.swap(1, AcqRel) != 0) {
             sleep(&self.0, 1, POLL_NANOS);
         }
         let result = step();

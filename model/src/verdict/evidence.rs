@@ -19,7 +19,7 @@ pub struct Evidence {
     pub reach: Coverage,
     /// What has gone on since its last progress.
     pub pause: StallEvidence,
-    /// Its processes.
+    /// The job's processes.
     pub hosts: Hosts,
     /// The devices that it holds, or has used in the window.
     pub devices: Vec<DeviceUse>,
@@ -52,7 +52,7 @@ pub struct Coverage {
     pub ranks: u32,
     /// That launch's ranks on all nodes, where its launcher said.
     pub total_ranks: Option<u32>,
-    /// It has used MPI or a collective kernel, so it may have peers that nothing has counted.
+    /// The job has used MPI or a collective kernel, so it may have peers that nothing has counted.
     pub communicates: bool,
     /// Devices that it holds and that cannot be told.
     pub unconfirmed_devices: u32,
@@ -88,9 +88,9 @@ impl Coverage {
 /// A process, which goes by its rank if it has one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ProcessName {
-    /// Its rank, where its launcher gave one.
+    /// The process's rank, where its launcher gave one.
     pub rank: Option<u32>,
-    /// Its ID on its node.
+    /// The process's ID on its node.
     pub pid: u32,
 }
 
@@ -128,27 +128,27 @@ pub enum Wait {
     In(String),
     /// By polls that find nothing.
     Polling,
-    /// It has device work in flight.
+    /// The process has device work in flight.
     InFlight,
 }
 
 /// What a process does that may yet end the others' wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activity {
-    /// It uses the CPU outside any wait.
+    /// The process uses the CPU outside any wait.
     Computing,
-    /// It reads or writes.
+    /// The process reads or writes.
     Io,
-    /// Its device has work in flight and draws high power.
+    /// The process's device has work in flight and draws high power.
     Kernel,
 }
 
 /// A driver's readings of a device that has work in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PowerDraw {
-    /// Its utilisation, from 0 to 1.
+    /// The device's utilisation, from 0 to 1.
     pub utilization: Option<f64>,
-    /// Its power.
+    /// The device's power.
     pub watts: f64,
     /// The most power that it may draw.
     pub limit_watts: f64,
@@ -216,7 +216,7 @@ impl PowerDraw {
 /// A job's processes over the window.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hosts {
-    /// Their lanes' time.
+    /// The time of the processes' lanes.
     pub time: HostSums,
     /// The ranks' time.
     pub mpi: MpiSums,
@@ -245,7 +245,7 @@ impl Hosts {
 pub struct DeviceUse {
     /// Which device it is.
     pub id: DeviceId,
-    /// It is allocated to the job, or one of the job's processes is on it.
+    /// The device is allocated to the job, or one of the job's processes is on it.
     pub held: bool,
     /// The job's process on it, if there is just one.
     pub user: Option<ProcessName>,

@@ -36,15 +36,15 @@ pub enum Kind {
     /// The evidence is missing or stale.
     #[default]
     Unknown,
-    /// It makes no progress, and nothing in it is active.
+    /// The job makes no progress, and nothing in it is active.
     Stalled,
-    /// It makes no progress, but some of it is active or out of sight.
+    /// The job makes no progress, but some of it is active or out of sight.
     Waiting,
-    /// It uses none of its devices.
+    /// The job uses none of its devices.
     Idle,
     /// The driver shows use, and no more is known.
     Active,
-    /// It is efficient.
+    /// The job is efficient.
     Computing,
     /// Most is lost to uneven work.
     Imbalanced,

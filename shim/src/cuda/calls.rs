@@ -47,7 +47,7 @@ const TRIVIAL: &[&str] = &[
 /// What a call needs beyond being timed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-enum Duty {
+enum CallHook {
     Nothing = 0,
     Poll,
     Launch,
@@ -57,16 +57,16 @@ enum Duty {
     Unpin,
 }
 
-/// The [`Duty`] of each call. IDs differ between releases, so calls are known by name.
-pub struct Duties([AtomicU8; 2 * IDS as usize]);
+/// The [`CallHook`] of each call. IDs differ between releases, so calls are known by name.
+pub struct CallHooks([AtomicU8; 2 * IDS as usize]);
 
-impl Duties {
+impl CallHooks {
     #[inline(always)]
-    fn get(&self, number: usize) -> Duty {
-        // SAFETY: only a `Duty` is ever stored, and zero is one.
-        self.0
-            .get(number)
-            .map_or(Duty::Nothing, |duty| unsafe { core::mem::transmute::<u8, Duty>(duty.load(Relaxed)) })
+    fn get(&self, number: usize) -> CallHook {
+        // SAFETY: only a `CallHook` is ever stored, and zero is one.
+        self.0.get(number).map_or(CallHook::Nothing, |call_hook| unsafe {
+            core::mem::transmute::<u8, CallHook>(call_hook.load(Relaxed))
+        })
     }
 }
 
@@ -92,8 +92,8 @@ pub fn enable(session: &Session) -> Result<(), u32> {
             if TRIVIAL.iter().any(|trivial| trivial.as_bytes() == name) {
                 // SAFETY: our own subscription.
                 unsafe { (cupti.enable_callback)(0, subscriber, domain, id) };
-            } else if let Some(place) = session.duties.0.get(number(domain, id)) {
-                place.store(duty(name) as u8, Relaxed);
+            } else if let Some(place) = session.call_hooks.0.get(number(domain, id)) {
+                place.store(call_hook(name) as u8, Relaxed);
             }
         }
     }
@@ -119,18 +119,18 @@ pub unsafe extern "C" fn on_callback(_: *const c_void, domain: u32, id: u32, dat
 
 #[inline(always)]
 unsafe fn on_call(session: &Session, process: Process, number: usize, data: *const u8) {
-    let (thread, duty) = (Thread::current(), session.duties.get(number));
+    let (thread, call_hook) = (Thread::current(), session.call_hooks.get(number));
     // SAFETY: the data is a `CUpti_CallbackData`, and each call with a duty has those arguments
     // and gives an error code.
     unsafe {
         let argument = |offset| field::<usize>(field(data, api::CALL_ARGUMENTS), offset);
         if field::<u32>(data, api::CALL_SITE) == api::ENTER {
-            if process.traces_cuda_and_hip() {
+            if process.traces(Runtime::Cuda) {
                 session.launches.note(process, || field(data, api::CALL_NUMBER));
             }
-            if duty == Duty::Launch && !session.expects_records.load(Relaxed) {
+            if call_hook == CallHook::Launch && !session.expects_records.load(Relaxed) {
                 session.expects_records.store(true, Relaxed);
-            } else if duty == Duty::Unpin {
+            } else if call_hook == CallHook::Unpin {
                 // Now, because another thread may be given the address before this call returns.
                 session.pinned.remove(process, argument(api::PINNED_ADDRESS));
             }
@@ -146,18 +146,18 @@ unsafe fn on_call(session: &Session, process: Process, number: usize, data: *con
         let pin = |address| {
             session.pinned.add(process, address, argument(api::PINNED_SIZE), field(data, api::CALL_CONTEXT))
         };
-        match duty {
+        match call_hook {
             // A launch that failed, or went into a graph, leaves no record.
-            Duty::Launch if !succeeded() => session.expects_records.store(false, Relaxed),
-            Duty::EndCapture => session.expects_records.store(false, Relaxed),
-            Duty::AllocatePinned if succeeded() => {
+            CallHook::Launch if !succeeded() => session.expects_records.store(false, Relaxed),
+            CallHook::EndCapture => session.expects_records.store(false, Relaxed),
+            CallHook::AllocatePinned if succeeded() => {
                 pin(*ptr::with_exposed_provenance(argument(api::PINNED_ADDRESS)))
             }
-            Duty::Pin if succeeded() => pin(argument(api::PINNED_ADDRESS)),
+            CallHook::Pin if succeeded() => pin(argument(api::PINNED_ADDRESS)),
             _ => {}
         }
         if let Some(thread) = thread {
-            thread.leave_hook(duty != Duty::Poll || succeeded());
+            thread.leave_hook(call_hook != CallHook::Poll || succeeded());
         }
     }
 }
@@ -176,7 +176,7 @@ unsafe fn on_resource(session: &Session, process: Process, id: u32, data: *const
         session.used.get(ordinal as usize).inspect(|used| used.store(true, Relaxed));
     }
     session.driver_is_ready.store(true, Release);
-    session.worker.nudge();
+    session.worker.wake();
 }
 
 /// `cuMemcpyHtoD` for `cuMemcpyHtoD_v2_ptds`.
@@ -188,16 +188,16 @@ unsafe fn plain_name<'a>(name: *const c_char) -> &'a [u8] {
 }
 
 /// The first version of the allocating calls, whose size had 32 bits, has been out of use since CUDA 3.2.
-fn duty(name: &[u8]) -> Duty {
+fn call_hook(name: &[u8]) -> CallHook {
     match name {
-        b"cuStreamQuery" | b"cuEventQuery" | b"cudaStreamQuery" | b"cudaEventQuery" => Duty::Poll,
+        b"cuStreamQuery" | b"cuEventQuery" | b"cudaStreamQuery" | b"cudaEventQuery" => CallHook::Poll,
         b"cuLaunchKernel" | b"cuLaunchKernelEx" | b"cudaLaunchKernel" | b"cudaLaunchKernelExC" => {
-            Duty::Launch
+            CallHook::Launch
         }
-        b"cuStreamEndCapture" | b"cudaStreamEndCapture" => Duty::EndCapture,
-        b"cuMemHostAlloc" | b"cuMemAllocHost" => Duty::AllocatePinned,
-        b"cuMemHostRegister" => Duty::Pin,
-        b"cuMemFreeHost" | b"cuMemHostUnregister" => Duty::Unpin,
-        _ => Duty::Nothing,
+        b"cuStreamEndCapture" | b"cudaStreamEndCapture" => CallHook::EndCapture,
+        b"cuMemHostAlloc" | b"cuMemAllocHost" => CallHook::AllocatePinned,
+        b"cuMemHostRegister" => CallHook::Pin,
+        b"cuMemFreeHost" | b"cuMemHostUnregister" => CallHook::Unpin,
+        _ => CallHook::Nothing,
     }
 }

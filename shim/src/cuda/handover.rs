@@ -39,7 +39,7 @@ unsafe extern "C" fn relay(caller: f64, wrapped: f64, a: usize, b: usize, c: usi
         // The shim's own calls come here too, and so do those that CUPTI makes on the shim's behalf.
         let is_own = loader::shim().is_some_and(|shim| shim.contains(caller));
         if !is_own && !loader::in_one_object(target.addr(), caller) {
-            super::TURNS.take(step_aside);
+            super::HANDOVER_LOCK.run(step_aside);
         }
     });
     // SAFETY: it is CUPTI's function.

@@ -8,7 +8,7 @@ use crate::text::{Message, Text, contains};
 
 const FIRST_MAJOR: u32 = 11;
 
-/// Where CUPTI lies, seen from a folder that holds libcudart: in conda and NVIDIA's newer wheels,
+/// Where CUPTI lies, seen from a directory that holds libcudart: in conda and NVIDIA's newer wheels,
 /// in its older wheels, and in a toolkit with and without `targets/`.
 const BESIDE_RUNTIME: [&str; 4] =
     ["", "/../../cuda_cupti/lib", "/../extras/CUPTI/lib64", "/../../../extras/CUPTI/lib64"];
@@ -42,24 +42,26 @@ pub fn cupti(driver_version: u32) -> Result<Library, Message> {
             .rev()
             .map(move |major| name(major).and(if major == FIRST_MAJOR { ".8" } else { "" }))
     };
-    let within = |folder: &[u8], below: &[&str], load: fn(&CStr) -> Option<Library>| {
-        let path = |below, name: &Text<32>| Path::new().and(folder).and(below).and("/").and(name);
+    let within = |directory: &[u8], below: &[&str], load: fn(&CStr) -> Option<Library>| {
+        let path = |below, name: &Text<32>| Path::new().and(directory).and(below).and("/").and(name);
         names().find_map(|name| below.iter().find_map(|below| load(path(below, &name).as_c_str())))
     };
 
     let beside_runtime = || {
         let runtime = holder(c"cudaRuntimeGetVersion")?.path()?;
-        let folder = runtime.as_ref().rsplitn(2, |&byte| byte == b'/').nth(1)?;
+        let directory = runtime.as_ref().rsplitn(2, |&byte| byte == b'/').nth(1)?;
         // Among the job's own wheels it is PyTorch's too, which may load it by path and then need its soname.
         within(
-            folder,
+            directory,
             &BESIDE_RUNTIME,
-            if contains(folder, b"/nvidia/cu") { Library::load } else { load_unlisted },
+            if contains(directory, b"/nvidia/cu") { Library::load } else { load_unlisted },
         )
     };
     let on_library_path = || {
-        let folders = variable(c"LD_LIBRARY_PATH")?.to_bytes().split(|&byte| byte == b':');
-        folders.filter(|folder| !folder.is_empty()).find_map(|folder| within(folder, &[""], load_unlisted))
+        let directories = variable(c"LD_LIBRARY_PATH")?.to_bytes().split(|&byte| byte == b':');
+        directories
+            .filter(|directory| !directory.is_empty())
+            .find_map(|directory| within(directory, &[""], load_unlisted))
     };
     let in_toolkit = || {
         let roots =

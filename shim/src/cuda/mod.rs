@@ -7,8 +7,8 @@ mod calls;
 mod handover;
 mod locate;
 mod pinned;
+mod poll;
 mod records;
-mod rounds;
 
 use core::ffi::{c_int, c_void};
 use core::ptr;
@@ -27,11 +27,12 @@ use crate::process::Process;
 use crate::regions::Launches;
 use crate::settings;
 use crate::text::Message;
-use crate::worker::{Turns, Worker};
+use crate::thread::Threads;
+use crate::worker::{BoundedLock, Worker};
 
 static SESSION: AtomicPtr<Session> = AtomicPtr::new(ptr::null_mut());
 /// Subscribing and handing over are each done whole.
-static TURNS: Turns = Turns::new();
+static HANDOVER_LOCK: BoundedLock = BoundedLock::new();
 
 /// The activity kinds that level `full` records. The first one does not serialise kernels.
 const KINDS: [u32; 4] = [api::KERNEL, api::COPY, api::PEER_COPY, api::FILL];
@@ -55,7 +56,7 @@ struct Session {
     ended_whole: AtomicBool,
     /// The ordinals on which a context was made.
     used: [AtomicBool; DEVICES],
-    duties: calls::Duties,
+    call_hooks: calls::CallHooks,
     buffers: buffers::Buffers,
     pinned: pinned::Pinned,
     launches: Launches,
@@ -69,9 +70,9 @@ extern "C" fn InitializeInjection() -> c_int {
     if let Some(process) =
         Process::get().filter(|process| process.header().adapter(Runtime::Cuda).status.get() == 0)
     {
-        process.note_cuda_or_hip();
+        process.note_use(Runtime::Cuda);
         process.report(Runtime::Cuda, Status::Active, "");
-        if let Err((status, reason)) = libc::unnoticed(|| TURNS.take(|| start(process))) {
+        if let Err((status, reason)) = libc::unnoticed(|| HANDOVER_LOCK.run(|| start(process))) {
             process.report(Runtime::Cuda, status, reason);
         }
     }
@@ -166,7 +167,7 @@ impl Session {
 
     fn begin(&'static self, process: Process) -> Result<(), Failure> {
         let check = |step, code| if code == api::SUCCESS { Ok(()) } else { Err(failed(step, code)) };
-        if process.traces_cuda_and_hip() {
+        if process.traces(Runtime::Cuda) {
             // SAFETY: the callbacks have CUPTI's types.
             let code = unsafe { (self.cupti.register_buffers)(buffers::on_request, buffers::on_complete) };
             check("cuptiActivityRegisterCallbacks", code)?;
@@ -178,7 +179,7 @@ impl Session {
         calls::enable(self).or_else(|code| check("enabling callbacks", code))?;
         // SAFETY: the handler is in a library that is never unloaded.
         if unsafe { libc::__cxa_atexit(at_exit, ptr::null(), ptr::null()) } != 0
-            || !self.worker.start(self, rounds::run)
+            || !self.worker.start(self, poll::run)
         {
             return Err((
                 Status::Failed,
@@ -200,17 +201,17 @@ impl Session {
         }
         // SAFETY: these undo `begin`, and are harmless for a step that it did not reach.
         unsafe {
-            for kind in KINDS.into_iter().chain([api::MIGRATION]).filter(|_| process.traces_cuda_and_hip()) {
+            for kind in KINDS.into_iter().chain([api::MIGRATION]).filter(|_| process.traces(Runtime::Cuda)) {
                 (self.cupti.disable)(kind);
             }
             self.worker.stop(process.clock());
-            if process.traces_cuda_and_hip() {
+            if process.traces(Runtime::Cuda) {
                 // The worker may have been switching it on just then.
                 (self.cupti.disable)(api::MIGRATION);
             }
             (self.cupti.unsubscribe)(self.subscriber.load(Relaxed));
         }
-        process.threads().abandon_hooks();
+        process.part::<Threads>().abandon_hooks();
     }
 }
 

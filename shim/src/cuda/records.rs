@@ -33,7 +33,7 @@ pub struct Reader {
 }
 
 /// What a round found.
-pub struct Haul {
+pub struct FlushResult {
     pub records: u64,
     pub unfinished: u64,
     /// No work in a buffer that CUPTI still holds started before this.
@@ -47,7 +47,7 @@ impl Reader {
         Self { session, process, collectives, known_names, offset: 0, now: 0, unfinished: 0 }
     }
 
-    pub fn read_returned(&mut self) -> Haul {
+    pub fn read_returned(&mut self) -> FlushResult {
         let session = self.session;
         self.align_clocks();
         self.unfinished = 0;
@@ -63,7 +63,7 @@ impl Reader {
                 }
             }
         });
-        Haul { records, unfinished: self.unfinished, oldest_held }
+        FlushResult { records, unfinished: self.unfinished, oldest_held }
     }
 
     fn align_clocks(&mut self) {

@@ -9,7 +9,7 @@ use gputally_abi::codes::{Runtime, device_flag};
 use gputally_abi::layout::{DEVICES, UNKNOWN_ORDINAL};
 
 use super::api::{self, Hip, Major, Sdk};
-use super::flight::{self, Flight};
+use super::in_flight::{self, InFlight};
 use super::{Failure, check};
 use crate::device::{Device, Identity, Pci};
 use crate::os::libc;
@@ -32,9 +32,9 @@ pub struct Agent {
     /// Zero if the card has none, or the SDK is too old to say.
     unique_id: u64,
     name: Text<128>,
-    /// Its place in the device table plus one, 0 while it has none, or `u16::MAX` if there was no room.
+    /// The agent's place in the device table plus one, 0 while it has none, or `u16::MAX` if there was no room.
     entry: AtomicU16,
-    pub flight: Flight,
+    pub flight: InFlight,
 }
 
 impl Agents {
@@ -96,13 +96,13 @@ impl Agents {
 }
 
 impl Agent {
-    /// Its entry, if it has one yet.
+    /// The agent's entry, if it has one yet.
     #[inline]
     pub fn entered(&self, process: Process) -> Option<Device> {
         Device::at(process, self.entry.load(Acquire).checked_sub(1)?)
     }
 
-    /// Its entry, made now if need be. Of those that threads make at once, only one is ever shown.
+    /// The agent's entry, made now if need be. Of those that threads make at once, only one is ever shown.
     #[inline]
     pub fn device(&self, process: Process) -> Option<Device> {
         if self.entry.load(Acquire) == 0 {
@@ -127,11 +127,11 @@ impl Agent {
             name: self.name.as_ref(),
             namesakes: 0,
         };
-        process.note_cuda_or_hip();
+        process.note_use(Runtime::Hip);
         let flags =
-            if process.traces_cuda_and_hip() { device_flag::TRACED | device_flag::PAIRS_WORK } else { 0 };
+            if process.traces(Runtime::Hip) { device_flag::TRACED | device_flag::PAIRS_WORK } else { 0 };
         let draft = Device::draft(process, &identity, flags);
-        draft.inspect(|&draft| flight::publish(draft, process.clock().nanos()));
+        draft.inspect(|&draft| in_flight::publish(draft, process.clock().nanos()));
         let entry = draft.map_or(u16::MAX, |draft| draft.index().saturating_add(1));
         if self.entry.compare_exchange(0, entry, AcqRel, Acquire).is_ok() {
             draft.inspect(|draft| draft.entry.flags.flag(device_flag::READY));

@@ -4,10 +4,10 @@
 mod agents;
 mod api;
 mod calls;
-mod flight;
-mod gate;
 mod handover;
-mod rounds;
+mod in_flight;
+mod poll;
+mod sdk_start;
 mod work;
 
 use core::cell::UnsafeCell;
@@ -92,7 +92,7 @@ fn start() -> Result<(), Failure> {
     let failure = |reason: &str| (Status::Failed, Message::new().and(reason));
     handover::check()?;
     let library =
-        gate::loaded().ok_or_else(|| failure("rocprofiler-sdk is not among the loaded libraries"))?;
+        sdk_start::loaded().ok_or_else(|| failure("rocprofiler-sdk is not among the loaded libraries"))?;
     let (sdk, major) = examine(&library)?;
     library.keep();
 
@@ -118,7 +118,7 @@ fn start() -> Result<(), Failure> {
     // No operations means all. Dispatches come last, since asking for them has the SDK wrap every queue.
     let services: [(u32, &[u32]); 4] =
         [(api::CALLS, timed), (api::CODE, &[]), (api::COPIES, &[]), (api::DISPATCHES, &[])];
-    let count = if settings::traces_cuda_and_hip() { 4 } else { 2 };
+    let count = if settings::traces_costly_runtimes() { 4 } else { 2 };
     for (kind, operations) in services.into_iter().take(count) {
         // SAFETY: the callback takes this version's record, and ignores all until the session is published.
         let code = unsafe {
@@ -249,7 +249,7 @@ impl Session {
                 unsafe { (*self.hip.get()).write(hip) };
                 self.has_hip.store(true, Release);
             }
-            if gate::missed_hsa() {
+            if sdk_start::missed_hsa() {
                 let reason = "device work is not seen, as ROCm was started before HIP was loaded; \
                               set ROCPROFILER_REGISTER_FORCE_LOAD=1";
                 report_gap(process, reason);

@@ -7,11 +7,11 @@
 use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::Relaxed;
 
-use gputally_abi::codes::{Bytes, Tally, Work, device_flag};
+use gputally_abi::codes::{Bytes, Runtime, Tally, Work, device_flag};
 
 use super::agents::Agent;
-use super::flight::Generation;
-use super::{Event, Session, api, report_gap, rounds};
+use super::in_flight::Generation;
+use super::{Event, Session, api, poll, report_gap};
 use crate::device::Device;
 use crate::os::libc;
 use crate::os::memory::field;
@@ -45,7 +45,7 @@ pub unsafe fn on_code(session: &'static Session, process: Option<Process>, event
             }
             // Where no work is seen, this is the sign that a device is used.
             api::CODE_LOADED if event.is_entry => {
-                if let Some(process) = process.filter(|process| !process.traces_cuda_and_hip()) {
+                if let Some(process) = process.filter(|process| !process.traces(Runtime::Hip)) {
                     use_device(session, process, field(event.payload, api::CODE_AGENT));
                 }
             }
@@ -114,7 +114,7 @@ fn use_device(session: &'static Session, process: Process, agent: u64) -> Option
     let device = agent.device(process)?;
     if device.entry.flags.get() & device_flag::USED == 0 {
         device.entry.flags.flag(device_flag::USED);
-        rounds::start(session);
+        poll::start(session);
     }
     Some((agent, device))
 }

@@ -11,7 +11,7 @@ pub enum Kind {
     Plain,
     Init,
     Finalize,
-    /// It made progress only if it set the flag or the count behind this argument.
+    /// The call made progress only if it set the flag or the count behind this argument.
     Poll(u8),
     /// These arguments are its buffers.
     Data(u8, u8),

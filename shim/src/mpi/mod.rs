@@ -1,6 +1,6 @@
 //! The MPI adapter: wraps the calls in [`calls`], times each, and passes it on.
 //!
-//! It uses no MPI header. Every argument of these calls is an integer, a pointer or a handle, and
+//! The adapter uses no MPI header. Every argument of these calls is an integer, a pointer or a handle, and
 //! so travels as one machine word under every MPI's ABI. Fortran passes addresses and lengths.
 
 mod calls;
@@ -85,7 +85,7 @@ macro_rules! relays {
                     $count if call.kind().is_only_timed() => Relay::<$count>::only_timed as _,
                     $count => Relay::<$count>::c as _,
                 )*
-                _ => Relay::<MOST_WORDS>::fortran as _,
+                _ => Relay::<MAX_WORDS>::fortran as _,
             }
         }
     };
@@ -104,13 +104,13 @@ macro_rules! relays {
     };
 }
 
-const MOST_WORDS: usize = 14;
+const MAX_WORDS: usize = 14;
 
 // Every call has a relay.
 const _: () = {
     let mut row = 0;
     while row < calls::ROWS {
-        assert!(calls::KINDS[row].words_in_fortran(calls::WORDS[row] as usize) <= MOST_WORDS);
+        assert!(calls::KINDS[row].words_in_fortran(calls::WORDS[row] as usize) <= MAX_WORDS);
         row += 1;
     }
 };

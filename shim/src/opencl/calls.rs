@@ -9,7 +9,7 @@ use super::constants::CL_INVALID_OPERATION;
 use super::effect::Action::{Fill, Kernel, ToDevice, ToHost, WithinDevice};
 use super::effect::{self, create, mapped, pixels, unmapped, volume};
 use super::next::{LOADERS, Next};
-use super::{Call, devices, failure, harvest, queues};
+use super::{Call, completion, devices, failure, queues};
 
 /// A row is the index in the dispatch table, the name, the arguments, the state, and what to do if
 /// that is more than to forward the call. A call in the state `Useful` is timed only if its hook says so.
@@ -125,9 +125,9 @@ calls! {
     61 clEnqueueNativeKernel(a b c d e f g h i j) GpuLaunch |call| enqueue(call, || Kernel.of(0));
 
     // Events and waits.
-    41 clWaitForEvents(a b) GpuSync |call| harvest::wait(call);
-    47 clFinish(a) GpuSync |call| harvest::wait(call);
-    42 clGetEventInfo(event name c value e) Useful |call| harvest::event_info(call, event, name, value);
+    41 clWaitForEvents(a b) GpuSync |call| completion::wait(call);
+    47 clFinish(a) GpuSync |call| completion::wait(call);
+    42 clGetEventInfo(event name c value e) Useful |call| completion::event_info(call, event, name, value);
     45 clGetEventProfilingInfo(event b c d e) Useful |call| queues::profiling_info(call, event);
     85 clSetUserEventStatus(a b) GpuOther;
     62 clEnqueueMarker(a b) GpuOther;

@@ -8,13 +8,13 @@ use super::constants::*;
 use super::devices::Ordinal;
 use super::effect::Effect;
 use super::next::Next;
-use super::pending::{Held, Track};
+use super::pending::{HeldCommand, QueueCommands};
 use super::tracking::{TRACKS, Tracking};
 use super::{Call, Handle, address, narrow, read, report_partial, succeeded};
 use crate::regions::Tag;
 
 /// For runtimes whose callbacks lag, every this many commands a queue is asked what it has done.
-const HARVEST_EVERY: u64 = 4096;
+const COLLECT_EVERY: u64 = 4096;
 
 /// A command that its call does not wait for. `effect` is called once the runtime has accepted it.
 ///
@@ -85,7 +85,7 @@ type Undropped<T> = core::mem::ManuallyDrop<T>;
 
 impl Tracking {
     /// Enters a command before the runtime can start it. Gives the index of its track too.
-    fn begin(self, next: &'static Next, queue: Handle) -> Option<(usize, Held)> {
+    fn begin(self, next: &'static Next, queue: Handle) -> Option<(usize, HeldCommand)> {
         let found = self.arena.tracks.find(queue).map(|entry| (entry.index, entry.value));
         let (index, track) = found.or_else(|| self.new_track(next, queue))?;
         let ordinal = track.ordinal.load(Relaxed);
@@ -102,7 +102,7 @@ impl Tracking {
 
     /// Threads that race here give a queue two tracks, which does no harm.
     #[cold]
-    fn new_track(self, next: &Next, queue: Handle) -> Option<(usize, &'static Track)> {
+    fn new_track(self, next: &Next, queue: Handle) -> Option<(usize, &'static QueueCommands)> {
         let ordinal = self.device_of(next, queue)?;
         let properties: usize = next.info(Next::clGetCommandQueueInfo, queue, CL_QUEUE_PROPERTIES)?;
         let entry = self.arena.tracks.reserve(|track| track.tickets().is_empty())?;
@@ -120,7 +120,7 @@ impl Tracking {
     fn end(
         self,
         index: usize,
-        held: Held,
+        held: HeldCommand,
         accepted: Option<(Effect, Handle)>,
         is_shared: bool,
         blocked: bool,
@@ -136,8 +136,8 @@ impl Tracking {
         }
         command.event.store(event, Release);
 
-        if blocked || ticket % HARVEST_EVERY == HARVEST_EVERY - 1 {
-            self.harvest();
+        if blocked || ticket % COLLECT_EVERY == COLLECT_EVERY - 1 {
+            self.collect_completed();
         }
         if !(blocked && self.poll(&held).is_none()) {
             let context = usize::try_from(ticket).unwrap_or(0).wrapping_mul(TRACKS).wrapping_add(index);
@@ -165,7 +165,7 @@ impl Tracking {
     }
 }
 
-/// May run inside the enqueueing call, on any thread, long after the command was harvested, or never.
+/// May run inside the enqueueing call, on any thread, long after the command was collected, or never.
 extern "C" fn on_end(event: Handle, status: i32, context: usize) {
     let Some(tracking) = Tracking::existing() else { return };
     let held =

@@ -19,7 +19,7 @@ const NVIDIA: u32 = 0x10de;
 const AMD: u32 = 0x1002;
 
 /// A device in use.
-pub struct Known {
+pub struct UsedDevice {
     handle: AtomicUsize,
     pub timer: Timer,
     /// Whether its commands go through `CL_RUNNING`, so that `CL_SUBMITTED` means "not started".
@@ -43,7 +43,7 @@ pub fn enumerate<const N: usize>(call: Call<N>) -> usize {
 
 impl Tracking {
     #[inline]
-    pub fn device(self, ordinal: Ordinal) -> Option<(Device, &'static Known)> {
+    pub fn device(self, ordinal: Ordinal) -> Option<(Device, &'static UsedDevice)> {
         let known = self.arena.devices.get(usize::from(ordinal.0))?;
         Some((Device::find(self.process, Runtime::OpenCl, ordinal.0.into())?, known))
     }
@@ -89,8 +89,11 @@ impl Tracking {
         // A processor's maker has a PCI vendor ID too, and Khronos gives out others above 16 bits.
         let vendor = info(next, root, CL_DEVICE_VENDOR_ID).filter(|&id| !is_cpu && id <= 0xffff).unwrap_or(0);
         let (uuid, pci) = (info(next, root, CL_DEVICE_UUID_KHR), pci(next, root, vendor));
-        let traced =
-            if self.process.traces_devices() { device_flag::TRACED | device_flag::PAIRS_WORK } else { 0 };
+        let traced = if self.process.traces(Runtime::OpenCl) {
+            device_flag::TRACED | device_flag::PAIRS_WORK
+        } else {
+            0
+        };
 
         // The position is taken only where two loaders list different platforms.
         for (ordinal, known) in (0..u16::MAX).zip(&self.arena.devices).skip(position) {

@@ -10,7 +10,7 @@ use super::next::Next;
 use super::table::{Lazy, Table};
 use super::tracking::Tracking;
 use super::{Call, Handle, narrow, read, report_partial, succeeded};
-use crate::device::Account;
+use crate::device::WorkCounter;
 use crate::os::memory::Zeroed;
 
 #[derive(Clone, Copy)]
@@ -41,7 +41,7 @@ pub struct Effect {
 }
 
 impl Effect {
-    pub fn record(self, account: Account, times: Option<(u64, u64)>) {
+    pub fn record(self, account: WorkCounter, times: Option<(u64, u64)>) {
         let (work, kind) = match self.action {
             Action::Kernel => return account.record(Work::Kernel, times),
             Action::ToDevice => (Work::Copy, Bytes::HostToDevice),

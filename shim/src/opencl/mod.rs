@@ -1,15 +1,15 @@
 //! The OpenCL adapter: an ICD layer that times calls, and follows each command to its end.
 //!
-//! It uses no OpenCL header. Every argument and result is an integer, a pointer or a handle, and so
+//! The adapter uses no OpenCL header. Every argument and result is an integer, a pointer or a handle, and so
 //! travels as one machine word. Handles are never dereferenced here, only given back to the runtime.
 //! `docs/opencl.md` has the rules by which work is counted.
 
 mod calls;
 mod commands;
+mod completion;
 mod constants;
 mod devices;
 mod effect;
-mod harvest;
 mod layer;
 mod next;
 mod pending;
@@ -90,7 +90,7 @@ fn address<T>(value: &mut T) -> usize {
 /// Item `index` of an array of the program's.
 ///
 /// # Safety
-/// It is readable, as it is when the runtime has just accepted or written it.
+/// The value is readable, as it is when the runtime has just accepted or written it.
 unsafe fn read<T>(array: usize, index: usize) -> T {
     // SAFETY: the caller's promise.
     unsafe { core::ptr::with_exposed_provenance::<T>(array).add(index).read_unaligned() }

@@ -17,18 +17,18 @@ const DEPTH: u64 = 1 << 17;
 /// A queue that drains past this place starts again from the first, so that few pages are touched.
 const REWIND: u64 = 512;
 
-/// `Track::window` has the oldest ticket above these bits, and the number of tickets in them.
+/// `QueueCommands::window` has the oldest ticket above these bits, and the number of tickets in them.
 const LENGTH_BITS: u32 = 18;
 /// `Command::state` has the ticket above these bits, and in them the flags and the holders.
 const STATE_BITS: u32 = 18;
 const WRITTEN: u64 = 1;
-/// Its call has returned, so any thread may ask after its event.
+/// The command's call has returned, so any thread may ask after its event.
 const OPEN: u64 = 2;
 const SETTLED: u64 = 4;
 const HOLDER: u64 = 8;
 const HOLDERS: u64 = (1 << STATE_BITS) - HOLDER;
 
-pub struct Track {
+pub struct QueueCommands {
     window: AtomicU64,
     ring: Lazy<Ring>,
     pub ordinal: AtomicU16,
@@ -43,7 +43,7 @@ pub struct Track {
 struct Ring([Command; DEPTH as usize]);
 
 // SAFETY: atomics only.
-unsafe impl Zeroed for Track {}
+unsafe impl Zeroed for QueueCommands {}
 // SAFETY: atomics only.
 unsafe impl Zeroed for Ring {}
 
@@ -55,7 +55,7 @@ pub struct Command {
     next: AtomicPtr<Next>,
     /// When its call began.
     pub entered: AtomicU64,
-    /// It does not start before this. Once it is counted, this is its end.
+    /// The command does not start before this. Once it is counted, this is its end.
     pub floor: AtomicU64,
     pub device_end: AtomicU64,
     pub bytes: AtomicU64,
@@ -63,18 +63,18 @@ pub struct Command {
     /// The `Tag` of the regions that were open when its call began.
     pub regions: AtomicU16,
     pub action: AtomicU8,
-    /// It runs before every command with a later ticket. Calls that overlap have no known order.
+    /// The command runs before every command with a later ticket. Calls that overlap have no known order.
     pub leads: AtomicBool,
 }
 
 /// Keeps a command and its event from being reused.
-pub struct Held {
-    track: &'static Track,
+pub struct HeldCommand {
+    track: &'static QueueCommands,
     pub ticket: u64,
     pub command: &'static Command,
 }
 
-impl Track {
+impl QueueCommands {
     #[inline]
     pub fn tickets(&self) -> Range<u64> {
         tickets(self.window.load(Acquire))
@@ -87,7 +87,7 @@ impl Track {
 
     /// Appends a command, before the runtime is given it. `None` if there is no room.
     #[inline]
-    pub fn push(&'static self, next: &'static Next, ordinal: u16, entered: u64) -> Option<Held> {
+    pub fn push(&'static self, next: &'static Next, ordinal: u16, entered: u64) -> Option<HeldCommand> {
         self.ring.get()?;
         let longer = |window| (window & ((1 << LENGTH_BITS) - 1) < DEPTH).then(|| window + 1);
         let ticket = tickets(self.window.fetch_update(AcqRel, Acquire, longer).ok()?).end;
@@ -100,7 +100,7 @@ impl Track {
         command.ordinal.store(ordinal, Relaxed);
         command.leads.store(false, Relaxed);
         command.state.store(ticket << STATE_BITS | WRITTEN | HOLDER, Release);
-        Some(Held { track: self, ticket, command })
+        Some(HeldCommand { track: self, ticket, command })
     }
 
     /// A command that has been written, and that is unsettled or still held.
@@ -114,18 +114,18 @@ impl Track {
 
     /// Holds an unsettled command, for its own callback.
     #[inline]
-    pub fn hold(&'static self, ticket: u64) -> Option<Held> {
+    pub fn hold(&'static self, ticket: u64) -> Option<HeldCommand> {
         self.hold_with(ticket, 0)
     }
 
     /// Holds an unsettled command whose call has returned.
     #[inline]
-    pub fn hold_open(&'static self, ticket: u64) -> Option<Held> {
+    pub fn hold_open(&'static self, ticket: u64) -> Option<HeldCommand> {
         self.hold_with(ticket, OPEN)
     }
 
     #[inline]
-    fn hold_with(&'static self, ticket: u64, flags: u64) -> Option<Held> {
+    fn hold_with(&'static self, ticket: u64, flags: u64) -> Option<HeldCommand> {
         let command = self.command(ticket)?;
         let held = |state| {
             let may =
@@ -133,7 +133,7 @@ impl Track {
             may.then(|| state + HOLDER)
         };
         command.state.fetch_update(AcqRel, Acquire, held).ok()?;
-        Some(Held { track: self, ticket, command })
+        Some(HeldCommand { track: self, ticket, command })
     }
 
     /// Frees the places of the oldest commands, as far as they are finished.
@@ -164,8 +164,8 @@ impl Track {
     }
 }
 
-impl Held {
-    pub fn track(&self) -> &'static Track {
+impl HeldCommand {
+    pub fn track(&self) -> &'static QueueCommands {
         self.track
     }
 
@@ -185,7 +185,7 @@ impl Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for HeldCommand {
     fn drop(&mut self) {
         let (next, event) = (self.next(), self.command.event.load(Acquire));
         if is_finished(self.command.state.fetch_sub(HOLDER, AcqRel) - HOLDER) {
@@ -216,8 +216,8 @@ mod tests {
     use super::super::next::LOADERS;
     use super::*;
 
-    fn track() -> &'static Track {
-        Lazy::<Track>::new().get().unwrap()
+    fn track() -> &'static QueueCommands {
+        Lazy::<QueueCommands>::new().get().unwrap()
     }
 
     #[test]

@@ -3,6 +3,8 @@
 use core::sync::atomic::Ordering::{AcqRel, Relaxed};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
+use gputally_abi::codes::Runtime;
+
 use super::constants::*;
 use super::layer::answer;
 use super::next::Next;
@@ -112,7 +114,7 @@ fn make(as_asked: Call<4>, device: Handle, profiled: Option<(Call<4>, u8)>) -> u
     if let Some(tracking) = Tracking::get().filter(|_| queue != 0) {
         drop_tracks(queue);
         tracking.queue_made(as_asked.next, device);
-        if tracking.process.traces_devices() && profiled.is_some() && changed.is_none() {
+        if tracking.process.traces(Runtime::OpenCl) && profiled.is_some() && changed.is_none() {
             report_partial(
                 tracking.process,
                 "an OpenCL queue could not be profiled, so its commands have no times",
@@ -152,7 +154,7 @@ pub fn release(call: Call<1>, queue: Handle) -> usize {
         return call.forward();
     }
     drop_tracks(queue);
-    super::harvest::wait(call)
+    super::completion::wait(call)
 }
 
 /// `clGetCommandQueueInfo`.

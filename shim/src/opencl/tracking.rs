@@ -3,10 +3,11 @@
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU64, AtomicUsize};
 
+use gputally_abi::codes::Runtime;
 use gputally_abi::layout::DEVICES;
 
-use super::devices::Known;
-use super::pending::Track;
+use super::devices::UsedDevice;
+use super::pending::QueueCommands;
 use super::table::{Lazy, Table};
 use crate::os::memory::Zeroed;
 use crate::process::Process;
@@ -20,9 +21,9 @@ pub struct Arena {
     /// The address of the segment. A child inherits its parent's mapping, so its own lies elsewhere.
     segment: AtomicUsize,
     /// By ordinal.
-    pub devices: [Known; DEVICES],
+    pub devices: [UsedDevice; DEVICES],
     /// By queue.
-    pub tracks: Table<Track, TRACKS>,
+    pub tracks: Table<QueueCommands, TRACKS>,
     /// Bytes given to a context of several devices before any of them had a queue.
     pub unplaced_bytes: AtomicU64,
 }
@@ -51,7 +52,7 @@ impl Tracking {
     /// As [`Tracking::get`], at level `full` only.
     #[inline]
     pub fn full() -> Option<Self> {
-        Self::get().filter(|tracking| tracking.process.traces_devices())
+        Self::get().filter(|tracking| tracking.process.traces(Runtime::OpenCl))
     }
 
     #[cold]

@@ -8,7 +8,7 @@ use core::sync::atomic::{AtomicU64, AtomicUsize};
 
 use gputally_abi::codes::State;
 
-use super::{BEGIN, Data, END, Registrar, unseen};
+use super::{BEGIN, CallbackSetter, Data, END, unseen};
 use crate::os::{libc, loader, syscall};
 use crate::process::Process;
 use crate::thread::{Thread, lanes};
@@ -32,8 +32,8 @@ static NEXT_TEAM: AtomicU64 = AtomicU64::new(HIDDEN + TEAM);
 static RUNTIME: AtomicUsize = AtomicUsize::new(0);
 
 /// Gives false if the runtime lacks one of the events.
-pub fn register(registrar: Registrar) -> bool {
-    RUNTIME.store(registrar.0 as usize, Relaxed);
+pub fn register(setter: CallbackSetter) -> bool {
+    RUNTIME.store(setter.0 as usize, Relaxed);
     let callbacks = [
         (3, parallel_begin as *const c_void),
         (4, parallel_end as _),
@@ -42,7 +42,7 @@ pub fn register(registrar: Registrar) -> bool {
         (16, sync_region_wait as _),
     ];
     // SAFETY: each has its event's type.
-    callbacks.into_iter().all(|(event, callback)| unsafe { registrar.set(event, callback) })
+    callbacks.into_iter().all(|(event, callback)| unsafe { setter.set(event, callback) })
 }
 
 fn switch(state: State) {
@@ -132,7 +132,7 @@ fn end_implicit(task: u64) {
         lanes::dismiss(task & !(TEAM - 1));
         switch(State::OpenMpScheduling);
     } else if task & WORKS != 0 {
-        // It is at the barrier until its team is dismissed, which may be before or after this.
+        // The worker is at the barrier until its team is dismissed, which may be before or after this.
         switch(State::OpenMpBarrier);
     }
 }

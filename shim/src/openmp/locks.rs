@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use gputally_abi::codes::{Runtime, State};
 
-use super::{BEGIN, Registrar};
+use super::{BEGIN, CallbackSetter};
 use crate::os::{libc, loader};
 use crate::process::Process;
 use crate::thread::{CallId, Thread, lanes};
@@ -25,10 +25,10 @@ const FIRST_CALL: usize = 128;
 static TELLS_TESTS_APART: AtomicBool = AtomicBool::new(false);
 
 /// The ticks that taking a free lock may last, with the two callbacks. Anything shorter is no wait.
-static SHORTEST_WAIT: AtomicU64 = AtomicU64::new(0);
+static MIN_WAIT: AtomicU64 = AtomicU64::new(0);
 
 /// The time of a dozen readings of the clock, about 150 ns, whatever its ticks are.
-fn shortest_wait(process: Process) -> u64 {
+fn min_wait(process: Process) -> u64 {
     let read = || process.clock().ticks().0;
     let dozen = || {
         let start = read();
@@ -38,17 +38,17 @@ fn shortest_wait(process: Process) -> u64 {
 }
 
 /// Gives false if the runtime lacks one of the events.
-pub fn register(process: Process, registrar: Registrar) -> bool {
-    SHORTEST_WAIT.store(if lanes::can_read_clock(process) { shortest_wait(process) } else { 0 }, Relaxed);
+pub fn register(process: Process, setter: CallbackSetter) -> bool {
+    MIN_WAIT.store(if lanes::can_read_clock(process) { min_wait(process) } else { 0 }, Relaxed);
     // The runtime has no version number. This function came in LLVM 19, two releases after the fix.
     let is_recent = |runtime: crate::os::elf::Image| {
-        runtime.contains(registrar.0 as usize) && runtime.function(c"__kmpc_dispatch_deinit").is_some()
+        runtime.contains(setter.0 as usize) && runtime.function(c"__kmpc_dispatch_deinit").is_some()
     };
     TELLS_TESTS_APART.store(libc::unnoticed(|| loader::any(is_recent)), Relaxed);
     // The ends come first, so that a runtime which lacks one begins no wait.
     let callbacks = [(27, acquired as *const c_void), (28, nest_lock as _), (26, acquire as _)];
     // SAFETY: each has its event's type.
-    callbacks.into_iter().all(|(event, callback)| unsafe { registrar.set(event, callback) })
+    callbacks.into_iter().all(|(event, callback)| unsafe { setter.set(event, callback) })
 }
 
 fn call(kind: c_int) -> Option<(CallId, (State, &'static str))> {
@@ -89,7 +89,7 @@ extern "C" fn acquired(kind: c_int, _lock: u64, _caller: usize) {
     }
     // A loop that polls in a critical section takes a lock each time, and gets nowhere.
     thread.leave_at(
-        |now| if now.0.wrapping_sub(since.0) > SHORTEST_WAIT.load(Relaxed) { now } else { since },
+        |now| if now.0.wrapping_sub(since.0) > MIN_WAIT.load(Relaxed) { now } else { since },
         false,
     );
 }

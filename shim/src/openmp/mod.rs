@@ -47,9 +47,9 @@ static TOOL: Tool = Tool { initialize, finalize, data: AtomicU64::new(0) };
 /// The runtime's `ompt_set_callback`.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-struct Registrar(unsafe extern "C" fn(c_int, *const c_void) -> c_int);
+struct CallbackSetter(unsafe extern "C" fn(c_int, *const c_void) -> c_int);
 
-impl Registrar {
+impl CallbackSetter {
     /// Whether the runtime will make the callback, with an end for each beginning.
     ///
     /// # Safety
@@ -105,14 +105,14 @@ fn private_tool(runtime: usize) -> Option<Symbol> {
 unsafe extern "C" fn initialize(lookup: Lookup, _: c_int, _: Data) -> c_int {
     let Some(process) = Process::get() else { return 0 };
     // SAFETY: the name is a C string, and that is the entry point's type.
-    let registrar =
-        unsafe { lookup(c"ompt_set_callback".as_ptr()).map(|set| transmute::<Symbol, Registrar>(set)) };
-    let Some(registrar) = registrar.filter(|&registrar| host::register(registrar)) else {
+    let setter =
+        unsafe { lookup(c"ompt_set_callback".as_ptr()).map(|set| transmute::<Symbol, CallbackSetter>(set)) };
+    let Some(setter) = setter.filter(|&setter| host::register(setter)) else {
         let reason = "its runtime does not report regions, tasks and barriers; LLVM's libomp does";
         process.report(Runtime::OpenMp, Status::Failed, reason);
         return 0;
     };
-    unseen::tool_started(process, locks::register(process, registrar), offload::register(registrar));
+    unseen::tool_started(process, locks::register(process, setter), offload::register(setter));
     1
 }
 

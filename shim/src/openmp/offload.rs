@@ -11,7 +11,7 @@ use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use gputally_abi::codes::{Bytes, Runtime, State, Status, Tally, Work, device_flag};
 use gputally_abi::layout::{DEVICES, Part};
 
-use super::{BEGIN, Data, END, Registrar, unseen};
+use super::{BEGIN, CallbackSetter, Data, END, unseen};
 use crate::device::{Device, Identity};
 use crate::os::libc;
 use crate::process::Process;
@@ -20,13 +20,13 @@ use crate::text::contains;
 use crate::thread::{CallId, Thread, lanes};
 
 /// What `device_initialize` said of a device. The host's own number is never announced.
-struct Announced {
+struct OffloadDevice {
     is_known: AtomicBool,
     kind: [AtomicU8; 48],
 }
 
-static ANNOUNCED: [Announced; DEVICES] =
-    [const { Announced { is_known: AtomicBool::new(false), kind: [const { AtomicU8::new(0) }; 48] } };
+static ANNOUNCED: [OffloadDevice; DEVICES] =
+    [const { OffloadDevice { is_known: AtomicBool::new(false), kind: [const { AtomicU8::new(0) }; 48] } };
         DEVICES];
 static HAS_DEVICES: AtomicBool = AtomicBool::new(false);
 /// Whether the runtime makes the EMI callbacks, which have a beginning and an end.
@@ -35,11 +35,11 @@ static HAS_ENDS: AtomicBool = AtomicBool::new(false);
 static TARGETS: [AtomicU64; 1024] = [const { AtomicU64::new(u64::MAX) }; 1024];
 
 /// Gives false if the runtime has neither set of target callbacks.
-pub fn register(registrar: Registrar) -> bool {
+pub fn register(setter: CallbackSetter) -> bool {
     let emi = [(33, target_emi as *const c_void), (34, data_op_emi as _), (35, submit_emi as _)];
     let older = [(8, target as *const c_void), (9, data_op as _), (10, submit as _)];
     // SAFETY: each callback has its event's type, and null takes one back.
-    let set = |(event, callback)| unsafe { registrar.set(event, callback) };
+    let set = |(event, callback)| unsafe { setter.set(event, callback) };
     let has_ends = emi.into_iter().all(set);
     HAS_ENDS.store(has_ends, Relaxed);
     if !has_ends {
@@ -74,7 +74,7 @@ unsafe extern "C" fn device_initialize(number: c_int, kind: *const c_char, _: us
     }
 }
 
-fn announced(number: c_int) -> Option<&'static Announced> {
+fn announced(number: c_int) -> Option<&'static OffloadDevice> {
     ANNOUNCED.get(usize::try_from(number).ok()?).filter(|device| device.is_known.load(Acquire))
 }
 
@@ -104,7 +104,7 @@ fn entry(process: Process, number: c_int) -> Option<Device> {
             process.header().tally(Tally::DroppedDevices).raise(1);
             return None;
         }
-        let flags = match (process.traces_devices(), is_timed(name)) {
+        let flags = match (process.traces(Runtime::OpenMp), is_timed(name)) {
             (false, _) => 0,
             (true, false) => device_flag::TRACED,
             (true, true) => device_flag::TRACED | device_flag::PAIRS_WORK,
@@ -125,7 +125,7 @@ fn used(number: c_int) -> Option<(Process, Device)> {
     if device.entry.flags.get() & device_flag::USED == 0 {
         device.entry.flags.flag(device_flag::USED);
     }
-    process.traces_devices().then_some((process, device))
+    process.traces(Runtime::OpenMp).then_some((process, device))
 }
 
 /// One end of a command, or both. `started` is the runtime's word for it, which keeps its regions

@@ -15,7 +15,7 @@ use crate::text;
 
 const NO_LOCK_EVENTS: &str = "waits for locks count as useful, because its runtime does not report them";
 const UNCONNECTED: &str = "offload is in no figure, because libomptarget finds no file named libomp.so; \
-    add the folder that holds it to LD_LIBRARY_PATH, since the program's rpath is not searched";
+    add the directory that holds it to LD_LIBRARY_PATH, since the program's rpath is not searched";
 const NO_TARGET_EVENTS: &str = "offload is in no figure, because its runtime does not report target regions";
 const ENDED_EARLY: &str = "its runtime ended the tool early, as a hard omp_pause_resource does, and any \
     later regions count as serial";

@@ -5,7 +5,7 @@ use core::ffi::CStr;
 use super::syscall::{self, Errno, call, input, output};
 
 pub const CLOSE_ON_EXEC: usize = 0o2_000_000;
-pub const CURRENT_FOLDER: usize = 100_usize.wrapping_neg();
+pub const CURRENT_DIRECTORY: usize = 100_usize.wrapping_neg();
 
 /// A descriptor, closed on drop.
 pub struct Descriptor(usize);
@@ -48,7 +48,7 @@ impl Drop for Descriptor {
 /// The start of a file under `/proc` or `/sys`, or nothing if it cannot be read.
 pub fn read<'a>(path: &CStr, buffer: &'a mut [u8]) -> &'a [u8] {
     // SAFETY: the path is a C string, and the file is opened for reading.
-    let opened = unsafe { call(syscall::OPENAT, [CURRENT_FOLDER, input(path), CLOSE_ON_EXEC]) };
+    let opened = unsafe { call(syscall::OPENAT, [CURRENT_DIRECTORY, input(path), CLOSE_ON_EXEC]) };
     let length = Descriptor::adopt(opened, 3).and_then(|file| {
         // SAFETY: the buffer has that length.
         unsafe { call(syscall::READ, [file.0, output(buffer), buffer.len()]) }

@@ -1,8 +1,8 @@
 //! Regions, and the rest of the interface that a program can call: `shim/include/gputally.h`.
 
-mod gate;
 mod index;
 mod nvtx;
+mod open_count;
 mod tags;
 mod totals;
 mod visit;
@@ -15,13 +15,13 @@ use gputally_abi::codes::Tally;
 use gputally_abi::layout::{Part, REGIONS};
 use gputally_abi::region::{REGION_NAME_BYTES, Region};
 
-use self::gate::Gate;
 use self::index::{Hash, Index};
+use self::open_count::OpenCount;
 use self::tags::Tags;
 pub use self::tags::{Launches, Tag};
-pub use self::totals::Anchor;
 use crate::os::libc;
-use crate::process::Process;
+use crate::os::memory::Zeroed;
+use crate::process::{Process, ProcessPart};
 use crate::text::Text;
 use crate::thread::Thread;
 
@@ -30,9 +30,16 @@ use crate::thread::Thread;
 pub struct Regions {
     /// Begins that were dropped and have not been ended.
     dropped_open: AtomicU64,
-    gates: [Gate; REGIONS],
+    open_counts: [OpenCount; REGIONS],
     names: Index<REGIONS, { 4 * REGIONS }>,
     tags: Tags,
+}
+
+// SAFETY: zeros are no regions, and no other part has that index.
+unsafe impl Zeroed for Regions {}
+// SAFETY: as above.
+unsafe impl ProcessPart for Regions {
+    const INDEX: usize = 1;
 }
 
 /// An entry of the region table.
@@ -48,7 +55,7 @@ unsafe extern "C" fn gputally_region_begin(name: *const c_char) {
     match RegionId::named(process, unsafe { bytes(name) }) {
         Some(region) => region.begin(process),
         None => {
-            process.regions().dropped_open.fetch_add(1, Relaxed);
+            process.part::<Regions>().dropped_open.fetch_add(1, Relaxed);
             process.header().tally(Tally::DroppedRegions).add(1);
         }
     }
@@ -59,7 +66,7 @@ unsafe extern "C" fn gputally_region_begin(name: *const c_char) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gputally_region_end(name: *const c_char) {
     let Some(process) = timing_process() else { return };
-    let regions = process.regions();
+    let regions = process.part::<Regions>();
     // SAFETY: the caller's promise.
     match regions.names.find(Hash::of_bytes(unsafe { bytes(name) })) {
         Some(index) => RegionId(index).end(process),
@@ -106,7 +113,7 @@ impl RegionId {
             }
             process.header().claimed(Part::Regions).raise(index as u64 + 1);
         };
-        process.regions().names.find_or_add(hash, write).map(Self)
+        process.part::<Regions>().names.find_or_add(hash, write).map(Self)
     }
 
     #[inline]
@@ -116,12 +123,12 @@ impl RegionId {
 
     #[inline]
     fn begin(self, process: Process) {
-        process.regions().gates[self.0 % REGIONS].begin(process, self);
+        process.part::<Regions>().open_counts[self.0 % REGIONS].begin(process, self);
     }
 
     #[inline]
     fn end(self, process: Process) {
-        if !process.regions().gates[self.0 % REGIONS].end(process, self) {
+        if !process.part::<Regions>().open_counts[self.0 % REGIONS].end(process, self) {
             unmatched(process);
         }
     }

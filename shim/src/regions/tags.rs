@@ -6,6 +6,7 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 use gputally_abi::layout::{Part, REGION_SETS, SET_WORK};
 use gputally_abi::region::{RegionSetCopy, SetWork};
 
+use super::Regions;
 use super::index::{Hash, Index};
 use crate::process::Process;
 
@@ -23,7 +24,7 @@ pub struct Tags {
 impl Tag {
     /// No region was open.
     pub const NONE: Self = Self(0);
-    /// It is not known which were.
+    /// Which regions were open is not known.
     const LOST: Self = Self((1 << Self::BITS) - 1);
     /// Every tag fits in this many bits.
     pub const BITS: u32 = 11;
@@ -40,13 +41,13 @@ impl Tag {
     #[inline(never)]
     fn of_open(process: Process, regions: usize) -> Self {
         let mut set = RegionSetCopy::default();
-        for (index, gate) in process.regions().gates.iter().enumerate().take(regions) {
-            set.0[index / 64] |= u64::from(gate.is_open()) << (index % 64);
+        for (index, open_count) in process.part::<Regions>().open_counts.iter().enumerate().take(regions) {
+            set.0[index / 64] |= u64::from(open_count.is_open()) << (index % 64);
         }
         if set == RegionSetCopy::default() {
             return Self::NONE;
         }
-        let found = process.regions().tags.sets.find_or_add(Hash::of_words(set.0), |number, _| {
+        let found = process.part::<Regions>().tags.sets.find_or_add(Hash::of_words(set.0), |number, _| {
             process.segment.region_sets.get(number + 1).inspect(|entry| entry.set(&set));
             process.header().claimed(Part::RegionSets).raise(number as u64 + 2);
         });
@@ -60,7 +61,7 @@ impl Tag {
             return None;
         }
         let (key, table) = (SetWork::key_of(self.0, device), &process.segment.set_work);
-        let index = process.regions().tags.work.find_or_add(Hash::of_words([key]), |index, _| {
+        let index = process.part::<Regions>().tags.work.find_or_add(Hash::of_words([key]), |index, _| {
             table.get(index).inspect(|entry| entry.key.publish(key));
             process.header().claimed(Part::SetWork).raise(index as u64 + 1);
         });

@@ -2,11 +2,10 @@
 
 use core::ffi::c_int;
 
-use gputally_abi::clock::Ticks;
 use gputally_abi::codes::{ClockKind, Runtime, Status};
 use gputally_abi::lanes::Family;
 
-use crate::clock::Clock;
+use crate::clock::Anchor;
 use crate::process::Process;
 
 /// `struct gputally_totals`. Fields are only ever added, at the end.
@@ -21,24 +20,6 @@ struct Totals {
     lanes: u64,
     mpi_calls: u64,
     gpu_runtime_calls: u64,
-}
-
-/// One moment on the clock of host states and in nanoseconds. Two of them give that clock's rate.
-#[derive(Clone, Copy)]
-pub struct Anchor {
-    ticks: Ticks,
-    nanos: u64,
-}
-
-impl Anchor {
-    /// The best of a few tries, since the thread may be descheduled in one.
-    pub fn now(clock: Clock) -> Self {
-        let read = || {
-            let (before, nanos, ticks) = (clock.ticks(), clock.nanos(), clock.ticks());
-            (ticks.0.wrapping_sub(before.0), Self { ticks, nanos })
-        };
-        [read(), read()].into_iter().fold(read(), |best, next| if next.0 < best.0 { next } else { best }).1
-    }
 }
 
 /// Fills as much of `totals` as its `size` allows, and sets that to how much it was.
@@ -79,10 +60,10 @@ fn read(process: Process) -> Option<Totals> {
     let useful = [mpi, gpu_runtime, openmp].into_iter().fold(all, u64::saturating_sub);
 
     let is_blind = |runtime| {
-        let status = Status::from_code(process.header().adapter(runtime).status.get());
-        matches!(status, Some(Status::Failed | Status::SteppedAside))
+        Status::from_code(process.header().adapter(runtime).status.get()).is_some_and(Status::has_stopped)
     };
-    let misses_gpu_calls = [Runtime::OpenCl, Runtime::Cuda, Runtime::Hip].into_iter().any(is_blind);
+    let misses_gpu_calls =
+        Runtime::ALL.iter().any(|&runtime| runtime.traits().drives_gpu && is_blind(runtime));
     let unless = |unknown: bool, ticks| if unknown { f64::NAN } else { seconds(ticks) };
     Some(Totals {
         size: size_of::<Totals>() as u64,

@@ -1,4 +1,4 @@
-//! Opens and closes a visit, for the thread that holds the region's gate.
+//! Opens and closes a visit, for the thread that holds the right to write the region.
 
 use super::RegionId;
 use crate::process::Process;

@@ -4,7 +4,7 @@ use core::ffi::CStr;
 
 use gputally_abi::layout::STARTUP_LOCK;
 
-use crate::os::file::{CLOSE_ON_EXEC, CURRENT_FOLDER, Descriptor};
+use crate::os::file::{CLOSE_ON_EXEC, CURRENT_DIRECTORY, Descriptor};
 use crate::os::libc::variable;
 use crate::os::syscall::{self, Errno, call, input, output};
 use crate::settings;
@@ -31,7 +31,7 @@ const UNLOCK: usize = 8;
 
 pub struct LockFile {
     pub descriptor: Descriptor,
-    /// Its device and inode.
+    /// The file's device and inode.
     pub identity: [u64; 2],
 }
 
@@ -68,16 +68,16 @@ impl LockFile {
 fn beside_a_socket() -> Option<Descriptor> {
     let mut found = None;
     settings::sockets(|socket| {
-        let folder = socket.iter().rposition(|&byte| byte == b'/').and_then(|slash| socket.get(..=slash));
+        let directory = socket.iter().rposition(|&byte| byte == b'/').and_then(|slash| socket.get(..=slash));
         if found.is_none() {
-            let path = Message::new().and(folder.unwrap_or_default()).and(STARTUP_LOCK);
+            let path = Message::new().and(directory.unwrap_or_default()).and(STARTUP_LOCK);
             found = open(path.as_c_str(), 0).ok();
         }
     });
     found
 }
 
-/// In a sticky folder the kernel may refuse `O_CREAT` on another user's file, so that comes second.
+/// In a sticky directory the kernel may refuse `O_CREAT` on another user's file, so that comes second.
 fn open_or_create(path: &CStr) -> Result<Descriptor, Errno> {
     match open(path, 0) {
         Err(MISSING) => {}
@@ -94,8 +94,9 @@ fn open_or_create(path: &CStr) -> Result<Descriptor, Errno> {
 
 fn open(path: &CStr, flags: usize) -> Result<Descriptor, Errno> {
     // SAFETY: the path is a C string, and the file is opened for reading.
-    let opened =
-        unsafe { call(syscall::OPENAT, [CURRENT_FOLDER, input(path), CAREFULLY | flags, READABLE_BY_ALL]) };
+    let opened = unsafe {
+        call(syscall::OPENAT, [CURRENT_DIRECTORY, input(path), CAREFULLY | flags, READABLE_BY_ALL])
+    };
     Descriptor::adopt(opened, 3)
 }
 

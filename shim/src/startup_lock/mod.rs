@@ -25,7 +25,7 @@ const UNAVAILABLE: Errno = Errno(38);
 const TIMED_OUT: Errno = Errno(110);
 
 const FIRST_PAUSE_NANOS: u64 = 200_000;
-const LONGEST_PAUSE_NANOS: u64 = 10_000_000;
+const MAX_PAUSE_NANOS: u64 = 10_000_000;
 
 /// The process and thread that hold the lock or are trying it, or 0. Only they touch the next three.
 static OWNER: AtomicU64 = AtomicU64::new(0);
@@ -98,7 +98,7 @@ fn wait(nanos: u64) -> Result<(), Errno> {
         }
         // SAFETY: that is a `struct timespec`.
         let _ = unsafe { call(syscall::NANOSLEEP, [input(&[0, pause.min(left)])]) };
-        pause = pause.saturating_mul(2).min(LONGEST_PAUSE_NANOS);
+        pause = pause.saturating_mul(2).min(MAX_PAUSE_NANOS);
     }
 }
 

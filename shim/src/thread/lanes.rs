@@ -9,7 +9,7 @@ use gputally_abi::clock::Ticks;
 use gputally_abi::codes::{Role, State};
 use gputally_abi::layout::{Activity, Part, Slot};
 
-use super::Thread;
+use super::{Thread, Threads};
 use crate::process::Process;
 
 const IDLE: Activity = Activity::new(State::OpenMpSerialIdle, 0);
@@ -83,7 +83,7 @@ pub fn can_read_clock(process: Process) -> bool {
 pub fn dismiss(team: u64) {
     let Some(process) = Process::existing().filter(|&process| can_read_clock(process)) else { return };
     let now = process.clock().ticks();
-    for thread in process.threads().by_slot.iter().take(process.header().used(Part::Slots)) {
+    for thread in process.part::<Threads>().by_slot.iter().take(process.header().used(Part::Slots)) {
         if let Some(slot) = thread.slot().filter(|_| thread.team.load(Relaxed) == team) {
             slot.dismissed.set(now.0);
         }

@@ -21,7 +21,7 @@ static KEY: AtomicU64 = AtomicU64::new(u64::MAX);
 #[derive(Clone, Copy)]
 struct Range {
     domain: u16,
-    /// Its region's index plus one, or 0 if it was dropped.
+    /// The range's region's index plus one, or 0 if it was dropped.
     region: u16,
 }
 

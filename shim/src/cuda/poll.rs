@@ -1,4 +1,4 @@
-//! The worker's rounds: it names the devices, flushes CUPTI, and says how far the intervals are complete.
+//! What the worker thread does each time it wakes: it names the devices, flushes CUPTI, and says how far the intervals are complete.
 
 use core::ffi::c_void;
 use core::ptr;
@@ -30,7 +30,7 @@ pub extern "C" fn run(session: &'static Session) -> *mut c_void {
         }
         let floor = floor(process, origin);
         session.buffers.floor.store(floor, Release);
-        let complete = (devices > 0 && process.traces_cuda_and_hip())
+        let complete = (devices > 0 && process.traces(Runtime::Cuda))
             .then(|| flush(session, process, &mut reader, floor, is_last));
         for (ordinal, used) in (0..devices).zip(&session.used) {
             let Some(device) = Device::find(process, Runtime::Cuda, ordinal) else { continue };
@@ -52,8 +52,8 @@ fn identify(session: &Session, process: Process) -> u32 {
         return 0;
     }
     let mut flags =
-        if process.traces_cuda_and_hip() { device_flag::TRACED | device_flag::SPLITS_BYTES } else { 0 };
-    if process.traces_cuda_and_hip()
+        if process.traces(Runtime::Cuda) { device_flag::TRACED | device_flag::SPLITS_BYTES } else { 0 };
+    if process.traces(Runtime::Cuda)
         && settings::is_on(c"GPUTALLY_CUDA_MIGRATIONS")
         && !session.is_over.load(Acquire)
         && count_migrations(session, process)
@@ -138,16 +138,16 @@ fn flush(session: &Session, process: Process, reader: &mut Reader, floor: u64, i
     };
     process.header().tally(Tally::DroppedRecords).add(dropped as u64);
 
-    let haul = reader.read_returned();
-    if haul.records > 0 || haul.oldest_held.is_some() {
+    let returned = reader.read_returned();
+    if returned.records > 0 || returned.oldest_held.is_some() {
         session.expects_records.store(false, Relaxed);
     }
     // Launches that leave no trace mean that some other tool is getting the records.
-    if !flushed || session.expects_records.load(Relaxed) || is_last && haul.unfinished > 0 {
+    if !flushed || session.expects_records.load(Relaxed) || is_last && returned.unfinished > 0 {
         return 0;
     }
-    session.ended_whole.store(is_last && haul.oldest_held.is_none(), Release);
-    haul.oldest_held.unwrap_or(floor).min(floor).saturating_sub(SLACK_NANOS)
+    session.ended_whole.store(is_last && returned.oldest_held.is_none(), Release);
+    returned.oldest_held.unwrap_or(floor).min(floor).saturating_sub(SLACK_NANOS)
 }
 
 /// Exit handlers and destructors that run after the last flush may still launch kernels. This runs

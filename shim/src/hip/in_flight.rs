@@ -13,7 +13,7 @@ use crate::device::Device;
 const SLACK_NANOS: u64 = 1_000_000;
 
 #[derive(Default)]
-pub struct Flight {
+pub struct InFlight {
     current: AtomicUsize,
     in_flight: [AtomicU64; 2],
     began: [AtomicU64; 2],
@@ -23,7 +23,7 @@ pub struct Flight {
 #[derive(Clone, Copy)]
 pub struct Generation(pub usize);
 
-impl Flight {
+impl InFlight {
     /// Counts a command before it can start.
     #[inline]
     pub fn begin(&self) -> Generation {
@@ -63,7 +63,7 @@ mod tests {
 
     #[test]
     fn the_bound_follows_a_device_that_is_never_idle_and_passes_no_command() {
-        let flight = Flight::default();
+        let flight = InFlight::default();
         assert_eq!(flight.turn(10), Some(10));
         let long = flight.begin();
         assert_eq!(flight.turn(20), Some(10));

@@ -1,4 +1,4 @@
-//! The worker's rounds: it asks HIP for its ordinals, follows the clock, and says how far the
+//! What the worker thread does each time it wakes: it asks HIP for its ordinals, follows the clock, and says how far the
 //! intervals are complete.
 
 use core::ffi::c_void;
@@ -45,7 +45,7 @@ extern "C" fn run(session: &'static Session) -> *mut c_void {
         let now = process.clock().nanos();
         for agent in session.agents.iter() {
             if let (Some(bound), Some(device)) = (agent.flight.turn(now), agent.entered(process)) {
-                flight::publish(device, bound);
+                in_flight::publish(device, bound);
             }
         }
         if let Some(hip) = session.hip().filter(|_| !is_numbered) {

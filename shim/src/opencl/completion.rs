@@ -5,10 +5,10 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use gputally_abi::codes::State;
 
 use super::constants::*;
-use super::devices::{Known, Ordinal};
+use super::devices::{Ordinal, UsedDevice};
 use super::effect::{Action, Effect};
 use super::next::Next;
-use super::pending::{Held, Track};
+use super::pending::{HeldCommand, QueueCommands};
 use super::timer::Stamps;
 use super::tracking::Tracking;
 use super::{Call, Handle, narrow, read, succeeded, write};
@@ -19,7 +19,7 @@ const MILLISECOND: u64 = 1_000_000;
 const REVIEW_PERIOD: u64 = 5 * MILLISECOND;
 /// A command that holds `complete_until` back by more than this is asked whether it has started.
 const STALE: u64 = 50 * MILLISECOND;
-/// A harvest leaves an out-of-order queue after this many unfinished commands, to bound its cost.
+/// Collecting leaves an out-of-order queue after this many unfinished commands, to bound its cost.
 const LOOK_AHEAD: usize = 16;
 
 /// A call that waits for commands. They are counted before it returns, since the program may exit
@@ -28,7 +28,7 @@ const LOOK_AHEAD: usize = 16;
 pub fn wait<const N: usize>(call: Call<N>) -> usize {
     let result = call.forward();
     if let Some(tracking) = Tracking::existing() {
-        tracking.harvest();
+        tracking.collect_completed();
     }
     result
 }
@@ -45,7 +45,7 @@ pub unsafe fn event_info(call: Call<5>, event: Handle, name: usize, value: usize
         let poll = || {
             let result = call.forward();
             if let Some(tracking) = Tracking::existing().filter(|_| has_ended(&result)) {
-                tracking.harvest();
+                tracking.collect_completed();
             }
             result
         };
@@ -63,11 +63,11 @@ pub unsafe fn event_info(call: Call<5>, event: Handle, name: usize, value: usize
 }
 
 impl Tracking {
-    fn tracks(self) -> impl Iterator<Item = &'static Track> {
+    fn tracks(self) -> impl Iterator<Item = &'static QueueCommands> {
         self.arena.tracks.places().map(|entry| entry.value)
     }
 
-    fn holder_of(self, event: Handle) -> Option<Held> {
+    fn holder_of(self, event: Handle) -> Option<HeldCommand> {
         self.tracks().find_map(|track| {
             let has_event =
                 |&ticket: &u64| track.unfinished(ticket).is_some_and(|c| c.event.load(Relaxed) == event);
@@ -76,7 +76,7 @@ impl Tracking {
     }
 
     /// Asks every queue what it has finished: a wait on one may have covered commands of others.
-    pub fn harvest(self) {
+    pub fn collect_completed(self) {
         for track in self.tracks().filter(|track| !track.tickets().is_empty()) {
             let mut unfinished = 0;
             for held in track.tickets().filter_map(|ticket| track.hold_open(ticket)) {
@@ -92,7 +92,7 @@ impl Tracking {
     }
 
     /// Counts a command if it has ended, and otherwise gives its status.
-    pub fn poll(self, held: &Held) -> Option<i32> {
+    pub fn poll(self, held: &HeldCommand) -> Option<i32> {
         let status = held.next().status(held.command.event.load(Acquire)).unwrap_or(CL_INVALID_VALUE);
         if status <= CL_COMPLETE {
             self.ended(held, status);
@@ -101,7 +101,7 @@ impl Tracking {
     }
 
     /// Counts a command that has ended with `status`, and gives the time.
-    pub fn ended(self, held: &Held, status: i32) -> u64 {
+    pub fn ended(self, held: &HeldCommand, status: i32) -> u64 {
         let stamp =
             |name| held.next().info(Next::clGetEventProfilingInfo, held.command.event.load(Acquire), name);
         let stamps = || {
@@ -116,7 +116,7 @@ impl Tracking {
     }
 
     /// Counts a command, unless another thread has. `stamps` come with the time of their reading.
-    pub fn settle(self, held: &Held, ran: bool, stamps: Option<(Stamps, u64)>) {
+    pub fn settle(self, held: &HeldCommand, ran: bool, stamps: Option<(Stamps, u64)>) {
         let command = held.command;
         let Some((device, known)) = self.device(Ordinal(command.ordinal.load(Relaxed))) else { return };
         let times = stamps.and_then(|(stamps, now)| place(held, known, stamps, now));
@@ -152,7 +152,7 @@ impl Tracking {
     }
 
     /// A time before which none of a track's uncounted commands starts, and how many were looked at.
-    fn earliest_start(self, track: &'static Track, known: &Known, now: u64) -> (u64, u64) {
+    fn earliest_start(self, track: &'static QueueCommands, known: &UsedDevice, now: u64) -> (u64, u64) {
         let (mut earliest, mut looked_at) = (now, 0);
         let shared_floor = track.floor.load(Acquire);
         for ticket in track.tickets() {
@@ -184,7 +184,7 @@ impl Tracking {
 }
 
 /// A command's times on the host's clock. A change of the offset never makes it overlap the one before.
-fn place(held: &Held, known: &Known, stamps: Stamps, now: u64) -> Option<(u64, u64)> {
+fn place(held: &HeldCommand, known: &UsedDevice, stamps: Stamps, now: u64) -> Option<(u64, u64)> {
     let (start, end) = known.timer.convert(stamps, held.command.entered.load(Relaxed), now)?;
     let floor = held.track().floor.load(Acquire);
     let follows = stamps.start >= held.track().device_floor.load(Relaxed);

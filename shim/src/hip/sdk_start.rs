@@ -123,14 +123,15 @@ pub fn loaded() -> Option<Library> {
 
 fn beside(register: usize) -> Option<Library> {
     let path = Library::around(register)?.path()?;
-    let folder = path.as_ref().rsplitn(2, |&byte| byte == b'/').nth(1)?;
-    let load =
-        |name: &CStr| Library::load_for_all(Path::new().and(folder).and("/").and(name.to_bytes()).as_c_str());
+    let directory = path.as_ref().rsplitn(2, |&byte| byte == b'/').nth(1)?;
+    let load = |name: &CStr| {
+        Library::load_for_all(Path::new().and(directory).and("/").and(name.to_bytes()).as_c_str())
+    };
     NAMES.into_iter().find_map(load)
 }
 
 fn not_found() -> Failure {
-    let reason = "no librocprofiler-sdk.so loads from the folder of the job's librocprofiler-register.so; \
+    let reason = "no librocprofiler-sdk.so loads from the directory of the job's librocprofiler-register.so; \
                   install ROCm's rocprofiler-sdk package (ROCm 6.2 or later)";
     (Status::Failed, Message::new().and(reason))
 }

@@ -20,9 +20,9 @@ const UNSEEN: u64 = 2;
 const ONE: u64 = 4;
 
 #[repr(transparent)]
-pub struct Gate(AtomicU64);
+pub struct OpenCount(AtomicU64);
 
-impl Gate {
+impl OpenCount {
     #[inline]
     pub fn is_open(&self) -> bool {
         self.0.load(Relaxed) >= ONE
