@@ -1,13 +1,14 @@
 //! Notes that a process ended by itself, which tells it from one that was killed.
 
 use core::ffi::{CStr, c_int};
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 use gputally_abi::codes::Moment;
 
 use crate::os::{loader, syscall};
 use crate::process::Process;
+use crate::thread::lanes::can_read_clock;
 
 /// The definitions that the shim's own displace, or 0.
 static NEXT_EXIT: AtomicUsize = AtomicUsize::new(0);
@@ -24,6 +25,11 @@ pub fn prepare() {
 pub fn watch_quick_exit() {
     type Register = extern "C" fn(extern "C" fn(), usize) -> c_int;
 
+    // A forked child inherits its parent's handler.
+    static IS_WATCHED: AtomicBool = AtomicBool::new(false);
+    if IS_WATCHED.swap(true, Relaxed) {
+        return;
+    }
     // glibc exports only the first name and musl only the second, which ignores the last argument.
     if let Some(symbol) = loader::first(c"__cxa_at_quick_exit").or_else(|| loader::first(c"at_quick_exit")) {
         // SAFETY: that is the function's type.
@@ -33,10 +39,7 @@ pub fn watch_quick_exit() {
 
 /// Dates the end. In a process with no segment it makes no system call.
 pub extern "C" fn note() {
-    // A child of `vfork` shares its parent's memory.
-    let is_own = |process: &Process| process.header().pid.get() == u64::from(syscall::process_id());
-    if let Some(process) = Process::existing().filter(is_own).filter(|process| process.clock().is_readable())
-    {
+    if let Some(process) = Process::existing().filter(|&process| can_read_clock(process)) {
         process.header().moment(Moment::Exited).publish(process.clock().ticks().0);
     }
 }
@@ -55,7 +58,12 @@ extern "C" fn _Exit(status: c_int) -> ! {
 }
 
 fn end(next: &AtomicUsize, status: c_int) -> ! {
-    note();
+    // A child of `vfork` shares its parent's memory.
+    if Process::existing()
+        .is_some_and(|process| process.header().pid.get() == u64::from(syscall::process_id()))
+    {
+        note();
+    }
     // SAFETY: null, or another definition of the same function.
     if let Some(next) =
         unsafe { core::mem::transmute::<usize, Option<extern "C" fn(c_int)>>(next.load(Relaxed)) }

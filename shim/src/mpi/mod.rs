@@ -1,6 +1,6 @@
 //! The MPI adapter: wraps the calls in [`calls`], times each, and passes it on.
 //!
-//! It uses no MPI header. Every argument of these calls is an integer, a pointer or a handle, and
+//! The adapter uses no MPI header. Every argument of these calls is an integer, a pointer or a handle, and
 //! so travels as one machine word under every MPI's ABI. Fortran passes addresses and lengths.
 
 mod calls;
@@ -8,9 +8,9 @@ mod forms;
 
 use core::ffi::c_int;
 use core::ptr::null_mut;
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use gputally_abi::codes::{Moment, Runtime, State};
+use gputally_abi::codes::{Moment, Runtime, State, Status};
 
 use self::calls::Kind;
 use self::forms::Call;
@@ -27,6 +27,21 @@ pub fn functions() -> Functions {
         hashes: &forms::HASHES,
         name: |number| Call::numbered(number).symbol(),
         relay: |number| relay(Call::numbered(number)).addr(),
+        on_failure: || {
+            MISSES_CALLS.store(true, Relaxed);
+            Process::existing().inspect(|&process| note_unseen(process));
+        },
+    }
+}
+
+static MISSES_CALLS: AtomicBool = AtomicBool::new(false);
+
+/// Says so if some of a library's calls could not be wrapped.
+pub fn note_unseen(process: Process) {
+    if MISSES_CALLS.load(Relaxed) {
+        let reason = "its calls count as useful, because the system forbids writing to the library's symbol \
+                      table, as MemoryDenyWriteExecute can, or because too many MPIs are loaded";
+        process.report(Runtime::Mpi, Status::Failed, reason);
     }
 }
 
@@ -70,7 +85,7 @@ macro_rules! relays {
                     $count if call.kind().is_only_timed() => Relay::<$count>::only_timed as _,
                     $count => Relay::<$count>::c as _,
                 )*
-                _ => Relay::<MOST_WORDS>::fortran as _,
+                _ => Relay::<MAX_WORDS>::fortran as _,
             }
         }
     };
@@ -89,13 +104,13 @@ macro_rules! relays {
     };
 }
 
-const MOST_WORDS: usize = 14;
+const MAX_WORDS: usize = 14;
 
 // Every call has a relay.
 const _: () = {
     let mut row = 0;
     while row < calls::ROWS {
-        assert!(calls::KINDS[row].words_in_fortran(calls::WORDS[row] as usize) <= MOST_WORDS);
+        assert!(calls::KINDS[row].words_in_fortran(calls::WORDS[row] as usize) <= MAX_WORDS);
         row += 1;
     }
 };
