@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::AcqRel;
 
 use gputally_abi::codes::Status;
 
-use super::{Session, flight};
+use super::{Session, in_flight};
 use crate::os::libc;
 use crate::text::Message;
 
