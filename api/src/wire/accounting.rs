@@ -5,7 +5,7 @@ use std::time::Duration;
 use gputally_model::{Efficiency, HostSums, MpiSums};
 use gputally_proto::v1 as pb;
 
-use super::scalar::{decode_fraction, decode_seconds};
+use super::scalar::{decode_fraction, decode_seconds, same_fields};
 
 /// Host time.
 pub fn host(host: &HostSums) -> pb::HostTime {
@@ -94,23 +94,10 @@ pub fn decode_mpi(mpi: Option<pb::MpiTime>) -> MpiSums {
 
 /// The ratios. They have no decoder, since a merge derives them again from the sums.
 pub fn efficiency(figures: &Efficiency) -> pb::Efficiency {
-    pb::Efficiency {
-        parallel: figures.parallel,
-        outside_mpi: figures.outside_mpi,
-        mpi_parallel: figures.mpi_parallel,
-        mpi_communication: figures.mpi_communication,
-        mpi_load_balance: figures.mpi_load_balance,
-        mpi_balance_between_nodes: figures.mpi_balance_between_nodes,
-        mpi_balance_within_nodes: figures.mpi_balance_within_nodes,
-        openmp_parallel: figures.openmp_parallel,
-        openmp_serialization: figures.openmp_serialization,
-        openmp_load_balance: figures.openmp_load_balance,
-        openmp_scheduling: figures.openmp_scheduling,
-        device_offload: figures.device_offload,
-        gpu_parallel: figures.gpu_parallel,
-        gpu_load_balance: figures.gpu_load_balance,
-        gpu_communication: figures.gpu_communication,
-        gpu_orchestration: figures.gpu_orchestration,
-        gpu_allocation_use: figures.gpu_allocation_use,
+    same_fields! { *figures, Efficiency => pb::Efficiency:
+        parallel outside_mpi device_offload
+        mpi_parallel mpi_communication mpi_load_balance mpi_balance_between_nodes mpi_balance_within_nodes
+        openmp_parallel openmp_serialization openmp_load_balance openmp_scheduling
+        gpu_parallel gpu_load_balance gpu_communication gpu_orchestration gpu_allocation_use
     }
 }

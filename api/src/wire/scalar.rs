@@ -1,4 +1,4 @@
-//! Times of day, durations and fractions. A file may hold any number, so decoding brings each into range.
+//! Conversions that all messages share. A file may hold any number, so decoding brings each into range.
 
 use std::time::{Duration, SystemTime};
 
@@ -26,3 +26,12 @@ pub fn decode_seconds(seconds: f64) -> Duration {
 pub fn decode_fraction(value: f64) -> f64 {
     if value > 0.0 { value.min(1.0) } else { 0.0 }
 }
+
+/// Converts between two structs that have the same fields. The list must name every field of both.
+macro_rules! same_fields {
+    ($value:expr, $($from:ident)::+ => $($to:ident)::+: $($field:ident)+) => {{
+        let $($from)::+ { $($field),+ } = $value;
+        $($to)::+ { $($field),+ }
+    }};
+}
+pub(super) use same_fields;

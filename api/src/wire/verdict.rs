@@ -11,7 +11,7 @@ use gputally_model::verdict::{
 use gputally_proto::v1 as pb;
 
 use super::accounting;
-use super::scalar::{decode_fraction, decode_seconds, timestamp};
+use super::scalar::{decode_fraction, decode_seconds, same_fields, timestamp};
 
 pub(super) fn verdict(JobVerdict { verdict, since, .. }: &JobVerdict) -> pb::Verdict {
     pb::Verdict {
@@ -29,20 +29,12 @@ pub(super) fn verdict(JobVerdict { verdict, since, .. }: &JobVerdict) -> pb::Ver
 /// A verdict with its evidence and thresholds.
 pub fn with_evidence(judgement: &JobVerdict) -> pb::Verdict {
     let Evidence { window, reach, pause: paused, hosts, devices, missing } = &judgement.evidence;
-    let Coverage { nodes, total_nodes, silent_nodes, ranks, total_ranks, communicates, unconfirmed_devices } =
-        *reach;
     let Hosts { time, mpi, straggler, sampled, busy } = hosts;
     let Thresholds { stall_after, idle_after, idle_below, computing_from } = judgement.thresholds;
     let evidence = pb::VerdictEvidence {
         window_seconds: window.as_secs_f64(),
-        reach: Some(pb::Reach {
-            nodes,
-            total_nodes,
-            silent_nodes,
-            ranks,
-            total_ranks,
-            communicates,
-            unconfirmed_devices,
+        reach: Some(same_fields! { *reach, Coverage => pb::Reach:
+            nodes total_nodes silent_nodes ranks total_ranks communicates unconfirmed_devices
         }),
         pause: Some(pause(paused)),
         hosts: Some(pb::VerdictHosts {
@@ -67,19 +59,11 @@ pub fn with_evidence(judgement: &JobVerdict) -> pb::Verdict {
 /// The evidence and thresholds that [`with_evidence`] encoded.
 pub fn decode_evidence(evidence: &pb::VerdictEvidence) -> (Evidence, Thresholds) {
     let pb::VerdictEvidence { window_seconds, reach, pause, hosts, devices, missing, thresholds } = evidence;
-    let pb::Reach { nodes, total_nodes, silent_nodes, ranks, total_ranks, communicates, unconfirmed_devices } =
-        reach.unwrap_or_default();
     let pb::VerdictHosts { time, mpi, straggler, sampled_seconds, busy_seconds } = hosts.unwrap_or_default();
     let evidence = Evidence {
         window: decode_seconds(*window_seconds),
-        reach: Coverage {
-            nodes,
-            total_nodes,
-            silent_nodes,
-            ranks,
-            total_ranks,
-            communicates,
-            unconfirmed_devices,
+        reach: same_fields! { reach.unwrap_or_default(), pb::Reach => Coverage:
+            nodes total_nodes silent_nodes ranks total_ranks communicates unconfirmed_devices
         },
         pause: decode_pause(pause.clone().unwrap_or_default()),
         hosts: Hosts {
@@ -178,11 +162,7 @@ fn pause(pause: &StallEvidence) -> pb::Pause {
         activity: activity_kind.into(),
         activity_seconds: activity.map_or(0.0, |(_, length)| length.as_secs_f64()),
         resting: group(resting),
-        draw: draw.map(|PowerDraw { utilization, watts, limit_watts }| pb::PowerDraw {
-            utilization,
-            watts,
-            limit_watts,
-        }),
+        draw: draw.map(|it| same_fields! { it, PowerDraw => pb::PowerDraw: utilization watts limit_watts }),
         blind: blind.clone().unwrap_or_default(),
     }
 }
@@ -223,11 +203,7 @@ fn decode_pause(pause: pb::Pause) -> StallEvidence {
         active: decode_group(active),
         activity: activity.map(|activity| (activity, decode_seconds(activity_seconds))),
         resting: decode_group(resting),
-        draw: draw.map(|pb::PowerDraw { utilization, watts, limit_watts }| PowerDraw {
-            utilization,
-            watts,
-            limit_watts,
-        }),
+        draw: draw.map(|it| same_fields! { it, pb::PowerDraw => PowerDraw: utilization watts limit_watts }),
         blind: (!blind.is_empty()).then_some(blind),
     }
 }
