@@ -1,4 +1,4 @@
-//! What the daemon costs a node with 8 cards, and how promptly it answers.
+//! What the daemon costs a node with 8 GPUs, and how promptly it answers.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -17,11 +17,11 @@ use crate::fake_nvml::FakeNvml;
 use crate::support::{Daemon, Running, compile_serial, wait_for};
 use crate::table::{Table, percentile, row};
 
-const CARDS: usize = 8;
-/// Young jobs and processes are looked at more often.
-const SETTLING: Duration = Duration::from_secs(70);
-/// It holds a checkpoint of each job.
-const SPAN: Duration = Duration::from_secs(30);
+const GPUS: usize = 8;
+/// The daemon checks new jobs and processes more often, so measuring starts after this time.
+const WARM_UP: Duration = Duration::from_secs(70);
+/// The measured time, which includes a checkpoint of each job.
+const MEASURE_FOR: Duration = Duration::from_secs(30);
 const SCRAPE_EVERY: Duration = Duration::from_secs(15);
 
 struct Node {
@@ -39,24 +39,23 @@ struct Cost {
 }
 
 impl Node {
-    /// With writers that take the cards in turn, each with `rate` kernels a second.
+    /// Starts a daemon, and writers that take the GPUs in turn, each with `rate` kernels a second.
     fn start(writers: usize, rate: u64) -> Self {
-        let nvml = FakeNvml::with_cards(CARDS);
+        let nvml = FakeNvml::with_cards(GPUS);
         let daemon = Daemon::configured_with("metrics = { listen = 0, public_jobs = true }", |command| {
             nvml.script(command).arg("--nvml-library").arg(FakeNvml::library()).env_remove("FAKE_NVML_CALLS");
         });
         let start = |index: usize| {
             let mut command = Command::new(std::env::current_exe().unwrap());
-            command.arg("--writer").args([index / CARDS, index % CARDS].map(|number| number.to_string()));
+            command.arg("--writer").args([index / GPUS, index % GPUS].map(|number| number.to_string()));
             Running::start(
                 command.arg(rate.to_string()).env("GPUTALLY_SOCKETS", daemon.dir().join("shim.sock")),
             )
         };
         let writers: Vec<_> = (0..writers).map(start).collect();
-        for card in 0..CARDS {
-            let pids =
-                writers.iter().skip(card).step_by(CARDS).map(|writer| format!(" {}:4096", writer.pid()));
-            nvml.set(&format!("{card}.compute{}", pids.take(32).collect::<String>()));
+        for gpu in 0..GPUS {
+            let pids = writers.iter().skip(gpu).step_by(GPUS).map(|writer| format!(" {}:4096", writer.pid()));
+            nvml.set(&format!("{gpu}.compute{}", pids.take(32).collect::<String>()));
         }
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let address = format!("unix://{}", daemon.dir().join("api.sock").display());
@@ -86,7 +85,7 @@ impl Node {
     }
 
     /// Lets time pass, with a watcher and a scraper if it has any writers.
-    fn pass(&self, time: Duration) {
+    fn run_for(&self, time: Duration) {
         if self.writers.is_empty() {
             return std::thread::sleep(time);
         }
@@ -103,22 +102,22 @@ impl Node {
         });
     }
 
-    /// The daemon's own, and its pollers' together.
+    /// The daemon's own cost, and that of its pollers together.
     fn costs(&self) -> [Cost; 2] {
-        self.pass(SETTLING);
+        self.run_for(WARM_UP);
         let pid = self.daemon.process.pid().to_string();
-        let pollers: Vec<_> = of_threads(&pid, "children")
+        let pollers: Vec<_> = read_thread_files(&pid, "children")
             .iter()
             .flat_map(|list| list.split_whitespace())
             .map(str::to_owned)
             .collect();
         let seconds = |pids: &[String]| {
-            let times = pids.iter().flat_map(|pid| of_threads(pid, "schedstat"));
+            let times = pids.iter().flat_map(|pid| read_thread_files(pid, "schedstat"));
             times.map(|line| line.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9).sum::<f64>()
         };
         let groups = [(vec![pid], "Rss:"), (pollers, "Anonymous:")];
         let (before, began) = (groups.each_ref().map(|(pids, _)| seconds(pids)), Instant::now());
-        self.pass(SPAN);
+        self.run_for(MEASURE_FOR);
         std::array::from_fn(|group| {
             let (pids, field) = &groups[group];
             let cpu = 100.0 * (seconds(pids) - before[group]) / began.elapsed().as_secs_f64();
@@ -135,7 +134,7 @@ impl Node {
         self.runtime.block_on(async {
             for _ in 0..5000 {
                 for (is_job, times) in [true, false].into_iter().zip(&mut times) {
-                    // So that they span many readings and bursts.
+                    // The sleep spreads the queries over many readings and bursts.
                     std::thread::sleep(Duration::from_millis(1));
                     let began = Instant::now();
                     if is_job {
@@ -151,7 +150,7 @@ impl Node {
     }
 }
 
-fn of_threads(pid: &str, file: &str) -> Vec<String> {
+fn read_thread_files(pid: &str, file: &str) -> Vec<String> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     threads.filter_map(|thread| fs::read_to_string(thread.path().join(file)).ok()).collect()
 }
@@ -220,7 +219,7 @@ pub fn freshness(table: &mut Table) {
     };
     wait_for("the first call", || is_in_call().then_some(()));
     let delays = (0..CHANGES).map(|change| {
-        // Each falls on another part of the daemon's round.
+        // Each change falls on another part of the daemon's polling cycle.
         std::thread::sleep(Duration::from_millis(change * 37 % 200));
         let began = Instant::now();
         rank.send_line("");

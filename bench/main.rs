@@ -52,8 +52,8 @@ fn library(path: &str) -> Result<PathBuf, String> {
 
 fn main() {
     let Arguments { only, peer, writer, .. } = Arguments::parse();
-    if let [rank, card, rate] = writer[..] {
-        writer::run(rank, card, rate);
+    if let [rank, gpu, rate] = writer[..] {
+        writer::run(rank, gpu, rate);
     }
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
     let raised = rustix::process::Rlimit { current: limit, maximum: limit };

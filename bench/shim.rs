@@ -9,11 +9,11 @@ use crate::support::{
 };
 use crate::table::{Table, percentile, row};
 
-/// Each figure is the median of so many processes, which take turns with those that they are compared with.
+/// Each result is the median of this many processes, which alternate with those that they are compared with.
 const RUNS: usize = 7;
 
 /// The accounts of each command's runs.
-fn take_turns<const N: usize>(mut commands: [Option<Command>; N]) -> [Vec<Value>; N] {
+fn run_alternately<const N: usize>(mut commands: [Option<Command>; N]) -> [Vec<Value>; N] {
     let mut accounts = [const { Vec::new() }; N];
     for _ in 0..RUNS {
         for (command, accounts) in commands.iter_mut().zip(&mut accounts) {
@@ -32,8 +32,8 @@ fn with_shim(daemon: &Daemon, mut command: Command) -> Option<Command> {
     Some(command)
 }
 
-/// Fails unless the daemon has heard of the work, since a shim that stands down meets every target.
-fn confirm(daemon: &Daemon, pointers: &[&str]) {
+/// Fails unless the daemon has recorded the work, since a shim that has disabled itself meets every target.
+fn assert_measured(daemon: &Daemon, pointers: &[&str]) {
     wait_for("the shim's counts", || {
         let jobs = daemon.query(&["jobs", "--all"]);
         let mut reports =
@@ -61,8 +61,8 @@ pub fn calls(table: &mut Table, peer: Option<&Path>) {
             .env("DLB_ARGS", "--talp --talp-external-profiler --talp-summary=none");
         command
     });
-    let [bare, ours, theirs] = take_turns([Some(alone()), with_shim(&daemon, alone()), talp]);
-    confirm(&daemon, &["/host/mpiCalls", "/regions/0/entries"]);
+    let [bare, ours, theirs] = run_alternately([Some(alone()), with_shim(&daemon, alone()), talp]);
+    assert_measured(&daemon, &["/host/mpiCalls", "/regions/0/entries"]);
     let peers = |field| peer.map(|_| median(&theirs, field));
 
     let (call, reads) = (median(&ours, "addedNanos"), median(&ours, "twoReadsNanos"));
@@ -72,20 +72,21 @@ pub fn calls(table: &mut Table, peer: Option<&Path>) {
     if let Some(theirs) = peers("addedNanos") {
         table.add(
             added("  the same, against TALP with live data")
-                .beside(Some(theirs))
+                .with_peer(Some(theirs))
                 .at_most(theirs / 3.0, "1/3 of TALP's"),
         );
     }
     let instructions = row("Instructions added to it", median(&ours, "addedInstructions"), "");
-    table.add(instructions.beside(peers("addedInstructions")).at_most(100.0, ""));
-    let region = row("Region begin + end", median(&ours, "regionNanos"), "ns").beside(peers("regionNanos"));
+    table.add(instructions.with_peer(peers("addedInstructions")).at_most(100.0, ""));
+    let region =
+        row("Region begin + end", median(&ours, "regionNanos"), "ns").with_peer(peers("regionNanos"));
     table.add(match region.peer {
         Some(theirs) => region.at_most(theirs / 4.0, "1/4 of TALP's"),
         None => region,
     });
     let more = |resident: f64| resident - median(&bare, "residentKib");
     let memory = row("Resident memory added to an MPI process", more(median(&ours, "residentKib")), "KiB");
-    table.add(memory.beside(peers("residentKib").map(more)).at_most(256.0, ""));
+    table.add(memory.with_peer(peers("residentKib").map(more)).at_most(256.0, ""));
     lammps(table, call);
 }
 
@@ -122,7 +123,7 @@ pub fn start(table: &mut Table, peer: Option<&Path>) {
     let account = finish(command.args(libraries).args(peer)).succeeded().accounts().remove(0);
     let micros: Vec<_> = items(&account["micros"]).iter().map(number).collect();
     let start =
-        row("Start of a process that uses no runtime", micros[1], "us").beside(micros.get(2).copied());
+        row("Start of a process that uses no runtime", micros[1], "us").with_peer(micros.get(2).copied());
     table.add(start.at_most(1.05 * micros[0], "1.05 x that with an empty preload"));
 }
 
@@ -137,8 +138,8 @@ pub fn opencl(table: &mut Table) {
         command
     };
     let runs =
-        take_turns([Some(command(&[])), Some(command(&["callback"])), with_shim(&daemon, command(&[]))]);
-    confirm(&daemon, &["/devices/0/kernels"]);
+        run_alternately([Some(command(&[])), Some(command(&["callback"])), with_shim(&daemon, command(&[]))]);
+    assert_measured(&daemon, &["/devices/0/kernels"]);
     let [plain, callback, ours] = runs.map(|accounts| median(&accounts, "nanos"));
     table.add(row("Empty OpenCL kernel, with no shim", plain, "ns"));
     table.add(
@@ -158,8 +159,8 @@ pub fn cuda(table: &mut Table) {
     let cupti = library("../bench/cupti.c", "-Wl,-soname,libcupti.so.13");
     let (daemon, mut command) = (Daemon::start(), Command::new(compile("../bench/cuda.c", &[])));
     command.arg(driver).arg(&cupti).env("GPUTALLY_CUPTI", &cupti);
-    let [ours] = take_turns([with_shim(&daemon, command)]);
-    confirm(&daemon, &["/host/gpuRuntimeCalls", "/devices/0/kernels"]);
+    let [ours] = run_alternately([with_shim(&daemon, command)]);
+    assert_measured(&daemon, &["/host/gpuRuntimeCalls", "/devices/0/kernels"]);
     let most = 2.0 * median(&ours, "twoReadsNanos");
     for (name, field) in
         [("Our time for a CUDA call", "callNanos"), ("Our time for an activity record", "recordNanos")]

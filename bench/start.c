@@ -6,14 +6,14 @@
 
 #include "timing.h"
 
-enum { STARTS = 3001, MOST = 4 };
+enum { STARTS = 3001, MAX_ARGUMENTS = 4 };
 
 int main(int argc, char **argv) {
-    static double times[MOST][STARTS];
+    static double times[MAX_ARGUMENTS][STARTS];
     cpu_set_t core;
     CPU_ZERO(&core);
     CPU_SET(sched_getcpu(), &core);
-    if (argc > MOST || sched_setaffinity(0, sizeof core, &core)) return 1;
+    if (argc > MAX_ARGUMENTS || sched_setaffinity(0, sizeof core, &core)) return 1;
     for (int start = 0; start < STARTS; start++) {
         for (int library = 1; library < argc; library++) {
             char preload[4200];

@@ -1,34 +1,34 @@
-//! Prints each figure beside its target, as it comes.
+//! Prints each result beside its target, as it comes.
 
 pub struct Table {
     has_peer: bool,
     misses: usize,
 }
 
-/// One measure, with all its figures in one unit.
+/// One measurement, with all its values in one unit.
 pub struct Row<'a> {
     pub name: &'a str,
     pub unit: &'a str,
-    pub figure: f64,
-    /// The most that it may be, and where that comes from.
+    pub result: f64,
+    /// The highest acceptable result, and the reason for it.
     pub target: Option<(f64, &'a str)>,
     pub peer: Option<f64>,
 }
 
-pub fn row<'a>(name: &'a str, figure: f64, unit: &'a str) -> Row<'a> {
-    Row { name, unit, figure, target: None, peer: None }
+pub fn row<'a>(name: &'a str, result: f64, unit: &'a str) -> Row<'a> {
+    Row { name, unit, result, target: None, peer: None }
 }
 
 impl<'a> Row<'a> {
-    pub fn at_most(self, most: f64, why: &'a str) -> Self {
-        Self { target: Some((most, why)), ..self }
+    pub fn at_most(self, limit: f64, why: &'a str) -> Self {
+        Self { target: Some((limit, why)), ..self }
     }
 
-    pub fn beside(self, peer: Option<f64>) -> Self {
+    pub fn with_peer(self, peer: Option<f64>) -> Self {
         Self { peer, ..self }
     }
 
-    /// To three digits.
+    /// Formats a value to three significant digits.
     fn show(&self, value: f64) -> String {
         let places =
             [100.0, 10.0, 1.0, 0.1].iter().filter(|&&size| value != 0.0 && value.abs() < size).count();
@@ -47,21 +47,21 @@ impl Table {
         table
     }
 
-    fn line(&self, [name, figure, peer, most, outcome, why]: [&str; 6]) {
+    fn line(&self, [name, result, peer, limit, outcome, why]: [&str; 6]) {
         let peer = if self.has_peer { format!("{peer:>11}") } else { String::new() };
-        println!("{}", format!("{name:52}{figure:>11}{peer}{most:>11}  {outcome:6}  {why}").trim_end());
+        println!("{}", format!("{name:52}{result:>11}{peer}{limit:>11}  {outcome:6}  {why}").trim_end());
     }
 
     pub fn add(&mut self, row: Row) {
         let show = |value: Option<f64>| value.map(|value| row.show(value)).unwrap_or_default();
-        let (most, why) = row.target.unzip();
-        let outcome = most.map_or("", |most| if row.figure <= most { "ok" } else { "MISSED" });
+        let (limit, why) = row.target.unzip();
+        let outcome = limit.map_or("", |limit| if row.result <= limit { "ok" } else { "MISSED" });
         self.misses += usize::from(outcome == "MISSED");
         self.line([
             row.name,
-            &row.show(row.figure),
+            &row.show(row.result),
             &show(row.peer),
-            &show(most),
+            &show(limit),
             outcome,
             why.unwrap_or(""),
         ]);
@@ -72,7 +72,7 @@ impl Table {
     }
 }
 
-/// The value that this share of them does not exceed.
+/// The value that `percent` percent of the values do not exceed.
 pub fn percentile(mut values: Vec<f64>, percent: usize) -> f64 {
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) * percent / 100]

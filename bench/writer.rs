@@ -28,8 +28,8 @@ fn monotonic() -> u64 {
     now.tv_sec.cast_unsigned() * SECOND + now.tv_nsec.cast_unsigned()
 }
 
-/// Uses one of the fake NVML's cards, and reports `rate` kernels on it all at once each second.
-pub fn run(rank: u64, card: u64, rate: u64) -> ! {
+/// Uses one of the fake NVML's GPUs, and reports `rate` kernels on it all at once each second.
+pub fn run(rank: u64, gpu: u64, rate: u64) -> ! {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).unwrap();
     let file = File::from(rustix::fs::memfd_create(layout::NAME, MemfdFlags::ALLOW_SEALING).unwrap());
     file.set_len(segment_size(MAX_RECORDS) as u64).unwrap();
@@ -43,7 +43,7 @@ pub fn run(rank: u64, card: u64, rate: u64) -> ! {
             std::slice::from_raw_parts(start.add(RING_OFFSET).cast::<Record>(), MAX_RECORDS),
         )
     };
-    describe(fixed, rank, card);
+    describe(fixed, rank, gpu);
     for _ in 1..THREADS {
         std::thread::Builder::new().stack_size(64 << 10).spawn(|| std::thread::sleep(Duration::MAX)).unwrap();
     }
@@ -71,13 +71,13 @@ pub fn run(rank: u64, card: u64, rate: u64) -> ! {
     unreachable!("the calls come round for ever")
 }
 
-fn describe(fixed: &Fixed, rank: u64, card: u64) {
+fn describe(fixed: &Fixed, rank: u64, gpu: u64) {
     let (header, pid) = (&fixed.header, std::process::id());
     header.describe(MAX_RECORDS, ClockKind::Cycles, Level::Full);
     header.pid.set(pid.into());
     header.rank.set(rank + 1);
-    // The ranks on each card are a job.
-    header.run.set(u64::from(std::os::unix::process::parent_id()) + card);
+    // The ranks on each GPU are a job.
+    header.run.set(u64::from(std::os::unix::process::parent_id()) + gpu);
     header.flags.flag(process_flag::LOCKED);
     for moment in [Moment::FirstCall, Moment::InitCalled, Moment::SpanBegan] {
         header.moment(moment).set(cycles().0);
@@ -91,7 +91,7 @@ fn describe(fixed: &Fixed, rank: u64, card: u64) {
         .for_each(|(thread, slot)| slot.occupy(thread, Role::Plain, cycles()));
 
     let device = &fixed.devices[header.claim(Part::Devices, 1)];
-    let uuid = crate::fake_nvml::uuid(card.try_into().unwrap())[4..].replace('-', "");
+    let uuid = crate::fake_nvml::uuid(gpu.try_into().unwrap())[4..].replace('-', "");
     device.uuid.set(&u128::from_str_radix(&uuid, 16).unwrap().to_be_bytes());
     device.runtime.set(Runtime::Cuda as u64);
     device.complete_until.set(monotonic());

@@ -25,7 +25,7 @@ mod nodes;
 mod opencl;
 mod openmp;
 mod refusals;
-mod region_figures;
+mod region_metrics;
 mod regions;
 mod scripted;
 mod service;
@@ -65,7 +65,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(opencl::cases());
     cases.extend(openmp::cases());
     cases.extend(refusals::cases());
-    cases.extend(region_figures::cases());
+    cases.extend(region_metrics::cases());
     cases.extend(regions::cases());
     cases.extend(service::cases());
     cases.extend(shim_library::cases());

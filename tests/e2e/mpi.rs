@@ -153,7 +153,7 @@ fn hpcc_is_measured() {
 
 pub struct Row {
     pub name: String,
-    /// Its names in Fortran, with that of `mpif.h` first. They are all in the row without `_c`.
+    /// The call's names in Fortran, with that of `mpif.h` first. They are all in the row without `_c`.
     pub fortran: Vec<String>,
     arguments: usize,
     pub kind: String,

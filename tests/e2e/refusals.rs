@@ -27,7 +27,7 @@ pub fn cases() -> Vec<Trial> {
         case!(silent_and_babbling_clients_hold_up_nobody_and_flood_no_log),
         case!(a_descriptor_whose_close_blocks_holds_up_nobody),
         case!(descriptors_that_wait_to_be_closed_are_capped),
-        case!(a_segment_that_is_scribbled_on_spoils_only_its_own_job, Need::Root),
+        case!(a_segment_that_is_overwritten_spoils_only_its_own_job, Need::Root),
     ]
 }
 
@@ -242,7 +242,7 @@ fn a_descriptor_whose_close_blocks_holds_up_nobody() {
     Bystander::start(&daemon).check(&daemon);
 }
 
-fn a_segment_that_is_scribbled_on_spoils_only_its_own_job() {
+fn a_segment_that_is_overwritten_spoils_only_its_own_job() {
     let daemon = Daemon::start();
     let bystander = Bystander::start(&daemon);
     let mut seed = 0x9e37_79b9_7f4a_7c15_u64;
@@ -265,7 +265,7 @@ fn a_segment_that_is_scribbled_on_spoils_only_its_own_job() {
             });
         }
         let mut words: Vec<_> = (0..SIZE / 8).map(|_| random()).collect();
-        // It keeps running: without the flag, the missing lock is no sign of an `exec`.
+        // The process keeps running: without the flag, the missing lock is no sign of an `exec`.
         words[offset_of!(Header, flags) / 8] &= !1;
         for device in 0..DEVICES {
             let flags = (offset_of!(Fixed, devices) + device * size_of::<Device>()) / 8;

@@ -130,7 +130,7 @@ fn a_refusal_gives_its_cause() {
     let mut process = Running::start(&mut command);
     let answers = ["lock -1", "lock nan", "lock inf"].map(|line| ask(&mut process, line));
     assert_eq!(answers, ["EINVAL", "EINVAL", "ENOENT"]);
-    // It works at any level, and a file made under a strict umask is still everyone's.
+    // The lock works at any level, and a file made under a strict umask is still everyone's.
     std::fs::create_dir(folder.path().join("a")).unwrap();
     assert_eq!(ask(&mut process, "lock inf"), "held");
     assert_eq!(folder.path().join("a/lock").metadata().unwrap().permissions().mode() & 0o777, 0o444);

@@ -1,4 +1,4 @@
-//! The check of the GPU drivers. A daemon's pollers read them, so one that hangs costs only the wait.
+//! The check of the GPU drivers. A daemon's pollers read them, so a driver that hangs only costs the timeout.
 
 use std::path::Path;
 
@@ -6,38 +6,40 @@ use anyhow::Result;
 use gputally_model::report::Vendor;
 use gputally_proto::v1::{self as pb, BackendState, HealthState};
 
+use super::daemon_link::DaemonLink;
 use super::finding::Finding;
-use super::witness::Witness;
 use crate::view::text::{counted, words};
 
-const HUNG: &str = "look for the driver's errors in `dmesg`, then reset the card or reboot";
+const HANG_CURE: &str = "look for the driver's errors in `dmesg`, then reset the GPU or reboot";
 /// The PCI classes of display controllers and of accelerators.
 const GPU_CLASSES: [u64; 2] = [0x03, 0x12];
 
 /// Whether it is safe and useful to start CUDA.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Nvidia {
+pub enum NvidiaState {
     Absent,
     Usable,
-    /// It fails, or an operator wants it left alone.
+    /// The driver fails, or an operator has released it.
     Unusable,
 }
 
-pub fn check(witness: &Witness, sysfs: &Path) -> (Finding, Nvidia) {
-    let (backends, cards) = match settled(witness) {
+pub fn check(link: &DaemonLink, sysfs: &Path) -> (Finding, NvidiaState) {
+    let (backends, gpus) = match wait_for_backends(link) {
         Ok(found) => found,
-        Err(error) => return (Finding::from_error("cannot ask for the devices", &error), Nvidia::Unusable),
+        Err(error) => {
+            return (Finding::from_error("cannot ask for the devices", &error), NvidiaState::Unusable);
+        }
     };
     let mut parts = vec![Finding::skipped("there is no NVIDIA or AMD GPU")];
     for backend in &backends {
-        let own = cards.iter().filter(|card| card.vendor() == backend.vendor());
-        parts.extend(judge(backend, own.clone().count(), witness, sysfs));
-        parts.extend(own.filter_map(unwell));
+        let own = gpus.iter().filter(|gpu| gpu.vendor() == backend.vendor());
+        parts.extend(check_backend(backend, own.clone().count(), link, sysfs));
+        parts.extend(own.filter_map(check_health));
     }
     let nvidia = match backends.iter().find(|it| it.vendor() == pb::Vendor::Nvidia).map(pb::Backend::state) {
-        Some(BackendState::Absent) => Nvidia::Absent,
-        Some(BackendState::Active) => Nvidia::Usable,
-        _ => Nvidia::Unusable,
+        Some(BackendState::Absent) => NvidiaState::Absent,
+        Some(BackendState::Active) => NvidiaState::Usable,
+        _ => NvidiaState::Unusable,
     };
     (Finding::of_all(parts), nvidia)
 }
@@ -46,21 +48,21 @@ fn health(device: &pb::Device) -> HealthState {
     device.health.as_ref().map_or(HealthState::Unknown, pb::DeviceHealth::state)
 }
 
-/// The back ends once they have started, or as they are when the time is up, and the whole cards.
-fn settled(witness: &Witness) -> Result<(Vec<pb::Backend>, Vec<pb::Device>)> {
+/// The back ends, once they have started or the timeout has passed, and the GPUs without their partitions.
+fn wait_for_backends(link: &DaemonLink) -> Result<(Vec<pb::Backend>, Vec<pb::Device>)> {
     let mut backends = Vec::new();
-    witness.wait_for(|| {
-        backends = witness.node()?.backends;
+    link.wait_for(|| {
+        backends = link.node()?.backends;
         let is_starting =
             backends.is_empty() || backends.iter().any(|it| it.state() == BackendState::Starting);
         Ok((!is_starting).then_some(()))
     })?;
-    let mut cards = witness.devices()?;
-    cards.retain(|device| device.parent_id.is_none() && health(device) != HealthState::Unknown);
-    Ok((backends, cards))
+    let mut gpus = link.devices()?;
+    gpus.retain(|device| device.parent_id.is_none() && health(device) != HealthState::Unknown);
+    Ok((backends, gpus))
 }
 
-fn judge(backend: &pb::Backend, cards: usize, witness: &Witness, sysfs: &Path) -> Option<Finding> {
+fn check_backend(backend: &pb::Backend, gpus: usize, link: &DaemonLink, sysfs: &Path) -> Option<Finding> {
     let (vendor, cure) = match backend.vendor() {
         pb::Vendor::Amd => (Vendor::Amd, "load amdgpu, and see whether `rocm-smi` works"),
         _ => (
@@ -69,52 +71,51 @@ fn judge(backend: &pb::Backend, cards: usize, witness: &Witness, sysfs: &Path) -
              If libnvidia-ml.so.1 is not on the loader's path, set devices.nvml_library",
         ),
     };
-    let (reason, reader) = (&backend.reason, witness.name());
+    let (reason, reader) = (&backend.reason, link.name());
     let version = backend.driver_version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
     Some(match backend.state() {
-        BackendState::Active if cards == 0 => {
+        BackendState::Active if gpus == 0 => {
             let cure =
                 "let the daemon open the device files, which a container or a device cgroup can forbid";
-            Finding::warning(format!("{vendor}{version} shows {reader} no card"), cure)
+            Finding::warning(format!("{vendor}{version} shows {reader} no GPU"), cure)
         }
-        BackendState::Active => Finding::ok(format!(
-            "{vendor}{version} shows {reader} {}",
-            counted(cards as u64, "card", "cards")
-        )),
+        BackendState::Active => {
+            Finding::ok(format!("{vendor}{version} shows {reader} {}", counted(gpus as u64, "GPU", "GPUs")))
+        }
         BackendState::Absent => {
-            let address = card_on_bus(sysfs, vendor)?;
-            Finding::warning(format!("the {vendor} card at {address} has no driver that can be read"), cure)
+            let address = gpu_on_bus(sysfs, vendor)?;
+            Finding::warning(format!("the {vendor} GPU at {address} has no driver that can be read"), cure)
         }
         BackendState::Released => Finding::warning(
             format!("an operator has made the daemon let go of {vendor}'s driver"),
             "wait for the lease's end, or run `gputally release --end`",
         ),
         BackendState::Starting => {
-            let timeout = humantime::format_duration(witness.timeout);
-            let cure = format!("try a longer --timeout; if that does not help, {HUNG}");
+            let timeout = humantime::format_duration(link.timeout);
+            let cure = format!("try a longer --timeout; if that does not help, {HANG_CURE}");
             Finding::failed(format!("{vendor}'s driver gave no answer in {timeout}"), cure)
         }
-        BackendState::Degraded => Finding::failed(format!("{vendor}: {reason}"), HUNG),
+        BackendState::Degraded => Finding::failed(format!("{vendor}: {reason}"), HANG_CURE),
         BackendState::Failed | BackendState::Unspecified => {
             Finding::failed(format!("{vendor}: {reason}"), cure)
         }
     })
 }
 
-fn unwell(card: &pb::Device) -> Option<Finding> {
-    let (state, reason) = (health(card), &card.health.as_ref()?.reason);
-    let detail = format!("{} is {} ({reason})", card.id, words(state.as_str_name(), "HEALTH_STATE_"));
+fn check_health(gpu: &pb::Device) -> Option<Finding> {
+    let (state, reason) = (health(gpu), &gpu.health.as_ref()?.reason);
+    let detail = format!("{} is {} ({reason})", gpu.id, words(state.as_str_name(), "HEALTH_STATE_"));
     match state {
-        HealthState::Lost | HealthState::Unresponsive => Some(Finding::failed(detail, HUNG)),
+        HealthState::Lost | HealthState::Unresponsive => Some(Finding::failed(detail, HANG_CURE)),
         HealthState::Degraded => {
-            Some(Finding::warning(detail, "see `gputally gpus --long`, and drain the card"))
+            Some(Finding::warning(detail, "see `gputally gpus --long`, and drain the GPU"))
         }
         _ => None,
     }
 }
 
-/// The address of one of the vendor's GPUs, whether or not a driver has it.
-fn card_on_bus(sysfs: &Path, vendor: Vendor) -> Option<String> {
+/// The PCI address of one of the vendor's GPUs, whether or not a driver is bound to it.
+fn gpu_on_bus(sysfs: &Path, vendor: Vendor) -> Option<String> {
     let mut devices = std::fs::read_dir(sysfs.join("bus/pci/devices")).ok()?.flatten();
     let found = devices.find(|device| {
         let number = |name| {

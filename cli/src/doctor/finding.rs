@@ -5,7 +5,7 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
-    /// It does not apply, or cannot be told.
+    /// The check does not apply, or cannot be made.
     Skipped,
     Ok,
     /// Something is not measured, or costs more, as may be intended.
@@ -17,7 +17,7 @@ pub enum Status {
 pub struct Finding {
     pub status: Status,
     pub detail: String,
-    /// Every warning and failure has one.
+    /// How to fix the problem. Every warning and failure has one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cure: Option<String>,
 }
@@ -39,7 +39,7 @@ impl Finding {
         Self { status: Status::Failed, ..Self::warning(detail, cure) }
     }
 
-    /// The product's errors and reasons end in their next step, after a semicolon.
+    /// Splits a message at its last semicolon, after which gputally's errors give the next step.
     pub fn from_message(message: &str, otherwise: &str) -> Self {
         let (detail, cure) = message.rsplit_once("; ").unwrap_or((message, otherwise));
         Self::failed(detail, cure)
@@ -49,7 +49,7 @@ impl Finding {
         Self::from_message(&format!("{what}: {error:#}"), "remove that cause, and run this again")
     }
 
-    /// Joins the faults, if there are any, and else the rest.
+    /// Joins the warnings and failures, or the other findings if there are none.
     pub fn of_all(mut parts: Vec<Self>) -> Self {
         let status = parts.iter().map(|part| part.status).max().unwrap_or(Status::Skipped);
         parts.retain(|part| part.status >= status.min(Status::Warning));

@@ -9,77 +9,75 @@ use anyhow::Result;
 use gputally_daemon::run_tag;
 use gputally_proto::v1::{RuntimeKind, RuntimeStatus};
 
-use super::driver::Nvidia;
+use super::daemon_link::DaemonLink;
+use super::driver::NvidiaState;
 use super::finding::Finding;
 use super::probe::{DONE, NO_LIBCUDA, PROBE};
-use super::witness::Witness;
 use crate::inject;
 
-/// The seconds by which a snapshot's readings can be older than its time.
-const LONGEST_ROUND: f64 = 0.5;
+/// The most seconds by which a snapshot's readings can be older than its timestamp.
+const MAX_READING_AGE: f64 = 0.5;
 
-pub fn shim(witness: &Witness) -> Finding {
+pub fn shim(link: &DaemonLink) -> Finding {
     let mut parts =
-        vec![arrival(witness).unwrap_or_else(|error| Finding::from_error("no child ran", &error))];
+        vec![check_arrival(link).unwrap_or_else(|error| Finding::from_error("no child ran", &error))];
     if std::env::var_os("GPUTALLY_LEVEL").is_some_and(|level| level == "off") {
         parts.push(Finding::warning("GPUTALLY_LEVEL is off here, so jobs would not be measured", "unset it"));
     }
     Finding::of_all(parts)
 }
 
-fn arrival(witness: &Witness) -> Result<Finding> {
-    let child = Patient::start(witness, &[])?;
-    let said = child.said.join(", ");
-    if let Some(trouble) = &child.trouble {
-        let cure = "see whether the shim's folder is mounted noexec, and what SELinux or AppArmor logs";
-        return Ok(Finding::failed(format!("the child failed: {trouble} {said}").trim_end(), cure));
+fn check_arrival(link: &DaemonLink) -> Result<Finding> {
+    let child = ProbeChild::start(link, &[])?;
+    let printed = child.printed.join(", ");
+    if let Some(error) = &child.error {
+        let cure = "see whether the shim's directory is mounted noexec, and what SELinux or AppArmor logs";
+        return Ok(Finding::failed(format!("the child failed: {error} {printed}").trim_end(), cure));
     }
-    if !said.contains("segment offered") {
+    if !printed.contains("segment offered") {
         let cure = "see the sockets check, and unset GPUTALLY_SOCKETS unless it names the daemon's shim.sock";
-        return Ok(Finding::failed(format!("the shim was loaded, but reached no daemon: {said}"), cure));
+        return Ok(Finding::failed(format!("the shim was loaded, but reached no daemon: {printed}"), cure));
     }
-    let daemon = witness.name();
-    Ok(
-        match witness.wait_for(|| Ok(witness.process(&child.name)?.filter(|found| found.level.is_some())))? {
-            Some(_) => Finding::ok(format!("a child with the shim arrived at {daemon}")),
-            None => Finding::failed(
-                format!("a child offered its segment, but {daemon} does not list it"),
-                "look for a refusal in the daemon's log, and see that it is in the host's PID namespace",
-            ),
-        },
-    )
+    let name = link.name();
+    Ok(match link.wait_for(|| Ok(link.process(&child.name)?.filter(|found| found.level.is_some())))? {
+        Some(_) => Finding::ok(format!("a child with the shim arrived at {name}")),
+        None => Finding::failed(
+            format!("a child offered its segment, but {name} does not list it"),
+            "look for a refusal in the daemon's log, and see that it is in the host's PID namespace",
+        ),
+    })
 }
 
-pub fn cupti(witness: &Witness, nvidia: Nvidia) -> Finding {
+pub fn cupti(link: &DaemonLink, nvidia: NvidiaState) -> Finding {
     match (nvidia, inject::other_cuda_tool()) {
-        (Nvidia::Absent, _) => Finding::skipped("there is no NVIDIA driver"),
-        (Nvidia::Unusable, _) => Finding::skipped("NVIDIA's driver is not in order"),
-        (Nvidia::Usable, Some(tool)) => Finding::warning(
+        (NvidiaState::Absent, _) => Finding::skipped("there is no NVIDIA driver"),
+        (NvidiaState::Unusable, _) => Finding::skipped("NVIDIA's driver is not in order"),
+        (NvidiaState::Usable, Some(tool)) => Finding::warning(
             format!("CUDA_INJECTION64_PATH names {}, so CUDA is not measured", tool.display()),
             "unset it",
         ),
-        (Nvidia::Usable, None) => {
-            adapter(witness).unwrap_or_else(|error| Finding::from_error("CUDA was not tried", &error))
+        (NvidiaState::Usable, None) => {
+            check_adapter(link).unwrap_or_else(|error| Finding::from_error("CUDA was not tried", &error))
         }
     }
 }
 
-fn adapter(witness: &Witness) -> Result<Finding> {
-    let child = Patient::start(witness, &["--cuda"])?;
-    if let Some(trouble) = &child.trouble {
-        let cure = if trouble.starts_with(NO_LIBCUDA) {
-            "install the driver's compute libraries, or add their folder to LD_LIBRARY_PATH"
+fn check_adapter(link: &DaemonLink) -> Result<Finding> {
+    let child = ProbeChild::start(link, &["--cuda"])?;
+    if let Some(error) = &child.error {
+        let cure = if error.starts_with(NO_LIBCUDA) {
+            "install the driver's compute libraries, or add their directory to LD_LIBRARY_PATH"
         } else {
             "see whether CUDA programs run here without gputally, and what CUDA_VISIBLE_DEVICES holds"
         };
-        return Ok(Finding::failed(format!("a child could not start CUDA: {trouble}"), cure));
+        return Ok(Finding::failed(format!("a child could not start CUDA: {error}"), cure));
     }
-    // The adapter counts as active while it starts, so only a later look tells how that ended.
+    // The adapter counts as active while it starts, so only a later snapshot tells whether it succeeded.
     let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
-    let found = witness.wait_for(|| {
-        let taken = witness.node()?.snapshot_time.unwrap_or_default();
-        let is_later = taken.seconds as f64 + f64::from(taken.nanos) / 1e9 > started + LONGEST_ROUND;
-        let mut runtimes = witness.process(&child.name)?.into_iter().flat_map(|found| found.runtimes);
+    let found = link.wait_for(|| {
+        let taken = link.node()?.snapshot_time.unwrap_or_default();
+        let is_later = taken.seconds as f64 + f64::from(taken.nanos) / 1e9 > started + MAX_READING_AGE;
+        let mut runtimes = link.process(&child.name)?.into_iter().flat_map(|found| found.runtimes);
         Ok(runtimes.find(|runtime| is_later && runtime.kind() == RuntimeKind::Cuda))
     })?;
     let Some(runtime) = found else {
@@ -90,7 +88,7 @@ fn adapter(witness: &Witness) -> Result<Finding> {
         Finding::from_message(&runtime.reason, "name a libcupti that suits the driver in GPUTALLY_CUPTI");
     Ok(match runtime.status() {
         RuntimeStatus::Active => {
-            let library = child.said.iter().find_map(|line| line.strip_prefix("using "));
+            let library = child.printed.iter().find_map(|line| line.strip_prefix("using "));
             Finding::ok(format!("CUDA loaded the shim, which subscribed to {}", library.unwrap_or("CUPTI")))
         }
         RuntimeStatus::Failed if runtime.reason.starts_with("no libcupti was found") => Finding::warning(
@@ -102,17 +100,17 @@ fn adapter(witness: &Witness) -> Result<Finding> {
     })
 }
 
-/// A probe that has done its part, or failed to. Dropping it kills it.
-struct Patient {
+/// A probe process that has finished its calls, or failed to. Dropping this kills it.
+struct ProbeChild {
     process: Child,
     name: String,
     /// What the shim and the loader printed.
-    said: Vec<String>,
-    trouble: Option<String>,
+    printed: Vec<String>,
+    error: Option<String>,
 }
 
-impl Patient {
-    fn start(witness: &Witness, flags: &[&str]) -> Result<Self> {
+impl ProbeChild {
+    fn start(link: &DaemonLink, flags: &[&str]) -> Result<Self> {
         let tag = run_tag();
         let name = format!("doctor-{:08x}", tag >> 32);
         let (output, input) = io::pipe()?;
@@ -121,39 +119,36 @@ impl Patient {
             .args(flags)
             .envs(inject::hooks()?)
             .envs([("GPUTALLY_LEVEL", "full"), ("GPUTALLY_DEBUG", "1"), ("GPUTALLY_RUN", &tag.to_string())])
-            .env("GPUTALLY_SOCKETS", witness.sockets()?)
+            .env("GPUTALLY_SOCKETS", link.sockets()?)
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(input)
             .spawn()?;
-        let mut child = Self { process, name, said: Vec::new(), trouble: None };
+        let mut child = Self { process, name, printed: Vec::new(), error: None };
 
-        let (tell, told) = mpsc::channel();
+        let (sender, receiver) = mpsc::channel();
         let mut lines = BufReader::new(output).split(b'\n').map_while(Result::ok);
-        std::thread::Builder::new().spawn(move || lines.try_for_each(|line| tell.send(line)))?;
-        let deadline = Instant::now() + witness.timeout;
-        child.trouble = loop {
-            let line = match told.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+        std::thread::Builder::new().spawn(move || lines.try_for_each(|line| sender.send(line)))?;
+        let deadline = Instant::now() + link.timeout;
+        child.error = loop {
+            let line = match receiver.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(line) => String::from_utf8_lossy(&line).into_owned(),
                 Err(RecvTimeoutError::Disconnected) => break Some("it died".to_owned()),
                 Err(RecvTimeoutError::Timeout) => {
-                    break Some(format!(
-                        "it gave no answer in {}",
-                        humantime::format_duration(witness.timeout)
-                    ));
+                    break Some(format!("it gave no answer in {}", humantime::format_duration(link.timeout)));
                 }
             };
             match line.strip_prefix(DONE) {
-                Some(trouble) => break Some(trouble.to_owned()).filter(|trouble| !trouble.is_empty()),
-                None => child.said.push(line.trim_start_matches("gputally: ").to_owned()),
+                Some(error) => break Some(error.to_owned()).filter(|error| !error.is_empty()),
+                None => child.printed.push(line.trim_start_matches("gputally: ").to_owned()),
             }
         };
         Ok(child)
     }
 }
 
-impl Drop for Patient {
-    /// It is not waited for, since a process that is stuck in a driver outlives the signal.
+impl Drop for ProbeChild {
+    /// The child is not waited for, since a process that is stuck in a driver outlives the signal.
     fn drop(&mut self) {
         let _ = self.process.kill();
     }

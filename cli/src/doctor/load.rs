@@ -1,4 +1,4 @@
-//! The check that runs `gputally load` under the shim, and holds the report to the load's own account.
+//! The check that runs `gputally load` under the shim, and compares the report with the load's own counts.
 
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
@@ -13,7 +13,7 @@ use crate::load::{Account, DeviceAccount, Runtime};
 use crate::run;
 use crate::view::text::{bytes, seconds};
 
-/// The share of the kernels' time by which the two may differ.
+/// The fraction by which the two kernel times may differ.
 const TOLERANCE: f64 = 0.02;
 
 pub fn check(devices: &str, limit: Duration) -> Finding {
@@ -24,8 +24,8 @@ pub fn check(devices: &str, limit: Duration) -> Finding {
 }
 
 fn measure(devices: &str, limit: Duration) -> Result<(Account, Job)> {
-    let (folder, binary) = (run::private_folder()?, std::env::current_exe()?);
-    let file = folder.path().join("report.json");
+    let (dir, binary) = (run::private_dir()?, std::env::current_exe()?);
+    let file = dir.path().join("report.json");
     let mut command = Command::new(&binary);
     command.args(["run", "--json"]).arg(&file).arg("--").arg(&binary);
     command
@@ -33,10 +33,10 @@ fn measure(devices: &str, limit: Duration) -> Result<(Account, Job)> {
         .arg(format!("--device={devices}"));
     command.env("GPUTALLY_LEVEL", "full").env_remove("GPUTALLY_DEBUG");
     let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-    let (pid, (tell, told)) = (Pid::from_child(&child), mpsc::channel());
-    std::thread::Builder::new().spawn(move || tell.send(child.wait_with_output()))?;
-    let Ok(output) = told.recv_timeout(limit) else {
-        // The load takes a second signal as the order not to wait for its driver.
+    let (pid, (sender, receiver)) = (Pid::from_child(&child), mpsc::channel());
+    std::thread::Builder::new().spawn(move || sender.send(child.wait_with_output()))?;
+    let Ok(output) = receiver.recv_timeout(limit) else {
+        // A second signal makes the load exit without waiting for its driver.
         [Signal::INT, Signal::TERM]
             .into_iter()
             .for_each(|signal| _ = rustix::process::kill_process(pid, signal));
@@ -44,8 +44,8 @@ fn measure(devices: &str, limit: Duration) -> Result<(Account, Job)> {
     };
     let output = output?;
     if !output.status.success() {
-        let said = String::from_utf8_lossy(&output.stderr);
-        let first = said
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let first = stderr
             .lines()
             .find_map(|line| line.strip_prefix("gputally: ").filter(|it| !it.starts_with("job ")));
         bail!("{}", first.map_or_else(|| output.status.to_string(), str::to_owned));
@@ -79,7 +79,7 @@ fn compare(own: &DeviceAccount, job: &Job) -> Finding {
         ("bytes to the host", seen.device_to_host_bytes(), own.device_to_host_bytes),
     ];
     let cure =
-        "do not trust this device's figures; run this again on an idle node, and report it if it lasts";
+        "do not trust this device's metrics; run this again on an idle node, and report it if it lasts";
     if let Some((what, seen, own)) = counts.into_iter().find(|(_, seen, own)| seen != own) {
         return Finding::failed(
             format!("on {name} the shim counted {seen} {what}, and the load {own}"),

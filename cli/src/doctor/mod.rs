@@ -1,5 +1,6 @@
 //! `gputally doctor`: checks the node's set-up, and names the cure for each fault.
 
+mod daemon_link;
 mod driver;
 mod finding;
 mod injection;
@@ -7,7 +8,6 @@ mod load;
 mod node;
 mod probe;
 mod system;
-mod witness;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -19,18 +19,18 @@ use clap::Args;
 use gputally_daemon::server;
 use serde::Serialize;
 
+use self::daemon_link::DaemonLink;
 use self::finding::{Finding, Status};
 pub use self::probe::{PROBE, Probe};
-use self::witness::Witness;
 use crate::arguments::{self, Drivers};
 use crate::view::text::{counted, paragraph};
 use crate::{configure, print};
 
-/// In the order in which [`examine`] makes them.
+/// The checks, in the order in which [`run_checks`] runs them.
 const CHECKS: [&str; 9] =
     ["configuration", "daemon", "sockets", "permissions", "cgroups", "clock", "driver", "injection", "cupti"];
-/// What a check may take besides its waits.
-const LEEWAY: Duration = Duration::from_secs(5);
+/// The time that a check may take beyond its timeouts.
+const CHECK_MARGIN: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -66,34 +66,34 @@ struct Diagnosis {
     checks: Vec<Check>,
 }
 
-/// The checks run on another thread, which is left behind if even a file system hangs under it.
+/// The checks run on another thread, which is abandoned if a file system or a driver makes it hang.
 pub fn main(mut arguments: Arguments, runtime_dir: Option<PathBuf>) -> Result<ExitCode> {
     arguments.timeout = arguments.timeout.min(Duration::from_secs(24 * 60 * 60));
-    let (json, strict, limit) = (arguments.json, arguments.strict, arguments.timeout * 2 + LEEWAY);
+    let (json, strict, limit) = (arguments.json, arguments.strict, arguments.timeout * 2 + CHECK_MARGIN);
     let names = CHECKS.into_iter().chain(arguments.load.is_some().then_some("load"));
-    let (tell, told) = mpsc::channel();
+    let (sender, receiver) = mpsc::channel();
     std::thread::Builder::new()
-        .spawn(move || examine(&arguments, runtime_dir, &|found| _ = tell.send(found)))?;
+        .spawn(move || run_checks(&arguments, runtime_dir, &|found| _ = sender.send(found)))?;
 
     let (mut checks, mut is_stuck) = (Vec::new(), false);
     for name in names {
         let finding = if is_stuck {
             Finding::skipped("an earlier check did not end")
         } else {
-            told.recv_timeout(limit).unwrap_or_else(|_| {
+            receiver.recv_timeout(limit).unwrap_or_else(|_| {
                 is_stuck = true;
                 let cure = "look for a file system or a driver that hangs, with `dmesg` and `findmnt`";
                 Finding::failed("the check did not end", cure)
             })
         };
         if !json {
-            print::answer(lines(name, &finding).as_bytes())?;
+            print::answer(format_finding(name, &finding).as_bytes())?;
         }
         checks.push(Check { name, finding });
     }
     if !is_stuck {
-        // The channel closes once the private daemon's folder is gone.
-        let _ = told.recv_timeout(LEEWAY);
+        // The channel closes once the private daemon's directory is gone.
+        let _ = receiver.recv_timeout(CHECK_MARGIN);
     }
 
     let count = |status| checks.iter().filter(|check| check.finding.status == status).count() as u64;
@@ -112,53 +112,53 @@ pub fn main(mut arguments: Arguments, runtime_dir: Option<PathBuf>) -> Result<Ex
     Ok(if failures > 0 || strict && warnings > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn examine(arguments: &Arguments, runtime_dir: Option<PathBuf>, tell: &dyn Fn(Finding)) {
+fn run_checks(arguments: &Arguments, runtime_dir: Option<PathBuf>, report: &dyn Fn(Finding)) {
     let Arguments { timeout, config, drivers, .. } = arguments;
     let (finding, settings) = node::configuration(configure::file_in_force(config.as_deref()), drivers);
-    tell(finding);
+    report(finding);
     let runtime_dir = runtime_dir.or(settings.runtime_dir.clone());
     let runtime_dir = runtime_dir.as_deref().unwrap_or(Path::new(arguments::DEFAULT_RUNTIME_DIR));
 
     let (finding, answer) = node::daemon(runtime_dir, *timeout);
-    tell(finding);
-    tell(node::sockets(runtime_dir, answer.is_some()));
+    report(finding);
+    report(node::sockets(runtime_dir, answer.is_some()));
 
-    let daemons = answer.as_ref().and_then(|node| node.surroundings.as_ref());
+    let daemon_env = answer.as_ref().and_then(|node| node.surroundings.as_ref());
     let own = server::surroundings();
-    tell(system::permissions(daemons));
-    tell(system::cgroups(daemons.unwrap_or(&own)));
-    tell(system::clock(&own, daemons));
+    report(system::permissions(daemon_env));
+    report(system::cgroups(daemon_env.unwrap_or(&own)));
+    report(system::clock(&own, daemon_env));
 
-    // The node's daemon knows nothing of drivers that are named here.
-    let witness = if answer.is_some() && drivers.sysfs.is_none() && drivers.nvml_library.is_none() {
-        Ok(Witness::of_node(runtime_dir, *timeout))
+    // The node's daemon does not use drivers that are named on this command line.
+    let link = if answer.is_some() && drivers.sysfs.is_none() && drivers.nvml_library.is_none() {
+        Ok(DaemonLink::of_node(runtime_dir, *timeout))
     } else {
-        Witness::private(settings.clone(), *timeout)
+        DaemonLink::private(settings.clone(), *timeout)
     };
-    match &witness {
-        Ok(witness) => {
-            let (finding, nvidia) = driver::check(witness, &settings.devices.sysfs);
-            tell(finding);
-            let finding = injection::shim(witness);
+    match &link {
+        Ok(link) => {
+            let (finding, nvidia) = driver::check(link, &settings.devices.sysfs);
+            report(finding);
+            let finding = injection::shim(link);
             let is_injected = finding.status != Status::Failed;
-            tell(finding);
-            tell(if is_injected {
-                injection::cupti(witness, nvidia)
+            report(finding);
+            report(if is_injected {
+                injection::cupti(link, nvidia)
             } else {
                 Finding::skipped("injection fails")
             });
         }
         Err(error) => {
-            tell(Finding::from_error("cannot start a private daemon", error));
-            (0..2).for_each(|_| tell(Finding::skipped("it needs a daemon")));
+            report(Finding::from_error("cannot start a private daemon", error));
+            (0..2).for_each(|_| report(Finding::skipped("it needs a daemon")));
         }
     }
     if let Some(devices) = &arguments.load {
-        tell(load::check(devices, *timeout * 2));
+        report(load::check(devices, *timeout * 2));
     }
 }
 
-fn lines(name: &str, finding: &Finding) -> String {
+fn format_finding(name: &str, finding: &Finding) -> String {
     let status = match finding.status {
         Status::Skipped => "skipped",
         Status::Ok => "ok",

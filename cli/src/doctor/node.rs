@@ -10,14 +10,14 @@ use gputally_daemon::{API_SOCKET, SHIM_SOCKET, Settings};
 use gputally_proto::v1 as pb;
 use rustix::fs::Access;
 
+use super::daemon_link::DaemonLink;
 use super::finding::Finding;
-use super::witness::Witness;
 use crate::arguments::Drivers;
 use crate::configure;
 
 const RESTART: &str = "restart the daemon, with `systemctl restart gputally`";
-/// A sound daemon collects every second.
-const OLDEST_SECONDS: i64 = 30;
+/// A healthy daemon collects every second.
+const MAX_SNAPSHOT_AGE_SECONDS: i64 = 30;
 
 /// With a bad file, the other checks go on with the defaults.
 pub fn configuration(path: Option<&Path>, drivers: &Drivers) -> (Finding, Settings) {
@@ -45,7 +45,7 @@ pub fn configuration(path: Option<&Path>, drivers: &Drivers) -> (Finding, Settin
     }
 }
 
-/// A site may want the devices' series alone, so the lack of jobs' is no fault.
+/// A site may want only the devices' series, so missing job series are no fault.
 fn metrics(settings: &Metrics) -> Option<Finding> {
     let is_open = |path: &&Path| {
         path.metadata().is_ok_and(|found| found.mode() & 0o004 != 0)
@@ -63,23 +63,24 @@ pub fn daemon(runtime_dir: &Path, timeout: Duration) -> (Finding, Option<pb::Nod
     let socket = runtime_dir.join(API_SOCKET);
     if socket.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
         let detail = format!("none is running at {}, so only `gputally run` measures", socket.display());
-        let cure = "start it with `systemctl enable --now gputally`, or name its folder with --runtime-dir";
+        let cure =
+            "start it with `systemctl enable --now gputally`, or name its directory with --runtime-dir";
         return (Finding::warning(detail, cure), None);
     }
-    match Witness::of_node(runtime_dir, timeout).node() {
-        Ok(node) => (judge(&node, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()), Some(node)),
+    match DaemonLink::of_node(runtime_dir, timeout).node() {
+        Ok(node) => (check_node(&node, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()), Some(node)),
         Err(error) => (Finding::from_message(&format!("{error:#}"), RESTART), None),
     }
 }
 
-fn judge(node: &pb::Node, now: Duration) -> Finding {
+fn check_node(node: &pb::Node, now: Duration) -> Finding {
     let mut parts = vec![Finding::ok(format!("version {} answers", node.version))];
     if node.version != env!("CARGO_PKG_VERSION") {
         let detail = format!("it is version {}, and this is {}", node.version, env!("CARGO_PKG_VERSION"));
         parts.push(Finding::warning(detail, RESTART));
     }
     let age = now.as_secs().cast_signed() - node.snapshot_time.unwrap_or_default().seconds;
-    if age > OLDEST_SECONDS {
+    if age > MAX_SNAPSHOT_AGE_SECONDS {
         parts.push(Finding::failed(format!("it answers, but last collected {age} s ago"), RESTART));
     }
     if let Some(history) =
@@ -110,7 +111,7 @@ pub fn sockets(runtime_dir: &Path, daemon_answers: bool) -> Finding {
         let detail = format!("every user can write in {shown}, and so pose as the daemon");
         parts.push(Finding::failed(detail, format!("run `chmod o-w {shown}`")));
     }
-    if let Some(closed) = real.ancestors().find(|folder| mode(folder).is_some_and(|mode| mode & 0o001 == 0)) {
+    if let Some(closed) = real.ancestors().find(|dir| mode(dir).is_some_and(|mode| mode & 0o001 == 0)) {
         let closed = closed.display();
         let detail = format!("other users cannot enter {closed}, so their jobs cannot report");
         parts.push(Finding::warning(
@@ -118,48 +119,50 @@ pub fn sockets(runtime_dir: &Path, daemon_answers: bool) -> Finding {
             format!("run `chmod o+x {closed}`, or choose another runtime_dir"),
         ));
     }
-    parts.extend([API_SOCKET, SHIM_SOCKET].into_iter().filter_map(|name| fault(&runtime_dir.join(name))));
+    parts.extend(
+        [API_SOCKET, SHIM_SOCKET].into_iter().filter_map(|name| check_socket(&runtime_dir.join(name))),
+    );
     Finding::of_all(parts)
 }
 
-fn fault(socket: &Path) -> Option<Finding> {
+fn check_socket(socket: &Path) -> Option<Finding> {
     let path = socket.display();
-    let opening = format!("run `chmod 666 {path}`");
+    let chmod = format!("run `chmod 666 {path}`");
     Some(match socket.metadata() {
         Err(error) if error.kind() == ErrorKind::NotFound => Finding::failed(
             format!("{path} is missing"),
-            format!("{RESTART}; a container needs the whole folder"),
+            format!("{RESTART}; a container needs the whole directory"),
         ),
         Err(error) => {
-            Finding::failed(format!("{path}: {error}"), "let every user enter the folders above it")
+            Finding::failed(format!("{path}: {error}"), "let every user enter the directories above it")
         }
         Ok(found) if !found.file_type().is_socket() => {
             Finding::failed(format!("{path} is no socket"), format!("move it, and {RESTART}"))
         }
         Ok(_) if rustix::fs::access(socket, Access::WRITE_OK).is_err() => {
-            Finding::failed(format!("you may not connect to {path}"), opening)
+            Finding::failed(format!("you may not connect to {path}"), chmod)
         }
         Ok(found) if found.mode() & 0o002 == 0 => {
-            Finding::warning(format!("not every user may connect to {path}"), opening)
+            Finding::warning(format!("not every user may connect to {path}"), chmod)
         }
         Ok(_) => return None,
     })
 }
 
 #[test]
-fn a_daemon_that_answers_can_still_be_unwell() {
+fn a_daemon_that_answers_can_still_be_unhealthy() {
     use super::finding::Status;
 
-    let sound = pb::Node { version: env!("CARGO_PKG_VERSION").into(), ..Default::default() };
+    let healthy = pb::Node { version: env!("CARGO_PKG_VERSION").into(), ..Default::default() };
     let history = Some(pb::History { state: pb::HistoryState::Failing.into(), problem: "Full.".into() });
     let refused_segments = vec![pb::SegmentRefusal { cause: pb::RefusalCause::Version.into(), count: 2 }];
     for (node, age, expected) in [
-        (sound.clone(), 1, Status::Ok),
-        (sound.clone(), 31, Status::Failed),
-        (pb::Node { version: "0.0.1".into(), ..sound.clone() }, 1, Status::Warning),
-        (pb::Node { history, ..sound.clone() }, 1, Status::Failed),
-        (pb::Node { refused_segments, ..sound }, 1, Status::Warning),
+        (healthy.clone(), 1, Status::Ok),
+        (healthy.clone(), 31, Status::Failed),
+        (pb::Node { version: "0.0.1".into(), ..healthy.clone() }, 1, Status::Warning),
+        (pb::Node { history, ..healthy.clone() }, 1, Status::Failed),
+        (pb::Node { refused_segments, ..healthy }, 1, Status::Warning),
     ] {
-        assert_eq!(judge(&node, Duration::from_secs(age)).status, expected, "{node:?}");
+        assert_eq!(check_node(&node, Duration::from_secs(age)).status, expected, "{node:?}");
     }
 }

@@ -1,4 +1,4 @@
-//! The child that the doctor starts with the shim. It does what a job would, and waits to be seen.
+//! The child that the doctor starts with the shim. It makes the calls that a job would, and waits to be killed.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char, c_int, c_uint};
@@ -13,13 +13,13 @@ use crate::print;
 
 /// The hidden subcommand.
 pub const PROBE: &str = "doctor-probe";
-/// Starts its last line, which goes on with what went wrong, if anything did.
+/// The prefix of the probe's last line. The rest of that line is the error, if any.
 pub const DONE: &str = "probe done: ";
 pub const NO_LIBCUDA: &str = "cannot load libcuda.so.1";
 
 #[derive(Args)]
 pub struct Probe {
-    /// The process name by which the doctor finds it.
+    /// The process name by which the doctor finds the probe.
     name: String,
     #[arg(long)]
     cuda: bool,

@@ -43,12 +43,12 @@ pub fn permissions(daemon: Option<&Surroundings>) -> Finding {
             "run it from gputally.service, or give it AmbientCapabilities=CAP_SYS_PTRACE CAP_DAC_READ_SEARCH",
         ),
     });
-    for (namespace, harm) in [
+    for (namespace, effect) in [
         ("pid", "it misses the processes outside, and the driver's PIDs are not its own"),
         ("user", "its capabilities do not reach the host's users"),
     ] {
         if is_private(daemon, namespace) {
-            let detail = format!("the daemon has a {namespace} namespace of its own, so {harm}");
+            let detail = format!("the daemon has a {namespace} namespace of its own, so {effect}");
             parts.push(Finding::warning(
                 detail,
                 "run it on the host, or in a container with the host's namespaces",
@@ -82,18 +82,18 @@ pub fn cgroups(seen: &Surroundings) -> Finding {
 
 pub fn clock(own: &Surroundings, daemon: Option<&Surroundings>) -> Finding {
     let file = OsStr::from_bytes(CLOCK_SOURCE.to_bytes());
-    let sound = String::from_utf8_lossy(SOUND_SOURCE.trim_ascii());
-    let harm = "so the shim pays for a slower clock in every call that it times";
+    let fast_source = String::from_utf8_lossy(SOUND_SOURCE.trim_ascii());
+    let effect = "so the shim pays for a slower clock in every call that it times";
     let mut parts = vec![match std::fs::read_to_string(file) {
-        Ok(source) if source.trim() == sound => {
-            Finding::ok(format!("the shim reads the cycle counter ({sound})"))
+        Ok(source) if source.trim() == fast_source => {
+            Finding::ok(format!("the shim reads the cycle counter ({fast_source})"))
         }
         Ok(source) => Finding::warning(
-            format!("the kernel's clock source is {}, {harm}", source.trim()),
-            format!("boot with clocksource={sound}, unless `dmesg` calls it unstable"),
+            format!("the kernel's clock source is {}, {effect}", source.trim()),
+            format!("boot with clocksource={fast_source}, unless `dmesg` calls it unstable"),
         ),
         Err(error) => Finding::warning(
-            format!("cannot read {}: {error}, {harm}", file.display()),
+            format!("cannot read {}: {error}, {effect}", file.display()),
             "mount /sys where jobs run",
         ),
     }];

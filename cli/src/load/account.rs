@@ -1,4 +1,4 @@
-//! What a load says that it did. Names that a report has too mean the same there.
+//! A load's own counts and times. A field that a job's report also has means the same there.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 use super::engine::{Device, Runtime};
-use super::{Memory, Touch, spelled};
+use super::options::{Memory, Touch, value_name};
 use crate::print;
 use crate::view::table::Column::{Figure, Rest, Text};
 use crate::view::table::Table;
@@ -17,12 +17,12 @@ pub struct Account {
     pub memory: Memory,
     pub touch: Touch,
     pub duty: f64,
-    /// A signal or another device's error ended it early.
+    /// Whether a signal or another device's error ended the load early.
     pub interrupted: bool,
     pub devices: Vec<DeviceAccount>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DeviceAccount {
     pub device: String,
@@ -34,9 +34,9 @@ pub struct DeviceAccount {
     pub seconds: f64,
     pub kernels: u64,
     pub kernel_seconds: f64,
-    /// What kernels read, and what they wrote.
+    /// The bytes that kernels read, plus those that they wrote.
     pub touched_bytes: u64,
-    /// The time of the kernels that did so.
+    /// The time of the kernels that touched memory.
     pub touch_seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bandwidth_bytes_per_second: Option<f64>,
@@ -57,17 +57,7 @@ impl DeviceAccount {
             runtime: device.runtime,
             local_id: device.local_id,
             size_bytes: size as u64,
-            seconds: 0.0,
-            kernels: 0,
-            kernel_seconds: 0.0,
-            touched_bytes: 0,
-            touch_seconds: 0.0,
-            bandwidth_bytes_per_second: None,
-            host_to_device_bytes: 0,
-            host_to_device_seconds: 0.0,
-            device_to_host_bytes: 0,
-            device_to_host_seconds: 0.0,
-            wrong_words: None,
+            ..Self::default()
         }
     }
 
@@ -76,7 +66,7 @@ impl DeviceAccount {
         Self { bandwidth_bytes_per_second: bandwidth, ..self }
     }
 
-    pub(super) fn damage(&self) -> Option<anyhow::Error> {
+    pub(super) fn corruption(&self) -> Option<anyhow::Error> {
         let wrong = counted(self.wrong_words.filter(|&count| count > 0)?, "word", "words");
         Some(anyhow!("{}: {wrong} came back wrong; its memory or its driver is faulty", self.device))
     }
@@ -84,7 +74,7 @@ impl DeviceAccount {
 
 impl fmt::Display for Account {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (memory, touch) = (spelled(self.memory), spelled(self.touch));
+        let (memory, touch) = (value_name(self.memory), value_name(self.touch));
         for own in &self.devices {
             let (model, size) = (escaped(&own.model), bytes(own.size_bytes as f64));
             writeln!(
@@ -121,7 +111,7 @@ impl fmt::Display for Account {
 pub fn list(devices: &[Device]) -> String {
     let mut table = Table::new("", [Text("DEVICE"), Rest("MODEL"), Figure("MEMORY"), Text("KINDS")]);
     for device in devices {
-        let kinds: Vec<_> = device.memory_kinds.iter().map(|&kind| spelled(kind)).collect();
+        let kinds: Vec<_> = device.memory_kinds.iter().map(|&kind| value_name(kind)).collect();
         table.row([
             device.name.clone(),
             device.model.clone(),

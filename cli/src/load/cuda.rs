@@ -6,10 +6,12 @@ use std::ptr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 
-use super::Memory;
-use super::engine::{Device, Engine, HostBlock, Ran, Runtime, Stretch, VECTOR, functions};
+use super::engine::{
+    BlockRange, Device, Engine, Handles, HostBlock, KernelTime, Runtime, VECTOR, functions, loaded,
+};
+use super::options::Memory;
 
 const KERNELS: &str = concat!(include_str!("kernels.ptx"), "\0");
 const OUT_OF_MEMORY: i32 = 2;
@@ -20,9 +22,9 @@ const KINDS: [(Memory, i32); 3] = [(Memory::Managed, 83), (Memory::Pinned, 19), 
 const ATTACH_GLOBAL: u32 = 1;
 const DEVICE_MAP: u32 = 2;
 const BLOCKING_SYNC: u32 = 1;
-/// All of a grid is resident at once, so that each pass goes over the whole stretch and not a cached part.
-const GROUPS_EACH: u32 = 4;
-const GROUP: u32 = 256;
+/// The whole grid is resident at once, so that each pass goes over the whole range and not a cached part.
+const GROUPS_PER_UNIT: u32 = 4;
+const GROUP_SIZE: u32 = 256;
 
 functions!(Api {
     cuInit(u32);
@@ -64,10 +66,6 @@ macro_rules! call {
 }
 
 impl Api {
-    fn get() -> Result<&'static Self> {
-        API.as_ref().map_err(|why| anyhow!("{why}"))
-    }
-
     fn check(&self, call: &str, code: i32) -> Result<()> {
         let mut name = ptr::null();
         match code {
@@ -96,7 +94,7 @@ pub fn is_installed() -> bool {
 }
 
 pub fn devices() -> Result<Vec<Device>> {
-    let (api, mut count) = (Api::get()?, 0);
+    let (api, mut count) = (loaded(&API)?, 0);
     call!(api, cuInit(0))?;
     call!(api, cuDeviceGetCount(&mut count))?;
     let describe = |ordinal: i32| {
@@ -123,8 +121,8 @@ pub fn devices() -> Result<Vec<Device>> {
 }
 
 pub fn open(device: &Device) -> Result<Box<dyn Engine>> {
-    let (api, device, mut context) = (Api::get()?, device.handle.try_into()?, 0);
-    let groups = api.attribute(device, MULTIPROCESSORS)? * GROUPS_EACH;
+    let (api, device, mut context) = (loaded(&API)?, device.handle.try_into()?, 0);
+    let groups = api.attribute(device, MULTIPROCESSORS)? * GROUPS_PER_UNIT;
     call!(api, cuDevicePrimaryCtxRetain(&mut context, device))?;
     let mut cuda = Cuda {
         api,
@@ -138,19 +136,22 @@ pub fn open(device: &Device) -> Result<Box<dyn Engine>> {
         events: [0; 2],
         launched: Vec::new(),
         blocks: Vec::new(),
+        handles: Handles::default(),
     };
-    cuda.enter()?;
+    cuda.make_current()?;
     call!(api, cuModuleLoadData(&mut cuda.module, KERNELS.as_ptr()))?;
+    cuda.handles.keep(cuda.module, api.cuModuleUnload);
     call!(api, cuModuleGetFunction(&mut cuda.spin, cuda.module, c"spin".as_ptr()))?;
     call!(api, cuModuleGetFunction(&mut cuda.sweep, cuda.module, c"sweep".as_ptr()))?;
     call!(api, cuMemAlloc_v2(&mut cuda.sink, VECTOR))?;
+    cuda.handles.keep(cuda.sink, api.cuMemFree_v2);
     for event in &mut cuda.events {
         call!(api, cuEventCreate(event, BLOCKING_SYNC))?;
+        cuda.handles.keep(*event, api.cuEventDestroy_v2);
     }
     Ok(Box::new(cuda))
 }
 
-/// A handle is 0 until it has been made.
 struct Cuda {
     api: &'static Api,
     device: i32,
@@ -164,6 +165,7 @@ struct Cuda {
     /// The kernels that have run before.
     launched: Vec<usize>,
     blocks: Vec<Block>,
+    handles: Handles,
 }
 
 /// Host and device have one address space, so one address serves both.
@@ -175,30 +177,33 @@ struct Block {
 }
 
 impl Cuda {
-    /// A context is current for one thread, and we are opened on one and used on another.
-    fn enter(&self) -> Result<()> {
+    /// Makes the context current, since the engine is opened on one thread and used on another.
+    fn make_current(&self) -> Result<()> {
         call!(self.api, cuCtxSetCurrent(self.context))
     }
 
-    /// Where `bytes` from the `start`th vector of a block are, and whether only the device can reach them.
-    fn place(&self, block: usize, start: usize, bytes: usize) -> (usize, bool) {
+    /// The address of `bytes` at the `start`th vector of a block, and whether only the device can reach them.
+    fn locate(&self, block: usize, start: usize, bytes: usize) -> (usize, bool) {
         let block = &self.blocks[block];
         assert!(start * VECTOR + bytes <= block.bytes);
         (block.address + start * VECTOR, block.memory == Memory::Device)
     }
 
     fn enqueue(&self, kernel: usize, arguments: &[*const c_void]) -> Result<()> {
-        call!(self.api, cuLaunchKernel(kernel, self.groups, 1, 1, GROUP, 1, 1, 0, 0, arguments.as_ptr(), 0))
+        call!(
+            self.api,
+            cuLaunchKernel(kernel, self.groups, 1, 1, GROUP_SIZE, 1, 1, 0, 0, arguments.as_ptr(), 0)
+        )
     }
 
-    /// The events also time the launch, and a kernel's first is slow: the driver loads it, and a profiler sets itself
-    /// up. So that one is made outside them, with `no_work` as its arguments.
+    /// The events also time the launch, and a kernel's first launch is slow: the driver loads it, and a profiler sets
+    /// itself up. So a warm-up launch with the arguments `no_work` comes before the events.
     fn launch(
         &mut self,
         kernel: usize,
         arguments: &[*const c_void],
         no_work: &[*const c_void],
-    ) -> Result<Ran> {
+    ) -> Result<KernelTime> {
         let (api, [before, after], mut milliseconds) = (self.api, self.events, 0.0);
         let is_first = !self.launched.contains(&kernel);
         if is_first {
@@ -210,7 +215,7 @@ impl Cuda {
         call!(api, cuEventRecord(after, 0))?;
         call!(api, cuEventSynchronize(after))?;
         call!(api, cuEventElapsedTime(&mut milliseconds, before, after))?;
-        Ok(Ran {
+        Ok(KernelTime {
             kernels: 1 + u64::from(is_first),
             time: Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3)?,
         })
@@ -224,21 +229,21 @@ fn argument<T>(value: &T) -> *const c_void {
 impl Engine for Cuda {
     fn free_bytes(&self) -> Result<u64> {
         let (mut free, mut total) = (0, 0);
-        self.enter()?;
+        self.make_current()?;
         call!(self.api, cuMemGetInfo_v2(&mut free, &mut total))?;
         Ok(free)
     }
 
-    fn largest_block(&self) -> usize {
+    fn max_block_bytes(&self) -> usize {
         usize::MAX
     }
 
-    fn most_passes(&self) -> usize {
+    fn max_passes(&self) -> usize {
         u32::MAX as usize
     }
 
     fn add_block(&mut self, memory: Memory, bytes: usize) -> Result<()> {
-        self.enter()?;
+        self.make_current()?;
         let host = (memory == Memory::Malloc).then(|| HostBlock::new(bytes)).transpose()?;
         let mut address = host.as_ref().map_or(0, |host| host.address);
         match memory {
@@ -247,39 +252,43 @@ impl Engine for Cuda {
             Memory::Pinned => call!(self.api, cuMemHostAlloc(&mut address, bytes, DEVICE_MAP))?,
             Memory::Malloc => {}
         }
+        if host.is_none() {
+            let free = if memory == Memory::Pinned { self.api.cuMemFreeHost } else { self.api.cuMemFree_v2 };
+            self.handles.keep(address, free);
+        }
         self.blocks.push(Block { memory, address, bytes, _host: host });
         Ok(())
     }
 
     fn write(&mut self, block: usize, start: usize, words: &[u32]) -> Result<bool> {
-        let (address, is_devices) = self.place(block, start, size_of_val(words));
-        if is_devices {
+        let (address, on_device) = self.locate(block, start, size_of_val(words));
+        if on_device {
             call!(self.api, cuMemcpyHtoD_v2(address, words.as_ptr(), size_of_val(words)))?;
         } else {
-            // SAFETY: `place` has checked that the block holds them, and no kernel is running.
+            // SAFETY: `locate` has checked that the block holds them, and no kernel is running.
             unsafe { words.as_ptr().copy_to(ptr::with_exposed_provenance_mut(address), words.len()) }
         }
-        Ok(is_devices)
+        Ok(on_device)
     }
 
     fn read(&mut self, block: usize, start: usize, words: &mut [u32]) -> Result<bool> {
-        let (address, is_devices) = self.place(block, start, size_of_val(words));
-        if is_devices {
+        let (address, on_device) = self.locate(block, start, size_of_val(words));
+        if on_device {
             call!(self.api, cuMemcpyDtoH_v2(words.as_mut_ptr(), address, size_of_val(words)))?;
         } else {
             // SAFETY: as in `write`.
             unsafe { words.as_mut_ptr().copy_from(ptr::with_exposed_provenance(address), words.len()) }
         }
-        Ok(is_devices)
+        Ok(on_device)
     }
 
-    fn spin(&mut self, rounds: u32) -> Result<Ran> {
+    fn spin(&mut self, rounds: u32) -> Result<KernelTime> {
         let sink = self.sink;
         self.launch(self.spin, &[argument(&sink), argument(&rounds)], &[argument(&sink), argument(&1u32)])
     }
 
-    fn sweep(&mut self, Stretch { block, start, count }: Stretch, passes: usize) -> Result<Ran> {
-        let (first, passes) = (self.place(block, start, count * VECTOR).0, u32::try_from(passes)?);
+    fn sweep(&mut self, BlockRange { block, start, count }: BlockRange, passes: usize) -> Result<KernelTime> {
+        let (first, passes) = (self.locate(block, start, count * VECTOR).0, u32::try_from(passes)?);
         let with = |count: &usize| [argument(&first), argument(count), argument(&passes)];
         self.launch(self.sweep, &with(&count), &with(&0))
     }
@@ -287,25 +296,8 @@ impl Engine for Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
-        let (api, _) = (self.api, self.enter());
-        for block in &self.blocks {
-            let _ = match block.memory {
-                Memory::Device | Memory::Managed => call!(api, cuMemFree_v2(block.address)),
-                Memory::Pinned => call!(api, cuMemFreeHost(block.address)),
-                Memory::Malloc => Ok(()),
-            };
-        }
-        let [before, after] = self.events;
-        let made = [
-            (before, api.cuEventDestroy_v2),
-            (after, api.cuEventDestroy_v2),
-            (self.sink, api.cuMemFree_v2),
-            (self.module, api.cuModuleUnload),
-        ];
-        for (handle, release) in made.into_iter().filter(|&(handle, _)| handle != 0) {
-            // SAFETY: it is the function that undoes this handle, which is not used again.
-            unsafe { release(handle) };
-        }
-        let _ = call!(api, cuDevicePrimaryCtxRelease_v2(self.device));
+        let _ = self.make_current();
+        drop(std::mem::take(&mut self.handles));
+        let _ = call!(self.api, cuDevicePrimaryCtxRelease_v2(self.device));
     }
 }

@@ -1,9 +1,10 @@
-//! `gputally load`: a GPU load that keeps its own account.
+//! `gputally load`: a GPU load that counts and times its own work.
 
 mod account;
 mod cuda;
 mod engine;
 mod opencl;
+mod options;
 mod plan;
 mod work;
 
@@ -11,80 +12,18 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use clap::{Args, ValueEnum};
-use gputally_daemon::settings;
-use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 pub use self::account::{Account, DeviceAccount};
 pub use self::engine::Runtime;
-use self::plan::{Catalogue, Size};
-use crate::arguments::{self, Form};
+pub use self::options::Arguments;
+use self::plan::DeviceList;
 use crate::print;
 
-#[derive(Args)]
-#[group(id = "load")]
-pub struct Arguments {
-    /// List the devices, with the kinds of memory that each has, and exit
-    #[arg(long)]
-    list: bool,
-    /// Which to load, with commas between: cuda:N, opencl:PLATFORM.N, or cuda, opencl:PLATFORM, opencl, all
-    /// [default: the first GPU]
-    #[arg(short, long, value_name = "LIST", value_delimiter = ',')]
-    device: Vec<String>,
-    /// The kind of memory to take
-    #[arg(long, value_name = "KIND", default_value = "device")]
-    memory: Memory,
-    /// What the kernels do with it
-    #[arg(long, value_name = "MODE", default_value = "continuous")]
-    touch: Touch,
-    /// How much for each device, such as 4GiB, or a share of its free memory, such as 80%
-    #[arg(long, default_value = "256MiB", value_parser = Size::parse)]
-    size: Size,
-    /// The share of the time in which kernels run, such as 0.25 or 25%
-    #[arg(long, value_name = "SHARE", default_value = "100%", value_parser = settings::parse_fraction)]
-    duty: f64,
-    /// For how long, once the memory is filled
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = arguments::window)]
-    duration: Duration,
-    #[command(flatten)]
-    form: Form,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Memory {
-    /// The device's own
-    Device,
-    /// Shared with the host, and moved by the driver
-    Managed,
-    /// The host's, locked in place
-    Pinned,
-    /// The host's ordinary memory
-    Malloc,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Touch {
-    /// Nothing touches it, and the kernels only compute
-    None,
-    /// The host fills it and the device goes over it once; then the kernels only compute
-    Once,
-    /// The host fills it, and the kernels read and write it round and round
-    Continuous,
-}
-
-/// A value as the command line spells it.
-fn spelled(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-}
-
-/// A first signal ends the load in good order. A second is for a driver that hangs, and waits for nothing.
+/// A first signal ends the load cleanly. A second exits at once, in case a driver hangs.
 #[tokio::main(flavor = "current_thread")]
 pub async fn start(arguments: Arguments) -> Result<ExitCode> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
@@ -100,15 +39,15 @@ pub async fn start(arguments: Arguments) -> Result<ExitCode> {
         };
         stop.store(true, Relaxed);
         if signalled.replace(ExitCode::from(u8::try_from(128 + number)?)).is_some() {
-            engine::abandon(128 + number);
+            engine::exit_now(128 + number);
         }
     }
 }
 
 fn run(arguments: &Arguments, stop: &AtomicBool) -> Result<()> {
-    let catalogue = Catalogue::search(&arguments.device);
-    let devices = catalogue.select(&arguments.device, !arguments.list)?;
-    print::warning(&catalogue.fault.unwrap_or_default());
+    let found = DeviceList::search(&arguments.device);
+    let devices = found.select(&arguments.device, !arguments.list)?;
+    print::warning(&found.fault.unwrap_or_default());
     if arguments.list {
         let text = if arguments.form.json { account::list_json(&devices)? } else { account::list(&devices) };
         return print::answer(text.as_bytes());
@@ -134,7 +73,7 @@ fn run(arguments: &Arguments, stop: &AtomicBool) -> Result<()> {
             Err(error) => errors.push(error),
         }
     }
-    errors.extend(devices.iter().filter_map(DeviceAccount::damage));
+    errors.extend(devices.iter().filter_map(DeviceAccount::corruption));
     if !devices.is_empty() {
         let (&Arguments { memory, touch, duty, .. }, interrupted) = (arguments, stop.load(Relaxed));
         let account = Account { memory, touch, duty, interrupted, devices };

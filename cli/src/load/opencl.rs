@@ -6,23 +6,25 @@ use std::ptr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
-use super::Memory;
-use super::engine::{Device, Engine, HostBlock, Ran, Runtime, Stretch, VECTOR, functions};
+use super::engine::{
+    BlockRange, Device, Engine, Handles, HostBlock, KernelTime, Runtime, VECTOR, functions, loaded,
+};
+use super::options::Memory;
 
 const KERNELS: &str = concat!(include_str!("kernels.cl"), "\0");
 const ANY_TYPE: u64 = 0xFFFF_FFFF;
 const CPU: u64 = 2;
 const NVIDIA: u64 = 0x10DE;
 
-/// What can be asked of a device.
+/// The keys of `clGetDeviceInfo`.
 mod query {
     pub const TYPE: u32 = 0x1000;
     pub const VENDOR_ID: u32 = 0x1001;
     pub const COMPUTE_UNITS: u32 = 0x1002;
-    pub const LARGEST_GROUP: u32 = 0x1004;
-    pub const LARGEST_ALLOCATION: u32 = 0x1010;
+    pub const MAX_WORK_GROUP_SIZE: u32 = 0x1004;
+    pub const MAX_MEM_ALLOC_SIZE: u32 = 0x1010;
     pub const MEMORY: u32 = 0x101F;
     pub const NAME: u32 = 0x102B;
     pub const HOST_UNIFIED_MEMORY: u32 = 0x1035;
@@ -35,8 +37,8 @@ const READ_WRITE: u64 = 1;
 const ALLOC_HOST_PTR: u64 = 16;
 const COMMAND_START: u32 = 0x1282;
 const COMMAND_END: u32 = 0x1283;
-const GROUP: usize = 64;
-const GROUPS_EACH: usize = 16;
+const GROUP_SIZE: usize = 64;
+const GROUPS_PER_UNIT: usize = 16;
 
 functions!(Api {
     clGetPlatformIDs(u32, *mut usize, &mut u32);
@@ -74,10 +76,6 @@ const LOADER: &str = "libOpenCL.so.1";
 static API: LazyLock<Result<Api, String>> = LazyLock::new(|| Api::load(LOADER));
 static SVM: LazyLock<Result<Svm, String>> = LazyLock::new(|| Svm::load(LOADER));
 
-fn loaded<T>(table: &'static Result<T, String>) -> Result<&'static T> {
-    table.as_ref().map_err(|why| anyhow!("{why}"))
-}
-
 macro_rules! call {
     ($api:expr, $name:ident($($argument:expr),*)) => {
         // SAFETY: each handle is one that the runtime gave and we still hold, and each pointer covers its size.
@@ -85,8 +83,8 @@ macro_rules! call {
     };
 }
 
-/// As `call!`, for a function that gives a handle and takes its status last.
-macro_rules! make {
+/// Like `call!`, for a function that returns a handle and takes a pointer to its status last.
+macro_rules! create {
     ($api:expr, $name:ident($($argument:expr),*)) => {{
         let mut code = 0;
         // SAFETY: as in `call!`.
@@ -110,45 +108,47 @@ fn check(call: &str, code: i32) -> Result<()> {
 }
 
 impl Api {
-    /// Zeros where the device does not answer.
-    fn ask<const BYTES: usize>(&self, device: usize, query: u32) -> [u8; BYTES] {
+    /// A device's property, or zeros if the query fails.
+    fn info<const BYTES: usize>(&self, device: usize, query: u32) -> [u8; BYTES] {
         let mut answer = [0; BYTES];
-        let asked = call!(self, clGetDeviceInfo(device, query, BYTES, answer.as_mut_ptr(), 0));
-        asked.map_or([0; BYTES], |()| answer)
+        let result = call!(self, clGetDeviceInfo(device, query, BYTES, answer.as_mut_ptr(), 0));
+        result.map_or([0; BYTES], |()| answer)
     }
 
     fn number(&self, device: usize, query: u32) -> u64 {
-        u64::from_le_bytes(self.ask(device, query))
+        u64::from_le_bytes(self.info(device, query))
     }
 
     fn size(&self, device: usize, query: u32) -> usize {
-        usize::from_le_bytes(self.ask(device, query))
+        usize::from_le_bytes(self.info(device, query))
     }
 }
 
 /// Asks for a list's length, and then for the list.
-fn listed(ask: impl Fn(u32, *mut usize, &mut u32) -> Result<()>) -> Result<Vec<usize>> {
+fn list_handles(info: impl Fn(u32, *mut usize, &mut u32) -> Result<()>) -> Result<Vec<usize>> {
     let mut count = 0;
-    ask(0, ptr::null_mut(), &mut count)?;
+    info(0, ptr::null_mut(), &mut count)?;
     let mut handles = vec![0; count as usize];
     if count > 0 {
-        ask(count, handles.as_mut_ptr(), &mut count)?;
+        info(count, handles.as_mut_ptr(), &mut count)?;
     }
     Ok(handles)
 }
 
 pub fn devices() -> Result<Vec<Device>> {
     let (api, mut devices) = (loaded(&API)?, Vec::new());
-    let platforms = listed(|room, list, count| call!(api, clGetPlatformIDs(room, list, count)))?;
+    let platforms =
+        list_handles(|capacity, list, count| call!(api, clGetPlatformIDs(capacity, list, count)))?;
     for (platform_number, platform) in platforms.into_iter().enumerate() {
         // A platform whose hardware is missing must not hide the others.
-        let handles =
-            listed(|room, list, count| call!(api, clGetDeviceIDs(platform, ANY_TYPE, room, list, count)));
+        let handles = list_handles(|capacity, list, count| {
+            call!(api, clGetDeviceIDs(platform, ANY_TYPE, capacity, list, count))
+        });
         for (number, handle) in handles.unwrap_or_default().into_iter().enumerate() {
             let svm = if SVM.is_ok() { api.number(handle, query::SVM) } else { 0 };
             let shared = SVM_KINDS.into_iter().filter(|(_, needed)| svm & needed != 0).map(|(kind, _)| kind);
             let (model, is_cpu) =
-                (api.ask::<1024>(handle, query::NAME), api.number(handle, query::TYPE) & CPU != 0);
+                (api.info::<1024>(handle, query::NAME), api.number(handle, query::TYPE) & CPU != 0);
             devices.push(Device {
                 name: format!("opencl:{platform_number}.{number}"),
                 model: CStr::from_bytes_until_nul(&model).unwrap_or_default().to_string_lossy().into_owned(),
@@ -168,42 +168,22 @@ pub fn devices() -> Result<Vec<Device>> {
 
 pub fn open(device: &Device) -> Result<Box<dyn Engine>> {
     let (api, device) = (loaded(&API)?, device.handle);
-    let mut made = Made(Vec::new());
-    let context = made.keep(make!(api, clCreateContext(0, 1, &device, 0, 0))?, api.clReleaseContext);
-    let queue =
-        made.keep(make!(api, clCreateCommandQueue(context, device, PROFILING))?, api.clReleaseCommandQueue);
-    let program = make!(api, clCreateProgramWithSource(context, 1, &KERNELS.as_ptr(), 0))?;
-    call!(api, clBuildProgram(made.keep(program, api.clReleaseProgram), 1, &device, 0, 0, 0))?;
-    let spin = made.keep(make!(api, clCreateKernel(program, c"spin".as_ptr()))?, api.clReleaseKernel);
-    let sweep = made.keep(make!(api, clCreateKernel(program, c"sweep".as_ptr()))?, api.clReleaseKernel);
-    let sink = made.keep(make!(api, clCreateBuffer(context, READ_WRITE, VECTOR, 0))?, api.clReleaseMemObject);
-    let group = api.size(device, query::LARGEST_GROUP).clamp(1, GROUP);
-    let threads = api.size(device, query::COMPUTE_UNITS).max(1) * GROUPS_EACH * group;
+    let mut handles = Handles::default();
+    let context = handles.keep(create!(api, clCreateContext(0, 1, &device, 0, 0))?, api.clReleaseContext);
+    let queue = handles
+        .keep(create!(api, clCreateCommandQueue(context, device, PROFILING))?, api.clReleaseCommandQueue);
+    let program = create!(api, clCreateProgramWithSource(context, 1, &KERNELS.as_ptr(), 0))?;
+    call!(api, clBuildProgram(handles.keep(program, api.clReleaseProgram), 1, &device, 0, 0, 0))?;
+    let spin = handles.keep(create!(api, clCreateKernel(program, c"spin".as_ptr()))?, api.clReleaseKernel);
+    let sweep = handles.keep(create!(api, clCreateKernel(program, c"sweep".as_ptr()))?, api.clReleaseKernel);
+    let sink =
+        handles.keep(create!(api, clCreateBuffer(context, READ_WRITE, VECTOR, 0))?, api.clReleaseMemObject);
+    let group = api.size(device, query::MAX_WORK_GROUP_SIZE).clamp(1, GROUP_SIZE);
+    let threads = api.size(device, query::COMPUTE_UNITS).max(1) * GROUPS_PER_UNIT * group;
     let opencl =
-        Opencl { api, device, context, queue, spin, sweep, group, threads, blocks: Vec::new(), made };
+        Opencl { api, device, context, queue, spin, sweep, group, threads, blocks: Vec::new(), handles };
     opencl.set(spin, 0, &sink)?;
     Ok(Box::new(opencl))
-}
-
-type Release = unsafe extern "C" fn(usize) -> i32;
-
-/// Handles, which are released in the reverse order.
-struct Made(Vec<(usize, Release)>);
-
-impl Made {
-    fn keep(&mut self, handle: usize, release: Release) -> usize {
-        self.0.push((handle, release));
-        handle
-    }
-}
-
-impl Drop for Made {
-    fn drop(&mut self) {
-        for &(handle, release) in self.0.iter().rev() {
-            // SAFETY: it is the function that undoes this handle, which is not used again.
-            unsafe { release(handle) };
-        }
-    }
 }
 
 struct Opencl {
@@ -215,9 +195,9 @@ struct Opencl {
     sweep: usize,
     group: usize,
     threads: usize,
-    /// Each with its size.
+    /// Each block with its size in bytes.
     blocks: Vec<(Block, usize)>,
-    made: Made,
+    handles: Handles,
 }
 
 enum Block {
@@ -232,15 +212,15 @@ impl Opencl {
     }
 
     /// A block, and the offset in it of `bytes` from its `start`th vector.
-    fn place(&self, block: usize, start: usize, bytes: usize) -> (&Block, usize) {
+    fn locate(&self, block: usize, start: usize, bytes: usize) -> (&Block, usize) {
         let (block, size) = &self.blocks[block];
         assert!(start * VECTOR + bytes <= *size);
         (block, start * VECTOR)
     }
 
     /// The size of a group never changes, since some runtimes compile a kernel anew for each.
-    fn launch(&self, kernel: usize, threads: usize, times: usize) -> Result<Ran> {
-        let (api, threads, mut events) = (self.api, threads.next_multiple_of(self.group), Made(Vec::new()));
+    fn launch(&self, kernel: usize, threads: usize, times: usize) -> Result<KernelTime> {
+        let (api, threads, mut events) = (self.api, threads.next_multiple_of(self.group), Handles::default());
         for _ in 0..times {
             let mut event = 0;
             call!(
@@ -257,7 +237,7 @@ impl Opencl {
             call!(api, clGetEventProfilingInfo(event, COMMAND_END, 8, &mut end, 0))?;
             time += Duration::from_nanos(end.saturating_sub(start));
         }
-        Ok(Ran { kernels: times as u64, time })
+        Ok(KernelTime { kernels: times as u64, time })
     }
 
     fn copy_shared(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
@@ -272,11 +252,11 @@ impl Engine for Opencl {
         Ok(self.api.number(self.device, query::MEMORY))
     }
 
-    fn largest_block(&self) -> usize {
-        self.api.size(self.device, query::LARGEST_ALLOCATION).clamp(1 << 20, 1 << 30)
+    fn max_block_bytes(&self) -> usize {
+        self.api.size(self.device, query::MAX_MEM_ALLOC_SIZE).clamp(1 << 20, 1 << 30)
     }
 
-    fn most_passes(&self) -> usize {
+    fn max_passes(&self) -> usize {
         256
     }
 
@@ -284,8 +264,8 @@ impl Engine for Opencl {
         let block = match memory {
             Memory::Device | Memory::Pinned => {
                 let flags = if memory == Memory::Pinned { READ_WRITE | ALLOC_HOST_PTR } else { READ_WRITE };
-                let buffer = make!(self.api, clCreateBuffer(self.context, flags, bytes, 0))?;
-                Block::Buffer(self.made.keep(buffer, self.api.clReleaseMemObject))
+                let buffer = create!(self.api, clCreateBuffer(self.context, flags, bytes, 0))?;
+                Block::Buffer(self.handles.keep(buffer, self.api.clReleaseMemObject))
             }
             Memory::Managed => {
                 // SAFETY: the context is ours.
@@ -301,7 +281,7 @@ impl Engine for Opencl {
 
     fn write(&mut self, block: usize, start: usize, words: &[u32]) -> Result<bool> {
         let (from, bytes) = (words.as_ptr(), size_of_val(words));
-        match self.place(block, start, bytes) {
+        match self.locate(block, start, bytes) {
             (&Block::Buffer(buffer), at) => {
                 call!(self.api, clEnqueueWriteBuffer(self.queue, buffer, 1, at, bytes, from, 0, 0, 0))?;
             }
@@ -309,7 +289,7 @@ impl Engine for Opencl {
                 self.copy_shared(address + at, from.expose_provenance(), bytes)?
             }
             (Block::Host(host), at) => {
-                // SAFETY: `place` has checked that the block holds them, and no kernel is running.
+                // SAFETY: `locate` has checked that the block holds them, and no kernel is running.
                 unsafe { from.copy_to(ptr::with_exposed_provenance_mut(host.address + at), words.len()) }
                 return Ok(false);
             }
@@ -319,7 +299,7 @@ impl Engine for Opencl {
 
     fn read(&mut self, block: usize, start: usize, words: &mut [u32]) -> Result<bool> {
         let (bytes, to) = (size_of_val(words), words.as_mut_ptr());
-        match self.place(block, start, bytes) {
+        match self.locate(block, start, bytes) {
             (&Block::Buffer(buffer), at) => {
                 call!(self.api, clEnqueueReadBuffer(self.queue, buffer, 1, at, bytes, to, 0, 0, 0))?;
             }
@@ -333,13 +313,13 @@ impl Engine for Opencl {
         Ok(true)
     }
 
-    fn spin(&mut self, rounds: u32) -> Result<Ran> {
+    fn spin(&mut self, rounds: u32) -> Result<KernelTime> {
         self.set(self.spin, 1, &rounds)?;
         self.launch(self.spin, self.threads, 1)
     }
 
-    fn sweep(&mut self, Stretch { block, start, count }: Stretch, passes: usize) -> Result<Ran> {
-        match self.place(block, start, count * VECTOR).0 {
+    fn sweep(&mut self, BlockRange { block, start, count }: BlockRange, passes: usize) -> Result<KernelTime> {
+        match self.locate(block, start, count * VECTOR).0 {
             Block::Buffer(buffer) => self.set(self.sweep, 0, buffer)?,
             Block::Shared(address) | Block::Host(HostBlock { address, .. }) => {
                 let svm = loaded(&SVM)?;
@@ -358,7 +338,7 @@ impl Drop for Opencl {
         let _ = call!(self.api, clFinish(self.queue));
         for (block, _) in &self.blocks {
             if let (Block::Shared(address), Ok(svm)) = (block, &*SVM) {
-                // SAFETY: it came from `clSVMAlloc` in this context, and is not used again.
+                // SAFETY: the address came from `clSVMAlloc` in this context, and is not used again.
                 unsafe { (svm.clSVMFree)(self.context, *address) };
             }
         }

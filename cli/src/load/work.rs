@@ -1,4 +1,4 @@
-//! One device's load: fill the memory, run kernels for the duration, and check what they left.
+//! One device's load: fill the memory, run kernels for the duration, and verify the memory.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -6,46 +6,46 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::account::DeviceAccount;
-use super::engine::{Engine, Ran, Stretch, VECTOR};
+use super::engine::{BlockRange, Engine, KernelTime, VECTOR};
+use super::options::{Arguments, Touch};
 use super::plan::Load;
-use super::{Arguments, Touch};
 
-/// The time of kernels between two looks at the clock. It dwarfs a launch, and keeps Ctrl-C prompt.
+/// The kernel time between two checks of the clock: much longer than a launch, and short enough for Ctrl-C.
 const SLICE: Duration = Duration::from_millis(20);
 /// The vectors in one copy: 16 MiB.
-const PIECE: usize = 1 << 20;
+const COPY_VECTORS: usize = 1 << 20;
 const WORDS: usize = VECTOR / size_of::<u32>();
 
 pub fn run(
     Load { device, mut engine, vectors }: Load,
-    wish: &Arguments,
+    options: &Arguments,
     stop: &AtomicBool,
 ) -> Result<DeviceAccount> {
-    let block = (engine.largest_block() / VECTOR).min(vectors);
+    let block = (engine.max_block_bytes() / VECTOR).min(vectors);
     for start in (0..vectors).step_by(block) {
-        engine.add_block(wish.memory, block.min(vectors - start) * VECTOR)?;
+        engine.add_block(options.memory, block.min(vectors - start) * VECTOR)?;
     }
     let account = DeviceAccount::new(&device, vectors * VECTOR);
     let mut work = Work { engine, account, stop, vectors, block, swept: 0, stride: 1 << 16, rounds: 64 };
-    if wish.touch != Touch::None {
+    if options.touch != Touch::None {
         work.fill()?;
     }
     let began = Instant::now();
-    while wish.touch == Touch::Once && work.swept < vectors && !work.is_stopped() {
+    while options.touch == Touch::Once && work.swept < vectors && !work.is_stopped() {
         work.sweep(1)?;
     }
-    while !work.is_stopped() && began.elapsed() < wish.duration {
-        let ahead = work.account.kernel_seconds / wish.duty - began.elapsed().as_secs_f64();
-        if wish.duty == 0.0 || wish.duty < 1.0 && ahead > 0.0 {
+    while !work.is_stopped() && began.elapsed() < options.duration {
+        let ahead = work.account.kernel_seconds / options.duty - began.elapsed().as_secs_f64();
+        if options.duty == 0.0 || options.duty < 1.0 && ahead > 0.0 {
             std::thread::sleep(Duration::try_from_secs_f64(ahead).unwrap_or(SLICE).min(SLICE));
-        } else if wish.touch == Touch::Continuous {
-            work.sweep(work.engine.most_passes())?;
+        } else if options.touch == Touch::Continuous {
+            work.sweep(work.engine.max_passes())?;
         } else {
             work.spin()?;
         }
     }
     work.account.seconds = began.elapsed().as_secs_f64();
-    if wish.touch != Touch::None {
+    if options.touch != Touch::None {
         work.verify()?;
     }
     Ok(work.account.with_bandwidth())
@@ -58,9 +58,9 @@ struct Work<'a> {
     /// The memory's size, and that of each block but the last.
     vectors: usize,
     block: usize,
-    /// The vectors that kernels have gone over, round and round.
+    /// How many vectors the kernels have swept, over all passes.
     swept: usize,
-    /// The vectors and the rounds that take a slice, as far as is known.
+    /// The estimated vectors to sweep, and rounds to spin, that take one [`SLICE`].
     stride: usize,
     rounds: usize,
 }
@@ -70,13 +70,17 @@ impl Work<'_> {
         self.stop.load(Relaxed)
     }
 
-    /// Up to `most` vectors from the `at`th of the whole memory.
-    fn stretch(&self, at: usize, most: usize) -> Stretch {
+    /// Up to `max` vectors from the `at`th of the whole memory, within one block.
+    fn range(&self, at: usize, max: usize) -> BlockRange {
         let start = at % self.block;
-        Stretch { block: at / self.block, start, count: most.min(self.block - start).min(self.vectors - at) }
+        BlockRange {
+            block: at / self.block,
+            start,
+            count: max.min(self.block - start).min(self.vectors - at),
+        }
     }
 
-    /// What a piece's words hold once the kernels so far have been over them.
+    /// The words that a range should hold after the kernels so far.
     fn expected(&self, at: usize, count: usize) -> impl Iterator<Item = u32> + use<> {
         let (passes, ahead) = (self.swept / self.vectors, self.swept % self.vectors * WORDS);
         #[allow(clippy::cast_possible_truncation, reason = "words wrap")]
@@ -88,7 +92,7 @@ impl Work<'_> {
     fn fill(&mut self) -> Result<()> {
         let mut at = 0;
         while at < self.vectors && !self.is_stopped() {
-            let Stretch { block, start, count } = self.stretch(at, PIECE);
+            let BlockRange { block, start, count } = self.range(at, COPY_VECTORS);
             let (words, began) = (Vec::from_iter(self.expected(at, count)), Instant::now());
             if self.engine.write(block, start, &words)? {
                 self.account.host_to_device_bytes += (count * VECTOR) as u64;
@@ -102,7 +106,7 @@ impl Work<'_> {
     fn verify(&mut self) -> Result<()> {
         let (mut at, mut wrong, mut words) = (0, 0, Vec::new());
         while at < self.vectors && !self.is_stopped() {
-            let Stretch { block, start, count } = self.stretch(at, PIECE);
+            let BlockRange { block, start, count } = self.range(at, COPY_VECTORS);
             words.resize(count * WORDS, 0);
             let began = Instant::now();
             if self.engine.read(block, start, &mut words)? {
@@ -117,29 +121,29 @@ impl Work<'_> {
         Ok(())
     }
 
-    fn sweep(&mut self, most_passes: usize) -> Result<()> {
-        let stretch = self.stretch(self.swept % self.vectors, self.stride);
-        let is_whole = stretch.count == self.vectors;
-        let passes = if is_whole { (self.stride / self.vectors).clamp(1, most_passes) } else { 1 };
-        let (ran, done) = (self.engine.sweep(stretch, passes)?, stretch.count * passes);
+    fn sweep(&mut self, max_passes: usize) -> Result<()> {
+        let range = self.range(self.swept % self.vectors, self.stride);
+        let is_whole = range.count == self.vectors;
+        let passes = if is_whole { (self.stride / self.vectors).clamp(1, max_passes) } else { 1 };
+        let (timed, done) = (self.engine.sweep(range, passes)?, range.count * passes);
         self.swept += done;
         self.account.touched_bytes += 2 * (done * VECTOR) as u64;
-        self.account.touch_seconds += ran.time.as_secs_f64();
-        self.stride = self.count(&ran, done, self.stride).max(1 << 10);
+        self.account.touch_seconds += timed.time.as_secs_f64();
+        self.stride = self.record(&timed, done, self.stride).max(1 << 10);
         Ok(())
     }
 
     fn spin(&mut self) -> Result<()> {
-        let ran = self.engine.spin(self.rounds.try_into()?)?;
-        self.rounds = self.count(&ran, self.rounds, self.rounds).clamp(1, u32::MAX as usize);
+        let timed = self.engine.spin(self.rounds.try_into()?)?;
+        self.rounds = self.record(&timed, self.rounds, self.rounds).clamp(1, u32::MAX as usize);
         Ok(())
     }
 
-    /// Books kernels that did `done` of the `planned` work, and gives the work for the next slice.
-    fn count(&mut self, ran: &Ran, done: usize, planned: usize) -> usize {
-        self.account.kernels += ran.kernels;
-        self.account.kernel_seconds += ran.time.as_secs_f64();
-        let fitting = done as u128 * SLICE.as_nanos() / ran.time.as_nanos().max(1);
+    /// Records kernels that did `done` of the `planned` work, and returns the work for the next slice.
+    fn record(&mut self, timed: &KernelTime, done: usize, planned: usize) -> usize {
+        self.account.kernels += timed.kernels;
+        self.account.kernel_seconds += timed.time.as_secs_f64();
+        let fitting = done as u128 * SLICE.as_nanos() / timed.time.as_nanos().max(1);
         usize::try_from(fitting).unwrap_or(usize::MAX).clamp(planned / 2, planned.saturating_mul(4))
     }
 }

@@ -46,7 +46,7 @@ pub fn pass_on(command: &mut Command) {
         }
         inherited.blocked.block_only();
         for (stream, _) in (0..).zip(inherited.closed_streams).filter(|&(_, closed)| closed) {
-            // SAFETY: it is the runtime's `/dev/null`, and the child runs no more code that uses it.
+            // SAFETY: the descriptor is the `/dev/null` that Rust's runtime opened, and the child no longer uses it.
             unsafe { libc::close(stream) };
         }
         Ok(setrlimit(Resource::Nofile, inherited.descriptor_limit)?)

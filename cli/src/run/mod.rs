@@ -32,8 +32,8 @@ const OWN_FAILURE: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-/// The longest temporary folder under which a socket's path still fits.
-const LONGEST_TMPDIR: usize = 80;
+/// The longest path of a temporary directory under which a socket's path still fits.
+const MAX_TMPDIR_BYTES: usize = 80;
 
 pub fn main(run: &Run, node_dir: &Path) -> ExitCode {
     // Under a limit on file size, our own writes must fail rather than kill us.
@@ -45,21 +45,21 @@ pub fn main(run: &Run, node_dir: &Path) -> ExitCode {
 /// Fails only before the command has started; after that its status is the result.
 fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     let (program, arguments) = run.command.split_first().context("no command was given")?;
-    let mut variables = if level_off().is_some() { Vec::new() } else { inject::hooks()? };
+    let mut environment = if level_off().is_some() { Vec::new() } else { inject::hooks()? };
     let exports = Exports::check(run.json.as_deref(), run.html.as_deref(), run.talp.as_deref())?;
     let obstacle = level_off().or_else(|| program::obstacle(program));
 
     let mut relay = Relay::start();
-    let folder = private_folder()?;
-    variables.push(inject::sockets(Some(folder.path()), node_dir)?);
-    variables.push(("GPUTALLY_RUN", run_tag().to_string().into()));
-    let daemon = Daemon::start(configure::private(run, folder.path())?)?;
-    if let Some(status) = relay.early_end() {
+    let dir = private_dir()?;
+    environment.push(inject::sockets(Some(dir.path()), node_dir)?);
+    environment.push(("GPUTALLY_RUN", run_tag().to_string().into()));
+    let daemon = Daemon::start(configure::private(run, dir.path())?)?;
+    if let Some(status) = relay.pending_exit() {
         return Ok(status);
     }
 
     let mut command = Command::new(program);
-    inherited::pass_on(command.args(arguments).envs(variables));
+    inherited::pass_on(command.args(arguments).envs(environment));
     let mut child = match command.spawn() {
         Ok(child) => child,
         Err(error) => return Ok(cannot_start(program, &error)),
@@ -82,7 +82,7 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
 
 fn publish(mut job: Job, obstacle: Option<Unseen>, exports: Exports) {
     if let Some(obstacle) = obstacle {
-        // It is the reason why no runtime was seen.
+        // The obstacle explains why no runtime was seen, so it replaces that note.
         job.unseen.retain(|unseen| unseen.kind() != UnseenKind::NoRuntime);
         job.unseen.insert(0, obstacle);
     } else if let Some(tool) = inject::other_cuda_tool() {
@@ -105,17 +105,17 @@ fn level_off() -> Option<Unseen> {
     })
 }
 
-/// A new folder that only this user may enter, with a path that `GPUTALLY_SOCKETS` can carry.
-pub fn private_folder() -> Result<TempDir> {
+/// A new directory that only this user may enter, with a path that `GPUTALLY_SOCKETS` can carry.
+pub fn private_dir() -> Result<TempDir> {
     let suits = |parent: &PathBuf| {
         let bytes = parent.as_os_str().as_bytes();
-        parent.is_absolute() && bytes.len() <= LONGEST_TMPDIR && !bytes.contains(&b':')
+        parent.is_absolute() && bytes.len() <= MAX_TMPDIR_BYTES && !bytes.contains(&b':')
     };
-    let mut folder = tempfile::Builder::new();
-    folder.prefix("gputally-").permissions(Permissions::from_mode(0o700));
+    let mut dir = tempfile::Builder::new();
+    dir.prefix("gputally-").permissions(Permissions::from_mode(0o700));
     let parents = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into(), "/dev/shm".into()];
-    parents.into_iter().filter(suits).find_map(|parent| folder.tempdir_in(parent).ok()).context(
-        "cannot create a folder in TMPDIR, /tmp, /var/tmp or /dev/shm; set TMPDIR to a short, writable path",
+    parents.into_iter().filter(suits).find_map(|parent| dir.tempdir_in(parent).ok()).context(
+        "cannot create a directory in TMPDIR, /tmp, /var/tmp or /dev/shm; set TMPDIR to a short, writable path",
     )
 }
 
@@ -131,7 +131,7 @@ fn cannot_start(program: &OsStr, error: &io::Error) -> ExitStatus {
     ExitStatus::from_raw(i32::from(code) << 8)
 }
 
-/// For display, with secrets masked, and quotes around the words that would otherwise run together.
+/// The command for display, with secrets masked, and quotes around words that would otherwise run together.
 fn command_line(words: &[OsString]) -> String {
     let shown = secrets::mask_arguments(words).into_iter().map(|word| match word {
         word if word.is_empty() || word.contains(char::is_whitespace) => {

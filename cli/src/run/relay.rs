@@ -1,8 +1,8 @@
 //! Waits for the command, and passes on the signals that were meant for it.
 //!
-//! A terminal or a scheduler signals the whole process group, and a second copy would make `mpirun`
-//! abort without cleaning up. The kernel does not say whether a signal went to a group, so a witness
-//! process sits in ours: a signal that it did not get was sent to this process alone.
+//! A terminal or a scheduler signals the whole process group, and a second copy would make `mpirun` abort without
+//! cleaning up. The kernel does not say whether a signal went to a group, so a helper process (`signal-witness`) joins
+//! our group: a signal that the helper did not get was sent to this process alone.
 
 use std::ffi::c_int;
 use std::io::{self, Read, Write};
@@ -18,18 +18,18 @@ use super::signals::{self, SignalSet};
 /// The hidden subcommand that runs [`witness`].
 pub const WITNESS: &str = "signal-witness";
 
-/// How long a scheduler that signals processes one by one has to reach the witness.
-const GRACE: Duration = Duration::from_millis(50);
+/// How long a scheduler that signals processes one by one has to reach the helper.
+const HELPER_TIMEOUT: Duration = Duration::from_millis(50);
 
-/// Job control is left out: it acts on the group, and must stop this process too.
-fn awaited() -> SignalSet {
+/// The signals to forward. Job control is left out: it acts on the group, and must stop this process too.
+fn forwarded() -> SignalSet {
     let named = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGURG, SIGWINCH, SIGXCPU];
     named.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX()).chain([SIGCHLD]).collect()
 }
 
 pub struct Relay {
-    /// Without one, every signal is passed on.
-    witness: Option<Child>,
+    /// Without the helper, every signal is forwarded.
+    helper: Option<Child>,
 }
 
 impl Relay {
@@ -37,15 +37,15 @@ impl Relay {
     pub fn start() -> Self {
         // With `SIGCHLD` ignored, the kernel would discard the command's status.
         signals::set_ignored(SIGCHLD, false);
-        awaited().block_only();
-        // Its name differs from ours, so that a signal sent to gputally by name misses it.
+        forwarded().block_only();
+        // The helper's name differs from ours, so that a signal sent to gputally by name misses it.
         let mut command = Command::new("/proc/self/exe");
         command.arg0(WITNESS).arg(WITNESS).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
-        Self { witness: command.spawn().ok() }
+        Self { helper: command.spawn().ok() }
     }
 
-    /// A signal that has come by now, which the command would miss if it were started.
-    pub fn early_end(&self) -> Option<ExitStatus> {
+    /// The status for a fatal signal that is already pending, which a command started now would miss.
+    pub fn pending_exit(&self) -> Option<ExitStatus> {
         let fatal =
             [SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter().filter(|&signal| !signals::is_ignored(signal));
         fatal.collect::<SignalSet>().take(Duration::ZERO).map(ExitStatus::from_raw)
@@ -57,41 +57,41 @@ impl Relay {
             if let Some(status) = command.try_wait()? {
                 return Ok(status);
             }
-            let Some(signal) = awaited().take(Duration::from_secs(1)).filter(|&signal| signal != SIGCHLD)
+            let Some(signal) = forwarded().take(Duration::from_secs(1)).filter(|&signal| signal != SIGCHLD)
             else {
                 continue;
             };
-            let went_to_group = self.witnessed(signal).unwrap_or(false);
+            let went_to_group = self.helper_received(signal).unwrap_or(false);
             if !(went_to_group && process::getpgid(Some(pid)) == Ok(process::getpgrp())) {
                 signals::send(pid, signal);
             }
         }
     }
 
-    fn witnessed(&mut self, signal: c_int) -> Option<bool> {
-        let witness = self.witness.as_mut()?;
-        witness.stdin.as_mut()?.write_all(&[signal.try_into().ok()?]).ok()?;
+    fn helper_received(&mut self, signal: c_int) -> Option<bool> {
+        let helper = self.helper.as_mut()?;
+        helper.stdin.as_mut()?.write_all(&[signal.try_into().ok()?]).ok()?;
         let mut answer = [0];
-        witness.stdout.as_mut()?.read_exact(&mut answer).ok()?;
+        helper.stdout.as_mut()?.read_exact(&mut answer).ok()?;
         Some(answer == [1])
     }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        if let Some(witness) = &mut self.witness {
-            let _ = witness.kill();
-            let _ = witness.wait();
+        if let Some(helper) = &mut self.helper {
+            let _ = helper.kill();
+            let _ = helper.wait();
         }
     }
 }
 
 /// Answers each signal number on standard input with whether that signal has come.
 pub fn witness() -> io::Result<()> {
-    awaited().block_only();
+    forwarded().block_only();
     let mut answers = io::stdout();
     for signal in io::stdin().lock().bytes() {
-        let came = SignalSet::from_iter([signal?.into()]).take(GRACE).is_some();
+        let came = SignalSet::from_iter([signal?.into()]).take(HELPER_TIMEOUT).is_some();
         answers.write_all(&[came.into()])?;
         answers.flush()?;
     }
@@ -107,7 +107,7 @@ pub fn end_like(status: ExitStatus) -> ExitCode {
         signals::all().filter(|&other| other != signal).collect::<SignalSet>().block_only();
         signals::send(process::getpid(), signal);
     }
-    // The first process of a PID namespace survives its own signal, and says it as a shell would.
+    // The first process of a PID namespace survives its own signal, and reports it as a shell would.
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
 }

@@ -1,4 +1,4 @@
-//! Safe forms of libc's signal calls. They go by number, so that real-time signals are covered.
+//! Safe wrappers of libc's signal calls. They take numbers, so that real-time signals are covered.
 
 #![allow(unsafe_code)]
 

@@ -4,39 +4,40 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use gputally_daemon::settings::Slurm;
 use gputally_daemon::spool::Note;
 use gputally_proto::v1 as pb;
 use rustix::io::Errno;
 use tonic::{Code, Response};
 
-use super::notes::{Spool, dated};
-use super::{Site, place};
+use super::notes::{Spool, with_time};
+use super::report_file;
 use crate::client::Client;
 use crate::print;
 
-/// How long a daemon that answers may take to end a job. After its start it first waits for its drivers.
-const PATIENCE: Duration = Duration::from_secs(20);
-const RETRY: Duration = Duration::from_millis(40);
-/// The age at which a report is given up, so that a node with no daemon does not fill its spool.
-const OLDEST: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+/// How long a responsive daemon may take to end a job. After its start it first waits for its drivers.
+const JOB_END_TIMEOUT: Duration = Duration::from_secs(20);
+const MIN_BACKOFF: Duration = Duration::from_millis(40);
+/// The age at which a pending report is dropped, so that a node with no daemon does not fill its spool.
+const MAX_NOTE_AGE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
-/// Writes the report of the note `first`, and then the others that are owed.
+/// Writes the report of the note `first`, and then the other pending reports.
 #[tokio::main(flavor = "current_thread")]
-pub async fn flush(site: &Site, spool: &Spool, first: Option<&Path>) -> Result<()> {
-    let mut owed = spool.owed()?;
-    let is_stale = |note: &Note| note.ended.is_some_and(|ended| ended + OLDEST < SystemTime::now());
-    owed.retain(|(path, note)| !is_stale(note) || std::fs::remove_file(path).is_err());
-    if owed.is_empty() {
+pub async fn flush(runtime_dir: &Path, settings: &Slurm, spool: &Spool, first: Option<&Path>) -> Result<()> {
+    let mut pending = spool.pending()?;
+    let is_stale = |note: &Note| note.ended.is_some_and(|ended| ended + MAX_NOTE_AGE < SystemTime::now());
+    pending.retain(|(path, note)| !is_stale(note) || std::fs::remove_file(path).is_err());
+    if pending.is_empty() {
         return Ok(());
     }
-    owed.sort_by_key(|(path, _)| Some(path.as_path()) != first);
-    let client = Client::connect(&site.runtime_dir).await?;
+    pending.sort_by_key(|(path, _)| Some(path.as_path()) != first);
+    let client = Client::connect(runtime_dir).await?;
     let (mut lock, mut failures, mut progress) = (None, 0, Instant::now());
-    let mut complain = |error| {
-        print::error(&if first.is_some() { dated(error) } else { error });
+    let mut report_failure = |error| {
+        print::error(&if first.is_some() { with_time(error) } else { error });
         failures += 1;
     };
-    for (path, note) in owed {
+    for (path, note) in pending {
         if Some(path.as_path()) != first && lock.is_none() {
             lock = spool.lock(first.is_none());
             if lock.is_none() {
@@ -48,22 +49,22 @@ pub async fn flush(site: &Site, spool: &Spool, first: Option<&Path>) -> Result<(
         }
         // A daemon that does not answer for one job will not for the next.
         let written = match report(&client, &note, progress).await? {
-            // With no Prolog, a requeued job has not run here again, and the daemon's is an earlier run.
+            // With no Prolog, a requeued job has not run here again, so the daemon's job is an earlier run.
             Some(_) if note.started.is_none() && note.restarts > 0 => Ok(()),
-            Some(job) => write(site, &note, &job),
+            Some(job) => write(settings, &note, &job),
             None if note.started.is_none() => Ok(()),
             None => {
-                complain(anyhow!("the daemon has not ended {} yet; its log may say why", note.id()));
+                report_failure(anyhow!("the daemon has not ended {} yet; its log may say why", note.id()));
                 continue;
             }
         };
         progress = Instant::now();
-        let is_still_owed = written.as_ref().is_err_and(may_pass);
+        let will_retry = written.as_ref().is_err_and(is_transient);
         if let Err(error) = written {
-            let yet = if is_still_owed { " yet" } else { "" };
-            complain(error.context(format!("no report was written for {}{yet}", note.id())));
+            let yet = if will_retry { " yet" } else { "" };
+            report_failure(error.context(format!("no report was written for {}{yet}", note.id())));
         }
-        if !is_still_owed {
+        if !will_retry {
             let _ = std::fs::remove_file(path);
         }
     }
@@ -74,13 +75,13 @@ pub async fn flush(site: &Site, spool: &Spool, first: Option<&Path>) -> Result<(
     Ok(())
 }
 
-/// Whether the fault is the file system's, and not that of the path or its rights.
-fn may_pass(error: &anyhow::Error) -> bool {
-    let passing = [Errno::NOSPC, Errno::DQUOT, Errno::ROFS, Errno::IO, Errno::STALE, Errno::TIMEDOUT];
-    error.downcast_ref().and_then(Errno::from_io_error).is_some_and(|code| passing.contains(&code))
+/// Whether the error comes from the file system's state, and not from the path or its permissions.
+fn is_transient(error: &anyhow::Error) -> bool {
+    let transient = [Errno::NOSPC, Errno::DQUOT, Errno::ROFS, Errno::IO, Errno::STALE, Errno::TIMEDOUT];
+    error.downcast_ref().and_then(Errno::from_io_error).is_some_and(|code| transient.contains(&code))
 }
 
-/// The final report of the note's run, or `None` if the daemon has none by [`PATIENCE`] after `since`.
+/// The final report of the note's run, or `None` if the daemon has none by [`JOB_END_TIMEOUT`] after `since`.
 async fn report(client: &Client, note: &Note, since: Instant) -> Result<Option<pb::Job>> {
     loop {
         let mut found = job(client, &note.id()).await?;
@@ -92,8 +93,8 @@ async fn report(client: &Client, note: &Note, since: Instant) -> Result<Option<p
                 return Ok(Some(job));
             }
             None if note.started.is_none() => return Ok(None),
-            _ if since.elapsed() >= PATIENCE => return Ok(None),
-            _ => tokio::time::sleep(RETRY.max(since.elapsed() / 8)).await,
+            _ if since.elapsed() >= JOB_END_TIMEOUT => return Ok(None),
+            _ => tokio::time::sleep(MIN_BACKOFF.max(since.elapsed() / 8)).await,
         }
     }
 }
@@ -122,12 +123,12 @@ async fn earlier_run(client: &Client, note: &Note) -> Result<Option<pb::Job>> {
     let plain = |id: &str| id.split('~').next().unwrap_or(id).to_owned();
     loop {
         let page = client.call(async |service| service.list_jobs(request.clone()).await).await?;
-        let is_it = |job: &&pb::Job| {
+        let is_this_run = |job: &&pb::Job| {
             (plain(&job.id) == note.id() || job.alias == Some(note.id()))
                 && time(job.end_time) >= note.started
                 && !is_later(job, note)
         };
-        if let Some(run) = page.jobs.iter().find(is_it) {
+        if let Some(run) = page.jobs.iter().find(is_this_run) {
             // The other nodes' files have the plain ID.
             return Ok(job(client, &run.id).await?.map(|job| pb::Job { id: plain(&job.id), ..job }));
         }
@@ -143,13 +144,13 @@ fn time(stamp: Option<pbjson_types::Timestamp>) -> Option<SystemTime> {
     SystemTime::UNIX_EPOCH.checked_add(Duration::new(seconds, nanos))
 }
 
-fn write(site: &Site, note: &Note, job: &pb::Job) -> Result<()> {
-    if !site.settings.slurm.reports {
+fn write(settings: &Slurm, note: &Note, job: &pb::Job) -> Result<()> {
+    if !settings.reports {
         return Ok(());
     }
     if job.uid != note.uid || is_later(job, note) {
         bail!("another job has that ID by now; `gputally jobs --all` lists both");
     }
-    place::write(&site.settings.slurm.report_dir, note, &print::json(job)?)
-        .with_context(|| format!("cannot write under {}", site.settings.slurm.report_dir.display()))
+    report_file::write(&settings.report_dir, note, &print::json(job)?)
+        .with_context(|| format!("cannot write under {}", settings.report_dir.display()))
 }

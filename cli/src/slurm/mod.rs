@@ -2,7 +2,7 @@
 
 mod deliver;
 mod notes;
-mod place;
+mod report_file;
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -20,9 +20,9 @@ use crate::arguments::DEFAULT_RUNTIME_DIR;
 use crate::{configure, inject, print};
 
 /// The longest that Slurm is kept waiting, whatever hangs.
-const HOOK_LIMIT: Duration = Duration::from_millis(700);
-/// The longest life of the process that a hook leaves behind to write reports.
-const WORKER_LIMIT: Duration = Duration::from_secs(60);
+const HOOK_TIMEOUT: Duration = Duration::from_millis(700);
+/// The time limit of the background process that a hook starts to write reports.
+const WORKER_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -35,7 +35,7 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 enum Hook {
-    /// Note the start of the job that Slurm's variables describe; root only
+    /// Note the start of the job that Slurm's environment variables describe; root only
     Prolog,
     /// Print the lines that make Slurm put the shim into a task
     TaskProlog {
@@ -45,7 +45,7 @@ enum Hook {
     },
     /// Note the job's end, and write its report; root only
     Epilog,
-    /// Write the reports that are owed, such as those of jobs that ended while the daemon was down; root only
+    /// Write the pending reports, such as those of jobs that ended while the daemon was down; root only
     Flush {
         /// Run apart from the hook, starting with this note
         #[arg(long, hide = true)]
@@ -57,10 +57,10 @@ enum Hook {
 }
 
 /// The node's settings, and where its daemon and spool are.
-struct Site {
+struct HookContext {
     config: Option<PathBuf>,
     settings: Settings,
-    /// What is wrong with the configuration, in place of which the defaults stand.
+    /// Why the configuration file could not be used. The settings are then the defaults.
     problem: Option<anyhow::Error>,
     runtime_dir: PathBuf,
 }
@@ -70,25 +70,25 @@ pub fn start(Arguments { config, hook }: Arguments, runtime_dir: Option<PathBuf>
         Hook::Flush { behind: None } | Hook::Protect => Duration::MAX,
         Hook::Flush { .. } => {
             let _ = rustix::process::setsid();
-            WORKER_LIMIT
+            WORKER_TIMEOUT
         }
-        _ => HOOK_LIMIT,
+        _ => HOOK_TIMEOUT,
     };
     let is_worker = matches!(hook, Hook::Flush { behind: Some(_) });
     let (reply, answer) = mpsc::channel();
-    thread::Builder::new().spawn(move || reply.send(Site::read(config, runtime_dir).run(hook)))?;
+    thread::Builder::new().spawn(move || reply.send(HookContext::read(config, runtime_dir).run(hook)))?;
     match answer.recv_timeout(limit) {
-        Ok(outcome) if is_worker => outcome.map_err(notes::dated),
+        Ok(outcome) if is_worker => outcome.map_err(notes::with_time),
         Ok(outcome) => outcome,
-        Err(_) if is_worker => Err(notes::dated(anyhow!(
-            "stopped after a minute, as when the report folder hangs; the next Epilog will go on"
+        Err(_) if is_worker => Err(notes::with_time(anyhow!(
+            "stopped after a minute, as when the report directory hangs; the next Epilog will go on"
         ))),
         Err(_) if limit == Duration::MAX => bail!("writing the reports failed"),
         Err(_) => Ok(()),
     }
 }
 
-impl Site {
+impl HookContext {
     fn read(config: Option<PathBuf>, runtime_dir: Option<PathBuf>) -> Self {
         let (settings, problem) = match configure::node_settings(config.as_deref()) {
             Ok(settings) => (settings, None),
@@ -115,14 +115,14 @@ impl Site {
             }
             Hook::Prolog => self.in_spool(|spool| {
                 spool.note_start()?;
-                if spool.owed()?.is_empty() {
+                if spool.pending()?.is_empty() {
                     Ok(())
                 } else {
-                    self.flush_behind(spool, Path::new("-")).map(drop)
+                    self.spawn_flush(spool, Path::new("-")).map(drop)
                 }
             }),
             Hook::Epilog => self.in_spool(|spool| {
-                self.flush_behind(spool, &spool.note_end()?)?.wait()?;
+                self.spawn_flush(spool, &spool.note_end()?)?.wait()?;
                 Ok(())
             }),
             Hook::Protect if spool::folder(&self.settings, &self.runtime_dir).exists() => {
@@ -132,7 +132,7 @@ impl Site {
             Hook::Flush { behind } => {
                 // The defaults could put the reports in the wrong place.
                 self.problem.take().map_or(Ok(()), Err)?;
-                deliver::flush(&self, &self.spool()?, behind.as_deref())
+                deliver::flush(&self.runtime_dir, &self.settings.slurm, &self.spool()?, behind.as_deref())
             }
         }
     }
@@ -142,14 +142,14 @@ impl Site {
         Spool::open(spool::folder(&self.settings, &self.runtime_dir))
     }
 
-    /// Slurm discards what a hook says, so a failure goes into the spool's log too.
+    /// Slurm discards a hook's output, so a failure goes into the spool's log too.
     fn in_spool(&self, work: impl FnOnce(&Spool) -> Result<()>) -> Result<()> {
         let spool = self.spool()?;
         work(&spool).inspect_err(|error| spool.log(error))
     }
 
-    /// The process leaves the hook's session and streams, or Slurm would wait for it or kill it.
-    fn flush_behind(&self, spool: &Spool, first: &Path) -> Result<process::Child> {
+    /// The background process leaves the hook's session and streams, or Slurm would wait for it or kill it.
+    fn spawn_flush(&self, spool: &Spool, first: &Path) -> Result<process::Child> {
         let mut command = process::Command::new(env::current_exe()?);
         command
             .arg0("gputally")

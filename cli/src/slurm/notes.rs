@@ -15,27 +15,27 @@ use rustix::fs::{FlockOperation, Mode};
 
 use crate::view::text::escaped;
 
-/// The size at which the log makes way for a new one.
-const LOG_BYTES: u64 = 1 << 20;
-const LONGEST_NAME: usize = 200;
+/// The size at which the log is rotated.
+const MAX_LOG_BYTES: u64 = 1 << 20;
+const MAX_NAME_CHARS: usize = 200;
 
 pub struct Spool {
-    folder: PathBuf,
+    dir: PathBuf,
 }
 
 impl Spool {
-    pub fn open(folder: PathBuf) -> Result<Self> {
-        // Every user must be able to enter the folders above the spool and the reports, whatever slurmd's mask is.
+    pub fn open(dir: PathBuf) -> Result<Self> {
+        // Every user must be able to enter the directories above the spool and the reports, whatever slurmd's mask is.
         rustix::process::umask(Mode::WGRP | Mode::WOTH);
-        let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(&folder);
-        made.and_then(|()| spool::make_private(&folder))
-            .with_context(|| format!("cannot use the spool {}", folder.display()))?;
-        Ok(Self { folder })
+        let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(&dir);
+        made.and_then(|()| spool::make_private(&dir))
+            .with_context(|| format!("cannot use the spool {}", dir.display()))?;
+        Ok(Self { dir })
     }
 
-    /// An earlier run of the job whose Epilog never came ends here.
+    /// Records the job's start, and ends any earlier run of it whose Epilog never came.
     pub fn note_start(&self) -> Result<()> {
-        let note = from_variables()?;
+        let note = note_from_env()?;
         for (path, earlier) in self.of_job(note.job)? {
             match earlier.ended {
                 None if earlier.restarts == note.restarts && earlier.uid == note.uid => return Ok(()),
@@ -46,9 +46,9 @@ impl Spool {
         self.write(None, &note.start_now()).map(drop)
     }
 
-    /// Gives the note's path. Slurm may run an Epilog twice, or with no Prolog before it.
+    /// Records the job's end, and returns the note's path. Slurm may run an Epilog twice, or without a Prolog.
     pub fn note_end(&self) -> Result<PathBuf> {
-        let note = from_variables()?;
+        let note = note_from_env()?;
         match self
             .of_job(note.job)?
             .pop()
@@ -61,14 +61,14 @@ impl Spool {
     }
 
     /// The notes of the jobs that have ended, the latest first.
-    pub fn owed(&self) -> Result<Vec<(PathBuf, Note)>> {
-        let mut notes = self.named("")?;
+    pub fn pending(&self) -> Result<Vec<(PathBuf, Note)>> {
+        let mut notes = self.with_prefix("")?;
         notes.retain(|(_, note)| note.ended.is_some());
         notes.sort_by_key(|(_, note)| std::cmp::Reverse(note.ended));
         Ok(notes)
     }
 
-    /// The right to work through [`Self::owed`], unless another process has it and `waits` is false.
+    /// Locks the spool for working through [`Self::pending`]. `None` if another process has it and `waits` is false.
     pub fn lock(&self, waits: bool) -> Option<File> {
         let file = self.private_file("lock").ok()?;
         let how =
@@ -77,8 +77,8 @@ impl Spool {
     }
 
     pub fn log_file(&self) -> io::Result<File> {
-        let path = self.folder.join("log");
-        if path.metadata().is_ok_and(|found| found.len() > LOG_BYTES) {
+        let path = self.dir.join("log");
+        if path.metadata().is_ok_and(|found| found.len() > MAX_LOG_BYTES) {
             fs::rename(&path, path.with_extension("old"))?;
         }
         self.private_file("log")
@@ -90,26 +90,26 @@ impl Spool {
     }
 
     fn private_file(&self, name: &str) -> io::Result<File> {
-        File::options().append(true).create(true).mode(0o600).open(self.folder.join(name))
+        File::options().append(true).create(true).mode(0o600).open(self.dir.join(name))
     }
 
-    /// Its runs, the earliest first.
+    /// The notes of a job's runs, the earliest first.
     fn of_job(&self, job: u64) -> Result<Vec<(PathBuf, Note)>> {
-        self.named(&format!("{job}."))
+        self.with_prefix(&format!("{job}."))
     }
 
-    fn named(&self, start: &str) -> Result<Vec<(PathBuf, Note)>> {
-        let mut paths = spool::list(&self.folder)?;
+    fn with_prefix(&self, start: &str) -> Result<Vec<(PathBuf, Note)>> {
+        let mut paths = spool::list(&self.dir)?;
         paths.retain(|path| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(start)));
         Ok(paths.into_iter().filter_map(|path| Some((path.clone(), Note::read(&path).ok()?))).collect())
     }
 
-    /// By renaming, so that the daemon reads a whole note. A temporary file has mode 0600.
+    /// Writes by renaming, so that the daemon never reads half a note. A temporary file has mode 0600.
     fn write(&self, path: Option<PathBuf>, note: &Note) -> Result<PathBuf> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-        let path = path.unwrap_or_else(|| self.folder.join(format!("{}.{now}.json", note.job)));
+        let path = path.unwrap_or_else(|| self.dir.join(format!("{}.{now}.json", note.job)));
         let write = || -> io::Result<_> {
-            let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
+            let mut file = tempfile::NamedTempFile::new_in(&self.dir)?;
             file.write_all(&serde_json::to_vec(note)?)?;
             Ok(file.persist(&path)?)
         };
@@ -118,8 +118,8 @@ impl Spool {
     }
 }
 
-/// An error as the spool's log has it.
-pub fn dated(error: anyhow::Error) -> anyhow::Error {
+/// Adds the time to an error, for the spool's log.
+pub fn with_time(error: anyhow::Error) -> anyhow::Error {
     error.context(now())
 }
 
@@ -127,37 +127,37 @@ fn now() -> String {
     humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
 }
 
-fn variable<T: FromStr>(name: &str) -> Option<T> {
+fn env_var<T: FromStr>(name: &str) -> Option<T> {
     env::var(name).ok().filter(|value| !value.is_empty())?.parse().ok()
 }
 
 fn required<T: FromStr>(name: &str) -> Result<T> {
-    variable(name).with_context(|| format!("{name} is missing or not valid; this is for slurmd to run"))
+    env_var(name).with_context(|| format!("{name} is missing or not valid; this is for slurmd to run"))
 }
 
-/// A value that becomes one part of a path.
+/// An environment variable whose value becomes one component of a path.
 fn file_name(name: &str) -> Result<String> {
     let value: String = required(name)?;
     ensure!(!value.contains('/') && !value.starts_with('.'), "{name} is {value:?}, which cannot name a file");
     Ok(value)
 }
 
-fn from_variables() -> Result<Note> {
-    let list = |name| Some(variable::<String>(name)?.split(',').map(str::to_owned).collect::<Vec<_>>());
+fn note_from_env() -> Result<Note> {
+    let list = |name| Some(env_var::<String>(name)?.split(',').map(str::to_owned).collect::<Vec<_>>());
     // Slurm names MIG instances by UUID, where its numbers would be ambiguous.
     let is_uuid = |entry: &String| entry.starts_with("GPU-") || entry.starts_with("MIG-");
     let uuids = list("CUDA_VISIBLE_DEVICES").filter(|entries| entries.iter().all(is_uuid));
     Ok(Note {
         job: required("SLURM_JOB_ID")?,
-        restarts: variable("SLURM_JOB_RESTART_COUNT").unwrap_or(0),
-        sluid: variable("SLURM_JOB_SLUID"),
-        name: variable::<String>("SLURM_JOB_NAME")
-            .map(|name| secrets::mask(&name).chars().take(LONGEST_NAME).collect()),
+        restarts: env_var("SLURM_JOB_RESTART_COUNT").unwrap_or(0),
+        sluid: env_var("SLURM_JOB_SLUID"),
+        name: env_var::<String>("SLURM_JOB_NAME")
+            .map(|name| secrets::mask(&name).chars().take(MAX_NAME_CHARS).collect()),
         user: file_name("SLURM_JOB_USER")?,
         uid: required("SLURM_JOB_UID")?,
         gid: required("SLURM_JOB_GID")?,
         node: file_name("SLURMD_NODENAME")?,
-        nodes: variable("SLURM_JOB_NUM_NODES").filter(|&count| count > 0),
+        nodes: env_var("SLURM_JOB_NUM_NODES").filter(|&count| count > 0),
         devices: uuids.or_else(|| list("SLURM_JOB_GPUS")),
         started: None,
         ended: None,

@@ -1,4 +1,4 @@
-//! What a vendor's back end provides, and what a poller process tells the daemon.
+//! The interface of a vendor's back end, and the messages between the daemon and a poller process.
 
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
@@ -8,52 +8,49 @@ use std::time::Duration;
 use gputally_model::report::{PciAddress, Vendor};
 use serde::{Deserialize, Serialize};
 
-use super::{CardProcess, Partition, ReadingStatus, Throttle};
+use super::inventory::{CardProcess, Partition, ReadingStatus, Throttle};
 
-/// No device draws more.
-pub const MOST_WATTS: f64 = 20_000.0;
+/// A reading above this is impossible for any device.
+pub const MAX_WATTS: f64 = 20_000.0;
+/// How long a GPU may be silent, or missing from the driver's list, before its readings say so.
+pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A vendor's driver. Any call may block for ever or crash: it runs in a poller process, on a
 /// thread that serves one slot.
 pub trait Driver: Sized + Send + Sync + 'static {
-    /// What it takes to read one device.
-    type Handle<'a>;
+    type Handle;
 
-    fn open(task: &Task) -> Result<Self, Stopped>;
+    fn open(config: &PollerConfig) -> Result<Self, StopReason>;
 
-    /// Where there are cards now. An error ends the poller, so that the driver is loaded afresh.
-    fn slots(&self) -> Result<Vec<Slot>, Fault>;
+    /// The slots that hold a GPU now. An error ends the poller, so that the driver is loaded again.
+    fn slots(&self) -> Result<Vec<GpuSlot>, ReadError>;
 
     /// The card in a slot, then its partitions.
-    fn devices(&self, slot: &Slot) -> Result<Vec<(Identity, Self::Handle<'_>)>, Fault>;
+    fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Self::Handle)>, ReadError>;
 
-    fn processes(&self, device: &Self::Handle<'_>) -> Result<Vec<CardProcess>, Fault>;
+    fn processes(&self, device: &Self::Handle) -> Result<Vec<CardProcess>, ReadError>;
 
-    fn sensors(&self, device: &Self::Handle<'_>) -> Sensors;
+    fn sensors(&self, device: &Self::Handle) -> Sensors;
 
-    /// Asked for less often than the sensors.
-    fn wear(&self, _device: &Self::Handle<'_>) -> Wear {
-        Wear::none(&Fault::unsupported(NOT_OFFERED))
-    }
+    /// Called less often than `sensors`.
+    fn memory_health(&self, device: &Self::Handle) -> MemoryHealth;
 
-    fn version(&self) -> Option<String> {
-        None
-    }
+    fn version(&self) -> Option<String>;
 
     /// Waits for the next XID, on a thread of its own. `None` if none will ever come.
-    fn next_alarm(&self) -> Option<Alarm> {
+    fn next_xid(&self) -> Option<XidEvent> {
         None
     }
 
-    /// Why the driver has to be loaded afresh, if it has.
-    fn spoiled(&self) -> Option<String> {
+    /// Why the driver must be loaded again, if it must.
+    fn reload_reason(&self) -> Option<String> {
         None
     }
 }
 
 /// The one line that the daemon sends to a poller.
 #[derive(Serialize, Deserialize)]
-pub struct Task {
+pub struct PollerConfig {
     pub vendor: Vendor,
     pub sysfs: OsString,
     pub nvml_library: Option<OsString>,
@@ -62,36 +59,36 @@ pub struct Task {
 
 /// A line that a poller sends to the daemon.
 #[derive(Serialize, Deserialize)]
-pub enum Report {
+pub enum PollerMessage {
     /// The driver is loaded, and has this version.
     Loaded(Option<String>),
-    Slots(Vec<Slot>),
-    /// Sent before the readings, so that a card that hangs at once is still listed.
-    Devices(Slot, Result<Vec<Identity>, Fault>),
-    Sample(Box<Sample>),
-    /// The slot's round is over.
-    Done(Slot),
-    Alarm(Alarm),
-    Stopped(Stopped),
+    Slots(Vec<GpuSlot>),
+    /// Sent before the samples, so that a GPU that hangs at once is still listed.
+    Devices(GpuSlot, Result<Vec<GpuInfo>, ReadError>),
+    Sample(Box<GpuSample>),
+    /// The slot's polling round is complete.
+    Done(GpuSlot),
+    Xid(XidEvent),
+    Stopped(StopReason),
 }
 
-/// The driver's own name for a card's place. The card in it can change.
+/// How the driver addresses a GPU: NVML's index, or a PCI address. The GPU in a slot can change.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Slot(pub String);
+pub struct GpuSlot(pub String);
 
 /// Why a poller is not running.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Stopped {
+pub enum StopReason {
     /// The node has no such driver.
     Absent(String),
     Failed(String),
-    /// An operator asked for it.
+    /// An operator has released the driver.
     Released(String),
 }
 
-/// The facts of a [`Card`](super::Card).
+/// The fields of a [`Card`](super::Card) that say which device it is.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Identity {
+pub struct GpuInfo {
     pub id: String,
     pub name: String,
     pub uuid: Option<String>,
@@ -103,42 +100,40 @@ pub struct Identity {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Sample {
+pub struct GpuSample {
     pub id: String,
     /// The time on [`monotonic`] before the first call, so that a slow answer is not taken as fresh.
     pub began: Duration,
     pub sensors: Sensors,
     /// `None` in the rounds that leave the list out.
-    pub processes: Option<Result<Vec<CardProcess>, Fault>>,
-    /// Likewise.
-    pub wear: Option<Wear>,
+    pub processes: Option<Result<Vec<CardProcess>, ReadError>>,
+    /// `None` in the rounds that leave these counts out.
+    pub memory_health: Option<MemoryHealth>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Sensors {
-    pub utilization: Result<f64, Fault>,
-    pub memory_used: Result<u64, Fault>,
-    pub memory_total: Result<u64, Fault>,
-    pub power: Result<f64, Fault>,
-    pub temperature: Result<f64, Fault>,
-    pub power_limit: Result<f64, Fault>,
+    pub utilization: Result<f64, ReadError>,
+    pub memory_used: Result<u64, ReadError>,
+    pub memory_total: Result<u64, ReadError>,
+    pub power: Result<f64, ReadError>,
+    pub temperature: Result<f64, ReadError>,
+    pub power_limit: Result<f64, ReadError>,
     /// The driver's own counter, in joules. Where it is unsupported, power is integrated.
-    pub energy: Result<f64, Fault>,
-    pub sm_activity: Result<f64, Fault>,
-    pub sm_occupancy: Result<f64, Fault>,
-    pub tensor_activity: Result<f64, Fault>,
-    pub memory_activity: Result<f64, Fault>,
-    pub sm_clock: Result<f64, Fault>,
-    pub memory_clock: Result<f64, Fault>,
-    pub throttles: Result<Vec<Throttle>, Fault>,
-    pub xid_watch: Result<(), Fault>,
+    pub energy: Result<f64, ReadError>,
+    pub sm_activity: Result<f64, ReadError>,
+    pub sm_occupancy: Result<f64, ReadError>,
+    pub tensor_activity: Result<f64, ReadError>,
+    pub memory_activity: Result<f64, ReadError>,
+    pub sm_clock: Result<f64, ReadError>,
+    pub memory_clock: Result<f64, ReadError>,
+    pub throttles: Result<Vec<Throttle>, ReadError>,
+    pub xid_watch: Result<(), ReadError>,
 }
 
-const NOT_OFFERED: &str = "the back end does not read it";
-
 impl Sensors {
-    /// No value at all, for one reason.
-    pub fn none(fault: &Fault) -> Self {
+    /// Every sensor fails with the same error.
+    pub fn none(fault: &ReadError) -> Self {
         let none = || Err(fault.clone());
         Self {
             utilization: none(),
@@ -160,46 +155,39 @@ impl Sensors {
     }
 }
 
-impl Default for Sensors {
-    fn default() -> Self {
-        Self::none(&Fault::unsupported(NOT_OFFERED))
-    }
-}
-
-/// The state of a device's memory.
 #[derive(Serialize, Deserialize)]
-pub struct Wear {
-    pub ecc_corrected: Result<u64, Fault>,
-    pub ecc_uncorrected: Result<u64, Fault>,
-    /// What else is wrong with it.
+pub struct MemoryHealth {
+    pub ecc_corrected: Result<u64, ReadError>,
+    pub ecc_uncorrected: Result<u64, ReadError>,
+    /// Other memory defects, such as rows that wait to be remapped.
     pub defects: Vec<String>,
 }
 
-impl Wear {
-    pub fn none(fault: &Fault) -> Self {
+impl MemoryHealth {
+    pub fn none(fault: &ReadError) -> Self {
         Self { ecc_corrected: Err(fault.clone()), ecc_uncorrected: Err(fault.clone()), defects: Vec::new() }
     }
 }
 
 /// An XID, as the driver gives it.
 #[derive(Serialize, Deserialize)]
-pub struct Alarm {
+pub struct XidEvent {
     pub card: String,
     pub code: u32,
-    /// The GPU instance that it belongs to, if any.
+    /// The MIG GPU instance in which the XID occurred, if any.
     pub gpu_instance: Option<u32>,
     /// The compute instance within that, if any.
     pub compute_instance: Option<u32>,
 }
 
-/// Why there is no value.
+/// Why a reading has no value.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Fault {
+pub struct ReadError {
     pub status: ReadingStatus,
     pub reason: String,
 }
 
-impl Fault {
+impl ReadError {
     pub fn stale(reason: impl Into<String>) -> Self {
         Self { status: ReadingStatus::Stale, reason: reason.into() }
     }
@@ -214,7 +202,10 @@ impl Fault {
 }
 
 /// The first reading, or the second where the first is not offered.
-pub fn or_else<T>(first: Result<T, Fault>, second: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+pub fn or_else<T>(
+    first: Result<T, ReadError>,
+    second: impl FnOnce() -> Result<T, ReadError>,
+) -> Result<T, ReadError> {
     match first {
         Err(fault) if fault.status == ReadingStatus::Unsupported => second(),
         other => other,
@@ -232,55 +223,55 @@ pub fn monotonic() -> Duration {
 }
 
 /// A fraction from a driver's percentage.
-pub fn fraction(percent: impl Into<i128>) -> Result<f64, Fault> {
+pub fn fraction(percent: impl Into<i128>) -> Result<f64, ReadError> {
     scaled(percent.into(), 100.0, 0.0..=1.0)
 }
 
 /// Watts from a number with `per_watt` units to the watt.
-pub fn watts(raw: impl Into<i128>, per_watt: f64) -> Result<f64, Fault> {
-    scaled(raw.into(), per_watt, 0.0..=MOST_WATTS)
+pub fn watts(raw: impl Into<i128>, per_watt: f64) -> Result<f64, ReadError> {
+    scaled(raw.into(), per_watt, 0.0..=MAX_WATTS)
 }
 
 /// Degrees Celsius from a number with `per_degree` units to the degree.
-pub fn celsius(raw: impl Into<i128>, per_degree: f64) -> Result<f64, Fault> {
+pub fn celsius(raw: impl Into<i128>, per_degree: f64) -> Result<f64, ReadError> {
     scaled(raw.into(), per_degree, -200.0..=250.0)
 }
 
 /// Hertz from a number with `unit` hertz to the unit.
-pub fn hertz(raw: impl Into<i128>, unit: f64) -> Result<f64, Fault> {
+pub fn hertz(raw: impl Into<i128>, unit: f64) -> Result<f64, ReadError> {
     let megahertz = scaled(raw.into(), 1e6 / unit, 0.0..=50_000.0)?;
     Ok((megahertz * 1e6).round())
 }
 
-/// Joules from a 64-bit counter with `per_joule` units to the joule. It passes the narrower all-ones.
-pub fn joules(raw: u64, per_joule: f64) -> Result<f64, Fault> {
+/// Joules from a 64-bit counter with `per_joule` units to the joule. All ones in 16 or 32 bits is a valid count here.
+pub fn joules(raw: u64, per_joule: f64) -> Result<f64, ReadError> {
     if raw >> 62 == 0 { Ok(raw as f64 / per_joule) } else { Err(impossible(raw.into())) }
 }
 
 /// An amount of device memory, or a count of errors.
-pub fn bytes(raw: impl Into<i128>) -> Result<u64, Fault> {
+pub fn bytes(raw: impl Into<i128>) -> Result<u64, ReadError> {
     let raw = not_all_ones(raw.into())?;
     u64::try_from(raw).ok().filter(|bytes| bytes >> 50 == 0).ok_or_else(|| impossible(raw))
 }
 
 /// A set of flags.
-pub fn mask(raw: u64) -> Result<u64, Fault> {
+pub fn mask(raw: u64) -> Result<u64, ReadError> {
     not_all_ones(raw.into()).map(|_| raw)
 }
 
-fn scaled(raw: i128, per_unit: f64, possible: RangeInclusive<f64>) -> Result<f64, Fault> {
+fn scaled(raw: i128, per_unit: f64, possible: RangeInclusive<f64>) -> Result<f64, ReadError> {
     let value = not_all_ones(raw)? as f64 / per_unit;
     if possible.contains(&value) { Ok(value) } else { Err(impossible(raw)) }
 }
 
 /// Drivers and firmware say "not available" with all ones, in whichever width their field has.
-fn not_all_ones(raw: i128) -> Result<i128, Fault> {
+fn not_all_ones(raw: i128) -> Result<i128, ReadError> {
     if [u16::MAX.into(), u32::MAX.into(), u64::MAX.into(), -1].contains(&raw) {
-        return Err(Fault::unsupported(format!("the driver gave {raw}, which means not available")));
+        return Err(ReadError::unsupported(format!("the driver gave {raw}, which means not available")));
     }
     Ok(raw)
 }
 
-fn impossible(raw: i128) -> Fault {
-    Fault::unsupported(format!("the driver gave {raw}, which is no possible value"))
+fn impossible(raw: i128) -> ReadError {
+    ReadError::unsupported(format!("the driver gave {raw}, which is no possible value"))
 }

@@ -1,58 +1,58 @@
-//! A device's energy as a sum that only grows, from a counter that may not.
+//! A device's total energy, which only grows, from a driver's counter that may jump or reset.
 
 use std::time::{Duration, Instant};
 
-use super::driver::{Fault, MOST_WATTS};
-use super::{ReadingStatus, tracker::PATIENCE};
+use super::driver::{MAX_WATTS, ReadError, SILENCE_TIMEOUT};
+use super::inventory::ReadingStatus;
 
 /// A counter moves in steps, so a reading can hold energy from this long before the last one.
-const LAG: Duration = Duration::from_secs(1);
+const COUNTER_LAG: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Meter {
+pub struct EnergyMeter {
     joules: f64,
-    /// Some of the sum is integrated from power.
+    /// Whether part of the total is integrated from power.
     pub estimated: bool,
-    counter: Option<Mark>,
-    /// Where the counter was before it jumped, until it has grown from its new place.
-    before_jump: Option<Mark>,
+    counter: Option<CounterSample>,
+    /// The sample before the counter jumped, kept until the counter has grown from its new value.
+    before_jump: Option<CounterSample>,
     power: Option<(f64, Instant)>,
 }
 
-/// A reading of the counter, and the sum that it stood for.
+/// A reading of the counter, and the total at that time.
 #[derive(Clone, Copy)]
-struct Mark {
+struct CounterSample {
     counter: f64,
     sum: f64,
     at: Instant,
 }
 
-impl Mark {
-    /// The sum, if a device could have brought the counter from here to `counter`.
+impl CounterSample {
+    /// The new total, if a device could have used enough energy to bring the counter to `counter`.
     fn sum_at(self, counter: f64, at: Instant) -> Option<f64> {
-        let most = MOST_WATTS * (at.saturating_duration_since(self.at) + LAG).as_secs_f64();
+        let max_joules = MAX_WATTS * (at.saturating_duration_since(self.at) + COUNTER_LAG).as_secs_f64();
         let used = counter - self.counter;
-        (0.0..=most).contains(&used).then_some(self.sum + used)
+        (0.0..=max_joules).contains(&used).then_some(self.sum + used)
     }
 }
 
-impl Meter {
+impl EnergyMeter {
     /// Takes one round's readings, and gives the joules since the first round.
     pub fn read(
         &mut self,
-        counter: Result<f64, Fault>,
-        watts: &Result<f64, Fault>,
+        counter: Result<f64, ReadError>,
+        watts: &Result<f64, ReadError>,
         at: Instant,
-    ) -> Result<f64, Fault> {
+    ) -> Result<f64, ReadError> {
         let earlier = self.power.take();
         match counter {
             Ok(counter) => self.follow(counter, at),
-            // A counter that has worked will tell of this time too, once it is back.
+            // A counter that has worked before will include this gap when it comes back.
             Err(fault) if fault.status != ReadingStatus::Unsupported => return Err(fault),
-            Err(fault) if self.counter.is_some() => return Err(Fault::stale(fault.reason)),
+            Err(fault) if self.counter.is_some() => return Err(ReadError::stale(fault.reason)),
             Err(_) => {
                 let watts = watts.clone()?;
-                if let Some((before, then)) = earlier.filter(|(_, then)| at - *then <= PATIENCE) {
+                if let Some((before, then)) = earlier.filter(|(_, then)| at - *then <= SILENCE_TIMEOUT) {
                     self.joules += f64::midpoint(before, watts) * (at - then).as_secs_f64();
                 }
                 (self.power, self.estimated) = (Some((watts, at)), true);
@@ -61,16 +61,16 @@ impl Meter {
         Ok(self.joules)
     }
 
-    /// A jump adds nothing. It was a glitch if the counter comes back, and a reset if it goes on.
+    /// A jump adds no energy: it is a glitch if the counter comes back, and a reset if it goes on from there.
     fn follow(&mut self, counter: f64, at: Instant) {
-        let reached = |mark: Option<Mark>| mark?.sum_at(counter, at);
+        let reached = |sample: Option<CounterSample>| sample?.sum_at(counter, at);
         if let Some(sum) = reached(self.before_jump).or(reached(self.counter)) {
             self.before_jump.take_if(|_| self.counter.is_some_and(|last| last.counter != counter));
             self.joules = sum.max(self.joules);
         } else {
             self.before_jump = self.before_jump.or(self.counter);
         }
-        self.counter = Some(Mark { counter, sum: self.joules, at });
+        self.counter = Some(CounterSample { counter, sum: self.joules, at });
     }
 }
 
@@ -80,7 +80,7 @@ mod tests {
 
     /// The sums after readings of the counter a second apart.
     fn sums<const N: usize>(counters: [f64; N]) -> [f64; N] {
-        let (mut meter, mut at) = (Meter::default(), Instant::now());
+        let (mut meter, mut at) = (EnergyMeter::default(), Instant::now());
         counters.map(|counter| {
             at += Duration::from_secs(1);
             meter.read(Ok(counter), &Ok(1.0), at).unwrap()
@@ -106,12 +106,12 @@ mod tests {
 
     #[test]
     fn without_a_counter_power_is_integrated_but_never_across_a_gap() {
-        let (mut meter, start) = (Meter::default(), Instant::now());
+        let (mut meter, start) = (EnergyMeter::default(), Instant::now());
         let mut read = |second, watts| {
-            meter.read(Err(Fault::unsupported("none")), &watts, start + Duration::from_secs(second)).ok()
+            meter.read(Err(ReadError::unsupported("none")), &watts, start + Duration::from_secs(second)).ok()
         };
         assert_eq!([read(0, Ok(100.0)), read(2, Ok(200.0))], [Some(0.0), Some(300.0)]);
-        assert_eq!([read(600, Ok(200.0)), read(601, Err(Fault::stale("asleep")))], [Some(300.0), None]);
+        assert_eq!([read(600, Ok(200.0)), read(601, Err(ReadError::stale("asleep")))], [Some(300.0), None]);
         assert_eq!([read(602, Ok(50.0)), read(603, Ok(50.0))], [Some(300.0), Some(350.0)]);
         assert!(meter.estimated);
     }

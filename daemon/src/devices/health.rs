@@ -9,15 +9,15 @@ use serde::{Deserialize, Serialize};
 
 pub(super) const UNREAD: &str = "not read yet";
 
-/// For each card, the [`Health::damage`] that an earlier daemon knew of.
+/// For each GPU, the [`Health::damage`] that an earlier daemon recorded.
 pub type Damage = HashMap<DeviceId, String>;
 
 /// Whether a device is fit for work.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Health {
-    /// The answer.
+    /// The state.
     pub state: HealthState,
-    /// Why it is not `Healthy`; else empty.
+    /// Why the state is not `Healthy`; else empty.
     pub reason: String,
 }
 
@@ -26,12 +26,12 @@ impl Health {
         Self { state, reason: reason.into() }
     }
 
-    /// The XID that points at the hardware, which comes first among a degraded card's faults.
+    /// The XID that indicates a hardware fault, which comes first in a degraded GPU's reason.
     pub fn damage(&self) -> Option<&str> {
         self.reason.split("; ").next().filter(|fault| fault.starts_with("XID "))
     }
 
-    /// Whether it is unknown only because the device's first reading is not in.
+    /// Whether the health is unknown only because the device has not been read yet.
     pub fn is_unread(&self) -> bool {
         self.state == HealthState::Unknown && self.reason == UNREAD
     }
@@ -48,11 +48,11 @@ pub struct Incident {
     pub code: u32,
     /// How often the device has had this code, this time included.
     pub count: u64,
-    /// When the daemon heard of it.
+    /// When the daemon received the XID.
     pub time: SystemTime,
     /// What the code means, in a few words.
     pub meaning: &'static str,
-    /// What the code points at.
+    /// The likely cause.
     pub blame: Blame,
     /// The processes that the driver last listed on the device or its partitions. The one at fault
     /// may have died since.
@@ -64,22 +64,22 @@ pub struct Incident {
 pub struct XidCount {
     /// Since the daemon started.
     pub count: u64,
-    /// When it last came.
+    /// When the XID last occurred.
     pub latest: SystemTime,
 }
 
-/// What an XID points at.
+/// The likely cause of an XID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Blame {
     /// A program's own error. The device is unharmed.
     Application,
-    /// The device or its firmware. It is degraded until it is reset.
+    /// The device or its firmware. The device is degraded until it is reset.
     Hardware,
     /// Either, or neither. The device's health stays as it is.
     Unclear,
 }
 
-/// What an XID means, and what it points at.
+/// An XID's meaning and likely cause.
 pub fn explain_xid(code: u32) -> (&'static str, Blame) {
     use Blame::{Application, Hardware, Unclear};
     match code {

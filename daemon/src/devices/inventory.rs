@@ -8,7 +8,7 @@ use gputally_model::report::Vendor;
 use gputally_model::report::{HealthState, PciAddress};
 use serde::{Deserialize, Serialize};
 
-use super::{Health, Incident, XidCount};
+use super::health::{Health, Incident, UNREAD, XidCount};
 
 /// Every device that a driver has listed since the start.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -26,7 +26,7 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// The card with this ID.
+    /// The GPU or partition with this ID.
     pub fn card(&self, id: &DeviceId) -> Option<&Card> {
         self.cards.iter().find(|card| card.id == *id)
     }
@@ -43,35 +43,35 @@ impl Inventory {
     }
 }
 
-/// How one vendor's poller fares.
+/// The status of one vendor's poller.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Backend {
-    /// Whose devices it reads.
+    /// The vendor whose devices the poller reads.
     pub vendor: Vendor,
-    /// Its state.
+    /// The poller's state.
     pub state: BackendState,
-    /// Why it is not `Active`; else empty.
+    /// Why the state is not `Active`; else empty.
     pub reason: String,
-    /// The version of the driver that it last loaded, where the driver says.
+    /// The version of the driver that was last loaded, if the driver reports one.
     pub driver_version: Option<String>,
-    /// Whether its poller process exists, and so may have the driver open.
+    /// Whether the poller process exists, and so may have the driver open.
     pub holds_driver: bool,
 }
 
 /// The state of a [`Backend`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BackendState {
-    /// Its first round is not in.
+    /// The first polling round is not complete.
     Starting,
     /// Every device answers.
     Active,
-    /// It runs, but some device does not answer.
+    /// The poller runs, but some device does not answer.
     Degraded,
     /// The node has no such driver, which is normal.
     Absent,
-    /// It could not start, or it stopped. It is tried again.
+    /// The poller could not start, or has stopped, and will be restarted.
     Failed,
-    /// An operator has made it let go of the driver for a time.
+    /// An operator has released the driver for a time.
     Released,
 }
 
@@ -80,52 +80,51 @@ pub enum BackendState {
 pub struct Card {
     /// The node-unique ID: the UUID, else the PCI address.
     pub id: DeviceId,
-    /// Its maker.
+    /// The manufacturer.
     pub vendor: Vendor,
     /// The product's name.
     pub name: String,
     /// As the vendor's tools print it: `GPU-…` or `MIG-…`.
     pub uuid: Option<String>,
-    /// A partition has its parent's.
+    /// The PCI address. A partition has its card's.
     pub pci: Option<PciAddress>,
     /// The card that this is a partition of.
     pub parent: Option<DeviceId>,
-    /// Which part of its parent it is.
+    /// Which part of its card a partition is.
     pub partition: Option<Partition>,
-    /// NVML's index, or the place among KFD's GPU nodes. A fact, never an identity.
-    /// A MIG instance has none, nor has an AMD card whose partitions have theirs.
+    /// NVML's index, or the position among KFD's GPU nodes. Never used as an identity, since it can change. A MIG
+    /// instance has none, nor has a partitioned AMD card.
     pub index: Option<u32>,
-    /// The N of `/dev/nvidiaN` or `/dev/dri/renderDN`. A fact, never an identity.
-    /// Those that have no index have none.
+    /// The N of `/dev/nvidiaN` or `/dev/dri/renderDN`, for a device that has an index. Never used as an identity.
     pub minor: Option<u32>,
-    /// Whether it is fit for work. A partition is no healthier than its card.
+    /// Whether the device is fit for work. A partition is no healthier than its card.
     pub health: Health,
     /// The share of the driver's last sampling window in which the device was busy, from 0 to 1.
     pub utilization: Reading<f64>,
     /// Device memory in use.
     pub memory_used_bytes: Reading<u64>,
-    /// Device memory in all.
+    /// Total device memory.
     pub memory_total_bytes: Reading<u64>,
     /// Power draw.
     pub power_watts: Reading<f64>,
-    /// The most power that it may draw.
+    /// The power limit.
     pub power_limit_watts: Reading<f64>,
-    /// The energy used since the daemon first read it. It never falls. Only a whole card has it.
+    /// The energy used since the daemon's first reading, which never falls. Only a whole card has it.
     pub energy_joules: Reading<f64>,
-    /// The energy is integrated from power, for want of a counter.
+    /// Whether the energy is integrated from power, because there is no counter.
     pub energy_estimated: bool,
     /// The die's temperature.
     pub temperature_celsius: Reading<f64>,
-    /// The processes that the driver sees on it, by PID. A partitioned card leaves them to its partitions.
+    /// The processes that the driver lists on the device, by PID. A partitioned card leaves them to its partitions.
     pub processes: Reading<Vec<CardProcess>>,
     /// Activity, clocks and memory errors.
     pub detail: Detail,
-    /// How often it has had each XID.
+    /// How often each XID has occurred.
     pub xids: BTreeMap<u32, XidCount>,
 }
 
 impl Card {
-    /// Whether it is a partition that is gone, as after a change of layout.
+    /// Whether this is a partition that no longer exists, as after a change of layout.
     pub fn is_former_partition(&self) -> bool {
         self.parent.is_some() && self.health.state == HealthState::Lost
     }
@@ -145,33 +144,33 @@ pub enum Partition {
     },
     /// One of AMD's compute partitions.
     Amd {
-        /// From 0. Runtimes report it in place of the PCI function.
+        /// The partition's number, from 0. Runtimes report it in place of the PCI function.
         number: u32,
     },
 }
 
-/// The readings that say how a device works, and not only whether.
-#[derive(Clone, Debug, PartialEq)]
+/// A device's activity, clocks and memory errors.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Detail {
-    /// The share of its multiprocessors that had work, from 0 to 1.
+    /// The share of the multiprocessors that had work, from 0 to 1.
     pub sm_activity: Reading<f64>,
-    /// The warps resident on them, as a share of the most that fit.
+    /// The resident warps, as a share of the maximum.
     pub sm_occupancy: Reading<f64>,
     /// The share of time in which the tensor cores worked.
     pub tensor_activity: Reading<f64>,
-    /// How busy its memory was, from 0 to 1.
+    /// How busy the memory was, from 0 to 1.
     pub memory_activity: Reading<f64>,
     /// The multiprocessors' clock.
     pub sm_clock_hertz: Reading<f64>,
     /// The memory's clock.
     pub memory_clock_hertz: Reading<f64>,
-    /// What holds the clocks down now.
+    /// Why the clocks are throttled now.
     pub throttles: Reading<Vec<Throttle>>,
-    /// Memory errors that were corrected, since the driver was loaded or the card reset.
+    /// Memory errors that were corrected, since the driver was loaded or the GPU reset.
     pub ecc_corrected: Reading<u64>,
     /// Memory errors that could not be corrected, over the same time.
     pub ecc_uncorrected: Reading<u64>,
-    /// Whether the daemon would hear of an XID.
+    /// Whether the daemon is listening for XIDs.
     pub xid_watch: Reading<()>,
 }
 
@@ -184,7 +183,7 @@ pub enum Throttle {
     ClockSetting,
     /// The power limit.
     PowerCap,
-    /// It keeps in step with other cards.
+    /// The clocks are synchronised with other GPUs'.
     SyncBoost,
     /// The temperature is being kept in range.
     Thermal,
@@ -192,14 +191,14 @@ pub enum Throttle {
     HardwareSlowdown,
     /// The hardware has slowed itself because it is too hot.
     HardwareThermal,
-    /// The power supply has told it to slow down.
+    /// The power supply has signalled the GPU to slow down.
     PowerBrake,
     /// A reason that has no name here.
     Other,
 }
 
 impl Throttle {
-    /// What is wrong, if a sound device never has this reason.
+    /// The health problem that this reason indicates, if a healthy device never has it.
     pub(super) fn fault(self) -> Option<&'static str> {
         match self {
             Self::HardwareThermal => Some("it is too hot, and has slowed itself"),
@@ -209,18 +208,18 @@ impl Throttle {
     }
 }
 
-/// A process that holds a context or memory on a card.
+/// A process that holds a context or memory on a GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CardProcess {
-    /// In the host's PID namespace.
+    /// The PID in the host's namespace.
     pub pid: u32,
-    /// The device memory that it holds, where the driver says.
+    /// The device memory that the process holds, if the driver reports it.
     pub memory_bytes: Option<u64>,
     /// The share of the last seconds in which its kernels ran, from 0 to 1, where the driver says.
     pub utilization: Option<f64>,
     /// The share of the compute units that its waves filled at one instant, where the driver says.
     pub occupancy: Option<f64>,
-    /// It only draws, as a display server does.
+    /// Whether the process only does graphics, as a display server does.
     pub graphics_only: bool,
 }
 
@@ -229,12 +228,18 @@ pub struct CardProcess {
 pub struct Reading<T> {
     /// Present if `Ok`; the last good value, if any, if `Stale`; else absent.
     pub value: Option<T>,
-    /// How far to trust it.
+    /// Whether the value is current.
     pub status: ReadingStatus,
-    /// Why it is not `Ok`; else empty.
+    /// Why the status is not `Ok`; else empty.
     pub reason: String,
     /// When the last good value was read, if ever.
     pub at: Option<Instant>,
+}
+
+impl<T> Default for Reading<T> {
+    fn default() -> Self {
+        Self { value: None, status: ReadingStatus::Stale, reason: UNREAD.to_owned(), at: None }
+    }
 }
 
 impl<T> Reading<T> {

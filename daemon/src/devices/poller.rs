@@ -15,53 +15,57 @@ use gputally_model::report::Vendor;
 use rustix::process::Signal;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-use super::driver::{Driver, Identity, Report, Sample, Slot, Stopped, Task, locked, monotonic};
+use super::driver::{
+    Driver, GpuInfo, GpuSample, GpuSlot, PollerConfig, PollerMessage, StopReason, locked, monotonic,
+};
 use super::{amd, nvidia};
 
-const PERIOD: Duration = Duration::from_secs(1);
+const POLL_PERIOD: Duration = Duration::from_secs(1);
 
 /// Listing processes takes a driver-wide lock for milliseconds, so it is done less often.
 const ROUNDS_PER_PROCESS_LIST: usize = 2;
 
 /// Counts of memory errors are slow to fetch, and rarely change.
-const ROUNDS_PER_WEAR: usize = 6;
+const ROUNDS_PER_MEMORY_HEALTH: usize = 6;
 
-/// The whole life of a poller process. Call it before any thread is started.
+/// The main function of a poller process. Call it before any thread is started.
 pub fn poller_main() -> ExitCode {
     let mut input = io::stdin().lock();
-    let Some((task, daemon)) = connect(&mut input) else {
+    let Some((config, daemon)) = connect(&mut input) else {
         eprintln!("gputally: only the daemon starts this command; to see the devices, use `gputally gpus`");
         return ExitCode::FAILURE;
     };
-    if let Err(error) = confine() {
-        daemon.stop(Stopped::Failed(format!("the poller cannot give up its privileges: {error}")));
+    if let Err(error) = drop_privileges() {
+        daemon.stop(StopReason::Failed(format!("the poller cannot give up its privileges: {error}")));
     }
-    let told = daemon.clone();
-    std::panic::set_hook(Box::new(move |panic| told.stop(Stopped::Failed(format!("the poller {panic}")))));
+    let connection = daemon.clone();
+    std::panic::set_hook(Box::new(move |panic| {
+        connection.stop(StopReason::Failed(format!("the poller {panic}")))
+    }));
     thread::spawn(move || {
-        daemon.stop(match task.vendor {
-            Vendor::Nvidia => poll::<nvidia::Nvidia>(&task, &daemon),
+        daemon.stop(match config.vendor {
+            Vendor::Nvidia => poll::<nvidia::Nvidia>(&config, &daemon),
             #[cfg(feature = "rocm-smi")]
-            Vendor::Amd if task.amd_backend == crate::settings::AmdBackend::RocmSmi => {
-                poll::<super::rocm_smi::RocmSmi>(&task, &daemon)
+            Vendor::Amd if config.amd_backend == crate::settings::AmdBackend::RocmSmi => {
+                poll::<super::rocm_smi::RocmSmi>(&config, &daemon)
             }
-            Vendor::Amd => poll::<amd::Amd>(&task, &daemon),
+            Vendor::Amd => poll::<amd::Amd>(&config, &daemon),
         })
     });
     // This thread makes no driver call, so it always sees the daemon hang up.
     let _ = io::copy(&mut input, &mut io::sink());
-    leave()
+    exit_now()
 }
 
-fn connect(input: &mut io::StdinLock) -> Option<(Task, Arc<Daemon>)> {
+fn connect(input: &mut io::StdinLock) -> Option<(PollerConfig, Arc<DaemonLink>)> {
     let socket = UnixStream::from(input.as_fd().try_clone_to_owned().ok()?);
     socket.peer_addr().ok()?;
-    let task = serde_json::from_str(&input.lines().next()?.ok()?).ok()?;
-    Some((task, Arc::new(Daemon(Mutex::new(socket)))))
+    let config = serde_json::from_str(&input.lines().next()?.ok()?).ok()?;
+    Some((config, Arc::new(DaemonLink(Mutex::new(socket)))))
 }
 
-/// Threads inherit all of this. Emptying the permitted set empties the ambient one too.
-fn confine() -> io::Result<()> {
+/// Drops all privileges, for later threads too. Emptying the permitted set also empties the ambient one.
+fn drop_privileges() -> io::Result<()> {
     let none = CapabilitySet::empty();
     rustix::thread::set_no_new_privs(true)?;
     rustix::thread::set_capabilities(
@@ -74,83 +78,84 @@ fn confine() -> io::Result<()> {
 
 /// Ends the process without a vendor library's exit handlers, which can wait for a hung call.
 #[allow(unsafe_code)]
-fn leave() -> ! {
+fn exit_now() -> ! {
     // SAFETY: `_exit` has no precondition.
     unsafe { libc::_exit(0) }
 }
 
-struct Daemon(Mutex<UnixStream>);
+struct DaemonLink(Mutex<UnixStream>);
 
-impl Daemon {
-    fn tell(&self, report: &Report) {
-        let Ok(mut line) = serde_json::to_vec(report) else { return };
+impl DaemonLink {
+    fn send(&self, message: &PollerMessage) {
+        let Ok(mut line) = serde_json::to_vec(message) else { return };
         line.push(b'\n');
         if locked(&self.0).write_all(&line).is_err() {
-            leave();
+            exit_now();
         }
     }
 
-    fn stop(&self, why: Stopped) -> ! {
-        self.tell(&Report::Stopped(why));
-        leave()
+    fn stop(&self, why: StopReason) -> ! {
+        self.send(&PollerMessage::Stopped(why));
+        exit_now()
     }
 }
 
-/// Keeps one thread for each slot, and asks each for a round. A thread that hangs holds up no other.
-fn poll<D: Driver>(task: &Task, daemon: &Arc<Daemon>) -> Stopped {
-    let driver = match D::open(task) {
+/// Keeps one thread for each slot, and asks each to poll once a period. A thread that hangs holds up no other.
+fn poll<D: Driver>(config: &PollerConfig, daemon: &Arc<DaemonLink>) -> StopReason {
+    let driver = match D::open(config) {
         Ok(driver) => Arc::new(driver),
         Err(stopped) => return stopped,
     };
-    daemon.tell(&Report::Loaded(driver.version()));
-    let (source, told) = (driver.clone(), daemon.clone());
+    daemon.send(&PollerMessage::Loaded(driver.version()));
+    let (source, connection) = (driver.clone(), daemon.clone());
     thread::spawn(move || {
-        while let Some(alarm) = source.next_alarm() {
-            told.tell(&Report::Alarm(alarm));
+        while let Some(xid) = source.next_xid() {
+            connection.send(&PollerMessage::Xid(xid));
         }
     });
-    let mut workers: BTreeMap<Slot, SyncSender<()>> = BTreeMap::new();
+    let mut workers: BTreeMap<GpuSlot, SyncSender<()>> = BTreeMap::new();
     loop {
-        if let Some(reason) = driver.spoiled() {
-            return Stopped::Failed(format!("{reason}; the library is being loaded again"));
+        if let Some(reason) = driver.reload_reason() {
+            return StopReason::Failed(format!("{reason}; the library is being loaded again"));
         }
         let slots = match driver.slots() {
             Ok(slots) => slots,
-            Err(fault) => return Stopped::Failed(format!("cannot list the cards: {}", fault.reason)),
+            Err(fault) => return StopReason::Failed(format!("cannot list the GPUs: {}", fault.reason)),
         };
-        daemon.tell(&Report::Slots(slots.clone()));
+        daemon.send(&PollerMessage::Slots(slots.clone()));
         for slot in slots {
             let worker = workers.entry(slot.clone()).or_insert_with(|| {
-                let (ask, asked) = mpsc::sync_channel(1);
+                let (trigger, triggers) = mpsc::sync_channel(1);
                 let (driver, daemon) = (driver.clone(), daemon.clone());
-                thread::spawn(move || serve(&*driver, &slot, &asked, &daemon));
-                ask
+                thread::spawn(move || poll_slot(&*driver, &slot, &triggers, &daemon));
+                trigger
             });
             let _ = worker.try_send(());
         }
-        thread::sleep(PERIOD);
+        thread::sleep(POLL_PERIOD);
     }
 }
 
-fn serve(driver: &impl Driver, slot: &Slot, asked: &Receiver<()>, daemon: &Daemon) {
-    // Each device counts its own rounds, so that its first sample is whole.
+fn poll_slot(driver: &impl Driver, slot: &GpuSlot, triggers: &Receiver<()>, daemon: &DaemonLink) {
+    // Each device counts its own rounds, so that its first sample is complete.
     let mut rounds = BTreeMap::<String, usize>::new();
-    for () in asked {
+    for () in triggers {
         let (identities, devices) = match driver.devices(slot) {
             Ok(devices) => (Ok(devices.iter().map(|(identity, _)| identity.clone()).collect()), devices),
             Err(fault) => (Err(fault), Vec::new()),
         };
-        daemon.tell(&Report::Devices(slot.clone(), identities));
+        daemon.send(&PollerMessage::Devices(slot.clone(), identities));
         rounds.retain(|id, _| devices.iter().any(|(identity, _)| identity.id == *id));
-        for (Identity { id, .. }, device) in devices {
+        for (GpuInfo { id, .. }, device) in devices {
             let round = *rounds.entry(id.clone()).and_modify(|round| *round += 1).or_default();
             let began = monotonic();
             let processes = round.is_multiple_of(ROUNDS_PER_PROCESS_LIST).then(|| driver.processes(&device));
             let sensors = driver.sensors(&device);
-            let wear = round.is_multiple_of(ROUNDS_PER_WEAR).then(|| driver.wear(&device));
-            let sample = Sample { id, began, sensors, processes, wear };
-            daemon.tell(&Report::Sample(Box::new(sample)));
+            let memory_health =
+                round.is_multiple_of(ROUNDS_PER_MEMORY_HEALTH).then(|| driver.memory_health(&device));
+            let sample = GpuSample { id, began, sensors, processes, memory_health };
+            daemon.send(&PollerMessage::Sample(Box::new(sample)));
         }
-        daemon.tell(&Report::Done(slot.clone()));
+        daemon.send(&PollerMessage::Done(slot.clone()));
     }
 }

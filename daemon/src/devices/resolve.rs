@@ -1,4 +1,4 @@
-//! From what a runtime says of a device to its node-unique ID.
+//! Resolves a runtime's description of a device to its node-unique ID.
 
 use gputally_abi::codes::Runtime;
 use gputally_abi::read::DeviceCopy;
@@ -6,7 +6,7 @@ use gputally_model::DeviceId;
 use gputally_model::report::{DeviceIdentity, IdentityEvidence};
 use gputally_model::report::{PciAddress, Vendor};
 
-use super::{Card, Inventory, Partition};
+use super::inventory::{Card, Inventory, Partition};
 
 impl Card {
     pub(crate) fn identity(&self, evidence: IdentityEvidence) -> DeviceIdentity {
@@ -32,13 +32,13 @@ impl Inventory {
         let unique_id = uuid.as_ref().filter(|_| vendor != Some(Vendor::Nvidia)).and_then(amd_unique_id);
         let uuid = match (unique_id, vendor) {
             (Some(unique_id), _) => amd_uuid(unique_id),
-            // AMD's runtimes make a UUID up for a card without a unique ID, and no driver knows it.
+            // AMD's runtimes make a UUID up for a GPU without a unique ID, and no driver knows it.
             (None, Some(Vendor::Amd)) => None,
-            (None, _) => uuid.as_ref().map(dashed),
+            (None, _) => uuid.as_ref().map(format_uuid),
         };
 
         if let Some(card) = uuid.as_deref().and_then(|uuid| self.by_uuid(uuid, pci)) {
-            return self.narrowed(card, pci, IdentityEvidence::Uuid);
+            return self.card_or_partition(card, pci, IdentityEvidence::Uuid);
         }
         // An NVIDIA UUID that no driver lists may be a MIG instance, whose address is its parent's.
         let own_identity = uuid.is_some() && vendor == Some(Vendor::Nvidia);
@@ -46,7 +46,7 @@ impl Inventory {
         let partitioned = || at(pci.filter(|_| vendor == Some(Vendor::Amd))?.first_function());
         let at_address = pci.and_then(at).or_else(partitioned);
         if let Some(card) = at_address.filter(|card| !own_identity || card.uuid.is_none()) {
-            return self.narrowed(card, pci, IdentityEvidence::PciAddress);
+            return self.card_or_partition(card, pci, IdentityEvidence::PciAddress);
         }
 
         let name = String::from_utf8_lossy(device.name.bytes()).trim().to_owned();
@@ -57,20 +57,27 @@ impl Inventory {
                 (format!("{}-{uuid}", if mig { "MIG" } else { "GPU" }), IdentityEvidence::Uuid)
             }
             (_, Some(pci)) => (pci.to_string(), IdentityEvidence::PciAddress),
-            // Other vendors' UUIDs are passed over: CPU runtimes give one to many devices.
-            (_, None) => (described(device.runtime, &name, device.namesakes), IdentityEvidence::Description),
+            // Other vendors' UUIDs are ignored: CPU runtimes give the same one to many devices.
+            (_, None) => {
+                (id_from_name(device.runtime, &name, device.namesakes), IdentityEvidence::Description)
+            }
         };
         DeviceIdentity { id: DeviceId::new(id), evidence, name, vendor, pci }
     }
 
     /// An AMD partition may have its card's UUID, but has its own number in place of the PCI function.
-    fn narrowed(&self, card: &Card, pci: Option<PciAddress>, evidence: IdentityEvidence) -> DeviceIdentity {
+    fn card_or_partition(
+        &self,
+        card: &Card,
+        pci: Option<PciAddress>,
+        evidence: IdentityEvidence,
+    ) -> DeviceIdentity {
         let is_meant = |part: &&Card| matches!((part.partition, pci), (Some(Partition::Amd { number }), Some(pci)) if pci.function() == u64::from(number));
         let partition = self.partitions(&card.id).find(is_meant);
         partition.map_or_else(|| card.identity(evidence), |part| part.identity(IdentityEvidence::PciAddress))
     }
 
-    /// A UUID that several cards share names none of them, unless the address tells them apart.
+    /// A UUID that several GPUs share names none of them, unless the address tells them apart.
     fn by_uuid(&self, uuid: &str, pci: Option<PciAddress>) -> Option<&Card> {
         let named = |card: &&Card| card.uuid.as_deref().is_some_and(|own| own.ends_with(uuid));
         let found: Vec<_> = self.cards.iter().filter(named).collect();
@@ -81,7 +88,7 @@ impl Inventory {
     }
 }
 
-/// An AMD unique ID as `rocminfo` prints it. Zero means that the card has none.
+/// An AMD unique ID as `rocminfo` prints it. Zero means that the GPU has none.
 pub(super) fn amd_uuid(unique_id: u64) -> Option<String> {
     (unique_id != 0).then(|| format!("GPU-{unique_id:016x}"))
 }
@@ -91,13 +98,13 @@ fn amd_unique_id(uuid: &[u8; 16]) -> Option<u64> {
     uuid.iter().try_fold(0, |id, &digit| Some(id << 4 | u64::from(char::from(digit).to_digit(16)?)))
 }
 
-fn dashed(uuid: &[u8; 16]) -> String {
+fn format_uuid(uuid: &[u8; 16]) -> String {
     let hex = format!("{:032x}", u128::from_be_bytes(*uuid));
     [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
 }
 
 /// A name that is safe in a shell and a terminal, and that cannot pass for a UUID or an address.
-fn described(runtime: Runtime, name: &str, namesakes: u64) -> String {
+fn id_from_name(runtime: Runtime, name: &str, namesakes: u64) -> String {
     let words = name.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     let slug = words.collect::<Vec<_>>().join("-");
     format!("{runtime:?}:{}:{namesakes}", if slug.is_empty() { "device" } else { &slug }).to_ascii_lowercase()

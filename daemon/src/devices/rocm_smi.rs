@@ -12,73 +12,77 @@ use rocm_smi_lib as rsmi;
 use rocm_smi_lib::{IntoRocmErr, RocmErr};
 
 use super::amd::Amd;
-use super::driver::{self, Driver, Fault, Identity, Sensors, Slot, Stopped, Task, Wear};
+use super::driver::{
+    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Sensors, StopReason,
+};
+use super::inventory::{CardProcess, ReadingStatus};
 use super::resolve::amd_uuid;
-use super::{CardProcess, ReadingStatus};
 
 pub struct RocmSmi {
     kernel: Amd,
-    /// What the kernel listed when the library was started, which is the only time that it looks.
-    slots: Vec<Slot>,
+    /// The GPUs when the library was started, which is the only time that it looks for them.
+    slots: Vec<GpuSlot>,
     /// The library's order differs between releases.
-    cards: BTreeMap<PciAddress, Card>,
+    cards: BTreeMap<PciAddress, RsmiDevice>,
 }
 
-struct Card {
+struct RsmiDevice {
     index: u32,
     uuid: Option<String>,
 }
 
-pub struct Handle<'a> {
-    kernel: <Amd as Driver>::Handle<'a>,
+pub struct Handle {
+    kernel: <Amd as Driver>::Handle,
     /// The library's number for a card. A partition has none.
-    index: Result<Option<u32>, Fault>,
+    index: Result<Option<u32>, ReadError>,
 }
 
 /// Calls a function of the library whose last argument is where it writes one number.
-macro_rules! ask {
+macro_rules! query {
     ($function:ident($($argument:expr),*)) => {{
         let mut value = 0;
         // SAFETY: the function writes one number of that type, in every release, and keeps no pointer.
         let status = unsafe { rsmi::$function($($argument,)* &raw mut value) };
-        status.into_rocm_err().map(|()| value).map_err(|error| fault(stringify!($function), error))
+        status.into_rocm_err().map(|()| value).map_err(|error| to_read_error(stringify!($function), error))
     }};
 }
 
 impl Driver for RocmSmi {
-    type Handle<'a> = Handle<'a>;
+    type Handle = Handle;
 
-    fn open(task: &Task) -> Result<Self, Stopped> {
-        let kernel = Amd::open(task)?;
-        let failed = |fault: Fault| Stopped::Failed(fault.reason);
+    fn open(config: &PollerConfig) -> Result<Self, StopReason> {
+        let kernel = Amd::open(config)?;
+        let failed = |error: ReadError| StopReason::Failed(error.reason);
         let slots = kernel.slots().map_err(failed)?;
         // SAFETY: the call has no precondition. The crate's own `init` would hide its failure.
-        unsafe { rsmi::rsmi_init(0) }.into_rocm_err().map_err(|error| failed(fault("rsmi_init", error)))?;
+        unsafe { rsmi::rsmi_init(0) }
+            .into_rocm_err()
+            .map_err(|error| failed(to_read_error("rsmi_init", error)))?;
 
         let mut cards = BTreeMap::new();
-        for index in 0..ask!(rsmi_num_monitor_devices()).map_err(failed)? {
-            let Some(pci) = ask!(rsmi_dev_pci_id_get(index)).ok().and_then(address) else { continue };
-            let uuid = ask!(rsmi_dev_unique_id_get(index)).ok().and_then(amd_uuid);
-            cards.entry(pci).or_insert(Card { index, uuid });
+        for index in 0..query!(rsmi_num_monitor_devices()).map_err(failed)? {
+            let Some(pci) = query!(rsmi_dev_pci_id_get(index)).ok().and_then(address) else { continue };
+            let uuid = query!(rsmi_dev_unique_id_get(index)).ok().and_then(amd_uuid);
+            cards.entry(pci).or_insert(RsmiDevice { index, uuid });
         }
         Ok(Self { kernel, slots, cards })
     }
 
-    fn slots(&self) -> Result<Vec<Slot>, Fault> {
+    fn slots(&self) -> Result<Vec<GpuSlot>, ReadError> {
         match self.kernel.slots()? {
             slots if slots == self.slots => Ok(slots),
-            _ => Err(Fault::stale("they have changed, so ROCm SMI is being started again")),
+            _ => Err(ReadError::stale("they have changed, so ROCm SMI is being started again")),
         }
     }
 
-    fn devices(&self, slot: &Slot) -> Result<Vec<(Identity, Handle<'_>)>, Fault> {
-        let join = |(identity, kernel): (Identity, _)| {
+    fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>, ReadError> {
+        let join = |(identity, kernel): (GpuInfo, _)| {
             let card =
                 identity.pci.filter(|_| identity.parent.is_none()).and_then(|pci| self.cards.get(&pci));
             let uuids = card.and_then(|card| card.uuid.as_ref()).zip(identity.uuid.as_ref());
             let index = match uuids.filter(|(theirs, ours)| theirs != ours) {
                 Some((theirs, ours)) => {
-                    Err(Fault::stale(format!("ROCm SMI has {theirs} where the kernel has {ours}")))
+                    Err(ReadError::stale(format!("ROCm SMI has {theirs} where the kernel has {ours}")))
                 }
                 None => Ok(card.map(|card| card.index)),
             };
@@ -87,11 +91,11 @@ impl Driver for RocmSmi {
         Ok(self.kernel.devices(slot)?.into_iter().map(join).collect())
     }
 
-    fn processes(&self, device: &Handle<'_>) -> Result<Vec<CardProcess>, Fault> {
+    fn processes(&self, device: &Handle) -> Result<Vec<CardProcess>, ReadError> {
         self.kernel.processes(&device.kernel)
     }
 
-    fn sensors(&self, device: &Handle<'_>) -> Sensors {
+    fn sensors(&self, device: &Handle) -> Sensors {
         const VRAM: rsmi::rsmi_memory_type_t = rsmi::rsmi_memory_type_t_RSMI_MEM_TYPE_VRAM;
         const CURRENT: rsmi::rsmi_temperature_metric_t = rsmi::rsmi_temperature_metric_t_RSMI_TEMP_CURRENT;
         const EDGE: u32 = rsmi::rsmi_temperature_type_t_RSMI_TEMP_TYPE_EDGE;
@@ -100,19 +104,21 @@ impl Driver for RocmSmi {
         let index = match &device.index {
             Ok(Some(index)) => *index,
             Ok(None) => return sensors,
-            Err(fault) => return Sensors::none(fault),
+            Err(error) => return Sensors::none(error),
         };
         let Sensors { utilization, memory_used, memory_total, power, temperature, .. } = &mut sensors;
-        replace(utilization, || driver::fraction(ask!(rsmi_dev_busy_percent_get(index))?));
-        replace(memory_used, || driver::bytes(ask!(rsmi_dev_memory_usage_get(index, VRAM))?));
-        replace(memory_total, || driver::bytes(ask!(rsmi_dev_memory_total_get(index, VRAM))?));
-        replace(power, || driver::watts(ask!(rsmi_dev_power_ave_get(index, 0))?, 1e6));
-        replace(temperature, || driver::celsius(ask!(rsmi_dev_temp_metric_get(index, EDGE, CURRENT))?, 1e3));
+        replace(utilization, || driver::fraction(query!(rsmi_dev_busy_percent_get(index))?));
+        replace(memory_used, || driver::bytes(query!(rsmi_dev_memory_usage_get(index, VRAM))?));
+        replace(memory_total, || driver::bytes(query!(rsmi_dev_memory_total_get(index, VRAM))?));
+        replace(power, || driver::watts(query!(rsmi_dev_power_ave_get(index, 0))?, 1e6));
+        replace(temperature, || {
+            driver::celsius(query!(rsmi_dev_temp_metric_get(index, EDGE, CURRENT))?, 1e3)
+        });
         sensors
     }
 
-    fn wear(&self, device: &Handle<'_>) -> Wear {
-        self.kernel.wear(&device.kernel)
+    fn memory_health(&self, device: &Handle) -> MemoryHealth {
+        self.kernel.memory_health(&device.kernel)
     }
 
     fn version(&self) -> Option<String> {
@@ -120,14 +126,14 @@ impl Driver for RocmSmi {
     }
 }
 
-/// Puts the library's reading in place of the kernel's, unless the library has no such sensor. It is
-/// not asked about a card that is asleep, being reset or gone.
-fn replace<T>(reading: &mut Result<T, Fault>, library: impl FnOnce() -> Result<T, Fault>) {
-    if reading.as_ref().is_err_and(|fault| fault.status != ReadingStatus::Unsupported) {
+/// Replaces the kernel's reading with the library's, unless the library has no such sensor. The library is not asked
+/// about a card that is suspended, being reset or gone.
+fn replace<T>(reading: &mut Result<T, ReadError>, library: impl FnOnce() -> Result<T, ReadError>) {
+    if reading.as_ref().is_err_and(|error| error.status != ReadingStatus::Unsupported) {
         return;
     }
     match library() {
-        Err(fault) if fault.status == ReadingStatus::Unsupported || reading.is_err() => {}
+        Err(error) if error.status == ReadingStatus::Unsupported || reading.is_err() => {}
         answer => *reading = answer,
     }
 }
@@ -137,10 +143,12 @@ fn address(id: u64) -> Option<PciAddress> {
     PciAddress::from_packed(id >> 32 << 16 | id & 0xffff)
 }
 
-fn fault(function: &str, error: RocmErr) -> Fault {
+fn to_read_error(function: &str, error: RocmErr) -> ReadError {
     let reason = format!("ROCm SMI's {function} failed ({error:?})");
     match error {
-        RocmErr::RsmiStatusNotSupported | RocmErr::RsmiStatusNotYetImplemented => Fault::unsupported(reason),
-        _ => Fault::stale(reason),
+        RocmErr::RsmiStatusNotSupported | RocmErr::RsmiStatusNotYetImplemented => {
+            ReadError::unsupported(reason)
+        }
+        _ => ReadError::stale(reason),
     }
 }

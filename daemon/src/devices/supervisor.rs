@@ -1,40 +1,54 @@
-//! Keeps one vendor's poller process running, and passes on what it says.
+//! Keeps one vendor's poller process running, and forwards its messages.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use gputally_model::report::Vendor;
 use rustix::net::RecvFlags;
 
-use super::board::Board;
-use super::driver::{Report, Stopped, Task};
-use super::{Options, POLLER_COMMAND, amd, nvidia};
+use super::driver::{PollerConfig, PollerMessage, StopReason};
+use super::shared::SharedState;
+use super::{amd, nvidia};
+
+/// The hidden subcommand, without arguments, that must call [`poller_main`](super::poller_main).
+pub const POLLER_COMMAND: &str = "poll-devices";
 
 /// This binary, even once its file has been replaced.
 const PROGRAM: &str = "/proc/self/exe";
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const MIN_BACKOFF: Duration = Duration::from_millis(500);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
 /// How often a node without the driver is checked for it.
-const ABSENT_PAUSE: Duration = Duration::from_secs(10);
+const ABSENT_BACKOFF: Duration = Duration::from_secs(10);
 
-/// A poller that says nothing at all for this long is replaced.
-const SILENCE: Duration = Duration::from_secs(120);
+/// A poller that sends nothing for this long is replaced.
+const POLLER_TIMEOUT: Duration = Duration::from_secs(120);
 
-const LONGEST_LINE: u64 = 16 << 20;
+const MAX_LINE_BYTES: u64 = 16 << 20;
 
-/// A round's reports come in a burst, and waking for each would be most of an idle daemon's cost.
-const GATHERING: Duration = Duration::from_millis(5);
+/// A round's messages come in a burst, and waking for each would be most of an idle daemon's cost.
+const BATCH_DELAY: Duration = Duration::from_millis(5);
 
-/// Runs until the board is closed.
-pub fn supervise(vendor: Vendor, options: &Options, board: &Board) {
-    let mut pause = SHORTEST_PAUSE;
+/// Where to find the drivers.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Where sysfs is mounted.
+    pub sysfs: PathBuf,
+    /// The NVML library, in place of the one on the loader's path.
+    pub nvml_library: Option<PathBuf>,
+    /// How AMD's GPUs are read.
+    pub amd_backend: crate::settings::AmdBackend,
+}
+
+/// Runs until the shared state is closed.
+pub fn supervise(vendor: Vendor, options: &Options, shared: &SharedState) {
+    let mut backoff = MIN_BACKOFF;
     // Some systems have NVML but no sign of its kernel driver, so it gets one try in any case.
     let mut try_anyway = vendor == Vendor::Nvidia;
     loop {
@@ -44,49 +58,49 @@ pub fn supervise(vendor: Vendor, options: &Options, board: &Board) {
         };
         let began = Instant::now();
         let (stopped, child) = if present || try_anyway {
-            run(vendor, options, board)
+            run(vendor, options, shared)
         } else {
-            (Stopped::Absent(format!("no {vendor} driver")), None)
+            (StopReason::Absent(format!("no {vendor} driver")), None)
         };
-        try_anyway = matches!(stopped, Stopped::Failed(_));
-        board.post(vendor, Report::Stopped(stopped));
+        try_anyway = matches!(stopped, StopReason::Failed(_));
+        shared.apply_message(vendor, PollerMessage::Stopped(stopped));
         // A process that is stuck in the kernel outlives SIGKILL. Waiting keeps them from piling up.
         if let Some(mut child) = child {
             let _ = child.wait();
-            board.discharge(vendor);
+            shared.unregister_poller(vendor);
         }
-        if began.elapsed() > LONGEST_PAUSE {
-            pause = SHORTEST_PAUSE;
+        if began.elapsed() > MAX_BACKOFF {
+            backoff = MIN_BACKOFF;
         }
-        if !board.turn_after(vendor, if try_anyway { pause } else { ABSENT_PAUSE }) {
+        if !shared.wait_to_restart(vendor, if try_anyway { backoff } else { ABSENT_BACKOFF }) {
             return;
         }
         if try_anyway {
-            pause = LONGEST_PAUSE.min(pause * 2);
+            backoff = MAX_BACKOFF.min(backoff * 2);
         }
     }
 }
 
-/// One life of a poller. The child, if any, has been killed but maybe not reaped.
-fn run(vendor: Vendor, options: &Options, board: &Board) -> (Stopped, Option<Child>) {
+/// Runs one poller until it stops. The child, if any, has been killed but maybe not reaped.
+fn run(vendor: Vendor, options: &Options, shared: &SharedState) -> (StopReason, Option<Child>) {
     let (socket, mut child) = match spawn() {
         Ok(started) => started,
         Err(error) => {
-            return (Stopped::Failed(format!("cannot start the poller {PROGRAM}: {error}")), None);
+            return (StopReason::Failed(format!("cannot start the poller {PROGRAM}: {error}")), None);
         }
     };
-    let heard = converse(vendor, options, &socket, board);
+    let outcome = forward_messages(vendor, options, &socket, shared);
     let _ = child.kill();
-    let stopped = match heard {
+    let stopped = match outcome {
         Ok(Some(stopped)) => stopped,
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-            Stopped::Failed(format!("the driver did not answer for {} s", SILENCE.as_secs()))
+            StopReason::Failed(format!("the driver did not answer for {} s", POLLER_TIMEOUT.as_secs()))
         }
         Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-            Stopped::Failed(format!("the poller's report is unreadable: {error}"))
+            StopReason::Failed(format!("the poller's report is unreadable: {error}"))
         }
-        // Its end of the socket is closed, so it is already dying of its own cause.
-        _ => Stopped::Failed(match child.wait() {
+        // The poller has closed its socket, so it was dying already and its status tells why.
+        _ => StopReason::Failed(match child.wait() {
             Ok(status) => format!("the poller died ({status})"),
             Err(_) => "the poller died".to_owned(),
         }),
@@ -108,39 +122,43 @@ fn spawn() -> io::Result<(UnixStream, Child)> {
     Ok((ours, command.env("GPUTALLY_LEVEL", "off").spawn()?))
 }
 
-/// Gives the poller's last words, if it has any.
-fn converse(
+/// Configures the poller and forwards its messages. Returns its reason for stopping, if it sends one.
+fn forward_messages(
     vendor: Vendor,
     options: &Options,
     mut socket: &UnixStream,
-    board: &Board,
-) -> io::Result<Option<Stopped>> {
-    if !board.enlist(vendor, socket.try_clone()?) {
+    shared: &SharedState,
+) -> io::Result<Option<StopReason>> {
+    if !shared.register_poller(vendor, socket.try_clone()?) {
         return Ok(None);
     }
-    socket.set_read_timeout(Some(SILENCE))?;
+    socket.set_read_timeout(Some(POLLER_TIMEOUT))?;
     // The loader looks for a bare name on its own path, and never in the working directory.
     let library = |file: &Path| if file.is_file() { Path::new(".").join(file) } else { file.to_owned() };
     let nvml_library = options.nvml_library.as_deref().map(|file| library(file).into());
-    let task =
-        Task { vendor, sysfs: options.sysfs.clone().into(), nvml_library, amd_backend: options.amd_backend };
-    let mut line = serde_json::to_vec(&task)?;
+    let config = PollerConfig {
+        vendor,
+        sysfs: options.sysfs.clone().into(),
+        nvml_library,
+        amd_backend: options.amd_backend,
+    };
+    let mut line = serde_json::to_vec(&config)?;
     line.push(b'\n');
     socket.write_all(&line)?;
 
-    let mut reports = BufReader::with_capacity(64 << 10, socket);
+    let mut messages = BufReader::with_capacity(64 << 10, socket);
     loop {
-        if reports.buffer().is_empty() {
+        if messages.buffer().is_empty() {
             rustix::io::retry_on_intr(|| rustix::net::recv(socket, &mut [0], RecvFlags::PEEK))?;
-            std::thread::sleep(GATHERING);
+            std::thread::sleep(BATCH_DELAY);
         }
         line.clear();
-        if reports.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? == 0 {
+        if messages.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
             return Ok(None);
         }
         match serde_json::from_slice(&line)? {
-            Report::Stopped(stopped) => return Ok(Some(stopped)),
-            report => board.post(vendor, report),
+            PollerMessage::Stopped(stopped) => return Ok(Some(stopped)),
+            message => shared.apply_message(vendor, message),
         }
     }
 }

@@ -6,33 +6,33 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
-use super::driver::Fault;
+use super::driver::ReadError;
 
 /// A sysfs file holds a page at most.
-const LARGEST_PAGE: u64 = 64 << 10;
+const MAX_PAGE_BYTES: u64 = 64 << 10;
 
-pub fn contents(file: &Path) -> Result<Vec<u8>, Fault> {
+pub fn contents(file: &Path) -> Result<Vec<u8>, ReadError> {
     let mut bytes = Vec::new();
-    let read = File::open(file).and_then(|opened| opened.take(LARGEST_PAGE).read_to_end(&mut bytes));
+    let read = File::open(file).and_then(|opened| opened.take(MAX_PAGE_BYTES).read_to_end(&mut bytes));
     read.map(|_| bytes).map_err(|error| fault(file, &error))
 }
 
 /// A file's contents, trimmed.
-pub fn text(file: &Path) -> Result<String, Fault> {
+pub fn text(file: &Path) -> Result<String, ReadError> {
     Ok(String::from_utf8_lossy(&contents(file)?).trim().to_owned())
 }
 
 /// A file's decimal number.
-pub fn number(file: &Path) -> Result<i128, Fault> {
-    text(file)?.parse().map_err(|_| Fault::stale(format!("{} does not hold a number", name(file))))
+pub fn number(file: &Path) -> Result<i128, ReadError> {
+    text(file)?.parse().map_err(|_| ReadError::stale(format!("{} does not hold a number", name(file))))
 }
 
-/// The entries of a folder that are named `prefix` and a number, in the numbers' order.
-pub fn entries(folder: &Path, prefix: &str) -> Result<Vec<(u32, PathBuf)>, Fault> {
+/// The entries of a directory that are named `prefix` and a number, in the numbers' order.
+pub fn entries(dir: &Path, prefix: &str) -> Result<Vec<(u32, PathBuf)>, ReadError> {
     let numbered = |entry: fs::DirEntry| {
         Some((entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok()?, entry.path()))
     };
-    let listing = fs::read_dir(folder).map_err(|error| fault(folder, &error))?;
+    let listing = fs::read_dir(dir).map_err(|error| fault(dir, &error))?;
     let mut found: Vec<_> = listing.flatten().filter_map(numbered).collect();
     found.sort();
     Ok(found)
@@ -42,17 +42,17 @@ fn name(file: &Path) -> impl std::fmt::Display {
     file.file_name().unwrap_or_default().display()
 }
 
-fn fault(file: &Path, error: &io::Error) -> Fault {
+fn fault(file: &Path, error: &io::Error) -> ReadError {
     let name = name(file);
     match Errno::from_io_error(error) {
         Some(Errno::NOENT | Errno::OPNOTSUPP | Errno::INVAL) => {
-            Fault::unsupported(format!("the driver offers no {name} for this card"))
+            ReadError::unsupported(format!("the driver offers no {name} for this GPU"))
         }
-        Some(Errno::NODEV) => Fault::lost("the card has been removed"),
+        Some(Errno::NODEV) => ReadError::lost("the GPU has been removed"),
         Some(Errno::PERM) => {
-            Fault::stale(format!("the driver refuses {name}, as during a reset or a suspend"))
+            ReadError::stale(format!("the driver refuses {name}, as during a reset or a suspend"))
         }
-        _ => Fault::stale(format!("cannot read {name}: {error}")),
+        _ => ReadError::stale(format!("cannot read {name}: {error}")),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Identities and statuses, on inventories made from reports.
+//! Identities and statuses, on inventories made from poller messages.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use gputally_abi::layout::Device;
 use gputally_abi::read::DeviceCopy;
 use gputally_model::report::{PciAddress, Vendor};
 
-use super::driver::{self, Identity, Report, Sample, Sensors, Slot};
+use super::driver::{self, GpuInfo, GpuSample, GpuSlot, PollerMessage, Sensors};
 use super::tracker::Tracker;
 use super::{BackendState, CardProcess, Inventory, Partition, ReadingStatus};
 use crate::jobs::{Grant, Numbering, Variables};
@@ -19,58 +19,58 @@ use gputally_model::report::IdentityEvidence::{
 const PID: u32 = 77;
 const TAIL: &str = "-0000-0000-0000-000000000000";
 
-/// NVIDIA's card `n` is `GPU-aa0n…` and AMD's is `GPU-bb0n…`, both on bus `n`.
-fn identity(vendor: Vendor, n: u32) -> Identity {
+/// NVIDIA's GPU `n` is `GPU-aa0n…` and AMD's is `GPU-bb0n…`, both on bus `n`.
+fn identity(vendor: Vendor, n: u32) -> GpuInfo {
     let id = match vendor {
         Vendor::Nvidia => format!("GPU-aa0{n}0000{TAIL}"),
         Vendor::Amd => format!("GPU-bb0{n}000000000000"),
     };
     let pci = PciAddress::from_packed(u64::from(n) << 8);
-    Identity { uuid: Some(id.clone()), id, name: "card".into(), pci, index: Some(n), ..Identity::default() }
+    GpuInfo { uuid: Some(id.clone()), id, name: "card".into(), pci, index: Some(n), ..GpuInfo::default() }
 }
 
-fn instance() -> Identity {
+fn instance() -> GpuInfo {
     let (card, id) = (identity(Vendor::Nvidia, 0), format!("MIG-cc050000{TAIL}"));
-    Identity { uuid: Some(id.clone()), id, parent: Some(card.id.clone()), index: None, ..card }
+    GpuInfo { uuid: Some(id.clone()), id, parent: Some(card.id.clone()), index: None, ..card }
 }
 
-fn round(tracker: &mut Tracker, n: u32, devices: Vec<Identity>, used: bool, now: Instant) {
-    let slot = Slot(n.to_string());
-    tracker.apply(Report::Devices(slot.clone(), Ok(devices.clone())), now);
-    for Identity { id, .. } in devices {
+fn round(tracker: &mut Tracker, n: u32, devices: Vec<GpuInfo>, used: bool, now: Instant) {
+    let slot = GpuSlot(n.to_string());
+    tracker.apply(PollerMessage::Devices(slot.clone(), Ok(devices.clone())), now);
+    for GpuInfo { id, .. } in devices {
         let sensors = Sensors {
             utilization: Ok(0.5),
             memory_used: Ok(1),
             memory_total: Ok(2),
             power: Ok(3.0),
             temperature: Ok(4.0),
-            ..Sensors::default()
+            ..Sensors::none(&driver::ReadError::unsupported("not read"))
         };
         let process = CardProcess { pid: if used { PID } else { 1 }, ..CardProcess::default() };
-        let sample = Sample {
+        let sample = GpuSample {
             id,
             began: driver::monotonic(),
             sensors,
             processes: Some(Ok(vec![process])),
-            wear: None,
+            memory_health: None,
         };
-        tracker.apply(Report::Sample(Box::new(sample)), now);
+        tracker.apply(PollerMessage::Sample(Box::new(sample)), now);
     }
-    tracker.apply(Report::Done(slot), now);
+    tracker.apply(PollerMessage::Done(slot), now);
 }
 
 fn tracker(vendor: Vendor, count: u32, used: &[u32], now: Instant) -> Tracker {
     let mut tracker = Tracker::new(vendor, now);
-    tracker.apply(Report::Slots((0..count).map(|n| Slot(n.to_string())).collect()), now);
+    tracker.apply(PollerMessage::Slots((0..count).map(|n| GpuSlot(n.to_string())).collect()), now);
     (0..count).for_each(|n| round(&mut tracker, n, vec![identity(vendor, n)], used.contains(&n), now));
     tracker
 }
 
 fn inventory(tracker: &Tracker) -> Inventory {
-    Inventory { cards: tracker.cards().collect(), ..Inventory::default() }
+    Inventory { cards: tracker.gpus().collect(), ..Inventory::default() }
 }
 
-/// Eight cards, with the process on those in `used`.
+/// Eight GPUs, with the process on those in `used`.
 fn node(vendor: Vendor, used: &[u32]) -> Inventory {
     inventory(&tracker(vendor, 8, used, Instant::now()))
 }
@@ -81,7 +81,7 @@ fn node_with_mig() -> Inventory {
     inventory(&tracker)
 }
 
-/// The cards' numbers by ordinal, then `?` if the rest is in doubt. Variables are split by `;`.
+/// The GPUs' numbers by ordinal, then `?` if the rest is in doubt. Variables are split by `;`.
 fn visible(node: &Inventory, runtime: Runtime, variables: &str) -> String {
     let visible = node.visible(runtime, PID, variables.replace(';', "\0").as_bytes());
     let numbers = visible.devices.iter().map(|device| &device.id.as_str()[7..8]);
@@ -138,9 +138,9 @@ fn amds_masks_stack() {
 }
 
 #[test]
-fn unlike_cards_have_no_known_order_unless_it_is_the_buss() {
+fn different_models_have_no_known_order_unless_pci_order_is_set() {
     let mut node = node(Vendor::Nvidia, &[]);
-    node.cards[1].name = "faster card".into();
+    node.cards[1].name = "faster GPU".into();
     assert_eq!(visible(&node, Cuda, "CUDA_VISIBLE_DEVICES=0"), "?");
     assert_eq!(visible(&node, Cuda, "CUDA_VISIBLE_DEVICES=0;CUDA_DEVICE_ORDER=PCI_BUS_ID"), "0");
     assert_eq!(visible(&node, Cuda, "CUDA_VISIBLE_DEVICES=GPU-aa01"), "1");
@@ -247,8 +247,8 @@ fn an_amd_card_has_one_id_through_every_runtime() {
 /// Card 1 is in two partitions, of which only the first has a UUID of its own.
 fn node_with_amd_partitions() -> Inventory {
     let mut tracker = tracker(Vendor::Amd, 2, &[], Instant::now());
-    let card = Identity { index: None, ..identity(Vendor::Amd, 1) };
-    let partition = |number, id: &str, uuid: bool| Identity {
+    let card = GpuInfo { index: None, ..identity(Vendor::Amd, 1) };
+    let partition = |number, id: &str, uuid: bool| GpuInfo {
         id: id.to_owned(),
         uuid: uuid.then(|| id.to_owned()),
         parent: Some(card.id.clone()),
@@ -302,15 +302,15 @@ fn a_device_that_only_a_runtime_knows_is_named_by_address_else_description() {
 fn a_card_that_moves_to_another_slot_is_never_lost() {
     let start = Instant::now();
     let mut tracker = tracker(Vendor::Nvidia, 2, &[], start);
-    tracker.apply(Report::Slots(vec![Slot("0".into())]), start);
+    tracker.apply(PollerMessage::Slots(vec![GpuSlot("0".into())]), start);
     tracker.age(start);
-    assert!(tracker.cards().all(|card| card.utilization.status == ReadingStatus::Ok));
+    assert!(tracker.gpus().all(|card| card.utilization.status == ReadingStatus::Ok));
 
     round(&mut tracker, 0, vec![identity(Vendor::Nvidia, 1)], false, start);
     let later = start + Duration::from_secs(60);
     round(&mut tracker, 0, vec![identity(Vendor::Nvidia, 1)], false, later);
     tracker.age(later);
-    let statuses: Vec<_> = tracker.cards().map(|card| card.utilization.status).collect();
+    let statuses: Vec<_> = tracker.gpus().map(|card| card.utilization.status).collect();
     assert_eq!(statuses, [ReadingStatus::Lost, ReadingStatus::Ok]);
 }
 
@@ -319,10 +319,10 @@ fn a_lost_partition_is_forgotten_in_the_end_but_a_card_never() {
     let start = Instant::now();
     let mut tracker = tracker(Vendor::Nvidia, 1, &[], start);
     round(&mut tracker, 0, vec![identity(Vendor::Nvidia, 0), instance()], false, start);
-    tracker.apply(Report::Slots(Vec::new()), start);
+    tracker.apply(PollerMessage::Slots(Vec::new()), start);
     for (seconds, listed) in [(60, 2), (3600, 1), (86_400, 1)] {
         tracker.age(start + Duration::from_secs(seconds));
-        assert_eq!(tracker.cards().count(), listed);
+        assert_eq!(tracker.gpus().count(), listed);
     }
 }
 

@@ -1,13 +1,13 @@
-//! The fallback for a process whose runtime reported nothing: its `*_VISIBLE_DEVICES` variables.
+//! The fallback for a process whose runtime reported nothing: its `*_VISIBLE_DEVICES` environment variables.
 
 use gputally_abi::codes::Runtime;
 use gputally_model::report::{DeviceIdentity, IdentityEvidence, Vendor};
 
-use super::{Card, Inventory, ReadingStatus};
+use super::inventory::{Card, Inventory, ReadingStatus};
 use crate::jobs::Variables;
 
-/// Variables of launchers that may hide devices, so that a job counts from its own first device.
-const CONFINERS: [&str; 5] =
+/// Environment variables of launchers that may hide GPUs, so that a job's indexes start at its own first GPU.
+const LAUNCHER_VARIABLES: [&str; 5] =
     ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "NVIDIA_VISIBLE_DEVICES"];
 
 /// The devices that a runtime would show to a process.
@@ -15,13 +15,13 @@ const CONFINERS: [&str; 5] =
 pub struct Visible {
     /// By local ordinal, from 0.
     pub devices: Vec<DeviceIdentity>,
-    /// Why the ordinals after those cannot be told. `None` if there are no more.
+    /// Why any further ordinals are unknown. `None` if there are no more.
     pub doubt: Option<&'static str>,
 }
 
 impl Inventory {
-    /// Works out the ordinals of `Runtime::Cuda` or `Runtime::Hip` from the bytes of `/proc/PID/environ`.
-    /// `pid` is in the host's namespace. Where a variable is ambiguous it makes no guess.
+    /// Works out the ordinals of `Runtime::Cuda` or `Runtime::Hip` from the bytes of `/proc/PID/environ`. `pid` is in
+    /// the host's namespace. Makes no guess where an environment variable is ambiguous.
     pub fn visible(&self, runtime: Runtime, pid: u32, environ: &[u8]) -> Visible {
         let environment = Variables(environ);
         let vendor = match runtime {
@@ -29,175 +29,179 @@ impl Inventory {
             Runtime::Hip => Vendor::Amd,
             _ => return Visible::default(),
         };
-        let all: Vec<_> = self.cards.iter().filter(|card| card.vendor == vendor).collect();
+        let all: Vec<_> = self.cards.iter().filter(|gpu| gpu.vendor == vendor).collect();
         if all.is_empty() {
             return Visible::default();
         }
-        let mut whole: Vec<_> = all.iter().copied().filter(|card| card.index.is_some()).collect();
-        whole.sort_by_key(|card| card.index);
-        let every = (0..whole.len()).map(Pick::Index).collect();
-        let (mask, disorder) = if vendor == Vendor::Nvidia {
-            whole.sort_by_key(|card| card.pci);
-            let mask = environment.get("CUDA_VISIBLE_DEVICES").map(|list| cuda(list, &all, whole.len()));
+        let mut whole: Vec<_> = all.iter().copied().filter(|gpu| gpu.index.is_some()).collect();
+        whole.sort_by_key(|gpu| gpu.index);
+        let every = (0..whole.len()).map(Selector::Index).collect();
+        let (mask, unknown_order) = if vendor == Vendor::Nvidia {
+            whole.sort_by_key(|gpu| gpu.pci);
+            let mask =
+                environment.get("CUDA_VISIBLE_DEVICES").map(|list| parse_cuda(list, &all, whole.len()));
             let alike = whole.windows(2).all(|pair| pair[0].name == pair[1].name);
             let ordered = alike || environment.get("CUDA_DEVICE_ORDER") == Some("PCI_BUS_ID");
-            let disorder =
-                "CUDA orders unlike cards by speed; set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs";
-            (mask.unwrap_or(Mask::of(every)), (!ordered).then_some(disorder))
+            let unknown_order =
+                "CUDA orders unlike GPUs by speed; set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs";
+            (mask.unwrap_or(Mask::of(every)), (!ordered).then_some(unknown_order))
         } else {
-            let mask =
-                environment.get("ROCR_VISIBLE_DEVICES").map_or(Mask::of(every), |list| rocr(list, &whole));
+            let mask = environment
+                .get("ROCR_VISIBLE_DEVICES")
+                .map_or(Mask::of(every), |list| parse_rocr(list, &whole));
             let upper = environment.get("HIP_VISIBLE_DEVICES").or(environment.get("CUDA_VISIBLE_DEVICES"));
-            (if let Some(list) = upper { hip(list, mask, &whole) } else { mask }, None)
+            (if let Some(list) = upper { parse_hip(list, mask, &whole) } else { mask }, None)
         };
 
-        let used: Vec<_> = whole.iter().copied().filter(|card| computes_on(card, pid)).collect();
-        let renumbered = if vendor == Vendor::Nvidia && all.iter().any(|card| card.parent.is_some()) {
+        let used: Vec<_> = whole.iter().copied().filter(|gpu| computes_on(gpu, pid)).collect();
+        let renumbered = if vendor == Vendor::Nvidia && all.iter().any(|gpu| gpu.parent.is_some()) {
             Some("an index is ambiguous on a node with MIG instances; use UUIDs")
-        } else if whole.iter().any(|card| card.utilization.status == ReadingStatus::Lost) {
-            Some("an index is ambiguous since a card was lost; use UUIDs")
-        } else if whole.iter().any(|card| card.index >= u32::try_from(whole.len()).ok()) {
+        } else if whole.iter().any(|gpu| gpu.utilization.status == ReadingStatus::Lost) {
+            Some("an index is ambiguous since a GPU was lost; use UUIDs")
+        } else if whole.iter().any(|gpu| gpu.index >= u32::try_from(whole.len()).ok()) {
             Some("an index is ambiguous, as the driver counts devices that are not listed; use UUIDs")
         } else {
             None
         };
-        let confined = CONFINERS.iter().any(|name| environment.get(name).is_some_and(|value| value != "all"));
-        let numbering = Numbering { whole, used, disorder, renumbered, confined };
-        numbering.apply(mask)
+        let confined =
+            LAUNCHER_VARIABLES.iter().any(|name| environment.get(name).is_some_and(|value| value != "all"));
+        let order = GpuOrder { whole, used, unknown_order, renumbered, confined };
+        order.apply(mask)
     }
 }
 
-fn computes_on(card: &Card, pid: u32) -> bool {
-    card.processes.fresh().is_some_and(|all| all.iter().any(|found| found.pid == pid && !found.graphics_only))
+fn computes_on(gpu: &Card, pid: u32) -> bool {
+    gpu.processes.fresh().is_some_and(|all| all.iter().any(|found| found.pid == pid && !found.graphics_only))
 }
 
-/// One entry of a variable.
+/// One entry of a `*_VISIBLE_DEVICES` list.
 #[derive(Clone, Copy, PartialEq)]
-enum Pick<'a> {
-    /// A place among the cards that the process may open.
+enum Selector<'a> {
+    /// An index among the GPUs that the process may open.
     Index(usize),
-    /// A card named by its UUID.
+    /// A GPU named by its UUID.
     Card(&'a Card),
 }
 
-/// The entries that a runtime accepts, and why those after them cannot be told.
+/// The entries that a runtime accepts, and why any after them are unknown.
 struct Mask<'a> {
-    picks: Vec<Pick<'a>>,
+    selectors: Vec<Selector<'a>>,
     doubt: Option<&'static str>,
 }
 
 impl<'a> Mask<'a> {
-    fn of(picks: Vec<Pick<'a>>) -> Self {
-        Self { picks, doubt: None }
+    fn of(selectors: Vec<Selector<'a>>) -> Self {
+        Self { selectors, doubt: None }
     }
 }
 
-const UNKNOWN_UUID: &str = "a UUID in the visibility variable does not name exactly one known device";
+const UNKNOWN_UUID: &str = "a UUID in *_VISIBLE_DEVICES does not name exactly one known device";
 
-fn only_match<'a>(cards: &[&'a Card], prefix: &str) -> Option<&'a Card> {
+fn only_match<'a>(gpus: &[&'a Card], prefix: &str) -> Option<&'a Card> {
     let starts =
         |uuid: &str| uuid.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix));
-    let mut found = cards.iter().filter(|card| card.uuid.as_deref().is_some_and(starts));
+    let mut found = gpus.iter().filter(|gpu| gpu.uuid.as_deref().is_some_and(starts));
     found.next().copied().filter(|_| found.next().is_none())
 }
 
-/// The first entry sets the form, an invalid entry ends the list, and a duplicate empties it.
-fn cuda<'a>(list: &str, cards: &[&'a Card], count: usize) -> Mask<'a> {
+/// CUDA's rules: the first entry sets the form, an invalid entry ends the list, and a duplicate empties it.
+fn parse_cuda<'a>(list: &str, gpus: &[&'a Card], count: usize) -> Mask<'a> {
     let is_uuid = |entry: &str| entry.starts_with("GPU-") || entry.starts_with("MIG-");
     let by_uuid = is_uuid(list.trim_start());
-    let mut picks = Vec::new();
+    let mut selectors = Vec::new();
     for entry in list.split(',').map(str::trim).take_while(|entry| is_uuid(entry) == by_uuid) {
-        let pick = if by_uuid {
-            let Some(card) = only_match(cards, entry) else {
-                return Mask { picks, doubt: Some(UNKNOWN_UUID) };
+        let selector = if by_uuid {
+            let Some(gpu) = only_match(gpus, entry) else {
+                return Mask { selectors, doubt: Some(UNKNOWN_UUID) };
             };
-            Pick::Card(card)
+            Selector::Card(gpu)
         } else {
             let digits = entry.split(|letter: char| !letter.is_ascii_digit()).next().unwrap_or_default();
             let Some(index) = digits.parse().ok().filter(|&index| index < count) else { break };
-            Pick::Index(index)
+            Selector::Index(index)
         };
-        if picks.contains(&pick) {
+        if selectors.contains(&selector) {
             return Mask::of(Vec::new());
         }
-        picks.push(pick);
+        selectors.push(selector);
     }
-    Mask::of(picks)
+    Mask::of(selectors)
 }
 
-/// Forms may be mixed, numbers are C's, and an invalid entry or a duplicate ends the list.
-fn rocr<'a>(list: &str, cards: &[&'a Card]) -> Mask<'a> {
-    let mut picks = Vec::new();
-    for entry in list.split(',').take(cards.len()).map(|entry| entry.trim().to_ascii_lowercase()) {
-        let pick = if entry.starts_with("gpu-") {
-            let Some(card) = only_match(cards, &entry).filter(|_| entry != "gpu-") else {
-                return Mask { picks, doubt: Some(UNKNOWN_UUID) };
+/// ROCR's rules: forms may be mixed, numbers are as in C, and an invalid entry or a duplicate ends the list.
+fn parse_rocr<'a>(list: &str, gpus: &[&'a Card]) -> Mask<'a> {
+    let mut selectors = Vec::new();
+    for entry in list.split(',').take(gpus.len()).map(|entry| entry.trim().to_ascii_lowercase()) {
+        let selector = if entry.starts_with("gpu-") {
+            let Some(gpu) = only_match(gpus, &entry).filter(|_| entry != "gpu-") else {
+                return Mask { selectors, doubt: Some(UNKNOWN_UUID) };
             };
-            Pick::Card(card)
+            Selector::Card(gpu)
         } else {
             let number = match entry.strip_prefix("0x") {
                 Some(digits) => usize::from_str_radix(digits, 16),
                 None => usize::from_str_radix(&entry, if entry.starts_with('0') { 8 } else { 10 }),
             };
-            let Some(index) = number.ok().filter(|&index| index < cards.len()) else { break };
-            Pick::Index(index)
+            let Some(index) = number.ok().filter(|&index| index < gpus.len()) else { break };
+            Selector::Index(index)
         };
-        if picks.iter().any(|earlier: &Pick| earlier.among(cards).id == pick.among(cards).id) {
+        if selectors.iter().any(|earlier: &Selector| earlier.among(gpus).id == selector.among(gpus).id) {
             break;
         }
-        picks.push(pick);
+        selectors.push(selector);
     }
-    Mask::of(picks)
+    Mask::of(selectors)
 }
 
-/// It chooses among what ROCR left. Numbers are plain decimals, and a duplicate is skipped.
-fn hip<'a>(list: &str, lower: Mask<'a>, cards: &[&'a Card]) -> Mask<'a> {
-    let mut picks = Vec::new();
+/// HIP selects among the GPUs that ROCR's list leaves. Numbers are plain decimals, and a duplicate is skipped.
+fn parse_hip<'a>(list: &str, lower: Mask<'a>, gpus: &[&'a Card]) -> Mask<'a> {
+    let mut selectors = Vec::new();
     for entry in list.split(',') {
-        let pick = if entry.starts_with("GPU-") {
-            let mut left = lower.picks.iter().map(|pick| pick.among(cards));
-            left.find(|card| card.uuid.as_deref().is_some_and(|uuid| uuid.starts_with(entry))).map(Pick::Card)
+        let selector = if entry.starts_with("GPU-") {
+            let mut left = lower.selectors.iter().map(|selector| selector.among(gpus));
+            left.find(|gpu| gpu.uuid.as_deref().is_some_and(|uuid| uuid.starts_with(entry)))
+                .map(Selector::Card)
         } else {
             let index = entry.parse::<usize>().ok().filter(|index| index.to_string() == entry);
-            index.and_then(|index| lower.picks.get(index).copied())
+            index.and_then(|index| lower.selectors.get(index).copied())
         };
-        let Some(pick) = pick else { return Mask { picks, doubt: lower.doubt } };
-        if !picks.iter().any(|earlier: &Pick| earlier.among(cards).id == pick.among(cards).id) {
-            picks.push(pick);
+        let Some(selector) = selector else { return Mask { selectors, doubt: lower.doubt } };
+        if !selectors.iter().any(|earlier: &Selector| earlier.among(gpus).id == selector.among(gpus).id) {
+            selectors.push(selector);
         }
     }
-    Mask::of(picks)
+    Mask::of(selectors)
 }
 
-impl<'a> Pick<'a> {
-    /// The card, for a process that may open all of `cards`.
-    fn among(self, cards: &[&'a Card]) -> &'a Card {
+impl<'a> Selector<'a> {
+    /// The GPU, for a process that may open all of `gpus`.
+    fn among(self, gpus: &[&'a Card]) -> &'a Card {
         match self {
-            Self::Index(index) => cards[index],
-            Self::Card(card) => card,
+            Self::Index(index) => gpus[index],
+            Self::Card(gpu) => gpu,
         }
     }
 }
 
-/// What is known of how a process counts cards.
-struct Numbering<'a> {
-    /// The node's cards, in the runtime's order as far as it is known.
+/// What is known of how a process counts GPUs.
+struct GpuOrder<'a> {
+    /// The node's GPUs, in the runtime's order as far as it is known.
     whole: Vec<&'a Card>,
     /// Those of them on which the driver lists the process.
     used: Vec<&'a Card>,
     /// Why the runtime's order is unknown.
-    disorder: Option<&'static str>,
+    unknown_order: Option<&'static str>,
     /// Why the runtime may count other devices than `whole`.
     renumbered: Option<&'static str>,
-    /// Whether a launcher may have hidden some cards.
+    /// Whether a launcher may have hidden some GPUs.
     confined: bool,
 }
 
-impl Numbering<'_> {
+impl GpuOrder<'_> {
     fn apply(&self, mask: Mask) -> Visible {
         let mut devices = Vec::new();
-        for &pick in &mask.picks {
-            match self.place(pick, &mask.picks) {
+        for &selector in &mask.selectors {
+            match self.resolve(selector, &mask.selectors) {
                 Ok(found) => devices.push(found),
                 Err(doubt) => return Visible { devices, doubt: Some(doubt) },
             }
@@ -205,32 +209,39 @@ impl Numbering<'_> {
         Visible { devices, doubt: mask.doubt }
     }
 
-    fn place(&self, pick: Pick, picks: &[Pick]) -> Result<DeviceIdentity, &'static str> {
-        let index = match pick {
-            Pick::Card(card) => return Ok(card.identity(IdentityEvidence::VisibleUuid)),
-            Pick::Index(index) => index,
+    fn resolve(&self, selector: Selector, selectors: &[Selector]) -> Result<DeviceIdentity, &'static str> {
+        let index = match selector {
+            Selector::Card(gpu) => return Ok(gpu.identity(IdentityEvidence::VisibleUuid)),
+            Selector::Index(index) => index,
         };
-        if let ([_], [card], None) = (picks, &self.used[..], self.renumbered) {
-            return Ok(card.identity(IdentityEvidence::DriverProcess));
+        if let ([_], [gpu], None) = (selectors, &self.used[..], self.renumbered) {
+            return Ok(gpu.identity(IdentityEvidence::DriverProcess));
         }
-        if let Some(doubt) = self.renumbered.or(self.disorder) {
+        if let Some(doubt) = self.renumbered.or(self.unknown_order) {
             return Err(doubt);
         }
-        // Hiding cards keeps their order, so a process seen on as many cards as it picks has just those.
-        if self.used.len() == picks.len() && picks.iter().all(|pick| matches!(pick, Pick::Index(_))) {
-            let before = picks.iter().filter(|other| matches!(other, Pick::Index(other) if *other < index));
+        // Hiding GPUs keeps their order, so a process seen on as many GPUs as it picks has just those.
+        if self.used.len() == selectors.len()
+            && selectors.iter().all(|selector| matches!(selector, Selector::Index(_)))
+        {
+            let before =
+                selectors.iter().filter(|other| matches!(other, Selector::Index(other) if *other < index));
             return Ok(self.used[before.count()].identity(IdentityEvidence::DriverProcess));
         }
         if self.confined && self.whole.len() > 1 {
             return Err(
-                "a scheduler or container may have renumbered the cards, and the driver does not show how",
+                "a scheduler or container may have renumbered the GPUs, and the driver does not show how",
             );
         }
-        if !self.used.iter().all(|card| picks.iter().any(|pick| pick.among(&self.whole).id == card.id)) {
-            return Err("the driver lists the process on a card that its variables do not name");
+        if !self
+            .used
+            .iter()
+            .all(|gpu| selectors.iter().any(|selector| selector.among(&self.whole).id == gpu.id))
+        {
+            return Err("the driver lists the process on a GPU that its environment variables do not name");
         }
-        let card = self.whole[index];
-        let seen = self.used.iter().any(|used| used.id == card.id);
-        Ok(card.identity(if seen { IdentityEvidence::DriverProcess } else { IdentityEvidence::VisibleIndex }))
+        let gpu = self.whole[index];
+        let seen = self.used.iter().any(|used| used.id == gpu.id);
+        Ok(gpu.identity(if seen { IdentityEvidence::DriverProcess } else { IdentityEvidence::VisibleIndex }))
     }
 }

@@ -1,4 +1,5 @@
-//! What waits to be written. It is bounded, since the disk may stay full, and whoever holds most of it loses first.
+//! The jobs and events that wait to be written. The disk may stay full, so the backlog is bounded, and whoever has most
+//! in it loses first.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -6,10 +7,12 @@ use std::time::{Duration, Instant};
 
 use gputally_model::report::Event;
 
-use super::{Checkpoint, Eviction, Holders};
+use super::eviction::Eviction;
+use super::holder::Holders;
+use super::store::Checkpoint;
 
-const MOST_BYTES: usize = 32 << 20;
-const MOST_EVENTS: usize = 1 << 14;
+const MAX_BYTES: usize = 32 << 20;
+const MAX_EVENTS: usize = 1 << 14;
 
 #[derive(Default)]
 pub(super) struct Backlog {
@@ -17,9 +20,9 @@ pub(super) struct Backlog {
     jobs: BTreeMap<u64, Checkpoint>,
     events: VecDeque<Arc<Event>>,
     bytes: usize,
-    /// Since when something has waited without an attempt to write it.
+    /// When the oldest item arrived that no write has tried yet.
     since: Option<Instant>,
-    /// Ended jobs and events that found no room.
+    /// How many ended jobs and events were dropped for lack of room.
     pub dropped: u64,
 }
 
@@ -31,22 +34,22 @@ impl Backlog {
             self.bytes -= self.jobs.insert(job.view.record, job).as_ref().map_or(0, bytes);
         }
         self.events.extend(events);
-        if self.bytes > MOST_BYTES {
+        if self.bytes > MAX_BYTES {
             self.drop_jobs(&Holders::current());
         }
-        if self.events.len() > MOST_EVENTS {
+        if self.events.len() > MAX_EVENTS {
             self.drop_events(&Holders::current());
         }
     }
 
-    /// The biggest job is spared, since it could pass the limit alone while the disk is well.
+    /// The biggest job is spared, since it alone could exceed the limit while the disk works.
     fn drop_jobs(&mut self, holders: &Holders) {
         let biggest = self.jobs.iter().max_by_key(|(_, job)| bytes(job)).map(|(&record, _)| record);
         let others = self.jobs.iter().filter(|(record, _)| Some(**record) != biggest);
         let others: Vec<_> =
             others.map(|(&record, job)| (record, holders.of_user(job.view.uid), bytes(job))).collect();
         let mut eviction =
-            Eviction::new(others.iter().map(|&(_, holder, size)| (holder, size as u64)), MOST_BYTES as u64);
+            Eviction::new(others.iter().map(|&(_, holder, size)| (holder, size as u64)), MAX_BYTES as u64);
         for (record, holder, size) in others {
             if eviction.takes(holder, size as u64)
                 && let Some(job) = self.jobs.remove(&record)
@@ -60,7 +63,7 @@ impl Backlog {
     fn drop_events(&mut self, holders: &Holders) {
         let (before, held) =
             (self.events.len(), self.events.iter().map(|event| (holders.of_event(event), 1)));
-        let mut eviction = Eviction::new(held, MOST_EVENTS as u64);
+        let mut eviction = Eviction::new(held, MAX_EVENTS as u64);
         self.events.retain(|event| !eviction.takes(holders.of_event(event), 1));
         self.dropped += (before - self.events.len()) as u64;
     }
@@ -69,7 +72,7 @@ impl Backlog {
         self.since.map(|since| since.elapsed()).unwrap_or_default()
     }
 
-    /// All that waits. It stays here until it is [`Self::written`].
+    /// Copies everything that waits. The items stay until [`Self::written`] is called.
     pub fn peek(&mut self) -> (Vec<Checkpoint>, Vec<Arc<Event>>) {
         self.since = None;
         (self.jobs.values().cloned().collect(), self.events.iter().cloned().collect())
@@ -110,7 +113,7 @@ mod tests {
     #[test]
     fn one_users_jobs_and_events_do_not_push_out_anothers() {
         let (mut backlog, job) = (Backlog::default(), stored_job());
-        let state: Arc<[u8]> = vec![0; MOST_BYTES / 10].into();
+        let state: Arc<[u8]> = vec![0; MAX_BYTES / 10].into();
         for record in 1..=40 {
             let uid = if record <= 2 { 1 } else { 2 };
             let event =
@@ -124,6 +127,6 @@ mod tests {
             [1, 2, 33, 34, 35, 36, 37, 38, 39, 40]
         );
         assert_eq!(events.iter().filter(|event| event.owner == Some(1)).count(), 2000);
-        assert_eq!((events.len(), backlog.dropped), (MOST_EVENTS, 30 + 40_000 - MOST_EVENTS as u64));
+        assert_eq!((events.len(), backlog.dropped), (MAX_EVENTS, 30 + 40_000 - MAX_EVENTS as u64));
     }
 }

@@ -1,7 +1,7 @@
-//! Knows how old the stored jobs and events are, whatever the system's clock has done.
+//! Tracks the age of stored jobs and events, whatever the system's clock has done.
 //!
-//! Within one boot, steady time gives the age. Only the system's clock tells how long the node was off between
-//! two boots, and it may be wrong, so time that it adds counts only after a probation. Times are in microseconds.
+//! Within one boot, steady time gives the age. Only the system's clock tells how long the node was off between two
+//! boots, and it may be wrong, so a jump ahead counts only once it has lasted. Times are in microseconds.
 
 use std::time::Duration;
 
@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::steady_clock::{Correction, SteadyClock, TOLERANCE, micros};
 
-/// The uptime for which the system's clock must stay ahead before it is believed. A weekend is shorter.
-const PROBATION: Duration = Duration::from_secs(3 * 24 * 3600);
+/// The uptime for which the system's clock must stay ahead before it is trusted. Longer than a weekend.
+const CONFIRM_AFTER: Duration = Duration::from_secs(3 * 24 * 3600);
 
 /// The clocks at one moment.
 #[derive(Clone, Copy)]
-pub(super) struct Reading {
+pub(super) struct ClockReading {
     pub clock: SteadyClock,
     pub uptime: Duration,
 }
@@ -40,24 +40,26 @@ impl Boot {
     }
 }
 
-/// Later releases must read this too.
+/// The calendar is stored, so later releases must be able to read it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Calendar {
     /// The boots that may have rows, oldest first.
     boots: Vec<Boot>,
-    /// A date that had surely come at the latest reading.
-    believed: Option<i64>,
-    /// The least by which the system's clock has been ahead of `believed` in this probation.
+    /// The latest date that is certain to have passed, as of the latest reading.
+    #[serde(rename = "believed")]
+    trusted_date: Option<i64>,
+    /// The least by which the system's clock has been ahead of `trusted_date` while it is being confirmed.
     lead: i64,
-    /// The uptime since this probation began.
-    served: i64,
+    /// The uptime since the confirmation began.
+    #[serde(rename = "served")]
+    lead_uptime: i64,
 }
 
 impl Calendar {
-    /// Takes the boots that have rows, each with its latest stamp. A file of schema 1 has no calendar to list them.
+    /// Adds the boots that have rows, each with its latest timestamp. A file of schema 1 has no calendar to list them.
     pub fn include(&mut self, mut found: Vec<(String, i64)>, this_boot: &str) {
         found.sort_by_key(|(_, latest)| *latest);
-        self.believed = self.believed.or(found.last().map(|(_, latest)| *latest));
+        self.trusted_date = self.trusted_date.or(found.last().map(|(_, latest)| *latest));
         found.retain(|(id, _)| id != this_boot && self.clock(id).is_none());
         let boots = found.into_iter().map(|(id, booted)| Boot {
             id,
@@ -92,8 +94,8 @@ impl Calendar {
         self.boots.iter().map(|boot| boot.clock.correction.0).fold(0, i64::max)
     }
 
-    /// A daemon that could not read the history at its start has a steady time of its own. If that differs from
-    /// the stored one, what is stored so far becomes an earlier boot, whose ID this gives.
+    /// A daemon that could not read the history at its start has its own steady time. If that differs from the stored
+    /// one, the rows so far become an earlier boot, whose ID is returned.
     pub fn split(&mut self, boot: &str, clock: SteadyClock) -> Option<String> {
         let stored = self.boots.iter_mut().find(|it| it.id == boot)?;
         (stored.clock.booted.abs_diff(clock.booted) > micros(TOLERANCE).cast_unsigned()).then(|| {
@@ -102,7 +104,7 @@ impl Calendar {
         })
     }
 
-    pub fn advance(&mut self, boot: &str, Reading { clock, uptime }: Reading, keep_for: Duration) {
+    pub fn advance(&mut self, boot: &str, ClockReading { clock, uptime }: ClockReading, keep_for: Duration) {
         let uptime = micros(uptime);
         let known = self.boots.iter().position(|it| it.id == boot).map(|index| self.boots.remove(index));
         let known = known.unwrap_or(Boot { id: boot.into(), clock, first_seen: uptime, last_seen: uptime });
@@ -110,19 +112,20 @@ impl Calendar {
         self.boots.push(Boot { clock, last_seen: uptime, ..known });
 
         let date = clock.booted.saturating_add(clock.correction.0).saturating_add(uptime);
-        let mut believed = self.believed.map_or(date, |believed| believed.saturating_add(passed));
-        self.lead = self.lead.min(date.saturating_sub(believed));
-        self.served = self.served.saturating_add(passed);
-        if self.lead <= 0 || self.served >= micros(PROBATION.min(keep_for)) {
-            believed = believed.saturating_add(self.lead);
-            (self.lead, self.served) = (date.saturating_sub(believed), 0);
+        let mut trusted_date =
+            self.trusted_date.map_or(date, |trusted_date| trusted_date.saturating_add(passed));
+        self.lead = self.lead.min(date.saturating_sub(trusted_date));
+        self.lead_uptime = self.lead_uptime.saturating_add(passed);
+        if self.lead <= 0 || self.lead_uptime >= micros(CONFIRM_AFTER.min(keep_for)) {
+            trusted_date = trusted_date.saturating_add(self.lead);
+            (self.lead, self.lead_uptime) = (date.saturating_sub(trusted_date), 0);
         }
-        self.believed = Some(believed);
+        self.trusted_date = Some(trusted_date);
     }
 
     /// Each boot's ID, and the steady time up to which its rows are surely older than `keep_for`.
     pub fn cutoffs(&self, keep_for: Duration) -> Vec<(String, i64)> {
-        let (keep_for, believed) = (micros(keep_for), self.believed.unwrap_or(0));
+        let (keep_for, trusted_date) = (micros(keep_for), self.trusted_date.unwrap_or(0));
         let Some((current, earlier)) = self.boots.split_last() else { return Vec::new() };
         let mut later_uptime = self.boots.iter().map(Boot::length).fold(0, i64::saturating_add);
         let mut end_date = i64::MIN;
@@ -131,13 +134,13 @@ impl Calendar {
             // The latest date that any evidence gives, since an early one would delete too soon.
             let by_clock = boot.end().saturating_add(boot.clock.correction.0.max(0));
             end_date = by_clock.max(end_date.saturating_add(boot.length()));
-            let since_end = later_uptime.max(believed.saturating_sub(end_date));
+            let since_end = later_uptime.max(trusted_date.saturating_sub(end_date));
             (boot.id.clone(), boot.end().saturating_add(since_end).saturating_sub(keep_for))
         });
         let mut cutoff = current.end().saturating_sub(keep_for);
         if cutoff < current.clock.booted {
             // A stamp from before its own boot is not in steady time: schema 1 took the system's clock.
-            cutoff = cutoff.min(believed.saturating_sub(keep_for));
+            cutoff = cutoff.min(trusted_date.saturating_sub(keep_for));
         }
         cutoffs.chain([(current.id.clone(), cutoff)]).collect()
     }
@@ -169,7 +172,7 @@ mod tests {
                 // The daemon restarts before each reading.
                 calendar = serde_json::from_value(serde_json::to_value(&calendar).unwrap()).unwrap();
                 let uptime = Duration::from_secs(day * 24 * 3600);
-                calendar.advance(&index.to_string(), Reading { clock, uptime }, KEEP_FOR);
+                calendar.advance(&index.to_string(), ClockReading { clock, uptime }, KEEP_FOR);
                 let cutoffs = calendar.cutoffs(KEEP_FOR);
                 if cutoffs
                     .iter()
@@ -219,7 +222,7 @@ mod tests {
     }
 
     #[test]
-    fn time_switched_off_counts_after_the_probation() {
+    fn time_switched_off_counts_once_the_clock_is_confirmed() {
         assert_eq!(days_kept(0, &[up(TODAY, 1), up(TODAY + 200, 100)]), Some(1 + 3));
         assert_eq!(days_kept(0, &[up(TODAY, 1), up(TODAY + 11, 100)]), Some(20));
         let one_day_in_ten: Vec<_> = (0..20).map(|boot| up(TODAY + 10 * boot, 1)).collect();
@@ -231,7 +234,7 @@ mod tests {
         let mut calendar = Calendar::default();
         calendar.include(vec![("earlier".into(), TODAY * DAY), ("this".into(), TODAY * DAY)], "this");
         let clock = SteadyClock { booted: (TODAY + 40) * DAY, correction: Correction(0) };
-        calendar.advance("this", Reading { clock, uptime: Duration::ZERO }, KEEP_FOR);
+        calendar.advance("this", ClockReading { clock, uptime: Duration::ZERO }, KEEP_FOR);
         let cutoff = (TODAY - 30) * DAY;
         assert_eq!(calendar.cutoffs(KEEP_FOR), [("earlier".into(), cutoff), ("this".into(), cutoff)]);
     }

@@ -1,14 +1,14 @@
-//! Chooses what goes when space is short: the oldest items of whoever holds most.
+//! Chooses what to delete when space is short: the oldest items of whoever holds most.
 
 use std::collections::HashMap;
 
-use super::Holder;
+use super::holder::Holder;
 
 pub(crate) struct Eviction {
     held: HashMap<Holder, u64>,
     /// The holders with more than this lose items, and the others none.
     fair_share: u64,
-    /// What is still to be freed.
+    /// The size that is still to be freed.
     excess: u64,
 }
 
@@ -32,7 +32,8 @@ impl Eviction {
         Self { held, fair_share, excess: totals.iter().sum::<u64>().saturating_sub(budget) }
     }
 
-    /// Whether the item goes. Offer the items oldest first. One that is never offered stays at its own holder's cost.
+    /// Whether to delete the item. Pass items oldest first. One that is never passed stays, and counts against its
+    /// holder.
     pub fn takes(&mut self, holder: Holder, size: u64) -> bool {
         let held = self.held.get_mut(&holder).filter(|held| self.excess > 0 && **held > self.fair_share);
         let Some(held) = held else { return false };

@@ -1,4 +1,4 @@
-//! Whose share of the space a job or an event counts against.
+//! The account, such as a user, that a stored job or event counts against when space is short.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -8,9 +8,9 @@ use gputally_model::report::{Event, EventKind};
 
 const SUBUID_FILE: &str = "/etc/subuid";
 const REREAD_AFTER: Duration = Duration::from_secs(60);
-/// FreeIPA gives out subordinate UIDs from here on, in blocks of [`DIRECTORY_BLOCK`], and no file lists them.
-const DIRECTORY_SUBUIDS: u32 = 1 << 31;
-const DIRECTORY_BLOCK: u32 = 1 << 16;
+/// FreeIPA gives out subordinate UIDs from here on, in blocks of [`FREEIPA_BLOCK`], and no file lists them.
+const FREEIPA_FIRST_SUBUID: u32 = 1 << 31;
+const FREEIPA_BLOCK: u32 = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Holder {
@@ -61,7 +61,7 @@ impl Holders {
     pub fn of_user(&self, uid: u32) -> Holder {
         match self.0.range(..=uid).next_back() {
             Some((start, &(length, holder))) if uid - start < length => holder,
-            _ if uid >= DIRECTORY_SUBUIDS => Holder::Subordinates(uid - uid % DIRECTORY_BLOCK),
+            _ if uid >= FREEIPA_FIRST_SUBUID => Holder::Subordinates(uid - uid % FREEIPA_BLOCK),
             _ => Holder::User(uid),
         }
     }

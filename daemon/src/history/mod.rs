@@ -7,74 +7,39 @@ mod backlog;
 mod calendar;
 mod eviction;
 mod holder;
-mod keeper;
 mod read;
 mod retention;
 mod store;
+mod writer;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use gputally_model::report::{Event, Job};
+use gputally_model::report::Event;
 use tokio::sync::{Semaphore, oneshot};
 
-use self::backlog::Backlog;
 pub(crate) use self::eviction::Eviction;
 pub(crate) use self::holder::{Holder, Holders};
-use self::keeper::{Keeper, Request};
 pub(crate) use self::read::{JobFilter, Restored, Scope, Stored};
 pub(crate) use self::retention::Evicted;
-pub(crate) use self::store::{Failure, Store};
+pub(crate) use self::store::{Checkpoint, Failure, Store};
+pub use self::writer::Status;
+use self::writer::{Request, Shared, Writer, lock};
 use crate::settings;
 use crate::steady_clock::SteadyClock;
 
-/// How long anyone waits for the disk.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// Queries that may wait their turn.
-const QUEUE: usize = 64;
+/// How long any caller waits for the disk.
+const DISK_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_QUEUED: usize = 64;
 
-/// A job as it is stored, in steady time.
-#[derive(Clone)]
-pub(crate) struct Checkpoint {
-    pub view: Arc<Job>,
-    /// What the collector needs to go on with it, as JSON.
-    pub state: Arc<[u8]>,
-}
-
-/// How the history fares.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Status {
-    /// Why it cannot be opened or written now.
-    pub failure: Option<String>,
-    /// What it has lost or set aside since the start.
-    pub loss: Option<String>,
-}
-
-impl Status {
-    /// Both, as sentences. It is empty if all is well.
-    pub fn problem(&self) -> String {
-        self.failure.iter().chain(&self.loss).cloned().collect::<Vec<_>>().join(" ")
-    }
-}
-
-#[derive(Default)]
-struct Shared {
-    backlog: Backlog,
-    status: Status,
-    /// The clock by which the collector stamps what it saves.
-    clock: Option<SteadyClock>,
-    /// The deletions that no event has told of.
-    evicted: Option<Evicted>,
-}
-
-/// The other threads' end of the history.
+/// The handle through which other threads use the history.
 #[derive(Clone)]
 pub struct History {
     shared: Arc<Mutex<Shared>>,
     requests: mpsc::SyncSender<Request>,
     /// Ordinary users' queries enter the queue one at a time, so that operators' never wait behind many.
-    turnstile: Arc<Semaphore>,
+    user_permit: Arc<Semaphore>,
 }
 
 impl std::fmt::Debug for History {
@@ -83,31 +48,27 @@ impl std::fmt::Debug for History {
     }
 }
 
-fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl History {
-    /// Opens the database in `directory`, and gives what an earlier daemon left to go on with.
+    /// Opens the database in `directory`, and returns the state that an earlier daemon left.
     pub(crate) fn start(
         directory: PathBuf,
         settings: settings::History,
     ) -> std::io::Result<(Self, Restored)> {
-        let (shared, (requests, inbox)) = (Arc::default(), mpsc::sync_channel(QUEUE));
-        let keeper = Keeper::new(directory, settings, Arc::clone(&shared));
+        let (shared, (requests, inbox)) = (Arc::default(), mpsc::sync_channel(MAX_QUEUED));
+        let writer = Writer::new(directory, settings, Arc::clone(&shared));
         let (found, wait) = mpsc::channel();
-        std::thread::Builder::new().name("history".into()).spawn(move || keeper.run(&found, &inbox))?;
-        let restored = wait.recv_timeout(2 * PATIENCE).unwrap_or_else(|_| {
+        std::thread::Builder::new().name("history".into()).spawn(move || writer.run(&found, &inbox))?;
+        let restored = wait.recv_timeout(2 * DISK_TIMEOUT).unwrap_or_else(|_| {
             tracing::warn!("the history is slow to open, so running jobs start new records");
             Restored::default()
         });
-        Ok((Self { shared, requests, turnstile: Arc::new(Semaphore::new(1)) }, restored))
+        Ok((Self { shared, requests, user_permit: Arc::new(Semaphore::new(1)) }, restored))
     }
 
-    /// How it fares now.
+    /// The current status.
     pub fn status(&self) -> Status {
         let shared = lock(&self.shared);
-        let stuck = shared.backlog.waited() > 6 * PATIENCE;
+        let stuck = shared.backlog.waited() > 6 * DISK_TIMEOUT;
         let stuck =
             stuck.then(|| "The history's disk does not answer; check the state directory.".to_owned());
         Status { failure: shared.status.failure.clone().or(stuck), loss: shared.status.loss.clone() }
@@ -125,24 +86,24 @@ impl History {
         lock(&self.shared).evicted.take()
     }
 
-    /// Hands over what is to be written. It never waits.
+    /// Queues checkpoints and events for writing. Never waits.
     pub(crate) fn save(&self, jobs: Vec<Checkpoint>, events: Vec<Arc<Event>>) {
         if !jobs.is_empty() || !events.is_empty() {
             lock(&self.shared).backlog.add(jobs, events);
-            // If the queue is full, the keeper is about to look at the backlog anyway.
+            // If the queue is full, the writer is about to look at the backlog anyway.
             let _ = self.requests.try_send(Request::Write);
         }
     }
 
-    /// Waits a while for all that was handed over to be written, and closes the database.
+    /// Waits a limited time for the backlog to be written, and closes the database.
     pub(crate) fn close(&self) {
-        let ((done, wait), deadline) = (mpsc::channel(), Instant::now() + PATIENCE);
+        let ((done, wait), deadline) = (mpsc::channel(), Instant::now() + DISK_TIMEOUT);
         let mut request = Request::Close(done);
         while let Err(mpsc::TrySendError::Full(again)) = self.requests.try_send(request)
             && Instant::now() < deadline
         {
             request = again;
-            std::thread::sleep(PATIENCE / 500);
+            std::thread::sleep(DISK_TIMEOUT / 500);
         }
         let _ = wait.recv_timeout(deadline.saturating_duration_since(Instant::now()));
     }
@@ -154,17 +115,17 @@ impl History {
         query: impl FnOnce(&Store) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, String> {
         let busy = "The history is busy; try again.";
-        let deadline = tokio::time::Instant::now() + PATIENCE;
-        let turn = match for_operator {
+        let deadline = tokio::time::Instant::now() + DISK_TIMEOUT;
+        let permit = match for_operator {
             true => None,
             false => {
-                let turn = Arc::clone(&self.turnstile).acquire_owned();
-                Some(tokio::time::timeout_at(deadline, turn).await.map_err(|_| busy)?)
+                let permit = Arc::clone(&self.user_permit).acquire_owned();
+                Some(tokio::time::timeout_at(deadline, permit).await.map_err(|_| busy)?)
             }
         };
         let ((answer, mut found), (done, wait)) = (oneshot::channel(), oneshot::channel());
         let task = Box::new(move |store: &Store| {
-            let _turn = turn;
+            let _permit = permit;
             if !answer.is_closed() {
                 let _ = answer.send(query(store)?);
             }
@@ -184,8 +145,8 @@ mod tests {
 
     #[tokio::test(flavor = "current_thread")]
     async fn an_operator_waits_behind_one_of_the_users_queries() {
-        let folder = tempfile::tempdir().unwrap();
-        let (history, _) = History::start(folder.path().into(), settings::History::default()).unwrap();
+        let dir = tempfile::tempdir().unwrap();
+        let (history, _) = History::start(dir.path().into(), settings::History::default()).unwrap();
         let (gate, (served, order)) = (Arc::new(std::sync::OnceLock::new()), mpsc::channel());
         let ask = |for_operator| {
             let (history, gate, served) = (history.clone(), Arc::clone(&gate), served.clone());
@@ -195,7 +156,7 @@ mod tests {
             };
             tokio::spawn(async move { history.ask(for_operator, query).await })
         };
-        let flood = [false; 2 * QUEUE].map(ask);
+        let flood = [false; 2 * MAX_QUEUED].map(ask);
         let operator = ask(true);
         // Tasks start in order, so all have asked when this one opens the gate.
         tokio::spawn(async move { gate.set(()) });

@@ -1,4 +1,4 @@
-//! Queries on the database. None takes long: one that would gives what it has, and where to go on.
+//! Queries on the database. One that would take long returns what it has, and the key from which to continue.
 
 use std::io::Read;
 use std::sync::Arc;
@@ -8,17 +8,17 @@ use flate2::read::GzDecoder;
 use gputally_model::report::{Event, Job};
 use rusqlite::{Row, params};
 
-use super::{Checkpoint, Failure, Store};
+use super::store::{Checkpoint, Failure, Store};
 use crate::steady_clock::{Correction, SteadyClock, micros, unix_micros, uptime};
 
-const LONGEST_QUERY: Duration = Duration::from_millis(500);
-/// The most time from a daemon's first reading of the clock to its collector's start.
-const LONGEST_START: Duration = Duration::from_secs(60);
+const MAX_QUERY_TIME: Duration = Duration::from_millis(500);
+/// The longest time from a daemon's first reading of the clock to its collector's start.
+const MAX_START_TIME: Duration = Duration::from_secs(60);
 /// The ended jobs that a new daemon takes back into memory, where a new process can continue them.
 /// Users take turns, so that one user's many jobs leave room for the others'.
-const RESTORED_ENDED: u32 = 64;
-/// The changes of health among which a new daemon looks for what was last said of each device.
-const SEARCHED_EVENTS: u32 = 100_000;
+const MAX_RESTORED_ENDED: u32 = 64;
+/// How many health events a new daemon searches for each device's last state.
+const MAX_HEALTH_EVENTS: u32 = 100_000;
 /// Whether the user in `?1`, or anyone if that is null, has a later job with the same ID.
 const SUPERSEDED: &str = "EXISTS (SELECT 1 FROM jobs AS later
     WHERE later.id = jobs.id AND later.record > jobs.record AND coalesce(later.uid = ?1, TRUE))";
@@ -27,7 +27,7 @@ const SUPERSEDED: &str = "EXISTS (SELECT 1 FROM jobs AS later
 /// that snapshot, and must not pass for one that an earlier daemon left running. The two parameters come last.
 const TOO_NEW: &str = "running AND record > :taken AND boot = :boot";
 
-/// What an earlier daemon left.
+/// The state that an earlier daemon left.
 #[derive(Default)]
 pub(crate) struct Restored {
     /// The jobs of this boot that were running, and the latest that had ended. The newest is first.
@@ -40,7 +40,7 @@ pub(crate) struct Restored {
     pub latest_sequence: u64,
 }
 
-/// The first so many of a list.
+/// One page of a list.
 pub(crate) struct Batch<T, K> {
     pub items: Vec<T>,
     /// The key of the last row that was looked at, unless the list has ended.
@@ -49,7 +49,7 @@ pub(crate) struct Batch<T, K> {
 
 /// A job that is no longer in memory.
 pub(crate) struct Stored {
-    /// Its row, which tells it from others with its ID.
+    /// The row's number, which tells the job from others with its ID.
     pub number: u64,
     pub superseded: bool,
     pub job: Job,
@@ -58,7 +58,7 @@ pub(crate) struct Stored {
 /// The jobs that one answer may draw on.
 #[derive(Clone, Copy)]
 pub(crate) struct Scope {
-    /// Whose jobs, if not everyone's.
+    /// The user whose jobs are visible; `None` for everyone's.
     pub uid: Option<u32>,
     /// The time of the snapshot that has the running jobs.
     pub taken: SystemTime,
@@ -66,7 +66,7 @@ pub(crate) struct Scope {
 
 pub(crate) struct JobFilter {
     pub scope: Scope,
-    /// An ID and a record. The list is in their order.
+    /// The ID and record after which the list starts. The list is sorted by them.
     pub after: (String, u64),
     pub ended_after: SystemTime,
     /// Whether the jobs need their processes and timelines.
@@ -86,19 +86,19 @@ impl Store {
             |row| <(u64, u64)>::try_from(row),
         )?;
         // A daemon tells clients the time of its start as a sequence number, even if it stores no event.
-        let told = self.calendar.latest_before(&self.boot).saturating_add(micros(LONGEST_START));
-        let latest_sequence = latest_sequence.max(told.cast_unsigned());
+        let announced = self.calendar.latest_before(&self.boot).saturating_add(micros(MAX_START_TIME));
+        let latest_sequence = latest_sequence.max(announced.cast_unsigned());
         let mut query = self.database.prepare(
             "SELECT record, detail, state FROM jobs WHERE boot = ?1 AND boot != '' AND (running OR number IN
                 (SELECT number FROM jobs WHERE boot = ?1 AND NOT running AND until_us > ?3
                  ORDER BY row_number() OVER (PARTITION BY uid ORDER BY until_us DESC), until_us DESC LIMIT ?2))
              ORDER BY record DESC",
         )?;
-        let (mut rows, mut jobs) = (query.query(params![self.boot, RESTORED_ENDED, oldest])?, Vec::new());
+        let (mut rows, mut jobs) = (query.query(params![self.boot, MAX_RESTORED_ENDED, oldest])?, Vec::new());
         while let Some(row) = rows.next()? {
-            let job = job_in(row, 1).zip(unpack(row, 2));
+            let job = decode_job(row, 1).zip(decompress(row, 2));
             let job = job.map(|(view, state)| Checkpoint { view: Arc::new(view), state: state.into() });
-            jobs.extend(self.or_note(row, job));
+            jobs.extend(self.note_damage(row, job));
         }
         let mut query = self.database.prepare(
             "SELECT body, boot FROM events WHERE instr(body, '\"DeviceHealth\"') ORDER BY sequence DESC LIMIT ?1",
@@ -107,10 +107,10 @@ impl Store {
             let boot: String = row.get(1)?;
             let correction =
                 if boot == self.boot { clock.correction } else { self.calendar.correction(&boot) };
-            Ok(event_in(row, 0).map(|event| correction.apply_to_event(event)))
+            Ok(decode_event(row, 0).map(|event| correction.apply_to_event(event)))
         };
         let mut health = query
-            .query_map([SEARCHED_EVENTS], event)?
+            .query_map([MAX_HEALTH_EVENTS], event)?
             .filter_map(Result::transpose)
             .collect::<Result<Vec<_>, _>>()?;
         health.reverse();
@@ -177,15 +177,15 @@ impl Store {
         )?;
         batch(query.query(params![signed(after), signed(until), self.earliest_stamp(time)])?, limit, |row| {
             let correction = self.correction(row, 2)?;
-            let event = event_in(row, 1).map(|event| correction.apply_to_event(event));
-            Ok((row.get(0)?, self.or_note(row, event).filter(&wanted).map(Arc::new)))
+            let event = decode_event(row, 1).map(|event| correction.apply_to_event(event));
+            Ok((row.get(0)?, self.note_damage(row, event).filter(&wanted).map(Arc::new)))
         })
     }
 
     fn stored(&self, row: &Row) -> rusqlite::Result<Option<Stored>> {
         let (record, number, superseded) = (row.get(0)?, row.get(2)?, row.get(3)?);
         let correction = self.correction(row, 4)?;
-        Ok(self.or_note(row, job_in(row, 1)).map(|job| Stored {
+        Ok(self.note_damage(row, decode_job(row, 1)).map(|job| Stored {
             number,
             superseded,
             job: Job { record, ..correction.apply_to_job(job.cut_short()) },
@@ -207,8 +207,8 @@ impl Store {
         unix_micros(self.calendar.correction(&self.boot).undo(time))
     }
 
-    /// Notes the row, by its first column, as damaged if nothing was decoded from it.
-    fn or_note<T>(&self, row: &Row, decoded: Option<T>) -> Option<T> {
+    /// Records the row, by its first column, as damaged if nothing was decoded from it.
+    fn note_damage<T>(&self, row: &Row, decoded: Option<T>) -> Option<T> {
         self.damaged.borrow_mut().extend(row.get::<_, i64>(0).ok().filter(|_| decoded.is_none()));
         decoded
     }
@@ -221,7 +221,7 @@ fn batch<T, K>(
 ) -> Result<Batch<T, K>, Failure> {
     let (mut items, mut last, began) = (Vec::new(), None, Instant::now());
     while let Some(row) = rows.next()? {
-        if last.is_some() && (items.len() >= limit || began.elapsed() > LONGEST_QUERY) {
+        if last.is_some() && (items.len() >= limit || began.elapsed() > MAX_QUERY_TIME) {
             return Ok(Batch { items, stopped_at: last });
         }
         let (key, item) = read(row)?;
@@ -235,16 +235,16 @@ fn signed(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }
 
-fn unpack(row: &Row, column: usize) -> Option<Vec<u8>> {
+fn decompress(row: &Row, column: usize) -> Option<Vec<u8>> {
     let mut text = Vec::new();
     GzDecoder::new(row.get_ref(column).ok()?.as_blob().ok()?).read_to_end(&mut text).ok()?;
     Some(text)
 }
 
-fn job_in(row: &Row, column: usize) -> Option<Job> {
-    serde_json::from_slice(&unpack(row, column)?).ok()
+fn decode_job(row: &Row, column: usize) -> Option<Job> {
+    serde_json::from_slice(&decompress(row, column)?).ok()
 }
 
-fn event_in(row: &Row, column: usize) -> Option<Event> {
+fn decode_event(row: &Row, column: usize) -> Option<Event> {
     serde_json::from_slice(row.get_ref(column).ok()?.as_bytes().ok()?).ok()
 }

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use rusqlite::params;
 
-use super::{Eviction, Failure, Holder, Holders, Store};
+use super::eviction::Eviction;
+use super::holder::{Holder, Holders};
+use super::store::{Failure, Store};
 
 /// The percentage of `max_size` that an eviction leaves, so that the next is not due at once.
 const FILL_PERCENT: u64 = 95;
@@ -20,12 +22,12 @@ const ROW_OVERHEAD: u64 = 200;
 pub(crate) struct Evicted {
     pub jobs: u64,
     pub events: u64,
-    /// Who held most at the latest eviction.
+    /// The holder with the most data at the latest eviction.
     pub greatest_holder: Option<Holder>,
 }
 
 /// A job's or an event's row.
-struct Item {
+struct RowInfo {
     is_job: bool,
     key: i64,
     holder: Holder,
@@ -63,19 +65,19 @@ impl Store {
         }
     }
 
-    /// Shrinks the rows by the ratio of `target` to `size`. Says whether any could go.
+    /// Shrinks the rows by the ratio of `target` to `size`. Returns whether any was deleted.
     fn evict(&mut self, target: u64, size: u64, evicted: &mut Evicted) -> Result<bool, Failure> {
         let mut held = HashMap::<_, u64>::new();
-        self.visit(|item| {
-            *held.entry(item.holder).or_default() += item.bytes;
+        self.visit(|info| {
+            *held.entry(info.holder).or_default() += info.bytes;
             ControlFlow::Continue(())
         })?;
         let budget = u128::from(held.values().sum::<u64>()) * u128::from(target) / u128::from(size);
         let mut eviction = Eviction::new(held, budget.try_into().unwrap_or(u64::MAX));
         let (greatest_holder, mut jobs, mut events) = (eviction.greatest_holder(), Vec::new(), Vec::new());
-        self.visit(|item| {
-            if !item.is_running && eviction.takes(item.holder, item.bytes) {
-                if item.is_job { &mut jobs } else { &mut events }.push(item.key);
+        self.visit(|info| {
+            if !info.is_running && eviction.takes(info.holder, info.bytes) {
+                if info.is_job { &mut jobs } else { &mut events }.push(info.key);
             }
             if eviction.is_done() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         })?;
@@ -91,8 +93,8 @@ impl Store {
         Ok(jobs.len() + events.len() > 0)
     }
 
-    /// Shows the rows to `visitor`, oldest first.
-    fn visit(&self, mut visitor: impl FnMut(Item) -> ControlFlow<()>) -> Result<(), Failure> {
+    /// Passes the rows to `visitor`, oldest first.
+    fn visit(&self, mut visitor: impl FnMut(RowInfo) -> ControlFlow<()>) -> Result<(), Failure> {
         let holders = Holders::current();
         let mut query = self.database.prepare(
             "SELECT until_us, TRUE, number, uid, FALSE, length(summary) + length(detail) + length(state), running
@@ -105,14 +107,14 @@ impl Store {
         for boot in self.calendar.boots() {
             let mut rows = query.query([boot])?;
             while let Some(row) = rows.next()? {
-                let item = Item {
+                let info = RowInfo {
                     is_job: row.get(1)?,
                     key: row.get(2)?,
                     holder: holders.of_row(row.get(3)?, row.get(4)?),
                     bytes: ROW_OVERHEAD + row.get::<_, u64>(5)?,
                     is_running: row.get(6)? && boot == self.boot,
                 };
-                if visitor(item).is_break() {
+                if visitor(info).is_break() {
                     return Ok(());
                 }
             }

@@ -11,18 +11,17 @@ use std::time::{Duration, Instant};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use gputally_model::report::Event;
+use gputally_model::report::{Event, Job};
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 use rustix::fs::{FlockOperation, OFlags};
 use serde::Serialize;
 
-use super::Checkpoint;
-use super::calendar::{Calendar, Reading};
+use super::calendar::{Calendar, ClockReading};
 use crate::steady_clock::{boot_id, unix_micros};
 
 const FILE: &str = "history.db";
-/// "GTLY".
-const APPLICATION: i32 = 0x4754_4c59;
+/// SQLite's `application_id`: "GTLY".
+const APPLICATION_ID: i32 = 0x4754_4c59;
 /// How often the calendar is saved while nothing else is.
 const CALENDAR_EVERY: Duration = Duration::from_secs(60);
 /// Entry N takes the schema from version N to N + 1. One that has been released never changes.
@@ -63,7 +62,15 @@ const MIGRATIONS: [&str; 2] = [
 ",
 ];
 
-/// Why the database cannot be used. Each is a clause that names the cure, if there is one.
+/// A job as it is stored, in steady time.
+#[derive(Clone)]
+pub(crate) struct Checkpoint {
+    pub view: Arc<Job>,
+    /// The collector's state for the job, as JSON, from which a new daemon continues it.
+    pub state: Arc<[u8]>,
+}
+
+/// Why the database cannot be used. Each message is a clause that names the fix, if there is one.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
     #[error("{0}; check the state directory")]
@@ -106,7 +113,7 @@ pub(crate) struct Store {
     pub(super) damaged: RefCell<HashSet<i64>>,
     inode: u64,
     /// The lock is on a file of its own, since on NFS one on the database would shut SQLite out.
-    _claim: File,
+    _lock: File,
 }
 
 impl Store {
@@ -117,12 +124,11 @@ impl Store {
     pub(super) fn open(directory: &Path) -> Result<Self, Failure> {
         DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
         let path = Self::path(directory);
-        // It holds every user's jobs, and SQLite would make it readable for all.
+        // The file holds every user's jobs, and SQLite would make it readable by all.
         let mut options = File::options();
         options.write(true).create(true).mode(0o600).custom_flags(OFlags::NONBLOCK.bits().cast_signed());
-        let claim = options.open(directory.join(format!("{FILE}.lock")))?;
-        if rustix::fs::flock(&claim, FlockOperation::NonBlockingLockExclusive)
-            == Err(rustix::io::Errno::AGAIN)
+        let lock = options.open(directory.join(format!("{FILE}.lock")))?;
+        if rustix::fs::flock(&lock, FlockOperation::NonBlockingLockExclusive) == Err(rustix::io::Errno::AGAIN)
         {
             return Err(Failure::InUse);
         }
@@ -143,17 +149,17 @@ impl Store {
             oversize: None,
             damaged: RefCell::default(),
             inode,
-            _claim: claim,
+            _lock: lock,
         })
     }
 
-    /// Whether its file has been deleted or replaced, after which SQLite refuses to write.
+    /// Whether the file has been deleted or replaced, after which SQLite refuses to write.
     pub(super) fn has_moved(&self, directory: &Path) -> bool {
         let found = Self::path(directory).metadata();
         found.map_or_else(|error| error.kind() == io::ErrorKind::NotFound, |file| file.ino() != self.inode)
     }
 
-    /// Gives a damaged database a name that no file has, with its journal.
+    /// Renames a damaged database and its journal to an unused name.
     pub(super) fn set_aside(directory: &Path) -> io::Result<PathBuf> {
         let mut names = (1..).map(|count: u32| format!("{FILE}.damaged-{count}"));
         let name = names.find(|name| directory.join(name).symlink_metadata().is_err()).unwrap_or_default();
@@ -174,7 +180,7 @@ impl Store {
         &mut self,
         jobs: &[Checkpoint],
         events: &[Arc<Event>],
-        reading: Reading,
+        reading: ClockReading,
         keep_for: Duration,
     ) -> Result<(), Failure> {
         let is_due = !jobs.is_empty()
@@ -192,8 +198,8 @@ impl Store {
             transaction.execute("INSERT OR REPLACE INTO calendar VALUES (0, ?1)", [body])?;
         }
         for Checkpoint { view, state } in jobs {
-            let mut packer = packer();
-            packer.write_all(state)?;
+            let mut compressor = compressor();
+            compressor.write_all(state)?;
             transaction.execute(
                 "INSERT INTO jobs (record, id, uid, boot, running, until_us, summary, detail, state, alias)
                  VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
@@ -206,9 +212,9 @@ impl Store {
                     self.boot,
                     view.ended.is_none(),
                     unix_micros(view.ended.unwrap_or(view.updated)),
-                    pack(&view.summary())?,
-                    pack(view)?,
-                    packer.finish()?,
+                    compress(&view.summary())?,
+                    compress(view)?,
+                    compressor.finish()?,
                     view.alias.as_deref(),
                 ],
             )?;
@@ -227,7 +233,7 @@ impl Store {
     }
 }
 
-/// A calendar that is missing or damaged is begun anew from the rows' stamps.
+/// A calendar that is missing or damaged is rebuilt from the rows' timestamps.
 fn read_calendar(database: &Connection, this_boot: &str) -> Result<Calendar, Failure> {
     let decode = |row: &rusqlite::Row| {
         Ok(row.get_ref(0)?.as_bytes().ok().and_then(|it| serde_json::from_slice(it).ok()))
@@ -249,7 +255,7 @@ fn migrate(database: &mut Connection) -> Result<(), Failure> {
         [],
         |row| row.try_into(),
     )?;
-    if application != APPLICATION && (application, version, tables) != (0, 0, 0) {
+    if application != APPLICATION_ID && (application, version, tables) != (0, 0, 0) {
         return Err(Failure::Foreign);
     }
     let steps = MIGRATIONS.get(version..).ok_or(Failure::Newer(version))?;
@@ -259,7 +265,7 @@ fn migrate(database: &mut Connection) -> Result<(), Failure> {
     if !steps.is_empty() {
         let transaction = database.transaction()?;
         steps.iter().try_for_each(|step| transaction.execute_batch(step))?;
-        transaction.pragma_update(None, "application_id", APPLICATION)?;
+        transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
         transaction.pragma_update(None, "user_version", MIGRATIONS.len())?;
         transaction.commit()?;
     }
@@ -267,12 +273,12 @@ fn migrate(database: &mut Connection) -> Result<(), Failure> {
 }
 
 /// Gzip, whose checksum shows the damage that SQLite does not.
-fn packer() -> GzEncoder<Vec<u8>> {
+fn compressor() -> GzEncoder<Vec<u8>> {
     GzEncoder::new(Vec::new(), Compression::fast())
 }
 
-fn pack(value: &impl Serialize) -> io::Result<Vec<u8>> {
-    let mut text = BufWriter::new(packer());
+fn compress(value: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut text = BufWriter::new(compressor());
     serde_json::to_writer(&mut text, value)?;
     text.into_inner()?.finish()
 }

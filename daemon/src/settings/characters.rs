@@ -5,9 +5,9 @@ const DELETE: &str = "delete it";
 const HYPHEN: &str = "type a plain hyphen in its place";
 const QUOTES: &str = "use straight quotes";
 
-/// The end of a message about a line, which names each such character outside its comment. Empty if it has none.
-pub(super) fn name_odd_ones(line: &str) -> String {
-    const MOST_NAMED: usize = 4;
+/// A suffix for an error message, which names each such character in the line outside its comment. May be empty.
+pub(super) fn describe_unusual(line: &str) -> String {
+    const MAX_NAMED: usize = 4;
     let (mut quote, mut named, mut text) = (None, Vec::new(), String::new());
     for (letter, column) in line.chars().zip(1..) {
         match letter {
@@ -16,11 +16,11 @@ pub(super) fn name_odd_ones(line: &str) -> String {
             _ if quote == Some(letter) => quote = None,
             _ => {}
         }
-        if let Some((name, cure)) =
-            describe(letter).filter(|it| !named.contains(it) && named.len() < MOST_NAMED)
+        if let Some((name, fix)) =
+            describe(letter).filter(|it| !named.contains(it) && named.len() < MAX_NAMED)
         {
-            text += &format!("; column {column} holds {name} (U+{:04X}), so {cure}", u32::from(letter));
-            named.push((name, cure));
+            text += &format!("; column {column} holds {name} (U+{:04X}), so {fix}", u32::from(letter));
+            named.push((name, fix));
         }
     }
     text

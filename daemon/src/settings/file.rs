@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::Settings;
-use super::characters::name_odd_ones;
+use super::characters::describe_unusual;
 use super::keys::{names, nearest};
+use super::values::Settings;
 
 /// Guards against a path such as `/dev/zero`.
-const MOST_BYTES: usize = 1 << 20;
-/// How much of a key or value a message repeats, in characters.
-const QUOTED: usize = 80;
+const MAX_FILE_BYTES: usize = 1 << 20;
+/// How many characters of a key or value a message quotes.
+const MAX_QUOTED: usize = 80;
 
 /// One thing that is wrong with a file.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,10 +35,10 @@ impl fmt::Display for Problem {
 /// A configuration file without problems. The default is an empty one.
 #[derive(Debug, Default)]
 pub struct File {
-    /// Its keys, and the defaults of the rest.
+    /// The values from the file, and the defaults of the other keys.
     pub settings: Settings,
     path: PathBuf,
-    /// Each key's line, and the odd characters in it.
+    /// Each key's line number, and the description of any unusual characters in that line.
     lines: HashMap<&'static str, (usize, String)>,
 }
 
@@ -47,9 +47,9 @@ impl File {
     pub fn read(path: &Path) -> Result<Self, Vec<Problem>> {
         let mut bytes = Vec::new();
         let read = std::fs::File::open(path)
-            .and_then(|file| file.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes));
+            .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
         let text = match read {
-            Ok(..=MOST_BYTES) => return Self::parse(path, &bytes),
+            Ok(..=MAX_FILE_BYTES) => return Self::parse(path, &bytes),
             Ok(_) => "it is over 1 MiB, so it is no configuration file".to_owned(),
             Err(error) => format!("cannot read the configuration file: {error}"),
         };
@@ -68,7 +68,7 @@ impl File {
         if reader.problems.is_empty() { Ok(reader.file) } else { Err(reader.problems) }
     }
 
-    /// For a value that is well formed but does not suit this node.
+    /// The problem of a value that is well formed but does not suit this node.
     pub fn problem(&self, key: &str, cause: impl fmt::Display) -> Problem {
         let (line, odd) = self.lines.get(key).cloned().unzip();
         Problem { path: self.path.clone(), line, text: format!("{key}: {cause}{}", odd.unwrap_or_default()) }
@@ -100,7 +100,7 @@ impl Reader<'_> {
                 }
                 (None, DeValue::Table(_)) => Err(format!(
                     "there is no section [{}]; the nearest is [{}]",
-                    short(&name),
+                    truncate(&name),
                     nearest(&name, &sections)
                 )),
                 (None, _) => Err(unknown_key(&name, nearest(&name, &keys))),
@@ -135,16 +135,16 @@ impl Reader<'_> {
             DeValue::String(text) => text.trim().to_owned(),
             _ => written.replace('_', ""),
         };
-        let refused = |advice: &str| format!("{key} cannot be {}: {advice}", short(written));
+        let refused = |advice: &str| format!("{key} cannot be {}: {advice}", truncate(written));
         if text.is_empty() {
             return Err(refused("leave the key out to get its default"));
         } else if text.contains(|letter: char| letter.is_control() || letter == char::REPLACEMENT_CHARACTER) {
             return Err(refused("it holds a control character, or bytes that are not UTF-8"));
         }
-        self.file.lines.insert(key, (line, name_odd_ones(self.written(line))));
-        let folder = self.file.path.parent().unwrap_or(Path::new(""));
+        self.file.lines.insert(key, (line, describe_unusual(self.written(line))));
+        let dir = self.file.path.parent().unwrap_or(Path::new(""));
         let field = self.file.settings.fields().into_iter().find(|(name, _)| *name == key);
-        field.map_or(Ok(()), |(_, field)| field.set(&text, folder)).map_err(|advice| refused(&advice))
+        field.map_or(Ok(()), |(_, field)| field.set(&text, dir)).map_err(|advice| refused(&advice))
     }
 
     fn syntax(&mut self, error: &toml::de::Error) {
@@ -153,19 +153,19 @@ impl Reader<'_> {
         let value = written.split_once('=').map(|(_, value)| value.split('#').next().unwrap_or(value).trim());
         let advice = match value {
             _ if written.starts_with("```") => "; delete this Markdown fence, and the closing one".to_owned(),
-            _ if !name_odd_ones(self.written(line)).is_empty() => String::new(),
+            _ if !describe_unusual(self.written(line)).is_empty() => String::new(),
             Some(value)
                 if !value.is_empty() && !value.contains(['"', '\'']) && DeValue::parse(value).is_err() =>
             {
-                format!("; put the value in quotes: \"{}\"", short(value))
+                format!("; put the value in quotes: \"{}\"", truncate(value))
             }
             _ => String::new(),
         };
-        self.report(line, format!("`{}` is not valid TOML ({}){advice}", short(written), error.message()));
+        self.report(line, format!("`{}` is not valid TOML ({}){advice}", truncate(written), error.message()));
     }
 
     fn report(&mut self, line: usize, text: String) {
-        let text = text + &name_odd_ones(self.written(line));
+        let text = text + &describe_unusual(self.written(line));
         self.problems.push(Problem { path: self.file.path.clone(), line: Some(line), text });
     }
 
@@ -180,8 +180,8 @@ impl Reader<'_> {
 
 fn unknown_key(name: &str, nearest: &str) -> String {
     let placed = |name: &str, top: &str| match name.split_once('.') {
-        Some((section, key)) => format!("{} in [{}]", short(key), short(section)),
-        None => format!("{} {top}", short(name)),
+        Some((section, key)) => format!("{} in [{}]", truncate(key), truncate(section)),
+        None => format!("{} {top}", truncate(name)),
     };
     format!(
         "there is no key {}; the nearest is {}",
@@ -190,6 +190,6 @@ fn unknown_key(name: &str, nearest: &str) -> String {
     )
 }
 
-fn short(text: &str) -> String {
-    text.char_indices().nth(QUOTED).map_or(text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+fn truncate(text: &str) -> String {
+    text.char_indices().nth(MAX_QUOTED).map_or(text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
 }

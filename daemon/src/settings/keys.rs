@@ -7,12 +7,12 @@ use std::time::Duration;
 use bytesize::ByteSize;
 
 use super::units::{parse_address, parse_fraction, parse_size, parse_time};
-use super::{AmdBackend, DAY, MINUTE, Settings, Slurm, SlurmGpuOrder};
+use super::values::{AmdBackend, DAY, MINUTE, Settings, Slurm, SlurmGpuOrder};
 
-const SHORTEST: Duration = Duration::from_millis(100);
+const MIN_TIME: Duration = Duration::from_millis(100);
 /// Sums of times stay far from overflow.
-const LONGEST_YEARS: u32 = 100;
-const SMALLEST: ByteSize = ByteSize::kb(64);
+const MAX_YEARS: u32 = 100;
+const MIN_SIZE: ByteSize = ByteSize::kb(64);
 
 const SWITCH: &[(&str, bool)] =
     &[("true", true), ("false", false), ("yes", true), ("no", false), ("on", true), ("off", false)];
@@ -24,7 +24,7 @@ const GPU_ORDERS: &[(&str, SlurmGpuOrder)] =
 
 /// Where a key's value goes.
 pub(super) enum Field<'a> {
-    Folder(&'a mut PathBuf),
+    Directory(&'a mut PathBuf),
     OptionalPath(&'a mut Option<PathBuf>),
     Library(&'a mut Option<PathBuf>),
     Name(&'a mut Option<String>),
@@ -64,7 +64,7 @@ impl Settings {
             ("state_dir", Field::OptionalPath(state_dir)),
             ("operators_group", Field::Name(operators_group)),
             ("trusted_containers", Field::Containers(trusted_containers)),
-            ("devices.sysfs", Field::Folder(&mut devices.sysfs)),
+            ("devices.sysfs", Field::Directory(&mut devices.sysfs)),
             ("devices.nvml_library", Field::Library(&mut devices.nvml_library)),
             ("devices.amd_backend", Field::AmdBackend(&mut devices.amd_backend)),
             ("jobs.end_grace", Field::Time(&mut jobs.end_grace)),
@@ -81,7 +81,7 @@ impl Settings {
             ("slurm.inject", Field::Switch(&mut slurm.inject)),
             ("slurm.cuda_hip_level", Field::Level(&mut slurm.cuda_hip_level)),
             ("slurm.reports", Field::Switch(&mut slurm.reports)),
-            ("slurm.report_dir", Field::Folder(&mut slurm.report_dir)),
+            ("slurm.report_dir", Field::Directory(&mut slurm.report_dir)),
             ("slurm.spool_dir", Field::OptionalPath(&mut slurm.spool_dir)),
             ("metrics.listen", Field::Address(&mut metrics.listen)),
             ("metrics.token_file", Field::OptionalPath(&mut metrics.token_file)),
@@ -99,7 +99,7 @@ impl Settings {
         ]
     }
 
-    /// Takes what a running collector can follow from `wanted`, and names the keys that this changes.
+    /// Copies from `wanted` the settings that can change without a restart. Returns the keys that changed.
     pub fn adopt(&mut self, wanted: &Self) -> Vec<&'static str> {
         let before = self.clone();
         self.verdicts = wanted.verdicts.clone();
@@ -134,14 +134,14 @@ impl Field<'_> {
         matches!(self, Self::Containers(_))
     }
 
-    /// Takes a value from a file in `folder`, or says what would do.
-    pub fn set(self, text: &str, folder: &Path) -> Result<(), String> {
+    /// Parses and stores a value from a file in `dir`. The error says what to write instead.
+    pub fn set(self, text: &str, dir: &Path) -> Result<(), String> {
         match self {
-            Self::Folder(field) => *field = path(text, folder)?,
-            Self::OptionalPath(field) => *field = Some(path(text, folder)?),
+            Self::Directory(field) => *field = path(text, dir)?,
+            Self::OptionalPath(field) => *field = Some(path(text, dir)?),
             // A bare name is for the loader to find.
             Self::Library(field) if !text.contains('/') => *field = Some(text.into()),
-            Self::Library(field) => *field = Some(path(text, folder)?),
+            Self::Library(field) => *field = Some(path(text, dir)?),
             Self::Name(field) => *field = Some(text.to_owned()),
             Self::Containers(field) => field.push(container(text)?),
             Self::Address(field) => *field = Some(parse_address(text)?),
@@ -157,7 +157,7 @@ impl Field<'_> {
                 *field = time;
             }
             Self::Size(field) => match parse_size(text)? {
-                size if size < SMALLEST.as_u64() => {
+                size if size < MIN_SIZE.as_u64() => {
                     return Err(format!(r#"that is {size} bytes, and the least is "64KB""#));
                 }
                 size => *field = size,
@@ -176,7 +176,7 @@ impl Field<'_> {
 
     fn value(self) -> Option<toml::Value> {
         Some(match self {
-            Self::Folder(path) => path.display().to_string().into(),
+            Self::Directory(path) => path.display().to_string().into(),
             Self::OptionalPath(path) | Self::Library(path) => path.as_ref()?.display().to_string().into(),
             Self::Name(name) => name.clone()?.into(),
             Self::Containers(names) => names.clone().into(),
@@ -192,11 +192,11 @@ impl Field<'_> {
     }
 }
 
-fn path(text: &str, folder: &Path) -> Result<PathBuf, String> {
+fn path(text: &str, dir: &Path) -> Result<PathBuf, String> {
     if text.starts_with(['~', '$']) {
-        return Err("~ and variables are not expanded; write the whole path".to_owned());
+        return Err("~ and environment variables are not expanded; write the whole path".to_owned());
     }
-    Ok(folder.join(text))
+    Ok(dir.join(text))
 }
 
 /// A cgroup's path, or the ID of a job that no user can name. A container's whole ID is cut as the job's is.
@@ -226,10 +226,8 @@ fn container(text: &str) -> Result<String, String> {
 
 fn time(text: &str) -> Result<Duration, String> {
     match parse_time(text)? {
-        time if time < SHORTEST => Err(format!("the shortest time is \"{SHORTEST:?}\"")),
-        time if time > LONGEST_YEARS * 366 * DAY => {
-            Err(format!("the longest time is \"{LONGEST_YEARS} years\""))
-        }
+        time if time < MIN_TIME => Err(format!("the shortest time is \"{MIN_TIME:?}\"")),
+        time if time > MAX_YEARS * 366 * DAY => Err(format!("the longest time is \"{MAX_YEARS} years\"")),
         time => Ok(time),
     }
 }
@@ -252,11 +250,11 @@ pub(super) fn nearest<'a>(written: &str, names: &[&'a str]) -> &'a str {
         name.rsplit('.').next().unwrap_or(name)
     }
     let written = written.to_lowercase();
-    let likeness = |name: &str| {
+    let similarity = |name: &str| {
         let (one, other) = (last(&written), last(name));
         strsim::jaro_winkler(one, other)
             + strsim::sorensen_dice(one, other)
             + strsim::sorensen_dice(&written, name) / 2.0
     };
-    names.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
+    names.iter().copied().max_by(|a, b| similarity(a).total_cmp(&similarity(b))).unwrap_or_default()
 }

@@ -163,8 +163,8 @@ fn sizes_are_decimal_unless_they_say_otherwise() {
 }
 
 #[test]
-fn a_mistake_is_refused_with_its_line_and_a_cure() {
-    for (text, cure) in [
+fn a_mistake_is_refused_with_its_line_and_a_fix() {
+    for (text, fix) in [
         (
             "[verdicts]\nstal_after = 1",
             "no key stal_after in [verdicts]; the nearest is stall_after in [verdicts]",
@@ -207,7 +207,7 @@ fn a_mistake_is_refused_with_its_line_and_a_cure() {
         ("state_dir = 'a'\nstate_dir = 'b'", "duplicate key"),
     ] {
         let error = read(text).expect_err(text);
-        assert!(error.starts_with("/etc/g.toml, line 2: ") && error.contains(cure), "{text}\n{error}");
+        assert!(error.starts_with("/etc/g.toml, line 2: ") && error.contains(fix), "{text}\n{error}");
     }
 }
 

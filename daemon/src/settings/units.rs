@@ -17,19 +17,19 @@ pub fn parse_time(text: &str) -> Result<Duration, String> {
         if text.matches(':').count() == 1 && !text.contains('-') {
             return Err("that could be hours and minutes, or minutes and seconds; give all three".to_owned());
         }
-        on_a_clock(text)
+        parse_clock_form(text)
     } else if let Some(period) = text.strip_prefix('P') {
         let (date, time) = period.split_once('T').unwrap_or((period, ""));
-        with_units(&(date.replace('M', "months") + time).to_lowercase())
+        parse_with_units(&(date.replace('M', "months") + time).to_lowercase())
     } else if text.split(|letter: char| !letter.is_alphabetic()).any(|unit| unit == "M") {
         return Err(r#""M" could be minutes or months; write "min" or "months""#.to_owned());
     } else {
-        with_units(&text.to_lowercase())
+        parse_with_units(&text.to_lowercase())
     };
     time.ok_or_else(|| TIME_FORMS.to_owned())
 }
 
-fn on_a_clock(text: &str) -> Option<Duration> {
+fn parse_clock_form(text: &str) -> Option<Duration> {
     let (days, clock) = text.split_once('-').unwrap_or(("0", text));
     let whole = |digits: &str| digits.parse::<u32>().ok().map(u64::from);
     let mut parts = clock.splitn(3, ':');
@@ -39,7 +39,7 @@ fn on_a_clock(text: &str) -> Option<Duration> {
     (minutes < 60 && seconds.as_secs() < 60).then(|| rest + seconds)
 }
 
-fn with_units(text: &str) -> Option<Duration> {
+fn parse_with_units(text: &str) -> Option<Duration> {
     let text = text.replace(", ", " ").replace(" and ", " ").replace("milliseconds", "ms");
     let words: Vec<_> = text.split_whitespace().collect();
     // humantime would read "1 30m" as 130 minutes.
@@ -47,7 +47,7 @@ fn with_units(text: &str) -> Option<Duration> {
     if words.windows(2).any(|pair| pair[0].ends_with(is_digit) && pair[1].starts_with(is_digit)) {
         return None;
     }
-    // It panics at the very top of its range, and wants a digit before a point.
+    // humantime panics at the very top of its range, and needs a digit before a decimal point.
     if text.split(|letter| !is_digit(letter)).any(|digits| digits.len() > 10) {
         return None;
     }

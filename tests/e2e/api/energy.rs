@@ -15,7 +15,7 @@ pub fn cases() -> Vec<Trial> {
 }
 
 /// A process without the shim, in a job of its own.
-fn tenant(daemon: &Daemon) -> Running {
+fn gpu_job(daemon: &Daemon) -> Running {
     let mut process = Running::start(&mut steps(daemon, "session wait"));
     reach(&mut process, "session");
     process
@@ -45,7 +45,7 @@ fn shares_follow_use_and_add_up_to_the_counter() {
     let daemon = fake.daemon();
     burn(&fake, &daemon, 0);
     assert_eq!(burn(&fake, &daemon, 300), 300.0);
-    let [busy, light] = [(); 2].map(|()| tenant(&daemon));
+    let [busy, light] = [(); 2].map(|()| gpu_job(&daemon));
     fake.set(&format!("0.compute {0}:1 {1}:1\n0.samples {0}:60 {1}:20", busy.pid(), light.pid()));
     let jobs = [&busy, &light].map(|process| job_of(&daemon, process));
     wait_for("their use", || daemon.query(&["gpus"])["devices"][0]["processes"][1]["utilization"].as_f64());
@@ -76,7 +76,7 @@ fn a_partitions_job_gets_its_part_of_the_card() {
     }
     let daemon = fake.daemon();
     burn(&fake, &daemon, 0);
-    let process = tenant(&daemon);
+    let process = gpu_job(&daemon);
     fake.set(&format!("m.compute {}:1", process.pid()));
     let job = job_of(&daemon, &process);
     assert_eq!((burn(&fake, &daemon, 400), share(&daemon, &job)), (300.0, 100.0));
@@ -85,7 +85,7 @@ fn a_partitions_job_gets_its_part_of_the_card() {
 fn a_job_without_the_shim_has_windows_and_a_timeline() {
     let fake = FakeNvml::with_cards(1);
     let daemon = fake.daemon();
-    let process = tenant(&daemon);
+    let process = gpu_job(&daemon);
     fake.set(&format!("0.utilization 80\n0.compute {}:1", process.pid()));
     let job = job_of(&daemon, &process);
     let sampled = |job: &Value| job["devices"][0]["sampledUtilization"].as_f64();

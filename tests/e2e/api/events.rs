@@ -18,7 +18,7 @@ pub fn cases() -> Vec<Trial> {
         case!(pages_give_each_event_once_across_a_restart, NVML),
         case!(a_watcher_gets_each_event_once_and_can_catch_up, NVML),
         case!(the_command_filters_and_follows_across_a_restart, NVML),
-        case!(a_job_goes_by_its_alias_in_events_watches_and_the_history, NVML),
+        case!(a_job_is_named_by_its_alias_in_events_watches_and_the_history, NVML),
         case!(only_its_owner_learns_which_job_an_event_hit, NVML, Need::Root, Need::Program("setpriv")),
     ]
 }
@@ -156,7 +156,7 @@ fn the_command_filters_and_follows_across_a_restart() {
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn a_job_goes_by_its_alias_in_events_watches_and_the_history() {
+async fn a_job_is_named_by_its_alias_in_events_watches_and_the_history() {
     let (id, alias) = ("queue:first", "queue:1");
     let mut node = Node::start();
     let mut client = connect(&node.daemon).await;

@@ -14,11 +14,11 @@ use crate::support::*;
 pub fn cases() -> Vec<Trial> {
     let pages = Need::Tool("venv/bin/talp");
     vec![
-        case!(talp_pages_shows_our_figures, pages, Open.need()),
-        case!(talp_pages_shows_gpu_figures_only_where_known, pages, NEWEST.need()),
+        case!(talp_pages_shows_our_metrics, pages, Open.need()),
+        case!(talp_pages_shows_gpu_metrics_only_where_known, pages, NEWEST.need()),
         case!(talp_pages_shows_regions_under_harmless_names, pages, Open.need()),
         case!(talp_pages_takes_runs_with_different_regions, pages, Open.need()),
-        case!(talp_pages_takes_a_job_with_no_figures, pages),
+        case!(talp_pages_takes_a_job_with_no_metrics, pages),
         case!(report_writes_the_file_only_for_a_job_that_it_found),
         case!(a_bad_file_is_refused_before_the_command_starts),
     ]
@@ -66,7 +66,7 @@ pub fn cell<'a>(table: &'a Value, row: &str, column: &str) -> &'a Value {
     &cells[position(&table["header"]["values"], &format!("<b>{column}</b>"))][position(&cells[0], row)]
 }
 
-fn talp_pages_shows_our_figures() {
+fn talp_pages_shows_our_metrics() {
     let folder = scratch();
     let (job, warnings) =
         record(folder.path(), "two", &Open.launch(2, Open.compile("workloads/imbalance.c", &[])));
@@ -83,7 +83,7 @@ fn talp_pages_shows_our_figures() {
     }
 }
 
-fn talp_pages_shows_gpu_figures_only_where_known() {
+fn talp_pages_shows_gpu_metrics_only_where_known() {
     let folder = scratch();
     let script =
         "init; kernel 0 @0 @800 k; copy 0 @800 @900 DTOH 8 DEVICE PINNED 1; kernel 1 @0 @400 k; @1000 flush";
@@ -142,7 +142,7 @@ fn talp_pages_takes_runs_with_different_regions() {
     assert!(number(cell(table, "Elapsed time [s]", "2xMPI ")) >= 0.1);
 }
 
-fn talp_pages_takes_a_job_with_no_figures() {
+fn talp_pages_takes_a_job_with_no_metrics() {
     let folder = scratch();
     let (_, warnings) = record(folder.path(), "nothing", &Command::new("true"));
     assert!(warnings.contains("null in the TALP file") && warnings.contains("will not show"), "{warnings}");

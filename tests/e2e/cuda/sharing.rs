@@ -171,7 +171,7 @@ fn an_earlier_profiler_keeps_cupti(is_linked: bool) {
     assert_eq!(status(&job["processes"][0]).0, "STEPPED_ASIDE");
 }
 
-/// It starts in the middle of a CUDA call, whose end the shim will then never hear of.
+/// The profiler starts in the middle of a CUDA call, whose end the shim then never sees.
 fn a_later_profiler_is_given_cupti(is_linked: bool) {
     let script = format!(
         "init; kernel 0 @0 @100 k; enter cudaFree; @150 {}; state; mpi host; @900 flush",

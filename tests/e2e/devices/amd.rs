@@ -14,11 +14,11 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(planted_values_are_shown),
         case!(detailed_readings_are_shown),
-        case!(partitions_have_their_own_ids_and_processes_and_none_of_the_cards_figures),
-        case!(a_card_without_a_unique_id_of_its_own_goes_by_its_address),
-        case!(a_blocked_read_leaves_the_other_card_fresh),
-        case!(a_card_is_neither_woken_nor_kept_awake),
-        case!(no_driver_is_quiet_and_cards_may_come_and_go),
+        case!(partitions_have_their_own_ids_and_processes_and_none_of_the_cards_metrics),
+        case!(a_gpu_without_a_unique_id_of_its_own_is_named_by_its_address),
+        case!(a_blocked_read_leaves_the_other_gpu_fresh),
+        case!(a_gpu_is_neither_woken_nor_kept_awake),
+        case!(no_driver_is_quiet_and_gpus_may_come_and_go),
     ]
 }
 
@@ -91,7 +91,7 @@ fn detailed_readings_are_shown() {
     assert_eq!(counted["energyEstimated"], false);
 }
 
-fn partitions_have_their_own_ids_and_processes_and_none_of_the_cards_figures() {
+fn partitions_have_their_own_ids_and_processes_and_none_of_the_cards_metrics() {
     let tree = FakeSysfs::with_cards(2);
     // Older kernels give every partition its card's ID, and newer ones give each its own.
     tree.partition(1, &[0x00c0_ffee_0000_0001, 0x00c0_ffee_0000_0001, 0xabc]);
@@ -115,7 +115,7 @@ fn partitions_have_their_own_ids_and_processes_and_none_of_the_cards_figures() {
     );
 }
 
-fn a_card_without_a_unique_id_of_its_own_goes_by_its_address() {
+fn a_gpu_without_a_unique_id_of_its_own_is_named_by_its_address() {
     let tree = FakeSysfs::with_cards(4);
     tree.remove(&in_card(0, "unique_id"));
     tree.write(&in_card(1, "unique_id"), "");
@@ -126,7 +126,7 @@ fn a_card_without_a_unique_id_of_its_own_goes_by_its_address() {
     }
 }
 
-fn a_blocked_read_leaves_the_other_card_fresh() {
+fn a_blocked_read_leaves_the_other_gpu_fresh() {
     let tree = FakeSysfs::with_cards(2);
     let daemon = tree.daemon();
     device_in(&daemon, &uuid(0), OK, "");
@@ -138,7 +138,7 @@ fn a_blocked_read_leaves_the_other_card_fresh() {
 }
 
 /// The sensors block, so a single read of one would leave the card without new memory figures.
-fn a_card_is_neither_woken_nor_kept_awake() {
+fn a_gpu_is_neither_woken_nor_kept_awake() {
     let tree = FakeSysfs::with_cards(2);
     tree.write(&in_card(0, "power/runtime_status"), "suspended");
     for sensor in ["gpu_busy_percent", "hwmon/hwmon4/power1_average", "hwmon/hwmon4/temp1_input"] {
@@ -155,7 +155,7 @@ fn a_card_is_neither_woken_nor_kept_awake() {
     assert_eq!(number(&idle["utilization"]["value"]), 0.0);
 }
 
-fn no_driver_is_quiet_and_cards_may_come_and_go() {
+fn no_driver_is_quiet_and_gpus_may_come_and_go() {
     let tree = FakeSysfs::with_cards(0);
     let daemon = tree.daemon();
     backend_in(&daemon, AMD, "BACKEND_STATE_ABSENT");

@@ -13,11 +13,11 @@ use crate::support::{Daemon, Running, case, finish, items};
 
 pub fn cases() -> Vec<Trial> {
     vec![
-        case!(two_cuda_processes_mean_different_cards_by_zero, NVML),
-        case!(two_confined_jobs_with_one_variable_get_their_own_cards, NVML),
-        case!(a_confined_job_is_mapped_once_it_is_on_all_of_its_cards, NVML),
+        case!(two_cuda_processes_mean_different_gpus_by_zero, NVML),
+        case!(two_confined_jobs_with_one_variable_get_their_own_gpus, NVML),
+        case!(a_confined_job_is_mapped_once_it_is_on_all_of_its_gpus, NVML),
         case!(an_ambiguous_variable_gives_no_guess, NVML),
-        case!(two_hip_processes_mean_different_cards_by_zero),
+        case!(two_hip_processes_mean_different_gpus_by_zero),
     ]
 }
 
@@ -51,7 +51,7 @@ fn assert_means(daemon: &Daemon, process: &Running, local_id: u32, id: &str, evi
     assert_eq!((text(&resolved["device"]["id"]), text(&resolved["evidence"])), expected);
 }
 
-fn two_cuda_processes_mean_different_cards_by_zero() {
+fn two_cuda_processes_mean_different_gpus_by_zero() {
     let fake = FakeNvml::with_cards(4);
     let by_index = process(&[("CUDA_VISIBLE_DEVICES", "3,0")]);
     let by_uuid = process(&[("CUDA_VISIBLE_DEVICES", &fake_nvml::uuid(1)[..12])]);
@@ -63,7 +63,7 @@ fn two_cuda_processes_mean_different_cards_by_zero() {
     assert_eq!(resolve(&daemon, &by_uuid, 1), Err(Code::NotFound));
 }
 
-fn two_confined_jobs_with_one_variable_get_their_own_cards() {
+fn two_confined_jobs_with_one_variable_get_their_own_gpus() {
     let fake = FakeNvml::with_cards(4);
     let jobs = ["11", "12"].map(|job| process(&[("CUDA_VISIBLE_DEVICES", "0"), ("SLURM_JOB_ID", job)]));
     fake.set(&format!("1.compute {}:4096\n2.compute {}:4096", jobs[0].pid(), jobs[1].pid()));
@@ -72,7 +72,7 @@ fn two_confined_jobs_with_one_variable_get_their_own_cards() {
     assert_means(&daemon, &jobs[1], 0, &fake_nvml::uuid(2), "DRIVER_PROCESS");
 }
 
-fn a_confined_job_is_mapped_once_it_is_on_all_of_its_cards() {
+fn a_confined_job_is_mapped_once_it_is_on_all_of_its_gpus() {
     let fake = FakeNvml::with_cards(4);
     let job = process(&[("CUDA_VISIBLE_DEVICES", "0,1"), ("SLURM_JOB_ID", "11")]);
     fake.set(&format!("3.compute {}:4096", job.pid()));
@@ -104,7 +104,7 @@ fn an_ambiguous_variable_gives_no_guess() {
     }
 }
 
-fn two_hip_processes_mean_different_cards_by_zero() {
+fn two_hip_processes_mean_different_gpus_by_zero() {
     let tree = FakeSysfs::with_cards(8);
     let [first, second] = ["0,1", "3"]
         .map(|list| process(&[("ROCR_VISIBLE_DEVICES", "0,3,4,7"), ("HIP_VISIBLE_DEVICES", list)]));

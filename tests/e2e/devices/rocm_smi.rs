@@ -20,7 +20,7 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(both_back_ends_agree, Need::Root, unshare),
         case!(the_readings_are_the_librarys, Need::Root, unshare),
-        case!(a_sleeping_card_is_left_alone_and_a_new_one_is_found, Need::Root, unshare),
+        case!(a_sleeping_gpu_is_left_alone_and_a_new_one_is_found, Need::Root, unshare),
         case!(a_library_that_cannot_start_is_named, Need::Root, unshare),
     ]
 }
@@ -123,7 +123,7 @@ fn the_readings_are_the_librarys() {
     assert_readings(&second, [Some(0.13), Some(1512.0), TOTAL, Some(201.5), Some(51.0)]);
 }
 
-fn a_sleeping_card_is_left_alone_and_a_new_one_is_found() {
+fn a_sleeping_gpu_is_left_alone_and_a_new_one_is_found() {
     let tree = tree(1);
     let daemon = daemon(&tree, &tree);
     device_in(&daemon, &uuid(0), OK, "");

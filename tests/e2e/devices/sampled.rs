@@ -10,10 +10,10 @@ use crate::lifetimes::has_ended;
 use crate::support::{Running, assert_near, case, items, number, wait_for};
 
 pub fn cases() -> Vec<Trial> {
-    vec![case!(a_job_without_the_shim_has_sampled_figures_and_no_counts, NVML)]
+    vec![case!(a_job_without_the_shim_has_sampled_metrics_and_no_counts, NVML)]
 }
 
-fn a_job_without_the_shim_has_sampled_figures_and_no_counts() {
+fn a_job_without_the_shim_has_sampled_metrics_and_no_counts() {
     let fake = FakeNvml::with_cards(2);
     let [one, other] = [(); 2].map(|()| Running::start(&mut Command::new("cat")));
     fake.set(&format!("1.compute {}:4096 {}:1024", one.pid(), other.pid()));

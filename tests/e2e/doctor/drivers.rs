@@ -15,8 +15,8 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(a_driver_that_does_not_start_fails(VERSION_MISMATCH, "2m", "reload the kernel module"), NVML),
         case!(a_driver_that_does_not_start_fails("hang", "2s", "dmesg"), NVML),
-        case!(a_lost_card_fails_and_a_released_driver_is_left_alone, NVML),
-        case!(a_card_without_a_driver_is_found),
+        case!(a_lost_gpu_fails_and_a_released_driver_is_left_alone, NVML),
+        case!(a_gpu_without_a_driver_is_found),
         case!(cuda_is_really_started, NVML, NEWEST.need()),
     ]
 }
@@ -33,7 +33,7 @@ fn a_driver_that_does_not_start_fails(answer: &str, timeout: &str, cure: &str) {
     wait_for("the poller's end", || (!fake.device_file().exists() || !fake.is_open()).then_some(()));
 }
 
-fn a_lost_card_fails_and_a_released_driver_is_left_alone() {
+fn a_lost_gpu_fails_and_a_released_driver_is_left_alone() {
     let fake = FakeNvml::with_cards(2);
     let daemon = fake.daemon();
     let second_is = |state: &str| {
@@ -52,7 +52,7 @@ fn a_lost_card_fails_and_a_released_driver_is_left_alone() {
     assert_eq!(fake.starts(), starts);
 }
 
-fn a_card_without_a_driver_is_found() {
+fn a_gpu_without_a_driver_is_found() {
     let sysfs = scratch();
     for (address, class) in [("0000:03:00.0", "0x038000\n"), ("0000:02:00.0", "0x060400\n")] {
         let card = sysfs.path().join("bus/pci/devices").join(address);
@@ -61,7 +61,7 @@ fn a_card_without_a_driver_is_found() {
         fs::write(card.join("class"), class).unwrap();
     }
     let flags = ["--sysfs", sysfs.path().to_str().unwrap()];
-    doctor(&mut gputally(), &flags).has("driver", "warning", &["AMD card at 0000:03:00.0", "amdgpu"]);
+    doctor(&mut gputally(), &flags).has("driver", "warning", &["AMD GPU at 0000:03:00.0", "amdgpu"]);
 }
 
 fn cuda_is_really_started() {
@@ -79,7 +79,7 @@ fn cuda_is_really_started() {
         client.env("LD_LIBRARY_PATH", folder.path()).env("GPUTALLY_CUPTI", NEWEST.fake_cupti());
         client
     };
-    doctor(&mut client(), &[]).has("driver", "ok", &["NVIDIA 580.1", "2 cards"]).has(
+    doctor(&mut client(), &[]).has("driver", "ok", &["NVIDIA 580.1", "2 GPUs"]).has(
         "cupti",
         "ok",
         &[NEWEST.fake_cupti().to_str().unwrap()],

@@ -44,7 +44,7 @@ pub fn cases() -> Vec<Trial> {
 const AFTERWARDS: &str = "init; kernel 0 @0 @1 k; state; mpi";
 
 #[track_caller]
-fn assert_stood_down(command: &Command, expected: &str, cause: &str) -> Vec<Value> {
+fn assert_not_measured(command: &Command, expected: &str, cause: &str) -> Vec<Value> {
     let (job, finished) = measure(command);
     let (status, reason) = status(&job);
     assert!(status == expected && reason.contains(cause), "{status}: {reason}");
@@ -57,7 +57,7 @@ fn a_failed_step_leaves_nothing_running(step: &str) {
     let mut command = play("init; threads; kernel 0 @0 @1 k; state; mpi");
     let cause = if step.contains("operation_name") { "names no HIP call" } else { "failed with status 99" };
     let accounts =
-        assert_stood_down(command.env("FAKE_ROCM_FAIL", format!("rocprofiler_{step}")), "FAILED", cause);
+        assert_not_measured(command.env("FAKE_ROCM_FAIL", format!("rocprofiler_{step}")), "FAILED", cause);
     let contexts = if step == "get_version:1" { -1 } else { 0 };
     assert_eq!(accounts, [json!({"threads": 1}), json!({"contexts": contexts})]);
 }
@@ -67,23 +67,23 @@ fn a_thread_that_cannot_start_leaves_nothing_running() {
     let script = play(AFTERWARDS);
     let mut command = Command::new("prlimit");
     command.args(["--stack=4000000000", "--as=2000000000"]).arg(script.get_program()).args(script.get_args());
-    assert_eq!(assert_stood_down(&command, "FAILED", "thread"), [json!({"contexts": 0})]);
+    assert_eq!(assert_not_measured(&command, "FAILED", "thread"), [json!({"contexts": 0})]);
 }
 
 fn without_the_sdk_the_job_runs_and_the_status_says_how_to_get_it() {
     let command = NEWEST.play_on(Rocm::WithoutSdk, AFTERWARDS);
-    assert_stood_down(&command, "FAILED", "install ROCm's rocprofiler-sdk");
+    assert_not_measured(&command, "FAILED", "install ROCm's rocprofiler-sdk");
 }
 
 fn an_unknown_version_is_left_alone() {
     let mut command = play(AFTERWARDS);
     let cause = "rocprofiler-sdk 2.x is newer";
     assert_eq!(
-        assert_stood_down(command.env("FAKE_ROCM_MAJOR", "2"), "FAILED", cause),
+        assert_not_measured(command.env("FAKE_ROCM_MAJOR", "2"), "FAILED", cause),
         [json!({"contexts": -1})]
     );
     command.env("ROCP_TOOL_LIBRARIES", profiler("EXPORTED"));
-    assert_eq!(assert_stood_down(&command, "FAILED", cause), [json!({"contexts": 1}), json!({"heard": 1})]);
+    assert_eq!(assert_not_measured(&command, "FAILED", cause), [json!({"contexts": 1}), json!({"heard": 1})]);
 }
 
 /// A build of `workloads/hip_profiler.c`, linked against the library that it uses.
@@ -179,19 +179,19 @@ fn a_profiler_that_starts_late_is_not_locked_out() {
     let mut command = play(&format!("load {0}; init; profiler {0}; state; mpi", profiler("HIDDEN")));
     let bare = finish(&mut command).succeeded().accounts();
     assert_eq!(bare[..2], [json!({"profiler": 0}), json!({"contexts": 1})]);
-    assert_eq!(assert_stood_down(&command, "STEPPED_ASIDE", "FORCE_LOAD"), bare);
+    assert_eq!(assert_not_measured(&command, "STEPPED_ASIDE", "FORCE_LOAD"), bare);
 }
 
 fn an_hsa_tool_keeps_its_place() {
     let mut command = play("table hsa; init; state; mpi");
     let accounts =
-        assert_stood_down(command.env("HSA_TOOLS_LIB", "libtool.so"), "STEPPED_ASIDE", "HSA_TOOLS_LIB");
+        assert_not_measured(command.env("HSA_TOOLS_LIB", "libtool.so"), "STEPPED_ASIDE", "HSA_TOOLS_LIB");
     assert_eq!(accounts, [json!({"taken": false}), json!({"contexts": -1})]);
 }
 
 fn an_earlier_roctracer_keeps_its_place() {
     let command = play(&format!("profiler {}; {AFTERWARDS}", profiler("ROCTRACER")));
-    let accounts = assert_stood_down(&command, "STEPPED_ASIDE", "roctracer");
+    let accounts = assert_not_measured(&command, "STEPPED_ASIDE", "roctracer");
     assert_eq!(accounts, [json!({"profiler": 321}), json!({"contexts": -1})]);
 }
 

@@ -14,7 +14,7 @@ pub fn cases() -> Vec<Trial> {
         on_node!(slurms_numbers_follow_the_order_that_is_set("minor", 2)),
         on_node!(slurms_numbers_follow_the_order_that_is_set("pci", 0)),
         on_node!(without_an_order_they_are_unconfirmed_until_a_process_shows_it),
-        on_node!(jobs_that_count_from_zero_hold_the_cards_of_their_device_cgroups),
+        on_node!(jobs_that_count_from_zero_hold_the_gpus_of_their_device_cgroups),
         on_node!(a_pod_holds_what_its_containers_may_open),
         on_node!(a_device_cgroup_that_only_denies_tells_nothing),
         on_node!(two_instances_and_a_whole_card_are_three_jobs_own),
@@ -24,7 +24,7 @@ pub fn cases() -> Vec<Trial> {
         on_node!(an_unused_device_counts_in_the_efficiencies, NEWEST.need()),
         on_node!(a_run_holds_its_schedulers_devices_only_if_it_has_them_all("0,1", 2), NEWEST.need()),
         on_node!(a_run_holds_its_schedulers_devices_only_if_it_has_them_all("0", 0), NEWEST.need()),
-        on_node!(the_runtime_says_which_of_two_unlike_cards_is_its_first, NEWEST.need()),
+        on_node!(the_runtime_says_which_of_two_different_gpus_is_its_first, NEWEST.need()),
     ]
 }
 
@@ -71,7 +71,7 @@ pub fn allow_only(node: &Node, cgroup: &str, minors: &[u32]) {
     }
 }
 
-fn jobs_that_count_from_zero_hold_the_cards_of_their_device_cgroups() {
+fn jobs_that_count_from_zero_hold_the_gpus_of_their_device_cgroups() {
     let node = Node::new(Layout::V1, 4);
     let jobs = [(1, ALICE, 3, 1), (2, BOB, 1, 3)].map(|(job, user, minor, card)| {
         let cgroup = format!("pbs_jobs.service/jobid/{job}.server");
@@ -260,7 +260,7 @@ fn a_run_holds_its_schedulers_devices_only_if_it_has_them_all(visible: &str, hel
     assert!(id.starts_with("run:") && devices(&job, "allocated").len() == held, "{job}");
 }
 
-fn the_runtime_says_which_of_two_unlike_cards_is_its_first() {
+fn the_runtime_says_which_of_two_different_gpus_is_its_first() {
     let node = cuda_node();
     let (process, _) = one_of_two(&node, "elsewhere", "0");
     let device = &node.daemon.process_when(process.pid(), |_| true)["devices"][0];

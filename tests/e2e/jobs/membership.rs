@@ -115,7 +115,7 @@ fn a_rank_comes_from_the_innermost_launcher() {
     job_when(&node.daemon, "slurm:3", |job| job["totalRanks"] == 8);
 }
 
-/// It has its own PIDs, cgroup root and `/dev/shm`, an odd name, and in turn the socket and none.
+/// The container has its own PIDs, cgroup root and `/dev/shm`, and an odd name. It runs with the socket and without.
 fn a_container_with_its_own_namespaces_is_placed() {
     let node = Node::new(Layout::Hybrid, 0);
     for (digit, sockets) in [("d", node.daemon.dir().join("shim.sock")), ("e", "/nonexistent".into())] {
@@ -153,13 +153,13 @@ const BURN: &str = r#"x=$(head -c 16000000 /dev/zero | tr '\0' x); i=0
     until [ "$i" = 100000 ]; do i=$((i + 1)); done
     set -- $(cat /proc/$$/stat); echo $((${14} + ${15})); read -r _"#;
 
-fn burnt(process: &mut Running) -> f64 {
+fn cpu_used(process: &mut Running) -> f64 {
     let seconds = process.read_line().parse::<f64>().unwrap() / 100.0;
     assert!(seconds > 0.0);
     seconds
 }
 
-fn figure(job: &Value, name: &str) -> f64 {
+fn metric(job: &Value, name: &str) -> f64 {
     job["resources"].get(name).map_or(0.0, number)
 }
 
@@ -170,32 +170,32 @@ fn a_job_has_its_cgroups_cpu_time_and_its_memory(layout: Layout) {
     let mut shell = as_user(ALICE, Path::new("sh"));
     let batch = format!("{SCOPE}/job_5/step_batch/user/task_0");
     let mut helper = Running::start(&mut node.tree.confine(&batch, shell.args(["-c", BURN])));
-    let seconds = burnt(&mut helper);
-    let shows_it = |job: &Value| figure(job, "cpuSeconds") >= seconds && figure(job, "memoryBytes") >= 16e6;
+    let seconds = cpu_used(&mut helper);
+    let shows_it = |job: &Value| metric(job, "cpuSeconds") >= seconds && metric(job, "memoryBytes") >= 16e6;
     let job = job_when(&node.daemon, "slurm:5", shows_it);
     assert_eq!(job["resources"]["cpuFromCgroup"], true);
-    assert!(figure(&job, "cpuSeconds") < 2.0 * seconds + 1.0, "{job}");
+    assert!(metric(&job, "cpuSeconds") < 2.0 * seconds + 1.0, "{job}");
 
     helper.wait();
-    let job = job_when(&node.daemon, "slurm:5", |job| figure(job, "memoryBytes") < 16e6);
-    assert!(figure(&job, "cpuSeconds") >= seconds && figure(&job, "peakMemoryBytes") >= 16e6, "{job}");
+    let job = job_when(&node.daemon, "slurm:5", |job| metric(job, "memoryBytes") < 16e6);
+    assert!(metric(&job, "cpuSeconds") >= seconds && metric(&job, "peakMemoryBytes") >= 16e6, "{job}");
 }
 
 fn a_session_has_its_processes_cpu_time_and_memory() {
     let daemon = Daemon::configured("[jobs]\nsurvey_every = \"100ms\"");
     let mut process = Running::start(&mut steps(&daemon, "barrier recv"));
     let id = job_of(&daemon, process.pid());
-    let job = job_when(&daemon, &id, |job| figure(job, "memoryBytes") > 0.0);
+    let job = job_when(&daemon, &id, |job| metric(job, "memoryBytes") > 0.0);
     assert!(job["resources"]["cpuFromCgroup"] == false && !job["resources"]["cpuSeconds"].is_null(), "{job}");
     process.wait();
     let job = job_when(&daemon, &id, has_ended);
-    assert!(job["resources"]["memoryBytes"].is_null() && figure(&job, "peakMemoryBytes") > 0.0, "{job}");
+    assert!(job["resources"]["memoryBytes"].is_null() && metric(&job, "peakMemoryBytes") > 0.0, "{job}");
 }
 
 fn a_run_has_the_cpu_time_of_all_that_it_waited_for() {
     let (job, finished) = measure(Command::new("sh").args(["-c", r#"sh -c "$0"; true"#, BURN]));
     let seconds = finished.stdout.trim().parse::<f64>().unwrap() / 100.0;
-    assert!(seconds > 0.0 && figure(&job, "cpuSeconds") >= seconds, "{seconds}: {job}");
+    assert!(seconds > 0.0 && metric(&job, "cpuSeconds") >= seconds, "{seconds}: {job}");
 }
 
 fn a_dead_jobs_cgroup_ends_it_and_it_accrues_no_more() {

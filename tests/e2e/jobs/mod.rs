@@ -4,9 +4,9 @@ mod allocation;
 mod containers;
 mod membership;
 pub mod node;
+mod other_users;
 mod pick;
 mod registration;
-mod strangers;
 
 use libtest_mimic::Trial;
 
@@ -39,7 +39,7 @@ pub fn cases() -> Vec<Trial> {
         membership::cases,
         pick::cases,
         registration::cases,
-        strangers::cases,
+        other_users::cases,
     ];
     all.into_iter().flat_map(|cases| cases()).collect()
 }

@@ -1,6 +1,6 @@
 //! A daemon with real cgroups of its own.
 //!
-//! They lie inside what looks like one container, and so does the daemon. It takes that for its node and
+//! The cgroups and the daemon lie inside what looks like one container. The daemon takes that for its node and
 //! sees the jobs within, while other tests' daemons see only the container, which holds no device.
 
 use std::fs;

@@ -16,11 +16,11 @@ pub fn cases() -> Vec<Trial> {
         case!(the_best_come_first_and_nothing_is_reserved, NVML),
         case!(an_unconfirmed_registration_withholds_all_that_it_may_mean, NVML),
         case!(a_partitioned_card_gives_one_instance_at_a_time, NVML),
-        case!(amds_cards_are_named_for_rocr),
+        case!(amds_gpus_are_named_for_rocr),
     ]
 }
 
-fn idle_cards(count: usize) -> FakeNvml {
+fn idle_gpus(count: usize) -> FakeNvml {
     let nvml = FakeNvml::with_cards(count);
     (0..count).for_each(|card| nvml.set(&format!("{card}.utilization 0")));
     nvml
@@ -33,7 +33,7 @@ fn await_pick(daemon: &Daemon, words: &str, expected: &[String]) {
 }
 
 fn it_passes_over_what_is_held_used_or_unfit() {
-    let nvml = idle_cards(8);
+    let nvml = idle_gpus(8);
     (4..8).for_each(|card| nvml.set(&format!("{card}.minor {card}")));
     let node = Node::with(Layout::V1, nvml, "");
     await_pick(&node.daemon, "-n 8", &[0, 1, 2, 3, 4, 5, 6, 7].map(uuid));
@@ -56,14 +56,14 @@ fn it_passes_over_what_is_held_used_or_unfit() {
 }
 
 fn a_jobs_variables_keep_no_device_from_others() {
-    let node = Node::with(Layout::V2, idle_cards(2), "");
+    let node = Node::with(Layout::V2, idle_gpus(2), "");
     let _task = node.start(&format!("{SCOPE}/job_1/step_0/user/task_0"), ALICE, "SLURM_JOB_GPUS=0,1");
     job_when(&node.daemon, "slurm:1", |job| devices(job, "allocated").len() == 2);
     await_pick(&node.daemon, "-n 2", &[0, 1].map(uuid));
 }
 
 fn the_best_come_first_and_nothing_is_reserved() {
-    let nvml = idle_cards(3);
+    let nvml = idle_gpus(3);
     nvml.set("0.graphics 5000001:1\n2.memory 0 85899345920");
     let daemon = nvml.daemon();
     await_pick(&daemon, "-n 3", &[2, 1, 0].map(uuid));
@@ -78,7 +78,7 @@ fn the_best_come_first_and_nothing_is_reserved() {
 }
 
 fn an_unconfirmed_registration_withholds_all_that_it_may_mean() {
-    let nvml = idle_cards(4);
+    let nvml = idle_gpus(4);
     let daemon = nvml.daemon();
     let registered = command(&daemon, "register slurm:1 --user 7 --devices 0").succeeded();
     assert!(registered.stderr.contains("jobs.slurm_gpu_order"), "{registered:?}");
@@ -94,7 +94,7 @@ fn a_partitioned_card_gives_one_instance_at_a_time() {
     await_pick(&daemon, "", &[five]);
 }
 
-fn amds_cards_are_named_for_rocr() {
+fn amds_gpus_are_named_for_rocr() {
     let tree = FakeSysfs::with_cards(3);
     (0..3).for_each(|card| tree.write(&in_card(card, "gpu_busy_percent"), "0"));
     tree.hold(5_000_001, 0, 4096);

@@ -23,7 +23,7 @@ pub fn cases() -> Vec<Trial> {
             a_later_process_with_the_registered_pid_brings_nothing,
             crate::support::Need::Program("unshare")
         ),
-        case!(a_job_without_a_command_goes_by_its_process),
+        case!(a_job_without_a_command_is_named_by_its_process),
         case!(a_bad_registration_is_refused_with_its_cause, NVML),
         case!(a_registration_survives_a_crash_and_its_id_can_come_again, NVML),
     ]
@@ -207,7 +207,7 @@ fn a_registration_survives_a_crash_and_its_id_can_come_again() {
     wait_for("the first run", || command(&daemon, "jobs --all").stdout.contains("lsf:1~").then_some(()));
 }
 
-fn a_job_without_a_command_goes_by_its_process() {
+fn a_job_without_a_command_is_named_by_its_process() {
     let (daemon, user) = (Daemon::start(), rustix::process::geteuid().as_raw());
     let process = started(&mut std::process::Command::new("cat"));
     let words = format!("register lsf:1 --user {user} --pid {}", process.pid());

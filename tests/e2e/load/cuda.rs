@@ -14,7 +14,7 @@ use crate::support::{
     Running, Value, assert_near, case, finish, gputally, items, number, repo, scratch, wait_for,
 };
 
-/// Its header has the functions' names that every driver since CUDA 11 has.
+/// CUDA 11's header has the function names that every driver since CUDA 11 has.
 const CUDA: Cuda = Cuda(11);
 const ALL_FREED: &str = "never freed: 0\n";
 

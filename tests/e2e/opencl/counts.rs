@@ -5,7 +5,7 @@ use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use super::Place::Below;
+use super::LayerPosition::Below;
 use super::{
     POCL, assert_counts, assert_partial, assert_times, layered, measure_exactly, on_pocl, only, program,
     workload,

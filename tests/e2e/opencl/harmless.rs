@@ -4,8 +4,8 @@ use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use super::Place::{Above, Below};
-use super::{COUNTS, POCL, Place, assert_partial, layered, measure_exactly, only, workload};
+use super::LayerPosition::{Above, Below};
+use super::{COUNTS, LayerPosition, POCL, assert_partial, layered, measure_exactly, only, workload};
 use crate::support::{case, finish, gputally, items, measure, measure_with, number, repo, scratch, shim};
 
 pub fn cases() -> Vec<Trial> {
@@ -81,7 +81,7 @@ fn switching_profiling_works_as_without_the_shim() {
     assert!(items(&job["unseen"]).iter().all(|unseen| unseen["kind"] != "UNSEEN_KIND_DROPPED"), "{job:#}");
 }
 
-fn another_layer_keeps_working(place: Place) {
+fn another_layer_keeps_working(place: LayerPosition) {
     let (_, finished) = measure_exactly(&layered(&workload("observer", &[]), place, ""));
     let kernels = &finished.accounts()[0]["kernels"];
     assert!(finished.stdout.ends_with(&format!("the other layer saw {kernels} kernels\n")), "{finished:#?}");

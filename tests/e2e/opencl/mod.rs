@@ -25,7 +25,7 @@ const COUNTS: [&str; 7] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum LayerPosition {
     Above,
     Below,
 }
@@ -56,10 +56,11 @@ fn workload(name: &str, arguments: &[&str]) -> Command {
 }
 
 /// The workload with another layer above or below the shim. A loader calls the last one first.
-fn layered(workload: &Command, place: Place, quirk: &str) -> Command {
+fn layered(workload: &Command, place: LayerPosition, quirk: &str) -> Command {
     let other = compile("workloads/opencl_layer.c", &["-shared", "-fPIC"]);
     let (other, ours) = (other.display(), "${LD_PRELOAD}");
-    let layers = if place == Place::Below { format!("{other}:{ours}") } else { format!("{ours}:{other}") };
+    let layers =
+        if place == LayerPosition::Below { format!("{other}:{ours}") } else { format!("{ours}:{other}") };
     let mut command = Command::new("sh");
     command.arg("-c").arg(format!("OPENCL_LAYERS={layers} exec \"$@\"")).arg("sh");
     command.arg(workload.get_program()).args(workload.get_args()).env("LAYER_QUIRK", quirk);

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use super::Place::Above;
+use super::LayerPosition::Above;
 use super::{POCL, assert_times, layered, measure_exactly, on_pocl, only};
 use crate::support::{Mpi, Need, case, finish, items, measure, number, repo, scratch, tools};
 

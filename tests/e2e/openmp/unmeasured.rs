@@ -8,7 +8,7 @@ use crate::scripted::unseen;
 pub fn cases() -> Vec<Trial> {
     let clang = need_clang();
     vec![
-        case!(libgomp_is_reported_with_its_cure),
+        case!(libgomp_is_reported_with_its_fix),
         case!(libgomp_is_noticed_from_outside),
         case!(libgomp_that_starts_no_worker_is_passed_over),
         case!(libgomp_is_reported_in_a_rank, Mpi::Mpich.need()),
@@ -32,7 +32,7 @@ fn assert_unmeasured(command: &Command, reason: &[&str]) -> Finished {
     finished
 }
 
-fn libgomp_is_reported_with_its_cure() {
+fn libgomp_is_reported_with_its_fix() {
     let command = scenario(&compile("workloads/openmp_teams.c", &["-fopenmp"]), "brief");
     assert_unmeasured(
         &command,

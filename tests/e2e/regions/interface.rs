@@ -15,7 +15,7 @@ pub fn cases() -> Vec<Trial> {
         case!(misuse_is_counted_and_harms_no_other_region),
         case!(long_names_are_shortened_and_stay_apart),
         case!(a_forked_child_starts_outside_every_region),
-        case!(an_observers_later_calls_are_in_no_figure),
+        case!(an_observers_later_calls_are_in_no_metric),
         case!(a_rank_reads_the_totals_that_its_report_gives),
         case!(an_older_programs_smaller_totals_are_not_overrun),
     ]
@@ -78,7 +78,7 @@ fn a_forked_child_starts_outside_every_region() {
     assert_drops(&job, [0, 1]);
 }
 
-fn an_observers_later_calls_are_in_no_figure() {
+fn an_observers_later_calls_are_in_no_metric() {
     let (job, _) = run("+all @observer @mpi observer mpi +own -own -all");
     assert_regions(&job, &[("all", 1, 3), ("own", 1, 0)]);
     assert_eq!(job["host"]["mpiCalls"], "3");

@@ -19,7 +19,7 @@ const BOOT: &str = r#"mount -t tmpfs none /run
 pub struct System {
     init: String,
     _nspawn: Running,
-    /// Its `/srv`.
+    /// The booted system's `/srv`.
     shared: tempfile::TempDir,
     _cgroups: Tree,
 }

@@ -16,7 +16,7 @@ const AS_DAEMON: &str = "setpriv --reuid=daemon --regid=daemon --clear-groups \
 
 pub struct Cluster {
     daemon: Option<Running>,
-    /// Its end is that of every process in the namespaces.
+    /// When this process ends, so does every process in the namespaces.
     node: Running,
     nvml: FakeNvml,
     tree: Tree,

@@ -18,7 +18,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_task_gets_the_shim_once_beside_other_tools),
         case!(a_task_or_the_site_chooses_the_level),
         case!(a_stuck_daemon_holds_up_no_hook, Need::Root),
-        case!(a_folder_that_hangs_holds_up_no_hook, Need::Root, Need::File("/dev/fuse")),
+        case!(a_directory_that_hangs_holds_up_no_hook, Need::Root, Need::File("/dev/fuse")),
         case!(each_run_of_a_job_has_one_report, Need::Root),
         case!(a_job_that_is_requeued_while_the_daemon_is_down_keeps_each_run, Need::Root),
         case!(a_full_disk_only_delays_a_report, Need::Root),
@@ -71,12 +71,12 @@ fn a_task_or_the_site_chooses_the_level() {
     }
 }
 
-struct Site {
+struct HookNode {
     daemon: Daemon,
     folder: tempfile::TempDir,
 }
 
-impl Site {
+impl HookNode {
     /// `reports` is the report folder, within the site's.
     fn new(reports: &str) -> Self {
         let folder = scratch();
@@ -131,7 +131,7 @@ impl Site {
 }
 
 fn a_stuck_daemon_holds_up_no_hook() {
-    let site = Site::new("reports");
+    let site = HookNode::new("reports");
     site.daemon.pause();
     site.run_job(910_001);
     assert_eq!(site.log(), "", "the hook came back before its worker gave up on the daemon");
@@ -142,11 +142,11 @@ fn a_stuck_daemon_holds_up_no_hook() {
 }
 
 /// A FUSE mount whose server never answers hangs every caller, as a lost NFS server does.
-fn a_folder_that_hangs_holds_up_no_hook() {
+fn a_directory_that_hangs_holds_up_no_hook() {
     const SCRIPT: &str = r#"exec 7<>/dev/fuse
         mount -i -t fuse -o fd=7,rootmode=40000,user_id=0,group_id=0,allow_other hung "$0" || exit
         "$@" 7<&- && echo back && read _"#;
-    let site = Site::new("reports");
+    let site = HookNode::new("reports");
     fs::create_dir(site.path("reports")).unwrap();
     finish(&mut site.command("prolog", 910_002)).succeeded();
     let mut hung = crate::support::Running::start(&mut site.epilog_under(SCRIPT, 910_002));
@@ -157,14 +157,14 @@ fn a_folder_that_hangs_holds_up_no_hook() {
 }
 
 fn each_run_of_a_job_has_one_report() {
-    let mut site = Site::new("reports");
+    let mut site = HookNode::new("reports");
     site.run_job(910_003);
     let first = report(&site.path("reports/910003/n1.json"));
     site.wait_until_through();
     finish(&mut site.command("epilog", 910_003)).succeeded();
     site.wait_until_through();
 
-    let hook = |site: &Site, name| {
+    let hook = |site: &HookNode, name| {
         finish(site.command(name, 910_003).env("SLURM_JOB_RESTART_COUNT", "1")).succeeded()
     };
     hook(&site, "prolog");
@@ -183,8 +183,8 @@ fn each_run_of_a_job_has_one_report() {
 }
 
 fn a_job_that_is_requeued_while_the_daemon_is_down_keeps_each_run() {
-    let mut site = Site::new("reports");
-    let requeued = |site: &Site, name| {
+    let mut site = HookNode::new("reports");
+    let requeued = |site: &HookNode, name| {
         finish(site.command(name, 910_004).env("SLURM_JOB_RESTART_COUNT", "1")).succeeded();
     };
     site.daemon.stop(Signal::TERM);
@@ -193,7 +193,7 @@ fn a_job_that_is_requeued_while_the_daemon_is_down_keeps_each_run() {
     requeued(&site, "epilog");
     requeued(&site, "prolog");
     wait_for("both workers to give up", || (site.log().matches("no daemon").count() == 2).then_some(()));
-    let runs = |site: &Site| {
+    let runs = |site: &HookNode| {
         items(&site.daemon.query(&["jobs", "--all"])["jobs"])
             .iter()
             .filter(|job| job["id"].to_string().contains("slurm:910004"))
@@ -217,7 +217,7 @@ fn a_job_that_is_requeued_while_the_daemon_is_down_keeps_each_run() {
 
 fn a_full_disk_only_delays_a_report() {
     const SCRIPT: &str = r#"mount -t tmpfs -o size=4k,mode=755 full "$0" && echo >"$0/filler" && exec "$@""#;
-    let site = Site::new("reports");
+    let site = HookNode::new("reports");
     fs::create_dir(site.path("reports")).unwrap();
     finish(&mut site.command("prolog", 910_006)).succeeded();
     finish(&mut site.epilog_under(SCRIPT, 910_006)).succeeded();
@@ -232,7 +232,7 @@ fn give(path: &Path, user: u32) {
 }
 
 fn an_owner_cannot_lead_root_astray() {
-    let site = Site::new("way/reports");
+    let site = HookNode::new("way/reports");
     let [home, secret] = ["home", "secret"].map(|name| site.path(name));
     [&home, &secret].iter().for_each(|folder| fs::create_dir(folder).unwrap());
     fs::write(secret.join("file"), "kept").unwrap();
@@ -275,7 +275,7 @@ fn an_owner_cannot_lead_root_astray() {
 }
 
 fn no_other_user_can_read_the_spool() {
-    let mut site = Site::new("reports");
+    let mut site = HookNode::new("reports");
     let spool = site.path("spool");
     let can =
         |program: &str, path: &Path| finish(as_user(64_001, program.as_ref()).arg(path)).status.success();
@@ -310,7 +310,7 @@ fn no_other_user_can_read_the_spool() {
 }
 
 fn a_spool_that_others_can_write_is_not_used() {
-    let mut site = Site::new("%u/reports");
+    let mut site = HookNode::new("%u/reports");
     site.daemon.stop(Signal::TERM);
     site.run_job(910_021);
     give(&site.path("spool"), NOBODY);

@@ -23,7 +23,7 @@ pub fn cases() -> Vec<Trial> {
 }
 
 #[derive(Debug)]
-struct Holdings {
+struct ResourceUse {
     memory_kib: usize,
     descriptors: usize,
     mappings: usize,
@@ -31,7 +31,7 @@ struct Holdings {
     series: usize,
 }
 
-impl Holdings {
+impl ResourceUse {
     fn of(exporter: &Exporter) -> Self {
         let path = |name| format!("/proc/{}/{name}", exporter.daemon.process.pid());
         let (status, maps) =
@@ -86,7 +86,9 @@ fn short_processes_and_a_stalled_watcher_leave_the_daemon_flat() {
                 });
             }
             exporter.when("the short jobs' end", |series| !series.keys().any(|it| it.contains("\"session:")));
-            wait_for("their segments to go", || Some(Holdings::of(&exporter)).filter(|it| it.segments == 1))
+            wait_for("their segments to go", || {
+                Some(ResourceUse::of(&exporter)).filter(|it| it.segments == 1)
+            })
         };
 
         let (warm, all) = (size(3000, 20_000), size(6000, 100_000));

@@ -49,14 +49,14 @@ impl Writer {
         bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).sum()
     }
 
-    fn stop_or_go_on(&mut self) {
+    fn stop_or_continue(&mut self) {
         self.process.signal(if self.is_stopped { Signal::CONT } else { Signal::STOP });
         self.is_stopped = !self.is_stopped;
     }
 }
 
-/// A client that checks every answer, and that against the one before.
-struct Witness {
+/// A client that checks every answer, and compares it with the one before.
+struct CheckingClient {
     runtime: Runtime,
     client: NodeServiceClient<Channel>,
     job: String,
@@ -65,7 +65,7 @@ struct Witness {
     daemons: usize,
 }
 
-impl Witness {
+impl CheckingClient {
     fn new(daemon: &Daemon, job: String) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         Self { client: runtime.block_on(connect(daemon)), runtime, job, totals: HashMap::new(), daemons: 0 }
@@ -75,7 +75,7 @@ impl Witness {
         (self.client, self.daemons) = (self.runtime.block_on(connect(daemon)), self.daemons + 1);
     }
 
-    fn look(&mut self) -> pb::Job {
+    fn query(&mut self) -> pb::Job {
         let request = pb::GetJobRequest { id: self.job.clone(), ..Default::default() };
         let job = self.runtime.block_on(self.client.get_job(request)).unwrap().into_inner().job.unwrap();
         self.check("the job".into(), job.host, job.elapsed_seconds);
@@ -115,7 +115,7 @@ impl Witness {
 
     fn wait_until(&mut self, writer: &Writer, state: ProcessState) -> pb::Process {
         let is_it = |found: &pb::Process| found.pid == writer.process.pid() && found.state() == state;
-        wait_for("the writer's row", || self.look().processes.into_iter().rfind(is_it))
+        wait_for("the writer's row", || self.query().processes.into_iter().rfind(is_it))
     }
 
     /// Lets the writers end, and gives the calls that they have made.
@@ -136,51 +136,51 @@ impl Witness {
 fn killed_and_stopped_writers_tear_no_reading_and_lower_no_total() {
     let (daemon, mut random) = (Daemon::start(), random());
     let (_anchor, job) = waiting_rank(&daemon, "init");
-    let (mut witness, mut calls) = (Witness::new(&daemon, job), 1);
+    let (mut checker, mut calls) = (CheckingClient::new(&daemon, job), 1);
     let mut writers: Vec<_> = (0..WRITERS).map(|_| Writer::start(&daemon)).collect();
     let mut signals = size(60, 1000);
     while signals > 0 {
         std::thread::sleep(Duration::from_millis(random.u64(..60)));
-        witness.look();
+        checker.query();
         let writer = &mut writers[random.usize(..WRITERS)];
         if random.u8(..3) > 0 {
-            writer.stop_or_go_on();
+            writer.stop_or_continue();
             signals -= usize::from(writer.is_stopped);
             continue;
         }
         writer.process.signal(Signal::KILL);
         writer.process.wait();
-        let counted = witness.wait_until(writer, ProcessState::Killed).host.unwrap().mpi_calls;
+        let counted = checker.wait_until(writer, ProcessState::Killed).host.unwrap().mpi_calls;
         assert!(
             (writer.calls()..=writer.calls() + THREADS).contains(&counted),
             "{counted} of {}",
             writer.calls()
         );
-        witness.totals.remove(&format!("process {}", writer.process.pid()));
+        checker.totals.remove(&format!("process {}", writer.process.pid()));
         (*writer, calls, signals) = (Writer::start(&daemon), calls + counted, signals - 1);
     }
-    calls += witness.see_off(writers);
-    assert_eq!(witness.look().host.unwrap().mpi_calls, calls);
+    calls += checker.see_off(writers);
+    assert_eq!(checker.query().host.unwrap().mpi_calls, calls);
     assert!(!daemon.log().contains("panicked"), "{}", daemon.log());
 }
 
 fn a_killed_daemon_harms_no_job_and_lowers_no_total() {
     let (mut daemon, mut random) = (Daemon::configured("history.checkpoint_every = '1s'"), random());
     let (_anchor, job) = waiting_rank(&daemon, "init");
-    let mut witness = Witness::new(&daemon, job);
+    let mut checker = CheckingClient::new(&daemon, job);
     let mut writers: Vec<_> = (0..WRITERS).map(|_| Writer::start(&daemon)).collect();
-    writers.iter().for_each(|writer| _ = witness.wait_until(writer, ProcessState::Running));
+    writers.iter().for_each(|writer| _ = checker.wait_until(writer, ProcessState::Running));
     for _ in 0..size(6, 100) {
         for _ in 0..random.u8(..12) {
             std::thread::sleep(Duration::from_millis(random.u64(..200)));
-            writers[random.usize(..WRITERS)].stop_or_go_on();
-            witness.look();
+            writers[random.usize(..WRITERS)].stop_or_continue();
+            checker.query();
         }
         daemon.stop(Signal::KILL);
         daemon.restart();
-        witness.turn_to(&daemon);
+        checker.turn_to(&daemon);
     }
-    let calls = witness.see_off(writers) + 1;
-    assert_eq!(witness.look().host.unwrap().mpi_calls, calls);
+    let calls = checker.see_off(writers) + 1;
+    assert_eq!(checker.query().host.unwrap().mpi_calls, calls);
     assert!(!daemon.log().contains("panicked"), "{}", daemon.log());
 }

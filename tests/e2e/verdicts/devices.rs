@@ -6,7 +6,7 @@ use std::time::Instant;
 use libtest_mimic::Trial;
 use rustix::process::Signal;
 
-use super::{CONFIG, Judged, THRESHOLD, says};
+use super::{CONFIG, THRESHOLD, WatchedJob, says};
 use crate::cuda::script::{NEWEST, card, play};
 use crate::devices::fake_nvml::{FakeNvml, GPU_IS_LOST, NOT_SUPPORTED, NVML, uuid};
 use crate::support::{Daemon, Running, Value, case, items, wait_for};
@@ -38,11 +38,11 @@ fn configured(fake: &FakeNvml, config: &str) -> Daemon {
 }
 
 /// A process without the shim that holds memory on each of two cards.
-fn holder(script: &str) -> (FakeNvml, Judged) {
+fn holder(script: &str) -> (FakeNvml, WatchedJob) {
     let (fake, process) = (FakeNvml::with_cards(2), Running::start(&mut Command::new("cat")));
     let pid = process.pid();
     fake.set(&format!("0.compute {pid}:1073741824\n1.compute {pid}:1073741824\n0.utilization 0\n{script}"));
-    let job = Judged::new(daemon(&fake), process, pid);
+    let job = WatchedJob::new(daemon(&fake), process, pid);
     (fake, job)
 }
 
@@ -63,7 +63,7 @@ fn a_job_is_not_idle_between_two_workers() {
     let (fake, process) = (FakeNvml::with_cards(2), Running::start(&mut Command::new("cat")));
     let pid = process.pid();
     fake.set(&format!("0.compute {pid}:1\n1.compute {pid}:1\n0.utilization 0\n1.utilization 80"));
-    let job = Judged::new(configured(&fake, "verdicts.idle_after = 2"), process, pid);
+    let job = WatchedJob::new(configured(&fake, "verdicts.idle_after = 2"), process, pid);
     job.when("one idle device", |verdict| items(&verdict["idleDeviceIds"]) == [uuid(0)]);
     fake.set("1.compute\n1.utilization 0");
     job.when("the card to be left", |verdict| verdict["evidence"]["devices"][1]["held"] != true);
@@ -89,7 +89,7 @@ fn a_device_that_stops_answering_is_no_longer_idle(answer: &str, why: &str) {
 const REGISTERED: &str = "test:1";
 
 /// Tells the daemon that `process`, with all that it starts, holds `devices`.
-fn register(daemon: Daemon, process: Running, devices: &[String], nodes: &str) -> Judged {
+fn register(daemon: Daemon, process: Running, devices: &[String], nodes: &str) -> WatchedJob {
     let (user, pid) = (rustix::process::geteuid().as_raw().to_string(), process.pid().to_string());
     let devices = devices.join(",");
     daemon.query(&[
@@ -104,20 +104,20 @@ fn register(daemon: Daemon, process: Running, devices: &[String], nodes: &str) -
         "--nodes",
         nodes,
     ]);
-    Judged { process, daemon, id: REGISTERED.into() }
+    WatchedJob { process, daemon, id: REGISTERED.into() }
 }
 
-fn await_card(daemon: &Daemon, id: &str) {
+fn await_gpu(daemon: &Daemon, id: &str) {
     let is_read = |card: &Value| card["id"] == id && card["utilization"]["status"] == "READING_STATUS_OK";
     wait_for(id, || items(&daemon.query(&["gpus"])["devices"]).iter().any(is_read).then_some(()));
 }
 
 /// A job that holds two cards and never touches them.
-fn unused_allocation(nodes: &str) -> (FakeNvml, Judged) {
+fn unused_allocation(nodes: &str) -> (FakeNvml, WatchedJob) {
     let fake = FakeNvml::with_cards(3);
     fake.set("0.utilization 0\n1.utilization 0");
     let daemon = daemon(&fake);
-    await_card(&daemon, &uuid(2));
+    await_gpu(&daemon, &uuid(2));
     let job = register(daemon, Running::start(&mut Command::new("cat")), &[uuid(0), uuid(1)], nodes);
     (fake, job)
 }
@@ -141,7 +141,7 @@ fn devices_that_a_busy_job_leaves_unused_are_named() {
     let mut command = play(&format!("wait; init; resource 1 0; {} wait", kernels.collect::<String>()));
     let daemon = daemon(&fake);
     let process = Running::start(daemon.inject(&mut command));
-    await_card(&daemon, &uuid(1));
+    await_gpu(&daemon, &uuid(1));
     let mut job = register(daemon, process, &[card(0), uuid(1)], "1");
     job.process.send_line("");
     job.stays("IMBALANCED", &["1 of its 2 devices went unused", &uuid(1)]);
@@ -160,14 +160,14 @@ fn time_without_a_daemon_is_not_idle() {
 }
 
 /// A CUDA program that waits for a kernel that never ends, on a card that is 100% busy.
-fn hung_kernel(level: &str, milliwatts: u32) -> (FakeNvml, Judged) {
+fn hung_kernel(level: &str, milliwatts: u32) -> (FakeNvml, WatchedJob) {
     let fake = FakeNvml::with_cards(1);
     fake.set(&format!("0.uuid {}\n0.utilization 100\n0.limit 400000\n0.power {milliwatts}", card(0)));
     let mut command = play(
         "init; resource 1 0; kernel 0 @0 @900000 ncclDevKernel; enter cudaStreamSynchronize; say ready; wait",
     );
     command.env("GPUTALLY_LEVEL", level);
-    let job = Judged::start(daemon(&fake), command);
+    let job = WatchedJob::start(daemon(&fake), command);
     (fake, job)
 }
 

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use super::{CONFIG, Judged, ranks, says};
+use super::{CONFIG, WatchedJob, ranks, says};
 use crate::opencl::{POCL, on_pocl};
 use crate::support::Mpi::{Mpich, Open};
 use crate::support::{Daemon, Mpi, case, compile, measure};
@@ -49,7 +49,7 @@ fn opencl(pattern: &str) -> Command {
 /// The generous threshold bears the pauses of a loaded machine, which count as use.
 fn a_job_that_leaves_its_device_idle_ends_as_idle() {
     let daemon = Daemon::configured("verdicts = { idle_after = 2, idle_below = 0.5 }");
-    let mut job = Judged::start(daemon, opencl("once"));
+    let mut job = WatchedJob::start(daemon, opencl("once"));
     let running = job.stays("IDLE", &[]);
     assert!(job.process.wait().success());
     let last = job.last_verdict();
@@ -57,7 +57,7 @@ fn a_job_that_leaves_its_device_idle_ends_as_idle() {
 }
 
 fn an_opencl_program_is(pattern: &str, expected: &str, words: &str) {
-    let job = Judged::start(Daemon::configured(CONFIG), opencl(pattern));
+    let job = WatchedJob::start(Daemon::configured(CONFIG), opencl(pattern));
     job.stays(expected, &[words]);
     job.assert_never(&["STALLED"]);
 }

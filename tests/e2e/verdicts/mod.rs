@@ -42,13 +42,13 @@ fn says(verdict: &Value, expected: &str, words: &[&str]) -> bool {
 }
 
 /// A job under a daemon.
-struct Judged {
+struct WatchedJob {
     process: Running,
     daemon: Daemon,
     id: String,
 }
 
-impl Judged {
+impl WatchedJob {
     /// The job of the process `pid`, which is `process` or one that it started.
     fn new(daemon: Daemon, process: Running, pid: u32) -> Self {
         let id = text(&daemon.process_when(pid, |_| true)["jobId"]).to_owned();

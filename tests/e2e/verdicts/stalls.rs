@@ -3,7 +3,7 @@
 use libtest_mimic::Trial;
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{CONFIG, Judged, THRESHOLD, ranks, says, text};
+use super::{CONFIG, THRESHOLD, WatchedJob, ranks, says, text};
 use crate::lifetimes::steps;
 use crate::support::Mpi::{Mpich, Open};
 use crate::support::{Daemon, Mpi, Need, Running, Value, case, finish, items, number, wait_for};
@@ -24,7 +24,7 @@ pub fn cases() -> Vec<Trial> {
         case!(work_is_waited_for("probe doze", "rank 0 has computed", "rank 1 polls"), Open.need()),
         case!(work_is_waited_for("thread doze", "rank 0 has computed", "rank 1 polls"), Open.need()),
         case!(work_is_waited_for("child doze", "rank 0 has computed", "rank 1 polls"), Open.need()),
-        case!(the_first_verdict_rests_on_a_second_of_figures),
+        case!(the_first_verdict_rests_on_a_second_of_metrics),
         case!(a_job_with_ranks_elsewhere_is_only_waiting),
         case!(a_process_beside_the_ranks_is_waited_for),
         case!(
@@ -39,35 +39,35 @@ pub fn cases() -> Vec<Trial> {
     ]
 }
 
-fn start(mpi: Mpi, roles: &str) -> Judged {
-    Judged::start(Daemon::configured(CONFIG), ranks(mpi, roles))
+fn start(mpi: Mpi, roles: &str) -> WatchedJob {
+    WatchedJob::start(Daemon::configured(CONFIG), ranks(mpi, roles))
 }
 
 /// Rank 0 of `total`, asleep in `MPI_Recv`.
-fn lone_rank(config: &str, total: &str) -> Judged {
+fn lone_rank(config: &str, total: &str) -> WatchedJob {
     let daemon = Daemon::configured(config);
     let mut command = steps(&daemon, "init recv finalize");
     let process = Running::start(command.env("PMI_RANK", "0").env("PMI_SIZE", total));
     let pid = process.pid();
-    Judged::new(daemon, process, pid)
+    WatchedJob::new(daemon, process, pid)
 }
 
 /// A registered shell that runs `script` after a line of input. Its arguments start a rank that waits.
-fn scripted_rank(config: &str, script: &str) -> Judged {
+fn scripted_rank(config: &str, script: &str) -> WatchedJob {
     let daemon = Daemon::configured(config);
     let (rank, mut shell) = (steps(&daemon, "init recv finalize"), daemon.injected("sh"));
     shell.args(["-c", &format!("read -r _; {script}"), "sh"]).arg(rank.get_program()).args(rank.get_args());
     let process = Running::start(shell.envs([("PMI_RANK", "0"), ("PMI_SIZE", "1")]));
     let user = rustix::process::geteuid().as_raw().to_string();
     daemon.query(&["register", "test:1", "--user", &user, "--pid", &process.pid().to_string()]);
-    Judged { process, daemon, id: "test:1".into() }
+    WatchedJob { process, daemon, id: "test:1".into() }
 }
 
 fn pause(verdict: &Value, field: &str) -> f64 {
     number(&verdict["evidence"]["pause"][field])
 }
 
-fn pids(job: &Judged) -> Vec<Pid> {
+fn pids(job: &WatchedJob) -> Vec<Pid> {
     let report = job.daemon.query(&["report", &job.id]);
     let ranks = items(&report["processes"]).iter().filter(|process| !process["rank"].is_null());
     ranks.map(|rank| Pid::from_raw(rank["pid"].as_i64().unwrap().try_into().unwrap()).unwrap()).collect()
@@ -135,7 +135,7 @@ fn spinning_threads_are_found_in_a_pid_namespace() {
     command.args(["--pid", "--fork", "--mount-proc", "--kill-child"]);
     let process = Running::start(command.arg(launcher.get_program()).args(launcher.get_args()));
     let id = daemon.process.pid();
-    let job = Judged { process, id: format!("run:{id}"), daemon };
+    let job = WatchedJob { process, id: format!("run:{id}"), daemon };
     wait_for("the job", || {
         finish(job.daemon.client().args(["report", &job.id])).status.success().then_some(())
     });
@@ -186,7 +186,7 @@ fn a_process_beside_the_ranks_is_waited_for() {
     job.becomes("STALLED", &["rank 0 waits"]);
 }
 
-fn the_first_verdict_rests_on_a_second_of_figures() {
+fn the_first_verdict_rests_on_a_second_of_metrics() {
     let mut job = scripted_rank("", r#"exec "$@""#);
     job.becomes("UNKNOWN", &["no process"]);
     job.process.send_line("");

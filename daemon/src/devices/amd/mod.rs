@@ -9,32 +9,35 @@ use std::time::{Duration, Instant};
 
 use gputally_model::report::{PciAddress, Vendor};
 
-use super::driver::{self, Driver, Fault, Identity, Sensors, Slot, Stopped, Task, Wear};
+use super::driver::{
+    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Sensors, StopReason,
+};
+use super::inventory::{CardProcess, Partition, ReadingStatus};
+use super::kfd;
 use super::resolve::amd_uuid;
 use super::sysfs::{entries, text};
-use super::{CardProcess, Partition, ReadingStatus, kfd};
 
-/// Each sensor read restarts the kernel's five-second wait before it suspends an idle card.
-const REST: Duration = Duration::from_secs(10);
+/// How long an idle card is not read: each read restarts the kernel's five-second wait before it suspends.
+const IDLE_BACKOFF: Duration = Duration::from_secs(10);
 
-/// The reads of one round go together, and the rest begins after them.
-const ROUND: Duration = Duration::from_millis(500);
+/// The backoff begins after this time, so that all reads of one polling round go through.
+const ROUND_TIME: Duration = Duration::from_millis(500);
 
-const ONLY_THE_CARD: &str = "the driver measures it for the card, and not for a partition";
+const WHOLE_CARD_ONLY: &str = "the driver measures it for the card, and not for a partition";
 
-/// Whether there is an AMD card. It reads only what the kernel knows without asking the card.
+/// Whether there is an AMD GPU. Reads only files that the kernel answers without waking the GPU.
 pub fn present(sysfs: &Path) -> bool {
     !cards(sysfs).is_empty()
 }
 
-/// Each card's folder, by its address.
+/// Each card's sysfs directory, by PCI address.
 fn cards(sysfs: &Path) -> BTreeMap<PciAddress, PathBuf> {
     let card = |node: PathBuf| {
-        let folder = node.join("device").canonicalize().ok()?;
-        let pci = PciAddress::parse(folder.file_name()?.to_str()?)?;
+        let dir = node.join("device").canonicalize().ok()?;
+        let pci = PciAddress::parse(dir.file_name()?.to_str()?)?;
         let vendor =
-            u64::from_str_radix(text(&folder.join("vendor")).ok()?.trim_start_matches("0x"), 16).ok()?;
-        (Vendor::from_pci(vendor) == Some(Vendor::Amd)).then_some((pci, folder))
+            u64::from_str_radix(text(&dir.join("vendor")).ok()?.trim_start_matches("0x"), 16).ok()?;
+        (Vendor::from_pci(vendor) == Some(Vendor::Amd)).then_some((pci, dir))
     };
     let nodes =
         ["card", "renderD"].map(|prefix| entries(&sysfs.join("class/drm"), prefix).unwrap_or_default());
@@ -43,52 +46,52 @@ fn cards(sysfs: &Path) -> BTreeMap<PciAddress, PathBuf> {
 
 pub struct Amd {
     sysfs: PathBuf,
-    known: Mutex<BTreeMap<PciAddress, Known>>,
+    known: Mutex<BTreeMap<PciAddress, CardState>>,
 }
 
 #[derive(Clone)]
-struct Known {
-    folder: PathBuf,
-    /// Kept once read, because it cannot be read during a reset. Zero if the card has none.
-    unique_id: Result<u64, Fault>,
-    /// Since when the sensors have been left alone.
-    resting: Option<Instant>,
+struct CardState {
+    dir: PathBuf,
+    /// Cached, because the file cannot be read during a reset. Zero if the card has no unique ID.
+    unique_id: Result<u64, ReadError>,
+    /// When the card was last found idle, which starts [`IDLE_BACKOFF`].
+    idle_since: Option<Instant>,
 }
 
 pub struct Handle {
     pci: PciAddress,
-    folder: PathBuf,
-    /// A card has one, or one for each partition.
+    dir: PathBuf,
+    /// The card's KFD node, or one for each partition.
     nodes: Vec<kfd::Node>,
     is_partition: bool,
 }
 
 impl Driver for Amd {
-    type Handle<'a> = Handle;
+    type Handle = Handle;
 
-    fn open(task: &Task) -> Result<Self, Stopped> {
-        Ok(Self { sysfs: task.sysfs.clone().into(), known: Mutex::default() })
+    fn open(config: &PollerConfig) -> Result<Self, StopReason> {
+        Ok(Self { sysfs: config.sysfs.clone().into(), known: Mutex::default() })
     }
 
-    fn slots(&self) -> Result<Vec<Slot>, Fault> {
+    fn slots(&self) -> Result<Vec<GpuSlot>, ReadError> {
         let cards = cards(&self.sysfs);
         let mut known = self.known();
         known.retain(|pci, card| cards.contains_key(pci) && card.unique_id.is_ok());
-        for (pci, folder) in cards {
-            known.entry(pci).or_insert_with(|| Known {
-                unique_id: unique_id(&folder),
-                folder,
-                resting: None,
+        for (pci, dir) in cards {
+            known.entry(pci).or_insert_with(|| CardState {
+                unique_id: unique_id(&dir),
+                dir,
+                idle_since: None,
             });
         }
-        Ok(known.keys().map(|pci| Slot(pci.to_string())).collect())
+        Ok(known.keys().map(|pci| GpuSlot(pci.to_string())).collect())
     }
 
-    fn devices(&self, slot: &Slot) -> Result<Vec<(Identity, Handle)>, Fault> {
+    fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>, ReadError> {
         let known = self.known().clone();
         let card = PciAddress::parse(&slot.0).and_then(|pci| known.get_key_value(&pci));
-        let (&pci, Known { folder, unique_id, .. }) =
-            card.ok_or_else(|| Fault::lost("it is gone from sysfs"))?;
+        let (&pci, CardState { dir, unique_id, .. }) =
+            card.ok_or_else(|| ReadError::lost("it is gone from sysfs"))?;
         let uuid = amd_uuid(unique_id.clone()?);
         let unique = known.values().filter(|other| other.unique_id == *unique_id).count() == 1;
 
@@ -99,27 +102,27 @@ impl Driver for Amd {
         let all = kfd::nodes(&self.sysfs);
         let nodes: Vec<_> = all.iter().filter(|node| owner(node) == pci).cloned().collect();
         let parts = if nodes.len() > 1 { &nodes[..] } else { &[] };
-        let render = entries(&folder.join("drm"), "renderD").unwrap_or_default();
-        let card = Identity {
+        let render = entries(&dir.join("drm"), "renderD").unwrap_or_default();
+        let card = GpuInfo {
             id: uuid.clone().filter(|_| unique).unwrap_or_else(|| pci.to_string()),
-            name: name(folder),
+            name: name(dir),
             uuid,
             pci: Some(pci),
             index: nodes.first().filter(|_| parts.is_empty()).map(|node| node.index),
             minor: render.first().filter(|_| parts.is_empty()).map(|(minor, _)| *minor),
-            ..Identity::default()
+            ..GpuInfo::default()
         };
 
         let handle = |nodes: &[kfd::Node], is_partition| Handle {
             pci,
-            folder: folder.clone(),
+            dir: dir.clone(),
             nodes: nodes.to_vec(),
             is_partition,
         };
         let partitions = (0..).zip(parts).map(|(number, node)| {
-            let is_own = all.iter().filter(|other| other.unique_id == node.unique_id).count() == 1;
-            let uuid = amd_uuid(node.unique_id).filter(|uuid| is_own && Some(uuid) != card.uuid.as_ref());
-            let identity = Identity {
+            let is_unique = all.iter().filter(|other| other.unique_id == node.unique_id).count() == 1;
+            let uuid = amd_uuid(node.unique_id).filter(|uuid| is_unique && Some(uuid) != card.uuid.as_ref());
+            let identity = GpuInfo {
                 id: uuid.clone().unwrap_or_else(|| format!("{}-p{number}", card.id)),
                 name: format!("{} partition {number}", card.name),
                 uuid,
@@ -134,11 +137,11 @@ impl Driver for Amd {
         Ok(std::iter::once((card.clone(), handle(&nodes, false))).chain(partitions).collect())
     }
 
-    fn processes(&self, device: &Handle) -> Result<Vec<CardProcess>, Fault> {
+    fn processes(&self, device: &Handle) -> Result<Vec<CardProcess>, ReadError> {
         match &device.nodes[..] {
-            [] => Err(Fault::unsupported("KFD, which lists the processes, does not show this card")),
+            [] => Err(ReadError::unsupported("KFD, which lists the processes, does not show this GPU")),
             [node] => kfd::processes(&self.sysfs, node),
-            _ => Err(Fault::unsupported("the card is partitioned; see its partitions")),
+            _ => Err(ReadError::unsupported("the card is partitioned; see its partitions")),
         }
     }
 
@@ -146,53 +149,56 @@ impl Driver for Amd {
         if let ([node], true) = (&device.nodes[..], device.is_partition) {
             return Sensors {
                 memory_total: node.memory_bytes(),
-                ..Sensors::none(&Fault::unsupported(ONLY_THE_CARD))
+                ..Sensors::none(&ReadError::unsupported(WHOLE_CARD_ONLY))
             };
         }
-        let awake = self.may_ask(device);
-        let sensors = sensors::sensors(&device.folder, &awake);
+        let awake = self.check_awake(device);
+        let sensors = sensors::sensors(&device.dir, &awake);
         if awake.is_ok() {
-            let may_sleep = text(&device.folder.join("power/control")).is_ok_and(|control| control == "auto");
-            let resting = (may_sleep && sensors.utilization == Ok(0.0)).then(Instant::now);
-            self.known().entry(device.pci).and_modify(|known| known.resting = resting);
+            let may_sleep = text(&device.dir.join("power/control")).is_ok_and(|control| control == "auto");
+            let idle_since = (may_sleep && sensors.utilization == Ok(0.0)).then(Instant::now);
+            self.known().entry(device.pci).and_modify(|known| known.idle_since = idle_since);
         }
         sensors
     }
 
-    fn wear(&self, device: &Handle) -> Wear {
-        let allowed =
-            if device.is_partition { Err(Fault::unsupported(ONLY_THE_CARD)) } else { self.may_ask(device) };
-        allowed.map_or_else(|fault| Wear::none(&fault), |()| sensors::wear(&device.folder))
+    fn memory_health(&self, device: &Handle) -> MemoryHealth {
+        let allowed = if device.is_partition {
+            Err(ReadError::unsupported(WHOLE_CARD_ONLY))
+        } else {
+            self.check_awake(device)
+        };
+        allowed.map_or_else(|fault| MemoryHealth::none(&fault), |()| sensors::memory_health(&device.dir))
     }
 
-    /// Only a module that was built apart from the kernel has one.
+    /// Only a module that was built outside the kernel's tree has a version.
     fn version(&self) -> Option<String> {
         text(&self.sysfs.join("module/amdgpu/version")).ok()
     }
 }
 
 impl Amd {
-    fn known(&self) -> MutexGuard<'_, BTreeMap<PciAddress, Known>> {
+    fn known(&self) -> MutexGuard<'_, BTreeMap<PciAddress, CardState>> {
         driver::locked(&self.known)
     }
 
-    /// Refuses where reading a sensor would wake the card, or keep it from going to sleep.
-    fn may_ask(&self, card: &Handle) -> Result<(), Fault> {
-        if text(&card.folder.join("power/runtime_status")).is_ok_and(|status| status.starts_with("suspend")) {
-            return Err(Fault::stale("the card is suspended to save power, and a reading would wake it"));
+    /// Fails if reading a sensor would wake the card, or keep it from suspending.
+    fn check_awake(&self, card: &Handle) -> Result<(), ReadError> {
+        if text(&card.dir.join("power/runtime_status")).is_ok_and(|status| status.starts_with("suspend")) {
+            return Err(ReadError::stale("the GPU is suspended to save power, and a reading would wake it"));
         }
-        let resting = self.known().get(&card.pci).and_then(|known| known.resting);
+        let idle_since = self.known().get(&card.pci).and_then(|known| known.idle_since);
         let unused =
             || card.nodes.iter().all(|node| kfd::processes(&self.sysfs, node).unwrap_or_default().is_empty());
-        if resting.is_some_and(|since| (ROUND..REST).contains(&since.elapsed())) && unused() {
-            return Err(Fault::stale("the card was idle, and is left alone so that it can suspend"));
+        if idle_since.is_some_and(|since| (ROUND_TIME..IDLE_BACKOFF).contains(&since.elapsed())) && unused() {
+            return Err(ReadError::stale("the GPU was idle, and is left alone so that it can suspend"));
         }
         Ok(())
     }
 }
 
-fn unique_id(folder: &Path) -> Result<u64, Fault> {
-    match text(&folder.join("unique_id")) {
+fn unique_id(dir: &Path) -> Result<u64, ReadError> {
+    match text(&dir.join("unique_id")) {
         Ok(digits) => Ok(u64::from_str_radix(digits.trim_start_matches("0x"), 16).unwrap_or(0)),
         Err(fault) if fault.status == ReadingStatus::Unsupported => Ok(0),
         Err(fault) => Err(fault),
@@ -200,8 +206,8 @@ fn unique_id(folder: &Path) -> Result<u64, Fault> {
 }
 
 /// Only server cards know their product's name.
-fn name(folder: &Path) -> String {
-    let read = |file| text(&folder.join(file)).ok().filter(|value| !value.is_empty());
+fn name(dir: &Path) -> String {
+    let read = |file| text(&dir.join(file)).ok().filter(|value| !value.is_empty());
     read("product_name")
         .or(read("device").map(|id| format!("AMD GPU {id}")))
         .unwrap_or_else(|| "AMD GPU".to_owned())

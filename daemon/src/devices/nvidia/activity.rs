@@ -1,4 +1,4 @@
-//! What a device's multiprocessors and memory do, from NVML's GPM, which Hopper and later have.
+//! The activity of a device's multiprocessors and memory, from NVML's GPM, which Hopper and later have.
 //!
 //! GPM does not take the counters that a profiler needs.
 
@@ -8,17 +8,16 @@ use nvml_wrapper::enums::gpm::GpmMetricId;
 use nvml_wrapper::gpm::gpm_metrics_get;
 use nvml_wrapper::{Device, GpmSample};
 
-use crate::devices::ReadingStatus;
-use crate::devices::driver::Fault;
-use crate::devices::tracker::PATIENCE;
+use crate::devices::driver::{ReadError, SILENCE_TIMEOUT};
+use crate::devices::inventory::ReadingStatus;
 
 /// GPM renews its counters every 100 ms, so two samples must be further apart.
-const SHORTEST_SPAN: Duration = Duration::from_millis(150);
+const MIN_INTERVAL: Duration = Duration::from_millis(150);
 
-/// After this many failures in a row, new samples alone are taken to be no cure.
-const MOST_FAILURES: u32 = 8;
+/// After this many failures in a row, NVML is loaded again.
+const MAX_FAILURES: u32 = 8;
 
-/// A card that NVML calls this busy has had some activity.
+/// At this utilisation or above, GPM must show some activity.
 const BUSY: f64 = 0.5;
 
 const METRICS: [GpmMetricId; 5] = [
@@ -30,13 +29,13 @@ const METRICS: [GpmMetricId; 5] = [
 ];
 
 /// Fractions, in the order of [`METRICS`].
-pub type Activity = [Result<f64, Fault>; METRICS.len()];
+pub type Activity = [Result<f64, ReadError>; METRICS.len()];
 
-pub fn none(fault: &Fault) -> Activity {
+pub fn none(fault: &ReadError) -> Activity {
     METRICS.map(|_| Err(fault.clone()))
 }
 
-/// One device's sampling. A figure is the difference of two samples.
+/// One device's GPM sampling. Each metric is the difference of two samples.
 #[derive(Default)]
 pub struct Sampler {
     supported: Option<bool>,
@@ -58,23 +57,23 @@ impl Sampler {
                 self.failures = Some(0);
                 activity
             }
-            Ok(None) => none(&Fault::stale("it takes two samples, and there is only one yet")),
+            Ok(None) => none(&ReadError::stale("it takes two samples, and there is only one yet")),
             Err(fault) => {
                 self.previous = None;
-                // What has worked is not unsupported, whatever the driver says after a program's fault.
+                // Sampling that has worked before is not unsupported, whatever the driver says after a program's fault.
                 let Some(failures) = self.failures.as_mut().filter(|_| fault.status != ReadingStatus::Lost)
                 else {
                     return none(&fault);
                 };
                 *failures = failures.saturating_add(1);
-                none(&Fault::stale(format!("{}; sampling is being set up again", fault.reason)))
+                none(&ReadError::stale(format!("{}; sampling is being set up again", fault.reason)))
             }
         }
     }
 
-    /// Whether it has worked, and only loading NVML again may bring it back.
+    /// Whether sampling worked once, and only loading NVML again may bring it back.
     pub fn is_stuck(&self) -> bool {
-        self.failures >= Some(MOST_FAILURES)
+        self.failures >= Some(MAX_FAILURES)
     }
 
     fn sample(
@@ -82,27 +81,27 @@ impl Sampler {
         card: &Device<'static>,
         instance: Option<u32>,
         utilization: Option<f64>,
-    ) -> Result<Option<Activity>, Fault> {
+    ) -> Result<Option<Activity>, ReadError> {
         if self.supported.is_none() {
-            self.supported = Some(super::optional(card.gpm_support())?.unwrap_or(false));
+            self.supported = Some(super::error::optional(card.gpm_support())?.unwrap_or(false));
         }
         if self.supported == Some(false) {
-            return Err(Fault::unsupported("it needs GPM, which this card or its driver lacks"));
+            return Err(ReadError::unsupported("it needs GPM, which this GPU or its driver lacks"));
         }
         let sample = instance.map_or_else(|| card.gpm_sample(), |id| card.gpm_mig_sample(id))?;
         let earlier = self.previous.take();
         let (sample, now) = self.previous.insert((sample, Instant::now()));
         let Some((earlier, _)) =
-            earlier.filter(|(_, then)| (SHORTEST_SPAN..=PATIENCE).contains(&(*now - *then)))
+            earlier.filter(|(_, then)| (MIN_INTERVAL..=SILENCE_TIMEOUT).contains(&(*now - *then)))
         else {
             return Ok(None);
         };
         let mut metrics = gpm_metrics_get(card.nvml(), &earlier, sample, &METRICS)?.into_iter();
-        let activity = METRICS.map(|_| fraction(metrics.next().ok_or_else(blank)??.value));
+        let activity = METRICS.map(|_| fraction(metrics.next().ok_or_else(invalid_value)??.value));
         match &activity {
             [Err(fault), rest @ ..] if rest.iter().all(Result::is_err) => Err(fault.clone()),
             _ if utilization >= Some(BUSY) && activity.iter().flatten().all(|&share| share == 0.0) => {
-                Err(Fault::stale("GPM shows no activity on a busy card"))
+                Err(ReadError::stale("GPM shows no activity on a busy GPU"))
             }
             _ => Ok(Some(activity)),
         }
@@ -110,10 +109,10 @@ impl Sampler {
 }
 
 /// The counters are not read at one instant, so a percentage can be a little over 100.
-fn fraction(percent: f64) -> Result<f64, Fault> {
-    if (0.0..=110.0).contains(&percent) { Ok((percent / 100.0).min(1.0)) } else { Err(blank()) }
+fn fraction(percent: f64) -> Result<f64, ReadError> {
+    if (0.0..=110.0).contains(&percent) { Ok((percent / 100.0).min(1.0)) } else { Err(invalid_value()) }
 }
 
-fn blank() -> Fault {
-    Fault::stale("GPM gave no possible value")
+fn invalid_value() -> ReadError {
+    ReadError::stale("GPM gave no possible value")
 }

@@ -5,9 +5,10 @@ use std::sync::LazyLock;
 
 use nvml_wrapper::Device;
 
-use super::{optional, raw};
-use crate::devices::Partition;
-use crate::devices::driver::{Fault, Identity};
+use super::error::optional;
+use super::raw;
+use crate::devices::driver::{GpuInfo, ReadError};
+use crate::devices::inventory::Partition;
 
 /// The driver's fixed table of capability files, with lines such as `gpu0/gi1/ci0/access 13`.
 static MINORS: LazyLock<String> =
@@ -16,36 +17,36 @@ static MINORS: LazyLock<String> =
 /// `None` if MIG is off.
 pub fn instances<'a>(
     device: &Device<'a>,
-    card: &Identity,
-) -> Result<Option<Vec<(Identity, Device<'a>)>>, Fault> {
+    card: &GpuInfo,
+) -> Result<Option<Vec<(GpuInfo, Device<'a>)>>, ReadError> {
     if optional(device.mig_mode())?.is_none_or(|mode| mode.current == 0) {
         return Ok(None);
     }
-    let instance = |place| {
-        let instance = device.mig_device_by_index(place).ok()?;
+    let instance = |index| {
+        let instance = device.mig_device_by_index(index).ok()?;
         let uuid = instance.uuid().ok()?;
         let partition = raw::instance_ids(&instance).ok().map(|(gpu_instance, compute_instance)| {
             let capability_minors =
                 card.minor.and_then(|card| minors(&MINORS, card, gpu_instance, compute_instance));
             Partition::Mig { gpu_instance, compute_instance, capability_minors }
         });
-        let identity = Identity {
+        let identity = GpuInfo {
             id: uuid.clone(),
             name: instance.name().unwrap_or_else(|_| format!("{} MIG", card.name)),
             uuid: Some(uuid),
             pci: card.pci,
             parent: Some(card.id.clone()),
             partition,
-            ..Identity::default()
+            ..GpuInfo::default()
         };
         Some((identity, instance))
     };
-    // NVML counts the places for instances, and any of them may be empty.
-    let places = optional(device.mig_device_count())?.unwrap_or(0);
-    Ok(Some((0..places).filter_map(instance).collect()))
+    // NVML counts the slots for instances, and any of them may be empty.
+    let count = optional(device.mig_device_count())?.unwrap_or(0);
+    Ok(Some((0..count).filter_map(instance).collect()))
 }
 
-pub fn gpu_instance(identity: &Identity) -> Option<u32> {
+pub fn gpu_instance(identity: &GpuInfo) -> Option<u32> {
     match identity.partition {
         Some(Partition::Mig { gpu_instance, .. }) => Some(gpu_instance),
         _ => None,

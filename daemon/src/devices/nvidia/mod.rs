@@ -1,10 +1,11 @@
 //! NVIDIA's cards and MIG instances, through NVML.
 
 mod activity;
-mod alarms;
+mod error;
 mod mig;
 mod processes;
 mod raw;
+mod xids;
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -19,12 +20,16 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
 use self::activity::Sampler;
-use self::alarms::Listener;
-use super::driver::{self, Alarm, Driver, Fault, Identity, Sensors, Slot, Stopped, Task, Wear, locked};
-use super::{CardProcess, ReadingStatus, Throttle};
+use self::error::optional;
+use self::xids::Listener;
+use super::driver::{
+    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Sensors, StopReason, XidEvent,
+    locked,
+};
+use super::inventory::{CardProcess, Throttle};
 
-const ONLY_THE_CARD: &str = "NVML measures it for the card, and not for a MIG instance";
-const ONLY_INSTANCES: &str = "the card is in MIG mode; see its instances";
+const WHOLE_CARD_ONLY: &str = "NVML measures it for the card, and not for a MIG instance";
+const INSTANCES_ONLY: &str = "the card is in MIG mode; see its instances";
 
 const THROTTLES: [(ThrottleReasons, Throttle); 8] = [
     (ThrottleReasons::GPU_IDLE, Throttle::Idle),
@@ -40,24 +45,24 @@ const THROTTLES: [(ThrottleReasons, Throttle); 8] = [
     (ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN, Throttle::PowerBrake),
 ];
 
-/// Whether the kernel has NVIDIA's driver. It loads no library, and makes no call into the driver.
+/// Whether the kernel has NVIDIA's driver. Loads no library, and makes no call into the driver.
 pub fn present(sysfs: &Path) -> bool {
     sysfs.join("module/nvidia").exists() || Path::new("/dev/nvidiactl").exists()
 }
 
 pub struct Nvidia {
-    /// It is never shut down: the poller's exit lets go of the driver.
+    /// NVML is never shut down: the poller's exit releases the driver.
     nvml: &'static Nvml,
     /// By the card's ID, which stays when it moves to another slot.
-    cards: Mutex<BTreeMap<String, Arc<Mutex<Kept>>>>,
-    raise: SyncSender<Alarm>,
-    raised: Mutex<Receiver<Alarm>>,
-    spoiled: OnceLock<String>,
+    cards: Mutex<BTreeMap<String, Arc<Mutex<CardState>>>>,
+    xid_sender: SyncSender<XidEvent>,
+    xid_receiver: Mutex<Receiver<XidEvent>>,
+    reload_reason: OnceLock<String>,
 }
 
-/// What lasts from one of a card's rounds to the next.
+/// A card's state between polling rounds.
 #[derive(Default)]
-struct Kept {
+struct CardState {
     listener: Listener,
     /// By the ID of the card or its instance.
     samplers: BTreeMap<String, Sampler>,
@@ -67,89 +72,96 @@ pub struct Handle {
     id: String,
     device: Arc<Device<'static>>,
     role: Role,
-    kept: Arc<Mutex<Kept>>,
-    xid_watch: Result<(), Fault>,
+    state: Arc<Mutex<CardState>>,
+    xid_watch: Result<(), ReadError>,
 }
 
 enum Role {
     Whole,
-    /// A card in MIG mode.
-    Divided,
-    /// `alone` is the ID of its GPU instance, unless it shares that with other compute instances.
+    MigCard,
+    /// `exclusive` is the ID of the GPU instance, unless other compute instances share it.
     Instance {
         card: Arc<Device<'static>>,
-        alone: Option<u32>,
+        exclusive: Option<u32>,
     },
 }
 
 impl Driver for Nvidia {
-    type Handle<'a> = Handle;
+    type Handle = Handle;
 
-    fn open(task: &Task) -> Result<Self, Stopped> {
+    fn open(config: &PollerConfig) -> Result<Self, StopReason> {
         let mut builder = Nvml::builder();
-        if let Some(library) = &task.nvml_library {
+        if let Some(library) = &config.nvml_library {
             builder.lib_path(library);
         }
-        let nvml = Box::leak(Box::new(builder.init().map_err(|error| why_not(task, &error))?));
-        let (raise, raised) = mpsc::sync_channel(0);
-        Ok(Self { nvml, cards: Mutex::default(), raise, raised: raised.into(), spoiled: OnceLock::new() })
+        let nvml = Box::leak(Box::new(builder.init().map_err(|error| explain_init_error(config, &error))?));
+        let (xid_sender, xid_receiver) = mpsc::sync_channel(0);
+        Ok(Self {
+            nvml,
+            cards: Mutex::default(),
+            xid_sender,
+            xid_receiver: xid_receiver.into(),
+            reload_reason: OnceLock::new(),
+        })
     }
 
-    fn slots(&self) -> Result<Vec<Slot>, Fault> {
-        Ok((0..self.nvml.device_count()?).map(|index| Slot(index.to_string())).collect())
+    fn slots(&self) -> Result<Vec<GpuSlot>, ReadError> {
+        Ok((0..self.nvml.device_count()?).map(|index| GpuSlot(index.to_string())).collect())
     }
 
-    fn devices(&self, slot: &Slot) -> Result<Vec<(Identity, Handle)>, Fault> {
+    fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>, ReadError> {
         let index = slot.0.parse().map_err(|_| NvmlError::InvalidArg)?;
-        let device = Arc::new(self.nvml.device_by_index(index).inspect_err(|error| self.check(error))?);
+        let device =
+            Arc::new(self.nvml.device_by_index(index).inspect_err(|error| self.detect_unload(error))?);
         let card = identify(&device, index)?;
         let instances = mig::instances(&device, &card)?;
-        let role = if instances.is_some() { Role::Divided } else { Role::Whole };
+        let role = if instances.is_some() { Role::MigCard } else { Role::Whole };
         let instances = instances.unwrap_or_default();
 
-        let kept = locked(&self.cards).entry(card.id.clone()).or_default().clone();
+        let state = locked(&self.cards).entry(card.id.clone()).or_default().clone();
         let xid_watch = {
-            let Kept { listener, samplers } = &mut *locked(&kept);
+            let CardState { listener, samplers } = &mut *locked(&state);
             samplers
                 .retain(|id, _| *id == card.id || instances.iter().any(|(instance, _)| instance.id == *id));
-            listener.keep_up(&device, &card.id, &self.raise)
+            listener.ensure_running(&device, &card.id, &self.xid_sender)
         };
-        let handle = |identity: Identity, device, role| {
-            let (id, kept, xid_watch) = (identity.id.clone(), kept.clone(), xid_watch.clone());
-            (identity, Handle { id, device, role, kept, xid_watch })
+        let handle = |identity: GpuInfo, device, role| {
+            let (id, state, xid_watch) = (identity.id.clone(), state.clone(), xid_watch.clone());
+            (identity, Handle { id, device, role, state, xid_watch })
         };
-        let homes: Vec<_> = instances.iter().map(|(identity, _)| mig::gpu_instance(identity)).collect();
-        let instances = instances.into_iter().zip(&homes).map(|((identity, instance), home)| {
-            let alone = home.filter(|_| homes.iter().filter(|other| *other == home).count() == 1);
-            handle(identity, Arc::new(instance), Role::Instance { card: device.clone(), alone })
+        let gpu_instances: Vec<_> =
+            instances.iter().map(|(identity, _)| mig::gpu_instance(identity)).collect();
+        let instances = instances.into_iter().zip(&gpu_instances).map(|((identity, instance), own)| {
+            let exclusive = own.filter(|_| gpu_instances.iter().filter(|other| *other == own).count() == 1);
+            handle(identity, Arc::new(instance), Role::Instance { card: device.clone(), exclusive })
         });
         Ok(std::iter::once(handle(card, device.clone(), role)).chain(instances).collect())
     }
 
-    fn processes(&self, handle: &Handle) -> Result<Vec<CardProcess>, Fault> {
+    fn processes(&self, handle: &Handle) -> Result<Vec<CardProcess>, ReadError> {
         match handle.role {
-            Role::Divided => Err(Fault::unsupported(ONLY_INSTANCES)),
+            Role::MigCard => Err(ReadError::unsupported(INSTANCES_ONLY)),
             _ => processes::list(&handle.device, matches!(handle.role, Role::Whole)),
         }
     }
 
     fn sensors(&self, handle: &Handle) -> Sensors {
         let rates = match handle.role {
-            Role::Whole => handle.device.utilization_rates().map_err(Fault::from),
-            Role::Divided => Err(Fault::unsupported(ONLY_INSTANCES)),
+            Role::Whole => handle.device.utilization_rates().map_err(ReadError::from),
+            Role::MigCard => Err(ReadError::unsupported(INSTANCES_ONLY)),
             Role::Instance { .. } => {
-                Err(Fault::unsupported("NVML has it for a MIG instance only through GPM, from Hopper on"))
+                Err(ReadError::unsupported("NVML has it for a MIG instance only through GPM, from Hopper on"))
             }
         };
         let utilization = rates.clone().and_then(|rates| driver::fraction(rates.gpu));
-        let memory = handle.device.memory_info().map_err(Fault::from);
+        let memory = handle.device.memory_info().map_err(ReadError::from);
         let [busy, sm_activity, sm_occupancy, tensor_activity, bandwidth] =
             self.activity(handle, utilization.clone().ok());
         let card = || handle.card();
         let clock = |clock| card().and_then(|card| driver::hertz(card.clock_info(clock)?, 1e6));
         Sensors {
             utilization: match handle.role {
-                Role::Instance { alone: None, .. } => busy,
+                Role::Instance { exclusive: None, .. } => busy,
                 Role::Instance { .. } => driver::or_else(busy, || utilization),
                 _ => utilization,
             },
@@ -171,10 +183,10 @@ impl Driver for Nvidia {
         }
     }
 
-    fn wear(&self, handle: &Handle) -> Wear {
+    fn memory_health(&self, handle: &Handle) -> MemoryHealth {
         let card = match handle.card() {
             Ok(card) => card,
-            Err(fault) => return Wear::none(&fault),
+            Err(fault) => return MemoryHealth::none(&fault),
         };
         let errors = |kind| driver::bytes(card.total_ecc_errors(kind, EccCounter::Volatile)?);
         // Cards before Ampere retire pages, and later ones remap rows.
@@ -184,7 +196,7 @@ impl Driver for Nvidia {
             (pending, "bad memory waits for a reset to be replaced"),
             (failed, "bad memory could not be replaced"),
         ];
-        Wear {
+        MemoryHealth {
             ecc_corrected: errors(MemoryError::Corrected),
             ecc_uncorrected: errors(MemoryError::Uncorrected),
             defects: defects
@@ -199,12 +211,12 @@ impl Driver for Nvidia {
         self.nvml.sys_driver_version().ok()
     }
 
-    fn next_alarm(&self) -> Option<Alarm> {
-        locked(&self.raised).recv().ok()
+    fn next_xid(&self) -> Option<XidEvent> {
+        locked(&self.xid_receiver).recv().ok()
     }
 
-    fn spoiled(&self) -> Option<String> {
-        self.spoiled.get().cloned()
+    fn reload_reason(&self) -> Option<String> {
+        self.reload_reason.get().cloned()
     }
 }
 
@@ -212,89 +224,66 @@ impl Nvidia {
     fn activity(&self, handle: &Handle, utilization: Option<f64>) -> activity::Activity {
         let (card, instance) = match &handle.role {
             Role::Whole => (&handle.device, None),
-            Role::Instance { card, alone: id @ Some(_) } => (card, *id),
+            Role::Instance { card, exclusive: id @ Some(_) } => (card, *id),
             Role::Instance { .. } => {
-                return activity::none(&Fault::unsupported(
+                return activity::none(&ReadError::unsupported(
                     "NVML measures it only for a MIG instance with a GPU instance of its own",
                 ));
             }
-            Role::Divided => return activity::none(&Fault::unsupported(ONLY_INSTANCES)),
+            Role::MigCard => return activity::none(&ReadError::unsupported(INSTANCES_ONLY)),
         };
-        let mut kept = locked(&handle.kept);
-        let sampler = kept.samplers.entry(handle.id.clone()).or_default();
+        let mut state = locked(&handle.state);
+        let sampler = state.samplers.entry(handle.id.clone()).or_default();
         let activity = sampler.read(card, instance, utilization);
         if sampler.is_stuck() {
-            self.spoiled.get_or_init(|| format!("the sampling of {} has stopped working", handle.id));
+            self.reload_reason.get_or_init(|| format!("the sampling of {} has stopped working", handle.id));
         }
         activity
     }
 
-    /// NVML keeps its count of cards when the driver under it goes, so only a card's calls tell.
-    fn check(&self, error: &NvmlError) {
+    /// NVML keeps its count of GPUs when the driver is unloaded, so only an error from a GPU's call shows that.
+    fn detect_unload(&self, error: &NvmlError) {
         if matches!(
             error,
             NvmlError::DriverNotLoaded | NvmlError::Uninitialized | NvmlError::LibRmVersionMismatch
         ) {
-            self.spoiled.get_or_init(|| format!("the driver was unloaded or replaced ({error})"));
+            self.reload_reason.get_or_init(|| format!("the driver was unloaded or replaced ({error})"));
         }
     }
 }
 
 impl Handle {
-    /// Refuses an instance, so that the card's figures appear once.
-    fn card(&self) -> Result<&Device<'static>, Fault> {
+    /// Fails for a MIG instance, so that the whole card's metrics appear only once.
+    fn card(&self) -> Result<&Device<'static>, ReadError> {
         match self.role {
-            Role::Instance { .. } => Err(Fault::unsupported(ONLY_THE_CARD)),
+            Role::Instance { .. } => Err(ReadError::unsupported(WHOLE_CARD_ONLY)),
             _ => Ok(&self.device),
         }
     }
 }
 
-fn identify(device: &Device, index: u32) -> Result<Identity, Fault> {
+fn identify(device: &Device, index: u32) -> Result<GpuInfo, ReadError> {
     let uuid = optional(device.uuid())?;
     let pci = optional(device.pci_info())?.and_then(|pci| PciAddress::parse(&pci.bus_id));
     let id = uuid.clone().or(pci.map(|pci| pci.to_string()));
-    Ok(Identity {
-        id: id.ok_or_else(|| Fault::unsupported("NVML gives it neither a UUID nor a PCI address"))?,
+    Ok(GpuInfo {
+        id: id.ok_or_else(|| ReadError::unsupported("NVML gives it neither a UUID nor a PCI address"))?,
         name: optional(device.name())?.unwrap_or_else(|| "NVIDIA GPU".to_owned()),
         uuid,
         pci,
         index: Some(index),
         minor: device.minor_number().ok(),
-        ..Identity::default()
+        ..GpuInfo::default()
     })
 }
 
-fn throttles(card: &Device) -> Result<Vec<Throttle>, Fault> {
+fn throttles(card: &Device) -> Result<Vec<Throttle>, ReadError> {
     let mask = ThrottleReasons::from_bits_retain(driver::mask(raw::throttle_mask(card)?)?);
     let named = THROTTLES.iter().filter(|(bits, _)| mask.intersects(*bits)).map(|(_, reason)| *reason);
     Ok(named.chain((!ThrottleReasons::all().contains(mask)).then_some(Throttle::Other)).collect())
 }
 
-/// `None` for what the card does not offer.
-fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, Fault> {
-    match result.map_err(Fault::from) {
-        Err(fault) if fault.status == ReadingStatus::Unsupported => Ok(None),
-        other => other.map(Some),
-    }
-}
-
-impl From<NvmlError> for Fault {
-    fn from(error: NvmlError) -> Self {
-        match error {
-            NvmlError::NotSupported => Self::unsupported("NVML does not support it on this device"),
-            NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound => {
-                Self::unsupported("this version of NVML lacks the call")
-            }
-            NvmlError::NoPermission => Self::unsupported("NVML refuses it to a process without privileges"),
-            NvmlError::GpuLost => Self::lost("the card has fallen off the bus; see the kernel's log"),
-            NvmlError::ResetRequired => Self::lost("the card needs a reset"),
-            other => Self::stale(format!("NVML failed: {other}")),
-        }
-    }
-}
-
-fn why_not(task: &Task, error: &NvmlError) -> Stopped {
+fn explain_init_error(config: &PollerConfig, error: &NvmlError) -> StopReason {
     let cause = match error {
         NvmlError::LibloadingError(loader) => loader.source().map_or(loader.to_string(), ToString::to_string),
         NvmlError::FailedToLoadSymbol(_) => "it has no nvmlInit_v2, so it is not NVML".to_owned(),
@@ -306,15 +295,17 @@ fn why_not(task: &Task, error: &NvmlError) -> Stopped {
     };
     let no_library = matches!(error, NvmlError::LibloadingError(_) | NvmlError::FailedToLoadSymbol(_));
     let no_driver = no_library || matches!(error, NvmlError::DriverNotLoaded);
-    match &task.nvml_library {
-        Some(library) if no_library => Stopped::Failed(format!(
+    match &config.nvml_library {
+        Some(library) if no_library => StopReason::Failed(format!(
             "cannot load the NVML library {}: {cause}; correct --nvml-library, or leave it out",
             library.display()
         )),
-        None if no_driver && !present(task.sysfs.as_ref()) => Stopped::Absent("no NVIDIA driver".to_owned()),
-        None if no_library => Stopped::Failed(format!(
+        None if no_driver && !present(config.sysfs.as_ref()) => {
+            StopReason::Absent("no NVIDIA driver".to_owned())
+        }
+        None if no_library => StopReason::Failed(format!(
             "cannot load NVML: {cause}; install the driver's libnvidia-ml, or name it with --nvml-library"
         )),
-        _ => Stopped::Failed(format!("NVML does not start: {cause}; check the driver with nvidia-smi")),
+        _ => StopReason::Failed(format!("NVML does not start: {cause}; check the driver with nvidia-smi")),
     }
 }

@@ -6,10 +6,10 @@ use std::time::{Duration, SystemTime};
 use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 
-use super::optional;
+use super::error::optional;
 use super::raw::{self, List};
-use crate::devices::CardProcess;
-use crate::devices::driver::{self, Fault};
+use crate::devices::driver::{self, ReadError};
+use crate::devices::inventory::CardProcess;
 
 /// The 64-bit words in a record: three, but four in early releases of driver 535, under the same symbol.
 const RECORD_WORDS: [usize; 2] = [3, 4];
@@ -17,8 +17,8 @@ const RECORD_WORDS: [usize; 2] = [3, 4];
 /// How far back a process's utilisation looks, which is the time between two lists.
 const WINDOW: Duration = Duration::from_secs(2);
 
-/// NVML measures the use of processes only on a `whole` card.
-pub fn list(device: &Device, whole: bool) -> Result<Vec<CardProcess>, Fault> {
+/// NVML measures the utilisation of processes only on a `whole` card.
+pub fn list(device: &Device, whole: bool) -> Result<Vec<CardProcess>, ReadError> {
     // A process that computes and draws is in two lists, each with all of its memory.
     let (mut found, mut clients) = (BTreeMap::new(), BTreeSet::new());
     for list in [List::Compute, List::MpsClients, List::Graphics] {
@@ -43,7 +43,7 @@ pub fn list(device: &Device, whole: bool) -> Result<Vec<CardProcess>, Fault> {
             samples.keys().all(|pid| found.contains_key(pid))
         };
         for (pid, process) in &mut found {
-            // The work of an MPS client may be put down to its server.
+            // The work of an MPS client may be attributed to its server.
             let idle = explained && !clients.contains(pid);
             process.utilization = samples.get(pid).map_or(idle.then_some(0.0), |percents| mean(percents));
         }
@@ -52,16 +52,16 @@ pub fn list(device: &Device, whole: bool) -> Result<Vec<CardProcess>, Fault> {
 }
 
 /// Each PID with its memory, in the first layout under which every record makes sense.
-fn records(count: usize, words: &[u64]) -> Result<Vec<(u32, u64)>, Fault> {
+fn records(count: usize, words: &[u64]) -> Result<Vec<(u32, u64)>, ReadError> {
     let record = |record: &[u64]| {
         let (pid, _padding) = halves(record[0]);
         let instances = <[u32; 2]>::from(halves(record[2]));
-        let sound = pid.cast_signed() > 0 && instances.iter().all(|&id| id == u32::MAX || id < 256);
-        sound.then_some((pid, record[1]))
+        let is_valid = pid.cast_signed() > 0 && instances.iter().all(|&id| id == u32::MAX || id < 256);
+        is_valid.then_some((pid, record[1]))
     };
     let decode = |width| words.chunks_exact(width).take(count).map(record).collect();
     let decoded = RECORD_WORDS.into_iter().find_map(decode);
-    decoded.ok_or_else(|| Fault::stale("NVML's list of processes is in no known layout"))
+    decoded.ok_or_else(|| ReadError::stale("NVML's list of processes is in no known layout"))
 }
 
 /// The two 32-bit fields in a word, in the order of their addresses.

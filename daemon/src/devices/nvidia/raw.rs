@@ -8,9 +8,9 @@ use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, EventSet};
 
 /// No driver's record of a process has more 64-bit words.
-const WIDEST_RECORD: usize = 8;
-const FIRST_ROOM: u32 = 64;
-const MOST_ROOM: u32 = 1 << 16;
+const MAX_RECORD_WORDS: usize = 8;
+const INITIAL_CAPACITY: u32 = 64;
+const MAX_CAPACITY: u32 = 1 << 16;
 
 /// One of NVML's lists of processes.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,14 +35,16 @@ pub fn processes(device: &Device, list: List) -> Result<(usize, Vec<u64>), NvmlE
         }
     };
     let call = nvml_sym(newer.as_ref().or(older.as_ref()))?;
-    let mut room = FIRST_ROOM;
+    let mut capacity = INITIAL_CAPACITY;
     loop {
-        let (mut count, mut words) = (room, vec![0_u64; room as usize * WIDEST_RECORD]);
+        let (mut count, mut words) = (capacity, vec![0_u64; capacity as usize * MAX_RECORD_WORDS]);
         // SAFETY: the buffer is aligned for a record, and holds `count` of the widest.
         match nvml_try(unsafe { call(device.handle(), &raw mut count, words.as_mut_ptr().cast()) }) {
             // The list may grow again before the next call.
-            Err(NvmlError::InsufficientSize(_)) if room.max(count) < MOST_ROOM => room = 2 * room.max(count),
-            result => return result.map(|()| (count.min(room) as usize, words)),
+            Err(NvmlError::InsufficientSize(_)) if capacity.max(count) < MAX_CAPACITY => {
+                capacity = 2 * capacity.max(count)
+            }
+            result => return result.map(|()| (count.min(capacity) as usize, words)),
         }
     }
 }

@@ -5,7 +5,7 @@ use libtest_mimic::Trial;
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::{NVIDIA, Tenant, device_that_is, events_when, health_is, register};
+use super::{GpuJob, NVIDIA, device_that_is, events_when, has_health, register};
 use crate::devices::fake_nvml::{
     DRIVER_NOT_LOADED, FakeNvml, GPU_IS_LOST, NOT_SUPPORTED, NVML, VERSION_MISMATCH, uuid,
 };
@@ -14,27 +14,27 @@ use crate::support::{Value, case, finish, number, wait_for};
 
 pub fn cases() -> Vec<Trial> {
     vec![
-        case!(each_xid_is_an_event_of_the_job_and_leaves_the_card_healthy, NVML),
+        case!(each_xid_is_an_event_of_the_job_and_leaves_the_gpu_healthy, NVML),
         case!(a_flood_of_xids_is_counted_but_raises_few_events, NVML),
-        case!(faults_of_the_hardware_degrade_a_card, NVML),
-        case!(a_restart_mends_no_card_and_a_recovery_meanwhile_is_an_event, NVML),
-        case!(a_hang_and_a_loss_are_events_of_the_jobs_that_use_or_hold_the_card, NVML),
+        case!(faults_of_the_hardware_degrade_a_gpu, NVML),
+        case!(a_restart_repairs_no_gpu_and_a_recovery_meanwhile_is_an_event, NVML),
+        case!(a_hang_and_a_loss_are_events_of_the_jobs_that_use_or_hold_the_gpu, NVML),
         case!(sampling_is_unknown_after_a_fault_and_is_set_up_again, NVML),
         case!(an_upgraded_driver_is_named_and_loaded, NVML),
     ]
 }
 
 /// Two cards whose XIDs are heard.
-fn listened_to() -> FakeNvml {
+fn wait_for_xid_listener() -> FakeNvml {
     let fake = FakeNvml::with_cards(2);
     fake.set("0.xids\n1.xids");
     fake
 }
 
-fn each_xid_is_an_event_of_the_job_and_leaves_the_card_healthy() {
-    let fake = listened_to();
+fn each_xid_is_an_event_of_the_job_and_leaves_the_gpu_healthy() {
+    let fake = wait_for_xid_listener();
     let daemon = fake.daemon();
-    let [_bystander, culprit] = ["0", "1"].map(|card| Tenant::on(card, &fake, &daemon));
+    let [_bystander, culprit] = ["0", "1"].map(|card| GpuJob::on(card, &fake, &daemon));
     for (count, xids) in [(1, "31"), (2, "31 31")] {
         fake.set(&format!("1.xids {xids}"));
         let event = events_when(&daemon, "XID", count).pop().unwrap();
@@ -49,7 +49,7 @@ fn each_xid_is_an_event_of_the_job_and_leaves_the_card_healthy() {
 }
 
 fn a_flood_of_xids_is_counted_but_raises_few_events() {
-    let fake = listened_to();
+    let fake = wait_for_xid_listener();
     let daemon = fake.daemon();
     device_that_is(&daemon, &uuid(0), "HEALTHY", "");
     fake.set(&format!("0.xids {}43", "13 ".repeat(100)));
@@ -58,7 +58,7 @@ fn a_flood_of_xids_is_counted_but_raises_few_events() {
     assert_eq!(events_when(&daemon, "XID", 11)[10]["xid"]["code"], 43);
 }
 
-fn faults_of_the_hardware_degrade_a_card() {
+fn faults_of_the_hardware_degrade_a_gpu() {
     let faults = [
         ("xids 48", "XID 48"),
         ("ecc 9 2", "could not be corrected (2)"),
@@ -77,7 +77,7 @@ fn faults_of_the_hardware_degrade_a_card() {
     }
     for event in events_when(&daemon, "DEVICE_HEALTH", faults.len()) {
         assert!(
-            health_is(&event, "DEGRADED") && event["previousHealth"] == "HEALTH_STATE_HEALTHY",
+            has_health(&event, "DEGRADED") && event["previousHealth"] == "HEALTH_STATE_HEALTHY",
             "{event}"
         );
     }
@@ -88,8 +88,8 @@ fn faults_of_the_hardware_degrade_a_card() {
     device_that_is(&daemon, &uuid(0), "DEGRADED", "XID 48");
 }
 
-fn a_restart_mends_no_card_and_a_recovery_meanwhile_is_an_event() {
-    let fake = listened_to();
+fn a_restart_repairs_no_gpu_and_a_recovery_meanwhile_is_an_event() {
+    let fake = wait_for_xid_listener();
     let mut daemon = fake.daemon();
     device_when(&daemon, &uuid(0), |card| card["xidCount"]["status"] == OK);
     fake.set("0.xids 48");
@@ -101,7 +101,7 @@ fn a_restart_mends_no_card_and_a_recovery_meanwhile_is_an_event() {
     daemon.restart();
     device_that_is(&daemon, &uuid(0), "DEGRADED", "XID 48");
     let back = events_when(&daemon, "DEVICE_HEALTH", 3).pop().unwrap();
-    assert!(health_is(&back, "HEALTHY") && back["previousHealth"] == "HEALTH_STATE_LOST", "{back:#}");
+    assert!(has_health(&back, "HEALTHY") && back["previousHealth"] == "HEALTH_STATE_LOST", "{back:#}");
 
     finish(daemon.client().args(["release", "--", "true"])).succeeded();
     daemon.stop(Signal::TERM);
@@ -109,10 +109,10 @@ fn a_restart_mends_no_card_and_a_recovery_meanwhile_is_an_event() {
     device_that_is(&daemon, &uuid(0), "HEALTHY", "");
 }
 
-fn a_hang_and_a_loss_are_events_of_the_jobs_that_use_or_hold_the_card() {
-    let fake = listened_to();
+fn a_hang_and_a_loss_are_events_of_the_jobs_that_use_or_hold_the_gpu() {
+    let fake = wait_for_xid_listener();
     let daemon = fake.daemon();
-    let [_bystander, victim] = ["0", "1"].map(|card| Tenant::on(card, &fake, &daemon));
+    let [_bystander, victim] = ["0", "1"].map(|card| GpuJob::on(card, &fake, &daemon));
     let devices = Some(DeviceNames { names: vec![uuid(1)] });
     let holder = register(&daemon, "holder", RegisterJobRequest { devices, ..Default::default() });
     let threads = || std::fs::read_dir(format!("/proc/{}/task", fake.starts()[0])).unwrap().count();
@@ -127,13 +127,13 @@ fn a_hang_and_a_loss_are_events_of_the_jobs_that_use_or_hold_the_card() {
 
     let events = events_when(&daemon, "DEVICE_HEALTH", 2);
     for (event, state) in events.iter().zip(["UNRESPONSIVE", "LOST"]) {
-        assert!(health_is(event, state), "{event}");
+        assert!(has_health(event, state), "{event}");
         assert_eq!([&event["deviceId"], &event["jobIds"]], [&json!(uuid(1)), &json!([victim.job, holder])]);
     }
 }
 
 fn sampling_is_unknown_after_a_fault_and_is_set_up_again() {
-    let fake = listened_to();
+    let fake = wait_for_xid_listener();
     fake.set("0.utilization 100\n0.gpm 100 80 1 1 1");
     let daemon = fake.daemon();
     let activity = |accept: &dyn Fn(&Value) -> bool| {
@@ -145,7 +145,7 @@ fn sampling_is_unknown_after_a_fault_and_is_set_up_again() {
     for (answer, reason) in [
         (NOT_SUPPORTED, "does not support"),
         ("nan nan nan nan nan", "no possible value"),
-        ("0 0 0 0 0", "busy card"),
+        ("0 0 0 0 0", "busy GPU"),
     ] {
         fake.set(&format!("0.gpm {answer}"));
         let reading = activity(&|reading| text(&reading["reason"]).contains(reason));

@@ -3,7 +3,7 @@
 use libtest_mimic::Trial;
 use serde_json::json;
 
-use super::{Tenant, device_that_is, events_when};
+use super::{GpuJob, device_that_is, events_when};
 use crate::devices::fake_nvml::{FakeNvml, NVML, mig_uuid, uuid};
 use crate::devices::{OK, UNSUPPORTED, assert_readings, device_in, device_when, processes};
 use crate::support::{case, number};
@@ -11,7 +11,7 @@ use crate::support::{case, number};
 pub fn cases() -> Vec<Trial> {
     vec![
         case!(three_jobs_on_two_instances_and_a_card_are_kept_apart, NVML),
-        case!(an_instance_has_its_own_activity_and_none_of_its_cards_figures, NVML),
+        case!(an_instance_has_its_own_activity_and_none_of_its_cards_metrics, NVML),
     ]
 }
 
@@ -20,7 +20,7 @@ fn three_jobs_on_two_instances_and_a_card_are_kept_apart() {
     fake.divide(0, &[('a', 3, 0), ('b', 5, 0)]);
     fake.set("0.xids");
     let daemon = fake.daemon();
-    let tenants = ["a", "b", "1"].map(|device| Tenant::on(device, &fake, &daemon));
+    let tenants = ["a", "b", "1"].map(|device| GpuJob::on(device, &fake, &daemon));
     // With privileges, NVML lists the instances' processes on their card too.
     fake.set(&format!("0.compute {}:64 {}:64", tenants[0].pid(), tenants[1].pid()));
 
@@ -46,7 +46,7 @@ fn three_jobs_on_two_instances_and_a_card_are_kept_apart() {
     assert!(processes(&card).is_empty() && card["jobIds"] == json!([]), "{card}");
 }
 
-fn an_instance_has_its_own_activity_and_none_of_its_cards_figures() {
+fn an_instance_has_its_own_activity_and_none_of_its_cards_metrics() {
     let fake = FakeNvml::with_cards(2);
     fake.divide(0, &[('a', 3, 0), ('b', 5, 0), ('c', 5, 1)]);
     fake.divide(1, &[('d', 1, 0)]);

@@ -34,9 +34,9 @@ pub fn cases() -> Vec<Trial> {
         case!(planted_values_are_shown, NVML),
         case!(unsupported_and_all_ones_are_not_numbers, NVML),
         case!(every_kind_of_process_is_listed_while_the_list_grows, NVML),
-        case!(a_hung_card_holds_up_neither_the_others_nor_shutdown, NVML),
+        case!(a_hung_gpu_holds_up_neither_the_others_nor_shutdown, NVML),
         case!(a_crash_is_named_and_survived, NVML),
-        case!(a_lost_card_stays_listed_and_the_others_keep_their_ids, NVML),
+        case!(a_lost_gpu_stays_listed_and_the_others_keep_their_ids, NVML),
         case!(a_failed_start_is_named_once_and_tried_again, NVML),
         case!(the_poller_is_confined_and_dies_with_the_daemon, NVML),
         case!(a_named_library_that_cannot_load_is_reported),
@@ -45,12 +45,12 @@ pub fn cases() -> Vec<Trial> {
 }
 
 /// A job of one process, which the driver lists on a device.
-struct Tenant {
+struct GpuJob {
     process: Running,
     job: String,
 }
 
-impl Tenant {
+impl GpuJob {
     /// `device` is its name in the script.
     fn on(device: &str, fake: &FakeNvml, daemon: &Daemon) -> Self {
         let process = Running::start(&mut Command::new("cat"));
@@ -77,7 +77,7 @@ fn register(daemon: &Daemon, name: &str, request: RegisterJobRequest) -> String 
 }
 
 /// For a device, or an event of one.
-fn health_is(holder: &Value, state: &str) -> bool {
+fn has_health(holder: &Value, state: &str) -> bool {
     holder["health"]["state"] == format!("HEALTH_STATE_{state}")
 }
 
@@ -85,7 +85,7 @@ fn health_is(holder: &Value, state: &str) -> bool {
 #[track_caller]
 fn device_that_is(daemon: &Daemon, id: &str, state: &str, reason: &str) -> Value {
     device_when(daemon, id, |device| {
-        health_is(device, state) && text(&device["health"]["reason"]).contains(reason)
+        has_health(device, state) && text(&device["health"]["reason"]).contains(reason)
     })
 }
 
@@ -161,7 +161,7 @@ fn every_kind_of_process_is_listed_while_the_list_grows() {
     assert_eq!(processes(&device_in(&fake.daemon(), &uuid(0), OK, "")), expected);
 }
 
-fn a_hung_card_holds_up_neither_the_others_nor_shutdown() {
+fn a_hung_gpu_holds_up_neither_the_others_nor_shutdown() {
     let fake = FakeNvml::with_cards(3);
     fake.set("2.power hang");
     let mut daemon = fake.daemon();
@@ -195,7 +195,7 @@ fn a_crash_is_named_and_survived() {
     assert_eq!(number(&device_in(&daemon, &uuid(0), OK, "")["temperatureCelsius"]["value"]), 33.0);
 }
 
-fn a_lost_card_stays_listed_and_the_others_keep_their_ids() {
+fn a_lost_gpu_stays_listed_and_the_others_keep_their_ids() {
     let fake = FakeNvml::with_cards(4);
     let daemon = fake.daemon();
     device_in(&daemon, &uuid(2), OK, "");

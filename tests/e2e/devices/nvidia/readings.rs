@@ -4,7 +4,7 @@ use gputally_proto::v1::ListDevicesRequest;
 use libtest_mimic::Trial;
 use serde_json::json;
 
-use super::{PID, health_is};
+use super::{PID, has_health};
 use crate::devices::fake_nvml::{FakeNvml, NOT_SUPPORTED, NVML, uuid};
 use crate::devices::{OK, UNSUPPORTED, call, device_in, device_when, processes, text};
 use crate::support::{Daemon, Value, case, finish, items, number, wait_for};
@@ -24,7 +24,7 @@ const DETAIL: [&str; 9] = [
 pub fn cases() -> Vec<Trial> {
     vec![
         case!(planted_values_are_shown, NVML),
-        case!(what_a_card_lacks_is_absent_with_a_reason, NVML),
+        case!(what_a_gpu_lacks_is_absent_with_a_reason, NVML),
         case!(a_process_is_idle_only_where_all_the_work_is_explained, NVML),
         case!(pids_are_right_in_every_layout, NVML),
         case!(queries_cause_no_driver_calls, NVML),
@@ -46,7 +46,7 @@ fn planted_values_are_shown() {
         card["throttleReasons"],
         json!(["THROTTLE_REASON_POWER_CAP", "THROTTLE_REASON_THERMAL", "THROTTLE_REASON_OTHER"])
     );
-    assert!(health_is(&card, "HEALTHY"), "{card}");
+    assert!(has_health(&card, "HEALTHY"), "{card}");
 
     assert!(finish(daemon.client().arg("gpus")).succeeded().stdout.contains("healthy"));
     let long = finish(daemon.client().args(["gpus", "--long"])).succeeded().stdout;
@@ -55,7 +55,7 @@ fn planted_values_are_shown() {
     }
 }
 
-fn what_a_card_lacks_is_absent_with_a_reason() {
+fn what_a_gpu_lacks_is_absent_with_a_reason() {
     let fake = FakeNvml::with_cards(2);
     fake.set(&format!(
         "0.clocks 65535 4294967295\n0.limit 0xffffffff\n0.throttle {0}\n0.energy {0}",
@@ -77,7 +77,7 @@ fn what_a_card_lacks_is_absent_with_a_reason() {
 
     let bare = device_in(&daemon, &uuid(1), UNSUPPORTED, "");
     assert_eq!(detail(&bare), [None, None, None, None, Some(585e6), Some(5001e6), None, None, None]);
-    assert!(bare["energyJoules"]["value"].is_null() && health_is(&bare, "HEALTHY"), "{bare}");
+    assert!(bare["energyJoules"]["value"].is_null() && has_health(&bare, "HEALTHY"), "{bare}");
 }
 
 fn a_process_is_idle_only_where_all_the_work_is_explained() {

@@ -7,7 +7,7 @@ use libtest_mimic::Trial;
 use rustix::process::Signal;
 use tonic::Code;
 
-use super::{NVIDIA, Tenant, device_that_is, events_when, health_is};
+use super::{GpuJob, NVIDIA, device_that_is, events_when, has_health};
 use crate::api::access::{STRANGER, acting_as};
 use crate::devices::fake_nvml::{FakeNvml, NVML, mig_uuid, uuid};
 use crate::devices::{STALE, backend_in, call, device_when, processes};
@@ -18,7 +18,7 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(the_driver_is_closed_and_a_new_layout_is_found_afterwards, NVML),
         case!(a_lease_ends_by_itself, NVML),
-        case!(a_process_that_dies_meanwhile_leaves_the_card_and_the_others_stay, NVML),
+        case!(a_process_that_dies_meanwhile_leaves_the_gpu_and_the_others_stay, NVML),
         case!(a_command_runs_while_even_a_hung_driver_is_closed, NVML, Need::Program("flock")),
         case!(a_commands_end_leaves_another_lease_running, NVML),
         case!(only_an_operator_may, NVML, Need::Root, Need::Program("setpriv")),
@@ -71,13 +71,13 @@ fn a_lease_ends_by_itself() {
     device_that_is(&daemon, &uuid(0), "HEALTHY", "");
     assert!(fake.starts().len() > 1);
     let events = events_when(&daemon, "DEVICE_HEALTH", 2);
-    assert!(health_is(&events[0], "RELEASED") && health_is(&events[1], "HEALTHY"), "{events:?}");
+    assert!(has_health(&events[0], "RELEASED") && has_health(&events[1], "HEALTHY"), "{events:?}");
 }
 
-fn a_process_that_dies_meanwhile_leaves_the_card_and_the_others_stay() {
+fn a_process_that_dies_meanwhile_leaves_the_gpu_and_the_others_stay() {
     let fake = FakeNvml::with_cards(2);
     let daemon = fake.daemon();
-    let [mut dying, staying] = ["0", "1"].map(|card| Tenant::on(card, &fake, &daemon));
+    let [mut dying, staying] = ["0", "1"].map(|card| GpuJob::on(card, &fake, &daemon));
     release(&daemon, &[]).succeeded();
     dying.process.wait();
     daemon.process_when(dying.pid(), has_ended);

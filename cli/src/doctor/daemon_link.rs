@@ -1,4 +1,4 @@
-//! The daemon through which drivers and children are looked at: the node's, or else a private one.
+//! The doctor's connection to a daemon: the node's, or else a private one.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use crate::client::{Client, PAGE_SIZE};
 use crate::{configure, inject, run};
 
-pub struct Witness {
+pub struct DaemonLink {
     source: Source,
     pub timeout: Duration,
 }
@@ -22,16 +22,16 @@ enum Source {
     Private(Daemon, TempDir),
 }
 
-impl Witness {
+impl DaemonLink {
     pub fn of_node(runtime_dir: &Path, timeout: Duration) -> Self {
         Self { source: Source::Node(runtime_dir.to_owned()), timeout }
     }
 
     pub fn private(settings: Settings, timeout: Duration) -> Result<Self> {
-        let folder = run::private_folder()?;
-        let daemon = Daemon::start(configure::private_from(settings, folder.path()))?;
+        let dir = run::private_dir()?;
+        let daemon = Daemon::start(configure::private_from(settings, dir.path()))?;
         daemon.name_run(std::process::id(), "gputally doctor");
-        Ok(Self { source: Source::Private(daemon, folder), timeout })
+        Ok(Self { source: Source::Private(daemon, dir), timeout })
     }
 
     pub fn name(&self) -> &'static str {
@@ -45,14 +45,14 @@ impl Witness {
     pub fn sockets(&self) -> Result<OsString> {
         match &self.source {
             Source::Node(runtime_dir) => Ok(inject::sockets(None, runtime_dir)?.1),
-            Source::Private(_, folder) => Ok(folder.path().join(SHIM_SOCKET).into()),
+            Source::Private(_, dir) => Ok(dir.path().join(SHIM_SOCKET).into()),
         }
     }
 
     pub fn node(&self) -> Result<pb::Node> {
         match &self.source {
             Source::Private(daemon, _) => Ok(server::overview(&daemon.snapshots().borrow()).0),
-            Source::Node(runtime_dir) => self.ask(runtime_dir, async |client| {
+            Source::Node(runtime_dir) => self.query(runtime_dir, async |client| {
                 let answer =
                     client.call(async |service| service.get_node(pb::GetNodeRequest {}).await).await?;
                 answer.node.context("the daemon's answer is empty")
@@ -63,7 +63,7 @@ impl Witness {
     pub fn devices(&self) -> Result<Vec<pb::Device>> {
         match &self.source {
             Source::Private(daemon, _) => Ok(server::overview(&daemon.snapshots().borrow()).1),
-            Source::Node(runtime_dir) => self.ask(runtime_dir, async |client| {
+            Source::Node(runtime_dir) => self.query(runtime_dir, async |client| {
                 let request = pb::ListDevicesRequest { page_size: PAGE_SIZE, ..Default::default() };
                 Ok(client.call(async |service| service.list_devices(request).await).await?.devices)
             }),
@@ -76,7 +76,7 @@ impl Witness {
             Source::Private(daemon, _) => {
                 server::report(&daemon.snapshots().borrow()).map(|job| job.processes).unwrap_or_default()
             }
-            Source::Node(runtime_dir) => self.ask(runtime_dir, async |client| {
+            Source::Node(runtime_dir) => self.query(runtime_dir, async |client| {
                 let list = client.list(async |service, page_token| {
                     let request =
                         pb::ListProcessesRequest { page_size: PAGE_SIZE, page_token, ..Default::default() };
@@ -91,11 +91,11 @@ impl Witness {
         Ok(all.into_iter().find(|process| process.command == name))
     }
 
-    /// Looks again and again, until there is a value or the time is up.
-    pub fn wait_for<T>(&self, mut look: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+    /// Polls until there is a value or the timeout passes.
+    pub fn wait_for<T>(&self, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
         let began = Instant::now();
         loop {
-            let found = look()?;
+            let found = poll()?;
             if found.is_some() || began.elapsed() > self.timeout {
                 return Ok(found);
             }
@@ -103,7 +103,7 @@ impl Witness {
         }
     }
 
-    fn ask<T>(&self, runtime_dir: &Path, call: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+    fn query<T>(&self, runtime_dir: &Path, call: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let answer = async { call(&Client::connect(runtime_dir).await?).await };
         runtime.block_on(async { tokio::time::timeout(self.timeout, answer).await }).map_err(|_| {

@@ -21,7 +21,7 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(odd_names_stay_text_and_apart, POCL),
         case!(too_many_regions_and_a_stray_end_are_reported, POCL),
-        case!(a_scribbled_region_table_gives_bounded_figures, POCL),
+        case!(a_corrupted_region_table_gives_bounded_metrics, POCL),
     ]
 }
 
@@ -55,7 +55,7 @@ fn too_many_regions_and_a_stray_end_are_reported() {
     assert!(unseen.contains("no room: 54.") && unseen.contains("without having begun: 1."), "{unseen}");
 }
 
-fn a_scribbled_region_table_gives_bounded_figures() {
+fn a_corrupted_region_table_gives_bounded_metrics() {
     let daemon = Daemon::start();
     let bystander = live(&daemon, steps("+calm wait"));
     let mut seed = 0x2545_f491_4f6c_dd1d_u64;

@@ -1,32 +1,64 @@
-//! The history's thread: it opens the database, writes, answers, and gets over failures.
+//! The history's thread, which opens the database, writes, runs queries and recovers from failures.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
-use super::calendar::Reading;
-use super::{Evicted, Failure, Restored, Shared, Store, lock};
+use super::backlog::Backlog;
+use super::calendar::ClockReading;
+use super::read::Restored;
+use super::retention::Evicted;
+use super::store::{Failure, Store};
 use crate::settings;
-use crate::steady_clock::uptime;
+use crate::steady_clock::{SteadyClock, uptime};
 
-/// The pause before something that failed is tried again.
-const RETRY: Duration = Duration::from_secs(2);
-/// The most time between two looks for what has grown too old.
-const SWEEP: Duration = Duration::from_secs(600);
+const RETRY_BACKOFF: Duration = Duration::from_secs(2);
+/// The longest time between two deletions of expired rows.
+const MAX_CLEANUP_INTERVAL: Duration = Duration::from_secs(600);
 
-type Task = Box<dyn FnOnce(&Store) -> Result<(), Failure> + Send>;
+type QueryFn = Box<dyn FnOnce(&Store) -> Result<(), Failure> + Send>;
+
+/// Whether the history works, and what it has lost.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    /// Why the database cannot be opened or written now.
+    pub failure: Option<String>,
+    /// The data that has been lost or set aside since the start.
+    pub loss: Option<String>,
+}
+
+impl Status {
+    /// The failure and the loss as sentences; empty if there is neither.
+    pub fn problem(&self) -> String {
+        self.failure.iter().chain(&self.loss).cloned().collect::<Vec<_>>().join(" ")
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Shared {
+    pub backlog: Backlog,
+    pub status: Status,
+    /// The clock by which the collector stamps what it saves.
+    pub clock: Option<SteadyClock>,
+    /// The deletions that no event has reported yet.
+    pub evicted: Option<Evicted>,
+}
+
+pub(super) fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub(super) enum Request {
     Write,
-    /// Dropping the sender says that it has run, and that the status tells of any failure.
-    Query(Task, oneshot::Sender<()>),
-    /// Dropping the sender says that it is done.
+    /// The sender is dropped once the query has run and any failure is in the status.
+    Query(QueryFn, oneshot::Sender<()>),
+    /// The sender is dropped once the database is closed.
     Close(mpsc::Sender<()>),
 }
 
-pub(super) struct Keeper {
+pub(super) struct Writer {
     directory: PathBuf,
     settings: settings::History,
     shared: Arc<Mutex<Shared>>,
@@ -37,7 +69,7 @@ pub(super) struct Keeper {
     unreadable: usize,
 }
 
-impl Keeper {
+impl Writer {
     pub fn new(directory: PathBuf, settings: settings::History, shared: Arc<Mutex<Shared>>) -> Self {
         Self { directory, settings, shared, store: None, failed: None, set_aside: None, unreadable: 0 }
     }
@@ -52,12 +84,12 @@ impl Keeper {
         let mut request = None;
         loop {
             let closing = matches!(request, Some(Request::Close(_)));
-            if closing || self.failed.is_none_or(|when| when.elapsed() >= RETRY) {
+            if closing || self.failed.is_none_or(|when| when.elapsed() >= RETRY_BACKOFF) {
                 self.write().unwrap_or_else(|failure| self.fail(&failure));
             }
             match request {
-                Some(Request::Query(task, _done)) => {
-                    if let Some(Err(failure)) = self.store.as_ref().map(task) {
+                Some(Request::Query(query, _done)) => {
+                    if let Some(Err(failure)) = self.store.as_ref().map(query) {
                         self.fail(&failure);
                     }
                     self.report_losses();
@@ -68,7 +100,11 @@ impl Keeper {
                 }
                 Some(Request::Write) | None => self.report_losses(),
             }
-            let pause = if self.failed.is_some() { RETRY } else { SWEEP.min(self.settings.keep_for) };
+            let pause = if self.failed.is_some() {
+                RETRY_BACKOFF
+            } else {
+                MAX_CLEANUP_INTERVAL.min(self.settings.keep_for)
+            };
             request = match requests.recv_timeout(pause) {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 received => received.ok(),
@@ -91,15 +127,16 @@ impl Keeper {
         let (jobs, events) = lock(&shared).backlog.peek();
         let store = self.open()?;
         let Some(clock) = lock(&shared).clock else { return Ok(()) };
-        store.write(&jobs, &events, Reading { clock, uptime: uptime() }, settings.keep_for)?;
+        store.write(&jobs, &events, ClockReading { clock, uptime: uptime() }, settings.keep_for)?;
         lock(&shared).backlog.written(&jobs, &events);
         store.delete_old(settings.keep_for)?;
         let mut evicted = Evicted::default();
         let outcome = store.make_room(settings.max_size, &mut evicted);
         if evicted.jobs + evicted.events > 0 {
-            let untold = &mut lock(&shared).evicted;
-            let Evicted { jobs, events, .. } = untold.unwrap_or_default();
-            *untold = Some(Evicted { jobs: jobs + evicted.jobs, events: events + evicted.events, ..evicted });
+            let unreported = &mut lock(&shared).evicted;
+            let Evicted { jobs, events, .. } = unreported.unwrap_or_default();
+            *unreported =
+                Some(Evicted { jobs: jobs + evicted.jobs, events: events + evicted.events, ..evicted });
         }
         outcome?;
         if self.failed.take().is_some() {
@@ -117,10 +154,10 @@ impl Keeper {
             match Store::set_aside(&self.directory) {
                 Ok(aside) => {
                     let (path, aside) = (path.display(), aside.display());
-                    let said = format!(
+                    let message = format!(
                         "The history {path} was damaged ({cause}). It is kept as {aside}, and a new one was begun."
                     );
-                    self.set_aside = Some(said);
+                    self.set_aside = Some(message);
                     self.report_losses();
                     match self.open() {
                         Ok(_) => return,
@@ -130,9 +167,9 @@ impl Keeper {
                 Err(error) => cause = format!("{cause}, and it cannot be renamed: {error}"),
             }
         }
-        let said = format!("The history {} cannot be used: {cause}. Live figures go on.", path.display());
-        if lock(&self.shared).status.failure.replace(said.clone()).as_ref() != Some(&said) {
-            tracing::error!("{said}");
+        let message = format!("The history {} cannot be used: {cause}. Live metrics go on.", path.display());
+        if lock(&self.shared).status.failure.replace(message.clone()).as_ref() != Some(&message) {
+            tracing::error!("{message}");
         }
         self.failed = Some(Instant::now());
     }
@@ -151,9 +188,9 @@ impl Keeper {
         ];
         let losses: Vec<_> = losses.into_iter().flatten().collect();
         let loss = (!losses.is_empty()).then(|| losses.join(" "));
-        let news = loss.clone().filter(|_| shared.status.loss != loss);
+        let changed = loss.clone().filter(|_| shared.status.loss != loss);
         shared.status.loss = loss;
         drop(shared);
-        news.inspect(|said| tracing::error!("{said}"));
+        changed.inspect(|message| tracing::error!("{message}"));
     }
 }

@@ -1,0 +1,273 @@
+//! The state that the supervisors update and the daemon reads. Its lock is never held across a blocking call.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
+
+use gputally_model::report::Vendor;
+
+use super::driver::{PollerMessage, StopReason, locked};
+use super::health::{Damage, Incident};
+use super::inventory::{Backend, BackendState, Inventory};
+use super::tracker::Tracker;
+
+/// How many XIDs an inventory holds.
+const MAX_INCIDENTS: usize = 256;
+
+/// A time in which no poller runs. A lease expires, so that monitoring cannot be left off by mistake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lease {
+    /// Greater for each request, even after a restart.
+    pub number: u64,
+    /// When the lease expires.
+    pub end: SystemTime,
+    /// `end` on the monotonic clock.
+    deadline: Instant,
+}
+
+/// Lets operators release the drivers. While a poller has a GPU open, the GPU cannot be reset, its MIG layout cannot
+/// change, and its driver cannot be unloaded. No call waits for a poller.
+#[derive(Clone)]
+pub struct Control(pub(super) Arc<SharedState>);
+
+pub struct SharedState {
+    state: Mutex<Inner>,
+    /// Notified on closing, and when a lease begins or ends.
+    changed: Condvar,
+}
+
+struct Inner {
+    vendors: BTreeMap<Vendor, VendorState>,
+    /// A cache, which is `None` if anything has changed since it was built.
+    inventory: Option<Arc<Inventory>>,
+    incidents: VecDeque<Incident>,
+    /// The lease in force: the longest of `granted`.
+    lease: Option<Lease>,
+    granted: Vec<Lease>,
+    leases: u64,
+    closed: bool,
+}
+
+struct VendorState {
+    tracker: Tracker,
+    logged: Backend,
+    poller: Option<UnixStream>,
+    /// The current poller has been told to exit, so its remaining messages are ignored.
+    stopping: bool,
+}
+
+impl VendorState {
+    fn stop_poller(&mut self) {
+        self.stopping = true;
+        if let Some(poller) = self.poller.take() {
+            let _ = poller.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+impl Inner {
+    fn apply_lease(&mut self, lease: Lease) {
+        let end = humantime::format_rfc3339_seconds(lease.end);
+        let reason = format!("an operator has released the driver until {end}");
+        for source in self.vendors.values_mut() {
+            source.stop_poller();
+            if source.tracker.backend.state != BackendState::Absent {
+                source
+                    .tracker
+                    .apply(PollerMessage::Stopped(StopReason::Released(reason.clone())), Instant::now());
+                source.logged.state = BackendState::Released;
+            }
+        }
+        (self.lease, self.inventory) = (Some(lease), None);
+    }
+
+    fn end_lease(&mut self) -> bool {
+        let ended = self.lease.take().is_some();
+        if ended {
+            self.vendors.values_mut().for_each(|source| source.tracker.reclaim(Instant::now()));
+            self.inventory = None;
+        }
+        ended
+    }
+}
+
+impl SharedState {
+    pub fn new(damage: &Damage) -> Self {
+        let vendors = Vendor::ALL.map(|vendor| {
+            let mut tracker = Tracker::new(vendor, Instant::now());
+            tracker.inherited.clone_from(damage);
+            (vendor, VendorState { logged: tracker.backend.clone(), tracker, poller: None, stopping: false })
+        });
+        let state = Inner {
+            vendors: vendors.into(),
+            inventory: None,
+            incidents: VecDeque::new(),
+            lease: None,
+            granted: Vec::new(),
+            leases: 0,
+            closed: false,
+        };
+        Self { state: Mutex::new(state), changed: Condvar::new() }
+    }
+
+    fn state(&self) -> MutexGuard<'_, Inner> {
+        let mut state = locked(&self.state);
+        if state.lease.is_some_and(|lease| lease.deadline <= Instant::now()) {
+            state.end_lease();
+        }
+        state
+    }
+
+    /// Applies a poller's message, and logs the back end's state if it changed.
+    pub fn apply_message(&self, vendor: Vendor, message: PollerMessage) {
+        let mut guard = self.state();
+        let state = &mut *guard;
+        let Some(source) = state.vendors.get_mut(&vendor).filter(|source| !source.stopping) else { return };
+        let (tracker, now) = (&mut source.tracker, Instant::now());
+        if let PollerMessage::Xid(xid) = &message {
+            let sequence = state.incidents.back().map_or(0, |last| last.sequence) + 1;
+            state.incidents.extend(tracker.record_xid(xid).map(|incident| Incident { sequence, ..incident }));
+            state.incidents.drain(..state.incidents.len().saturating_sub(MAX_INCIDENTS));
+        } else {
+            tracker.apply(message, now);
+        }
+        tracker.age(now);
+        state.inventory = None;
+        let backend = tracker.backend.clone();
+        let before = std::mem::replace(&mut source.logged, backend.clone());
+        drop(guard);
+        log_change(&before, &backend);
+    }
+
+    pub fn latest(&self) -> Arc<Inventory> {
+        let mut guard = self.state();
+        let Inner { vendors, inventory, incidents, lease, leases, .. } = &mut *guard;
+        let now = Instant::now();
+        for source in vendors.values_mut() {
+            if source.tracker.age(now) {
+                *inventory = None;
+            }
+        }
+        let build = || {
+            let mut cards: Vec<_> = vendors.values().flat_map(|source| source.tracker.gpus()).collect();
+            cards.sort_by_key(|card| (card.pci, card.parent.is_some()));
+            Arc::new(Inventory {
+                cards,
+                backends: vendors.values().map(|source| source.tracker.backend.clone()).collect(),
+                incidents: incidents.iter().cloned().collect(),
+                released: lease.is_some(),
+                leases: *leases,
+            })
+        };
+        inventory.get_or_insert_with(build).clone()
+    }
+
+    /// Sleeps for `pause`, or until a running lease ends. Returns false if the daemon is stopping.
+    pub fn wait_to_restart(&self, vendor: Vendor, pause: Duration) -> bool {
+        let due = Instant::now() + pause;
+        loop {
+            let mut guard = self.state();
+            let Inner { vendors, lease, closed, .. } = &mut *guard;
+            let Some(source) = vendors.get_mut(&vendor).filter(|_| !*closed) else { return false };
+            let left = lease.map_or(due, |lease| lease.deadline).saturating_duration_since(Instant::now());
+            if lease.is_none() && (source.stopping || left.is_zero()) {
+                source.stopping = false;
+                return true;
+            }
+            drop(self.changed.wait_timeout(guard, left).unwrap_or_else(PoisonError::into_inner));
+        }
+    }
+
+    /// Keeps a new poller's socket, so that it can be stopped. Returns whether the poller may load the driver.
+    pub fn register_poller(&self, vendor: Vendor, poller: UnixStream) -> bool {
+        let mut state = self.state();
+        state.inventory = None;
+        let source = state.vendors.get_mut(&vendor).filter(|source| !source.stopping);
+        source
+            .map(|source| (source.poller, source.tracker.backend.holds_driver) = (Some(poller), true))
+            .is_some()
+    }
+
+    /// Records that the poller has exited, and so has closed the driver's files.
+    pub fn unregister_poller(&self, vendor: Vendor) {
+        let mut state = self.state();
+        state.inventory = None;
+        if let Some(source) = state.vendors.get_mut(&vendor) {
+            (source.poller, source.tracker.backend.holds_driver) = (None, false);
+        }
+    }
+
+    /// Tells the pollers and their supervisors to exit.
+    pub fn close(&self) {
+        let mut state = self.state();
+        state.closed = true;
+        state.vendors.values_mut().for_each(VendorState::stop_poller);
+        self.changed.notify_all();
+    }
+}
+
+impl Control {
+    #[cfg(test)]
+    pub(crate) fn of_nothing() -> Self {
+        Self(Arc::new(SharedState::new(&Default::default())))
+    }
+
+    /// Stops the pollers, and starts none for `length`. The result has the end of the longest lease.
+    /// [`Backend::holds_driver`] tells when the pollers have exited.
+    pub fn release(&self, length: Duration) -> Lease {
+        let (end, deadline) = (SystemTime::now() + length, Instant::now() + length);
+        let mut state = self.0.state();
+        let micros = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
+        let number = u64::try_from(micros).unwrap_or(0).max(state.leases + 1);
+        state.leases = number;
+        state.granted.retain(|lease| lease.deadline > Instant::now());
+        state.granted.push(Lease { number, end, deadline });
+        let longer = state.lease.filter(|earlier| earlier.deadline > deadline);
+        let (end, deadline) = longer.map_or((end, deadline), |earlier| (earlier.end, earlier.deadline));
+        let lease = Lease { number, end, deadline };
+        state.apply_lease(lease);
+        self.0.changed.notify_all();
+        lease
+    }
+
+    /// Ends the lease with this number, or all of them. Returns whether any was running.
+    pub fn reclaim(&self, number: Option<u64>) -> bool {
+        let mut state = self.0.state();
+        let was_released = state.lease.is_some();
+        state
+            .granted
+            .retain(|lease| number.is_some_and(|it| it != lease.number) && lease.deadline > Instant::now());
+        match state.granted.iter().max_by_key(|lease| lease.deadline) {
+            Some(&longest) => state.apply_lease(longest),
+            None => _ = state.end_lease(),
+        }
+        self.0.changed.notify_all();
+        was_released
+    }
+}
+
+impl std::fmt::Debug for Control {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("Control")
+    }
+}
+
+fn log_change(before: &Backend, Backend { vendor, state, reason, driver_version, .. }: &Backend) {
+    if let (Some(old), Some(new)) = (&before.driver_version, driver_version)
+        && old != new
+    {
+        tracing::info!("the {vendor} driver has changed from {old} to {new}");
+    }
+    if (before.state, &before.reason) == (*state, reason) {
+        return;
+    }
+    match state {
+        BackendState::Failed | BackendState::Degraded => tracing::warn!("{vendor} devices: {reason}"),
+        BackendState::Absent if before.state == BackendState::Starting => tracing::debug!("{reason}"),
+        BackendState::Absent | BackendState::Released => tracing::info!("{vendor} devices: {reason}"),
+        BackendState::Active => tracing::info!("{vendor} devices answer"),
+        BackendState::Starting => {}
+    }
+}
