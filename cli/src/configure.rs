@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 use gputally_daemon::server::Operators;
 use gputally_daemon::settings::{AmdBackend, File};
-use gputally_daemon::{Config, Mode, Settings, devices};
+use gputally_daemon::{Config, Mode, Settings};
 
 use crate::arguments::{self, DEFAULT_RUNTIME_DIR, Drivers};
 use crate::print;
@@ -59,7 +59,7 @@ pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Resul
         }
     });
     (settings.runtime_dir, settings.state_dir) = (Some(runtime_dir.clone()), Some(state_dir.clone()));
-    Ok((config(runtime_dir, Some(state_dir), settings, Mode::Service), operators))
+    Ok((Config { runtime_dir, state_dir: Some(state_dir), settings, mode: Mode::Service }, operators))
 }
 
 /// The daemon of `gputally run`.
@@ -69,17 +69,8 @@ pub fn private(run: &arguments::Run, runtime_dir: &Path) -> Result<Config> {
 
 /// A private daemon with the drivers and thresholds of these settings.
 pub fn private_from(Settings { devices, verdicts, .. }: Settings, runtime_dir: &Path) -> Config {
-    config(runtime_dir.into(), None, Settings { devices, verdicts, ..Settings::default() }, Mode::Private)
-}
-
-fn config(runtime_dir: PathBuf, state_dir: Option<PathBuf>, settings: Settings, mode: Mode) -> Config {
-    let drivers = settings.devices.clone();
-    let devices = devices::Options {
-        sysfs: drivers.sysfs,
-        nvml_library: drivers.nvml_library,
-        amd_backend: drivers.amd_backend,
-    };
-    Config { runtime_dir, state_dir, settings, devices, mode }
+    let settings = Settings { devices, verdicts, ..Settings::default() };
+    Config { runtime_dir: runtime_dir.into(), state_dir: None, settings, mode: Mode::Private }
 }
 
 /// Each problem gets a line of its own: the last one as the error.

@@ -51,8 +51,6 @@ pub struct Config {
     pub state_dir: Option<PathBuf>,
     /// The configuration file's keys, with the flags applied.
     pub settings: Settings,
-    /// Where to find the drivers.
-    pub devices: devices::Options,
     /// Whose processes it counts.
     pub mode: Mode,
 }

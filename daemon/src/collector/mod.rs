@@ -94,7 +94,7 @@ pub(crate) struct Handle {
 
 impl Handle {
     pub fn start(listeners: Listeners, config: Config) -> io::Result<Self> {
-        let Config { state_dir, settings, devices, mode, .. } = config;
+        let Config { state_dir, settings, mode, .. } = config;
         let state_dir = state_dir.filter(|_| settings.history.enabled);
         let opened = state_dir.map(|directory| History::start(directory, settings.history.clone()));
         let (history, restored) = opened.transpose()?.unzip();
@@ -111,7 +111,7 @@ impl Handle {
             sources.sweep(Scope::Everyone);
         }
         let (device_events, damage) = DeviceEvents::resume(&restored.health);
-        let drivers = Devices::start(devices, &damage);
+        let drivers = Devices::start(&settings.devices, &damage);
         let sequence = events::serial_number(restored.latest_sequence, clock.wall(clock.now()));
         let (events, resuming) = (Events::new(sequence), !restored.jobs.is_empty());
         if resuming {

@@ -7,7 +7,7 @@ use gputally_model::report::{HealthState, Vendor};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
-use super::driver::{GpuInfo, GpuSample, GpuSlot, ReadError};
+use super::driver::{GpuInfo, GpuSample, GpuSlot, ReadError, Result};
 use super::energy::EnergyMeter;
 use super::health::{Health, UNREAD};
 use super::inventory::{Card, Detail, Reading, ReadingStatus};
@@ -146,12 +146,11 @@ impl DeviceState {
     /// Records that no samples arrive. A loss that the driver has reported says more, so it is kept.
     pub fn mark_silent(&mut self, state: HealthState, reason: &str) {
         let lost = state == HealthState::Lost;
-        self.mark(&if lost { ReadError::lost(reason) } else { ReadError::stale(reason) }, |status| {
-            match status {
-                ReadingStatus::Ok | ReadingStatus::Stale => true,
-                ReadingStatus::Unsupported => lost,
-                ReadingStatus::Lost => false,
-            }
+        let fault = if lost { ReadError::lost(reason) } else { ReadError::stale(reason) };
+        self.mark(&fault, |status| match status {
+            ReadingStatus::Ok | ReadingStatus::Stale => true,
+            ReadingStatus::Unsupported => lost,
+            ReadingStatus::Lost => false,
         });
         if self.gpu.health.state != HealthState::Lost {
             self.gpu.health = Health::new(state, reason);
@@ -178,34 +177,14 @@ impl DeviceState {
     }
 
     fn mark(&mut self, fault: &ReadError, replaces: impl Fn(ReadingStatus) -> bool + Copy) {
-        let Self { gpu, .. } = self;
-        let detail = &mut gpu.detail;
-        for reading in [
-            &mut gpu.utilization,
-            &mut gpu.power_watts,
-            &mut gpu.power_limit_watts,
-            &mut gpu.energy_joules,
-            &mut gpu.temperature_celsius,
-            &mut detail.sm_activity,
-            &mut detail.sm_occupancy,
-            &mut detail.tensor_activity,
-            &mut detail.memory_activity,
-            &mut detail.sm_clock_hertz,
-            &mut detail.memory_clock_hertz,
-        ] {
-            reading.mark(fault, replaces);
+        // A macro, because the readings have different types.
+        macro_rules! mark {
+            ($owner:expr, $($reading:ident),*) => { $($owner.$reading.mark(fault, replaces);)* };
         }
-        for reading in [
-            &mut gpu.memory_used_bytes,
-            &mut gpu.memory_total_bytes,
-            &mut detail.ecc_corrected,
-            &mut detail.ecc_uncorrected,
-        ] {
-            reading.mark(fault, replaces);
-        }
-        detail.throttles.mark(fault, replaces);
-        detail.xid_watch.mark(fault, replaces);
-        gpu.processes.mark(fault, replaces);
+        mark!(self.gpu, utilization, memory_used_bytes, memory_total_bytes, temperature_celsius, processes);
+        mark!(self.gpu, power_watts, power_limit_watts, energy_joules);
+        mark!(self.gpu.detail, sm_activity, sm_occupancy, tensor_activity, memory_activity, throttles);
+        mark!(self.gpu.detail, sm_clock_hertz, memory_clock_hertz, ecc_corrected, ecc_uncorrected, xid_watch);
         self.last_seen = None;
     }
 }
@@ -215,7 +194,7 @@ impl<T> Reading<T> {
         (self.status, &self.reason)
     }
 
-    fn record(&mut self, result: Result<T, ReadError>, at: Instant) {
+    fn record(&mut self, result: Result<T>, at: Instant) {
         match result {
             Ok(value) => {
                 *self = Self {

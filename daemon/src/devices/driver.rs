@@ -23,12 +23,12 @@ pub trait Driver: Sized + Send + Sync + 'static {
     fn open(config: &PollerConfig) -> Result<Self, StopReason>;
 
     /// The slots that hold a GPU now. An error ends the poller, so that the driver is loaded again.
-    fn slots(&self) -> Result<Vec<GpuSlot>, ReadError>;
+    fn slots(&self) -> Result<Vec<GpuSlot>>;
 
     /// The card in a slot, then its partitions.
-    fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Self::Handle)>, ReadError>;
+    fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Self::Handle)>>;
 
-    fn processes(&self, device: &Self::Handle) -> Result<Vec<CardProcess>, ReadError>;
+    fn processes(&self, device: &Self::Handle) -> Result<Vec<CardProcess>>;
 
     fn sensors(&self, device: &Self::Handle) -> Sensors;
 
@@ -64,7 +64,7 @@ pub enum PollerMessage {
     Loaded(Option<String>),
     Slots(Vec<GpuSlot>),
     /// Sent before the samples, so that a GPU that hangs at once is still listed.
-    Devices(GpuSlot, Result<Vec<GpuInfo>, ReadError>),
+    Devices(GpuSlot, Result<Vec<GpuInfo>>),
     Sample(Box<GpuSample>),
     /// The slot's polling round is complete.
     Done(GpuSlot),
@@ -106,29 +106,29 @@ pub struct GpuSample {
     pub began: Duration,
     pub sensors: Sensors,
     /// `None` in the rounds that leave the list out.
-    pub processes: Option<Result<Vec<CardProcess>, ReadError>>,
+    pub processes: Option<Result<Vec<CardProcess>>>,
     /// `None` in the rounds that leave these counts out.
     pub memory_health: Option<MemoryHealth>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Sensors {
-    pub utilization: Result<f64, ReadError>,
-    pub memory_used: Result<u64, ReadError>,
-    pub memory_total: Result<u64, ReadError>,
-    pub power: Result<f64, ReadError>,
-    pub temperature: Result<f64, ReadError>,
-    pub power_limit: Result<f64, ReadError>,
+    pub utilization: Result<f64>,
+    pub memory_used: Result<u64>,
+    pub memory_total: Result<u64>,
+    pub power: Result<f64>,
+    pub temperature: Result<f64>,
+    pub power_limit: Result<f64>,
     /// The driver's own counter, in joules. Where it is unsupported, power is integrated.
-    pub energy: Result<f64, ReadError>,
-    pub sm_activity: Result<f64, ReadError>,
-    pub sm_occupancy: Result<f64, ReadError>,
-    pub tensor_activity: Result<f64, ReadError>,
-    pub memory_activity: Result<f64, ReadError>,
-    pub sm_clock: Result<f64, ReadError>,
-    pub memory_clock: Result<f64, ReadError>,
-    pub throttles: Result<Vec<Throttle>, ReadError>,
-    pub xid_watch: Result<(), ReadError>,
+    pub energy: Result<f64>,
+    pub sm_activity: Result<f64>,
+    pub sm_occupancy: Result<f64>,
+    pub tensor_activity: Result<f64>,
+    pub memory_activity: Result<f64>,
+    pub sm_clock: Result<f64>,
+    pub memory_clock: Result<f64>,
+    pub throttles: Result<Vec<Throttle>>,
+    pub xid_watch: Result<()>,
 }
 
 impl Sensors {
@@ -157,8 +157,8 @@ impl Sensors {
 
 #[derive(Serialize, Deserialize)]
 pub struct MemoryHealth {
-    pub ecc_corrected: Result<u64, ReadError>,
-    pub ecc_uncorrected: Result<u64, ReadError>,
+    pub ecc_corrected: Result<u64>,
+    pub ecc_uncorrected: Result<u64>,
     /// Other memory defects, such as rows that wait to be remapped.
     pub defects: Vec<String>,
 }
@@ -179,6 +179,8 @@ pub struct XidEvent {
     /// The compute instance within that, if any.
     pub compute_instance: Option<u32>,
 }
+
+pub type Result<T, E = ReadError> = std::result::Result<T, E>;
 
 /// Why a reading has no value.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -202,10 +204,7 @@ impl ReadError {
 }
 
 /// The first reading, or the second where the first is not offered.
-pub fn or_else<T>(
-    first: Result<T, ReadError>,
-    second: impl FnOnce() -> Result<T, ReadError>,
-) -> Result<T, ReadError> {
+pub fn or_else<T>(first: Result<T>, second: impl FnOnce() -> Result<T>) -> Result<T> {
     match first {
         Err(fault) if fault.status == ReadingStatus::Unsupported => second(),
         other => other,
@@ -223,49 +222,49 @@ pub fn monotonic() -> Duration {
 }
 
 /// A fraction from a driver's percentage.
-pub fn fraction(percent: impl Into<i128>) -> Result<f64, ReadError> {
+pub fn fraction(percent: impl Into<i128>) -> Result<f64> {
     scaled(percent.into(), 100.0, 0.0..=1.0)
 }
 
 /// Watts from a number with `per_watt` units to the watt.
-pub fn watts(raw: impl Into<i128>, per_watt: f64) -> Result<f64, ReadError> {
+pub fn watts(raw: impl Into<i128>, per_watt: f64) -> Result<f64> {
     scaled(raw.into(), per_watt, 0.0..=MAX_WATTS)
 }
 
 /// Degrees Celsius from a number with `per_degree` units to the degree.
-pub fn celsius(raw: impl Into<i128>, per_degree: f64) -> Result<f64, ReadError> {
+pub fn celsius(raw: impl Into<i128>, per_degree: f64) -> Result<f64> {
     scaled(raw.into(), per_degree, -200.0..=250.0)
 }
 
 /// Hertz from a number with `unit` hertz to the unit.
-pub fn hertz(raw: impl Into<i128>, unit: f64) -> Result<f64, ReadError> {
+pub fn hertz(raw: impl Into<i128>, unit: f64) -> Result<f64> {
     let megahertz = scaled(raw.into(), 1e6 / unit, 0.0..=50_000.0)?;
     Ok((megahertz * 1e6).round())
 }
 
 /// Joules from a 64-bit counter with `per_joule` units to the joule. All ones in 16 or 32 bits is a valid count here.
-pub fn joules(raw: u64, per_joule: f64) -> Result<f64, ReadError> {
+pub fn joules(raw: u64, per_joule: f64) -> Result<f64> {
     if raw >> 62 == 0 { Ok(raw as f64 / per_joule) } else { Err(impossible(raw.into())) }
 }
 
 /// An amount of device memory, or a count of errors.
-pub fn bytes(raw: impl Into<i128>) -> Result<u64, ReadError> {
+pub fn bytes(raw: impl Into<i128>) -> Result<u64> {
     let raw = not_all_ones(raw.into())?;
     u64::try_from(raw).ok().filter(|bytes| bytes >> 50 == 0).ok_or_else(|| impossible(raw))
 }
 
 /// A set of flags.
-pub fn mask(raw: u64) -> Result<u64, ReadError> {
+pub fn mask(raw: u64) -> Result<u64> {
     not_all_ones(raw.into()).map(|_| raw)
 }
 
-fn scaled(raw: i128, per_unit: f64, possible: RangeInclusive<f64>) -> Result<f64, ReadError> {
+fn scaled(raw: i128, per_unit: f64, possible: RangeInclusive<f64>) -> Result<f64> {
     let value = not_all_ones(raw)? as f64 / per_unit;
     if possible.contains(&value) { Ok(value) } else { Err(impossible(raw)) }
 }
 
 /// Drivers and firmware say "not available" with all ones, in whichever width their field has.
-fn not_all_ones(raw: i128) -> Result<i128, ReadError> {
+fn not_all_ones(raw: i128) -> Result<i128> {
     if [u16::MAX.into(), u32::MAX.into(), u64::MAX.into(), -1].contains(&raw) {
         return Err(ReadError::unsupported(format!("the driver gave {raw}, which means not available")));
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::driver::{MAX_WATTS, ReadError, SILENCE_TIMEOUT};
+use super::driver::{MAX_WATTS, ReadError, Result, SILENCE_TIMEOUT};
 use super::inventory::ReadingStatus;
 
 /// A counter moves in steps, so a reading can hold energy from this long before the last one.
@@ -38,12 +38,7 @@ impl CounterSample {
 
 impl EnergyMeter {
     /// Takes one round's readings, and gives the joules since the first round.
-    pub fn read(
-        &mut self,
-        counter: Result<f64, ReadError>,
-        watts: &Result<f64, ReadError>,
-        at: Instant,
-    ) -> Result<f64, ReadError> {
+    pub fn read(&mut self, counter: Result<f64>, watts: &Result<f64>, at: Instant) -> Result<f64> {
         let earlier = self.power.take();
         match counter {
             Ok(counter) => self.follow(counter, at),

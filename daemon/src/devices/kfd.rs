@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use gputally_model::report::PciAddress;
 
-use super::driver::{self, ReadError};
+use super::driver::{self, ReadError, Result};
 use super::inventory::CardProcess;
 use super::sysfs::{entries, number, text};
 
@@ -25,7 +25,7 @@ pub struct Node {
 
 impl Node {
     /// The memory that a runtime finds on this node.
-    pub fn memory_bytes(&self) -> Result<u64, ReadError> {
+    pub fn memory_bytes(&self) -> Result<u64> {
         let size = property::<u64>(&text(&self.dir.join("mem_banks/0/properties"))?, "size_in_bytes");
         driver::bytes(size.ok_or_else(|| ReadError::unsupported("KFD does not give the size of its memory"))?)
     }
@@ -60,7 +60,7 @@ pub fn nodes(sysfs: &Path) -> Vec<Node> {
 
 /// The processes with memory or a queue on a node. KFD has files for a process on every GPU that it could use, so their
 /// existence proves nothing.
-pub fn processes(sysfs: &Path, node: &Node) -> Result<Vec<CardProcess>, ReadError> {
+pub fn processes(sysfs: &Path, node: &Node) -> Result<Vec<CardProcess>> {
     let id = node.gpu_id;
     let process = |(pid, dir): (u32, PathBuf)| {
         let memory_bytes = number(&dir.join(format!("vram_{id}"))).and_then(driver::bytes).ok();

@@ -34,7 +34,7 @@ pub use inventory::{
 pub use poller::poller_main;
 use shared::SharedState;
 pub use shared::{Control, Lease};
-pub use supervisor::{Options, POLLER_COMMAND};
+pub use supervisor::POLLER_COMMAND;
 pub use visible::Visible;
 
 /// The running pollers. Dropping this stops them, without waiting.
@@ -44,12 +44,12 @@ pub struct Devices {
 
 impl Devices {
     /// Starts polling. A back end that cannot start says so in its [`Backend`] and in the log.
-    pub fn start(options: Options, damage: &Damage) -> Self {
+    pub fn start(settings: &crate::settings::Devices, damage: &Damage) -> Self {
         let shared = Arc::new(SharedState::new(damage));
         for vendor in Vendor::ALL {
-            let (options, state) = (options.clone(), shared.clone());
+            let (settings, state) = (settings.clone(), shared.clone());
             let thread = std::thread::Builder::new().name(format!("{vendor} devices"));
-            if let Err(error) = thread.spawn(move || supervisor::supervise(vendor, &options, &state)) {
+            if let Err(error) = thread.spawn(move || supervisor::supervise(vendor, &settings, &state)) {
                 let reason = StopReason::Failed(format!("cannot start a thread: {error}"));
                 shared.apply_message(vendor, PollerMessage::Stopped(reason));
             }

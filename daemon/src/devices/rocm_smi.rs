@@ -13,7 +13,7 @@ use rocm_smi_lib::{IntoRocmErr, RocmErr};
 
 use super::amd::Amd;
 use super::driver::{
-    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Sensors, StopReason,
+    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Result, Sensors, StopReason,
 };
 use super::inventory::{CardProcess, ReadingStatus};
 use super::resolve::amd_uuid;
@@ -34,7 +34,7 @@ struct RsmiDevice {
 pub struct Handle {
     kernel: <Amd as Driver>::Handle,
     /// The library's number for a card. A partition has none.
-    index: Result<Option<u32>, ReadError>,
+    index: Result<Option<u32>>,
 }
 
 /// Calls a function of the library whose last argument is where it writes one number.
@@ -68,14 +68,14 @@ impl Driver for RocmSmi {
         Ok(Self { kernel, slots, cards })
     }
 
-    fn slots(&self) -> Result<Vec<GpuSlot>, ReadError> {
+    fn slots(&self) -> Result<Vec<GpuSlot>> {
         match self.kernel.slots()? {
             slots if slots == self.slots => Ok(slots),
             _ => Err(ReadError::stale("they have changed, so ROCm SMI is being started again")),
         }
     }
 
-    fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>, ReadError> {
+    fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>> {
         let join = |(identity, kernel): (GpuInfo, _)| {
             let card =
                 identity.pci.filter(|_| identity.parent.is_none()).and_then(|pci| self.cards.get(&pci));
@@ -91,7 +91,7 @@ impl Driver for RocmSmi {
         Ok(self.kernel.devices(slot)?.into_iter().map(join).collect())
     }
 
-    fn processes(&self, device: &Handle) -> Result<Vec<CardProcess>, ReadError> {
+    fn processes(&self, device: &Handle) -> Result<Vec<CardProcess>> {
         self.kernel.processes(&device.kernel)
     }
 
@@ -128,7 +128,7 @@ impl Driver for RocmSmi {
 
 /// Replaces the kernel's reading with the library's, unless the library has no such sensor. The library is not asked
 /// about a card that is suspended, being reset or gone.
-fn replace<T>(reading: &mut Result<T, ReadError>, library: impl FnOnce() -> Result<T, ReadError>) {
+fn replace<T>(reading: &mut Result<T>, library: impl FnOnce() -> Result<T>) {
     if reading.as_ref().is_err_and(|error| error.status != ReadingStatus::Unsupported) {
         return;
     }

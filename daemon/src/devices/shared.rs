@@ -74,9 +74,8 @@ impl Inner {
         for source in self.vendors.values_mut() {
             source.stop_poller();
             if source.tracker.backend.state != BackendState::Absent {
-                source
-                    .tracker
-                    .apply(PollerMessage::Stopped(StopReason::Released(reason.clone())), Instant::now());
+                let released = PollerMessage::Stopped(StopReason::Released(reason.clone()));
+                source.tracker.apply(released, Instant::now());
                 source.logged.state = BackendState::Released;
             }
         }
@@ -184,10 +183,9 @@ impl SharedState {
     pub fn register_poller(&self, vendor: Vendor, poller: UnixStream) -> bool {
         let mut state = self.state();
         state.inventory = None;
-        let source = state.vendors.get_mut(&vendor).filter(|source| !source.stopping);
-        source
-            .map(|source| (source.poller, source.tracker.backend.holds_driver) = (Some(poller), true))
-            .is_some()
+        let Some(source) = state.vendors.get_mut(&vendor).filter(|it| !it.stopping) else { return false };
+        (source.poller, source.tracker.backend.holds_driver) = (Some(poller), true);
+        true
     }
 
     /// Records that the poller has exited, and so has closed the driver's files.

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,7 @@ use rustix::net::RecvFlags;
 use super::driver::{PollerConfig, PollerMessage, StopReason};
 use super::shared::SharedState;
 use super::{amd, nvidia};
+use crate::settings;
 
 /// The hidden subcommand, without arguments, that must call [`poller_main`](super::poller_main).
 pub const POLLER_COMMAND: &str = "poll-devices";
@@ -35,30 +36,19 @@ const MAX_LINE_BYTES: u64 = 16 << 20;
 /// A round's messages come in a burst, and waking for each would be most of an idle daemon's cost.
 const BATCH_DELAY: Duration = Duration::from_millis(5);
 
-/// Where to find the drivers.
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// Where sysfs is mounted.
-    pub sysfs: PathBuf,
-    /// The NVML library, in place of the one on the loader's path.
-    pub nvml_library: Option<PathBuf>,
-    /// How AMD's GPUs are read.
-    pub amd_backend: crate::settings::AmdBackend,
-}
-
 /// Runs until the shared state is closed.
-pub fn supervise(vendor: Vendor, options: &Options, shared: &SharedState) {
+pub fn supervise(vendor: Vendor, settings: &settings::Devices, shared: &SharedState) {
     let mut backoff = MIN_BACKOFF;
     // Some systems have NVML but no sign of its kernel driver, so it gets one try in any case.
     let mut try_anyway = vendor == Vendor::Nvidia;
     loop {
         let present = match vendor {
-            Vendor::Nvidia => nvidia::present(&options.sysfs),
-            Vendor::Amd => amd::present(&options.sysfs),
+            Vendor::Nvidia => nvidia::present(&settings.sysfs),
+            Vendor::Amd => amd::present(&settings.sysfs),
         };
         let began = Instant::now();
         let (stopped, child) = if present || try_anyway {
-            run(vendor, options, shared)
+            run(vendor, settings, shared)
         } else {
             (StopReason::Absent(format!("no {vendor} driver")), None)
         };
@@ -82,14 +72,14 @@ pub fn supervise(vendor: Vendor, options: &Options, shared: &SharedState) {
 }
 
 /// Runs one poller until it stops. The child, if any, has been killed but maybe not reaped.
-fn run(vendor: Vendor, options: &Options, shared: &SharedState) -> (StopReason, Option<Child>) {
+fn run(vendor: Vendor, settings: &settings::Devices, shared: &SharedState) -> (StopReason, Option<Child>) {
     let (socket, mut child) = match spawn() {
         Ok(started) => started,
         Err(error) => {
             return (StopReason::Failed(format!("cannot start the poller {PROGRAM}: {error}")), None);
         }
     };
-    let outcome = forward_messages(vendor, options, &socket, shared);
+    let outcome = forward_messages(vendor, settings, &socket, shared);
     let _ = child.kill();
     let stopped = match outcome {
         Ok(Some(stopped)) => stopped,
@@ -125,7 +115,7 @@ fn spawn() -> io::Result<(UnixStream, Child)> {
 /// Configures the poller and forwards its messages. Returns its reason for stopping, if it sends one.
 fn forward_messages(
     vendor: Vendor,
-    options: &Options,
+    settings: &settings::Devices,
     mut socket: &UnixStream,
     shared: &SharedState,
 ) -> io::Result<Option<StopReason>> {
@@ -135,14 +125,9 @@ fn forward_messages(
     socket.set_read_timeout(Some(POLLER_TIMEOUT))?;
     // The loader looks for a bare name on its own path, and never in the working directory.
     let library = |file: &Path| if file.is_file() { Path::new(".").join(file) } else { file.to_owned() };
-    let nvml_library = options.nvml_library.as_deref().map(|file| library(file).into());
-    let config = PollerConfig {
-        vendor,
-        sysfs: options.sysfs.clone().into(),
-        nvml_library,
-        amd_backend: options.amd_backend,
-    };
-    let mut line = serde_json::to_vec(&config)?;
+    let nvml_library = settings.nvml_library.as_deref().map(|file| library(file).into());
+    let (sysfs, amd_backend) = (settings.sysfs.clone().into(), settings.amd_backend);
+    let mut line = serde_json::to_vec(&PollerConfig { vendor, sysfs, nvml_library, amd_backend })?;
     line.push(b'\n');
     socket.write_all(&line)?;
 

@@ -6,29 +6,29 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
-use super::driver::ReadError;
+use super::driver::{ReadError, Result};
 
 /// A sysfs file holds a page at most.
 const MAX_PAGE_BYTES: u64 = 64 << 10;
 
-pub fn contents(file: &Path) -> Result<Vec<u8>, ReadError> {
+pub fn contents(file: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = File::open(file).and_then(|opened| opened.take(MAX_PAGE_BYTES).read_to_end(&mut bytes));
     read.map(|_| bytes).map_err(|error| fault(file, &error))
 }
 
 /// A file's contents, trimmed.
-pub fn text(file: &Path) -> Result<String, ReadError> {
+pub fn text(file: &Path) -> Result<String> {
     Ok(String::from_utf8_lossy(&contents(file)?).trim().to_owned())
 }
 
 /// A file's decimal number.
-pub fn number(file: &Path) -> Result<i128, ReadError> {
+pub fn number(file: &Path) -> Result<i128> {
     text(file)?.parse().map_err(|_| ReadError::stale(format!("{} does not hold a number", name(file))))
 }
 
 /// The entries of a directory that are named `prefix` and a number, in the numbers' order.
-pub fn entries(dir: &Path, prefix: &str) -> Result<Vec<(u32, PathBuf)>, ReadError> {
+pub fn entries(dir: &Path, prefix: &str) -> Result<Vec<(u32, PathBuf)>> {
     let numbered = |entry: fs::DirEntry| {
         Some((entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok()?, entry.path()))
     };

@@ -23,7 +23,6 @@ pub struct Tracker {
     /// Hardware faults that an earlier daemon recorded. Each is given to its GPU when that is first listed.
     pub inherited: super::health::Damage,
     entries: BTreeMap<String, DeviceState>,
-
     /// `None` until the running poller has listed them.
     slots: Option<BTreeMap<GpuSlot, SlotState>>,
     /// When tracking began, or the last lease ended.
@@ -81,11 +80,8 @@ impl Tracker {
                 let slots = self.slots.get_or_insert_default();
                 slots.retain(|slot, _| listed.contains(slot));
                 for slot in &listed {
-                    slots.entry(slot.clone()).or_insert(SlotState {
-                        last_seen: now,
-                        had_a_round: false,
-                        fault: None,
-                    });
+                    let new = SlotState { last_seen: now, had_a_round: false, fault: None };
+                    slots.entry(slot.clone()).or_insert(new);
                 }
                 self.mark_missing(|slot| !listed.contains(slot), now);
             }
@@ -129,14 +125,15 @@ impl Tracker {
     pub fn age(&mut self, now: Instant) -> bool {
         let overdue = |since: Instant, limit| now.saturating_duration_since(since) > limit;
         let (before, count) = (self.backend.clone(), self.entries.len());
+        let is_silent = |since| overdue(since, SILENCE_TIMEOUT);
         let mut changed = false;
         for entry in self.entries.values_mut() {
             changed |= entry.remove_dead_processes();
-            if matches!(entry.presence, Presence::MissingSince(since) if overdue(since, SILENCE_TIMEOUT)) {
+            if matches!(entry.presence, Presence::MissingSince(since) if is_silent(since)) {
                 entry.mark_silent(HealthState::Lost, "the driver no longer lists the device");
                 entry.presence = Presence::LostSince(now);
                 changed = true;
-            } else if entry.last_seen.is_some_and(|last_seen| overdue(last_seen, SILENCE_TIMEOUT)) {
+            } else if entry.last_seen.is_some_and(is_silent) {
                 // A device that has left the list is silent too, and is about to be called lost.
                 let listed = matches!(entry.presence, Presence::In(_));
                 let state = if listed { HealthState::Unresponsive } else { HealthState::Unknown };
@@ -150,15 +147,9 @@ impl Tracker {
         });
 
         match &self.slots {
-            Some(slots)
-                if slots
-                    .values()
-                    .all(|slot| slot.had_a_round || overdue(slot.last_seen, SILENCE_TIMEOUT)) =>
-            {
+            Some(slots) if slots.values().all(|slot| slot.had_a_round || is_silent(slot.last_seen)) => {
                 let problem = |(slot, state): (&GpuSlot, &SlotState)| match &state.fault {
-                    _ if overdue(state.last_seen, SILENCE_TIMEOUT) => {
-                        Some(format!("GPU {} does not answer", slot.0))
-                    }
+                    _ if is_silent(state.last_seen) => Some(format!("GPU {} does not answer", slot.0)),
                     fault => fault.as_ref().map(|fault| format!("GPU {}: {}", slot.0, fault.reason)),
                 };
                 let mut problems: Vec<_> = slots.iter().filter_map(problem).collect();
@@ -169,10 +160,8 @@ impl Tracker {
                 self.set_state(state, problems.join("; "));
             }
             None if before.state == BackendState::Starting && overdue(self.began, START_TIMEOUT) => {
-                self.set_state(
-                    BackendState::Degraded,
-                    "the driver has not answered since the start".to_owned(),
-                );
+                let reason = "the driver has not answered since the start";
+                self.set_state(BackendState::Degraded, reason.to_owned());
             }
             _ => {}
         }

@@ -100,11 +100,7 @@ impl Writer {
                 }
                 Some(Request::Write) | None => self.report_losses(),
             }
-            let pause = if self.failed.is_some() {
-                RETRY_BACKOFF
-            } else {
-                MAX_CLEANUP_INTERVAL.min(self.settings.keep_for)
-            };
+            let pause = self.failed.map_or(MAX_CLEANUP_INTERVAL.min(keep_for), |_| RETRY_BACKOFF);
             request = match requests.recv_timeout(pause) {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 received => received.ok(),

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use gputally_model::report::{PciAddress, Vendor};
 
 use super::driver::{
-    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Sensors, StopReason,
+    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Result, Sensors, StopReason,
 };
 use super::inventory::{CardProcess, Partition, ReadingStatus};
 use super::kfd;
@@ -53,7 +53,7 @@ pub struct Amd {
 struct CardState {
     dir: PathBuf,
     /// Cached, because the file cannot be read during a reset. Zero if the card has no unique ID.
-    unique_id: Result<u64, ReadError>,
+    unique_id: Result<u64>,
     /// When the card was last found idle, which starts [`IDLE_BACKOFF`].
     idle_since: Option<Instant>,
 }
@@ -73,7 +73,7 @@ impl Driver for Amd {
         Ok(Self { sysfs: config.sysfs.clone().into(), known: Mutex::default() })
     }
 
-    fn slots(&self) -> Result<Vec<GpuSlot>, ReadError> {
+    fn slots(&self) -> Result<Vec<GpuSlot>> {
         let cards = cards(&self.sysfs);
         let mut known = self.known();
         known.retain(|pci, card| cards.contains_key(pci) && card.unique_id.is_ok());
@@ -87,7 +87,7 @@ impl Driver for Amd {
         Ok(known.keys().map(|pci| GpuSlot(pci.to_string())).collect())
     }
 
-    fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>, ReadError> {
+    fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>> {
         let known = self.known().clone();
         let card = PciAddress::parse(&slot.0).and_then(|pci| known.get_key_value(&pci));
         let (&pci, CardState { dir, unique_id, .. }) =
@@ -137,7 +137,7 @@ impl Driver for Amd {
         Ok(std::iter::once((card.clone(), handle(&nodes, false))).chain(partitions).collect())
     }
 
-    fn processes(&self, device: &Handle) -> Result<Vec<CardProcess>, ReadError> {
+    fn processes(&self, device: &Handle) -> Result<Vec<CardProcess>> {
         match &device.nodes[..] {
             [] => Err(ReadError::unsupported("KFD, which lists the processes, does not show this GPU")),
             [node] => kfd::processes(&self.sysfs, node),
@@ -183,7 +183,7 @@ impl Amd {
     }
 
     /// Fails if reading a sensor would wake the card, or keep it from suspending.
-    fn check_awake(&self, card: &Handle) -> Result<(), ReadError> {
+    fn check_awake(&self, card: &Handle) -> Result<()> {
         if text(&card.dir.join("power/runtime_status")).is_ok_and(|status| status.starts_with("suspend")) {
             return Err(ReadError::stale("the GPU is suspended to save power, and a reading would wake it"));
         }
@@ -197,7 +197,7 @@ impl Amd {
     }
 }
 
-fn unique_id(dir: &Path) -> Result<u64, ReadError> {
+fn unique_id(dir: &Path) -> Result<u64> {
     match text(&dir.join("unique_id")) {
         Ok(digits) => Ok(u64::from_str_radix(digits.trim_start_matches("0x"), 16).unwrap_or(0)),
         Err(fault) if fault.status == ReadingStatus::Unsupported => Ok(0),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::devices::driver::{self, MemoryHealth, ReadError, Sensors};
+use crate::devices::driver::{self, MemoryHealth, ReadError, Result, Sensors};
 use crate::devices::inventory::Throttle;
 use crate::devices::sysfs::{contents, entries, number, text};
 
@@ -14,7 +14,7 @@ const THROTTLES: [(u64, Throttle); 3] =
     [(0xffff_ffff, Throttle::PowerCap), (0xff_ffff << 32, Throttle::Thermal), (0xff << 56, Throttle::Other)];
 
 /// `awake` is an error if reading would wake the card.
-pub fn sensors(dir: &Path, awake: &Result<(), ReadError>) -> Sensors {
+pub fn sensors(dir: &Path, awake: &Result<()>) -> Sensors {
     let hwmon = entries(&dir.join("hwmon"), "hwmon").unwrap_or_default();
     let hwmon = hwmon.into_iter().next().map_or_else(|| dir.join("hwmon"), |(_, dir)| dir);
     let read = |dir: &Path, file: &str| awake.clone().and_then(|()| number(&dir.join(file)));
@@ -44,7 +44,7 @@ pub fn sensors(dir: &Path, awake: &Result<(), ReadError>) -> Sensors {
 }
 
 /// A 64-bit field of `gpu_metrics`, from its offset in each revision of format 1 that has it.
-fn metrics_field(metrics: &Result<Vec<u8>, ReadError>, offsets: &[(u8, usize)]) -> Result<u64, ReadError> {
+fn metrics_field(metrics: &Result<Vec<u8>>, offsets: &[(u8, usize)]) -> Result<u64> {
     let metrics = metrics.as_ref().map_err(ReadError::clone)?;
     let offset = offsets.iter().find(|(revision, _)| metrics.get(2..4) == Some(&[1, *revision]));
     let bytes = offset.and_then(|&(_, offset)| metrics.get(offset..)?.first_chunk());

@@ -8,7 +8,7 @@ use nvml_wrapper::enums::gpm::GpmMetricId;
 use nvml_wrapper::gpm::gpm_metrics_get;
 use nvml_wrapper::{Device, GpmSample};
 
-use crate::devices::driver::{ReadError, SILENCE_TIMEOUT};
+use crate::devices::driver::{ReadError, Result, SILENCE_TIMEOUT};
 use crate::devices::inventory::ReadingStatus;
 
 /// GPM renews its counters every 100 ms, so two samples must be further apart.
@@ -29,7 +29,7 @@ const METRICS: [GpmMetricId; 5] = [
 ];
 
 /// Fractions, in the order of [`METRICS`].
-pub type Activity = [Result<f64, ReadError>; METRICS.len()];
+pub type Activity = [Result<f64>; METRICS.len()];
 
 pub fn none(fault: &ReadError) -> Activity {
     METRICS.map(|_| Err(fault.clone()))
@@ -81,7 +81,7 @@ impl Sampler {
         card: &Device<'static>,
         instance: Option<u32>,
         utilization: Option<f64>,
-    ) -> Result<Option<Activity>, ReadError> {
+    ) -> Result<Option<Activity>> {
         if self.supported.is_none() {
             self.supported = Some(super::error::optional(card.gpm_support())?.unwrap_or(false));
         }
@@ -109,7 +109,7 @@ impl Sampler {
 }
 
 /// The counters are not read at one instant, so a percentage can be a little over 100.
-fn fraction(percent: f64) -> Result<f64, ReadError> {
+fn fraction(percent: f64) -> Result<f64> {
     if (0.0..=110.0).contains(&percent) { Ok((percent / 100.0).min(1.0)) } else { Err(invalid_value()) }
 }
 

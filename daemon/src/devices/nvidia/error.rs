@@ -2,11 +2,11 @@
 
 use nvml_wrapper::error::NvmlError;
 
-use crate::devices::driver::ReadError;
+use crate::devices::driver::{ReadError, Result};
 use crate::devices::inventory::ReadingStatus;
 
 /// `None` for what the card does not offer.
-pub fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, ReadError> {
+pub fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>> {
     match result.map_err(ReadError::from) {
         Err(fault) if fault.status == ReadingStatus::Unsupported => Ok(None),
         other => other.map(Some),

@@ -7,7 +7,7 @@ use nvml_wrapper::Device;
 
 use super::error::optional;
 use super::raw;
-use crate::devices::driver::{GpuInfo, ReadError};
+use crate::devices::driver::{GpuInfo, Result};
 use crate::devices::inventory::Partition;
 
 /// The driver's fixed table of capability files, with lines such as `gpu0/gi1/ci0/access 13`.
@@ -15,10 +15,7 @@ static MINORS: LazyLock<String> =
     LazyLock::new(|| fs::read_to_string("/proc/driver/nvidia-caps/mig-minors").unwrap_or_default());
 
 /// `None` if MIG is off.
-pub fn instances<'a>(
-    device: &Device<'a>,
-    card: &GpuInfo,
-) -> Result<Option<Vec<(GpuInfo, Device<'a>)>>, ReadError> {
+pub fn instances<'a>(device: &Device<'a>, card: &GpuInfo) -> Result<Option<Vec<(GpuInfo, Device<'a>)>>> {
     if optional(device.mig_mode())?.is_none_or(|mode| mode.current == 0) {
         return Ok(None);
     }

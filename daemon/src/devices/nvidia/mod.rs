@@ -23,8 +23,8 @@ use self::activity::Sampler;
 use self::error::optional;
 use self::xids::Listener;
 use super::driver::{
-    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Sensors, StopReason, XidEvent,
-    locked,
+    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Result, Sensors, StopReason,
+    XidEvent, locked,
 };
 use super::inventory::{CardProcess, Throttle};
 
@@ -73,7 +73,7 @@ pub struct Handle {
     device: Arc<Device<'static>>,
     role: Role,
     state: Arc<Mutex<CardState>>,
-    xid_watch: Result<(), ReadError>,
+    xid_watch: Result<()>,
 }
 
 enum Role {
@@ -105,11 +105,11 @@ impl Driver for Nvidia {
         })
     }
 
-    fn slots(&self) -> Result<Vec<GpuSlot>, ReadError> {
+    fn slots(&self) -> Result<Vec<GpuSlot>> {
         Ok((0..self.nvml.device_count()?).map(|index| GpuSlot(index.to_string())).collect())
     }
 
-    fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>, ReadError> {
+    fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>> {
         let index = slot.0.parse().map_err(|_| NvmlError::InvalidArg)?;
         let device =
             Arc::new(self.nvml.device_by_index(index).inspect_err(|error| self.detect_unload(error))?);
@@ -138,7 +138,7 @@ impl Driver for Nvidia {
         Ok(std::iter::once(handle(card, device.clone(), role)).chain(instances).collect())
     }
 
-    fn processes(&self, handle: &Handle) -> Result<Vec<CardProcess>, ReadError> {
+    fn processes(&self, handle: &Handle) -> Result<Vec<CardProcess>> {
         match handle.role {
             Role::MigCard => Err(ReadError::unsupported(INSTANCES_ONLY)),
             _ => processes::list(&handle.device, matches!(handle.role, Role::Whole)),
@@ -254,7 +254,7 @@ impl Nvidia {
 
 impl Handle {
     /// Fails for a MIG instance, so that the whole card's metrics appear only once.
-    fn card(&self) -> Result<&Device<'static>, ReadError> {
+    fn card(&self) -> Result<&Device<'static>> {
         match self.role {
             Role::Instance { .. } => Err(ReadError::unsupported(WHOLE_CARD_ONLY)),
             _ => Ok(&self.device),
@@ -262,7 +262,7 @@ impl Handle {
     }
 }
 
-fn identify(device: &Device, index: u32) -> Result<GpuInfo, ReadError> {
+fn identify(device: &Device, index: u32) -> Result<GpuInfo> {
     let uuid = optional(device.uuid())?;
     let pci = optional(device.pci_info())?.and_then(|pci| PciAddress::parse(&pci.bus_id));
     let id = uuid.clone().or(pci.map(|pci| pci.to_string()));
@@ -277,7 +277,7 @@ fn identify(device: &Device, index: u32) -> Result<GpuInfo, ReadError> {
     })
 }
 
-fn throttles(card: &Device) -> Result<Vec<Throttle>, ReadError> {
+fn throttles(card: &Device) -> Result<Vec<Throttle>> {
     let mask = ThrottleReasons::from_bits_retain(driver::mask(raw::throttle_mask(card)?)?);
     let named = THROTTLES.iter().filter(|(bits, _)| mask.intersects(*bits)).map(|(_, reason)| *reason);
     Ok(named.chain((!ThrottleReasons::all().contains(mask)).then_some(Throttle::Other)).collect())

@@ -8,7 +8,7 @@ use nvml_wrapper::error::NvmlError;
 
 use super::error::optional;
 use super::raw::{self, List};
-use crate::devices::driver::{self, ReadError};
+use crate::devices::driver::{self, ReadError, Result};
 use crate::devices::inventory::CardProcess;
 
 /// The 64-bit words in a record: three, but four in early releases of driver 535, under the same symbol.
@@ -18,7 +18,7 @@ const RECORD_WORDS: [usize; 2] = [3, 4];
 const WINDOW: Duration = Duration::from_secs(2);
 
 /// NVML measures the utilisation of processes only on a `whole` card.
-pub fn list(device: &Device, whole: bool) -> Result<Vec<CardProcess>, ReadError> {
+pub fn list(device: &Device, whole: bool) -> Result<Vec<CardProcess>> {
     // A process that computes and draws is in two lists, each with all of its memory.
     let (mut found, mut clients) = (BTreeMap::new(), BTreeSet::new());
     for list in [List::Compute, List::MpsClients, List::Graphics] {
@@ -52,7 +52,7 @@ pub fn list(device: &Device, whole: bool) -> Result<Vec<CardProcess>, ReadError>
 }
 
 /// Each PID with its memory, in the first layout under which every record makes sense.
-fn records(count: usize, words: &[u64]) -> Result<Vec<(u32, u64)>, ReadError> {
+fn records(count: usize, words: &[u64]) -> Result<Vec<(u32, u64)>> {
     let record = |record: &[u64]| {
         let (pid, _padding) = halves(record[0]);
         let instances = <[u32; 2]>::from(halves(record[2]));

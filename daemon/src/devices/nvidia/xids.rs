@@ -11,7 +11,7 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, EventSet};
 
 use super::raw;
-use crate::devices::driver::{ReadError, XidEvent};
+use crate::devices::driver::{ReadError, Result, XidEvent};
 use crate::devices::inventory::ReadingStatus;
 
 const MAX_WAIT: Duration = Duration::from_secs(10);
@@ -35,7 +35,7 @@ impl Listener {
         card: &Device<'static>,
         id: &str,
         events: &SyncSender<XidEvent>,
-    ) -> Result<(), ReadError> {
+    ) -> Result<()> {
         let outcome = match std::mem::take(self) {
             Self::Unstarted => register(card).map(|set| {
                 let (id, events) = (id.to_owned(), events.clone());
@@ -60,7 +60,7 @@ impl Listener {
     }
 }
 
-fn register(card: &Device<'static>) -> Result<EventSet<'static>, ReadError> {
+fn register(card: &Device<'static>) -> Result<EventSet<'static>> {
     let set = card.nvml().create_event_set()?;
     Ok(card.register_events(EventTypes::CRITICAL_XID_ERROR, set).map_err(|failure| failure.error)?)
 }
