@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use crate::devices;
 use crate::settings::Settings;
 
 /// Whose processes a daemon counts.
@@ -23,8 +22,6 @@ pub struct Config {
     pub state_dir: Option<PathBuf>,
     /// The configuration file's keys, with the flags applied.
     pub settings: Settings,
-    /// Where to find the drivers.
-    pub devices: devices::Options,
     /// Whose processes to count.
     pub mode: Mode,
 }
