@@ -1,6 +1,6 @@
 """Records the README's pictures from real runs of the demo. `make pictures` runs it.
 
-Usage: pictures.py GPUTALLY DEMO FOLDER. It writes top.svg and report.html, with "node" for this host's name.
+Usage: pictures.py GPUTALLY DEMO DIRECTORY. Writes top.svg and report.html, with "node" for this host's name.
 """
 
 import contextlib
@@ -58,11 +58,11 @@ def job(name: str, title: str, command: list[str]) -> contextlib.AbstractContext
     return running(["sh", "-c", script, "sh", name, title, *command])
 
 
-def look(cell: Char) -> tuple[str, bool, bool, str]:
+def style_of(cell: Char) -> tuple[str, bool, bool, str]:
     return COLOURS.get(cell.fg, FOREGROUND), cell.bold, cell.reverse, cell.data if cell.data in BLOCKS else ""
 
 
-def drawn(screen: pyte.Screen, top: float) -> Iterator[str]:
+def shapes_of(screen: pyte.Screen, top: float) -> Iterator[str]:
     width, height = COLUMNS * CELL_WIDTH + 2 * MARGIN, ROWS * CELL_HEIGHT + 2 * MARGIN
     yield f'<rect y="{top}" width="{width:.0f}" height="{height}" rx="6" fill="{BACKGROUND}"/>'
     for row in range(ROWS):
@@ -70,7 +70,7 @@ def drawn(screen: pyte.Screen, top: float) -> Iterator[str]:
         line = [screen.buffer[row][at] for at in range(COLUMNS)]
         if row == 0:
             line[1 : 1 + len(os.uname().nodename)] = [line[1]._replace(data=letter) for letter in "node"]
-        for (colour, bold, reverse, block), cells in itertools.groupby(line, look):
+        for (colour, bold, reverse, block), cells in itertools.groupby(line, style_of):
             text = "".join(cell.data for cell in cells)
             length = len(text) * CELL_WIDTH
             if block or reverse:
@@ -111,26 +111,26 @@ def record_top() -> str:
         watch(8)
         os.write(ours, b"j")
         watch(0.3)
-        shapes = list(drawn(screen, 0))
+        shapes = list(shapes_of(screen, 0))
         os.write(ours, b"j\r")
         watch(1)
-        shapes += drawn(screen, pitch)
+        shapes += shapes_of(screen, pitch)
     size = f'viewBox="0 0 {COLUMNS * CELL_WIDTH + 2 * MARGIN:.0f} {2 * pitch - MARGIN}"'
     font = 'font-family="DejaVu Sans Mono, Menlo, Consolas, monospace" font-size="14"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>', *shapes, "</svg>\n"])
 
 
 def main() -> None:
-    gputally, demo, folder = (Path(argument).resolve() for argument in sys.argv[1:])
+    gputally, demo, directory = (Path(argument).resolve() for argument in sys.argv[1:])
     path = f"{gputally.parent}:{Path(__file__).resolve().parent}:{os.environ['PATH']}"
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ.pop("NO_COLOR", None)
         os.environ.update(PATH=path, GPUTALLY_RUNTIME_DIR=scratch, TERM="xterm-256color")
         Path("demo").symlink_to(demo)
-        page = folder / "report.html"
+        page = directory / "report.html"
         subprocess.run(["gputally", "run", "--html", page, "--", *LAUNCH], check=True)
         page.write_text(page.read_text().replace(f"on {os.uname().nodename}<", "on node<"))
-        (folder / "top.svg").write_text(record_top())
+        (directory / "top.svg").write_text(record_top())
 
 
 if __name__ == "__main__":

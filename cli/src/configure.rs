@@ -13,7 +13,7 @@ use crate::print;
 const NODE_FILE: &str = "/etc/gputally/gputally.toml";
 const DEFAULT_STATE_DIR: &str = "/var/lib/gputally";
 
-/// Where a client finds the node's daemon. The daemon is the one to complain about the node's file.
+/// The runtime directory of the node's daemon. Errors in the node's file are left for the daemon to report.
 pub fn node_dir(given: Option<PathBuf>) -> PathBuf {
     let from_file = || File::read(Path::new(NODE_FILE)).ok()?.settings.runtime_dir;
     given.or_else(from_file).unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into())
@@ -21,17 +21,17 @@ pub fn node_dir(given: Option<PathBuf>) -> PathBuf {
 
 /// The file that is named, else the node's if there is one.
 pub fn file_in_force(named: Option<&Path>) -> Option<&Path> {
-    // A file that cannot even be looked for must not pass for none.
+    // If the check itself fails, assume that the file exists, so that reading it reports the error.
     named.or_else(|| Some(Path::new(NODE_FILE)).filter(|path| path.try_exists().unwrap_or(true)))
 }
 
-/// The settings in that file, with only its first problem if it has any.
+/// The settings in the file in force, or the file's first problem.
 pub fn node_settings(named: Option<&Path>) -> Result<Settings> {
     let file = file_in_force(named).map_or_else(|| Ok(File::default()), File::read);
     Ok(file.map_err(|mut problems| problems.remove(0))?.settings)
 }
 
-/// The node's daemon.
+/// The configuration of the node's daemon.
 pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Result<(Config, Operators)> {
     let file = read(file_in_force(flags.config.as_deref()))?;
     let mut settings = with_drivers(&file, &flags.drivers)?;
@@ -62,7 +62,7 @@ pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Resul
     Ok((config(runtime_dir, Some(state_dir), settings, Mode::Service), operators))
 }
 
-/// The daemon of `gputally run`.
+/// The configuration of the private daemon of `gputally run`.
 pub fn private(run: &arguments::Run, runtime_dir: &Path) -> Result<Config> {
     Ok(private_from(with_drivers(&read(run.config.as_deref())?, &run.drivers)?, runtime_dir))
 }
@@ -82,7 +82,7 @@ fn config(runtime_dir: PathBuf, state_dir: Option<PathBuf>, settings: Settings, 
     Config { runtime_dir, state_dir, settings, devices, mode }
 }
 
-/// Each problem gets a line of its own: the last one as the error.
+/// Reads a configuration file. Prints each problem but the last, which becomes the error.
 fn read(path: Option<&Path>) -> Result<File> {
     path.map_or_else(|| Ok(File::default()), File::read).map_err(|mut problems| {
         let last = problems.pop();

@@ -27,7 +27,7 @@ pub async fn start(arguments: arguments::Daemon, runtime_dir: Option<PathBuf>) -
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hangups = signal(SignalKind::hangup())?;
 
-    // A limit on file size is then an error of the history, and not the end of the daemon.
+    // With SIGXFSZ caught, a file size limit fails the history's write instead of killing the daemon.
     let _caught = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let (socket, settings) = (config.runtime_dir.join(API_SOCKET), config.settings.clone());
     let passed = systemd::api_socket(&socket)?;
@@ -57,13 +57,13 @@ pub async fn start(arguments: arguments::Daemon, runtime_dir: Option<PathBuf>) -
     server.await.context("the API server failed")
 }
 
-type Read = Arc<dyn Fn() -> Result<Settings> + Send + Sync>;
+type ReadSettings = Arc<dyn Fn() -> Result<Settings> + Send + Sync>;
 
 /// Reads the settings again at each SIGHUP.
-async fn reload(daemon: &Daemon, mut settings: Settings, mut hangups: Signal, read: Read) -> Infallible {
+async fn reload(daemon: &Daemon, mut settings: Settings, mut hangups: Signal, read: ReadSettings) -> Infallible {
     loop {
         hangups.recv().await;
-        match read_aside(Arc::clone(&read)).await {
+        match read_on_thread(Arc::clone(&read)).await {
             Ok(wanted) => {
                 let applied = settings.adopt(&wanted);
                 daemon.reconfigure(settings.clone());
@@ -86,8 +86,8 @@ async fn reload(daemon: &Daemon, mut settings: Settings, mut hangups: Signal, re
     }
 }
 
-/// On a thread of its own, since the file or the group database may be on a server that hangs.
-async fn read_aside(read: Read) -> Result<Settings> {
+/// Reads the settings on a thread of its own, since the file or the group database may be on a server that hangs.
+async fn read_on_thread(read: ReadSettings) -> Result<Settings> {
     let (reply, answer) = oneshot::channel();
     std::thread::Builder::new().name("reload".into()).spawn(move || _ = reply.send(read()))?;
     answer.await?

@@ -9,9 +9,9 @@ use gputally_proto::v1::{GetJobRequest, ListEventsRequest, ListEventsResponse};
 
 use crate::arguments::{self, Form};
 use crate::client::{Client, PAGE_SIZE, time_ago};
-use crate::{print, query, view};
+use crate::{print, view};
 
-const POLL: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -21,7 +21,7 @@ pub struct Arguments {
     /// Only this device's events
     #[arg(long, value_name = "ID")]
     device: Option<String>,
-    /// Only the events of the last stretch of this length, such as 90s, 5m or 2d
+    /// Only the events of the last TIME, such as 90s, 5m or 2d
     #[arg(long, value_name = "TIME", value_parser = arguments::window)]
     since: Option<Duration>,
     /// Go on printing events as they come, across restarts of the daemon; with --json, one object a line
@@ -52,15 +52,15 @@ pub async fn start(mut client: Client, arguments: Arguments) -> Result<()> {
         };
         return print::answer(text.as_bytes());
     }
-    while print::is_read() {
+    while print::has_reader() {
         for event in &answer.events {
             let line = if arguments.form.json { print::json_line(event)? } else { view::event(event) };
             print::answer(line.as_bytes())?;
         }
         request.after_sequence = answer.latest_sequence;
-        let told = answer.history_problem;
+        let last_problem = answer.history_problem;
         answer = next(&mut client, &request).await;
-        if answer.history_problem != told {
+        if answer.history_problem != last_problem {
             print::warning(&answer.history_problem);
         }
     }
@@ -76,17 +76,17 @@ async fn warn_of_unknown_names(client: &Client, request: &ListEventsRequest) -> 
     {
         print::warning(&error.to_string());
     }
-    if !device_id.is_empty() && query::devices(client).await?.iter().all(|device| device.id != *device_id) {
+    if !device_id.is_empty() && client.devices().await?.iter().all(|device| device.id != *device_id) {
         print::warning(&format!("no device \"{device_id}\"; `gputally gpus --long` gives their IDs"));
     }
     Ok(())
 }
 
-/// Waits for the next answer, for as long as the daemon is away.
+/// Waits for the next answer, however long the daemon is down.
 async fn next(client: &mut Client, request: &ListEventsRequest) -> ListEventsResponse {
     let mut warned = false;
     loop {
-        tokio::time::sleep(POLL).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
         match list(client, request).await {
             Ok(answer) => return answer,
             Err(_) if std::mem::replace(&mut warned, true) => {}

@@ -33,7 +33,7 @@ impl Exports {
         Ok(Self(files))
     }
 
-    /// Tries each, and gives what went wrong.
+    /// Writes every file that it can, and returns the errors.
     pub fn write(self, job: &Job) -> Vec<anyhow::Error> {
         let write = |(_, format, file): (_, _, OutputFile)| match format {
             Format::Json => file.write(&print::json(&without_timelines(job))?),
@@ -44,7 +44,7 @@ impl Exports {
     }
 }
 
-/// The page needs them, but the other forms have them only on request.
+/// The job without its timelines, which the HTML page needs but other formats have only on request.
 pub fn without_timelines(job: &Job) -> Job {
     let mut job = Job { timeline: Vec::new(), ..job.clone() };
     job.processes.iter_mut().for_each(|process| process.timeline.clear());

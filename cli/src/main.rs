@@ -2,6 +2,7 @@
 
 mod arguments;
 mod client;
+mod command_line;
 mod configure;
 mod daemon;
 mod doctor;
@@ -31,10 +32,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::arguments::{Arguments, Command};
+use crate::command_line::{Command, CommandLine};
 
 fn main() -> ExitCode {
-    let Arguments { runtime_dir, command } = Arguments::parse();
+    let CommandLine { runtime_dir, command } = CommandLine::parse();
     let runtime_dir = arguments::runtime_dir(runtime_dir);
     let node_dir = || configure::node_dir(runtime_dir.clone());
     let outcome = match command {
@@ -50,7 +51,7 @@ fn main() -> ExitCode {
         Command::DoctorProbe(probe) => probe.main(),
         Command::Slurm(hook) => slurm::start(hook, runtime_dir),
         Command::Scheduling(command) => scheduling::start(command, &node_dir()),
-        Command::PackageFiles { folder } => package_files::write(&folder),
+        Command::PackageFiles { directory } => package_files::write(&directory),
         Command::PollDevices => return gputally_daemon::devices::poller_main(),
         Command::SignalWitness => run::witness().map_err(Into::into),
     };
@@ -62,9 +63,9 @@ fn status(outcome: Result<ExitCode>) -> ExitCode {
 }
 
 fn env(runtime_dir: &Path) -> Result<()> {
-    let mut variables = inject::hooks()?;
+    let mut environment = inject::hooks()?;
     if runtime_dir != Path::new(arguments::DEFAULT_RUNTIME_DIR) {
-        variables.push(inject::sockets(None, runtime_dir)?);
+        environment.push(inject::sockets(None, runtime_dir)?);
     }
-    print::answer(&inject::exports(&variables)?)
+    print::answer(&inject::exports(&environment)?)
 }

@@ -1,4 +1,4 @@
-//! A file for a report: checked before the command starts, and not touched until it has ended.
+//! A file for a report: checked before the command starts, and not touched until the command has ended.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -16,7 +16,7 @@ pub struct OutputFile {
 enum Target {
     /// A pipe, a device or one of our own streams.
     Stream(File),
-    /// A plain file, by its real path. It is opened anew at the end, since the command may have replaced it.
+    /// A plain file, by its real path. The file is opened again at the end, since the command may have replaced it.
     Plain(PathBuf),
 }
 

@@ -7,27 +7,27 @@ use anyhow::{Context, Result};
 use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 
-use crate::arguments::Arguments;
+use crate::command_line::CommandLine;
 use crate::inject::unpack;
 
-pub fn write(folder: &Path) -> Result<()> {
+pub fn write(directory: &Path) -> Result<()> {
     let write = || {
-        let [man, completions] = ["man", "completions"].map(|name| folder.join(name));
+        let [man, completions] = ["man", "completions"].map(|name| directory.join(name));
         fs::create_dir_all(&man)?;
         fs::create_dir_all(&completions)?;
-        fs::create_dir_all(folder.join("lib"))?;
-        unpack::write(&folder.join("lib"))?;
+        fs::create_dir_all(directory.join("lib"))?;
+        unpack::write(&directory.join("lib"))?;
         clap_mangen::generate_to(public(), man)?;
         [Shell::Bash, Shell::Zsh, Shell::Fish].into_iter().try_for_each(|shell| {
             clap_complete::generate_to(shell, &mut public(), env!("CARGO_BIN_NAME"), &completions).map(drop)
         })
     };
-    write().with_context(|| format!("cannot write in {}", folder.display()))
+    write().with_context(|| format!("cannot write in {}", directory.display()))
 }
 
 /// The command line without its hidden subcommands, which completions would offer.
 fn public() -> Command {
-    let whole = Arguments::command();
+    let whole = CommandLine::command();
     Command::new(env!("CARGO_BIN_NAME"))
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))

@@ -9,7 +9,7 @@ use tracing::Level;
 
 use crate::view::text::{escaped, is_unsafe};
 
-/// Writes to standard output. A reader that has had enough, such as `head`, is no error.
+/// Writes to standard output. A reader that stops early, such as `head`, is no error.
 pub fn answer(bytes: &[u8]) -> Result<()> {
     let mut out = io::stdout().lock();
     match out.write_all(bytes).and_then(|()| out.flush()) {
@@ -19,12 +19,12 @@ pub fn answer(bytes: &[u8]) -> Result<()> {
 }
 
 /// Whether standard output still has a reader.
-pub fn is_read() -> bool {
+pub fn has_reader() -> bool {
     let out = io::stdout();
     rustix::event::poll(&mut [PollFd::new(&out, PollFlags::empty())], Some(&Timespec::default())) != Ok(1)
 }
 
-/// Writes to standard error, if anyone is listening.
+/// Writes to standard error, and ignores a failure.
 pub fn aside(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
@@ -33,14 +33,14 @@ pub fn error(error: &anyhow::Error) {
     aside(&format!("gputally: {}\n", escaped(&format!("{error:#}"))));
 }
 
-/// Prints all but the last, which is the caller's to print.
+/// Prints all errors but the last, and returns that one for the caller to print.
 pub fn errors(mut all: Vec<anyhow::Error>) -> Result<()> {
     let last = all.pop();
     all.iter().for_each(error);
     last.map_or(Ok(()), Err)
 }
 
-/// Says nothing if there is nothing to say.
+/// Prints a warning, unless `text` is empty.
 pub fn warning(text: &str) {
     if !text.is_empty() {
         aside(&format!("gputally: warning: {}\n", escaped(text)));

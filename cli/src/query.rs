@@ -1,14 +1,54 @@
 //! `gputally gpus`, `jobs`, `ps` and `events`.
 
-use std::cell::Cell;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
+use clap::Subcommand;
 use gputally_proto::v1 as pb;
 
-use crate::arguments::Query;
-use crate::client::{Client, PAGE_SIZE, time_ago};
+use crate::arguments::{Form, window};
+use crate::client::{Client, time_ago};
 use crate::{events, print, view};
+
+#[derive(Subcommand)]
+pub enum Query {
+    /// List the node's devices, with what their drivers say
+    Gpus {
+        /// Show every reading, the XIDs and the processes
+        #[arg(short, long)]
+        long: bool,
+        #[command(flatten)]
+        form: Form,
+    },
+    /// List running jobs
+    Jobs {
+        /// Include jobs that have ended, those in the history too
+        #[arg(short, long)]
+        all: bool,
+        /// Include the jobs that ended this recently, such as 90s, 5m or 2d
+        #[arg(long, value_name = "TIME", value_parser = window)]
+        since: Option<Duration>,
+        /// Cover only the last TIME of each job
+        #[arg(long, value_name = "TIME", value_parser = window)]
+        window: Option<Duration>,
+        #[command(flatten)]
+        form: Form,
+    },
+    /// List running processes, with the call that each is in
+    Ps {
+        /// Include processes that have ended
+        #[arg(short, long)]
+        all: bool,
+        /// Only this job's processes
+        #[arg(long)]
+        job: Option<String>,
+        #[command(flatten)]
+        form: Form,
+    },
+    /// List events: changes of verdict and of device health, device errors, stray processes
+    Events(events::Arguments),
+}
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
@@ -16,7 +56,7 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
     let next_page_token = String::new();
     let text = match query {
         Query::Gpus { long, form } => {
-            let devices = devices(&client).await?;
+            let devices = client.devices().await?;
             if form.json {
                 print::json(&pb::ListDevicesResponse { devices, next_page_token })?
             } else {
@@ -33,13 +73,13 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
                 window_seconds: window.map(|window| window.as_secs_f64()),
                 ..Default::default()
             };
-            let answer = jobs(&client, &request).await?;
+            let answer = client.jobs(&request).await?;
             print::warning(&answer.history_problem);
             if form.json { print::json(&answer)? } else { view::jobs(&answer.jobs, request.include_ended) }
         }
         Query::Events(arguments) => return events::start(client, arguments).await,
         Query::Ps { all, job, form } => {
-            let processes = processes(&client, all, &job.unwrap_or_default()).await?;
+            let processes = client.processes(all, &job.unwrap_or_default()).await?;
             if form.json {
                 print::json(&pb::ListProcessesResponse { processes, next_page_token })?
             } else {
@@ -48,43 +88,4 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
         }
     };
     print::answer(text.as_bytes())
-}
-
-pub async fn devices(client: &Client) -> Result<Vec<pb::Device>> {
-    let pages = client.list(async |service, page_token| {
-        let answer =
-            service.list_devices(pb::ListDevicesRequest { page_size: PAGE_SIZE, page_token }).await?;
-        Ok(answer.map(|page| (page.devices, page.next_page_token)))
-    });
-    pages.await
-}
-
-pub async fn jobs(client: &Client, request: &pb::ListJobsRequest) -> Result<pb::ListJobsResponse> {
-    let problem = Cell::new(None);
-    let pages = client.list(async |service, page_token| {
-        let request = pb::ListJobsRequest { page_size: PAGE_SIZE, page_token, ..request.clone() };
-        Ok(service.list_jobs(request).await?.map(|page| {
-            problem.set(problem.take().or(Some(page.history_problem).filter(|said| !said.is_empty())));
-            (page.jobs, page.next_page_token)
-        }))
-    });
-    let jobs = pages.await?;
-    Ok(pb::ListJobsResponse {
-        jobs,
-        history_problem: problem.take().unwrap_or_default(),
-        ..Default::default()
-    })
-}
-
-pub async fn processes(client: &Client, include_ended: bool, job: &str) -> Result<Vec<pb::Process>> {
-    let pages = client.list(async |service, page_token| {
-        let request = pb::ListProcessesRequest {
-            page_size: PAGE_SIZE,
-            page_token,
-            include_ended,
-            job_id: job.to_owned(),
-        };
-        Ok(service.list_processes(request).await?.map(|page| (page.processes, page.next_page_token)))
-    });
-    pages.await
 }

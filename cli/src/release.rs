@@ -1,16 +1,32 @@
 //! `gputally release`.
 
+use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use clap::Args;
 use gputally_proto::v1 as pb;
 
-use crate::arguments::Release;
+use crate::arguments::window;
 use crate::client::Client;
 use crate::print;
 use crate::view::text::time;
+
+#[derive(Args)]
+pub struct Release {
+    /// When the daemon takes the drivers back by itself, such as 90s or 1h [default: 10m]
+    #[arg(long = "for", value_name = "TIME", value_parser = window)]
+    pub lease: Option<Duration>,
+    /// Give the drivers back now
+    #[arg(long, conflicts_with_all = ["lease", "command"])]
+    pub end: bool,
+    /// Run this command once they are free, and give them back when it ends
+    #[arg(last = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn start(arguments: Release, runtime_dir: &Path) -> Result<ExitCode> {
@@ -35,7 +51,7 @@ pub async fn start(arguments: Release, runtime_dir: &Path) -> Result<ExitCode> {
         return print::answer(text.as_bytes()).map(|()| ExitCode::SUCCESS);
     };
     let status = Command::new(program).args(rest).status();
-    // The command's own outcome matters more, and the lease ends by itself.
+    // A failure here is only printed: the command's status matters more, and the lease expires anyway.
     if let Err(error) = reclaim(runtime_dir, Some(answer.lease_id)).await {
         print::error(&error);
     }

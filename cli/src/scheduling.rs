@@ -87,7 +87,7 @@ fn user(text: &str) -> Result<u32, &'static str> {
 pub async fn start(command: Command, runtime_dir: &Path) -> Result<()> {
     let client = Client::connect(runtime_dir).await?;
     let (job, form) = match command {
-        Command::Pick(wish) => return print::answer(pick(&client, wish).await?.as_bytes()),
+        Command::Pick(options) => return print::answer(pick(&client, options).await?.as_bytes()),
         Command::Register(Register { job: id, user, pid, cgroup, devices, nodes, command, alias, form }) => {
             let devices = devices.map(|list| pb::DeviceNames {
                 names: list.split(',').filter(|name| !name.trim().is_empty()).map(str::to_owned).collect(),

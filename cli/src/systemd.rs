@@ -1,11 +1,9 @@
-//! What the daemon says to systemd, and takes from it. Without systemd's variables, none of it does anything.
+//! The journal, socket activation, notifications and the watchdog. Each is off without systemd's environment variables.
 
 use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use gputally_daemon::Snapshot;
 use listenfd::ListenFd;
 use sd_notify::NotifyState;
 use tokio::sync::watch::Receiver;
@@ -19,7 +17,7 @@ use crate::print;
 
 /// Logs to the journal, with priorities, if standard error leads there. Else to standard error.
 pub fn start_log() {
-    let Some(Ok(journal)) = error_is_journal().then(tracing_journald::layer) else {
+    let Some(Ok(journal)) = stderr_is_journal().then(tracing_journald::layer) else {
         return print::log_from(Level::INFO);
     };
     let priorities = PriorityMappings { info: Priority::Informational, ..PriorityMappings::new() };
@@ -27,13 +25,13 @@ pub fn start_log() {
     tracing_subscriber::registry().with(LevelFilter::INFO).with(journal).init();
 }
 
-/// The variable alone is not enough: a service's children inherit it, whatever they redirect.
-fn error_is_journal() -> bool {
+/// `JOURNAL_STREAM` must name standard error: a service's children inherit it even if they redirect their output.
+fn stderr_is_journal() -> bool {
     let (named, own) = (std::env::var("JOURNAL_STREAM"), rustix::fs::fstat(std::io::stderr()));
     matches!((named, own), (Ok(named), Ok(own)) if named == format!("{}:{}", own.st_dev, own.st_ino))
 }
 
-/// The socket that systemd listens on for us, which must be `path`. Call it before any thread is started.
+/// The socket that systemd listens on for us, which must be `path`. Call this before any thread is started.
 pub fn api_socket(path: &Path) -> Result<Option<UnixListener>> {
     let mut passed = ListenFd::from_env();
     let count = passed.len();
@@ -56,24 +54,24 @@ pub fn api_socket(path: &Path) -> Result<Option<UnixListener>> {
 
 /// `status` is the line that `systemctl status` shows.
 pub fn ready(status: &str) {
-    tell(&[NotifyState::Ready, NotifyState::Status(&status.replace('\n', " "))]);
+    notify(&[NotifyState::Ready, NotifyState::Status(&status.replace('\n', " "))]);
 }
 
 pub fn stopping() {
-    tell(&[NotifyState::Stopping, NotifyState::Status("")]);
+    notify(&[NotifyState::Stopping, NotifyState::Status("")]);
 }
 
-/// Feeds the watchdog only on a new snapshot, so it bites if the collector or the server's thread is stuck.
-pub async fn feed_watchdog(mut snapshots: Receiver<Arc<Snapshot>>) {
+/// Feeds the watchdog only on a new snapshot, so that systemd restarts the daemon if the collector or the server's thread is stuck.
+pub async fn feed_watchdog<T>(mut snapshots: Receiver<T>) {
     let Some(limit) = sd_notify::watchdog_enabled() else { return };
     while snapshots.changed().await.is_ok() {
-        tell(&[NotifyState::Watchdog]);
+        notify(&[NotifyState::Watchdog]);
         tokio::time::sleep(limit / 4).await;
     }
 }
 
-fn tell(news: &[NotifyState]) {
-    if let Err(error) = sd_notify::notify(news) {
+fn notify(states: &[NotifyState]) {
+    if let Err(error) = sd_notify::notify(states) {
         warn!("cannot reach systemd at $NOTIFY_SOCKET: {error}");
     }
 }

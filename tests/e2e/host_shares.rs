@@ -49,8 +49,8 @@ fn all_outputs_agree() {
 
     let terminal = Terminal::start(daemon);
     let percent = |share: f64| format!("{:.0}%", 100.0 * share);
-    let screen = terminal.press(&["gputally top t:hybrid", "Enter"]).shows(&["Efficiency:"]);
-    assert!(screen.contains(&format!("host {}", percent(scraped("useful")))), "{screen}");
+    let screen = terminal.press(&["gputally top t:hybrid", "Enter"]).shows(&["Host eff"]);
+    assert!(screen.contains(&format!("Host eff {}", percent(scraped("useful")))), "{screen}");
     for process in items(&job["processes"]) {
         let pid = format!(" {} ", process["pid"]);
         if process["rank"] == 0 {

@@ -84,8 +84,8 @@ fn shows(look: &Value, place: &str) -> bool {
 
 /// Gives the job's JSON and the page's look.
 fn run(workload: &Command) -> (Value, Value) {
-    let (folder, mut command) = (scratch(), gputally());
-    let [json, page] = ["r.json", "r.html"].map(|name| folder.path().join(name));
+    let (directory, mut command) = (scratch(), gputally());
+    let [json, page] = ["r.json", "r.html"].map(|name| directory.path().join(name));
     command.args(["run", "--json"]).arg(&json).arg("--html").arg(&page).arg("--");
     command.arg(workload.get_program()).args(workload.get_args());
     finish(command.envs(workload.get_envs().filter_map(|(name, value)| Some((name, value?))))).succeeded();
@@ -130,18 +130,19 @@ fn device_figures_are_shown_and_names_stay_text() {
     let mut late = Command::new("sh");
     late.args(["-c", r#"sleep 1; exec "$@""#, "sh"]).arg(workload.get_program()).args(workload.get_args());
     let (job, look) = run(late.env("GPUTALLY_CUPTI", NEWEST.fake_cupti()));
+    let gpu = job["devices"][0]["deviceId"].as_str().unwrap();
     for place in ["kernelSeconds", "hostToDeviceBytes", "copySplit/pinnedBytes"] {
         assert!(shows(&look, &format!("/devices/0/{place}")), "{place}");
     }
     assert_near(
         "kernels, of all work",
-        area(&look, "Device 0", "work") / area(&look, "Device 0", "copy"),
+        area(&look, gpu, "work") / area(&look, gpu, "copy"),
         2.0 / 3.0,
         0.03,
     );
     assert_near(
         "kernels, of the time that was measured",
-        area(&look, "Device 0", "work") / area(&look, "Device 0", "idle"),
+        area(&look, gpu, "work") / area(&look, gpu, "idle"),
         0.6 / number(&job["elapsedSeconds"]),
         0.04,
     );
@@ -186,12 +187,12 @@ fn a_daemons_job_has_a_page_and_a_timeline_for_each_process() {
 }
 
 fn a_page_that_cannot_be_written_is_refused_first() {
-    let folder = scratch();
+    let directory = scratch();
     for (flags, words) in
         [("--html no/page", "no/page"), ("--json a --html ./a", "--json and --html name the same file")]
     {
         let finished = finish(
-            gputally().current_dir(&folder).arg("run").args(flags.split(' ')).args(["--", "echo", "ran"]),
+            gputally().current_dir(&directory).arg("run").args(flags.split(' ')).args(["--", "echo", "ran"]),
         );
         assert!(
             finished.status.code() == Some(125)

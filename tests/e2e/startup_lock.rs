@@ -182,7 +182,7 @@ fn a_run_shares_the_daemons_lock_and_reports_its_wait() {
     }
     assert!(number(&job["host"]["gpuRuntimeSeconds"]) > 0.195, "{job:#}");
     assert!(items(&job["processes"][0]["runtimes"]).len() == 1, "{job:#}");
-    assert!(finished.stderr.contains("Waiting for the GPU start-up lock: "), "{}", finished.stderr);
+    assert!(finished.stderr.contains("waiting for the GPU start-up lock"), "{}", finished.stderr);
 }
 
 fn python() -> Command {

@@ -15,8 +15,8 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(keys_lead_to_a_stuck_rank_through_a_restart, TMUX, NVML, Mpi::Open.need()),
         case!(a_job_of_256_ranks_fits, TMUX),
-        case!(the_terminal_is_given_back_however_it_ends, TMUX),
-        case!(it_needs_a_terminal_and_a_daemon, TMUX),
+        case!(the_terminal_is_restored_however_top_ends, TMUX),
+        case!(top_needs_a_terminal_and_a_daemon, TMUX),
     ]
 }
 
@@ -50,7 +50,7 @@ impl Terminal {
         finish(self.command().args(words)).succeeded().stdout
     }
 
-    /// Each is the name of a key, or else text.
+    /// Presses keys. A word that names no key is typed as text.
     pub fn press(&self, keys: &[&str]) -> &Self {
         self.tmux(&[&["send-keys"], keys].concat());
         self
@@ -83,7 +83,7 @@ impl Terminal {
         finish(Command::new("stty").args(["-g", "-F", line.trim()])).succeeded().stdout
     }
 
-    /// The shell's child.
+    /// The PID of the program that the shell is running.
     fn program(&self) -> u32 {
         let shell = self.tmux(&["display", "-p", "#{pane_pid}"]);
         let mut pid = shell.trim().to_owned();
@@ -134,7 +134,7 @@ fn keys_lead_to_a_stuck_rank_through_a_restart() {
     let terminal = Terminal::start(&daemon);
     terminal
         .press(&["gputally top -i 0.1", "Enter"])
-        .when("8 cards", |screen| screen.matches("Fake T4").count() == 8);
+        .when("8 GPUs", |screen| (0..8).all(|gpu| screen.contains(&format!(" {gpu} GPU-5e1f0c3{gpu}…"))));
     let mut ranks = Mpi::Open.launch(2, Mpi::Open.compile("workloads/stuck.c", &[]));
     let flags = ["--devices", "7", "--nodes", "1", "--command", "\u{1b}[2J<script>"];
     let _job = job(&daemon, "top:1", &flags, ranks.args(["recv", "recv"]));
@@ -176,23 +176,23 @@ fn a_job_of_256_ranks_fits() {
         job(&daemon, "top:2", &[], ranks.args(["-c", script]).arg(compile_serial("workloads/steps.c")));
     let terminal = Terminal::start(&daemon);
     terminal.press(&["gputally top top:2", "Enter"]).shows(&["Now: 256 MPI_Recv", "of 256"]);
-    let chosen = |rank: &str| {
+    let selected = |rank: &str| {
         terminal
             .when(rank, |screen| screen.lines().any(|line| line.split_whitespace().take(2).eq([">", rank])))
     };
     terminal.press(&["End"]);
-    chosen("255");
+    selected("255");
     terminal.press(&["Home", "Down", "j"]);
-    chosen("2");
+    selected("2");
     terminal.press(&["r"]);
-    chosen("255");
+    selected("255");
     terminal.tmux(&["resize-window", "-x", "30", "-y", "5"]);
     terminal.shows(&["top needs 40 x 10"]);
     terminal.tmux(&["resize-window", "-x", "120", "-y", "50"]);
     terminal.shows(&["COMMAND", "steps"]);
 }
 
-fn the_terminal_is_given_back_however_it_ends() {
+fn the_terminal_is_restored_however_top_ends() {
     let daemon = Daemon::start();
     let terminal = Terminal::start(&daemon);
     let modes = terminal.modes();
@@ -217,10 +217,10 @@ fn the_terminal_is_given_back_however_it_ends() {
     drop(terminal);
     let is_gone =
         || std::fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z "));
-    wait_for("its end with its terminal", || is_gone().then_some(()));
+    wait_for("top to end with its terminal", || is_gone().then_some(()));
 }
 
-fn it_needs_a_terminal_and_a_daemon() {
+fn top_needs_a_terminal_and_a_daemon() {
     let daemon = Daemon::start();
     let piped = finish(daemon.client().arg("top"));
     assert!(

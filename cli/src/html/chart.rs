@@ -1,17 +1,19 @@
-//! Bars and the timeline. They are styled boxes, so that patterns keep their shape at any width.
+//! Bars and the timeline. Both are styled boxes, so that patterns keep their shape at any width.
 
+use gputally_api::fields::names;
+use gputally_api::fields::shares::{self, Bar, State};
+use gputally_api::text::seconds;
 use gputally_proto::v1::{Job, JobDevice, Process, ProcessSlice};
 use maud::{Markup, html};
 
-use crate::view;
-use crate::view::states::{self, Shares, State};
-use crate::view::text::{escaped, percent, seconds};
+use crate::view::ps;
+use crate::view::text::{escaped, percent};
 
-/// A share too small to be seen.
-const SLIVER: f64 = 0.002;
-const MOST_LANES: usize = 512;
-/// With more processes than this, their lanes are thin and only some are named.
-const MOST_NAMED: usize = 32;
+/// A smaller share is too thin to see.
+const MIN_SHARE: f64 = 0.002;
+const MAX_PROCESS_LANES: usize = 512;
+/// With more lanes than this, they are thin and only some are named.
+const MAX_NAMED_LANES: usize = 32;
 
 fn class(state: State) -> &'static str {
     match state {
@@ -32,21 +34,30 @@ pub fn process_name(process: &Process) -> String {
     escaped(&process.node.as_ref().map_or(name.clone(), |node| format!("{name} on {node}")))
 }
 
-/// IDs are long, so the table of devices gives them once and the rest go by numbers.
-pub fn device_name(job: &Job, device: &JobDevice) -> String {
-    format!(
-        "Device {}",
-        job.devices.iter().position(|own| own.device_id == device.device_id).unwrap_or_default()
-    )
+/// A GPU's name and its short form, both escaped.
+pub struct GpuName {
+    pub full: String,
+    pub short: String,
 }
 
-/// The states that are to be seen in any of the bars.
-pub fn legend(states: [State; 5], bars: impl Iterator<Item = Shares>) -> Markup {
-    let most =
-        bars.fold([0.0; 5], |most: Shares, bar| std::array::from_fn(|index| most[index].max(bar[index])));
+/// The names of the job's GPUs, in the job's order.
+pub fn gpu_names(job: &Job) -> Vec<GpuName> {
+    let full: Vec<_> = job.devices.iter().map(|gpu| escaped(&names::gpu(gpu))).collect();
+    names::short_gpus(&full).into_iter().zip(full).map(|(short, full)| GpuName { full, short }).collect()
+}
+
+/// The style that makes a box this share of its parent's width.
+pub fn width(share: f64) -> String {
+    format!("width:{:.1}%", share * 100.0)
+}
+
+/// A legend of the states that are visible in any of the bars.
+pub fn legend(states: [State; 5], bars: impl Iterator<Item = Bar>) -> Markup {
+    let largest =
+        bars.fold([0.0; 5], |largest: Bar, bar| std::array::from_fn(|index| largest[index].max(bar[index])));
     html! {
         p.legend {
-            @for (state, _) in states.into_iter().zip(most).filter(|&(_, share)| share > SLIVER) {
+            @for (state, _) in states.into_iter().zip(largest).filter(|&(_, share)| share > MIN_SHARE) {
                 span { i class=(class(state)) {} (state.name()) }
             }
             @if states == State::DEVICE { span { i.idle {} "idle" } }
@@ -54,14 +65,14 @@ pub fn legend(states: [State; 5], bars: impl Iterator<Item = Shares>) -> Markup 
     }
 }
 
-pub fn bar(states: [State; 5], shares: Shares) -> Markup {
-    let parts: Vec<_> = states.into_iter().zip(shares).filter(|&(_, share)| share > SLIVER).collect();
+pub fn bar(states: [State; 5], shares: Bar) -> Markup {
+    let parts: Vec<_> = states.into_iter().zip(shares).filter(|&(_, share)| share > MIN_SHARE).collect();
     let words: Vec<_> =
         parts.iter().map(|&(state, share)| format!("{} {}", state.name(), percent(share))).collect();
     let words = if words.is_empty() { "idle".to_owned() } else { words.join(", ") };
     html! {
         div.bar role="img" aria-label=(words) title=(words) {
-            @for (state, share) in parts { i class=(class(state)) style={ "width:" (format!("{:.1}%", share * 100.0)) } {} }
+            @for (state, share) in parts { i class=(class(state)) style=(width(share)) {} }
         }
     }
 }
@@ -69,8 +80,10 @@ pub fn bar(states: [State; 5], shares: Shares) -> Markup {
 /// One row of the timeline, with the shares of each slice.
 struct Lane {
     name: String,
-    slices: Vec<Shares>,
-    /// For a device, the share of each slice that was measured. What its states leave of that is idle time.
+    /// The name as it stands beside the lane.
+    label: String,
+    slices: Vec<Bar>,
+    /// For a GPU, the share of each slice that was measured. The part of that share in no state is idle time.
     measured: Vec<f64>,
 }
 
@@ -83,21 +96,21 @@ pub fn timeline(job: &Job) -> Option<Markup> {
         Some(*at)
     });
     let axis = Axis([0.0].into_iter().chain(ends).collect());
-    let processes = view::measured_processes(job).filter(|(_, process)| !process.timeline.is_empty());
+    let processes = ps::measured(job).filter(|(_, process)| !process.timeline.is_empty());
     let mut hosts: Vec<_> = processes.map(|(_, process)| process_lane(job, process)).collect();
-    let left_out = hosts.drain(hosts.len().min(MOST_LANES)..).count();
-    let devices: Vec<_> = job.devices.iter().map(|device| device_lane(job, device)).collect();
+    let left_out = hosts.drain(hosts.len().min(MAX_PROCESS_LANES)..).count();
+    let devices: Vec<_> = job.devices.iter().zip(gpu_names(job)).map(|(gpu, name)| device_lane(job, gpu, name)).collect();
     let is_drawn = |index| hosts.iter().chain(&devices).any(|lane| lane.has(index));
     let drawn = job.timeline.iter().enumerate().filter(|&(index, _)| is_drawn(index));
     let coarsest = drawn.map(|(_, slice)| slice.seconds).fold(0.0, f64::max);
     let group = |states, lanes: &[Lane]| {
-        let every = if lanes.len() > MOST_NAMED { 8 } else { 1 };
+        let every = if lanes.len() > MAX_NAMED_LANES { 8 } else { 1 };
         html! {
             @if !lanes.is_empty() {
                 (legend(states, lanes.iter().flat_map(|lane| lane.slices.iter().copied())))
                 div.lanes.thin[every > 1] {
                     @for (index, lane) in lanes.iter().enumerate() {
-                        span { @if index % every == 0 { (lane.name) } }
+                        span { @if index % every == 0 { (lane.label) } }
                         div.lane role="img" aria-label=(lane.name) title=(lane.name) {
                             (axis.layers(states, lane))
                         }
@@ -126,15 +139,15 @@ fn process_lane(job: &Job, process: &Process) -> Lane {
         let Some(length) = job.timeline.get(index).map(|slice| slice.seconds).filter(|&it| it > 0.0) else {
             return 0.0;
         };
-        // It may have run for only a part of the slice.
+        // The process may have run for only a part of the slice.
         let seconds = seconds.clamp(0.0, length);
-        slices[index] = states::slice(own).map(|share| share * seconds / length);
+        slices[index] = shares::process_slice_bar(own).map(|share| share * seconds / length);
         seconds
     };
     for own in &process.timeline {
         undrawn -= draw(own.slice as usize, own, own.seconds);
     }
-    // Its first slice also holds the time before the daemon first read it, which belongs to the slices before.
+    // A process's first slice also holds its time before the daemon first read it. Draw that in the earlier slices.
     if let Some(first) = process.timeline.first() {
         let index = (first.slice as usize).min(job.timeline.len());
         let length = job.timeline.get(index).map_or(0.0, |slice| slice.seconds);
@@ -143,38 +156,26 @@ fn process_lane(job: &Job, process: &Process) -> Lane {
             early -= draw(index, first, early);
         }
     }
-    Lane { name: process_name(process), slices, measured: Vec::new() }
+    Lane { name: process_name(process), label: process_name(process), slices, measured: Vec::new() }
 }
 
-fn device_lane(job: &Job, device: &JobDevice) -> Lane {
+fn device_lane(job: &Job, gpu: &JobDevice, name: GpuName) -> Lane {
     let slices = job.timeline.iter().map(|slice| {
-        let own = slice.devices.iter().find(|own| own.device_id == device.device_id);
-        // The job had not come to the device yet.
-        let Some(own) = own else { return ([0.0; 5], 0.0) };
-        let parts = [
-            own.kernel_seconds,
-            own.copy_seconds,
-            own.collective_seconds,
-            own.idle_seconds,
-            own.unknown_seconds,
-        ];
-        let traced: f64 = parts.into_iter().flatten().sum();
-        let measured = match own.sampled_utilization {
-            None if own.idle_seconds.is_some() => (traced / slice.seconds).min(1.0),
-            _ => 1.0,
-        };
-        (states::device(own).map(|share| share * measured), measured)
+        // A slice from before the job had the GPU lacks it.
+        let Some(own) = slice.devices.iter().find(|own| own.device_id == gpu.device_id) else { return ([0.0; 5], 0.0) };
+        let measured = shares::measured(slice, own);
+        (shares::gpu_bar(own).map(|share| share * measured), measured)
     });
     let (slices, measured) = slices.unzip();
-    Lane { name: device_name(job, device), slices, measured }
+    Lane { name: name.full, label: name.short, slices, measured }
 }
 
 impl Lane {
     fn has(&self, slice: usize) -> bool {
-        self.slices[slice].iter().chain(self.measured.get(slice)).any(|&share| share > SLIVER)
+        self.slices[slice].iter().chain(self.measured.get(slice)).any(|&share| share > MIN_SHARE)
     }
 
-    /// The height in each slice of its states up to the `top`th.
+    /// The height, in each slice, of the stacked states up to index `top`.
     fn heights(&self, top: usize) -> Vec<f64> {
         self.slices.iter().map(|shares| shares[..=top].iter().sum::<f64>().min(1.0)).collect()
     }
@@ -200,7 +201,7 @@ impl Axis {
         };
         html! {
             @if !lane.measured.is_empty() { (layer("idle", &lane.measured)) }
-            @for top in (0..states.len()).rev().filter(|&top| lane.slices.iter().any(|shares| shares[top] > SLIVER)) {
+            @for top in (0..states.len()).rev().filter(|&top| lane.slices.iter().any(|shares| shares[top] > MIN_SHARE)) {
                 (layer(class(states[top]), &lane.heights(top)))
             }
         }

@@ -1,34 +1,34 @@
-//! A job's report as one web page. It has no script, and its policy lets it load nothing.
+//! A job's report as one web page. The page has no script, and its security policy lets it load nothing.
 
 mod chart;
-mod figure;
-mod tables;
+mod sections;
+mod table;
 
+use gputally_api::fields::Efficiency;
 use gputally_proto::v1::Job;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use self::figure::{At, fraction};
 use crate::view::text::{counted, escaped, time};
-use crate::view::verdict::Tone;
+use crate::view::verdict::Severity;
 use crate::view::{self, tree};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 
 pub fn page(job: &Job) -> String {
-    let job = &*view::nodes::with_placed_devices(job);
     let whole = if job.window_seconds.is_some() { ", over the whole job" } else { "" };
     let sections = [
         ("Efficiency".to_owned(), efficiency(job)),
-        ("Nodes".to_owned(), tables::nodes(job)),
-        (format!("Timeline{whole}"), chart::timeline(job).or_else(|| unmerged(job))),
+        ("Nodes".to_owned(), sections::nodes(job)),
+        (format!("Timeline{whole}"), chart::timeline(job).or_else(|| merged_timeline_note(job))),
         (
             format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }),
-            tables::processes(job),
+            sections::processes(job),
         ),
-        ("Devices".to_owned(), tables::devices(job)),
-        ("Transfers".to_owned(), tables::transfers(job)),
-        ("Energy".to_owned(), tables::energy(job)),
-        (format!("Regions{whole}"), tables::regions(job)),
+        (format!("Totals{whole}"), sections::totals(job)),
+        ("Allocation".to_owned(), sections::allocation(job)),
+        ("Device time".to_owned(), sections::device_time(job)),
+        ("Device data".to_owned(), sections::device_data(job)),
+        (format!("Regions{whole}"), sections::regions(job)),
     ];
     let page = html! {
         (DOCTYPE)
@@ -60,12 +60,12 @@ pub fn page(job: &Job) -> String {
     page.into_string() + "\n"
 }
 
-fn unmerged(job: &Job) -> Option<Markup> {
+fn merged_timeline_note(job: &Job) -> Option<Markup> {
     (!job.nodes.is_empty())
         .then(|| html! { p.faint { "Timelines are not merged; each node's own page has one." } })
 }
 
-/// What stands between backquotes is set as code.
+/// Sets text between backquotes as code.
 fn prose(text: &str) -> Markup {
     if !text.matches('`').count().is_multiple_of(2) {
         return html! { (text) };
@@ -74,7 +74,6 @@ fn prose(text: &str) -> Markup {
 }
 
 fn heading(job: &Job) -> Markup {
-    let facts = view::allocation::facts(job);
     html! {
         header {
             h1 { "Job " (escaped(&job.id)) " " small { "on " (escaped(&job.hostname)) } }
@@ -82,19 +81,20 @@ fn heading(job: &Job) -> Markup {
             p.faint {
                 @if let Some(start) = job.start_time { "Started " (time(start)) "; " }
                 (view::report::outline(job))
-                @if !facts.is_empty() { "; " (facts.trim()) }
+                @if let Some(facts) = view::report::scheduler_facts(job) { "; " (escaped(&facts)) }
             }
+            @for label in view::report::labels(job) { p.faint { (escaped(&label)) } }
         }
     }
 }
 
 fn verdict(job: &Job) -> Markup {
     let Some(verdict) = &job.verdict else { return html! {} };
-    let tone = match view::verdict::tone(job) {
-        Tone::Bad => "bad",
-        Tone::Poor => "poor",
-        Tone::Plain => "plain",
-        Tone::Good => "good",
+    let severity = match view::verdict::severity(job) {
+        Severity::Bad => "bad",
+        Severity::Poor => "poor",
+        Severity::Neutral => "plain",
+        Severity::Good => "good",
     };
     let sentence = |text: &str| {
         let (text, first) =
@@ -102,7 +102,7 @@ fn verdict(job: &Job) -> Markup {
         if first { format!("{}{}.", text[..1].to_uppercase(), &text[1..]) } else { text + "." }
     };
     html! {
-        section #verdict class=(tone) {
+        section #verdict class=(severity) {
             h2 { (view::verdict::kind(job).replace('_', " ")) }
             p { (prose(&sentence(&verdict.reason))) }
             @if !verdict.advice.is_empty() { p { strong { "Try: " } (prose(&escaped(&verdict.advice))) "." } }
@@ -118,25 +118,49 @@ fn verdict(job: &Job) -> Markup {
 }
 
 fn efficiency(job: &Job) -> Option<Markup> {
-    let (nodes, at) = (tree::nodes(&job.efficiency?), At::root().field("efficiency"));
+    let nodes = tree::nodes(job);
     (!nodes.is_empty()).then(|| {
         html! {
             table.tree {
                 @for node in &nodes {
                     tr.root[node.depth == 0] {
-                        th scope="row" style={ "--depth:" (node.depth) } { (node.name) }
-                        (at.cell(node.field, Some(node.value), fraction))
-                        td.wide { div.bar { i.level style={ "width:" (format!("{:.1}%", node.value * 100.0)) } {} } }
-                        td.hint { (node.hint) }
+                        th scope="row" style={ "--depth:" (node.depth) } { (node.field.title) }
+                        td data-json=(node.field.path) { (format!("{:.2}", node.value)) }
+                        td.wide { div.bar { i.level style=(chart::width(node.value)) {} } }
+                        td.hint { (node.field.meaning) }
                     }
                 }
             }
             p.faint {
                 "1 is ideal, and each is the product of those under it."
-                @if nodes.iter().any(|node| node.field == "deviceOffload") {
+                @if Efficiency::OFFLOAD.value(job).is_some() {
                     " Where the GPUs are kept busy, a low offload figure is no loss."
                 }
             }
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::view::tests::{job_with_totals_and_a_label, merged_job};
+
+    #[test]
+    fn every_total_and_label_is_on_the_page() {
+        let (job, expected) = job_with_totals_and_a_label();
+        let page = page(&job);
+        for words in expected {
+            assert!(page.split("<tr>").any(|row| words.iter().all(|word| row.contains(word))), "{words:?}");
+        }
+        assert!(page.contains("&lt;b&gt;train") && !page.contains('\x1b'));
+    }
+
+    #[test]
+    fn the_gpus_of_two_nodes_stay_apart_in_the_allocation_and_every_table() {
+        let page = page(&Job { allocation: Some(Default::default()), ..merged_job() });
+        for name in [">…tition-node1/GPU-5e1f0c30…<", ">…tition-node2/GPU-5e1f0c30…<"] {
+            assert_eq!(page.matches(name).count(), 3, "{name}");
+        }
+    }
 }

@@ -2,16 +2,16 @@
 
 use std::collections::VecDeque;
 
+use gputally_api::fields::shares::{Bar, State};
 use gputally_proto::v1::Job;
 use ratatui::prelude::*;
 
-use crate::view::states::{Shares, State};
-use crate::view::verdict::{Tone, tone};
+use crate::view::verdict::{Severity, severity};
 
 const IDLE: &str = "·";
 const LEVELS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
-fn look(state: State) -> (&'static str, Color) {
+fn glyph_and_colour(state: State) -> (&'static str, Color) {
     match state {
         State::Useful | State::Kernel => ("█", Color::Green),
         State::GpuRuntime | State::Sampled => ("▓", Color::Cyan),
@@ -23,23 +23,23 @@ fn look(state: State) -> (&'static str, Color) {
 }
 
 pub fn verdict_style(job: &Job) -> Style {
-    match tone(job) {
-        Tone::Bad => Style::new().red().bold(),
-        Tone::Poor => Style::new().yellow(),
-        Tone::Plain => Style::new(),
-        Tone::Good => Style::new().green(),
+    match severity(job) {
+        Severity::Bad => Style::new().red().bold(),
+        Severity::Poor => Style::new().yellow(),
+        Severity::Neutral => Style::new(),
+        Severity::Good => Style::new().green(),
     }
 }
 
-/// The nearest number of `steps`.
-#[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is from 0 to `steps`")]
+/// A share as the nearest whole number out of `steps`.
+#[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the result is from 0 to `steps`")]
 fn scaled(share: f64, steps: usize) -> usize {
     (share.clamp(0.0, 1.0) * steps as f64).round() as usize
 }
 
-pub fn bar(states: [State; 5], shares: Shares, width: usize) -> Line<'static> {
+pub fn bar(states: [State; 5], shares: Bar, width: usize) -> Line<'static> {
     let (mut line, mut sum, mut drawn) = (Line::default(), 0.0, 0);
-    for ((glyph, colour), share) in states.map(look).into_iter().zip(shares) {
+    for ((glyph, colour), share) in states.map(glyph_and_colour).into_iter().zip(shares) {
         sum += share;
         let end = scaled(sum, width).max(drawn);
         line.push_span(glyph.repeat(end - std::mem::replace(&mut drawn, end)).fg(colour));
@@ -47,22 +47,22 @@ pub fn bar(states: [State; 5], shares: Shares, width: usize) -> Line<'static> {
     line + IDLE.repeat(width - drawn).dim()
 }
 
-/// The states that take up some of any of the bars.
-pub fn legend(states: [State; 5], bars: &[Shares]) -> Line<'static> {
+/// A legend of the states that are visible in any of the bars.
+pub fn legend(states: [State; 5], bars: &[Bar]) -> Line<'static> {
     let is_seen = |&(index, _): &(usize, State)| bars.iter().any(|bar| bar[index] > 0.005);
-    let entry = |(_, state)| [look(state).0.fg(look(state).1), format!(" {}  ", state.name()).into()];
+    let entry = |(_, state)| [glyph_and_colour(state).0.fg(glyph_and_colour(state).1), format!(" {}  ", state.name()).into()];
     let idle = [IDLE.dim(), " idle".into()].into_iter().filter(|_| states == State::DEVICE);
     states.into_iter().enumerate().filter(is_seen).flat_map(entry).chain(idle).collect()
 }
 
-/// The latest values, the newest on the right. One that is unknown is a gap, and 0 is a floor.
+/// The latest values, the newest on the right. An unknown value is a gap, and 0 is an underscore.
 pub fn history(values: &VecDeque<Option<f64>>, width: usize, height: usize) -> Vec<Line<'static>> {
-    // What is shown as 1% or more rises above the floor.
+    // A value that rounds to 1% or more must glyph_and_colour different from 0.
     let level = |share: f64| scaled(share, 8 * height).max(scaled(share, 100).min(1));
-    let line = |floor: usize| {
+    let line = |row: usize| {
         let glyph = |value: &Option<f64>| match value.map(level) {
-            Some(0) if floor == 0 => '_',
-            level => LEVELS[level.unwrap_or(0).saturating_sub(8 * floor).min(8)],
+            Some(0) if row == 0 => '_',
+            level => LEVELS[level.unwrap_or(0).saturating_sub(8 * row).min(8)],
         };
         let glyphs: String = values.iter().skip(values.len().saturating_sub(width)).map(glyph).collect();
         format!("{glyphs:>width$}").cyan().into()
@@ -71,7 +71,7 @@ pub fn history(values: &VecDeque<Option<f64>>, width: usize, height: usize) -> V
 }
 
 #[test]
-fn a_history_tells_little_from_nothing_and_from_unknown() {
+fn a_history_tells_small_zero_and_unknown_apart() {
     let values = [Some(0.0), Some(0.01), None, Some(1.0)].into();
     assert_eq!(history(&values, 4, 1)[0].to_string(), "_▁ █");
 }

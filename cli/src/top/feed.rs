@@ -1,26 +1,27 @@
-//! Asks the daemon, on a thread of its own, so that keys work whatever hangs.
+//! Polls the daemon on a thread of its own, so that keys work even while the daemon hangs.
 
 use std::collections::HashMap;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use gputally_api::fields::device::BUSY;
+use gputally_api::fields::job_device::traced_utilization;
 use gputally_proto::v1 as pb;
 use tokio::sync::{mpsc, watch};
 
 use crate::client::{Client, time_ago};
-use crate::query;
-use crate::view::gpus::current;
 
-/// The stretch that the figures cover, when they are not for the whole job.
+/// The window that the figures cover when they are not for the whole job.
 const RECENT_SECONDS: f64 = 60.0;
-/// The stretch from which a device that no driver reads is told to be busy.
-const NOW_SECONDS: f64 = 2.0;
+/// The window of the jobs' traces that gives the utilisation of a GPU that no driver reads.
+const TRACE_SECONDS: f64 = 2.0;
 const ENDED_WITHIN: Duration = Duration::from_secs(60 * 60);
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
+/// What the screen needs from the daemon.
 #[derive(Clone, PartialEq)]
-pub struct Wish {
+pub struct Query {
     pub job: Option<String>,
     pub with_ended: bool,
     pub recent: bool,
@@ -28,7 +29,7 @@ pub struct Wish {
 
 #[derive(Default)]
 pub struct Sample {
-    /// It comes at the interval, and not because the wish has changed.
+    /// Whether the sample came at the regular interval, rather than because the query changed.
     pub is_tick: bool,
     pub node: pb::Node,
     pub devices: Vec<pb::Device>,
@@ -40,10 +41,21 @@ pub struct Sample {
     pub open: Option<(String, Result<pb::Job>)>,
 }
 
-type Ends = (watch::Sender<Wish>, mpsc::Receiver<Result<Sample>>);
+impl Sample {
+    /// A GPU's utilisation from its driver, else from the jobs' traces.
+    pub fn busy(&self, device: &pb::Device) -> Option<f64> {
+        BUSY.value(device).or_else(|| self.traced.get(&device.id).copied())
+    }
 
-pub fn start(runtime_dir: &Path, interval: Duration, wish: Wish) -> Result<Ends> {
-    let ((wishes, mut wished), (tell, samples)) = (watch::channel(wish), mpsc::channel(1));
+    pub fn user(&self, uid: u32) -> String {
+        self.users.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
+    }
+}
+
+type Channels = (watch::Sender<Query>, mpsc::Receiver<Result<Sample>>);
+
+pub fn start(runtime_dir: &Path, interval: Duration, query: Query) -> Result<Channels> {
+    let ((queries, mut latest_query), (sender, samples)) = (watch::channel(query), mpsc::channel(1));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let runtime_dir = runtime_dir.to_owned();
     let mut follow = async move || {
@@ -52,19 +64,19 @@ pub fn start(runtime_dir: &Path, interval: Duration, wish: Wish) -> Result<Ends>
         loop {
             let is_tick = tokio::select! {
                 _ = ticks.tick() => true,
-                Ok(()) = wished.changed() => false,
+                Ok(()) = latest_query.changed() => false,
             };
-            let wish = wished.borrow_and_update().clone();
-            let asked = async {
+            let query = latest_query.borrow_and_update().clone();
+            let poll = async {
                 let open = match client.take() {
                     Some(open) => open,
                     None => Client::connect(&runtime_dir).await.map_err(|_| anyhow!("it is not running"))?,
                 };
-                let sample = sample(&open, &wish).await.map_err(|_| anyhow!("the connection broke"))?;
+                let sample = sample(&open, &query).await.map_err(|_| anyhow!("the connection broke"))?;
                 client = Some(open);
                 Ok(sample)
             };
-            let answer = tokio::time::timeout(PATIENCE, asked)
+            let answer = tokio::time::timeout(TIMEOUT, poll)
                 .await
                 .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
             let answer = answer.map(|sample| {
@@ -73,56 +85,47 @@ pub fn start(runtime_dir: &Path, interval: Duration, wish: Wish) -> Result<Ends>
                 }
                 Sample { is_tick, users: users.clone(), ..sample }
             });
-            if tell.send(answer).await.is_err() {
+            if sender.send(answer).await.is_err() {
                 return;
             }
         }
     };
     std::thread::Builder::new().spawn(move || runtime.block_on(follow()))?;
-    Ok((wishes, samples))
+    Ok((queries, samples))
 }
 
 fn user_name(uid: u32) -> String {
     nix::unistd::User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
 }
 
-async fn sample(client: &Client, wish: &Wish) -> Result<Sample> {
-    let (devices, window_seconds) = (query::devices(client).await?, wish.recent.then_some(RECENT_SECONDS));
-    let (include_ended, ended_after) = (wish.with_ended, Some(time_ago(ENDED_WITHIN)));
+async fn sample(client: &Client, query: &Query) -> Result<Sample> {
+    let (devices, window_seconds) = (client.devices().await?, query.recent.then_some(RECENT_SECONDS));
+    let (include_ended, ended_after) = (query.with_ended, Some(time_ago(ENDED_WITHIN)));
     let request = pb::ListJobsRequest { include_ended, ended_after, window_seconds, ..Default::default() };
-    let jobs = query::jobs(client, &request).await?.jobs;
+    let jobs = client.jobs(&request).await?.jobs;
     let is_unread =
-        |device: &pb::Device| current(&device.utilization).is_none() && !device.job_ids.is_empty();
+        |device: &pb::Device| BUSY.value(device).is_none() && !device.job_ids.is_empty();
     let traced = if devices.iter().any(is_unread) { traced(client).await? } else { HashMap::new() };
-    let open = match &wish.job {
+    let open = match &query.job {
         Some(id) => Some((id.clone(), job(client, id, window_seconds).await)),
         None => None,
     };
-    // Last, so that a daemon that dies meanwhile is an outage, and not an error in place of the open job.
+    // GetNode comes last, so that a daemon that dies meanwhile is an outage, and not an error in place of the open job.
     let node = client.call(async |service| service.get_node(pb::GetNodeRequest {}).await).await?.node;
     Ok(Sample { node: node.unwrap_or_default(), devices, jobs, traced, open, ..Sample::default() })
 }
 
 async fn traced(client: &Client) -> Result<HashMap<String, f64>> {
-    let request = pb::ListJobsRequest { window_seconds: Some(NOW_SECONDS), ..Default::default() };
-    let mut busy = HashMap::<_, f64>::new();
-    for device in query::jobs(client, &request).await?.jobs.into_iter().flat_map(|job| job.devices) {
-        if let Some(time) = device.complete.filter(|time| time.seconds > 0.0) {
-            let sum = busy.entry(device.device_id).or_default();
-            *sum = (*sum
-                + (time.kernel_seconds + time.collective_seconds + time.copy_seconds) / time.seconds)
-                .min(1.0);
-        }
-    }
-    Ok(busy)
+    let request = pb::ListJobsRequest { window_seconds: Some(TRACE_SECONDS), ..Default::default() };
+    Ok(traced_utilization(&client.jobs(&request).await?.jobs))
 }
 
-/// With its running processes' threads, which a report leaves out.
+/// A job's report, with the threads of its running processes added.
 pub async fn job(client: &Client, id: &str, window_seconds: Option<f64>) -> Result<pb::Job> {
     let request = pb::GetJobRequest { id: id.to_owned(), window_seconds, ..Default::default() };
     let answer = client.call(async |service| service.get_job(request).await).await?;
     let mut job = answer.job.context("the daemon's answer has no job")?;
-    let running = query::processes(client, false, id).await?;
+    let running = client.processes(false, id).await?;
     let mut threads: HashMap<_, _> =
         running.into_iter().map(|process| (process.pid, process.threads)).collect();
     for process in job.processes.iter_mut().filter(|process| process.end_time.is_none()) {

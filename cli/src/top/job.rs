@@ -2,7 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use gputally_proto::v1::{Job, JobDevice, Process};
+use gputally_api::fields::job::TOTALS;
+use gputally_api::fields::shares::{self, State, gpu_bar, process_bar};
+use gputally_api::fields::{Efficiency, names};
+use gputally_api::text::seconds;
+use gputally_proto::v1::{Job, Process};
 use ratatui::prelude::*;
 use unicode_width::UnicodeWidthStr;
 
@@ -11,24 +15,23 @@ use super::feed::Sample;
 use super::rows::Kind::{Figure, Ordinal, Rest, Text as Words};
 use super::rows::{Cell, Column, Row, column};
 use super::state::Top;
-use crate::view::ps::doing;
-use crate::view::states::{self, Shares, State};
-use crate::view::text::{ABSENT, escaped, number, percent, seconds, shortened};
+use crate::view::ps::{self, current_activity};
+use crate::view::text::{ABSENT, escaped, in_line, number, wrap};
 use crate::view::{self, report};
 
-/// The columns of one device, where several share a line.
-const DEVICE_WIDTH: usize = 19;
+/// The least width of a GPU's bar, where several share a line.
+const MIN_BAR_WIDTH: usize = 10;
 
 const RANKS: [Column; 9] = [
-    column("RANK", Ordinal, 0),
+    column("Rank", Ordinal, 0),
     column("PID", Ordinal, 60),
-    column("COMMAND", Words(15), 100),
-    column("TIME BY STATE", Rest(14), 0),
-    column("USEFUL", Figure, 70),
-    column("GPU API", Figure, 70),
-    column("MPI", Figure, 50),
-    column("NOW", Words(26), 0),
-    column("FOR", Figure, 0),
+    column("Command", Words(15), 106),
+    column("Time by state", Rest(13), 0),
+    column(shares::USEFUL.short_title, Figure, 76),
+    column(shares::GPU_API.short_title, Figure, 80),
+    column(shares::MPI.short_title, Figure, 50),
+    column("Now", Words(26), 0),
+    column("For", Figure, 0),
 ];
 
 pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
@@ -36,21 +39,24 @@ pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
     let job = match sample.open.as_ref().filter(|(id, _)| Some(id) == top.open.as_ref()) {
         Some((_, Ok(job))) => job,
         Some((_, Err(error))) => {
-            let said = vec![("Cannot show it:".red(), error.to_string())];
-            return frame.render_widget(Text::from(wrapped(said, area.width, area.height)), area);
+            let message = vec![("Cannot show it:".red(), error.to_string())];
+            return frame.render_widget(Text::from(wrapped(message, area.width, area.height)), area);
         }
         None => return,
     };
     let is_shown =
         |process: &&Process| top.with_ended || job.running_process_count == 0 || process.end_time.is_none();
     let processes: Vec<_> =
-        view::measured_processes(job).map(|(_, process)| process).filter(is_shown).collect();
+        ps::measured(job).map(|(_, process)| process).filter(is_shown).collect();
 
     let title = escaped(&format!("  {}  {}  {}", sample.user(job.uid), report::outline(job), job.command));
     let mut lines = vec![Line::from(format!(" {}", escaped(&job.id)).bold()) + Span::from(title)];
     lines.extend(wrapped(verdict(job), area.width, (area.height / 5).max(2)));
-    if area.height >= 16 {
+    if top.shows_all_totals {
+        lines.extend(labels_and_totals(job, area.width, area.height));
+    } else if area.height >= 16 {
         lines.extend(efficiencies(job));
+        lines.extend(labels_and_totals(job, area.width, area.height / 12));
         lines.extend(devices(sample, job, area));
         lines.extend(wrapped(Vec::from_iter(calls(&processes)), area.width, 1));
     }
@@ -63,82 +69,68 @@ pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
     let mut lines =
         top.ranks.lines(&RANKS, processes.iter().map(|process| row(process)).collect(), table, 1, true);
     let none = if processes.is_empty() {
-        " No process of it has used a runtime or a device."
+        " No process of this job has used a runtime or a device."
     } else {
         " No process matches."
     };
     lines.extend((lines.len() == 1).then(|| none.into()));
     frame.render_widget(Text::from(lines), table);
-    let all: Vec<_> = processes.iter().map(|process| shares(process)).collect();
+    let all: Vec<_> = processes.iter().map(|process| process_bar(process)).collect();
     frame.render_widget(bars::legend(State::HOST, &all), key.inner(Margin::new(1, 0)));
 }
 
-/// Its verdict and what to try, each with a word to lead it.
+/// The job's verdict and advice, each with its lead word.
 pub fn verdict(job: &Job) -> Vec<(Span<'static>, String)> {
-    let Some(said) = &job.verdict else { return Vec::new() };
+    let Some(verdict) = &job.verdict else { return Vec::new() };
     let kind = Span::styled(format!("{}:", view::verdict::kind(job)), bars::verdict_style(job).bold());
-    let advice = (!said.advice.is_empty()).then(|| ("Try:".bold(), format!("{}.", said.advice)));
-    [(kind, format!("{}.", said.reason))].into_iter().chain(advice).collect()
+    let advice = (!verdict.advice.is_empty()).then(|| ("Try:".bold(), format!("{}.", verdict.advice)));
+    [(kind, format!("{}.", verdict.reason))].into_iter().chain(advice).collect()
 }
 
-/// Each text after its lead, escaped and wrapped into at most `most` lines in all.
-pub fn wrapped(paragraphs: Vec<(Span<'static>, String)>, width: u16, most: u16) -> Vec<Line<'static>> {
-    let (mut lines, width) = (Vec::<Line>::new(), usize::from(width));
+/// Each text after its lead, escaped and wrapped into at most `max_lines` in all.
+pub fn wrapped(paragraphs: Vec<(Span<'static>, String)>, width: u16, max_lines: u16) -> Vec<Line<'static>> {
+    let (mut lines, room) = (Vec::<Line>::new(), usize::from(width) - 4);
     for (lead, text) in paragraphs {
-        lines.push(Line::from(" ") + lead);
-        for word in escaped(&text).split(' ').map(|word| format!(" {}", shortened(word, width - 4))) {
-            match lines.last_mut() {
-                Some(line) if line.width() + word.width() < width => line.push_span(word),
-                _ => lines.push(format!("  {word}").into()),
-            }
-        }
+        let mut parts = wrap(&text, (room + 1).saturating_sub(lead.width()), room).into_iter();
+        lines.push(Line::from(" ") + lead + Span::from(format!(" {}", parts.next().unwrap_or_default())));
+        lines.extend(parts.map(|part| format!("   {part}").into()));
     }
-    if lines.drain(lines.len().min(most.into())..).count() > 0 {
+    if lines.drain(lines.len().min(max_lines.into())..).count() > 0 {
         lines.last_mut().into_iter().for_each(|line| line.push_span("…"));
     }
     lines
 }
 
 fn efficiencies(job: &Job) -> Option<Line<'static>> {
-    let figures = job.efficiency?;
-    let named = [
-        ("host", figures.parallel),
-        ("GPU", figures.gpu_parallel),
-        ("MPI balance", figures.mpi_load_balance),
-        ("MPI comm.", figures.mpi_communication),
-        ("OpenMP", figures.openmp_parallel),
-        ("GPU balance", figures.gpu_load_balance.filter(|_| job.devices.len() > 1)),
-    ];
-    let known: Vec<_> =
-        named.iter().filter_map(|(name, value)| Some(format!("{name} {}", percent((*value)?)))).collect();
-    (!known.is_empty()).then(|| Line::from(" Efficiency: ".bold()) + Span::from(known.join(", ")))
+    use Efficiency as E;
+    let balance = (job.devices.len() > 1).then_some(E::GPU_BALANCE);
+    let fields = Vec::from_iter([E::HOST, E::GPU, E::MPI_BALANCE, E::MPI_COMMUNICATION, E::OPENMP].into_iter().chain(balance));
+    Some(format!(" {}", in_line(&fields, job)?).into())
 }
 
-/// A bar for each, on as few lines as leave the ranks their room.
+/// The job's labels and its totals, each cut to `max_lines`.
+fn labels_and_totals(job: &Job, width: u16, max_lines: u16) -> impl Iterator<Item = Line<'static>> {
+    let labels = report::labels(job).reduce(|line, label| format!("{line}, {label}"));
+    let texts = [("Labels:", labels), ("Totals:", in_line(TOTALS, job))].into_iter();
+    texts.flat_map(move |(lead, text)| wrapped(Vec::from_iter(text.map(|text| (lead.bold(), text))), width, max_lines))
+}
+
+/// A bar for each GPU, on few enough lines to leave room for the ranks.
 fn devices(sample: &Sample, job: &Job, area: Rect) -> Vec<Line<'static>> {
-    if job.devices.is_empty() {
-        return Vec::new();
-    }
-    let (width, most_lines) = (usize::from(area.width), usize::from(area.height / 8));
-    let across = job.devices.len().div_ceil(most_lines).min(width / DEVICE_WIDTH);
-    let entry = |(place, device): (usize, &JobDevice)| {
-        let listed = sample.devices.iter().find(|it| it.id == device.device_id && it.parent_id.is_none());
-        let name = listed
-            .and_then(|it| it.index)
-            .map_or_else(|| format!("dev {place}"), |index| format!("GPU {index}"));
-        let bar = bars::bar(State::DEVICE, states::device(device), width / across - 8);
-        [format!(" {name:6}").bold()].into_iter().chain(bar).chain([" ".into()]).collect::<Vec<_>>()
+    // The node's other GPUs count too, so that both screens shorten a name alike.
+    let all = job.devices.iter().map(names::gpu).chain(sample.devices.iter().map(|it| it.id.clone()));
+    let names = names::short_gpus(&Vec::from_iter(all.map(|name| escaped(&name))));
+    let Some(name_width) = names.iter().take(job.devices.len()).map(|name| name.width()).max() else { return Vec::new() };
+    let (width, max_lines, lead) = (usize::from(area.width), usize::from(area.height / 7), name_width + 2);
+    let across = job.devices.len().div_ceil(max_lines).min(width / (lead + MIN_BAR_WIDTH)).max(1);
+    let all: Vec<_> = job.devices.iter().map(gpu_bar).collect();
+    let entry = |(name, shares): (&String, &_)| {
+        let bar = bars::bar(State::DEVICE, *shares, (width / across).saturating_sub(lead));
+        Vec::from_iter([format!(" {name:name_width$} ").bold()].into_iter().chain(bar))
     };
-    let entries: Vec<_> = job.devices.iter().enumerate().take(across * most_lines).map(entry).collect();
-    let all: Vec<_> = job.devices.iter().map(states::device).collect();
-    let more = Some(all.len() - entries.len())
-        .filter(|&more| more > 0)
-        .map(|more| format!("  and {more} more devices"));
-    let key: Line = bars::legend(State::DEVICE, &all)
-        .into_iter()
-        .chain(more.map(Span::from))
-        .chain([" ".into()])
-        .collect();
+    let entries: Vec<_> = names.iter().zip(&all).take(across * max_lines).map(entry).collect();
+    let more = Some(all.len() - entries.len()).filter(|&more| more > 0).map(|more| format!("  and {more} more devices"));
+    let key: Line = bars::legend(State::DEVICE, &all).into_iter().chain(more.map(Span::from)).chain([" ".into()]).collect();
     entries.chunks(across).map(|entries| Line::from(entries.concat())).chain([key.right_aligned()]).collect()
 }
 
@@ -146,7 +138,7 @@ fn devices(sample: &Sample, job: &Job, area: Rect) -> Vec<Line<'static>> {
 fn calls(processes: &[&Process]) -> Option<(Span<'static>, String)> {
     let mut counts = BTreeMap::<_, usize>::new();
     for process in processes.iter().filter(|process| !process.threads.is_empty()) {
-        *counts.entry(doing(process).0).or_default() += 1;
+        *counts.entry(current_activity(process).0).or_default() += 1;
     }
     let mut counts: Vec<_> = counts.into_iter().collect();
     counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
@@ -154,24 +146,18 @@ fn calls(processes: &[&Process]) -> Option<(Span<'static>, String)> {
     (!words.is_empty()).then(|| ("Now:".bold(), words.join(", ")))
 }
 
-fn shares(process: &Process) -> Shares {
-    states::host(process.host.as_ref(), process.elapsed_seconds)
-}
-
 fn row(process: &Process) -> Row<'static> {
-    let (shares, (call, age)) = (shares(process), doing(process));
-    let [useful, gpu, _, mpi, _] = shares;
-    let is_sure = process.host.is_some_and(|host| host.useful_seconds.is_some());
+    let (shares, bar, (call, age)) = (shares::of_process(process), process_bar(process), current_activity(process));
     let call = if process.end_time.is_none() && process.threads.is_empty() { ABSENT } else { call };
     let cells = vec![
         Cell::figure(process.rank.map(f64::from), number),
         Cell::figure(Some(process.pid.into()), number),
         Cell::text(&process.command),
-        Cell::painted(move |width, _| vec![bars::bar(State::HOST, shares, width)]),
-        Cell::figure(is_sure.then_some(useful), percent),
-        Cell::figure(is_sure.then_some(gpu), percent),
-        Cell::figure(process.mpi.map(|_| mpi), percent),
-        // Calls come and go, and the table must not shift with them.
+        Cell::painted(move |width, _| vec![bars::bar(State::HOST, bar, width)]),
+        Cell::field(&shares::USEFUL, &shares),
+        Cell::field(&shares::GPU_API, &shares),
+        Cell::field(&shares::MPI, &shares),
+        // The padding keeps the table from shifting as calls come and go.
         Cell::text(&format!("{call:22}")),
         Cell::figure(age, |age| format!("{:>8}", seconds(age))),
     ];

@@ -5,7 +5,7 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use super::rows::List;
 use super::state::{Focus, Top, owners};
 
-pub const HELP: [(&str, &str); 11] = [
+pub const HELP: [(&str, &str); 12] = [
     ("↑ ↓  k j", "Move; also PgUp, PgDn, Home, End"),
     ("Enter", "Open the job, or the device's job"),
     ("Esc", "Clear the filter, or go back"),
@@ -15,27 +15,28 @@ pub const HELP: [(&str, &str); 11] = [
     ("/", "Filter: keep the rows that have each word that you type"),
     ("a", "Add ended processes, and the jobs that ended in the last hour"),
     ("w", "Give efficiencies for the last minute, or for the whole job"),
+    ("t", "Show all of the open job's labels and totals"),
     ("?  h", "This help"),
     ("q", "Quit"),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Order {
-    GoOn,
+pub enum Action {
+    Continue,
     Repaint,
     Suspend,
     Quit,
 }
 
-pub fn press(top: &mut Top, key: KeyEvent) -> Order {
+pub fn press(top: &mut Top, key: KeyEvent) -> Action {
     if key.modifiers.contains(KeyModifiers::CONTROL) {
         return match key.code {
-            KeyCode::Char('c' | '4' | '\\') => Order::Quit,
-            KeyCode::Char('z') => Order::Suspend,
-            KeyCode::Char('l') => Order::Repaint,
+            KeyCode::Char('c' | '4' | '\\') => Action::Quit,
+            KeyCode::Char('z') => Action::Suspend,
+            KeyCode::Char('l') => Action::Repaint,
             // Some terminals send this for Backspace.
             KeyCode::Char('h') if top.is_typing => press(top, KeyCode::Backspace.into()),
-            _ => Order::GoOn,
+            _ => Action::Continue,
         };
     }
     match key.code {
@@ -46,11 +47,12 @@ pub fn press(top: &mut Top, key: KeyEvent) -> Order {
         KeyCode::Esc if top.is_typing || !top.list().filter.is_empty() => {
             (top.is_typing, top.list().filter) = (false, String::new());
         }
-        KeyCode::Char('q') => return Order::Quit,
+        KeyCode::Char('q') => return Action::Quit,
         KeyCode::Char('?' | 'h') | KeyCode::F(1) => top.shows_help = true,
         KeyCode::Char('/') => top.is_typing = true,
         KeyCode::Char('a') => top.with_ended = !top.with_ended,
         KeyCode::Char('w') => top.recent = !top.recent,
+        KeyCode::Char('t') => top.shows_all_totals = !top.shows_all_totals,
         KeyCode::Char('s') => top.list().sort_by_next(1),
         KeyCode::Char('S') => top.list().sort_by_next(-1),
         KeyCode::Char('r') => top.list().reverse(),
@@ -67,7 +69,7 @@ pub fn press(top: &mut Top, key: KeyEvent) -> Order {
         KeyCode::Tab | KeyCode::BackTab if top.focus == Focus::Jobs => top.focus = Focus::Devices,
         _ => {}
     }
-    Order::GoOn
+    Action::Continue
 }
 
 fn open(top: &mut Top) {

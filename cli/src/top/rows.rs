@@ -2,32 +2,36 @@
 
 use std::cmp::Ordering;
 
+use gputally_api::fields::Field;
+use gputally_api::text::shortened;
 use ratatui::prelude::*;
 use unicode_width::UnicodeWidthStr;
 
-use crate::view::text::{ABSENT, escaped, shortened};
+use crate::view::text::{ABSENT, escaped, figure};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     /// As wide as its text, up to this many columns.
     Text(usize),
+    /// Text that is never cut: the GPUs' short names.
+    Name,
     /// Set right, and sorted with the largest first.
     Figure,
     /// A figure that is sorted with the smallest first.
     Ordinal,
-    /// Takes the room that is left, and at least this much.
+    /// Takes the room that is left, and at min this much.
     Rest(usize),
 }
 
 pub struct Column {
     pub title: &'static str,
     pub kind: Kind,
-    /// The narrowest table that has it.
-    pub from_width: u16,
+    /// The column is left out of a narrower table.
+    pub min_table_width: u16,
 }
 
-pub const fn column(title: &'static str, kind: Kind, from_width: u16) -> Column {
-    Column { title, kind, from_width }
+pub const fn column(title: &'static str, kind: Kind, min_table_width: u16) -> Column {
+    Column { title, kind, min_table_width }
 }
 
 /// Draws a cell's lines, given its width and its height.
@@ -36,7 +40,7 @@ type Painter<'a> = Box<dyn Fn(usize, usize) -> Vec<Line<'static>> + 'a>;
 #[derive(Default)]
 pub struct Cell<'a> {
     text: String,
-    /// What it is sorted by, before its text.
+    /// The sort key. Cells without one sort by their text.
     value: Option<f64>,
     style: Style,
     painter: Option<Painter<'a>>,
@@ -51,11 +55,15 @@ impl<'a> Cell<'a> {
         Self { text: value.map_or_else(|| ABSENT.to_owned(), show), value, ..Self::default() }
     }
 
+    pub fn field<T>(field: &Field<T>, message: &T) -> Self {
+        Self::figure(field.value(message), |value| figure(field.unit, value))
+    }
+
     pub fn painted(painter: impl Fn(usize, usize) -> Vec<Line<'static>> + 'a) -> Self {
         Self { painter: Some(Box::new(painter)), ..Self::default() }
     }
 
-    pub fn valued(self, value: Option<f64>) -> Self {
+    pub fn sorted_by(self, value: Option<f64>) -> Self {
         Self { value, ..self }
     }
 
@@ -66,7 +74,7 @@ impl<'a> Cell<'a> {
 
 pub struct Row<'a> {
     pub key: String,
-    /// What the filter finds it by, beside its cells.
+    /// More words that the filter finds the row by, besides its cells.
     pub tags: String,
     pub cells: Vec<Cell<'a>>,
 }
@@ -77,12 +85,12 @@ pub struct List {
     /// An index into the table's columns.
     sorted_by: usize,
     is_reversed: bool,
-    /// The rest is as of the last drawing.
+    /// This field and those below are updated at each drawing.
     sortable: Vec<usize>,
     keys: Vec<String>,
     cursor: usize,
-    /// Until it has been moved, the cursor stays on the first row, whichever that is.
-    follows_key: bool,
+    /// Whether the cursor follows its row. Until the user moves it, the cursor stays on the first line.
+    follows_row: bool,
     offset: usize,
     page: usize,
 }
@@ -94,7 +102,7 @@ impl List {
 
     pub fn step(&mut self, by: isize) {
         self.cursor = self.cursor.saturating_add_signed(by).min(self.keys.len().saturating_sub(1));
-        self.follows_key = true;
+        self.follows_row = true;
     }
 
     pub fn turn_page(&mut self, by: isize) {
@@ -105,11 +113,11 @@ impl List {
         let at = self.sortable.iter().position(|&index| index == self.sorted_by).unwrap_or(0).cast_signed();
         let next = (at + by).checked_rem_euclid(self.sortable.len().cast_signed());
         self.sorted_by = next.map_or(0, |next| self.sortable[next.cast_unsigned()]);
-        (self.is_reversed, self.follows_key) = (false, false);
+        (self.is_reversed, self.follows_row) = (false, false);
     }
 
     pub fn reverse(&mut self) {
-        (self.is_reversed, self.follows_key) = (!self.is_reversed, false);
+        (self.is_reversed, self.follows_row) = (!self.is_reversed, false);
     }
 
     fn descends(&self, columns: &[Column]) -> bool {
@@ -128,7 +136,7 @@ impl List {
             let (one, other) = (&one.cells[self.sorted_by], &other.cells[self.sorted_by]);
             let order = match (one.value, other.value) {
                 (Some(one), Some(other)) => one.total_cmp(&other),
-                // What is unknown comes last either way.
+                // Unknown values come last either way.
                 (Some(_), None) => return Ordering::Less,
                 (None, Some(_)) => return Ordering::Greater,
                 (None, None) => one.text.cmp(&other.text),
@@ -137,7 +145,7 @@ impl List {
         });
         let kept = rows.iter().position(|row| Some(row.key.as_str()) == self.selected());
         self.cursor =
-            if self.follows_key { kept.unwrap_or(self.cursor).min(rows.len().saturating_sub(1)) } else { 0 };
+            if self.follows_row { kept.unwrap_or(self.cursor).min(rows.len().saturating_sub(1)) } else { 0 };
         self.keys = rows.iter().map(|row| row.key.clone()).collect();
     }
 
@@ -164,9 +172,10 @@ impl List {
         let mark = if self.descends(columns) { "▼" } else { "▲" };
         let titles = layout.iter().map(|&(index, width)| {
             let mark = if has_focus && index == self.sorted_by { mark } else { " " };
+            let title = columns[index].title.to_uppercase().replace("GIB", "GiB");
             match columns[index].kind {
-                Kind::Figure | Kind::Ordinal => format!("{:>width$}{mark}", columns[index].title),
-                _ => format!("{:1$}", format!("{}{mark}", columns[index].title), width + 1),
+                Kind::Figure | Kind::Ordinal => format!("{title:>width$}{mark}"),
+                _ => format!("{:1$}", title + mark, width + 1),
             }
         });
         let titles = format!(" {:1$}", titles.collect::<String>(), area.width.into());
@@ -181,8 +190,8 @@ impl List {
         lines
     }
 
-    /// Which rows are to be seen, if not all are.
-    pub fn extent(&self) -> Option<String> {
+    /// The range of visible rows, if some are scrolled out of view.
+    pub fn visible_range(&self) -> Option<String> {
         let (first, all) = (self.offset + 1, self.keys.len());
         (all > self.page).then(|| format!("{first}-{} of {all}", self.offset + self.page))
     }
@@ -190,13 +199,13 @@ impl List {
 
 /// The index and width of each column that is shown. A space follows each, and one comes before the first.
 fn layout(columns: &[Column], rows: &[Row], width: u16) -> Vec<(usize, usize)> {
-    let shown = columns.iter().enumerate().filter(|(_, column)| column.from_width <= width);
+    let shown = columns.iter().enumerate().filter(|(_, column)| column.min_table_width <= width);
     let natural = shown.map(|(index, column)| {
         let widest = rows.iter().map(|row| row.cells[index].text.width()).max().unwrap_or(0);
         let width = match column.kind {
-            Kind::Text(most) => widest.min(most).max(column.title.len()) + 1,
-            Kind::Figure | Kind::Ordinal => widest.max(column.title.len()),
-            Kind::Rest(least) => least,
+            Kind::Text(max) => widest.min(max).max(column.title.len()) + 1,
+            Kind::Name | Kind::Figure | Kind::Ordinal => widest.max(column.title.len()),
+            Kind::Rest(min) => min,
         };
         (index, width)
     });
@@ -218,10 +227,10 @@ fn row_lines(
     columns: &[Column],
     layout: &[(usize, usize)],
     height: usize,
-    is_chosen: bool,
+    is_selected: bool,
 ) -> Vec<Line<'static>> {
     let mut lines = vec![Line::from(" "); height];
-    if is_chosen {
+    if is_selected {
         lines[height - 1] = Line::from(">").bold();
     }
     for &(index, width) in layout {

@@ -1,19 +1,21 @@
 //! The frame around the two screens, and the help.
 
+use gputally_api::fields::Efficiency;
+use gputally_api::fields::shares::State;
+use gputally_proto::v1::Job;
 use ratatui::prelude::*;
 use ratatui::widgets::{Paragraph, Wrap};
 
 use super::state::{Focus, Top};
 use super::{bars, job, keys, node};
-use crate::view::states::State;
 use crate::view::text::{counted, escaped, time};
 
-const SMALLEST: Size = Size::new(40, 10);
+const MIN_SIZE: Size = Size::new(40, 10);
 
 pub fn draw(frame: &mut Frame, top: &mut Top) {
     let area = frame.area();
-    if area.width < SMALLEST.width || area.height < SMALLEST.height {
-        let words = format!("top needs {} x {}; q quits", SMALLEST.width, SMALLEST.height);
+    if area.width < MIN_SIZE.width || area.height < MIN_SIZE.height {
+        let words = format!("top needs {} x {}; q quits", MIN_SIZE.width, MIN_SIZE.height);
         return frame.render_widget(Paragraph::new(words).wrap(Wrap { trim: true }), area);
     }
     let [head, body, foot] = area.layout(&Layout::vertical([1.into(), Constraint::Fill(1), 1.into()]));
@@ -26,7 +28,7 @@ pub fn draw(frame: &mut Frame, top: &mut Top) {
         frame.buffer_mut().set_style(body, Style::new().dim());
     }
     frame.render_widget(heading(top), head);
-    frame.render_widget(footing(top), foot);
+    frame.render_widget(footer(top), foot);
     if !top.has_colour {
         frame.buffer_mut().set_style(area, Style::new().fg(Color::Reset).bg(Color::Reset));
     }
@@ -53,8 +55,8 @@ fn heading(top: &Top) -> Line<'static> {
     }
 }
 
-fn footing(top: &mut Top) -> Line<'static> {
-    let (filter, extent) = (escaped(&top.list().filter), top.list().extent());
+fn footer(top: &mut Top) -> Line<'static> {
+    let (filter, visible_range) = (escaped(&top.list().filter), top.list().visible_range());
     let (lead, keys): (_, &[_]) = match top.focus {
         _ if top.shows_help => (None, &[("Any key", "closes this")]),
         _ if top.is_typing => (Some(format!("/{filter}▏")), &[("Enter", "keep"), ("Esc", "clear")]),
@@ -77,7 +79,7 @@ fn footing(top: &mut Top) -> Line<'static> {
         ),
     };
     let lead =
-        lead.into_iter().chain(extent.filter(|_| !top.shows_help)).map(|text| format!(" {text} ").yellow());
+        lead.into_iter().chain(visible_range.filter(|_| !top.shows_help)).map(|text| format!(" {text} ").yellow());
     lead.chain(keys.iter().flat_map(|(key, does)| [format!(" {key}").bold(), format!(" {does} ").into()]))
         .collect()
 }
@@ -89,12 +91,13 @@ fn help() -> Text<'static> {
         Line::from_iter([format!(" {title:10}").bold()].into_iter().chain(bars::legend(states, &[[1.0; 5]])))
     };
     let notes = [
-        "",
-        " HOST and GPU are the shares of time in the program's own work, and in kernels.",
         " A rank's bar covers its whole life. GPUS is those used / those held.",
         " - is unknown or does not apply. ~ is from the jobs' traces, with no driver.",
         "",
     ];
+    let meanings = [Efficiency::<Job>::HOST, Efficiency::GPU].map(|field| {
+        Line::from(format!(" {:10}", field.short_title.to_uppercase()).bold()) + Span::from(field.meaning.replace("1 =", "100% ="))
+    });
     let legends = [legend("Ranks", State::HOST), legend("Devices", State::DEVICE)];
-    [Line::default()].into_iter().chain(keys).chain(notes.map(Line::from)).chain(legends).collect()
+    keys.chain([Line::default()]).chain(meanings).chain(notes.map(Line::from)).chain(legends).collect()
 }

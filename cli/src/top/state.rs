@@ -1,24 +1,25 @@
-//! All that the screen shows: the latest sample, and what the keys have chosen.
+//! All that the screen shows: the latest sample, and what the user has chosen.
 
 use std::collections::{HashMap, VecDeque};
 
 use anyhow::Result;
 use gputally_proto::v1 as pb;
 
-use super::feed::{Sample, Wish};
+use super::feed::{Sample, Query};
 use super::rows::List;
-use crate::view::gpus::current;
 
-/// More than any terminal has columns for.
-const HISTORY: usize = 512;
+/// The samples kept for each GPU: more than any terminal has columns for.
+const MAX_HISTORY: usize = 512;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Focus {
     Devices,
+    #[default]
     Jobs,
     Ranks,
 }
 
+#[derive(Default)]
 pub struct Top {
     /// `None` until the daemon has answered.
     pub sample: Option<Sample>,
@@ -33,33 +34,22 @@ pub struct Top {
     pub open: Option<String>,
     pub with_ended: bool,
     pub recent: bool,
-    /// Keys go into the filter.
+    /// Whether keys go into the filter.
     pub is_typing: bool,
     pub shows_help: bool,
+    /// Whether a job's labels and totals update all the lines that they need.
+    pub shows_all_totals: bool,
     pub has_colour: bool,
 }
 
 impl Top {
     pub fn new(open: Option<String>, has_colour: bool) -> Self {
-        Self {
-            sample: None,
-            outage: None,
-            history: HashMap::new(),
-            focus: if open.is_some() { Focus::Ranks } else { Focus::Jobs },
-            devices: List::default(),
-            jobs: List::default(),
-            ranks: List::default(),
-            open,
-            with_ended: false,
-            recent: false,
-            is_typing: false,
-            shows_help: false,
-            has_colour,
-        }
+        let focus = if open.is_some() { Focus::Ranks } else { Focus::Jobs };
+        Self { focus, open, has_colour, ..Self::default() }
     }
 
-    pub fn wish(&self) -> Wish {
-        Wish { job: self.open.clone(), with_ended: self.with_ended, recent: self.recent }
+    pub fn query(&self) -> Query {
+        Query { job: self.open.clone(), with_ended: self.with_ended, recent: self.recent }
     }
 
     pub fn list(&mut self) -> &mut List {
@@ -70,7 +60,7 @@ impl Top {
         }
     }
 
-    pub fn take(&mut self, answer: Result<Sample>) {
+    pub fn update(&mut self, answer: Result<Sample>) {
         self.outage = answer.as_ref().err().map(ToString::to_string);
         match answer {
             Ok(sample) => {
@@ -83,18 +73,8 @@ impl Top {
             Err(_) => self.history.values_mut().for_each(|history| history.push_back(None)),
         }
         for history in self.history.values_mut() {
-            history.drain(..history.len().saturating_sub(HISTORY));
+            history.drain(..history.len().saturating_sub(MAX_HISTORY));
         }
-    }
-}
-
-impl Sample {
-    pub fn busy(&self, device: &pb::Device) -> Option<f64> {
-        current(&device.utilization).or_else(|| self.traced.get(&device.id).copied())
-    }
-
-    pub fn user(&self, uid: u32) -> String {
-        self.users.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
     }
 }
 

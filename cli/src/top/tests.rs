@@ -11,6 +11,7 @@ use serde_json::{Value, from_value, json};
 use super::feed::Sample;
 use super::state::Top;
 use super::{keys, screen};
+use crate::view::tests::job_with_totals_and_a_label;
 use crate::view::text::is_unsafe;
 
 fn reading(value: f64) -> Value {
@@ -21,7 +22,7 @@ fn device(index: u32, tick: u32) -> Device {
     let owner = if index < 6 { "slurm:4711" } else { "slurm:4720" };
     let busy = if index < 6 { f64::from((tick * (index + 1)) % 9) / 8.0 } else { 0.0 };
     let mut device = json!({
-        "id": format!("GPU-{index}"), "index": index, "name": "NVIDIA H100 80GB HBM3", "holderJobIds": [owner],
+        "id": format!("GPU-5e1f0c3{index}-7a2b-4c6d-8e9f-0123456789ab"), "index": index, "name": "NVIDIA H100 80GB HBM3", "holderJobIds": [owner],
         "health": {"state": "HEALTH_STATE_HEALTHY"}, "utilization": reading(busy), "powerWatts": reading(70.0 + 600.0 * busy),
         "memoryUsedBytes": reading(f64::from(index) * 1e10), "memoryTotalBytes": reading(85.9e9), "temperatureCelsius": reading(61.0),
     });
@@ -51,7 +52,7 @@ fn rank(rank: u32) -> Value {
 fn solver() -> Job {
     let used = |index: u32| {
         json!({
-            "deviceId": format!("GPU-{index}"), "allocated": true, "used": true, "kernelSeconds": 40 + 8 * index,
+            "deviceId": format!("GPU-5e1f0c3{index}-7a2b-4c6d-8e9f-0123456789ab"), "allocated": true, "used": true, "kernelSeconds": 40 + 8 * index,
             "copySeconds": 10, "idleSeconds": 50 - 8 * index,
         })
     };
@@ -88,7 +89,7 @@ fn sample(tick: u32) -> Sample {
 
 fn top() -> Top {
     let mut top = Top::new(None, true);
-    (0..30).for_each(|tick| top.take(Ok(sample(tick))));
+    (0..30).for_each(|tick| top.update(Ok(sample(tick))));
     top
 }
 
@@ -115,7 +116,7 @@ fn the_node() {
 
 #[test]
 fn a_large_screen_with_the_devices_by_power() {
-    assert_snapshot!(after(&mut top(), "\tssss", 120, 40));
+    assert_snapshot!(after(&mut top(), "\tsssss", 120, 40));
 }
 
 #[test]
@@ -141,8 +142,22 @@ fn the_help() {
 #[test]
 fn an_outage() {
     let mut top = top();
-    (0..3).for_each(|_| top.take(Err(anyhow!("it is not running"))));
+    (0..3).for_each(|_| top.update(Err(anyhow!("it is not running"))));
     assert_snapshot!(after(&mut top, "j", 80, 24));
+}
+
+#[test]
+fn every_total_and_label_is_on_a_jobs_screen() {
+    let (job, expected) = job_with_totals_and_a_label();
+    for (pressed, width, height) in [("\n", 200, 50), ("\nt", 80, 24)] {
+        let mut top = top();
+        top.update(Ok(Sample { open: Some((job.id.clone(), Ok(job.clone()))), ..sample(0) }));
+        let screen = after(&mut top, pressed, width, height).to_string();
+        let text = screen.replace('"', " ").split_whitespace().collect::<Vec<_>>().join(" ").replace("<b>", "");
+        for words in &expected {
+            assert!(text.contains(&words.join(" ")), "{words:?} in {screen}");
+        }
+    }
 }
 
 #[test]
@@ -151,7 +166,7 @@ fn the_selection_follows_its_job() {
     after(&mut top, "j", 80, 24);
     let mut later = sample(0);
     later.jobs[1].start_time.as_mut().unwrap().seconds = 0;
-    top.take(Ok(later));
+    top.update(Ok(later));
     after(&mut top, "\n", 80, 24);
     assert_eq!(top.open.as_deref(), Some("slurm:4720"));
 }
@@ -160,7 +175,7 @@ fn the_selection_follows_its_job() {
 fn any_text_at_any_size_stays_text_and_has_no_colour_on_request() {
     let text = "\x1b[2J\r\n\u{202e}計 ".repeat(30);
     for (width, height) in [(1, 1), (40, 10), (41, 18), (61, 19), (80, 24), (250, 70)] {
-        for pressed in ["", "\tG", "\nG", "\n/zz\nGsr", "/zz\nj\n", "?"] {
+        for pressed in ["", "\tG", "\nG", "\n/zz\nGsr", "/zz\nj\n", "\nt", "?"] {
             let (mut top, mut sample, mut job) = (Top::new(None, false), sample(1), solver());
             let (verdict, process) = (job.verdict.as_mut().unwrap(), &mut job.processes[255]);
             let (device, call) = (&mut sample.devices[7], process.threads[0].call.as_mut().unwrap());
@@ -176,8 +191,10 @@ fn any_text_at_any_size_stays_text_and_has_no_colour_on_request() {
             ] {
                 field.clone_from(&text);
             }
+            job.devices[0].device_id.clone_from(&text);
+            job.labels.insert(text.clone(), text.clone());
             (sample.jobs[0], sample.open) = (job.clone(), Some((job.id.clone(), Ok(job))));
-            top.take(Ok(sample));
+            top.update(Ok(sample));
             let screen = after(&mut top, pressed, width, height);
             assert!(
                 screen

@@ -1,34 +1,32 @@
-//! The table of devices.
+//! The table of GPUs, for `gputally gpus`.
 
+use gputally_api::fields::Field;
+use gputally_api::fields::device::{BUSY, MEMORY_SIZE, MEMORY_USED, POWER, PROCESSES, TEMPERATURE};
+use gputally_api::text::seconds;
 use gputally_proto::v1::{Backend, BackendState, Device, HealthState, Reading, ReadingStatus, Vendor};
 
-use super::table::Column::{Figure, Text};
+use super::table::Column::{Figure, Gpu};
 use super::table::Table;
-use super::text::{bytes, paragraph, percent, seconds, words};
+use super::text::{figure, paragraph, words};
+
+const COLUMNS: [Field<Device>; 4] = [BUSY, MEMORY_USED, POWER, TEMPERATURE];
 
 pub fn gpus(devices: &[Device], backends: &[Backend]) -> String {
-    let mut table = Table::new(
-        "",
-        [Text("DEVICE"), Figure("HEALTH"), Figure("BUSY"), Figure("MEMORY"), Figure("POWER"), Figure("TEMP")],
-    );
+    let [busy, memory, power, temperature] = COLUMNS.map(|field| Figure(field.short_title));
+    let mut table = Table::new("", [Gpu, Figure("Health"), busy, memory, power, temperature]);
     for device in devices {
-        let total = device.memory_total_bytes.as_ref().and_then(|total| total.value);
-        let of_total = total.map(|total| format!(" / {}", bytes(total))).unwrap_or_default();
-        table.row([
-            device.id.clone(),
-            health(device),
-            cell(&device.utilization, percent),
-            cell(&device.memory_used_bytes, |used| bytes(used) + &of_total),
-            cell(&device.power_watts, |watts| format!("{watts:.0} W")),
-            cell(&device.temperature_celsius, |degrees| format!("{degrees:.0} °C")),
-        ]);
+        let [busy, mut memory, power, temperature] = COLUMNS.map(|field| cell(&field, device));
+        if MEMORY_USED.value(device).and(MEMORY_SIZE.value(device)).is_some() {
+            memory = format!("{memory} / {}", cell(&MEMORY_SIZE, device));
+        }
+        table.row([device.id.clone(), health(device), busy, memory, power, temperature]);
         table.note(description(device));
         let degraded = device.health.as_ref().filter(|health| health.state() == HealthState::Degraded);
         if let Some(health) = degraded {
             table.note(health.reason.clone());
         }
-        if let Some(trouble) = trouble(device) {
-            table.note(trouble);
+        if let Some(failure) = read_failure(device) {
+            table.note(failure);
         }
     }
 
@@ -36,7 +34,7 @@ pub fn gpus(devices: &[Device], backends: &[Backend]) -> String {
     text + &backend_lines(devices, backends)
 }
 
-/// A line for each back end that is not in order.
+/// A line for each back end that has a problem.
 pub fn backend_lines(devices: &[Device], backends: &[Backend]) -> String {
     let mut text = String::new();
     for backend in backends {
@@ -69,14 +67,10 @@ pub fn health(device: &Device) -> String {
     }
 }
 
-pub fn current(reading: &Option<Reading>) -> Option<f64> {
-    reading.as_ref().filter(|reading| reading.status() == ReadingStatus::Ok)?.value
-}
-
-/// A stale value is not shown, since it would pass for a current one.
-pub fn cell(reading: &Option<Reading>, show: impl Fn(f64) -> String) -> String {
-    match reading.as_ref().map(|reading| (reading.status(), reading.value)) {
-        Some((ReadingStatus::Ok, Some(value))) => show(value),
+/// A reading's value, or a word for why there is none. A stale value would pass for a current one.
+pub fn cell(field: &Field<Device>, device: &Device) -> String {
+    match field.reading(device).map(|reading| (reading.status(), reading.value)) {
+        Some((ReadingStatus::Ok, Some(value))) => figure(field.unit, value),
         Some((ReadingStatus::Stale, _)) => "stale".to_owned(),
         Some((ReadingStatus::Unsupported, _)) => "n/a".to_owned(),
         Some((ReadingStatus::Lost, _)) => "lost".to_owned(),
@@ -85,7 +79,7 @@ pub fn cell(reading: &Option<Reading>, show: impl Fn(f64) -> String) -> String {
 }
 
 pub fn description(device: &Device) -> String {
-    let processes = current(&device.process_count).filter(|&count| count > 0.0);
+    let processes = PROCESSES.value(device).filter(|&count| count > 0.0);
     let parts = [
         Some(device.name.clone()).filter(|name| !name.is_empty()),
         device.pci_address.clone(),
@@ -104,11 +98,10 @@ pub fn description(device: &Device) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-fn trouble(device: &Device) -> Option<String> {
-    let readings =
-        [&device.utilization, &device.memory_used_bytes, &device.power_watts, &device.temperature_celsius];
+/// Why a reading is missing, and for how long it has been.
+fn read_failure(device: &Device) -> Option<String> {
     let failing = |reading: &&Reading| matches!(reading.status(), ReadingStatus::Stale | ReadingStatus::Lost);
-    let reading = readings.into_iter().flatten().find(failing)?;
+    let reading = COLUMNS.iter().filter_map(|field| field.reading(device)).find(failing)?;
     let age = reading
         .age_seconds
         .map_or_else(|| "never read".to_owned(), |age| format!("last read {} ago", seconds(age)));

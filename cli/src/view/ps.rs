@@ -1,11 +1,11 @@
 //! The table of processes.
 
-use gputally_proto::v1::{Process, ProcessState, Runtime, RuntimeKind, RuntimeStatus, Thread, ThreadState};
+use gputally_api::text::seconds;
+use gputally_proto::v1::{Job, Process, ProcessState, Runtime, RuntimeKind, RuntimeStatus, Thread, ThreadState};
 
-use super::process_state;
 use super::table::Column::{Figure, Text};
 use super::table::Table;
-use super::text::{ABSENT, number, or_absent, seconds};
+use super::text::{ABSENT, number, or_absent};
 
 pub fn ps(processes: &[Process], with_ended: bool) -> String {
     if processes.is_empty() {
@@ -30,14 +30,14 @@ pub fn ps(processes: &[Process], with_ended: bool) -> String {
     );
     for process in processes {
         let runtimes: Vec<_> = process.runtimes.iter().map(runtime).collect();
-        let (doing, age) = doing(process);
+        let (state, age) = current_activity(process);
         table.row([
             number(process.pid),
             process.job_id.clone(),
             or_absent(process.rank, number),
             process.command.clone(),
             if runtimes.is_empty() { ABSENT.to_owned() } else { runtimes.join(",") },
-            doing.to_owned(),
+            state.to_owned(),
             or_absent(age, seconds),
         ]);
         for device in process.devices.iter().filter(|device| device.used) {
@@ -52,11 +52,32 @@ pub fn ps(processes: &[Process], with_ended: bool) -> String {
     table.to_string()
 }
 
+/// The job's processes with their indices, without any launcher that only asked a runtime about devices.
+pub fn measured(job: &Job) -> impl Iterator<Item = (usize, &Process)> + Clone {
+    let is_launcher = |process: &Process| {
+        process.host.is_none() && process.rank.is_none() && !process.devices.iter().any(|device| device.used)
+    };
+    job.processes.iter().enumerate().filter(move |(_, process)| job.host.is_none() || !is_launcher(process))
+}
+
+pub fn process_state(process: &Process) -> &'static str {
+    match process.state() {
+        ProcessState::Unspecified => "unknown",
+        ProcessState::Running => "running",
+        ProcessState::Exited => "exited",
+        ProcessState::Killed => "killed",
+        ProcessState::Replaced => "exec'd",
+        ProcessState::OutlivedJob => "outlived",
+        ProcessState::LeftDevices => "left",
+        ProcessState::Lost => "lost",
+    }
+}
+
 /// The call or the state that a process is in, and for how many seconds.
-pub fn doing(process: &Process) -> (&str, Option<f64>) {
-    let thread = telling_thread(process).filter(|_| process.state() == ProcessState::Running);
+pub fn current_activity(process: &Process) -> (&str, Option<f64>) {
+    let thread = representative_thread(process).filter(|_| process.state() == ProcessState::Running);
     let age = thread.and_then(|thread| match thread.state() {
-        // A thread that only waits for another is useful for ever, while the other makes call after call.
+        // A thread that only waits for another stays useful for ever, so the newest state of any thread counts.
         ThreadState::Useful => process.threads.iter().filter_map(|it| it.state_seconds).reduce(f64::min),
         _ => thread.state_seconds,
     });
@@ -64,7 +85,7 @@ pub fn doing(process: &Process) -> (&str, Option<f64>) {
 }
 
 /// The thread that has been in a call for longest, or else the one that has been useful for longest.
-fn telling_thread(process: &Process) -> Option<&Thread> {
+fn representative_thread(process: &Process) -> Option<&Thread> {
     let rank = |thread: &Thread| (thread.call.is_some(), thread.state_seconds.unwrap_or_default().to_bits());
     process.threads.iter().max_by_key(|thread| rank(thread))
 }
@@ -118,5 +139,5 @@ fn a_process_is_useful_since_its_last_call_on_any_thread() {
     };
     let threads = vec![useful(60.0), useful(0.5)];
     let process = Process { state: ProcessState::Running.into(), threads, ..Process::default() };
-    assert_eq!(doing(&process), ("useful", Some(0.5)));
+    assert_eq!(current_activity(&process), ("useful", Some(0.5)));
 }

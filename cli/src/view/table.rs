@@ -1,79 +1,122 @@
-//! Columns that fit the page.
+//! A text table whose columns fit the page.
 
 use std::fmt;
 
+use gputally_api::fields::{Field, names};
+use gputally_api::text::shortened;
+use gputally_proto::v1::JobDevice;
 use unicode_width::UnicodeWidthStr;
 
-use super::text::{ABSENT, WIDTH, escaped, paragraph, shortened};
+use super::text::{ABSENT, WIDTH, escaped, figure, paragraph};
 
 const GAP: &str = "  ";
-const NARROWEST_TEXT: usize = 10;
+const MIN_TEXT_WIDTH: usize = 10;
 
+/// A column's kind and title. A table that is too wide shortens `Rest` first, then `Text`.
 #[derive(Clone, Copy)]
 pub enum Column {
-    /// Set left, and shortened where the table is too wide.
+    /// Set left.
     Text(&'static str),
-    /// Text that is shortened before any other.
+    /// Set left, and less important than other text.
     Rest(&'static str),
     /// Set right.
     Figure(&'static str),
-    /// A figure, left out where no row has one.
+    /// Set right, and left out if no row has a value.
     Optional(&'static str),
+    /// GPU names, which become short names in a table that is too wide.
+    Gpu,
 }
 
-pub struct Table<const N: usize> {
-    indent: &'static str,
-    columns: [Column; N],
-    /// The headings, then each row with the notes under it.
-    rows: Vec<([String; N], Vec<String>)>,
-}
-
-impl<const N: usize> Table<N> {
-    pub fn new(indent: &'static str, columns: [Column; N]) -> Self {
-        let heading = |(Column::Text(name)
-                       | Column::Rest(name)
-                       | Column::Figure(name)
-                       | Column::Optional(name))| name.to_owned();
-        Self { indent, columns, rows: vec![(columns.map(heading), Vec::new())] }
+impl Column {
+    fn title(self) -> String {
+        match self {
+            Self::Text(title) | Self::Rest(title) | Self::Figure(title) | Self::Optional(title) => title.to_uppercase(),
+            Self::Gpu => "DEVICE".to_owned(),
+        }
     }
 
-    pub fn row(&mut self, cells: [String; N]) {
-        self.rows.push((cells.map(|cell| escaped(&cell)), Vec::new()));
+    /// Of the text columns, the one with the highest number is shortened first.
+    fn shrink_order(self) -> Option<u8> {
+        match self {
+            Self::Rest(_) => Some(2),
+            Self::Text(_) => Some(1),
+            Self::Gpu => Some(0),
+            Self::Figure(_) | Self::Optional(_) => None,
+        }
+    }
+}
+
+/// Rows are added first. Further columns then take one cell for each row.
+pub struct Table {
+    indent: &'static str,
+    columns: Vec<(Column, Vec<String>)>,
+    /// The text under each row.
+    notes: Vec<Vec<String>>,
+}
+
+impl Table {
+    pub fn new<const N: usize>(indent: &'static str, columns: [Column; N]) -> Self {
+        Self { indent, columns: columns.map(|column| (column, Vec::new())).into(), notes: Vec::new() }
+    }
+
+    /// A table with a row for each of a job's GPUs.
+    pub fn of_gpus(indent: &'static str, gpus: &[JobDevice]) -> Self {
+        let mut table = Self::new(indent, [Column::Gpu]);
+        gpus.iter().for_each(|gpu| table.row([names::gpu(gpu)]));
+        table
+    }
+
+    pub fn row<const N: usize>(&mut self, cells: [String; N]) {
+        self.columns.iter_mut().zip(cells).for_each(|((_, column), cell)| column.push(escaped(&cell)));
+        self.notes.push(Vec::new());
     }
 
     /// Adds text under the last row.
     pub fn note(&mut self, text: String) {
-        if let Some((_, notes)) = self.rows.last_mut() {
-            notes.push(text);
+        self.notes.last_mut().into_iter().for_each(|notes| notes.push(text.clone()));
+    }
+
+    pub fn column(mut self, column: Column, cells: impl IntoIterator<Item = String>) -> Self {
+        self.columns.push((column, cells.into_iter().map(|cell| escaped(&cell)).collect()));
+        self
+    }
+
+    /// Adds a column for each field that is worth showing.
+    pub fn fields<'a, T: 'a>(self, fields: &[Field<T>], rows: impl IntoIterator<Item = &'a T> + Clone) -> Self {
+        fields.iter().fold(self, |table, field| table.field(field, rows.clone().into_iter().map(|row| field.value(row))))
+    }
+
+    /// As [`Self::fields`], for rows that each total several messages.
+    pub fn totals<'a, T: 'a>(self, fields: &[Field<T>], rows: impl Iterator<Item = &'a Vec<T>> + Clone) -> Self {
+        fields.iter().fold(self, |table, field| table.field(field, rows.clone().map(|row| field.total(row))))
+    }
+
+    fn field<T>(self, field: &Field<T>, values: impl Iterator<Item = Option<f64>>) -> Self {
+        let values: Vec<_> = values.collect();
+        if !field.is_shown(values.iter().copied()) {
+            return self;
         }
+        self.column(Column::Figure(field.short_title), values.into_iter().map(|value| figure(field.unit, value)))
     }
 
-    /// Whether any row has a figure.
-    pub fn has_figures(&self) -> bool {
-        (0..N).any(|index| !self.is_text(index) && self.is_filled(index))
-    }
-
-    fn is_text(&self, index: usize) -> bool {
-        matches!(self.columns[index], Column::Text(_) | Column::Rest(_))
-    }
-
-    fn is_filled(&self, index: usize) -> bool {
-        self.rows[1..].iter().any(|(cells, _)| cells[index] != ABSENT)
-    }
-
-    /// The index and width of each column that is shown.
-    fn layout(&self) -> Vec<(usize, usize)> {
-        let shown = (0..N)
-            .filter(|&index| !matches!(self.columns[index], Column::Optional(_)) || self.is_filled(index));
-        let widest =
-            |index: usize| self.rows.iter().map(|(cells, _)| cells[index].width()).max().unwrap_or(0);
-        let mut layout: Vec<_> = shown.map(|index| (index, widest(index).min(WIDTH))).collect();
-        let total = self.indent.len() + layout.iter().map(|(_, width)| width + GAP.len()).sum::<usize>();
+    /// The columns that are shown, each with its width and its cells, title first.
+    fn layout(&self, has_short_names: bool) -> Vec<(Column, usize, Vec<String>)> {
+        let shown = self.columns.iter().filter(|(column, cells)| {
+            !matches!(column, Column::Optional(_)) || cells.iter().any(|cell| cell != ABSENT)
+        });
+        let measured = shown.map(|(column, cells)| {
+            let is_short = has_short_names && matches!(column, Column::Gpu);
+            let cells = [vec![column.title()], if is_short { names::short_gpus(cells) } else { cells.clone() }].concat();
+            (*column, cells.iter().map(|cell| cell.width()).max().unwrap_or(0).min(WIDTH), cells)
+        });
+        let mut layout: Vec<_> = measured.collect();
+        let total = self.indent.len() + layout.iter().map(|(_, width, _)| width + GAP.len()).sum::<usize>();
+        if total > WIDTH + GAP.len() && !has_short_names {
+            return self.layout(true);
+        }
         for _ in WIDTH + GAP.len()..total {
-            let texts =
-                layout.iter_mut().filter(|(index, width)| self.is_text(*index) && *width > NARROWEST_TEXT);
-            let turn = |index: usize, width| (matches!(self.columns[index], Column::Rest(_)), width);
-            if let Some((_, width)) = texts.max_by_key(|(index, width)| turn(*index, *width)) {
+            let texts = layout.iter_mut().filter(|(column, width, _)| column.shrink_order().is_some() && *width > MIN_TEXT_WIDTH);
+            if let Some((_, width, _)) = texts.max_by_key(|(column, width, _)| (column.shrink_order(), *width)) {
                 *width -= 1;
             }
         }
@@ -81,14 +124,15 @@ impl<const N: usize> Table<N> {
     }
 }
 
-impl<const N: usize> fmt::Display for Table<N> {
+/// A table without rows prints nothing.
+impl fmt::Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let layout = self.layout();
-        for (cells, notes) in &self.rows {
-            let padded = layout.iter().map(|&(index, width)| {
-                let cell = shortened(&cells[index], width);
+        let (layout, under_titles) = (self.layout(false), self.notes.first().map(|_| Vec::new()));
+        for (line, notes) in under_titles.iter().chain(&self.notes).enumerate() {
+            let padded = layout.iter().map(|(column, width, cells)| {
+                let cell = shortened(&cells[line], *width);
                 let padding = " ".repeat(width.saturating_sub(cell.width()));
-                if self.is_text(index) { cell + &padding } else { padding + &cell }
+                if column.shrink_order().is_some() { cell + &padding } else { padding + &cell }
             });
             writeln!(out, "{}{}", self.indent, padded.collect::<Vec<_>>().join(GAP).trim_end())?;
             for note in notes {

@@ -1,11 +1,12 @@
 //! Each view of made-up messages, against the text under `snapshots/`.
 
+use gputally_api::fields::job::TOTALS;
 use gputally_proto::v1::{Backend, Device, Job, Process, Region};
 use insta::assert_snapshot;
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 
-use super::text::{WIDTH, is_unsafe};
+use super::text::{WIDTH, figure, is_unsafe};
 use super::{gpu_detail, gpus, jobs, ps, report};
 
 fn job() -> Job {
@@ -54,7 +55,7 @@ fn the_regions() {
 #[test]
 fn the_lists() {
     let backend =
-        json!([{"vendor": "VENDOR_NVIDIA", "state": "BACKEND_STATE_DEGRADED", "reason": "a card is silent"}]);
+        json!([{"vendor": "VENDOR_NVIDIA", "state": "BACKEND_STATE_DEGRADED", "reason": "a GPU is silent"}]);
     let backends: Vec<Backend> = serde_json::from_value(backend).unwrap();
     let lists = [gpus(&devices(), &backends), jobs(&[job(), unmeasured_job()], true), ps(&processes(), true)];
     assert_snapshot!(lists.join("\n"));
@@ -89,6 +90,7 @@ fn any_text_stays_plain_and_on_the_page() {
         ] {
             field.clone_from(&text);
         }
+        job.labels.insert(text.clone(), text);
         let views = [
             report(&job),
             ps(&job.processes, true),
@@ -100,4 +102,40 @@ fn any_text_stays_plain_and_on_the_page() {
             assert!(line.width() <= WIDTH && !line.contains(is_unsafe), "{line:?}");
         }
     }
+}
+
+/// A job with every total and a label, and the words that each output must then have.
+pub fn job_with_totals_and_a_label() -> (Job, Vec<[String; 2]>) {
+    let mut json = json!({"id": "slurm:4711", "labels": {"pod": "<b>train\x1b"}});
+    let mut words = vec![["pod:".to_owned(), r"train\u{1b}".to_owned()]];
+    for (field, number) in TOTALS.iter().zip(41_u32..) {
+        *field.path.split('/').skip(1).fold(&mut json, |json, key| &mut json[key]) = number.into();
+        words.push([field.title.to_owned(), figure(field.unit, f64::from(number))]);
+    }
+    (serde_json::from_value(json).unwrap(), words)
+}
+
+#[test]
+fn every_total_and_label_is_in_the_report() {
+    let (job, expected) = job_with_totals_and_a_label();
+    let text = report(&job);
+    for words in expected {
+        assert!(text.lines().any(|line| words.iter().all(|word| line.contains(word))), "{words:?} in {text}");
+    }
+}
+
+/// Two nodes with long names whose GPUs have the same ID.
+pub fn merged_job() -> Job {
+    let mut job = job();
+    for (gpu, number) in job.devices.iter_mut().zip(1..) {
+        let node = format!("accelerated-partition-node{number}.cluster.example.org");
+        (gpu.device_id, gpu.node) = ("GPU-5e1f0c30-7a2b-4c6d-8e9f-0123456789ab".to_owned(), Some(node));
+    }
+    job
+}
+
+#[test]
+fn a_narrow_table_keeps_the_gpus_of_two_nodes_apart() {
+    let text = report(&merged_job());
+    assert!(text.contains("…tition-node1/GPU-5e1f0c30… ") && text.contains("…tition-node2/GPU-5e1f0c30… "), "{text}");
 }

@@ -1,9 +1,14 @@
-//! Figures and other people's text, made fit for a terminal.
+//! Formats figures, and makes users' text safe for a terminal.
 
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use gputally_api::fields::{Field, Unit};
+use gputally_api::text::{seconds, shortened};
+use gputally_api::wire::LAST_SECOND;
+use unicode_width::UnicodeWidthStr;
 
 /// The columns that a view may fill.
 pub const WIDTH: usize = 100;
+
+pub const INDENT: &str = "  ";
 
 /// What stands for a figure that is unknown or does not apply.
 pub const ABSENT: &str = "-";
@@ -27,63 +32,68 @@ pub fn is_unsafe(letter: char) -> bool {
         || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}')
 }
 
-/// Cuts out the middle, since IDs and paths differ at either end.
-pub fn shortened(text: &str, width: usize) -> String {
-    if text.width() <= width {
-        return text.to_owned();
+/// Escapes text and breaks it at spaces. The first line has `first_width` columns, and the others `width`.
+/// A word that is wider than a line loses its middle.
+pub fn wrap(text: &str, first_width: usize, width: usize) -> Vec<String> {
+    let (mut lines, mut line, mut room) = (Vec::new(), String::new(), first_width);
+    for (index, word) in escaped(text).split(' ').map(|word| shortened(word, width)).enumerate() {
+        let gap = if index == 0 { "" } else { " " };
+        if line.width() + gap.len() + word.width() <= room {
+            line = line + gap + &word;
+        } else {
+            lines.push(std::mem::replace(&mut line, word));
+            room = width;
+        }
     }
-    let room = width.saturating_sub(1);
-    let head: String = fitting(text.chars(), room - room / 3).collect();
-    let tail: Vec<char> = fitting(text.chars().rev(), room / 3).collect();
-    format!("{head}…{}", tail.iter().rev().collect::<String>())
-}
-
-fn fitting(letters: impl Iterator<Item = char>, mut room: usize) -> impl Iterator<Item = char> {
-    letters.map_while(move |letter| {
-        room = room.checked_sub(letter.width().unwrap_or(0))?;
-        Some(letter)
-    })
+    lines.push(line);
+    lines
 }
 
 /// Escaped lines of at most [`WIDTH`], the first after `lead` and the others indented as far.
 pub fn paragraph(lead: &str, text: &str) -> String {
     let room = WIDTH - lead.width();
-    let mut lines: Vec<String> = Vec::new();
-    for word in escaped(text).split(' ').map(|word| shortened(word, room)) {
-        match lines.last_mut() {
-            Some(line) if line.width() + 1 + word.width() <= room => *line += &format!(" {word}"),
-            _ => lines.push(word),
-        }
-    }
-    format!("{lead}{}\n", lines.join(&format!("\n{}", " ".repeat(lead.width()))))
+    format!("{lead}{}\n", wrap(text, room, room).join(&format!("\n{}", " ".repeat(lead.width()))))
+}
+
+/// A value with its unit.
+pub fn figure(unit: Unit, value: impl Into<Option<f64>>) -> String {
+    or_absent(value.into(), |value| match unit {
+        Unit::Seconds => seconds(value),
+        Unit::Bytes => bytes(value),
+        Unit::Count => format!("{value:.0}"),
+        Unit::Ratio => percent(value),
+        Unit::Joules => energy(value),
+        Unit::Watts => format!("{value:.0} W"),
+        Unit::Celsius => format!("{value:.0} °C"),
+        Unit::Hertz => format!("{:.0} MHz", value / 1e6),
+    })
+}
+
+/// The fields that a message has a value worth showing for, each with that value as text.
+pub fn known<'a, T>(fields: &'a [Field<T>], message: &'a T) -> impl Iterator<Item = (&'a Field<T>, String)> {
+    fields.iter().filter_map(|field| {
+        let value = field.value(message).filter(|&value| field.is_shown([Some(value)]))?;
+        Some((field, figure(field.unit, value)))
+    })
+}
+
+/// The [`known`] fields in one line: "Host eff 20%, GPU eff 60%".
+pub fn in_line<T>(fields: &[Field<T>], message: &T) -> Option<String> {
+    let parts: Vec<_> = known(fields, message).map(|(field, value)| format!("{} {value}", field.short_title)).collect();
+    (!parts.is_empty()).then(|| parts.join(", "))
 }
 
 pub fn or_absent<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map_or_else(|| ABSENT.to_owned(), show)
 }
 
-pub fn seconds(value: f64) -> String {
-    match value {
-        0.0 => "0 s".to_owned(),
-        ..0.000_001 => "<1 µs".to_owned(),
-        ..0.000_999_5 => format!("{:.0} µs", value * 1e6),
-        ..0.099_95 => format!("{:.1} ms", value * 1e3),
-        ..0.999_5 => format!("{:.0} ms", value * 1e3),
-        ..99.995 => format!("{value:.2} s"),
-        ..6_000.0 => format!("{:.1} min", value / 60.0),
-        ..360_000.0 => format!("{:.1} h", value / 3_600.0),
-        _ => format!("{:.1} d", value / 86_400.0),
-    }
-}
-
-/// In UTC, to the second.
+/// A time of day in UTC, to the second.
 pub fn time(time: pbjson_types::Timestamp) -> String {
-    const LAST_SECOND: i64 = 253_402_300_799;
     let since = std::time::Duration::from_secs(time.seconds.clamp(0, LAST_SECOND).cast_unsigned());
     humantime::format_rfc3339_seconds(std::time::UNIX_EPOCH + since).to_string()
 }
 
-pub fn energy(joules: f64) -> String {
+fn energy(joules: f64) -> String {
     match joules {
         ..999.5 => format!("{joules:.0} J"),
         ..360_000.0 => format!("{:.1} kJ", joules / 1e3),

@@ -1,67 +1,39 @@
 //! The efficiency tree.
 
-use gputally_proto::v1::{Efficiency, Job};
+use gputally_api::fields::{Efficiency as E, Field};
+use gputally_proto::v1::Job;
 
 const BAR_CELLS: u8 = 20;
 /// A difference too small to show in two decimals.
-const UNSEEN: f64 = 0.005;
+const TOLERANCE: f64 = 0.005;
 
 pub struct Node {
     pub depth: usize,
-    pub name: &'static str,
-    /// Its name in the JSON.
-    pub field: &'static str,
+    pub field: Field<Job>,
     pub value: f64,
-    pub hint: &'static str,
 }
 
-/// Those that have a figure, each before its factors. Each is the product of those under it.
-pub fn nodes(figures: &Efficiency) -> Vec<Node> {
-    // The ranks' figures are a factor of the host's only if they tell what MPI costs all lanes.
-    let is_apart = |all: &f64| figures.mpi_parallel.is_none_or(|ranks| (all - ranks).abs() > UNSEEN);
-    let outside_mpi = figures.outside_mpi.filter(is_apart);
-    let top = usize::from(outside_mpi.is_none());
-    let host = [(0, "Host parallel", "parallel", figures.parallel, "time spent on the program's own work")];
-    #[rustfmt::skip]
-    let mpi = [
-        (top, "MPI parallel", "mpiParallel", figures.mpi_parallel, ["the ranks' time outside MPI", "time outside MPI"][top]),
-        (top + 1, "Communication", "mpiCommunication", figures.mpi_communication, "the same, for the busiest rank"),
-        (top + 1, "Load balance", "mpiLoadBalance", figures.mpi_load_balance, "the mean rank against the busiest"),
-        (top + 2, "Between nodes", "mpiBalanceBetweenNodes", figures.mpi_balance_between_nodes, "the mean rank against the busiest node"),
-        (top + 2, "Within nodes", "mpiBalanceWithinNodes", figures.mpi_balance_within_nodes, "that node against the busiest rank"),
-    ];
-    #[rustfmt::skip]
-    let other_factors = [
-        (1, "Outside MPI", "outsideMpi", outside_mpi, "counting work done beside MPI calls"),
-        (1, "OpenMP parallel", "openmpParallel", figures.openmp_parallel, "time outside OpenMP's waits"),
-        (2, "Serialisation", "openmpSerialization", figures.openmp_serialization, "what serial sections leave"),
-        (2, "Load balance", "openmpLoadBalance", figures.openmp_load_balance, "1 = no thread waits for another"),
-        (2, "Scheduling", "openmpScheduling", figures.openmp_scheduling, "what handing out work leaves"),
-        (1, "Device offload", "deviceOffload", figures.device_offload, "what calls of the GPU runtime leave"),
-    ];
-    #[rustfmt::skip]
-    let devices = [
-        (0, "GPU parallel", "gpuParallel", figures.gpu_parallel, "device time spent in kernels"),
-        (1, "Load balance", "gpuLoadBalance", figures.gpu_load_balance, "the mean device against the busiest"),
-        (1, "Communication", "gpuCommunication", figures.gpu_communication, "what copies and collectives leave"),
-        (1, "Orchestration", "gpuOrchestration", figures.gpu_orchestration, "time the busiest device had work"),
-        (0, "GPU allocation use", "gpuAllocationUse", figures.gpu_allocation_use, "kernels against the time held"),
-    ];
-    let groups: [&[_]; 4] = if top == 0 {
-        [&host, &other_factors, &mpi, &devices]
-    } else {
-        [&host, &mpi, &other_factors, &devices]
+/// The efficiencies that the job has, each before its factors. Each is the product of those under it.
+pub fn nodes(job: &Job) -> Vec<Node> {
+    // The ranks' efficiency is a factor of the host's only if it equals what MPI costs all threads.
+    // Otherwise "Outside MPI" is that factor, and the ranks get a tree of their own.
+    let differs = |all: f64| E::MPI.value(job).is_none_or(|ranks| (all - ranks).abs() > TOLERANCE);
+    let mpi_is_apart = E::OUTSIDE_MPI.value(job).is_some_and(differs);
+    let mpi = |depth| {
+        let parts = [(0, E::MPI), (1, E::MPI_COMMUNICATION), (1, E::MPI_BALANCE), (2, E::BETWEEN_NODES), (2, E::WITHIN_NODES)];
+        Vec::from(parts.map(|(below, field)| (depth + below, field)))
     };
-    let node = |(depth, name, field, value, hint): (_, _, _, Option<f64>, _)| {
-        Some(Node { depth, name, field, value: value?, hint })
-    };
-    groups.concat().into_iter().filter_map(node).collect()
+    let (first_factor, own_tree) = if mpi_is_apart { (vec![(1, E::OUTSIDE_MPI)], mpi(0)) } else { (mpi(1), Vec::new()) };
+    let other_factors = [(1, E::OPENMP), (2, E::OPENMP_SERIAL), (2, E::OPENMP_BALANCE), (2, E::OPENMP_SCHEDULING), (1, E::OFFLOAD)];
+    let gpus = [(0, E::GPU), (1, E::GPU_BALANCE), (1, E::GPU_COMMUNICATION), (1, E::GPU_ORCHESTRATION), (0, E::ALLOCATION_USE)];
+    let all = [(0, E::HOST)].into_iter().chain(first_factor).chain(other_factors).chain(own_tree).chain(gpus);
+    all.filter_map(|(depth, field)| Some(Node { depth, value: field.value(job)?, field })).collect()
 }
 
 pub fn tree(job: &Job) -> String {
-    let nodes = nodes(&job.efficiency.unwrap_or_default());
-    let (mut text, width) = (String::new(), if nodes.iter().any(|node| node.depth > 2) { 24 } else { 22 });
-    for (index, &Node { depth, name, value, hint, .. }) in nodes.iter().enumerate() {
+    let (nodes, mut text) = (nodes(job), String::new());
+    let width = nodes.iter().map(|node| 3 * node.depth + node.field.title.len()).max().unwrap_or(0);
+    for (index, &Node { depth, ref field, value }) in nodes.iter().enumerate() {
         let branches = (1..=depth).map(|level| {
             let continues = nodes[index + 1..]
                 .iter()
@@ -74,8 +46,8 @@ pub fn tree(job: &Job) -> String {
                 (false, false) => "   ",
             }
         });
-        let label = branches.collect::<String>() + name;
-        text += &format!("  {label:<width$}{value:.2}  {}  {hint}\n", bar(value));
+        let label = branches.collect::<String>() + field.title;
+        text += &format!("  {label:<width$}  {value:.2}  {}  {}\n", bar(value), field.meaning);
     }
     text
 }
@@ -95,7 +67,7 @@ mod tests {
 
     use super::*;
 
-    /// A process of one second, and whether it is a rank. Its first thread leads the others.
+    /// A process of one second, and whether it is a rank. The first thread is the main one, and the others are workers.
     fn process() -> impl Strategy<Value = (Lanes, bool)> {
         let time = || prop_oneof![Just(0), 0..300_u64, Just(1000)].prop_map(Duration::from_millis);
         let thread =
@@ -133,14 +105,15 @@ mod tests {
                 sums
             });
             let sums = each.reduce(|mut all, next| { all.merge(&next); all }).unwrap();
-            let nodes = nodes(&wire::efficiency(&gputally_model::Efficiency::of(&sums)));
+            let efficiency = Some(wire::efficiency(&gputally_model::Efficiency::of(&sums)));
+            let nodes = nodes(&Job { efficiency, ..Job::default() });
             prop_assert_eq!(Some(nodes[0].value), sums.host.shares().useful);
             for (index, node) in nodes.iter().enumerate() {
                 let below = nodes[index + 1..].iter().take_while(|later| later.depth > node.depth);
                 let factors = below.filter(|later| later.depth == node.depth + 1).map(|factor| factor.value);
                 let product = factors.reduce(|one, other| one * other).unwrap_or(node.value);
-                let tolerance = if index == 0 { UNSEEN } else { 0.0 } + 1e-9;
-                prop_assert!((product - node.value).abs() <= tolerance, "{} is {}, not {product}", node.field, node.value);
+                let tolerance = if index == 0 { TOLERANCE } else { 0.0 } + 1e-9;
+                prop_assert!((product - node.value).abs() <= tolerance, "{} is {}, not {product}", node.field.title, node.value);
             }
         }
     }

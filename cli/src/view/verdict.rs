@@ -4,7 +4,7 @@ use gputally_proto::v1::{Job, VerdictKind};
 
 use super::text::{ABSENT, paragraph, time};
 
-/// As the docs spell it: `HOST_BOUND`.
+/// The verdict's kind as the docs spell it: `HOST_BOUND`.
 pub fn kind(job: &Job) -> &'static str {
     let kind =
         job.verdict.as_ref().map(|verdict| verdict.kind()).filter(|&kind| kind != VerdictKind::Unspecified);
@@ -23,7 +23,7 @@ pub fn verdict(job: &Job) -> String {
     text + &idle_devices(job).map(|ids| paragraph("  Idle: ", &ids)).unwrap_or_default()
 }
 
-/// The devices that are idle, where the verdict does not say so of all.
+/// The idle GPUs, unless the verdict says that all are idle.
 pub fn idle_devices(job: &Job) -> Option<String> {
     let verdict = job.verdict.as_ref().filter(|verdict| verdict.kind() != VerdictKind::Idle)?;
     Some(verdict.idle_device_ids.join(", ")).filter(|ids| !ids.is_empty())
@@ -31,18 +31,18 @@ pub fn idle_devices(job: &Job) -> Option<String> {
 
 /// How much a verdict calls for attention.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Tone {
+pub enum Severity {
     Bad,
     Poor,
-    Plain,
+    Neutral,
     Good,
 }
 
-pub fn tone(job: &Job) -> Tone {
+pub fn severity(job: &Job) -> Severity {
     match job.verdict.as_ref().map(|verdict| verdict.kind()).unwrap_or_default() {
-        VerdictKind::Stalled | VerdictKind::Idle => Tone::Bad,
-        VerdictKind::Unspecified | VerdictKind::Unknown | VerdictKind::Active => Tone::Plain,
-        VerdictKind::Computing => Tone::Good,
-        _ => Tone::Poor,
+        VerdictKind::Stalled | VerdictKind::Idle => Severity::Bad,
+        VerdictKind::Unspecified | VerdictKind::Unknown | VerdictKind::Active => Severity::Neutral,
+        VerdictKind::Computing => Severity::Good,
+        _ => Severity::Poor,
     }
 }

@@ -40,7 +40,7 @@ fn an_installed_binary_measures_mpi_for_an_ordinary_user() {
     assert_eq!(items(&job["processes"]).len(), 2, "{job}");
     let waited = finished.accounts().iter().map(|own| number(&own["mpi"])).sum();
     assert_near("MPI time", number(&job["host"]["mpiSeconds"]), waited, 0.1);
-    assert!(finished.stderr.contains("Load balance"), "{}", finished.stderr);
+    assert!(finished.stderr.contains("load balance"), "{}", finished.stderr);
 }
 
 /// The binary that `cargo install` makes, once in a run. Where [`OLD_GLIBC`] is at hand it is built against

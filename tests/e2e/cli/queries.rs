@@ -42,15 +42,15 @@ fn the_tables_show_a_waiting_rank_and_all_shows_its_end() {
 }
 
 fn errors_name_the_cause_and_the_next_step() {
-    let (daemon, folder) = (Daemon::start(), scratch());
+    let (daemon, directory) = (Daemon::start(), scratch());
     assert_fails(&finish(gputally().arg("jobs")), 1, &["no daemon at /nonexistent/api.sock", "gputally run"]);
     let query = |arguments: &[&str]| finish(daemon.client().args(arguments));
     assert_fails(&query(&["report", "x\x1b"]), 1, &[r#"no job "x\u{1b}""#, "gputally jobs --all"]);
     assert_fails(&query(&["ps", "--job", "run:0"]), 1, &["no job \"run:0\""]);
     assert_fails(&query(&["report", "run:0", "--window", "soon"]), 2, &["soon", "5m"]);
-    assert_fails(&query(&["run", "--sysfs", "/nonexistent", "true"]), 2, &["--sysfs", "no such folder"]);
+    assert_fails(&query(&["run", "--sysfs", "/nonexistent", "true"]), 2, &["--sysfs", "no such directory"]);
     let mut command = gputally();
-    command.args(["daemon", "--operators-group", "no-such-group", "--runtime-dir"]).arg(folder.path());
+    command.args(["daemon", "--operators-group", "no-such-group", "--runtime-dir"]).arg(directory.path());
     assert_fails(&finish(&mut command), 1, &["no group \"no-such-group\"", "groupadd"]);
 }
 

@@ -57,8 +57,8 @@ fn a_static_binary_is_named() {
 }
 
 fn a_set_uid_binary_is_named() {
-    let folder = scratch();
-    let program = folder.path().join("true");
+    let directory = scratch();
+    let program = directory.path().join("true");
     finish(Command::new("install").args(["-o", "65534", "-m", "4755", "/bin/true"]).arg(&program))
         .succeeded();
     assert_eq!(unseen(&measure(&Command::new(program)).0), ["UNSEEN_KIND_SET_ID_BINARY"]);
@@ -74,10 +74,10 @@ fn two_of_eight_ranks_are_said_to_be_that() {
 }
 
 fn odd_names_stay_text() {
-    let folder = scratch();
+    let directory = scratch();
     let script = r#"exec "$0" run --json job.json sh -c '"$0" rename init' "$1" "$(printf '\033]0;x\007\n\377\302\233\342\200\256')""#;
-    let finished = finish(shell(script).arg(rank().get_program()).current_dir(&folder)).succeeded();
-    let file = fs::read_to_string(folder.path().join("job.json")).unwrap();
+    let finished = finish(shell(script).arg(rank().get_program()).current_dir(&directory)).succeeded();
+    let file = fs::read_to_string(directory.path().join("job.json")).unwrap();
     for text in [&finished.stderr, &file] {
         assert!(!text.contains(['\x1b', '\x07', '\u{9b}', '\u{202e}']), "{text:?}");
     }
@@ -104,16 +104,16 @@ fn a_bad_report_file_is_refused_before_the_command_starts() {
 }
 
 fn the_report_file_is_untouched_until_the_command_has_ended() {
-    let folder = scratch();
-    let attempt = |arguments: &[&str]| finish(run(&["--json"]).args(arguments).current_dir(&folder));
+    let directory = scratch();
+    let attempt = |arguments: &[&str]| finish(run(&["--json"]).args(arguments).current_dir(&directory));
     let old = "an earlier, longer report\n".repeat(1000);
-    fs::write(folder.path().join("old"), &old).unwrap();
+    fs::write(directory.path().join("old"), &old).unwrap();
     for file in ["old", "new"] {
         assert_eq!(attempt(&[file, "no-such-program"]).status.code(), Some(127));
     }
-    assert!(!folder.path().join("new").exists());
+    assert!(!directory.path().join("new").exists());
     assert_eq!(attempt(&["old", "cat", "old"]).succeeded().stdout, old);
-    let job: Value = serde_json::from_slice(&fs::read(folder.path().join("old")).unwrap()).unwrap();
+    let job: Value = serde_json::from_slice(&fs::read(directory.path().join("old")).unwrap()).unwrap();
     assert_eq!(job["command"], "cat old");
 }
 

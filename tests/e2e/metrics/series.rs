@@ -13,17 +13,17 @@ use crate::support::{Running, case, finish};
 pub fn cases() -> Vec<Trial> {
     vec![
         case!(a_reading_that_is_not_current_has_no_series, NVML),
-        case!(a_partition_that_is_gone_leaves_none, NVML),
-        case!(a_thousand_processes_add_none_and_leave_none, NVML),
+        case!(a_partition_that_is_gone_leaves_no_series, NVML),
+        case!(a_thousand_processes_add_no_series, NVML),
         case!(one_users_jobs_cannot_crowd_out_anothers),
     ]
 }
 
-fn of_card(name: &str, card: usize, more: &str) -> String {
-    format!("gputally_device_{name}{{device=\"{}\"{more}}}", uuid(card))
+fn of_gpu(name: &str, gpu: usize, more: &str) -> String {
+    format!("gputally_device_{name}{{device=\"{}\"{more}}}", uuid(gpu))
 }
 
-/// Those that have `word`. A daemon also finds other tests' jobs.
+/// The series whose names or labels contain `word`. A daemon also finds other tests' jobs.
 fn with<'a>(all: &'a Series, word: &str) -> Vec<&'a String> {
     all.keys().filter(|series| series.contains(word)).collect()
 }
@@ -32,14 +32,14 @@ fn a_reading_that_is_not_current_has_no_series() {
     let fake = FakeNvml::with_cards(3);
     fake.set(&format!("1.power {NOT_SUPPORTED}"));
     let exporter = Exporter::on(&fake, "");
-    let is = |all: &Series, card, state| {
-        all.get(&of_card("health", card, &format!(",state=\"{state}\""))) == Some(&1.0)
+    let is = |all: &Series, gpu, state| {
+        all.get(&of_gpu("health", gpu, &format!(",state=\"{state}\""))) == Some(&1.0)
     };
-    let all = exporter.when("the cards", |all| with(all, "temperature").len() == 3);
+    let all = exporter.when("the GPUs", |all| with(all, "temperature").len() == 3);
     for (name, value) in [("utilization_ratio", 0.27), ("power_watts", 72.5), ("memory_used_bytes", 2024.0)] {
-        assert_eq!(all[&of_card(name, 2, "")], value);
+        assert_eq!(all[&of_gpu(name, 2, "")], value);
     }
-    assert!(!all.contains_key(&of_card("power_watts", 1, "")));
+    assert!(!all.contains_key(&of_gpu("power_watts", 1, "")));
     assert_eq!(with(&all, "_ecc_").len() + with(&all, "_throttled").len(), 0);
 
     fake.set(&format!("1.utilization hang\n2.utilization {GPU_IS_LOST}"));
@@ -47,11 +47,11 @@ fn a_reading_that_is_not_current_has_no_series() {
         is(all, 1, "unresponsive") && is(all, 2, "lost") && with(all, "_utilization_").len() <= 1
     });
     assert!(!is(&all, 2, "healthy"));
-    assert!(!all.contains_key(&of_card("utilization_ratio", 1, "")));
-    assert!(!all.contains_key(&of_card("utilization_ratio", 2, "")));
+    assert!(!all.contains_key(&of_gpu("utilization_ratio", 1, "")));
+    assert!(!all.contains_key(&of_gpu("utilization_ratio", 2, "")));
 }
 
-fn a_partition_that_is_gone_leaves_none() {
+fn a_partition_that_is_gone_leaves_no_series() {
     let fake = FakeNvml::with_cards(1);
     fake.divide(0, &[('a', 1, 0)]);
     let exporter = Exporter::on(&fake, "");
@@ -62,14 +62,14 @@ fn a_partition_that_is_gone_leaves_none() {
     });
 }
 
-fn a_thousand_processes_add_none_and_leave_none() {
+fn a_thousand_processes_add_no_series() {
     let fake = FakeNvml::with_cards(1);
     let exporter = Exporter::on(&fake, "jobs.end_grace = '200ms'");
     let not_of_jobs = |all: &Series| -> Vec<String> {
         let lasting = |series: &&String| !series.contains("job_id") && !series.contains("energy");
         all.keys().filter(lasting).cloned().collect()
     };
-    let baseline = exporter.when("the card", |all| !with(all, "power_watts").is_empty());
+    let baseline = exporter.when("the GPU", |all| !with(all, "power_watts").is_empty());
 
     let (mut rank, id) = waiting_rank(&exporter.daemon, "init");
     let label = format!("job_id=\"{id}\"");

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use gputally_api::fields::epoch_seconds;
 use gputally_proto::v1 as pb;
 use procfs::process::{Process, Stat};
 
-use super::page::{Page, Subject, all, epoch_seconds, flag, word};
+use super::page::{Page, Subject, all, flag, word};
 
 pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_dropped: u64) {
     let mut series = page.node();

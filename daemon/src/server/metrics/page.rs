@@ -1,17 +1,19 @@
-//! The series of one scrape. A figure that is unknown makes none.
+//! The series of one scrape. An unknown figure has no series.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 
+use gputally_api::fields::{Field, Metric};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
 /// The most characters in a label's value, before they are escaped.
-const LONGEST_LABEL: usize = 160;
+const MAX_LABEL_CHARS: usize = 160;
 
-type Labels = Vec<(&'static str, String)>;
+type Labels = Vec<(Cow<'static, str>, String)>;
 
 #[derive(Debug, Default)]
 pub struct Page(BTreeMap<&'static str, Family>);
@@ -44,17 +46,40 @@ impl Page {
 }
 
 impl Subject<'_> {
-    /// The same with one more label. An empty one is left out, since Prometheus takes it for none.
+    /// The same subject with one more label. An empty value is left out, since Prometheus takes it for no label.
     pub fn with(&mut self, name: &'static str, value: impl AsRef<str>) -> Subject<'_> {
-        let label = Some((name, printable(value.as_ref()))).filter(|(_, value)| !value.is_empty());
-        Subject { labels: self.labels.iter().cloned().chain(label).collect(), page: self.page }
+        self.with_all([(name, value)])
     }
 
-    /// A name that ends in `_total` is a counter's, and any other a gauge's.
+    /// As [`Self::with`], for any number of labels.
+    pub fn with_all(&mut self, labels: impl IntoIterator<Item = (impl Into<Cow<'static, str>>, impl AsRef<str>)>) -> Subject<'_> {
+        let labels = labels.into_iter().map(|(name, value)| (name.into(), printable(value.as_ref())));
+        let labels = labels.filter(|(_, value)| !value.is_empty());
+        Subject { labels: self.labels.iter().cloned().chain(labels).collect(), page: self.page }
+    }
+
+    /// Adds a series for each field that has a metric and a value.
+    pub fn put_fields<T>(&mut self, fields: &[Field<T>], message: &T) {
+        for field in fields {
+            if let Some(Metric { name, help, label }) = field.metric
+                && let Some(value) = field.value(message)
+            {
+                self.with_all(label).insert(name, help, value);
+            }
+        }
+    }
+
+    /// Adds one series. A name that ends in `_total` is a counter, and any other a gauge.
     pub fn put(&mut self, name: &'static str, help: &'static str, value: impl Into<Option<f64>>) {
-        if let Some(value) = value.into().filter(|value| value.is_finite()) {
+        if let Some(value) = value.into() {
+            Subject { labels: self.labels.clone(), page: self.page }.insert(name, help, value);
+        }
+    }
+
+    fn insert(self, name: &'static str, help: &'static str, value: f64) {
+        if value.is_finite() {
             let family = self.page.0.entry(name).or_insert(Family { help, series: BTreeMap::new() });
-            family.series.entry(self.labels.clone()).or_insert(value);
+            family.series.entry(self.labels).or_insert(value);
         }
     }
 }
@@ -64,7 +89,8 @@ impl Collector for Page {
         for (&name, Family { help, series }) in &self.0 {
             let counter = name.strip_suffix("_total");
             let kind = if counter.is_some() { MetricType::Counter } else { MetricType::Gauge };
-            let mut family = encoder.encode_descriptor(counter.unwrap_or(name), help, None, kind)?;
+            let help = help.trim_end_matches('.').to_owned() + ".";
+            let mut family = encoder.encode_descriptor(counter.unwrap_or(name), &help, None, kind)?;
             for (labels, value) in series {
                 let write = |encoder: &mut MetricEncoder| match counter {
                     Some(_) => encoder.encode_counter::<NoLabelSet, _, f64>(value, None),
@@ -84,7 +110,7 @@ impl Collector for Page {
 /// Labels end up on terminals and in alerts, so whatever does not print is spelled out.
 fn printable(text: &str) -> String {
     let mut shown = String::new();
-    for letter in text.chars().take(LONGEST_LABEL) {
+    for letter in text.chars().take(MAX_LABEL_CHARS) {
         match letter {
             // The encoder escapes these as the format asks.
             '"' | '\'' | '\\' => shown.push(letter),
@@ -94,7 +120,7 @@ fn printable(text: &str) -> String {
     shown
 }
 
-/// The values of one of the API's enums, less the one that is never sent.
+/// The values of one of the API's enums, without the one that is never sent.
 pub fn all<T: TryFrom<i32>>() -> impl Iterator<Item = T> {
     (1..).map_while(|number| T::try_from(number).ok())
 }
@@ -106,8 +132,4 @@ pub fn word(name: &str, prefix: &str) -> String {
 
 pub fn flag(on: bool) -> f64 {
     u8::from(on).into()
-}
-
-pub fn epoch_seconds(time: Option<pbjson_types::Timestamp>) -> Option<f64> {
-    time.map(|time| time.seconds as f64 + f64::from(time.nanos) / 1e9)
 }

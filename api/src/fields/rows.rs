@@ -1,0 +1,60 @@
+//! The figures of a report's other rows: processes, regions, nodes and timeline slices.
+
+use gputally_proto::v1::{NodePart, Process, Region, Slice};
+
+use super::efficiency::Efficiency;
+use super::field::Shown::{Always, IfPositive};
+use super::field::{Field, fields};
+use super::job_device::ENERGY;
+
+fields! {
+    /// A process's host time.
+    PROCESS: Process = |it|
+    PROCESS_ELAPSED: "Elapsed", Seconds, "/elapsedSeconds", it.elapsed_seconds, "The time that the figures cover", shown(Always);
+    USEFUL: "Useful", Seconds, "/host/usefulSeconds", it.host?.useful_seconds, "Time outside every runtime", shown(Always);
+    MPI: "MPI", Seconds, "/host/mpiSeconds", it.host?.mpi_seconds, "Time in MPI calls", shown(IfPositive);
+    MPI_IDLE: "MPI idle", Seconds, "/host/openmp/waitingForMpiSeconds", it.host?.openmp?.waiting_for_mpi_seconds,
+        "Time that OpenMP workers idled while their rank was in MPI", shown(IfPositive);
+    MPI_CALLS: "MPI calls", Count, "/host/mpiCalls", it.host?.mpi_calls, "MPI calls, on any thread", shown(IfPositive);
+    OPENMP: "OpenMP", Seconds, "/host/openmpSeconds", it.host?.openmp_seconds,
+        "Time lost to OpenMP's waits and scheduling", shown(IfPositive);
+    GPU_API: "GPU API", Seconds, "/host/gpuRuntimeSeconds", it.host?.gpu_runtime_seconds,
+        "Time in calls of a GPU runtime", shown(IfPositive);
+    GPU_CALLS: "GPU calls", Count, "/host/gpuRuntimeCalls", it.host?.gpu_runtime_calls,
+        "Calls of a GPU runtime, on any thread", shown(IfPositive);
+}
+
+fields! {
+    /// A region's size.
+    REGION: Region = |it|
+    ENTRIES: "Entries", Count, "/entries", it.entries, "How often the region was entered, in all processes";
+    REGION_ELAPSED: "Elapsed", Seconds, "/elapsedSeconds", it.elapsed_seconds, "The time that the figures cover";
+}
+
+/// The host efficiencies that a table of regions has room for.
+pub const REGION_EFFICIENCY: &[Field<Region>] = &[
+    Efficiency::HOST.shown(Always),
+    Efficiency::MPI_COMMUNICATION,
+    Efficiency::MPI_BALANCE,
+    Efficiency::OPENMP,
+    Efficiency::OFFLOAD,
+];
+
+fields! {
+    /// A node's part in a merged report.
+    NODE: NodePart = |it|
+    NODE_ELAPSED: "Elapsed", Seconds, "/elapsedSeconds", it.elapsed_seconds, "The time that the figures cover";
+    NODE_RANKS: "Ranks", Count, "/ranks", it.ranks, "The MPI ranks seen on the node";
+    NODE_DEVICES: "Devices", Count, "/devices", it.devices, "The GPUs that the job has held or used on the node";
+}
+
+/// Energy is read once a second, so a slice shorter than this could hold twice its share.
+const MIN_POWER_SECONDS: f64 = 5.0;
+
+fields! {
+    /// A timeline slice.
+    SLICE: Slice = |it|
+    LENGTH: "Length", Seconds, "/seconds", it.seconds, "The slice's length";
+    POWER: "Est. power", Watts, "", (it.seconds >= MIN_POWER_SECONDS).then_some(ENERGY.total(&it.devices)? / it.seconds),
+        "The job's estimated share of its GPUs' power";
+}

@@ -1,0 +1,54 @@
+//! The whole command line. Each subcommand's options are in its own module, or in `arguments`.
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+use gputally_daemon::devices;
+
+use crate::arguments::{Daemon, Run};
+use crate::query::Query;
+use crate::release::Release;
+
+#[derive(Parser)]
+#[command(version, about)]
+pub struct CommandLine {
+    /// Where the node's daemon has its sockets [default: $GPUTALLY_RUNTIME_DIR, else the configuration's, else /run/gputally]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub runtime_dir: Option<PathBuf>,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command and report how it used its CPUs and GPUs; needs no daemon and no root
+    Run(Run),
+    #[command(flatten)]
+    Query(Query),
+    /// Watch the devices, the jobs and their ranks, live
+    Top(crate::top::Arguments),
+    /// Show a job's verdict, efficiencies, ranks and devices, on this node or on several
+    Report(Box<crate::report::Arguments>),
+    #[command(flatten)]
+    Scheduling(crate::scheduling::Command),
+    /// Print the shell lines that put the shim into every program: eval "$(gputally env)"
+    Env,
+    /// Account for every job on this node, and answer queries
+    Daemon(Daemon),
+    /// Make the daemon let go of the GPU drivers, for a reset, a MIG change or an upgrade; operators only
+    Release(Release),
+    /// Check the driver, CUPTI, sockets, permissions, cgroups, clock and injection, and name the cures
+    Doctor(crate::doctor::Arguments),
+    /// Put a known load on GPUs, through CUDA or OpenCL, and print its own account
+    Load(crate::load::Arguments),
+    /// Do the work of Slurm's Prolog, TaskProlog and Epilog
+    Slurm(crate::slurm::Arguments),
+    #[command(name = crate::doctor::PROBE, hide = true)]
+    DoctorProbe(crate::doctor::Probe),
+    #[command(hide = true)]
+    PackageFiles { directory: PathBuf },
+    #[command(name = devices::POLLER_COMMAND, hide = true)]
+    PollDevices,
+    #[command(name = crate::run::WITNESS, hide = true)]
+    SignalWitness,
+}
