@@ -3,4 +3,6 @@
 #![forbid(unsafe_code)]
 
 pub mod fields;
+pub mod merge;
+pub mod text;
 pub mod wire;

@@ -11,7 +11,8 @@ use rustix::process::{Pid, Signal};
 use super::finding::Finding;
 use crate::load::{Account, DeviceAccount, Runtime};
 use crate::run;
-use crate::view::text::{bytes, seconds};
+use crate::view::text::bytes;
+use gputally_api::text::seconds;
 
 /// The share of the kernels' time by which the two may differ.
 const TOLERANCE: f64 = 0.02;

@@ -10,7 +10,8 @@ use super::{Memory, Touch, spelled};
 use crate::print;
 use crate::view::table::Column::{Figure, Rest, Text};
 use crate::view::table::Table;
-use crate::view::text::{bytes, counted, escaped, percent, seconds};
+use crate::view::text::{bytes, counted, escaped, percent};
+use gputally_api::text::seconds;
 
 #[derive(Serialize, Deserialize)]
 pub struct Account {
