@@ -75,47 +75,47 @@ impl Client {
         }
     }
 
-/// Every device of the node.
-pub async fn devices(&self) -> Result<Vec<pb::Device>> {
-    let pages = self.list(async |service, page_token| {
-        let answer =
-            service.list_devices(pb::ListDevicesRequest { page_size: PAGE_SIZE, page_token }).await?;
-        Ok(answer.map(|page| (page.devices, page.next_page_token)))
-    });
-    pages.await
-}
+    /// Every device of the node.
+    pub async fn devices(&self) -> Result<Vec<pb::Device>> {
+        let pages = self.list(async |service, page_token| {
+            let answer =
+                service.list_devices(pb::ListDevicesRequest { page_size: PAGE_SIZE, page_token }).await?;
+            Ok(answer.map(|page| (page.devices, page.next_page_token)))
+        });
+        pages.await
+    }
 
-/// The jobs that `request` selects, with the first history problem of any page.
-pub async fn jobs(&self, request: &pb::ListJobsRequest) -> Result<pb::ListJobsResponse> {
-    let problem = Cell::new(None);
-    let pages = self.list(async |service, page_token| {
-        let request = pb::ListJobsRequest { page_size: PAGE_SIZE, page_token, ..request.clone() };
-        Ok(service.list_jobs(request).await?.map(|page| {
-            problem.set(problem.take().or(Some(page.history_problem).filter(|text| !text.is_empty())));
-            (page.jobs, page.next_page_token)
-        }))
-    });
-    let jobs = pages.await?;
-    Ok(pb::ListJobsResponse {
-        jobs,
-        history_problem: problem.take().unwrap_or_default(),
-        ..Default::default()
-    })
-}
+    /// The jobs that `request` selects, with the first history problem of any page.
+    pub async fn jobs(&self, request: &pb::ListJobsRequest) -> Result<pb::ListJobsResponse> {
+        let problem = Cell::new(None);
+        let pages = self.list(async |service, page_token| {
+            let request = pb::ListJobsRequest { page_size: PAGE_SIZE, page_token, ..request.clone() };
+            Ok(service.list_jobs(request).await?.map(|page| {
+                problem.set(problem.take().or(Some(page.history_problem).filter(|text| !text.is_empty())));
+                (page.jobs, page.next_page_token)
+            }))
+        });
+        let jobs = pages.await?;
+        Ok(pb::ListJobsResponse {
+            jobs,
+            history_problem: problem.take().unwrap_or_default(),
+            ..Default::default()
+        })
+    }
 
-/// The processes of one job, or of all if `job` is empty.
-pub async fn processes(&self, include_ended: bool, job: &str) -> Result<Vec<pb::Process>> {
-    let pages = self.list(async |service, page_token| {
-        let request = pb::ListProcessesRequest {
-            page_size: PAGE_SIZE,
-            page_token,
-            include_ended,
-            job_id: job.to_owned(),
-        };
-        Ok(service.list_processes(request).await?.map(|page| (page.processes, page.next_page_token)))
-    });
-    pages.await
-}
+    /// The processes of one job, or of all if `job` is empty.
+    pub async fn processes(&self, include_ended: bool, job: &str) -> Result<Vec<pb::Process>> {
+        let pages = self.list(async |service, page_token| {
+            let request = pb::ListProcessesRequest {
+                page_size: PAGE_SIZE,
+                page_token,
+                include_ended,
+                job_id: job.to_owned(),
+            };
+            Ok(service.list_processes(request).await?.map(|page| (page.processes, page.next_page_token)))
+        });
+        pages.await
+    }
 }
 
 /// A client on a connection that is open already.

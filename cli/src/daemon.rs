@@ -60,7 +60,12 @@ pub async fn start(arguments: arguments::Daemon, runtime_dir: Option<PathBuf>) -
 type ReadSettings = Arc<dyn Fn() -> Result<Settings> + Send + Sync>;
 
 /// Reads the settings again at each SIGHUP.
-async fn reload(daemon: &Daemon, mut settings: Settings, mut hangups: Signal, read: ReadSettings) -> Infallible {
+async fn reload(
+    daemon: &Daemon,
+    mut settings: Settings,
+    mut hangups: Signal,
+    read: ReadSettings,
+) -> Infallible {
     loop {
         hangups.recv().await;
         match read_on_thread(Arc::clone(&read)).await {

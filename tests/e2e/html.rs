@@ -134,12 +134,7 @@ fn device_figures_are_shown_and_names_stay_text() {
     for place in ["kernelSeconds", "hostToDeviceBytes", "copySplit/pinnedBytes"] {
         assert!(shows(&look, &format!("/devices/0/{place}")), "{place}");
     }
-    assert_near(
-        "kernels, of all work",
-        area(&look, gpu, "work") / area(&look, gpu, "copy"),
-        2.0 / 3.0,
-        0.03,
-    );
+    assert_near("kernels, of all work", area(&look, gpu, "work") / area(&look, gpu, "copy"), 2.0 / 3.0, 0.03);
     assert_near(
         "kernels, of the time that was measured",
         area(&look, gpu, "work") / area(&look, gpu, "idle"),

@@ -11,12 +11,16 @@ const MAX_LABEL_NAME: usize = 64;
 
 /// A GPU's name in every output: its device ID. A merged report puts the node first, since only a node keeps IDs apart.
 pub fn gpu(device: &JobDevice) -> String {
-    device.node.as_ref().map_or_else(|| device.device_id.clone(), |node| format!("{node}/{}", device.device_id))
+    device
+        .node
+        .as_ref()
+        .map_or_else(|| device.device_id.clone(), |node| format!("{node}/{}", device.device_id))
 }
 
 /// Shortens GPU names for a narrow place, in the same order. Names that differ still differ.
 pub fn short_gpus(names: &[String]) -> Vec<String> {
-    let (nodes, ids): (Vec<_>, Vec<_>) = names.iter().map(|name| name.split_once('/').unwrap_or(("", name))).unzip();
+    let (nodes, ids): (Vec<_>, Vec<_>) =
+        names.iter().map(|name| name.split_once('/').unwrap_or(("", name))).unzip();
     let parts = kept_apart(&nodes, short_node).into_iter().zip(kept_apart(&ids, short_id));
     parts.map(|(node, id)| if node.is_empty() { id } else { format!("{node}/{id}") }).collect()
 }
@@ -24,7 +28,8 @@ pub fn short_gpus(names: &[String]) -> Vec<String> {
 /// Cuts the texts to the least length at which they stay apart, or leaves them whole.
 fn kept_apart(texts: &[&str], cut: fn(&str, usize) -> String) -> Vec<String> {
     let distinct = texts.iter().collect::<HashSet<_>>().len();
-    let mut attempts = (MIN_KEPT..40).map(|kept| texts.iter().map(|text| cut(text, kept)).collect::<Vec<_>>());
+    let mut attempts =
+        (MIN_KEPT..40).map(|kept| texts.iter().map(|text| cut(text, kept)).collect::<Vec<_>>());
     let found = attempts.find(|short| short.iter().collect::<HashSet<_>>().len() == distinct);
     found.unwrap_or_else(|| texts.iter().map(|&text| text.to_owned()).collect())
 }

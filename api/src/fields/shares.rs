@@ -130,5 +130,9 @@ pub fn measured(slice: &Slice, gpu: &JobDevice) -> f64 {
 }
 
 fn traced_seconds(gpu: &JobDevice) -> f64 {
-    gpu.kernel_seconds() + gpu.copy_seconds() + gpu.collective_seconds() + gpu.unknown_seconds() + gpu.idle_seconds()
+    gpu.kernel_seconds()
+        + gpu.copy_seconds()
+        + gpu.collective_seconds()
+        + gpu.unknown_seconds()
+        + gpu.idle_seconds()
 }

@@ -80,23 +80,34 @@ fn one_title_means_one_thing() {
 #[test]
 fn short_names_keep_gpus_apart() {
     let check = |names: &[&str], expected: &[&str]| {
-        let names: Vec<_> = names.iter().map(|name| name.replace('*', "-7a2b-4c6d-8e9f-0123456789a")).collect();
+        let names: Vec<_> =
+            names.iter().map(|name| name.replace('*', "-7a2b-4c6d-8e9f-0123456789a")).collect();
         assert_eq!(names::short_gpus(&names), expected);
     };
-    check(&["GPU-5e1f0c30*b", "MIG-5e1f0c30*b", "0000:c1:00.0"], &["GPU-5e1f0c30…", "MIG-5e1f0c30…", "0000:c1:00.0"]);
+    check(
+        &["GPU-5e1f0c30*b", "MIG-5e1f0c30*b", "0000:c1:00.0"],
+        &["GPU-5e1f0c30…", "MIG-5e1f0c30…", "0000:c1:00.0"],
+    );
     check(&["GPU-0123456789abcdef-p0", "GPU-0123456789abcdef-p1"], &["GPU-01234567…-p0", "GPU-01234567…-p1"]);
     check(&["GPU-012345670abcdef0", "GPU-012345671abcdef0"], &["GPU-012345670…", "GPU-012345671…"]);
     check(&["opencl:pthread-skylake:0", "opencl:pthread-skylake:1"], &["opencl:pthre…:0", "opencl:pthre…:1"]);
-    check(&["n1.example.org/0000:c1:00.0", "n2.example.org/0000:c1:00.0"], &["n1/0000:c1:00.0", "n2/0000:c1:00.0"]);
+    check(
+        &["n1.example.org/0000:c1:00.0", "n2.example.org/0000:c1:00.0"],
+        &["n1/0000:c1:00.0", "n2/0000:c1:00.0"],
+    );
     check(&["n1.east/a", "n1.west/a", "10.0.0.1/a"], &["n1.east/a", "n1.west/a", "10.0.0.1/a"]);
-    check(&["cluster-default-pool-x7k2/a", "cluster-default-pool-x7k3/a"], &["…lt-pool-x7k2/a", "…lt-pool-x7k3/a"]);
+    check(
+        &["cluster-default-pool-x7k2/a", "cluster-default-pool-x7k3/a"],
+        &["…lt-pool-x7k2/a", "…lt-pool-x7k3/a"],
+    );
     let twins = ["GPU-5e1f0c30-7a2b-4c6d-8e9f-0123456789ab", "GPU-5e1f0c30-7a2b-4c6d-8e9f-0123456789ac"];
     check(&twins, &twins);
 }
 
 #[test]
 fn label_names_are_safe_distinct_and_bounded() {
-    let odd = ["a.b", "a/b", "job_id", "計\"\n", &"b".repeat(1000)].map(|name| (name.to_owned(), name.to_owned()));
+    let odd =
+        ["a.b", "a/b", "job_id", "計\"\n", &"b".repeat(1000)].map(|name| (name.to_owned(), name.to_owned()));
     let mut job = Job { labels: odd.into(), ..Job::default() };
     let labels = names::metric_labels(&job);
     let long = format!("label_{}", "b".repeat(64));
@@ -117,6 +128,7 @@ fn a_gpu_that_the_driver_saw_busy_is_not_drawn_idle() {
 #[test]
 fn a_short_slice_has_no_power() {
     let gpu = JobDevice { estimated_energy_joules: Some(1500.0), ..JobDevice::default() };
-    let power = |seconds| rows::POWER.value(&Slice { seconds, devices: vec![gpu.clone(); 2], ..Slice::default() });
+    let power =
+        |seconds| rows::POWER.value(&Slice { seconds, devices: vec![gpu.clone(); 2], ..Slice::default() });
     assert_eq!([power(10.0), power(1.0)], [Some(300.0), None]);
 }

@@ -5,6 +5,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use gputally_api::text::seconds;
 use gputally_proto::v1::{Job, JobDevice, RuntimeKind};
 use rustix::process::{Pid, Signal};
 
@@ -12,7 +13,6 @@ use super::finding::Finding;
 use crate::load::{Account, DeviceAccount, Runtime};
 use crate::run;
 use crate::view::text::bytes;
-use gputally_api::text::seconds;
 
 /// The share of the kernels' time by which the two may differ.
 const TOLERANCE: f64 = 0.02;

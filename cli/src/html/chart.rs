@@ -99,7 +99,8 @@ pub fn timeline(job: &Job) -> Option<Markup> {
     let processes = ps::measured(job).filter(|(_, process)| !process.timeline.is_empty());
     let mut hosts: Vec<_> = processes.map(|(_, process)| process_lane(job, process)).collect();
     let left_out = hosts.drain(hosts.len().min(MAX_PROCESS_LANES)..).count();
-    let devices: Vec<_> = job.devices.iter().zip(gpu_names(job)).map(|(gpu, name)| device_lane(job, gpu, name)).collect();
+    let devices: Vec<_> =
+        job.devices.iter().zip(gpu_names(job)).map(|(gpu, name)| device_lane(job, gpu, name)).collect();
     let is_drawn = |index| hosts.iter().chain(&devices).any(|lane| lane.has(index));
     let drawn = job.timeline.iter().enumerate().filter(|&(index, _)| is_drawn(index));
     let coarsest = drawn.map(|(_, slice)| slice.seconds).fold(0.0, f64::max);
@@ -162,7 +163,9 @@ fn process_lane(job: &Job, process: &Process) -> Lane {
 fn device_lane(job: &Job, gpu: &JobDevice, name: GpuName) -> Lane {
     let slices = job.timeline.iter().map(|slice| {
         // A slice from before the job had the GPU lacks it.
-        let Some(own) = slice.devices.iter().find(|own| own.device_id == gpu.device_id) else { return ([0.0; 5], 0.0) };
+        let Some(own) = slice.devices.iter().find(|own| own.device_id == gpu.device_id) else {
+            return ([0.0; 5], 0.0);
+        };
         let measured = shares::measured(slice, own);
         (shares::gpu_bar(own).map(|share| share * measured), measured)
     });

@@ -13,7 +13,13 @@ use crate::view::{self, allocation, ps};
 
 pub fn nodes(job: &Job) -> Option<Markup> {
     let describe = |_, node: &NodePart| html! { th scope="row" { (escaped(&node.name)) } td.text { (view::nodes::own_verdict(node)) } };
-    table("nodes", job.nodes.iter().enumerate(), &["Node", "Own verdict"], describe, &[rows::NODE, Efficiency::SUMMARY])
+    table(
+        "nodes",
+        job.nodes.iter().enumerate(),
+        &["Node", "Own verdict"],
+        describe,
+        &[rows::NODE, Efficiency::SUMMARY],
+    )
 }
 
 pub fn processes(job: &Job) -> Option<Markup> {

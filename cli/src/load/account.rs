@@ -3,6 +3,7 @@
 use std::fmt;
 
 use anyhow::{Result, anyhow};
+use gputally_api::text::seconds;
 use serde::{Deserialize, Serialize};
 
 use super::engine::{Device, Runtime};
@@ -11,7 +12,6 @@ use crate::print;
 use crate::view::table::Column::{Figure, Rest, Text};
 use crate::view::table::Table;
 use crate::view::text::{bytes, counted, escaped, percent};
-use gputally_api::text::seconds;
 
 #[derive(Serialize, Deserialize)]
 pub struct Account {

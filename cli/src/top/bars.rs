@@ -50,14 +50,16 @@ pub fn bar(states: [State; 5], shares: Bar, width: usize) -> Line<'static> {
 /// A legend of the states that are visible in any of the bars.
 pub fn legend(states: [State; 5], bars: &[Bar]) -> Line<'static> {
     let is_seen = |&(index, _): &(usize, State)| bars.iter().any(|bar| bar[index] > 0.005);
-    let entry = |(_, state)| [glyph_and_colour(state).0.fg(glyph_and_colour(state).1), format!(" {}  ", state.name()).into()];
+    let entry = |(_, state)| {
+        [glyph_and_colour(state).0.fg(glyph_and_colour(state).1), format!(" {}  ", state.name()).into()]
+    };
     let idle = [IDLE.dim(), " idle".into()].into_iter().filter(|_| states == State::DEVICE);
     states.into_iter().enumerate().filter(is_seen).flat_map(entry).chain(idle).collect()
 }
 
 /// The latest values, the newest on the right. An unknown value is a gap, and 0 is an underscore.
 pub fn history(values: &VecDeque<Option<f64>>, width: usize, height: usize) -> Vec<Line<'static>> {
-    // A value that rounds to 1% or more must glyph_and_colour different from 0.
+    // A value that rounds to 1% or more must look different from 0.
     let level = |share: f64| scaled(share, 8 * height).max(scaled(share, 100).min(1));
     let line = |row: usize| {
         let glyph = |value: &Option<f64>| match value.map(level) {

@@ -103,8 +103,7 @@ async fn sample(client: &Client, query: &Query) -> Result<Sample> {
     let (include_ended, ended_after) = (query.with_ended, Some(time_ago(ENDED_WITHIN)));
     let request = pb::ListJobsRequest { include_ended, ended_after, window_seconds, ..Default::default() };
     let jobs = client.jobs(&request).await?.jobs;
-    let is_unread =
-        |device: &pb::Device| BUSY.value(device).is_none() && !device.job_ids.is_empty();
+    let is_unread = |device: &pb::Device| BUSY.value(device).is_none() && !device.job_ids.is_empty();
     let traced = if devices.iter().any(is_unread) { traced(client).await? } else { HashMap::new() };
     let open = match &query.job {
         Some(id) => Some((id.clone(), job(client, id, window_seconds).await)),

@@ -46,8 +46,7 @@ pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
     };
     let is_shown =
         |process: &&Process| top.with_ended || job.running_process_count == 0 || process.end_time.is_none();
-    let processes: Vec<_> =
-        ps::measured(job).map(|(_, process)| process).filter(is_shown).collect();
+    let processes: Vec<_> = ps::measured(job).map(|(_, process)| process).filter(is_shown).collect();
 
     let title = escaped(&format!("  {}  {}  {}", sample.user(job.uid), report::outline(job), job.command));
     let mut lines = vec![Line::from(format!(" {}", escaped(&job.id)).bold()) + Span::from(title)];
@@ -55,7 +54,7 @@ pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
     if top.shows_all_totals {
         lines.extend(labels_and_totals(job, area.width, area.height));
     } else if area.height >= 16 {
-        lines.extend(efficiencies(job));
+        lines.extend(efficiencies(job, area.width));
         lines.extend(labels_and_totals(job, area.width, area.height / 12));
         lines.extend(devices(sample, job, area));
         lines.extend(wrapped(Vec::from_iter(calls(&processes)), area.width, 1));
@@ -101,18 +100,23 @@ pub fn wrapped(paragraphs: Vec<(Span<'static>, String)>, width: u16, max_lines: 
     lines
 }
 
-fn efficiencies(job: &Job) -> Option<Line<'static>> {
+fn efficiencies(job: &Job, width: u16) -> Vec<Line<'static>> {
     use Efficiency as E;
     let balance = (job.devices.len() > 1).then_some(E::GPU_BALANCE);
-    let fields = Vec::from_iter([E::HOST, E::GPU, E::MPI_BALANCE, E::MPI_COMMUNICATION, E::OPENMP].into_iter().chain(balance));
-    Some(format!(" {}", in_line(&fields, job)?).into())
+    let fields = Vec::from_iter(
+        [E::HOST, E::GPU, E::MPI_BALANCE, E::MPI_COMMUNICATION, E::OPENMP].into_iter().chain(balance),
+    );
+    let (text, room) = (in_line(&fields, job), usize::from(width) - 1);
+    text.iter().flat_map(|text| wrap(text, room, room)).map(|line| format!(" {line}").into()).collect()
 }
 
 /// The job's labels and its totals, each cut to `max_lines`.
 fn labels_and_totals(job: &Job, width: u16, max_lines: u16) -> impl Iterator<Item = Line<'static>> {
     let labels = report::labels(job).reduce(|line, label| format!("{line}, {label}"));
     let texts = [("Labels:", labels), ("Totals:", in_line(TOTALS, job))].into_iter();
-    texts.flat_map(move |(lead, text)| wrapped(Vec::from_iter(text.map(|text| (lead.bold(), text))), width, max_lines))
+    texts.flat_map(move |(lead, text)| {
+        wrapped(Vec::from_iter(text.map(|text| (lead.bold(), text))), width, max_lines)
+    })
 }
 
 /// A bar for each GPU, on few enough lines to leave room for the ranks.
@@ -120,7 +124,9 @@ fn devices(sample: &Sample, job: &Job, area: Rect) -> Vec<Line<'static>> {
     // The node's other GPUs count too, so that both screens shorten a name alike.
     let all = job.devices.iter().map(names::gpu).chain(sample.devices.iter().map(|it| it.id.clone()));
     let names = names::short_gpus(&Vec::from_iter(all.map(|name| escaped(&name))));
-    let Some(name_width) = names.iter().take(job.devices.len()).map(|name| name.width()).max() else { return Vec::new() };
+    let Some(name_width) = names.iter().take(job.devices.len()).map(|name| name.width()).max() else {
+        return Vec::new();
+    };
     let (width, max_lines, lead) = (usize::from(area.width), usize::from(area.height / 7), name_width + 2);
     let across = job.devices.len().div_ceil(max_lines).min(width / (lead + MIN_BAR_WIDTH)).max(1);
     let all: Vec<_> = job.devices.iter().map(gpu_bar).collect();
@@ -129,8 +135,14 @@ fn devices(sample: &Sample, job: &Job, area: Rect) -> Vec<Line<'static>> {
         Vec::from_iter([format!(" {name:name_width$} ").bold()].into_iter().chain(bar))
     };
     let entries: Vec<_> = names.iter().zip(&all).take(across * max_lines).map(entry).collect();
-    let more = Some(all.len() - entries.len()).filter(|&more| more > 0).map(|more| format!("  and {more} more devices"));
-    let key: Line = bars::legend(State::DEVICE, &all).into_iter().chain(more.map(Span::from)).chain([" ".into()]).collect();
+    let more = Some(all.len() - entries.len())
+        .filter(|&more| more > 0)
+        .map(|more| format!("  and {more} more devices"));
+    let key: Line = bars::legend(State::DEVICE, &all)
+        .into_iter()
+        .chain(more.map(Span::from))
+        .chain([" ".into()])
+        .collect();
     entries.chunks(across).map(|entries| Line::from(entries.concat())).chain([key.right_aligned()]).collect()
 }
 
@@ -147,7 +159,8 @@ fn calls(processes: &[&Process]) -> Option<(Span<'static>, String)> {
 }
 
 fn row(process: &Process) -> Row<'static> {
-    let (shares, bar, (call, age)) = (shares::of_process(process), process_bar(process), current_activity(process));
+    let (shares, bar, (call, age)) =
+        (shares::of_process(process), process_bar(process), current_activity(process));
     let call = if process.end_time.is_none() && process.threads.is_empty() { ABSENT } else { call };
     let cells = vec![
         Cell::figure(process.rank.map(f64::from), number),

@@ -45,7 +45,8 @@ pub struct Arguments {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn start(arguments: &Arguments, runtime_dir: &Path) -> Result<ExitCode> {
-    let has_terminal = io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
+    let has_terminal =
+        io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
     ensure!(has_terminal, "top needs a terminal; `gputally gpus`, `jobs` and `ps` print the same once");
     let has_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let mut top = Top::new(arguments.job.clone(), has_colour);
@@ -54,8 +55,7 @@ pub async fn start(arguments: &Arguments, runtime_dir: &Path) -> Result<ExitCode
     if let Some(id) = &arguments.job {
         feed::job(&client, id, None).await?;
     }
-    let (queries, mut samples) =
-        feed::start(runtime_dir, arguments.interval.max(MIN_INTERVAL), top.query())?;
+    let (queries, mut samples) = feed::start(runtime_dir, arguments.interval.max(MIN_INTERVAL), top.query())?;
 
     let mut signals =
         signals(&[libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGTSTP, libc::SIGCONT])?;

@@ -26,7 +26,7 @@ const DEVICES: [Column; 9] = [
     column("Model", Words(22), 96),
     column(BUSY.short_title, Figure, 0),
     column("History", Rest(8), 48),
-    column("Memory GiB", Figure, 66),
+    column(MEMORY_USED.short_title, Figure, 66),
     column(POWER.short_title, Figure, 74),
     column(TEMPERATURE.short_title, Figure, 110),
     column("Owner", Words(30), 0),
@@ -66,7 +66,8 @@ pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
     lines.extend((count == 0).then(|| " No devices.".into()));
     frame.render_widget(Text::from(lines), upper);
     let more = top.devices.visible_range().filter(|_| top.focus != Focus::Devices);
-    let more = more.map(|visible_range| Line::from(format!(" Devices {visible_range}; Tab scrolls them")).dim());
+    let more =
+        more.map(|visible_range| Line::from(format!(" Devices {visible_range}; Tab scrolls them")).dim());
     frame.render_widget(Text::from_iter(notes.into_iter().chain(more)), between);
 
     let rows = sample.jobs.iter().map(|job| job_row(sample, job)).collect();
@@ -80,9 +81,11 @@ pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
     frame.render_widget(Text::from(lines), lower);
 
     let details = match top.focus {
-        Focus::Devices => {
-            sample.devices.iter().find(|it| Some(it.id.as_str()) == top.devices.selected()).map(device_details)
-        }
+        Focus::Devices => sample
+            .devices
+            .iter()
+            .find(|it| Some(it.id.as_str()) == top.devices.selected())
+            .map(device_details),
         _ => sample.jobs.iter().find(|it| Some(it.id.as_str()) == top.jobs.selected()).map(job::verdict),
     };
     let lines = job::wrapped(details.unwrap_or_default(), detail.width, detail.height);
@@ -104,7 +107,8 @@ fn device_row<'a>(
     name: &str,
     history: Option<&'a VecDeque<Option<f64>>>,
 ) -> Row<'a> {
-    let reading = |field: Field<Device>| Cell::text(&gpus::cell(&field, device)).sorted_by(field.value(device));
+    let reading =
+        |field: Field<Device>| Cell::text(&gpus::cell(&field, device)).sorted_by(field.value(device));
     let busy = match (BUSY.value(device), sample.busy(device)) {
         (None, Some(traced)) => Cell::figure(Some(traced), |share| format!("~{}", percent(share))),
         _ => reading(BUSY),
@@ -120,7 +124,7 @@ fn device_row<'a>(
     let of_size = MEMORY_SIZE.value(device).map(|size| format!("/{:.0}", size / GIB)).unwrap_or_default();
     let memory = match MEMORY_USED.value(device) {
         None => reading(MEMORY_USED),
-        used => Cell::figure(used, |used| format!("{:.1}{of_size}", used / GIB)),
+        used => Cell::figure(used, |used| format!("{:.1}{of_size} GiB", used / GIB)),
     };
     // A partition has no index of its own.
     let index = match (&device.parent_id, device.index) {

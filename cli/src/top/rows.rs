@@ -19,7 +19,7 @@ pub enum Kind {
     Figure,
     /// A figure that is sorted with the smallest first.
     Ordinal,
-    /// Takes the room that is left, and at min this much.
+    /// Takes the room that is left, and at least this much.
     Rest(usize),
 }
 
@@ -172,7 +172,7 @@ impl List {
         let mark = if self.descends(columns) { "▼" } else { "▲" };
         let titles = layout.iter().map(|&(index, width)| {
             let mark = if has_focus && index == self.sorted_by { mark } else { " " };
-            let title = columns[index].title.to_uppercase().replace("GIB", "GiB");
+            let title = columns[index].title.to_uppercase();
             match columns[index].kind {
                 Kind::Figure | Kind::Ordinal => format!("{title:>width$}{mark}"),
                 _ => format!("{:1$}", title + mark, width + 1),

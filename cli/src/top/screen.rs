@@ -78,8 +78,10 @@ fn footer(top: &mut Top) -> Line<'static> {
             ],
         ),
     };
-    let lead =
-        lead.into_iter().chain(visible_range.filter(|_| !top.shows_help)).map(|text| format!(" {text} ").yellow());
+    let lead = lead
+        .into_iter()
+        .chain(visible_range.filter(|_| !top.shows_help))
+        .map(|text| format!(" {text} ").yellow());
     lead.chain(keys.iter().flat_map(|(key, does)| [format!(" {key}").bold(), format!(" {does} ").into()]))
         .collect()
 }
@@ -96,7 +98,8 @@ fn help() -> Text<'static> {
         "",
     ];
     let meanings = [Efficiency::<Job>::HOST, Efficiency::GPU].map(|field| {
-        Line::from(format!(" {:10}", field.short_title.to_uppercase()).bold()) + Span::from(field.meaning.replace("1 =", "100% ="))
+        Line::from(format!(" {:10}", field.short_title.to_uppercase()).bold())
+            + Span::from(field.meaning.replace("1 =", "100% ="))
     });
     let legends = [legend("Ranks", State::HOST), legend("Devices", State::DEVICE)];
     keys.chain([Line::default()]).chain(meanings).chain(notes.map(Line::from)).chain(legends).collect()

@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use anyhow::Result;
 use gputally_proto::v1 as pb;
 
-use super::feed::{Sample, Query};
+use super::feed::{Query, Sample};
 use super::rows::List;
 
 /// The samples kept for each GPU: more than any terminal has columns for.

@@ -153,7 +153,8 @@ fn every_total_and_label_is_on_a_jobs_screen() {
         let mut top = top();
         top.update(Ok(Sample { open: Some((job.id.clone(), Ok(job.clone()))), ..sample(0) }));
         let screen = after(&mut top, pressed, width, height).to_string();
-        let text = screen.replace('"', " ").split_whitespace().collect::<Vec<_>>().join(" ").replace("<b>", "");
+        let text =
+            screen.replace('"', " ").split_whitespace().collect::<Vec<_>>().join(" ").replace("<b>", "");
         for words in &expected {
             assert!(text.contains(&words.join(" ")), "{words:?} in {screen}");
         }

@@ -44,9 +44,13 @@ pub fn notes(job: &Job) -> Vec<String> {
         AllocationEvidence::Unspecified => "its scheduler",
     };
     let holds_any = GPUS_HELD.value(job) > Some(0.0);
-    let lead = if holds_any { format!("Held for {}", seconds(allocation.held_seconds)) } else { "None held".into() };
+    let lead =
+        if holds_any { format!("Held for {}", seconds(allocation.held_seconds)) } else { "None held".into() };
     let unconfirmed = allocation.unconfirmed_reason.as_ref().map(|reason| {
-        format!("{} unconfirmed: {reason}.", counted(allocation.unconfirmed_devices.into(), "device", "devices"))
+        format!(
+            "{} unconfirmed: {reason}.",
+            counted(allocation.unconfirmed_devices.into(), "device", "devices")
+        )
     });
     [format!("{lead}, according to {source}.")].into_iter().chain(unconfirmed).collect()
 }

@@ -19,10 +19,14 @@ pub fn gpu_detail(devices: &[Device], backends: &[Backend]) -> String {
 
 fn block(device: &Device) -> String {
     let reason = device.health.as_ref().map(|health| &health.reason).filter(|reason| !reason.is_empty());
-    let throttles: Vec<_> = device.throttle_reasons().map(|reason| words(reason.as_str_name(), "THROTTLE_REASON_")).collect();
+    let throttles: Vec<_> =
+        device.throttle_reasons().map(|reason| words(reason.as_str_name(), "THROTTLE_REASON_")).collect();
     let throttles = if throttles.is_empty() { "nothing".to_owned() } else { throttles.join(", ") };
     let mut lines = vec![
-        ("Health".to_owned(), health(device) + &reason.map(|reason| format!(": {reason}")).unwrap_or_default()),
+        (
+            "Health".to_owned(),
+            health(device) + &reason.map(|reason| format!(": {reason}")).unwrap_or_default(),
+        ),
         ("Throttled by".to_owned(), value_or_reason(device.throttle_count.as_ref(), |_| throttles)),
     ];
     for field in READINGS {

@@ -1,7 +1,9 @@
 //! The table of processes.
 
 use gputally_api::text::seconds;
-use gputally_proto::v1::{Job, Process, ProcessState, Runtime, RuntimeKind, RuntimeStatus, Thread, ThreadState};
+use gputally_proto::v1::{
+    Job, Process, ProcessState, Runtime, RuntimeKind, RuntimeStatus, Thread, ThreadState,
+};
 
 use super::table::Column::{Figure, Text};
 use super::table::Table;
@@ -20,12 +22,12 @@ pub fn ps(processes: &[Process], with_ended: bool) -> String {
         "",
         [
             Figure("PID"),
-            Text("JOB"),
-            Figure("RANK"),
-            Text("COMMAND"),
-            Text("RUNTIMES"),
-            Text("STATE"),
-            Figure("FOR"),
+            Text("Job"),
+            Figure("Rank"),
+            Text("Command"),
+            Text("Runtimes"),
+            Text("Now"),
+            Figure("For"),
         ],
     );
     for process in processes {

@@ -38,7 +38,10 @@ pub fn devices(job: &Job) -> String {
     let has_several_gpus = regions.iter().any(|region| region.devices.len() > 1);
     let balance = has_several_gpus.then_some(Efficiency::GPU_BALANCE);
     table
-        .totals(&[KERNELS, COMPUTE, COPY, UNKNOWN, TO_DEVICE, TO_HOST], regions.iter().map(|region| &region.devices))
+        .totals(
+            &[KERNELS, COMPUTE, COPY, UNKNOWN, TO_DEVICE, TO_HOST],
+            regions.iter().map(|region| &region.devices),
+        )
         .fields(&[Efficiency::GPU.shown(Shown::Always)], regions.clone())
         .fields(balance.as_slice(), regions)
         .to_string()

@@ -21,7 +21,10 @@ pub fn report(job: &Job) -> String {
         (format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }), processes(job)),
         (format!("Totals{whole}"), totals(job)),
         ("Allocation".to_owned(), allocation::allocation(job)),
-        ("Device time".to_owned(), Table::of_gpus(INDENT, &job.devices).fields(job_device::TIME, &job.devices).to_string()),
+        (
+            "Device time".to_owned(),
+            Table::of_gpus(INDENT, &job.devices).fields(job_device::TIME, &job.devices).to_string(),
+        ),
         ("Device data".to_owned(), device_data(&job.devices)),
         (format!("Regions{whole}"), regions::host(job)),
         (format!("Device work launched in regions{whole}"), regions::devices(job)),
@@ -36,7 +39,9 @@ fn heading(job: &Job) -> String {
     let title = paragraph("", &format!("gputally: job {} on {} ({})", job.id, job.hostname, outline(job)));
     let command = shortened(&escaped(&job.command), WIDTH - INDENT.len());
     let facts = scheduler_facts(job).into_iter().chain(labels(job)).map(|line| paragraph(INDENT, &line));
-    title + &if command.is_empty() { command } else { format!("{INDENT}{command}\n") } + &facts.collect::<String>()
+    title
+        + &if command.is_empty() { command } else { format!("{INDENT}{command}\n") }
+        + &facts.collect::<String>()
 }
 
 /// One line of what the scheduler says about the whole job.
@@ -80,7 +85,10 @@ pub fn outline(job: &Job) -> String {
 
 fn processes(job: &Job) -> String {
     let processes = ps::measured(job).map(|(_, process)| process);
-    let mut table = Table::new(INDENT, [Optional("Rank"), Optional("Node"), Figure("PID"), Text("Command"), Text("State")]);
+    let mut table = Table::new(
+        INDENT,
+        [Optional("Rank"), Optional("Node"), Figure("PID"), Text("Command"), Text("State")],
+    );
     for process in processes.clone() {
         table.row([
             or_absent(process.rank, number),
@@ -102,7 +110,8 @@ pub fn unlisted_note(job: &Job) -> Option<String> {
 
 fn totals(job: &Job) -> String {
     let mut table = Table::new(INDENT, [Text("Total"), Figure("Value"), Rest("Meaning")]);
-    known(TOTALS, job).for_each(|(field, value)| table.row([field.title.to_owned(), value, field.meaning.to_owned()]));
+    known(TOTALS, job)
+        .for_each(|(field, value)| table.row([field.title.to_owned(), value, field.meaning.to_owned()]));
     table.to_string()
 }
 

@@ -30,7 +30,9 @@ pub enum Column {
 impl Column {
     fn title(self) -> String {
         match self {
-            Self::Text(title) | Self::Rest(title) | Self::Figure(title) | Self::Optional(title) => title.to_uppercase(),
+            Self::Text(title) | Self::Rest(title) | Self::Figure(title) | Self::Optional(title) => {
+                title.to_uppercase()
+            }
             Self::Gpu => "DEVICE".to_owned(),
         }
     }
@@ -82,12 +84,22 @@ impl Table {
     }
 
     /// Adds a column for each field that is worth showing.
-    pub fn fields<'a, T: 'a>(self, fields: &[Field<T>], rows: impl IntoIterator<Item = &'a T> + Clone) -> Self {
-        fields.iter().fold(self, |table, field| table.field(field, rows.clone().into_iter().map(|row| field.value(row))))
+    pub fn fields<'a, T: 'a>(
+        self,
+        fields: &[Field<T>],
+        rows: impl IntoIterator<Item = &'a T> + Clone,
+    ) -> Self {
+        fields.iter().fold(self, |table, field| {
+            table.field(field, rows.clone().into_iter().map(|row| field.value(row)))
+        })
     }
 
     /// As [`Self::fields`], for rows that each total several messages.
-    pub fn totals<'a, T: 'a>(self, fields: &[Field<T>], rows: impl Iterator<Item = &'a Vec<T>> + Clone) -> Self {
+    pub fn totals<'a, T: 'a>(
+        self,
+        fields: &[Field<T>],
+        rows: impl Iterator<Item = &'a Vec<T>> + Clone,
+    ) -> Self {
         fields.iter().fold(self, |table, field| table.field(field, rows.clone().map(|row| field.total(row))))
     }
 
@@ -96,7 +108,10 @@ impl Table {
         if !field.is_shown(values.iter().copied()) {
             return self;
         }
-        self.column(Column::Figure(field.short_title), values.into_iter().map(|value| figure(field.unit, value)))
+        self.column(
+            Column::Figure(field.short_title),
+            values.into_iter().map(|value| figure(field.unit, value)),
+        )
     }
 
     /// The columns that are shown, each with its width and its cells, title first.
@@ -106,7 +121,9 @@ impl Table {
         });
         let measured = shown.map(|(column, cells)| {
             let is_short = has_short_names && matches!(column, Column::Gpu);
-            let cells = [vec![column.title()], if is_short { names::short_gpus(cells) } else { cells.clone() }].concat();
+            let cells =
+                [vec![column.title()], if is_short { names::short_gpus(cells) } else { cells.clone() }]
+                    .concat();
             (*column, cells.iter().map(|cell| cell.width()).max().unwrap_or(0).min(WIDTH), cells)
         });
         let mut layout: Vec<_> = measured.collect();
@@ -115,8 +132,12 @@ impl Table {
             return self.layout(true);
         }
         for _ in WIDTH + GAP.len()..total {
-            let texts = layout.iter_mut().filter(|(column, width, _)| column.shrink_order().is_some() && *width > MIN_TEXT_WIDTH);
-            if let Some((_, width, _)) = texts.max_by_key(|(column, width, _)| (column.shrink_order(), *width)) {
+            let texts = layout
+                .iter_mut()
+                .filter(|(column, width, _)| column.shrink_order().is_some() && *width > MIN_TEXT_WIDTH);
+            if let Some((_, width, _)) =
+                texts.max_by_key(|(column, width, _)| (column.shrink_order(), *width))
+            {
                 *width -= 1;
             }
         }

@@ -137,5 +137,8 @@ pub fn merged_job() -> Job {
 #[test]
 fn a_narrow_table_keeps_the_gpus_of_two_nodes_apart() {
     let text = report(&merged_job());
-    assert!(text.contains("…tition-node1/GPU-5e1f0c30… ") && text.contains("…tition-node2/GPU-5e1f0c30… "), "{text}");
+    assert!(
+        text.contains("…tition-node1/GPU-5e1f0c30… ") && text.contains("…tition-node2/GPU-5e1f0c30… "),
+        "{text}"
+    );
 }

@@ -79,7 +79,8 @@ pub fn known<'a, T>(fields: &'a [Field<T>], message: &'a T) -> impl Iterator<Ite
 
 /// The [`known`] fields in one line: "Host eff 20%, GPU eff 60%".
 pub fn in_line<T>(fields: &[Field<T>], message: &T) -> Option<String> {
-    let parts: Vec<_> = known(fields, message).map(|(field, value)| format!("{} {value}", field.short_title)).collect();
+    let parts: Vec<_> =
+        known(fields, message).map(|(field, value)| format!("{} {value}", field.short_title)).collect();
     (!parts.is_empty()).then(|| parts.join(", "))
 }
 

@@ -19,13 +19,32 @@ pub fn nodes(job: &Job) -> Vec<Node> {
     // Otherwise "Outside MPI" is that factor, and the ranks get a tree of their own.
     let differs = |all: f64| E::MPI.value(job).is_none_or(|ranks| (all - ranks).abs() > TOLERANCE);
     let mpi_is_apart = E::OUTSIDE_MPI.value(job).is_some_and(differs);
-    let mpi = |depth| {
-        let parts = [(0, E::MPI), (1, E::MPI_COMMUNICATION), (1, E::MPI_BALANCE), (2, E::BETWEEN_NODES), (2, E::WITHIN_NODES)];
+    let mpi = |depth: usize| {
+        let parts = [
+            (0, E::MPI),
+            (1, E::MPI_COMMUNICATION),
+            (1, E::MPI_BALANCE),
+            (2, E::BETWEEN_NODES),
+            (2, E::WITHIN_NODES),
+        ];
         Vec::from(parts.map(|(below, field)| (depth + below, field)))
     };
-    let (first_factor, own_tree) = if mpi_is_apart { (vec![(1, E::OUTSIDE_MPI)], mpi(0)) } else { (mpi(1), Vec::new()) };
-    let other_factors = [(1, E::OPENMP), (2, E::OPENMP_SERIAL), (2, E::OPENMP_BALANCE), (2, E::OPENMP_SCHEDULING), (1, E::OFFLOAD)];
-    let gpus = [(0, E::GPU), (1, E::GPU_BALANCE), (1, E::GPU_COMMUNICATION), (1, E::GPU_ORCHESTRATION), (0, E::ALLOCATION_USE)];
+    let (first_factor, own_tree) =
+        if mpi_is_apart { (vec![(1, E::OUTSIDE_MPI)], mpi(0)) } else { (mpi(1), Vec::new()) };
+    let other_factors = [
+        (1, E::OPENMP),
+        (2, E::OPENMP_SERIAL),
+        (2, E::OPENMP_BALANCE),
+        (2, E::OPENMP_SCHEDULING),
+        (1, E::OFFLOAD),
+    ];
+    let gpus = [
+        (0, E::GPU),
+        (1, E::GPU_BALANCE),
+        (1, E::GPU_COMMUNICATION),
+        (1, E::GPU_ORCHESTRATION),
+        (0, E::ALLOCATION_USE),
+    ];
     let all = [(0, E::HOST)].into_iter().chain(first_factor).chain(other_factors).chain(own_tree).chain(gpus);
     all.filter_map(|(depth, field)| Some(Node { depth, value: field.value(job)?, field })).collect()
 }

@@ -13,7 +13,7 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(no_port_is_open_unless_asked_for),
         case!(a_token_keeps_others_out),
-        case!(without_a_token_no_series_tells_of_a_job),
+        case!(without_a_token_no_series_names_a_job),
         case!(a_bad_address_or_token_stops_the_daemon),
         case!(idle_and_odd_clients_cost_nothing_lasting),
     ]
@@ -43,8 +43,8 @@ fn no_port_is_open_unless_asked_for() {
 }
 
 fn a_token_keeps_others_out() {
-    let folder = scratch();
-    let file = folder.path().join("token");
+    let directory = scratch();
+    let file = directory.path().join("token");
     std::fs::write(&file, "sesame\n").unwrap();
     let exporter =
         Exporter::configured(&format!("metrics.listen = 0\nmetrics.token_file = {file:?}"), |_| {});
@@ -55,15 +55,15 @@ fn a_token_keeps_others_out() {
         let (status, body) = request(&exporter.address, "GET /metrics", &headers).unwrap();
         assert_eq!((status, body.contains("gputally_jobs")), (expected, expected == 200), "{given}");
     }
-    assert!(doctors_word(&exporter.daemon).contains("every user can read the token"));
+    assert!(doctor_output(&exporter.daemon).contains("every user can read the token"));
 }
 
-fn doctors_word(daemon: &Daemon) -> String {
+fn doctor_output(daemon: &Daemon) -> String {
     let doctor = finish(daemon.client().args(["doctor", "--json", "--config"]).arg(daemon.config_file()));
     serde_json::from_str::<serde_json::Value>(&doctor.stdout).unwrap()["checks"][0].to_string()
 }
 
-fn without_a_token_no_series_tells_of_a_job() {
+fn without_a_token_no_series_names_a_job() {
     let exporter = Exporter::configured("metrics.listen = 0", |_| {});
     let (_rank, id) = waiting_rank(&exporter.daemon, "init");
     exporter.when("the rank", |all| all["gputally_segments_accepted_total"] > 0.0);
@@ -71,24 +71,24 @@ fn without_a_token_no_series_tells_of_a_job() {
     for sign in [&id, "gputally_job_", "gputally_jobs{", "uid=", "command="] {
         assert!(!page.contains(sign), "{sign} in {page}");
     }
-    for told in [exporter.daemon.log(), doctors_word(&exporter.daemon)] {
+    for told in [exporter.daemon.log(), doctor_output(&exporter.daemon)] {
         assert!(told.contains("no job series") && told.contains("metrics.public_jobs"), "{told}");
     }
 }
 
 fn a_bad_address_or_token_stops_the_daemon() {
-    let (folder, taken) = (scratch(), TcpListener::bind("127.0.0.1:0").unwrap());
-    std::fs::write(folder.path().join("blank"), "\n").unwrap();
+    let (directory, taken) = (scratch(), TcpListener::bind("127.0.0.1:0").unwrap());
+    std::fs::write(directory.path().join("blank"), "\n").unwrap();
     for (config, expected) in [
         (format!("listen = '{}'", taken.local_addr().unwrap()), "in use"),
         ("listen = '127.0.0.1'".to_owned(), "line 2"),
         ("listen = 0\ntoken_file = 'missing'".to_owned(), "missing: No such file"),
         ("listen = 0\ntoken_file = 'blank'".to_owned(), "one word"),
     ] {
-        let file = folder.path().join("config");
+        let file = directory.path().join("config");
         std::fs::write(&file, format!("[metrics]\n{config}")).unwrap();
         let finished = finish(
-            gputally().arg("daemon").arg("--config").arg(&file).arg("--runtime-dir").arg(folder.path()),
+            gputally().arg("daemon").arg("--config").arg(&file).arg("--runtime-dir").arg(directory.path()),
         );
         assert!(!finished.status.success() && finished.stderr.contains(expected), "{finished:?}");
         let checked = finish(gputally().args(["daemon", "--check", "--config"]).arg(&file));

@@ -19,7 +19,12 @@ const COMMAND: &str = "a\"} 1\nup 0 \\n \u{1b}[2J \u{202e} é {{";
 pub fn cases() -> Vec<Trial> {
     vec![
         case!(the_rules_pass_their_unit_tests, Need::Tool(PROMTOOL)),
-        case!(it_scrapes_all_that_rules_and_panels_ask_for, Need::Tool(PROMETHEUS), NVML, NEWEST.need()),
+        case!(
+            prometheus_scrapes_all_that_rules_and_panels_ask_for,
+            Need::Tool(PROMETHEUS),
+            NVML,
+            NEWEST.need()
+        ),
     ]
 }
 
@@ -37,26 +42,27 @@ fn the_rules_pass_their_unit_tests() {
 struct Prometheus {
     _process: Running,
     address: String,
-    _folder: tempfile::TempDir,
+    _directory: tempfile::TempDir,
 }
 
 impl Prometheus {
     fn scraping(target: &str) -> Self {
-        let folder = scratch();
+        let directory = scratch();
         let config = format!(
             "global: {{scrape_interval: 1s, evaluation_interval: 1s}}\nrule_files: [{:?}]\n\
              scrape_configs: [{{job_name: gputally, static_configs: [{{targets: [{target:?}]}}]}}]",
             repo(RULES)
         );
-        fs::write(folder.path().join("prometheus.yml"), config).unwrap();
+        fs::write(directory.path().join("prometheus.yml"), config).unwrap();
         let mut command = Command::new(tools(PROMETHEUS));
         command.args([
             "--config.file=prometheus.yml",
             "--storage.tsdb.path=data",
             "--web.listen-address=127.0.0.1:0",
         ]);
-        let log = folder.path().join("log");
-        let process = Running::start(command.current_dir(folder.path()).stderr(File::create(&log).unwrap()));
+        let log = directory.path().join("log");
+        let process =
+            Running::start(command.current_dir(directory.path()).stderr(File::create(&log).unwrap()));
         let address = wait_for("Prometheus", || {
             let log = fs::read_to_string(&log).ok().filter(|log| log.contains("Server is ready"))?;
             Some(
@@ -69,7 +75,7 @@ impl Prometheus {
                     .to_owned(),
             )
         });
-        Self { _process: process, address, _folder: folder }
+        Self { _process: process, address, _directory: directory }
     }
 
     fn query(&self, query: &str) -> Vec<Value> {
@@ -92,13 +98,13 @@ fn metric_names(text: &str) -> BTreeSet<&str> {
     words.filter(|word| word.starts_with("gputally_") || word.starts_with("process_")).collect()
 }
 
-fn it_scrapes_all_that_rules_and_panels_ask_for() {
+fn prometheus_scrapes_all_that_rules_and_panels_ask_for() {
     let fake = FakeNvml::with_cards(3);
     fake.set("version 580.1\n0.limit 70000\n0.energy 5\n0.clocks 1500 5000\n0.throttle 4\n0.ecc 1 0\n0.gpm 50 40 30 20 10");
     fake.set(&format!("0.uuid {}\n0.xids\n1.utilization 0", crate::cuda::script::card(0)));
     let exporter = Exporter::on(&fake, "verdicts = { window = 2, stall_after = 2, idle_after = 2 }");
     let (daemon, prometheus) = (&exporter.daemon, Prometheus::scraping(&exporter.address));
-    exporter.when("the cards", |all| all.keys().filter(|series| series.contains("temperature")).count() == 3);
+    exporter.when("the GPUs", |all| all.keys().filter(|series| series.contains("temperature")).count() == 3);
 
     let mut stuck = crate::lifetimes::steps(daemon, "init recv");
     stuck.envs([("OMPI_COMM_WORLD_RANK", "0"), ("OMPI_COMM_WORLD_SIZE", "1"), ("GPUTALLY_RUN", "1")]);

@@ -64,7 +64,11 @@ fn faults(series: &mut Subject, device: &pb::Device) {
         series.with("reason", word(reason.as_str_name(), "THROTTLE_REASON_")).put(
             "gputally_device_throttled",
             "1 for each reason that holds the clocks down.",
-            device.throttle_count.as_ref().and_then(fields::current).map(|_| flag(device.throttle_reasons().any(|own| own == reason))),
+            device
+                .throttle_count
+                .as_ref()
+                .and_then(fields::current)
+                .map(|_| flag(device.throttle_reasons().any(|own| own == reason))),
         );
     }
     for xid in &device.xids {

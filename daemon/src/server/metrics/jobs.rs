@@ -94,13 +94,16 @@ fn verdict_word(kind: pb::VerdictKind) -> String {
 /// The series that describe the job as a whole.
 fn summary(series: &mut Subject, job: &pb::Job) {
     let command: String = job.command.chars().take(MAX_COMMAND_CHARS).collect();
-    series.with_all([("uid", job.uid.to_string()), ("command", command)]).with_all(names::metric_labels(job)).put(
-        "gputally_job_info",
-        "The job's owner, command and labels.",
-        1.0,
-    );
+    series
+        .with_all([("uid", job.uid.to_string()), ("command", command)])
+        .with_all(names::metric_labels(job))
+        .put("gputally_job_info", "The job's owner, command and labels.", 1.0);
     if let Some(verdict) = &job.verdict {
-        series.with("verdict", verdict_word(verdict.kind())).put("gputally_job_verdict", "The job's verdict.", 1.0);
+        series.with("verdict", verdict_word(verdict.kind())).put(
+            "gputally_job_verdict",
+            "The job's verdict.",
+            1.0,
+        );
     }
     for group in [fields::job::OVERVIEW, fields::job::TOTALS, fields::job::DROPPED] {
         series.put_fields(group, job);
@@ -109,28 +112,28 @@ fn summary(series: &mut Subject, job: &pb::Job) {
 
 #[cfg(test)]
 mod tests {
-use super::*;
+    use super::*;
 
-#[test]
-fn every_total_with_a_metric_and_every_label_has_a_series() {
-    let mut json = serde_json::json!({"labels": {"app.io/name": "a\"\n\x1b", "uid": "0"}, "uid": 7});
-    json["totals"]["dropped"]["unmatchedRegionEnds"] = 3.into();
-    let mut expected = vec![
-        r#"gputally_job_info{uid="7",label_app_io_name="a\"\\n\\u{1b}",label_uid="0"} 1"#.to_owned(),
-        r#"gputally_job_dropped_total{what="unmatched_region_ends"} 3"#.to_owned(),
-    ];
-    for (field, number) in fields::job::TOTALS.iter().zip(41_u32..) {
-        *field.path.split('/').skip(1).fold(&mut json, |json, key| &mut json[key]) = number.into();
-        expected.extend(field.metric.map(|fields::Metric { name, label, .. }| match label {
-            Some((label, value)) => format!("{name}{{{label}=\"{value}\"}} {number}"),
-            None => format!("{name} {number}"),
-        }));
+    #[test]
+    fn every_total_with_a_metric_and_every_label_has_a_series() {
+        let mut json = serde_json::json!({"labels": {"app.io/name": "a\"\n\x1b", "uid": "0"}, "uid": 7});
+        json["totals"]["dropped"]["unmatchedRegionEnds"] = 3.into();
+        let mut expected = vec![
+            r#"gputally_job_info{uid="7",label_app_io_name="a\"\\n\\u{1b}",label_uid="0"} 1"#.to_owned(),
+            r#"gputally_job_dropped_total{what="unmatched_region_ends"} 3"#.to_owned(),
+        ];
+        for (field, number) in fields::job::TOTALS.iter().zip(41_u32..) {
+            *field.path.split('/').skip(1).fold(&mut json, |json, key| &mut json[key]) = number.into();
+            expected.extend(field.metric.map(|fields::Metric { name, label, .. }| match label {
+                Some((label, value)) => format!("{name}{{{label}=\"{value}\"}} {number}"),
+                None => format!("{name} {number}"),
+            }));
+        }
+        let mut page = Page::default();
+        summary(&mut page.node(), &serde_json::from_value(json).unwrap());
+        let text = page.into_text();
+        for series in expected {
+            assert!(text.lines().any(|line| line.trim_end_matches(".0") == series), "{series} in {text}");
+        }
     }
-    let mut page = Page::default();
-    summary(&mut page.node(), &serde_json::from_value(json).unwrap());
-    let text = page.into_text();
-    for series in expected {
-        assert!(text.lines().any(|line| line.trim_end_matches(".0") == series), "{series} in {text}");
-    }
-}
 }

@@ -52,7 +52,10 @@ impl Subject<'_> {
     }
 
     /// As [`Self::with`], for any number of labels.
-    pub fn with_all(&mut self, labels: impl IntoIterator<Item = (impl Into<Cow<'static, str>>, impl AsRef<str>)>) -> Subject<'_> {
+    pub fn with_all(
+        &mut self,
+        labels: impl IntoIterator<Item = (impl Into<Cow<'static, str>>, impl AsRef<str>)>,
+    ) -> Subject<'_> {
         let labels = labels.into_iter().map(|(name, value)| (name.into(), printable(value.as_ref())));
         let labels = labels.filter(|(_, value)| !value.is_empty());
         Subject { labels: self.labels.iter().cloned().chain(labels).collect(), page: self.page }
