@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 
 use super::figures::{self, Figures};
 use super::part::{Part, grouped, list};
-use super::verdict;
+use super::{identity, verdict};
 use crate::wire;
 
 /// A node that gave no report, and why.
@@ -159,6 +159,9 @@ fn unseen(
         [UnseenKind::NodeMissing, UnseenKind::RanksElsewhere].map(i32::from);
     for (problem, nodes) in grouped(missing.iter().map(|(node, problem)| (problem, node))) {
         add(node_missing, format!("The figures leave out {}: {problem}.", list(&nodes)));
+    }
+    if let Some(warning) = identity::doubt(parts) {
+        add(UnseenKind::DifferentCommands.into(), warning);
     }
     if let Some(total) = total_nodes.filter(|&total| parts.len() + missing.len() < total as usize) {
         add(node_missing, format!("The figures cover {} of the job's {total} nodes.", parts.len()));

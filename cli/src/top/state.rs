@@ -37,7 +37,7 @@ pub struct Top {
     /// Whether keys go into the filter.
     pub is_typing: bool,
     pub shows_help: bool,
-    /// Whether a job's labels and totals update all the lines that they need.
+    /// Whether a job's labels and totals take all the lines that they need.
     pub shows_all_totals: bool,
     pub has_colour: bool,
 }
