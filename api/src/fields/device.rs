@@ -4,11 +4,11 @@ use gputally_proto::v1::Device;
 
 use super::field::{SharedMetric, fields};
 
-const ECC: SharedMetric = SharedMetric {
-    name: "gputally_device_ecc_errors_total",
-    label: "kind",
-    help: "Memory errors since the driver was loaded or the GPU reset",
-};
+const ECC: SharedMetric = (
+    "gputally_device_ecc_errors_total",
+    "kind",
+    "Memory errors since the driver was loaded or the GPU reset",
+);
 
 fields! {
     /// The driver's readings.

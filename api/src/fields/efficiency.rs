@@ -23,8 +23,7 @@ macro_rules! has_efficiency {
 }
 has_efficiency!(pb::Job, pb::Region, pb::NodePart, pb::Slice);
 
-const KIND: SharedMetric =
-    SharedMetric { name: "gputally_job_efficiency_ratio", label: "kind", help: "An efficiency on this node" };
+const KIND: SharedMetric = ("gputally_job_efficiency_ratio", "kind", "An efficiency on this node");
 
 /// The efficiency fields of a message of type `T`.
 pub struct Efficiency<T>(PhantomData<T>);

@@ -103,18 +103,13 @@ impl<T> Field<T> {
     }
 
     /// Makes the field the series of a shared metric in which that metric's label has `value`.
-    pub(super) const fn series(self, shared: SharedMetric, value: &'static str) -> Self {
-        let SharedMetric { name, label, help } = shared;
+    pub(super) const fn series(self, (name, label, help): SharedMetric, value: &'static str) -> Self {
         Self { metric: Some(Metric { name, help, label: Some((label, value)) }), ..self }
     }
 }
 
-/// A metric with a series for each of several fields.
-pub(super) struct SharedMetric {
-    pub name: &'static str,
-    pub label: &'static str,
-    pub help: &'static str,
-}
+/// A metric with a series for each of several fields: its name, the label that tells them apart, and its help text.
+pub(super) type SharedMetric = (&'static str, &'static str, &'static str);
 
 /// A reading's value, unless it is stale: an old value must not pass for a new one.
 pub fn current(reading: &Reading) -> Option<f64> {

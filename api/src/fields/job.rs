@@ -61,8 +61,7 @@ fields! {
         "The GPUs that the job holds, confirmed or not";
 }
 
-const WHAT: SharedMetric =
-    SharedMetric { name: "gputally_job_dropped_total", label: "what", help: "What went unmeasured" };
+const WHAT: SharedMetric = ("gputally_job_dropped_total", "what", "What went unmeasured");
 
 fields! {
     /// Counts of what went unmeasured. Reports give these as sentences, in the job's `unseen`.

@@ -23,11 +23,8 @@ fields! {
         "The driver's mean utilisation, for a GPU that no process traced";
 }
 
-const DIRECTION: SharedMetric = SharedMetric {
-    name: "gputally_job_device_copied_bytes_total",
-    label: "direction",
-    help: "What the job has copied",
-};
+const DIRECTION: SharedMetric =
+    ("gputally_job_device_copied_bytes_total", "direction", "What the job has copied");
 
 fields! {
     /// The GPU's copies, memory and energy.
@@ -66,11 +63,11 @@ fields! {
         "Moved to the host by unified memory", shown(IfPositive);
 }
 
-const WORK: SharedMetric = SharedMetric {
-    name: "gputally_job_device_busy_ratio",
-    label: "work",
-    help: "The share of the last minute's known time in which the job's work ran on the GPU",
-};
+const WORK: SharedMetric = (
+    "gputally_job_device_busy_ratio",
+    "work",
+    "The share of the last minute's known time in which the job's work ran on the GPU",
+);
 
 fields! {
     /// The busy shares of the time for which all of the GPU's records have arrived.

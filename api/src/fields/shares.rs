@@ -8,11 +8,11 @@ use gputally_proto::v1::{HostTime, JobDevice, Process, ProcessSlice, Region, Sli
 use super::field::{SharedMetric, fields};
 use crate::wire::{decode_host, decode_seconds};
 
-const STATE: SharedMetric = SharedMetric {
-    name: "gputally_job_host_time_ratio",
-    label: "state",
-    help: "The share of the job's host time in a state, over the last minute",
-};
+const STATE: SharedMetric = (
+    "gputally_job_host_time_ratio",
+    "state",
+    "The share of the job's host time in a state, over the last minute",
+);
 
 fields! {
     /// The shares of host time.
