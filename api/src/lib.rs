@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod fields;
 pub mod merge;
 pub mod text;
 pub mod wire;
