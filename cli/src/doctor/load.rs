@@ -5,13 +5,14 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use gputally_api::text::seconds;
 use gputally_proto::v1::{Job, JobDevice, RuntimeKind};
 use rustix::process::{Pid, Signal};
 
 use super::finding::Finding;
 use crate::load::{Account, DeviceAccount, Runtime};
 use crate::run;
-use crate::view::text::{bytes, seconds};
+use crate::view::text::bytes;
 
 /// The fraction by which the two kernel times may differ.
 const TOLERANCE: f64 = 0.02;

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use anyhow::{Result, anyhow};
+use gputally_api::text::seconds;
 use serde::{Deserialize, Serialize};
 
 use super::engine::{Device, Runtime};
@@ -10,7 +11,7 @@ use super::options::{Memory, Touch, value_name};
 use crate::print;
 use crate::view::table::Column::{Figure, Rest, Text};
 use crate::view::table::Table;
-use crate::view::text::{bytes, counted, escaped, percent, seconds};
+use crate::view::text::{bytes, counted, escaped, percent};
 
 #[derive(Serialize, Deserialize)]
 pub struct Account {

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use gputally_api::fields::epoch_seconds;
 use gputally_proto::v1 as pb;
 use procfs::process::Process;
 
-use super::page::{Page, Subject, all, epoch_seconds, flag, word};
+use super::page::{Page, Subject, all, flag, word};
 use crate::os::{Pid, Stat};
 
 pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_dropped: u64) {
