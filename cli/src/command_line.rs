@@ -49,6 +49,6 @@ pub enum Command {
     PackageFiles { directory: PathBuf },
     #[command(name = devices::POLLER_COMMAND, hide = true)]
     PollDevices,
-    #[command(name = crate::run::WITNESS, hide = true)]
-    SignalWitness,
+    #[command(name = crate::run::SIGNAL_HELPER, hide = true)]
+    SignalHelper,
 }

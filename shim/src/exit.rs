@@ -65,9 +65,8 @@ fn end(next: &AtomicUsize, status: c_int) -> ! {
         note();
     }
     // SAFETY: null, or another definition of the same function.
-    if let Some(next) =
-        unsafe { core::mem::transmute::<usize, Option<extern "C" fn(c_int)>>(next.load(Relaxed)) }
-    {
+    let next = unsafe { core::mem::transmute::<usize, Option<extern "C" fn(c_int)>>(next.load(Relaxed)) };
+    if let Some(next) = next {
         next(status);
     }
     loop {

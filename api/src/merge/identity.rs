@@ -176,7 +176,7 @@ fn without_node_details(command: &str) -> String {
 }
 
 /// A warning for runs that only their commands tie together, and whose commands are not quite the same.
-pub fn doubt(parts: &[Part]) -> Option<String> {
+pub fn command_warning(parts: &[Part]) -> Option<String> {
     let named: Vec<_> = parts.iter().map(|(node, job)| (node.clone(), job)).collect();
     let [(one, first), (other, second)] = differing(&named, |job| is_local(job).then_some(&job.command))?;
     let [first, second] = [first, second].map(|command| shortened(command, MAX_COMMAND_WIDTH));

@@ -160,7 +160,7 @@ fn unseen(
     for (problem, nodes) in grouped(missing.iter().map(|(node, problem)| (problem, node))) {
         add(node_missing, format!("The figures leave out {}: {problem}.", list(&nodes)));
     }
-    if let Some(warning) = identity::doubt(parts) {
+    if let Some(warning) = identity::command_warning(parts) {
         add(UnseenKind::DifferentCommands.into(), warning);
     }
     if let Some(total) = total_nodes.filter(|&total| parts.len() + missing.len() < total as usize) {

@@ -35,7 +35,7 @@ pub(super) fn evidence(evidence: AllocationEvidence) -> i32 {
 pub(super) fn resources(resources: Resources) -> pb::Resources {
     pb::Resources {
         cpu_seconds: resources.cpu.map(|time| time.as_secs_f64()),
-        cpu_from_cgroup: resources.is_cgroups,
+        cpu_from_cgroup: resources.cpu_from_cgroup,
         memory_bytes: resources.memory_bytes,
         peak_memory_bytes: resources.peak_memory_bytes,
     }

@@ -21,7 +21,7 @@ pub use self::device::{decode_busy, decode_device_time, device, device_span};
 pub use self::job::{Timelines, job, report};
 pub use self::process::{evidence, process, runtime_kind};
 pub use self::region::regions;
-pub use self::scalar::{LAST_SECOND, decode_fraction, decode_seconds, timestamp};
+pub use self::scalar::{MAX_TIMESTAMP_SECONDS, decode_fraction, decode_seconds, timestamp};
 pub use self::totals::{decode_totals, totals};
 pub use self::unseen::unseen;
 pub use self::verdict::{decode_evidence, kind as verdict_kind, with_evidence as verdict_with_evidence};

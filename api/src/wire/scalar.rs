@@ -6,13 +6,13 @@ use std::time::{Duration, SystemTime};
 const MAX_SECONDS: f64 = 1e13;
 
 /// The end of the year 9999, past which a timestamp has no JSON form.
-pub const LAST_SECOND: i64 = 253_402_300_799;
+pub const MAX_TIMESTAMP_SECONDS: i64 = 253_402_300_799;
 
 /// A time of day.
 pub fn timestamp(time: SystemTime) -> pbjson_types::Timestamp {
     let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     pbjson_types::Timestamp {
-        seconds: since.as_secs().try_into().unwrap_or(LAST_SECOND).min(LAST_SECOND),
+        seconds: since.as_secs().try_into().unwrap_or(MAX_TIMESTAMP_SECONDS).min(MAX_TIMESTAMP_SECONDS),
         nanos: since.subsec_nanos().cast_signed(),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gputally_abi::codes::{Runtime, Status};
+use gputally_abi::codes::Status;
 use gputally_model::report::{Adapter, Dropped, Gap};
 use gputally_proto::v1::{Unseen, UnseenKind as Kind};
 
@@ -93,13 +93,7 @@ pub fn unseen(gap: &Gap) -> Unseen {
 }
 
 fn of_adapter(adapter: &Adapter, count: u64) -> String {
-    let runtime = match adapter.runtime {
-        Runtime::Mpi => "MPI",
-        Runtime::OpenCl => "OpenCL",
-        Runtime::Cuda => "CUDA",
-        Runtime::Hip => "HIP",
-        Runtime::OpenMp => "OpenMP",
-    };
+    let runtime = adapter.runtime.traits().name;
     let how = match adapter.status {
         Status::Active => "measured",
         Status::Partial => "measured only in part",

@@ -22,7 +22,7 @@ use tempfile::TempDir;
 use tracing::Level;
 
 use self::relay::Relay;
-pub use self::relay::{WITNESS, witness};
+pub use self::relay::{SIGNAL_HELPER, signal_helper};
 use crate::arguments::Run;
 use crate::exports::{Exports, without_timelines};
 use crate::{configure, inject, print, view};

@@ -15,8 +15,8 @@ use rustix::process::{self, DumpableBehavior, Pid, Resource, Rlimit};
 
 use super::signals::{self, SignalSet};
 
-/// The hidden subcommand that runs [`witness`].
-pub const WITNESS: &str = "signal-witness";
+/// The hidden subcommand that runs [`signal_helper`].
+pub const SIGNAL_HELPER: &str = "signal-witness";
 
 /// How long a scheduler that signals processes one by one has to reach the helper.
 const HELPER_TIMEOUT: Duration = Duration::from_millis(50);
@@ -40,7 +40,12 @@ impl Relay {
         forwarded().block_only();
         // The helper's name differs from ours, so that a signal sent to gputally by name misses it.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0(WITNESS).arg(WITNESS).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        command
+            .arg0(SIGNAL_HELPER)
+            .arg(SIGNAL_HELPER)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null());
         Self { helper: command.spawn().ok() }
     }
 
@@ -87,7 +92,7 @@ impl Drop for Relay {
 }
 
 /// Answers each signal number on standard input with whether that signal has come.
-pub fn witness() -> io::Result<()> {
+pub fn signal_helper() -> io::Result<()> {
     forwarded().block_only();
     let mut answers = io::stdout();
     for signal in io::stdin().lock().bytes() {

@@ -2,7 +2,7 @@
 
 use gputally_api::fields::{Field, Unit};
 use gputally_api::text::{seconds, shortened};
-use gputally_api::wire::LAST_SECOND;
+use gputally_api::wire::MAX_TIMESTAMP_SECONDS;
 use unicode_width::UnicodeWidthStr;
 
 /// The columns that a view may fill.
@@ -90,7 +90,7 @@ pub fn or_absent<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String 
 
 /// A time of day in UTC, to the second.
 pub fn time(time: pbjson_types::Timestamp) -> String {
-    let since = std::time::Duration::from_secs(time.seconds.clamp(0, LAST_SECOND).cast_unsigned());
+    let since = std::time::Duration::from_secs(time.seconds.clamp(0, MAX_TIMESTAMP_SECONDS).cast_unsigned());
     humantime::format_rfc3339_seconds(std::time::UNIX_EPOCH + since).to_string()
 }
 

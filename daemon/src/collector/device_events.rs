@@ -8,7 +8,7 @@ use gputally_model::DeviceId;
 use gputally_model::report::{Event, EventKind, HealthState, Job, Process};
 
 use super::context::PollContext;
-use crate::devices::{Blame, Card, Damage, Health, Incident};
+use crate::devices::{Card, HardwareFaults, Health, XidCause, XidRecord};
 
 /// A fault often ends a process before the daemon hears of the fault.
 const JUST_ENDED: Duration = Duration::from_secs(2);
@@ -33,9 +33,9 @@ pub(super) struct DeviceEvents {
 impl DeviceEvents {
     /// Goes on from an earlier daemon's events. Also gives the damage that XIDs have shown since the boot,
     /// which no reading would show again.
-    pub fn resume(events: &[Event]) -> (Self, Damage) {
+    pub fn resume(events: &[Event]) -> (Self, HardwareFaults) {
         let boot = SystemTime::UNIX_EPOCH + Duration::from_secs(procfs::boot_time_secs().unwrap_or(0));
-        let (mut inherited, mut damage) = (HashMap::new(), Damage::new());
+        let (mut inherited, mut damage) = (HashMap::new(), HardwareFaults::new());
         for Event { device, kind, time, .. } in events {
             let (Some(device), EventKind::DeviceHealth { state, reason, .. }) = (device, kind) else {
                 continue;
@@ -75,7 +75,7 @@ impl DeviceEvents {
         self.spent.retain(|_, (began, _)| age(*began, now) < QUOTA_PERIOD);
         let last_incident = self.last_incident;
         for incident in inventory.incidents.iter().filter(|incident| incident.sequence > last_incident) {
-            let &Incident { sequence, ref device, code, count, .. } = incident;
+            let &XidRecord { sequence, ref device, code, count, .. } = incident;
             self.last_incident = sequence;
             let (_, spent) = self.spent.entry((device.clone(), code)).or_insert((now, 0));
             *spent = spent.saturating_add(1);
@@ -111,11 +111,11 @@ fn age(then: SystemTime, now: SystemTime) -> Duration {
     now.duration_since(then).unwrap_or_else(|early| early.duration())
 }
 
-fn xid_message(Incident { code, count, meaning, blame, .. }: &Incident) -> String {
+fn xid_message(XidRecord { code, count, meaning, blame, .. }: &XidRecord) -> String {
     let blame = match blame {
-        Blame::Application => " It points at a program, and not at the device.",
-        Blame::Hardware => " It points at the device.",
-        Blame::Unclear => "",
+        XidCause::Application => " It points at a program, and not at the device.",
+        XidCause::Hardware => " It points at the device.",
+        XidCause::Unclear => "",
     };
     let times = if *count > 1 { format!(" The device has had it {count} times.") } else { String::new() };
     format!("XID {code}: {meaning}.{blame}{times}")

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use gputally_model::report::Event;
 
-use crate::history::{Eviction, Holders};
+use crate::history::{Eviction, QuotaOwners};
 use crate::os::Clock;
 use crate::os::steady_clock::Correction;
 use crate::snapshot::RecentEvents;
@@ -70,7 +70,7 @@ impl Events {
         if has_history || surplus == 0 {
             return self.kept.drain(..surplus).next_back().map_or(0, |event| event.sequence);
         }
-        let (holders, mut displaced) = (Holders::current(), 0);
+        let (holders, mut displaced) = (QuotaOwners::current(), 0);
         let mut eviction = Eviction::new(self.kept.iter().map(|it| (holders.of_event(it), 1)), RECENT as u64);
         self.kept.retain(|event| {
             let goes = eviction.takes(holders.of_event(event), 1);

@@ -265,7 +265,7 @@ impl Job {
         let allocation = self.lifecycle.allocation.view(lifetime, &self.usage, &mut sums);
 
         let elapsed = timeline.span().map_or(lifetime, |span| span.length());
-        let (ranks_here, ranks_total, nodes) =
+        let (local_ranks, total_ranks, nodes) =
             (self.ranks.here(&process_totals), self.ranks.total, self.lifecycle.nodes());
         let totals = report::Totals { peak_pinned_bytes: self.peak_pinned_bytes, ..process_totals.totals };
         let view = &Figures {
@@ -278,8 +278,8 @@ impl Job {
             totals: &totals,
             allocation: allocation.as_ref(),
             gaps: &gaps,
-            ranks_here,
-            ranks_total,
+            local_ranks,
+            total_ranks,
             nodes,
         };
         let (running, listed, usage, lifecycle) = (&self.running, &self.listed, &self.usage, &self.lifecycle);
@@ -300,8 +300,8 @@ impl Job {
             sums,
             processes: self.listed.values().cloned().collect(),
             unlisted_processes: self.unlisted,
-            ranks_here,
-            ranks_total,
+            local_ranks,
+            total_ranks,
             alias: self.lifecycle.alias.clone(),
             labels: self.lifecycle.labels.clone(),
             nodes,

@@ -166,7 +166,7 @@ impl Lifecycle {
         let by_wait = self.launcher.filter(|_| has_ended).and_then(|_| waited_cpu());
         Resources {
             cpu: by_cgroup.max(by_process).max(by_wait),
-            is_cgroups: by_cgroup.is_some(),
+            cpu_from_cgroup: by_cgroup.is_some(),
             memory_bytes: memory_bytes.filter(|_| !has_ended),
             peak_memory_bytes: *peak_memory_bytes,
         }

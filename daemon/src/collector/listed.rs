@@ -9,7 +9,7 @@ use gputally_model::report::{DeviceIdentity, IdentityEvidence, Process, ProcessD
 use gputally_model::{Additive, DeviceId, DeviceIndex, Interval, Nanos, Work};
 
 use super::usage::Usage;
-use crate::devices::{Inventory, Visible};
+use crate::devices::{Inventory, VisibleDevices};
 use crate::os::{Environment, Pid};
 
 /// One entry of a driver's list of the processes on a GPU.
@@ -113,9 +113,11 @@ impl DriverUses {
             bytes => bytes.ok().filter(|bytes| !bytes.is_empty()),
         };
         let runtime = if vendor == Vendor::Nvidia { Runtime::Cuda } else { Runtime::Hip };
-        let unread =
-            Visible { devices: Vec::new(), doubt: Some("the daemon cannot read the process's variables") };
-        let Visible { devices, doubt } =
+        let unread = VisibleDevices {
+            devices: Vec::new(),
+            doubt: Some("the daemon cannot read the process's variables"),
+        };
+        let VisibleDevices { devices, doubt } =
             environment.as_ref().map_or(unread, |bytes| inventory.visible(runtime, pid.0, bytes));
         let ordinals = (0..).zip(devices).map(|(ordinal, device)| ((runtime, ordinal), Arc::new(device)));
         self.ordinals = Ordinals::Known(ordinals.collect(), doubt);

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use gputally_abi::codes::{Runtime, Status};
+use gputally_abi::codes::Status;
 use gputally_model::report::{self, ProcessEnd, Step, ThreadActivity, Totals};
 use gputally_model::{DeviceId, Nanos, ProcessNumber, ProcessTime};
 
@@ -294,7 +294,7 @@ impl Process {
         // Before that, CUDA may merely have been started by another API, as NVIDIA's OpenCL does.
         let sees_all = table.is_some_and(DeviceReader::uses_any)
             && view.runtimes.iter().any(|adapter| {
-                matches!(adapter.runtime, Runtime::Cuda | Runtime::Hip) && adapter.status == Status::Active
+                adapter.runtime.traits().sees_every_device && adapter.status == Status::Active
             });
         let covers = |device: &_| sees_all || table.is_some_and(|table| table.uses(device));
         self.driver_uses.update(listed, covers, now, poll.inventory, usage);

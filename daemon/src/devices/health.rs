@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub(super) const UNREAD: &str = "not read yet";
 
 /// For each GPU, the [`Health::damage`] that an earlier daemon recorded.
-pub type Damage = HashMap<DeviceId, String>;
+pub type HardwareFaults = HashMap<DeviceId, String>;
 
 /// Whether a device is fit for work.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ impl Health {
 
 /// One XID: an error that NVIDIA's driver reports for a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Incident {
+pub struct XidRecord {
     /// From 1, and one more for each incident since the daemon started.
     pub sequence: u64,
     /// The MIG instance where the driver names one, else the card.
@@ -53,7 +53,7 @@ pub struct Incident {
     /// What the code means, in a few words.
     pub meaning: &'static str,
     /// The likely cause.
-    pub blame: Blame,
+    pub blame: XidCause,
     /// The processes that the driver last listed on the device or its partitions. The one at fault
     /// may have died since.
     pub pids: Vec<u32>,
@@ -70,7 +70,7 @@ pub struct XidCount {
 
 /// The likely cause of an XID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Blame {
+pub enum XidCause {
     /// A program's own error. The device is unharmed.
     Application,
     /// The device or its firmware. The device is degraded until it is reset.
@@ -80,8 +80,8 @@ pub enum Blame {
 }
 
 /// An XID's meaning and likely cause.
-pub fn explain_xid(code: u32) -> (&'static str, Blame) {
-    use Blame::{Application, Hardware, Unclear};
+pub fn explain_xid(code: u32) -> (&'static str, XidCause) {
+    use XidCause::{Application, Hardware, Unclear};
     match code {
         8 => ("the GPU stopped processing", Unclear),
         11 | 32 => ("a corrupt command stream", Unclear),

@@ -8,7 +8,7 @@ use gputally_model::report::Vendor;
 use gputally_model::report::{HealthState, PciAddress};
 use serde::{Deserialize, Serialize};
 
-use super::health::{Health, Incident, UNREAD, XidCount};
+use super::health::{Health, UNREAD, XidCount, XidRecord};
 
 /// Every device that a driver has listed since the start.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,7 +18,7 @@ pub struct Inventory {
     /// One for each vendor.
     pub backends: Vec<Backend>,
     /// The latest XIDs, oldest first. A gap in their sequence numbers counts those that were dropped.
-    pub incidents: Vec<Incident>,
+    pub incidents: Vec<XidRecord>,
     /// Whether an operator's lease runs.
     pub released: bool,
     /// The number of the latest [`Lease`](super::Lease), running or not.

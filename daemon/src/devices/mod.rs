@@ -27,7 +27,7 @@ use std::sync::Arc;
 use gputally_model::report::Vendor;
 
 use driver::{PollerMessage, StopReason};
-pub use health::{Blame, Damage, Health, Incident, XidCount, explain_xid};
+pub use health::{HardwareFaults, Health, XidCause, XidCount, XidRecord, explain_xid};
 pub use inventory::{
     Backend, BackendState, Card, CardProcess, Detail, Inventory, Partition, Reading, ReadingStatus, Throttle,
 };
@@ -35,7 +35,7 @@ pub use poller::poller_main;
 use shared::SharedState;
 pub use shared::{Control, Lease};
 pub use supervisor::POLLER_COMMAND;
-pub use visible::Visible;
+pub use visible::VisibleDevices;
 
 /// The running pollers. Dropping this stops them, without waiting.
 pub struct Devices {
@@ -44,7 +44,7 @@ pub struct Devices {
 
 impl Devices {
     /// Starts polling. A back end that cannot start says so in its [`Backend`] and in the log.
-    pub fn start(settings: &crate::settings::Devices, damage: &Damage) -> Self {
+    pub fn start(settings: &crate::settings::Devices, damage: &HardwareFaults) -> Self {
         let shared = Arc::new(SharedState::new(damage));
         for vendor in Vendor::ALL {
             let (settings, state) = (settings.clone(), shared.clone());

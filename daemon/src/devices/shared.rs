@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use gputally_model::report::Vendor;
 
 use super::driver::{PollerMessage, StopReason, locked};
-use super::health::{Damage, Incident};
+use super::health::{HardwareFaults, XidRecord};
 use super::inventory::{Backend, BackendState, Inventory};
 use super::tracker::Tracker;
 
@@ -42,7 +42,7 @@ struct Inner {
     vendors: BTreeMap<Vendor, VendorState>,
     /// A cache, which is `None` if anything has changed since it was built.
     inventory: Option<Arc<Inventory>>,
-    incidents: VecDeque<Incident>,
+    incidents: VecDeque<XidRecord>,
     /// The lease in force: the longest of `granted`.
     lease: Option<Lease>,
     granted: Vec<Lease>,
@@ -93,7 +93,7 @@ impl Inner {
 }
 
 impl SharedState {
-    pub fn new(damage: &Damage) -> Self {
+    pub fn new(damage: &HardwareFaults) -> Self {
         let vendors = Vendor::ALL.map(|vendor| {
             let mut tracker = Tracker::new(vendor, Instant::now());
             tracker.inherited.clone_from(damage);
@@ -127,7 +127,9 @@ impl SharedState {
         let (tracker, now) = (&mut source.tracker, Instant::now());
         if let PollerMessage::Xid(xid) = &message {
             let sequence = state.incidents.back().map_or(0, |last| last.sequence) + 1;
-            state.incidents.extend(tracker.record_xid(xid).map(|incident| Incident { sequence, ..incident }));
+            state
+                .incidents
+                .extend(tracker.record_xid(xid).map(|incident| XidRecord { sequence, ..incident }));
             state.incidents.drain(..state.incidents.len().saturating_sub(MAX_INCIDENTS));
         } else {
             tracker.apply(message, now);

@@ -9,7 +9,7 @@ use super::device_state::{DeviceState, Presence};
 use super::driver::{
     GpuInfo, GpuSlot, PollerMessage, ReadError, SILENCE_TIMEOUT, StopReason, XidEvent, monotonic,
 };
-use super::health::{Blame, Health, Incident, XidCount, explain_xid};
+use super::health::{Health, XidCause, XidCount, XidRecord, explain_xid};
 use super::inventory::{Backend, BackendState, Card, Partition};
 
 /// Loading a driver takes seconds for each GPU that no other process has open.
@@ -21,7 +21,7 @@ const LOST_PARTITION_RETENTION: Duration = Duration::from_secs(600);
 pub struct Tracker {
     pub backend: Backend,
     /// Hardware faults that an earlier daemon recorded. Each is given to its GPU when that is first listed.
-    pub inherited: super::health::Damage,
+    pub inherited: super::health::HardwareFaults,
     entries: BTreeMap<String, DeviceState>,
     /// `None` until the running poller has listed them.
     slots: Option<BTreeMap<GpuSlot, SlotState>>,
@@ -197,10 +197,10 @@ impl Tracker {
     }
 
     /// Counts an XID against its device. The incident's sequence number is left to the caller.
-    pub fn record_xid(&mut self, xid: &XidEvent) -> Option<Incident> {
+    pub fn record_xid(&mut self, xid: &XidEvent) -> Option<XidRecord> {
         let (meaning, blame) = explain_xid(xid.code);
         let whole = self.entries.get_mut(&xid.card)?;
-        if blame == Blame::Hardware {
+        if blame == XidCause::Hardware {
             whole.damage.get_or_insert_with(|| format!("XID {}, {meaning}", xid.code));
             if [HealthState::Healthy, HealthState::Degraded].contains(&whole.gpu.health.state) {
                 whole.gpu.health = whole.diagnose();
@@ -229,6 +229,6 @@ impl Tracker {
         let xids = &mut self.entries.get_mut(device.as_str())?.gpu.xids;
         let count = xids.get(&xid.code).map_or(0, |before| before.count) + 1;
         xids.insert(xid.code, XidCount { count, latest: time });
-        Some(Incident { sequence: 0, device, code: xid.code, count, time, meaning, blame, pids })
+        Some(XidRecord { sequence: 0, device, code: xid.code, count, time, meaning, blame, pids })
     }
 }

@@ -12,7 +12,7 @@ const LAUNCHER_VARIABLES: [&str; 5] =
 
 /// The devices that a runtime would show to a process.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Visible {
+pub struct VisibleDevices {
     /// By local ordinal, from 0.
     pub devices: Vec<DeviceIdentity>,
     /// Why any further ordinals are unknown. `None` if there are no more.
@@ -22,16 +22,16 @@ pub struct Visible {
 impl Inventory {
     /// Works out the ordinals of `Runtime::Cuda` or `Runtime::Hip` from the bytes of `/proc/PID/environ`. `pid` is in
     /// the host's namespace. Makes no guess where an environment variable is ambiguous.
-    pub fn visible(&self, runtime: Runtime, pid: u32, environ: &[u8]) -> Visible {
+    pub fn visible(&self, runtime: Runtime, pid: u32, environ: &[u8]) -> VisibleDevices {
         let environment = Environment(environ);
         let vendor = match runtime {
             Runtime::Cuda => Vendor::Nvidia,
             Runtime::Hip => Vendor::Amd,
-            _ => return Visible::default(),
+            _ => return VisibleDevices::default(),
         };
         let all: Vec<_> = self.cards.iter().filter(|gpu| gpu.vendor == vendor).collect();
         if all.is_empty() {
-            return Visible::default();
+            return VisibleDevices::default();
         }
         let mut whole: Vec<_> = all.iter().copied().filter(|gpu| gpu.index.is_some()).collect();
         whole.sort_by_key(|gpu| gpu.index);
@@ -198,15 +198,15 @@ struct GpuOrder<'a> {
 }
 
 impl GpuOrder<'_> {
-    fn apply(&self, mask: Mask) -> Visible {
+    fn apply(&self, mask: Mask) -> VisibleDevices {
         let mut devices = Vec::new();
         for &selector in &mask.selectors {
             match self.resolve(selector, &mask.selectors) {
                 Ok(found) => devices.push(found),
-                Err(doubt) => return Visible { devices, doubt: Some(doubt) },
+                Err(doubt) => return VisibleDevices { devices, doubt: Some(doubt) },
             }
         }
-        Visible { devices, doubt: mask.doubt }
+        VisibleDevices { devices, doubt: mask.doubt }
     }
 
     fn resolve(&self, selector: Selector, selectors: &[Selector]) -> Result<DeviceIdentity, &'static str> {

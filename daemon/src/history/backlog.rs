@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gputally_model::report::Event;
 
 use super::eviction::Eviction;
-use super::holder::Holders;
+use super::quota_owner::QuotaOwners;
 use super::store::Checkpoint;
 
 const MAX_BYTES: usize = 32 << 20;
@@ -35,15 +35,15 @@ impl Backlog {
         }
         self.events.extend(events);
         if self.bytes > MAX_BYTES {
-            self.drop_jobs(&Holders::current());
+            self.drop_jobs(&QuotaOwners::current());
         }
         if self.events.len() > MAX_EVENTS {
-            self.drop_events(&Holders::current());
+            self.drop_events(&QuotaOwners::current());
         }
     }
 
     /// The biggest job is spared, since it alone could exceed the limit while the disk works.
-    fn drop_jobs(&mut self, holders: &Holders) {
+    fn drop_jobs(&mut self, holders: &QuotaOwners) {
         let biggest = self.jobs.iter().max_by_key(|(_, job)| bytes(job)).map(|(&record, _)| record);
         let others = self.jobs.iter().filter(|(record, _)| Some(**record) != biggest);
         let others: Vec<_> =
@@ -60,7 +60,7 @@ impl Backlog {
         }
     }
 
-    fn drop_events(&mut self, holders: &Holders) {
+    fn drop_events(&mut self, holders: &QuotaOwners) {
         let (before, held) =
             (self.events.len(), self.events.iter().map(|event| (holders.of_event(event), 1)));
         let mut eviction = Eviction::new(held, MAX_EVENTS as u64);

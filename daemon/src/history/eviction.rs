@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::holder::Holder;
+use super::quota_owner::QuotaOwner;
 
 pub(crate) struct Eviction {
-    held: HashMap<Holder, u64>,
+    held: HashMap<QuotaOwner, u64>,
     /// The holders with more than this lose items, and the others none.
     fair_share: u64,
     /// The size that is still to be freed.
@@ -14,7 +14,7 @@ pub(crate) struct Eviction {
 
 impl Eviction {
     /// Plans for the items, each a holder and a size, to fit into `budget`.
-    pub fn new(items: impl IntoIterator<Item = (Holder, u64)>, budget: u64) -> Self {
+    pub fn new(items: impl IntoIterator<Item = (QuotaOwner, u64)>, budget: u64) -> Self {
         let mut held = HashMap::new();
         items.into_iter().for_each(|(holder, size)| *held.entry(holder).or_default() += size);
         let mut totals: Vec<u64> = held.values().copied().collect();
@@ -34,7 +34,7 @@ impl Eviction {
 
     /// Whether to delete the item. Pass items oldest first. One that is never passed stays, and counts against its
     /// holder.
-    pub fn takes(&mut self, holder: Holder, size: u64) -> bool {
+    pub fn takes(&mut self, holder: QuotaOwner, size: u64) -> bool {
         let held = self.held.get_mut(&holder).filter(|held| self.excess > 0 && **held > self.fair_share);
         let Some(held) = held else { return false };
         (*held, self.excess) = (held.saturating_sub(size), self.excess.saturating_sub(size));
@@ -45,7 +45,7 @@ impl Eviction {
         self.excess == 0
     }
 
-    pub fn greatest_holder(&self) -> Option<Holder> {
+    pub fn greatest_holder(&self) -> Option<QuotaOwner> {
         self.held.iter().max_by_key(|(_, held)| **held).map(|(holder, _)| *holder)
     }
 }
@@ -56,7 +56,7 @@ mod tests {
 
     /// Each letter is an item of size 1 and names its holder. Capitals cannot go.
     fn kept(items: &str, budget: u64) -> String {
-        let holder = |item: char| Holder::User(item.to_ascii_lowercase().into());
+        let holder = |item: char| QuotaOwner::User(item.to_ascii_lowercase().into());
         let mut eviction = Eviction::new(items.chars().map(|item| (holder(item), 1)), budget);
         items.chars().filter(|&item| item.is_uppercase() || !eviction.takes(holder(item), 1)).collect()
     }

@@ -6,7 +6,7 @@
 mod backlog;
 mod calendar;
 mod eviction;
-mod holder;
+mod quota_owner;
 mod read;
 mod retention;
 mod store;
@@ -20,8 +20,8 @@ use gputally_model::report::Event;
 use tokio::sync::{Semaphore, oneshot};
 
 pub(crate) use self::eviction::Eviction;
-pub(crate) use self::holder::{Holder, Holders};
-pub(crate) use self::read::{JobFilter, Restored, Scope, Stored};
+pub(crate) use self::quota_owner::{QuotaOwner, QuotaOwners};
+pub(crate) use self::read::{JobFilter, Restored, Scope, StoredJob};
 pub(crate) use self::retention::Evicted;
 pub(crate) use self::store::{Checkpoint, Failure, Store};
 pub use self::writer::Status;

@@ -48,7 +48,7 @@ pub(crate) struct Batch<T, K> {
 }
 
 /// A job that is no longer in memory.
-pub(crate) struct Stored {
+pub(crate) struct StoredJob {
     /// The row's number, which tells the job from others with its ID.
     pub number: u64,
     pub superseded: bool,
@@ -122,7 +122,7 @@ impl Store {
         &self,
         filter: &JobFilter,
         wanted: impl Fn(u64) -> bool,
-    ) -> Result<Batch<Stored, (String, u64)>, Failure> {
+    ) -> Result<Batch<StoredJob, (String, u64)>, Failure> {
         let mut query = self.database.prepare(&format!(
             "SELECT record, {}, number, {SUPERSEDED}, boot, id, until_us FROM jobs
              WHERE (id, record) > (?2, ?3) AND until_us > ?4 AND coalesce(uid = ?1, TRUE) AND NOT ({TOO_NEW})
@@ -147,7 +147,7 @@ impl Store {
     }
 
     /// The job with this ID and number, or else the latest with this ID or alias.
-    pub fn job(&self, id: &str, number: Option<u64>, scope: Scope) -> Result<Option<Stored>, Failure> {
+    pub fn job(&self, id: &str, number: Option<u64>, scope: Scope) -> Result<Option<StoredJob>, Failure> {
         let mut query = self.database.prepare(&format!(
             "SELECT record, detail, number, {SUPERSEDED}, boot FROM jobs
              WHERE (id = ?2 OR alias = ?2) AND coalesce(number = ?3, TRUE) AND coalesce(uid = ?1, TRUE) AND NOT ({TOO_NEW})
@@ -182,10 +182,10 @@ impl Store {
         })
     }
 
-    fn stored(&self, row: &Row) -> rusqlite::Result<Option<Stored>> {
+    fn stored(&self, row: &Row) -> rusqlite::Result<Option<StoredJob>> {
         let (record, number, superseded) = (row.get(0)?, row.get(2)?, row.get(3)?);
         let correction = self.correction(row, 4)?;
-        Ok(self.note_damage(row, decode_job(row, 1)).map(|job| Stored {
+        Ok(self.note_damage(row, decode_job(row, 1)).map(|job| StoredJob {
             number,
             superseded,
             job: Job { record, ..correction.apply_to_job(job.cut_short()) },

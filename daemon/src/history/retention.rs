@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rusqlite::params;
 
 use super::eviction::Eviction;
-use super::holder::{Holder, Holders};
+use super::quota_owner::{QuotaOwner, QuotaOwners};
 use super::store::{Failure, Store};
 
 /// The percentage of `max_size` that an eviction leaves, so that the next is not due at once.
@@ -23,14 +23,14 @@ pub(crate) struct Evicted {
     pub jobs: u64,
     pub events: u64,
     /// The holder with the most data at the latest eviction.
-    pub greatest_holder: Option<Holder>,
+    pub greatest_holder: Option<QuotaOwner>,
 }
 
 /// A job's or an event's row.
 struct RowInfo {
     is_job: bool,
     key: i64,
-    holder: Holder,
+    holder: QuotaOwner,
     bytes: u64,
     is_running: bool,
 }
@@ -95,7 +95,7 @@ impl Store {
 
     /// Passes the rows to `visitor`, oldest first.
     fn visit(&self, mut visitor: impl FnMut(RowInfo) -> ControlFlow<()>) -> Result<(), Failure> {
-        let holders = Holders::current();
+        let holders = QuotaOwners::current();
         let mut query = self.database.prepare(
             "SELECT until_us, TRUE, number, uid, FALSE, length(summary) + length(detail) + length(state), running
              FROM jobs WHERE boot = ?1

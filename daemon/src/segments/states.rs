@@ -254,10 +254,10 @@ impl HostReader {
     /// An adapter has stopped, or the process works on a GPU that no adapter sees.
     fn misses_gpu_calls(&self) -> bool {
         self.is_listed_by_driver && !self.uses_device
-            || self.adapters.iter().any(|adapter| {
-                matches!(adapter.runtime, Runtime::OpenCl | Runtime::Cuda | Runtime::Hip)
-                    && matches!(adapter.status, Status::Failed | Status::SteppedAside)
-            })
+            || self
+                .adapters
+                .iter()
+                .any(|adapter| adapter.runtime.traits().drives_gpu && adapter.status.has_stopped())
     }
 
     /// Launchers ask the GPU runtimes what devices there are, and then only wait.

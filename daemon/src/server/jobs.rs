@@ -13,7 +13,7 @@ use super::access::Caller;
 use super::messages;
 use super::page::Page;
 use crate::handles::Handles;
-use crate::history::{JobFilter, Stored};
+use crate::history::{JobFilter, StoredJob};
 use crate::snapshot::Snapshot;
 
 /// Comes between a job's ID and its record in a page's keys, and sorts before any letter of an ID.
@@ -89,7 +89,7 @@ pub async fn list(
             Ok(batch) => {
                 page.stop_at(batch.stopped_at.map(|(id, record)| key(&id, record)));
                 let keyed =
-                    |one: Stored| (key(one.job.id.as_str(), one.job.record), named(snapshot, caller, one));
+                    |one: StoredJob| (key(one.job.id.as_str(), one.job.record), named(snapshot, caller, one));
                 jobs.extend(batch.items.into_iter().map(keyed));
                 history_problem = history.status().problem();
             }
@@ -106,7 +106,11 @@ fn key(id: &str, record: u64) -> String {
 }
 
 /// An ID means the latest job that had it, of those that the caller sees.
-fn named(snapshot: &Snapshot, caller: &Caller, Stored { number, superseded, mut job }: Stored) -> Arc<Job> {
+fn named(
+    snapshot: &Snapshot,
+    caller: &Caller,
+    StoredJob { number, superseded, mut job }: StoredJob,
+) -> Arc<Job> {
     if superseded || snapshot.job(job.id.as_str()).is_some_and(|live| caller.sees(live)) {
         job.id = job.id.numbered(number);
     }

@@ -37,7 +37,8 @@ pub struct Resources {
     /// User and system time.
     pub cpu: Option<Duration>,
     /// Whether `cpu` is the cgroup's count, rather than the sum over the processes that were seen.
-    pub is_cgroups: bool,
+    #[serde(rename = "is_cgroups")]
+    pub cpu_from_cgroup: bool,
     /// The job's memory at the latest reading. `None` once it has ended.
     pub memory_bytes: Option<u64>,
     /// The most memory at any reading.

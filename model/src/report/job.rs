@@ -69,9 +69,11 @@ pub struct Job {
     /// Ended processes that are no longer listed. They stay in every sum.
     pub unlisted_processes: u64,
     /// The MPI ranks seen on this node.
-    pub ranks_here: u32,
+    #[serde(rename = "ranks_here")]
+    pub local_ranks: u32,
     /// The ranks on all nodes, where the launcher said.
-    pub ranks_total: Option<u32>,
+    #[serde(rename = "ranks_total")]
+    pub total_ranks: Option<u32>,
     /// Another ID of the same job.
     pub alias: Option<Arc<str>>,
     /// What the job's scheduler says of the job, by name. The values may be the job's own text.

@@ -10,7 +10,7 @@ use crate::collector::context::PollContext;
 use crate::collector::events::serial_number;
 use crate::collector::job::Job;
 use crate::collector::process::{Process, ProcessExit};
-use crate::history::{Holder, Holders};
+use crate::history::{QuotaOwner, QuotaOwners};
 use crate::jobs::{JobKey, Registration, Resolver, Run};
 use crate::os::{Clock, Pid, ProcessInfo, ProcessKey, Stat};
 use crate::segments::{Admitted, Missed};
@@ -196,7 +196,7 @@ impl JobTable {
         if !std::mem::take(&mut self.any_ended) {
             return;
         }
-        let (holders, mut by_user) = (Holders::current(), HashMap::<Holder, (usize, Vec<_>)>::new());
+        let (holders, mut by_user) = (QuotaOwners::current(), HashMap::<QuotaOwner, (usize, Vec<_>)>::new());
         let all: Vec<_> = self.jobs.keys().copied().zip(views.drain(..)).collect();
         for ((&number, job), (_, view)) in self.jobs.iter().zip(&all) {
             if let Some(ended) = job.ended().filter(|_| may_go(view)) {

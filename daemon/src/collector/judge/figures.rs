@@ -42,7 +42,7 @@ pub(super) fn reach(job: &Subject) -> Coverage {
         ..Coverage::default()
     };
     let Some(launched) = job.members().map(|(_, view)| view.started).min() else {
-        return Coverage { ranks: view.ranks_here, total_ranks: view.ranks_total, ..reach };
+        return Coverage { ranks: view.local_ranks, total_ranks: view.total_ranks, ..reach };
     };
     // The ranks of an earlier step say nothing of this one's.
     let present = job.listed.values().filter(|process| process.ended.is_none_or(|(end, _)| end >= launched));

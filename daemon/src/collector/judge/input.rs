@@ -30,8 +30,8 @@ pub(crate) struct Figures<'a> {
     pub totals: &'a Totals,
     pub allocation: Option<&'a Allocation>,
     pub gaps: &'a [Gap],
-    pub ranks_here: u32,
-    pub ranks_total: Option<u32>,
+    pub local_ranks: u32,
+    pub total_ranks: Option<u32>,
     pub nodes: Option<u32>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gputally_abi::codes::{Runtime, Status};
+use gputally_abi::codes::Runtime;
 use gputally_model::report::{self, Dropped};
 use gputally_model::verdict::{Activity, PowerDraw, Wait};
 use gputally_model::{Additive, DeviceId, Nanos};
@@ -61,8 +61,7 @@ fn used(view: &report::Process) -> impl Iterator<Item = (&DeviceId, bool)> {
 }
 
 fn stopped_adapter(view: &report::Process) -> Option<Runtime> {
-    let stopped =
-        view.runtimes.iter().filter(|own| matches!(own.status, Status::Failed | Status::SteppedAside));
+    let stopped = view.runtimes.iter().filter(|own| own.status.has_stopped());
     stopped.map(|adapter| adapter.runtime).find(|&runtime| runtime != Runtime::OpenMp)
 }
 

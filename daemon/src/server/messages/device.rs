@@ -5,7 +5,7 @@ use gputally_model::report::{HealthState, Job, Vendor};
 use gputally_proto::v1 as pb;
 
 use crate::devices::{
-    Blame, CardProcess, Health, Partition, Reading, ReadingStatus, Throttle, XidCount, explain_xid,
+    CardProcess, Health, Partition, Reading, ReadingStatus, Throttle, XidCause, XidCount, explain_xid,
 };
 use crate::server::access::Caller;
 use crate::snapshot::{Device, Snapshot};
@@ -114,7 +114,7 @@ pub(super) fn tally((&code, &XidCount { count, latest }): (&u32, &XidCount)) -> 
         count,
         latest_time: Some(timestamp(latest)),
         meaning: meaning.to_owned(),
-        hardware_fault: blame == Blame::Hardware,
+        hardware_fault: blame == XidCause::Hardware,
     }
 }
 

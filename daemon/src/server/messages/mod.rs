@@ -6,7 +6,7 @@ mod node;
 
 use std::time::{Duration, SystemTime};
 
-use gputally_api::wire::LAST_SECOND;
+use gputally_api::wire::MAX_TIMESTAMP_SECONDS;
 
 pub(super) use device::device;
 pub(super) use event::event;
@@ -15,7 +15,8 @@ pub(super) use node::node;
 /// A request's time, which is the earliest there is if it is absent.
 pub(super) fn time(field: &str, time: Option<pbjson_types::Timestamp>) -> Result<SystemTime, tonic::Status> {
     let pbjson_types::Timestamp { seconds, nanos } = time.unwrap_or_default();
-    let nanos = u32::try_from(nanos).ok().filter(|&nanos| nanos < 1_000_000_000 && seconds <= LAST_SECOND);
+    let nanos =
+        u32::try_from(nanos).ok().filter(|&nanos| nanos < 1_000_000_000 && seconds <= MAX_TIMESTAMP_SECONDS);
     let nanos =
         nanos.ok_or_else(|| tonic::Status::invalid_argument(format!("{field} is not a valid timestamp")))?;
     Ok(SystemTime::UNIX_EPOCH

@@ -13,7 +13,7 @@ const FREEIPA_FIRST_SUBUID: u32 = 1 << 31;
 const FREEIPA_BLOCK: u32 = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Holder {
+pub(crate) enum QuotaOwner {
     /// The events of the daemon and of devices' health.
     Node,
     /// XID events, which any program can cause.
@@ -23,7 +23,7 @@ pub(crate) enum Holder {
     Subordinates(u32),
 }
 
-impl std::fmt::Display for Holder {
+impl std::fmt::Display for QuotaOwner {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Node => write!(out, "the node's events"),
@@ -35,11 +35,11 @@ impl std::fmt::Display for Holder {
 }
 
 /// The node's ranges of subordinate UIDs by their starts, each with its length and holder.
-pub(crate) struct Holders(BTreeMap<u32, (u32, Holder)>);
+pub(crate) struct QuotaOwners(BTreeMap<u32, (u32, QuotaOwner)>);
 
-impl Holders {
+impl QuotaOwners {
     pub fn current() -> Arc<Self> {
-        static CACHE: Mutex<Option<(Instant, Arc<Holders>)>> = Mutex::new(None);
+        static CACHE: Mutex<Option<(Instant, Arc<QuotaOwners>)>> = Mutex::new(None);
         let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
         cache.take_if(|(read, _)| read.elapsed() > REREAD_AFTER);
         let read = || Self::parse(&String::from_utf8_lossy(&std::fs::read(SUBUID_FILE).unwrap_or_default()));
@@ -53,25 +53,25 @@ impl Holders {
             let mut fields = line.split(':').map(str::trim);
             let (name, start, length) =
                 (fields.next()?, fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
-            Some((start, (length, *people.entry(name).or_insert(Holder::Subordinates(start)))))
+            Some((start, (length, *people.entry(name).or_insert(QuotaOwner::Subordinates(start)))))
         });
         Self(ranges.collect())
     }
 
-    pub fn of_user(&self, uid: u32) -> Holder {
+    pub fn of_user(&self, uid: u32) -> QuotaOwner {
         match self.0.range(..=uid).next_back() {
             Some((start, &(length, holder))) if uid - start < length => holder,
-            _ if uid >= FREEIPA_FIRST_SUBUID => Holder::Subordinates(uid - uid % FREEIPA_BLOCK),
-            _ => Holder::User(uid),
+            _ if uid >= FREEIPA_FIRST_SUBUID => QuotaOwner::Subordinates(uid - uid % FREEIPA_BLOCK),
+            _ => QuotaOwner::User(uid),
         }
     }
 
-    pub fn of_event(&self, event: &Event) -> Holder {
+    pub fn of_event(&self, event: &Event) -> QuotaOwner {
         self.of_row(event.owner, matches!(event.kind, EventKind::Xid { .. }))
     }
 
-    pub(super) fn of_row(&self, owner: Option<u32>, is_xid: bool) -> Holder {
-        owner.map_or(if is_xid { Holder::Xids } else { Holder::Node }, |uid| self.of_user(uid))
+    pub(super) fn of_row(&self, owner: Option<u32>, is_xid: bool) -> QuotaOwner {
+        owner.map_or(if is_xid { QuotaOwner::Xids } else { QuotaOwner::Node }, |uid| self.of_user(uid))
     }
 }
 
@@ -81,14 +81,15 @@ mod tests {
 
     #[test]
     fn one_persons_subordinate_uids_are_one_holder() {
-        let holders = Holders::parse("ann:100000:65536\r\nbob:165536:10\nrubbish\n#cy:5:5\nann:300000:10");
-        let (ann, bob) = (Holder::Subordinates(100_000), Holder::Subordinates(165_536));
+        let holders =
+            QuotaOwners::parse("ann:100000:65536\r\nbob:165536:10\nrubbish\n#cy:5:5\nann:300000:10");
+        let (ann, bob) = (QuotaOwner::Subordinates(100_000), QuotaOwner::Subordinates(165_536));
         assert_eq!(
             [100_000, 165_535, 300_009, 165_536].map(|uid| holders.of_user(uid)),
             [ann, ann, ann, bob]
         );
         for uid in [0, 5, 99_999, 165_546, 300_010] {
-            assert_eq!(holders.of_user(uid), Holder::User(uid));
+            assert_eq!(holders.of_user(uid), QuotaOwner::User(uid));
         }
     }
 }
