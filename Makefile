@@ -76,7 +76,7 @@ lint: test-tools
 	buf lint
 	buf breaking --against proto/released.binpb
 	python3 scripts/import_cycles.py */src
-	git ls-files -z '*.sh' | xargs -0 shellcheck .ci/run packaging/deb/p* deploy/slurm/*log
+	git ls-files -z '*.sh' | xargs -0 shellcheck .ci/run packaging/deb/p* deploy/slurm/prolog deploy/slurm/epilog
 	"$(TOOLS)/venv/bin/ruff" check
 	"$(TOOLS)/venv/bin/ruff" format --check
 	PATH="$(TOOLS)/venv/bin:$$PATH" examples/scheduler/stubs.sh target/stubs

@@ -56,7 +56,8 @@ def imports(source: Path) -> dict[Module, set[Module]]:
     modules = {module: text for module, text in code.items() if module not in tests}
     graph = {}
     for module, text in modules.items():
-        paths = [path for tree in USE.findall(text) for path in expand(tree)] + PATH.findall(USE.sub("", text))
+        paths = [path for tree in USE.findall(text) for path in expand(tree)]
+        paths += PATH.findall(USE.sub("", text))
         targets = (resolve(path, module, modules) for path in paths)
         graph[module] = {target for target in targets if target is not None and target != module}
     return graph
