@@ -90,7 +90,7 @@ fn mistakes_stop_the_daemon_and_name_their_lines() {
             &["line 2: ", "stall_after", "line 3: ", "'soon'"][..],
         ),
         ("\noperators_group = 'no such group'", &["line 2: ", "groupadd"]),
-        ("\n[devices]\nsysfs = '/nonexistent'", &["line 3: ", "no such folder"]),
+        ("\n[devices]\nsysfs = '/nonexistent'", &["line 3: ", "no such directory"]),
         ("\"\\u001b[2J\" = 1", &["line 1: "]),
     ] {
         let mut command = configured("daemon", folder.path(), text);

@@ -1,4 +1,4 @@
-//! The names of GPUs, and of a job's labels in Prometheus.
+//! The names of GPUs and nodes, and of a job's labels in Prometheus.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -23,6 +23,11 @@ pub fn short_gpus(names: &[String]) -> Vec<String> {
         names.iter().map(|name| name.split_once('/').unwrap_or(("", name))).unzip();
     let parts = kept_apart(&nodes, short_node).into_iter().zip(kept_apart(&ids, short_id));
     parts.map(|(node, id)| if node.is_empty() { id } else { format!("{node}/{id}") }).collect()
+}
+
+/// Shortens nodes' names in the same way.
+pub fn short_nodes(names: &[String]) -> Vec<String> {
+    kept_apart(&names.iter().map(String::as_str).collect::<Vec<_>>(), short_node)
 }
 
 /// Cuts the texts to the least length at which they stay apart, or leaves them whole.

@@ -1,6 +1,6 @@
 //! The figures of a report's other rows: processes, regions, nodes and timeline slices.
 
-use gputally_proto::v1::{NodePart, Process, Region, Slice};
+use gputally_proto::v1::{HostTime, NodePart, Process, Region, Slice};
 
 use super::efficiency::Efficiency;
 use super::field::Shown::{Always, IfPositive};
@@ -12,16 +12,26 @@ fields! {
     PROCESS: Process = |it|
     PROCESS_ELAPSED: "Elapsed", Seconds, "/elapsedSeconds", it.elapsed_seconds, "The time that the figures cover", shown(Always);
     USEFUL: "Useful", Seconds, "/host/usefulSeconds", it.host?.useful_seconds, "Time outside every runtime", shown(Always);
-    MPI: "MPI", Seconds, "/host/mpiSeconds", it.host?.mpi_seconds, "Time in MPI calls", shown(IfPositive);
-    MPI_IDLE: "MPI idle", Seconds, "/host/openmp/waitingForMpiSeconds", it.host?.openmp?.waiting_for_mpi_seconds,
+    MPI: "MPI", Seconds, "/host/mpiSeconds", in_mpi(it)?.mpi_seconds, "Time in MPI calls", shown(IfPositive);
+    MPI_IDLE: "MPI idle", Seconds, "/host/openmp/waitingForMpiSeconds", in_mpi(it)?.openmp?.waiting_for_mpi_seconds,
         "Time that OpenMP workers idled while their rank was in MPI", shown(IfPositive);
-    MPI_CALLS: "MPI calls", Count, "/host/mpiCalls", it.host?.mpi_calls, "MPI calls, on any thread", shown(IfPositive);
-    OPENMP: "OpenMP", Seconds, "/host/openmpSeconds", it.host?.openmp_seconds,
+    MPI_CALLS: "MPI calls", Count, "/host/mpiCalls", in_mpi(it)?.mpi_calls, "MPI calls, on any thread", shown(IfPositive);
+    OPENMP: "OpenMP", Seconds, "/host/openmpSeconds", it.host.filter(|host| host.openmp.is_some())?.openmp_seconds,
         "Time lost to OpenMP's waits and scheduling", shown(IfPositive);
-    GPU_API: "GPU API", Seconds, "/host/gpuRuntimeSeconds", it.host?.gpu_runtime_seconds,
+    GPU_API: "GPU API", Seconds, "/host/gpuRuntimeSeconds", on_gpu(it)?.gpu_runtime_seconds,
         "Time in calls of a GPU runtime", shown(IfPositive);
-    GPU_CALLS: "GPU calls", Count, "/host/gpuRuntimeCalls", it.host?.gpu_runtime_calls,
+    GPU_CALLS: "GPU calls", Count, "/host/gpuRuntimeCalls", on_gpu(it)?.gpu_runtime_calls,
         "Calls of a GPU runtime, on any thread", shown(IfPositive);
+}
+
+/// The host time of a process that was seen to use MPI. A zero in any other's may mean that its MPI was not measured.
+fn in_mpi(process: &Process) -> Option<HostTime> {
+    process.host.filter(|host| process.mpi.is_some() || host.mpi_calls > 0)
+}
+
+/// The host time of a process that was seen to call a GPU runtime.
+fn on_gpu(process: &Process) -> Option<HostTime> {
+    process.host.filter(|host| host.gpu_runtime_calls > Some(0))
 }
 
 fields! {

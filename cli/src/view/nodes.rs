@@ -3,12 +3,12 @@
 use gputally_api::fields::{Efficiency, rows};
 use gputally_proto::v1::{Job, NodePart};
 
-use super::table::Column::Text;
+use super::table::Column::{Node, Text};
 use super::table::Table;
 use super::text::{INDENT, or_absent};
 
 pub fn nodes(job: &Job) -> String {
-    let mut table = Table::new(INDENT, [Text("Node")]);
+    let mut table = Table::new(INDENT, [Node]);
     job.nodes.iter().for_each(|node| table.row([node.name.clone()]));
     let table = table.fields(rows::NODE, &job.nodes).fields(Efficiency::SUMMARY, &job.nodes);
     table.column(Text("Own verdict"), job.nodes.iter().map(own_verdict)).to_string()

@@ -89,10 +89,11 @@ fn processes(job: &Job) -> String {
         INDENT,
         [Optional("Rank"), Optional("Node"), Figure("PID"), Text("Command"), Text("State")],
     );
-    for process in processes.clone() {
+    let nodes: Vec<_> = processes.clone().map(|process| process.node.clone().unwrap_or_default()).collect();
+    for (process, node) in processes.clone().zip(names::short_nodes(&nodes)) {
         table.row([
             or_absent(process.rank, number),
-            or_absent(process.node.as_deref(), |node| shortened(node, 12)),
+            or_absent(process.node.as_ref(), |_| node),
             number(process.pid),
             process.command.clone(),
             ps::process_state(process).to_owned(),

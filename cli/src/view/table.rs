@@ -25,6 +25,8 @@ pub enum Column {
     Optional(&'static str),
     /// GPU names, which become short names in a table that is too wide.
     Gpu,
+    /// Nodes' names, which do the same.
+    Node,
 }
 
 impl Column {
@@ -34,6 +36,7 @@ impl Column {
                 title.to_uppercase()
             }
             Self::Gpu => "DEVICE".to_owned(),
+            Self::Node => "NODE".to_owned(),
         }
     }
 
@@ -42,11 +45,14 @@ impl Column {
         match self {
             Self::Rest(_) => Some(2),
             Self::Text(_) => Some(1),
-            Self::Gpu => Some(0),
+            Self::Gpu | Self::Node => Some(0),
             Self::Figure(_) | Self::Optional(_) => None,
         }
     }
 }
+
+/// A column with its width and its cells, title first.
+type LaidOut = (Column, usize, Vec<String>);
 
 /// Rows are added first. Further columns then take one cell for each row.
 pub struct Table {
@@ -114,16 +120,18 @@ impl Table {
         )
     }
 
-    /// The columns that are shown, each with its width and its cells, title first.
-    fn layout(&self, has_short_names: bool) -> Vec<(Column, usize, Vec<String>)> {
+    /// The columns that are shown.
+    fn layout(&self, has_short_names: bool) -> Vec<LaidOut> {
         let shown = self.columns.iter().filter(|(column, cells)| {
             !matches!(column, Column::Optional(_)) || cells.iter().any(|cell| cell != ABSENT)
         });
         let measured = shown.map(|(column, cells)| {
-            let is_short = has_short_names && matches!(column, Column::Gpu);
-            let cells =
-                [vec![column.title()], if is_short { names::short_gpus(cells) } else { cells.clone() }]
-                    .concat();
+            let cells = match column {
+                Column::Gpu if has_short_names => names::short_gpus(cells),
+                Column::Node if has_short_names => names::short_nodes(cells),
+                _ => cells.clone(),
+            };
+            let cells = [vec![column.title()], cells].concat();
             (*column, cells.iter().map(|cell| cell.width()).max().unwrap_or(0).min(WIDTH), cells)
         });
         let mut layout: Vec<_> = measured.collect();
@@ -143,21 +151,39 @@ impl Table {
         }
         layout
     }
+
+    /// Splits columns that are still too wide into blocks. Each repeats those that tell the rows apart.
+    fn blocks<'a>(&self, layout: &'a [LaidOut]) -> Vec<Vec<&'a LaidOut>> {
+        let keys = layout.iter().position(|(column, ..)| !matches!(column, Column::Optional(_)));
+        let (keys, others) = layout.split_at(keys.map_or(0, |last| last + 1));
+        let (mut blocks, mut block) = (Vec::new(), Vec::from_iter(keys));
+        for column in others {
+            let used = block.iter().map(|(_, width, _)| width + GAP.len()).sum::<usize>();
+            if self.indent.len() + used + column.1 > WIDTH && block.len() > keys.len() {
+                blocks.push(std::mem::replace(&mut block, Vec::from_iter(keys)));
+            }
+            block.push(column);
+        }
+        blocks.push(block);
+        blocks
+    }
 }
 
 /// A table without rows prints nothing.
 impl fmt::Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (layout, under_titles) = (self.layout(false), self.notes.first().map(|_| Vec::new()));
-        for (line, notes) in under_titles.iter().chain(&self.notes).enumerate() {
-            let padded = layout.iter().map(|(column, width, cells)| {
-                let cell = shortened(&cells[line], *width);
-                let padding = " ".repeat(width.saturating_sub(cell.width()));
-                if column.shrink_order().is_some() { cell + &padding } else { padding + &cell }
-            });
-            writeln!(out, "{}{}", self.indent, padded.collect::<Vec<_>>().join(GAP).trim_end())?;
-            for note in notes {
-                out.write_str(&paragraph(&format!("{}{GAP}", self.indent), note))?;
+        for (number, block) in self.blocks(&layout).into_iter().enumerate() {
+            for (line, notes) in under_titles.iter().chain(&self.notes).enumerate() {
+                let padded = block.iter().map(|(column, width, cells)| {
+                    let cell = shortened(&cells[line], *width);
+                    let padding = " ".repeat(width.saturating_sub(cell.width()));
+                    if column.shrink_order().is_some() { cell + &padding } else { padding + &cell }
+                });
+                writeln!(out, "{}{}", self.indent, padded.collect::<Vec<_>>().join(GAP).trim_end())?;
+                for note in notes.iter().filter(|_| number == 0) {
+                    out.write_str(&paragraph(&format!("{}{GAP}", self.indent), note))?;
+                }
             }
         }
         Ok(())

@@ -142,3 +142,38 @@ fn a_narrow_table_keeps_the_gpus_of_two_nodes_apart() {
         "{text}"
     );
 }
+
+/// The titles and cells of a report's table of ranks, by block.
+fn rank_lines(processes: serde_json::Value) -> Vec<String> {
+    let job = serde_json::from_value(json!({"localRanks": 2, "host": {}, "processes": processes})).unwrap();
+    let text = report(&job);
+    assert!(text.lines().all(|line| line.width() <= WIDTH), "{text}");
+    let lines = text.lines().skip_while(|line| !line.contains("RANK ")).take_while(|line| !line.is_empty());
+    lines.map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
+}
+
+#[test]
+fn a_runtime_that_a_process_was_not_seen_in_has_no_figure() {
+    let lines = rank_lines(json!([
+        {"rank": 0, "pid": 7, "host": {"openmpSeconds": 2, "openmp": {}}},
+        {"rank": 1, "pid": 8, "host": {"mpiSeconds": 3, "mpiCalls": 5}},
+    ]));
+    assert!(lines[0].ends_with("MPI MPI CALLS OPENMP"), "{lines:?}");
+    assert!(lines[1].ends_with("- - 2.00 s") && lines[2].ends_with("3.00 s 5 -"), "{lines:?}");
+}
+
+#[test]
+fn columns_that_do_not_fit_follow_under_the_same_rows() {
+    let host = json!({
+        "usefulSeconds": 90, "mpiSeconds": 30, "mpiCalls": 123_456_789_012_u64, "openmpSeconds": 20,
+        "openmp": {"waitingForMpiSeconds": 10}, "gpuRuntimeSeconds": 40, "gpuRuntimeCalls": 987_654_321,
+    });
+    let process = |rank, site| json!({"rank": rank, "pid": 7, "node": format!("gpu01.{site}.example.org"), "host": host});
+    let lines = rank_lines(json!([process(0, "north"), process(1, "south")]));
+    assert_eq!(lines.len(), 6, "{lines:?}");
+    assert!(lines[3].starts_with("RANK NODE PID ") && lines[3].ends_with("GPU CALLS"), "{lines:?}");
+    assert!(
+        lines[5].starts_with("1 gpu01.south.example.org 7 ") && lines[5].ends_with("987654321"),
+        "{lines:?}"
+    );
+}

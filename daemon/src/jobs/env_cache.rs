@@ -89,8 +89,34 @@ fn parse(own: Option<&dyn Scheduler>, environment: Environment) -> JobHints {
         gpus = GpuList::default();
     }
     let labels = scheduler.into_iter().flat_map(|it| it.labels()).filter_map(|&(label, variable)| {
-        let value = environment.get(variable).filter(|value| !value.is_empty())?;
-        Some((label.to_owned(), secrets::mask(value).chars().take(MAX_LABEL_CHARS).collect()))
+        let value = environment.bytes(variable).filter(|value| !value.is_empty())?;
+        Some((label.to_owned(), label_value(value)))
     });
     JobHints { gpus, nodes: nodes.filter(|&nodes| nodes > 0), alias: None, labels: labels.collect() }
+}
+
+/// Marks what it cannot keep, so that the result does not pass for another value.
+fn label_value(bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(bytes);
+    let text = secrets::mask(&text);
+    match text.chars().nth(MAX_LABEL_CHARS) {
+        Some(_) => text.chars().take(MAX_LABEL_CHARS - 1).chain(['…']).collect(),
+        None => text.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_that_is_not_whole_shows_it() {
+        let account = |value: &[u8]| {
+            let environment = [b"SLURM_JOB_ID=5\0SLURM_JOB_ACCOUNT=", value].concat();
+            parse(None, Environment(&environment)).labels["slurm_account"].clone()
+        };
+        assert_eq!(account(b"caf\xe9-lab"), "caf\u{fffd}-lab");
+        assert_eq!(account(&[b'a'; 128]), "a".repeat(128));
+        assert_eq!(account(&[b'a'; 129]), "a".repeat(127) + "…");
+    }
 }

@@ -7,9 +7,13 @@ pub(crate) struct Environment<'a>(pub &'a [u8]);
 impl<'a> Environment<'a> {
     /// The first definition, as `getenv` gives it, up to any byte that is not UTF-8.
     pub fn get(self, name: &str) -> Option<&'a str> {
+        Some(self.bytes(name)?.utf8_chunks().next().map_or("", |chunk| chunk.valid()))
+    }
+
+    /// The whole of the first definition.
+    pub fn bytes(self, name: &str) -> Option<&'a [u8]> {
         let mut entries = self.0.split(|&byte| byte == 0);
-        let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
-        Some(value.utf8_chunks().next().map_or("", |chunk| chunk.valid()))
+        entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
     }
 
     pub fn number(self, name: &str) -> Option<u32> {
