@@ -80,7 +80,7 @@ fn labels_are_bounded_and_outlast_their_process_and_the_daemon() {
             database(daemon.dir()).query_row("SELECT detail FROM jobs", [], |row| row.get(0)).unwrap();
         serde_json::from_reader::<_, Value>(GzDecoder::new(&packed[..])).unwrap()["labels"].take()
     };
-    let labels = json!({"slurm_account": "é".repeat(128), "slurm_partition": "gpu"});
+    let labels = json!({"slurm_account": "é".repeat(127) + "…", "slurm_partition": "gpu"});
     wait_for("the labels", || (stored(&daemon) == labels).then_some(()));
     assert!(labelled.wait().success());
     daemon.process_when(labelled.pid(), has_ended);
