@@ -60,6 +60,19 @@ pub struct RankRun {
     pub stride: u32,
 }
 
+impl RankRun {
+    /// The ranks, in order.
+    pub fn ranks(&self) -> impl Iterator<Item = u32> + use<> {
+        (self.first..=u32::MAX).step_by(self.stride.max(1) as usize).take(self.count as usize)
+    }
+
+    /// Whether `rank` is one of them.
+    pub fn contains(&self, rank: u32) -> bool {
+        let stride = self.stride.max(1);
+        rank.checked_sub(self.first).is_some_and(|offset| offset % stride == 0 && offset / stride < self.count)
+    }
+}
+
 /// What an operation does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum OperationKind {

@@ -115,3 +115,15 @@ pub struct Place {
     /// The address within the module, as `addr2line` takes it.
     pub address: u64,
 }
+
+impl Place {
+    /// The most exact name of the place in one word: "halo.c:41", else the function, else "solver+0x11a9".
+    pub fn short(&self) -> String {
+        match (self.file.rsplit('/').next().unwrap_or_default(), self.line) {
+            ("", _) if self.function.is_empty() => format!("{}+{:#x}", self.module, self.address),
+            ("", _) => self.function.to_string(),
+            (file, Some(line)) => format!("{file}:{line}"),
+            (file, None) => file.into(),
+        }
+    }
+}

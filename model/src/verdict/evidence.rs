@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::death::FirstDeath;
+use super::pause::StallEvidence;
+use super::process::{ProcessEvidence, ProcessName};
 use crate::additive::share;
+use crate::process_facts::CpuUse;
 use crate::{Additive, DeviceId, DeviceTime, HostSums, MpiSums};
-
-/// The members of a [`Group`] that are named.
-const NAMED: usize = 4;
 
 /// All that is known of a job. The default knows nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -17,8 +18,20 @@ pub struct Evidence {
     pub window: Duration,
     /// How much of the job this is.
     pub reach: Coverage,
-    /// What has gone on since its last progress.
+    /// What has gone on since its last progress, in short.
     pub pause: StallEvidence,
+    /// What each process does, while the job makes no progress. Otherwise empty.
+    #[serde(default)]
+    pub processes: Vec<ProcessEvidence>,
+    /// The first of its ranks to end abnormally, unless the job has gone on since.
+    #[serde(default)]
+    pub first_death: Option<FirstDeath>,
+    /// Whether the job's processes here run.
+    #[serde(default)]
+    pub presence: Presence,
+    /// The job has ended. `pause` and `processes` are then from just before that.
+    #[serde(default)]
+    pub has_ended: bool,
     /// The job's processes.
     pub hosts: Hosts,
     /// The devices that it holds, or has used in the window.
@@ -32,11 +45,31 @@ impl Evidence {
     pub fn merge(&mut self, other: &Self) {
         self.window = self.window.max(other.window);
         self.reach.merge(&other.reach);
-        self.pause.merge(&other.pause);
+        match (self.presence, other.presence) {
+            (_, Presence::Absent) => {}
+            (Presence::Absent, _) => self.pause.clone_from(&other.pause),
+            _ => self.pause.merge(&other.pause),
+        }
+        self.presence = self.presence.min(other.presence);
+        self.has_ended &= other.has_ended;
+        self.processes.extend_from_slice(&other.processes);
+        self.first_death = self.first_death.take().into_iter().chain(other.first_death.clone()).reduce(FirstDeath::merge);
         self.hosts.merge(&other.hosts);
         self.devices.extend_from_slice(&other.devices);
         self.missing = self.missing.take().or_else(|| other.missing.clone());
     }
+}
+
+/// Whether a job has processes on the nodes that some evidence covers. Nodes merge to the least.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Presence {
+    /// Some process runs.
+    #[default]
+    Running,
+    /// Every process is stopped or frozen.
+    Suspended,
+    /// No measured process is there, so these nodes say nothing about progress.
+    Absent,
 }
 
 /// How much of a job the evidence covers.
@@ -85,134 +118,6 @@ impl Coverage {
     }
 }
 
-/// A process, which goes by its rank if it has one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ProcessName {
-    /// The process's rank, where its launcher gave one.
-    pub rank: Option<u32>,
-    /// The process's ID on its node.
-    pub pid: u32,
-}
-
-/// Any number of processes, of which the first few are named.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Group {
-    /// How many there are.
-    pub count: u32,
-    /// The first of them, in order.
-    pub named: Vec<ProcessName>,
-}
-
-impl Group {
-    fn merge(&mut self, other: &Self) {
-        let count = self.count.saturating_add(other.count);
-        *self = Self { count, ..self.named.iter().chain(&other.named).copied().collect() };
-    }
-}
-
-impl FromIterator<ProcessName> for Group {
-    fn from_iter<T: IntoIterator<Item = ProcessName>>(all: T) -> Self {
-        let mut named: Vec<_> = all.into_iter().collect();
-        let count = named.len().try_into().unwrap_or(u32::MAX);
-        named.sort_unstable();
-        named.truncate(NAMED);
-        named.shrink_to_fit();
-        Self { count, named }
-    }
-}
-
-/// How a process waits.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Wait {
-    /// Inside this call.
-    In(String),
-    /// By polls that find nothing.
-    Polling,
-    /// The process has device work in flight.
-    InFlight,
-}
-
-/// What a process does that may yet end the others' wait.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Activity {
-    /// The process uses the CPU outside any wait.
-    Computing,
-    /// The process reads or writes.
-    Io,
-    /// The process's device has work in flight and draws high power.
-    Kernel,
-}
-
-/// A driver's readings of a device that has work in flight.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PowerDraw {
-    /// The device's utilisation, from 0 to 1.
-    pub utilization: Option<f64>,
-    /// The device's power.
-    pub watts: f64,
-    /// The most power that it may draw.
-    pub limit_watts: f64,
-}
-
-/// What has gone on since a job's last progress.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct StallEvidence {
-    /// For how long no device work and no MPI operation has completed. Zero where that cannot be told.
-    pub quiet_for: Duration,
-    /// The longest that any process has been waiting.
-    pub waited_for: Duration,
-    /// For how long every process has been seen to be inactive.
-    pub calm_for: Duration,
-    /// The processes that wait, and are not active.
-    pub waiting: Group,
-    /// How most of them wait.
-    pub wait: Option<Wait>,
-    /// The processes that are active, or were less than `stall_after` ago.
-    pub active: Group,
-    /// What the most active of them does, and for how long it has done so.
-    pub activity: Option<(Activity, Duration)>,
-    /// The processes that neither wait nor are active.
-    pub resting: Group,
-    /// The device with work in flight that draws the largest share of its limit.
-    pub draw: Option<PowerDraw>,
-    /// Why some process could be active unseen, if one could.
-    pub blind: Option<String>,
-}
-
-impl StallEvidence {
-    /// For how long there has been both no progress and a wait for it.
-    pub fn stuck_for(&self) -> Duration {
-        self.quiet_for.min(self.waited_for)
-    }
-
-    fn merge(&mut self, other: &Self) {
-        self.quiet_for = self.quiet_for.min(other.quiet_for);
-        self.waited_for = self.waited_for.max(other.waited_for);
-        self.calm_for = self.calm_for.min(other.calm_for);
-        if other.waiting.count > self.waiting.count {
-            self.wait.clone_from(&other.wait);
-        }
-        self.waiting.merge(&other.waiting);
-        self.active.merge(&other.active);
-        self.resting.merge(&other.resting);
-        self.activity = self.activity.into_iter().chain(other.activity).max_by_key(|activity| activity.1);
-        self.draw = PowerDraw::highest(self.draw.into_iter().chain(other.draw));
-        self.blind = self.blind.take().or_else(|| other.blind.clone());
-    }
-}
-
-impl PowerDraw {
-    /// The power as a share of the limit.
-    pub fn share(&self) -> f64 {
-        self.watts / self.limit_watts
-    }
-
-    /// The one with the largest share.
-    pub fn highest(all: impl Iterator<Item = Self>) -> Option<Self> {
-        all.max_by(|one, other| one.share().total_cmp(&other.share()))
-    }
-}
-
 /// A job's processes over the window.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hosts {
@@ -226,6 +131,9 @@ pub struct Hosts {
     pub sampled: Duration,
     /// The part of that in which it was on the CPU, ready for it, or waiting for a disk.
     pub busy: Duration,
+    /// The processes' use of CPUs. `None` in a report from before that was measured.
+    #[serde(default)]
+    pub cpu: Option<CpuUse>,
 }
 
 impl Hosts {
@@ -237,6 +145,17 @@ impl Hosts {
         self.mpi.merge_node(&other.mpi);
         self.sampled = self.sampled.plus(other.sampled);
         self.busy = self.busy.plus(other.busy);
+        self.cpu = self.cpu.plus(other.cpu);
+    }
+
+    /// The shares of the lanes' time that were spent on a CPU, and waiting for one.
+    pub(super) fn cpu_shares(&self) -> Option<(f64, f64)> {
+        let (cpu, all) = (self.cpu?, self.time.states().total());
+        let main_share = share(all.minus(self.time.worker_lanes), all).filter(|&share| share > 0.0)?;
+        let lanes = Some(cpu.covered.as_secs_f64() / main_share).filter(|&lanes| lanes > 0.0)?;
+        // A process may have more busy threads than lanes.
+        let whole = lanes.max(cpu.running.plus(cpu.queued).as_secs_f64());
+        Some((cpu.running.as_secs_f64() / whole, cpu.queued.as_secs_f64() / whole))
     }
 }
 

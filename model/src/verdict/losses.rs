@@ -7,6 +7,8 @@ use crate::additive::share;
 
 /// Keeps a sum of shares that is at a threshold from rounding to just under it.
 const ROUNDING: f64 = 1e-9;
+/// Threads wait for a CPU for a smaller share of their time than this on any busy node.
+const MIN_STARVED: f64 = 0.2;
 
 /// `None` without the figures.
 pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Verdict> {
@@ -24,21 +26,61 @@ fn lost(loss: f64, kind: Kind, reason: String, advice: &str) -> Verdict {
 }
 
 fn without_devices(hosts: &Hosts, thresholds: &Thresholds) -> Option<Verdict> {
+    let useful = hosts.time.shares().useful?;
+    let queued = hosts.cpu_shares().map_or(0.0, |(_, queued)| queued);
+    let verdict = match useful + ROUNDING >= thresholds.computing_from {
+        true => useful_hosts(hosts, useful),
+        false => host_loss(hosts)?,
+    };
+    // Every state's time includes its part of the waiting for a CPU.
+    let on_cpu = 1.0 - queued;
+    let is_starved = useful * on_cpu + ROUNDING < thresholds.computing_from
+        && queued > verdict.loss.unwrap_or(0.0) * on_cpu
+        && queued >= MIN_STARVED;
+    Some(if is_starved { cpu_starved(queued, queued) } else { verdict })
+}
+
+/// Time outside every runtime is useful, unless the job sleeps through it.
+fn useful_hosts(hosts: &Hosts, useful: f64) -> Verdict {
+    let seen = format!("{} of the host time was", percent(useful));
+    match hosts.cpu_shares().map(|(running, queued)| running + queued) {
+        Some(awake) if awake < useful / 2.0 => {
+            let reason = format!("its processes slept or waited for I/O for {} of the time", percent(1.0 - awake));
+            lost(1.0 - awake, Kind::Underused, reason, "see what they wait for")
+        }
+        None if hosts.cpu.is_some() => {
+            let reason = format!("{seen} outside every runtime, but its use of CPUs was not sampled");
+            Verdict::new(Kind::Unknown, reason, "let the job run for longer")
+        }
+        _ => Verdict::new(Kind::Computing, format!("{seen} useful"), ""),
+    }
+}
+
+fn cpu_starved(loss: f64, queued: f64) -> Verdict {
+    let reason = format!("its threads were ready but had no CPU for {} of their time", percent(queued));
+    lost(loss, Kind::CpuStarved, reason, "give it more cores or fewer threads, and check its binding and CPU quota")
+}
+
+/// The share of the main lanes' time that went to compiling kernels.
+pub(super) fn compiling(hosts: &Hosts) -> f64 {
+    share(hosts.time.gpu_compile, hosts.time.states().total().minus(hosts.time.worker_lanes)).unwrap_or(0.0)
+}
+
+fn compiling_kernels(loss: f64, hosts: &Hosts) -> Verdict {
+    let reason = format!("the hosts spent {} of the time compiling kernels", percent(compiling(hosts)));
+    lost(loss, Kind::HostBound, reason, "compile kernels ahead of time, or keep the runtime's cache between runs")
+}
+
+fn host_loss(hosts: &Hosts) -> Option<Verdict> {
     let host = &hosts.time;
     let of_all = |part| share(part, host.states().total());
-    let useful = host.shares().useful?;
-    if useful + ROUNDING >= thresholds.computing_from {
-        return Some(Verdict::new(
-            Kind::Computing,
-            format!("{} of the host time was useful", percent(useful)),
-            "",
-        ));
-    }
     let (uneven, communication) = mpi_losses(hosts);
     let (serial, barriers) = (of_all(host.openmp_serial_idle)?, of_all(host.openmp_imbalance)?);
     let imbalance = uneven + serial + barriers;
     let (scheduling, runtime) = (of_all(host.openmp_scheduling)?, of_all(host.gpu_runtime)?);
-    Some(if scheduling.max(runtime) > imbalance + communication {
+    Some(if of_all(host.gpu_compile)? > (runtime / 2.0).max(scheduling).max(imbalance + communication) {
+        compiling_kernels(runtime, hosts)
+    } else if scheduling.max(runtime) > imbalance + communication {
         let (loss, place, advice) = if scheduling > runtime {
             (scheduling, "OpenMP's scheduling", "use larger chunks, or fewer and larger tasks")
         } else {
@@ -166,10 +208,16 @@ fn idle_share(shares: &Shares) -> f64 {
 fn starved(ran: &str, idle: f64, hosts: &Hosts) -> Verdict {
     let main_lanes = hosts.time.states().total().minus(hosts.time.worker_lanes);
     let in_runtime = share(hosts.time.gpu_runtime, main_lanes).unwrap_or(0.0);
+    let and_ran = |verdict: Verdict| Verdict { reason: format!("{ran}, and {}", verdict.reason), ..verdict };
+    if compiling(hosts) > idle / 2.0 {
+        return and_ran(compiling_kernels(idle, hosts));
+    }
+    if let Some((_, queued)) = hosts.cpu_shares().filter(|&(_, queued)| queued > MIN_STARVED.max(idle / 2.0)) {
+        return and_ran(cpu_starved(idle, queued));
+    }
     let (uneven, communication) = mpi_losses(hosts);
     if uneven + communication > (1.0 - in_runtime) / 2.0 {
-        let verdict = by_mpi(hosts, uneven, communication);
-        return Verdict { reason: format!("{ran}, and {}", verdict.reason), ..verdict };
+        return and_ran(by_mpi(hosts, uneven, communication));
     }
     let host_bound = |cause: String| {
         let advice =

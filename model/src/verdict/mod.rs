@@ -1,8 +1,14 @@
 //! A job's verdict: a pure function of its [`Evidence`] and the [`Thresholds`].
 
+mod death;
+mod diagnosis;
 mod evidence;
 mod losses;
 mod pause;
+mod process;
+mod stall;
+mod wait_for;
+pub mod watch;
 mod words;
 
 use std::fmt;
@@ -10,12 +16,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::evidence::{
-    Activity, Coverage, DeviceUse, Evidence, Group, Hosts, PowerDraw, ProcessName, Shares, StallEvidence,
-    Wait,
-};
+pub use self::death::{DeathCause, FirstDeath};
+pub use self::diagnosis::{Diagnosis, DiagnosisKind, WaitGroup, names};
+pub use self::evidence::{Coverage, DeviceUse, Evidence, Hosts, Presence, Shares};
+pub use self::pause::{Group, PowerDraw, StallEvidence, Wait};
+pub use self::process::{Activity, ProcessEvidence, ProcessName, ProcessState, ThreadWait};
 use self::words::{devices, percent, time};
 use crate::DeviceId;
+use crate::process_facts::ExitStatus;
 
 /// Where one verdict turns into another.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,15 +38,22 @@ pub struct Thresholds {
     pub computing_from: f64,
 }
 
+impl Thresholds {
+    /// How long a job may make no progress before its verdict says who waits for whom.
+    pub fn diagnose_after(&self) -> Duration {
+        self.stall_after.min(Duration::from_secs(10))
+    }
+}
+
 /// What a job is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     /// The evidence is missing or stale.
     #[default]
     Unknown,
-    /// The job makes no progress, and nothing in it is active.
+    /// The job makes no progress, and the evidence shows that it never will.
     Stalled,
-    /// The job makes no progress, but some of it is active or out of sight.
+    /// The job makes no progress, but may yet, or some evidence is missing.
     Waiting,
     /// The job uses none of its devices.
     Idle,
@@ -56,6 +71,12 @@ pub enum Kind {
     HostBound,
     /// Most is lost to devices and hosts that have nothing to do.
     Underused,
+    /// One of the job's ranks crashed or aborted.
+    Failed,
+    /// The job is stopped or frozen.
+    Suspended,
+    /// Most is lost to waiting for a CPU.
+    CpuStarved,
 }
 
 impl fmt::Display for Kind {
@@ -72,6 +93,9 @@ impl fmt::Display for Kind {
             Self::TransferBound => "TRANSFER_BOUND",
             Self::HostBound => "HOST_BOUND",
             Self::Underused => "UNDERUSED",
+            Self::Failed => "FAILED",
+            Self::Suspended => "SUSPENDED",
+            Self::CpuStarved => "CPU_STARVED",
         })
     }
 }
@@ -87,10 +111,13 @@ pub struct Verdict {
     pub advice: String,
     /// The share of the window that the largest loss takes, where that decided.
     pub loss: Option<f64>,
-    /// The processes that the others wait for.
+    /// Up to four of the processes at fault.
     pub culprits: Vec<ProcessName>,
     /// The devices that it holds and has left idle for `idle_after`, whatever the kind.
     pub idle_devices: Vec<DeviceId>,
+    /// Who waits for whom, while the job makes no progress.
+    #[serde(default)]
+    pub diagnosis: Option<Diagnosis>,
 }
 
 impl Verdict {
@@ -102,14 +129,59 @@ impl Verdict {
         let was_busy = |device: &DeviceUse| {
             !device.held && device.shares.is_none_or(|shares| shares.busy() >= thresholds.idle_below)
         };
-        let all_idle =
-            !idle.is_empty() && idle.len() == held().count() && !evidence.devices.iter().any(was_busy);
-        let verdict = pause::judge(evidence, thresholds)
-            .or_else(|| all_idle.then(|| Self::idle(&idle, evidence, thresholds)))
-            .or_else(|| losses::judge(evidence, thresholds))
-            .or_else(|| Self::active(evidence, thresholds))
-            .unwrap_or_else(|| Self::without_figures(evidence));
+        let is_all_idle = !idle.is_empty()
+            && idle.len() == held().count()
+            && !evidence.devices.iter().any(was_busy)
+            && losses::compiling(&evidence.hosts) < 0.5;
+        let by_figures = || {
+            (is_all_idle.then(|| Self::idle(&idle, evidence, thresholds)))
+                .or_else(|| losses::judge(evidence, thresholds))
+                .or_else(|| Self::active(evidence, thresholds))
+                .unwrap_or_else(|| Self::without_figures(evidence))
+        };
+        let verdict = match (stall::judge(evidence, thresholds), Self::after_death(evidence)) {
+            _ if evidence.presence == Presence::Suspended => {
+                Self::new(Kind::Suspended, "all of its processes are stopped or frozen", "resume it, or end it")
+            }
+            (Some(stall), _) if stall.verdict.kind == Kind::Stalled => stall.verdict,
+            // A hang that no death caused is what the ranks were killed for.
+            (Some(stall), _) if stall.is_hang && !stall.follows_death => stall.verdict,
+            (Some(stall), Some(death)) if death.kind == Kind::Failed => {
+                Self { diagnosis: stall.verdict.diagnosis, ..death }
+            }
+            (Some(stall), _) if !stall.is_asleep => stall.verdict,
+            // Unused devices say more about a job that sleeps than its waits do.
+            (Some(stall), _) => Some(by_figures())
+                .filter(|it| is_all_idle || it.kind == Kind::Underused && !evidence.devices.is_empty())
+                .unwrap_or(stall.verdict),
+            (None, Some(death)) if death.kind == Kind::Failed || !is_all_idle => death,
+            (None, _) => by_figures(),
+        };
         Self { idle_devices: idle.iter().map(|device| device.id.clone()).collect(), ..verdict }
+    }
+
+    /// The verdict on a job that has lost a rank, once the others have stopped. `None` if it was cancelled.
+    fn after_death(evidence: &Evidence) -> Option<Self> {
+        let FirstDeath { process, status, cause, last_call, .. } = evidence.first_death.as_ref()?;
+        let has_survivors = !evidence.has_ended && evidence.presence != Presence::Absent;
+        if *cause == DeathCause::Cancellation || has_survivors && evidence.pause.quiet_for < 2 * death::TOGETHER {
+            return None;
+        }
+        let end = match status {
+            Some(ExitStatus::Code(code)) => format!("exited with status {code}"),
+            Some(signal @ ExitStatus::Signal(_)) => format!("was killed by {signal}"),
+            Some(ExitStatus::Aborted(code)) => format!("called MPI_Abort with error code {code}"),
+            None => "was killed".into(),
+        };
+        let last_call = last_call.as_ref().filter(|call| !call.starts_with("MPI_Abort"));
+        let seen = format!("{process} {end}{}", last_call.map(|call| format!(", with {call} as its last call")).unwrap_or_default());
+        Some(if *cause == DeathCause::Failure || has_survivors {
+            let advice = "look in the job's output for that process's error message";
+            Self { culprits: vec![*process], ..Self::new(Kind::Failed, seen, advice) }
+        } else {
+            let reason = format!("{seen}, and nothing says whether the job failed or was cancelled");
+            Self::new(Kind::Unknown, reason, "if nobody cancelled it, see whether it ran out of memory")
+        })
     }
 
     fn new(kind: Kind, reason: impl Into<String>, advice: &str) -> Self {

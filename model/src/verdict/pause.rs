@@ -1,86 +1,154 @@
-//! The verdicts on a job that makes no progress.
+//! A summary of what has gone on since a job's last progress.
 
-use super::words::{names, number, out_of_sight, percent, time, verb};
-use super::{Activity, Evidence, Kind, StallEvidence, Thresholds, Verdict, Wait};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Verdict> {
-    let Evidence { pause, reach, .. } = evidence;
-    if pause.stuck_for() < thresholds.stall_after {
-        return None;
-    }
-    if pause.active.count > 0 {
-        return Some(behind_active(pause));
-    }
-    let seen =
-        format!("nothing has completed for {}{}{}", time(pause.quiet_for), waiters(pause), draw(pause));
-    if reach.may_lack_ranks() {
-        let reason = format!("{seen}, but {}", out_of_sight(reach));
-        let advice = "ask the job's other nodes: it is stalled only if no rank is active on any";
-        return Some(Verdict::new(Kind::Waiting, reason, advice));
-    }
-    let brief = || match pause.calm_for.as_millis() {
-        0..100 => "its processes have not yet been seen at rest".to_owned(),
-        _ => format!("its processes have been seen at rest for only {}", time(pause.calm_for)),
-    };
-    if let Some(doubt) = pause.blind.clone().or_else(|| (pause.calm_for < thresholds.stall_after).then(brief))
-    {
-        let advice = "look at the job before ending it: it may be stalled, or at work unseen";
-        return Some(Verdict::new(Kind::Unknown, format!("{seen}, but {doubt}"), advice));
-    }
-    let resting = &pause.resting;
-    let (reason, advice) = if resting.count > 0 {
-        let does = verb(resting, "neither waits nor works", "neither wait nor work");
-        (
-            format!("{seen}, and {} {does}", names(resting)),
-            "take a stack trace of what is not waiting, to see what holds it up, then end the job",
-        )
-    } else {
-        (
-            format!("{seen}, and nothing computes or does I/O"),
-            "take a stack trace of each process and look for calls that do not match, then end the job",
-        )
-    };
-    Some(Verdict { culprits: resting.named.clone(), ..Verdict::new(Kind::Stalled, reason, advice) })
+use serde::{Deserialize, Serialize};
+
+use super::process::{Activity, ProcessEvidence, ProcessName, ProcessState};
+
+/// The members of a [`Group`] that are named.
+pub(super) const NAMED: usize = 4;
+
+/// Any number of processes, of which the first few are named.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Group {
+    /// How many there are.
+    pub count: u32,
+    /// The first of them, in order.
+    pub named: Vec<ProcessName>,
 }
 
-fn behind_active(pause: &StallEvidence) -> Verdict {
-    let (activity, length) = pause.activity.unwrap_or((Activity::Computing, pause.quiet_for));
-    let (done, power, advice) = match activity {
-        Activity::Computing => (
-            "computed",
-            String::new(),
-            "let it run; if no step should take this long, see what is being computed",
-        ),
-        Activity::Io => (
-            "done I/O",
-            String::new(),
-            "let it run; if this is a checkpoint, write it in parallel or in the background",
-        ),
-        Activity::Kernel => (
-            "run a kernel",
-            draw(pause),
-            "let it run; if no kernel should take this long, see whether it loops",
-        ),
-    };
-    let (who, has) = (names(&pause.active), verb(&pause.active, "has", "have"));
-    let reason = format!("{who} {has} {done} for {}{power}{}", time(length), waiters(pause));
-    Verdict { culprits: pause.active.named.clone(), ..Verdict::new(Kind::Waiting, reason, advice) }
+impl Group {
+    fn merge(&mut self, other: &Self) {
+        let count = self.count.saturating_add(other.count);
+        *self = Self { count, ..self.named.iter().chain(&other.named).copied().collect() };
+    }
 }
 
-fn waiters(StallEvidence { waiting, wait, .. }: &StallEvidence) -> String {
-    let how = match wait {
-        _ if waiting.count == 0 => return String::new(),
-        Some(Wait::In(call)) => format!("{} in {call}", verb(waiting, "waits", "wait")),
-        Some(Wait::Polling) => format!("{} in vain", verb(waiting, "polls", "poll")),
-        Some(Wait::InFlight) => format!("{} device work in flight", verb(waiting, "has", "have")),
-        None => verb(waiting, "waits", "wait").into(),
-    };
-    format!(" while {} {how}", number(waiting))
+impl FromIterator<ProcessName> for Group {
+    fn from_iter<T: IntoIterator<Item = ProcessName>>(all: T) -> Self {
+        let mut named: Vec<_> = all.into_iter().collect();
+        let count = named.len().try_into().unwrap_or(u32::MAX);
+        named.sort_unstable();
+        named.truncate(NAMED);
+        named.shrink_to_fit();
+        Self { count, named }
+    }
 }
 
-fn draw(pause: &StallEvidence) -> String {
-    pause.draw.map_or_else(String::new, |draw| {
-        let busy = draw.utilization.map(|share| format!("{} busy ", percent(share))).unwrap_or_default();
-        format!(" (device {busy}at {:.0} W of {:.0} W)", draw.watts, draw.limit_watts)
-    })
+/// How a process waits.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Wait {
+    /// Inside this call.
+    In(String),
+    /// By polls that find nothing.
+    Polling,
+    /// The process has device work in flight.
+    InFlight,
+}
+
+/// A driver's readings of a device that has work in flight.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PowerDraw {
+    /// The device's utilisation, from 0 to 1.
+    pub utilization: Option<f64>,
+    /// The device's power.
+    pub watts: f64,
+    /// The most power that it may draw.
+    pub limit_watts: f64,
+}
+
+/// What has gone on since a job's last progress.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StallEvidence {
+    /// For how long no device work and no MPI operation has completed. Zero where that cannot be told.
+    pub quiet_for: Duration,
+    /// The longest that any process has been waiting.
+    pub waited_for: Duration,
+    /// For how long no process has been seen at work.
+    pub calm_for: Duration,
+    /// The processes that wait in MPI or for a device.
+    pub waiting: Group,
+    /// How most of them wait. `None` too where merged nodes differ on that.
+    pub wait: Option<Wait>,
+    /// The processes that are at work.
+    pub active: Group,
+    /// What the most active of them does, and for how long it has done so.
+    pub activity: Option<(Activity, Duration)>,
+    /// The processes that do neither.
+    pub resting: Group,
+    /// The device with work in flight that draws the largest share of its limit.
+    pub draw: Option<PowerDraw>,
+    /// Why it is unknown what some process does, if that is so.
+    pub blind: Option<String>,
+}
+
+impl StallEvidence {
+    /// For how long there has been both no progress and a wait for it.
+    pub fn stuck_for(&self) -> Duration {
+        self.quiet_for.min(self.waited_for)
+    }
+
+    /// Sums up what `processes` do.
+    pub fn of(quiet_for: Duration, processes: &[ProcessEvidence], draw: Option<PowerDraw>) -> Self {
+        let running = || processes.iter().filter(|process| !matches!(process.state, ProcessState::Ended(_)));
+        let waiting = || running().filter(|process| process.is_waiting());
+        let activities = || {
+            running().filter_map(|process| match process.state {
+                ProcessState::Working(activity) => Some((process, activity)),
+                _ => None,
+            })
+        };
+        let mut waits = BTreeMap::<Wait, usize>::new();
+        for process in waiting() {
+            let wait = process.waits.first().map_or(Wait::InFlight, |wait| match wait.is_polling {
+                true => Wait::Polling,
+                false => Wait::In(wait.call.to_string()),
+            });
+            *waits.entry(wait).or_default() += 1;
+        }
+        let resting = running().filter(|process| !process.is_waiting() && !process.is_working());
+        Self {
+            quiet_for,
+            waited_for: waiting().map(|process| process.state_for).max().unwrap_or_default(),
+            calm_for: running().map(|process| process.rested_for).min().unwrap_or_default(),
+            waiting: waiting().map(|process| process.name).collect(),
+            wait: waits.into_iter().rev().max_by_key(|(_, count)| *count).map(|(wait, _)| wait),
+            active: activities().map(|(process, _)| process.name).collect(),
+            activity: activities().map(|(process, activity)| (activity, process.state_for)).max_by_key(|it| it.1),
+            resting: resting.map(|process| process.name).collect(),
+            draw,
+            blind: running().find_map(ProcessEvidence::doubt),
+        }
+    }
+
+    pub(super) fn merge(&mut self, other: &Self) {
+        self.quiet_for = self.quiet_for.min(other.quiet_for);
+        self.waited_for = self.waited_for.max(other.waited_for);
+        self.calm_for = self.calm_for.min(other.calm_for);
+        if self.waiting.count == 0 {
+            self.wait.clone_from(&other.wait);
+        } else if other.waiting.count > 0 && other.wait != self.wait {
+            self.wait = None;
+        }
+        self.waiting.merge(&other.waiting);
+        self.active.merge(&other.active);
+        self.resting.merge(&other.resting);
+        self.activity = self.activity.into_iter().chain(other.activity).max_by_key(|activity| activity.1);
+        self.draw = PowerDraw::highest(self.draw.into_iter().chain(other.draw));
+        self.blind = self.blind.take().or_else(|| other.blind.clone());
+    }
+}
+
+impl PowerDraw {
+    /// The power as a share of the limit.
+    pub fn share(&self) -> f64 {
+        self.watts / self.limit_watts
+    }
+
+    /// The one with the largest share.
+    pub fn highest(all: impl Iterator<Item = Self>) -> Option<Self> {
+        all.max_by(|one, other| one.share().total_cmp(&other.share()))
+    }
 }

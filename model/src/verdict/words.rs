@@ -1,14 +1,15 @@
 //! The pieces of a verdict's sentence.
 
-use std::fmt;
 use std::time::Duration;
 
-use super::{Coverage, DeviceUse, Group, ProcessName};
+use super::{Coverage, DeviceUse};
 
 pub(super) const MEASURE: &str = "see that it uses a runtime that gputally measures, and has the shim at level full, from `gputally run` or `gputally env`";
 
 /// The devices that a sentence names.
 const NAMED_DEVICES: usize = 2;
+/// The ranges of ranks that a sentence names.
+const NAMED_RANGES: usize = 6;
 
 pub(super) fn time(length: Duration) -> String {
     match length.as_secs() {
@@ -39,32 +40,16 @@ pub(super) fn devices(all: &[&DeviceUse]) -> String {
     list(all.iter().take(NAMED_DEVICES).map(|device| device.id.to_string()).collect(), all.len())
 }
 
-impl fmt::Display for ProcessName {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.rank {
-            Some(rank) => write!(out, "rank {rank}"),
-            None => write!(out, "process {}", self.pid),
-        }
+/// Sorted numbers as ranges: "0-4,6-7". Past a few ranges, the rest are counted.
+pub(super) fn ranges(numbers: &[u32]) -> String {
+    let runs = numbers.chunk_by(|one, next| next.abs_diff(*one) <= 1).take(NAMED_RANGES);
+    let (mut parts, mut named) = (Vec::new(), 0);
+    for run in runs {
+        let (first, last) = (run[0], run[run.len() - 1]);
+        parts.push(if first == last { first.to_string() } else { format!("{first}-{last}") });
+        named += run.len();
     }
-}
-
-/// "rank 3", or "rank 3, rank 5 and 6 more".
-pub(super) fn names(group: &Group) -> String {
-    list(group.named.iter().map(ProcessName::to_string).collect(), group.count as usize)
-}
-
-/// "rank 3", or "7 ranks".
-pub(super) fn number(group: &Group) -> String {
-    match group.named[..] {
-        [only] if group.count == 1 => only.to_string(),
-        _ if group.named.iter().all(|who| who.rank.is_some()) => format!("{} ranks", group.count),
-        _ => format!("{} processes", group.count),
-    }
-}
-
-/// The form of a verb that agrees with the group.
-pub(super) fn verb<'a>(group: &Group, one: &'a str, many: &'a str) -> &'a str {
-    if group.count == 1 { one } else { many }
+    list(vec![parts.join(",")], 1 + numbers.len() - named)
 }
 
 /// Why the evidence may not cover the whole job.

@@ -1,0 +1,289 @@
+//! Who waits for whom, in groups of processes that do the same.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::process::{Activity, ProcessEvidence, ProcessState, ThreadWait};
+use super::wait_for::Standing;
+use super::words::{ranges, time};
+use crate::mpi_state::{Operation, OperationKind, RankRun};
+use crate::process_facts::{Blocked, Place};
+
+/// The most groups in a diagnosis.
+const MAX_GROUPS: usize = 16;
+/// With more groups than this, those that differ only in detail are joined.
+const FEW_GROUPS: usize = 8;
+
+/// Who waits for whom in a job that makes no progress.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Diagnosis {
+    /// What holds the job up.
+    pub kind: DiagnosisKind,
+    /// The largest group that waits comes first, and those at fault are never left out for others.
+    pub groups: Vec<WaitGroup>,
+    /// The processes that are in no group, for want of room.
+    pub omitted_processes: u32,
+    /// All ranks that are at fault, in order.
+    pub culprit_ranks: Vec<u32>,
+}
+
+/// What holds a job up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DiagnosisKind {
+    /// Ranks wait for each other, and no other rank can release them.
+    Deadlock,
+    /// Ranks are in different collectives at the same number.
+    CollectiveMismatch,
+    /// Ranks wait for one that has died or finalised.
+    PeerGone,
+    /// The blockers are in waits that only the job itself could end.
+    BlockerStill,
+    /// A blocker computes or moves data.
+    BlockerAtWork,
+    /// A blocker waits for something outside the job.
+    BlockerWaits,
+    /// Both halves of the operations are posted.
+    Matched,
+    /// Some evidence is missing.
+    Incomplete,
+}
+
+/// Processes that do the same. A field on which they differ is empty.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct WaitGroup {
+    /// The group's ranks, in order.
+    pub ranks: Vec<u32>,
+    /// The IDs of its processes that have no rank.
+    pub pids: Vec<u32>,
+    /// What they do: "wait in MPI_Recv from rank 3, tag 6".
+    pub description: String,
+    /// The call in which they wait or poll.
+    pub call: Arc<str>,
+    /// The call that posted the request for which `call` waits.
+    pub operation: Arc<str>,
+    /// The communicator's name, or else its size and lowest ranks.
+    pub communicator: String,
+    /// The destination, the source or the root.
+    pub peer: Option<u32>,
+    /// The message's tag.
+    pub tag: Option<u32>,
+    /// A collective's place on its communicator.
+    pub number: Option<u64>,
+    /// Where the program makes `call`.
+    pub place: Option<Place>,
+    /// Some of the processes are at fault.
+    pub is_culprit: bool,
+}
+
+/// A process, with the wait and the operation that explain it.
+#[derive(Clone, Copy)]
+pub(super) struct Member<'a> {
+    pub process: &'a ProcessEvidence,
+    pub standing: Standing,
+    pub wait: Option<&'a ThreadWait>,
+    pub operation: Option<&'a Operation>,
+}
+
+impl<'a> Member<'a> {
+    pub fn new(process: &'a ProcessEvidence, standing: Standing) -> Self {
+        let wait = process.waits.get(standing.cause.map_or(0, |(wait, _)| wait));
+        let operation = standing.cause.and_then(|(_, index)| process.mpi.as_ref()?.operations.get(index as usize));
+        let operation = operation.filter(|operation| operation.kind != OperationKind::Unknown);
+        Self { process, standing, wait, operation }
+    }
+
+    /// What members that are "in one call" have in common.
+    pub fn call(&self) -> impl Eq + std::hash::Hash + use<'a> {
+        let collective = self.operation.filter(|operation| operation.kind == OperationKind::Collective);
+        (self.wait.map(|wait| &wait.call), collective.map(|it| (&it.call, it.communicator, it.number, it.peer)))
+    }
+
+    /// What the members of a group have in common. Each step of `coarseness` leaves more out.
+    fn key(&self, coarseness: u8) -> impl Eq + std::hash::Hash + use<'a> {
+        let state = match &self.process.state {
+            ProcessState::Still { on, .. } => ProcessState::Still { on: *on, has_timers: false },
+            other => other.clone(),
+        };
+        let operation = |below: u8| self.operation.filter(|_| coarseness < below);
+        (
+            state,
+            self.wait.map(|wait| (&wait.call, wait.is_polling)),
+            self.operation.map(|it| (&it.call, it.kind)),
+            operation(1).map(|it| it.peer),
+            operation(2).map(|it| it.communicator),
+            operation(3).map(|it| (it.tag, it.number.filter(|_| it.kind == OperationKind::Collective))),
+            self.wait.filter(|_| coarseness < 4).map(|wait| &wait.place),
+        )
+    }
+}
+
+impl Diagnosis {
+    /// Groups the `members`, each of which says whether it is at fault.
+    pub(super) fn new(kind: DiagnosisKind, members: &[(Member, bool)]) -> Self {
+        let grouped = |coarseness, limit: usize| {
+            let mut groups = HashMap::<_, Vec<_>>::new();
+            for member in members {
+                groups.entry(member.0.key(coarseness)).or_default().push(member);
+                (groups.len() <= limit).then_some(())?;
+            }
+            Some(Vec::from_iter(groups.into_values()))
+        };
+        let few = (0..4).find_map(|coarseness| grouped(coarseness, FEW_GROUPS));
+        let mut groups = few.or_else(|| grouped(4, usize::MAX)).unwrap_or_default();
+        let order = |group: &Vec<&(Member, bool)>| {
+            let first = group.iter().map(|(member, _)| member.process.name).min();
+            (!group[0].0.process.is_waiting(), std::cmp::Reverse(group.len()), first)
+        };
+        groups.sort_by_cached_key(order);
+        if let Some((_, rest)) = groups.split_first_mut() {
+            rest.sort_by_cached_key(|group| !group.iter().any(|(_, is_culprit)| *is_culprit));
+        }
+        let omitted: usize = groups.iter().skip(MAX_GROUPS).map(Vec::len).sum();
+        let culprits = members.iter().filter(|(_, is_culprit)| *is_culprit);
+        let mut culprit_ranks: Vec<_> = culprits.filter_map(|(member, _)| member.process.name.rank).collect();
+        culprit_ranks.sort_unstable();
+        culprit_ranks.dedup();
+        Self {
+            kind,
+            groups: groups.iter().take(MAX_GROUPS).map(|group| WaitGroup::new(group, members)).collect(),
+            omitted_processes: omitted.try_into().unwrap_or(u32::MAX),
+            culprit_ranks,
+        }
+    }
+}
+
+/// The value that all of a group have, if they agree.
+fn common<'a, T: PartialEq>(group: &[&(Member<'a>, bool)], of: impl Fn(&Member<'a>) -> T) -> Option<T> {
+    let first = of(&group.first()?.0);
+    group.iter().all(|(member, _)| of(member) == first).then_some(first)
+}
+
+impl WaitGroup {
+    fn new(group: &[&(Member, bool)], all: &[(Member, bool)]) -> Self {
+        let first = group[0].0;
+        let names = || group.iter().map(|(member, _)| member.process.name);
+        let is_collective = first.operation.is_some_and(|it| it.kind == OperationKind::Collective);
+        let call = first.wait.map(|wait| Arc::clone(&wait.call)).unwrap_or_default();
+        let communicator = common(group, |member| Some(member.operation?.communicator)).flatten();
+        let mut made = Self {
+            ranks: names().filter_map(|name| name.rank).collect(),
+            pids: names().filter(|name| name.rank.is_none()).map(|name| name.pid).collect(),
+            description: String::new(),
+            operation: first.operation.map(|it| Arc::clone(&it.call)).filter(|it| *it != call).unwrap_or_default(),
+            call,
+            communicator: communicator.map(|id| communicator_name(id, &first, all)).unwrap_or_default(),
+            peer: common(group, |member| member.operation?.peer).flatten(),
+            tag: common(group, |member| member.operation?.tag).flatten(),
+            number: common(group, |member| member.operation?.number).flatten().filter(|_| is_collective),
+            place: common(group, |member| member.wait?.place.as_ref()).flatten().cloned(),
+            is_culprit: group.iter().any(|(_, is_culprit)| *is_culprit),
+        };
+        made.ranks.sort_unstable();
+        made.pids.sort_unstable();
+        made.description = made.describe(group);
+        made
+    }
+
+    fn describe(&self, group: &[&(Member, bool)]) -> String {
+        let first = group[0].0;
+        let verb = |one, many| if group.len() == 1 { one } else { many };
+        let (waits, has, is) = (verb("waits", "wait"), verb("has", "have"), verb("is", "are"));
+        let in_call = first.wait.map(|wait| match wait.is_polling {
+            true => format!("{} with {}", verb("polls", "poll"), self.call),
+            false => format!("{waits} in {}", self.call),
+        });
+        let length = || time(group.iter().map(|(member, _)| member.process.state_for).min().unwrap_or_default());
+        match &first.process.state {
+            ProcessState::InMpi => in_call.unwrap_or_else(|| format!("{waits} in MPI")) + &self.operands(group),
+            ProcessState::OnDevice => match in_call {
+                Some(in_call) => format!("{in_call} for a device"),
+                None => format!("{has} device work in flight"),
+            },
+            ProcessState::Working(Activity::Io) => format!("{has} done I/O for {}", length()),
+            ProcessState::Working(_) => format!("{has} computed for {}", length()),
+            ProcessState::Still { on, .. } => {
+                let in_call = in_call.unwrap_or_else(|| format!("{waits} {}", awaited(*on)));
+                format!("{in_call}, which nothing else in {} can end", verb("it", "them"))
+            }
+            ProcessState::Blocked(on) => format!("{waits} {}", awaited(*on)),
+            ProcessState::Stopped => format!("{is} stopped"),
+            ProcessState::Ended(Some(status)) => format!("{has} ended ({status})"),
+            ProcessState::Ended(None) => format!("{has} ended"),
+            ProcessState::Unknown(_) => in_call.unwrap_or_else(|| format!("{is} in an unknown state")),
+        }
+    }
+
+    /// What follows the call's name: " from rank 3, tag 6".
+    fn operands(&self, group: &[&(Member, bool)]) -> String {
+        let Some(operation) = group[0].0.operation else { return String::new() };
+        let mut text = if self.operation.is_empty() { String::new() } else { format!(" for {}", self.operation) };
+        let on = format!(" on {}", self.communicator);
+        if operation.kind == OperationKind::Collective {
+            text.extend(self.number.map(|number| format!(" #{number}")));
+            text.extend((!self.communicator.is_empty()).then_some(on));
+            text.extend(self.peer.map(|root| format!(", root {root}")));
+            return text;
+        }
+        let mut peers: Vec<_> = group.iter().map(|(member, _)| member.operation.and_then(|it| it.peer)).collect();
+        peers.sort_unstable();
+        peers.dedup();
+        let is_receive = matches!(operation.kind, OperationKind::Receive | OperationKind::Probe);
+        text += if is_receive { " from " } else { " to " };
+        text += &match peers.into_iter().collect::<Option<Vec<_>>>() {
+            Some(peers) => names(&peers, &[]),
+            None => "any rank".into(),
+        };
+        text.extend(common(group, |member| member.operation?.tag).map(|tag| match tag {
+            Some(tag) => format!(", tag {tag}"),
+            None => ", any tag".into(),
+        }));
+        text.extend((!["", "MPI_COMM_WORLD"].contains(&&*self.communicator)).then(|| format!(",{on}")));
+        text
+    }
+}
+
+/// Processes in words: "rank 3", "ranks 0-4,6-7" or "process 4711".
+pub fn names(ranks: &[u32], pids: &[u32]) -> String {
+    let parts = [(ranks, "rank", "ranks"), (pids, "process", "processes")].into_iter();
+    let parts = parts.filter(|(numbers, ..)| !numbers.is_empty()).map(|(numbers, one, many)| {
+        format!("{} {}", if numbers.len() == 1 { one } else { many }, ranges(numbers))
+    });
+    parts.collect::<Vec<_>>().join(" and ")
+}
+
+fn communicator_name(id: u64, member: &Member, all: &[(Member, bool)]) -> String {
+    let launch = member.process.mpi.as_ref().map(|mpi| (mpi.launch, mpi.size));
+    let ranks = std::iter::once(member).chain(all.iter().map(|(member, _)| member));
+    let ranks = ranks.filter_map(|member| member.process.mpi.as_ref());
+    let views = ranks.filter(|mpi| Some((mpi.launch, mpi.size)) == launch).flat_map(|mpi| &mpi.communicators);
+    match views.filter(|it| it.id == id).find(|it| !it.name.is_empty() || !it.members.is_empty()) {
+        Some(found) if found.name.is_empty() => {
+            let count: u64 = found.members.iter().map(|run| u64::from(run.count)).sum();
+            let mut first: Vec<_> = found.members.iter().flat_map(|run| RankRun::ranks(run).take(8)).collect();
+            first.sort_unstable();
+            match first[..] {
+                [a, b, c, ..] if count > 8 => format!("a communicator of {count} ranks ({a}, {b}, {c}, …)"),
+                _ => format!("a communicator of {}", names(&first, &[])),
+            }
+        }
+        found => found.map(|found| found.name.to_string()).unwrap_or_default(),
+    }
+}
+
+fn awaited(on: Blocked) -> &'static str {
+    match on {
+        Blocked::Lock => "on a lock",
+        Blocked::OwnPipe => "on a pipe of its own",
+        Blocked::Child => "for a child",
+        Blocked::Timer => "on a timer",
+        Blocked::SharedMemory => "on a lock in shared memory",
+        Blocked::Signal => "for a signal",
+        Blocked::FileLock => "on a file lock",
+        Blocked::Pipe => "on a pipe or a terminal",
+        Blocked::Socket => "on a socket",
+        Blocked::Disk => "on a disk",
+        Blocked::Other => "in the kernel",
+    }
+}

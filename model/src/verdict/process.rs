@@ -1,0 +1,115 @@
+//! What one process does while its job makes no progress.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::mpi_state::{Awaited, MpiState};
+use crate::process_facts::{Blocked, ExitStatus, Place};
+
+/// A process, which goes by its rank if it has one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ProcessName {
+    /// The process's rank, where its launcher gave one.
+    pub rank: Option<u32>,
+    /// The process's ID on its node.
+    pub pid: u32,
+}
+
+impl fmt::Display for ProcessName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.rank {
+            Some(rank) => write!(out, "rank {rank}"),
+            None => write!(out, "process {}", self.pid),
+        }
+    }
+}
+
+/// One process of a job that makes no progress.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProcessEvidence {
+    /// Which process it is.
+    pub name: ProcessName,
+    /// The process uses no runtime, as a launcher or a script beside the ranks. It is listed only while at work.
+    pub is_auxiliary: bool,
+    /// What the process does, with all its threads and children.
+    pub state: ProcessState,
+    /// For how long the process has been seen in that state.
+    pub state_for: Duration,
+    /// For how long the process has been seen to do no work.
+    pub rested_for: Duration,
+    /// The calls in which its threads wait or poll.
+    pub waits: Vec<ThreadWait>,
+    /// What the process has posted, if it is an MPI rank and that is known.
+    pub mpi: Option<Arc<MpiState>>,
+}
+
+/// What a process does.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ProcessState {
+    /// That cannot be told. The reason is the end of a sentence about the process.
+    Unknown(String),
+    /// The process is at work.
+    Working(Activity),
+    /// The process waits or polls in MPI, and no other thread of it can be expected to end that.
+    InMpi,
+    /// The process waits for a device, or has work in flight and does nothing else.
+    OnDevice,
+    /// The process waits for something that the job may not control.
+    Blocked(Blocked),
+    /// Only the process and its children could end its wait, and they all wait.
+    Still {
+        /// What it waits for.
+        on: Blocked,
+        /// Threads that wake on timers, as a logger does, were ignored.
+        has_timers: bool,
+    },
+    /// The process is stopped or frozen.
+    Stopped,
+    /// The process has ended, with this status if that is known.
+    Ended(Option<ExitStatus>),
+}
+
+/// What a process does that may yet end the others' wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Activity {
+    /// The process uses the CPU outside any wait.
+    Computing,
+    /// The process reads or writes.
+    Io,
+    /// The process's device drew high power. Only stored reports have this.
+    Kernel,
+}
+
+/// A call in which a thread waits or polls.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ThreadWait {
+    /// The call's name.
+    pub call: Arc<str>,
+    /// The thread makes the call again and again, and finds nothing.
+    pub is_polling: bool,
+    /// The MPI operations that the call waits for.
+    pub awaited: Awaited,
+    /// Where the program makes the call.
+    pub place: Option<Place>,
+}
+
+impl ProcessEvidence {
+    pub(super) fn is_waiting(&self) -> bool {
+        matches!(self.state, ProcessState::InMpi | ProcessState::OnDevice)
+    }
+
+    pub(super) fn is_working(&self) -> bool {
+        matches!(self.state, ProcessState::Working(_))
+    }
+
+    /// Why the process's state is unknown, if it is.
+    pub(super) fn doubt(&self) -> Option<String> {
+        match &self.state {
+            ProcessState::Unknown(why) => Some(format!("{} {why}", self.name)),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! The verdicts on a job that makes no progress.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::diagnosis::{Diagnosis, DiagnosisKind, Member, WaitGroup, names};
+use super::pause::NAMED;
+use super::process::ProcessState;
+use super::wait_for::WaitFor;
+use super::words::{out_of_sight, percent, time};
+use super::{Evidence, Kind, Thresholds, Verdict};
+
+/// The groups that a reason describes.
+const GROUPS_IN_REASON: usize = 4;
+
+/// A verdict on a job that makes no progress.
+pub(super) struct Stall {
+    pub verdict: Verdict,
+    /// The evidence shows a hang, even if it has not lasted long enough to call the job stalled.
+    pub is_hang: bool,
+    /// Some rank had ended before.
+    pub follows_death: bool,
+    /// No process waits for another or for a device. The job merely sleeps.
+    pub is_asleep: bool,
+}
+
+/// What holds a job up.
+struct Finding {
+    kind: DiagnosisKind,
+    /// Whether each member is at fault.
+    is_culprit: Vec<bool>,
+    /// What to add to the groups' description.
+    remark: Option<String>,
+}
+
+/// `None` while the job makes progress, or its lack of progress says nothing.
+pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stall> {
+    let quiet_for = evidence.pause.quiet_for;
+    if evidence.processes.is_empty() {
+        return without_processes(evidence, thresholds);
+    }
+    if quiet_for < thresholds.diagnose_after() && !evidence.has_ended {
+        return None;
+    }
+    let analysis = WaitFor::of(&evidence.processes);
+    let members = evidence.processes.iter().zip(&analysis.standings);
+    let members: Vec<_> = members.map(|(process, &standing)| Member::new(process, standing)).collect();
+    let has_waiters = members.iter().any(|member| member.process.is_waiting());
+    let Finding { kind, is_culprit, remark } =
+        deadlock(&members, &analysis).or_else(|| blockers(&members, &analysis, has_waiters))?;
+
+    use DiagnosisKind::{BlockerAtWork, BlockerStill, CollectiveMismatch, Deadlock, PeerGone};
+    let is_hang = matches!(kind, Deadlock | CollectiveMismatch | PeerGone | BlockerStill);
+    let due = match kind {
+        BlockerAtWork => thresholds.stall_after,
+        // A job that was interrupted in a deadlock has no use for advice on its efficiency.
+        _ if is_hang => Duration::ZERO,
+        _ => thresholds.diagnose_after(),
+    };
+    if quiet_for < due {
+        return None;
+    }
+    let doubt = is_hang.then(|| doubt(evidence, &members, &analysis)).flatten();
+    let is_stalled = is_hang && doubt.is_none() && quiet_for.min(proven_for(&members)) >= thresholds.stall_after;
+
+    // A process that has ended matters only if others wait for it.
+    let shown = members.iter().copied().zip(is_culprit).filter(|(member, _)| {
+        !matches!(member.process.state, ProcessState::Ended(_)) || member.standing.is_missed
+    });
+    let shown: Vec<_> = shown.collect();
+    let mut culprits: Vec<_> = shown.iter().filter(|it| it.1).map(|(member, _)| member.process.name).collect();
+    culprits.sort_unstable();
+    culprits.truncate(NAMED);
+    culprits.shrink_to_fit();
+    let diagnosis = Diagnosis::new(kind, &shown);
+    let remarks = remark.into_iter().chain(draw(evidence)).chain(doubt.map(|doubt| format!("but {doubt}")));
+    let reason = remarks.fold(reason(quiet_for, &diagnosis, shown.len()), |text, more| format!("{text}; {more}"));
+    let verdict = Verdict::new(if is_stalled { Kind::Stalled } else { Kind::Waiting }, reason, advice(kind));
+    let verdict = Verdict { culprits, diagnosis: Some(diagnosis), ..verdict };
+    let follows_death = members.iter().any(|member| matches!(member.process.state, ProcessState::Ended(_)));
+    Some(Stall { verdict, is_hang, follows_death, is_asleep: !is_hang && members.iter().all(|it| it.wait.is_none()) && !has_waiters })
+}
+
+/// A saved report may say that processes waited, and not for what.
+fn without_processes(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stall> {
+    let pause = &evidence.pause;
+    (pause.stuck_for() >= thresholds.stall_after).then(|| {
+        let (length, count) = (time(pause.quiet_for), pause.waiting.count);
+        let reason = format!("nothing has completed for {length} while {count} processes wait, but nothing says for what");
+        let verdict = Verdict::new(Kind::Waiting, reason, advice(DiagnosisKind::Incomplete));
+        Stall { verdict, is_hang: false, follows_death: false, is_asleep: false }
+    })
+}
+
+fn deadlock(members: &[Member], analysis: &WaitFor) -> Option<Finding> {
+    let mut sizes = HashMap::<_, usize>::new();
+    let is_finalized = |member: &Member| member.process.mpi.as_ref().is_some_and(|mpi| mpi.finalized);
+    let is_dead = |member: &Member| member.standing.is_missed && !is_finalized(member);
+    let is_involved = |member: &Member| member.standing.is_deadlocked || member.standing.is_missed;
+    members.iter().filter(|it| is_involved(it)).for_each(|member| *sizes.entry(member.call()).or_default() += 1);
+    let most = *sizes.values().max()?;
+    let mut largest = sizes.iter().filter(|(_, size)| **size == most).map(|(call, _)| call);
+    let largest = largest.next().filter(|_| largest.next().is_none() && sizes.len() > 1);
+    let any_dead = members.iter().any(is_dead);
+    let is_culprit = members.iter().map(|member| match any_dead {
+        true => is_dead(member),
+        false => is_involved(member) && Some(&member.call()) != largest,
+    });
+    let (kind, remark) = if analysis.has_mismatch {
+        (DiagnosisKind::CollectiveMismatch, "these collectives do not match")
+    } else if members.iter().any(|member| member.standing.is_missed) {
+        (DiagnosisKind::PeerGone, "what they wait for can no longer come")
+    } else {
+        (DiagnosisKind::Deadlock, "this is a deadlock")
+    };
+    Some(Finding { kind, is_culprit: is_culprit.collect(), remark: Some(remark.into()) })
+}
+
+/// The first row that holds for some blocker decides. Where no rank waits in MPI, every process is a blocker.
+fn blockers(members: &[Member], analysis: &WaitFor, has_waiters: bool) -> Option<Finding> {
+    use ProcessState::{Blocked, Ended, InMpi, OnDevice, Still, Stopped, Unknown, Working};
+    let in_mpi = members.iter().any(|member| member.process.state == InMpi);
+    let finding = |kind, holds: &dyn Fn(&Member) -> bool| {
+        let is_blocker = |member: &Member| {
+            !member.process.is_auxiliary && (member.standing.is_blocker || !in_mpi)
+        };
+        let is_culprit: Vec<_> = members.iter().map(|member| is_blocker(member) && holds(member)).collect();
+        is_culprit.contains(&true).then_some(Finding { kind, is_culprit, remark: None })
+    };
+    let blameless = |kind, remark| Finding { kind, is_culprit: vec![false; members.len()], remark: Some(remark) };
+    if let Some(found) = finding(DiagnosisKind::BlockerAtWork, &|member| member.process.is_working()) {
+        return has_waiters.then_some(found);
+    }
+    // A rank whose calls are unknown is in no launch, so the analysis takes it for one that is elsewhere.
+    let doubt = members.iter().filter(|member| member.standing.is_blocker || member.process.mpi.is_none());
+    let doubt = doubt.filter_map(|member| member.process.doubt()).next();
+    let is_in_call = |member: &Member| matches!(member.process.state, Unknown(_)) && member.wait.is_some();
+    if !has_waiters && members.iter().any(|member| member.process.doubt().is_some()) {
+        let is_known = members.iter().any(is_in_call) && !members.iter().any(|it| it.process.is_working());
+        let doubt = members.iter().find_map(|member| member.process.doubt()).filter(|_| is_known)?;
+        return Some(blameless(DiagnosisKind::Incomplete, doubt));
+    }
+    let any_at_work = members.iter().any(|member| matches!(member.process.state, Working(_)));
+    let waits_outside = |member: &Member| match member.process.state {
+        Blocked(_) | Stopped => true,
+        OnDevice => in_mpi,
+        // With nobody waiting for it, a process whose threads wake on timers may be doing its job.
+        Still { has_timers, .. } => !has_waiters && member.wait.is_none() && (has_timers || any_at_work),
+        Unknown(_) | Working(_) | InMpi | Ended(_) => false,
+    };
+    if let Some(found) = finding(DiagnosisKind::BlockerWaits, &waits_outside) {
+        let is_culprit = found.is_culprit.into_iter().map(|is_blocker| is_blocker && has_waiters).collect();
+        return Some(Finding { is_culprit, ..found });
+    }
+    if has_waiters && !in_mpi {
+        return Some(Finding { remark: None, ..blameless(DiagnosisKind::BlockerWaits, String::new()) });
+    }
+    if let Some(missing) = doubt.or_else(|| analysis.missing.clone()) {
+        return Some(blameless(DiagnosisKind::Incomplete, missing));
+    }
+    if analysis.has_match {
+        return Some(blameless(DiagnosisKind::Matched, "both sides are posted, so data may be moving".into()));
+    }
+    finding(DiagnosisKind::BlockerStill, &|member| matches!(member.process.state, Still { .. }))
+}
+
+/// Why a job with a hang in it may still be getting work done.
+fn doubt(evidence: &Evidence, members: &[Member], analysis: &WaitFor) -> Option<String> {
+    let others = || members.iter().filter(|it| !it.standing.is_deadlocked && !it.process.is_auxiliary);
+    let is_busy = |member: &&Member| member.process.is_working() || member.process.state == ProcessState::OnDevice;
+    let waits_on = others().find(|member| member.process.state == ProcessState::InMpi);
+    (others().find(is_busy).map(|member| format!("{} is at work", member.process.name)))
+        .or_else(|| others().find_map(|member| member.process.doubt()))
+        .or_else(|| analysis.missing.clone().filter(|_| waits_on.is_some()))
+        .or_else(|| {
+            let mover = waits_on.filter(|_| analysis.has_match)?;
+            Some(format!("{} may be moving data", mover.process.name))
+        })
+        .or_else(|| evidence.reach.may_lack_ranks().then(|| out_of_sight(&evidence.reach)))
+        .or_else(|| analysis.unseen.clone())
+}
+
+/// For how long every process has been seen as it is now, or at least at rest if no rank depends on it.
+fn proven_for(members: &[Member]) -> Duration {
+    let each = members.iter().filter(|member| !member.process.is_auxiliary).map(|Member { process, .. }| {
+        match process.state {
+            ProcessState::Ended(_) => Duration::MAX,
+            ProcessState::InMpi | ProcessState::Still { .. } => process.state_for,
+            _ => process.rested_for,
+        }
+    });
+    each.min().unwrap_or_default()
+}
+
+fn reason(quiet_for: Duration, diagnosis: &Diagnosis, processes: usize) -> String {
+    let shown = &diagnosis.groups[..diagnosis.groups.len().min(GROUPS_IN_REASON)];
+    let clause = |group: &WaitGroup| {
+        let place = group.place.as_ref().map(|place| format!(" ({})", place.short())).unwrap_or_default();
+        format!("{} {}{place}", names(&group.ranks, &group.pids), group.description)
+    };
+    let rest = processes - shown.iter().map(|group| group.ranks.len() + group.pids.len()).sum::<usize>();
+    let clauses = shown.iter().map(clause).chain((rest > 0).then(|| format!("the diagnosis has {rest} more")));
+    format!("nothing has completed for {}: {}", time(quiet_for), clauses.collect::<Vec<_>>().join("; "))
+}
+
+fn draw(evidence: &Evidence) -> Option<String> {
+    let draw = evidence.pause.draw?;
+    let busy = draw.utilization.map(|share| format!("{} busy ", percent(share))).unwrap_or_default();
+    Some(format!("the device is {busy}at {:.0} W of {:.0} W", draw.watts, draw.limit_watts))
+}
+
+fn advice(kind: DiagnosisKind) -> &'static str {
+    match kind {
+        DiagnosisKind::Deadlock => "end the job, and see why the ranks at fault took another path, peer or tag",
+        DiagnosisKind::CollectiveMismatch => {
+            "end the job, and make all ranks call a communicator's collectives in the same order"
+        }
+        DiagnosisKind::PeerGone => "end the job, and see why that rank left early",
+        DiagnosisKind::BlockerStill => "take a stack trace of the processes at fault, then end the job",
+        DiagnosisKind::BlockerAtWork => "let it run; if no step should take this long, see what it is working on",
+        DiagnosisKind::BlockerWaits => "let it run if that wait is expected; otherwise see what should end it",
+        DiagnosisKind::Matched => "let it run; if no transfer should take this long, check the network",
+        DiagnosisKind::Incomplete => "look at the job before ending it: it may be stalled, or at work unseen",
+    }
+}
