@@ -72,6 +72,8 @@ codes! {
         StartupLock = 11,
         /// Waiting for an OpenMP lock, or to enter a `critical`, `ordered` or `atomic` section.
         OpenMpLock = 12,
+        /// Compiling, linking or loading kernels.
+        GpuCompile = 13,
     }
 
     /// How a thread slot counts.

@@ -24,12 +24,14 @@ impl Family {
     /// The family of a state. The useful state has none.
     #[inline]
     pub const fn of(state: State) -> Option<Self> {
-        use State::{GpuCopy, GpuLaunch, GpuMemory, GpuOther, GpuSync, StartupLock};
+        use State::{GpuCompile, GpuCopy, GpuLaunch, GpuMemory, GpuOther, GpuSync, StartupLock};
         Some(match state {
             State::Useful => return None,
             State::MpiSetup => Self::MpiSetup,
             State::Mpi => Self::Mpi,
-            GpuLaunch | GpuCopy | GpuSync | GpuMemory | GpuOther | StartupLock => Self::GpuRuntime,
+            GpuLaunch | GpuCopy | GpuSync | GpuMemory | GpuCompile | GpuOther | StartupLock => {
+                Self::GpuRuntime
+            }
             State::OpenMpSerialIdle => Self::SerialIdle,
             State::OpenMpBarrier | State::OpenMpLock => Self::Barrier,
             State::OpenMpScheduling => Self::Scheduling,
@@ -94,7 +96,7 @@ impl ThreadTotals {
     /// `totals`, but for the state of an open call, whose total is given.
     #[inline(always)]
     fn of(totals: &Totals, open: Option<(State, u64)>) -> Self {
-        use State::{GpuCopy, GpuLaunch, GpuMemory, GpuOther, GpuSync};
+        use State::{GpuCompile, GpuCopy, GpuLaunch, GpuMemory, GpuOther, GpuSync};
         let mut own = Self { mpi_calls: totals.calls[State::Mpi as usize].peek(), ..Self::default() };
         own.is_worker = totals.calls[State::OpenMpSerialIdle as usize].peek() > 0;
         for &state in State::ALL {
@@ -105,7 +107,7 @@ impl ThreadTotals {
             };
             own.ticks[family as usize] = own.ticks[family as usize].wrapping_add(ticks);
         }
-        for state in [GpuLaunch, GpuCopy, GpuSync, GpuMemory, GpuOther] {
+        for state in [GpuLaunch, GpuCopy, GpuSync, GpuMemory, GpuCompile, GpuOther] {
             own.gpu_runtime_calls = own.gpu_runtime_calls.wrapping_add(totals.calls[state as usize].peek());
         }
         own

@@ -16,6 +16,9 @@ additive! {
         mpi: Duration,
         /// In calls of a GPU runtime.
         gpu_runtime: Duration,
+        /// The part of `gpu_runtime` in calls that compile, link or load kernels. Regions do not have it.
+        #[serde(default)]
+        gpu_compile: Duration,
         /// Workers idle outside parallel regions, less `workers_waiting`.
         openmp_serial_idle: Duration,
         /// Waiting for other OpenMP threads, at barriers and locks.
@@ -71,6 +74,8 @@ pub struct ThreadTotals {
     pub mpi: Duration,
     /// In calls of a GPU runtime.
     pub gpu_runtime: Duration,
+    /// The part of `gpu_runtime` in calls that compile, link or load kernels.
+    pub gpu_compile: Duration,
     /// Idle outside parallel regions.
     pub serial_idle: Duration,
     /// Waiting for other OpenMP threads, at barriers and locks.
@@ -89,6 +94,7 @@ impl ThreadTotals {
             worker: false,
             mpi: self.mpi.max(other.mpi),
             gpu_runtime: self.gpu_runtime.max(other.gpu_runtime),
+            gpu_compile: self.gpu_compile.max(other.gpu_compile),
             serial_idle: self.serial_idle.max(other.serial_idle),
             barrier: self.barrier.max(other.barrier),
             scheduling: self.scheduling.max(other.scheduling),
@@ -101,9 +107,11 @@ impl ThreadTotals {
     fn lane(&self, span: Duration, main_in_mpi: Duration) -> HostSums {
         let mut left = span;
         let workers_waiting = self.serial_idle.min(main_in_mpi);
+        let (mpi, gpu_runtime) = (take(&mut left, self.mpi), take(&mut left, self.gpu_runtime));
         HostSums {
-            mpi: take(&mut left, self.mpi),
-            gpu_runtime: take(&mut left, self.gpu_runtime),
+            mpi,
+            gpu_runtime,
+            gpu_compile: self.gpu_compile.min(gpu_runtime),
             workers_waiting: take(&mut left, workers_waiting),
             openmp_serial_idle: take(&mut left, self.serial_idle - workers_waiting),
             openmp_imbalance: take(&mut left, self.barrier),

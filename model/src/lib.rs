@@ -10,6 +10,7 @@ mod additive;
 mod device;
 mod device_id;
 mod efficiency;
+mod exit_status;
 mod host;
 mod host_states;
 mod interval;

@@ -5,11 +5,12 @@ use gputally_abi::codes::State;
 use crate::text::contains;
 
 /// The first row with a part of the name decides.
-const RULES: [(State, &str); 6] = [
+const RULES: [(State, &str); 7] = [
     (State::GpuLaunch, "GraphLaunch"),
     // Building a graph and describing things move nothing, whatever they name.
     (State::GpuOther, "Graph Attribute GetInfo GetFlags SetFlags Properties"),
     (State::GpuLaunch, "Launch"),
+    (State::GpuCompile, "ModuleLoad LibraryLoad LinkCreate LinkAdd LinkComplete FuncLoad"),
     (State::GpuSync, "Synchronize StreamQuery EventQuery"),
     (State::GpuCopy, "Memcpy Memset Prefetch"),
     (
@@ -31,6 +32,7 @@ mod tests {
     fn calls_are_classed_by_what_they_do() {
         let classes = [
             (State::GpuLaunch, "cudaLaunchKernelExC cuGraphLaunch hipModuleLaunchKernel"),
+            (State::GpuCompile, "cuModuleLoadDataEx cuLibraryLoadData cuLinkAddData_v2 hipModuleLoad"),
             (State::GpuSync, "cudaDeviceSynchronize cuEventQuery hipStreamSynchronize"),
             (State::GpuCopy, "cudaMemcpyPeerAsync cuMemsetD8 cudaMemPrefetchAsync hipMemcpy"),
             (
@@ -39,7 +41,7 @@ mod tests {
             ),
             (
                 State::GpuOther,
-                "cudaGraphAddMemcpyNode cudaMemGetInfo cudaStreamWaitEvent cuInit cuNotYetInvented",
+                "cudaGraphAddMemcpyNode cudaMemGetInfo cudaStreamWaitEvent cuInit cuModuleGetLoadingMode cuNotYetInvented",
             ),
         ];
         for (expected, names) in classes {

@@ -47,6 +47,7 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
         start_time: jobs().filter_map(|job| job.start_time).min_by_key(order),
         end_time: jobs().filter_map(|job| job.end_time).max_by_key(order).filter(|_| !running),
         elapsed_seconds: figures.elapsed,
+        suspended_seconds: jobs().map(|job| job.suspended_seconds).fold(0.0, f64::max),
         window_seconds: first.window_seconds,
         host: figures.host,
         mpi: figures.mpi,

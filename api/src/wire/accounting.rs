@@ -15,6 +15,7 @@ pub fn host(host: &HostSums) -> pb::HostTime {
         mpi_seconds: host.mpi.as_secs_f64(),
         openmp_seconds: host.openmp().as_secs_f64(),
         gpu_runtime_seconds: is_certain.then_some(host.gpu_runtime.as_secs_f64()),
+        gpu_compile_seconds: (!host.gpu_compile.is_zero()).then_some(host.gpu_compile.as_secs_f64()),
         mpi_calls: host.mpi_calls,
         gpu_runtime_calls: is_certain.then_some(host.gpu_runtime_calls),
         openmp: host.has_openmp().then_some(pb::OpenmpTime {
@@ -40,6 +41,7 @@ pub fn decode_host(host: &pb::HostTime) -> HostSums {
         mpi_seconds,
         openmp_seconds: _,
         gpu_runtime_seconds,
+        gpu_compile_seconds,
         mpi_calls,
         gpu_runtime_calls,
         openmp,
@@ -58,6 +60,7 @@ pub fn decode_host(host: &pb::HostTime) -> HostSums {
         useful: decode_seconds(useful_seconds.unwrap_or(max_useful_seconds)),
         mpi: decode_seconds(mpi_seconds),
         gpu_runtime: decode_seconds(gpu_runtime_seconds.unwrap_or(min_gpu_runtime_seconds)),
+        gpu_compile: gpu_compile_seconds.map(decode_seconds).unwrap_or_default(),
         openmp_serial_idle: decode_seconds(serial_idle_seconds),
         openmp_imbalance: decode_seconds(imbalance_seconds),
         openmp_scheduling: decode_seconds(scheduling_seconds),

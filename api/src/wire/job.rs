@@ -65,6 +65,7 @@ pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
         start_time: Some(timestamp(job.started)),
         end_time: job.ended.map(timestamp),
         elapsed_seconds: elapsed.as_secs_f64(),
+        suspended_seconds: job.suspended.as_secs_f64(),
         window_seconds: window.map(|window| window.as_secs_f64()),
         host: (measured && (window.is_none() || !sums.elapsed.is_zero()))
             .then(|| accounting::host(&sums.host)),

@@ -2,6 +2,7 @@
 
 use gputally_abi::codes::{Level, Role, Runtime, State, Status};
 use gputally_model::MpiSums;
+use gputally_model::process_facts::ExitStatus;
 use gputally_model::report::{
     Adapter, IdentityEvidence, Job, Process, ProcessDevice, ProcessEnd, Thread, ThreadActivity,
 };
@@ -50,6 +51,8 @@ pub(super) fn without_threads(job: &Job, process: &Process) -> pb::Process {
         level: level.map(Into::into),
         start_time: Some(timestamp(process.started)),
         end_time: process.ended.map(|(time, _)| timestamp(time)),
+        exit: process.exit.map(exit_status),
+        last_call: process.last_call.as_deref().map(str::to_owned),
         elapsed_seconds: process.host.map(|_| process.elapsed.as_secs_f64()),
         host: process.host.as_ref().map(accounting::host),
         mpi: accounting::mpi(&mpi),
@@ -60,6 +63,15 @@ pub(super) fn without_threads(job: &Job, process: &Process) -> pb::Process {
         step: process.step.name.as_deref().map(str::to_owned),
         task: process.step.task,
         unmapped_reason: process.unmapped_reason.as_deref().map(str::to_owned),
+    }
+}
+
+fn exit_status(status: ExitStatus) -> pb::ExitStatus {
+    let blank = pb::ExitStatus { description: status.to_string(), ..Default::default() };
+    match status {
+        ExitStatus::Code(code) => pb::ExitStatus { code: Some(code), ..blank },
+        ExitStatus::Signal(signal) => pb::ExitStatus { signal: Some(signal), ..blank },
+        ExitStatus::Aborted(code) => pb::ExitStatus { abort_code: Some(code), ..blank },
     }
 }
 
@@ -126,6 +138,7 @@ fn thread_state(state: State) -> pb::ThreadState {
         State::GpuCopy => pb::ThreadState::GpuCopy,
         State::GpuSync => pb::ThreadState::GpuSync,
         State::GpuMemory => pb::ThreadState::GpuMemory,
+        State::GpuCompile => pb::ThreadState::GpuCompile,
         State::GpuOther => pb::ThreadState::GpuOther,
         State::OpenMpSerialIdle => pb::ThreadState::OpenmpSerialIdle,
         State::OpenMpBarrier => pb::ThreadState::OpenmpBarrier,

@@ -1,13 +1,16 @@
 //! Counts and times over all threads. Nodes merge through [`Totals::merge`].
 
+use std::time::Duration;
+
 use gputally_abi::codes::State;
+use gputally_model::process_facts::CpuUse;
 use gputally_model::report::{Dropped, Drops, StateCalls, StateTimes, Totals};
 use gputally_proto::v1 as pb;
 
 use super::scalar::decode_seconds;
 
-pub(super) const GPU_STATES: [State; 5] =
-    [State::GpuLaunch, State::GpuCopy, State::GpuSync, State::GpuMemory, State::GpuOther];
+pub(super) const GPU_STATES: [State; 6] =
+    [State::GpuLaunch, State::GpuCopy, State::GpuSync, State::GpuMemory, State::GpuOther, State::GpuCompile];
 
 /// A job's or a process's totals.
 pub fn totals(totals: &Totals) -> pb::Totals {
@@ -17,6 +20,7 @@ pub fn totals(totals: &Totals) -> pb::Totals {
     };
     let entered = |state| total(state) != pb::CallTotal::default();
     let gpu = |state| GPU_STATES.into_iter().any(entered).then(|| total(state));
+    let sampled = |time: Duration| (!totals.cpu.covered.is_zero()).then_some(time.as_secs_f64());
     let mut dropped = pb::Drops::default();
     drop_fields(&mut dropped).for_each(|(kind, count)| *count = totals.drops.get(kind));
     pb::Totals {
@@ -26,6 +30,7 @@ pub fn totals(totals: &Totals) -> pb::Totals {
         gpu_sync: gpu(State::GpuSync),
         gpu_memory: gpu(State::GpuMemory),
         gpu_other: gpu(State::GpuOther),
+        gpu_compile: entered(State::GpuCompile).then(|| total(State::GpuCompile)),
         startup_lock: entered(State::StartupLock).then(|| total(State::StartupLock)),
         startup_seconds: totals.startup.map(|time| time.as_secs_f64()),
         shutdown_seconds: totals.shutdown.map(|time| time.as_secs_f64()),
@@ -33,6 +38,9 @@ pub fn totals(totals: &Totals) -> pb::Totals {
         peak_pinned_bytes: totals.peak_pinned_bytes,
         mpi_device_buffer_calls: totals.mpi_device_buffer_calls,
         dropped: Some(dropped),
+        cpu_covered_seconds: sampled(totals.cpu.covered),
+        cpu_seconds: sampled(totals.cpu.running),
+        run_queue_seconds: sampled(totals.cpu.queued),
     }
 }
 
@@ -45,6 +53,7 @@ pub fn decode_totals(totals: pb::Totals) -> Totals {
         gpu_sync,
         gpu_memory,
         gpu_other,
+        gpu_compile,
         startup_lock,
         startup_seconds,
         shutdown_seconds,
@@ -52,9 +61,15 @@ pub fn decode_totals(totals: pb::Totals) -> Totals {
         peak_pinned_bytes,
         mpi_device_buffer_calls,
         dropped,
+        cpu_covered_seconds,
+        cpu_seconds,
+        run_queue_seconds,
     } = totals;
+    let [covered, running, queued] = [cpu_covered_seconds, cpu_seconds, run_queue_seconds]
+        .map(|time| time.map(decode_seconds).unwrap_or_default());
     let (mut time, mut calls, mut drops) = (StateTimes::default(), StateCalls::default(), Drops::default());
-    let gpu = GPU_STATES.into_iter().zip([gpu_launch, gpu_copy, gpu_sync, gpu_memory, gpu_other]);
+    let gpu =
+        GPU_STATES.into_iter().zip([gpu_launch, gpu_copy, gpu_sync, gpu_memory, gpu_other, gpu_compile]);
     for (state, total) in gpu.chain([(State::Mpi, mpi), (State::StartupLock, startup_lock)]) {
         let pb::CallTotal { seconds, calls: count } = total.unwrap_or_default();
         (time.0[state as usize], calls.0[state as usize]) = (decode_seconds(seconds), count);
@@ -71,6 +86,7 @@ pub fn decode_totals(totals: pb::Totals) -> Totals {
         peak_pinned_bytes,
         mpi_device_buffer_calls,
         drops,
+        cpu: CpuUse { covered, running, queued },
     }
 }
 

@@ -43,6 +43,7 @@ fn host_sums_come_back_with_their_uncertain_time() {
             useful: nanos(1),
             mpi: nanos(2),
             gpu_runtime: nanos(3),
+            gpu_compile: nanos(2),
             openmp_serial_idle: nanos(4),
             openmp_imbalance: nanos(5),
             openmp_scheduling: nanos(6),

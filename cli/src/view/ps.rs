@@ -102,6 +102,7 @@ fn activity(thread: &Thread) -> &str {
         | ThreadState::GpuSync
         | ThreadState::GpuMemory
         | ThreadState::GpuOther => "GPU runtime",
+        ThreadState::GpuCompile => "GPU compile",
         ThreadState::OpenmpSerialIdle
         | ThreadState::OpenmpBarrier
         | ThreadState::OpenmpLock

@@ -32,6 +32,9 @@ pub(super) struct Job {
     last_end: Option<SystemTime>,
     /// The job runs even without processes, as the job of `run` does until its command ends.
     pub held_open: bool,
+    /// Under `gputally run`: whether `run` itself got a terminating signal, so that the job was cancelled.
+    #[serde(skip)]
+    pub was_signalled: Option<bool>,
     pub running: BTreeMap<ProcessNumber, Process>,
     pub usage: Usage,
     #[serde(rename = "tenure")]
@@ -69,6 +72,7 @@ impl Job {
             started,
             last_end: None,
             held_open: false,
+            was_signalled: None,
             running: BTreeMap::new(),
             usage: Usage::default(),
             lifecycle: Lifecycle::default(),
@@ -281,6 +285,9 @@ impl Job {
             local_ranks,
             total_ranks,
             nodes,
+            is_suspended: false,
+            suspended: Duration::ZERO,
+            was_signalled: self.was_signalled,
         };
         let (running, listed, usage, lifecycle) = (&self.running, &self.listed, &self.usage, &self.lifecycle);
         self.judge.update(&Subject { view, running, listed, usage, lifecycle }, poll);
@@ -294,6 +301,7 @@ impl Job {
             started: self.started,
             ended,
             elapsed,
+            suspended: Duration::ZERO,
             timeline,
             totals,
             devices: self.usage.devices.iter().map(UsedDevice::view).collect(),

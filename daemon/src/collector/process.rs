@@ -315,6 +315,8 @@ impl Process {
             level: None,
             started: self.started_wall,
             ended: None,
+            exit: None,
+            last_call: None,
             elapsed: std::time::Duration::ZERO,
             host: None,
             timeline_key: None,

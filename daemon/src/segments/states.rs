@@ -44,13 +44,14 @@ impl SlotTotals {
     }
 
     fn thread(&self, role: Role) -> ThreadTotals {
-        use State::{GpuCopy, GpuLaunch, GpuMemory, GpuOther, GpuSync};
+        use State::{GpuCompile, GpuCopy, GpuLaunch, GpuMemory, GpuOther, GpuSync};
         let time = |state: State| Duration::from_nanos(self.nanos[state as usize]);
-        let gpu = [GpuLaunch, GpuCopy, GpuSync, GpuMemory, GpuOther];
+        let gpu = [GpuLaunch, GpuCopy, GpuSync, GpuMemory, GpuCompile, GpuOther];
         ThreadTotals {
             worker: role == Role::Worker,
             mpi: time(State::Mpi),
             gpu_runtime: gpu.map(time).into_iter().fold(time(State::StartupLock), Additive::plus),
+            gpu_compile: time(State::GpuCompile),
             serial_idle: time(State::OpenMpSerialIdle),
             barrier: time(State::OpenMpBarrier).plus(time(State::OpenMpLock)),
             scheduling: time(State::OpenMpScheduling),

@@ -54,8 +54,11 @@ pub struct Job {
     pub started: SystemTime,
     /// When the job ended. `None` while it runs.
     pub ended: Option<SystemTime>,
-    /// The measured span, or from `started` on where nothing was measured.
+    /// The measured span, or from `started` on where nothing was measured, less `suspended`.
     pub elapsed: Duration,
+    /// The time for which the job was stopped or frozen, which is in no other figure.
+    #[serde(default)]
+    pub suspended: Duration,
     /// The sums over the whole span. Its `devices` match this job's, one for one.
     pub sums: Sums,
     /// Gives the sums of windows, whose `devices` match this job's too.

@@ -7,6 +7,7 @@ use gputally_abi::codes::{Level, Role, Runtime, State, Status};
 use serde::{Deserialize, Serialize};
 
 use super::{DeviceIdentity, StateTimes, Step, Totals};
+use crate::process_facts::ExitStatus;
 use crate::{DeviceCounts, HostSums, Nanos, ProcessNumber, RankSums, RegionTime};
 
 /// A process, from its first runtime call until it exits or calls `exec`.
@@ -28,6 +29,12 @@ pub struct Process {
     pub started: SystemTime,
     /// When and how the process ended. `None` while it runs.
     pub ended: Option<(SystemTime, ProcessEnd)>,
+    /// The process's exit status. `None` while it runs, and where that is unknown.
+    #[serde(default)]
+    pub exit: Option<ExitStatus>,
+    /// The runtime call that the process is in, or was last seen in.
+    #[serde(default)]
+    pub last_call: Option<Arc<str>>,
     /// The process's measured span. Zero while it has none.
     pub elapsed: Duration,
     /// The time of the process's lanes. `None` while it has no span: without a segment, or inside `MPI_Init`.

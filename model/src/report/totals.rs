@@ -6,6 +6,7 @@ use gputally_abi::codes::State;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::Additive;
+use crate::process_facts::CpuUse;
 
 /// Sums over processes and all their threads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +27,9 @@ pub struct Totals {
     pub mpi_device_buffer_calls: Option<u64>,
     /// What went unmeasured.
     pub drops: Drops,
+    /// CPU time and run-queue wait within the span, as far as it was sampled.
+    #[serde(default)]
+    pub cpu: CpuUse,
 }
 
 /// Time by [`State`]. Useful time is not among them: it is what they leave.
@@ -129,6 +133,7 @@ impl Totals {
             peak_pinned_bytes: self.peak_pinned_bytes.max(other.peak_pinned_bytes),
             mpi_device_buffer_calls: self.mpi_device_buffer_calls.plus(other.mpi_device_buffer_calls),
             drops: Drops(add(self.drops.0, other.drops.0)),
+            cpu: self.cpu.plus(other.cpu),
         }
     }
 

@@ -107,9 +107,9 @@ calls! {
     27 clCreateProgramWithBinary(a b c d e f g) GpuOther;
     97 clCreateProgramWithBuiltInKernels(a b c d e) GpuOther;
     138 clCreateProgramWithIL(a b c d) GpuOther;
-    30 clBuildProgram(a b c d e f) GpuOther;
-    98 clCompileProgram(a b c d e f g h i) GpuOther;
-    99 clLinkProgram(a b c d e f g h i) GpuOther;
+    30 clBuildProgram(a b c d e f) GpuCompile;
+    98 clCompileProgram(a b c d e f g h i) GpuCompile;
+    99 clLinkProgram(a b c d e f g h i) GpuCompile;
     32 clGetProgramInfo(a b c d e) GpuOther;
     29 clReleaseProgram(a) GpuOther;
     100 clUnloadPlatformCompiler(a) GpuOther;

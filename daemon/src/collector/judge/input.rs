@@ -33,6 +33,12 @@ pub(crate) struct Figures<'a> {
     pub local_ranks: u32,
     pub total_ranks: Option<u32>,
     pub nodes: Option<u32>,
+    /// All of the job's processes are stopped or frozen.
+    pub is_suspended: bool,
+    /// The time for which the job has been suspended so far.
+    pub suspended: Duration,
+    /// Under `gputally run`: whether `run` itself got a terminating signal, so that the job was cancelled.
+    pub was_signalled: Option<bool>,
 }
 
 /// A job as it is in one round.
