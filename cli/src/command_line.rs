@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use gputally_daemon::devices;
+use gputally_daemon::POLLER_COMMAND;
 
 use crate::arguments::{Daemon, Run};
 use crate::query::Query;
@@ -47,7 +47,7 @@ pub enum Command {
     DoctorProbe(crate::doctor::Probe),
     #[command(hide = true)]
     PackageFiles { directory: PathBuf },
-    #[command(name = devices::POLLER_COMMAND, hide = true)]
+    #[command(name = POLLER_COMMAND, hide = true)]
     PollDevices,
     #[command(name = crate::run::SIGNAL_HELPER, hide = true)]
     SignalHelper,

@@ -52,7 +52,7 @@ fn main() -> ExitCode {
         Command::Slurm(hook) => slurm::start(hook, runtime_dir),
         Command::Scheduling(command) => scheduling::start(command, &node_dir()),
         Command::PackageFiles { directory } => package_files::write(&directory),
-        Command::PollDevices => return gputally_daemon::devices::poller_main(),
+        Command::PollDevices => return gputally_daemon::poller_main(),
         Command::SignalHelper => run::signal_helper().map_err(Into::into),
     };
     status(outcome.map(|()| ExitCode::SUCCESS))

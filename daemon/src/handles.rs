@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use tokio::sync::watch;
 
 use crate::commands::CommandTx;
-use crate::devices::Control;
+use crate::devices::Drivers;
 use crate::history::History;
 use crate::snapshot::Snapshot;
 
@@ -17,7 +17,7 @@ pub struct Handles {
     /// Holds ended jobs and earlier events, unless none are kept.
     pub(crate) history: Option<History>,
     pub(crate) commands: CommandTx,
-    pub(crate) drivers: Control,
+    pub(crate) drivers: Arc<Drivers>,
     pub(crate) refusals: Arc<ApiRefusals>,
     /// Closes when the collector stops. Waiting for that on the snapshots would wake a thread for each.
     pub(crate) alive: watch::Receiver<()>,

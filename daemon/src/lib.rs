@@ -7,7 +7,7 @@
 mod collector;
 mod commands;
 mod config;
-pub mod devices;
+mod devices;
 mod handles;
 mod history;
 mod jobs;
@@ -16,7 +16,7 @@ mod runtime_dir;
 mod segments;
 pub mod server;
 pub mod settings;
-pub mod snapshot;
+mod snapshot;
 pub mod spool;
 
 use std::os::unix::net::UnixListener;
@@ -27,6 +27,7 @@ use tokio::sync::watch;
 
 use crate::commands::Command;
 pub use crate::config::{Config, Mode};
+pub use crate::devices::{POLLER_COMMAND, poller_main};
 pub use crate::handles::Handles;
 pub use crate::jobs::run_tag;
 use crate::runtime_dir::RuntimeDir;
@@ -50,7 +51,7 @@ impl Daemon {
             Mode::Private => directory.listen_for_command(),
         }?;
         let spool =
-            (config.mode == Mode::Service).then(|| spool::folder(&config.settings, &config.runtime_dir));
+            (config.mode == Mode::Service).then(|| spool::location(&config.settings, &config.runtime_dir));
         let collector =
             collector::CollectorThread::start(listeners, config).map_err(StartError::Collector)?;
         if let Some(directory) = spool {

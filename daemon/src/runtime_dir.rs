@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use gputally_abi::layout::STARTUP_LOCK;
 use gputally_abi::sockets::{USER_QUEUES, USER_QUEUES_SUFFIX};
@@ -13,6 +13,7 @@ use rustix::fs::{FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use crate::os::lock;
 use crate::segments::{BACKLOG, Listeners};
 
 /// The name of the gRPC socket in the runtime directory.
@@ -117,7 +118,7 @@ impl RuntimeDir {
                 Errno::ADDRINUSE => io::Error::other("a file that is no socket is in the way; move it"),
                 cause => cause.into(),
             })?;
-            self.sockets.lock().unwrap_or_else(PoisonError::into_inner).push(path.clone());
+            lock(&self.sockets).push(path.clone());
             fs::set_permissions(&path, Permissions::from_mode(0o666))?;
             rustix::net::listen(&socket, BACKLOG.into())?;
             Ok(socket.into())
@@ -128,7 +129,7 @@ impl RuntimeDir {
 
 impl Drop for RuntimeDir {
     fn drop(&mut self) {
-        for path in self.sockets.get_mut().unwrap_or_else(PoisonError::into_inner).drain(..) {
+        for path in lock(&self.sockets).drain(..) {
             if fs::symlink_metadata(&path).is_ok_and(|found| found.file_type().is_socket()) {
                 let _ = fs::remove_file(path);
             }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use gputally_model::DeviceId;
-use gputally_model::report::{Event, Job, JobId, PciAddress, Process, Thread, ThreadActivity, Vendor};
+use gputally_model::report::{DeviceIdentity, Event, Job, JobId, Process, Thread, ThreadActivity};
 
 use crate::devices::Inventory;
 use crate::jobs::Registration;
@@ -86,23 +86,16 @@ pub type ThreadStates = HashMap<u32, Vec<ThreadActivity>>;
 /// What does not change while the daemon runs.
 #[derive(Clone, Debug)]
 pub struct Node {
-    /// The host's name.
     pub hostname: String,
     /// When the daemon started.
     pub started: SystemTime,
 }
 
-/// A device of the node. [`Inventory::card`] has its readings, unless only a runtime knows it.
-#[derive(Clone, Debug)]
+/// A device of the node. [`Inventory::gpu`] has its readings, unless only a runtime knows it.
+#[derive(Clone, Debug, derive_more::Deref)]
 pub struct Device {
-    /// The node-unique ID.
-    pub id: DeviceId,
-    /// The product's name.
-    pub name: String,
-    /// The maker, if there is a back end for it.
-    pub vendor: Option<Vendor>,
-    /// The PCI address.
-    pub pci: Option<PciAddress>,
+    #[deref]
+    pub identity: Arc<DeviceIdentity>,
     /// The part of the device's energy that went to no job, if there is a reading of it.
     pub unattributed_joules: Option<f64>,
     /// The jobs with a running process that uses the device, as indices into [`Snapshot::jobs`].

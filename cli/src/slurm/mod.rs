@@ -125,7 +125,7 @@ impl HookContext {
                 self.spawn_flush(spool, &spool.note_end()?)?.wait()?;
                 Ok(())
             }),
-            Hook::Protect if spool::folder(&self.settings, &self.runtime_dir).exists() => {
+            Hook::Protect if spool::location(&self.settings, &self.runtime_dir).exists() => {
                 self.spool().map(drop)
             }
             Hook::Protect => Ok(()),
@@ -139,7 +139,7 @@ impl HookContext {
 
     fn spool(&self) -> Result<Spool> {
         ensure!(rustix::process::geteuid().is_root(), "only root can write Slurm's spool");
-        Spool::open(spool::folder(&self.settings, &self.runtime_dir))
+        Spool::open(spool::location(&self.settings, &self.runtime_dir))
     }
 
     /// Slurm discards a hook's output, so a failure goes into the spool's log too.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::context::PollContext;
 use super::usage::Usage;
-use crate::devices::Card;
+use crate::devices::Gpu;
 use crate::jobs::{GpuList, JobStatus, ResolvedGpus, permitted_gpus};
 use crate::os::{Pid, Stat};
 
@@ -69,19 +69,19 @@ impl AllocationTracker {
         let since = Interval { start: self.looked.replace(now).unwrap_or(now), end: now };
         let devices = usage.devices.iter_mut().enumerate().filter(|(_, device)| device.allocated.is_some());
         for (index, device) in devices {
-            let (index, card) = (DeviceIndex(index), poll.inventory.card(&device.device.id));
+            let (index, gpu) = (DeviceIndex(index), poll.inventory.gpu(&device.device.id));
             usage.ledger.set_unused(index, !device.used);
             if !is_held || device.now.in_use {
                 continue;
             }
-            let card = card.filter(|_| since.length() <= MAX_POLL_GAP);
+            let gpu = gpu.filter(|_| since.length() <= MAX_POLL_GAP);
             if let Some(&share) =
-                card.and_then(|card| card.utilization.fresh()).filter(|it| (0.0..=1.0).contains(*it))
+                gpu.and_then(|gpu| gpu.readings.utilization.fresh()).filter(|it| (0.0..=1.0).contains(*it))
             {
                 let time = since.length();
                 usage.ledger.sample(index, Samples { time, busy: time.mul_f64(share), ..Samples::default() });
             }
-            if !device.used && !card.is_some_and(shows_its_users) {
+            if !device.used && !gpu.is_some_and(shows_its_users) {
                 device.unwatched += since.length();
                 usage.ledger.record(index, Work::Unknown, since);
             }
@@ -92,13 +92,13 @@ impl AllocationTracker {
         let (inventory, settings) = (poll.inventory, &poll.settings.jobs);
         let used: Vec<_> = usage.devices.iter().filter(|it| it.used).map(|it| it.device.id.clone()).collect();
         let permitted = permitted_gpus(inventory, &self.device_files);
-        let ids = |cards: &[&Card]| cards.iter().map(|card| card.id.clone()).collect::<Vec<DeviceId>>();
+        let ids = |gpus: &[&Gpu]| gpus.iter().map(|gpu| gpu.id.clone()).collect::<Vec<DeviceId>>();
         // A job can lie about the devices that it uses, so they play no part in `reserved`, which others rely on.
         let mut reserved = ids(&permitted);
-        if let Some(ResolvedGpus { cards, candidates, .. }) =
+        if let Some(ResolvedGpus { gpus, candidates, .. }) =
             registered.map(|it| it.resolve(inventory, settings, &[]))
         {
-            reserved = ids(&[cards, candidates].concat());
+            reserved = ids(&[gpus, candidates].concat());
         }
         let (evidence, resolved) = match registered {
             Some(gpu_list) => {
@@ -109,7 +109,7 @@ impl AllocationTracker {
             }
             None => (
                 AllocationEvidence::DeviceCgroup,
-                ResolvedGpus { cards: permitted, ..ResolvedGpus::default() },
+                ResolvedGpus { gpus: permitted, ..ResolvedGpus::default() },
             ),
         };
         // A driver that has not answered yet takes nothing away. Only a registration can say "none".
@@ -119,12 +119,11 @@ impl AllocationTracker {
         for device in &mut usage.devices {
             device.allocated.take_if(|earlier| *earlier > evidence && device.used);
         }
-        for card in resolved.cards {
-            usage.hold(&Arc::new(card.identity(IdentityEvidence::Uuid)), evidence);
+        for gpu in resolved.gpus {
+            usage.hold(&Arc::new(gpu.identity(IdentityEvidence::Uuid)), evidence);
         }
-        let unconfirmed = resolved
-            .ambiguity
-            .map(|(count, why)| (count.try_into().unwrap_or(u32::MAX), why.reason().into()));
+        let unconfirmed =
+            resolved.ambiguity.map(|(count, why)| (count.try_into().unwrap_or(u32::MAX), why.into()));
         self.allocation = Some(Allocation { evidence, held: Duration::ZERO, unconfirmed, reserved });
     }
 
@@ -145,8 +144,8 @@ impl AllocationTracker {
 }
 
 /// Whether the driver lists the GPU's processes, by IDs that mean something to the daemon.
-fn shows_its_users(card: &Card) -> bool {
-    let mut users = card.processes.value.iter().flatten().filter(|process| !process.graphics_only);
-    card.processes.fresh().is_some()
+fn shows_its_users(gpu: &Gpu) -> bool {
+    let mut users = gpu.processes.value.iter().flatten().filter(|process| !process.graphics_only);
+    gpu.processes.fresh().is_some()
         && users.all(|process| Pid(process.pid).is_stuck() || Stat::of(Pid(process.pid)).is_some())
 }

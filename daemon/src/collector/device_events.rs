@@ -8,7 +8,7 @@ use gputally_model::DeviceId;
 use gputally_model::report::{Event, EventKind, HealthState, Job, Process};
 
 use super::context::PollContext;
-use crate::devices::{Card, HardwareFaults, Health, XidCause, XidRecord};
+use crate::devices::{Gpu, HardwareFaults, Health, XidCause, XidRecord, explain_xid};
 
 /// A fault often ends a process before the daemon hears of the fault.
 const JUST_ENDED: Duration = Duration::from_secs(2);
@@ -24,8 +24,8 @@ pub(super) struct DeviceEvents {
     reported: HashMap<DeviceId, Health>,
     /// The same from an earlier daemon, until this one has read the device.
     inherited: HashMap<DeviceId, Health>,
-    /// The sequence number of the last incident.
-    last_incident: u64,
+    /// The sequence number of the last XID.
+    last_xid: u64,
     /// When each code's period began, and its XIDs since.
     spent: HashMap<(DeviceId, u32), (SystemTime, u32)>,
 }
@@ -57,7 +57,7 @@ impl DeviceEvents {
         let now = clock.wall(clock.now());
         let raise = |device: &DeviceId, pids: &[u32], kind, message| {
             let is_hit = |id: &DeviceId| {
-                id == device || inventory.card(id).is_some_and(|card| card.parent.as_ref() == Some(device))
+                id == device || inventory.gpu(id).is_some_and(|gpu| gpu.parent.as_ref() == Some(device))
             };
             let was_there = |process: &Arc<Process>| {
                 let recent = process.ended.is_none_or(|(end, _)| age(end, now) <= JUST_ENDED);
@@ -73,24 +73,24 @@ impl DeviceEvents {
         };
 
         self.spent.retain(|_, (began, _)| age(*began, now) < QUOTA_PERIOD);
-        let last_incident = self.last_incident;
-        for incident in inventory.incidents.iter().filter(|incident| incident.sequence > last_incident) {
-            let &XidRecord { sequence, ref device, code, count, .. } = incident;
-            self.last_incident = sequence;
+        let last_xid = self.last_xid;
+        for xid in inventory.xids.iter().filter(|xid| xid.sequence > last_xid) {
+            let &XidRecord { sequence, ref device, code, count, .. } = xid;
+            self.last_xid = sequence;
             let (_, spent) = self.spent.entry((device.clone(), code)).or_insert((now, 0));
             *spent = spent.saturating_add(1);
             if *spent <= QUOTA {
-                raise(device, &incident.pids, EventKind::Xid { code, count }, xid_message(incident));
+                raise(device, &xid.pids, EventKind::Xid { code, count }, xid_message(xid));
             }
         }
 
-        self.reported.retain(|id, _| inventory.card(id).is_some());
-        for card in inventory.cards.iter().filter(|card| !card.health.is_unread()) {
-            let Health { state, reason } = &card.health;
+        self.reported.retain(|id, _| inventory.gpu(id).is_some());
+        for gpu in inventory.gpus.iter().filter(|gpu| !gpu.health.is_unread()) {
+            let Health { state, reason } = &gpu.health;
             let before = self
                 .reported
-                .insert(card.id.clone(), card.health.clone())
-                .or_else(|| self.inherited.remove(&card.id));
+                .insert(gpu.id.clone(), gpu.health.clone())
+                .or_else(|| self.inherited.remove(&gpu.id));
             let has_changed = before.as_ref().map_or(*state != HealthState::Healthy, |before| {
                 before.state != *state || *state == HealthState::Degraded && before.reason != *reason
             });
@@ -100,7 +100,7 @@ impl DeviceEvents {
                     reason: reason.clone(),
                     previous: before.map(|before| before.state),
                 };
-                raise(&card.id, &[], kind, health_message(card));
+                raise(&gpu.id, &[], kind, health_message(gpu));
             }
         }
     }
@@ -111,7 +111,8 @@ fn age(then: SystemTime, now: SystemTime) -> Duration {
     now.duration_since(then).unwrap_or_else(|early| early.duration())
 }
 
-fn xid_message(XidRecord { code, count, meaning, blame, .. }: &XidRecord) -> String {
+fn xid_message(XidRecord { code, count, .. }: &XidRecord) -> String {
+    let (meaning, blame) = explain_xid(*code);
     let blame = match blame {
         XidCause::Application => " It points at a program, and not at the device.",
         XidCause::Hardware => " It points at the device.",
@@ -121,15 +122,15 @@ fn xid_message(XidRecord { code, count, meaning, blame, .. }: &XidRecord) -> Str
     format!("XID {code}: {meaning}.{blame}{times}")
 }
 
-fn health_message(card: &Card) -> String {
-    let state = match card.health.state {
+fn health_message(gpu: &Gpu) -> String {
+    let state = match gpu.health.state {
         HealthState::Healthy => return "The device is healthy.".to_owned(),
-        HealthState::Lost if card.is_former_partition() => "The partition is gone",
+        HealthState::Lost if gpu.is_former_partition() => "The partition is gone",
         HealthState::Degraded => "The device is degraded",
         HealthState::Unresponsive => "The device is unresponsive",
         HealthState::Lost => "The device is lost",
         HealthState::Released => "The device is not watched",
         HealthState::Unknown => "The device's health is unknown",
     };
-    format!("{state}: {}.", card.health.reason)
+    format!("{state}: {}.", gpu.health.reason)
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gputally_model::DeviceId;
 
-use crate::devices::{Card, CardProcess, Inventory};
+use crate::devices::{Gpu, GpuProcess, Inventory};
 use crate::os::Pid;
 
 /// The processes that are on a GPU now say nothing of a longer stretch than this.
@@ -20,23 +20,24 @@ struct Account {
 
 #[derive(Default)]
 pub(super) struct EnergyMeter {
-    cards: HashMap<DeviceId, Account>,
+    gpus: HashMap<DeviceId, Account>,
 }
 
 impl EnergyMeter {
     /// Shares out what the GPUs have used since the last call. `charge` gets a process, its device and its
     /// microjoules, and says whether a job took them.
     pub fn read(&mut self, inventory: &Inventory, mut charge: impl FnMut(Pid, &DeviceId, u64) -> bool) {
-        for card in &inventory.cards {
-            let (Some(&joules), Some(read_at)) = (card.energy_joules.fresh(), card.energy_joules.at) else {
+        for gpu in &inventory.gpus {
+            let (Some(&joules), Some(read_at)) =
+                (gpu.readings.energy_joules.fresh(), gpu.readings.energy_joules.at)
+            else {
                 continue;
             };
             let counter = whole(joules * 1e6);
-            let account =
-                self.cards.entry(card.id.clone()).or_insert(Account { read_at, counter, charged: 0 });
+            let account = self.gpus.entry(gpu.id.clone()).or_insert(Account { read_at, counter, charged: 0 });
             let used = counter.saturating_sub(account.counter);
             if used > 0 && read_at.duration_since(account.read_at) <= MAX_STEP {
-                for (device, part) in parts(inventory, card) {
+                for (device, part) in parts(inventory, gpu) {
                     for (pid, share) in shares(device.processes.fresh().map_or(&[], Vec::as_slice)) {
                         let amount = whole(used as f64 * part * share);
                         account.charged += if charge(pid, &device.id, amount) { amount } else { 0 };
@@ -48,21 +49,22 @@ impl EnergyMeter {
     }
 
     /// The joules of a GPU that went to no job.
-    pub fn unattributed(&self, card: &DeviceId) -> Option<f64> {
-        self.cards.get(card).map(|account| account.counter.saturating_sub(account.charged) as f64 / 1e6)
+    pub fn unattributed(&self, gpu: &DeviceId) -> Option<f64> {
+        self.gpus.get(gpu).map(|account| account.counter.saturating_sub(account.charged) as f64 / 1e6)
     }
 }
 
 /// The card itself, or its partitions, each with its part of the card by memory.
-fn parts<'a>(inventory: &'a Inventory, card: &'a Card) -> Vec<(&'a Card, f64)> {
-    let partitions: Vec<_> = inventory.partitions(&card.id).collect();
-    let sizes =
-        partitions.iter().map(|partition| partition.memory_total_bytes.value.map(|bytes| bytes as f64));
+fn parts<'a>(inventory: &'a Inventory, gpu: &'a Gpu) -> Vec<(&'a Gpu, f64)> {
+    let partitions: Vec<_> = inventory.partitions(&gpu.id).collect();
+    let sizes = partitions
+        .iter()
+        .map(|partition| partition.readings.memory_total_bytes.value.map(|bytes| bytes as f64));
     let parts: Vec<_> = partitions.iter().copied().zip(normalised(sizes)).collect();
-    if parts.is_empty() { vec![(card, 1.0)] } else { parts }
+    if parts.is_empty() { vec![(gpu, 1.0)] } else { parts }
 }
 
-fn shares(processes: &[CardProcess]) -> impl Iterator<Item = (Pid, f64)> {
+fn shares(processes: &[GpuProcess]) -> impl Iterator<Item = (Pid, f64)> {
     let uses = processes.iter().map(|process| process.utilization.or(process.occupancy));
     processes.iter().map(|process| Pid(process.pid)).zip(normalised(uses))
 }

@@ -3,13 +3,12 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use gputally_model::report::Event;
 
 use crate::history::{Eviction, QuotaOwners};
 use crate::os::Clock;
-use crate::os::steady_clock::Correction;
+use crate::os::steady_clock::{Correction, serial_number};
 use crate::snapshot::RecentEvents;
 
 /// The events that stay in memory.
@@ -79,12 +78,6 @@ impl Events {
         });
         displaced
     }
-}
-
-/// A number above `previous`. It follows steady time, so that it grows across restarts with nothing stored.
-pub(super) fn serial_number(previous: u64, time: SystemTime) -> u64 {
-    let micros = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros();
-    u64::try_from(micros).unwrap_or(0).max(previous + 1)
 }
 
 #[cfg(test)]

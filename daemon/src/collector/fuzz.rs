@@ -120,7 +120,7 @@ fn fuzz_segments() {
     gputally_fuzz::explore(400, |input| {
         let (file, mut clock, events, mut records) = (segment(), Clock::new(), Events::new(0), 0);
         let mut job_table = JobTable::default();
-        job_table.resolvers = jobs::resolvers(&Arc::default());
+        job_table.resolver = Some(jobs::Resolver::Node(Arc::default()));
         let (mut serial, mut turns) =
             (None, input.as_chunks().0.split(|step| step[0] >= 250).take(8).peekable());
         while let Some(steps) = turns.next() {

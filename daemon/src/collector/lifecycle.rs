@@ -147,7 +147,9 @@ impl Lifecycle {
             _ => {}
         }
         self.nodes = self.nodes.max(status.hints.nodes);
-        status.hints.add_labels_to(&mut self.labels);
+        // A label keeps its first value.
+        self.labels =
+            status.hints.labels.clone().into_iter().chain(std::mem::take(&mut self.labels)).collect();
         self.members = status.members.clone();
         self.allocation.take(status);
         self.meter.take(status);

@@ -21,10 +21,10 @@ pub(super) struct Listing {
 /// The drivers' process lists, by process. A stale list still says which processes were there.
 pub(super) fn listings(inventory: &Inventory) -> HashMap<Pid, Vec<Listing>> {
     let mut all = HashMap::<_, Vec<_>>::new();
-    for card in &inventory.cards {
-        let device = Arc::new(card.identity(IdentityEvidence::DriverProcess));
-        for process in card.processes.value.iter().flatten().filter(|process| !process.graphics_only) {
-            let memory_bytes = process.memory_bytes.filter(|_| card.processes.fresh().is_some());
+    for gpu in &inventory.gpus {
+        let device = Arc::new(gpu.identity(IdentityEvidence::DriverProcess));
+        for process in gpu.processes.value.iter().flatten().filter(|process| !process.graphics_only) {
+            let memory_bytes = process.memory_bytes.filter(|_| gpu.processes.fresh().is_some());
             all.entry(Pid(process.pid))
                 .or_default()
                 .push(Listing { device: Arc::clone(&device), memory_bytes });
@@ -42,26 +42,19 @@ struct DriverUse {
     present: bool,
 }
 
-#[derive(Default)]
-enum Ordinals {
-    #[default]
-    Unasked,
-
-    /// The ordinals that can be told, and why the rest cannot.
-    Known(Vec<((Runtime, u32), Arc<DeviceIdentity>)>, Option<&'static str>),
-}
-
 /// One process's use of devices that only a driver tells of.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct DriverUses {
-    cards: Vec<DriverUse>,
+    #[serde(rename = "cards")]
+    gpus: Vec<DriverUse>,
+    /// The devices by their ordinals in the runtime, once the environment has been read.
     #[serde(skip)]
-    ordinals: Ordinals,
+    ordinals: Option<(Runtime, VisibleDevices)>,
 }
 
 impl DriverUses {
     pub fn is_empty(&self) -> bool {
-        self.cards.is_empty()
+        self.gpus.is_empty()
     }
 
     /// Takes the present listings of a running process. Those on GPUs that its segment `covers` add
@@ -74,15 +67,15 @@ impl DriverUses {
         inventory: &Inventory,
         usage: &mut Usage,
     ) {
-        self.cards.retain(|card| !covers(&card.device.id));
-        self.cards.iter_mut().for_each(|card| card.present = false);
+        self.gpus.retain(|gpu| !covers(&gpu.device.id));
+        self.gpus.iter_mut().for_each(|gpu| gpu.present = false);
         for Listing { device, .. } in listed.iter().filter(|listing| !covers(&listing.device.id)) {
-            if let Some(card) = self.cards.iter_mut().find(|card| card.device.id == device.id) {
-                (card.seen.end, card.present) = (now, true);
+            if let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.device.id == device.id) {
+                (gpu.seen.end, gpu.present) = (now, true);
             } else if let Some(index) = usage.index(device, inventory) {
                 let seen = Interval { start: now, end: now };
-                self.cards.push(DriverUse { device: Arc::clone(device), index, seen, present: true });
-                self.ordinals = Ordinals::Unasked;
+                self.gpus.push(DriverUse { device: Arc::clone(device), index, seen, present: true });
+                self.ordinals = None;
             }
         }
         self.expect_more(usage);
@@ -95,10 +88,10 @@ impl DriverUses {
 
     /// Tells the job that this running process's work on these GPUs is not traced.
     pub fn expect_more(&self, usage: &mut Usage) {
-        for card in &self.cards {
-            usage.ledger.expect_from(card.index, card.seen.start);
-            let present = &mut usage.devices[card.index.0].now;
-            present.in_use |= card.present;
+        for gpu in &self.gpus {
+            usage.ledger.expect_from(gpu.index, gpu.seen.start);
+            let present = &mut usage.devices[gpu.index.0].now;
+            present.in_use |= gpu.present;
             present.untraced = true;
         }
     }
@@ -106,8 +99,7 @@ impl DriverUses {
     /// Works out the process's ordinals for its GPUs from its environment, once for each new GPU.
     /// Gives the process's rank and the number of ranks whenever it has done so.
     pub fn find_ordinals(&mut self, pid: Pid, inventory: &Inventory) -> Option<(Option<u32>, Option<u32>)> {
-        let vendor =
-            self.cards.first().filter(|_| matches!(self.ordinals, Ordinals::Unasked))?.device.vendor?;
+        let vendor = self.gpus.first().filter(|_| self.ordinals.is_none())?.device.vendor?;
         let environment = match pid.read("environ") {
             Err(error) if error.kind() == std::io::ErrorKind::TimedOut => return None,
             bytes => bytes.ok().filter(|bytes| !bytes.is_empty()),
@@ -115,39 +107,38 @@ impl DriverUses {
         let runtime = if vendor == Vendor::Nvidia { Runtime::Cuda } else { Runtime::Hip };
         let unread = VisibleDevices {
             devices: Vec::new(),
-            doubt: Some("the daemon cannot read the process's variables"),
+            unknown_reason: Some("the daemon cannot read the process's variables"),
         };
-        let VisibleDevices { devices, doubt } =
-            environment.as_ref().map_or(unread, |bytes| inventory.visible(runtime, pid.0, bytes));
-        let ordinals = (0..).zip(devices).map(|(ordinal, device)| ((runtime, ordinal), Arc::new(device)));
-        self.ordinals = Ordinals::Known(ordinals.collect(), doubt);
+        let visible = environment.as_ref().map_or(unread, |bytes| inventory.visible(runtime, pid.0, bytes));
+        self.ordinals = Some((runtime, visible));
         environment.map(|bytes| Environment(&bytes).rank())
     }
 
     /// Whatever the process ran on these GPUs stays unknown.
     pub fn close(&self, usage: &mut Usage) {
-        for card in &self.cards {
-            usage.ledger.record(card.index, Work::Unknown, card.seen);
-            usage.devices[card.index.0].was_untraced = true;
+        for gpu in &self.gpus {
+            usage.ledger.record(gpu.index, Work::Unknown, gpu.seen);
+            usage.devices[gpu.index.0].was_untraced = true;
         }
     }
 
     /// Adds the driver's GPUs and memory figures to the devices that the process's segment gave.
     pub fn complete(&self, process: &mut Process, listed: &[Listing]) {
-        let (known, doubt) = match &self.ordinals {
-            Ordinals::Known(known, doubt) if !self.cards.is_empty() => (&known[..], *doubt),
-            Ordinals::Known(known, _) => (&known[..], None),
-            _ => (&[][..], None),
-        };
-        process.unmapped_reason = doubt.map(Arc::from);
+        let ordinals = self.ordinals.as_ref();
+        process.unmapped_reason = ordinals
+            .and_then(|(_, visible)| visible.unknown_reason)
+            .filter(|_| !self.is_empty())
+            .map(Arc::from);
         let map = &mut process.devices;
-        let named = known.iter().map(|(local, device)| (Some(*local), device));
-        for (local, device) in named.chain(self.cards.iter().map(|card| (None, &card.device))) {
-            if !map
-                .iter()
-                .any(|entry| entry.device.id == device.id || local.is_some() && entry.local == local)
-            {
-                let used = self.cards.iter().any(|card| card.device.id == device.id);
+        let named = ordinals.into_iter().flat_map(|(runtime, visible)| {
+            (0..).map(|ordinal| Some((*runtime, ordinal))).zip(&visible.devices)
+        });
+        for (local, device) in named.chain(self.gpus.iter().map(|gpu| (None, &gpu.device))) {
+            let is_same = |entry: &ProcessDevice| {
+                entry.device.id == device.id || local.is_some() && entry.local == local
+            };
+            if !map.iter().any(is_same) {
+                let used = self.gpus.iter().any(|gpu| gpu.device.id == device.id);
                 let device = Arc::clone(device);
                 map.push(ProcessDevice {
                     local,

@@ -54,7 +54,8 @@ use crate::config::{Config, Mode};
 use crate::devices::{Devices, Inventory};
 use crate::handles::Handles;
 use crate::history::History;
-use crate::jobs::{self, CgroupPoller, Cgroups, Run, waited_cpu};
+use crate::jobs::{CgroupPoller, Cgroups, Resolver, Run, waited_cpu};
+use crate::os::steady_clock::serial_number;
 use crate::os::{Clock, ExitWatch, Pid, monotonic};
 use crate::segments::{Listeners, Registry, Sources, SweepScope};
 use crate::settings::Settings;
@@ -91,12 +92,12 @@ impl CollectorThread {
         job_table.has_history = history.is_some();
         if let Some(cgroups) = &cgroups {
             raise_descriptor_limit();
-            job_table.resolvers = jobs::resolvers(cgroups);
+            job_table.resolver = Some(Resolver::Node(Arc::clone(cgroups)));
             sources.sweep(SweepScope::Everyone);
         }
         let (device_events, damage) = DeviceEvents::resume(&restored.health);
         let drivers = Devices::start(&settings.devices, &damage);
-        let sequence = events::serial_number(restored.latest_sequence, clock.wall(clock.now()));
+        let sequence = serial_number(restored.latest_sequence, clock.wall(clock.now()));
         let (events, resuming) = (Events::new(sequence), !restored.jobs.is_empty());
         if resuming {
             clock.refine(true);
@@ -325,7 +326,7 @@ impl Collector {
             self.changed = true;
         }
         // A command can register before it is named, so its segments wait until then.
-        if !self.job_table.resolvers.is_empty() {
+        if self.job_table.resolver.is_some() {
             self.changed |= take_arrivals(&self.registry, &self.wakers, &mut self.job_table, &poll);
         }
         if !publishing {

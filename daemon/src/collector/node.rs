@@ -1,6 +1,9 @@
 //! The node's list of devices.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+
+use gputally_model::report::IdentityEvidence;
 
 use super::energy::EnergyMeter;
 use super::job::Job;
@@ -16,16 +19,13 @@ pub(super) fn devices<'a>(
     meter: &EnergyMeter,
     jobs: impl Iterator<Item = &'a Job>,
 ) -> Vec<Device> {
-    let cards = inventory.cards.iter().map(|card| Device {
-        id: card.id.clone(),
-        name: card.name.clone(),
-        vendor: Some(card.vendor),
-        pci: card.pci,
-        unattributed_joules: meter.unattributed(&card.id),
+    let gpus = inventory.gpus.iter().map(|gpu| Device {
+        identity: Arc::new(gpu.identity(IdentityEvidence::Uuid)),
+        unattributed_joules: meter.unattributed(&gpu.id),
         jobs: Vec::new(),
     });
-    let mut devices: Vec<_> = cards.collect();
-    let mut places: HashMap<_, _> = inventory.cards.iter().map(|card| &card.id).zip(0..).collect();
+    let mut devices: Vec<_> = gpus.collect();
+    let mut places: HashMap<_, _> = inventory.gpus.iter().map(|gpu| &gpu.id).zip(0..).collect();
     let mut added_by_user = HashMap::<u32, usize>::new();
     let jobs: Vec<_> = jobs.enumerate().filter(|(_, job)| !job.usage.devices.is_empty()).collect();
     // The newest jobs' devices come first in their user's quota.
@@ -36,12 +36,8 @@ pub(super) fn devices<'a>(
             if !places.contains_key(&device.id) && *added < RUNTIME_ONLY_FOR_EACH_USER {
                 *added += 1;
                 places.insert(&device.id, devices.len());
-                let (id, name) = (device.id.clone(), device.name.clone());
                 devices.push(Device {
-                    id,
-                    name,
-                    vendor: device.vendor,
-                    pci: device.pci,
+                    identity: Arc::clone(&used.device),
                     unattributed_joules: None,
                     jobs: Vec::new(),
                 });
@@ -51,6 +47,6 @@ pub(super) fn devices<'a>(
             }
         }
     }
-    devices[inventory.cards.len()..].sort_by(|one, other| one.id.cmp(&other.id));
+    devices[inventory.gpus.len()..].sort_by(|one, other| one.id.cmp(&other.id));
     devices
 }

@@ -48,15 +48,15 @@ pub(super) struct CurrentUse {
 impl Usage {
     /// The device's index, which is new if the job has not used it before. `None` past the limit.
     pub fn index(&mut self, device: &Arc<DeviceIdentity>, inventory: &Inventory) -> Option<DeviceIndex> {
-        let has_room = self.devices.len() < RUNTIME_ONLY || inventory.card(&device.id).is_some();
+        let has_room = self.devices.len() < RUNTIME_ONLY || inventory.gpu(&device.id).is_some();
         let index = self.find(device).or_else(|| has_room.then(|| self.add(device)))?;
         self.devices[index.0].used = true;
         Some(index)
     }
 
     /// Counts a GPU among the job's devices, whether it uses it or not.
-    pub fn hold(&mut self, card: &Arc<DeviceIdentity>, evidence: AllocationEvidence) {
-        let index = self.find(card).unwrap_or_else(|| self.add(card));
+    pub fn hold(&mut self, gpu: &Arc<DeviceIdentity>, evidence: AllocationEvidence) {
+        let index = self.find(gpu).unwrap_or_else(|| self.add(gpu));
         self.devices[index.0].allocated = Some(evidence);
     }
 
@@ -81,7 +81,7 @@ impl Usage {
     pub fn sample(&mut self, inventory: &Inventory, period: Duration) {
         for (index, used) in self.devices.iter_mut().enumerate().filter(|(_, used)| used.now.in_use) {
             used.peak_memory_bytes = used.peak_memory_bytes.max(used.now.memory_bytes);
-            let utilization = inventory.card(&used.device.id).and_then(|card| card.utilization.fresh());
+            let utilization = inventory.gpu(&used.device.id).and_then(|gpu| gpu.readings.utilization.fresh());
             if let Some(&share) = utilization.filter(|share| (0.0..=1.0).contains(*share)) {
                 let more = Samples { time: period, busy: period.mul_f64(share), energy_microjoules: None };
                 self.ledger.sample(DeviceIndex(index), more);

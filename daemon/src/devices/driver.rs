@@ -2,33 +2,37 @@
 
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use gputally_model::report::{PciAddress, Vendor};
+use gputally_model::report::Vendor;
+use gputally_model::{DeviceId, Nanos};
 use serde::{Deserialize, Serialize};
 
-use super::inventory::{CardProcess, Partition, ReadingStatus, Throttle};
+use super::inventory::{GpuInfo, GpuProcess};
+use super::readings::{MemoryHealth, ReadError, Result, Sensors};
 
 /// A reading above this is impossible for any device.
 pub const MAX_WATTS: f64 = 20_000.0;
 /// How long a GPU may be silent, or missing from the driver's list, before its readings say so.
 pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
 
+pub type XidSink = &'static (dyn Fn(XidEvent) + Sync);
+
 /// A vendor's driver. Any call may block for ever or crash: it runs in a poller process, on a
 /// thread that serves one slot.
 pub trait Driver: Sized + Send + Sync + 'static {
     type Handle;
 
-    fn open(config: &PollerConfig) -> Result<Self, StopReason>;
+    /// The back end sends XIDs to `report`, from threads of its own.
+    fn open(config: &PollerConfig, report: XidSink) -> Result<Self, StopReason>;
 
-    /// The slots that hold a GPU now. An error ends the poller, so that the driver is loaded again.
-    fn slots(&self) -> Result<Vec<GpuSlot>>;
+    /// The slots that hold a GPU now, or why the poller must end so that the driver is loaded again.
+    fn slots(&self) -> Result<Vec<GpuSlot>, StopReason>;
 
     /// The card in a slot, then its partitions.
     fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Self::Handle)>>;
 
-    fn processes(&self, device: &Self::Handle) -> Result<Vec<CardProcess>>;
+    fn processes(&self, device: &Self::Handle) -> Result<Vec<GpuProcess>>;
 
     fn sensors(&self, device: &Self::Handle) -> Sensors;
 
@@ -36,16 +40,6 @@ pub trait Driver: Sized + Send + Sync + 'static {
     fn memory_health(&self, device: &Self::Handle) -> MemoryHealth;
 
     fn version(&self) -> Option<String>;
-
-    /// Waits for the next XID, on a thread of its own. `None` if none will ever come.
-    fn next_xid(&self) -> Option<XidEvent> {
-        None
-    }
-
-    /// Why the driver must be loaded again, if it must.
-    fn reload_reason(&self) -> Option<String> {
-        None
-    }
 }
 
 /// The one line that the daemon sends to a poller.
@@ -86,139 +80,27 @@ pub enum StopReason {
     Released(String),
 }
 
-/// The fields of a [`Card`](super::Card) that say which device it is.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct GpuInfo {
-    pub id: String,
-    pub name: String,
-    pub uuid: Option<String>,
-    pub pci: Option<PciAddress>,
-    pub parent: Option<String>,
-    pub partition: Option<Partition>,
-    pub index: Option<u32>,
-    pub minor: Option<u32>,
-}
-
 #[derive(Serialize, Deserialize)]
 pub struct GpuSample {
-    pub id: String,
-    /// The time on [`monotonic`] before the first call, so that a slow answer is not taken as fresh.
-    pub began: Duration,
+    pub id: DeviceId,
+    /// The time before the first call, so that a slow answer is not taken as fresh.
+    pub began: Nanos,
     pub sensors: Sensors,
     /// `None` in the rounds that leave the list out.
-    pub processes: Option<Result<Vec<CardProcess>>>,
+    pub processes: Option<Result<Vec<GpuProcess>>>,
     /// `None` in the rounds that leave these counts out.
     pub memory_health: Option<MemoryHealth>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Sensors {
-    pub utilization: Result<f64>,
-    pub memory_used: Result<u64>,
-    pub memory_total: Result<u64>,
-    pub power: Result<f64>,
-    pub temperature: Result<f64>,
-    pub power_limit: Result<f64>,
-    /// The driver's own counter, in joules. Where it is unsupported, power is integrated.
-    pub energy: Result<f64>,
-    pub sm_activity: Result<f64>,
-    pub sm_occupancy: Result<f64>,
-    pub tensor_activity: Result<f64>,
-    pub memory_activity: Result<f64>,
-    pub sm_clock: Result<f64>,
-    pub memory_clock: Result<f64>,
-    pub throttles: Result<Vec<Throttle>>,
-    pub xid_watch: Result<()>,
-}
-
-impl Sensors {
-    /// Every sensor fails with the same error.
-    pub fn none(fault: &ReadError) -> Self {
-        let none = || Err(fault.clone());
-        Self {
-            utilization: none(),
-            memory_used: Err(fault.clone()),
-            memory_total: Err(fault.clone()),
-            power: none(),
-            temperature: none(),
-            power_limit: none(),
-            energy: none(),
-            sm_activity: none(),
-            sm_occupancy: none(),
-            tensor_activity: none(),
-            memory_activity: none(),
-            sm_clock: none(),
-            memory_clock: none(),
-            throttles: Err(fault.clone()),
-            xid_watch: Err(fault.clone()),
-        }
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct MemoryHealth {
-    pub ecc_corrected: Result<u64>,
-    pub ecc_uncorrected: Result<u64>,
-    /// Other memory defects, such as rows that wait to be remapped.
-    pub defects: Vec<String>,
-}
-
-impl MemoryHealth {
-    pub fn none(fault: &ReadError) -> Self {
-        Self { ecc_corrected: Err(fault.clone()), ecc_uncorrected: Err(fault.clone()), defects: Vec::new() }
-    }
 }
 
 /// An XID, as the driver gives it.
 #[derive(Serialize, Deserialize)]
 pub struct XidEvent {
-    pub card: String,
+    pub card: DeviceId,
     pub code: u32,
     /// The MIG GPU instance in which the XID occurred, if any.
     pub gpu_instance: Option<u32>,
     /// The compute instance within that, if any.
     pub compute_instance: Option<u32>,
-}
-
-pub type Result<T, E = ReadError> = std::result::Result<T, E>;
-
-/// Why a reading has no value.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ReadError {
-    pub status: ReadingStatus,
-    pub reason: String,
-}
-
-impl ReadError {
-    pub fn stale(reason: impl Into<String>) -> Self {
-        Self { status: ReadingStatus::Stale, reason: reason.into() }
-    }
-
-    pub fn unsupported(reason: impl Into<String>) -> Self {
-        Self { status: ReadingStatus::Unsupported, reason: reason.into() }
-    }
-
-    pub fn lost(reason: impl Into<String>) -> Self {
-        Self { status: ReadingStatus::Lost, reason: reason.into() }
-    }
-}
-
-/// The first reading, or the second where the first is not offered.
-pub fn or_else<T>(first: Result<T>, second: impl FnOnce() -> Result<T>) -> Result<T> {
-    match first {
-        Err(fault) if fault.status == ReadingStatus::Unsupported => second(),
-        other => other,
-    }
-}
-
-/// A panic ends the poller, so no lock stays poisoned.
-pub fn locked<T>(lock: &Mutex<T>) -> MutexGuard<'_, T> {
-    lock.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A clock that the daemon and its pollers share.
-pub fn monotonic() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
 /// A fraction from a driver's percentage.

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::driver::{MAX_WATTS, ReadError, Result, SILENCE_TIMEOUT};
-use super::inventory::ReadingStatus;
+use super::driver::{MAX_WATTS, SILENCE_TIMEOUT};
+use super::readings::{ReadError, ReadingStatus, Result};
 
 /// A counter moves in steps, so a reading can hold energy from this long before the last one.
 const COUNTER_LAG: Duration = Duration::from_secs(1);

@@ -5,7 +5,6 @@ use std::time::SystemTime;
 
 use gputally_model::DeviceId;
 use gputally_model::report::HealthState;
-use serde::{Deserialize, Serialize};
 
 pub(super) const UNREAD: &str = "not read yet";
 
@@ -15,7 +14,6 @@ pub type HardwareFaults = HashMap<DeviceId, String>;
 /// Whether a device is fit for work.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Health {
-    /// The state.
     pub state: HealthState,
     /// Why the state is not `Healthy`; else empty.
     pub reason: String,
@@ -40,20 +38,13 @@ impl Health {
 /// One XID: an error that NVIDIA's driver reports for a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct XidRecord {
-    /// From 1, and one more for each incident since the daemon started.
+    /// From 1, and one more for each XID since the daemon started.
     pub sequence: u64,
     /// The MIG instance where the driver names one, else the card.
     pub device: DeviceId,
-    /// The XID's number.
     pub code: u32,
     /// How often the device has had this code, this time included.
     pub count: u64,
-    /// When the daemon received the XID.
-    pub time: SystemTime,
-    /// What the code means, in a few words.
-    pub meaning: &'static str,
-    /// The likely cause.
-    pub blame: XidCause,
     /// The processes that the driver last listed on the device or its partitions. The one at fault
     /// may have died since.
     pub pids: Vec<u32>,
@@ -64,12 +55,11 @@ pub struct XidRecord {
 pub struct XidCount {
     /// Since the daemon started.
     pub count: u64,
-    /// When the XID last occurred.
     pub latest: SystemTime,
 }
 
 /// The likely cause of an XID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum XidCause {
     /// A program's own error. The device is unharmed.
     Application,

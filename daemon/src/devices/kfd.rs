@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use gputally_model::report::PciAddress;
 
-use super::driver::{self, ReadError, Result};
-use super::inventory::CardProcess;
+use super::driver;
+use super::inventory::GpuProcess;
+use super::readings::{ReadError, Result};
 use super::sysfs::{entries, number, text};
 
 /// A GPU, or a partition of one, in KFD's topology.
@@ -60,7 +61,7 @@ pub fn nodes(sysfs: &Path) -> Vec<Node> {
 
 /// The processes with memory or a queue on a node. KFD has files for a process on every GPU that it could use, so their
 /// existence proves nothing.
-pub fn processes(sysfs: &Path, node: &Node) -> Result<Vec<CardProcess>> {
+pub fn processes(sysfs: &Path, node: &Node) -> Result<Vec<GpuProcess>> {
     let id = node.gpu_id;
     let process = |(pid, dir): (u32, PathBuf)| {
         let memory_bytes = number(&dir.join(format!("vram_{id}"))).and_then(driver::bytes).ok();
@@ -72,11 +73,11 @@ pub fn processes(sysfs: &Path, node: &Node) -> Result<Vec<CardProcess>> {
             let units = node.compute_units.filter(|&units| units >= filled.max(1))?;
             Some(f64::from(filled) / f64::from(units))
         };
-        (memory_bytes > Some(0) || queued()).then(|| CardProcess {
+        (memory_bytes > Some(0) || queued()).then(|| GpuProcess {
             pid,
             memory_bytes,
             occupancy: occupancy(),
-            ..CardProcess::default()
+            ..GpuProcess::default()
         })
     };
     Ok(entries(&sysfs.join("class/kfd/kfd/proc"), "")?.into_iter().filter_map(process).collect())

@@ -11,6 +11,7 @@ mod inventory;
 mod kfd;
 mod nvidia;
 mod poller;
+mod readings;
 mod resolve;
 #[cfg(feature = "rocm-smi")]
 mod rocm_smi;
@@ -28,24 +29,22 @@ use gputally_model::report::Vendor;
 
 use driver::{PollerMessage, StopReason};
 pub use health::{HardwareFaults, Health, XidCause, XidCount, XidRecord, explain_xid};
-pub use inventory::{
-    Backend, BackendState, Card, CardProcess, Detail, Inventory, Partition, Reading, ReadingStatus, Throttle,
-};
+pub use inventory::{Backend, BackendState, Gpu, GpuProcess, Inventory, Partition};
 pub use poller::poller_main;
-use shared::SharedState;
-pub use shared::{Control, Lease};
+pub use readings::{Reading, ReadingStatus, Throttle};
+pub use shared::Drivers;
 pub use supervisor::POLLER_COMMAND;
 pub use visible::VisibleDevices;
 
 /// The running pollers. Dropping this stops them, without waiting.
 pub struct Devices {
-    shared: Arc<SharedState>,
+    shared: Arc<Drivers>,
 }
 
 impl Devices {
     /// Starts polling. A back end that cannot start says so in its [`Backend`] and in the log.
     pub fn start(settings: &crate::settings::Devices, damage: &HardwareFaults) -> Self {
-        let shared = Arc::new(SharedState::new(damage));
+        let shared = Arc::new(Drivers::new(damage));
         for vendor in Vendor::ALL {
             let (settings, state) = (settings.clone(), shared.clone());
             let thread = std::thread::Builder::new().name(format!("{vendor} devices"));
@@ -63,8 +62,8 @@ impl Devices {
     }
 
     /// A handle with which any thread can release the drivers.
-    pub fn control(&self) -> Control {
-        Control(self.shared.clone())
+    pub fn control(&self) -> Arc<Drivers> {
+        self.shared.clone()
     }
 }
 

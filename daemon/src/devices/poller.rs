@@ -15,10 +15,10 @@ use gputally_model::report::Vendor;
 use rustix::process::Signal;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-use super::driver::{
-    Driver, GpuInfo, GpuSample, GpuSlot, PollerConfig, PollerMessage, StopReason, locked, monotonic,
-};
+use super::driver::{Driver, GpuSample, GpuSlot, PollerConfig, PollerMessage, StopReason};
+use super::inventory::GpuInfo;
 use super::{amd, nvidia};
+use crate::os::{lock, monotonic};
 
 const POLL_PERIOD: Duration = Duration::from_secs(1);
 
@@ -38,18 +38,15 @@ pub fn poller_main() -> ExitCode {
     if let Err(error) = drop_privileges() {
         daemon.stop(StopReason::Failed(format!("the poller cannot give up its privileges: {error}")));
     }
-    let connection = daemon.clone();
-    std::panic::set_hook(Box::new(move |panic| {
-        connection.stop(StopReason::Failed(format!("the poller {panic}")))
-    }));
+    std::panic::set_hook(Box::new(|panic| daemon.stop(StopReason::Failed(format!("the poller {panic}")))));
     thread::spawn(move || {
         daemon.stop(match config.vendor {
-            Vendor::Nvidia => poll::<nvidia::Nvidia>(&config, &daemon),
+            Vendor::Nvidia => poll::<nvidia::Nvidia>(&config, daemon),
             #[cfg(feature = "rocm-smi")]
             Vendor::Amd if config.amd_backend == crate::settings::AmdBackend::RocmSmi => {
-                poll::<super::rocm_smi::RocmSmi>(&config, &daemon)
+                poll::<super::rocm_smi::RocmSmi>(&config, daemon)
             }
-            Vendor::Amd => poll::<amd::Amd>(&config, &daemon),
+            Vendor::Amd => poll::<amd::Amd>(&config, daemon),
         })
     });
     // This thread makes no driver call, so it always sees the daemon hang up.
@@ -57,11 +54,11 @@ pub fn poller_main() -> ExitCode {
     exit_now()
 }
 
-fn connect(input: &mut io::StdinLock) -> Option<(PollerConfig, Arc<DaemonLink>)> {
+fn connect(input: &mut io::StdinLock) -> Option<(PollerConfig, &'static DaemonLink)> {
     let socket = UnixStream::from(input.as_fd().try_clone_to_owned().ok()?);
     socket.peer_addr().ok()?;
     let config = serde_json::from_str(&input.lines().next()?.ok()?).ok()?;
-    Some((config, Arc::new(DaemonLink(Mutex::new(socket)))))
+    Some((config, Box::leak(Box::new(DaemonLink(Mutex::new(socket))))))
 }
 
 /// Drops all privileges, for later threads too. Emptying the permitted set also empties the ambient one.
@@ -89,7 +86,7 @@ impl DaemonLink {
     fn send(&self, message: &PollerMessage) {
         let Ok(mut line) = serde_json::to_vec(message) else { return };
         line.push(b'\n');
-        if locked(&self.0).write_all(&line).is_err() {
+        if lock(&self.0).write_all(&line).is_err() {
             exit_now();
         }
     }
@@ -101,33 +98,25 @@ impl DaemonLink {
 }
 
 /// Keeps one thread for each slot, and asks each to poll once a period. A thread that hangs holds up no other.
-fn poll<D: Driver>(config: &PollerConfig, daemon: &Arc<DaemonLink>) -> StopReason {
-    let driver = match D::open(config) {
+fn poll<D: Driver>(config: &PollerConfig, daemon: &'static DaemonLink) -> StopReason {
+    let report = Box::leak(Box::new(|xid| daemon.send(&PollerMessage::Xid(xid))));
+    let driver = match D::open(config, report) {
         Ok(driver) => Arc::new(driver),
         Err(stopped) => return stopped,
     };
     daemon.send(&PollerMessage::Loaded(driver.version()));
-    let (source, connection) = (driver.clone(), daemon.clone());
-    thread::spawn(move || {
-        while let Some(xid) = source.next_xid() {
-            connection.send(&PollerMessage::Xid(xid));
-        }
-    });
     let mut workers: BTreeMap<GpuSlot, SyncSender<()>> = BTreeMap::new();
     loop {
-        if let Some(reason) = driver.reload_reason() {
-            return StopReason::Failed(format!("{reason}; the library is being loaded again"));
-        }
         let slots = match driver.slots() {
             Ok(slots) => slots,
-            Err(fault) => return StopReason::Failed(format!("cannot list the GPUs: {}", fault.reason)),
+            Err(stopped) => return stopped,
         };
         daemon.send(&PollerMessage::Slots(slots.clone()));
         for slot in slots {
             let worker = workers.entry(slot.clone()).or_insert_with(|| {
                 let (trigger, triggers) = mpsc::sync_channel(1);
-                let (driver, daemon) = (driver.clone(), daemon.clone());
-                thread::spawn(move || poll_slot(&*driver, &slot, &triggers, &daemon));
+                let driver = driver.clone();
+                thread::spawn(move || poll_slot(&*driver, &slot, &triggers, daemon));
                 trigger
             });
             let _ = worker.try_send(());
@@ -138,7 +127,7 @@ fn poll<D: Driver>(config: &PollerConfig, daemon: &Arc<DaemonLink>) -> StopReaso
 
 fn poll_slot(driver: &impl Driver, slot: &GpuSlot, triggers: &Receiver<()>, daemon: &DaemonLink) {
     // Each device counts its own rounds, so that its first sample is complete.
-    let mut rounds = BTreeMap::<String, usize>::new();
+    let mut rounds = BTreeMap::<_, usize>::new();
     for () in triggers {
         let (identities, devices) = match driver.devices(slot) {
             Ok(devices) => (Ok(devices.iter().map(|(identity, _)| identity.clone()).collect()), devices),

@@ -5,10 +5,10 @@ use gputally_model::DeviceId;
 use gputally_model::report::{DeviceIdentity, IdentityEvidence};
 use gputally_model::report::{PciAddress, Vendor};
 
-use super::inventory::{Card, Inventory, Partition};
+use super::inventory::{Gpu, Inventory, Partition};
 use crate::segments::DeviceCopy;
 
-impl Card {
+impl Gpu {
     pub(crate) fn identity(&self, evidence: IdentityEvidence) -> DeviceIdentity {
         DeviceIdentity {
             id: self.id.clone(),
@@ -37,16 +37,16 @@ impl Inventory {
             (None, _) => uuid.as_ref().map(format_uuid),
         };
 
-        if let Some(card) = uuid.as_deref().and_then(|uuid| self.by_uuid(uuid, pci)) {
-            return self.card_or_partition(card, pci, IdentityEvidence::Uuid);
+        if let Some(gpu) = uuid.as_deref().and_then(|uuid| self.by_uuid(uuid, pci)) {
+            return self.card_or_partition(gpu, pci, IdentityEvidence::Uuid);
         }
         // An NVIDIA UUID that no driver lists may be a MIG instance, whose address is its parent's.
         let own_identity = uuid.is_some() && vendor == Some(Vendor::Nvidia);
-        let at = |pci| self.cards.iter().find(|card| card.pci == Some(pci) && card.parent.is_none());
+        let at = |pci| self.gpus.iter().find(|gpu| gpu.pci == Some(pci) && gpu.parent.is_none());
         let partitioned = || at(pci.filter(|_| vendor == Some(Vendor::Amd))?.first_function());
         let at_address = pci.and_then(at).or_else(partitioned);
-        if let Some(card) = at_address.filter(|card| !own_identity || card.uuid.is_none()) {
-            return self.card_or_partition(card, pci, IdentityEvidence::PciAddress);
+        if let Some(gpu) = at_address.filter(|gpu| !own_identity || gpu.uuid.is_none()) {
+            return self.card_or_partition(gpu, pci, IdentityEvidence::PciAddress);
         }
 
         let name = String::from_utf8_lossy(device.name.bytes()).trim().to_owned();
@@ -68,22 +68,22 @@ impl Inventory {
     /// An AMD partition may have its card's UUID, but has its own number in place of the PCI function.
     fn card_or_partition(
         &self,
-        card: &Card,
+        gpu: &Gpu,
         pci: Option<PciAddress>,
         evidence: IdentityEvidence,
     ) -> DeviceIdentity {
-        let is_meant = |part: &&Card| matches!((part.partition, pci), (Some(Partition::Amd { number }), Some(pci)) if pci.function() == u64::from(number));
-        let partition = self.partitions(&card.id).find(is_meant);
-        partition.map_or_else(|| card.identity(evidence), |part| part.identity(IdentityEvidence::PciAddress))
+        let is_meant = |part: &&Gpu| matches!((part.partition, pci), (Some(Partition::Amd { number }), Some(pci)) if pci.function() == u64::from(number));
+        let partition = self.partitions(&gpu.id).find(is_meant);
+        partition.map_or_else(|| gpu.identity(evidence), |part| part.identity(IdentityEvidence::PciAddress))
     }
 
     /// A UUID that several GPUs share names none of them, unless the address tells them apart.
-    fn by_uuid(&self, uuid: &str, pci: Option<PciAddress>) -> Option<&Card> {
-        let named = |card: &&Card| card.uuid.as_deref().is_some_and(|own| own.ends_with(uuid));
-        let found: Vec<_> = self.cards.iter().filter(named).collect();
+    fn by_uuid(&self, uuid: &str, pci: Option<PciAddress>) -> Option<&Gpu> {
+        let named = |gpu: &&Gpu| gpu.uuid.as_deref().is_some_and(|own| own.ends_with(uuid));
+        let found: Vec<_> = self.gpus.iter().filter(named).collect();
         match found[..] {
-            [card] => Some(card),
-            _ => found.into_iter().find(|card| pci.is_some() && card.pci == pci),
+            [gpu] => Some(gpu),
+            _ => found.into_iter().find(|gpu| pci.is_some() && gpu.pci == pci),
         }
     }
 }

@@ -12,10 +12,9 @@ use rocm_smi_lib as rsmi;
 use rocm_smi_lib::{IntoRocmErr, RocmErr};
 
 use super::amd::Amd;
-use super::driver::{
-    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Result, Sensors, StopReason,
-};
-use super::inventory::{CardProcess, ReadingStatus};
+use super::driver::{self, Driver, GpuSlot, PollerConfig, StopReason, XidSink};
+use super::inventory::{GpuInfo, GpuProcess};
+use super::readings::{MemoryHealth, ReadError, ReadingStatus, Result, Sensors};
 use super::resolve::amd_uuid;
 
 pub struct RocmSmi {
@@ -50,10 +49,10 @@ macro_rules! query {
 impl Driver for RocmSmi {
     type Handle = Handle;
 
-    fn open(config: &PollerConfig) -> Result<Self, StopReason> {
-        let kernel = Amd::open(config)?;
+    fn open(config: &PollerConfig, report: XidSink) -> Result<Self, StopReason> {
+        let kernel = Amd::open(config, report)?;
         let failed = |error: ReadError| StopReason::Failed(error.reason);
-        let slots = kernel.slots().map_err(failed)?;
+        let slots = kernel.slots()?;
         // SAFETY: the call has no precondition. The crate's own `init` would hide its failure.
         unsafe { rsmi::rsmi_init(0) }
             .into_rocm_err()
@@ -68,10 +67,10 @@ impl Driver for RocmSmi {
         Ok(Self { kernel, slots, cards })
     }
 
-    fn slots(&self) -> Result<Vec<GpuSlot>> {
+    fn slots(&self) -> Result<Vec<GpuSlot>, StopReason> {
         match self.kernel.slots()? {
             slots if slots == self.slots => Ok(slots),
-            _ => Err(ReadError::stale("they have changed, so ROCm SMI is being started again")),
+            _ => Err(StopReason::Failed("the GPUs have changed, so ROCm SMI is being started again".into())),
         }
     }
 
@@ -91,7 +90,7 @@ impl Driver for RocmSmi {
         Ok(self.kernel.devices(slot)?.into_iter().map(join).collect())
     }
 
-    fn processes(&self, device: &Handle) -> Result<Vec<CardProcess>> {
+    fn processes(&self, device: &Handle) -> Result<Vec<GpuProcess>> {
         self.kernel.processes(&device.kernel)
     }
 
@@ -106,12 +105,15 @@ impl Driver for RocmSmi {
             Ok(None) => return sensors,
             Err(error) => return Sensors::none(error),
         };
-        let Sensors { utilization, memory_used, memory_total, power, temperature, .. } = &mut sensors;
-        replace(utilization, || driver::fraction(query!(rsmi_dev_busy_percent_get(index))?));
-        replace(memory_used, || driver::bytes(query!(rsmi_dev_memory_usage_get(index, VRAM))?));
-        replace(memory_total, || driver::bytes(query!(rsmi_dev_memory_total_get(index, VRAM))?));
-        replace(power, || driver::watts(query!(rsmi_dev_power_ave_get(index, 0))?, 1e6));
-        replace(temperature, || {
+        replace(&mut sensors.utilization, || driver::fraction(query!(rsmi_dev_busy_percent_get(index))?));
+        replace(&mut sensors.memory_used_bytes, || {
+            driver::bytes(query!(rsmi_dev_memory_usage_get(index, VRAM))?)
+        });
+        replace(&mut sensors.memory_total_bytes, || {
+            driver::bytes(query!(rsmi_dev_memory_total_get(index, VRAM))?)
+        });
+        replace(&mut sensors.power_watts, || driver::watts(query!(rsmi_dev_power_ave_get(index, 0))?, 1e6));
+        replace(&mut sensors.temperature_celsius, || {
             driver::celsius(query!(rsmi_dev_temp_metric_get(index, EDGE, CURRENT))?, 1e3)
         });
         sensors

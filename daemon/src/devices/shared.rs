@@ -8,41 +8,40 @@ use std::time::{Duration, Instant, SystemTime};
 
 use gputally_model::report::Vendor;
 
-use super::driver::{PollerMessage, StopReason, locked};
+use super::driver::{PollerMessage, StopReason};
 use super::health::{HardwareFaults, XidRecord};
 use super::inventory::{Backend, BackendState, Inventory};
 use super::tracker::Tracker;
+use crate::os::lock;
+use crate::os::steady_clock::serial_number;
 
 /// How many XIDs an inventory holds.
-const MAX_INCIDENTS: usize = 256;
+const MAX_XIDS: usize = 256;
 
 /// A time in which no poller runs. A lease expires, so that monitoring cannot be left off by mistake.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease {
     /// Greater for each request, even after a restart.
     pub number: u64,
-    /// When the lease expires.
     pub end: SystemTime,
     /// `end` on the monotonic clock.
     deadline: Instant,
 }
 
-/// Lets operators release the drivers. While a poller has a GPU open, the GPU cannot be reset, its MIG layout cannot
-/// change, and its driver cannot be unloaded. No call waits for a poller.
-#[derive(Clone)]
-pub struct Control(pub(super) Arc<SharedState>);
-
-pub struct SharedState {
+/// The pollers' reports, and operators' leases. While a poller has a GPU open, the GPU cannot be reset, its MIG layout
+/// cannot change, and its driver cannot be unloaded. No call waits for a poller.
+pub struct Drivers {
     state: Mutex<Inner>,
     /// Notified on closing, and when a lease begins or ends.
     changed: Condvar,
 }
 
+#[derive(Default)]
 struct Inner {
     vendors: BTreeMap<Vendor, VendorState>,
     /// A cache, which is `None` if anything has changed since it was built.
     inventory: Option<Arc<Inventory>>,
-    incidents: VecDeque<XidRecord>,
+    xids: VecDeque<XidRecord>,
     /// The lease in force: the longest of `granted`.
     lease: Option<Lease>,
     granted: Vec<Lease>,
@@ -68,53 +67,43 @@ impl VendorState {
 }
 
 impl Inner {
-    fn apply_lease(&mut self, lease: Lease) {
-        let end = humantime::format_rfc3339_seconds(lease.end);
-        let reason = format!("an operator has released the driver until {end}");
+    /// Stops the pollers for the longest lease that still runs, or lets them start again if none does.
+    fn apply_leases(&mut self) {
+        let now = Instant::now();
+        self.granted.retain(|lease| lease.deadline > now);
+        (self.lease, self.inventory) =
+            (self.granted.iter().copied().max_by_key(|lease| lease.deadline), None);
         for source in self.vendors.values_mut() {
+            let Some(lease) = self.lease else {
+                source.tracker.reclaim(now);
+                continue;
+            };
             source.stop_poller();
             if source.tracker.backend.state != BackendState::Absent {
-                let released = PollerMessage::Stopped(StopReason::Released(reason.clone()));
-                source.tracker.apply(released, Instant::now());
+                let end = humantime::format_rfc3339_seconds(lease.end);
+                let reason = format!("an operator has released the driver until {end}");
+                source.tracker.apply(PollerMessage::Stopped(StopReason::Released(reason)), now);
                 source.logged.state = BackendState::Released;
             }
         }
-        (self.lease, self.inventory) = (Some(lease), None);
-    }
-
-    fn end_lease(&mut self) -> bool {
-        let ended = self.lease.take().is_some();
-        if ended {
-            self.vendors.values_mut().for_each(|source| source.tracker.reclaim(Instant::now()));
-            self.inventory = None;
-        }
-        ended
     }
 }
 
-impl SharedState {
+impl Drivers {
     pub fn new(damage: &HardwareFaults) -> Self {
         let vendors = Vendor::ALL.map(|vendor| {
             let mut tracker = Tracker::new(vendor, Instant::now());
             tracker.inherited.clone_from(damage);
             (vendor, VendorState { logged: tracker.backend.clone(), tracker, poller: None, stopping: false })
         });
-        let state = Inner {
-            vendors: vendors.into(),
-            inventory: None,
-            incidents: VecDeque::new(),
-            lease: None,
-            granted: Vec::new(),
-            leases: 0,
-            closed: false,
-        };
+        let state = Inner { vendors: vendors.into(), ..Inner::default() };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
 
     fn state(&self) -> MutexGuard<'_, Inner> {
-        let mut state = locked(&self.state);
+        let mut state = lock(&self.state);
         if state.lease.is_some_and(|lease| lease.deadline <= Instant::now()) {
-            state.end_lease();
+            state.apply_leases();
         }
         state
     }
@@ -126,11 +115,10 @@ impl SharedState {
         let Some(source) = state.vendors.get_mut(&vendor).filter(|source| !source.stopping) else { return };
         let (tracker, now) = (&mut source.tracker, Instant::now());
         if let PollerMessage::Xid(xid) = &message {
-            let sequence = state.incidents.back().map_or(0, |last| last.sequence) + 1;
-            state
-                .incidents
-                .extend(tracker.record_xid(xid).map(|incident| XidRecord { sequence, ..incident }));
-            state.incidents.drain(..state.incidents.len().saturating_sub(MAX_INCIDENTS));
+            let sequence = state.xids.back().map_or(0, |last| last.sequence) + 1;
+            let record = tracker.record_xid(xid).map(|record| XidRecord { sequence, ..record });
+            state.xids.extend(record);
+            state.xids.drain(..state.xids.len().saturating_sub(MAX_XIDS));
         } else {
             tracker.apply(message, now);
         }
@@ -144,7 +132,7 @@ impl SharedState {
 
     pub fn latest(&self) -> Arc<Inventory> {
         let mut guard = self.state();
-        let Inner { vendors, inventory, incidents, lease, leases, .. } = &mut *guard;
+        let Inner { vendors, inventory, xids, lease, leases, .. } = &mut *guard;
         let now = Instant::now();
         for source in vendors.values_mut() {
             if source.tracker.age(now) {
@@ -152,12 +140,12 @@ impl SharedState {
             }
         }
         let build = || {
-            let mut cards: Vec<_> = vendors.values().flat_map(|source| source.tracker.gpus()).collect();
-            cards.sort_by_key(|card| (card.pci, card.parent.is_some()));
+            let mut gpus: Vec<_> = vendors.values().flat_map(|source| source.tracker.gpus()).collect();
+            gpus.sort_by_key(|gpu| (gpu.pci, gpu.parent.is_some()));
             Arc::new(Inventory {
-                cards,
+                gpus,
                 backends: vendors.values().map(|source| source.tracker.backend.clone()).collect(),
-                incidents: incidents.iter().cloned().collect(),
+                xids: xids.iter().cloned().collect(),
                 released: lease.is_some(),
                 leases: *leases,
             })
@@ -206,46 +194,28 @@ impl SharedState {
         state.vendors.values_mut().for_each(VendorState::stop_poller);
         self.changed.notify_all();
     }
-}
 
-impl Control {
     /// Stops the pollers, and starts none for `length`. The result has the end of the longest lease.
     /// [`Backend::holds_driver`] tells when the pollers have exited.
     pub fn release(&self, length: Duration) -> Lease {
         let (end, deadline) = (SystemTime::now() + length, Instant::now() + length);
-        let mut state = self.0.state();
-        let micros = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
-        let number = u64::try_from(micros).unwrap_or(0).max(state.leases + 1);
-        state.leases = number;
-        state.granted.retain(|lease| lease.deadline > Instant::now());
-        state.granted.push(Lease { number, end, deadline });
-        let longer = state.lease.filter(|earlier| earlier.deadline > deadline);
-        let (end, deadline) = longer.map_or((end, deadline), |earlier| (earlier.end, earlier.deadline));
-        let lease = Lease { number, end, deadline };
-        state.apply_lease(lease);
-        self.0.changed.notify_all();
-        lease
+        let mut state = self.state();
+        let own = Lease { number: serial_number(state.leases, SystemTime::now()), end, deadline };
+        state.leases = own.number;
+        state.granted.push(own);
+        state.apply_leases();
+        self.changed.notify_all();
+        Lease { number: own.number, ..state.lease.unwrap_or(own) }
     }
 
     /// Ends the lease with this number, or all of them. Returns whether any was running.
     pub fn reclaim(&self, number: Option<u64>) -> bool {
-        let mut state = self.0.state();
+        let mut state = self.state();
         let was_released = state.lease.is_some();
-        state
-            .granted
-            .retain(|lease| number.is_some_and(|it| it != lease.number) && lease.deadline > Instant::now());
-        match state.granted.iter().max_by_key(|lease| lease.deadline) {
-            Some(&longest) => state.apply_lease(longest),
-            None => _ = state.end_lease(),
-        }
-        self.0.changed.notify_all();
+        state.granted.retain(|lease| number.is_some_and(|it| it != lease.number));
+        state.apply_leases();
+        self.changed.notify_all();
         was_released
-    }
-}
-
-impl std::fmt::Debug for Control {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str("Control")
     }
 }
 

@@ -12,7 +12,7 @@ use gputally_model::report::Vendor;
 use rustix::net::RecvFlags;
 
 use super::driver::{PollerConfig, PollerMessage, StopReason};
-use super::shared::SharedState;
+use super::shared::Drivers;
 use super::{amd, nvidia};
 use crate::settings;
 
@@ -37,7 +37,7 @@ const MAX_LINE_BYTES: u64 = 16 << 20;
 const BATCH_DELAY: Duration = Duration::from_millis(5);
 
 /// Runs until the shared state is closed.
-pub fn supervise(vendor: Vendor, settings: &settings::Devices, shared: &SharedState) {
+pub fn supervise(vendor: Vendor, settings: &settings::Devices, shared: &Drivers) {
     let mut backoff = MIN_BACKOFF;
     // Some systems have NVML but no sign of its kernel driver, so it gets one try in any case.
     let mut try_anyway = vendor == Vendor::Nvidia;
@@ -72,7 +72,7 @@ pub fn supervise(vendor: Vendor, settings: &settings::Devices, shared: &SharedSt
 }
 
 /// Runs one poller until it stops. The child, if any, has been killed but maybe not reaped.
-fn run(vendor: Vendor, settings: &settings::Devices, shared: &SharedState) -> (StopReason, Option<Child>) {
+fn run(vendor: Vendor, settings: &settings::Devices, shared: &Drivers) -> (StopReason, Option<Child>) {
     let (socket, mut child) = match spawn() {
         Ok(started) => started,
         Err(error) => {
@@ -117,7 +117,7 @@ fn forward_messages(
     vendor: Vendor,
     settings: &settings::Devices,
     mut socket: &UnixStream,
-    shared: &SharedState,
+    shared: &Drivers,
 ) -> io::Result<Option<StopReason>> {
     if !shared.register_poller(vendor, socket.try_clone()?) {
         return Ok(None);

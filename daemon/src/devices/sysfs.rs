@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
-use super::driver::{ReadError, Result};
+use super::readings::{ReadError, Result};
 
 /// A sysfs file holds a page at most.
 const MAX_PAGE_BYTES: u64 = 64 << 10;

@@ -6,13 +6,16 @@ use gputally_abi::codes::Runtime::{self, Cuda, Hip, OpenCl};
 use gputally_abi::codes::device_flag::READY;
 use gputally_abi::layout::Device;
 use gputally_abi::read::DeviceCopy;
+use gputally_model::DeviceId;
 use gputally_model::report::{PciAddress, Vendor};
 
-use super::driver::{self, GpuInfo, GpuSample, GpuSlot, PollerMessage, Sensors};
+use super::driver::{self, GpuSample, GpuSlot, PollerMessage};
+use super::inventory::GpuInfo;
+use super::readings::{ReadError, Sensors};
 use super::tracker::Tracker;
-use super::{BackendState, CardProcess, Inventory, Partition, ReadingStatus};
+use super::{BackendState, GpuProcess, Inventory, Partition, ReadingStatus};
 use crate::jobs::{GpuList, Numbering};
-use crate::os::Environment;
+use crate::os::{Environment, monotonic};
 use gputally_model::report::IdentityEvidence::{
     self, Description, DriverProcess, Uuid, VisibleIndex, VisibleUuid,
 };
@@ -27,12 +30,25 @@ fn identity(vendor: Vendor, n: u32) -> GpuInfo {
         Vendor::Amd => format!("GPU-bb0{n}000000000000"),
     };
     let pci = PciAddress::from_packed(u64::from(n) << 8);
-    GpuInfo { uuid: Some(id.clone()), id, name: "card".into(), pci, index: Some(n), ..GpuInfo::default() }
+    GpuInfo {
+        uuid: Some(id.clone()),
+        id: DeviceId::new(id),
+        name: "card".into(),
+        pci,
+        index: Some(n),
+        ..GpuInfo::default()
+    }
 }
 
 fn instance() -> GpuInfo {
-    let (card, id) = (identity(Vendor::Nvidia, 0), format!("MIG-cc050000{TAIL}"));
-    GpuInfo { uuid: Some(id.clone()), id, parent: Some(card.id.clone()), index: None, ..card }
+    let (gpu, id) = (identity(Vendor::Nvidia, 0), format!("MIG-cc050000{TAIL}"));
+    GpuInfo {
+        uuid: Some(id.clone()),
+        id: DeviceId::new(id),
+        parent: Some(gpu.id.clone()),
+        index: None,
+        ..gpu
+    }
 }
 
 fn round(tracker: &mut Tracker, n: u32, devices: Vec<GpuInfo>, used: bool, now: Instant) {
@@ -41,16 +57,16 @@ fn round(tracker: &mut Tracker, n: u32, devices: Vec<GpuInfo>, used: bool, now: 
     for GpuInfo { id, .. } in devices {
         let sensors = Sensors {
             utilization: Ok(0.5),
-            memory_used: Ok(1),
-            memory_total: Ok(2),
-            power: Ok(3.0),
-            temperature: Ok(4.0),
-            ..Sensors::none(&driver::ReadError::unsupported("not read"))
+            memory_used_bytes: Ok(1),
+            memory_total_bytes: Ok(2),
+            power_watts: Ok(3.0),
+            temperature_celsius: Ok(4.0),
+            ..Sensors::none(&ReadError::unsupported("not read"))
         };
-        let process = CardProcess { pid: if used { PID } else { 1 }, ..CardProcess::default() };
+        let process = GpuProcess { pid: if used { PID } else { 1 }, ..GpuProcess::default() };
         let sample = GpuSample {
             id,
-            began: driver::monotonic(),
+            began: monotonic(),
             sensors,
             processes: Some(Ok(vec![process])),
             memory_health: None,
@@ -68,7 +84,7 @@ fn tracker(vendor: Vendor, count: u32, used: &[u32], now: Instant) -> Tracker {
 }
 
 fn inventory(tracker: &Tracker) -> Inventory {
-    Inventory { cards: tracker.gpus().collect(), ..Inventory::default() }
+    Inventory { gpus: tracker.gpus().collect(), ..Inventory::default() }
 }
 
 /// Eight GPUs, with the process on those in `used`.
@@ -82,18 +98,18 @@ fn node_with_mig() -> Inventory {
     inventory(&tracker)
 }
 
-/// The GPUs' numbers by ordinal, then `?` if the rest is in doubt. Variables are split by `;`.
+/// The GPUs' numbers by ordinal, then `?` if the rest is unknown. Variables are split by `;`.
 fn visible(node: &Inventory, runtime: Runtime, variables: &str) -> String {
     let visible = node.visible(runtime, PID, variables.replace(';', "\0").as_bytes());
     let numbers = visible.devices.iter().map(|device| &device.id.as_str()[7..8]);
-    numbers.chain(visible.doubt.map(|_| "?")).collect()
+    numbers.chain(visible.unknown_reason.map(|_| "?")).collect()
 }
 
 #[test]
 fn cuda_lists_follow_cudas_rules() {
     let node = node(Vendor::Nvidia, &[]);
     assert_eq!(visible(&node, Cuda, "X_CUDA_VISIBLE_DEVICES=1;CUDA_VISIBLE_DEVICES_X=1"), "01234567");
-    let full = identity(Vendor::Nvidia, 6).id;
+    let full = identity(Vendor::Nvidia, 6).id.to_string();
     let cases = [
         ("1", "1"),
         ("3, 1", "31"),
@@ -141,7 +157,7 @@ fn amds_masks_stack() {
 #[test]
 fn different_models_have_no_known_order_unless_pci_order_is_set() {
     let mut node = node(Vendor::Nvidia, &[]);
-    node.cards[1].name = "faster GPU".into();
+    node.gpus[1].info.name = "faster GPU".into();
     assert_eq!(visible(&node, Cuda, "CUDA_VISIBLE_DEVICES=0"), "?");
     assert_eq!(visible(&node, Cuda, "CUDA_VISIBLE_DEVICES=0;CUDA_DEVICE_ORDER=PCI_BUS_ID"), "0");
     assert_eq!(visible(&node, Cuda, "CUDA_VISIBLE_DEVICES=GPU-aa01"), "1");
@@ -206,7 +222,7 @@ fn assert_resolves(node: &Inventory, device: DeviceCopy, id: &str, evidence: Ide
 
 #[test]
 fn an_nvidia_card_has_one_id_through_every_runtime_with_or_without_nvml() {
-    let (listed, id) = (node(Vendor::Nvidia, &[]), identity(Vendor::Nvidia, 3).id);
+    let (listed, id) = (node(Vendor::Nvidia, &[]), identity(Vendor::Nvidia, 3).id.to_string());
     for node in [&listed, &Inventory::default()] {
         assert_resolves(node, reported(Cuda, 0, uuid(0xaa03), None, b""), &id, Uuid);
         assert_resolves(node, reported(OpenCl, 0x10de, uuid(0xaa03), Some(3), b"T4"), &id, Uuid);
@@ -221,7 +237,7 @@ fn an_nvidia_card_has_one_id_through_every_runtime_with_or_without_nvml() {
 
 #[test]
 fn a_mig_instance_is_never_taken_for_its_parent() {
-    let id = instance().id;
+    let id = instance().id.to_string();
     for node in [node_with_mig(), node(Vendor::Nvidia, &[])] {
         assert_resolves(&node, reported(Cuda, 0x10de, uuid(0xcc05), Some(0), b""), &id, Uuid);
     }
@@ -231,7 +247,7 @@ fn a_mig_instance_is_never_taken_for_its_parent() {
 
 #[test]
 fn an_amd_card_has_one_id_through_every_runtime() {
-    let (node, id) = (node(Vendor::Amd, &[]), identity(Vendor::Amd, 2).id);
+    let (node, id) = (node(Vendor::Amd, &[]), identity(Vendor::Amd, 2).id.to_string());
     let digits = reported(Hip, 0, Some(*b"BB02000000000000"), None, b"");
     assert_resolves(&node, digits, &id, Uuid);
     assert_resolves(&Inventory::default(), digits, &id, Uuid);
@@ -248,17 +264,17 @@ fn an_amd_card_has_one_id_through_every_runtime() {
 /// Card 1 is in two partitions, of which only the first has a UUID of its own.
 fn node_with_amd_partitions() -> Inventory {
     let mut tracker = tracker(Vendor::Amd, 2, &[], Instant::now());
-    let card = GpuInfo { index: None, ..identity(Vendor::Amd, 1) };
+    let gpu = GpuInfo { index: None, ..identity(Vendor::Amd, 1) };
     let partition = |number, id: &str, uuid: bool| GpuInfo {
-        id: id.to_owned(),
+        id: DeviceId::new(id),
         uuid: uuid.then(|| id.to_owned()),
-        parent: Some(card.id.clone()),
+        parent: Some(gpu.id.clone()),
         partition: Some(Partition::Amd { number }),
         index: Some(1 + number),
-        ..card.clone()
+        ..gpu.clone()
     };
     let devices =
-        vec![card.clone(), partition(0, "GPU-dd07000000000000", true), partition(1, "GPU-bb08-p1", false)];
+        vec![gpu.clone(), partition(0, "GPU-dd07000000000000", true), partition(1, "GPU-bb08-p1", false)];
     round(&mut tracker, 1, devices, false, Instant::now());
     inventory(&tracker)
 }
@@ -305,13 +321,13 @@ fn a_card_that_moves_to_another_slot_is_never_lost() {
     let mut tracker = tracker(Vendor::Nvidia, 2, &[], start);
     tracker.apply(PollerMessage::Slots(vec![GpuSlot("0".into())]), start);
     tracker.age(start);
-    assert!(tracker.gpus().all(|card| card.utilization.status == ReadingStatus::Ok));
+    assert!(tracker.gpus().all(|gpu| gpu.readings.utilization.status == ReadingStatus::Ok));
 
     round(&mut tracker, 0, vec![identity(Vendor::Nvidia, 1)], false, start);
     let later = start + Duration::from_secs(60);
     round(&mut tracker, 0, vec![identity(Vendor::Nvidia, 1)], false, later);
     tracker.age(later);
-    let statuses: Vec<_> = tracker.gpus().map(|card| card.utilization.status).collect();
+    let statuses: Vec<_> = tracker.gpus().map(|gpu| gpu.readings.utilization.status).collect();
     assert_eq!(statuses, [ReadingStatus::Lost, ReadingStatus::Ok]);
 }
 
@@ -359,13 +375,13 @@ fn fuzz_visibility_lists() {
         let environ = gputally_fuzz::text(input, &words);
         for (node, runtime) in &nodes {
             let ids: Vec<_> =
-                node.visible(*runtime, PID, &environ).devices.into_iter().map(|it| it.id).collect();
+                node.visible(*runtime, PID, &environ).devices.into_iter().map(|it| it.id.clone()).collect();
             for (place, id) in ids.iter().enumerate() {
-                assert!(node.card(id).is_some() && !ids[..place].contains(id), "{ids:?}");
+                assert!(node.gpu(id).is_some() && !ids[..place].contains(id), "{ids:?}");
             }
             for numbering in [Numbering::Slurm, Numbering::Pci, Numbering::Driver] {
                 let grant = GpuList::of(Environment(&environ).get("CUDA_VISIBLE_DEVICES"), numbering);
-                assert!(grant.resolve(node, &Default::default(), &ids).cards.len() <= node.cards.len());
+                assert!(grant.resolve(node, &Default::default(), &ids).gpus.len() <= node.gpus.len());
             }
         }
     });

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
+use gputally_model::DeviceId;
 use gputally_model::report::{HealthState, Vendor};
 
 use super::device_state::{DeviceState, Presence};
-use super::driver::{
-    GpuInfo, GpuSlot, PollerMessage, ReadError, SILENCE_TIMEOUT, StopReason, XidEvent, monotonic,
-};
+use super::driver::{GpuSlot, PollerMessage, SILENCE_TIMEOUT, StopReason, XidEvent};
 use super::health::{Health, XidCause, XidCount, XidRecord, explain_xid};
-use super::inventory::{Backend, BackendState, Card, Partition};
+use super::inventory::{Backend, BackendState, Gpu, GpuInfo, Partition};
+use super::readings::ReadError;
+use crate::os::monotonic;
 
 /// Loading a driver takes seconds for each GPU that no other process has open.
 const START_TIMEOUT: Duration = Duration::from_secs(15);
@@ -22,7 +23,7 @@ pub struct Tracker {
     pub backend: Backend,
     /// Hardware faults that an earlier daemon recorded. Each is given to its GPU when that is first listed.
     pub inherited: super::health::HardwareFaults,
-    entries: BTreeMap<String, DeviceState>,
+    entries: BTreeMap<DeviceId, DeviceState>,
     /// `None` until the running poller has listed them.
     slots: Option<BTreeMap<GpuSlot, SlotState>>,
     /// When tracking began, or the last lease ended.
@@ -47,9 +48,9 @@ impl Tracker {
         Self { backend, inherited: Default::default(), entries: BTreeMap::new(), slots: None, began: now }
     }
 
-    pub fn gpus(&self) -> impl Iterator<Item = Card> {
+    pub fn gpus(&self) -> impl Iterator<Item = Gpu> {
         self.entries.values().map(|DeviceState { gpu, .. }| {
-            let whole = gpu.parent.as_ref().and_then(|parent| self.entries.get(parent.as_str()));
+            let whole = gpu.parent.as_ref().and_then(|parent| self.entries.get(parent));
             let health = match whole.map(|whole| &whole.gpu.health) {
                 Some(Health { state, reason })
                     if gpu.health.state == HealthState::Healthy && *state != HealthState::Healthy =>
@@ -58,7 +59,7 @@ impl Tracker {
                 }
                 _ => gpu.health.clone(),
             };
-            Card { health, ..gpu.clone() }
+            Gpu { health, ..gpu.clone() }
         })
     }
 
@@ -101,7 +102,7 @@ impl Tracker {
             }
             PollerMessage::Sample(sample) => {
                 if let Some(entry) = self.entries.get_mut(&sample.id) {
-                    let began = now.checked_sub(monotonic().saturating_sub(sample.began)).unwrap_or(now);
+                    let began = now.checked_sub(monotonic().since(sample.began)).unwrap_or(now);
                     entry.record(*sample, began);
                 }
             }
@@ -185,18 +186,17 @@ impl Tracker {
     }
 
     fn add_device(&mut self, identity: GpuInfo, slot: &GpuSlot, now: Instant) {
-        let (vendor, id) = (self.backend.vendor, identity.id.clone());
-        let entry = self.entries.entry(id.clone()).or_insert_with(|| DeviceState::new(&id, vendor, now));
+        let new = || DeviceState::new(identity.clone(), self.backend.vendor, now);
+        let entry = self.entries.entry(identity.id.clone()).or_insert_with(new);
         // If the GPU hangs in its first round after a gap, the reason must be the hang and no longer the gap.
         if [HealthState::Released, HealthState::Unknown].contains(&entry.gpu.health.state) {
             entry.last_seen.get_or_insert(now);
         }
         entry.damage = entry.damage.take().or_else(|| self.inherited.remove(&entry.gpu.id));
-        entry.identify(identity);
-        entry.presence = Presence::In(slot.clone());
+        (entry.gpu.info, entry.presence) = (identity, Presence::In(slot.clone()));
     }
 
-    /// Counts an XID against its device. The incident's sequence number is left to the caller.
+    /// Counts an XID against its device. The record's sequence number is left to the caller.
     pub fn record_xid(&mut self, xid: &XidEvent) -> Option<XidRecord> {
         let (meaning, blame) = explain_xid(xid.code);
         let whole = self.entries.get_mut(&xid.card)?;
@@ -207,7 +207,7 @@ impl Tracker {
             }
         }
         let whole = whole.gpu.id.clone();
-        let is_hit = |gpu: &&Card| match gpu.partition {
+        let is_hit = |gpu: &&Gpu| match gpu.partition {
             Some(Partition::Mig { gpu_instance, compute_instance, .. }) => {
                 xid.gpu_instance.is_none_or(|id| id == gpu_instance)
                     && xid.compute_instance.is_none_or(|id| id == compute_instance)
@@ -225,10 +225,9 @@ impl Tracker {
             _ => whole,
         };
 
-        let time = SystemTime::now();
-        let xids = &mut self.entries.get_mut(device.as_str())?.gpu.xids;
+        let xids = &mut self.entries.get_mut(&device)?.gpu.xids;
         let count = xids.get(&xid.code).map_or(0, |before| before.count) + 1;
-        xids.insert(xid.code, XidCount { count, latest: time });
-        Some(XidRecord { sequence: 0, device, code: xid.code, count, time, meaning, blame, pids })
+        xids.insert(xid.code, XidCount { count, latest: SystemTime::now() });
+        Some(XidRecord { sequence: 0, device, code: xid.code, count, pids })
     }
 }

@@ -1,9 +1,12 @@
 //! The fallback for a process whose runtime reported nothing: its `*_VISIBLE_DEVICES` environment variables.
 
+use std::sync::Arc;
+
 use gputally_abi::codes::Runtime;
 use gputally_model::report::{DeviceIdentity, IdentityEvidence, Vendor};
 
-use super::inventory::{Card, Inventory, ReadingStatus};
+use super::inventory::{Gpu, Inventory};
+use super::readings::ReadingStatus;
 use crate::os::Environment;
 
 /// Environment variables of launchers that may hide GPUs, so that a job's indexes start at its own first GPU.
@@ -14,9 +17,9 @@ const LAUNCHER_VARIABLES: [&str; 5] =
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct VisibleDevices {
     /// By local ordinal, from 0.
-    pub devices: Vec<DeviceIdentity>,
+    pub devices: Vec<Arc<DeviceIdentity>>,
     /// Why any further ordinals are unknown. `None` if there are no more.
-    pub doubt: Option<&'static str>,
+    pub unknown_reason: Option<&'static str>,
 }
 
 impl Inventory {
@@ -29,7 +32,7 @@ impl Inventory {
             Runtime::Hip => Vendor::Amd,
             _ => return VisibleDevices::default(),
         };
-        let all: Vec<_> = self.cards.iter().filter(|gpu| gpu.vendor == vendor).collect();
+        let all: Vec<_> = self.gpus.iter().filter(|gpu| gpu.vendor == vendor).collect();
         if all.is_empty() {
             return VisibleDevices::default();
         }
@@ -56,7 +59,7 @@ impl Inventory {
         let used: Vec<_> = whole.iter().copied().filter(|gpu| computes_on(gpu, pid)).collect();
         let renumbered = if vendor == Vendor::Nvidia && all.iter().any(|gpu| gpu.parent.is_some()) {
             Some("an index is ambiguous on a node with MIG instances; use UUIDs")
-        } else if whole.iter().any(|gpu| gpu.utilization.status == ReadingStatus::Lost) {
+        } else if whole.iter().any(|gpu| gpu.readings.utilization.status == ReadingStatus::Lost) {
             Some("an index is ambiguous since a GPU was lost; use UUIDs")
         } else if whole.iter().any(|gpu| gpu.index >= u32::try_from(whole.len()).ok()) {
             Some("an index is ambiguous, as the driver counts devices that are not listed; use UUIDs")
@@ -70,7 +73,7 @@ impl Inventory {
     }
 }
 
-fn computes_on(gpu: &Card, pid: u32) -> bool {
+fn computes_on(gpu: &Gpu, pid: u32) -> bool {
     gpu.processes.fresh().is_some_and(|all| all.iter().any(|found| found.pid == pid && !found.graphics_only))
 }
 
@@ -80,24 +83,24 @@ enum Selector<'a> {
     /// An index among the GPUs that the process may open.
     Index(usize),
     /// A GPU named by its UUID.
-    Card(&'a Card),
+    Uuid(&'a Gpu),
 }
 
 /// The entries that a runtime accepts, and why any after them are unknown.
 struct Mask<'a> {
     selectors: Vec<Selector<'a>>,
-    doubt: Option<&'static str>,
+    unknown_reason: Option<&'static str>,
 }
 
 impl<'a> Mask<'a> {
     fn of(selectors: Vec<Selector<'a>>) -> Self {
-        Self { selectors, doubt: None }
+        Self { selectors, unknown_reason: None }
     }
 }
 
 const UNKNOWN_UUID: &str = "a UUID in *_VISIBLE_DEVICES does not name exactly one known device";
 
-fn only_match<'a>(gpus: &[&'a Card], prefix: &str) -> Option<&'a Card> {
+fn only_match<'a>(gpus: &[&'a Gpu], prefix: &str) -> Option<&'a Gpu> {
     let starts =
         |uuid: &str| uuid.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix));
     let mut found = gpus.iter().filter(|gpu| gpu.uuid.as_deref().is_some_and(starts));
@@ -105,16 +108,16 @@ fn only_match<'a>(gpus: &[&'a Card], prefix: &str) -> Option<&'a Card> {
 }
 
 /// CUDA's rules: the first entry sets the form, an invalid entry ends the list, and a duplicate empties it.
-fn parse_cuda<'a>(list: &str, gpus: &[&'a Card], count: usize) -> Mask<'a> {
+fn parse_cuda<'a>(list: &str, gpus: &[&'a Gpu], count: usize) -> Mask<'a> {
     let is_uuid = |entry: &str| entry.starts_with("GPU-") || entry.starts_with("MIG-");
     let by_uuid = is_uuid(list.trim_start());
     let mut selectors = Vec::new();
     for entry in list.split(',').map(str::trim).take_while(|entry| is_uuid(entry) == by_uuid) {
         let selector = if by_uuid {
             let Some(gpu) = only_match(gpus, entry) else {
-                return Mask { selectors, doubt: Some(UNKNOWN_UUID) };
+                return Mask { selectors, unknown_reason: Some(UNKNOWN_UUID) };
             };
-            Selector::Card(gpu)
+            Selector::Uuid(gpu)
         } else {
             let digits = entry.split(|letter: char| !letter.is_ascii_digit()).next().unwrap_or_default();
             let Some(index) = digits.parse().ok().filter(|&index| index < count) else { break };
@@ -129,14 +132,14 @@ fn parse_cuda<'a>(list: &str, gpus: &[&'a Card], count: usize) -> Mask<'a> {
 }
 
 /// ROCR's rules: forms may be mixed, numbers are as in C, and an invalid entry or a duplicate ends the list.
-fn parse_rocr<'a>(list: &str, gpus: &[&'a Card]) -> Mask<'a> {
+fn parse_rocr<'a>(list: &str, gpus: &[&'a Gpu]) -> Mask<'a> {
     let mut selectors = Vec::new();
     for entry in list.split(',').take(gpus.len()).map(|entry| entry.trim().to_ascii_lowercase()) {
         let selector = if entry.starts_with("gpu-") {
             let Some(gpu) = only_match(gpus, &entry).filter(|_| entry != "gpu-") else {
-                return Mask { selectors, doubt: Some(UNKNOWN_UUID) };
+                return Mask { selectors, unknown_reason: Some(UNKNOWN_UUID) };
             };
-            Selector::Card(gpu)
+            Selector::Uuid(gpu)
         } else {
             let number = match entry.strip_prefix("0x") {
                 Some(digits) => usize::from_str_radix(digits, 16),
@@ -154,18 +157,20 @@ fn parse_rocr<'a>(list: &str, gpus: &[&'a Card]) -> Mask<'a> {
 }
 
 /// HIP selects among the GPUs that ROCR's list leaves. Numbers are plain decimals, and a duplicate is skipped.
-fn parse_hip<'a>(list: &str, lower: Mask<'a>, gpus: &[&'a Card]) -> Mask<'a> {
+fn parse_hip<'a>(list: &str, lower: Mask<'a>, gpus: &[&'a Gpu]) -> Mask<'a> {
     let mut selectors = Vec::new();
     for entry in list.split(',') {
         let selector = if entry.starts_with("GPU-") {
             let mut left = lower.selectors.iter().map(|selector| selector.among(gpus));
             left.find(|gpu| gpu.uuid.as_deref().is_some_and(|uuid| uuid.starts_with(entry)))
-                .map(Selector::Card)
+                .map(Selector::Uuid)
         } else {
             let index = entry.parse::<usize>().ok().filter(|index| index.to_string() == entry);
             index.and_then(|index| lower.selectors.get(index).copied())
         };
-        let Some(selector) = selector else { return Mask { selectors, doubt: lower.doubt } };
+        let Some(selector) = selector else {
+            return Mask { selectors, unknown_reason: lower.unknown_reason };
+        };
         if !selectors.iter().any(|earlier: &Selector| earlier.among(gpus).id == selector.among(gpus).id) {
             selectors.push(selector);
         }
@@ -175,10 +180,10 @@ fn parse_hip<'a>(list: &str, lower: Mask<'a>, gpus: &[&'a Card]) -> Mask<'a> {
 
 impl<'a> Selector<'a> {
     /// The GPU, for a process that may open all of `gpus`.
-    fn among(self, gpus: &[&'a Card]) -> &'a Card {
+    fn among(self, gpus: &[&'a Gpu]) -> &'a Gpu {
         match self {
             Self::Index(index) => gpus[index],
-            Self::Card(gpu) => gpu,
+            Self::Uuid(gpu) => gpu,
         }
     }
 }
@@ -186,9 +191,9 @@ impl<'a> Selector<'a> {
 /// What is known of how a process counts GPUs.
 struct GpuOrder<'a> {
     /// The node's GPUs, in the runtime's order as far as it is known.
-    whole: Vec<&'a Card>,
+    whole: Vec<&'a Gpu>,
     /// Those of them on which the driver lists the process.
-    used: Vec<&'a Card>,
+    used: Vec<&'a Gpu>,
     /// Why the runtime's order is unknown.
     unknown_order: Option<&'static str>,
     /// Why the runtime may count other devices than `whole`.
@@ -202,23 +207,25 @@ impl GpuOrder<'_> {
         let mut devices = Vec::new();
         for &selector in &mask.selectors {
             match self.resolve(selector, &mask.selectors) {
-                Ok(found) => devices.push(found),
-                Err(doubt) => return VisibleDevices { devices, doubt: Some(doubt) },
+                Ok(found) => devices.push(Arc::new(found)),
+                Err(unknown_reason) => {
+                    return VisibleDevices { devices, unknown_reason: Some(unknown_reason) };
+                }
             }
         }
-        VisibleDevices { devices, doubt: mask.doubt }
+        VisibleDevices { devices, unknown_reason: mask.unknown_reason }
     }
 
     fn resolve(&self, selector: Selector, selectors: &[Selector]) -> Result<DeviceIdentity, &'static str> {
         let index = match selector {
-            Selector::Card(gpu) => return Ok(gpu.identity(IdentityEvidence::VisibleUuid)),
+            Selector::Uuid(gpu) => return Ok(gpu.identity(IdentityEvidence::VisibleUuid)),
             Selector::Index(index) => index,
         };
         if let ([_], [gpu], None) = (selectors, &self.used[..], self.renumbered) {
             return Ok(gpu.identity(IdentityEvidence::DriverProcess));
         }
-        if let Some(doubt) = self.renumbered.or(self.unknown_order) {
-            return Err(doubt);
+        if let Some(unknown_reason) = self.renumbered.or(self.unknown_order) {
+            return Err(unknown_reason);
         }
         // Hiding GPUs keeps their order, so a process seen on as many GPUs as it picks has just those.
         if self.used.len() == selectors.len()

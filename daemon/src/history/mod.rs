@@ -25,7 +25,8 @@ pub(crate) use self::read::{JobFilter, Restored, Scope, StoredJob};
 pub(crate) use self::retention::Evicted;
 pub(crate) use self::store::{Checkpoint, Failure, Store};
 pub use self::writer::Status;
-use self::writer::{Request, Shared, Writer, lock};
+use self::writer::{Request, Shared, Writer};
+use crate::os::lock;
 use crate::os::steady_clock::SteadyClock;
 use crate::settings;
 
@@ -40,12 +41,6 @@ pub struct History {
     requests: mpsc::SyncSender<Request>,
     /// Ordinary users' queries enter the queue one at a time, so that operators' never wait behind many.
     user_permit: Arc<Semaphore>,
-}
-
-impl std::fmt::Debug for History {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.status().fmt(out)
-    }
 }
 
 impl History {
@@ -65,7 +60,6 @@ impl History {
         Ok((Self { shared, requests, user_permit: Arc::new(Semaphore::new(1)) }, restored))
     }
 
-    /// The current status.
     pub fn status(&self) -> Status {
         let shared = lock(&self.shared);
         let stuck = shared.backlog.waited() > 6 * DISK_TIMEOUT;

@@ -1,7 +1,7 @@
 //! The account, such as a user, that a stored job or event counts against when space is short.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use gputally_model::report::{Event, EventKind};
@@ -12,26 +12,19 @@ const REREAD_AFTER: Duration = Duration::from_secs(60);
 const FREEIPA_FIRST_SUBUID: u32 = 1 << 31;
 const FREEIPA_BLOCK: u32 = 1 << 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
 pub(crate) enum QuotaOwner {
     /// The events of the daemon and of devices' health.
+    #[display("the node's events")]
     Node,
     /// XID events, which any program can cause.
+    #[display("XID events")]
     Xids,
+    #[display("user {_0}")]
     User(u32),
     /// All of one person's subordinate UIDs, named by the first.
+    #[display("the subordinate UIDs from {_0}")]
     Subordinates(u32),
-}
-
-impl std::fmt::Display for QuotaOwner {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Node => write!(out, "the node's events"),
-            Self::Xids => write!(out, "XID events"),
-            Self::User(uid) => write!(out, "user {uid}"),
-            Self::Subordinates(first) => write!(out, "the subordinate UIDs from {first}"),
-        }
-    }
 }
 
 /// The node's ranges of subordinate UIDs by their starts, each with its length and holder.
@@ -40,7 +33,7 @@ pub(crate) struct QuotaOwners(BTreeMap<u32, (u32, QuotaOwner)>);
 impl QuotaOwners {
     pub fn current() -> Arc<Self> {
         static CACHE: Mutex<Option<(Instant, Arc<QuotaOwners>)>> = Mutex::new(None);
-        let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cache = crate::os::lock(&CACHE);
         cache.take_if(|(read, _)| read.elapsed() > REREAD_AFTER);
         let read = || Self::parse(&String::from_utf8_lossy(&std::fs::read(SUBUID_FILE).unwrap_or_default()));
         Arc::clone(&cache.get_or_insert_with(|| (Instant::now(), Arc::new(read()))).1)

@@ -1,7 +1,7 @@
 //! The history's thread, which opens the database, writes, runs queries and recovers from failures.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
@@ -11,6 +11,7 @@ use super::calendar::ClockReading;
 use super::read::Restored;
 use super::retention::Evicted;
 use super::store::{Failure, Store};
+use crate::os::lock;
 use crate::os::steady_clock::{SteadyClock, uptime};
 use crate::settings;
 
@@ -44,10 +45,6 @@ pub(super) struct Shared {
     pub clock: Option<SteadyClock>,
     /// The deletions that no event has reported yet.
     pub evicted: Option<Evicted>,
-}
-
-pub(super) fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) enum Request {

@@ -7,9 +7,9 @@ use std::io::{BufRead, BufReader};
 use std::sync::Arc;
 
 use super::cgroups::{Cgroups, is_within};
-use super::placement::{Placement, Resolver};
-use super::resolvers::resolvers;
-use crate::os::{ProcessInfo, numbers};
+use super::placement::Placement;
+use super::resolver::Resolver;
+use crate::os::{Pid, ProcessInfo, numbers};
 use crate::settings::Settings;
 
 /// Where a process runs.
@@ -22,7 +22,6 @@ pub(crate) enum Location {
 
 pub(crate) struct Containers {
     cgroups: Arc<Cgroups>,
-    resolvers: Vec<Box<dyn Resolver>>,
     /// The isolation of the daemon and of process 1. They differ if the daemon is in a container with the host's PIDs.
     hosts: Vec<Isolation>,
     /// Jobs' IDs and cgroups' paths.
@@ -41,11 +40,12 @@ struct Isolation {
 
 impl Containers {
     pub fn new(settings: &Settings) -> Self {
-        let cgroups = Arc::new(Cgroups::mounted().with_flux_user(&settings.jobs));
         Self {
-            resolvers: resolvers(&cgroups),
-            cgroups,
-            hosts: ["self", "1"].into_iter().filter_map(|pid| Isolation::of(pid, |_| true)).collect(),
+            cgroups: Arc::new(Cgroups::mounted().with_flux_user(&settings.jobs)),
+            hosts: [std::process::id(), 1]
+                .into_iter()
+                .filter_map(|pid| Isolation::of(Pid(pid), |_| true))
+                .collect(),
             trusted: settings.trusted_containers.clone(),
         }
     }
@@ -54,13 +54,13 @@ impl Containers {
     pub fn locate(&self, process: &ProcessInfo) -> Option<Location> {
         let cgroups = process.cgroups.as_deref()?;
         let is_known_map = |map: &str| self.hosts.iter().any(|host| host.uid_map == map);
-        let isolation = Isolation::of(&process.pid.to_string(), is_known_map)?;
+        let isolation = Isolation::of(process.pid, is_known_map)?;
         if !self.cgroups.has_foreign_container(cgroups)
             && (self.hosts.contains(&isolation) || self.cgroups.is_sidecar(cgroups))
         {
             return Some(Location::Host);
         }
-        let job = self.resolvers.iter().find_map(|resolver| resolver.resolve(process))?;
+        let job = Resolver::Node(Arc::clone(&self.cgroups)).resolve(process, |_| true)?;
         let is_named = |name: &String| match name.starts_with('/') {
             true => is_within(cgroups, name),
             false => *name == job.key.name,
@@ -72,11 +72,10 @@ impl Containers {
 impl Isolation {
     /// Any user can make a long table of mounts in a user namespace, so the table is read only where
     /// `needs_root` holds for the map of user IDs.
-    fn of(pid: &str, needs_root: impl Fn(&str) -> bool) -> Option<Self> {
-        let read = |file: &str| std::fs::read(format!("/proc/{pid}/{file}")).ok();
+    fn of(pid: Pid, needs_root: impl Fn(&str) -> bool) -> Option<Self> {
         // A kernel without user namespaces has no such file.
-        let uid_map = String::from_utf8(read("uid_map").unwrap_or_default()).ok()?;
-        let has_own_pids = numbers(&read("status")?, "NSpid:").count() > 1;
+        let uid_map = String::from_utf8(pid.read("uid_map").unwrap_or_default()).ok()?;
+        let has_own_pids = numbers(&pid.read("status").ok()?, "NSpid:").count() > 1;
         let mut root = None;
         if needs_root(&uid_map) {
             for line in BufReader::new(File::open(format!("/proc/{pid}/mountinfo")).ok()?).split(b'\n') {

@@ -7,8 +7,7 @@ use gputally_model::secrets;
 
 use super::gpu_list::GpuList;
 use super::placement::JobKey;
-use super::schedulers;
-use super::schedulers::Scheduler;
+use super::schedulers::{self, Scheduler};
 use crate::os::{Environment, Pid, ProcessKey, Stat, user_of};
 
 /// The most processes of one job that are read in one poll.
@@ -42,13 +41,14 @@ impl EnvCache {
             let (mut tries, mut hints) = earlier.remove(&key).unwrap_or_default();
             if hints.is_none() && tries < MAX_TRIES && reads.next().is_some() {
                 // Only a process of root's may join two IDs of a job.
-                let titled = own
-                    .filter(|it| it.has_alias_in_title(&job.name, &stat.command) && user_of(*pid) == Some(0));
+                let titled = own.filter(|it| {
+                    (it.has_alias_in_title)(&job.name, &stat.command) && user_of(*pid) == Some(0)
+                });
                 let bytes = pid.read(if titled.is_some() { "cmdline" } else { "environ" });
                 tries += u8::from(!bytes.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut));
                 hints = bytes.ok().filter(|bytes| !bytes.is_empty()).and_then(|bytes| match titled {
                     Some(it) => {
-                        Some(JobHints { alias: Some(it.alias_in_title(&bytes)?), ..JobHints::default() })
+                        Some(JobHints { alias: Some((it.alias_in_title)(&bytes)?), ..JobHints::default() })
                     }
                     None => Some(parse(own, Environment(&bytes))),
                 });
@@ -57,7 +57,8 @@ impl EnvCache {
                 all.gpus.add(hints.gpus.clone());
                 all.nodes = all.nodes.max(hints.nodes);
                 all.alias = all.alias.take().or(hints.alias.clone());
-                hints.add_labels_to(&mut all.labels);
+                // A label keeps its first value.
+                all.labels = hints.labels.clone().into_iter().chain(all.labels).collect();
             }
             self.0.insert(key, (tries, hints));
         }
@@ -65,30 +66,20 @@ impl EnvCache {
     }
 }
 
-impl JobHints {
-    /// A label keeps its first value.
-    pub fn add_labels_to(&self, labels: &mut BTreeMap<String, String>) {
-        for (name, value) in &self.labels {
-            if !labels.contains_key(name) {
-                labels.insert(name.clone(), value.clone());
-            }
-        }
-    }
-}
-
 /// `own` is the scheduler that the job's ID names.
-fn parse(own: Option<&dyn Scheduler>, environment: Environment) -> JobHints {
-    let is_marked = |it: &&dyn Scheduler| it.marker().is_some_and(|name| environment.get(name).is_some());
+fn parse(own: Option<&Scheduler>, environment: Environment) -> JobHints {
+    let is_marked = |it: &&Scheduler| it.marker.is_some_and(|name| environment.get(name).is_some());
     let scheduler = own.or_else(|| schedulers::ALL.into_iter().find(is_marked));
-    // The second is torchrun's.
-    let nodes = scheduler.and_then(|it| it.nodes(environment)).max(environment.number("GROUP_WORLD_SIZE"));
-    let mut gpus = scheduler.map(|it| it.gpu_list(environment)).unwrap_or_default();
+    let nodes = scheduler.and_then(|it| it.nodes.iter().find_map(|name| environment.number(name)));
+    // This one is torchrun's.
+    let nodes = nodes.max(environment.number("GROUP_WORLD_SIZE"));
+    let mut gpus = scheduler.map(|it| (it.gpu_list)(environment)).unwrap_or_default();
     // A run or a session may be one of several in its scheduler's job, which holds the GPUs for all.
     let is_narrowed = environment.visible_devices().is_some_and(|list| list.split(',').count() < gpus.len());
     if own.is_none() && (is_narrowed || environment.rank().1 > Some(1)) {
         gpus = GpuList::default();
     }
-    let labels = scheduler.into_iter().flat_map(|it| it.labels()).filter_map(|&(label, variable)| {
+    let labels = scheduler.into_iter().flat_map(|it| it.labels).filter_map(|&(label, variable)| {
         let value = environment.bytes(variable).filter(|value| !value.is_empty())?;
         Some((label.to_owned(), label_value(value)))
     });

@@ -6,8 +6,9 @@ use gputally_model::DeviceId;
 use gputally_model::report::Vendor;
 use serde::{Deserialize, Serialize};
 
-use crate::devices::{Card, Inventory, Partition};
-use crate::settings::{Jobs, SlurmGpuOrder};
+use super::schedulers::slurm;
+use crate::devices::{Gpu, Inventory, Partition};
+use crate::settings::Jobs;
 
 /// More devices than any node has.
 const MAX_ENTRIES: usize = 256;
@@ -15,6 +16,7 @@ const MAX_NAME: usize = 64;
 const NVIDIA_MAJOR: u32 = 195;
 const DRM_MAJOR: u32 = 226;
 const FIRST_DYNAMIC_MAJOR: u32 = 234;
+pub(super) const PARTITIONED: &str = "a number is ambiguous on a node with partitioned cards; give UUIDs";
 
 /// What the numbers in a list follow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,28 +45,21 @@ pub(crate) struct GpuList {
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct ResolvedGpus<'a> {
     /// The GPUs that are certain.
-    pub cards: Vec<&'a Card>,
+    pub gpus: Vec<&'a Gpu>,
     /// The GPUs that the list's numbers may mean, where that is not confirmed.
-    pub candidates: Vec<&'a Card>,
+    pub candidates: Vec<&'a Gpu>,
     /// How many of the candidates are meant, and why they cannot be told.
-    pub ambiguity: Option<(usize, Ambiguity)>,
+    pub ambiguity: Option<(usize, &'static str)>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Ambiguity {
-    Order,
-    Partitions,
-}
+impl<'a> ResolvedGpus<'a> {
+    pub(super) fn add(&mut self, gpus: impl IntoIterator<Item = &'a Gpu>) {
+        gpus.into_iter().for_each(|gpu| include(&mut self.gpus, gpu));
+    }
 
-impl Ambiguity {
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::Order => {
-                "Slurm's numbers follow either PCI addresses or device files, which differ on this node; \
-                 set jobs.slurm_gpu_order"
-            }
-            Self::Partitions => "a number is ambiguous on a node with partitioned cards; give UUIDs",
-        }
+    pub(super) fn add_candidates(&mut self, gpus: Vec<&'a Gpu>, count: usize, reason: &'static str) {
+        gpus.into_iter().for_each(|gpu| include(&mut self.candidates, gpu));
+        self.ambiguity = Some((count, reason));
     }
 }
 
@@ -129,92 +124,53 @@ impl GpuList {
         settings: &Jobs,
         used: &[DeviceId],
     ) -> ResolvedGpus<'a> {
-        let mut cards = Vec::new();
-        for name in &self.names {
-            if let [gpu] = named(inventory, name)[..] {
-                include(&mut cards, gpu);
-            }
-        }
+        let mut resolved = ResolvedGpus::default();
+        resolved
+            .add(self.names.iter().map(|name| named(inventory, name)).filter(|it| it.len() == 1).flatten());
         let numbers: Vec<_> =
             self.numbers.iter().copied().filter(|&it| self.can_mean(it, inventory)).collect();
-        // Slurm can name one set of devices both ways.
-        if numbers.is_empty() || self.numbering == Numbering::Slurm && cards.len() >= numbers.len() {
-            return ResolvedGpus { cards, ..ResolvedGpus::default() };
-        }
         let all = usable(inventory);
-        let seen: Vec<_> = all.iter().copied().filter(|gpu| used.contains(&gpu.id)).collect();
-        let (mut interpretations, ambiguity) = if self.numbering == Numbering::Driver {
-            let has = |gpu: &&Card| gpu.index.is_some_and(|index| numbers.contains(&(index as usize)));
-            (vec![inventory.cards.iter().filter(has).collect()], Ambiguity::Order)
-        } else if all.iter().any(|gpu| gpu.parent.is_some()) {
-            let settled = self.numbering == Numbering::Slurm && seen.len() == numbers.len();
-            (if settled { vec![seen.clone()] } else { vec![all, Vec::new()] }, Ambiguity::Partitions)
-        } else {
-            (self.interpretations(&numbers, &all, settings.slurm_gpu_order), Ambiguity::Order)
-        };
-        let fits = |interpretation: &Vec<&Card>| {
-            seen.iter().all(|gpu| interpretation.iter().any(|it| it.id == gpu.id))
-        };
-        if ambiguity == Ambiguity::Order && interpretations.iter().any(fits) {
-            interpretations.retain(fits);
+        match self.numbering {
+            _ if numbers.is_empty() => {}
+            Numbering::Driver => {
+                let has = |gpu: &&Gpu| gpu.index.is_some_and(|index| numbers.contains(&(index as usize)));
+                resolved.add(inventory.gpus.iter().filter(has));
+            }
+            Numbering::Slurm => {
+                let used = all.iter().copied().filter(|gpu| used.contains(&gpu.id)).collect();
+                slurm::resolve_numbers(&mut resolved, &numbers, all, used, settings.slurm_gpu_order);
+            }
+            _ if all.iter().any(|gpu| gpu.parent.is_some()) => {
+                resolved.add_candidates(all, numbers.len(), PARTITIONED)
+            }
+            _ => resolved.add(numbers.iter().map(|&number| all[number])),
         }
-        if let [interpretation] = &interpretations[..] {
-            interpretation.iter().for_each(|gpu| include(&mut cards, gpu));
-            return ResolvedGpus { cards, ..ResolvedGpus::default() };
-        }
-        let mut candidates = Vec::new();
-        interpretations.into_iter().flatten().for_each(|gpu| include(&mut candidates, gpu));
-        let count = numbers.len() - if self.numbering == Numbering::Slurm { cards.len() } else { 0 };
-        ResolvedGpus { cards, candidates, ambiguity: Some((count, ambiguity)) }
+        resolved
     }
 
     fn can_mean(&self, number: usize, inventory: &Inventory) -> bool {
         if self.numbering == Numbering::Driver {
-            inventory.cards.iter().filter(|gpu| gpu.index.is_some_and(|it| it as usize == number)).count()
-                == 1
+            inventory.gpus.iter().filter(|gpu| gpu.index.is_some_and(|it| it as usize == number)).count() == 1
         } else {
             number < usable(inventory).len()
         }
     }
-
-    /// The different sets of `cards`, which are in PCI order, that the numbers can stand for.
-    fn interpretations<'a>(
-        &self,
-        numbers: &[usize],
-        cards: &[&'a Card],
-        order: SlurmGpuOrder,
-    ) -> Vec<Vec<&'a Card>> {
-        let mut by_minor = cards.to_vec();
-        by_minor.sort_by_key(|gpu| gpu.minor);
-        let orders = match (self.numbering, order) {
-            (Numbering::Slurm, SlurmGpuOrder::Unknown) => vec![cards, &by_minor],
-            (Numbering::Slurm, SlurmGpuOrder::Minor) => vec![&by_minor[..]],
-            _ => vec![cards],
-        };
-        let read = |order: &[&Card]| {
-            let is_meant = |gpu: &&Card| numbers.iter().any(|&number| order[number].id == gpu.id);
-            cards.iter().copied().filter(is_meant).collect()
-        };
-        let mut interpretations: Vec<_> = orders.into_iter().map(read).collect();
-        interpretations.dedup();
-        interpretations
-    }
 }
 
 /// The devices among a device cgroup's character devices, as major and minor numbers.
-pub(crate) fn permitted_gpus<'a>(inventory: &'a Inventory, files: &[(u32, u32)]) -> Vec<&'a Card> {
-    let has_file = |gpu: &Card| {
+pub(crate) fn permitted_gpus<'a>(inventory: &'a Inventory, files: &[(u32, u32)]) -> Vec<&'a Gpu> {
+    let has_file = |gpu: &Gpu| {
         let major = if gpu.vendor == Vendor::Nvidia { NVIDIA_MAJOR } else { DRM_MAJOR };
         gpu.minor.is_some_and(|minor| files.contains(&(major, minor)))
     };
-    let is_permitted = |gpu: &&Card| match gpu.partition {
+    let is_permitted = |gpu: &&Gpu| match gpu.partition {
         // An instance takes its parent's file and two of `nvidia-caps`, whose major number is not fixed.
         Some(Partition::Mig { capability_minors, .. }) => {
             let has_both = |[one, other]: [u32; 2]| {
                 let mut majors = files.iter().filter(|file| file.1 == one && file.0 >= FIRST_DYNAMIC_MAJOR);
                 majors.any(|&(major, _)| files.contains(&(major, other)))
             };
-            let parent = gpu.parent.as_ref().and_then(|parent| inventory.card(parent));
+            let parent = gpu.parent.as_ref().and_then(|parent| inventory.gpu(parent));
             parent.is_some_and(has_file) && capability_minors.is_some_and(has_both)
         }
         _ => has_file(gpu),
@@ -224,10 +180,9 @@ pub(crate) fn permitted_gpus<'a>(inventory: &'a Inventory, files: &[(u32, u32)])
 
 /// The devices that a job can be given, in PCI order: partitions, and GPUs that have none. A lost GPU
 /// keeps its place in a scheduler's count.
-pub(super) fn usable(inventory: &Inventory) -> Vec<&Card> {
-    let is_usable =
-        |gpu: &&Card| inventory.partitions(&gpu.id).next().is_none() && !gpu.is_former_partition();
-    inventory.cards.iter().filter(is_usable).collect()
+pub(super) fn usable(inventory: &Inventory) -> Vec<&Gpu> {
+    let is_usable = |gpu: &&Gpu| inventory.partitions(&gpu.id).next().is_none() && !gpu.is_former_partition();
+    inventory.gpus.iter().filter(is_usable).collect()
 }
 
 fn is_uuid(entry: &str) -> bool {
@@ -235,22 +190,22 @@ fn is_uuid(entry: &str) -> bool {
 }
 
 /// The GPUs that have this ID, else this PCI address or start of a UUID.
-fn named<'a>(inventory: &'a Inventory, name: &str) -> Vec<&'a Card> {
-    if let Some(gpu) = inventory.card(&DeviceId::new(name)) {
+fn named<'a>(inventory: &'a Inventory, name: &str) -> Vec<&'a Gpu> {
+    if let Some(gpu) = inventory.gpu(&DeviceId::new(name)) {
         return vec![gpu];
     }
     let starts = |uuid: &str| uuid.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name));
-    let fits = |gpu: &&Card| match is_uuid(name) {
+    let fits = |gpu: &&Gpu| match is_uuid(name) {
         true => gpu.uuid.as_deref().is_some_and(starts),
         false => {
             gpu.parent.is_none() && gpu.pci.is_some_and(|pci| pci.to_string().eq_ignore_ascii_case(name))
         }
     };
-    inventory.cards.iter().filter(fits).collect()
+    inventory.gpus.iter().filter(fits).collect()
 }
 
-fn include<'a>(cards: &mut Vec<&'a Card>, gpu: &'a Card) {
-    if cards.iter().all(|known| known.id != gpu.id) {
-        cards.push(gpu);
+fn include<'a>(gpus: &mut Vec<&'a Gpu>, gpu: &'a Gpu) {
+    if gpus.iter().all(|known| known.id != gpu.id) {
+        gpus.push(gpu);
     }
 }

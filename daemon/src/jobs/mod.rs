@@ -1,6 +1,6 @@
 //! Which job a process belongs to, and what its scheduler gave that job.
 //!
-//! A scheduler that makes cgroups is one module in `schedulers`. Any other way of grouping is one more [`Resolver`].
+//! A scheduler that makes cgroups is one module in `schedulers`. Any other way of grouping is one more step in [`Resolver`].
 
 mod cgroups;
 mod containers;
@@ -10,11 +10,9 @@ mod pick;
 mod placement;
 mod poller;
 mod registration;
-mod resolvers;
+mod resolver;
 mod run;
 mod schedulers;
-mod service;
-mod session;
 
 pub(crate) use cgroups::Cgroups;
 pub(crate) use containers::{Containers, Location};
@@ -22,11 +20,10 @@ pub(crate) use containers::{Containers, Location};
 pub(crate) use gpu_list::Numbering;
 pub(crate) use gpu_list::{GpuList, ResolvedGpus, permitted_gpus};
 pub(crate) use pick::PickRequest;
-pub(crate) use placement::{JobKey, Placement, Resolver};
+pub(crate) use placement::{JobKey, Placement};
+pub(crate) use poller::{CgroupPoller, JobStatus, PollTarget, can_own};
 pub(crate) use registration::{RegisterRequest, Registration};
-pub(crate) use resolvers::resolvers;
+pub(crate) use resolver::Resolver;
 pub use run::run_tag;
 pub(crate) use run::{Run, waited_cpu};
 pub(crate) use schedulers::is_schedulers_command;
-
-pub(crate) use poller::{CgroupPoller, JobStatus, PollTarget, can_own};

@@ -1,13 +1,11 @@
-//! The key of a job, and the trait that maps processes to keys.
+//! The key of a job, and a process's place in it.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::os::ProcessInfo;
-
 /// Names a job. No claim of a process can put two users in one job.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct JobKey {
     /// The job's ID, unless another job has that already.
     pub name: String,
@@ -35,10 +33,4 @@ impl From<JobKey> for Placement {
     fn from(key: JobKey) -> Self {
         Self { key, cgroup: None, owner: None, is_claimed: false, step: None, task: None }
     }
-}
-
-/// One way of grouping processes into jobs. The collector takes the first answer that it can accept.
-pub(crate) trait Resolver: Send {
-    /// The process's job, if it is one of this kind.
-    fn resolve(&self, process: &ProcessInfo) -> Option<Placement>;
 }

@@ -21,7 +21,7 @@ const MAX_BACKOFF: f64 = 15.0;
 const PAUSE_USER: u32 = 65535;
 
 /// A job that the collector wants polled.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct PollTarget {
     pub key: JobKey,
     pub cgroups: Vec<String>,
@@ -76,7 +76,7 @@ impl CgroupPoller {
     pub fn start(cgroups: Arc<Cgroups>, every: Duration) -> io::Result<Self> {
         let (mailbox, (wake, woken)) = (Arc::<Mutex<Mailbox>>::default(), mpsc::sync_channel(1));
         let worker = Worker { cgroups, mailbox: Arc::clone(&mailbox), env_cache: HashMap::new() };
-        std::thread::Builder::new().name("survey".into()).spawn(move || worker.run(every, &woken))?;
+        std::thread::Builder::new().name("cgroups".into()).spawn(move || worker.run(every, &woken))?;
         Ok(Self { mailbox, wake })
     }
 
@@ -141,14 +141,7 @@ impl Worker {
         }
         for (key, (paths, owner)) in found {
             let known = targets.iter().find(|target| target.key == key).cloned();
-            let blank = || PollTarget {
-                key,
-                cgroups: Vec::new(),
-                named_cgroup: None,
-                root: None,
-                processes: Vec::new(),
-            };
-            let mut target = known.unwrap_or_else(blank);
+            let mut target = known.unwrap_or(PollTarget { key, ..PollTarget::default() });
             let more: Vec<_> = paths.into_iter().filter(|path| !target.cgroups.contains(path)).collect();
             if !more.is_empty() {
                 target.cgroups.extend(more);

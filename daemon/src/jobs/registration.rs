@@ -47,15 +47,12 @@ impl RegisterRequest {
         if self.command.as_ref().is_some_and(|command| command.len() > MAX_COMMAND) {
             return Err(format!("the command is longer than {MAX_COMMAND} bytes"));
         }
-        let numbering = schedulers::of_job(&self.id).map_or(Numbering::Driver, |it| it.numbering());
+        let numbering = schedulers::of_job(&self.id).map_or(Numbering::Driver, |it| it.numbering);
+        let gpu_list = |list| GpuList::checked(list, numbering, inventory);
         Ok(Registration {
             root: self.pid.map(root).transpose()?,
             cgroup: self.cgroup.as_deref().map(|path| cgroup(path, cgroups)).transpose()?,
-            devices: self
-                .devices
-                .as_ref()
-                .map(|list| GpuList::checked(list, numbering, inventory))
-                .transpose()?,
+            devices: self.devices.as_deref().map(gpu_list).transpose()?,
             nodes: self.nodes,
         })
     }

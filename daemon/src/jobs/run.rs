@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use super::placement::{JobKey, Placement, Resolver};
+use super::placement::JobKey;
 use crate::os::{Discovery, Pid, ProcessInfo, Stat, descends_from, monotonic};
 
 const PID_BITS: u32 = 32;
@@ -26,23 +26,14 @@ pub(crate) fn waited_cpu() -> Option<Duration> {
 }
 
 /// A run is named after the process ID of `gputally run` itself.
-fn key(tag: u64, uid: u32) -> JobKey {
+pub(super) fn key(tag: u64, uid: u32) -> JobKey {
     JobKey { name: format!("run:{}", tag % (1 << PID_BITS)), uid, instance: tag >> PID_BITS }
-}
-
-/// Every run, as the node's daemon sees them. A false claim moves a process only among its own user's jobs.
-pub(crate) struct Runs;
-
-impl Resolver for Runs {
-    fn resolve(&self, process: &ProcessInfo) -> Option<Placement> {
-        process.run.map(|run| key(run, process.uid).into())
-    }
 }
 
 /// One command and all that it starts, as the run's private daemon sees them.
 pub(crate) struct Run {
-    root: Pid,
-    key: JobKey,
+    pub root: Pid,
+    pub key: JobKey,
 }
 
 impl Run {
@@ -50,25 +41,15 @@ impl Run {
         Self { root, key: key(std::process::id().into(), rustix::process::geteuid().as_raw()) }
     }
 
-    pub fn root(&self) -> Pid {
-        self.root
-    }
-
-    pub fn key(&self) -> &JobKey {
-        &self.key
-    }
-}
-
-impl Resolver for Run {
     /// Orphans and dead processes have no ancestry. But only the command was told of the socket, and
     /// the sweep looks only at its descendants.
-    fn resolve(&self, process: &ProcessInfo) -> Option<Placement> {
+    pub fn takes(&self, process: &ProcessInfo) -> bool {
         let is_trusted = match process.discovery {
             Some(Discovery::Socket) => [self.key.uid, 0].contains(&process.uid),
             Some(Discovery::Sweep) => true,
             None => false,
         };
-        (is_trusted || descends_from(process.pid, self.root)).then(|| self.key.clone().into())
+        is_trusted || descends_from(process.pid, self.root)
     }
 }
 
@@ -81,10 +62,7 @@ mod tests {
         let own = Pid(std::process::id());
         let (run, gone) =
             (Run::new(own), ProcessInfo { pid: Pid(u32::MAX), ..ProcessInfo::of(own).unwrap() });
-        assert_eq!(run.resolve(&gone), None);
-        assert_eq!(
-            run.resolve(&ProcessInfo { discovery: Some(Discovery::Sweep), ..gone }),
-            Some(run.key().clone().into())
-        );
+        assert!(!run.takes(&gone));
+        assert!(run.takes(&ProcessInfo { discovery: Some(Discovery::Sweep), ..gone }));
     }
 }

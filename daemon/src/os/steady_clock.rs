@@ -31,6 +31,11 @@ pub(crate) fn unix_micros(time: SystemTime) -> i64 {
     micros(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
 }
 
+/// A number above `previous`. It follows the time, so that it grows across restarts with nothing stored.
+pub(crate) fn serial_number(previous: u64, time: SystemTime) -> u64 {
+    unix_micros(time).cast_unsigned().max(previous + 1)
+}
+
 /// A moment that another program noted: by the system's clock, and by the uptime if that is of this boot.
 #[derive(Clone, Copy)]
 pub(crate) struct Stamp {

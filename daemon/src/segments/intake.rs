@@ -60,7 +60,8 @@ impl Intake {
     /// Serves until `stop` is woken, and then one round more.
     pub fn run(mut self, stop: &Waker) {
         loop {
-            let mut polled = vec![PollFd::new(stop, PollFlags::IN), PollFd::new(&self.queues, PollFlags::IN)];
+            let mut polled =
+                vec![PollFd::new(stop, PollFlags::IN), PollFd::new(&self.queues.waiting, PollFlags::IN)];
             polled.extend(self.silent.iter().map(|client| PollFd::new(&client.stream, PollFlags::IN)));
             let has_timers = !self.silent.is_empty() || self.queues.has_lease();
             let timeout = RENEW_LEASE_EVERY.try_into().ok().filter(|_| has_timers);

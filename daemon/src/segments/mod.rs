@@ -9,7 +9,6 @@ mod admit;
 mod closer;
 mod intake;
 mod mapping;
-mod peer;
 mod queues;
 mod refusal;
 mod regions;

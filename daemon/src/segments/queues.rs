@@ -3,19 +3,19 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use gputally_abi::sockets::queue_of;
 use gputally_model::Nanos;
+use nix::sys::socket::{getsockopt, sockopt};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::admit::SegmentHolder;
-use super::peer;
-use crate::os::monotonic;
+use crate::os::{Discovery, Pid, monotonic};
 
 /// Descriptors that queue up count against their senders' limits, so each queue is short.
 pub(crate) const BACKLOG: u8 = 128;
@@ -72,7 +72,7 @@ struct Lease {
 pub(super) struct Queues {
     queues: Vec<Queue>,
     /// Readable while any queue holds a connection.
-    waiting: OwnedFd,
+    pub waiting: OwnedFd,
     /// The connections that a full queue holds.
     capacity: usize,
     lease: Option<Lease>,
@@ -120,7 +120,10 @@ impl Queues {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
             accepted => accepted?.0,
         };
-        let sender = peer::of(&stream);
+        // The PID is 0 for a sender outside the daemon's PID namespace, which rustix's type cannot hold.
+        let peer = getsockopt(&stream, sockopt::PeerCredentials);
+        let (pid, uid) = peer.map_or((0, u32::MAX), |peer| (peer.pid().try_into().unwrap_or(0), peer.uid()));
+        let sender = SegmentHolder { pid: Pid(pid), uid, discovery: Discovery::Socket };
         let fresh = || (0, Missed { since: monotonic(), queue: *number, senders: BTreeSet::new() });
         let (count, missed) = streak.get_or_insert_with(fresh);
         *count += 1;
@@ -149,11 +152,5 @@ impl Queues {
         });
         let before = lease.renewed.replace(now);
         lease.has_lapsed |= !is_renewed || before.is_some_and(|before| before.elapsed() >= LEASE);
-    }
-}
-
-impl AsFd for Queues {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.waiting.as_fd()
     }
 }

@@ -1,10 +1,10 @@
 //! Who may see what.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use derive_more::Display;
 use gputally_model::report::{Event, Job, JobId};
 
 use tonic::Status;
@@ -13,15 +13,19 @@ use crate::history::Scope;
 use crate::os::steady_clock::uptime;
 use crate::snapshot::Snapshot;
 
-#[derive(Clone, Debug)]
-enum Origin {
+#[derive(Clone, Debug, Display)]
+pub enum Origin {
     /// A process on the host, or in a container that counts as the host.
+    #[display("user {_0}")]
     User(u32),
     /// A process in any other container. Its user ID is the container's choice, and gives it nothing.
+    #[display("user {_0}")]
     Container(u32, Arc<ContainerJob>),
     /// A process that the daemon could not examine, and which sees no job.
+    #[display("user {_0}")]
     Unknown(u32),
     /// A client that has shown a certificate, and so sees every job.
+    #[display("a client at {_0}")]
     Host(IpAddr),
 }
 
@@ -49,9 +53,10 @@ impl ContainerJob {
 }
 
 /// The client of a connection, as the kernel or its certificate named it on connecting.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Display)]
+#[display("{origin}")]
 pub struct Caller {
-    origin: Origin,
+    pub origin: Origin,
     pub is_operator: bool,
 }
 
@@ -62,32 +67,11 @@ pub enum LimitKey {
     Container(String),
 }
 
-impl fmt::Display for Caller {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.origin {
-            Origin::User(uid) | Origin::Container(uid, _) | Origin::Unknown(uid) => write!(out, "user {uid}"),
-            Origin::Host(address) => write!(out, "a client at {address}"),
-        }
-    }
-}
-
 impl Caller {
-    pub const ROOT: Self = Self::user(0, true);
-
-    pub const fn user(uid: u32, is_operator: bool) -> Self {
-        Self { origin: Origin::User(uid), is_operator }
-    }
-
-    pub fn contained(uid: u32, job: ContainerJob) -> Self {
-        Self { origin: Origin::Container(uid, Arc::new(job)), is_operator: false }
-    }
+    pub const ROOT: Self = Self { origin: Origin::User(0), is_operator: true };
 
     pub fn unknown(uid: u32) -> Self {
         Self { origin: Origin::Unknown(uid), is_operator: false }
-    }
-
-    pub fn remote(address: IpAddr, is_operator: bool) -> Self {
-        Self { origin: Origin::Host(address), is_operator }
     }
 
     /// Containers that root has made share user IDs, so each has limits of its own. Those that a user can
@@ -149,11 +133,8 @@ impl Caller {
     /// Those of an event's jobs that the caller may be told of.
     pub fn jobs_in<'a>(&'a self, event: &'a Event) -> impl Iterator<Item = &'a JobId> {
         let is_earlier = matches!(&self.origin, Origin::Container(_, job) if event.time < job.booted);
-        event
-            .jobs
-            .iter()
-            .filter(move |(id, uid)| !is_earlier && self.sees_id(id.as_str(), *uid))
-            .map(|it| &it.0)
+        let seen = event.jobs.iter().filter(move |(id, uid)| !is_earlier && self.sees_id(id.as_str(), *uid));
+        seen.map(|(id, _)| id)
     }
 
     /// The stored jobs that the caller sees, if any. A container's job is in memory, and a stored one with
@@ -179,10 +160,8 @@ impl Caller {
                 Ok(_) => format!("an ID begins with its kind, as in slurm:{id}, and "),
                 Err(_) => String::new(),
             };
-            Status::not_found(format!(
-                "no job \"{id}\"{}; {hint}`gputally jobs --all` lists them",
-                self.scope()
-            ))
+            let scope = self.scope();
+            Status::not_found(format!("no job \"{id}\"{scope}; {hint}`gputally jobs --all` lists them"))
         })
     }
 

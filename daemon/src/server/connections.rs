@@ -27,7 +27,7 @@ pub const RETRY: Duration = Duration::from_millis(100);
 
 pub type Accepted = mpsc::Sender<Result<Connection, Infallible>>;
 
-trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
 /// The other end of a connection.
@@ -62,18 +62,11 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(
-        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        slot: Option<ConnectionSlot>,
-        caller: Caller,
-    ) -> Self {
+    pub fn new(stream: impl Duplex + 'static, slot: Option<ConnectionSlot>, caller: Caller) -> Self {
         let is_refused = slot.as_ref().is_some_and(|slot| slot.refusal.is_some());
         let end = is_refused.then(|| Box::pin(tokio::time::sleep(REFUSAL_TIMEOUT)));
-        Self {
-            stream: Box::new(stream),
-            peer: Peer { caller, confirmation: None, slot: slot.map(Arc::new) },
-            end,
-        }
+        let peer = Peer { caller, confirmation: None, slot: slot.map(Arc::new) };
+        Self { stream: Box::new(stream), peer, end }
     }
 }
 

@@ -4,13 +4,11 @@ use std::time::SystemTime;
 
 use gputally_model::report::{Event, JobId};
 use gputally_proto::v1 as pb;
-use tonic::Status;
 
 use super::access::Caller;
+use super::call::{Answer, Call};
 use super::page::Page;
 use super::{jobs, messages};
-use crate::handles::Handles;
-use crate::snapshot::Snapshot;
 
 /// Which events a client gets. An empty ID stands for any.
 #[derive(Clone)]
@@ -30,18 +28,14 @@ impl Filter {
     }
 }
 
-pub async fn list(
-    handles: &Handles,
-    snapshot: &Snapshot,
-    caller: &Caller,
-    request: pb::ListEventsRequest,
-) -> Result<pb::ListEventsResponse, Status> {
+pub async fn list(call: Call<'_>, request: pb::ListEventsRequest) -> Answer<pb::ListEventsResponse> {
+    let Call { handles, snapshot, caller } = call;
     let mut page = Page::new("events", request.page_size, &request.page_token)?;
     let after = page.after().and_then(|key| key.parse().ok()).unwrap_or(0).max(request.after_sequence);
     let time = messages::time("after_time", request.after_time)?;
     let job = match request.job_id.as_str() {
         "" => None,
-        id => jobs::find(handles, snapshot, caller, id).await.ok(),
+        id => jobs::find(call, id).await.ok(),
     };
     // Events have the ID that the job had then, which is neither its alias nor `ID~N`.
     let job = job.map_or(request.job_id, |job| {

@@ -5,7 +5,7 @@ use nix::unistd::Group;
 use procfs::process::Process;
 use tokio::net::unix::UCred;
 
-use super::access::{Caller, ContainerJob};
+use super::access::{Caller, ContainerJob, Origin};
 use crate::jobs::{Containers, Location, Placement};
 use crate::os::{Pid, ProcessInfo, numbers};
 use crate::settings::Settings;
@@ -57,20 +57,19 @@ impl Identifier {
         let opened = Process::new(peer.pid()?).ok()?;
         let pid = Pid(opened.pid.try_into().ok()?);
         let process = ProcessInfo { uid: peer.uid(), ..ProcessInfo::of(pid)? };
-        let caller = match self.containers.locate(&process)? {
-            Location::Host => Caller::user(peer.uid(), self.operators.include(peer, pid)),
-            Location::Container(job) => Caller::contained(peer.uid(), container_job(job, &process, snapshot)),
+        let (origin, is_operator) = match self.containers.locate(&process)? {
+            Location::Host => (Origin::User(peer.uid()), self.operators.include(peer, pid)),
+            Location::Container(job) => {
+                (Origin::Container(peer.uid(), container_job(job, &process, snapshot).into()), false)
+            }
         };
-        Some((caller, opened))
+        Some((Caller { origin, is_operator }, opened))
     }
 }
 
 /// As in the collector, a registration comes before any other way of grouping.
-fn container_job(
-    Placement { key, cgroup, .. }: Placement,
-    process: &ProcessInfo,
-    snapshot: &Snapshot,
-) -> ContainerJob {
+fn container_job(placement: Placement, process: &ProcessInfo, snapshot: &Snapshot) -> ContainerJob {
+    let Placement { key, cgroup, .. } = placement;
     let running = || snapshot.jobs.iter().rev().map(|job| &**job).filter(|job| job.ended.is_none());
     let takes = |job: &&Job| snapshot.registrations.get(&job.id).is_some_and(|it| it.takes(process, job.uid));
     let has_alias = |job: &&Job| job.alias.as_deref() == Some(&key.name);

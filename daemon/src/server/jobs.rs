@@ -1,25 +1,31 @@
-//! Finds jobs, in memory and then in the history.
+//! The methods on jobs, which are found in memory and then in the history.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_api::wire;
-use gputally_model::report::{Job, JobId};
+use gputally_model::report::{Job, JobId, Process};
+use gputally_model::secrets;
 use gputally_proto::v1 as pb;
 use tonic::Status;
 
 use super::access::Caller;
+use super::call::{Answer, Call};
 use super::messages;
 use super::page::Page;
+use crate::commands::{CommandError, JobCommand};
 use crate::handles::Handles;
 use crate::history::{JobFilter, StoredJob};
+use crate::jobs::RegisterRequest;
 use crate::snapshot::Snapshot;
 
+/// The right is checked before any look at the request, so that the answer tells nothing of other users' jobs.
+const CHANGE_JOBS: &str = "register and end jobs";
 /// Comes between a job's ID and its record in a page's keys, and sorts before any letter of an ID.
 const SEPARATOR: char = '\u{1}';
 
-pub fn window(seconds: Option<f64>) -> Result<Option<Duration>, Status> {
+fn window(seconds: Option<f64>) -> Result<Option<Duration>, Status> {
     let window = |seconds| {
         let window = Duration::try_from_secs_f64(seconds).ok().filter(|window| !window.is_zero());
         window.ok_or_else(|| {
@@ -29,12 +35,7 @@ pub fn window(seconds: Option<f64>) -> Result<Option<Duration>, Status> {
     seconds.map(window).transpose()
 }
 
-pub async fn find(
-    handles: &Handles,
-    snapshot: &Snapshot,
-    caller: &Caller,
-    id: &str,
-) -> Result<Arc<Job>, Status> {
+pub async fn find(Call { handles, snapshot, caller }: Call<'_>, id: &str) -> Answer<Arc<Job>> {
     let missing = match caller.job(snapshot, id) {
         Ok(job) => return Ok(Arc::clone(job)),
         Err(missing) => missing,
@@ -59,12 +60,8 @@ pub async fn find(
     }
 }
 
-pub async fn list(
-    handles: &Handles,
-    snapshot: &Snapshot,
-    caller: &Caller,
-    request: pb::ListJobsRequest,
-) -> Result<pb::ListJobsResponse, Status> {
+pub async fn list(call: Call<'_>, request: pb::ListJobsRequest) -> Answer<pb::ListJobsResponse> {
+    let Call { handles, snapshot, caller } = call;
     let mut page = Page::new("jobs", request.page_size, &request.page_token)?;
     let (window, ended_after) =
         (window(request.window_seconds)?, messages::time("ended_after", request.ended_after)?);
@@ -106,13 +103,75 @@ fn key(id: &str, record: u64) -> String {
 }
 
 /// An ID means the latest job that had it, of those that the caller sees.
-fn named(
-    snapshot: &Snapshot,
-    caller: &Caller,
-    StoredJob { number, superseded, mut job }: StoredJob,
-) -> Arc<Job> {
+fn named(snapshot: &Snapshot, caller: &Caller, stored: StoredJob) -> Arc<Job> {
+    let StoredJob { number, superseded, mut job } = stored;
     if superseded || snapshot.job(job.id.as_str()).is_some_and(|live| caller.sees(live)) {
         job.id = job.id.numbered(number);
     }
     Arc::new(job)
+}
+
+pub async fn get(call: Call<'_>, request: pb::GetJobRequest) -> Answer<pb::GetJobResponse> {
+    let window = window(request.window_seconds)?;
+    let found = find(call, &request.id).await?;
+    let timelines = match (request.include_timeline, request.include_process_timelines) {
+        (_, true) => wire::Timelines::Processes,
+        (true, false) => wire::Timelines::Job,
+        (false, false) => wire::Timelines::None,
+    };
+    Ok(pb::GetJobResponse {
+        job: Some(wire::report(&call.snapshot.node.hostname, &found, window, timelines)),
+    })
+}
+
+pub async fn list_processes(
+    call: Call<'_>,
+    request: pb::ListProcessesRequest,
+) -> Answer<pb::ListProcessesResponse> {
+    let page = Page::new("processes", request.page_size, &request.page_token)?;
+    let jobs = match request.job_id.as_str() {
+        "" => call.caller.jobs(call.snapshot).cloned().collect(),
+        id => vec![find(call, id).await?],
+    };
+    let keyed = jobs.iter().flat_map(|job| keyed_processes(job, request.include_ended));
+    let (processes, next_page_token) =
+        page.of(keyed, |(job, process)| wire::process(job, process, call.snapshot.threads(process)));
+    Ok(pb::ListProcessesResponse { processes, next_page_token })
+}
+
+/// A PID comes again after `exec`, so the key also counts its lives.
+fn keyed_processes(job: &Job, include_ended: bool) -> impl Iterator<Item = (String, (&Job, &Process))> {
+    let mut lives = HashMap::<u32, u32>::new();
+    job.processes.iter().filter_map(move |process| {
+        let life = lives.entry(process.pid).or_default();
+        *life += 1;
+        let listed = include_ended || process.ended.is_none();
+        listed.then(|| (format!("{} {:010} {life:06}", job.id, process.pid), (job, &**process)))
+    })
+}
+
+pub async fn register(call: Call<'_>, request: pb::RegisterJobRequest) -> Answer<pb::RegisterJobResponse> {
+    let pb::RegisterJobRequest { id, uid, pid, cgroup, devices, total_nodes, command, alias } = request;
+    call.caller.may(CHANGE_JOBS)?;
+    let uid = uid.ok_or_else(|| Status::invalid_argument("give the job's user in uid"))?;
+    let devices = devices.map(|list| list.names);
+    let command = command.map(|text| secrets::mask(&text));
+    let order = RegisterRequest { id, alias, uid, command, pid, cgroup, devices, nodes: total_nodes };
+    Ok(pb::RegisterJobResponse { job: ask(call.handles, JobCommand::Register(Box::new(order))).await? })
+}
+
+pub async fn end(call: Call<'_>, request: pb::EndJobRequest) -> Answer<pb::EndJobResponse> {
+    call.caller.may(CHANGE_JOBS)?;
+    Ok(pb::EndJobResponse { job: ask(call.handles, JobCommand::End(request.id)).await? })
+}
+
+async fn ask(handles: &Handles, command: JobCommand) -> Result<Option<pb::Job>, Status> {
+    let id = handles.commands.ask(command).await.map_err(|error| match error {
+        CommandError::Invalid(why) => Status::invalid_argument(why),
+        CommandError::NoSuchJob(why) => Status::not_found(why),
+        CommandError::NotNow(why) => Status::unavailable(why),
+    })?;
+    let snapshot = handles.snapshot();
+    let job = snapshot.job(id.as_str());
+    Ok(job.map(|job| wire::report(&snapshot.node.hostname, job, None, wire::Timelines::None)))
 }

@@ -114,18 +114,6 @@ impl<K: Eq + Hash> Clients<K> {
     }
 }
 
-impl ApiRefusals {
-    /// Counts an answer with which tonic has refused a request for its size.
-    pub fn note(&self, answer: &tonic::codegen::http::HeaderMap) {
-        let status = Status::from_header_map(answer);
-        if status.is_some_and(|it| {
-            it.code() == tonic::Code::OutOfRange && it.message().contains("length too large")
-        }) {
-            self.requests.fetch_add(1, Relaxed);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::AtomicU64;

@@ -1,8 +1,9 @@
 //! The gRPC server, which reads snapshots and is the only part of the daemon that knows wire types.
 
 mod access;
+mod call;
 mod connections;
-mod drivers;
+mod devices;
 mod events;
 mod gate;
 mod identify;
@@ -10,9 +11,7 @@ mod jobs;
 mod limits;
 mod messages;
 mod metrics;
-mod overview;
 mod page;
-mod scheduling;
 mod sender;
 mod service;
 mod surroundings;
@@ -37,8 +36,8 @@ use tonic_reflection::server::Builder as Reflection;
 pub use self::identify::{Identifier, Operators, UnknownGroup};
 
 use self::limits::{REQUEST_BYTES, STREAMS_PER_CONNECTION};
+pub use self::messages::overview;
 pub use self::metrics::{MetricsError, check_metrics, serve_metrics};
-pub use self::overview::overview;
 use self::service::Service;
 pub use self::surroundings::surroundings;
 pub use self::tcp::{Tcp, TcpError};
@@ -66,7 +65,9 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let service = NodeServiceServer::new(Service { handles: handles.clone() });
+    let v1 = reflection().build_v1().map_err(io::Error::other)?;
+    let v1alpha = reflection().build_v1alpha().map_err(io::Error::other)?;
+    let service = NodeServiceServer::new(Service(handles.clone()));
     let server = Server::builder()
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
         .layer(tower::layer::layer_fn(move |routes: Routes| {
@@ -75,12 +76,8 @@ pub async fn serve(
         }))
         .add_service(service.max_decoding_message_size(REQUEST_BYTES))
         .add_service(health_service.max_decoding_message_size(REQUEST_BYTES))
-        .add_service(
-            reflection().build_v1().map_err(io::Error::other)?.max_decoding_message_size(REQUEST_BYTES),
-        )
-        .add_service(
-            reflection().build_v1alpha().map_err(io::Error::other)?.max_decoding_message_size(REQUEST_BYTES),
-        )
+        .add_service(v1.max_decoding_message_size(REQUEST_BYTES))
+        .add_service(v1alpha.max_decoding_message_size(REQUEST_BYTES))
         .serve_with_incoming_shutdown(ReceiverStream::new(connections), handles.stopped());
     let timeout = async {
         handles.stopped().await;
@@ -94,8 +91,6 @@ pub async fn serve(
 
 /// The report on a private daemon's command, with all its timelines.
 pub fn report(snapshot: &Snapshot) -> Option<Job> {
-    snapshot
-        .jobs
-        .first()
-        .map(|job| wire::report(&snapshot.node.hostname, job, None, wire::Timelines::Processes))
+    let job = snapshot.jobs.first()?;
+    Some(wire::report(&snapshot.node.hostname, job, None, wire::Timelines::Processes))
 }

@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio_rustls::TlsAcceptor;
 
-use super::access::Caller;
+use super::access::{Caller, Origin};
 use super::connections::{Accepted, Connection, RETRY};
 use super::limits::{Clients, ConnectionSlot};
 use super::tls::{Credentials, Unusable};
@@ -106,7 +106,7 @@ async fn handshake(
     let stream = TlsAcceptor::from(Arc::clone(&credentials.config)).accept(stream).await?;
     let own = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
     let is_operator = own.is_some_and(|own| credentials.operators.contains(own));
-    Ok(Connection::new(stream, Some(slot), Caller::remote(peer.ip(), is_operator)))
+    Ok(Connection::new(stream, Some(slot), Caller { origin: Origin::Host(peer.ip()), is_operator }))
 }
 
 /// Rereads the certificates on a thread of its own, since the files may be on a file system that hangs.

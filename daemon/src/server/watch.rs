@@ -15,9 +15,9 @@ use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
 
 use super::access::Caller;
+use super::call::{Answer, Call};
 use super::events::Filter;
 use super::messages;
-use crate::handles::Handles;
 use crate::snapshot::Snapshot;
 
 const MAX_SKIPPED: u32 = 16;
@@ -27,12 +27,12 @@ pub type Updates = Pin<Box<dyn Stream<Item = Result<WatchResponse, Status>> + Se
 /// The newest snapshot that is due, with its number in the stream.
 type Due = (u64, Arc<Snapshot>);
 
-pub fn start(handles: Handles, caller: Caller, request: WatchRequest) -> Result<Updates, Status> {
+pub async fn start(call: Call<'_>, request: WatchRequest) -> Answer<Updates> {
     let interval = request.interval_seconds.unwrap_or(1.0);
     if !(0.1..=3600.0).contains(&interval) {
         return Err(Status::invalid_argument("interval_seconds must be from 0.1 to 3600"));
     }
-    let first = handles.snapshot();
+    let (handles, first, caller) = (call.handles.clone(), Arc::clone(call.snapshot), call.caller.clone());
     let only = Some(request.job_id).filter(|id| !id.is_empty());
     let only = only.map(|id| caller.job(&first, &id).map(|job| job.id.to_string())).transpose()?;
     let sequence = request.after_sequence.unwrap_or(first.events.latest());
@@ -100,22 +100,14 @@ impl Watcher {
             Some(id) => job.id.as_str() == id,
             None => job.ended.is_none_or(|end| !self.ended.contains(&(job.id.clone(), end))),
         };
+        let job = |job: &Arc<Job>| pb::Job {
+            regions: if self.only.is_some() { wire::regions(job) } else { Vec::new() },
+            ..wire::job(&snapshot.node.hostname, job, None)
+        };
         let update = Update::Snapshot(pb::Snapshot {
             time: Some(wire::timestamp(snapshot.taken)),
-            devices: snapshot
-                .devices
-                .iter()
-                .map(|device| messages::device(snapshot, device, &self.caller))
-                .collect(),
-            jobs: self
-                .caller
-                .jobs(snapshot)
-                .filter(wanted)
-                .map(|job| pb::Job {
-                    regions: if self.only.is_some() { wire::regions(job) } else { Vec::new() },
-                    ..wire::job(&snapshot.node.hostname, job, None)
-                })
-                .collect(),
+            devices: messages::devices(snapshot, &self.caller),
+            jobs: self.caller.jobs(snapshot).filter(wanted).map(job).collect(),
             skipped_snapshots,
             events: events.map(|event| messages::event(event, &self.caller)).collect(),
         });

@@ -19,17 +19,11 @@ const MAX_QUOTED: usize = 80;
 
 /// One thing that is wrong with a file.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}{}: {text}", path.display(), line.map(|line| format!(", line {line}")).unwrap_or_default())]
 pub struct Problem {
     path: PathBuf,
     line: Option<usize>,
     text: String,
-}
-
-impl fmt::Display for Problem {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let line = self.line.map(|line| format!(", line {line}")).unwrap_or_default();
-        write!(out, "{}{line}: {}", self.path.display(), self.text)
-    }
 }
 
 /// A configuration file without problems. The default is an empty one.

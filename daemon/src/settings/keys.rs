@@ -1,4 +1,4 @@
-//! The one list of keys, and what each accepts.
+//! What each kind of key accepts, and how settings are compared and written.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -44,61 +44,6 @@ pub(super) enum Field<'a> {
 }
 
 impl Settings {
-    /// Every key, with its section.
-    pub(super) fn fields(&mut self) -> Vec<(&'static str, Field<'_>)> {
-        let Self {
-            runtime_dir,
-            state_dir,
-            operators_group,
-            trusted_containers,
-            devices,
-            jobs,
-            verdicts,
-            slurm,
-            metrics,
-            tcp,
-            history,
-        } = self;
-        vec![
-            ("runtime_dir", Field::OptionalPath(runtime_dir)),
-            ("state_dir", Field::OptionalPath(state_dir)),
-            ("operators_group", Field::Name(operators_group)),
-            ("trusted_containers", Field::Containers(trusted_containers)),
-            ("devices.sysfs", Field::Directory(&mut devices.sysfs)),
-            ("devices.nvml_library", Field::Library(&mut devices.nvml_library)),
-            ("devices.amd_backend", Field::AmdBackend(&mut devices.amd_backend)),
-            ("jobs.end_grace", Field::Time(&mut jobs.end_grace)),
-            ("jobs.survey_every", Field::Time(&mut jobs.survey_every)),
-            ("jobs.slurm_gpu_order", Field::GpuOrder(&mut jobs.slurm_gpu_order)),
-            ("jobs.flux_user", Field::Name(&mut jobs.flux_user)),
-            ("verdicts.window", Field::Time(&mut verdicts.window)),
-            ("verdicts.stall_after", Field::Time(&mut verdicts.stall_after)),
-            ("verdicts.idle_after", Field::Time(&mut verdicts.idle_after)),
-            ("verdicts.idle_below", Field::SmallFraction(&mut verdicts.idle_below)),
-            ("verdicts.computing_from", Field::Fraction(&mut verdicts.computing_from)),
-            ("verdicts.high_power", Field::Fraction(&mut verdicts.high_power)),
-            ("verdicts.active_cpu", Field::SmallFraction(&mut verdicts.active_cpu)),
-            ("slurm.inject", Field::Switch(&mut slurm.inject)),
-            ("slurm.cuda_hip_level", Field::Level(&mut slurm.cuda_hip_level)),
-            ("slurm.reports", Field::Switch(&mut slurm.reports)),
-            ("slurm.report_dir", Field::Directory(&mut slurm.report_dir)),
-            ("slurm.spool_dir", Field::OptionalPath(&mut slurm.spool_dir)),
-            ("metrics.listen", Field::Address(&mut metrics.listen)),
-            ("metrics.token_file", Field::OptionalPath(&mut metrics.token_file)),
-            ("metrics.public_jobs", Field::Switch(&mut metrics.public_jobs)),
-            ("tcp.listen", Field::Address(&mut tcp.listen)),
-            ("tcp.certificate", Field::OptionalPath(&mut tcp.certificate)),
-            ("tcp.key", Field::OptionalPath(&mut tcp.key)),
-            ("tcp.authority", Field::OptionalPath(&mut tcp.authority)),
-            ("tcp.revoked", Field::OptionalPath(&mut tcp.revoked)),
-            ("tcp.operators", Field::OptionalPath(&mut tcp.operators)),
-            ("history.enabled", Field::Switch(&mut history.enabled)),
-            ("history.keep_for", Field::Retention(&mut history.keep_for)),
-            ("history.max_size", Field::Size(&mut history.max_size)),
-            ("history.checkpoint_every", Field::Time(&mut history.checkpoint_every)),
-        ]
-    }
-
     /// Copies from `wanted` the settings that can change without a restart. Returns the keys that changed.
     pub fn adopt(&mut self, wanted: &Self) -> Vec<&'static str> {
         let before = self.clone();

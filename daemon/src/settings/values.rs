@@ -1,73 +1,173 @@
-//! The settings, and their defaults.
+//! The one list of keys, with their types and defaults.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use gputally_model::verdict::Thresholds;
 use serde::{Deserialize, Serialize};
 
+use super::keys::Field;
+
 pub(super) const MINUTE: Duration = Duration::from_secs(60);
 pub(super) const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// The keys of the configuration file.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Settings {
-    /// The directory of the sockets, if set.
-    pub runtime_dir: Option<PathBuf>,
-    /// The directory of the history, if set.
-    pub state_dir: Option<PathBuf>,
-    /// The group, by name or number, whose members see and change every job.
-    pub operators_group: Option<String>,
-    /// The containers whose callers count as the host's: jobs' IDs and cgroups' paths.
-    pub trusted_containers: Vec<String>,
-    /// `[devices]`
-    pub devices: Devices,
-    /// `[jobs]`
-    pub jobs: Jobs,
-    /// `[verdicts]`
-    pub verdicts: Verdicts,
-    /// `[slurm]`
-    pub slurm: Slurm,
-    /// `[metrics]`
-    pub metrics: Metrics,
-    /// `[tcp]`
-    pub tcp: Tcp,
-    /// `[history]`
-    pub history: History,
+/// Declares [`Settings`] from the keys outside a section, and then the sections. A key is written
+/// `name: type = default => kind`, where the kind is the [`Field`] that parses it.
+macro_rules! settings {
+    (@struct $(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $key:ident: $type:ty = $default:expr,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct $name {
+            $($(#[$about])* pub $key: $type,)*
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($key: $default,)* }
+            }
+        }
+    };
+    (
+        { $($(#[$top_doc:meta])* $top:ident: $top_type:ty = $top_default:expr => $top_kind:ident,)* }
+        $($(#[$doc:meta])* $section:ident: $name:ident {
+            $($(#[$about:meta])* $key:ident: $type:ty = $default:expr => $kind:ident,)*
+        })*
+    ) => {
+        $(settings!(@struct $(#[$doc])* $name { $($(#[$about])* $key: $type = $default,)* });)*
+        settings!(@struct #[doc = "The keys of the configuration file."] Settings {
+            $($(#[$top_doc])* $top: $top_type = $top_default,)*
+            $($(#[$doc])* $section: $name = $name::default(),)*
+        });
+
+        impl Settings {
+            /// Every key, with its section.
+            pub(super) fn fields(&mut self) -> Vec<(&'static str, Field<'_>)> {
+                vec![
+                    $((stringify!($top), Field::$top_kind(&mut self.$top)),)*
+                    $($((concat!(stringify!($section), ".", stringify!($key)), Field::$kind(&mut self.$section.$key)),)*)*
+                ]
+            }
+        }
+    };
 }
 
-/// Where to find the drivers.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Devices {
-    /// Where sysfs is mounted.
-    pub sysfs: PathBuf,
-    /// The NVML library, in place of the one on the loader's path.
-    pub nvml_library: Option<PathBuf>,
-    /// How AMD's GPUs are read.
-    pub amd_backend: AmdBackend,
+settings! {
+    {
+        /// The directory of the sockets, if set.
+        runtime_dir: Option<PathBuf> = None => OptionalPath,
+        /// The directory of the history, if set.
+        state_dir: Option<PathBuf> = None => OptionalPath,
+        /// The group, by name or number, whose members see and change every job.
+        operators_group: Option<String> = None => Name,
+        /// The containers whose callers count as the host's: jobs' IDs and cgroups' paths.
+        trusted_containers: Vec<String> = Vec::new() => Containers,
+    }
+    /// Where to find the drivers.
+    devices: Devices {
+        /// Where sysfs is mounted.
+        sysfs: PathBuf = "/sys".into() => Directory,
+        /// The NVML library, in place of the one on the loader's path.
+        nvml_library: Option<PathBuf> = None => Library,
+        /// How AMD's GPUs are read.
+        amd_backend: AmdBackend = AmdBackend::Sysfs => AmdBackend,
+    }
+    /// How jobs are found and ended.
+    jobs: Jobs {
+        /// How long a job may be without processes before it counts as ended.
+        end_grace: Duration = Duration::from_secs(10) => Time,
+        /// How often cgroups and processes are searched for jobs.
+        survey_every: Duration = Duration::from_secs(2) => Time,
+        /// What Slurm's GPU numbers follow.
+        slurm_gpu_order: SlurmGpuOrder = SlurmGpuOrder::Unknown => GpuOrder,
+        /// The owner of Flux's system instance, by name or number, if set.
+        flux_user: Option<String> = None => Name,
+    }
+    /// The thresholds of verdicts.
+    verdicts: Verdicts {
+        /// The length of time over which a running job is judged.
+        window: Duration = 5 * MINUTE => Time,
+        /// How long a job may make no progress before it is stalled or waiting.
+        stall_after: Duration = 5 * MINUTE => Time,
+        /// How long a job's devices may be unused before it is idle.
+        idle_after: Duration = 10 * MINUTE => Time,
+        /// The busy fraction below which a device is unused.
+        idle_below: f64 = 0.01 => SmallFraction,
+        /// The efficiency from which a job is computing.
+        computing_from: f64 = 0.7 => Fraction,
+        /// The fraction of its power limit from which a device with work in flight is running a kernel.
+        high_power: f64 = 0.35 => Fraction,
+        /// The fraction of a core from which a process is computing.
+        active_cpu: f64 = 0.05 => SmallFraction,
+    }
+    /// The settings of Slurm's hooks. Each hook reads the file again.
+    slurm: Slurm {
+        /// Whether a task that chooses no level gets the shim.
+        inject: bool = true => Switch,
+        /// The level of CUDA and HIP in such a task: "states" or "full".
+        cuda_hip_level: &'static str = "states" => Level,
+        /// Whether the Epilog writes reports.
+        reports: bool = true => Switch,
+        /// The directory of the reports. `%u` stands for the owner's name.
+        report_dir: PathBuf = "/var/log/gputally".into() => Directory,
+        /// The directory in which the hooks leave notes for the daemon, if set.
+        spool_dir: Option<PathBuf> = None => OptionalPath,
+    }
+    /// `/metrics` for Prometheus.
+    metrics: Metrics {
+        /// Where to listen, if anywhere.
+        listen: Option<SocketAddr> = None => Address,
+        /// The file with the token that a scraper must send.
+        token_file: Option<PathBuf> = None => OptionalPath,
+        /// Whether jobs have series even without a token.
+        public_jobs: bool = false => Switch,
+    }
+    /// gRPC for other hosts. All the files are PEM.
+    tcp: Tcp {
+        /// Where to listen, if anywhere.
+        listen: Option<SocketAddr> = None => Address,
+        /// The node's certificate.
+        certificate: Option<PathBuf> = None => OptionalPath,
+        /// The certificate's private key, unless that is in the same file.
+        key: Option<PathBuf> = None => OptionalPath,
+        /// The certificate of the authority that signs clients'.
+        authority: Option<PathBuf> = None => OptionalPath,
+        /// The authority's revocation lists.
+        revoked: Option<PathBuf> = None => OptionalPath,
+        /// The certificates of the clients that may change things.
+        operators: Option<PathBuf> = None => OptionalPath,
+    }
+    /// The history on disk.
+    history: History {
+        /// Whether a history is kept.
+        enabled: bool = true => Switch,
+        /// The age at which finished jobs and events are deleted.
+        keep_for: Duration = 30 * DAY => Retention,
+        /// The size, in bytes, beyond which the oldest are deleted.
+        max_size: u64 = 256_000_000 => Size,
+        /// How often running jobs are saved.
+        checkpoint_every: Duration = Duration::from_secs(30) => Time,
+    }
 }
 
 /// How AMD's GPUs are read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AmdBackend {
     /// The kernel's files.
-    #[default]
     Sysfs,
     /// The ROCm SMI library, in a build with the `rocm-smi` feature.
     RocmSmi,
 }
 
-/// How jobs are found and ended.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Jobs {
-    /// How long a job may be without processes before it counts as ended.
-    pub end_grace: Duration,
-    /// How often cgroups and processes are searched for jobs.
-    pub survey_every: Duration,
-    /// What Slurm's GPU numbers follow.
-    pub slurm_gpu_order: SlurmGpuOrder,
-    /// The owner of Flux's system instance, by name or number, if set.
-    pub flux_user: Option<String>,
+/// What the numbers in `SLURM_JOB_GPUS` and `SLURM_STEP_GPUS` follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SlurmGpuOrder {
+    /// The operator has not said.
+    Unknown,
+    /// PCI addresses, as with `AutoDetect=nvml`.
+    Pci,
+    /// The device files' minor numbers, as with `File=/dev/nvidia[0-3]`.
+    Minor,
 }
 
 impl Jobs {
@@ -78,69 +178,12 @@ impl Jobs {
     }
 }
 
-/// What the numbers in `SLURM_JOB_GPUS` and `SLURM_STEP_GPUS` follow.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum SlurmGpuOrder {
-    /// The operator has not said.
-    #[default]
-    Unknown,
-    /// PCI addresses, as with `AutoDetect=nvml`.
-    Pci,
-    /// The device files' minor numbers, as with `File=/dev/nvidia[0-3]`.
-    Minor,
-}
-
-/// The thresholds of verdicts.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Verdicts {
-    /// The length of time over which a running job is judged.
-    pub window: Duration,
-    /// How long a job may make no progress before it is stalled or waiting.
-    pub stall_after: Duration,
-    /// How long a job's devices may be unused before it is idle.
-    pub idle_after: Duration,
-    /// The busy fraction below which a device is unused.
-    pub idle_below: f64,
-    /// The efficiency from which a job is computing.
-    pub computing_from: f64,
-    /// The fraction of its power limit from which a device with work in flight is running a kernel.
-    pub high_power: f64,
-    /// The fraction of a core from which a process is computing.
-    pub active_cpu: f64,
-}
-
 impl Verdicts {
     /// The thresholds that the model applies. The collector applies the rest.
     pub(crate) fn thresholds(&self) -> Thresholds {
         let Self { stall_after, idle_after, idle_below, computing_from, .. } = *self;
         Thresholds { stall_after, idle_after, idle_below, computing_from }
     }
-}
-
-/// The settings of Slurm's hooks. Each hook reads the file again.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Slurm {
-    /// Whether a task that chooses no level gets the shim.
-    pub inject: bool,
-    /// The level of CUDA and HIP in such a task: "states" or "full".
-    pub cuda_hip_level: &'static str,
-    /// Whether the Epilog writes reports.
-    pub reports: bool,
-    /// The directory of the reports. `%u` stands for the owner's name.
-    pub report_dir: PathBuf,
-    /// The directory in which the hooks leave notes for the daemon, if set.
-    pub spool_dir: Option<PathBuf>,
-}
-
-/// `/metrics` for Prometheus.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Metrics {
-    /// Where to listen, if anywhere.
-    pub listen: Option<std::net::SocketAddr>,
-    /// The file with the token that a scraper must send.
-    pub token_file: Option<PathBuf>,
-    /// Whether jobs have series even without a token.
-    pub public_jobs: bool,
 }
 
 impl Metrics {
@@ -150,89 +193,5 @@ impl Metrics {
             "/metrics has no job series, since anyone who can connect could read them: set \
              metrics.token_file, or metrics.public_jobs = true",
         )
-    }
-}
-
-/// gRPC for other hosts. All the files are PEM.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tcp {
-    /// Where to listen, if anywhere.
-    pub listen: Option<std::net::SocketAddr>,
-    /// The node's certificate.
-    pub certificate: Option<PathBuf>,
-    /// The certificate's private key, unless that is in the same file.
-    pub key: Option<PathBuf>,
-    /// The certificate of the authority that signs clients'.
-    pub authority: Option<PathBuf>,
-    /// The authority's revocation lists.
-    pub revoked: Option<PathBuf>,
-    /// The certificates of the clients that may change things.
-    pub operators: Option<PathBuf>,
-}
-
-/// The history on disk.
-#[derive(Clone, Debug, PartialEq)]
-pub struct History {
-    /// Whether a history is kept.
-    pub enabled: bool,
-    /// The age at which finished jobs and events are deleted.
-    pub keep_for: Duration,
-    /// The size, in bytes, beyond which the oldest are deleted.
-    pub max_size: u64,
-    /// How often running jobs are saved.
-    pub checkpoint_every: Duration,
-}
-
-impl Default for Devices {
-    fn default() -> Self {
-        Self { sysfs: "/sys".into(), nvml_library: None, amd_backend: AmdBackend::default() }
-    }
-}
-
-impl Default for Jobs {
-    fn default() -> Self {
-        Self {
-            end_grace: Duration::from_secs(10),
-            survey_every: Duration::from_secs(2),
-            slurm_gpu_order: SlurmGpuOrder::default(),
-            flux_user: None,
-        }
-    }
-}
-
-impl Default for Verdicts {
-    fn default() -> Self {
-        Self {
-            window: 5 * MINUTE,
-            stall_after: 5 * MINUTE,
-            idle_after: 10 * MINUTE,
-            idle_below: 0.01,
-            computing_from: 0.7,
-            high_power: 0.35,
-            active_cpu: 0.05,
-        }
-    }
-}
-
-impl Default for Slurm {
-    fn default() -> Self {
-        Self {
-            inject: true,
-            cuda_hip_level: "states",
-            reports: true,
-            report_dir: "/var/log/gputally".into(),
-            spool_dir: None,
-        }
-    }
-}
-
-impl Default for History {
-    fn default() -> Self {
-        Self {
-            enabled: true,
-            keep_for: 30 * DAY,
-            max_size: 256_000_000,
-            checkpoint_every: Duration::from_secs(30),
-        }
     }
 }

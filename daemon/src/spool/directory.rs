@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::settings::Settings;
 
 /// The spool of a runtime directory. The spool is beside it, since the daemon's user may write within.
-pub fn folder(settings: &Settings, runtime_dir: &Path) -> PathBuf {
+pub fn location(settings: &Settings, runtime_dir: &Path) -> PathBuf {
     settings.slurm.spool_dir.clone().unwrap_or_else(|| {
         let mut name = runtime_dir.components().as_path().as_os_str().to_owned();
         name.push("-slurm");

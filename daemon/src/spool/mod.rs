@@ -5,6 +5,6 @@ mod directory;
 mod follow;
 mod note;
 
-pub use self::directory::{folder, list, make_private};
+pub use self::directory::{list, location, make_private};
 pub(crate) use self::follow::follow;
 pub use self::note::{Note, Uptimes};

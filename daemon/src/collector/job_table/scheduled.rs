@@ -26,10 +26,9 @@ pub(super) fn root_key(name: &str) -> JobKey {
 }
 
 impl JobTable {
-    /// The job of a process, and its step there. A registration comes before all resolvers.
+    /// The job of a process, and its step there. A registration comes before the resolver.
     pub(super) fn place(&mut self, process: &ProcessInfo, poll: &PollContext) -> Option<(JobNumber, Step)> {
-        let placements = self.resolvers.iter().filter_map(|resolver| resolver.resolve(process));
-        let placement = placements.into_iter().find(|placement| self.accepts(placement, process))?;
+        let placement = self.resolver.as_ref()?.resolve(process, |it| self.accepts(it, process))?;
         let step = Step { name: placement.step.clone(), task: placement.task };
         let takes = |job: &Job| {
             job.lifecycle.end(poll).is_none()
@@ -167,7 +166,7 @@ impl JobTable {
         };
         let targets: Vec<_> = self.jobs().filter(is_followed).filter_map(poll_target).collect();
         let is_registered = |job: &Job| job.lifecycle.registration.is_some() && job.ended().is_none();
-        let searches = may_search && (!poll.inventory.cards.is_empty() || self.jobs().any(is_registered));
+        let searches = may_search && (!poll.inventory.gpus.is_empty() || self.jobs().any(is_registered));
         if let Some(report) = poller.exchange(targets, searches) {
             for (key, status) in report.statuses {
                 self.take(key, &status, report.began, poll);
@@ -256,13 +255,13 @@ fn watch_survivors(job: &mut Job, poll: &PollContext) {
             return key.pid.is_stuck();
         };
         let mut is_pending = age < grace.saturating_add(SURVIVOR_TIMEOUT);
-        for card in &poll.inventory.cards {
-            if card.processes.fresh().is_some_and(|all| all.iter().any(|it| it.pid == key.pid.0)) {
+        for gpu in &poll.inventory.gpus {
+            if gpu.processes.fresh().is_some_and(|all| all.iter().any(|it| it.pid == key.pid.0)) {
                 let (pid, name, id) = (key.pid.0, &stat.command, &job.id);
                 let message =
-                    format!("Process {pid} ({name}) is still on {} after the end of job {id}.", card.id);
+                    format!("Process {pid} ({name}) is still on {} after the end of job {id}.", gpu.id);
                 let event = Event::of_job(id, job.uid, EventKind::ProcessOutlivedJob { pid }, message);
-                poll.events.raise(Event { device: Some(card.id.clone()), ..event });
+                poll.events.raise(Event { device: Some(gpu.id.clone()), ..event });
                 is_pending = false;
             }
         }

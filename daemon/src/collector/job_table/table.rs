@@ -7,11 +7,11 @@ use gputally_model::report::{self, Adapter, JobId, ProcessEnd};
 use gputally_model::{DeviceId, DeviceIndex, ProcessNumber, Samples};
 
 use crate::collector::context::PollContext;
-use crate::collector::events::serial_number;
 use crate::collector::job::Job;
 use crate::collector::process::{Process, ProcessExit};
 use crate::history::{QuotaOwner, QuotaOwners};
 use crate::jobs::{JobKey, Registration, Resolver, Run};
+use crate::os::steady_clock::serial_number;
 use crate::os::{Clock, Pid, ProcessInfo, ProcessKey, Stat};
 use crate::segments::{Admitted, Missed};
 use crate::snapshot::ThreadStates;
@@ -25,7 +25,7 @@ pub(super) struct JobNumber(pub u64);
 
 #[derive(Default)]
 pub(crate) struct JobTable {
-    pub resolvers: Vec<Box<dyn Resolver>>,
+    pub resolver: Option<Resolver>,
     pub(super) jobs: BTreeMap<JobNumber, Job>,
     pub(super) numbers: HashMap<JobKey, JobNumber>,
     /// The job of each running process.
@@ -72,14 +72,14 @@ impl JobTable {
 
     /// Makes `run`'s command the only job.
     pub fn open_run(&mut self, run: Run, command: Arc<str>, poll: &PollContext) {
-        let number = self.number(run.key().clone(), &command, poll);
-        let start_time = Stat::of(run.root()).map_or(0, |stat| stat.start_time);
-        let launcher = Some(ProcessKey { pid: run.root(), start_time });
+        let number = self.number(run.key.clone(), &command, poll);
+        let start_time = Stat::of(run.root).map_or(0, |stat| stat.start_time);
+        let launcher = Some(ProcessKey { pid: run.root, start_time });
         self.jobs.entry(number).and_modify(|job| {
             (job.held_open, job.lifecycle.launcher) = (true, launcher);
             job.usage.ledger.keep_full_resolution();
         });
-        self.resolvers = vec![Box::new(run)];
+        self.resolver = Some(Resolver::Run(run));
     }
 
     /// Takes a segment, and gives its process if that is running.

@@ -15,7 +15,7 @@ use crate::collector::usage::UsedDevice;
 pub(super) fn sign(job: &Subject, used: &UsedDevice, sums: &DeviceSums, tick: &Tick) -> Sign {
     let (inventory, id) = (tick.poll.inventory, &used.device.id);
     let time = sums.time.filter(|_| sums.counts.is_some());
-    let unseen = match inventory.card(id) {
+    let unseen = match inventory.gpu(id) {
         Some(_) => cards::utilization(inventory, id).ok(),
         None => (time.is_some() && !used.now.untraced).then_some(0.0),
     };

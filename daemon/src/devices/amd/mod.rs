@@ -4,18 +4,19 @@ mod sensors;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use gputally_model::DeviceId;
 use gputally_model::report::{PciAddress, Vendor};
 
-use super::driver::{
-    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Result, Sensors, StopReason,
-};
-use super::inventory::{CardProcess, Partition, ReadingStatus};
+use super::driver::{Driver, GpuSlot, PollerConfig, StopReason, XidSink};
+use super::inventory::{GpuInfo, GpuProcess, Partition};
 use super::kfd;
+use super::readings::{MemoryHealth, ReadError, ReadingStatus, Result, Sensors};
 use super::resolve::amd_uuid;
 use super::sysfs::{entries, text};
+use crate::os::lock;
 
 /// How long an idle card is not read: each read restarts the kernel's five-second wait before it suspends.
 const IDLE_BACKOFF: Duration = Duration::from_secs(10);
@@ -69,13 +70,13 @@ pub struct Handle {
 impl Driver for Amd {
     type Handle = Handle;
 
-    fn open(config: &PollerConfig) -> Result<Self, StopReason> {
+    fn open(config: &PollerConfig, _: XidSink) -> Result<Self, StopReason> {
         Ok(Self { sysfs: config.sysfs.clone().into(), known: Mutex::default() })
     }
 
-    fn slots(&self) -> Result<Vec<GpuSlot>> {
+    fn slots(&self) -> Result<Vec<GpuSlot>, StopReason> {
         let cards = cards(&self.sysfs);
-        let mut known = self.known();
+        let mut known = lock(&self.known);
         known.retain(|pci, card| cards.contains_key(pci) && card.unique_id.is_ok());
         for (pci, dir) in cards {
             known.entry(pci).or_insert_with(|| CardState {
@@ -88,7 +89,7 @@ impl Driver for Amd {
     }
 
     fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>> {
-        let known = self.known().clone();
+        let known = lock(&self.known).clone();
         let card = PciAddress::parse(&slot.0).and_then(|pci| known.get_key_value(&pci));
         let (&pci, CardState { dir, unique_id, .. }) =
             card.ok_or_else(|| ReadError::lost("it is gone from sysfs"))?;
@@ -104,7 +105,7 @@ impl Driver for Amd {
         let parts = if nodes.len() > 1 { &nodes[..] } else { &[] };
         let render = entries(&dir.join("drm"), "renderD").unwrap_or_default();
         let card = GpuInfo {
-            id: uuid.clone().filter(|_| unique).unwrap_or_else(|| pci.to_string()),
+            id: DeviceId::new(uuid.clone().filter(|_| unique).unwrap_or_else(|| pci.to_string())),
             name: name(dir),
             uuid,
             pci: Some(pci),
@@ -123,7 +124,7 @@ impl Driver for Amd {
             let is_unique = all.iter().filter(|other| other.unique_id == node.unique_id).count() == 1;
             let uuid = amd_uuid(node.unique_id).filter(|uuid| is_unique && Some(uuid) != card.uuid.as_ref());
             let identity = GpuInfo {
-                id: uuid.clone().unwrap_or_else(|| format!("{}-p{number}", card.id)),
+                id: DeviceId::new(uuid.clone().unwrap_or_else(|| format!("{}-p{number}", card.id))),
                 name: format!("{} partition {number}", card.name),
                 uuid,
                 pci: Some(pci),
@@ -137,7 +138,7 @@ impl Driver for Amd {
         Ok(std::iter::once((card.clone(), handle(&nodes, false))).chain(partitions).collect())
     }
 
-    fn processes(&self, device: &Handle) -> Result<Vec<CardProcess>> {
+    fn processes(&self, device: &Handle) -> Result<Vec<GpuProcess>> {
         match &device.nodes[..] {
             [] => Err(ReadError::unsupported("KFD, which lists the processes, does not show this GPU")),
             [node] => kfd::processes(&self.sysfs, node),
@@ -148,7 +149,7 @@ impl Driver for Amd {
     fn sensors(&self, device: &Handle) -> Sensors {
         if let ([node], true) = (&device.nodes[..], device.is_partition) {
             return Sensors {
-                memory_total: node.memory_bytes(),
+                memory_total_bytes: node.memory_bytes(),
                 ..Sensors::none(&ReadError::unsupported(WHOLE_CARD_ONLY))
             };
         }
@@ -157,7 +158,7 @@ impl Driver for Amd {
         if awake.is_ok() {
             let may_sleep = text(&device.dir.join("power/control")).is_ok_and(|control| control == "auto");
             let idle_since = (may_sleep && sensors.utilization == Ok(0.0)).then(Instant::now);
-            self.known().entry(device.pci).and_modify(|known| known.idle_since = idle_since);
+            lock(&self.known).entry(device.pci).and_modify(|known| known.idle_since = idle_since);
         }
         sensors
     }
@@ -178,16 +179,12 @@ impl Driver for Amd {
 }
 
 impl Amd {
-    fn known(&self) -> MutexGuard<'_, BTreeMap<PciAddress, CardState>> {
-        driver::locked(&self.known)
-    }
-
     /// Fails if reading a sensor would wake the card, or keep it from suspending.
     fn check_awake(&self, card: &Handle) -> Result<()> {
         if text(&card.dir.join("power/runtime_status")).is_ok_and(|status| status.starts_with("suspend")) {
             return Err(ReadError::stale("the GPU is suspended to save power, and a reading would wake it"));
         }
-        let idle_since = self.known().get(&card.pci).and_then(|known| known.idle_since);
+        let idle_since = lock(&self.known).get(&card.pci).and_then(|known| known.idle_since);
         let unused =
             || card.nodes.iter().all(|node| kfd::processes(&self.sysfs, node).unwrap_or_default().is_empty());
         if idle_since.is_some_and(|since| (ROUND_TIME..IDLE_BACKOFF).contains(&since.elapsed())) && unused() {

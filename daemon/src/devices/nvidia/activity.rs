@@ -8,8 +8,8 @@ use nvml_wrapper::enums::gpm::GpmMetricId;
 use nvml_wrapper::gpm::gpm_metrics_get;
 use nvml_wrapper::{Device, GpmSample};
 
-use crate::devices::driver::{ReadError, Result, SILENCE_TIMEOUT};
-use crate::devices::inventory::ReadingStatus;
+use crate::devices::driver::SILENCE_TIMEOUT;
+use crate::devices::readings::{ReadError, ReadingStatus, Result};
 
 /// GPM renews its counters every 100 ms, so two samples must be further apart.
 const MIN_INTERVAL: Duration = Duration::from_millis(150);

@@ -2,8 +2,7 @@
 
 use nvml_wrapper::error::NvmlError;
 
-use crate::devices::driver::{ReadError, Result};
-use crate::devices::inventory::ReadingStatus;
+use crate::devices::readings::{ReadError, ReadingStatus, Result};
 
 /// `None` for what the card does not offer.
 pub fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>> {

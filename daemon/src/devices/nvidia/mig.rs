@@ -3,12 +3,13 @@
 use std::fs;
 use std::sync::LazyLock;
 
+use gputally_model::DeviceId;
 use nvml_wrapper::Device;
 
 use super::error::optional;
 use super::raw;
-use crate::devices::driver::{GpuInfo, Result};
-use crate::devices::inventory::Partition;
+use crate::devices::inventory::{GpuInfo, Partition};
+use crate::devices::readings::Result;
 
 /// The driver's fixed table of capability files, with lines such as `gpu0/gi1/ci0/access 13`.
 static MINORS: LazyLock<String> =
@@ -28,7 +29,7 @@ pub fn instances<'a>(device: &Device<'a>, card: &GpuInfo) -> Result<Option<Vec<(
             Partition::Mig { gpu_instance, compute_instance, capability_minors }
         });
         let identity = GpuInfo {
-            id: uuid.clone(),
+            id: DeviceId::new(uuid.clone()),
             name: instance.name().unwrap_or_else(|_| format!("{} MIG", card.name)),
             uuid: Some(uuid),
             pci: card.pci,

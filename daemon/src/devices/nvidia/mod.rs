@@ -10,9 +10,9 @@ mod xids;
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::path::Path;
-use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use gputally_model::DeviceId;
 use gputally_model::report::PciAddress;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, TemperatureSensor};
@@ -22,11 +22,10 @@ use nvml_wrapper::{Device, Nvml};
 use self::activity::Sampler;
 use self::error::optional;
 use self::xids::Listener;
-use super::driver::{
-    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Result, Sensors, StopReason,
-    XidEvent, locked,
-};
-use super::inventory::{CardProcess, Throttle};
+use super::driver::{self, Driver, GpuSlot, PollerConfig, StopReason, XidSink};
+use super::inventory::{GpuInfo, GpuProcess};
+use super::readings::{MemoryHealth, ReadError, Result, Sensors, Throttle, or_else};
+use crate::os::lock;
 
 const WHOLE_CARD_ONLY: &str = "NVML measures it for the card, and not for a MIG instance";
 const INSTANCES_ONLY: &str = "the card is in MIG mode; see its instances";
@@ -54,9 +53,8 @@ pub struct Nvidia {
     /// NVML is never shut down: the poller's exit releases the driver.
     nvml: &'static Nvml,
     /// By the card's ID, which stays when it moves to another slot.
-    cards: Mutex<BTreeMap<String, Arc<Mutex<CardState>>>>,
-    xid_sender: SyncSender<XidEvent>,
-    xid_receiver: Mutex<Receiver<XidEvent>>,
+    cards: Mutex<BTreeMap<DeviceId, Arc<Mutex<CardState>>>>,
+    report: XidSink,
     reload_reason: OnceLock<String>,
 }
 
@@ -65,11 +63,11 @@ pub struct Nvidia {
 struct CardState {
     listener: Listener,
     /// By the ID of the card or its instance.
-    samplers: BTreeMap<String, Sampler>,
+    samplers: BTreeMap<DeviceId, Sampler>,
 }
 
 pub struct Handle {
-    id: String,
+    id: DeviceId,
     device: Arc<Device<'static>>,
     role: Role,
     state: Arc<Mutex<CardState>>,
@@ -89,24 +87,24 @@ enum Role {
 impl Driver for Nvidia {
     type Handle = Handle;
 
-    fn open(config: &PollerConfig) -> Result<Self, StopReason> {
+    fn open(config: &PollerConfig, report: XidSink) -> Result<Self, StopReason> {
         let mut builder = Nvml::builder();
         if let Some(library) = &config.nvml_library {
             builder.lib_path(library);
         }
         let nvml = Box::leak(Box::new(builder.init().map_err(|error| explain_init_error(config, &error))?));
-        let (xid_sender, xid_receiver) = mpsc::sync_channel(0);
-        Ok(Self {
-            nvml,
-            cards: Mutex::default(),
-            xid_sender,
-            xid_receiver: xid_receiver.into(),
-            reload_reason: OnceLock::new(),
-        })
+        Ok(Self { nvml, cards: Mutex::default(), report, reload_reason: OnceLock::new() })
     }
 
-    fn slots(&self) -> Result<Vec<GpuSlot>> {
-        Ok((0..self.nvml.device_count()?).map(|index| GpuSlot(index.to_string())).collect())
+    fn slots(&self) -> Result<Vec<GpuSlot>, StopReason> {
+        let count = match self.reload_reason.get() {
+            Some(reason) => Err(format!("{reason}; the library is being loaded again")),
+            None => self
+                .nvml
+                .device_count()
+                .map_err(|error| format!("cannot list the GPUs: {}", ReadError::from(error).reason)),
+        };
+        Ok((0..count.map_err(StopReason::Failed)?).map(|index| GpuSlot(index.to_string())).collect())
     }
 
     fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>> {
@@ -118,12 +116,12 @@ impl Driver for Nvidia {
         let role = if instances.is_some() { Role::MigCard } else { Role::Whole };
         let instances = instances.unwrap_or_default();
 
-        let state = locked(&self.cards).entry(card.id.clone()).or_default().clone();
+        let state = lock(&self.cards).entry(card.id.clone()).or_default().clone();
         let xid_watch = {
-            let CardState { listener, samplers } = &mut *locked(&state);
+            let CardState { listener, samplers } = &mut *lock(&state);
             samplers
                 .retain(|id, _| *id == card.id || instances.iter().any(|(instance, _)| instance.id == *id));
-            listener.ensure_running(&device, &card.id, &self.xid_sender)
+            listener.ensure_running(&device, &card.id, self.report)
         };
         let handle = |identity: GpuInfo, device, role| {
             let (id, state, xid_watch) = (identity.id.clone(), state.clone(), xid_watch.clone());
@@ -138,7 +136,7 @@ impl Driver for Nvidia {
         Ok(std::iter::once(handle(card, device.clone(), role)).chain(instances).collect())
     }
 
-    fn processes(&self, handle: &Handle) -> Result<Vec<CardProcess>> {
+    fn processes(&self, handle: &Handle) -> Result<Vec<GpuProcess>> {
         match handle.role {
             Role::MigCard => Err(ReadError::unsupported(INSTANCES_ONLY)),
             _ => processes::list(&handle.device, matches!(handle.role, Role::Whole)),
@@ -162,22 +160,22 @@ impl Driver for Nvidia {
         Sensors {
             utilization: match handle.role {
                 Role::Instance { exclusive: None, .. } => busy,
-                Role::Instance { .. } => driver::or_else(busy, || utilization),
+                Role::Instance { .. } => or_else(busy, || utilization),
                 _ => utilization,
             },
-            memory_used: memory.clone().and_then(|memory| driver::bytes(memory.used)),
-            memory_total: memory.and_then(|memory| driver::bytes(memory.total)),
-            power: card().and_then(|card| driver::watts(card.power_usage()?, 1e3)),
-            temperature: card()
+            memory_used_bytes: memory.clone().and_then(|memory| driver::bytes(memory.used)),
+            memory_total_bytes: memory.and_then(|memory| driver::bytes(memory.total)),
+            power_watts: card().and_then(|card| driver::watts(card.power_usage()?, 1e3)),
+            temperature_celsius: card()
                 .and_then(|card| driver::celsius(card.temperature(TemperatureSensor::Gpu)?, 1.0)),
-            power_limit: card().and_then(|card| driver::watts(card.enforced_power_limit()?, 1e3)),
-            energy: card().and_then(|card| driver::joules(card.total_energy_consumption()?, 1e3)),
+            power_limit_watts: card().and_then(|card| driver::watts(card.enforced_power_limit()?, 1e3)),
+            energy_joules: card().and_then(|card| driver::joules(card.total_energy_consumption()?, 1e3)),
             sm_activity,
             sm_occupancy,
             tensor_activity,
-            memory_activity: driver::or_else(bandwidth, || driver::fraction(rates?.memory)),
-            sm_clock: clock(Clock::SM),
-            memory_clock: clock(Clock::Memory),
+            memory_activity: or_else(bandwidth, || driver::fraction(rates?.memory)),
+            sm_clock_hertz: clock(Clock::SM),
+            memory_clock_hertz: clock(Clock::Memory),
             throttles: card().and_then(throttles),
             xid_watch: handle.xid_watch.clone(),
         }
@@ -199,24 +197,12 @@ impl Driver for Nvidia {
         MemoryHealth {
             ecc_corrected: errors(MemoryError::Corrected),
             ecc_uncorrected: errors(MemoryError::Uncorrected),
-            defects: defects
-                .into_iter()
-                .filter(|(found, _)| *found)
-                .map(|(_, what)| what.to_owned())
-                .collect(),
+            defects: Ok(defects.iter().filter(|it| it.0).map(|it| it.1.to_owned()).collect()),
         }
     }
 
     fn version(&self) -> Option<String> {
         self.nvml.sys_driver_version().ok()
-    }
-
-    fn next_xid(&self) -> Option<XidEvent> {
-        locked(&self.xid_receiver).recv().ok()
-    }
-
-    fn reload_reason(&self) -> Option<String> {
-        self.reload_reason.get().cloned()
     }
 }
 
@@ -232,7 +218,7 @@ impl Nvidia {
             }
             Role::MigCard => return activity::none(&ReadError::unsupported(INSTANCES_ONLY)),
         };
-        let mut state = locked(&handle.state);
+        let mut state = lock(&handle.state);
         let sampler = state.samplers.entry(handle.id.clone()).or_default();
         let activity = sampler.read(card, instance, utilization);
         if sampler.is_stuck() {
@@ -265,7 +251,7 @@ impl Handle {
 fn identify(device: &Device, index: u32) -> Result<GpuInfo> {
     let uuid = optional(device.uuid())?;
     let pci = optional(device.pci_info())?.and_then(|pci| PciAddress::parse(&pci.bus_id));
-    let id = uuid.clone().or(pci.map(|pci| pci.to_string()));
+    let id = uuid.clone().or(pci.map(|pci| pci.to_string())).map(DeviceId::new);
     Ok(GpuInfo {
         id: id.ok_or_else(|| ReadError::unsupported("NVML gives it neither a UUID nor a PCI address"))?,
         name: optional(device.name())?.unwrap_or_else(|| "NVIDIA GPU".to_owned()),

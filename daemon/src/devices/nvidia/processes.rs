@@ -8,8 +8,9 @@ use nvml_wrapper::error::NvmlError;
 
 use super::error::optional;
 use super::raw::{self, List};
-use crate::devices::driver::{self, ReadError, Result};
-use crate::devices::inventory::CardProcess;
+use crate::devices::driver;
+use crate::devices::inventory::GpuProcess;
+use crate::devices::readings::{ReadError, Result};
 
 /// The 64-bit words in a record: three, but four in early releases of driver 535, under the same symbol.
 const RECORD_WORDS: [usize; 2] = [3, 4];
@@ -18,7 +19,7 @@ const RECORD_WORDS: [usize; 2] = [3, 4];
 const WINDOW: Duration = Duration::from_secs(2);
 
 /// NVML measures the utilisation of processes only on a `whole` card.
-pub fn list(device: &Device, whole: bool) -> Result<Vec<CardProcess>> {
+pub fn list(device: &Device, whole: bool) -> Result<Vec<GpuProcess>> {
     // A process that computes and draws is in two lists, each with all of its memory.
     let (mut found, mut clients) = (BTreeMap::new(), BTreeSet::new());
     for list in [List::Compute, List::MpsClients, List::Graphics] {
@@ -26,7 +27,7 @@ pub fn list(device: &Device, whole: bool) -> Result<Vec<CardProcess>> {
         let (count, words) =
             if list == List::Compute { answer? } else { optional(answer)?.unwrap_or_default() };
         for (pid, used) in records(count, &words)? {
-            let new = CardProcess { pid, graphics_only: list == List::Graphics, ..CardProcess::default() };
+            let new = GpuProcess { pid, graphics_only: list == List::Graphics, ..GpuProcess::default() };
             let process = found.entry(pid).or_insert(new);
             process.memory_bytes = process.memory_bytes.max(driver::bytes(used).ok());
             clients.extend((list == List::MpsClients).then_some(pid));

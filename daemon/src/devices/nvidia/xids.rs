@@ -2,17 +2,17 @@
 //!
 //! Each card has a listener thread, because the XIDs that matter most come when its other calls hang or fail.
 
-use std::sync::mpsc::SyncSender;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use gputally_model::DeviceId;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, EventSet};
 
 use super::raw;
-use crate::devices::driver::{ReadError, Result, XidEvent};
-use crate::devices::inventory::ReadingStatus;
+use crate::devices::driver::{XidEvent, XidSink};
+use crate::devices::readings::{ReadError, ReadingStatus, Result};
 
 const MAX_WAIT: Duration = Duration::from_secs(10);
 
@@ -20,58 +20,38 @@ const MAX_WAIT: Duration = Duration::from_secs(10);
 const XID_BACKOFF: Duration = Duration::from_millis(5);
 const MIN_WAIT: Duration = Duration::from_millis(200);
 
+/// The thread, or why it last failed. `None` before the first try.
 #[derive(Default)]
-pub enum Listener {
-    #[default]
-    Unstarted,
-    Running(JoinHandle<ReadError>),
-    Unsupported(ReadError),
-}
+pub struct Listener(Option<Result<JoinHandle<ReadError>>>);
 
 impl Listener {
     /// Starts the listener unless it runs. Fails if XIDs would be missed.
-    pub fn ensure_running(
-        &mut self,
-        card: &Device<'static>,
-        id: &str,
-        events: &SyncSender<XidEvent>,
-    ) -> Result<()> {
-        let outcome = match std::mem::take(self) {
-            Self::Unstarted => register(card).map(|set| {
-                let (id, events) = (id.to_owned(), events.clone());
-                thread::spawn(move || listen(&set, &id, &events))
-            }),
-            Self::Running(thread) if thread.is_finished() => {
+    pub fn ensure_running(&mut self, card: &Device<'static>, id: &DeviceId, report: XidSink) -> Result<()> {
+        let state = match self.0.take() {
+            Some(Ok(thread)) if thread.is_finished() => {
                 Err(thread.join().unwrap_or_else(|_| ReadError::stale("the listener failed")))
             }
-            Self::Running(thread) => Ok(thread),
-            Self::Unsupported(fault) => Err(fault),
+            Some(Ok(thread)) => Ok(thread),
+            Some(Err(fault)) if fault.status == ReadingStatus::Unsupported => Err(fault),
+            _ => start(card, id.clone(), report),
         };
-        match outcome {
-            Ok(thread) => *self = Self::Running(thread),
-            Err(fault) => {
-                if fault.status == ReadingStatus::Unsupported {
-                    *self = Self::Unsupported(fault.clone());
-                }
-                return Err(fault);
-            }
-        }
-        Ok(())
+        self.0.insert(state).as_ref().map(drop).map_err(ReadError::clone)
     }
 }
 
-fn register(card: &Device<'static>) -> Result<EventSet<'static>> {
+fn start(card: &Device<'static>, id: DeviceId, report: XidSink) -> Result<JoinHandle<ReadError>> {
     let set = card.nvml().create_event_set()?;
-    Ok(card.register_events(EventTypes::CRITICAL_XID_ERROR, set).map_err(|failure| failure.error)?)
+    let set = card.register_events(EventTypes::CRITICAL_XID_ERROR, set).map_err(|failure| failure.error)?;
+    Ok(thread::spawn(move || listen(&set, &id, report)))
 }
 
-fn listen(set: &EventSet, card: &str, events: &SyncSender<XidEvent>) -> ReadError {
+fn listen(set: &EventSet, card: &DeviceId, report: XidSink) -> ReadError {
     loop {
         let began = Instant::now();
         match raw::next_event(set, MAX_WAIT) {
             Ok((code, [gpu_instance, compute_instance])) => {
                 let code = code.try_into().unwrap_or(u32::MAX);
-                let _ = events.send(XidEvent { card: card.to_owned(), code, gpu_instance, compute_instance });
+                report(XidEvent { card: card.clone(), code, gpu_instance, compute_instance });
                 thread::sleep(XID_BACKOFF);
             }
             Err(NvmlError::Timeout) => thread::sleep(MIN_WAIT.saturating_sub(began.elapsed())),

@@ -14,8 +14,8 @@ pub(super) use self::contents::Contents;
 pub(super) use self::hierarchy::Hierarchy;
 use self::paths::lines;
 pub(super) use self::paths::{is_within, joined, parts};
-use crate::jobs::placement::{JobKey, Placement, Resolver};
-use crate::jobs::schedulers::{ALL, Scheduler};
+use crate::jobs::placement::{JobKey, Placement};
+use crate::jobs::schedulers::ALL;
 use crate::os::ProcessInfo;
 use crate::settings;
 
@@ -154,52 +154,25 @@ impl Cgroups {
     fn job_at(&self, hierarchy: &Hierarchy, path: &[&str]) -> Option<JobDirectory> {
         let (directory, above) = path.split_last()?;
         let (scheduler, name) =
-            (0..).zip(ALL).find_map(|(place, it)| Some((place, it.job(above, directory)?)))?;
+            (0..).zip(ALL).find_map(|(place, it)| Some((place, (it.job)(above, directory)?)))?;
         // Root in a container may own its cgroup, whether its engine is known here or not.
         let dir_owner = hierarchy
             .dir_owner(above)
             .filter(|_| !self.is_own(path) && !self.is_in_foreign_container(above))?;
         let is_trusted = self.flux_user == Some(dir_owner);
-        let name = format!("{}:{name}", ALL[scheduler].source());
+        let name = format!("{}:{name}", ALL[scheduler].source);
         Some(JobDirectory {
             scheduler,
             name,
             dir_owner,
             is_trusted,
-            owner: ALL[scheduler].owner(above),
+            owner: (ALL[scheduler].owner)(above),
             path: joined(path),
         })
     }
 
-    /// The outermost job counts, since whoever is root inside a container can make any directory below its own.
-    fn place(&self, text: &str, user: u32) -> Option<Placement> {
-        let found = self.memberships(text).filter_map(|(hierarchy, path)| {
-            let mut depths = 1..=path.len().min(MAX_DEPTH);
-            let (depth, directory) =
-                depths.find_map(|depth| Some((depth, self.job_at(hierarchy, &path[..depth])?)))?;
-            let (step, task) = ALL[directory.scheduler].step(path[depth - 1], &path[depth..]);
-            let order = (directory.dir_owner != 0, directory.scheduler, task.is_none(), step.is_none());
-            Some((order, Placement { step: step.map(Arc::from), task, ..directory.placement(user)? }))
-        });
-        found.min_by_key(|(order, _)| *order).map(|(_, placement)| placement)
-    }
-}
-
-impl JobDirectory {
-    fn placement(self, user: u32) -> Option<Placement> {
-        let scheduler: &dyn Scheduler = ALL[self.scheduler];
-        let user = if self.is_trusted { user } else { self.dir_owner };
-        let uid = if self.dir_owner == 0 { 0 } else { scheduler.delegated(self.dir_owner, user)? };
-        let owner = if uid == 0 { self.owner } else { Some(uid) };
-        // Whoever makes the directory chooses the name, and could take that of a job that has yet to start.
-        let name = if uid != 0 && uid == self.dir_owner { format!("{}@{uid}", self.name) } else { self.name };
-        Some(Placement { owner, cgroup: Some(self.path), ..JobKey { name, uid, instance: 0 }.into() })
-    }
-}
-
-impl Resolver for Arc<Cgroups> {
     /// A process that is gone can only claim its cgroup, so its job's owner comes from the kernel alone.
-    fn resolve(&self, process: &ProcessInfo) -> Option<Placement> {
+    pub(super) fn resolve(&self, process: &ProcessInfo) -> Option<Placement> {
         if let Some(text) = &process.cgroups {
             return self.place(text, process.uid);
         }
@@ -209,5 +182,30 @@ impl Resolver for Arc<Cgroups> {
         let exists = placement.cgroup.as_ref().is_some_and(|path| self.exists(path));
         let owner = placement.owner.filter(|_| exists).or_else(|| is_there().then_some(process.uid));
         Some(Placement { owner, is_claimed: true, ..placement })
+    }
+
+    /// The outermost job counts, since whoever is root inside a container can make any directory below its own.
+    fn place(&self, text: &str, user: u32) -> Option<Placement> {
+        let found = self.memberships(text).filter_map(|(hierarchy, path)| {
+            let mut depths = 1..=path.len().min(MAX_DEPTH);
+            let (depth, directory) =
+                depths.find_map(|depth| Some((depth, self.job_at(hierarchy, &path[..depth])?)))?;
+            let (step, task) = (ALL[directory.scheduler].step)(path[depth - 1], &path[depth..]);
+            let order = (directory.dir_owner != 0, directory.scheduler, task.is_none(), step.is_none());
+            Some((order, Placement { step: step.map(Arc::from), task, ..directory.placement(user)? }))
+        });
+        found.min_by_key(|(order, _)| *order).map(|(_, placement)| placement)
+    }
+}
+
+impl JobDirectory {
+    fn placement(self, user: u32) -> Option<Placement> {
+        let scheduler = ALL[self.scheduler];
+        let user = if self.is_trusted { user } else { self.dir_owner };
+        let uid = if self.dir_owner == 0 { 0 } else { (scheduler.delegated)(self.dir_owner, user)? };
+        let owner = if uid == 0 { self.owner } else { Some(uid) };
+        // Whoever makes the directory chooses the name, and could take that of a job that has yet to start.
+        let name = if uid != 0 && uid == self.dir_owner { format!("{}@{uid}", self.name) } else { self.name };
+        Some(Placement { owner, cgroup: Some(self.path), ..JobKey { name, uid, instance: 0 }.into() })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{ALL, Cgroups, Hierarchy, is_within, lines};
-use crate::jobs::resolvers::resolvers;
+use crate::jobs::Resolver;
 use crate::os::{Pid, ProcessInfo};
 
 fn write(root: &Path, file: &str, text: &str) {
@@ -78,22 +78,23 @@ fn fuzz_cgroup_paths() {
     let mounts =
         [&[][..], &["cpuacct"]].map(|controllers| Hierarchy::new(controllers, root.path().into(), "/"));
     let cgroups = Arc::new(Cgroups::new(mounts.into(), ""));
-    let (resolvers, own) = (resolvers(&cgroups), ProcessInfo::of(Pid(std::process::id())).unwrap());
+    let (resolver, own) =
+        (Resolver::Node(Arc::clone(&cgroups)), ProcessInfo::of(Pid(std::process::id())).unwrap());
     gputally_fuzz::explore(2000, |input| {
         let text = format!("0::/{}\n", String::from_utf8_lossy(&gputally_fuzz::text(input, &words)));
         for (_, path) in lines(&text) {
             assert!(!path.contains(&".."));
             // With every directory in place, whichever the test has not made.
             for (depth, scheduler) in (0..path.len().min(8)).flat_map(|depth| ALL.map(|it| (depth, it))) {
-                if let Some(name) = scheduler.job(&path[..depth], path[depth]) {
+                if let Some(name) = (scheduler.job)(&path[..depth], path[depth]) {
                     assert!(!name.is_empty() && !name.contains('/'), "{name:?}");
-                    scheduler.owner(&path[..depth]);
-                    scheduler.step(path[depth], &path[depth + 1..]);
+                    (scheduler.owner)(&path[..depth]);
+                    (scheduler.step)(path[depth], &path[depth + 1..]);
                 }
             }
         }
         let process = ProcessInfo { cgroups: Some(text.as_str().into()), ..own.clone() };
-        let placement = resolvers.iter().find_map(|resolver| resolver.resolve(&process)).unwrap();
+        let placement = resolver.resolve(&process, |_| true).unwrap();
         assert!(placement.cgroup.is_none_or(|cgroup| is_within(&text, &cgroup)), "{text:?}");
     });
 }

@@ -2,21 +2,12 @@
 
 use super::scheduler::{Scheduler, container};
 
-pub(super) struct Docker;
+pub(super) const DOCKER: Scheduler =
+    Scheduler { source: "docker", job, delegated: |dir_owner, _| Some(dir_owner), ..Scheduler::PLAIN };
 
-impl Scheduler for Docker {
-    fn source(&self) -> &'static str {
-        "docker"
-    }
-
-    fn job(&self, above: &[&str], directory: &str) -> Option<String> {
-        match above {
-            [.., "docker"] => container(directory),
-            _ => container(directory.strip_prefix("docker-")?.strip_suffix(".scope")?),
-        }
-    }
-
-    fn delegated(&self, dir_owner: u32, _: u32) -> Option<u32> {
-        Some(dir_owner)
+fn job(above: &[&str], directory: &str) -> Option<String> {
+    match above {
+        [.., "docker"] => container(directory),
+        _ => container(directory.strip_prefix("docker-")?.strip_suffix(".scope")?),
     }
 }

@@ -6,7 +6,7 @@ mod kubernetes;
 mod pbs;
 mod podman;
 mod scheduler;
-mod slurm;
+pub(super) mod slurm;
 #[cfg(test)]
 mod tests;
 
@@ -14,17 +14,17 @@ pub(super) use self::scheduler::Scheduler;
 use self::scheduler::is_hex;
 
 /// Where hierarchies disagree about a process, the earlier one here has it.
-pub(super) const ALL: [&dyn Scheduler; 6] =
-    [&slurm::Slurm, &pbs::Pbs, &flux::Flux, &kubernetes::Kubernetes, &docker::Docker, &podman::Podman];
+pub(super) const ALL: [&Scheduler; 6] =
+    [&slurm::SLURM, &pbs::PBS, &flux::FLUX, &kubernetes::KUBERNETES, &docker::DOCKER, &podman::PODMAN];
 
 /// The scheduler that a job's ID names.
-pub(super) fn of_job(id: &str) -> Option<&'static dyn Scheduler> {
-    ALL.into_iter().find(|scheduler| Some(scheduler.source()) == id.split(':').next())
+pub(super) fn of_job(id: &str) -> Option<&'static Scheduler> {
+    ALL.into_iter().find(|scheduler| Some(scheduler.source) == id.split(':').next())
 }
 
 /// Whether a process with this name is a scheduler's own.
 pub(crate) fn is_schedulers_command(command: &str) -> bool {
-    ALL.iter().any(|scheduler| scheduler.own_commands().contains(&command))
+    ALL.iter().any(|scheduler| scheduler.own_commands.contains(&command))
 }
 
 /// Whether a cgroup is named after a container, as nearly every engine names them. Podman's and CRI-O's
@@ -37,5 +37,5 @@ pub(super) fn is_container(directory: &str) -> bool {
 
 /// Whether a cgroup is named after a pod, wherever it is.
 pub(super) fn is_pod(directory: &str) -> bool {
-    [&["kubepods"][..], &[]].iter().any(|above| kubernetes::Kubernetes.job(above, directory).is_some())
+    [&["kubepods"][..], &[]].iter().any(|above| (kubernetes::KUBERNETES.job)(above, directory).is_some())
 }

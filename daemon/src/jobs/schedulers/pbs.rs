@@ -2,43 +2,31 @@
 
 use super::scheduler::Scheduler;
 use crate::jobs::gpu_list::{GpuList, Numbering};
-use crate::os::Environment;
 
-pub(super) struct Pbs;
+pub(super) const PBS: Scheduler = Scheduler {
+    source: "pbs",
+    job,
+    marker: Some("PBS_JOBID"),
+    // PBS's cgroups hook writes UUIDs.
+    gpu_list: |environment| GpuList::of(environment.visible_devices(), Numbering::Unknown),
+    nodes: &["PBS_NUM_NODES"],
+    ..Scheduler::PLAIN
+};
 
-impl Scheduler for Pbs {
-    fn source(&self) -> &'static str {
-        "pbs"
-    }
-
-    fn job(&self, above: &[&str], directory: &str) -> Option<String> {
-        let id = match above {
-            [.., service, "jobid"] if service.ends_with(".service") => directory.to_owned(),
-            [.., "pbspro"] => directory.to_owned(),
-            // Any slice's children are named so, as `user-1000.slice` is.
-            [.., slice] if slice.starts_with("pbs") => {
-                let rest = directory.strip_prefix(slice.strip_suffix(".slice")?)?;
-                unescaped(rest.strip_prefix('-')?.strip_suffix(".slice")?)
-            }
-            _ => return None,
-        };
-        let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_[]".contains(&byte));
-        let is_id = is_plain && id.starts_with(|first: char| first.is_ascii_digit());
-        (is_id && !id.ends_with(".orphan")).then_some(id)
-    }
-
-    fn marker(&self) -> Option<&'static str> {
-        Some("PBS_JOBID")
-    }
-
-    /// PBS's cgroups hook writes UUIDs.
-    fn gpu_list(&self, environment: Environment) -> GpuList {
-        GpuList::of(environment.visible_devices(), Numbering::Unknown)
-    }
-
-    fn nodes(&self, environment: Environment) -> Option<u32> {
-        environment.number("PBS_NUM_NODES")
-    }
+fn job(above: &[&str], directory: &str) -> Option<String> {
+    let id = match above {
+        [.., service, "jobid"] if service.ends_with(".service") => directory.to_owned(),
+        [.., "pbspro"] => directory.to_owned(),
+        // Any slice's children are named so, as `user-1000.slice` is.
+        [.., slice] if slice.starts_with("pbs") => {
+            let rest = directory.strip_prefix(slice.strip_suffix(".slice")?)?;
+            unescaped(rest.strip_prefix('-')?.strip_suffix(".slice")?)
+        }
+        _ => return None,
+    };
+    let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_[]".contains(&byte));
+    let is_id = is_plain && id.starts_with(|first: char| first.is_ascii_digit());
+    (is_id && !id.ends_with(".orphan")).then_some(id)
 }
 
 /// A unit's name with systemd's `\xNN` read back.
@@ -46,10 +34,8 @@ fn unescaped(name: &str) -> String {
     let mut pieces = name.split("\\x");
     let mut text = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        match piece
-            .split_at_checked(2)
-            .and_then(|(hex, rest)| Some((u8::from_str_radix(hex, 16).ok()?, rest)))
-        {
+        let hex = piece.split_at_checked(2);
+        match hex.and_then(|(hex, rest)| Some((u8::from_str_radix(hex, 16).ok()?, rest))) {
             Some((byte, rest)) => text += &format!("{}{rest}", char::from(byte)),
             None => text += &format!("\\x{piece}"),
         }

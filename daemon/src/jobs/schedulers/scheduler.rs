@@ -3,70 +3,56 @@
 use crate::jobs::gpu_list::{GpuList, Numbering};
 use crate::os::Environment;
 
-/// A program that gives each job a cgroup.
-pub(crate) trait Scheduler: Sync {
+/// A program that gives each job a cgroup. One starts from [`Scheduler::PLAIN`], and sets what it has.
+pub(crate) struct Scheduler {
     /// The part of a job's ID before the colon.
-    fn source(&self) -> &'static str;
-
+    pub source: &'static str,
     /// The scheduler's name for the job, if `directory`, under the directories `above`, is a job's cgroup.
-    fn job(&self, above: &[&str], directory: &str) -> Option<String>;
-
+    pub job: fn(above: &[&str], directory: &str) -> Option<String>,
     /// The job's user, where the path has it.
-    fn owner(&self, _above: &[&str]) -> Option<u32> {
-        None
-    }
-
+    pub owner: fn(above: &[&str]) -> Option<u32>,
     /// The step and the task of a process in the directories `below` a job's.
-    fn step(&self, _folder: &str, _below: &[&str]) -> (Option<String>, Option<u32>) {
-        (None, None)
-    }
-
+    pub step: fn(directory: &str, below: &[&str]) -> StepAndTask,
     /// Whose job it is if the directories above it are `dir_owner`'s rather than root's, and `user` runs in it.
     /// `None` if this scheduler makes no such cgroups.
-    fn delegated(&self, _keeper: u32, _user: u32) -> Option<u32> {
-        None
-    }
-
+    pub delegated: fn(dir_owner: u32, user: u32) -> Option<u32>,
     /// An environment variable that is set in every job, and tells the scheduler of a job that has no cgroup.
-    fn marker(&self) -> Option<&'static str> {
-        None
-    }
-
+    pub marker: Option<&'static str>,
     /// The job's GPUs, as a process's environment lists them.
-    fn gpu_list(&self, environment: Environment) -> GpuList {
-        // Images set this to `all`, which reserves nothing.
-        GpuList::of(environment.get("NVIDIA_VISIBLE_DEVICES"), Numbering::Driver)
-    }
-
-    /// The job's number of nodes, as a process's environment gives it.
-    fn nodes(&self, _variables: Environment) -> Option<u32> {
-        None
-    }
-
+    pub gpu_list: fn(Environment) -> GpuList,
+    /// The environment variables that may hold the job's number of nodes, best first.
+    pub nodes: &'static [&'static str],
     /// A job's labels, each with the environment variable that holds the value.
-    fn labels(&self) -> &'static [(&'static str, &'static str)] {
-        &[]
-    }
-
+    pub labels: &'static [(&'static str, &'static str)],
     /// What the GPU numbers in a job's registration follow.
-    fn numbering(&self) -> Numbering {
-        Numbering::Driver
-    }
-
+    pub numbering: Numbering,
     /// The names of the scheduler's own processes in a job, which say nothing of what the job runs.
-    fn own_commands(&self) -> &'static [&'static str] {
-        &[]
-    }
-
+    pub own_commands: &'static [&'static str],
     /// Whether a process of root's with this name has another ID of the job in its title.
-    fn has_alias_in_title(&self, _job_id: &str, _command: &str) -> bool {
-        false
-    }
-
+    pub has_alias_in_title: fn(job_id: &str, command: &str) -> bool,
     /// The ID in such a title.
-    fn alias_in_title(&self, _title: &[u8]) -> Option<String> {
-        None
-    }
+    pub alias_in_title: fn(title: &[u8]) -> Option<String>,
+}
+
+pub(super) type StepAndTask = (Option<String>, Option<u32>);
+
+impl Scheduler {
+    pub(super) const PLAIN: Self = Self {
+        source: "",
+        job: |_, _| None,
+        owner: |_| None,
+        step: |_, _| (None, None),
+        delegated: |_, _| None,
+        marker: None,
+        // Images set this to `all`, which reserves nothing.
+        gpu_list: |environment| GpuList::of(environment.get("NVIDIA_VISIBLE_DEVICES"), Numbering::Driver),
+        nodes: &[],
+        labels: &[],
+        numbering: Numbering::Driver,
+        own_commands: &[],
+        has_alias_in_title: |_, _| false,
+        alias_in_title: |_| None,
+    };
 }
 
 /// A number without a sign.

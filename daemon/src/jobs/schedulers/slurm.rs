@@ -1,10 +1,30 @@
 //! Slurm: `slurm/uid_U/job_J` on cgroup v1, and `slurmstepd.scope/job_J` or `…/SLUID` on v2.
 
 use super::scheduler::{Scheduler, number};
-use crate::jobs::gpu_list::{GpuList, Numbering};
+use crate::devices::Gpu;
+use crate::jobs::gpu_list::{GpuList, Numbering, PARTITIONED, ResolvedGpus};
 use crate::os::Environment;
+use crate::settings::SlurmGpuOrder;
 
-pub(super) struct Slurm;
+const UNKNOWN_ORDER: &str = "Slurm's numbers follow either PCI addresses or device files, which differ on this node; \
+                             set jobs.slurm_gpu_order";
+
+pub(super) const SLURM: Scheduler = Scheduler {
+    source: "slurm",
+    job,
+    owner,
+    step,
+    marker: Some("SLURM_JOB_ID"),
+    gpu_list,
+    nodes: &["SLURM_JOB_NUM_NODES", "SLURM_NNODES"],
+    labels: &[("slurm_account", "SLURM_JOB_ACCOUNT"), ("slurm_partition", "SLURM_JOB_PARTITION")],
+    numbering: Numbering::Slurm,
+    own_commands: &["slurm_script", "slurmstepd"],
+    // A cgroup that is named by its SLUID hides the job's number.
+    has_alias_in_title: |job_id, command| command == "slurmstepd" && job_id.starts_with("slurm:s"),
+    alias_in_title,
+    ..Scheduler::PLAIN
+};
 
 /// A SLUID is "s" and 13 characters of Crockford's base 32. It names one run of a job, and hides the job's number.
 fn is_sluid(directory: &str) -> bool {
@@ -12,70 +32,69 @@ fn is_sluid(directory: &str) -> bool {
     directory.strip_prefix('s').is_some_and(|rest| rest.len() == 13 && rest.bytes().all(is_digit))
 }
 
-impl Scheduler for Slurm {
-    fn source(&self) -> &'static str {
-        "slurm"
-    }
+fn job(above: &[&str], directory: &str) -> Option<String> {
+    let is_slurms = match above {
+        [.., scope] if scope.ends_with("slurmstepd.scope") => true,
+        [.., top, _] => (*top == "slurm" || top.starts_with("slurm_")) && owner(above).is_some(),
+        _ => false,
+    };
+    let name = directory.strip_prefix("job_").filter(|job| number(job).is_some());
+    name.or(is_sluid(directory).then_some(directory)).filter(|_| is_slurms).map(str::to_owned)
+}
 
-    fn job(&self, above: &[&str], directory: &str) -> Option<String> {
-        let is_slurms = match above {
-            [.., scope] if scope.ends_with("slurmstepd.scope") => true,
-            [.., top, _] => (*top == "slurm" || top.starts_with("slurm_")) && self.owner(above).is_some(),
-            _ => false,
-        };
-        let name = directory.strip_prefix("job_").filter(|job| number(job).is_some());
-        name.or(is_sluid(directory).then_some(directory)).filter(|_| is_slurms).map(str::to_owned)
-    }
+fn owner(above: &[&str]) -> Option<u32> {
+    number(above.last()?.strip_prefix("uid_")?)
+}
 
-    fn owner(&self, above: &[&str]) -> Option<u32> {
-        number(above.last()?.strip_prefix("uid_")?)
-    }
+fn step(_: &str, below: &[&str]) -> (Option<String>, Option<u32>) {
+    let is_step = |step: &&str| number(step).is_some() || ["batch", "extern", "interactive"].contains(step);
+    let step = below.first().and_then(|directory| directory.strip_prefix("step_")).filter(is_step);
+    let task = below.iter().find_map(|directory| number(directory.strip_prefix("task_")?));
+    (step.map(str::to_owned), step.and(task))
+}
 
-    fn step(&self, _: &str, below: &[&str]) -> (Option<String>, Option<u32>) {
-        let is_step =
-            |step: &&str| number(step).is_some() || ["batch", "extern", "interactive"].contains(step);
-        let step = below.first().and_then(|directory| directory.strip_prefix("step_")).filter(is_step);
-        let task = below.iter().find_map(|directory| number(directory.strip_prefix("task_")?));
-        (step.map(str::to_owned), step.and(task))
-    }
+/// Numbers in the visibility variables count from the job's own first device, so only UUIDs tell.
+fn gpu_list(environment: Environment) -> GpuList {
+    let numbers = environment.get("SLURM_JOB_GPUS").or(environment.get("SLURM_STEP_GPUS"));
+    let mut gpu_list = GpuList::of(numbers, Numbering::Slurm);
+    gpu_list.add(GpuList::of(environment.visible_devices(), Numbering::Unknown));
+    gpu_list
+}
 
-    fn marker(&self) -> Option<&'static str> {
-        Some("SLURM_JOB_ID")
-    }
+/// The title of a slurmstepd is `slurmstepd: [JOB.STEP]`.
+fn alias_in_title(title: &[u8]) -> Option<String> {
+    let title = title.utf8_chunks().next()?.valid();
+    let (job, _) = title.strip_prefix("slurmstepd: [")?.split_once('.')?;
+    Some(format!("slurm:{}", number(job)?))
+}
 
-    /// Numbers in the visibility variables count from the job's own first device, so only UUIDs tell.
-    fn gpu_list(&self, environment: Environment) -> GpuList {
-        let numbers = environment.get("SLURM_JOB_GPUS").or(environment.get("SLURM_STEP_GPUS"));
-        let mut gpu_list = GpuList::of(numbers, Numbering::Slurm);
-        gpu_list.add(GpuList::of(environment.visible_devices(), Numbering::Unknown));
-        gpu_list
+/// Adds the GPUs that Slurm's `numbers` mean. `all` is in PCI order, and the job has `used` some of them.
+pub(crate) fn resolve_numbers<'a>(
+    resolved: &mut ResolvedGpus<'a>,
+    numbers: &[usize],
+    all: Vec<&'a Gpu>,
+    used: Vec<&'a Gpu>,
+    order: SlurmGpuOrder,
+) {
+    // Slurm can name one set of devices both by number and by UUID.
+    let unnamed = numbers.len().saturating_sub(resolved.gpus.len());
+    match all.iter().any(|gpu| gpu.parent.is_some()) {
+        _ if unnamed == 0 => return,
+        true if used.len() == numbers.len() => return resolved.add(used),
+        true => return resolved.add_candidates(all, unnamed, PARTITIONED),
+        false => {}
     }
-
-    fn nodes(&self, environment: Environment) -> Option<u32> {
-        environment.number("SLURM_JOB_NUM_NODES").or(environment.number("SLURM_NNODES"))
-    }
-
-    fn labels(&self) -> &'static [(&'static str, &'static str)] {
-        &[("slurm_account", "SLURM_JOB_ACCOUNT"), ("slurm_partition", "SLURM_JOB_PARTITION")]
-    }
-
-    fn numbering(&self) -> Numbering {
-        Numbering::Slurm
-    }
-
-    fn own_commands(&self) -> &'static [&'static str] {
-        &["slurm_script", "slurmstepd"]
-    }
-
-    /// A cgroup that is named by its SLUID hides the job's number.
-    fn has_alias_in_title(&self, job_id: &str, command: &str) -> bool {
-        command == "slurmstepd" && job_id.starts_with("slurm:s")
-    }
-
-    /// The title of a slurmstepd is `slurmstepd: [JOB.STEP]`.
-    fn alias_in_title(&self, title: &[u8]) -> Option<String> {
-        let title = title.utf8_chunks().next()?.valid();
-        let (job, _) = title.strip_prefix("slurmstepd: [")?.split_once('.')?;
-        Some(format!("slurm:{}", number(job)?))
+    let mut by_minor = all.clone();
+    by_minor.sort_by_key(|gpu| gpu.minor);
+    let meant = |order: &[&Gpu]| -> Vec<_> {
+        all.iter().copied().filter(|gpu| numbers.iter().any(|&number| order[number].id == gpu.id)).collect()
+    };
+    let (by_pci, by_minor) = (meant(&all), meant(&by_minor));
+    let fits = |meant: &[&Gpu]| used.iter().all(|gpu| meant.iter().any(|it| it.id == gpu.id));
+    match (order, fits(&by_pci), fits(&by_minor)) {
+        (SlurmGpuOrder::Pci, ..) | (SlurmGpuOrder::Unknown, true, false) => resolved.add(by_pci),
+        (SlurmGpuOrder::Minor, ..) | (_, false, true) => resolved.add(by_minor),
+        _ if by_pci == by_minor => resolved.add(by_pci),
+        _ => resolved.add_candidates([by_pci, by_minor].concat(), unnamed, UNKNOWN_ORDER),
     }
 }

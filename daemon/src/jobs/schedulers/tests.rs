@@ -1,8 +1,7 @@
 //! The spellings of schedulers' cgroups and variables.
 
 use super::ALL;
-use super::scheduler::Scheduler;
-use super::slurm::Slurm;
+use super::slurm::SLURM;
 use crate::jobs::cgroups::parts;
 use crate::jobs::gpu_list::{GpuList, Numbering};
 use crate::os::Environment;
@@ -15,8 +14,8 @@ fn read(path: &str) -> String {
     let path = path.replace("{ID}", ID).replace("{POD}", POD).replace("{POD_}", &POD.replace('-', "_"));
     let path = parts(&path);
     let found = (0..path.len()).flat_map(|depth| ALL.map(|it| (depth, it))).find_map(|(depth, scheduler)| {
-        let job = format!("{}:{}", scheduler.source(), scheduler.job(&path[..depth], path[depth])?);
-        let (step, task) = scheduler.step(path[depth], &path[depth + 1..]);
+        let job = format!("{}:{}", scheduler.source, (scheduler.job)(&path[..depth], path[depth])?);
+        let (step, task) = (scheduler.step)(path[depth], &path[depth + 1..]);
         Some([Some(job), step, task.map(|task| task.to_string())])
     });
     found.into_iter().flatten().flatten().collect::<Vec<_>>().join(" ").replace(POD, "{POD}")
@@ -78,10 +77,10 @@ fn what_only_looks_like_a_job_is_none() {
 #[test]
 fn slurmstepds_title_has_the_jobs_number() {
     assert_eq!(
-        Slurm.alias_in_title(b"slurmstepd: [4711.extern stepmgr]\0\xff").as_deref(),
+        (SLURM.alias_in_title)(b"slurmstepd: [4711.extern stepmgr]\0\xff").as_deref(),
         Some("slurm:4711")
     );
-    assert_eq!(Slurm.alias_in_title(b"/usr/sbin/slurmstepd\0infinity"), None);
+    assert_eq!((SLURM.alias_in_title)(b"/usr/sbin/slurmstepd\0infinity"), None);
 }
 
 #[test]
@@ -94,8 +93,8 @@ fn each_scheduler_reads_its_own_environment() {
         ("k8s", "NVIDIA_VISIBLE_DEVICES=MIG-aa\0CUDA_VISIBLE_DEVICES=1", "MIG-aa", Numbering::Driver),
         ("docker", "NVIDIA_VISIBLE_DEVICES=all", "", Numbering::Driver),
     ] {
-        let scheduler = ALL.into_iter().find(|scheduler| scheduler.source() == source).unwrap();
-        let gpu_list = scheduler.gpu_list(Environment(environment.as_bytes()));
+        let scheduler = ALL.into_iter().find(|scheduler| scheduler.source == source).unwrap();
+        let gpu_list = (scheduler.gpu_list)(Environment(environment.as_bytes()));
         assert_eq!(
             (gpu_list.is_empty(), gpu_list),
             (list.is_empty(), GpuList::of(Some(list), numbering)),

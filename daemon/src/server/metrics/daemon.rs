@@ -6,7 +6,7 @@ use gputally_api::fields::epoch_seconds;
 use gputally_proto::v1 as pb;
 use procfs::process::Process;
 
-use super::page::{Page, Subject, all, flag, word};
+use super::page::{Page, Subject, flag};
 use crate::os::{Pid, Stat};
 
 pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_dropped: u64) {
@@ -23,14 +23,14 @@ pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_droppe
     for (name, help, value) in figures {
         series.put(name, help, value);
     }
-    for cause in all::<pb::RefusalCause>() {
-        let refused = node.refused_segments.iter().find(|refused| refused.cause() == cause);
-        series.with("cause", word(cause.as_str_name(), "REFUSAL_CAUSE_")).put(
-            "gputally_segments_refused_total",
-            "Processes' segments that were refused.",
-            refused.map_or(0, |refused| refused.count) as f64,
-        );
-    }
+    let refused =
+        |cause| node.refused_segments.iter().find(|it| it.cause() == cause).map_or(0.0, |it| it.count as f64);
+    series.put_each(
+        "gputally_segments_refused_total",
+        "cause",
+        "Processes' segments that were refused.",
+        refused,
+    );
     let pb::ApiRefusals { connections, watchers, requests, calls } = node.api_refusals.unwrap_or_default();
     for (limit, count) in
         [("connections", connections), ("watchers", watchers), ("request_size", requests), ("calls", calls)]
@@ -41,11 +41,8 @@ pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_droppe
             count as f64,
         );
     }
-    let history = node.history.as_ref().map(pb::History::state);
-    for state in all::<pb::HistoryState>() {
-        let mut series = series.with("state", word(state.as_str_name(), "HISTORY_STATE_"));
-        series.put("gputally_history_state", "1 for the history's state.", flag(history == Some(state)));
-    }
+    let is_state = |state| flag(node.history.as_ref().is_some_and(|it| it.state() == state));
+    series.put_each("gputally_history_state", "state", "1 for the history's state.", is_state);
     cost(&mut series);
 }
 

@@ -8,7 +8,7 @@ use gputally_api::wire;
 use gputally_model::report::Job;
 use gputally_proto::v1 as pb;
 
-use super::page::{Page, Subject, all, flag, word};
+use super::page::{Page, Subject, flag, word};
 use crate::snapshot::Snapshot;
 
 /// Series are bounded, since any user can start jobs, and can name devices that only a runtime knows.
@@ -21,22 +21,15 @@ const RECENT: Duration = Duration::from_secs(60);
 pub fn write(page: &mut Page, snapshot: &Snapshot) {
     let mut node = page.node();
     let running = by_precedence(snapshot);
-    for kind in all::<pb::VerdictKind>() {
-        let count = running.iter().filter(|job| wire::verdict_kind(job.verdict.verdict.kind) == kind).count();
-        node.with("verdict", verdict_word(kind)).put("gputally_jobs", "Running jobs.", count as f64);
-    }
-    let left_out = running.len().saturating_sub(MAX_JOBS);
-    node.put(
-        "gputally_jobs_left_out",
-        "Running jobs beyond the limit, which have no series.",
-        left_out as f64,
-    );
+    node.put_each("gputally_jobs", "verdict", "Running jobs.", |kind| {
+        running.iter().filter(|job| wire::verdict_kind(job.verdict.verdict.kind) == kind).count() as f64
+    });
+    let left_out = running.len().saturating_sub(MAX_JOBS) as f64;
+    node.put("gputally_jobs_left_out", "Running jobs beyond the limit, which have no series.", left_out);
 
     for job in running.into_iter().take(MAX_JOBS) {
-        let (whole, recent) = (
-            wire::job(&snapshot.node.hostname, job, None),
-            wire::job(&snapshot.node.hostname, job, Some(RECENT)),
-        );
+        let whole = wire::job(&snapshot.node.hostname, job, None);
+        let recent = wire::job(&snapshot.node.hostname, job, Some(RECENT));
         let mut series = node.with("job_id", &whole.id);
         summary(&mut series, &whole);
         series.with("span", "job").put_fields(Efficiency::ALL, &whole);
@@ -46,7 +39,7 @@ pub fn write(page: &mut Page, snapshot: &Snapshot) {
         let mut unlisted = 0;
         for (index, (own, totals)) in job.devices.iter().zip(&whole.devices).enumerate() {
             let id = &own.device.id;
-            let is_listed = snapshot.inventory.card(id).is_some();
+            let is_listed = snapshot.inventory.gpu(id).is_some();
             unlisted += usize::from(!is_listed);
             if is_listed || unlisted <= MAX_UNLISTED_DEVICES {
                 let mut series = series.with("device", id.as_str());
@@ -87,10 +80,6 @@ fn by_precedence(snapshot: &Snapshot) -> Vec<&Job> {
     ranked.into_iter().map(|(_, job)| job).collect()
 }
 
-fn verdict_word(kind: pb::VerdictKind) -> String {
-    word(kind.as_str_name(), "VERDICT_KIND_")
-}
-
 /// The series that describe the job as a whole.
 fn summary(series: &mut Subject, job: &pb::Job) {
     let command: String = job.command.chars().take(MAX_COMMAND_CHARS).collect();
@@ -99,11 +88,7 @@ fn summary(series: &mut Subject, job: &pb::Job) {
         .with_all(names::metric_labels(job))
         .put("gputally_job_info", "The job's owner, command and labels.", 1.0);
     if let Some(verdict) = &job.verdict {
-        series.with("verdict", verdict_word(verdict.kind())).put(
-            "gputally_job_verdict",
-            "The job's verdict.",
-            1.0,
-        );
+        series.with("verdict", word(verdict.kind())).put("gputally_job_verdict", "The job's verdict.", 1.0);
     }
     for group in [fields::job::OVERVIEW, fields::job::TOTALS, fields::job::DROPPED] {
         series.put_fields(group, job);

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -24,8 +24,8 @@ use tracing::{info, warn};
 use super::page::Page;
 use super::{daemon, devices, jobs};
 use crate::handles::Handles;
-use crate::os::cpu_time;
-use crate::server::overview::overview;
+use crate::os::{cpu_time, lock};
+use crate::server::messages::overview;
 use crate::settings::Metrics;
 
 const MAX_CONNECTIONS: usize = 64;
@@ -86,16 +86,15 @@ pub fn check_metrics(settings: &Metrics) -> Result<(), MetricsError> {
 }
 
 fn token_of(settings: &Metrics) -> Result<Option<String>, MetricsError> {
-    let read = |path: &Path| token(path).map_err(|cause| MetricsError::Token(path.to_owned(), cause));
-    settings.token_file.as_deref().map(read).transpose()
-}
-
-fn token(path: &Path) -> io::Result<String> {
-    let token = std::fs::read_to_string(path)?.trim().to_owned();
+    let Some(path) = &settings.token_file else { return Ok(None) };
+    let failed = |cause| MetricsError::Token(path.clone(), cause);
+    let token = std::fs::read_to_string(path).map_err(failed)?.trim().to_owned();
     if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-        return Err(io::Error::other("it must hold one word of ASCII, as from `openssl rand -hex 32`"));
+        return Err(failed(io::Error::other(
+            "it must hold one word of ASCII, as from `openssl rand -hex 32`",
+        )));
     }
-    Ok(token)
+    Ok(Some(token))
 }
 
 fn start(address: SocketAddr, exporter: Exporter) -> io::Result<SocketAddr> {
@@ -167,7 +166,7 @@ async fn scrape(State(exporter): State<Arc<Exporter>>, headers: HeaderMap) -> Re
         return (StatusCode::UNAUTHORIZED, challenge, "send the token of metrics.token_file\n")
             .into_response();
     }
-    let mut last = exporter.page.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut last = lock(&exporter.page);
     let began = Instant::now();
     last.take_if(|(_, until)| *until <= began);
     let (page, _) = last.get_or_insert_with(|| {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use gputally_api::fields::{Field, Metric};
+use heck::ToSnakeCase;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType;
@@ -79,6 +80,19 @@ impl Subject<'_> {
         }
     }
 
+    /// Adds a series for each value of one of the API's enums, but for the zero, which is never sent.
+    pub fn put_each<T: TryFrom<i32> + fmt::Debug, V: Into<Option<f64>>>(
+        &mut self,
+        name: &'static str,
+        label: &'static str,
+        help: &'static str,
+        value: impl Fn(T) -> V,
+    ) {
+        for choice in (1..).map_while(|number| T::try_from(number).ok()) {
+            self.with(label, word(&choice)).put(name, help, value(choice));
+        }
+    }
+
     fn insert(self, name: &'static str, help: &'static str, value: f64) {
         if value.is_finite() {
             let family = self.page.0.entry(name).or_insert(Family { help, series: BTreeMap::new() });
@@ -123,14 +137,9 @@ fn printable(text: &str) -> String {
     shown
 }
 
-/// The values of one of the API's enums, without the one that is never sent.
-pub fn all<T: TryFrom<i32>>() -> impl Iterator<Item = T> {
-    (1..).map_while(|number| T::try_from(number).ok())
-}
-
-/// An enum value's name as a label: "power_cap" for `THROTTLE_REASON_POWER_CAP`.
-pub fn word(name: &str, prefix: &str) -> String {
-    name.trim_start_matches(prefix).to_lowercase()
+/// A value of one of the API's enums as a label: "power_cap" for `THROTTLE_REASON_POWER_CAP`.
+pub fn word(value: impl fmt::Debug) -> String {
+    format!("{value:?}").to_snake_case()
 }
 
 pub fn flag(on: bool) -> f64 {
