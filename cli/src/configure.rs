@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use gputally_daemon::server::Operators;
+use gputally_daemon::server::group_id;
 use gputally_daemon::settings::{AmdBackend, File};
 use gputally_daemon::{Config, Mode, Settings};
 
@@ -32,16 +32,14 @@ pub fn node_settings(named: Option<&Path>) -> Result<Settings> {
 }
 
 /// The configuration of the node's daemon.
-pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Result<(Config, Operators)> {
+pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Result<(Config, Option<u32>)> {
     let file = read(file_in_force(flags.config.as_deref()))?;
     let mut settings = with_drivers(&file, &flags.drivers)?;
 
     let operators = match (&flags.operators_group, &settings.operators_group) {
-        (Some(group), _) => Operators::with_group(group)?,
-        (None, Some(group)) => {
-            Operators::with_group(group).map_err(|error| file.problem("operators_group", error))?
-        }
-        (None, None) => Operators::default(),
+        (Some(group), _) => Some(group_id(group)?),
+        (None, Some(group)) => Some(group_id(group).map_err(|error| file.problem("operators_group", error))?),
+        (None, None) => None,
     };
     if let Some(user) = settings.jobs.flux_user.as_ref().filter(|_| settings.jobs.flux_uid().is_none()) {
         let cause = format!("there is no user \"{user}\"; name the owner of Flux's system instance");

@@ -46,10 +46,7 @@ impl Daemon {
     /// Claims the runtime directory, listens on `shim.sock` and starts collecting.
     pub fn start(config: Config) -> Result<Self, StartError> {
         let directory = RuntimeDir::claim(&config.runtime_dir)?;
-        let listeners = match config.mode {
-            Mode::Service => directory.offer_startup_lock().and_then(|()| directory.listen_for_users()),
-            Mode::Private => directory.listen_for_command(),
-        }?;
+        let listeners = directory.listen_for_segments(config.mode)?;
         let spool =
             (config.mode == Mode::Service).then(|| spool::location(&config.settings, &config.runtime_dir));
         let collector =
@@ -93,6 +90,6 @@ impl Daemon {
     /// In private mode the snapshot has the named command's job, ended, as its only one.
     pub fn finish(mut self) -> Arc<Snapshot> {
         self.collector.finish();
-        self.snapshots().borrow().clone()
+        self.handles().snapshot()
     }
 }

@@ -13,6 +13,7 @@ use rustix::fs::{FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use crate::config;
 use crate::os::lock;
 use crate::segments::{BACKLOG, Listeners};
 
@@ -71,7 +72,7 @@ impl RuntimeDir {
     }
 
     /// Makes the file that programs of every user lock. The file outlives the daemon, as its holder may.
-    pub fn offer_startup_lock(&self) -> Result<(), StartError> {
+    fn offer_startup_lock(&self) -> Result<(), StartError> {
         let flags = OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let readable = Mode::from_raw_mode(0o444);
         let file = rustix::fs::open(self.path.join(STARTUP_LOCK), flags, readable);
@@ -82,20 +83,19 @@ impl RuntimeDir {
         })
     }
 
-    /// The sockets of a daemon that serves every user.
-    pub fn listen_for_users(&self) -> Result<Listeners, StartError> {
+    /// The sockets for segments: one for a daemon that serves one command, and one for each queue if it serves every user.
+    pub fn listen_for_segments(&self, mode: config::Mode) -> Result<Listeners, StartError> {
+        if mode == config::Mode::Private {
+            let leased = Some(self.path.join(SHIM_SOCKET));
+            return Ok(Listeners { shared: self.listen(SHIM_SOCKET)?, for_users: Vec::new(), leased });
+        }
+        self.offer_startup_lock()?;
         let directory = format!("{SHIM_SOCKET}{USER_QUEUES_SUFFIX}");
         // A shim uses the shared socket in place of one that is missing, as when its path would be too long.
         let _ = create(&self.path.join(&directory));
         let listen = |number| Some((number, self.listen(&format!("{directory}/{number}")).ok()?));
         let for_users = (0..USER_QUEUES).filter_map(listen).collect();
         Ok(Listeners { shared: self.listen(SHIM_SOCKET)?, for_users, leased: None })
-    }
-
-    /// The socket of a daemon that serves one command.
-    pub fn listen_for_command(&self) -> Result<Listeners, StartError> {
-        let leased = Some(self.path.join(SHIM_SOCKET));
-        Ok(Listeners { shared: self.listen(SHIM_SOCKET)?, for_users: Vec::new(), leased })
     }
 
     /// A non-blocking socket that every user may connect to, in place of any that a dead daemon left.

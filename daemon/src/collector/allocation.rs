@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_model::report::{Allocation, AllocationEvidence, IdentityEvidence};
-use gputally_model::{DeviceId, DeviceIndex, DeviceTime, Interval, Nanos, Samples, Sums, Work};
+use gputally_model::{DeviceId, DeviceIndex, DeviceTime, Interval, Nanos, Sums, Work};
 use serde::{Deserialize, Serialize};
 
 use super::context::PollContext;
-use super::usage::Usage;
+use super::usage::{Usage, utilization};
 use crate::devices::Gpu;
 use crate::jobs::{GpuList, JobStatus, ResolvedGpus, permitted_gpus};
 use crate::os::{Pid, Stat};
@@ -27,7 +27,8 @@ pub(super) struct AllocationTracker {
     /// The number of used devices that `allocation` was computed with. `None` if it must be computed again.
     #[serde(skip)]
     computed_with: Option<usize>,
-    looked: Option<Nanos>,
+    #[serde(rename = "looked")]
+    last_poll: Option<Nanos>,
     /// The time for which the job held its devices before any daemon knew of it.
     #[serde(default)]
     pub missed: Duration,
@@ -66,7 +67,7 @@ impl AllocationTracker {
             self.recompute(registered, usage, poll);
         }
         let now = poll.clock.now();
-        let since = Interval { start: self.looked.replace(now).unwrap_or(now), end: now };
+        let since = Interval { start: self.last_poll.replace(now).unwrap_or(now), end: now };
         let devices = usage.devices.iter_mut().enumerate().filter(|(_, device)| device.allocated.is_some());
         for (index, device) in devices {
             let (index, gpu) = (DeviceIndex(index), poll.inventory.gpu(&device.device.id));
@@ -75,11 +76,8 @@ impl AllocationTracker {
                 continue;
             }
             let gpu = gpu.filter(|_| since.length() <= MAX_POLL_GAP);
-            if let Some(&share) =
-                gpu.and_then(|gpu| gpu.readings.utilization.fresh()).filter(|it| (0.0..=1.0).contains(*it))
-            {
-                let time = since.length();
-                usage.ledger.sample(index, Samples { time, busy: time.mul_f64(share), ..Samples::default() });
+            if let Some(more) = gpu.and_then(|gpu| utilization(gpu, since.length())) {
+                usage.ledger.sample(index, more);
             }
             if !device.used && !gpu.is_some_and(shows_its_users) {
                 device.unwatched += since.length();
@@ -94,23 +92,15 @@ impl AllocationTracker {
         let permitted = permitted_gpus(inventory, &self.device_files);
         let ids = |gpus: &[&Gpu]| gpus.iter().map(|gpu| gpu.id.clone()).collect::<Vec<DeviceId>>();
         // A job can lie about the devices that it uses, so they play no part in `reserved`, which others rely on.
-        let mut reserved = ids(&permitted);
-        if let Some(ResolvedGpus { gpus, candidates, .. }) =
-            registered.map(|it| it.resolve(inventory, settings, &[]))
-        {
-            reserved = ids(&[gpus, candidates].concat());
-        }
+        let listed = registered.map(|it| it.resolve(inventory, settings, &[]));
+        let reserved = listed.map_or(ids(&permitted), |it| ids(&[it.gpus, it.candidates].concat()));
+        let resolve = |list: &GpuList| list.resolve(inventory, settings, &used);
         let (evidence, resolved) = match registered {
-            Some(gpu_list) => {
-                (AllocationEvidence::Registration, gpu_list.resolve(inventory, settings, &used))
+            Some(gpu_list) => (AllocationEvidence::Registration, resolve(gpu_list)),
+            None if permitted.is_empty() => (AllocationEvidence::Variables, resolve(&self.environment)),
+            None => {
+                (AllocationEvidence::DeviceCgroup, ResolvedGpus { gpus: permitted, ..Default::default() })
             }
-            None if permitted.is_empty() => {
-                (AllocationEvidence::Variables, self.environment.resolve(inventory, settings, &used))
-            }
-            None => (
-                AllocationEvidence::DeviceCgroup,
-                ResolvedGpus { gpus: permitted, ..ResolvedGpus::default() },
-            ),
         };
         // A driver that has not answered yet takes nothing away. Only a registration can say "none".
         if resolved == ResolvedGpus::default() && !registered.is_some_and(GpuList::is_empty) {

@@ -99,10 +99,9 @@ impl Checkpointer {
                 checkpoints.extend(job_table.checkpoint(job, poll.clock));
                 let packing = BACKOFF_PER_BYTE * job.size_estimate().try_into().unwrap_or(u32::MAX);
                 let backoff = MIN_PERIOD.max((cpu_time() - began) * BACKOFF_FACTOR + packing);
-                self.saved.insert(
-                    job.record,
-                    Saved { key_figures: KeyFigures::of(job), updated: job.updated, at: now, backoff },
-                );
+                let saved =
+                    Saved { key_figures: KeyFigures::of(job), updated: job.updated, at: now, backoff };
+                self.saved.insert(job.record, saved);
             }
         }
         if !checkpoints.is_empty() {

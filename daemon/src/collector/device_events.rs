@@ -87,19 +87,14 @@ impl DeviceEvents {
         self.reported.retain(|id, _| inventory.gpu(id).is_some());
         for gpu in inventory.gpus.iter().filter(|gpu| !gpu.health.is_unread()) {
             let Health { state, reason } = &gpu.health;
-            let before = self
-                .reported
-                .insert(gpu.id.clone(), gpu.health.clone())
-                .or_else(|| self.inherited.remove(&gpu.id));
+            let before = self.reported.insert(gpu.id.clone(), gpu.health.clone());
+            let before = before.or_else(|| self.inherited.remove(&gpu.id));
             let has_changed = before.as_ref().map_or(*state != HealthState::Healthy, |before| {
                 before.state != *state || *state == HealthState::Degraded && before.reason != *reason
             });
             if has_changed {
-                let kind = EventKind::DeviceHealth {
-                    state: *state,
-                    reason: reason.clone(),
-                    previous: before.map(|before| before.state),
-                };
+                let previous = before.map(|before| before.state);
+                let kind = EventKind::DeviceHealth { state: *state, reason: reason.clone(), previous };
                 raise(&gpu.id, &[], kind, health_message(gpu));
             }
         }

@@ -1,14 +1,13 @@
 //! Carries a segment's device activity into its job's ledger.
 
-use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
 use gputally_abi::codes::{Runtime, Status, device_flag};
-
 use gputally_model::report::{Adapter, DeviceIdentity, Dropped, Drops, ProcessDevice};
 use gputally_model::{
     Additive, DeviceCounts, DeviceId, DeviceIndex, DeviceProgress, Interval, Nanos, RegionTime, Work,
 };
+use serde::{Deserialize, Serialize};
 
 use super::region_reader::RegionReader;
 use super::usage::Usage;
@@ -99,26 +98,17 @@ impl DeviceReader {
             }
         }
 
-        let whole = self.ring.drain(
-            segment,
-            claimed,
-            self.first_call,
-            last,
-            |tag @ (set, position), work, interval, length| {
-                if let Some(Some(DeviceRow { entry, index: Some(index), .. })) = self.rows.get_mut(position) {
-                    entry.saw(work, length);
-                    usage.ledger.record(*index, work, interval);
-                    if set != 0 {
-                        self.regions.record(
-                            segment,
-                            (tag, *index),
-                            (work, interval, length),
-                            &mut usage.regions,
-                        );
-                    }
-                }
-            },
-        );
+        let record = |tag @ (set, position): (usize, usize), work, interval, length| {
+            let Some(Some(DeviceRow { entry, index: Some(index), .. })) = self.rows.get_mut(position) else {
+                return;
+            };
+            entry.saw(work, length);
+            usage.ledger.record(*index, work, interval);
+            if set != 0 {
+                self.regions.record(segment, (tag, *index), (work, interval, length), &mut usage.regions);
+            }
+        };
+        let whole = self.ring.drain(segment, claimed, self.first_call, last, record);
         if whole {
             self.regions.estimate(segment, self.ring.missed() > 0, &mut usage.regions);
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use gputally_model::report::Event;
 
-use crate::history::{Eviction, QuotaOwners};
+use crate::history::Eviction;
 use crate::os::Clock;
 use crate::os::steady_clock::{Correction, serial_number};
 use crate::snapshot::RecentEvents;
@@ -14,6 +14,7 @@ use crate::snapshot::RecentEvents;
 /// The events that stay in memory.
 const RECENT: usize = 1024;
 
+#[derive(Default)]
 pub(super) struct Events {
     raised: RefCell<Vec<Event>>,
     /// The latest events, in steady time.
@@ -26,12 +27,7 @@ pub(super) struct Events {
 impl Events {
     /// No earlier daemon has given out a sequence number above `after`.
     pub fn new(after: u64) -> Self {
-        Self {
-            raised: RefCell::default(),
-            kept: VecDeque::new(),
-            correction: Correction(0),
-            recent: Arc::new(RecentEvents { after, ..RecentEvents::default() }),
-        }
+        Self { recent: Arc::new(RecentEvents { after, ..RecentEvents::default() }), ..Self::default() }
     }
 
     /// Adds an event to the next snapshot.
@@ -69,14 +65,7 @@ impl Events {
         if has_history || surplus == 0 {
             return self.kept.drain(..surplus).next_back().map_or(0, |event| event.sequence);
         }
-        let (holders, mut displaced) = (QuotaOwners::current(), 0);
-        let mut eviction = Eviction::new(self.kept.iter().map(|it| (holders.of_event(it), 1)), RECENT as u64);
-        self.kept.retain(|event| {
-            let goes = eviction.takes(holders.of_event(event), 1);
-            displaced = if goes { event.sequence } else { displaced };
-            !goes
-        });
-        displaced
+        Eviction::trim_events(&mut self.kept, RECENT)
     }
 }
 

@@ -147,9 +147,7 @@ impl Lifecycle {
             _ => {}
         }
         self.nodes = self.nodes.max(status.hints.nodes);
-        // A label keeps its first value.
-        self.labels =
-            status.hints.labels.clone().into_iter().chain(std::mem::take(&mut self.labels)).collect();
+        status.hints.add_labels_to(&mut self.labels);
         self.members = status.members.clone();
         self.allocation.take(status);
         self.meter.take(status);

@@ -1,12 +1,12 @@
 //! What the drivers say of processes, for which they need no shim.
 
-use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use gputally_abi::codes::Runtime;
 use gputally_model::report::{DeviceIdentity, IdentityEvidence, Process, ProcessDevice, Vendor};
 use gputally_model::{Additive, DeviceId, DeviceIndex, Interval, Nanos, Work};
+use serde::{Deserialize, Serialize};
 
 use super::usage::Usage;
 use crate::devices::{Inventory, VisibleDevices};
@@ -25,9 +25,8 @@ pub(super) fn listings(inventory: &Inventory) -> HashMap<Pid, Vec<Listing>> {
         let device = Arc::new(gpu.identity(IdentityEvidence::DriverProcess));
         for process in gpu.processes.value.iter().flatten().filter(|process| !process.graphics_only) {
             let memory_bytes = process.memory_bytes.filter(|_| gpu.processes.fresh().is_some());
-            all.entry(Pid(process.pid))
-                .or_default()
-                .push(Listing { device: Arc::clone(&device), memory_bytes });
+            let listing = Listing { device: Arc::clone(&device), memory_bytes };
+            all.entry(Pid(process.pid)).or_default().push(listing);
         }
     }
     all

@@ -14,7 +14,6 @@ mod judge;
 mod listed;
 mod node;
 mod pace;
-mod pairs;
 mod process;
 mod process_totals;
 mod region_reader;
@@ -238,7 +237,8 @@ impl Collector {
     }
 
     fn full_poll_due(&self) -> Nanos {
-        let is_starting = !self.inventory.settled() && self.pace.read.since(self.started) < DRIVERS_START;
+        let is_starting =
+            !self.inventory.settled() && self.pace.last_full.since(self.started) < DRIVERS_START;
         let processes = self.job_table.running_processes();
         let urgency = match self.changed || is_starting || self.mode == Mode::Private && processes > 0 {
             _ if !self.job_commands.is_empty() => Urgency::Command,
@@ -265,7 +265,7 @@ impl Collector {
         let snapshot =
             Snapshot { thread_states: Arc::new(states), ..Snapshot::clone(&self.publisher.borrow()) };
         self.publisher.send_replace(Arc::new(snapshot));
-        self.pace.looked = now;
+        self.pace.last_poll = now;
         true
     }
 

@@ -25,18 +25,18 @@ pub(super) enum Urgency {
 }
 
 pub(super) struct Pace {
-    pub read: Nanos,
+    pub last_full: Nanos,
     /// The latest poll of either kind.
-    pub looked: Nanos,
+    pub last_poll: Nanos,
 }
 
 impl Pace {
     pub fn at(now: Nanos) -> Self {
-        Self { read: now, looked: now }
+        Self { last_full: now, last_poll: now }
     }
 
     pub fn full_poll_due(&self, processes: usize, urgency: Urgency) -> Nanos {
-        self.read.after(match urgency {
+        self.last_full.after(match urgency {
             Urgency::Routine if processes == 0 => MAX_PERIOD,
             Urgency::Routine => period(processes),
             Urgency::Change => period(processes) / 2,
@@ -45,12 +45,12 @@ impl Pace {
     }
 
     pub fn quick_poll_due(&self, processes: usize) -> Option<Nanos> {
-        (processes > 0).then(|| self.looked.after(QUICK_POLL_PERIOD))
+        (processes > 0).then(|| self.last_poll.after(QUICK_POLL_PERIOD))
     }
 
     /// The time that a full poll at `now` covers: that since the last, unless the daemon was stopped.
     pub fn span(&self, now: Nanos) -> Duration {
-        self.looked.since(self.read) + now.since(self.looked).min(MAX_PAUSE)
+        self.last_poll.since(self.last_full) + now.since(self.last_poll).min(MAX_PAUSE)
     }
 }
 

@@ -1,13 +1,14 @@
 //! Carries a segment's regions, and the device work launched in them, into its job's ledgers.
 
-use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use gputally_model::report::{Dropped, Drops};
 use gputally_model::{
     Additive, Busy, DeviceCounts, DeviceIndex, DeviceProgress, Interval, PendingRegionWork, RegionTime,
     UnreportedWork, Work,
 };
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
 
 use super::regions::Regions;
 use crate::segments::{
@@ -15,7 +16,7 @@ use crate::segments::{
 };
 
 /// An entry of the region table.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct RegionEntry {
     /// The region's index in the job, if there was room.
     index: Option<usize>,
@@ -36,8 +37,8 @@ pub(super) type Tag = (usize, usize);
 pub(super) struct RegionReader {
     #[serde(rename = "marks")]
     entries: Vec<Option<RegionEntry>>,
-    #[serde(with = "super::pairs")]
-    work: HashMap<Tag, (DeviceIndex, DeviceCursor)>,
+    #[serde(with = "indexmap::map::serde_seq")]
+    work: IndexMap<Tag, (DeviceIndex, DeviceCursor)>,
     /// Intervals that the job had no time to add to its regions.
     skipped: u64,
     /// Pairs of a region and a device for which the job had no room.
@@ -63,12 +64,7 @@ impl RegionReader {
                 // The shim enters a name once. A second entry would count the process twice.
                 let index =
                     index.filter(|_| self.entries.iter().flatten().all(|region| region.index != index));
-                self.entries[position] = Some(RegionEntry {
-                    index,
-                    cursor: RegionCursor::default(),
-                    pending: BTreeMap::new(),
-                    awaited: Vec::new(),
-                });
+                self.entries[position] = Some(RegionEntry { index, ..RegionEntry::default() });
             }
         }
     }

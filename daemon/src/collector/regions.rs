@@ -1,12 +1,12 @@
 //! The regions of one job.
 
-use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_model::report::Region;
 use gputally_model::{DeviceIndex, Nanos, RegionLedger, RegionTime};
+use serde::{Deserialize, Serialize};
 
 const MAX_REGIONS: usize = 512;
 /// Pairs of a region and a device.
@@ -44,7 +44,8 @@ pub(super) struct Regions {
     names: Vec<Arc<str>>,
     pub ledgers: Vec<RegionLedger>,
     pairs: usize,
-    ended_stays: usize,
+    #[serde(rename = "ended_stays")]
+    ended_times: usize,
     #[serde(skip)]
     pub for_intervals: Budget,
     #[serde(skip)]
@@ -78,20 +79,20 @@ impl Regions {
 
     /// Drops the region times of a process that has ended, unless there is room to list them.
     pub fn keep(&mut self, region_times: &mut Vec<(usize, RegionTime)>) {
-        if self.ended_stays + region_times.len() > MAX_ENDED_REGION_TIMES {
+        if self.ended_times + region_times.len() > MAX_ENDED_REGION_TIMES {
             *region_times = Vec::new();
         }
-        self.ended_stays += region_times.len();
+        self.ended_times += region_times.len();
     }
 
     /// Gives back the room of region times that are no longer listed.
     pub fn forget(&mut self, region_times: &[(usize, RegionTime)]) {
-        self.ended_stays -= region_times.len();
+        self.ended_times -= region_times.len();
     }
 
     /// See [`Job::weight`](super::job::Job::weight).
     pub fn weight(&self) -> usize {
-        (self.names.len() + self.pairs + self.ended_stays / 4).min(MAX_WEIGHT)
+        (self.names.len() + self.pairs + self.ended_times / 4).min(MAX_WEIGHT)
     }
 
     /// Raises the budgets for a poll that covers a longer time, as on a crowded node.
@@ -104,13 +105,8 @@ impl Regions {
     pub fn update(&mut self, now: Nanos, job_span: Duration) -> Vec<Region> {
         (self.for_intervals, self.for_counts) = Default::default();
         let room = RegionLedger::room(&self.ledgers);
-        let regions = self.names.iter().zip(&mut self.ledgers);
-        regions
-            .map(|(name, ledger)| Region {
-                name: Arc::clone(name),
-                totals: ledger.update(now, job_span, room),
-            })
-            .collect()
+        let totals = self.ledgers.iter_mut().map(|ledger| ledger.update(now, job_span, room));
+        self.names.iter().cloned().zip(totals).map(|(name, totals)| Region { name, totals }).collect()
     }
 }
 

@@ -1,14 +1,14 @@
 //! The devices of one job.
 
-use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_model::report::{AllocationEvidence, DeviceIdentity, JobDevice};
 use gputally_model::{DeviceIndex, Ledger, Samples};
+use serde::{Deserialize, Serialize};
 
 use super::regions::Regions;
-use crate::devices::Inventory;
+use crate::devices::{Gpu, Inventory};
 
 /// The most devices for one job that no driver lists.
 const RUNTIME_ONLY: usize = 128;
@@ -81,9 +81,7 @@ impl Usage {
     pub fn sample(&mut self, inventory: &Inventory, period: Duration) {
         for (index, used) in self.devices.iter_mut().enumerate().filter(|(_, used)| used.now.in_use) {
             used.peak_memory_bytes = used.peak_memory_bytes.max(used.now.memory_bytes);
-            let utilization = inventory.gpu(&used.device.id).and_then(|gpu| gpu.readings.utilization.fresh());
-            if let Some(&share) = utilization.filter(|share| (0.0..=1.0).contains(*share)) {
-                let more = Samples { time: period, busy: period.mul_f64(share), energy_microjoules: None };
+            if let Some(more) = inventory.gpu(&used.device.id).and_then(|gpu| utilization(gpu, period)) {
                 self.ledger.sample(DeviceIndex(index), more);
             }
         }
@@ -100,4 +98,10 @@ impl UsedDevice {
             peak_memory_bytes: self.peak_memory_bytes,
         }
     }
+}
+
+/// The driver's utilisation of a GPU, taken to hold for `time`.
+pub(super) fn utilization(gpu: &Gpu, time: Duration) -> Option<Samples> {
+    let share = gpu.readings.utilization.fresh().filter(|share| (0.0..=1.0).contains(*share))?;
+    Some(Samples { time, busy: time.mul_f64(*share), energy_microjoules: None })
 }

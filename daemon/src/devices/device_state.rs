@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::process::test_kill_process;
 
 use super::driver::{GpuSample, GpuSlot};
-use super::energy::EnergyMeter;
+use super::energy::EnergyTotal;
 use super::health::{Health, UNREAD};
 use super::inventory::{Gpu, GpuInfo};
 use super::readings::{ReadError, Reading, ReadingStatus, Readings};
@@ -34,7 +34,7 @@ pub struct DeviceState {
     pub damage: Option<String>,
     /// Why and when the hardware last throttled itself.
     throttled: Option<(&'static str, Instant)>,
-    meter: EnergyMeter,
+    meter: EnergyTotal,
 }
 
 impl DeviceState {
@@ -48,7 +48,7 @@ impl DeviceState {
             processes: Reading::default(),
             xids: Default::default(),
         };
-        let (presence, meter) = (Presence::MissingSince(now), EnergyMeter::default());
+        let (presence, meter) = (Presence::MissingSince(now), EnergyTotal::default());
         Self { gpu, presence, last_seen: Some(now), damage: None, throttled: None, meter }
     }
 

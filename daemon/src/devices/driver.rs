@@ -34,10 +34,10 @@ pub trait Driver: Sized + Send + Sync + 'static {
 
     fn processes(&self, device: &Self::Handle) -> Result<Vec<GpuProcess>>;
 
-    fn sensors(&self, device: &Self::Handle) -> Sensors;
+    fn sensors(&self, info: &GpuInfo, device: &Self::Handle) -> Sensors;
 
     /// Called less often than `sensors`.
-    fn memory_health(&self, device: &Self::Handle) -> MemoryHealth;
+    fn memory_health(&self, info: &GpuInfo, device: &Self::Handle) -> MemoryHealth;
 
     fn version(&self) -> Option<String>;
 }

@@ -9,7 +9,7 @@ use super::readings::{ReadError, ReadingStatus, Result};
 const COUNTER_LAG: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct EnergyMeter {
+pub struct EnergyTotal {
     joules: f64,
     /// Whether part of the total is integrated from power.
     pub estimated: bool,
@@ -36,7 +36,7 @@ impl CounterSample {
     }
 }
 
-impl EnergyMeter {
+impl EnergyTotal {
     /// Takes one round's readings, and gives the joules since the first round.
     pub fn read(&mut self, counter: Result<f64>, watts: &Result<f64>, at: Instant) -> Result<f64> {
         let earlier = self.power.take();
@@ -75,7 +75,7 @@ mod tests {
 
     /// The sums after readings of the counter a second apart.
     fn sums<const N: usize>(counters: [f64; N]) -> [f64; N] {
-        let (mut meter, mut at) = (EnergyMeter::default(), Instant::now());
+        let (mut meter, mut at) = (EnergyTotal::default(), Instant::now());
         counters.map(|counter| {
             at += Duration::from_secs(1);
             meter.read(Ok(counter), &Ok(1.0), at).unwrap()
@@ -101,7 +101,7 @@ mod tests {
 
     #[test]
     fn without_a_counter_power_is_integrated_but_never_across_a_gap() {
-        let (mut meter, start) = (EnergyMeter::default(), Instant::now());
+        let (mut meter, start) = (EnergyTotal::default(), Instant::now());
         let mut read = |second, watts| {
             meter.read(Err(ReadError::unsupported("none")), &watts, start + Duration::from_secs(second)).ok()
         };

@@ -14,7 +14,6 @@ use super::readings::{Reading, Readings};
 pub struct Inventory {
     /// In PCI order, each card before its partitions. A card that is lost stays listed.
     pub gpus: Vec<Gpu>,
-    /// One for each vendor.
     pub backends: Vec<Backend>,
     /// The latest XIDs, oldest first. A gap in their sequence numbers counts those that were dropped.
     pub xids: Vec<XidRecord>,

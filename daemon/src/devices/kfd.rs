@@ -43,15 +43,14 @@ pub fn nodes(sysfs: &Path) -> Vec<Node> {
         let properties = text(&dir.join("properties")).ok()?;
         let small = |name| property::<u32>(&properties, name);
         let packed = u64::from(small("domain").unwrap_or(0)) << 16 | u64::from(small("location_id")?);
+        let simds = small("simd_count").zip(small("simd_per_cu"));
         Some(Node {
             index: 0,
             pci: PciAddress::from_packed(packed)?,
             unique_id: property(&properties, "unique_id").unwrap_or(0),
             render_minor: small("drm_render_minor"),
             gpu_id,
-            compute_units: small("simd_count")
-                .zip(small("simd_per_cu"))
-                .and_then(|(all, each)| all.checked_div(each)),
+            compute_units: simds.and_then(|(all, each)| all.checked_div(each)),
             dir,
         })
     };
@@ -73,12 +72,8 @@ pub fn processes(sysfs: &Path, node: &Node) -> Result<Vec<GpuProcess>> {
             let units = node.compute_units.filter(|&units| units >= filled.max(1))?;
             Some(f64::from(filled) / f64::from(units))
         };
-        (memory_bytes > Some(0) || queued()).then(|| GpuProcess {
-            pid,
-            memory_bytes,
-            occupancy: occupancy(),
-            ..GpuProcess::default()
-        })
+        let is_user = memory_bytes > Some(0) || queued();
+        is_user.then(|| GpuProcess { pid, memory_bytes, occupancy: occupancy(), ..GpuProcess::default() })
     };
     Ok(entries(&sysfs.join("class/kfd/kfd/proc"), "")?.into_iter().filter_map(process).collect())
 }

@@ -25,9 +25,8 @@ mod visible;
 
 use std::sync::Arc;
 
-use gputally_model::report::Vendor;
-
 use driver::{PollerMessage, StopReason};
+use gputally_model::report::Vendor;
 pub use health::{HardwareFaults, Health, XidCause, XidCount, XidRecord, explain_xid};
 pub use inventory::{Backend, BackendState, Gpu, GpuProcess, Inventory, Partition};
 pub use poller::poller_main;
@@ -37,9 +36,7 @@ pub use supervisor::POLLER_COMMAND;
 pub use visible::VisibleDevices;
 
 /// The running pollers. Dropping this stops them, without waiting.
-pub struct Devices {
-    shared: Arc<Drivers>,
-}
+pub struct Devices(Arc<Drivers>);
 
 impl Devices {
     /// Starts polling. A back end that cannot start says so in its [`Backend`] and in the log.
@@ -53,22 +50,22 @@ impl Devices {
                 shared.apply_message(vendor, PollerMessage::Stopped(reason));
             }
         }
-        Self { shared }
+        Self(shared)
     }
 
     /// The newest inventory, with overdue readings marked stale. Never waits for a driver.
     pub fn latest(&self) -> Arc<Inventory> {
-        self.shared.latest()
+        self.0.latest()
     }
 
     /// A handle with which any thread can release the drivers.
     pub fn control(&self) -> Arc<Drivers> {
-        self.shared.clone()
+        self.0.clone()
     }
 }
 
 impl Drop for Devices {
     fn drop(&mut self) {
-        self.shared.close();
+        self.0.close();
     }
 }

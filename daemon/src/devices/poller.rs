@@ -16,7 +16,6 @@ use rustix::process::Signal;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use super::driver::{Driver, GpuSample, GpuSlot, PollerConfig, PollerMessage, StopReason};
-use super::inventory::GpuInfo;
 use super::{amd, nvidia};
 use crate::os::{lock, monotonic};
 
@@ -65,10 +64,8 @@ fn connect(input: &mut io::StdinLock) -> Option<(PollerConfig, &'static DaemonLi
 fn drop_privileges() -> io::Result<()> {
     let none = CapabilitySet::empty();
     rustix::thread::set_no_new_privs(true)?;
-    rustix::thread::set_capabilities(
-        None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
-    )?;
+    let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+    rustix::thread::set_capabilities(None, sets)?;
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     Ok(rustix::thread::set_name(c"gputally-poll")?)
 }
@@ -129,20 +126,19 @@ fn poll_slot(driver: &impl Driver, slot: &GpuSlot, triggers: &Receiver<()>, daem
     // Each device counts its own rounds, so that its first sample is complete.
     let mut rounds = BTreeMap::<_, usize>::new();
     for () in triggers {
-        let (identities, devices) = match driver.devices(slot) {
-            Ok(devices) => (Ok(devices.iter().map(|(identity, _)| identity.clone()).collect()), devices),
-            Err(fault) => (Err(fault), Vec::new()),
-        };
-        daemon.send(&PollerMessage::Devices(slot.clone(), identities));
+        let devices = driver.devices(slot);
+        let infos = devices.as_ref().map(|all| all.iter().map(|(info, _)| info.clone()).collect());
+        daemon.send(&PollerMessage::Devices(slot.clone(), infos.map_err(Clone::clone)));
+        let devices = devices.unwrap_or_default();
         rounds.retain(|id, _| devices.iter().any(|(identity, _)| identity.id == *id));
-        for (GpuInfo { id, .. }, device) in devices {
-            let round = *rounds.entry(id.clone()).and_modify(|round| *round += 1).or_default();
+        for (info, device) in devices {
+            let round = *rounds.entry(info.id.clone()).and_modify(|round| *round += 1).or_default();
             let began = monotonic();
             let processes = round.is_multiple_of(ROUNDS_PER_PROCESS_LIST).then(|| driver.processes(&device));
-            let sensors = driver.sensors(&device);
+            let sensors = driver.sensors(&info, &device);
             let memory_health =
-                round.is_multiple_of(ROUNDS_PER_MEMORY_HEALTH).then(|| driver.memory_health(&device));
-            let sample = GpuSample { id, began, sensors, processes, memory_health };
+                round.is_multiple_of(ROUNDS_PER_MEMORY_HEALTH).then(|| driver.memory_health(&info, &device));
+            let sample = GpuSample { id: info.id, began, sensors, processes, memory_health };
             daemon.send(&PollerMessage::Sample(Box::new(sample)));
         }
         daemon.send(&PollerMessage::Done(slot.clone()));

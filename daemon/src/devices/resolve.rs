@@ -2,8 +2,7 @@
 
 use gputally_abi::codes::Runtime;
 use gputally_model::DeviceId;
-use gputally_model::report::{DeviceIdentity, IdentityEvidence};
-use gputally_model::report::{PciAddress, Vendor};
+use gputally_model::report::{DeviceIdentity, IdentityEvidence, PciAddress, Vendor};
 
 use super::inventory::{Gpu, Inventory, Partition};
 use crate::segments::DeviceCopy;
@@ -38,7 +37,7 @@ impl Inventory {
         };
 
         if let Some(gpu) = uuid.as_deref().and_then(|uuid| self.by_uuid(uuid, pci)) {
-            return self.card_or_partition(gpu, pci, IdentityEvidence::Uuid);
+            return self.narrowed(gpu, pci, IdentityEvidence::Uuid);
         }
         // An NVIDIA UUID that no driver lists may be a MIG instance, whose address is its parent's.
         let own_identity = uuid.is_some() && vendor == Some(Vendor::Nvidia);
@@ -46,7 +45,7 @@ impl Inventory {
         let partitioned = || at(pci.filter(|_| vendor == Some(Vendor::Amd))?.first_function());
         let at_address = pci.and_then(at).or_else(partitioned);
         if let Some(gpu) = at_address.filter(|gpu| !own_identity || gpu.uuid.is_none()) {
-            return self.card_or_partition(gpu, pci, IdentityEvidence::PciAddress);
+            return self.narrowed(gpu, pci, IdentityEvidence::PciAddress);
         }
 
         let name = String::from_utf8_lossy(device.name.bytes()).trim().to_owned();
@@ -65,13 +64,9 @@ impl Inventory {
         DeviceIdentity { id: DeviceId::new(id), evidence, name, vendor, pci }
     }
 
-    /// An AMD partition may have its card's UUID, but has its own number in place of the PCI function.
-    fn card_or_partition(
-        &self,
-        gpu: &Gpu,
-        pci: Option<PciAddress>,
-        evidence: IdentityEvidence,
-    ) -> DeviceIdentity {
+    /// The card, or the partition of it that `pci` names. An AMD partition may have its card's UUID, but has its
+    /// own number in place of the PCI function.
+    fn narrowed(&self, gpu: &Gpu, pci: Option<PciAddress>, evidence: IdentityEvidence) -> DeviceIdentity {
         let is_meant = |part: &&Gpu| matches!((part.partition, pci), (Some(Partition::Amd { number }), Some(pci)) if pci.function() == u64::from(number));
         let partition = self.partitions(&gpu.id).find(is_meant);
         partition.map_or_else(|| gpu.identity(evidence), |part| part.identity(IdentityEvidence::PciAddress))

@@ -11,7 +11,7 @@ use gputally_model::report::PciAddress;
 use rocm_smi_lib as rsmi;
 use rocm_smi_lib::{IntoRocmErr, RocmErr};
 
-use super::amd::Amd;
+use super::amd::{Amd, Handle};
 use super::driver::{self, Driver, GpuSlot, PollerConfig, StopReason, XidSink};
 use super::inventory::{GpuInfo, GpuProcess};
 use super::readings::{MemoryHealth, ReadError, ReadingStatus, Result, Sensors};
@@ -28,12 +28,6 @@ pub struct RocmSmi {
 struct RsmiDevice {
     index: u32,
     uuid: Option<String>,
-}
-
-pub struct Handle {
-    kernel: <Amd as Driver>::Handle,
-    /// The library's number for a card. A partition has none.
-    index: Result<Option<u32>>,
 }
 
 /// Calls a function of the library whose last argument is where it writes one number.
@@ -75,36 +69,29 @@ impl Driver for RocmSmi {
     }
 
     fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>> {
-        let join = |(identity, kernel): (GpuInfo, _)| {
-            let card =
-                identity.pci.filter(|_| identity.parent.is_none()).and_then(|pci| self.cards.get(&pci));
-            let uuids = card.and_then(|card| card.uuid.as_ref()).zip(identity.uuid.as_ref());
-            let index = match uuids.filter(|(theirs, ours)| theirs != ours) {
-                Some((theirs, ours)) => {
-                    Err(ReadError::stale(format!("ROCm SMI has {theirs} where the kernel has {ours}")))
-                }
-                None => Ok(card.map(|card| card.index)),
-            };
-            (identity, Handle { kernel, index })
-        };
-        Ok(self.kernel.devices(slot)?.into_iter().map(join).collect())
+        self.kernel.devices(slot)
     }
 
     fn processes(&self, device: &Handle) -> Result<Vec<GpuProcess>> {
-        self.kernel.processes(&device.kernel)
+        self.kernel.processes(device)
     }
 
-    fn sensors(&self, device: &Handle) -> Sensors {
+    fn sensors(&self, info: &GpuInfo, device: &Handle) -> Sensors {
         const VRAM: rsmi::rsmi_memory_type_t = rsmi::rsmi_memory_type_t_RSMI_MEM_TYPE_VRAM;
         const CURRENT: rsmi::rsmi_temperature_metric_t = rsmi::rsmi_temperature_metric_t_RSMI_TEMP_CURRENT;
         const EDGE: u32 = rsmi::rsmi_temperature_type_t_RSMI_TEMP_TYPE_EDGE;
 
-        let mut sensors = self.kernel.sensors(&device.kernel);
-        let index = match &device.index {
-            Ok(Some(index)) => *index,
-            Ok(None) => return sensors,
-            Err(error) => return Sensors::none(error),
-        };
+        let mut sensors = self.kernel.sensors(info, device);
+        // The library has no number for a partition.
+        let card = info.pci.filter(|_| info.parent.is_none()).and_then(|pci| self.cards.get(&pci));
+        let Some(&RsmiDevice { index, ref uuid }) = card else { return sensors };
+        if let Some((theirs, ours)) =
+            uuid.as_ref().zip(info.uuid.as_ref()).filter(|(one, other)| one != other)
+        {
+            return Sensors::none(&ReadError::stale(format!(
+                "ROCm SMI has {theirs} where the kernel has {ours}"
+            )));
+        }
         replace(&mut sensors.utilization, || driver::fraction(query!(rsmi_dev_busy_percent_get(index))?));
         replace(&mut sensors.memory_used_bytes, || {
             driver::bytes(query!(rsmi_dev_memory_usage_get(index, VRAM))?)
@@ -119,8 +106,8 @@ impl Driver for RocmSmi {
         sensors
     }
 
-    fn memory_health(&self, device: &Handle) -> MemoryHealth {
-        self.kernel.memory_health(&device.kernel)
+    fn memory_health(&self, info: &GpuInfo, device: &Handle) -> MemoryHealth {
+        self.kernel.memory_health(info, device)
     }
 
     fn version(&self) -> Option<String> {

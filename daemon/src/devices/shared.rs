@@ -169,22 +169,15 @@ impl Drivers {
         }
     }
 
-    /// Keeps a new poller's socket, so that it can be stopped. Returns whether the poller may load the driver.
-    pub fn register_poller(&self, vendor: Vendor, poller: UnixStream) -> bool {
+    /// Keeps a new poller's socket, so that it can be stopped, or with `None` records that the poller has exited and
+    /// so has closed the driver's files. Returns false if a new poller must not load the driver.
+    pub fn set_poller(&self, vendor: Vendor, poller: Option<UnixStream>) -> bool {
         let mut state = self.state();
         state.inventory = None;
-        let Some(source) = state.vendors.get_mut(&vendor).filter(|it| !it.stopping) else { return false };
-        (source.poller, source.tracker.backend.holds_driver) = (Some(poller), true);
+        let source = state.vendors.get_mut(&vendor).filter(|it| poller.is_none() || !it.stopping);
+        let Some(source) = source else { return false };
+        (source.tracker.backend.holds_driver, source.poller) = (poller.is_some(), poller);
         true
-    }
-
-    /// Records that the poller has exited, and so has closed the driver's files.
-    pub fn unregister_poller(&self, vendor: Vendor) {
-        let mut state = self.state();
-        state.inventory = None;
-        if let Some(source) = state.vendors.get_mut(&vendor) {
-            (source.poller, source.tracker.backend.holds_driver) = (None, false);
-        }
     }
 
     /// Tells the pollers and their supervisors to exit.

@@ -57,7 +57,7 @@ pub fn supervise(vendor: Vendor, settings: &settings::Devices, shared: &Drivers)
         // A process that is stuck in the kernel outlives SIGKILL. Waiting keeps them from piling up.
         if let Some(mut child) = child {
             let _ = child.wait();
-            shared.unregister_poller(vendor);
+            shared.set_poller(vendor, None);
         }
         if began.elapsed() > MAX_BACKOFF {
             backoff = MIN_BACKOFF;
@@ -119,7 +119,7 @@ fn forward_messages(
     mut socket: &UnixStream,
     shared: &Drivers,
 ) -> io::Result<Option<StopReason>> {
-    if !shared.register_poller(vendor, socket.try_clone()?) {
+    if !shared.set_poller(vendor, Some(socket.try_clone()?)) {
         return Ok(None);
     }
     socket.set_read_timeout(Some(POLLER_TIMEOUT))?;

@@ -51,15 +51,14 @@ impl Tracker {
     pub fn gpus(&self) -> impl Iterator<Item = Gpu> {
         self.entries.values().map(|DeviceState { gpu, .. }| {
             let whole = gpu.parent.as_ref().and_then(|parent| self.entries.get(parent));
-            let health = match whole.map(|whole| &whole.gpu.health) {
-                Some(Health { state, reason })
-                    if gpu.health.state == HealthState::Healthy && *state != HealthState::Healthy =>
-                {
-                    Health::new(*state, format!("on its card, {reason}"))
-                }
-                _ => gpu.health.clone(),
-            };
-            Gpu { health, ..gpu.clone() }
+            let mut gpu = gpu.clone();
+            if let Some(Health { state, reason }) = whole.map(|whole| &whole.gpu.health)
+                && gpu.health.state == HealthState::Healthy
+                && *state != HealthState::Healthy
+            {
+                gpu.health = Health::new(*state, format!("on its card, {reason}"));
+            }
+            gpu
         })
     }
 

@@ -47,11 +47,11 @@ impl Inventory {
             let ordered = alike || environment.get("CUDA_DEVICE_ORDER") == Some("PCI_BUS_ID");
             let unknown_order =
                 "CUDA orders unlike GPUs by speed; set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs";
-            (mask.unwrap_or(Mask::of(every)), (!ordered).then_some(unknown_order))
+            (mask.unwrap_or((every, None)), (!ordered).then_some(unknown_order))
         } else {
             let mask = environment
                 .get("ROCR_VISIBLE_DEVICES")
-                .map_or(Mask::of(every), |list| parse_rocr(list, &whole));
+                .map_or((every, None), |list| parse_rocr(list, &whole));
             let upper = environment.get("HIP_VISIBLE_DEVICES").or(environment.get("CUDA_VISIBLE_DEVICES"));
             (if let Some(list) = upper { parse_hip(list, mask, &whole) } else { mask }, None)
         };
@@ -69,7 +69,14 @@ impl Inventory {
         let confined =
             LAUNCHER_VARIABLES.iter().any(|name| environment.get(name).is_some_and(|value| value != "all"));
         let order = GpuOrder { whole, used, unknown_order, renumbered, confined };
-        order.apply(mask)
+        let ((selectors, unknown_reason), mut devices) = (mask, Vec::new());
+        for &selector in &selectors {
+            match order.resolve(selector, &selectors) {
+                Ok(found) => devices.push(Arc::new(found)),
+                Err(reason) => return VisibleDevices { devices, unknown_reason: Some(reason) },
+            }
+        }
+        VisibleDevices { devices, unknown_reason }
     }
 }
 
@@ -87,16 +94,7 @@ enum Selector<'a> {
 }
 
 /// The entries that a runtime accepts, and why any after them are unknown.
-struct Mask<'a> {
-    selectors: Vec<Selector<'a>>,
-    unknown_reason: Option<&'static str>,
-}
-
-impl<'a> Mask<'a> {
-    fn of(selectors: Vec<Selector<'a>>) -> Self {
-        Self { selectors, unknown_reason: None }
-    }
-}
+type Mask<'a> = (Vec<Selector<'a>>, Option<&'static str>);
 
 const UNKNOWN_UUID: &str = "a UUID in *_VISIBLE_DEVICES does not name exactly one known device";
 
@@ -115,7 +113,7 @@ fn parse_cuda<'a>(list: &str, gpus: &[&'a Gpu], count: usize) -> Mask<'a> {
     for entry in list.split(',').map(str::trim).take_while(|entry| is_uuid(entry) == by_uuid) {
         let selector = if by_uuid {
             let Some(gpu) = only_match(gpus, entry) else {
-                return Mask { selectors, unknown_reason: Some(UNKNOWN_UUID) };
+                return (selectors, Some(UNKNOWN_UUID));
             };
             Selector::Uuid(gpu)
         } else {
@@ -124,11 +122,11 @@ fn parse_cuda<'a>(list: &str, gpus: &[&'a Gpu], count: usize) -> Mask<'a> {
             Selector::Index(index)
         };
         if selectors.contains(&selector) {
-            return Mask::of(Vec::new());
+            return (Vec::new(), None);
         }
         selectors.push(selector);
     }
-    Mask::of(selectors)
+    (selectors, None)
 }
 
 /// ROCR's rules: forms may be mixed, numbers are as in C, and an invalid entry or a duplicate ends the list.
@@ -137,7 +135,7 @@ fn parse_rocr<'a>(list: &str, gpus: &[&'a Gpu]) -> Mask<'a> {
     for entry in list.split(',').take(gpus.len()).map(|entry| entry.trim().to_ascii_lowercase()) {
         let selector = if entry.starts_with("gpu-") {
             let Some(gpu) = only_match(gpus, &entry).filter(|_| entry != "gpu-") else {
-                return Mask { selectors, unknown_reason: Some(UNKNOWN_UUID) };
+                return (selectors, Some(UNKNOWN_UUID));
             };
             Selector::Uuid(gpu)
         } else {
@@ -153,29 +151,29 @@ fn parse_rocr<'a>(list: &str, gpus: &[&'a Gpu]) -> Mask<'a> {
         }
         selectors.push(selector);
     }
-    Mask::of(selectors)
+    (selectors, None)
 }
 
 /// HIP selects among the GPUs that ROCR's list leaves. Numbers are plain decimals, and a duplicate is skipped.
-fn parse_hip<'a>(list: &str, lower: Mask<'a>, gpus: &[&'a Gpu]) -> Mask<'a> {
+fn parse_hip<'a>(list: &str, (lower, unknown_reason): Mask<'a>, gpus: &[&'a Gpu]) -> Mask<'a> {
     let mut selectors = Vec::new();
     for entry in list.split(',') {
         let selector = if entry.starts_with("GPU-") {
-            let mut left = lower.selectors.iter().map(|selector| selector.among(gpus));
+            let mut left = lower.iter().map(|selector| selector.among(gpus));
             left.find(|gpu| gpu.uuid.as_deref().is_some_and(|uuid| uuid.starts_with(entry)))
                 .map(Selector::Uuid)
         } else {
             let index = entry.parse::<usize>().ok().filter(|index| index.to_string() == entry);
-            index.and_then(|index| lower.selectors.get(index).copied())
+            index.and_then(|index| lower.get(index).copied())
         };
         let Some(selector) = selector else {
-            return Mask { selectors, unknown_reason: lower.unknown_reason };
+            return (selectors, unknown_reason);
         };
         if !selectors.iter().any(|earlier: &Selector| earlier.among(gpus).id == selector.among(gpus).id) {
             selectors.push(selector);
         }
     }
-    Mask::of(selectors)
+    (selectors, None)
 }
 
 impl<'a> Selector<'a> {
@@ -203,19 +201,6 @@ struct GpuOrder<'a> {
 }
 
 impl GpuOrder<'_> {
-    fn apply(&self, mask: Mask) -> VisibleDevices {
-        let mut devices = Vec::new();
-        for &selector in &mask.selectors {
-            match self.resolve(selector, &mask.selectors) {
-                Ok(found) => devices.push(Arc::new(found)),
-                Err(unknown_reason) => {
-                    return VisibleDevices { devices, unknown_reason: Some(unknown_reason) };
-                }
-            }
-        }
-        VisibleDevices { devices, unknown_reason: mask.unknown_reason }
-    }
-
     fn resolve(&self, selector: Selector, selectors: &[Selector]) -> Result<DeviceIdentity, &'static str> {
         let index = match selector {
             Selector::Uuid(gpu) => return Ok(gpu.identity(IdentityEvidence::VisibleUuid)),
@@ -240,11 +225,8 @@ impl GpuOrder<'_> {
                 "a scheduler or container may have renumbered the GPUs, and the driver does not show how",
             );
         }
-        if !self
-            .used
-            .iter()
-            .all(|gpu| selectors.iter().any(|selector| selector.among(&self.whole).id == gpu.id))
-        {
+        let is_named = |gpu: &&Gpu| selectors.iter().any(|selector| selector.among(&self.whole).id == gpu.id);
+        if !self.used.iter().all(is_named) {
             return Err("the driver lists the process on a GPU that its environment variables do not name");
         }
         let gpu = self.whole[index];

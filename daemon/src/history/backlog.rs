@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 
 use gputally_model::report::Event;
 
-use super::eviction::Eviction;
-use super::quota_owner::QuotaOwners;
+use super::quota::{Eviction, QuotaOwners};
 use super::store::Checkpoint;
 
 const MAX_BYTES: usize = 32 << 20;
@@ -38,34 +37,25 @@ impl Backlog {
             self.drop_jobs(&QuotaOwners::current());
         }
         if self.events.len() > MAX_EVENTS {
-            self.drop_events(&QuotaOwners::current());
+            let before = self.events.len();
+            Eviction::trim_events(&mut self.events, MAX_EVENTS);
+            self.dropped += (before - self.events.len()) as u64;
         }
     }
 
     /// The biggest job is spared, since it alone could exceed the limit while the disk works.
     fn drop_jobs(&mut self, holders: &QuotaOwners) {
         let biggest = self.jobs.iter().max_by_key(|(_, job)| bytes(job)).map(|(&record, _)| record);
-        let others = self.jobs.iter().filter(|(record, _)| Some(**record) != biggest);
-        let others: Vec<_> =
-            others.map(|(&record, job)| (record, holders.of_user(job.view.uid), bytes(job))).collect();
-        let mut eviction =
-            Eviction::new(others.iter().map(|&(_, holder, size)| (holder, size as u64)), MAX_BYTES as u64);
-        for (record, holder, size) in others {
-            if eviction.takes(holder, size as u64)
-                && let Some(job) = self.jobs.remove(&record)
-            {
-                self.bytes -= size;
-                self.dropped += u64::from(job.view.ended.is_some());
-            }
-        }
-    }
-
-    fn drop_events(&mut self, holders: &QuotaOwners) {
-        let (before, held) =
-            (self.events.len(), self.events.iter().map(|event| (holders.of_event(event), 1)));
-        let mut eviction = Eviction::new(held, MAX_EVENTS as u64);
-        self.events.retain(|event| !eviction.takes(holders.of_event(event), 1));
-        self.dropped += (before - self.events.len()) as u64;
+        let share = |job: &Checkpoint| (holders.of_user(job.view.uid), bytes(job) as u64);
+        let others = self.jobs.values().filter(|job| Some(job.view.record) != biggest);
+        let mut eviction = Eviction::new(others.map(share), MAX_BYTES as u64);
+        self.jobs.retain(|&record, job| {
+            let (holder, size) = share(job);
+            let goes = Some(record) != biggest && eviction.takes(holder, size);
+            self.bytes -= if goes { bytes(job) } else { 0 };
+            self.dropped += u64::from(goes && job.view.ended.is_some());
+            !goes
+        });
     }
 
     pub fn waited(&self) -> Duration {

@@ -12,13 +12,6 @@ use crate::os::steady_clock::{Correction, SteadyClock, TOLERANCE, micros};
 /// The uptime for which the system's clock must stay ahead before it is trusted. Longer than a weekend.
 const CONFIRM_AFTER: Duration = Duration::from_secs(3 * 24 * 3600);
 
-/// The clocks at one moment.
-#[derive(Clone, Copy)]
-pub(super) struct ClockReading {
-    pub clock: SteadyClock,
-    pub uptime: Duration,
-}
-
 #[derive(Clone, Serialize, Deserialize)]
 struct Boot {
     id: String,
@@ -104,7 +97,7 @@ impl Calendar {
         })
     }
 
-    pub fn advance(&mut self, boot: &str, ClockReading { clock, uptime }: ClockReading, keep_for: Duration) {
+    pub fn advance(&mut self, boot: &str, clock: SteadyClock, uptime: Duration, keep_for: Duration) {
         let uptime = micros(uptime);
         let known = self.boots.iter().position(|it| it.id == boot).map(|index| self.boots.remove(index));
         let known = known.unwrap_or(Boot { id: boot.into(), clock, first_seen: uptime, last_seen: uptime });
@@ -172,7 +165,7 @@ mod tests {
                 // The daemon restarts before each reading.
                 calendar = serde_json::from_value(serde_json::to_value(&calendar).unwrap()).unwrap();
                 let uptime = Duration::from_secs(day * 24 * 3600);
-                calendar.advance(&index.to_string(), ClockReading { clock, uptime }, KEEP_FOR);
+                calendar.advance(&index.to_string(), clock, uptime, KEEP_FOR);
                 let cutoffs = calendar.cutoffs(KEEP_FOR);
                 if cutoffs
                     .iter()
@@ -234,7 +227,7 @@ mod tests {
         let mut calendar = Calendar::default();
         calendar.include(vec![("earlier".into(), TODAY * DAY), ("this".into(), TODAY * DAY)], "this");
         let clock = SteadyClock { booted: (TODAY + 40) * DAY, correction: Correction(0) };
-        calendar.advance("this", ClockReading { clock, uptime: Duration::ZERO }, KEEP_FOR);
+        calendar.advance("this", clock, Duration::ZERO, KEEP_FOR);
         let cutoff = (TODAY - 30) * DAY;
         assert_eq!(calendar.cutoffs(KEEP_FOR), [("earlier".into(), cutoff), ("this".into(), cutoff)]);
     }

@@ -5,8 +5,7 @@
 
 mod backlog;
 mod calendar;
-mod eviction;
-mod quota_owner;
+mod quota;
 mod read;
 mod retention;
 mod store;
@@ -19,8 +18,7 @@ use std::time::{Duration, Instant};
 use gputally_model::report::Event;
 use tokio::sync::{Semaphore, oneshot};
 
-pub(crate) use self::eviction::Eviction;
-pub(crate) use self::quota_owner::{QuotaOwner, QuotaOwners};
+pub(crate) use self::quota::{Eviction, QuotaOwner, QuotaOwners};
 pub(crate) use self::read::{JobFilter, Restored, Scope, StoredJob};
 pub(crate) use self::retention::Evicted;
 pub(crate) use self::store::{Checkpoint, Failure, Store};
@@ -110,12 +108,10 @@ impl History {
     ) -> Result<T, String> {
         let busy = "The history is busy; try again.";
         let deadline = tokio::time::Instant::now() + DISK_TIMEOUT;
-        let permit = match for_operator {
-            true => None,
-            false => {
-                let permit = Arc::clone(&self.user_permit).acquire_owned();
-                Some(tokio::time::timeout_at(deadline, permit).await.map_err(|_| busy)?)
-            }
+        let turn = (!for_operator).then(|| Arc::clone(&self.user_permit).acquire_owned());
+        let permit = match turn {
+            Some(turn) => Some(tokio::time::timeout_at(deadline, turn).await.map_err(|_| busy)?),
+            None => None,
         };
         let ((answer, mut found), (done, wait)) = (oneshot::channel(), oneshot::channel());
         let task = Box::new(move |store: &Store| {

@@ -109,10 +109,8 @@ impl Store {
                 if boot == self.boot { clock.correction } else { self.calendar.correction(&boot) };
             Ok(decode_event(row, 0).map(|event| correction.apply_to_event(event)))
         };
-        let mut health = query
-            .query_map([MAX_HEALTH_EVENTS], event)?
-            .filter_map(Result::transpose)
-            .collect::<Result<Vec<_>, _>>()?;
+        let health = query.query_map([MAX_HEALTH_EVENTS], event)?.filter_map(Result::transpose);
+        let mut health = health.collect::<Result<Vec<_>, _>>()?;
         health.reverse();
         Ok(Restored { jobs, health, clock: Some(clock), latest_record, latest_sequence })
     }
@@ -130,14 +128,8 @@ impl Store {
             if filter.in_full { "detail" } else { "summary" }
         ))?;
         let JobFilter { scope: Scope { uid, taken }, after: (id, record), ended_after, .. } = filter;
-        let rows = query.query(params![
-            uid,
-            id,
-            signed(*record),
-            self.earliest_stamp(*ended_after),
-            self.steady_micros(*taken),
-            self.boot
-        ])?;
+        let (earliest, taken) = (self.earliest_stamp(*ended_after), self.steady_micros(*taken));
+        let rows = query.query(params![uid, id, signed(*record), earliest, taken, self.boot])?;
         batch(rows, filter.limit, |row| {
             let (record, until) =
                 (row.get(0)?, row.get::<_, i64>(6)?.saturating_add(self.correction(row, 4)?.0));
@@ -153,13 +145,8 @@ impl Store {
              WHERE (id = ?2 OR alias = ?2) AND coalesce(number = ?3, TRUE) AND coalesce(uid = ?1, TRUE) AND NOT ({TOO_NEW})
              ORDER BY record DESC LIMIT 1"
         ))?;
-        let mut rows = query.query(params![
-            scope.uid,
-            id,
-            number.map(signed),
-            self.steady_micros(scope.taken),
-            self.boot
-        ])?;
+        let taken = self.steady_micros(scope.taken);
+        let mut rows = query.query(params![scope.uid, id, number.map(signed), taken, self.boot])?;
         Ok(rows.next()?.map(|row| self.stored(row)).transpose()?.flatten())
     }
 

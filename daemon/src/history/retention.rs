@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 
 use rusqlite::params;
 
-use super::eviction::Eviction;
-use super::quota_owner::{QuotaOwner, QuotaOwners};
+use super::quota::{Eviction, QuotaOwner, QuotaOwners};
 use super::store::{Failure, Store};
 
 /// The percentage of `max_size` that an eviction leaves, so that the next is not due at once.

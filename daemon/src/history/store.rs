@@ -16,8 +16,8 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 use rustix::fs::{FlockOperation, OFlags};
 use serde::Serialize;
 
-use super::calendar::{Calendar, ClockReading};
-use crate::os::steady_clock::{boot_id, unix_micros};
+use super::calendar::Calendar;
+use crate::os::steady_clock::{SteadyClock, boot_id, unix_micros, uptime};
 
 const FILE: &str = "history.db";
 /// SQLite's `application_id`: "GTLY".
@@ -164,15 +164,9 @@ impl Store {
         let mut names = (1..).map(|count: u32| format!("{FILE}.damaged-{count}"));
         let name = names.find(|name| directory.join(name).symlink_metadata().is_err()).unwrap_or_default();
         std::fs::rename(Self::path(directory), directory.join(&name))?;
-        let _ = std::fs::rename(
-            directory.join(format!("{FILE}-journal")),
-            directory.join(format!("{name}-journal")),
-        );
+        let journal = |name: &str| directory.join(format!("{name}-journal"));
+        let _ = std::fs::rename(journal(FILE), journal(&name));
         Ok(directory.join(name))
-    }
-
-    pub(super) fn unreadable(&self) -> usize {
-        self.damaged.borrow().len()
     }
 
     /// Writes all or nothing.
@@ -180,19 +174,19 @@ impl Store {
         &mut self,
         jobs: &[Checkpoint],
         events: &[Arc<Event>],
-        reading: ClockReading,
+        clock: SteadyClock,
         keep_for: Duration,
     ) -> Result<(), Failure> {
         let is_due = !jobs.is_empty()
             || !events.is_empty()
-            || self.calendar.clock(&self.boot) != Some(reading.clock)
+            || self.calendar.clock(&self.boot) != Some(clock)
             || self.calendar_saved.is_none_or(|saved| saved.elapsed() >= CALENDAR_EVERY);
         let (transaction, mut calendar) = (self.database.transaction()?, self.calendar.clone());
-        if let Some(earlier) = calendar.split(&self.boot, reading.clock) {
+        if let Some(earlier) = calendar.split(&self.boot, clock) {
             transaction.execute("UPDATE jobs SET boot = ?1 WHERE boot = ?2", [&earlier, &self.boot])?;
             transaction.execute("UPDATE events SET boot = ?1 WHERE boot = ?2", [&earlier, &self.boot])?;
         }
-        calendar.advance(&self.boot, reading, keep_for);
+        calendar.advance(&self.boot, clock, uptime(), keep_for);
         if is_due {
             let body = serde_json::to_string(&calendar).map_err(io::Error::from)?;
             transaction.execute("INSERT OR REPLACE INTO calendar VALUES (0, ?1)", [body])?;

@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 use super::backlog::Backlog;
-use super::calendar::ClockReading;
 use super::read::Restored;
 use super::retention::Evicted;
 use super::store::{Failure, Store};
 use crate::os::lock;
-use crate::os::steady_clock::{SteadyClock, uptime};
+use crate::os::steady_clock::SteadyClock;
 use crate::settings;
 
 const RETRY_BACKOFF: Duration = Duration::from_secs(2);
@@ -120,16 +119,15 @@ impl Writer {
         let (jobs, events) = lock(&shared).backlog.peek();
         let store = self.open()?;
         let Some(clock) = lock(&shared).clock else { return Ok(()) };
-        store.write(&jobs, &events, ClockReading { clock, uptime: uptime() }, settings.keep_for)?;
+        store.write(&jobs, &events, clock, settings.keep_for)?;
         lock(&shared).backlog.written(&jobs, &events);
         store.delete_old(settings.keep_for)?;
         let mut evicted = Evicted::default();
         let outcome = store.make_room(settings.max_size, &mut evicted);
         if evicted.jobs + evicted.events > 0 {
-            let unreported = &mut lock(&shared).evicted;
-            let Evicted { jobs, events, .. } = unreported.unwrap_or_default();
-            *unreported =
-                Some(Evicted { jobs: jobs + evicted.jobs, events: events + evicted.events, ..evicted });
+            let mut shared = lock(&shared);
+            let sum = shared.evicted.get_or_insert_default();
+            *sum = Evicted { jobs: sum.jobs + evicted.jobs, events: sum.events + evicted.events, ..evicted };
         }
         outcome?;
         if self.failed.take().is_some() {
@@ -168,18 +166,18 @@ impl Writer {
     }
 
     fn report_losses(&mut self) {
-        self.unreadable = self.unreadable.max(self.store.as_ref().map_or(0, Store::unreadable));
+        self.unreadable = self.unreadable.max(self.store.as_ref().map_or(0, |it| it.damaged.borrow().len()));
         let mut shared = lock(&self.shared);
         let (dropped, unreadable) = (shared.backlog.dropped, self.unreadable);
-        let losses = [
-            self.set_aside.clone(),
-            (dropped > 0).then(|| {
-                format!("Jobs and events that waited too long to be written, and are lost: {dropped}.")
-            }),
-            (unreadable > 0)
-                .then(|| format!("Damaged records in the history, which lists leave out: {unreadable}.")),
-        ];
-        let losses: Vec<_> = losses.into_iter().flatten().collect();
+        let mut losses = Vec::from_iter(self.set_aside.clone());
+        if dropped > 0 {
+            losses.push(format!(
+                "Jobs and events that waited too long to be written, and are lost: {dropped}."
+            ));
+        }
+        if unreadable > 0 {
+            losses.push(format!("Damaged records in the history, which lists leave out: {unreadable}."));
+        }
         let loss = (!losses.is_empty()).then(|| losses.join(" "));
         let changed = loss.clone().filter(|_| shared.status.loss != loss);
         shared.status.loss = loss;

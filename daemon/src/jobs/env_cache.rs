@@ -57,12 +57,20 @@ impl EnvCache {
                 all.gpus.add(hints.gpus.clone());
                 all.nodes = all.nodes.max(hints.nodes);
                 all.alias = all.alias.take().or(hints.alias.clone());
-                // A label keeps its first value.
-                all.labels = hints.labels.clone().into_iter().chain(all.labels).collect();
+                hints.add_labels_to(&mut all.labels);
             }
             self.0.insert(key, (tries, hints));
         }
         all
+    }
+}
+
+impl JobHints {
+    /// A label keeps its first value.
+    pub fn add_labels_to(&self, labels: &mut BTreeMap<String, String>) {
+        for (name, value) in &self.labels {
+            labels.entry(name.clone()).or_insert_with(|| value.clone());
+        }
     }
 }
 

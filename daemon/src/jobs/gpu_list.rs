@@ -3,19 +3,13 @@
 use std::collections::BTreeSet;
 
 use gputally_model::DeviceId;
-use gputally_model::report::Vendor;
 use serde::{Deserialize, Serialize};
 
-use super::schedulers::slurm;
-use crate::devices::{Gpu, Inventory, Partition};
-use crate::settings::Jobs;
+use crate::devices::{Gpu, Inventory};
 
 /// More devices than any node has.
 const MAX_ENTRIES: usize = 256;
 const MAX_NAME: usize = 64;
-const NVIDIA_MAJOR: u32 = 195;
-const DRM_MAJOR: u32 = 226;
-const FIRST_DYNAMIC_MAJOR: u32 = 234;
 pub(super) const PARTITIONED: &str = "a number is ambiguous on a node with partitioned cards; give UUIDs";
 
 /// What the numbers in a list follow.
@@ -36,9 +30,9 @@ pub(crate) enum Numbering {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct GpuList {
     /// UUIDs, their prefixes, and PCI addresses.
-    names: BTreeSet<String>,
-    numbers: BTreeSet<usize>,
-    numbering: Numbering,
+    pub(super) names: BTreeSet<String>,
+    pub(super) numbers: BTreeSet<usize>,
+    pub(super) numbering: Numbering,
 }
 
 /// The GPUs that a [`GpuList`] means.
@@ -117,65 +111,13 @@ impl GpuList {
         }
     }
 
-    /// The devices that the job has `used` can settle what its numbers mean.
-    pub fn resolve<'a>(
-        &self,
-        inventory: &'a Inventory,
-        settings: &Jobs,
-        used: &[DeviceId],
-    ) -> ResolvedGpus<'a> {
-        let mut resolved = ResolvedGpus::default();
-        resolved
-            .add(self.names.iter().map(|name| named(inventory, name)).filter(|it| it.len() == 1).flatten());
-        let numbers: Vec<_> =
-            self.numbers.iter().copied().filter(|&it| self.can_mean(it, inventory)).collect();
-        let all = usable(inventory);
-        match self.numbering {
-            _ if numbers.is_empty() => {}
-            Numbering::Driver => {
-                let has = |gpu: &&Gpu| gpu.index.is_some_and(|index| numbers.contains(&(index as usize)));
-                resolved.add(inventory.gpus.iter().filter(has));
-            }
-            Numbering::Slurm => {
-                let used = all.iter().copied().filter(|gpu| used.contains(&gpu.id)).collect();
-                slurm::resolve_numbers(&mut resolved, &numbers, all, used, settings.slurm_gpu_order);
-            }
-            _ if all.iter().any(|gpu| gpu.parent.is_some()) => {
-                resolved.add_candidates(all, numbers.len(), PARTITIONED)
-            }
-            _ => resolved.add(numbers.iter().map(|&number| all[number])),
-        }
-        resolved
-    }
-
-    fn can_mean(&self, number: usize, inventory: &Inventory) -> bool {
+    pub(super) fn can_mean(&self, number: usize, inventory: &Inventory) -> bool {
         if self.numbering == Numbering::Driver {
             inventory.gpus.iter().filter(|gpu| gpu.index.is_some_and(|it| it as usize == number)).count() == 1
         } else {
             number < usable(inventory).len()
         }
     }
-}
-
-/// The devices among a device cgroup's character devices, as major and minor numbers.
-pub(crate) fn permitted_gpus<'a>(inventory: &'a Inventory, files: &[(u32, u32)]) -> Vec<&'a Gpu> {
-    let has_file = |gpu: &Gpu| {
-        let major = if gpu.vendor == Vendor::Nvidia { NVIDIA_MAJOR } else { DRM_MAJOR };
-        gpu.minor.is_some_and(|minor| files.contains(&(major, minor)))
-    };
-    let is_permitted = |gpu: &&Gpu| match gpu.partition {
-        // An instance takes its parent's file and two of `nvidia-caps`, whose major number is not fixed.
-        Some(Partition::Mig { capability_minors, .. }) => {
-            let has_both = |[one, other]: [u32; 2]| {
-                let mut majors = files.iter().filter(|file| file.1 == one && file.0 >= FIRST_DYNAMIC_MAJOR);
-                majors.any(|&(major, _)| files.contains(&(major, other)))
-            };
-            let parent = gpu.parent.as_ref().and_then(|parent| inventory.gpu(parent));
-            parent.is_some_and(has_file) && capability_minors.is_some_and(has_both)
-        }
-        _ => has_file(gpu),
-    };
-    usable(inventory).into_iter().filter(is_permitted).collect()
 }
 
 /// The devices that a job can be given, in PCI order: partitions, and GPUs that have none. A lost GPU
@@ -190,7 +132,7 @@ fn is_uuid(entry: &str) -> bool {
 }
 
 /// The GPUs that have this ID, else this PCI address or start of a UUID.
-fn named<'a>(inventory: &'a Inventory, name: &str) -> Vec<&'a Gpu> {
+pub(super) fn named<'a>(inventory: &'a Inventory, name: &str) -> Vec<&'a Gpu> {
     if let Some(gpu) = inventory.gpu(&DeviceId::new(name)) {
         return vec![gpu];
     }

@@ -2,6 +2,7 @@
 //!
 //! A scheduler that makes cgroups is one module in `schedulers`. Any other way of grouping is one more step in [`Resolver`].
 
+mod allocation;
 mod cgroups;
 mod containers;
 mod env_cache;
@@ -14,11 +15,12 @@ mod resolver;
 mod run;
 mod schedulers;
 
+pub(crate) use allocation::permitted_gpus;
 pub(crate) use cgroups::Cgroups;
 pub(crate) use containers::{Containers, Location};
 #[cfg(test)]
 pub(crate) use gpu_list::Numbering;
-pub(crate) use gpu_list::{GpuList, ResolvedGpus, permitted_gpus};
+pub(crate) use gpu_list::{GpuList, ResolvedGpus};
 pub(crate) use pick::PickRequest;
 pub(crate) use placement::{JobKey, Placement};
 pub(crate) use poller::{CgroupPoller, JobStatus, PollTarget, can_own};

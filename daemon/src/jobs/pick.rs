@@ -14,7 +14,6 @@ const BUSY: f64 = 0.1;
 /// What a driver keeps for itself differs a little between like GPUs.
 const MEMORY_GRAIN: u64 = 256 << 20;
 
-/// What a caller wants.
 pub(crate) struct PickRequest {
     pub count: usize,
     pub vendor: Option<Vendor>,

@@ -104,11 +104,8 @@ impl Worker {
             every.mul_f64((cpu_time() - since).div_duration_f64(budget).clamp(1.0, MAX_BACKOFF))
         };
         loop {
-            let is_over = match pause {
-                Some(pause) => woken.recv_timeout(pause) == Err(mpsc::RecvTimeoutError::Disconnected),
-                None => woken.recv().is_err(),
-            };
-            if is_over {
+            if woken.recv_timeout(pause.unwrap_or(Duration::MAX)) == Err(mpsc::RecvTimeoutError::Disconnected)
+            {
                 return;
             }
             let (began, start) = (monotonic(), cpu_time());

@@ -80,13 +80,8 @@ pub(super) fn admit(registry: &Registry, file: File, holder: SegmentHolder) -> R
     let segment = Segment::map(file, metadata.size())??;
     let (owner, watch) = owner(&segment.fixed().header, holder)?;
     if let Some(reservation) = registry.reserve(Inode(metadata.ino()), holder.uid)? {
-        registry.deliver(Admitted {
-            segment,
-            inode: metadata.ino(),
-            owner,
-            watch,
-            _reservation: reservation,
-        });
+        let inode = metadata.ino();
+        registry.deliver(Admitted { segment, inode, owner, watch, _reservation: reservation });
     }
     Ok(())
 }
@@ -106,10 +101,8 @@ fn owner(header: &Header, holder: SegmentHolder) -> Result<(ProcessInfo, ExitWat
                 && [0, found.start_time].contains(&claimed.start_time) =>
         {
             let ProcessInfo { run, claimed_cgroups, .. } = claimed;
-            return Ok((
-                ProcessInfo { uid, discovery: Some(discovery), run, claimed_cgroups, ..found },
-                watch,
-            ));
+            let process = ProcessInfo { uid, discovery: Some(discovery), run, claimed_cgroups, ..found };
+            return Ok((process, watch));
         }
         _ if discovery == Discovery::Sweep => return Err(not_owner()),
         // The sender is gone, and a later process has its PID.

@@ -13,8 +13,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
-use super::admit;
-use super::admit::SegmentHolder;
+use super::admit::{self, SegmentHolder};
 use super::closer::Closer;
 use super::queues::{Missed, Queues, RENEW_LEASE_EVERY};
 use super::refusal::Refusal;
@@ -115,28 +114,27 @@ impl Intake {
         if self.closer.backlog(sender.uid) > WAITING_FOR_EACH_USER {
             return self.reject(client, Refusal::Limit, "its user's stray descriptors are not closed yet");
         }
-        let (message, mut descriptors) = match receive(&client.stream) {
+        let (length, is_registration, mut descriptors) = match receive(&client.stream) {
             Ok(received) => received,
             Err(Errno::AGAIN | Errno::INTR) => return self.wait_for(client),
             Err(_) => return self.hang_up(client),
         };
         self.hang_up(client);
         let refuse = |kind, reason: &str| self.refuse(sender, kind, reason);
-        match (message, descriptors.len()) {
-            (Message::Nothing, _) => {}
-            (Message::Other, _) => refuse(Refusal::BadMessage, "the message is not a registration"),
-            (Message::Registration, 0) => {
+        match descriptors.len() {
+            // The client hung up, as one does that only checks for a daemon.
+            _ if length == 0 => {}
+            _ if !is_registration => refuse(Refusal::BadMessage, "the message is not a registration"),
+            0 => {
                 if self.sweep.try_send(Request::LookAt(sender)).is_err() {
                     self.registry.note_missed(Missed::one_of(sender.uid));
                 }
             }
-            (Message::Registration, 1) if admit::is_shared_memory(&descriptors[0]) => {
+            1 if admit::is_shared_memory(&descriptors[0]) => {
                 admit::received(&self.registry, descriptors.remove(0), sender);
             }
-            (Message::Registration, 1) => refuse(Refusal::NotMemfd, "the descriptor is not a memfd"),
-            (Message::Registration, _) => {
-                refuse(Refusal::BadMessage, "the message has more than one descriptor")
-            }
+            1 => refuse(Refusal::NotMemfd, "the descriptor is not a memfd"),
+            _ => refuse(Refusal::BadMessage, "the message has more than one descriptor"),
         }
         descriptors.into_iter().for_each(|stray| self.closer.close(sender.uid, stray));
     }
@@ -177,14 +175,8 @@ impl Intake {
     }
 }
 
-enum Message {
-    /// The client hung up, as one does that only checks for a daemon.
-    Nothing,
-    Registration,
-    Other,
-}
-
-fn receive(stream: &UnixStream) -> Result<(Message, Vec<OwnedFd>), Errno> {
+/// The message's length, whether it is a registration, and its descriptors.
+fn receive(stream: &UnixStream) -> Result<(usize, bool, Vec<OwnedFd>), Errno> {
     let mut bytes = [0; size_of_val(&MAGIC)];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -196,10 +188,5 @@ fn receive(stream: &UnixStream) -> Result<(Message, Vec<OwnedFd>), Errno> {
             descriptors.extend(rights);
         }
     }
-    let message = match length {
-        0 => Message::Nothing,
-        _ if bytes == MAGIC.to_ne_bytes() => Message::Registration,
-        _ => Message::Other,
-    };
-    Ok((message, descriptors))
+    Ok((length, bytes == MAGIC.to_ne_bytes(), descriptors))
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 use gputally_abi::sockets::queue_of;
 use gputally_model::Nanos;
 use nix::sys::socket::{getsockopt, sockopt};
+use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
@@ -102,11 +103,7 @@ impl Queues {
     /// The indices of the queues that hold a connection.
     pub fn ready(&mut self) -> Vec<usize> {
         let mut events = Vec::with_capacity(self.queues.len());
-        let _ = epoll::wait(
-            &self.waiting,
-            rustix::buffer::spare_capacity(&mut events),
-            Some(&Timespec::default()),
-        );
+        let _ = epoll::wait(&self.waiting, spare_capacity(&mut events), Some(&Timespec::default()));
         if events.is_empty() {
             self.renew_lease();
         }

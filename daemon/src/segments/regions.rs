@@ -1,6 +1,5 @@
 //! Reads one entry of a segment's region table.
 
-use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 use gputally_abi::clock::Ticks;
@@ -8,6 +7,7 @@ use gputally_abi::lanes::{FAMILIES, Family, LaneSums, LaneTotals};
 use gputally_abi::layout::SLOTS;
 use gputally_abi::region::RegionCopy;
 use gputally_model::{Additive, Lanes, Nanos, RegionTime, ThreadTotals};
+use serde::{Deserialize, Serialize};
 
 use super::states::smooth_jitter;
 use crate::os::Scale;

@@ -5,10 +5,10 @@ use std::sync::{Arc, mpsc};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
-use super::queues::Listeners;
+use super::intake::Intake;
+use super::queues::{Listeners, Queues};
 use super::registry::Registry;
-use super::sweep::SweepScope;
-use super::{intake, queues, sweep};
+use super::sweep::{self, SweepScope};
 use crate::os::Waker;
 
 /// How long to wait for the sweep of `/proc`, which takes milliseconds unless a process is stuck.
@@ -27,8 +27,7 @@ impl Sources {
         let stop_intake = Arc::new(Waker::new()?);
         let sweeper = sweep::Sweeper::new(Arc::clone(registry))?;
         Builder::new().name("sweep".into()).spawn(move || sweeper.run(&requests))?;
-        let intake =
-            intake::Intake::new(queues::Queues::new(listeners)?, Arc::clone(registry), sweep.clone());
+        let intake = Intake::new(Queues::new(listeners)?, Arc::clone(registry), sweep.clone());
         let stop = Arc::clone(&stop_intake);
         let intake = Builder::new().name("intake".into()).spawn(move || intake.run(&stop))?;
         Ok(Self { intake: Some(intake), stop_intake, sweep })

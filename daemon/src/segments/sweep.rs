@@ -11,7 +11,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use gputally_abi::layout::NAME;
-use rustix::fs::{AtFlags, Dir, MemfdFlags, Mode, OFlags, StatxFlags};
+use rustix::fs::{AtFlags, Dev, Dir, MemfdFlags, Mode, OFlags, StatxFlags};
 
 use super::admit::SegmentHolder;
 use super::queues::Missed;
@@ -46,7 +46,7 @@ pub(super) enum Request {
     Tell(#[expect(dead_code, reason = "it is only dropped")] mpsc::Sender<()>),
 }
 
-struct Plan {
+struct NextLook {
     due: Instant,
     pause: Duration,
 }
@@ -56,10 +56,8 @@ pub(super) struct Sweeper {
     /// Takes the processes in which to look for a runtime that is not measured.
     unmeasured: mpsc::SyncSender<Pid>,
     /// The device number of every memfd.
-    memfd_device: (u32, u32),
-    /// What a segment's link in `/proc` says.
-    link: Vec<u8>,
-    plans: HashMap<Pid, Plan>,
+    memfd_device: Dev,
+    next_looks: HashMap<Pid, NextLook>,
     /// The kernel's latest PID when the processes were last listed.
     latest_pid: Option<String>,
 }
@@ -69,15 +67,9 @@ impl Sweeper {
         // Hardened kernels refuse a memfd without the second flag, and old ones one with it.
         let sample = rustix::fs::memfd_create("sample", MemfdFlags::CLOEXEC | MemfdFlags::NOEXEC_SEAL)
             .or_else(|_| rustix::fs::memfd_create("sample", MemfdFlags::CLOEXEC))?;
-        let device = rustix::fs::fstat(sample)?.st_dev;
-        Ok(Self {
-            unmeasured: unmeasured::start(Arc::clone(&registry))?,
-            registry,
-            memfd_device: (rustix::fs::major(device), rustix::fs::minor(device)),
-            link: [b"/memfd:", NAME.to_bytes(), b" (deleted)"].concat(),
-            plans: HashMap::new(),
-            latest_pid: None,
-        })
+        let (memfd_device, unmeasured) =
+            (rustix::fs::fstat(sample)?.st_dev, unmeasured::start(Arc::clone(&registry))?);
+        Ok(Self { registry, unmeasured, memfd_device, next_looks: HashMap::new(), latest_pid: None })
     }
 
     pub fn run(mut self, requests: &mpsc::Receiver<Request>) {
@@ -115,12 +107,8 @@ impl Sweeper {
     fn round(&mut self, scope: SweepScope, budget: Duration) -> Duration {
         let (began, now) = (cpu_time(), Instant::now());
         self.list(now);
-        let mut due: Vec<_> = self
-            .plans
-            .iter()
-            .filter(|(_, plan)| plan.due <= now)
-            .map(|(&pid, plan)| (plan.due, pid))
-            .collect();
+        let due = self.next_looks.iter().map(|(&pid, next)| (next.due, pid));
+        let mut due: Vec<_> = due.filter(|&(due, _)| due <= now).collect();
         due.sort_unstable();
         let listed = cpu_time();
         for (_, pid) in due.into_iter().take_while(|_| cpu_time() - listed < budget) {
@@ -135,9 +123,9 @@ impl Sweeper {
             {
                 let _ = self.unmeasured.try_send(pid);
             }
-            self.plans.entry(pid).and_modify(|plan| {
-                let pause = if wanted { plan.pause } else { MAX_PERIOD };
-                *plan = Plan { due: now + pause, pause: MAX_PERIOD.min(pause * 2) };
+            self.next_looks.entry(pid).and_modify(|next| {
+                let pause = if wanted { next.pause } else { MAX_PERIOD };
+                *next = NextLook { due: now + pause, pause: MAX_PERIOD.min(pause * 2) };
             });
         }
         cpu_time() - began
@@ -154,20 +142,20 @@ impl Sweeper {
         self.latest_pid = latest_pid;
         let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid);
-        let plan = |pid| (pid, self.plans.remove(&pid).unwrap_or(Plan { due: now, pause: MIN_PERIOD }));
-        self.plans = pids.filter(|pid| pid.0 != std::process::id()).map(plan).collect();
+        let next =
+            |pid| (pid, self.next_looks.remove(&pid).unwrap_or(NextLook { due: now, pause: MIN_PERIOD }));
+        self.next_looks = pids.filter(|pid| pid.0 != std::process::id()).map(next).collect();
     }
 
     /// Gives true if the process holds a segment.
     fn scan(&self, pid: Pid, sender: Option<SegmentHolder>) -> io::Result<bool> {
-        let link = self.link.clone();
-        let found = guarded(Lock::Exec(pid.0), move || descriptors_with_link(pid, &link))?;
+        let found = guarded(Lock::Exec(pid.0), move || segment_descriptors(pid))?;
         found.iter().for_each(|descriptor| _ = self.consider(descriptor, pid, sender));
         Ok(!found.is_empty())
     }
 
     fn consider(&self, found: impl AsFd, pid: Pid, sender: Option<SegmentHolder>) -> io::Result<()> {
-        let (device, inode) = place(&found)?;
+        let (device, inode) = device_and_inode(&found)?;
         if device != self.memfd_device || self.registry.knows(inode) {
             return Ok(());
         }
@@ -191,10 +179,11 @@ impl Sweeper {
     }
 }
 
-/// Opens the files of a process whose links say `wanted`.
-fn descriptors_with_link(pid: Pid, wanted: &[u8]) -> io::Result<Vec<OwnedFd>> {
+/// Opens the files of a process whose links are those of a segment.
+fn segment_descriptors(pid: Pid) -> io::Result<Vec<OwnedFd>> {
     /// More than a process inherits through any chain of forks.
     const MAX_SEGMENTS: usize = 64;
+    let wanted = [b"/memfd:", NAME.to_bytes(), b" (deleted)"].concat();
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let directory = rustix::fs::open(format!("/proc/{pid}/fd"), flags, Mode::empty())?;
     let (mut buffer, mut found) = (Vec::new(), Vec::new());
@@ -212,12 +201,11 @@ fn descriptors_with_link(pid: Pid, wanted: &[u8]) -> io::Result<Vec<OwnedFd>> {
 }
 
 /// A file's device and inode, without asking a remote file system where the kernel can avoid that.
-fn place(file: impl AsFd) -> io::Result<((u32, u32), Inode)> {
+fn device_and_inode(file: impl AsFd) -> io::Result<(Dev, Inode)> {
     match rustix::fs::statx(&file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::INO) {
-        Ok(stat) => Ok(((stat.stx_dev_major, stat.stx_dev_minor), Inode(stat.stx_ino))),
+        Ok(stat) => Ok((rustix::fs::makedev(stat.stx_dev_major, stat.stx_dev_minor), Inode(stat.stx_ino))),
         Err(rustix::io::Errno::NOSYS) => {
-            let stat = rustix::fs::fstat(&file)?;
-            Ok(((rustix::fs::major(stat.st_dev), rustix::fs::minor(stat.st_dev)), Inode(stat.st_ino)))
+            Ok(rustix::fs::fstat(&file).map(|stat| (stat.st_dev, Inode(stat.st_ino)))?)
         }
         Err(error) => Err(error.into()),
     }

@@ -6,12 +6,22 @@ use std::time::SystemTime;
 
 use derive_more::Display;
 use gputally_model::report::{Event, Job, JobId};
-
 use tonic::Status;
 
+use crate::handles::Handles;
 use crate::history::Scope;
 use crate::os::steady_clock::uptime;
 use crate::snapshot::Snapshot;
+
+pub type Answer<T> = Result<T, Status>;
+
+/// One call. It answers from one snapshot, and reaches jobs only through its [`Caller`].
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub handles: &'a Handles,
+    pub snapshot: &'a Arc<Snapshot>,
+    pub caller: &'a Caller,
+}
 
 #[derive(Clone, Debug, Display)]
 pub enum Origin {
@@ -87,7 +97,7 @@ impl Caller {
     }
 
     /// Refuses a change to anyone but an operator.
-    pub fn may(&self, change: &str) -> Result<(), Status> {
+    pub fn may(&self, change: &str) -> Answer<()> {
         Err(Status::permission_denied(match self.origin {
             _ if self.is_operator => return Ok(()),
             Origin::User(_) => format!("only root and the operators' group may {change}"),

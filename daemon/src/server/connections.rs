@@ -12,7 +12,6 @@ use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 use tokio::time::Sleep;
 use tonic::transport::server::Connected;
-use tonic::{Request, Status};
 
 use super::access::Caller;
 use super::identify::Identifier;
@@ -46,12 +45,6 @@ impl Peer {
         let Some((uid, mut confirmation)) = self.confirmation else { return self.caller };
         let is_same = confirmation.wait_for(Option::is_some).await.is_ok_and(|it| *it == Some(true));
         if is_same { self.caller } else { Caller::unknown(uid) }
-    }
-
-    /// The caller that the [gate](super::gate) has confirmed.
-    pub fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {
-        let caller = request.extensions().get::<Caller>().cloned();
-        caller.ok_or_else(|| Status::unauthenticated("the connection has no credentials"))
     }
 }
 

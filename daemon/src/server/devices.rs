@@ -8,7 +8,7 @@ use gputally_model::report::Vendor;
 use gputally_proto::v1::{self as pb, RuntimeKind};
 use tonic::Status;
 
-use super::call::{Answer, Call};
+use super::access::{Answer, Call};
 use super::messages;
 use super::page::Page;
 use crate::jobs::PickRequest;

@@ -5,8 +5,7 @@ use std::time::SystemTime;
 use gputally_model::report::{Event, JobId};
 use gputally_proto::v1 as pb;
 
-use super::access::Caller;
-use super::call::{Answer, Call};
+use super::access::{Answer, Call, Caller};
 use super::page::Page;
 use super::{jobs, messages};
 
@@ -31,7 +30,7 @@ impl Filter {
 pub async fn list(call: Call<'_>, request: pb::ListEventsRequest) -> Answer<pb::ListEventsResponse> {
     let Call { handles, snapshot, caller } = call;
     let mut page = Page::new("events", request.page_size, &request.page_token)?;
-    let after = page.after().and_then(|key| key.parse().ok()).unwrap_or(0).max(request.after_sequence);
+    let after = page.after.and_then(|key| key.parse().ok()).unwrap_or(0).max(request.after_sequence);
     let time = messages::time("after_time", request.after_time)?;
     let job = match request.job_id.as_str() {
         "" => None,
@@ -46,13 +45,13 @@ pub async fn list(call: Call<'_>, request: pb::ListEventsRequest) -> Answer<pb::
     let mut events: Vec<_> = recent.since(after).filter(|event| filter.passes(event)).cloned().collect();
     let history_problem = match &handles.history {
         Some(history) if after < recent.after => {
-            let (range, limit) = ((after, recent.after), page.size());
+            let (range, limit) = ((after, recent.after), page.size);
             let found = history.ask(caller.is_operator, move |store| {
                 store.events(range, time, limit, |event| filter.passes(event))
             });
             match found.await {
                 Ok(batch) => {
-                    page.stop_at(batch.stopped_at.map(key));
+                    page.stop = batch.stopped_at.map(key);
                     events.extend(batch.items);
                     history.status().problem()
                 }

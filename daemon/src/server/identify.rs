@@ -1,5 +1,6 @@
 //! Names the caller at the other end of the Unix socket.
 
+use anyhow::Context;
 use gputally_model::report::Job;
 use nix::unistd::Group;
 use procfs::process::Process;
@@ -11,44 +12,32 @@ use crate::os::{Pid, ProcessInfo, numbers};
 use crate::settings::Settings;
 use crate::snapshot::Snapshot;
 
-/// Those who see every job: root, the daemon's own user, and the members of a group if one is named.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Operators {
-    group: Option<u32>,
-}
-
-/// The operators' group could not be looked up.
-#[derive(Debug, thiserror::Error)]
-#[error("there is no group \"{0}\"; create it with `groupadd`, or give its number")]
-pub struct UnknownGroup(String);
-
-impl Operators {
-    /// With the group that has this name or number.
-    pub fn with_group(name: &str) -> Result<Self, UnknownGroup> {
-        let named = Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
-        let group = named.or(name.parse().ok()).ok_or_else(|| UnknownGroup(name.to_owned()))?;
-        Ok(Self { group: Some(group) })
-    }
-
-    fn include(self, peer: UCred, pid: Pid) -> bool {
-        let is_listed = |group| {
-            pid.read("status").is_ok_and(|status| numbers(&status, "Groups:").any(|own| own == group))
-        };
-        [0, rustix::process::geteuid().as_raw()].contains(&peer.uid())
-            || self.group.is_some_and(|group| peer.gid() == group || is_listed(group))
-    }
+/// The ID of the group that has this name or number.
+pub fn group_id(name: &str) -> anyhow::Result<u32> {
+    let named = Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
+    let missing = || format!("there is no group \"{name}\"; create it with `groupadd`, or give its number");
+    named.or(name.parse().ok()).with_context(missing)
 }
 
 /// The site's rules on who is who.
 pub struct Identifier {
-    operators: Operators,
+    operators_group: Option<u32>,
     containers: Containers,
 }
 
 impl Identifier {
     /// Reads the cgroups' mounts and the daemon's own surroundings, once.
-    pub fn new(operators: Operators, settings: &Settings) -> Self {
-        Self { operators, containers: Containers::new(settings) }
+    pub fn new(operators_group: Option<u32>, settings: &Settings) -> Self {
+        Self { operators_group, containers: Containers::new(settings) }
+    }
+
+    /// Operators see every job. They are root, the daemon's own user, and the members of a group if one is named.
+    fn is_operator(&self, peer: UCred, pid: Pid) -> bool {
+        let is_listed = |group| {
+            pid.read("status").is_ok_and(|status| numbers(&status, "Groups:").any(|own| own == group))
+        };
+        [0, rustix::process::geteuid().as_raw()].contains(&peer.uid())
+            || self.operators_group.is_some_and(|group| peer.gid() == group || is_listed(group))
     }
 
     /// The caller, if the process that comes with it proves to be the [sender](super::sender). `None` if the
@@ -58,7 +47,7 @@ impl Identifier {
         let pid = Pid(opened.pid.try_into().ok()?);
         let process = ProcessInfo { uid: peer.uid(), ..ProcessInfo::of(pid)? };
         let (origin, is_operator) = match self.containers.locate(&process)? {
-            Location::Host => (Origin::User(peer.uid()), self.operators.include(peer, pid)),
+            Location::Host => (Origin::User(peer.uid()), self.is_operator(peer, pid)),
             Location::Container(job) => {
                 (Origin::Container(peer.uid(), container_job(job, &process, snapshot).into()), false)
             }

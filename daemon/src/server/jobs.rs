@@ -10,8 +10,7 @@ use gputally_model::secrets;
 use gputally_proto::v1 as pb;
 use tonic::Status;
 
-use super::access::Caller;
-use super::call::{Answer, Call};
+use super::access::{Answer, Call, Caller};
 use super::messages;
 use super::page::Page;
 use crate::commands::{CommandError, JobCommand};
@@ -71,20 +70,20 @@ pub async fn list(call: Call<'_>, request: pb::ListJobsRequest) -> Answer<pb::Li
     let mut history_problem = String::new();
     let scope = caller.stored_jobs(snapshot).filter(|_| request.include_ended);
     if let Some((history, scope)) = handles.history.as_ref().zip(scope) {
-        let (id, record) = page.after().and_then(|key| key.rsplit_once(SEPARATOR)).unwrap_or_default();
+        let (id, record) = page.after.and_then(|key| key.rsplit_once(SEPARATOR)).unwrap_or_default();
         let filter = JobFilter {
             scope,
             after: (id.to_owned(), record.parse().unwrap_or(0)),
             ended_after,
             in_full: window.is_some(),
-            limit: page.size(),
+            limit: page.size,
         };
         let live: HashSet<_> = snapshot.jobs.iter().map(|job| job.record).collect();
         let found =
             history.ask(caller.is_operator, move |store| store.jobs(&filter, |it| !live.contains(&it)));
         match found.await {
             Ok(batch) => {
-                page.stop_at(batch.stopped_at.map(|(id, record)| key(&id, record)));
+                page.stop = batch.stopped_at.map(|(id, record)| key(&id, record));
                 let keyed =
                     |one: StoredJob| (key(one.job.id.as_str(), one.job.record), named(snapshot, caller, one));
                 jobs.extend(batch.items.into_iter().map(keyed));

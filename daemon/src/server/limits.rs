@@ -1,14 +1,22 @@
 //! What one client may hold, so that none crowds out another. A client is a user, a container or another host.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use http_body_util::BodyExt;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
-use tonic::Status;
+use tonic::body::Body;
+use tonic::codegen::Bytes;
+use tonic::codegen::http::{Request, Response};
+use tonic::service::Routes;
+use tonic::{Code, Status};
+use tower::ServiceExt;
 
+use super::connections::Peer;
 use crate::handles::ApiRefusals;
 
 pub const STREAMS_PER_CONNECTION: u32 = 64;
@@ -26,6 +34,9 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// Of all clients of one socket together.
 const ALL_CONNECTIONS: usize = 1024;
 
+/// The methods whose calls last for as long as their clients like.
+const ENDLESS: [&str; 2] = ["/Watch", "/ServerReflectionInfo"];
+
 pub struct Client {
     connections: Arc<Semaphore>,
     surplus: Arc<Semaphore>,
@@ -37,7 +48,7 @@ pub struct Client {
 
 impl Client {
     /// Lets every other client go between two of this one's calls, however many it makes at once.
-    pub async fn add_call(&self) -> Result<OwnedSemaphorePermit, Status> {
+    async fn add_call(&self) -> Result<OwnedSemaphorePermit, Status> {
         let Ok(Ok(place)) = tokio::time::timeout(CALL_TIMEOUT, Arc::clone(&self.calls).acquire_owned()).await
         else {
             self.refusals.calls.fetch_add(1, Relaxed);
@@ -50,7 +61,7 @@ impl Client {
         Ok(place)
     }
 
-    pub fn add_watcher(&self) -> Result<OwnedSemaphorePermit, Status> {
+    fn add_watcher(&self) -> Result<OwnedSemaphorePermit, Status> {
         Arc::clone(&self.watchers).try_acquire_owned().map_err(|_| {
             self.refusals.watchers.fetch_add(1, Relaxed);
             Status::resource_exhausted(format!(
@@ -62,7 +73,7 @@ impl Client {
 
 /// A connection's share of the limits, which is given back once the connection and its calls are over.
 pub struct ConnectionSlot {
-    pub client: Arc<Client>,
+    client: Arc<Client>,
     /// The answer to every call, if the connection is past a limit.
     pub refusal: Option<Status>,
     _permits: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
@@ -112,6 +123,47 @@ impl<K: Eq + Hash> Clients<K> {
             _permits: (surplus, None),
         })
     }
+}
+
+/// Part of an answer, which counts against its client's calls until it has been sent.
+#[derive(derive_more::AsRef)]
+struct Unsent {
+    #[as_ref([u8])]
+    bytes: Bytes,
+    _place: Arc<OwnedSemaphorePermit>,
+}
+
+/// Holds a call, of whichever service, to its client's limits, and names its caller.
+pub async fn pass(
+    routes: Routes,
+    refusals: Arc<ApiRefusals>,
+    mut request: Request<Body>,
+) -> Result<Response<Body>, Infallible> {
+    let is_endless = ENDLESS.iter().any(|method| request.uri().path().ends_with(method));
+    let peer = request.extensions().get::<Peer>().cloned();
+    let place = match peer.as_ref().and_then(|peer| peer.slot.as_deref()) {
+        None => Ok(None),
+        Some(ConnectionSlot { refusal: Some(refusal), .. }) => Err(refusal.clone()),
+        Some(slot) if is_endless => slot.client.add_watcher().map(Some),
+        Some(slot) => slot.client.add_call().await.map(Some),
+    };
+    let place = match place {
+        Ok(place) => place.map(Arc::new),
+        Err(refusal) => return Ok(refusal.into_http()),
+    };
+    if let Some(peer) = &peer {
+        request.extensions_mut().insert(peer.clone().confirmed().await);
+    }
+    let answer = routes.oneshot(request).await?;
+    // Tonic refuses a request for its size by itself, so only the answer shows that.
+    let is_too_large =
+        |it: Status| it.code() == Code::OutOfRange && it.message().contains("length too large");
+    if Status::from_header_map(answer.headers()).is_some_and(is_too_large) {
+        refusals.requests.fetch_add(1, Relaxed);
+    }
+    let Some(place) = place else { return Ok(answer) };
+    let hold = move |bytes| Bytes::from_owner(Unsent { bytes, _place: Arc::clone(&place) });
+    Ok(answer.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&hold)))))
 }
 
 #[cfg(test)]

@@ -48,6 +48,12 @@ pub fn overview(handles: &Handles, snapshot: &Snapshot) -> (pb::Node, Vec<pb::De
 
 pub fn node(handles: &Handles, snapshot: &Snapshot, caller: &Caller) -> pb::Node {
     let refused = &handles.refusals;
+    let backend = |backend: &Backend| pb::Backend {
+        vendor: vendor(backend.vendor),
+        state: backend_state(backend.state),
+        reason: backend.reason.clone(),
+        driver_version: backend.driver_version.clone(),
+    };
     let refusal = |&(cause, count)| pb::SegmentRefusal { cause: refusal_cause(cause), count };
     pb::Node {
         hostname: snapshot.node.hostname.clone(),
@@ -78,15 +84,6 @@ fn history(history: Option<&History>) -> pb::History {
         Some(_) => pb::HistoryState::Ok,
     };
     pb::History { state: state.into(), problem: status.unwrap_or_default().problem() }
-}
-
-fn backend(backend: &Backend) -> pb::Backend {
-    pb::Backend {
-        vendor: vendor(backend.vendor),
-        state: backend_state(backend.state),
-        reason: backend.reason.clone(),
-        driver_version: backend.driver_version.clone(),
-    }
 }
 
 pub fn devices(snapshot: &Snapshot, caller: &Caller) -> Vec<pb::Device> {
@@ -183,11 +180,8 @@ fn process(found: &GpuProcess, visible: &[&Job], caller: &Caller) -> Option<pb::
 /// Always present, so that a client always finds a status.
 fn reading<T>(reading: Option<&Reading<T>>, number: impl Fn(&T) -> f64) -> Option<pb::Reading> {
     let Some(reading) = reading else {
-        return Some(pb::Reading {
-            status: pb::ReadingStatus::Unsupported.into(),
-            reason: RUNTIME_ONLY.to_owned(),
-            ..pb::Reading::default()
-        });
+        let (status, reason) = (pb::ReadingStatus::Unsupported.into(), RUNTIME_ONLY.to_owned());
+        return Some(pb::Reading { status, reason, ..pb::Reading::default() });
     };
     Some(pb::Reading {
         value: reading.value.as_ref().map(number),

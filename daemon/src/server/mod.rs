@@ -1,11 +1,9 @@
 //! The gRPC server, which reads snapshots and is the only part of the daemon that knows wire types.
 
 mod access;
-mod call;
 mod connections;
 mod devices;
 mod events;
-mod gate;
 mod identify;
 mod jobs;
 mod limits;
@@ -33,14 +31,14 @@ use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_reflection::server::Builder as Reflection;
 
-pub use self::identify::{Identifier, Operators, UnknownGroup};
+pub use self::identify::{Identifier, group_id};
 
 use self::limits::{REQUEST_BYTES, STREAMS_PER_CONNECTION};
 pub use self::messages::overview;
-pub use self::metrics::{MetricsError, check_metrics, serve_metrics};
+pub use self::metrics::{check_metrics, serve_metrics};
 use self::service::Service;
 pub use self::surroundings::surroundings;
-pub use self::tcp::{Tcp, TcpError};
+pub use self::tcp::Tcp;
 use crate::handles::Handles;
 use crate::snapshot::Snapshot;
 
@@ -72,7 +70,7 @@ pub async fn serve(
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
         .layer(tower::layer::layer_fn(move |routes: Routes| {
             let refusals = Arc::clone(&refusals);
-            tower::service_fn(move |request| gate::pass(routes.clone(), Arc::clone(&refusals), request))
+            tower::service_fn(move |request| limits::pass(routes.clone(), Arc::clone(&refusals), request))
         }))
         .add_service(service.max_decoding_message_size(REQUEST_BYTES))
         .add_service(health_service.max_decoding_message_size(REQUEST_BYTES))

@@ -11,10 +11,11 @@ const FULL_BYTES: usize = 1 << 20;
 
 pub struct Page<'a> {
     list: &'static str,
-    size: usize,
-    after: Option<&'a str>,
-    /// Items past this key may be missing, so the page must not go further.
-    stop: Option<String>,
+    pub size: usize,
+    /// The last key of the page before.
+    pub after: Option<&'a str>,
+    /// Items past this key may be missing, so the page must not go further, and the next goes on from it.
+    pub stop: Option<String>,
 }
 
 impl<'a> Page<'a> {
@@ -31,20 +32,6 @@ impl<'a> Page<'a> {
             )));
         }
         Ok(Self { list, size, after, stop: None })
-    }
-
-    pub fn size(&self) -> usize {
-        self.size
-    }
-
-    /// The last key of the page before.
-    pub fn after(&self) -> Option<&'a str> {
-        self.after
-    }
-
-    /// Ends the page at this key, if there is one, and has the next go on from it.
-    pub fn stop_at(&mut self, key: Option<String>) {
-        self.stop = key;
     }
 
     /// The page of `items`, in the order of their unique keys, and the next page's token.

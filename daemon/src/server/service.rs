@@ -2,10 +2,9 @@
 
 use gputally_proto::v1 as pb;
 use gputally_proto::v1::node_service_server::NodeService;
-use tonic::{Request, Response};
+use tonic::{Request, Response, Status};
 
-use super::call::{Answer, Call};
-use super::connections::Peer;
+use super::access::{Answer, Call, Caller};
 use super::{devices, events, jobs, messages, watch};
 use crate::handles::Handles;
 
@@ -18,8 +17,12 @@ macro_rules! methods {
             type WatchStream = watch::Updates;
 
             $(async fn $method(&self, request: Request<$request>) -> Answer<Response<$response>> {
-                let (handles, snapshot, caller) = (&self.0, &self.0.snapshot(), &Peer::caller(&request)?);
-                $answer(Call { handles, snapshot, caller }, request.into_inner()).await.map(Response::new)
+                // `limits::pass` has confirmed the caller.
+                let (_, extensions, request) = request.into_parts();
+                let unknown = || Status::unauthenticated("the connection has no credentials");
+                let caller = extensions.get::<Caller>().ok_or_else(unknown)?;
+                let call = Call { handles: &self.0, snapshot: &self.0.snapshot(), caller };
+                $answer(call, request).await.map(Response::new)
             })*
         }
     };

@@ -13,7 +13,7 @@ use tokio_rustls::TlsAcceptor;
 use super::access::{Caller, Origin};
 use super::connections::{Accepted, Connection, RETRY};
 use super::limits::{Clients, ConnectionSlot};
-use super::tls::{Credentials, Unusable};
+use super::tls::Credentials;
 use crate::handles::ApiRefusals;
 use crate::settings;
 
@@ -26,16 +26,6 @@ const KEEPALIVE: Duration = Duration::from_secs(120);
 /// The least time between two refusals in the log.
 const LOG_PERIOD: Duration = Duration::from_secs(1);
 
-/// Why the daemon cannot serve TCP.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum TcpError {
-    #[error(transparent)]
-    Certificates(#[from] Unusable),
-    #[error("cannot listen on {0}: {1}; change tcp.listen")]
-    Listen(SocketAddr, io::Error),
-}
-
 /// A bound port, with the certificates to serve it.
 pub struct Tcp {
     listener: std::net::TcpListener,
@@ -45,14 +35,15 @@ pub struct Tcp {
 
 impl Tcp {
     /// Checks the certificates, if the settings ask for a port.
-    pub fn check(settings: &settings::Tcp) -> Result<(), Unusable> {
+    pub fn check(settings: &settings::Tcp) -> anyhow::Result<()> {
         settings.listen.map_or(Ok(()), |_| Credentials::read(settings).map(drop))
     }
 
     /// `None` unless the settings ask for a port.
-    pub fn bind(settings: &settings::Tcp) -> Result<Option<Self>, TcpError> {
+    pub fn bind(settings: &settings::Tcp) -> anyhow::Result<Option<Self>> {
         let Some(address) = settings.listen else { return Ok(None) };
-        let (credentials, failed) = (Credentials::read(settings)?, |error| TcpError::Listen(address, error));
+        let credentials = Credentials::read(settings)?;
+        let failed = |error| anyhow::anyhow!("cannot listen on {address}: {error}; change tcp.listen");
         let listener = std::net::TcpListener::bind(address).map_err(failed)?;
         listener.set_nonblocking(true).map_err(failed)?;
         tracing::info!("serving TLS on {}", listener.local_addr().map_err(failed)?);
@@ -62,9 +53,8 @@ impl Tcp {
     pub(super) fn accept(self, counts: Arc<ApiRefusals>, accepted: Accepted) -> io::Result<()> {
         let listener = TcpListener::from_std(self.listener)?;
         let (renewed, credentials) = watch::channel(Arc::new(self.credentials));
-        std::thread::Builder::new()
-            .name("certificates".into())
-            .spawn(move || reread(&self.settings, &renewed))?;
+        let reread = move || reread(&self.settings, &renewed);
+        std::thread::Builder::new().name("certificates".into()).spawn(reread)?;
         let (refused, refusals) = mpsc::channel(1);
         tokio::spawn(log(refusals));
         tokio::spawn(async move {

@@ -1,11 +1,12 @@
 //! Certificates for gRPC over TCP. Both ends must show one that the site's authority has signed.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
+use anyhow::{Context, Error, Result, anyhow};
 use tokio_rustls::rustls::crypto::ring;
-use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
-use tokio_rustls::rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer};
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 
@@ -15,18 +16,6 @@ use crate::settings;
 pub const USUAL_PORT: u16 = 9410;
 const HTTP2: &[u8] = b"h2";
 
-/// Why certificates cannot be used.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum Unusable {
-    #[error("TCP needs mutual TLS, so {0} must be set too")]
-    Unset(&'static str),
-    #[error(transparent)]
-    Library(#[from] tokio_rustls::rustls::Error),
-    #[error("cannot use {path} as {what}: {cause}")]
-    File { path: PathBuf, what: &'static str, cause: String },
-}
-
 /// What the daemon judges its clients by.
 pub(super) struct Credentials {
     pub config: Arc<ServerConfig>,
@@ -34,14 +23,15 @@ pub(super) struct Credentials {
 }
 
 impl Credentials {
-    pub fn read(settings: &settings::Tcp) -> Result<Self, Unusable> {
-        let certificate = settings.certificate.as_ref().ok_or(Unusable::Unset("tcp.certificate"))?;
-        let authority = settings.authority.as_ref().ok_or(Unusable::Unset("tcp.authority"))?;
+    pub fn read(settings: &settings::Tcp) -> Result<Self> {
+        let certificate = settings
+            .certificate
+            .as_ref()
+            .context("TCP needs mutual TLS, so tcp.certificate must be set too")?;
+        let authority =
+            settings.authority.as_ref().context("TCP needs mutual TLS, so tcp.authority must be set too")?;
         let key = settings.key.as_ref().unwrap_or(certificate);
-        let revoked = settings
-            .revoked
-            .as_deref()
-            .map(|path| all::<CertificateRevocationListDer>(path, "revocation lists"));
+        let revoked = settings.revoked.as_deref().map(|path| all(path, "revocation lists"));
         let verifier = WebPkiClientVerifier::builder_with_provider(roots(authority)?.into(), provider())
             .with_crls(revoked.transpose()?.unwrap_or_default())
             .only_check_end_entity_revocation()
@@ -59,7 +49,7 @@ impl Credentials {
 }
 
 /// A client's side, from three PEM files.
-pub fn client(certificate: &Path, key: &Path, authority: &Path) -> Result<Arc<ClientConfig>, Unusable> {
+pub fn client(certificate: &Path, key: &Path, authority: &Path) -> Result<Arc<ClientConfig>> {
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots(authority)?)
@@ -74,25 +64,24 @@ fn provider() -> Arc<tokio_rustls::rustls::crypto::CryptoProvider> {
     ring::default_provider().into()
 }
 
-fn roots(path: &Path) -> Result<RootCertStore, Unusable> {
+fn roots(path: &Path) -> Result<RootCertStore> {
     const WHAT: &str = "an authority's certificate";
     let mut roots = RootCertStore::empty();
     all(path, WHAT)?.into_iter().try_for_each(|root| roots.add(root)).map_err(unusable(path, WHAT))?;
     Ok(roots)
 }
 
-fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, Unusable> {
+fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
     Ok(all(path, "a private key without a passphrase")?.swap_remove(0))
 }
 
 /// At least one.
-fn all<T: PemObject>(path: &Path, what: &'static str) -> Result<Vec<T>, Unusable> {
+fn all<T: PemObject>(path: &Path, what: &'static str) -> Result<Vec<T>> {
     let text = std::fs::read(path).map_err(unusable(path, what))?;
-    let found =
-        T::pem_slice_iter(&text).collect::<Result<Vec<_>, pem::Error>>().map_err(unusable(path, what))?;
+    let found = T::pem_slice_iter(&text).collect::<Result<Vec<_>, _>>().map_err(unusable(path, what))?;
     if found.is_empty() { Err(unusable(path, what)("it holds none in PEM form")) } else { Ok(found) }
 }
 
-fn unusable<E: ToString>(path: &Path, what: &'static str) -> impl FnOnce(E) -> Unusable {
-    move |cause| Unusable::File { path: path.into(), what, cause: cause.to_string() }
+fn unusable<E: std::fmt::Display>(path: &Path, what: &'static str) -> impl FnOnce(E) -> Error {
+    move |cause| anyhow!("cannot use {} as {what}: {cause}", path.display())
 }

@@ -1,7 +1,6 @@
 //! The `Watch` stream, which holds one snapshot at most, however slow its client is.
 
 use std::collections::HashSet;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -10,19 +9,18 @@ use gputally_model::report::{Job, JobId};
 use gputally_proto::v1::watch_response::Update;
 use gputally_proto::v1::{self as pb, WatchRequest, WatchResponse};
 use tokio::sync::watch;
+use tokio_stream::StreamExt;
 use tokio_stream::wrappers::WatchStream;
-use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
 
-use super::access::Caller;
-use super::call::{Answer, Call};
+use super::access::{Answer, Call, Caller};
 use super::events::Filter;
 use super::messages;
 use crate::snapshot::Snapshot;
 
 const MAX_SKIPPED: u32 = 16;
 
-pub type Updates = Pin<Box<dyn Stream<Item = Result<WatchResponse, Status>> + Send>>;
+pub type Updates = tonic::codegen::BoxStream<WatchResponse>;
 
 /// The newest snapshot that is due, with its number in the stream.
 type Due = (u64, Arc<Snapshot>);
@@ -33,15 +31,19 @@ pub async fn start(call: Call<'_>, request: WatchRequest) -> Answer<Updates> {
         return Err(Status::invalid_argument("interval_seconds must be from 0.1 to 3600"));
     }
     let (handles, first, caller) = (call.handles.clone(), Arc::clone(call.snapshot), call.caller.clone());
-    let only = Some(request.job_id).filter(|id| !id.is_empty());
-    let only = only.map(|id| caller.job(&first, &id).map(|job| job.id.to_string())).transpose()?;
+    let job = match request.job_id.as_str() {
+        "" => String::new(),
+        id => caller.job(&first, id)?.id.to_string(),
+    };
     let sequence = request.after_sequence.unwrap_or(first.events.latest());
     if sequence < first.events.after {
         return Err(Status::out_of_range(
             "the events after after_sequence are no longer in memory; catch up with ListEvents, and give its latest_sequence",
         ));
     }
-    let mut watcher = Watcher { ended: ended(&first, &caller), caller, only, next: 0, sequence };
+    let ended = ended(&first, &caller);
+    let filter = Filter { caller, job, device: String::new(), after: SystemTime::UNIX_EPOCH };
+    let mut watcher = Watcher { filter, next: 0, sequence, ended };
 
     let (due, updates) = watch::channel((0, first));
     tokio::spawn(async move {
@@ -68,8 +70,8 @@ async fn pace(mut snapshots: watch::Receiver<Arc<Snapshot>>, interval: Duration,
 }
 
 struct Watcher {
-    caller: Caller,
-    only: Option<String>,
+    /// The caller, and the one job that it watches, if any.
+    filter: Filter,
     /// The number of the snapshot that the client should get next.
     next: u64,
     /// The client has had the events up to this one.
@@ -92,28 +94,26 @@ impl Watcher {
                 "the client is lagging behind the events in memory; catch up with ListEvents, and watch again",
             ));
         }
-        let job = self.only.clone().unwrap_or_default();
-        let filter =
-            Filter { caller: self.caller.clone(), job, device: String::new(), after: SystemTime::UNIX_EPOCH };
+        let filter @ Filter { caller, job: only, .. } = &self.filter;
         let events = snapshot.events.since(self.sequence).filter(|event| filter.passes(event));
-        let wanted = |job: &&Arc<Job>| match &self.only {
-            Some(id) => job.id.as_str() == id,
-            None => job.ended.is_none_or(|end| !self.ended.contains(&(job.id.clone(), end))),
+        let wanted = |job: &&Arc<Job>| match only.as_str() {
+            "" => job.ended.is_none_or(|end| !self.ended.contains(&(job.id.clone(), end))),
+            id => job.id.as_str() == id,
         };
         let job = |job: &Arc<Job>| pb::Job {
-            regions: if self.only.is_some() { wire::regions(job) } else { Vec::new() },
+            regions: if only.is_empty() { Vec::new() } else { wire::regions(job) },
             ..wire::job(&snapshot.node.hostname, job, None)
         };
         let update = Update::Snapshot(pb::Snapshot {
             time: Some(wire::timestamp(snapshot.taken)),
-            devices: messages::devices(snapshot, &self.caller),
-            jobs: self.caller.jobs(snapshot).filter(wanted).map(job).collect(),
+            devices: messages::devices(snapshot, caller),
+            jobs: caller.jobs(snapshot).filter(wanted).map(job).collect(),
             skipped_snapshots,
-            events: events.map(|event| messages::event(event, &self.caller)).collect(),
+            events: events.map(|event| messages::event(event, caller)).collect(),
         });
         self.sequence = self.sequence.max(snapshot.events.latest());
         self.next = number + 1;
-        self.ended = ended(snapshot, &self.caller);
+        self.ended = ended(snapshot, caller);
         Ok(WatchResponse { update: Some(update) })
     }
 }

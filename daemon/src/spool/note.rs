@@ -47,6 +47,14 @@ pub struct Note {
     pub uptimes: Uptimes,
 }
 
+/// The uptimes at which a job's Prolog and Epilog ran.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Uptimes {
+    boot: String,
+    started: Option<Duration>,
+    ended: Option<Duration>,
+}
+
 impl Note {
     /// The daemon's ID for the job.
     pub fn id(&self) -> String {
@@ -62,17 +70,7 @@ impl Note {
         file.take(MAX_BYTES).read_to_end(&mut bytes)?;
         Ok(serde_json::from_slice(&bytes).map(Self::corrected)?)
     }
-}
 
-/// The uptimes at which a job's Prolog and Epilog ran.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Uptimes {
-    boot: String,
-    started: Option<Duration>,
-    ended: Option<Duration>,
-}
-
-impl Note {
     /// Notes that the Prolog runs now.
     pub fn start_now(self) -> Self {
         let uptimes = Uptimes { boot: boot_id(), started: Some(uptime()), ended: None };

@@ -3,8 +3,7 @@
 
 use std::sync::Arc;
 
-use gputally_model::report;
-use gputally_model::{Interval, Nanos, ProcessNumber};
+use gputally_model::{Interval, Nanos, ProcessNumber, report};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -22,14 +21,14 @@ const MEASUREMENTS: &str = "the processes that had ended, and the times of work 
 
 /// A later release must read this too: give a new field a default, or raise [`VERSION`].
 #[derive(Serialize, Deserialize)]
-pub(super) struct State<K, J> {
+pub(super) struct State<J = Job> {
     #[serde(default)]
     version: u64,
     at: Nanos,
     clock: (u64, Nanos),
     counter: u64,
     number: u64,
-    keys: Vec<K>,
+    keys: Vec<JobKey>,
     serials: Vec<ProcessNumber>,
     job: J,
 }
@@ -38,7 +37,8 @@ impl JobTable {
     /// The checkpoint of a job that has just been updated to this view.
     pub fn checkpoint(&self, view: &Arc<report::Job>, clock: &Clock) -> Option<Checkpoint> {
         let (number, job) = self.jobs.iter().find(|(_, job)| job.record == view.record)?;
-        let keys = self.numbers.iter().filter(|(_, own)| *own == number).map(|(key, _)| key).collect();
+        let keys =
+            self.numbers.iter().filter(|(_, own)| *own == number).map(|(key, _)| key.clone()).collect();
         let state = State {
             version: VERSION,
             at: clock.now(),
@@ -76,20 +76,14 @@ impl JobTable {
     }
 
     /// The job's ID, keys or numbers are taken if a daemon in between could not read the history, and began it anew.
-    fn has_room_for(&self, State { number, keys, job, .. }: &State<JobKey, Job>) -> bool {
+    fn has_room_for(&self, State { number, keys, job, .. }: &State) -> bool {
         !self.jobs.contains_key(&JobNumber(*number))
             && self.jobs.values().all(|other| other.id != job.id)
             && keys.iter().all(|key| !self.numbers.contains_key(key))
             && job.running.values().all(|process| !self.job_of.contains_key(&process.serial()))
     }
 
-    fn resume_job(
-        &mut self,
-        state: State<JobKey, Job>,
-        lost: &[String],
-        view: Arc<report::Job>,
-        clock: &mut Clock,
-    ) {
+    fn resume_job(&mut self, state: State, lost: &[String], view: Arc<report::Job>, clock: &mut Clock) {
         let (number, mut job) = (JobNumber(state.number), state.job);
         clock.adopt(state.clock);
         let numbers =
@@ -123,11 +117,7 @@ impl JobTable {
 }
 
 /// Decodes a checkpoint, with fresh parts in place of those that cannot be read. Gives their JSON pointers too.
-fn decode(
-    bytes: &[u8],
-    view: &report::Job,
-    clock: &Clock,
-) -> Result<(State<JobKey, Job>, Vec<String>), String> {
+fn decode(bytes: &[u8], view: &report::Job, clock: &Clock) -> Result<(State, Vec<String>), String> {
     let stored = upgrade(serde_json::from_slice(bytes).map_err(|error| error.to_string())?)?;
     match State::deserialize(&stored) {
         Ok(state) => return Ok((state, Vec::new())),
@@ -135,6 +125,7 @@ fn decode(
         Err(_) => {}
     }
     let (now, key) = (clock.now(), root_key(view.id.as_str()));
+    let users_key = (view.uid != 0).then(|| JobKey { uid: view.uid, ..key.clone() });
     let fresh = State {
         version: VERSION,
         at: now.before(clock.wall(now).duration_since(view.updated).unwrap_or_default()),
@@ -142,18 +133,14 @@ fn decode(
         counter: 0,
         // A record is a time in microseconds, which the counter never reaches.
         number: view.record,
-        keys: Vec::from_iter(
-            [Some(key.clone()), (view.uid != 0).then_some(JobKey { uid: view.uid, ..key })]
-                .into_iter()
-                .flatten(),
-        ),
+        keys: std::iter::once(key).chain(users_key).collect(),
         serials: Vec::new(),
         job: Job::new(view.id.clone(), view.record, view.uid, Arc::clone(&view.command), view.started),
     };
     let (mut whole, mut lost) = (serde_json::to_value(fresh).map_err(|error| error.to_string())?, Vec::new());
-    let is_valid = |value: &Value| State::<JobKey, Job>::deserialize(value).is_ok();
+    let is_valid = |value: &Value| <State>::deserialize(value).is_ok();
     salvage(&mut whole, &stored, "", &DIVISIBLE, &is_valid, &mut lost);
-    let state = State::<JobKey, Job>::deserialize(&whole).map_err(|error| error.to_string())?;
+    let state = <State>::deserialize(&whole).map_err(|error| error.to_string())?;
     // A job that is over is better served by the figures of its last report than by none.
     let runs =
         |process: &Arc<report::Process>| process.ended.is_none() && Stat::of(Pid(process.pid)).is_some();
@@ -173,16 +160,11 @@ fn needs_reset(lost: &[String], view: &report::Job, serials: &[ProcessNumber]) -
     let on_devices =
         processes.filter(|(_, process)| process.devices.iter().any(|device| device.counts.is_some()));
     let paths: Vec<_> = on_devices.map(|(serial, _)| format!("/job/running/{}", serial.0)).collect();
-    let shared = [
-        "/serials",
-        "/job",
-        "/job/running",
-        "/job/usage",
-        "/job/usage/ledger",
-        "/job/usage/devices",
-        "/job/ended",
-    ];
-    lost.iter().any(|path| shared.contains(&path.as_str()) || paths.contains(path))
+    lost.iter().any(|path| match path.as_str() {
+        "/serials" | "/job" | "/job/running" | "/job/ended" => true,
+        "/job/usage" | "/job/usage/ledger" | "/job/usage/devices" => true,
+        _ => paths.contains(path),
+    })
 }
 
 /// What the report lacks without a part of the checkpoint. `None` if it lacks nothing, or [`MEASUREMENTS`].

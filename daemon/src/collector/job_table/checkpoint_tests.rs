@@ -16,9 +16,7 @@ use serde_json::Value;
 use super::checkpoint::State;
 use super::table::JobTable;
 use crate::collector::context::PollContext;
-use crate::collector::job::Job;
 use crate::history::{Checkpoint, Restored};
-use crate::jobs::JobKey;
 use crate::os::Clock;
 
 /// A variant that the fixtures have, and the released variants of the same enum that they lack.
@@ -73,7 +71,7 @@ fn records() -> Vec<(String, Check)> {
     let columns: [(&str, Check); 4] = [
         ("summary FROM jobs", assert_round_trip::<report::Job>),
         ("detail FROM jobs", assert_round_trip::<report::Job>),
-        ("state FROM jobs", assert_round_trip::<State<JobKey, Job>>),
+        ("state FROM jobs", assert_round_trip::<State>),
         ("body FROM events", assert_round_trip::<Event>),
     ];
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/history");

@@ -109,10 +109,9 @@ impl JobTable {
         let users = |name: &str| JobKey { uid: request.uid, ..root_key(name) };
         let forms = |name: &String| [root_key(name), users(name), users(&format!("{name}@{}", request.uid))];
         let keys: Vec<_> = names.flat_map(forms).collect();
-        let known: Vec<_> = keys.iter().filter_map(|key| self.numbers.get(key).copied()).collect();
-        let (running, ended): (Vec<_>, Vec<_>) = known
-            .into_iter()
-            .partition(|it| self.jobs.get(it).is_some_and(|job| job.lifecycle.end(poll).is_none()));
+        let known = keys.iter().filter_map(|key| self.numbers.get(key).copied());
+        let runs = |it: &JobNumber| self.jobs.get(it).is_some_and(|job| job.lifecycle.end(poll).is_none());
+        let (running, ended): (Vec<_>, Vec<_>) = known.partition(runs);
         let is_registered = |job: &&Job| job.lifecycle.registration.is_some() && job.ended().is_none();
         if running.is_empty() && self.jobs().filter(is_registered).count() >= MAX_REGISTERED {
             let why = format!("{MAX_REGISTERED} registered jobs are running; end those that are over");
@@ -124,10 +123,8 @@ impl JobTable {
             return Err(CommandError::Invalid(why));
         }
         ended.into_iter().for_each(|number| self.retire(number));
-        let number = running
-            .first()
-            .copied()
-            .unwrap_or_else(|| self.open_next_run(root_key(&request.id), &"".into(), poll));
+        let number = running.first().copied();
+        let number = number.unwrap_or_else(|| self.open_next_run(root_key(&request.id), &"".into(), poll));
         keys.into_iter().for_each(|key| _ = self.numbers.entry(key).or_insert(number));
 
         let job = self.jobs.get_mut(&number).ok_or_else(|| CommandError::NoSuchJob(request.id.clone()))?;

@@ -215,9 +215,8 @@ impl JobTable {
             self.forgotten += 1;
         }
         self.numbers.retain(|_, number| self.jobs.contains_key(number));
-        views.extend(
-            all.into_iter().filter(|(number, _)| self.jobs.contains_key(number)).map(|(_, view)| view),
-        );
+        let kept = all.into_iter().filter(|(number, _)| self.jobs.contains_key(number));
+        views.extend(kept.map(|(_, view)| view));
     }
 
     pub(super) fn number(&mut self, key: JobKey, command: &Arc<str>, poll: &PollContext) -> JobNumber {

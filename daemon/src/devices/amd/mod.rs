@@ -64,7 +64,6 @@ pub struct Handle {
     dir: PathBuf,
     /// The card's KFD node, or one for each partition.
     nodes: Vec<kfd::Node>,
-    is_partition: bool,
 }
 
 impl Driver for Amd {
@@ -79,11 +78,8 @@ impl Driver for Amd {
         let mut known = lock(&self.known);
         known.retain(|pci, card| cards.contains_key(pci) && card.unique_id.is_ok());
         for (pci, dir) in cards {
-            known.entry(pci).or_insert_with(|| CardState {
-                unique_id: unique_id(&dir),
-                dir,
-                idle_since: None,
-            });
+            let new = || CardState { unique_id: unique_id(&dir), dir, idle_since: None };
+            known.entry(pci).or_insert_with(new);
         }
         Ok(known.keys().map(|pci| GpuSlot(pci.to_string())).collect())
     }
@@ -114,12 +110,7 @@ impl Driver for Amd {
             ..GpuInfo::default()
         };
 
-        let handle = |nodes: &[kfd::Node], is_partition| Handle {
-            pci,
-            dir: dir.clone(),
-            nodes: nodes.to_vec(),
-            is_partition,
-        };
+        let handle = |nodes: &[kfd::Node]| Handle { pci, dir: dir.clone(), nodes: nodes.to_vec() };
         let partitions = (0..).zip(parts).map(|(number, node)| {
             let is_unique = all.iter().filter(|other| other.unique_id == node.unique_id).count() == 1;
             let uuid = amd_uuid(node.unique_id).filter(|uuid| is_unique && Some(uuid) != card.uuid.as_ref());
@@ -133,9 +124,9 @@ impl Driver for Amd {
                 index: Some(node.index),
                 minor: node.render_minor,
             };
-            (identity, handle(std::slice::from_ref(node), true))
+            (identity, handle(std::slice::from_ref(node)))
         });
-        Ok(std::iter::once((card.clone(), handle(&nodes, false))).chain(partitions).collect())
+        Ok(std::iter::once((card.clone(), handle(&nodes))).chain(partitions).collect())
     }
 
     fn processes(&self, device: &Handle) -> Result<Vec<GpuProcess>> {
@@ -146,8 +137,8 @@ impl Driver for Amd {
         }
     }
 
-    fn sensors(&self, device: &Handle) -> Sensors {
-        if let ([node], true) = (&device.nodes[..], device.is_partition) {
+    fn sensors(&self, info: &GpuInfo, device: &Handle) -> Sensors {
+        if let ([node], Some(_)) = (&device.nodes[..], &info.parent) {
             return Sensors {
                 memory_total_bytes: node.memory_bytes(),
                 ..Sensors::none(&ReadError::unsupported(WHOLE_CARD_ONLY))
@@ -163,8 +154,8 @@ impl Driver for Amd {
         sensors
     }
 
-    fn memory_health(&self, device: &Handle) -> MemoryHealth {
-        let allowed = if device.is_partition {
+    fn memory_health(&self, info: &GpuInfo, device: &Handle) -> MemoryHealth {
+        let allowed = if info.parent.is_some() {
             Err(ReadError::unsupported(WHOLE_CARD_ONLY))
         } else {
             self.check_awake(device)

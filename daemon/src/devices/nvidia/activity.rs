@@ -31,10 +31,6 @@ const METRICS: [GpmMetricId; 5] = [
 /// Fractions, in the order of [`METRICS`].
 pub type Activity = [Result<f64>; METRICS.len()];
 
-pub fn none(fault: &ReadError) -> Activity {
-    METRICS.map(|_| Err(fault.clone()))
-}
-
 /// One device's GPM sampling. Each metric is the difference of two samples.
 #[derive(Default)]
 pub struct Sampler {
@@ -51,24 +47,22 @@ impl Sampler {
         card: &Device<'static>,
         instance: Option<u32>,
         utilization: Option<f64>,
-    ) -> Activity {
-        match self.sample(card, instance, utilization) {
-            Ok(Some(activity)) => {
-                self.failures = Some(0);
-                activity
-            }
-            Ok(None) => none(&ReadError::stale("it takes two samples, and there is only one yet")),
-            Err(fault) => {
-                self.previous = None;
-                // Sampling that has worked before is not unsupported, whatever the driver says after a program's fault.
-                let Some(failures) = self.failures.as_mut().filter(|_| fault.status != ReadingStatus::Lost)
-                else {
-                    return none(&fault);
-                };
-                *failures = failures.saturating_add(1);
-                none(&ReadError::stale(format!("{}; sampling is being set up again", fault.reason)))
-            }
-        }
+    ) -> Result<Activity> {
+        let activity = self.sample(card, instance, utilization).map_err(|fault| self.fail(fault))?;
+        let activity =
+            activity.ok_or_else(|| ReadError::stale("it takes two samples, and there is only one yet"))?;
+        self.failures = Some(0);
+        Ok(activity)
+    }
+
+    /// Sampling that has worked before is not unsupported, whatever the driver says after a program's fault.
+    fn fail(&mut self, fault: ReadError) -> ReadError {
+        self.previous = None;
+        let Some(failures) = self.failures.filter(|_| fault.status != ReadingStatus::Lost) else {
+            return fault;
+        };
+        self.failures = Some(failures.saturating_add(1));
+        ReadError::stale(format!("{}; sampling is being set up again", fault.reason))
     }
 
     /// Whether sampling worked once, and only loading NVML again may bring it back.

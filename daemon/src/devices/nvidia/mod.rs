@@ -19,7 +19,7 @@ use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, Temper
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use self::activity::Sampler;
+use self::activity::{Activity, Sampler};
 use self::error::optional;
 use self::xids::Listener;
 use super::driver::{self, Driver, GpuSlot, PollerConfig, StopReason, XidSink};
@@ -28,6 +28,7 @@ use super::readings::{MemoryHealth, ReadError, Result, Sensors, Throttle, or_els
 use crate::os::lock;
 
 const WHOLE_CARD_ONLY: &str = "NVML measures it for the card, and not for a MIG instance";
+const OWN_GPU_INSTANCE_ONLY: &str = "NVML measures it only for a MIG instance with a GPU instance of its own";
 const INSTANCES_ONLY: &str = "the card is in MIG mode; see its instances";
 
 const THROTTLES: [(ThrottleReasons, Throttle); 8] = [
@@ -67,7 +68,6 @@ struct CardState {
 }
 
 pub struct Handle {
-    id: DeviceId,
     device: Arc<Device<'static>>,
     role: Role,
     state: Arc<Mutex<CardState>>,
@@ -123,17 +123,15 @@ impl Driver for Nvidia {
                 .retain(|id, _| *id == card.id || instances.iter().any(|(instance, _)| instance.id == *id));
             listener.ensure_running(&device, &card.id, self.report)
         };
-        let handle = |identity: GpuInfo, device, role| {
-            let (id, state, xid_watch) = (identity.id.clone(), state.clone(), xid_watch.clone());
-            (identity, Handle { id, device, role, state, xid_watch })
-        };
+        let handle =
+            |device, role| Handle { device, role, state: state.clone(), xid_watch: xid_watch.clone() };
         let gpu_instances: Vec<_> =
             instances.iter().map(|(identity, _)| mig::gpu_instance(identity)).collect();
         let instances = instances.into_iter().zip(&gpu_instances).map(|((identity, instance), own)| {
             let exclusive = own.filter(|_| gpu_instances.iter().filter(|other| *other == own).count() == 1);
-            handle(identity, Arc::new(instance), Role::Instance { card: device.clone(), exclusive })
+            (identity, handle(Arc::new(instance), Role::Instance { card: device.clone(), exclusive }))
         });
-        Ok(std::iter::once(handle(card, device.clone(), role)).chain(instances).collect())
+        Ok(std::iter::once((card, handle(device.clone(), role))).chain(instances).collect())
     }
 
     fn processes(&self, handle: &Handle) -> Result<Vec<GpuProcess>> {
@@ -143,7 +141,7 @@ impl Driver for Nvidia {
         }
     }
 
-    fn sensors(&self, handle: &Handle) -> Sensors {
+    fn sensors(&self, info: &GpuInfo, handle: &Handle) -> Sensors {
         let rates = match handle.role {
             Role::Whole => handle.device.utilization_rates().map_err(ReadError::from),
             Role::MigCard => Err(ReadError::unsupported(INSTANCES_ONLY)),
@@ -153,8 +151,9 @@ impl Driver for Nvidia {
         };
         let utilization = rates.clone().and_then(|rates| driver::fraction(rates.gpu));
         let memory = handle.device.memory_info().map_err(ReadError::from);
+        let activity = self.activity(&info.id, handle, utilization.clone().ok());
         let [busy, sm_activity, sm_occupancy, tensor_activity, bandwidth] =
-            self.activity(handle, utilization.clone().ok());
+            activity.unwrap_or_else(|fault| std::array::from_fn(|_| Err(fault.clone())));
         let card = || handle.card();
         let clock = |clock| card().and_then(|card| driver::hertz(card.clock_info(clock)?, 1e6));
         Sensors {
@@ -181,7 +180,7 @@ impl Driver for Nvidia {
         }
     }
 
-    fn memory_health(&self, handle: &Handle) -> MemoryHealth {
+    fn memory_health(&self, _: &GpuInfo, handle: &Handle) -> MemoryHealth {
         let card = match handle.card() {
             Ok(card) => card,
             Err(fault) => return MemoryHealth::none(&fault),
@@ -207,32 +206,26 @@ impl Driver for Nvidia {
 }
 
 impl Nvidia {
-    fn activity(&self, handle: &Handle, utilization: Option<f64>) -> activity::Activity {
+    fn activity(&self, id: &DeviceId, handle: &Handle, utilization: Option<f64>) -> Result<Activity> {
         let (card, instance) = match &handle.role {
             Role::Whole => (&handle.device, None),
             Role::Instance { card, exclusive: id @ Some(_) } => (card, *id),
-            Role::Instance { .. } => {
-                return activity::none(&ReadError::unsupported(
-                    "NVML measures it only for a MIG instance with a GPU instance of its own",
-                ));
-            }
-            Role::MigCard => return activity::none(&ReadError::unsupported(INSTANCES_ONLY)),
+            Role::Instance { .. } => return Err(ReadError::unsupported(OWN_GPU_INSTANCE_ONLY)),
+            Role::MigCard => return Err(ReadError::unsupported(INSTANCES_ONLY)),
         };
         let mut state = lock(&handle.state);
-        let sampler = state.samplers.entry(handle.id.clone()).or_default();
+        let sampler = state.samplers.entry(id.clone()).or_default();
         let activity = sampler.read(card, instance, utilization);
         if sampler.is_stuck() {
-            self.reload_reason.get_or_init(|| format!("the sampling of {} has stopped working", handle.id));
+            self.reload_reason.get_or_init(|| format!("the sampling of {id} has stopped working"));
         }
         activity
     }
 
     /// NVML keeps its count of GPUs when the driver is unloaded, so only an error from a GPU's call shows that.
     fn detect_unload(&self, error: &NvmlError) {
-        if matches!(
-            error,
-            NvmlError::DriverNotLoaded | NvmlError::Uninitialized | NvmlError::LibRmVersionMismatch
-        ) {
+        use NvmlError::{DriverNotLoaded, LibRmVersionMismatch, Uninitialized};
+        if matches!(error, DriverNotLoaded | Uninitialized | LibRmVersionMismatch) {
             self.reload_reason.get_or_init(|| format!("the driver was unloaded or replaced ({error})"));
         }
     }

@@ -5,8 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::hierarchy;
-use super::hierarchy::{Hierarchy, children};
+use super::hierarchy::{self, Hierarchy, children};
 use crate::os::{Pid, user_of};
 
 /// A job can make directories and processes without end.
@@ -82,12 +81,10 @@ impl Contents {
     fn add_devices(&mut self, directory: &Path) {
         let list =
             |directory: &Path| std::fs::read_to_string(directory.join("devices.list")).unwrap_or_default();
+        let list_below = |(name, _): &(String, _)| list(&directory.join(name));
         let own = list(directory);
         let lists = match own.starts_with('a') {
-            true => children(directory, MAX_DIRECTORIES)
-                .iter()
-                .map(|(name, _)| list(&directory.join(name)))
-                .collect(),
+            true => children(directory, MAX_DIRECTORIES).iter().map(list_below).collect(),
             false => vec![own],
         };
         self.device_files.extend(lists.iter().flat_map(|list| list.lines()).filter_map(device_file));

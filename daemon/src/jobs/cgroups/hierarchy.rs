@@ -1,6 +1,6 @@
 //! One mounted tree of cgroups.
 
-use std::fs::Metadata;
+use std::fs::{DirEntry, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -16,7 +16,7 @@ pub(crate) struct Hierarchy {
     controllers: Vec<String>,
     mount: PathBuf,
     /// The cgroup that is mounted there. In a container it may not be the topmost.
-    top: Vec<String>,
+    pub top: Vec<String>,
 }
 
 impl Hierarchy {
@@ -57,10 +57,6 @@ impl Hierarchy {
         }
     }
 
-    pub fn top(&self) -> &[String] {
-        &self.top
-    }
-
     /// Where a cgroup is in the file system.
     pub fn directory(&self, path: &[&str]) -> Option<PathBuf> {
         let (top, rest) = path.split_at_checked(self.top.len())?;
@@ -94,7 +90,6 @@ pub(super) fn is_leaf(directory: &Metadata) -> bool {
 pub(super) fn children(directory: &Path, most: usize) -> Vec<(String, Metadata)> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
     let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).take(most);
-    directories
-        .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?)))
-        .collect()
+    let named = |entry: DirEntry| Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?));
+    directories.filter_map(named).collect()
 }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 pub(super) use self::contents::Contents;
 pub(super) use self::hierarchy::Hierarchy;
+use self::hierarchy::dir_owner_with;
 use self::paths::lines;
 pub(super) use self::paths::{is_within, joined, parts};
 use crate::jobs::placement::{JobKey, Placement};
@@ -43,8 +44,6 @@ struct JobDirectory {
     name: String,
     /// The owner of the directories above the job's.
     dir_owner: u32,
-    /// Whether that owner may start jobs for other users. Anyone may have subordinate IDs to run as.
-    is_trusted: bool,
     owner: Option<u32>,
     path: String,
 }
@@ -87,9 +86,7 @@ impl Cgroups {
 
     /// Whether any hierarchy has this cgroup.
     pub fn exists(&self, path: &str) -> bool {
-        self.hierarchies
-            .iter()
-            .any(|hierarchy| hierarchy.directory(&parts(path)).is_some_and(|it| it.is_dir()))
+        self.hierarchies.iter().filter_map(|it| it.directory(&parts(path))).any(|it| it.is_dir())
     }
 
     /// What is in the cgroups at these paths. Unless an operator has `named` them, they count only in
@@ -115,20 +112,19 @@ impl Cgroups {
             let users = || self.contents(std::slice::from_ref(&directory.path), None).users(MAX_USER_CHECKS);
             let user =
                 if directory.dir_owner == 0 { 0 } else { users().into_iter().find(|&uid| uid != 0)? };
-            directory.placement(user)
+            directory.placement(user, self.flux_user)
         };
         directories.filter_map(place).collect()
     }
 
     fn search_in(&self, hierarchy: &Hierarchy) -> Vec<JobDirectory> {
-        let top: Vec<_> = hierarchy.top().iter().map(String::as_str).collect();
-        let mut queue = VecDeque::from_iter(
-            hierarchy.dir_owner(&top).map(|dir_owner| (hierarchy.top().to_vec(), dir_owner)),
-        );
+        let top: Vec<_> = hierarchy.top.iter().map(String::as_str).collect();
+        let first = hierarchy.dir_owner(&top).map(|dir_owner| (joined(&top), dir_owner));
+        let mut queue = VecDeque::from_iter(first);
         let (mut found, mut delegated) = (Vec::new(), HashMap::<u32, usize>::new());
         let mut room = MAX_DIRECTORIES;
         while let Some((above, dir_owner)) = queue.pop_front() {
-            let mut path: Vec<_> = above.iter().map(String::as_str).collect();
+            let mut path = parts(&above);
             let Some(directory) = hierarchy.directory(&path) else { continue };
             let spent = delegated.entry(dir_owner).or_default();
             let limit = if dir_owner == 0 { room } else { room.min(MAX_DELEGATED.saturating_sub(*spent)) };
@@ -139,10 +135,7 @@ impl Cgroups {
                 match self.job_at(hierarchy, &path) {
                     Some(job) => found.push(job),
                     None if hierarchy::is_leaf(metadata) || path.len() >= MAX_DEPTH => {}
-                    None => queue
-                        .extend(hierarchy::dir_owner_with(dir_owner, metadata).map(|dir_owner| {
-                            (path.iter().map(|&name| name.to_owned()).collect(), dir_owner)
-                        })),
+                    None => queue.extend(dir_owner_with(dir_owner, metadata).map(|it| (joined(&path), it))),
                 }
                 path.pop();
             }
@@ -159,16 +152,9 @@ impl Cgroups {
         let dir_owner = hierarchy
             .dir_owner(above)
             .filter(|_| !self.is_own(path) && !self.is_in_foreign_container(above))?;
-        let is_trusted = self.flux_user == Some(dir_owner);
         let name = format!("{}:{name}", ALL[scheduler].source);
-        Some(JobDirectory {
-            scheduler,
-            name,
-            dir_owner,
-            is_trusted,
-            owner: (ALL[scheduler].owner)(above),
-            path: joined(path),
-        })
+        let owner = (ALL[scheduler].owner)(above);
+        Some(JobDirectory { scheduler, name, dir_owner, owner, path: joined(path) })
     }
 
     /// A process that is gone can only claim its cgroup, so its job's owner comes from the kernel alone.
@@ -192,16 +178,20 @@ impl Cgroups {
                 depths.find_map(|depth| Some((depth, self.job_at(hierarchy, &path[..depth])?)))?;
             let (step, task) = (ALL[directory.scheduler].step)(path[depth - 1], &path[depth..]);
             let order = (directory.dir_owner != 0, directory.scheduler, task.is_none(), step.is_none());
-            Some((order, Placement { step: step.map(Arc::from), task, ..directory.placement(user)? }))
+            Some((
+                order,
+                Placement { step: step.map(Arc::from), task, ..directory.placement(user, self.flux_user)? },
+            ))
         });
         found.min_by_key(|(order, _)| *order).map(|(_, placement)| placement)
     }
 }
 
 impl JobDirectory {
-    fn placement(self, user: u32) -> Option<Placement> {
+    /// Only `flux_user` may start jobs for other users. Anyone may have subordinate IDs to run as.
+    fn placement(self, user: u32, flux_user: Option<u32>) -> Option<Placement> {
         let scheduler = ALL[self.scheduler];
-        let user = if self.is_trusted { user } else { self.dir_owner };
+        let user = if flux_user == Some(self.dir_owner) { user } else { self.dir_owner };
         let uid = if self.dir_owner == 0 { 0 } else { (scheduler.delegated)(self.dir_owner, user)? };
         let owner = if uid == 0 { self.owner } else { Some(uid) };
         // Whoever makes the directory chooses the name, and could take that of a job that has yet to start.

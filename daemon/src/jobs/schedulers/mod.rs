@@ -1,10 +1,9 @@
 //! How each scheduler and container engine names its cgroups, and what its environment variables say.
 
-mod docker;
+mod engines;
 mod flux;
 mod kubernetes;
 mod pbs;
-mod podman;
 mod scheduler;
 pub(super) mod slurm;
 #[cfg(test)]
@@ -15,7 +14,7 @@ use self::scheduler::is_hex;
 
 /// Where hierarchies disagree about a process, the earlier one here has it.
 pub(super) const ALL: [&Scheduler; 6] =
-    [&slurm::SLURM, &pbs::PBS, &flux::FLUX, &kubernetes::KUBERNETES, &docker::DOCKER, &podman::PODMAN];
+    [&slurm::SLURM, &pbs::PBS, &flux::FLUX, &kubernetes::KUBERNETES, &engines::DOCKER, &engines::PODMAN];
 
 /// The scheduler that a job's ID names.
 pub(super) fn of_job(id: &str) -> Option<&'static Scheduler> {

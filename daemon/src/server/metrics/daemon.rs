@@ -32,14 +32,11 @@ pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_droppe
         refused,
     );
     let pb::ApiRefusals { connections, watchers, requests, calls } = node.api_refusals.unwrap_or_default();
-    for (limit, count) in
-        [("connections", connections), ("watchers", watchers), ("request_size", requests), ("calls", calls)]
-    {
-        series.with("limit", limit).put(
-            "gputally_api_refusals_total",
-            "Refusals of gRPC clients.",
-            count as f64,
-        );
+    let limits =
+        [("connections", connections), ("watchers", watchers), ("request_size", requests), ("calls", calls)];
+    for (limit, count) in limits {
+        let mut series = series.with("limit", limit);
+        series.put("gputally_api_refusals_total", "Refusals of gRPC clients.", count as f64);
     }
     let is_state = |state| flag(node.history.as_ref().is_some_and(|it| it.state() == state));
     series.put_each("gputally_history_state", "state", "1 for the history's state.", is_state);
@@ -57,11 +54,8 @@ fn cost(series: &mut Subject) -> Option<()> {
     // A poller that was reaped meanwhile would be in neither sum, and the counter would seem to be reset.
     let ended = Some(own_stat()?.children_cpu).filter(|&time| time == stat.children_cpu)?;
     let running: Duration = pollers.iter().map(|poller| poller.cpu).sum();
-    series.put(
-        "gputally_pollers_cpu_seconds_total",
-        "The driver pollers' CPU time.",
-        (ended + running).as_secs_f64(),
-    );
+    let cpu = (ended + running).as_secs_f64();
+    series.put("gputally_pollers_cpu_seconds_total", "The driver pollers' CPU time.", cpu);
     let resident = pollers.iter().map(|poller| poller.resident_bytes).sum::<u64>() as f64;
     series.put("gputally_pollers_resident_memory_bytes", "The driver pollers' resident memory.", resident);
     Some(())

@@ -43,16 +43,10 @@ pub fn write(page: &mut Page, snapshot: &Snapshot) {
             unlisted += usize::from(!is_listed);
             if is_listed || unlisted <= MAX_UNLISTED_DEVICES {
                 let mut series = series.with("device", id.as_str());
-                series.put(
-                    "gputally_job_device_held",
-                    "1 if the job holds the device now.",
-                    flag(job.holds(id)),
-                );
-                series.put(
-                    "gputally_job_device_idle",
-                    "1 if the job is known to have left the device idle for verdicts.idle_after.",
-                    job.verdict.verdict.idle_devices.contains(id).then_some(1.0),
-                );
+                let (held, idle) = (flag(job.holds(id)), job.verdict.verdict.idle_devices.contains(id));
+                series.put("gputally_job_device_held", "1 if the job holds the device now.", held);
+                let help = "1 if the job is known to have left the device idle for verdicts.idle_after.";
+                series.put("gputally_job_device_idle", help, idle.then_some(1.0));
                 for group in [job_device::TIME, job_device::DATA, job_device::COPY_DETAILS] {
                     series.put_fields(group, totals);
                 }

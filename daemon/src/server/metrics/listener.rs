@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use anyhow::{Result, anyhow};
 use axum::Router;
 use axum::body::Bytes;
 use axum::extract::State;
@@ -37,19 +37,8 @@ const PACE: Duration = Duration::from_millis(4);
 /// A page is given out for this long, or for `BACKOFF_FACTOR` times as long as it took to make.
 const CACHE_TIME: Duration = Duration::from_millis(500);
 const BACKOFF_FACTOR: u32 = 100;
+const OTHER_ADDRESS: &str = "choose another address with --metrics-listen or metrics.listen";
 const FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
-
-/// Why `/metrics` cannot be served.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum MetricsError {
-    #[error(
-        "cannot serve metrics on {0}: {1}; choose another address with --metrics-listen or metrics.listen"
-    )]
-    Listen(SocketAddr, io::Error),
-    #[error("cannot take the metrics token from {0}: {1}; see metrics.token_file")]
-    Token(PathBuf, io::Error),
-}
 
 struct Exporter {
     handles: Handles,
@@ -61,33 +50,31 @@ struct Exporter {
 }
 
 /// Serves `/metrics` until the collector stops, if the settings name an address.
-pub fn serve_metrics(settings: &Metrics, handles: Handles) -> Result<(), MetricsError> {
+pub fn serve_metrics(settings: &Metrics, handles: Handles) -> Result<()> {
     let Some(address) = settings.listen else { return Ok(()) };
     let token = token_of(settings)?;
     let audience = if token.is_some() { "those who have the token" } else { "all who can connect" };
     let hidden = settings.why_jobs_are_hidden();
-    let exporter = Exporter {
-        handles,
-        token,
-        has_jobs: hidden.is_none(),
-        page: Mutex::default(),
-        dropped: AtomicU64::default(),
-    };
-    let bound = start(address, exporter).map_err(|cause| MetricsError::Listen(address, cause))?;
-    let what = if hidden.is_none() { "every job's" } else { "the node's" };
+    let has_jobs = hidden.is_none();
+    let exporter = Exporter { handles, token, has_jobs, page: Mutex::default(), dropped: 0.into() };
+    let bound = start(address, exporter)
+        .map_err(|cause| anyhow!("cannot serve metrics on {address}: {cause}; {OTHER_ADDRESS}"))?;
+    let what = if has_jobs { "every job's" } else { "the node's" };
     info!("serving {what} metrics at http://{bound}/metrics to {audience}");
     hidden.inspect(|why| warn!("{why}"));
     Ok(())
 }
 
 /// Checks the token's file, if the settings name an address.
-pub fn check_metrics(settings: &Metrics) -> Result<(), MetricsError> {
+pub fn check_metrics(settings: &Metrics) -> Result<()> {
     settings.listen.map_or(Ok(()), |_| token_of(settings).map(drop))
 }
 
-fn token_of(settings: &Metrics) -> Result<Option<String>, MetricsError> {
+fn token_of(settings: &Metrics) -> Result<Option<String>> {
     let Some(path) = &settings.token_file else { return Ok(None) };
-    let failed = |cause| MetricsError::Token(path.clone(), cause);
+    let failed = |cause| {
+        anyhow!("cannot take the metrics token from {}: {cause}; see metrics.token_file", path.display())
+    };
     let token = std::fs::read_to_string(path).map_err(failed)?.trim().to_owned();
     if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err(failed(io::Error::other(

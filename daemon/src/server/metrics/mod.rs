@@ -6,4 +6,4 @@ mod jobs;
 mod listener;
 mod page;
 
-pub use self::listener::{MetricsError, check_metrics, serve_metrics};
+pub use self::listener::{check_metrics, serve_metrics};

@@ -68,15 +68,16 @@ impl Subject<'_> {
             if let Some(Metric { name, help, label }) = field.metric
                 && let Some(value) = field.value(message)
             {
-                self.with_all(label).insert(name, help, value);
+                self.with_all(label).put(name, help, value);
             }
         }
     }
 
     /// Adds one series. A name that ends in `_total` is a counter, and any other a gauge.
     pub fn put(&mut self, name: &'static str, help: &'static str, value: impl Into<Option<f64>>) {
-        if let Some(value) = value.into() {
-            Subject { labels: self.labels.clone(), page: self.page }.insert(name, help, value);
+        if let Some(value) = value.into().filter(|value| value.is_finite()) {
+            let family = self.page.0.entry(name).or_insert(Family { help, series: BTreeMap::new() });
+            family.series.entry(self.labels.clone()).or_insert(value);
         }
     }
 
@@ -90,13 +91,6 @@ impl Subject<'_> {
     ) {
         for choice in (1..).map_while(|number| T::try_from(number).ok()) {
             self.with(label, word(&choice)).put(name, help, value(choice));
-        }
-    }
-
-    fn insert(self, name: &'static str, help: &'static str, value: f64) {
-        if value.is_finite() {
-            let family = self.page.0.entry(name).or_insert(Family { help, series: BTreeMap::new() });
-            family.series.entry(self.labels).or_insert(value);
         }
     }
 }
