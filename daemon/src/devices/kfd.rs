@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use gputally_model::report::PciAddress;
 
-use super::driver::{self, ReadError, Result};
-use super::inventory::CardProcess;
+use super::driver;
+use super::inventory::GpuProcess;
+use super::readings::{ReadError, Result};
 use super::sysfs::{entries, number, text};
 
 /// A GPU, or a partition of one, in KFD's topology.
@@ -42,15 +43,14 @@ pub fn nodes(sysfs: &Path) -> Vec<Node> {
         let properties = text(&dir.join("properties")).ok()?;
         let small = |name| property::<u32>(&properties, name);
         let packed = u64::from(small("domain").unwrap_or(0)) << 16 | u64::from(small("location_id")?);
+        let simds = small("simd_count").zip(small("simd_per_cu"));
         Some(Node {
             index: 0,
             pci: PciAddress::from_packed(packed)?,
             unique_id: property(&properties, "unique_id").unwrap_or(0),
             render_minor: small("drm_render_minor"),
             gpu_id,
-            compute_units: small("simd_count")
-                .zip(small("simd_per_cu"))
-                .and_then(|(all, each)| all.checked_div(each)),
+            compute_units: simds.and_then(|(all, each)| all.checked_div(each)),
             dir,
         })
     };
@@ -60,7 +60,7 @@ pub fn nodes(sysfs: &Path) -> Vec<Node> {
 
 /// The processes with memory or a queue on a node. KFD has files for a process on every GPU that it could use, so their
 /// existence proves nothing.
-pub fn processes(sysfs: &Path, node: &Node) -> Result<Vec<CardProcess>> {
+pub fn processes(sysfs: &Path, node: &Node) -> Result<Vec<GpuProcess>> {
     let id = node.gpu_id;
     let process = |(pid, dir): (u32, PathBuf)| {
         let memory_bytes = number(&dir.join(format!("vram_{id}"))).and_then(driver::bytes).ok();
@@ -72,12 +72,8 @@ pub fn processes(sysfs: &Path, node: &Node) -> Result<Vec<CardProcess>> {
             let units = node.compute_units.filter(|&units| units >= filled.max(1))?;
             Some(f64::from(filled) / f64::from(units))
         };
-        (memory_bytes > Some(0) || queued()).then(|| CardProcess {
-            pid,
-            memory_bytes,
-            occupancy: occupancy(),
-            ..CardProcess::default()
-        })
+        let is_user = memory_bytes > Some(0) || queued();
+        is_user.then(|| GpuProcess { pid, memory_bytes, occupancy: occupancy(), ..GpuProcess::default() })
     };
     Ok(entries(&sysfs.join("class/kfd/kfd/proc"), "")?.into_iter().filter_map(process).collect())
 }

@@ -15,10 +15,9 @@ use gputally_model::report::Vendor;
 use rustix::process::Signal;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-use super::driver::{
-    Driver, GpuInfo, GpuSample, GpuSlot, PollerConfig, PollerMessage, StopReason, locked, monotonic,
-};
+use super::driver::{Driver, GpuSample, GpuSlot, PollerConfig, PollerMessage, StopReason};
 use super::{amd, nvidia};
+use crate::os::{lock, monotonic};
 
 const POLL_PERIOD: Duration = Duration::from_secs(1);
 
@@ -38,18 +37,15 @@ pub fn poller_main() -> ExitCode {
     if let Err(error) = drop_privileges() {
         daemon.stop(StopReason::Failed(format!("the poller cannot give up its privileges: {error}")));
     }
-    let connection = daemon.clone();
-    std::panic::set_hook(Box::new(move |panic| {
-        connection.stop(StopReason::Failed(format!("the poller {panic}")))
-    }));
+    std::panic::set_hook(Box::new(|panic| daemon.stop(StopReason::Failed(format!("the poller {panic}")))));
     thread::spawn(move || {
         daemon.stop(match config.vendor {
-            Vendor::Nvidia => poll::<nvidia::Nvidia>(&config, &daemon),
+            Vendor::Nvidia => poll::<nvidia::Nvidia>(&config, daemon),
             #[cfg(feature = "rocm-smi")]
             Vendor::Amd if config.amd_backend == crate::settings::AmdBackend::RocmSmi => {
-                poll::<super::rocm_smi::RocmSmi>(&config, &daemon)
+                poll::<super::rocm_smi::RocmSmi>(&config, daemon)
             }
-            Vendor::Amd => poll::<amd::Amd>(&config, &daemon),
+            Vendor::Amd => poll::<amd::Amd>(&config, daemon),
         })
     });
     // This thread makes no driver call, so it always sees the daemon hang up.
@@ -57,21 +53,19 @@ pub fn poller_main() -> ExitCode {
     exit_now()
 }
 
-fn connect(input: &mut io::StdinLock) -> Option<(PollerConfig, Arc<DaemonLink>)> {
+fn connect(input: &mut io::StdinLock) -> Option<(PollerConfig, &'static DaemonLink)> {
     let socket = UnixStream::from(input.as_fd().try_clone_to_owned().ok()?);
     socket.peer_addr().ok()?;
     let config = serde_json::from_str(&input.lines().next()?.ok()?).ok()?;
-    Some((config, Arc::new(DaemonLink(Mutex::new(socket)))))
+    Some((config, Box::leak(Box::new(DaemonLink(Mutex::new(socket))))))
 }
 
 /// Drops all privileges, for later threads too. Emptying the permitted set also empties the ambient one.
 fn drop_privileges() -> io::Result<()> {
     let none = CapabilitySet::empty();
     rustix::thread::set_no_new_privs(true)?;
-    rustix::thread::set_capabilities(
-        None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
-    )?;
+    let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+    rustix::thread::set_capabilities(None, sets)?;
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     Ok(rustix::thread::set_name(c"gputally-poll")?)
 }
@@ -89,7 +83,7 @@ impl DaemonLink {
     fn send(&self, message: &PollerMessage) {
         let Ok(mut line) = serde_json::to_vec(message) else { return };
         line.push(b'\n');
-        if locked(&self.0).write_all(&line).is_err() {
+        if lock(&self.0).write_all(&line).is_err() {
             exit_now();
         }
     }
@@ -101,33 +95,25 @@ impl DaemonLink {
 }
 
 /// Keeps one thread for each slot, and asks each to poll once a period. A thread that hangs holds up no other.
-fn poll<D: Driver>(config: &PollerConfig, daemon: &Arc<DaemonLink>) -> StopReason {
-    let driver = match D::open(config) {
+fn poll<D: Driver>(config: &PollerConfig, daemon: &'static DaemonLink) -> StopReason {
+    let report = Box::leak(Box::new(|xid| daemon.send(&PollerMessage::Xid(xid))));
+    let driver = match D::open(config, report) {
         Ok(driver) => Arc::new(driver),
         Err(stopped) => return stopped,
     };
     daemon.send(&PollerMessage::Loaded(driver.version()));
-    let (source, connection) = (driver.clone(), daemon.clone());
-    thread::spawn(move || {
-        while let Some(xid) = source.next_xid() {
-            connection.send(&PollerMessage::Xid(xid));
-        }
-    });
     let mut workers: BTreeMap<GpuSlot, SyncSender<()>> = BTreeMap::new();
     loop {
-        if let Some(reason) = driver.reload_reason() {
-            return StopReason::Failed(format!("{reason}; the library is being loaded again"));
-        }
         let slots = match driver.slots() {
             Ok(slots) => slots,
-            Err(fault) => return StopReason::Failed(format!("cannot list the GPUs: {}", fault.reason)),
+            Err(stopped) => return stopped,
         };
         daemon.send(&PollerMessage::Slots(slots.clone()));
         for slot in slots {
             let worker = workers.entry(slot.clone()).or_insert_with(|| {
                 let (trigger, triggers) = mpsc::sync_channel(1);
-                let (driver, daemon) = (driver.clone(), daemon.clone());
-                thread::spawn(move || poll_slot(&*driver, &slot, &triggers, &daemon));
+                let driver = driver.clone();
+                thread::spawn(move || poll_slot(&*driver, &slot, &triggers, daemon));
                 trigger
             });
             let _ = worker.try_send(());
@@ -138,22 +124,21 @@ fn poll<D: Driver>(config: &PollerConfig, daemon: &Arc<DaemonLink>) -> StopReaso
 
 fn poll_slot(driver: &impl Driver, slot: &GpuSlot, triggers: &Receiver<()>, daemon: &DaemonLink) {
     // Each device counts its own rounds, so that its first sample is complete.
-    let mut rounds = BTreeMap::<String, usize>::new();
+    let mut rounds = BTreeMap::<_, usize>::new();
     for () in triggers {
-        let (identities, devices) = match driver.devices(slot) {
-            Ok(devices) => (Ok(devices.iter().map(|(identity, _)| identity.clone()).collect()), devices),
-            Err(fault) => (Err(fault), Vec::new()),
-        };
-        daemon.send(&PollerMessage::Devices(slot.clone(), identities));
+        let devices = driver.devices(slot);
+        let infos = devices.as_ref().map(|all| all.iter().map(|(info, _)| info.clone()).collect());
+        daemon.send(&PollerMessage::Devices(slot.clone(), infos.map_err(Clone::clone)));
+        let devices = devices.unwrap_or_default();
         rounds.retain(|id, _| devices.iter().any(|(identity, _)| identity.id == *id));
-        for (GpuInfo { id, .. }, device) in devices {
-            let round = *rounds.entry(id.clone()).and_modify(|round| *round += 1).or_default();
+        for (info, device) in devices {
+            let round = *rounds.entry(info.id.clone()).and_modify(|round| *round += 1).or_default();
             let began = monotonic();
             let processes = round.is_multiple_of(ROUNDS_PER_PROCESS_LIST).then(|| driver.processes(&device));
-            let sensors = driver.sensors(&device);
+            let sensors = driver.sensors(&info, &device);
             let memory_health =
-                round.is_multiple_of(ROUNDS_PER_MEMORY_HEALTH).then(|| driver.memory_health(&device));
-            let sample = GpuSample { id, began, sensors, processes, memory_health };
+                round.is_multiple_of(ROUNDS_PER_MEMORY_HEALTH).then(|| driver.memory_health(&info, &device));
+            let sample = GpuSample { id: info.id, began, sensors, processes, memory_health };
             daemon.send(&PollerMessage::Sample(Box::new(sample)));
         }
         daemon.send(&PollerMessage::Done(slot.clone()));

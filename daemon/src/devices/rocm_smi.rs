@@ -11,11 +11,10 @@ use gputally_model::report::PciAddress;
 use rocm_smi_lib as rsmi;
 use rocm_smi_lib::{IntoRocmErr, RocmErr};
 
-use super::amd::Amd;
-use super::driver::{
-    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Result, Sensors, StopReason,
-};
-use super::inventory::{CardProcess, ReadingStatus};
+use super::amd::{Amd, Handle};
+use super::driver::{self, Driver, GpuSlot, PollerConfig, StopReason, XidSink};
+use super::inventory::{GpuInfo, GpuProcess};
+use super::readings::{MemoryHealth, ReadError, ReadingStatus, Result, Sensors};
 use super::resolve::amd_uuid;
 
 pub struct RocmSmi {
@@ -31,12 +30,6 @@ struct RsmiDevice {
     uuid: Option<String>,
 }
 
-pub struct Handle {
-    kernel: <Amd as Driver>::Handle,
-    /// The library's number for a card. A partition has none.
-    index: Result<Option<u32>>,
-}
-
 /// Calls a function of the library whose last argument is where it writes one number.
 macro_rules! query {
     ($function:ident($($argument:expr),*)) => {{
@@ -50,10 +43,10 @@ macro_rules! query {
 impl Driver for RocmSmi {
     type Handle = Handle;
 
-    fn open(config: &PollerConfig) -> Result<Self, StopReason> {
-        let kernel = Amd::open(config)?;
+    fn open(config: &PollerConfig, report: XidSink) -> Result<Self, StopReason> {
+        let kernel = Amd::open(config, report)?;
         let failed = |error: ReadError| StopReason::Failed(error.reason);
-        let slots = kernel.slots().map_err(failed)?;
+        let slots = kernel.slots()?;
         // SAFETY: the call has no precondition. The crate's own `init` would hide its failure.
         unsafe { rsmi::rsmi_init(0) }
             .into_rocm_err()
@@ -68,57 +61,53 @@ impl Driver for RocmSmi {
         Ok(Self { kernel, slots, cards })
     }
 
-    fn slots(&self) -> Result<Vec<GpuSlot>> {
+    fn slots(&self) -> Result<Vec<GpuSlot>, StopReason> {
         match self.kernel.slots()? {
             slots if slots == self.slots => Ok(slots),
-            _ => Err(ReadError::stale("they have changed, so ROCm SMI is being started again")),
+            _ => Err(StopReason::Failed("the GPUs have changed, so ROCm SMI is being started again".into())),
         }
     }
 
     fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>> {
-        let join = |(identity, kernel): (GpuInfo, _)| {
-            let card =
-                identity.pci.filter(|_| identity.parent.is_none()).and_then(|pci| self.cards.get(&pci));
-            let uuids = card.and_then(|card| card.uuid.as_ref()).zip(identity.uuid.as_ref());
-            let index = match uuids.filter(|(theirs, ours)| theirs != ours) {
-                Some((theirs, ours)) => {
-                    Err(ReadError::stale(format!("ROCm SMI has {theirs} where the kernel has {ours}")))
-                }
-                None => Ok(card.map(|card| card.index)),
-            };
-            (identity, Handle { kernel, index })
-        };
-        Ok(self.kernel.devices(slot)?.into_iter().map(join).collect())
+        self.kernel.devices(slot)
     }
 
-    fn processes(&self, device: &Handle) -> Result<Vec<CardProcess>> {
-        self.kernel.processes(&device.kernel)
+    fn processes(&self, device: &Handle) -> Result<Vec<GpuProcess>> {
+        self.kernel.processes(device)
     }
 
-    fn sensors(&self, device: &Handle) -> Sensors {
+    fn sensors(&self, info: &GpuInfo, device: &Handle) -> Sensors {
         const VRAM: rsmi::rsmi_memory_type_t = rsmi::rsmi_memory_type_t_RSMI_MEM_TYPE_VRAM;
         const CURRENT: rsmi::rsmi_temperature_metric_t = rsmi::rsmi_temperature_metric_t_RSMI_TEMP_CURRENT;
         const EDGE: u32 = rsmi::rsmi_temperature_type_t_RSMI_TEMP_TYPE_EDGE;
 
-        let mut sensors = self.kernel.sensors(&device.kernel);
-        let index = match &device.index {
-            Ok(Some(index)) => *index,
-            Ok(None) => return sensors,
-            Err(error) => return Sensors::none(error),
-        };
-        let Sensors { utilization, memory_used, memory_total, power, temperature, .. } = &mut sensors;
-        replace(utilization, || driver::fraction(query!(rsmi_dev_busy_percent_get(index))?));
-        replace(memory_used, || driver::bytes(query!(rsmi_dev_memory_usage_get(index, VRAM))?));
-        replace(memory_total, || driver::bytes(query!(rsmi_dev_memory_total_get(index, VRAM))?));
-        replace(power, || driver::watts(query!(rsmi_dev_power_ave_get(index, 0))?, 1e6));
-        replace(temperature, || {
+        let mut sensors = self.kernel.sensors(info, device);
+        // The library has no number for a partition.
+        let card = info.pci.filter(|_| info.parent.is_none()).and_then(|pci| self.cards.get(&pci));
+        let Some(&RsmiDevice { index, ref uuid }) = card else { return sensors };
+        if let Some((theirs, ours)) =
+            uuid.as_ref().zip(info.uuid.as_ref()).filter(|(one, other)| one != other)
+        {
+            return Sensors::none(&ReadError::stale(format!(
+                "ROCm SMI has {theirs} where the kernel has {ours}"
+            )));
+        }
+        replace(&mut sensors.utilization, || driver::fraction(query!(rsmi_dev_busy_percent_get(index))?));
+        replace(&mut sensors.memory_used_bytes, || {
+            driver::bytes(query!(rsmi_dev_memory_usage_get(index, VRAM))?)
+        });
+        replace(&mut sensors.memory_total_bytes, || {
+            driver::bytes(query!(rsmi_dev_memory_total_get(index, VRAM))?)
+        });
+        replace(&mut sensors.power_watts, || driver::watts(query!(rsmi_dev_power_ave_get(index, 0))?, 1e6));
+        replace(&mut sensors.temperature_celsius, || {
             driver::celsius(query!(rsmi_dev_temp_metric_get(index, EDGE, CURRENT))?, 1e3)
         });
         sensors
     }
 
-    fn memory_health(&self, device: &Handle) -> MemoryHealth {
-        self.kernel.memory_health(&device.kernel)
+    fn memory_health(&self, info: &GpuInfo, device: &Handle) -> MemoryHealth {
+        self.kernel.memory_health(info, device)
     }
 
     fn version(&self) -> Option<String> {

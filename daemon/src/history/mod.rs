@@ -5,8 +5,7 @@
 
 mod backlog;
 mod calendar;
-mod eviction;
-mod quota_owner;
+mod quota;
 mod read;
 mod retention;
 mod store;
@@ -19,13 +18,13 @@ use std::time::{Duration, Instant};
 use gputally_model::report::Event;
 use tokio::sync::{Semaphore, oneshot};
 
-pub(crate) use self::eviction::Eviction;
-pub(crate) use self::quota_owner::{QuotaOwner, QuotaOwners};
+pub(crate) use self::quota::{Eviction, QuotaOwner, QuotaOwners};
 pub(crate) use self::read::{JobFilter, Restored, Scope, StoredJob};
 pub(crate) use self::retention::Evicted;
 pub(crate) use self::store::{Checkpoint, Failure, Store};
 pub use self::writer::Status;
-use self::writer::{Request, Shared, Writer, lock};
+use self::writer::{Request, Shared, Writer};
+use crate::os::lock;
 use crate::os::steady_clock::SteadyClock;
 use crate::settings;
 
@@ -40,12 +39,6 @@ pub struct History {
     requests: mpsc::SyncSender<Request>,
     /// Ordinary users' queries enter the queue one at a time, so that operators' never wait behind many.
     user_permit: Arc<Semaphore>,
-}
-
-impl std::fmt::Debug for History {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.status().fmt(out)
-    }
 }
 
 impl History {
@@ -65,7 +58,6 @@ impl History {
         Ok((Self { shared, requests, user_permit: Arc::new(Semaphore::new(1)) }, restored))
     }
 
-    /// The current status.
     pub fn status(&self) -> Status {
         let shared = lock(&self.shared);
         let stuck = shared.backlog.waited() > 6 * DISK_TIMEOUT;
@@ -116,12 +108,10 @@ impl History {
     ) -> Result<T, String> {
         let busy = "The history is busy; try again.";
         let deadline = tokio::time::Instant::now() + DISK_TIMEOUT;
-        let permit = match for_operator {
-            true => None,
-            false => {
-                let permit = Arc::clone(&self.user_permit).acquire_owned();
-                Some(tokio::time::timeout_at(deadline, permit).await.map_err(|_| busy)?)
-            }
+        let turn = (!for_operator).then(|| Arc::clone(&self.user_permit).acquire_owned());
+        let permit = match turn {
+            Some(turn) => Some(tokio::time::timeout_at(deadline, turn).await.map_err(|_| busy)?),
+            None => None,
         };
         let ((answer, mut found), (done, wait)) = (oneshot::channel(), oneshot::channel());
         let task = Box::new(move |store: &Store| {

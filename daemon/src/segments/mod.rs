@@ -10,7 +10,6 @@ mod closer;
 mod intake;
 mod mapping;
 mod mpi;
-mod peer;
 mod queues;
 mod refusal;
 mod regions;

@@ -12,7 +12,6 @@ use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 use tokio::time::Sleep;
 use tonic::transport::server::Connected;
-use tonic::{Request, Status};
 
 use super::access::Caller;
 use super::identify::Identifier;
@@ -27,7 +26,7 @@ pub const RETRY: Duration = Duration::from_millis(100);
 
 pub type Accepted = mpsc::Sender<Result<Connection, Infallible>>;
 
-trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
 /// The other end of a connection.
@@ -47,12 +46,6 @@ impl Peer {
         let is_same = confirmation.wait_for(Option::is_some).await.is_ok_and(|it| *it == Some(true));
         if is_same { self.caller } else { Caller::unknown(uid) }
     }
-
-    /// The caller that the [gate](super::gate) has confirmed.
-    pub fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {
-        let caller = request.extensions().get::<Caller>().cloned();
-        caller.ok_or_else(|| Status::unauthenticated("the connection has no credentials"))
-    }
 }
 
 pub struct Connection {
@@ -62,18 +55,11 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(
-        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        slot: Option<ConnectionSlot>,
-        caller: Caller,
-    ) -> Self {
+    pub fn new(stream: impl Duplex + 'static, slot: Option<ConnectionSlot>, caller: Caller) -> Self {
         let is_refused = slot.as_ref().is_some_and(|slot| slot.refusal.is_some());
         let end = is_refused.then(|| Box::pin(tokio::time::sleep(REFUSAL_TIMEOUT)));
-        Self {
-            stream: Box::new(stream),
-            peer: Peer { caller, confirmation: None, slot: slot.map(Arc::new) },
-            end,
-        }
+        let peer = Peer { caller, confirmation: None, slot: slot.map(Arc::new) };
+        Self { stream: Box::new(stream), peer, end }
     }
 }
 

@@ -2,17 +2,14 @@
 
 mod access;
 mod connections;
-mod drivers;
+mod devices;
 mod events;
-mod gate;
 mod identify;
 mod jobs;
 mod limits;
 mod messages;
 mod metrics;
-mod overview;
 mod page;
-mod scheduling;
 mod sender;
 mod service;
 mod surroundings;
@@ -34,14 +31,14 @@ use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_reflection::server::Builder as Reflection;
 
-pub use self::identify::{Identifier, Operators, UnknownGroup};
+pub use self::identify::{Identifier, group_id};
 
 use self::limits::{REQUEST_BYTES, STREAMS_PER_CONNECTION};
-pub use self::metrics::{MetricsError, check_metrics, serve_metrics};
-pub use self::overview::overview;
+pub use self::messages::overview;
+pub use self::metrics::{check_metrics, serve_metrics};
 use self::service::Service;
 pub use self::surroundings::surroundings;
-pub use self::tcp::{Tcp, TcpError};
+pub use self::tcp::Tcp;
 use crate::handles::Handles;
 use crate::snapshot::Snapshot;
 
@@ -66,21 +63,19 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let service = NodeServiceServer::new(Service { handles: handles.clone() });
+    let v1 = reflection().build_v1().map_err(io::Error::other)?;
+    let v1alpha = reflection().build_v1alpha().map_err(io::Error::other)?;
+    let service = NodeServiceServer::new(Service(handles.clone()));
     let server = Server::builder()
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
         .layer(tower::layer::layer_fn(move |routes: Routes| {
             let refusals = Arc::clone(&refusals);
-            tower::service_fn(move |request| gate::pass(routes.clone(), Arc::clone(&refusals), request))
+            tower::service_fn(move |request| limits::pass(routes.clone(), Arc::clone(&refusals), request))
         }))
         .add_service(service.max_decoding_message_size(REQUEST_BYTES))
         .add_service(health_service.max_decoding_message_size(REQUEST_BYTES))
-        .add_service(
-            reflection().build_v1().map_err(io::Error::other)?.max_decoding_message_size(REQUEST_BYTES),
-        )
-        .add_service(
-            reflection().build_v1alpha().map_err(io::Error::other)?.max_decoding_message_size(REQUEST_BYTES),
-        )
+        .add_service(v1.max_decoding_message_size(REQUEST_BYTES))
+        .add_service(v1alpha.max_decoding_message_size(REQUEST_BYTES))
         .serve_with_incoming_shutdown(ReceiverStream::new(connections), handles.stopped());
     let timeout = async {
         handles.stopped().await;
@@ -94,8 +89,6 @@ pub async fn serve(
 
 /// The report on a private daemon's command, with all its timelines.
 pub fn report(snapshot: &Snapshot) -> Option<Job> {
-    snapshot
-        .jobs
-        .first()
-        .map(|job| wire::report(&snapshot.node.hostname, job, None, wire::Timelines::Processes))
+    let job = snapshot.jobs.first()?;
+    Some(wire::report(&snapshot.node.hostname, job, None, wire::Timelines::Processes))
 }

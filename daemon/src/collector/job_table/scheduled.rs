@@ -26,10 +26,9 @@ pub(super) fn root_key(name: &str) -> JobKey {
 }
 
 impl JobTable {
-    /// The job of a process, and its step there. A registration comes before all resolvers.
+    /// The job of a process, and its step there. A registration comes before the resolver.
     pub(super) fn place(&mut self, process: &ProcessInfo, poll: &PollContext) -> Option<(JobNumber, Step)> {
-        let placements = self.resolvers.iter().filter_map(|resolver| resolver.resolve(process));
-        let placement = placements.into_iter().find(|placement| self.accepts(placement, process))?;
+        let placement = self.resolver.as_ref()?.resolve(process, |it| self.accepts(it, process))?;
         let step = Step { name: placement.step.clone(), task: placement.task };
         let takes = |job: &Job| {
             job.lifecycle.end(poll).is_none()
@@ -110,10 +109,9 @@ impl JobTable {
         let users = |name: &str| JobKey { uid: request.uid, ..root_key(name) };
         let forms = |name: &String| [root_key(name), users(name), users(&format!("{name}@{}", request.uid))];
         let keys: Vec<_> = names.flat_map(forms).collect();
-        let known: Vec<_> = keys.iter().filter_map(|key| self.numbers.get(key).copied()).collect();
-        let (running, ended): (Vec<_>, Vec<_>) = known
-            .into_iter()
-            .partition(|it| self.jobs.get(it).is_some_and(|job| job.lifecycle.end(poll).is_none()));
+        let known = keys.iter().filter_map(|key| self.numbers.get(key).copied());
+        let runs = |it: &JobNumber| self.jobs.get(it).is_some_and(|job| job.lifecycle.end(poll).is_none());
+        let (running, ended): (Vec<_>, Vec<_>) = known.partition(runs);
         let is_registered = |job: &&Job| job.lifecycle.registration.is_some() && job.ended().is_none();
         if running.is_empty() && self.jobs().filter(is_registered).count() >= MAX_REGISTERED {
             let why = format!("{MAX_REGISTERED} registered jobs are running; end those that are over");
@@ -125,10 +123,8 @@ impl JobTable {
             return Err(CommandError::Invalid(why));
         }
         ended.into_iter().for_each(|number| self.retire(number));
-        let number = running
-            .first()
-            .copied()
-            .unwrap_or_else(|| self.open_next_run(root_key(&request.id), &"".into(), poll));
+        let number = running.first().copied();
+        let number = number.unwrap_or_else(|| self.open_next_run(root_key(&request.id), &"".into(), poll));
         keys.into_iter().for_each(|key| _ = self.numbers.entry(key).or_insert(number));
 
         let job = self.jobs.get_mut(&number).ok_or_else(|| CommandError::NoSuchJob(request.id.clone()))?;
@@ -167,7 +163,7 @@ impl JobTable {
         };
         let targets: Vec<_> = self.jobs().filter(is_followed).filter_map(poll_target).collect();
         let is_registered = |job: &Job| job.lifecycle.registration.is_some() && job.ended().is_none();
-        let searches = may_search && (!poll.inventory.cards.is_empty() || self.jobs().any(is_registered));
+        let searches = may_search && (!poll.inventory.gpus.is_empty() || self.jobs().any(is_registered));
         if let Some(report) = poller.exchange(targets, searches) {
             for (key, status) in report.statuses {
                 self.take(key, &status, report.began, poll);
@@ -256,13 +252,13 @@ fn watch_survivors(job: &mut Job, poll: &PollContext) {
             return key.pid.is_stuck();
         };
         let mut is_pending = age < grace.saturating_add(SURVIVOR_TIMEOUT);
-        for card in &poll.inventory.cards {
-            if card.processes.fresh().is_some_and(|all| all.iter().any(|it| it.pid == key.pid.0)) {
+        for gpu in &poll.inventory.gpus {
+            if gpu.processes.fresh().is_some_and(|all| all.iter().any(|it| it.pid == key.pid.0)) {
                 let (pid, name, id) = (key.pid.0, &stat.command, &job.id);
                 let message =
-                    format!("Process {pid} ({name}) is still on {} after the end of job {id}.", card.id);
+                    format!("Process {pid} ({name}) is still on {} after the end of job {id}.", gpu.id);
                 let event = Event::of_job(id, job.uid, EventKind::ProcessOutlivedJob { pid }, message);
-                poll.events.raise(Event { device: Some(card.id.clone()), ..event });
+                poll.events.raise(Event { device: Some(gpu.id.clone()), ..event });
                 is_pending = false;
             }
         }

@@ -10,25 +10,25 @@ mod xids;
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::path::Path;
-use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use gputally_model::DeviceId;
 use gputally_model::report::PciAddress;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, TemperatureSensor};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use self::activity::Sampler;
+use self::activity::{Activity, Sampler};
 use self::error::optional;
 use self::xids::Listener;
-use super::driver::{
-    self, Driver, GpuInfo, GpuSlot, MemoryHealth, PollerConfig, ReadError, Result, Sensors, StopReason,
-    XidEvent, locked,
-};
-use super::inventory::{CardProcess, Throttle};
+use super::driver::{self, Driver, GpuSlot, PollerConfig, StopReason, XidSink};
+use super::inventory::{GpuInfo, GpuProcess};
+use super::readings::{MemoryHealth, ReadError, Result, Sensors, Throttle, or_else};
+use crate::os::lock;
 
 const WHOLE_CARD_ONLY: &str = "NVML measures it for the card, and not for a MIG instance";
+const OWN_GPU_INSTANCE_ONLY: &str = "NVML measures it only for a MIG instance with a GPU instance of its own";
 const INSTANCES_ONLY: &str = "the card is in MIG mode; see its instances";
 
 const THROTTLES: [(ThrottleReasons, Throttle); 8] = [
@@ -54,9 +54,8 @@ pub struct Nvidia {
     /// NVML is never shut down: the poller's exit releases the driver.
     nvml: &'static Nvml,
     /// By the card's ID, which stays when it moves to another slot.
-    cards: Mutex<BTreeMap<String, Arc<Mutex<CardState>>>>,
-    xid_sender: SyncSender<XidEvent>,
-    xid_receiver: Mutex<Receiver<XidEvent>>,
+    cards: Mutex<BTreeMap<DeviceId, Arc<Mutex<CardState>>>>,
+    report: XidSink,
     reload_reason: OnceLock<String>,
 }
 
@@ -65,11 +64,10 @@ pub struct Nvidia {
 struct CardState {
     listener: Listener,
     /// By the ID of the card or its instance.
-    samplers: BTreeMap<String, Sampler>,
+    samplers: BTreeMap<DeviceId, Sampler>,
 }
 
 pub struct Handle {
-    id: String,
     device: Arc<Device<'static>>,
     role: Role,
     state: Arc<Mutex<CardState>>,
@@ -89,24 +87,24 @@ enum Role {
 impl Driver for Nvidia {
     type Handle = Handle;
 
-    fn open(config: &PollerConfig) -> Result<Self, StopReason> {
+    fn open(config: &PollerConfig, report: XidSink) -> Result<Self, StopReason> {
         let mut builder = Nvml::builder();
         if let Some(library) = &config.nvml_library {
             builder.lib_path(library);
         }
         let nvml = Box::leak(Box::new(builder.init().map_err(|error| explain_init_error(config, &error))?));
-        let (xid_sender, xid_receiver) = mpsc::sync_channel(0);
-        Ok(Self {
-            nvml,
-            cards: Mutex::default(),
-            xid_sender,
-            xid_receiver: xid_receiver.into(),
-            reload_reason: OnceLock::new(),
-        })
+        Ok(Self { nvml, cards: Mutex::default(), report, reload_reason: OnceLock::new() })
     }
 
-    fn slots(&self) -> Result<Vec<GpuSlot>> {
-        Ok((0..self.nvml.device_count()?).map(|index| GpuSlot(index.to_string())).collect())
+    fn slots(&self) -> Result<Vec<GpuSlot>, StopReason> {
+        let count = match self.reload_reason.get() {
+            Some(reason) => Err(format!("{reason}; the library is being loaded again")),
+            None => self
+                .nvml
+                .device_count()
+                .map_err(|error| format!("cannot list the GPUs: {}", ReadError::from(error).reason)),
+        };
+        Ok((0..count.map_err(StopReason::Failed)?).map(|index| GpuSlot(index.to_string())).collect())
     }
 
     fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>> {
@@ -118,34 +116,32 @@ impl Driver for Nvidia {
         let role = if instances.is_some() { Role::MigCard } else { Role::Whole };
         let instances = instances.unwrap_or_default();
 
-        let state = locked(&self.cards).entry(card.id.clone()).or_default().clone();
+        let state = lock(&self.cards).entry(card.id.clone()).or_default().clone();
         let xid_watch = {
-            let CardState { listener, samplers } = &mut *locked(&state);
+            let CardState { listener, samplers } = &mut *lock(&state);
             samplers
                 .retain(|id, _| *id == card.id || instances.iter().any(|(instance, _)| instance.id == *id));
-            listener.ensure_running(&device, &card.id, &self.xid_sender)
+            listener.ensure_running(&device, &card.id, self.report)
         };
-        let handle = |identity: GpuInfo, device, role| {
-            let (id, state, xid_watch) = (identity.id.clone(), state.clone(), xid_watch.clone());
-            (identity, Handle { id, device, role, state, xid_watch })
-        };
+        let handle =
+            |device, role| Handle { device, role, state: state.clone(), xid_watch: xid_watch.clone() };
         let gpu_instances: Vec<_> =
             instances.iter().map(|(identity, _)| mig::gpu_instance(identity)).collect();
         let instances = instances.into_iter().zip(&gpu_instances).map(|((identity, instance), own)| {
             let exclusive = own.filter(|_| gpu_instances.iter().filter(|other| *other == own).count() == 1);
-            handle(identity, Arc::new(instance), Role::Instance { card: device.clone(), exclusive })
+            (identity, handle(Arc::new(instance), Role::Instance { card: device.clone(), exclusive }))
         });
-        Ok(std::iter::once(handle(card, device.clone(), role)).chain(instances).collect())
+        Ok(std::iter::once((card, handle(device.clone(), role))).chain(instances).collect())
     }
 
-    fn processes(&self, handle: &Handle) -> Result<Vec<CardProcess>> {
+    fn processes(&self, handle: &Handle) -> Result<Vec<GpuProcess>> {
         match handle.role {
             Role::MigCard => Err(ReadError::unsupported(INSTANCES_ONLY)),
             _ => processes::list(&handle.device, matches!(handle.role, Role::Whole)),
         }
     }
 
-    fn sensors(&self, handle: &Handle) -> Sensors {
+    fn sensors(&self, info: &GpuInfo, handle: &Handle) -> Sensors {
         let rates = match handle.role {
             Role::Whole => handle.device.utilization_rates().map_err(ReadError::from),
             Role::MigCard => Err(ReadError::unsupported(INSTANCES_ONLY)),
@@ -155,35 +151,36 @@ impl Driver for Nvidia {
         };
         let utilization = rates.clone().and_then(|rates| driver::fraction(rates.gpu));
         let memory = handle.device.memory_info().map_err(ReadError::from);
+        let activity = self.activity(&info.id, handle, utilization.clone().ok());
         let [busy, sm_activity, sm_occupancy, tensor_activity, bandwidth] =
-            self.activity(handle, utilization.clone().ok());
+            activity.unwrap_or_else(|fault| std::array::from_fn(|_| Err(fault.clone())));
         let card = || handle.card();
         let clock = |clock| card().and_then(|card| driver::hertz(card.clock_info(clock)?, 1e6));
         Sensors {
             utilization: match handle.role {
                 Role::Instance { exclusive: None, .. } => busy,
-                Role::Instance { .. } => driver::or_else(busy, || utilization),
+                Role::Instance { .. } => or_else(busy, || utilization),
                 _ => utilization,
             },
-            memory_used: memory.clone().and_then(|memory| driver::bytes(memory.used)),
-            memory_total: memory.and_then(|memory| driver::bytes(memory.total)),
-            power: card().and_then(|card| driver::watts(card.power_usage()?, 1e3)),
-            temperature: card()
+            memory_used_bytes: memory.clone().and_then(|memory| driver::bytes(memory.used)),
+            memory_total_bytes: memory.and_then(|memory| driver::bytes(memory.total)),
+            power_watts: card().and_then(|card| driver::watts(card.power_usage()?, 1e3)),
+            temperature_celsius: card()
                 .and_then(|card| driver::celsius(card.temperature(TemperatureSensor::Gpu)?, 1.0)),
-            power_limit: card().and_then(|card| driver::watts(card.enforced_power_limit()?, 1e3)),
-            energy: card().and_then(|card| driver::joules(card.total_energy_consumption()?, 1e3)),
+            power_limit_watts: card().and_then(|card| driver::watts(card.enforced_power_limit()?, 1e3)),
+            energy_joules: card().and_then(|card| driver::joules(card.total_energy_consumption()?, 1e3)),
             sm_activity,
             sm_occupancy,
             tensor_activity,
-            memory_activity: driver::or_else(bandwidth, || driver::fraction(rates?.memory)),
-            sm_clock: clock(Clock::SM),
-            memory_clock: clock(Clock::Memory),
+            memory_activity: or_else(bandwidth, || driver::fraction(rates?.memory)),
+            sm_clock_hertz: clock(Clock::SM),
+            memory_clock_hertz: clock(Clock::Memory),
             throttles: card().and_then(throttles),
             xid_watch: handle.xid_watch.clone(),
         }
     }
 
-    fn memory_health(&self, handle: &Handle) -> MemoryHealth {
+    fn memory_health(&self, _: &GpuInfo, handle: &Handle) -> MemoryHealth {
         let card = match handle.card() {
             Ok(card) => card,
             Err(fault) => return MemoryHealth::none(&fault),
@@ -199,54 +196,36 @@ impl Driver for Nvidia {
         MemoryHealth {
             ecc_corrected: errors(MemoryError::Corrected),
             ecc_uncorrected: errors(MemoryError::Uncorrected),
-            defects: defects
-                .into_iter()
-                .filter(|(found, _)| *found)
-                .map(|(_, what)| what.to_owned())
-                .collect(),
+            defects: Ok(defects.iter().filter(|it| it.0).map(|it| it.1.to_owned()).collect()),
         }
     }
 
     fn version(&self) -> Option<String> {
         self.nvml.sys_driver_version().ok()
     }
-
-    fn next_xid(&self) -> Option<XidEvent> {
-        locked(&self.xid_receiver).recv().ok()
-    }
-
-    fn reload_reason(&self) -> Option<String> {
-        self.reload_reason.get().cloned()
-    }
 }
 
 impl Nvidia {
-    fn activity(&self, handle: &Handle, utilization: Option<f64>) -> activity::Activity {
+    fn activity(&self, id: &DeviceId, handle: &Handle, utilization: Option<f64>) -> Result<Activity> {
         let (card, instance) = match &handle.role {
             Role::Whole => (&handle.device, None),
             Role::Instance { card, exclusive: id @ Some(_) } => (card, *id),
-            Role::Instance { .. } => {
-                return activity::none(&ReadError::unsupported(
-                    "NVML measures it only for a MIG instance with a GPU instance of its own",
-                ));
-            }
-            Role::MigCard => return activity::none(&ReadError::unsupported(INSTANCES_ONLY)),
+            Role::Instance { .. } => return Err(ReadError::unsupported(OWN_GPU_INSTANCE_ONLY)),
+            Role::MigCard => return Err(ReadError::unsupported(INSTANCES_ONLY)),
         };
-        let mut state = locked(&handle.state);
-        let sampler = state.samplers.entry(handle.id.clone()).or_default();
+        let mut state = lock(&handle.state);
+        let sampler = state.samplers.entry(id.clone()).or_default();
         let activity = sampler.read(card, instance, utilization);
         if sampler.is_stuck() {
-            self.reload_reason.get_or_init(|| format!("the sampling of {} has stopped working", handle.id));
+            self.reload_reason.get_or_init(|| format!("the sampling of {id} has stopped working"));
         }
         activity
     }
 
     /// NVML keeps its count of GPUs when the driver is unloaded, so only an error from a GPU's call shows that.
     fn detect_unload(&self, error: &NvmlError) {
-        if matches!(
-            error,
-            NvmlError::DriverNotLoaded | NvmlError::Uninitialized | NvmlError::LibRmVersionMismatch
-        ) {
+        use NvmlError::{DriverNotLoaded, LibRmVersionMismatch, Uninitialized};
+        if matches!(error, DriverNotLoaded | Uninitialized | LibRmVersionMismatch) {
             self.reload_reason.get_or_init(|| format!("the driver was unloaded or replaced ({error})"));
         }
     }
@@ -265,7 +244,7 @@ impl Handle {
 fn identify(device: &Device, index: u32) -> Result<GpuInfo> {
     let uuid = optional(device.uuid())?;
     let pci = optional(device.pci_info())?.and_then(|pci| PciAddress::parse(&pci.bus_id));
-    let id = uuid.clone().or(pci.map(|pci| pci.to_string()));
+    let id = uuid.clone().or(pci.map(|pci| pci.to_string())).map(DeviceId::new);
     Ok(GpuInfo {
         id: id.ok_or_else(|| ReadError::unsupported("NVML gives it neither a UUID nor a PCI address"))?,
         name: optional(device.name())?.unwrap_or_else(|| "NVIDIA GPU".to_owned()),

@@ -6,7 +6,7 @@ use gputally_api::fields::epoch_seconds;
 use gputally_proto::v1 as pb;
 use procfs::process::Process;
 
-use super::page::{Page, Subject, all, flag, word};
+use super::page::{Page, Subject, flag};
 use crate::os::{Pid, Stat};
 
 pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_dropped: u64) {
@@ -23,29 +23,23 @@ pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_droppe
     for (name, help, value) in figures {
         series.put(name, help, value);
     }
-    for cause in all::<pb::RefusalCause>() {
-        let refused = node.refused_segments.iter().find(|refused| refused.cause() == cause);
-        series.with("cause", word(cause.as_str_name(), "REFUSAL_CAUSE_")).put(
-            "gputally_segments_refused_total",
-            "Processes' segments that were refused.",
-            refused.map_or(0, |refused| refused.count) as f64,
-        );
-    }
+    let refused =
+        |cause| node.refused_segments.iter().find(|it| it.cause() == cause).map_or(0.0, |it| it.count as f64);
+    series.put_each(
+        "gputally_segments_refused_total",
+        "cause",
+        "Processes' segments that were refused.",
+        refused,
+    );
     let pb::ApiRefusals { connections, watchers, requests, calls } = node.api_refusals.unwrap_or_default();
-    for (limit, count) in
-        [("connections", connections), ("watchers", watchers), ("request_size", requests), ("calls", calls)]
-    {
-        series.with("limit", limit).put(
-            "gputally_api_refusals_total",
-            "Refusals of gRPC clients.",
-            count as f64,
-        );
+    let limits =
+        [("connections", connections), ("watchers", watchers), ("request_size", requests), ("calls", calls)];
+    for (limit, count) in limits {
+        let mut series = series.with("limit", limit);
+        series.put("gputally_api_refusals_total", "Refusals of gRPC clients.", count as f64);
     }
-    let history = node.history.as_ref().map(pb::History::state);
-    for state in all::<pb::HistoryState>() {
-        let mut series = series.with("state", word(state.as_str_name(), "HISTORY_STATE_"));
-        series.put("gputally_history_state", "1 for the history's state.", flag(history == Some(state)));
-    }
+    let is_state = |state| flag(node.history.as_ref().is_some_and(|it| it.state() == state));
+    series.put_each("gputally_history_state", "state", "1 for the history's state.", is_state);
     cost(&mut series);
 }
 
@@ -60,11 +54,8 @@ fn cost(series: &mut Subject) -> Option<()> {
     // A poller that was reaped meanwhile would be in neither sum, and the counter would seem to be reset.
     let ended = Some(own_stat()?.children_cpu).filter(|&time| time == stat.children_cpu)?;
     let running: Duration = pollers.iter().map(|poller| poller.cpu).sum();
-    series.put(
-        "gputally_pollers_cpu_seconds_total",
-        "The driver pollers' CPU time.",
-        (ended + running).as_secs_f64(),
-    );
+    let cpu = (ended + running).as_secs_f64();
+    series.put("gputally_pollers_cpu_seconds_total", "The driver pollers' CPU time.", cpu);
     let resident = pollers.iter().map(|poller| poller.resident_bytes).sum::<u64>() as f64;
     series.put("gputally_pollers_resident_memory_bytes", "The driver pollers' resident memory.", resident);
     Some(())

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use anyhow::{Result, anyhow};
 use axum::Router;
 use axum::body::Bytes;
 use axum::extract::State;
@@ -24,8 +24,8 @@ use tracing::{info, warn};
 use super::page::Page;
 use super::{daemon, devices, jobs};
 use crate::handles::Handles;
-use crate::os::cpu_time;
-use crate::server::overview::overview;
+use crate::os::{cpu_time, lock};
+use crate::server::messages::overview;
 use crate::settings::Metrics;
 
 const MAX_CONNECTIONS: usize = 64;
@@ -37,19 +37,8 @@ const PACE: Duration = Duration::from_millis(4);
 /// A page is given out for this long, or for `BACKOFF_FACTOR` times as long as it took to make.
 const CACHE_TIME: Duration = Duration::from_millis(500);
 const BACKOFF_FACTOR: u32 = 100;
+const OTHER_ADDRESS: &str = "choose another address with --metrics-listen or metrics.listen";
 const FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
-
-/// Why `/metrics` cannot be served.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum MetricsError {
-    #[error(
-        "cannot serve metrics on {0}: {1}; choose another address with --metrics-listen or metrics.listen"
-    )]
-    Listen(SocketAddr, io::Error),
-    #[error("cannot take the metrics token from {0}: {1}; see metrics.token_file")]
-    Token(PathBuf, io::Error),
-}
 
 struct Exporter {
     handles: Handles,
@@ -61,41 +50,38 @@ struct Exporter {
 }
 
 /// Serves `/metrics` until the collector stops, if the settings name an address.
-pub fn serve_metrics(settings: &Metrics, handles: Handles) -> Result<(), MetricsError> {
+pub fn serve_metrics(settings: &Metrics, handles: Handles) -> Result<()> {
     let Some(address) = settings.listen else { return Ok(()) };
     let token = token_of(settings)?;
     let audience = if token.is_some() { "those who have the token" } else { "all who can connect" };
     let hidden = settings.why_jobs_are_hidden();
-    let exporter = Exporter {
-        handles,
-        token,
-        has_jobs: hidden.is_none(),
-        page: Mutex::default(),
-        dropped: AtomicU64::default(),
-    };
-    let bound = start(address, exporter).map_err(|cause| MetricsError::Listen(address, cause))?;
-    let what = if hidden.is_none() { "every job's" } else { "the node's" };
+    let has_jobs = hidden.is_none();
+    let exporter = Exporter { handles, token, has_jobs, page: Mutex::default(), dropped: 0.into() };
+    let bound = start(address, exporter)
+        .map_err(|cause| anyhow!("cannot serve metrics on {address}: {cause}; {OTHER_ADDRESS}"))?;
+    let what = if has_jobs { "every job's" } else { "the node's" };
     info!("serving {what} metrics at http://{bound}/metrics to {audience}");
     hidden.inspect(|why| warn!("{why}"));
     Ok(())
 }
 
 /// Checks the token's file, if the settings name an address.
-pub fn check_metrics(settings: &Metrics) -> Result<(), MetricsError> {
+pub fn check_metrics(settings: &Metrics) -> Result<()> {
     settings.listen.map_or(Ok(()), |_| token_of(settings).map(drop))
 }
 
-fn token_of(settings: &Metrics) -> Result<Option<String>, MetricsError> {
-    let read = |path: &Path| token(path).map_err(|cause| MetricsError::Token(path.to_owned(), cause));
-    settings.token_file.as_deref().map(read).transpose()
-}
-
-fn token(path: &Path) -> io::Result<String> {
-    let token = std::fs::read_to_string(path)?.trim().to_owned();
+fn token_of(settings: &Metrics) -> Result<Option<String>> {
+    let Some(path) = &settings.token_file else { return Ok(None) };
+    let failed = |cause| {
+        anyhow!("cannot take the metrics token from {}: {cause}; see metrics.token_file", path.display())
+    };
+    let token = std::fs::read_to_string(path).map_err(failed)?.trim().to_owned();
     if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-        return Err(io::Error::other("it must hold one word of ASCII, as from `openssl rand -hex 32`"));
+        return Err(failed(io::Error::other(
+            "it must hold one word of ASCII, as from `openssl rand -hex 32`",
+        )));
     }
-    Ok(token)
+    Ok(Some(token))
 }
 
 fn start(address: SocketAddr, exporter: Exporter) -> io::Result<SocketAddr> {
@@ -167,7 +153,7 @@ async fn scrape(State(exporter): State<Arc<Exporter>>, headers: HeaderMap) -> Re
         return (StatusCode::UNAUTHORIZED, challenge, "send the token of metrics.token_file\n")
             .into_response();
     }
-    let mut last = exporter.page.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut last = lock(&exporter.page);
     let began = Instant::now();
     last.take_if(|(_, until)| *until <= began);
     let (page, _) = last.get_or_insert_with(|| {
