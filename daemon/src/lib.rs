@@ -29,6 +29,7 @@ use crate::commands::Command;
 pub use crate::config::{Config, Mode};
 pub use crate::handles::Handles;
 pub use crate::jobs::run_tag;
+pub use crate::os::sample::check_socket_counters;
 use crate::runtime_dir::RuntimeDir;
 pub use crate::runtime_dir::{API_SOCKET, SHIM_SOCKET, StartError};
 pub use crate::segments::unmeasured_openmp;

@@ -12,6 +12,7 @@ use super::finding::Finding;
 
 /// Without these a user's programs find no GPU.
 const DEVICE_FILES: [&str; 2] = ["/dev/nvidiactl", "/dev/kfd"];
+const PTRACE_SCOPE: &str = "/proc/sys/kernel/yama/ptrace_scope";
 
 fn is_private(seen: &Surroundings, namespace: &str) -> bool {
     seen.private_namespaces.iter().any(|kind| kind == namespace)
@@ -29,6 +30,15 @@ pub fn permissions(daemon: Option<&Surroundings>) -> Finding {
             )),
         }
     }
+    parts.extend(std::fs::read_to_string(PTRACE_SCOPE).ok().and_then(|scope| ptrace_scope(scope.trim())));
+    parts.extend(gputally_daemon::check_socket_counters().err().map(|error| {
+        Finding::warning(
+            format!(
+                "the kernel does not list TCP sockets ({error}), so all of the node's traffic counts as a job's work"
+            ),
+            "load the module tcp_diag, and allow AF_NETLINK sockets",
+        )
+    }));
     let Some(daemon) = daemon else {
         parts.push(Finding::skipped("no daemon has told of its capabilities"));
         return Finding::of_all(parts);
@@ -56,6 +66,20 @@ pub fn permissions(daemon: Option<&Surroundings>) -> Finding {
         }
     }
     Finding::of_all(parts)
+}
+
+/// Yama guards `/proc/PID/syscall` as it does `ptrace`. Scope 1 admits `gputally run`, as the job's ancestor.
+fn ptrace_scope(scope: &str) -> Option<Finding> {
+    let (blind, cure) = match scope {
+        "2" => ("`gputally run` without CAP_SYS_PTRACE", "use the node's daemon, or set it to 1"),
+        "3" => ("gputally", "set it to 2 or less, and reboot"),
+        _ => return None,
+    };
+    let detail = format!(
+        "kernel.yama.ptrace_scope is {scope}, so {blind} cannot see what a sleeping thread waits for, \
+         and a deadlock on a lock is not called STALLED"
+    );
+    Some(Finding::warning(detail, cure))
 }
 
 pub fn cgroups(seen: &Surroundings) -> Finding {

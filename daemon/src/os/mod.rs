@@ -2,8 +2,10 @@
 
 mod clock;
 mod environment;
+pub(crate) mod maps;
 mod process;
 mod reader;
+pub(crate) mod sample;
 pub(crate) mod steady_clock;
 pub(crate) mod tasks;
 mod wake;

@@ -85,11 +85,13 @@ pub(crate) struct Stat {
     pub command: String,
     /// The scheduling state's letter, such as `R` or `D`.
     pub state: char,
-    parent: Pid,
+    pub(super) parent: Pid,
     session: u32,
     pub start_time: u64,
     /// The first thread is exiting, or a zombie.
     pub dying: bool,
+    /// The process has not called `exec` since it was forked.
+    pub(super) is_fork: bool,
     pub threads: i64,
     /// User and system time: its own, and that of the children that it has waited for.
     pub cpu: Duration,
@@ -117,6 +119,7 @@ impl Stat {
             session: stat.session.try_into().unwrap_or(0),
             start_time: stat.starttime,
             dying: stat.flags & StatFlags::PF_EXITING.bits() != 0,
+            is_fork: stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,
             threads: stat.num_threads,
             command: stat.comm,
         })

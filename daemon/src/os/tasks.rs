@@ -12,13 +12,14 @@ use super::process::{Pid, ProcessInfo, Stat};
 use super::reader::batch;
 
 /// The most threads that are read for one process.
-const MAX_THREADS: usize = 4096;
+pub(super) const MAX_THREADS: usize = 4096;
 /// Where the threads of a frozen cgroup sleep, which shows in no state.
-const FREEZERS: [&str; 3] = ["do_freezer_trap", "get_signal", "__refrigerator"];
+pub(super) const FREEZERS: [&str; 3] = ["do_freezer_trap", "get_signal", "__refrigerator"];
 
 /// Why a process cannot be looked at, as the end of a sentence about it.
 pub(crate) type Unreadable = &'static str;
-const UNREADABLE: Unreadable = "cannot be looked at in /proc";
+pub(super) const TOO_MANY: Unreadable = "has too many threads to look at";
+pub(super) const UNREADABLE: Unreadable = "cannot be looked at in /proc";
 pub(crate) const STUCK: Unreadable = "is stuck in the kernel, or has a child that is";
 
 /// The processes that a job measures one by one.
@@ -77,7 +78,7 @@ impl ProcessTree {
             tree.members.extend(children.into_iter().filter(|&child| !known.contains(&Pid(child))));
             next += 1;
             if tree.tasks.len().max(tree.members.len()) > MAX_THREADS {
-                return Err("has too many threads to look at");
+                return Err(TOO_MANY);
             }
         }
         Ok(tree)
@@ -158,6 +159,6 @@ fn text(pid: Pid, file: &str) -> Option<String> {
 }
 
 /// The last number on the line that starts with `name`.
-fn number(text: &str, name: &str) -> Option<u64> {
+pub(super) fn number(text: &str, name: &str) -> Option<u64> {
     text.split('\n').find_map(|line| line.strip_prefix(name))?.split_whitespace().next_back()?.parse().ok()
 }
