@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, mpsc};
 
+use gputally_model::process_facts::ExitStatus;
 use gputally_model::report::JobId;
 use tokio::sync::oneshot;
 
@@ -14,6 +15,10 @@ pub(crate) enum Command {
     /// Waits for the next full poll.
     Job(JobCommand, oneshot::Sender<Outcome>),
     NameRun(Pid, Arc<str>),
+    EndRun {
+        status: ExitStatus,
+        was_signalled: bool,
+    },
     Reconfigure(Box<Settings>),
     Finish,
 }

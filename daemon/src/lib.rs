@@ -20,15 +20,18 @@ pub mod snapshot;
 pub mod spool;
 
 use std::os::unix::net::UnixListener;
+use std::os::unix::process::ExitStatusExt;
 
 use std::sync::Arc;
 
+use gputally_model::process_facts::ExitStatus;
 use tokio::sync::watch;
 
 use crate::commands::Command;
 pub use crate::config::{Config, Mode};
 pub use crate::handles::Handles;
 pub use crate::jobs::run_tag;
+pub use crate::os::kernel_keeps_exit_statuses;
 use crate::runtime_dir::RuntimeDir;
 pub use crate::runtime_dir::{API_SOCKET, SHIM_SOCKET, StartError};
 pub use crate::segments::unmeasured_openmp;
@@ -85,6 +88,12 @@ impl Daemon {
     /// Only now is the limit on open files raised, so that the command does not inherit that.
     pub fn name_run(&self, pid: u32, command: &str) {
         self.collector.name_run(os::Pid(pid), command);
+    }
+
+    /// In private mode, says how the command ended, and whether this process got a signal that cancels it.
+    pub fn end_run(&self, status: std::process::ExitStatus, was_signalled: bool) {
+        let status = ExitStatus::from_wait_status(status.into_raw());
+        self.handles().commands.send(Command::EndRun { status, was_signalled });
     }
 
     /// Takes the registrations that wait, reads every segment once more and stops.

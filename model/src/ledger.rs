@@ -45,6 +45,7 @@ struct DeviceLedger {
 }
 
 /// Takes a job's reports in any order, and turns them into a [`Timeline`] at each [`Ledger::update`].
+/// All times are given on the node's clock, and kept on the job's.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Ledger {
     /// The timeline is stored with the job's figures, and comes back through [`Ledger::resume`].
@@ -55,12 +56,36 @@ pub struct Ledger {
     fixed_span: Option<Interval>,
     ended_host: HostSums,
     ended_mpi: MpiSums,
+    /// The time without a daemon, if the job was suspended when that began.
+    #[serde(skip)]
+    unwatched: Interval,
 }
 
 impl Ledger {
     /// Keeps the whole timeline about as fine as its end, at up to three times the memory.
     pub fn keep_full_resolution(&mut self) {
         self.timeline.full_resolution = true;
+    }
+
+    /// Stops the job's clock, unless it is stopped. Nothing counts until [`Ledger::end_suspension`].
+    pub fn suspend(&mut self, at: Nanos) {
+        self.timeline.clock.stop(at);
+    }
+
+    /// Lets the job's clock go on.
+    pub fn end_suspension(&mut self, at: Nanos) {
+        self.timeline.clock.start(at);
+        self.record_unwatched();
+    }
+
+    /// Whether the job's clock is stopped.
+    pub fn is_suspended(&self) -> bool {
+        self.timeline.clock.is_stopped()
+    }
+
+    /// A point of the node's time on the job's clock.
+    pub fn job_time(&self, at: Nanos) -> Nanos {
+        self.timeline.clock.point(at)
     }
 
     /// Counts one more device for the job. Its work is unknown until [`Ledger::count`] is called.
@@ -95,6 +120,7 @@ impl Ledger {
 
     /// Adds an interval. Work outside the processes' spans widens the job's.
     pub fn record(&mut self, device: DeviceIndex, work: Work, interval: Interval) {
+        let interval = self.timeline.clock.interval(interval);
         if work != Work::Unknown && interval.start < interval.end {
             self.widen(interval);
         }
@@ -108,13 +134,14 @@ impl Ledger {
 
     /// Says, for the next update, that a process may still report intervals from `point` on.
     pub fn expect_from(&mut self, device: DeviceIndex, point: Nanos) {
-        let complete = &mut self.devices[device.0].complete;
+        let (point, complete) = (self.job_time(point), &mut self.devices[device.0].complete);
         *complete = point.min(*complete);
     }
 
     /// Takes the final host time of a process, which later updates must leave out.
     pub fn retire(&mut self, now: Nanos, process: &ProcessTime) {
-        self.widen(process.span);
+        let now = self.job_time(now);
+        self.widen(self.timeline.clock.interval(process.span));
         self.ended_host = self.ended_host.plus(process.lanes.host);
         if process.rank {
             self.ended_mpi.add(process.lanes.main);
@@ -128,11 +155,13 @@ impl Ledger {
 
     /// Brings the timeline up to `now`, with the processes that are running.
     pub fn update(&mut self, now: Nanos, running: impl IntoIterator<Item = ProcessTime>) -> &Timeline {
-        let mut span = self.fixed_span;
+        self.timeline.suspended = now.since(self.job_time(now));
+        let (now, mut span) = (self.job_time(now), self.fixed_span);
         let mut latest =
             TimelinePoint { at: now, host: self.ended_host, mpi: self.ended_mpi, ..TimelinePoint::default() };
         for process in running {
-            span = Some(process.span.hull(span.unwrap_or(process.span)));
+            let own = self.timeline.clock.interval(process.span);
+            span = Some(own.hull(span.unwrap_or(own)));
             latest.host = latest.host.plus(process.lanes.host);
             latest.processes.push((process.serial, CompactHostSums::of(&process.lanes.host)));
             if process.rank {
@@ -158,7 +187,14 @@ impl Ledger {
 
     /// Continues from the last update's timeline. Any device may have done work in `unwatched` that is never reported.
     pub fn resume(&mut self, timeline: Timeline, unwatched: Interval) {
-        self.timeline = timeline;
+        (self.timeline, self.unwatched) = (timeline, unwatched);
+        if !self.is_suspended() {
+            self.record_unwatched();
+        }
+    }
+
+    fn record_unwatched(&mut self) {
+        let unwatched = self.timeline.clock.interval(std::mem::take(&mut self.unwatched));
         self.devices.iter_mut().for_each(|device| device.occupancy.add(Work::Unknown, unwatched));
     }
 

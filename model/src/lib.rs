@@ -22,6 +22,7 @@ pub mod process_facts;
 mod region;
 pub mod report;
 pub mod secrets;
+mod suspension;
 mod timeline;
 pub mod verdict;
 
@@ -36,4 +37,5 @@ pub use ledger::{DeviceIndex, Ledger, ProcessTime};
 pub use occupancy::Work;
 pub use pending_work::{DeviceProgress, PendingRegionWork, UnreportedWork};
 pub use region::{RegionLedger, RegionSums, RegionTime};
+pub use suspension::{Excluded, ExcludedLanes};
 pub use timeline::{ProcessNumber, Timeline, Window};

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::occupancy::PastTimes;
+use crate::suspension::JobClock;
 use crate::{
     Additive, DeviceSums, DeviceTime, HostStates, HostSums, Interval, MpiSums, Nanos, RankSums, Samples, Sums,
 };
@@ -60,7 +61,7 @@ pub(crate) struct EndedRank {
 /// A job's figures between two points of its timeline.
 #[derive(Clone, Debug)]
 pub struct Window {
-    /// How long before the timeline's last update the window begins.
+    /// How long before the timeline's last update the window begins, with the time suspended since.
     pub age: Duration,
     /// The window's length. `sums.elapsed` is the part of it that was measured from inside.
     pub length: Duration,
@@ -79,15 +80,31 @@ pub struct Timeline {
     pub(crate) past: Arc<Vec<Arc<TimelinePoint>>>,
     pub(crate) latest: Arc<TimelinePoint>,
     pub(crate) ended_ranks: Arc<Vec<EndedRank>>,
+    /// The clock of all the timeline's points, which leaves out the time for which the job was suspended.
+    #[serde(default)]
+    pub(crate) clock: JobClock,
+    /// The time for which the job had been suspended at the last update.
+    #[serde(default)]
+    pub(crate) suspended: Duration,
     /// Whether old points stay dense enough for a chart.
     #[serde(skip)]
     pub(crate) full_resolution: bool,
 }
 
 impl Timeline {
-    /// From the first measured moment to the last, if there is one.
+    /// From the first measured moment to the last, if there is one. A suspension puts the job's clock behind the node's.
     pub fn span(&self) -> Option<Interval> {
         self.span
+    }
+
+    /// The time for which the job has been suspended, which is in none of the sums.
+    pub fn suspended(&self) -> Duration {
+        self.suspended
+    }
+
+    /// Whether the job was suspended at the last update.
+    pub fn is_suspended(&self) -> bool {
+        self.clock.is_stopped()
     }
 
     /// The points at which a window can start exactly, oldest first.
@@ -158,7 +175,12 @@ impl Timeline {
     /// The same sums over the whole span, with no windows.
     #[must_use]
     pub fn without_past(&self) -> Self {
-        Self { span: self.span, latest: Arc::clone(&self.latest), ..Self::default() }
+        Self {
+            span: self.span,
+            latest: Arc::clone(&self.latest),
+            suspended: self.suspended,
+            ..Self::default()
+        }
     }
 
     /// The first update, or the start of the span if that is earlier.
@@ -176,7 +198,7 @@ impl Timeline {
             Samples { energy_microjoules: samples.energy_microjoules.filter(|&energy| energy > 0), ..samples }
         };
         Window {
-            age: self.latest.at.since(start),
+            age: self.latest.at.since(start).plus(self.suspended.minus(self.clock.lag_at(start))),
             length: to.at.since(start),
             sums: self.difference(from, to),
             straggler: self.best_rank(from.unwrap_or(&TimelinePoint::default()), to).map(|best| best.0),

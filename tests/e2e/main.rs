@@ -24,6 +24,7 @@ mod mpi;
 mod nodes;
 mod opencl;
 mod openmp;
+mod process_facts;
 mod refusals;
 mod region_metrics;
 mod regions;
@@ -65,6 +66,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(nodes::cases());
     cases.extend(opencl::cases());
     cases.extend(openmp::cases());
+    cases.extend(process_facts::cases());
     cases.extend(refusals::cases());
     cases.extend(region_metrics::cases());
     cases.extend(regions::cases());

@@ -10,6 +10,12 @@ fields! {
     TOTALS: Job = |job|
     CPU_TIME: "CPU time", Seconds, "/resources/cpuSeconds", job.resources?.cpu_seconds,
         "The job's user and system time", metric("gputally_job_cpu_seconds_total");
+    SAMPLED_CPU: "On CPU", Seconds, "/totals/cpuSeconds", job.totals?.cpu_seconds,
+        "Time on a CPU within the measured span", metric("gputally_job_measured_cpu_seconds_total");
+    RUN_QUEUE: "CPU wait", Seconds, "/totals/runQueueSeconds", job.totals?.run_queue_seconds,
+        "Time that threads were ready to run but had no CPU", metric("gputally_job_run_queue_seconds_total");
+    SUSPENDED: "Suspended", Seconds, "/suspendedSeconds", job.suspended_seconds,
+        "Time stopped or frozen, which no other figure includes", shown(IfPositive), metric("gputally_job_suspended_seconds_total");
     HOST_MEMORY: "Host memory", Bytes, "/resources/memoryBytes", job.resources?.memory_bytes,
         "The job's host memory now", metric("gputally_job_memory_bytes");
     PEAK_HOST_MEMORY: "Peak host memory", Bytes, "/resources/peakMemoryBytes", job.resources?.peak_memory_bytes,
@@ -24,6 +30,8 @@ fields! {
         "All threads' time in calls that wait for a GPU";
     GPU_MEMORY: "GPU API memory", Seconds, "/totals/gpuMemory/seconds", job.totals?.gpu_memory?.seconds,
         "All threads' time in calls that allocate or free";
+    GPU_COMPILE: "GPU API compile", Seconds, "/totals/gpuCompile/seconds", job.totals?.gpu_compile?.seconds,
+        "All threads' time in calls that compile or load kernels";
     GPU_OTHER: "GPU API other", Seconds, "/totals/gpuOther/seconds", job.totals?.gpu_other?.seconds,
         "All threads' time in other GPU calls";
     STARTUP: "Start-up", Seconds, "/totals/startupSeconds", job.totals?.startup_seconds,

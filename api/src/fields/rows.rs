@@ -22,6 +22,9 @@ fields! {
         "Time in calls of a GPU runtime", shown(IfPositive);
     GPU_CALLS: "GPU calls", Count, "/host/gpuRuntimeCalls", on_gpu(it)?.gpu_runtime_calls,
         "Calls of a GPU runtime, on any thread", shown(IfPositive);
+    PROCESS_CPU: "On CPU", Seconds, "/totals/cpuSeconds", it.totals?.cpu_seconds, "Time on a CPU within the measured span";
+    PROCESS_RUN_QUEUE: "CPU wait", Seconds, "/totals/runQueueSeconds", it.totals?.run_queue_seconds,
+        "Time that threads were ready to run but had no CPU";
 }
 
 /// The host time of a process that was seen to use MPI. A zero in any other's may mean that its MPI was not measured.

@@ -2,8 +2,10 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::process::{Command, Stdio};
 
 use gputally_abi::clock::{CLOCK_SOURCE, SOUND_SOURCE};
+use gputally_daemon::kernel_keeps_exit_statuses;
 use gputally_proto::v1::Surroundings;
 use rustix::fs::Access;
 use rustix::io::Errno;
@@ -29,6 +31,7 @@ pub fn permissions(daemon: Option<&Surroundings>) -> Finding {
             )),
         }
     }
+    parts.extend(process_facts());
     let Some(daemon) = daemon else {
         parts.push(Finding::skipped("no daemon has told of its capabilities"));
         return Finding::of_all(parts);
@@ -56,6 +59,23 @@ pub fn permissions(daemon: Option<&Surroundings>) -> Finding {
         }
     }
     Finding::of_all(parts)
+}
+
+/// What this kernel does not tell of processes. Only another kernel would cure that, so none of it is a warning.
+fn process_facts() -> impl Iterator<Item = Finding> {
+    let mut quick = Command::new("/proc/self/exe");
+    let keeps_statuses = kernel_keeps_exit_statuses(quick.arg("--version").stdout(Stdio::null()));
+    let lacks = [
+        (
+            keeps_statuses.is_ok_and(|keeps| !keeps),
+            "the kernel keeps no exit status of a reaped process (Linux 6.15 does), so most are unknown",
+        ),
+        (
+            !std::path::Path::new("/proc/self/schedstat").exists(),
+            "the kernel keeps no run-queue times (CONFIG_SCHED_INFO), so processes' CPU use is unknown",
+        ),
+    ];
+    lacks.into_iter().filter(|lack| lack.0).map(|(_, detail)| Finding::ok(detail))
 }
 
 pub fn cgroups(seen: &Surroundings) -> Finding {

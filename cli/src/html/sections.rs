@@ -26,7 +26,10 @@ pub fn processes(job: &Job) -> Option<Markup> {
     let describe = |_, process: &Process| {
         html! {
             th scope="row" title={ "PID " (process.pid) } { (process_name(process)) }
-            td.text { (ps::process_state(process)) }
+            td.text {
+                (escaped(ps::process_state(process)))
+                @if let Some(call) = ps::last_call(process) { ", last call " (escaped(call)) }
+            }
             td.wide { (bar(State::HOST, process_bar(process))) }
         }
     };

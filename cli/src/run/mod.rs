@@ -66,6 +66,7 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     };
     daemon.name_run(child.id(), &command_line(&run.command));
     let status = relay.wait(&mut child).context("cannot wait for the command")?;
+    daemon.end_run(status, relay.was_cancelled(status));
 
     let job =
         server::report(&daemon.finish()).context("the private daemon stopped early, so there is no report");

@@ -4,13 +4,16 @@
 //! cleaning up. The kernel does not say whether a signal went to a group, so a helper process (`signal-witness`) joins
 //! our group: a signal that the helper did not get was sent to this process alone.
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::io::{self, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 use std::time::Duration;
 
-use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG, SIGUSR1, SIGUSR2, SIGWINCH, SIGXCPU};
+use libc::{
+    SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG, SIGUSR1, SIGUSR2, SIGWINCH, SIGXCPU,
+};
 use rustix::process::{self, DumpableBehavior, Pid, Resource, Rlimit};
 
 use super::signals::{self, SignalSet};
@@ -22,14 +25,21 @@ pub const SIGNAL_HELPER: &str = "signal-witness";
 const HELPER_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// The signals to forward. Job control is left out: it acts on the group, and must stop this process too.
-fn forwarded() -> SignalSet {
+fn forwarded() -> impl Iterator<Item = c_int> {
     let named = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGURG, SIGWINCH, SIGXCPU];
-    named.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX()).chain([SIGCHLD]).collect()
+    named.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX()).chain([SIGCHLD])
+}
+
+/// The signals that end a job, other than those that this process was started to ignore.
+fn fatal() -> impl Iterator<Item = c_int> {
+    [SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter().filter(|&signal| !signals::is_ignored(signal))
 }
 
 pub struct Relay {
     /// Without the helper, every signal is forwarded.
     helper: Option<Child>,
+    /// The signals that have come.
+    received: BTreeSet<c_int>,
 }
 
 impl Relay {
@@ -37,7 +47,8 @@ impl Relay {
     pub fn start() -> Self {
         // With `SIGCHLD` ignored, the kernel would discard the command's status.
         signals::set_ignored(SIGCHLD, false);
-        forwarded().block_only();
+        // A blocked `SIGCONT` still continues this process, and stays pending for the private daemon to see.
+        forwarded().chain([SIGCONT]).collect::<SignalSet>().block_only();
         // The helper's name differs from ours, so that a signal sent to gputally by name misses it.
         let mut command = Command::new("/proc/self/exe");
         command
@@ -46,26 +57,33 @@ impl Relay {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::null());
-        Self { helper: command.spawn().ok() }
+        Self { helper: command.spawn().ok(), received: BTreeSet::new() }
     }
 
     /// The status for a fatal signal that is already pending, which a command started now would miss.
     pub fn pending_exit(&self) -> Option<ExitStatus> {
-        let fatal =
-            [SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter().filter(|&signal| !signals::is_ignored(signal));
-        fatal.collect::<SignalSet>().take(Duration::ZERO).map(ExitStatus::from_raw)
+        fatal().collect::<SignalSet>().take(Duration::ZERO).map(ExitStatus::from_raw)
+    }
+
+    /// Whether this process got a fatal signal, or the one that ended the command.
+    pub fn was_cancelled(&self, status: ExitStatus) -> bool {
+        let signals = || fatal().chain(status.signal());
+        // A signal to the whole group can end the command before this process has taken it.
+        signals().any(|signal| self.received.contains(&signal))
+            || signals().collect::<SignalSet>().take(Duration::ZERO).is_some()
     }
 
     pub fn wait(&mut self, command: &mut Child) -> io::Result<ExitStatus> {
-        let pid = Pid::from_child(command);
+        let (pid, forwarded) = (Pid::from_child(command), forwarded().collect::<SignalSet>());
         loop {
             if let Some(status) = command.try_wait()? {
                 return Ok(status);
             }
-            let Some(signal) = forwarded().take(Duration::from_secs(1)).filter(|&signal| signal != SIGCHLD)
+            let Some(signal) = forwarded.take(Duration::from_secs(1)).filter(|&signal| signal != SIGCHLD)
             else {
                 continue;
             };
+            self.received.insert(signal);
             let went_to_group = self.helper_received(signal).unwrap_or(false);
             if !(went_to_group && process::getpgid(Some(pid)) == Ok(process::getpgrp())) {
                 signals::send(pid, signal);
@@ -93,7 +111,7 @@ impl Drop for Relay {
 
 /// Answers each signal number on standard input with whether that signal has come.
 pub fn signal_helper() -> io::Result<()> {
-    forwarded().block_only();
+    forwarded().collect::<SignalSet>().block_only();
     let mut answers = io::stdout();
     for signal in io::stdin().lock().bytes() {
         let came = SignalSet::from_iter([signal?.into()]).take(HELPER_TIMEOUT).is_some();

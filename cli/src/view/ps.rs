@@ -62,7 +62,16 @@ pub fn measured(job: &Job) -> impl Iterator<Item = (usize, &Process)> + Clone {
     job.processes.iter().enumerate().filter(move |(_, process)| job.host.is_none() || !is_launcher(process))
 }
 
-pub fn process_state(process: &Process) -> &'static str {
+/// The process's last call, unless it has ended well.
+pub fn last_call(process: &Process) -> Option<&str> {
+    process.last_call.as_deref().filter(|_| process.exit.as_ref().is_none_or(|exit| exit.code != Some(0)))
+}
+
+/// The process's exit status where that is known, else whether it runs or how it ended.
+pub fn process_state(process: &Process) -> &str {
+    if let Some(exit) = &process.exit {
+        return &exit.description;
+    }
     match process.state() {
         ProcessState::Unspecified => "unknown",
         ProcessState::Running => "running",

@@ -100,7 +100,9 @@ fn processes(job: &Job) -> String {
         ]);
     }
     let note = unlisted_note(job).map(|note| paragraph(INDENT, &note));
-    table.fields(rows::PROCESS, processes).to_string() + &note.unwrap_or_default()
+    let calls = processes.clone().map(|process| or_absent(ps::last_call(process), str::to_owned));
+    table.fields(rows::PROCESS, processes).column(Optional("Last call"), calls).to_string()
+        + &note.unwrap_or_default()
 }
 
 /// A sentence on the processes that a table of processes lacks, if there are any.

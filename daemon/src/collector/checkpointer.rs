@@ -32,6 +32,7 @@ struct KeyFigures {
     nodes: Option<u32>,
     labels: usize,
     ended: Option<SystemTime>,
+    is_suspended: bool,
 }
 
 impl KeyFigures {
@@ -44,6 +45,7 @@ impl KeyFigures {
             nodes: job.nodes,
             labels: job.labels.len(),
             ended: job.ended,
+            is_suspended: job.timeline.is_suspended(),
         }
     }
 }

@@ -18,6 +18,8 @@ pub(super) struct PollContext<'a> {
     pub listings: &'a HashMap<Pid, Vec<Listing>>,
     /// The time since the last full poll, less any for which the daemon was stopped.
     pub period: Duration,
+    /// The number of jobs that have running processes.
+    pub jobs: usize,
     /// The daemon has not been stopped since the collector's last step.
     pub watching: bool,
     /// Device IDs are final.

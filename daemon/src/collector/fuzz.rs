@@ -136,6 +136,7 @@ fn fuzz_segments() {
                 watching: true,
                 can_resolve: true,
                 last: false,
+                jobs: 1,
             };
             if let Some(admitted) = admit_own(&registry, &file) {
                 serial = job_table.admit(admitted, &poll).map(|process| process.serial());

@@ -1,22 +1,27 @@
 //! One job: its processes and its ledger.
 
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use gputally_model::report::{self, Adapter, Gap, JobId};
+use gputally_model::report::{self, Adapter, Gap, JobId, ProcessEnd};
 use gputally_model::{Interval, ProcessNumber, RegionLedger};
 
 use super::context::PollContext;
+use super::cpu_meter::{CpuContext, CpuPace};
+use super::exits::Exits;
 use super::judge::{Figures, Judge, Subject};
 use super::lifecycle::Lifecycle;
 use super::process::{Process, ProcessExit};
 use super::process_totals::{ProcessTotals, Ranks, device_gaps};
+use super::span_figures::JobContext;
+use super::suspension::JobSuspension;
 use super::unregistered::Unregistered;
 use super::usage::{CurrentUse, Usage, UsedDevice};
 use crate::jobs::is_schedulers_command;
-use crate::os::Pid;
+use crate::os::{Pid, ProcessKey};
 use crate::segments::Missed;
 
 /// Ended processes that a job still lists.
@@ -35,6 +40,10 @@ pub(super) struct Job {
     /// Under `gputally run`: whether `run` itself got a terminating signal, so that the job was cancelled.
     #[serde(skip)]
     pub was_signalled: Option<bool>,
+    #[serde(skip)]
+    pub exits: Exits,
+    #[serde(default)]
+    pub suspension: JobSuspension,
     pub running: BTreeMap<ProcessNumber, Process>,
     pub usage: Usage,
     #[serde(rename = "tenure")]
@@ -73,6 +82,8 @@ impl Job {
             last_end: None,
             held_open: false,
             was_signalled: None,
+            exits: Exits::default(),
+            suspension: JobSuspension::default(),
             running: BTreeMap::new(),
             usage: Usage::default(),
             lifecycle: Lifecycle::default(),
@@ -196,17 +207,43 @@ impl Job {
         }
     }
 
+    /// The processes that must all be stopped for the job to be suspended: the measured ones, or else those
+    /// that drivers list, or else all that are known.
+    pub fn suspendable(&self) -> Vec<ProcessKey> {
+        let running = |wanted: fn(&report::Process) -> bool| -> Vec<_> {
+            let running = self.running.iter();
+            let found = running.filter(|(serial, _)| self.listed.get(serial).is_none_or(|view| wanted(view)));
+            found.map(|(_, process)| ProcessKey::of(&process.identity)).collect()
+        };
+        let mut found = running(|view| view.host.is_some() || view.totals.startup.is_some());
+        if found.is_empty() {
+            found = running(|view| view.level.is_none());
+        }
+        if found.is_empty() { self.lifecycle.members.clone() } else { found }
+    }
+
     /// Reads a process for the last time, and lets go of its segment.
     pub fn end(&mut self, serial: ProcessNumber, ending: ProcessExit, poll: &PollContext) {
         let Some(mut process) = self.running.remove(&serial) else { return };
         self.usage.regions.set_budget(poll.period);
-        let mut report = process.read(poll, Some(ending), &mut self.usage);
+        let ended = self.ended_count();
+        let cpu = &|| CpuContext { measured: measured_pids(&self.listed), ended };
+        let context = JobContext { was_suspended: self.suspension.holds_figures, cpu_pace: None, cpu };
+        let mut report = process.read(poll, Some(ending), &context, &mut self.usage);
+        if process.was_watched {
+            self.exits.order(&mut report.view);
+        }
         report.member.inspect(|member| self.usage.ledger.retire(poll.clock.now(), member));
         self.ended.add(&report.view);
         self.judge.note_end(serial, &report.view, poll.clock.now());
         self.ranks.add(process.rank);
         self.started = self.started.min(report.view.started);
         self.last_end = self.last_end.max(report.view.ended.map(|(when, _)| when));
+        let key = ProcessKey::of(&process.identity);
+        let lacks_status = ending.cause == ProcessEnd::Killed && report.view.exit.is_none();
+        if let Some(watch) = process.into_watch().filter(|_| lacks_status) {
+            self.exits.await_reaping(serial, key, watch, poll.clock.now());
+        }
         self.usage.regions.keep(&mut report.view.regions);
         self.listed.insert(serial, Arc::new(report.view));
         self.listed_ended.push_back(serial);
@@ -218,27 +255,52 @@ impl Job {
         self.view = None;
     }
 
+    fn ended_count(&self) -> u64 {
+        self.unlisted + self.listed_ended.len() as u64
+    }
+
     /// Reads the running processes and gives the job's report.
     pub fn update(&mut self, poll: &PollContext) -> Arc<report::Job> {
-        if let Some(view) = self.view.as_ref().filter(|view| view.ended.is_some()) {
+        let has_new_status = self.exits.fill_in(&mut self.listed, poll.clock.now());
+        if let Some(view) = self.view.as_ref().filter(|view| view.ended.is_some() && !has_new_status) {
             return Arc::clone(view);
         }
         self.usage.regions.set_budget(poll.period);
         self.usage.devices.iter_mut().for_each(|used| used.now = CurrentUse::default());
         let (mut process_totals, mut members) = (self.ended.clone(), Vec::with_capacity(self.running.len()));
+        let (measured, ended_count) = (OnceCell::new(), self.ended_count());
+        let meters = self.running.values().map(Process::cpu_meter);
+        let context = JobContext {
+            was_suspended: self.suspension.holds_figures,
+            cpu_pace: Some(CpuPace::new(meters, poll.jobs, poll.settings.verdicts.window)),
+            cpu: &|| CpuContext {
+                measured: Arc::clone(measured.get_or_init(|| measured_pids(&self.listed))),
+                ended: ended_count,
+            },
+        };
+        let mut views = Vec::with_capacity(self.running.len());
         for (&serial, process) in &mut self.running {
-            let report = process.read(poll, None, &mut self.usage);
+            let report = process.read(poll, None, &context, &mut self.usage);
             process_totals.add(&report.view);
             process_totals.lost += u64::from(process.is_missed());
             members.extend(report.member);
             self.ranks.add(process.rank);
             self.started = self.started.min(report.view.started);
-            self.listed.insert(serial, Arc::new(report.view));
+            views.push((serial, Arc::new(report.view)));
         }
-        self.usage.sample(poll.inventory, poll.period);
+        self.listed.extend(views);
+        let is_suspended = self.usage.ledger.is_suspended();
+        let was_suspended = std::mem::replace(&mut self.suspension.holds_figures, is_suspended);
+        self.suspension.seen = poll.clock.now();
+        self.usage.sample(poll.inventory, if was_suspended { Duration::ZERO } else { poll.period });
         let registered = self.lifecycle.registration.as_ref().and_then(|it| it.devices.as_ref());
         let until = self.lifecycle.until().and_then(|until| Some(poll.clock.wall(until)).max(self.last_end));
-        self.lifecycle.allocation.update(registered, until.is_none(), &mut self.usage, poll);
+        self.lifecycle.allocation.update(
+            registered,
+            until.is_none() && !was_suspended,
+            &mut self.usage,
+            poll,
+        );
         let timeline = self.usage.ledger.update(poll.clock.now(), members).clone();
         let mut sums = timeline.whole();
         let regions = self.usage.regions.update(poll.clock.now(), sums.elapsed);
@@ -250,6 +312,10 @@ impl Job {
             (false, empty) => empty.then(|| self.last_end.unwrap_or(now)),
         };
         let ended = ended.map(|ended| ended.max(self.started));
+        if ended.is_some() {
+            self.usage.ledger.end_suspension(poll.clock.now());
+            self.suspension.holds_figures = false;
+        }
         self.unregistered.unmeasured().for_each(|adapter| process_totals.add_adapter_problem(adapter));
         let mut gaps = process_totals.gaps(&self.ranks, self.refused.as_ref());
         gaps.extend(self.unregistered.gap());
@@ -265,7 +331,8 @@ impl Job {
         let pinned = process_totals.totals.pinned_bytes.max(process_totals.totals.peak_pinned_bytes);
         self.peak_pinned_bytes = pinned.and(self.peak_pinned_bytes.max(pinned));
         let until = ended.or(until.filter(|_| self.running.is_empty())).unwrap_or(now);
-        let lifetime = until.duration_since(self.started).unwrap_or_default();
+        let suspended = timeline.suspended();
+        let lifetime = until.duration_since(self.started).unwrap_or_default().saturating_sub(suspended);
         let allocation = self.lifecycle.allocation.view(lifetime, &self.usage, &mut sums);
 
         let elapsed = timeline.span().map_or(lifetime, |span| span.length());
@@ -285,8 +352,8 @@ impl Job {
             local_ranks,
             total_ranks,
             nodes,
-            is_suspended: false,
-            suspended: Duration::ZERO,
+            is_suspended: is_suspended && ended.is_none(),
+            suspended,
             was_signalled: self.was_signalled,
         };
         let (running, listed, usage, lifecycle) = (&self.running, &self.listed, &self.usage, &self.lifecycle);
@@ -301,7 +368,7 @@ impl Job {
             started: self.started,
             ended,
             elapsed,
-            suspended: Duration::ZERO,
+            suspended,
             timeline,
             totals,
             devices: self.usage.devices.iter().map(UsedDevice::view).collect(),
@@ -322,4 +389,10 @@ impl Job {
 
         Arc::clone(self.view.insert(Arc::new(view)))
     }
+}
+
+fn measured_pids(listed: &BTreeMap<ProcessNumber, Arc<report::Process>>) -> Arc<HashSet<Pid>> {
+    Arc::new(
+        listed.values().filter(|process| process.level.is_some()).map(|process| Pid(process.pid)).collect(),
+    )
 }

@@ -4,9 +4,11 @@ mod allocation;
 mod checkpointer;
 mod context;
 mod corrected;
+mod cpu_meter;
 mod device_events;
 mod energy;
 mod events;
+mod exits;
 #[cfg(test)]
 mod fuzz;
 mod job;
@@ -19,6 +21,8 @@ mod process;
 mod process_totals;
 mod region_reader;
 mod regions;
+mod span_figures;
+mod suspension;
 
 mod device_reader;
 mod job_table;
@@ -33,6 +37,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
+use gputally_model::process_facts::ExitStatus;
 use gputally_model::report::ProcessEnd;
 use gputally_model::{Nanos, ProcessNumber};
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -49,6 +54,7 @@ use self::job_table::JobTable;
 use self::listed::Listing;
 use self::pace::{MAX_PAUSE, Pace, Urgency};
 use self::process::ProcessExit;
+use self::suspension::SuspensionWatch;
 use crate::commands::{Command, CommandTx, JobCommand, Outcome};
 use crate::config::{Config, Mode};
 use crate::devices::{Devices, Inventory};
@@ -143,6 +149,8 @@ impl CollectorThread {
             started: clock.now(),
             pace: Pace::at(clock.now()),
             changed: true,
+            run_end: None,
+            suspensions: SuspensionWatch::default(),
             clock,
             corrector: TimeCorrector::default(),
         };
@@ -211,12 +219,19 @@ struct Collector {
     pace: Pace,
     /// Something has happened since the last full poll.
     changed: bool,
+    suspensions: SuspensionWatch,
+    /// The status of `run`'s command, and whether `run` was signalled, until the job has them.
+    run_end: Option<(ExitStatus, bool)>,
 }
 
 impl Collector {
     fn run(mut self) {
         while self.sources.is_some() {
-            let due = self.quick_poll_due().into_iter().fold(self.full_poll_due(), Nanos::min);
+            let due = self
+                .quick_poll_due()
+                .into_iter()
+                .chain(self.suspensions.due())
+                .fold(self.full_poll_due(), Nanos::min);
             let mut exits = self.wait(due.since(monotonic()));
             self.registry.waker.take();
             let mut run = None;
@@ -224,6 +239,7 @@ impl Collector {
                 match command {
                     Command::Job(command, reply) => self.job_commands.push((command, reply)),
                     Command::NameRun(pid, command) => run = Some((pid, command)),
+                    Command::EndRun { status, was_signalled } => self.run_end = Some((status, was_signalled)),
                     Command::Reconfigure(settings) => self.settings = *settings,
                     Command::Finish => self.sources.take().into_iter().for_each(Sources::drain),
                 }
@@ -268,14 +284,16 @@ impl Collector {
         true
     }
 
-    /// Waits for a waker or an exit, and gives the processes that have exited.
-    fn wait(&self, mut limit: Duration) -> Vec<ProcessNumber> {
+    /// Waits for a waker or an exit, and gives the processes that have exited, in the order of their deaths.
+    fn wait(&mut self, mut limit: Duration) -> Vec<ProcessNumber> {
         const BATCH: usize = 256;
         let mut exits = Vec::new();
         loop {
             let mut events = Vec::with_capacity(BATCH);
             let timeout = std::mem::take(&mut limit).try_into().ok();
-            let _ = epoll::wait(&self.wakers, rustix::buffer::spare_capacity(&mut events), timeout.as_ref());
+            let woken =
+                epoll::wait(&self.wakers, rustix::buffer::spare_capacity(&mut events), timeout.as_ref());
+            self.suspensions.was_interrupted |= woken == Err(rustix::io::Errno::INTR);
             exits.extend(
                 events
                     .iter()
@@ -293,7 +311,8 @@ impl Collector {
         let (last, previous_step) = (self.sources.is_none(), self.clock.now());
         self.clock.refine(self.mode == Mode::Service);
         let now = self.clock.now();
-        let publishing = last || now >= self.full_poll_due() || !self.quick_poll(now);
+        let has_switched = self.suspensions.check(self.job_table.jobs_mut(), now);
+        let publishing = last || has_switched || now >= self.full_poll_due() || !self.quick_poll(now);
         let inventory = &self.drivers.latest();
         let new_inventory = publishing && !Arc::ptr_eq(inventory, &self.inventory);
         if new_inventory {
@@ -306,6 +325,7 @@ impl Collector {
             inventory,
             listings: &self.listings,
             period: self.pace.span(now),
+            jobs: self.job_table.jobs().filter(|job| !job.running.is_empty()).count(),
             watching: now.since(previous_step) <= MAX_PAUSE,
             can_resolve: last || inventory.settled() || now.since(self.started) > DRIVERS_START,
             last,
@@ -315,6 +335,12 @@ impl Collector {
             self.job_table.open_run(Run::new(pid), command, &poll);
             self.sources.iter().for_each(|sources| sources.sweep(SweepScope::DescendantsOf(pid)));
             self.changed = true;
+        }
+        if let Some((status, was_signalled)) = self.run_end.take() {
+            for job in self.job_table.jobs_mut() {
+                job.exits.command = job.lifecycle.launcher.map(|command| (command.pid, status));
+                job.was_signalled = Some(was_signalled);
+            }
         }
         for &serial in exits {
             self.job_table.end(

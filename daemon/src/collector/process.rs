@@ -1,6 +1,7 @@
 //! One running process.
 
 use serde::{Deserialize, Serialize};
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -9,10 +10,12 @@ use gputally_model::report::{self, ProcessEnd, Step, ThreadActivity, Totals};
 use gputally_model::{DeviceId, Nanos, ProcessNumber, ProcessTime};
 
 use super::context::PollContext;
+use super::cpu_meter::CpuMeter;
 use super::device_reader::DeviceReader;
 use super::listed::DriverUses;
+use super::span_figures::{JobContext, SpanFigures};
 use super::usage::Usage;
-use crate::os::{Clock, ExitWatch, ProcessInfo, Scale, Stat, monotonic};
+use crate::os::{Clock, ExitWatch, ProcessInfo, ProcessKey, Scale, Stat, monotonic};
 use crate::segments::{Admitted, HostReader, Segment};
 
 /// A process's segment, and what is read anew from it after a restart.
@@ -56,6 +59,14 @@ pub(super) struct Process {
     /// The rank and the number of ranks, as the launcher gave them.
     pub rank: (Option<u32>, Option<u32>),
     pub step: Step,
+    #[serde(default)]
+    span: SpanFigures,
+    /// The collector has waited on the process's pidfd, and so knows its place in the order of deaths.
+    #[serde(skip)]
+    pub was_watched: bool,
+    /// A poll has found the process exiting, and left its end to the pidfd.
+    #[serde(skip)]
+    was_dying: Cell<bool>,
 }
 
 /// The outcome of one reading.
@@ -95,6 +106,9 @@ impl Process {
             started_wall: clock.wall(started),
             rank: (None, None),
             step: Step::default(),
+            span: SpanFigures::default(),
+            was_watched: false,
+            was_dying: Cell::new(false),
         }
     }
 
@@ -152,7 +166,16 @@ impl Process {
         self.position.as_ref()?.table.complete_until(device)
     }
 
+    pub fn cpu_meter(&self) -> &CpuMeter {
+        &self.span.cpu
+    }
+
+    pub fn into_watch(self) -> Option<ExitWatch> {
+        self.shim.map(|shim| shim.admitted.watch)
+    }
+
     pub fn watch_mut(&mut self) -> Option<&mut ExitWatch> {
+        self.was_watched = true;
         self.shim.as_mut().map(|shim| &mut shim.admitted.watch)
     }
 
@@ -176,7 +199,9 @@ impl Process {
         }
         // An exit frees the lock too, a little before the pidfd fires.
         if Stat::of(self.identity.pid).is_some_and(|stat| stat.dying) || watch.has_exited(&self.identity) {
-            return killed;
+            // The pidfds tell the order of deaths, so they get one poll's time.
+            let has_pidfd = self.was_watched && matches!(watch, ExitWatch::Pidfd(_));
+            return killed.filter(|_| !has_pidfd || poll.last || self.was_dying.replace(true));
         }
         Some(ProcessExit { cause: ProcessEnd::Replaced, just_now: false })
     }
@@ -197,6 +222,7 @@ impl Process {
         &mut self,
         poll: &PollContext,
         ending: Option<ProcessExit>,
+        job: &JobContext,
         usage: &mut Usage,
     ) -> ProcessPoll {
         self.absent.take_if(|_| self.position.is_none() && ending.is_none() && poll.can_resolve);
@@ -207,18 +233,31 @@ impl Process {
         let mut report = ProcessPoll { view: self.blank_view(), member: None };
         let (mut until, mut exited) = (now, false);
         if let (
-            Some(OpenSegment { admitted: Admitted { segment, .. }, states }),
+            Some(OpenSegment { admitted: Admitted { segment, watch, .. }, states }),
             Some(SegmentPosition { table, member, .. }),
         ) = (&mut self.shim, &mut self.position)
         {
             let scale = segment.scale(poll.clock);
             states.is_listed_by_driver = !self.driver_uses.is_empty();
-            let reading = states.read(segment, &scale, now, ending.is_none_or(|ending| ending.just_now));
+            let key = ProcessKey::of(&self.identity);
+            let has_died = ending.is_some_and(|ending| ending.cause == ProcessEnd::Killed);
+            let status = has_died.then(|| watch.exit_status(key)).flatten();
+            let mut reading = states.read(segment, &scale, now, ending.is_none_or(|ending| ending.just_now));
+            let was_suspended = job.was_suspended && self.span.has_been_read();
+            self.span.exclude_suspended(&mut reading, was_suspended);
+            if ending.is_none_or(|ending| ending.just_now) {
+                self.span.sample_cpu(&reading, key, job, &usage.ledger);
+            }
+            reading.totals.cpu = self.span.cpu.total;
             if poll.can_resolve || ending.is_some() {
                 table.read(segment, &states.adapters, now, ending.is_some(), poll.inventory, usage);
             }
-            let regions =
-                table.read_regions(segment, || states.host(segment, scale, now), ending.is_some(), usage);
+            let regions = table.read_regions(
+                segment,
+                || states.host(segment, scale, now, was_suspended),
+                ending.is_some(),
+                usage,
+            );
             (until, exited, self.rank) = (reading.until, reading.exited, segment.rank());
             let rank = reading.is_rank;
             report.member =
@@ -227,9 +266,13 @@ impl Process {
             report.view = report::Process {
                 rank: self.rank.0,
                 level: Some(segment.level()),
-                elapsed: reading.measured.map(|(span, _)| span.length()).unwrap_or_default(),
+                exit: status,
+                last_call: longest_call(&reading.threads),
+                elapsed: reading.measured.map(|(_, lanes)| lanes.main.span).unwrap_or_default(),
                 host: reading.measured.map(|(_, lanes)| lanes.host),
-                timeline_key: reading.measured.map(|(span, _)| (self.serial, span.end)),
+                timeline_key: reading
+                    .measured
+                    .map(|(span, _)| (self.serial, usage.ledger.job_time(span.end))),
                 mpi: reading.measured.filter(|_| rank).map(|(_, lanes)| lanes.main),
                 totals: reading.totals,
                 runtimes: Arc::clone(&states.adapters),
@@ -329,4 +372,10 @@ impl Process {
             regions: Vec::new(),
         }
     }
+}
+
+/// The call that a thread has been in for longest.
+fn longest_call(threads: &[report::Thread]) -> Option<Arc<str>> {
+    let in_calls = threads.iter().map(|thread| &thread.doing).filter(|doing| doing.call.is_some());
+    in_calls.max_by_key(|doing| doing.state_age)?.call.clone()
 }

@@ -1,17 +1,22 @@
 //! The operating system's clocks and `/proc`. Nothing here imports the rest of the daemon.
 
 mod clock;
+mod cpu_sample;
 mod environment;
 mod process;
 mod reader;
 pub(crate) mod steady_clock;
+mod syscalls;
 pub(crate) mod tasks;
 mod wake;
 
 pub(crate) use clock::{Clock, Scale, monotonic};
+pub(crate) use cpu_sample::CpuSample;
 pub(crate) use environment::Environment;
 pub(crate) use process::{
     Discovery, Pid, ProcessInfo, ProcessKey, Stat, descends_from, numbers, proc_is_ours, user_of,
 };
 pub(crate) use reader::{Lock, batch, cpu_time, guarded, lock};
+pub(crate) use syscalls::{peer_pidfd, take_sigcont};
+pub use wake::kernel_keeps_exit_statuses;
 pub(crate) use wake::{ExitWatch, Waker, descriptor_limit};

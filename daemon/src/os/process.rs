@@ -7,6 +7,7 @@ use std::io::{self, ErrorKind, Read};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use gputally_model::process_facts::ExitStatus;
 use procfs::FromRead;
 use procfs::process::StatFlags;
 use serde::{Deserialize, Serialize};
@@ -46,6 +47,28 @@ impl Pid {
         })
     }
 
+    /// As [`Self::read`], at half the cost for a file of under a page that is given in one piece.
+    pub fn read_line(self, file: &str) -> io::Result<Vec<u8>> {
+        const SHORT: usize = 256;
+        let path = format!("/proc/{self}/{file}");
+        let start = guarded(Lock::Exec(self.0), move || {
+            let mut bytes = [0; 2 * SHORT];
+            std::fs::File::open(&path)?.read(&mut bytes).map(|length| bytes[..length].to_vec())
+        })?;
+        if start.len() < SHORT { Ok(start) } else { self.read(file) }
+    }
+
+    /// The IDs of the process's threads, the first one first.
+    pub fn threads(self) -> impl Iterator<Item = u32> {
+        let entries = std::fs::read_dir(format!("/proc/{self}/task")).into_iter().flatten();
+        entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+    }
+
+    /// The CPU time of the process's threads, living or ended, to the nanosecond.
+    pub fn cpu_time(self) -> Option<Duration> {
+        super::syscalls::process_cpu_time(self.for_kernel()?.as_raw_pid())
+    }
+
     /// Whether the process exists, but its files cannot be read since it is stuck inside `exec`.
     pub fn is_stuck(self) -> bool {
         is_stuck(Lock::Exec(self.0))
@@ -62,6 +85,28 @@ pub(crate) struct ProcessKey {
 impl ProcessKey {
     pub fn of(process: &ProcessInfo) -> Self {
         Self { pid: process.pid, start_time: process.start_time }
+    }
+
+    /// Whether the process has not been reaped yet.
+    pub fn exists(self) -> bool {
+        Stat::of(self.pid).is_some_and(|stat| stat.start_time == self.start_time)
+    }
+
+    /// The exit status of a process that is exiting, or is a zombie.
+    pub(super) fn unreaped_status(self) -> Option<ExitStatus> {
+        // The file shows a zero to a reader that may not trace the process, which may not read this link either.
+        let link = format!("/proc/{}/ns/pid", self.pid);
+        let stat = batch(move || {
+            let link = link.clone();
+            guarded(Lock::Exec(self.pid.0), move || std::fs::read_link(&link))
+                .ok()
+                .and_then(|_| Stat::of(self.pid))
+        });
+        let stat = stat.filter(|stat| stat.start_time == self.start_time)?;
+        // The status is stored a moment after a process has begun to exit.
+        let is_stored =
+            |status: &i32| stat.dying && *status != 0 || stat.is_over() && matches!(stat.state, 'Z' | 'X');
+        stat.wait_status.filter(is_stored).map(ExitStatus::from_wait_status)
     }
 
     /// A process that is stuck counts as running.
@@ -95,11 +140,17 @@ pub(crate) struct Stat {
     pub cpu: Duration,
     pub children_cpu: Duration,
     pub resident_bytes: u64,
+    wait_status: Option<i32>,
 }
 
 impl Stat {
     pub fn of(pid: Pid) -> Option<Self> {
         Self::read(pid, "stat").ok()
+    }
+
+    /// For a process whose first thread has ended.
+    pub fn of_second_thread(pid: Pid) -> Option<Self> {
+        Self::read(pid, &format!("task/{}/stat", pid.threads().nth(1)?)).ok()
     }
 
     /// `file` is `stat`, or a thread's `task/TID/stat`.
@@ -118,6 +169,7 @@ impl Stat {
             start_time: stat.starttime,
             dying: stat.flags & StatFlags::PF_EXITING.bits() != 0,
             threads: stat.num_threads,
+            wait_status: stat.exit_code,
             command: stat.comm,
         })
     }

@@ -3,11 +3,13 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use gputally_model::process_facts::ExitStatus;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::PidfdFlags;
 
-use super::process::{Pid, ProcessInfo, Stat};
+use super::process::{Pid, ProcessInfo, ProcessKey, Stat};
+use super::syscalls::reaped_status;
 
 /// Wakes a thread that polls it.
 pub(crate) struct Waker(OwnedFd);
@@ -53,6 +55,13 @@ impl ExitWatch {
         }
     }
 
+    /// The status of a process that has exited, if the kernel gives it now.
+    pub fn exit_status(&self, process: ProcessKey) -> Option<ExitStatus> {
+        let reaped = || if let Self::Pidfd(pidfd) = self { reaped_status(pidfd) } else { None };
+        // The process can be reaped between the first two.
+        reaped().or_else(|| process.unreaped_status()).or_else(reaped)
+    }
+
     pub fn has_exited(&self, process: &ProcessInfo) -> bool {
         match self {
             Self::Pidfd(pidfd) => {
@@ -68,6 +77,14 @@ impl ExitWatch {
             Self::Gone => true,
         }
     }
+}
+
+/// Whether the kernel gives the exit status of a process that its parent has reaped. Runs `quick` to find out.
+pub fn kernel_keeps_exit_statuses(quick: &mut std::process::Command) -> io::Result<bool> {
+    let mut child = quick.spawn()?;
+    let watch = ExitWatch::open(Pid(child.id()));
+    child.wait()?;
+    Ok(matches!(watch, ExitWatch::Pidfd(pidfd) if reaped_status(&pidfd).is_some()))
 }
 
 /// The limit on open files.

@@ -46,7 +46,12 @@ pub(super) fn reopen(descriptor: BorrowedFd<'_>) -> io::Result<File> {
 }
 
 /// Takes shared memory that came on the socket.
-pub(super) fn received(registry: &Registry, descriptor: OwnedFd, sender: SegmentHolder) {
+pub(super) fn received(
+    registry: &Registry,
+    descriptor: OwnedFd,
+    sender: SegmentHolder,
+    pidfd: Option<OwnedFd>,
+) {
     let inode = rustix::fs::fstat(&descriptor).ok().map(|stat| Inode(stat.st_ino));
     let file = match reopen(descriptor.as_fd()) {
         // Without /proc, all that is lost is that an `exec` goes unnoticed.
@@ -56,13 +61,19 @@ pub(super) fn received(registry: &Registry, descriptor: OwnedFd, sender: Segment
             reopened
         }
     };
-    if let Err(refused) = file.map_err(Refused::from).and_then(|file| admit(registry, file, sender)) {
+    if let Err(refused) = file.map_err(Refused::from).and_then(|file| admit(registry, file, sender, pidfd)) {
         registry.refuse(sender.pid, sender.uid, inode, refused);
     }
 }
 
 /// Checks shared memory, and delivers it if it is its holder's segment and a new one.
-pub(super) fn admit(registry: &Registry, file: File, holder: SegmentHolder) -> Result<(), Refused> {
+/// The holder's `pidfd` gives the exit status of a holder that is gone.
+pub(super) fn admit(
+    registry: &Registry,
+    file: File,
+    holder: SegmentHolder,
+    pidfd: Option<OwnedFd>,
+) -> Result<(), Refused> {
     let seals = rustix::fs::fcntl_get_seals(&file).map_err(io::Error::from)?;
     if !seals.contains(SealFlags::SHRINK | SealFlags::GROW) {
         return Err(Refused(Refusal::Unsealed, "it is not sealed against shrinking and growing".into()));
@@ -79,6 +90,7 @@ pub(super) fn admit(registry: &Registry, file: File, holder: SegmentHolder) -> R
     }
     let segment = Segment::map(file, metadata.size())??;
     let (owner, watch) = owner(&segment.fixed().header, holder)?;
+    let watch = pidfd.filter(|_| matches!(watch, ExitWatch::Gone)).map_or(watch, ExitWatch::Pidfd);
     if let Some(reservation) = registry.reserve(Inode(metadata.ino()), holder.uid)? {
         registry.deliver(Admitted {
             segment,
@@ -147,6 +159,7 @@ fn claims(header: &Header, holder: SegmentHolder) -> ProcessInfo {
 #[cfg(test)]
 pub(crate) fn admit_own(registry: &Registry, file: &File) -> Option<Admitted> {
     let (pid, uid) = (Pid(std::process::id()), rustix::process::geteuid().as_raw());
-    admit(registry, file.try_clone().ok()?, SegmentHolder { pid, uid, discovery: Discovery::Socket }).ok()?;
+    admit(registry, file.try_clone().ok()?, SegmentHolder { pid, uid, discovery: Discovery::Socket }, None)
+        .ok()?;
     registry.take_arrivals().segments.pop()
 }

@@ -119,6 +119,7 @@ impl Intake {
             Err(Errno::AGAIN | Errno::INTR) => return self.wait_for(client),
             Err(_) => return self.hang_up(client),
         };
+        let pidfd = crate::os::peer_pidfd(&client.stream);
         self.hang_up(client);
         let refuse = |kind, reason: &str| self.refuse(sender, kind, reason);
         match (message, descriptors.len()) {
@@ -130,7 +131,7 @@ impl Intake {
                 }
             }
             (Message::Registration, 1) if admit::is_shared_memory(&descriptors[0]) => {
-                admit::received(&self.registry, descriptors.remove(0), sender);
+                admit::received(&self.registry, descriptors.remove(0), sender, pidfd);
             }
             (Message::Registration, 1) => refuse(Refusal::NotMemfd, "the descriptor is not a memfd"),
             (Message::Registration, _) => {

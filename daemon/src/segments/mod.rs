@@ -31,6 +31,6 @@ pub use refusal::Refusal;
 pub(crate) use regions::{HostState, RegionCursor, region_name};
 pub(crate) use registry::Registry;
 pub(crate) use sources::Sources;
-pub(crate) use states::HostReader;
+pub(crate) use states::{HostReader, HostSample};
 pub(crate) use sweep::SweepScope;
 pub use unmeasured::unmeasured_openmp;

@@ -7,7 +7,7 @@ use gputally_abi::clock::Ticks;
 use gputally_abi::lanes::{FAMILIES, Family, LaneSums, LaneTotals};
 use gputally_abi::layout::SLOTS;
 use gputally_abi::region::RegionCopy;
-use gputally_model::{Additive, Lanes, Nanos, RegionTime, ThreadTotals};
+use gputally_model::{Additive, ExcludedLanes, Lanes, Nanos, RegionTime, ThreadTotals};
 
 use super::states::smooth_jitter;
 use crate::os::Scale;
@@ -23,6 +23,8 @@ pub(crate) struct HostState {
     pub age: Duration,
     pub is_rank: bool,
     pub misses_gpu_calls: bool,
+    /// The job was suspended for all the time since the last reading.
+    pub was_suspended: bool,
 }
 
 /// What is kept between readings, so that no total falls.
@@ -37,6 +39,8 @@ pub(crate) struct RegionCursor {
     pub time: RegionTime,
     /// The last moment at which the process was in the region.
     pub last_inside: Nanos,
+    #[serde(default)]
+    suspended: ExcludedLanes,
 }
 
 impl RegionCursor {
@@ -61,6 +65,7 @@ impl RegionCursor {
         let mut lanes = Lanes::fold(elapsed, &[main]);
         lanes.add_workers(workers, time(sums.worker_lanes), &totals(sums.workers));
         lanes.set_any_in_mpi(time(sums.any_in_mpi));
+        lanes = self.suspended.apply(lanes, host.was_suspended.then_some(self.time.lanes));
         smooth_jitter(&mut lanes.host, &self.time.lanes.host);
         if host.misses_gpu_calls {
             lanes.host.uncertain = lanes.host.useful;

@@ -191,7 +191,7 @@ impl HostReader {
     }
 
     /// What the process's regions need of the last reading, which was at `now`.
-    pub fn host(&self, segment: &Segment, scale: Scale, now: Nanos) -> HostState {
+    pub fn host(&self, segment: &Segment, scale: Scale, now: Nanos, was_suspended: bool) -> HostState {
         let ticks = scale.ticks(self.until);
         HostState {
             scale,
@@ -201,6 +201,7 @@ impl HostReader {
             age: now.since(self.first_call),
             is_rank: self.span_began.is_some(),
             misses_gpu_calls: self.misses_gpu_calls(),
+            was_suspended,
         }
     }
 

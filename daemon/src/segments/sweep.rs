@@ -181,7 +181,7 @@ impl Sweeper {
         let found_holder =
             || Some(SegmentHolder { pid, uid: ProcessInfo::of(pid)?.uid, discovery: Discovery::Sweep });
         if let Some(holder) = sender.or_else(found_holder)
-            && let Err(refused) = admit::admit(&self.registry, file, holder)
+            && let Err(refused) = admit::admit(&self.registry, file, holder, None)
             // Forked children and other daemons hold segments that are not theirs.
             && refused.0 != Refusal::NotOwner
         {

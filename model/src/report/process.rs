@@ -32,7 +32,7 @@ pub struct Process {
     /// The process's exit status. `None` while it runs, and where that is unknown.
     #[serde(default)]
     pub exit: Option<ExitStatus>,
-    /// The runtime call that the process is in, or was last seen in.
+    /// The process's latest runtime call, where that is known.
     #[serde(default)]
     pub last_call: Option<Arc<str>>,
     /// The process's measured span. Zero while it has none.

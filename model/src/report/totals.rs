@@ -46,6 +46,16 @@ impl StateTimes {
     }
 }
 
+impl Additive for StateTimes {
+    fn plus(self, other: Self) -> Self {
+        Self(std::array::from_fn(|state| self.0[state].plus(other.0[state])))
+    }
+
+    fn minus(self, earlier: Self) -> Self {
+        Self(std::array::from_fn(|state| self.0[state].minus(earlier.0[state])))
+    }
+}
+
 /// Calls by [`State`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StateCalls(#[serde(deserialize_with = "padded")] pub [u64; State::ALL.len()]);
@@ -125,7 +135,7 @@ impl Totals {
             std::array::from_fn(|index| one[index].plus(other[index]))
         }
         Self {
-            time: StateTimes(add(self.time.0, other.time.0)),
+            time: self.time.plus(other.time),
             calls: StateCalls(add(self.calls.0, other.calls.0)),
             startup: self.startup.max(other.startup),
             shutdown: self.shutdown.max(other.shutdown),

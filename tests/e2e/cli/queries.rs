@@ -35,7 +35,7 @@ fn the_tables_show_a_waiting_rank_and_all_shows_its_end() {
     rank.wait();
     daemon.process_when(pid, has_ended);
     assert_eq!(row(table(&["ps"])), None);
-    assert!(row(table(&["ps", "--all"])).unwrap().contains("exited"));
+    assert!(row(table(&["ps", "--all"])).unwrap().contains("exit 0"));
     let is_listed = |query: &[&str]| items(&daemon.query(query)["jobs"]).iter().any(|job| job["id"] == id);
     wait_for("the job's end", || (!is_listed(&["jobs"])).then_some(()));
     assert!(is_listed(&["jobs", "--all"]));

@@ -12,6 +12,8 @@ pub enum Need {
     File(&'static str),
     /// The right to act as another user.
     Root,
+    /// This version of Linux, or a later one.
+    Kernel(u32, u32),
 }
 
 impl Need {
@@ -24,6 +26,11 @@ impl Need {
             Need::Tool(path) => (super::tools(path).exists(), format!(".tools/{path}")),
             Need::File(path) => (std::path::Path::new(path).exists(), path.to_owned()),
             Need::Root => (rustix::process::geteuid().is_root(), "root".to_owned()),
+            Need::Kernel(major, minor) => {
+                let release = rustix::system::uname().release().to_string_lossy().into_owned();
+                let numbers = release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok());
+                (numbers.ge([major, minor]), format!("Linux {major}.{minor}"))
+            }
         };
         (!met).then_some(name)
     }

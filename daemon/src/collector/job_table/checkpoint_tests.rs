@@ -178,6 +178,7 @@ fn resumed(view: &Arc<report::Job>, state: &Value) -> Option<Arc<report::Job>> {
         watching: true,
         can_resolve: true,
         last: false,
+        jobs: 1,
     };
     job_table.update(&poll).pop()
 }

@@ -64,6 +64,10 @@ impl JobTable {
         self.jobs.values()
     }
 
+    pub fn jobs_mut(&mut self) -> impl Iterator<Item = &mut Job> {
+        self.jobs.values_mut()
+    }
+
     /// The registrations of the jobs that run.
     pub fn registrations(&self) -> HashMap<JobId, Registration> {
         let running = self.jobs().filter(|job| job.ended().is_none());
@@ -77,6 +81,7 @@ impl JobTable {
         let launcher = Some(ProcessKey { pid: run.root(), start_time });
         self.jobs.entry(number).and_modify(|job| {
             (job.held_open, job.lifecycle.launcher) = (true, launcher);
+            job.was_signalled = Some(false);
             job.usage.ledger.keep_full_resolution();
         });
         self.resolvers = vec![Box::new(run)];

@@ -2,6 +2,7 @@
 
 mod containers;
 mod contents;
+mod freezer;
 mod hierarchy;
 mod paths;
 #[cfg(test)]
