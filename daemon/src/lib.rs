@@ -20,9 +20,11 @@ mod snapshot;
 pub mod spool;
 
 use std::os::unix::net::UnixListener;
+use std::os::unix::process::ExitStatusExt;
 
 use std::sync::Arc;
 
+use gputally_model::process_facts::ExitStatus;
 use tokio::sync::watch;
 
 use crate::commands::Command;
@@ -31,6 +33,7 @@ pub use crate::devices::{POLLER_COMMAND, poller_main};
 pub use crate::handles::Handles;
 pub use crate::jobs::run_tag;
 pub use crate::os::sample::check_socket_counters;
+pub use crate::os::kernel_keeps_exit_statuses;
 use crate::runtime_dir::RuntimeDir;
 pub use crate::runtime_dir::{API_SOCKET, SHIM_SOCKET, StartError};
 pub use crate::segments::unmeasured_openmp;
@@ -84,6 +87,12 @@ impl Daemon {
     /// Only now is the limit on open files raised, so that the command does not inherit that.
     pub fn name_run(&self, pid: u32, command: &str) {
         self.collector.name_run(os::Pid(pid), command);
+    }
+
+    /// In private mode, says how the command ended, and whether this process got a signal that cancels it.
+    pub fn end_run(&self, status: std::process::ExitStatus, was_signalled: bool) {
+        let status = ExitStatus::from_wait_status(status.into_raw());
+        self.handles().commands.send(Command::EndRun { status, was_signalled });
     }
 
     /// Takes the registrations that wait, reads every segment once more and stops.

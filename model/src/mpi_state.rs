@@ -1,8 +1,12 @@
 //! What one MPI rank has posted and waits for. Every rank number here is a rank in `MPI_COMM_WORLD`.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+
+/// The most channels to other nodes that one rank's evidence holds.
+const MAX_REMOTE_CHANNELS: usize = 256;
 
 /// One reading of a rank.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +29,41 @@ pub struct MpiState {
     pub channels: Vec<Channel>,
     /// Some active requests are missing from `operations`, because their table was full.
     pub overflowed: bool,
+}
+
+impl MpiState {
+    /// What still matters of a rank that has ended.
+    #[must_use]
+    pub fn after_end(mut self) -> Self {
+        self.operations.retain(|operation| operation.kind == OperationKind::Collective);
+        for communicator in &mut self.communicators {
+            (communicator.members, communicator.counted) = (Vec::new(), false);
+        }
+        Self { channels: Vec::new(), ..self }
+    }
+}
+
+/// Drops what no analysis needs from the readings of all of a node's ranks: repeated lists of members, and the
+/// channels between two of these ranks that no open operation uses.
+pub fn prune(ranks: &mut [&mut MpiState]) {
+    let local: HashSet<_> = ranks.iter().map(|it| (it.launch, it.size, it.rank)).collect();
+    let open = ranks.iter().flat_map(|rank| {
+        rank.operations.iter().filter_map(|it| Some((it.communicator, rank.rank, it.peer?, it.tag?)))
+    });
+    let (open, mut listed): (HashSet<_>, _) = (open.collect(), HashSet::new());
+    for MpiState { launch, size, rank, communicators, channels, .. } in ranks.iter_mut().map(|it| &mut **it) {
+        let is_remote = |channel: &Channel| !local.contains(&(*launch, *size, channel.peer));
+        let is_awaited = |it: &Channel| open.contains(&(it.communicator, it.peer, *rank, it.tag));
+        let has_room = channels.iter().filter(|it| is_remote(it)).count() <= MAX_REMOTE_CHANNELS;
+        channels.retain(|channel| has_room && (is_remote(channel) || is_awaited(channel)));
+        channels.shrink_to_fit();
+        for communicator in communicators {
+            communicator.counted &= has_room;
+            if !communicator.members.is_empty() && !listed.insert((*launch, *size, communicator.id)) {
+                communicator.members = Vec::new();
+            }
+        }
+    }
 }
 
 /// A communicator, as one of its members sees it.

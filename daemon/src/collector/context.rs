@@ -7,6 +7,7 @@ use super::events::Events;
 use super::listed::Listing;
 use crate::devices::Inventory;
 use crate::os::{Clock, Pid};
+use crate::places::Places;
 use crate::settings::Settings;
 
 /// The inputs that all jobs share in one poll.
@@ -14,10 +15,13 @@ pub(super) struct PollContext<'a> {
     pub clock: &'a Clock,
     pub settings: &'a Settings,
     pub events: &'a Events,
+    pub places: &'a Places,
     pub inventory: &'a Inventory,
     pub listings: &'a HashMap<Pid, Vec<Listing>>,
     /// The time since the last full poll, less any for which the daemon was stopped.
     pub period: Duration,
+    /// The number of jobs that have running processes.
+    pub jobs: usize,
     /// The daemon has not been stopped since the collector's last step.
     pub watching: bool,
     /// Device IDs are final.

@@ -127,6 +127,7 @@ fn fuzz_segments() {
             records = scribble(&file, steps, records, clock.now().0);
             clock.refine(false);
             let poll = PollContext {
+places: &crate::places::Places::start(),
                 clock: &clock,
                 settings: &settings,
                 events: &events,
@@ -136,6 +137,7 @@ fn fuzz_segments() {
                 watching: true,
                 can_resolve: true,
                 last: false,
+                jobs: 1,
             };
             if let Some(admitted) = admit_own(&registry, &file) {
                 serial = job_table.admit(admitted, &poll).map(|process| process.serial());

@@ -23,6 +23,9 @@ pub enum EventKind {
         from: verdict::Kind,
         /// The new verdict.
         to: verdict::Kind,
+        /// Who waits for whom, if the new verdict says.
+        #[serde(default)]
+        diagnosis: Option<verdict::Diagnosis>,
     },
     /// A device's health has changed.
     DeviceHealth {

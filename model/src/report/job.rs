@@ -136,6 +136,7 @@ impl Job {
         Self {
             timeline: self.timeline.without_past(),
             processes: Vec::new(),
+            verdict: Arc::new(self.verdict.summary()),
             unlisted_processes: self.unlisted_processes.saturating_add(self.processes.len() as u64),
             ..self.clone()
         }
@@ -147,13 +148,16 @@ impl Job {
         let processes: usize = self.processes.iter().map(rows).sum();
         let points =
             self.timeline.points().len() * (1 + self.devices.len()) + self.timeline.process_rows() / 2;
-        256 * (16 + processes + 4 * self.regions.len() + points)
+        let ranks = self.verdict.evidence.processes.iter().filter_map(|process| process.mpi.as_ref());
+        let waits: usize = ranks.map(|it| 2 + it.operations.len() + 4 * it.communicators.len() + it.channels.len() / 2).sum();
+        256 * (16 + waits + processes + 4 * self.regions.len() + points)
     }
 
     /// Changes every time of day in the report.
     pub fn adjust_times(&mut self, adjust: impl Fn(SystemTime) -> SystemTime) {
         let apply = |time: &mut SystemTime| *time = adjust(*time);
-        let since = &mut Arc::make_mut(&mut self.verdict).since;
+        let JobVerdict { since, evidence, .. } = Arc::make_mut(&mut self.verdict);
+        evidence.time.iter_mut().chain(evidence.first_death.iter_mut().map(|it| &mut it.at)).for_each(apply);
         [&mut self.updated, &mut self.started, since].into_iter().chain(&mut self.ended).for_each(apply);
         for process in self.processes.iter_mut().map(Arc::make_mut) {
             apply(&mut process.started);

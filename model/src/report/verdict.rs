@@ -18,3 +18,12 @@ pub struct JobVerdict {
     /// The thresholds in force.
     pub thresholds: Thresholds,
 }
+
+impl JobVerdict {
+    /// The verdict without the evidence on each process, which only merging needs.
+    pub(super) fn summary(&self) -> Self {
+        let mut summary = self.clone();
+        summary.evidence.processes = Vec::new();
+        summary
+    }
+}

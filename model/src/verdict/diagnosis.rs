@@ -191,6 +191,7 @@ impl WaitGroup {
         let verb = |one, many| if group.len() == 1 { one } else { many };
         let (waits, has, is) = (verb("waits", "wait"), verb("has", "have"), verb("is", "are"));
         let in_call = first.wait.map(|wait| match wait.is_polling {
+            true if self.call.is_empty() => verb("polls", "poll").into(),
             true => format!("{} with {}", verb("polls", "poll"), self.call),
             false => format!("{waits} in {}", self.call),
         });
@@ -202,10 +203,11 @@ impl WaitGroup {
                 None => format!("{has} device work in flight"),
             },
             ProcessState::Working(Activity::Io) => format!("{has} done I/O for {}", length()),
-            ProcessState::Working(_) => format!("{has} computed for {}", length()),
+            ProcessState::Working(Activity::Kernel) => format!("{has} run a kernel for {}", length()),
+            ProcessState::Working(Activity::Computing) => format!("{has} computed for {}", length()),
             ProcessState::Still { on, .. } => {
                 let in_call = in_call.unwrap_or_else(|| format!("{waits} {}", awaited(*on)));
-                format!("{in_call}, which nothing else in {} can end", verb("it", "them"))
+                format!("{in_call}, with no thread left to end that")
             }
             ProcessState::Blocked(on) => format!("{waits} {}", awaited(*on)),
             ProcessState::Stopped => format!("{is} stopped"),
@@ -275,7 +277,7 @@ fn communicator_name(id: u64, member: &Member, all: &[(Member, bool)]) -> String
 fn awaited(on: Blocked) -> &'static str {
     match on {
         Blocked::Lock => "on a lock",
-        Blocked::OwnPipe => "on a pipe of its own",
+        Blocked::OwnPipe => "on an inner pipe",
         Blocked::Child => "for a child",
         Blocked::Timer => "on a timer",
         Blocked::SharedMemory => "on a lock in shared memory",

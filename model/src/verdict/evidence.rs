@@ -1,12 +1,12 @@
 //! What a verdict rests on. Nodes merge theirs, and the merged evidence is judged like any other.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use super::death::FirstDeath;
 use super::pause::StallEvidence;
-use super::process::{ProcessEvidence, ProcessName};
+use super::process::{ProcessEvidence, ProcessName, ProcessState};
 use crate::additive::share;
 use crate::process_facts::CpuUse;
 use crate::{Additive, DeviceId, DeviceTime, HostSums, MpiSums};
@@ -14,6 +14,9 @@ use crate::{Additive, DeviceId, DeviceTime, HostSums, MpiSums};
 /// All that is known of a job. The default knows nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Evidence {
+    /// When the evidence was gathered. `None` in a report from before that was recorded.
+    #[serde(default)]
+    pub time: Option<SystemTime>,
     /// The time that `hosts` and the devices' shares cover.
     pub window: Duration,
     /// How much of the job this is.
@@ -42,21 +45,46 @@ pub struct Evidence {
 
 impl Evidence {
     /// Adds the same job's evidence from other nodes.
-    pub fn merge(&mut self, other: &Self) {
+    pub fn merge(&mut self, mut other: Self) {
         self.window = self.window.max(other.window);
         self.reach.merge(&other.reach);
         match (self.presence, other.presence) {
             (_, Presence::Absent) => {}
-            (Presence::Absent, _) => self.pause.clone_from(&other.pause),
-            _ => self.pause.merge(&other.pause),
+            (Presence::Absent, _) => (self.time, self.pause) = (other.time, other.pause),
+            _ => {
+                // Only the time that both cover proves anything of the whole job.
+                let earlier = self.time.into_iter().chain(other.time).min();
+                [&mut *self, &mut other].into_iter().for_each(|evidence| evidence.rewind(earlier));
+                self.pause.merge(&other.pause);
+            }
         }
         self.presence = self.presence.min(other.presence);
         self.has_ended &= other.has_ended;
-        self.processes.extend_from_slice(&other.processes);
-        self.first_death = self.first_death.take().into_iter().chain(other.first_death.clone()).reduce(FirstDeath::merge);
+        self.processes.append(&mut other.processes);
+        self.first_death = self.first_death.take().into_iter().chain(other.first_death).reduce(FirstDeath::merge);
         self.hosts.merge(&other.hosts);
-        self.devices.extend_from_slice(&other.devices);
-        self.missing = self.missing.take().or_else(|| other.missing.clone());
+        self.devices.append(&mut other.devices);
+        self.missing = self.missing.take().or(other.missing);
+    }
+
+    /// Leaves out what was seen after `time`.
+    fn rewind(&mut self, time: Option<SystemTime>) {
+        let later = self.time.zip(time).and_then(|(own, time)| own.duration_since(time).ok());
+        if let Some(by) = later.filter(|by| !by.is_zero()) {
+            let StallEvidence { quiet_for, waited_for, calm_for, .. } = &mut self.pause;
+            let own = self.processes.iter_mut().flat_map(|it| [&mut it.state_for, &mut it.rested_for]);
+            own.chain([quiet_for, waited_for, calm_for]).for_each(|length| *length = length.minus(by));
+        }
+        self.time = time;
+    }
+
+    /// Turns the final evidence of a node on which the job has ended into what holds for it now.
+    pub fn mark_gone(&mut self) {
+        (self.presence, self.pause) = (Presence::Absent, StallEvidence::default());
+        self.processes.retain(|process| process.mpi.is_some());
+        for process in self.processes.iter_mut().filter(|it| !matches!(it.state, ProcessState::Ended(_))) {
+            (process.state, process.waits) = (ProcessState::Ended(None), Vec::new());
+        }
     }
 }
 

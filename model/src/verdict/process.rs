@@ -18,6 +18,14 @@ pub struct ProcessName {
     pub pid: u32,
 }
 
+impl ProcessName {
+    /// The name with the rank that MPI itself gives, which counts for more than the launcher's.
+    #[must_use]
+    pub fn ranked(self, rank: Option<u32>) -> Self {
+        Self { rank: rank.or(self.rank), ..self }
+    }
+}
+
 impl fmt::Display for ProcessName {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.rank {
@@ -44,6 +52,8 @@ pub struct ProcessEvidence {
     pub waits: Vec<ThreadWait>,
     /// What the process has posted, if it is an MPI rank and that is known.
     pub mpi: Option<Arc<MpiState>>,
+    /// Why that is unknown for a rank, as the end of a sentence about it.
+    pub mpi_problem: Option<String>,
 }
 
 /// What a process does.
@@ -79,7 +89,7 @@ pub enum Activity {
     Computing,
     /// The process reads or writes.
     Io,
-    /// The process's device drew high power. Only stored reports have this.
+    /// The process's device has work in flight and draws high power.
     Kernel,
 }
 
@@ -97,6 +107,12 @@ pub struct ThreadWait {
 }
 
 impl ProcessEvidence {
+    /// A measured process of which only the state is known.
+    pub fn new(name: ProcessName, state: ProcessState) -> Self {
+        let (state_for, rested_for) = Default::default();
+        Self { name, is_auxiliary: false, state, state_for, rested_for, waits: Vec::new(), mpi: None, mpi_problem: None }
+    }
+
     pub(super) fn is_waiting(&self) -> bool {
         matches!(self.state, ProcessState::InMpi | ProcessState::OnDevice)
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::diagnosis::{Diagnosis, DiagnosisKind, Member, WaitGroup, names};
 use super::pause::NAMED;
-use super::process::ProcessState;
+use super::process::{Activity, ProcessState};
 use super::wait_for::WaitFor;
 use super::words::{out_of_sight, percent, time};
 use super::{Evidence, Kind, Thresholds, Verdict};
@@ -45,7 +45,8 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     let analysis = WaitFor::of(&evidence.processes);
     let members = evidence.processes.iter().zip(&analysis.standings);
     let members: Vec<_> = members.map(|(process, &standing)| Member::new(process, standing)).collect();
-    let has_waiters = members.iter().any(|member| member.process.is_waiting());
+    let runs_kernel = |member: &Member| member.process.state == ProcessState::Working(Activity::Kernel);
+    let has_waiters = members.iter().any(|member| member.process.is_waiting() || runs_kernel(member));
     let Finding { kind, is_culprit, remark } =
         deadlock(&members, &analysis).or_else(|| blockers(&members, &analysis, has_waiters))?;
 
@@ -78,7 +79,7 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     let verdict = Verdict::new(if is_stalled { Kind::Stalled } else { Kind::Waiting }, reason, advice(kind));
     let verdict = Verdict { culprits, diagnosis: Some(diagnosis), ..verdict };
     let follows_death = members.iter().any(|member| matches!(member.process.state, ProcessState::Ended(_)));
-    Some(Stall { verdict, is_hang, follows_death, is_asleep: !is_hang && members.iter().all(|it| it.wait.is_none()) && !has_waiters })
+    Some(Stall { verdict, is_hang, follows_death, is_asleep: !is_hang && !has_waiters })
 }
 
 /// A saved report may say that processes waited, and not for what.
@@ -116,50 +117,42 @@ fn deadlock(members: &[Member], analysis: &WaitFor) -> Option<Finding> {
     Some(Finding { kind, is_culprit: is_culprit.collect(), remark: Some(remark.into()) })
 }
 
-/// The first row that holds for some blocker decides. Where no rank waits in MPI, every process is a blocker.
+/// The first rule that holds for some blocker decides.
 fn blockers(members: &[Member], analysis: &WaitFor, has_waiters: bool) -> Option<Finding> {
-    use ProcessState::{Blocked, Ended, InMpi, OnDevice, Still, Stopped, Unknown, Working};
+    use ProcessState::{Blocked, InMpi, OnDevice, Still, Stopped};
     let in_mpi = members.iter().any(|member| member.process.state == InMpi);
+    // Where nothing says for whom the job waits, it may wait for any process.
+    let is_blocker = |member: &Member| {
+        !member.process.is_auxiliary && (member.standing.is_blocker || !in_mpi || analysis.has_unknown_wait)
+    };
     let finding = |kind, holds: &dyn Fn(&Member) -> bool| {
-        let is_blocker = |member: &Member| {
-            !member.process.is_auxiliary && (member.standing.is_blocker || !in_mpi)
-        };
         let is_culprit: Vec<_> = members.iter().map(|member| is_blocker(member) && holds(member)).collect();
         is_culprit.contains(&true).then_some(Finding { kind, is_culprit, remark: None })
     };
-    let blameless = |kind, remark| Finding { kind, is_culprit: vec![false; members.len()], remark: Some(remark) };
+    let blameless = |kind, remark| Some(Finding { kind, is_culprit: vec![false; members.len()], remark });
     if let Some(found) = finding(DiagnosisKind::BlockerAtWork, &|member| member.process.is_working()) {
         return has_waiters.then_some(found);
     }
-    // A rank whose calls are unknown is in no launch, so the analysis takes it for one that is elsewhere.
-    let doubt = members.iter().filter(|member| member.standing.is_blocker || member.process.mpi.is_none());
-    let doubt = doubt.filter_map(|member| member.process.doubt()).next();
-    let is_in_call = |member: &Member| matches!(member.process.state, Unknown(_)) && member.wait.is_some();
-    if !has_waiters && members.iter().any(|member| member.process.doubt().is_some()) {
-        let is_known = members.iter().any(is_in_call) && !members.iter().any(|it| it.process.is_working());
-        let doubt = members.iter().find_map(|member| member.process.doubt()).filter(|_| is_known)?;
-        return Some(blameless(DiagnosisKind::Incomplete, doubt));
+    let doubt = members.iter().filter(|member| is_blocker(member)).find_map(|member| member.process.doubt());
+    if doubt.is_some() && !has_waiters {
+        return None;
     }
-    let any_at_work = members.iter().any(|member| matches!(member.process.state, Working(_)));
+    let any_at_work = members.iter().any(|member| member.process.is_working());
     let waits_outside = |member: &Member| match member.process.state {
-        Blocked(_) | Stopped => true,
-        OnDevice => in_mpi,
+        Blocked(_) | Stopped | OnDevice => true,
         // With nobody waiting for it, a process whose threads wake on timers may be doing its job.
-        Still { has_timers, .. } => !has_waiters && member.wait.is_none() && (has_timers || any_at_work),
-        Unknown(_) | Working(_) | InMpi | Ended(_) => false,
+        Still { has_timers, .. } => !in_mpi && member.wait.is_none() && (has_timers || any_at_work),
+        _ => false,
     };
     if let Some(found) = finding(DiagnosisKind::BlockerWaits, &waits_outside) {
-        let is_culprit = found.is_culprit.into_iter().map(|is_blocker| is_blocker && has_waiters).collect();
-        return Some(Finding { is_culprit, ..found });
-    }
-    if has_waiters && !in_mpi {
-        return Some(Finding { remark: None, ..blameless(DiagnosisKind::BlockerWaits, String::new()) });
+        let remark = analysis.missing.clone().filter(|_| analysis.has_unknown_wait);
+        return if in_mpi { Some(Finding { remark, ..found }) } else { blameless(found.kind, None) };
     }
     if let Some(missing) = doubt.or_else(|| analysis.missing.clone()) {
-        return Some(blameless(DiagnosisKind::Incomplete, missing));
+        return blameless(DiagnosisKind::Incomplete, Some(missing));
     }
     if analysis.has_match {
-        return Some(blameless(DiagnosisKind::Matched, "both sides are posted, so data may be moving".into()));
+        return blameless(DiagnosisKind::Matched, Some("both sides are posted, so data may be moving".into()));
     }
     finding(DiagnosisKind::BlockerStill, &|member| matches!(member.process.state, Still { .. }))
 }

@@ -167,6 +167,7 @@ fn resumed(view: &Arc<report::Job>, state: &Value) -> Option<Arc<report::Job>> {
     let (mut job_table, mut clock) = (JobTable::default(), Clock::new());
     job_table.restore(Restored { jobs, ..Restored::default() }, &mut clock);
     let poll = PollContext {
+places: &crate::places::Places::start(),
         clock: &clock,
         settings: &Default::default(),
         events: &crate::collector::events::Events::new(0),
@@ -176,6 +177,7 @@ fn resumed(view: &Arc<report::Job>, state: &Value) -> Option<Arc<report::Job>> {
         watching: true,
         can_resolve: true,
         last: false,
+        jobs: 1,
     };
     job_table.update(&poll).pop()
 }

@@ -36,6 +36,8 @@ pub(super) struct WaitFor {
     pub has_mismatch: bool,
     /// Both halves of some awaited operation are posted.
     pub has_match: bool,
+    /// Some rank waits, and nothing says for which.
+    pub has_unknown_wait: bool,
     /// Why some wait could not be followed to its end.
     pub missing: Option<String>,
     /// Why some ranks could be at work unseen.
@@ -50,7 +52,9 @@ impl WaitFor {
             match &process.mpi {
                 Some(mpi) => launches.entry((mpi.launch, mpi.size)).or_default().push(index),
                 None if process.state == ProcessState::InMpi => {
-                    found.missing = Some(format!("nothing says what {} waits for", process.name));
+                    let why = process.mpi_problem.as_deref().unwrap_or("waits for something unknown");
+                    found.missing.get_or_insert_with(|| format!("{} {why}", process.name));
+                    found.has_unknown_wait = true;
                 }
                 None => {}
             }
@@ -82,6 +86,7 @@ impl WaitFor {
         }
         self.has_mismatch |= stuck[Sink::Mismatch.node(launch)];
         self.has_match |= awaited[Sink::Matched.node(launch)];
+        self.has_unknown_wait |= awaited[Sink::Unmodelled.node(launch)];
         let (seen, size) = (launch.ranks.len(), launch.size);
         let unseen = (seen < size as usize).then(|| format!("this covers only {seen} of its {size} ranks"));
         let missing = unmodelled.filter(|_| awaited[Sink::Unmodelled.node(launch)]);

@@ -3,32 +3,51 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use gputally_abi::codes::State;
+use gputally_model::process_facts::CpuUse;
 use gputally_model::report::Gap;
+use gputally_model::verdict::watch::{IdleSample, IdleTracker, Series};
 use gputally_model::verdict::{Coverage, DeviceUse, Evidence, Hosts, Shares};
-use gputally_model::{DeviceSums, Samples};
+use gputally_model::{Additive, DeviceSums, Samples};
 
-use super::cards;
-use super::idle::{Idleness, Sign};
-use super::input::{Subject, Tick, who};
+use super::gpus;
+use super::input::{Subject, Tick, commands, is_member, name_of};
 use crate::collector::usage::UsedDevice;
 
-pub(super) fn sign(job: &Subject, used: &UsedDevice, sums: &DeviceSums, tick: &Tick) -> Sign {
+pub(super) fn idle_sample(job: &Subject, used: &UsedDevice, sums: &DeviceSums, tick: &Tick) -> IdleSample {
     let (inventory, id) = (tick.poll.inventory, &used.device.id);
     let time = sums.time.filter(|_| sums.counts.is_some());
     let unseen = match inventory.gpu(id) {
-        Some(_) => cards::utilization(inventory, id).ok(),
+        Some(_) => gpus::utilization(inventory, id).ok(),
         None => (time.is_some() && !used.now.untraced).then_some(0.0),
     };
     let traced = time.map(|time| time.span.saturating_sub(time.idle())).unwrap_or_default();
     // A job that only waits for its end is taken to hold what it has used.
-    Sign { unseen: unseen.filter(|_| is_held(used) || job.running.is_empty()), traced }
+    let counts = (is_held(used) || job.running.is_empty()) && !job.view.is_suspended;
+    // Where the work is not traced, a launch or a copy by a process on the device stands for its completion.
+    let users = job.listed.values().filter(|it| it.devices.iter().any(|own| own.used && own.counts.is_none() && own.device.id == *id));
+    let given = users.flat_map(|it| [State::GpuLaunch, State::GpuCopy].map(|state| it.totals.calls.0[state as usize]));
+    IdleSample { unseen: unseen.filter(|_| counts), traced, completed: given.fold(commands(sums), Additive::plus) }
+}
+
+/// The job's use of CPUs over the window, or over all of it once it has ended.
+pub(super) fn cpu_use(series: &mut Option<[Series; 2]>, job: &Subject, tick: &Tick) -> CpuUse {
+    let CpuUse { covered, running, queued } = job.view.totals.cpu;
+    let series = series.get_or_insert_with(|| [(); 2].map(|()| Series::new(tick.now, Default::default())));
+    // The account grows only when it is sampled, so a window of it ends at its latest sample.
+    if series[0].sums()[0] != covered {
+        series[0].push(tick.now, [covered, running], tick.settings.window);
+        series[1].push(tick.now, [covered, queued], tick.settings.window);
+    }
+    let [[covered, running], [_, queued]] = series.each_ref().map(|it| it.growth(job.view.ended.is_some()).1);
+    CpuUse { covered, running, queued }
 }
 
 fn is_held(used: &UsedDevice) -> bool {
     used.now.in_use || used.allocated.is_some()
 }
 
-pub(super) fn reach(job: &Subject) -> Coverage {
+pub(super) fn coverage(job: &Subject) -> Coverage {
     let view = job.view;
     let mut devices = view.sums.devices.iter().filter_map(|device| device.counts);
     let communicates = view.totals.startup.is_some() || devices.any(|counts| counts.collectives > 0);
@@ -47,23 +66,23 @@ pub(super) fn reach(job: &Subject) -> Coverage {
     // The ranks of an earlier step say nothing of this one's.
     let present = job.listed.values().filter(|process| process.ended.is_none_or(|(end, _)| end >= launched));
     let ranks: BTreeSet<_> =
-        present.filter(|process| super::input::counts(process)).filter_map(|process| process.rank).collect();
+        present.filter(|process| is_member(process)).filter_map(|process| process.rank).collect();
     let total_ranks = job.members().filter_map(|(process, _)| process.rank.1).max();
     Coverage { ranks: ranks.len().try_into().unwrap_or(u32::MAX), total_ranks, ..reach }
 }
 
-/// All but the evidence's `pause`, `reach` and samples of the hosts.
-pub(super) fn evidence(job: &Subject, idleness: &[Idleness], tick: &Tick) -> Evidence {
+/// The evidence's window, its devices and its hosts' time.
+pub(super) fn evidence(job: &Subject, idleness: &[IdleTracker], tick: &Tick) -> Evidence {
     let (view, whole) = (job.view, job.view.ended.is_some());
-    let stretch = view.timeline.window(if whole { Duration::MAX } else { tick.settings.window }, !whole);
-    let sums = if whole { view.sums } else { &stretch.sums };
-    let samples = if whole { view.timeline.samples() } else { &stretch.samples };
+    let recent = view.timeline.window(if whole { Duration::MAX } else { tick.settings.window }, !whole);
+    let sums = if whole { view.sums } else { &recent.sums };
+    let samples = if whole { view.timeline.samples() } else { &recent.samples };
     let mut missing = None;
     if job.members().any(|(process, _)| process.is_missed()) {
         missing = Some("the daemon has restarted, and has not found all of its processes again".into());
     } else if !whole
         && !sums.elapsed.is_zero()
-        && sums.elapsed < stretch.length / 2
+        && sums.elapsed < recent.length / 2
         && job.members().next().is_none()
     {
         missing = Some("none of its measured processes is running".into());
@@ -81,7 +100,7 @@ pub(super) fn evidence(job: &Subject, idleness: &[Idleness], tick: &Tick) -> Evi
         if !held && !time.map_or(was_busy, |time| !time.busy.total().is_zero()) {
             continue;
         }
-        let sampled = match cards::utilization(tick.poll.inventory, id) {
+        let sampled = match gpus::utilization(tick.poll.inventory, id) {
             Ok(now) if !whole => Ok(mean.unwrap_or(now)),
             Err(why) if !whole || mean.is_none() => Err(why),
             _ => mean.ok_or_else(|| format!("{id} was never sampled")),
@@ -102,18 +121,18 @@ pub(super) fn evidence(job: &Subject, idleness: &[Idleness], tick: &Tick) -> Evi
         devices.push(DeviceUse {
             id: id.clone(),
             held,
-            user: users.next().filter(|_| users.next().is_none()).map(|process| who(process)),
+            user: users.next().filter(|_| users.next().is_none()).map(|process| name_of(process)),
             shares,
             sampled: sampled.ok(),
-            idle_for: idleness.idle_for(tick.now, whole, tick.settings),
+            idle_for: idleness.idle_for(tick.now, whole, &tick.settings.thresholds()),
         });
     }
     if devices.is_empty() && view.gaps.contains(&Gap::NoRuntime) {
         missing = Some("no process has used a runtime through the shim, or a device".into());
     }
-    let straggler = stretch.straggler.and_then(|serial| job.listed.get(&serial)).map(|process| who(process));
+    let straggler = recent.straggler.and_then(|serial| job.listed.get(&serial)).map(|process| name_of(process));
     let hosts = Hosts { time: sums.host, mpi: sums.mpi, straggler, ..Hosts::default() };
-    let window = if sums.elapsed.is_zero() { stretch.length.min(view.elapsed) } else { sums.elapsed };
+    let window = if sums.elapsed.is_zero() { recent.length.min(view.elapsed) } else { sums.elapsed };
     Evidence {
         window,
         hosts: if is_current { hosts } else { Hosts::default() },

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
-use gputally_model::Nanos;
-use gputally_model::verdict::Kind;
 use serde::{Deserialize, Serialize};
+
+use crate::Nanos;
+use crate::verdict::Kind;
 
 /// For how long after a restart the evidence may be missing without an event.
 const GRACE: Duration = Duration::from_secs(10);
@@ -14,8 +15,10 @@ const IDLE_RETURN: u32 = 10;
 
 /// The moment of a finding.
 #[derive(Clone, Copy)]
-pub(super) struct Occasion {
+pub struct Moment {
+    /// The monotonic time.
     pub now: Nanos,
+    /// The time of day.
     pub wall: SystemTime,
     /// For how long another kind must be found before it is given.
     pub hold: Duration,
@@ -25,7 +28,7 @@ pub(super) struct Occasion {
 
 /// What to do with a finding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Step {
+pub enum Step {
     /// Keep the verdict that was given before.
     Hold,
     /// Give it, with no event.
@@ -34,10 +37,12 @@ pub(super) enum Step {
     Change(Kind),
 }
 
+/// Keeps a verdict from changing back and forth.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Announcer {
-    /// The kind that events last told of, and since when it has been given.
+pub struct Debouncer {
+    /// The kind that events last told of.
     told: Kind,
+    /// Since when that kind has been given.
     pub since: SystemTime,
     /// The kind that was last given.
     given: Kind,
@@ -48,12 +53,14 @@ pub(super) struct Announcer {
     has_changed: bool,
 }
 
-impl Announcer {
+impl Debouncer {
+    /// Starts as `UNKNOWN`.
     pub fn new(since: SystemTime) -> Self {
         let told = Kind::Unknown;
         Self { told, since, given: told, differs: None, left_idle: None, has_changed: false }
     }
 
+    /// The kind that events last told of.
     pub fn told(&self) -> Kind {
         self.told
     }
@@ -63,7 +70,8 @@ impl Announcer {
         self.has_changed
     }
 
-    pub fn step(&mut self, found: Kind, Occasion { now, wall, hold, returned }: Occasion) -> Step {
+    /// Says what to do with the kind that was just `found`.
+    pub fn step(&mut self, found: Kind, Moment { now, wall, hold, returned }: Moment) -> Step {
         let is_back = returned.is_some_and(|returned| now.since(returned) < GRACE);
         if found == self.told || found == Kind::Unknown && is_back {
             (self.given, self.differs) = (found, None);
@@ -71,10 +79,11 @@ impl Announcer {
         }
         let differed = now.since(*self.differs.get_or_insert(now));
         let is_due = match found {
-            // A verdict that can end a job is taken back at once.
-            _ if matches!(self.told, Kind::Stalled | Kind::Idle) || self.given != self.told => true,
-            // These have waited out their own thresholds.
-            Kind::Stalled | Kind::Waiting => true,
+            // A verdict that can end a job, or says that it does not run, is taken back at once.
+            _ if matches!(self.told, Kind::Stalled | Kind::Idle | Kind::Failed | Kind::Suspended) => true,
+            _ if self.given != self.told => true,
+            // These are facts, or have waited out their own thresholds.
+            Kind::Stalled | Kind::Waiting | Kind::Failed | Kind::Suspended => true,
             Kind::Idle => self.left_idle.is_none_or(|left| now.since(left) >= hold * IDLE_RETURN),
             _ => differed >= hold || !self.has_changed,
         };
@@ -95,13 +104,13 @@ mod tests {
     /// The changes that follow from one finding a second, each with its second.
     fn changes(findings: &[(Kind, u64)], returned: Option<u64>) -> Vec<(u64, Kind)> {
         let at = |second| Nanos(0).after(Duration::from_secs(second));
-        let mut announcer = Announcer::new(SystemTime::UNIX_EPOCH);
+        let mut debouncer = Debouncer::new(SystemTime::UNIX_EPOCH);
         let kinds = findings.iter().flat_map(|&(kind, seconds)| (0..seconds).map(move |_| kind));
         let changed = |&(second, kind): &(u64, Kind)| {
             let returned = returned.filter(|&returned| returned <= second).map(at);
             let (wall, hold) = (SystemTime::UNIX_EPOCH, Duration::from_secs(30));
-            let step = announcer.step(kind, Occasion { now: at(second), wall, hold, returned });
-            assert!(announcer.given == kind || !matches!(announcer.given, Stalled | Idle), "at {second}");
+            let step = debouncer.step(kind, Moment { now: at(second), wall, hold, returned });
+            assert!(debouncer.given == kind || !matches!(debouncer.given, Stalled | Idle), "at {second}");
             matches!(step, Step::Change(_))
         };
         (0..).zip(kinds).filter(changed).collect()

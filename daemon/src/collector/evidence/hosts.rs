@@ -5,12 +5,11 @@
 
 use std::time::Duration;
 
+use gputally_model::verdict::watch::{Series, is_device_wait, may_spin};
 use gputally_model::{Additive, Nanos};
 use serde::{Deserialize, Serialize};
 
-use super::input::{SHORTEST_TICK, Subject};
-use super::pulse::{is_device_wait, may_spin, open_state};
-use super::series::Series;
+use super::input::{MIN_TICK, Subject};
 use crate::collector::context::PollContext;
 use crate::collector::process::Process;
 use crate::os::cpu_time;
@@ -19,17 +18,17 @@ use crate::os::tasks::{ProcessTree, ThreadState};
 /// The samples in a window, or in a job that is younger than one.
 const SAMPLES: u32 = 30;
 /// Sampling rests for this many times as long as it took, or for a fifth of the job's age if that is less.
-const REST: u32 = 1000;
+const BACKOFF: u32 = 1000;
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Sampler {
+pub(super) struct HostSampler {
     /// The time for which the samples stand, and the busy part of it.
     pub series: Series,
     next: Nanos,
     turn: usize,
 }
 
-impl Sampler {
+impl HostSampler {
     pub fn new(now: Nanos) -> Self {
         Self { series: Series::new(now, Default::default()), next: now, turn: 0 }
     }
@@ -47,8 +46,8 @@ impl Sampler {
         let users: Vec<_> = users.map(|(process, _)| process).collect();
         self.turn = self.turn.wrapping_add(1);
         let busy = users.get(self.turn % users.len().max(1)).and_then(|process| is_busy(process, job, poll));
-        let rest = ((cpu_time() - began) * REST).min(age / 5);
-        let period = (age.min(window) / SAMPLES).max(SHORTEST_TICK / 2).max(rest);
+        let rest = ((cpu_time() - began) * BACKOFF).min(age / 5);
+        let period = (age.min(window) / SAMPLES).max(MIN_TICK / 2).max(rest);
         let weights = [busy.is_some(), busy == Some(true)].map(|counts| period * counts.into());
         let sums = self.series.sums();
         self.series.push(now, [0, 1].map(|which| sums[which].plus(weights[which])), window);
@@ -60,8 +59,8 @@ impl Sampler {
 fn is_busy(process: &Process, job: &Subject, poll: &PollContext) -> Option<bool> {
     let (segment, _) = process.segment(poll.clock)?;
     let spinners = || {
-        let open = segment.slots().filter_map(|slot| Some((slot.thread, open_state(&slot)?)));
-        let spinners: Vec<_> = open.filter(|&(thread, state)| thread != 0 && may_spin(state)).collect();
+        let open = segment.slot_samples(poll.clock).into_iter().filter_map(|slot| Some((slot.thread, slot.open?.0)));
+        let spinners: Vec<_> = open.filter(|&(_, state)| may_spin(state)).collect();
         (!spinners.iter().any(|&(_, state)| is_device_wait(state))).then_some(spinners)
     };
     let mut excused = spinners()?;

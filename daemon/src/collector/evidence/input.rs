@@ -1,4 +1,4 @@
-//! What the judge is given of a job, and of the moment.
+//! What a verdict is gathered from: a job, and the moment.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,7 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use gputally_model::report::{self, Allocation, Gap, JobId, Totals};
 use gputally_model::verdict::ProcessName;
-use gputally_model::{Nanos, ProcessNumber, Sums, Timeline};
+use gputally_model::verdict::watch::WorkThresholds;
+use gputally_model::{Additive, DeviceSums, Nanos, ProcessNumber, Sums, Timeline};
 
 use crate::collector::context::PollContext;
 use crate::collector::lifecycle::Lifecycle;
@@ -16,8 +17,8 @@ use crate::os::tasks::KnownPids;
 use crate::settings::Verdicts;
 
 /// The bounds of the time between two judgements. Short thresholds shorten it.
-pub(super) const SHORTEST_TICK: Duration = Duration::from_millis(100);
-pub(super) const LONGEST_TICK: Duration = Duration::from_secs(1);
+pub(super) const MIN_TICK: Duration = Duration::from_millis(100);
+pub(super) const MAX_TICK: Duration = Duration::from_secs(1);
 
 /// The fields of a job's [report](report::Job) that its verdict rests on.
 pub(crate) struct Figures<'a> {
@@ -41,7 +42,7 @@ pub(crate) struct Figures<'a> {
     pub was_signalled: Option<bool>,
 }
 
-/// A job as it is in one round.
+/// A job as it is in one poll.
 pub(crate) struct Subject<'a> {
     pub view: &'a Figures<'a>,
     pub running: &'a BTreeMap<ProcessNumber, Process>,
@@ -51,11 +52,16 @@ pub(crate) struct Subject<'a> {
 }
 
 impl Subject<'_> {
-    /// The running processes that [count](counts).
+    /// The running processes that are [members](is_member).
     pub(super) fn members(&self) -> impl Iterator<Item = (&Process, &report::Process)> {
         let all =
             self.running.iter().filter_map(|(serial, process)| Some((process, &**self.listed.get(serial)?)));
-        all.filter(|(_, view)| counts(view))
+        all.filter(|(_, view)| is_member(view))
+    }
+
+    /// Whether the job has ranks, so that its other processes are only helpers.
+    pub(super) fn has_ranks(&self) -> bool {
+        self.listed.values().any(|process| process.rank.is_some())
     }
 
     pub(super) fn known_pids(&self) -> KnownPids {
@@ -63,13 +69,19 @@ impl Subject<'_> {
     }
 }
 
-/// A launcher that has only asked what devices there are does not count.
-pub(super) fn counts(process: &report::Process) -> bool {
+/// A launcher that has only asked what devices there are is no member.
+pub(super) fn is_member(process: &report::Process) -> bool {
     process.host.is_some() || process.totals.startup.is_some() || process.level.is_none()
 }
 
-pub(super) fn who(process: &report::Process) -> ProcessName {
+pub(super) fn name_of(process: &report::Process) -> ProcessName {
     ProcessName { rank: process.rank, pid: process.pid }
+}
+
+/// The commands that have ended on a device.
+pub(super) fn commands(device: &DeviceSums) -> u64 {
+    let counts = device.counts.iter().flat_map(|it| [it.kernels, it.collectives, it.copies, it.fills]);
+    counts.fold(0, Additive::plus)
 }
 
 /// One judgement of one job.
@@ -77,17 +89,17 @@ pub(super) struct Tick<'a> {
     pub poll: &'a PollContext<'a>,
     pub settings: &'a Verdicts,
     pub now: Nanos,
-    /// Since when the daemon has watched the job without a break.
-    pub watched_since: Nanos,
+    /// The time since the last tick, or zero if the daemon was away.
+    pub elapsed: Duration,
 }
 
 impl Tick<'_> {
-    pub(super) fn was_away(&self) -> bool {
-        self.watched_since == self.now
+    /// The time without progress before a process is first sampled, and the least between two samples.
+    pub(super) fn sample_period(&self) -> Duration {
+        (self.settings.thresholds().diagnose_after() / 4).max(Duration::from_millis(250))
     }
 
-    /// The time between two looks at a process, which is several of the kernel's jiffies at the least.
-    pub(super) fn look_period(&self) -> Duration {
-        (self.settings.stall_after / 20).max(Duration::from_millis(250))
+    pub(super) fn work_thresholds(&self) -> WorkThresholds {
+        WorkThresholds { active_cpu: self.settings.active_cpu, horizon: self.settings.thresholds().diagnose_after() }
     }
 }

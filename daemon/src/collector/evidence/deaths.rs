@@ -1,0 +1,81 @@
+//! The ranks that have ended, as far as a verdict needs them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gputally_model::Nanos;
+use gputally_model::mpi_state::MpiState;
+use gputally_model::process_facts::ExitStatus;
+use gputally_model::report::{self, ProcessEnd};
+use gputally_model::verdict::{DeathCause, FirstDeath, ProcessEvidence, ProcessState};
+use serde::{Deserialize, Serialize};
+
+use super::input::{Subject, Tick, name_of};
+
+/// The most ended ranks that are remembered.
+const MAX_RANKS: usize = 1024;
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Deaths {
+    /// The first abnormal end since the job last went on, and when it was seen.
+    first: Option<(FirstDeath, Nanos)>,
+    /// When the latest abnormal end was seen.
+    pub latest: Option<Nanos>,
+    /// The ranks of the latest launch that have ended, and when each was seen to.
+    ranks: BTreeMap<u32, (ProcessEvidence, Nanos)>,
+}
+
+impl Deaths {
+    /// Takes note of a process's end, and says whether that was a normal one.
+    pub fn note(&mut self, view: &report::Process, mpi: Option<MpiState>, was_signalled: Option<bool>, now: Nanos) -> bool {
+        let Some((at, end)) = view.ended else { return false };
+        let status = view.exit.or((end != ProcessEnd::Killed).then_some(ExitStatus::Code(0)));
+        let name = name_of(view).ranked(mpi.as_ref().map(|mpi| mpi.rank));
+        if let Some(rank) = name.rank.filter(|_| self.ranks.len() < MAX_RANKS) {
+            let mpi = mpi.map(|mpi| Arc::new(mpi.after_end()));
+            self.ranks.insert(rank, (ProcessEvidence { mpi, ..ProcessEvidence::new(name, ProcessState::Ended(view.exit)) }, now));
+        }
+        let Some(cause) = DeathCause::of(status, was_signalled) else {
+            // A rank that leaves without `MPI_Finalize` has given up, as from a signal's handler.
+            let is_normal = end != ProcessEnd::Outlived && (view.totals.startup.is_none() || view.totals.shutdown.is_some());
+            self.latest = self.latest.max((!is_normal).then_some(now));
+            return is_normal;
+        };
+        let death = FirstDeath { process: name, status, at, cause, last_call: view.last_call.clone() };
+        self.first = Some(match self.first.take() {
+            Some((first, seen)) => (first.merge(death), seen),
+            None => (death, now),
+        });
+        self.latest = Some(now);
+        false
+    }
+
+    /// Forgets the deaths that the job has got over, by starting anew or by making `progress` well after them.
+    pub fn update(&mut self, job: &Subject, progress: Nanos, tick: &Tick) {
+        let is_restart = job.members().any(|(process, view)| match view.rank {
+            Some(rank) => self.ranks.get(&rank).is_some_and(|(ended, seen)| ended.name.pid != view.pid && process.started > *seen),
+            None => !job.has_ranks() && self.latest.is_some_and(|seen| process.started > seen),
+        });
+        if is_restart {
+            *self = Self::default();
+        }
+        let grace = tick.settings.thresholds().diagnose_after();
+        self.first.take_if(|_| self.latest.is_some_and(|seen| progress.since(seen) > grace));
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.first.as_ref().is_some_and(|(death, _)| death.cause == DeathCause::Cancellation)
+    }
+
+    /// Processes without ranks may be independent of each other, so one's death counts only once none is left.
+    pub fn first(&self, is_any_running: bool) -> Option<FirstDeath> {
+        let (death, _) = self.first.as_ref()?;
+        (death.process.rank.is_some() || !is_any_running).then(|| death.clone())
+    }
+
+    /// The ended MPI ranks that others may wait for. On another node, nobody waits for one that has finalised.
+    pub fn ranks(&self, is_any_running: bool) -> impl Iterator<Item = ProcessEvidence> {
+        let all = self.ranks.values().map(|(rank, _)| rank);
+        all.filter(move |rank| rank.mpi.as_ref().is_some_and(|mpi| is_any_running || !mpi.finalized)).cloned()
+    }
+}

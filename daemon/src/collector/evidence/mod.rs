@@ -1,0 +1,213 @@
+//! Gathers the evidence for a job's verdict, and raises an event when that changes. The rules are the model's.
+
+mod auxiliary;
+mod deaths;
+mod figures;
+mod gpus;
+mod hosts;
+mod input;
+mod member;
+mod progress;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use gputally_model::Nanos;
+use gputally_model::mpi_state::MpiState;
+use gputally_model::report::{self, Event, EventKind, JobVerdict};
+use gputally_model::verdict::watch::{Debouncer, IdleTracker, Moment, Series, Step};
+use gputally_model::verdict::{Evidence, Kind, Presence, StallEvidence, Verdict};
+use serde::{Deserialize, Serialize};
+
+use self::deaths::Deaths;
+use self::hosts::HostSampler;
+pub(super) use self::input::{Figures, Subject};
+use self::input::{MAX_TICK, MIN_TICK, Tick, is_member};
+use self::progress::Progress;
+use crate::collector::context::PollContext;
+use crate::os::monotonic;
+use crate::settings::Verdicts;
+
+/// After a longer time between two ticks, the daemon was away.
+const ABSENCE: Duration = Duration::from_secs(3);
+/// A running job is judged from this age on.
+const MIN_AGE: Duration = Duration::from_secs(1);
+/// A launcher that ends a job kills all its ranks within this time of each other.
+const KILLING_TIME: Duration = Duration::from_secs(3);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct VerdictTracker {
+    first_seen: Option<Nanos>,
+    /// The last tick, and since when there has been no break. Neither outlasts the daemon.
+    #[serde(skip)]
+    watch: Option<(Nanos, Nanos)>,
+    progress: Progress,
+    /// One for each of the job's devices.
+    idleness: Vec<IdleTracker>,
+    sampler: HostSampler,
+    /// The time that the account of CPU use covers, and the time on a CPU and in a run queue.
+    #[serde(default)]
+    cpu: Option<[Series; 2]>,
+    #[serde(default)]
+    deaths: Deaths,
+    /// The processes that have ended since the last tick.
+    #[serde(skip)]
+    ends: Vec<(report::Process, Option<MpiState>)>,
+    /// The latest evidence without progress from before any rank was killed, with the last progress before it.
+    #[serde(default)]
+    last_stall: Option<(Nanos, Evidence)>,
+    #[serde(rename = "announcer")]
+    debouncer: Debouncer,
+    #[serde(rename = "judgement")]
+    pub verdict: Arc<JobVerdict>,
+}
+
+impl VerdictTracker {
+    pub fn new(wall: SystemTime) -> Self {
+        let evidence = Evidence { missing: Some("it has only just started".into()), ..Evidence::default() };
+        let thresholds = Verdicts::default().thresholds();
+        let verdict =
+            Verdict { advice: "ask again in a moment".into(), ..Verdict::of(&evidence, &thresholds) };
+        Self {
+            first_seen: None,
+            watch: None,
+            progress: Progress::default(),
+            idleness: Vec::new(),
+            sampler: HostSampler::new(monotonic()),
+            cpu: None,
+            deaths: Deaths::default(),
+            ends: Vec::new(),
+            last_stall: None,
+            debouncer: Debouncer::new(wall),
+            verdict: Arc::new(JobVerdict { verdict, since: wall, evidence, thresholds }),
+        }
+    }
+
+    /// Takes note of a process's end. `mpi` is what it had posted, if it was a rank.
+    pub fn note_end(&mut self, view: &report::Process, mpi: Option<MpiState>) {
+        if is_member(view) {
+            self.ends.push((report::Process { regions: Vec::new(), ..view.clone() }, mpi));
+        }
+    }
+
+    /// Judges the job if that is due, and for the last time if it has ended.
+    pub fn update(&mut self, job: &Subject, poll: &PollContext) {
+        let (now, settings, ended) = (poll.clock.now(), &poll.settings.verdicts, job.view.ended.is_some());
+        let age = now.since(*self.first_seen.get_or_insert(now));
+        if !job.usage.devices.is_empty() && !ended && !job.view.is_suspended {
+            self.sampler.update(job, age, poll);
+        }
+        let period = (settings.stall_after.min(settings.idle_after) / 20).clamp(MIN_TICK, MAX_TICK);
+        let watch = self.watch.filter(|&(last, _)| now.since(last) <= ABSENCE);
+        let (last, watched_since) = watch.unwrap_or((now, now));
+        let is_news = ended || self.idleness.len() < job.usage.devices.len() || !self.ends.is_empty();
+        if watch.is_some() && now.since(last) < period && !is_news {
+            return;
+        }
+        self.watch = Some((now, watched_since));
+        let tick = Tick { poll, settings, now, elapsed: now.since(last) };
+        for (index, (used, sums)) in job.usage.devices.iter().zip(&job.view.sums.devices).enumerate() {
+            let sample = figures::idle_sample(job, used, sums, &tick);
+            match self.idleness.get_mut(index) {
+                Some(idleness) => idleness.update(now, tick.elapsed, sample, &settings.thresholds()),
+                None => self.idleness.push(IdleTracker::new(now, sample)),
+            }
+        }
+        let evidence = self.evidence(job, &tick);
+        // A rank is measured only from the return of `MPI_Init`, which can take a second.
+        let is_fresh = job.view.timeline.span().is_some_and(|span| now.since(span.start) < MIN_AGE);
+        if ended || age >= MIN_AGE && (!is_fresh || self.debouncer.has_changed()) {
+            let hold = if ended { Duration::ZERO } else { (settings.window / 10).min(age / 4) };
+            let returned = (Some(watched_since) > self.first_seen && !ended).then_some(watched_since);
+            self.give(evidence, job, &tick, Moment { now, wall: poll.clock.wall(now), hold, returned });
+        } else {
+            Arc::make_mut(&mut self.verdict).thresholds = settings.thresholds();
+        }
+        if ended {
+            (self.progress, self.watch, self.last_stall) = (Progress::default(), None, None);
+            let series = self.idleness.iter_mut().map(|it| &mut it.series).chain(self.cpu.iter_mut().flatten());
+            series.chain([&mut self.sampler.series]).for_each(Series::release);
+        }
+    }
+
+    fn evidence(&mut self, job: &Subject, tick: &Tick) -> Evidence {
+        let (has_ended, is_any_running) = (job.view.ended.is_some(), job.members().next().is_some());
+        let has_ranks = job.has_ranks();
+        for (view, mpi) in self.ends.drain(..).filter(|(view, _)| !has_ranks || view.rank.is_some()) {
+            // Where one rank has failed, the others' ends are no progress.
+            let was_whole = self.deaths.first(true).is_none();
+            if self.deaths.note(&view, mpi, job.view.was_signalled, tick.now) && was_whole {
+                self.progress.note(job, tick.now);
+            }
+        }
+        let quiet_for = self.progress.update(job, tick);
+        self.deaths.update(job, self.progress.latest, tick);
+        let mut evidence = Evidence {
+            time: Some(tick.poll.clock.wall(tick.now)),
+            reach: figures::coverage(job),
+            first_death: self.deaths.first(is_any_running && !has_ended),
+            has_ended,
+            presence: match is_any_running {
+                _ if job.view.is_suspended && !has_ended => Presence::Suspended,
+                true if !has_ended => Presence::Running,
+                _ => Presence::Absent,
+            },
+            ..figures::evidence(job, &self.idleness, tick)
+        };
+        [evidence.hosts.sampled, evidence.hosts.busy] = self.sampler.series.growth(has_ended).1;
+        evidence.hosts.cpu = Some(figures::cpu_use(&mut self.cpu, job, tick));
+        if evidence.presence != Presence::Absent {
+            evidence.processes = self.progress.processes(job, quiet_for, tick);
+            let draw = evidence.processes.first().and_then(|_| progress::draw(job, tick));
+            evidence.pause = StallEvidence::of(quiet_for, &evidence.processes, draw);
+            let size = evidence.processes.iter().filter_map(|process| Some(process.mpi.as_ref()?.size)).max();
+            // A singleton has no launcher to say that it is alone.
+            if evidence.reach.total_ranks.is_none() && size == Some(1) {
+                (evidence.reach.ranks, evidence.reach.total_ranks) = (1, size);
+            }
+        }
+        if !evidence.processes.is_empty() || !is_any_running {
+            evidence.processes.extend(self.deaths.ranks(is_any_running));
+        }
+        self.keep_last_stall(&mut evidence, tick);
+        evidence
+    }
+
+    /// Ranks are killed one by one, and the final report is to tell of all that waited before that began.
+    fn keep_last_stall(&mut self, evidence: &mut Evidence, tick: &Tick) {
+        self.last_stall.take_if(|(before, _)| self.progress.latest.since(*before) > tick.sample_period() / 2);
+        let is_dying = self.deaths.latest.is_some_and(|death| tick.now.since(death) < KILLING_TIME);
+        let is_running = evidence.presence == Presence::Running;
+        match &self.last_stall {
+            Some((_, kept)) if evidence.has_ended || is_dying || is_running && self.deaths.is_cancelled() => {
+                let Evidence { time, reach, pause, processes, presence, .. } = kept.clone();
+                *evidence = Evidence { time, reach, pause, processes, presence, ..std::mem::take(evidence) };
+            }
+            _ if is_running && !evidence.processes.is_empty() => {
+                self.last_stall = Some((self.progress.latest, evidence.clone()));
+            }
+            _ => {}
+        }
+    }
+
+    fn give(&mut self, evidence: Evidence, job: &Subject, tick: &Tick, moment: Moment) {
+        let thresholds = tick.settings.thresholds();
+        let mut verdict = Verdict::of(&evidence, &thresholds);
+        // A job that is over before its first verdict has no change to tell of, unless it has failed.
+        let is_silent = job.view.ended.is_some() && !self.debouncer.has_changed() && verdict.kind != Kind::Failed;
+        match self.debouncer.step(verdict.kind, moment) {
+            Step::Hold => verdict = Verdict { idle_devices: verdict.idle_devices, ..self.verdict.verdict.clone() },
+            Step::Change(from) if !is_silent => {
+                let scope = if job.view.ended.is_some() { " in its final report" } else { "" };
+                let kind = EventKind::Verdict { from, to: verdict.kind, diagnosis: verdict.diagnosis.clone() };
+                let message = format!("{}{scope}: {}", verdict.kind, verdict.reason);
+                tick.poll.events.raise(Event::of_job(job.view.id, job.view.uid, kind, message));
+            }
+            Step::Give | Step::Change(_) => {}
+        }
+        let is_in_doubt = verdict.kind == Kind::Unknown && self.debouncer.told() != Kind::Unknown;
+        let returned = moment.returned.filter(|_| is_in_doubt);
+        let since = returned.map_or(self.debouncer.since, |at| tick.poll.clock.wall(at));
+        self.verdict = Arc::new(JobVerdict { verdict, since, evidence, thresholds });
+    }
+}

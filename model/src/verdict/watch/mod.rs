@@ -1,0 +1,13 @@
+//! Follows a job over time, on samples that the daemon takes. The results go into its evidence.
+
+mod debounce;
+mod idle;
+mod series;
+mod slots;
+mod threads;
+
+pub use self::debounce::{Debouncer, Moment, Step};
+pub use self::idle::{IdleSample, IdleTracker};
+pub use self::series::Series;
+pub use self::slots::{ProgressTracker, SlotSample, is_device_wait, is_mpi, may_spin};
+pub use self::threads::{Interval, MpiFacts, ProcessWatch, ThreadCalls, WorkThresholds};

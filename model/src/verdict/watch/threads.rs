@@ -1,0 +1,280 @@
+//! Tells what a process does from what its threads did between two samples.
+//!
+//! MPI and the GPU runtimes spin while they wait, so CPU time tells only thread by thread.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use gputally_abi::codes::State;
+use serde::{Deserialize, Serialize};
+
+use super::slots::{SlotSample, is_device_wait, is_mpi};
+use crate::Additive;
+use crate::process_facts::{Blocked, ProcessChange, ThreadChange, ThreadState};
+use crate::verdict::{Activity, ProcessState};
+
+/// The CPU time that a loop may take between two polls, and still do nothing but poll.
+const LOOP_COST: Duration = Duration::from_nanos(250);
+/// The same in an interpreter.
+const INTERPRETED_LOOP_COST: Duration = Duration::from_micros(2);
+/// The CPU time that a sleep between two polls may add.
+const SLEEP_COST: Duration = Duration::from_micros(50);
+/// The bytes a second that are more than a heartbeat.
+const ACTIVE_IO: f64 = 8192.0;
+/// How the names of the threads of GPU drivers, communication libraries and the shim begin.
+const LIBRARY_THREADS: [&str; 4] = ["cuda-", "cuda0", "NCCL ", "gputally"];
+
+/// What counts as work.
+#[derive(Clone, Copy)]
+pub struct WorkThresholds {
+    /// The share of a core from which a process computes.
+    pub active_cpu: f64,
+    /// The time over which rates are averaged, so that a monitor's short bursts are no work.
+    pub horizon: Duration,
+}
+
+/// One measured thread's slot at two samples.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ThreadCalls {
+    /// The slot at the earlier sample.
+    pub before: SlotSample,
+    /// The slot at the later one.
+    pub after: SlotSample,
+    /// The thread's polls come from an interpreter, such as Python.
+    pub is_interpreted: bool,
+    /// The thread probes for a message from any rank.
+    pub probes_any: bool,
+}
+
+/// What is known of a rank's MPI.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MpiFacts<'a> {
+    /// No other thread may call MPI while one is blocked in it.
+    pub is_exclusive: bool,
+    /// The threads that MPI has started.
+    pub library_threads: &'a [u32],
+}
+
+/// All that is known of a process between two samples.
+pub struct Interval<'a> {
+    /// What the kernel says.
+    pub change: &'a ProcessChange,
+    /// What the segment says.
+    pub calls: &'a [ThreadCalls],
+    /// What the rank's MPI says.
+    pub mpi: MpiFacts<'a>,
+    /// The process has work in flight on a device.
+    pub has_work_in_flight: bool,
+}
+
+/// What a thread has been doing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// The thread belongs to a library, or is an OpenMP worker with nothing to do.
+    Ignored,
+    /// The thread stayed in one MPI call, or did nothing but poll.
+    InMpi,
+    /// The same for a device.
+    OnDevice,
+    /// The thread runs the program's own code.
+    Free(ThreadState),
+}
+
+impl ThreadCalls {
+    fn stayed_in(&self) -> Option<State> {
+        self.after.open.filter(|_| self.after.open == self.before.open).map(|(state, _)| state)
+    }
+
+    /// The thread's polls that found nothing: of MPI, and of a device.
+    fn polls(&self) -> [u64; 2] {
+        let (before, after) = (&self.before, &self.after);
+        let counts = [after.mpi_calls.minus(before.mpi_calls), after.sync_calls.minus(before.sync_calls)];
+        if after.achieved == before.achieved { counts } else { [0; 2] }
+    }
+
+    /// Whether the thread waits in a call or polls, with or without work in between.
+    pub fn waits(&self) -> bool {
+        let is_wait = |state| is_mpi(state) || is_device_wait(state) || state == State::OpenMpLock;
+        self.stayed_in().is_some_and(is_wait) || self.polls() != [0; 2]
+    }
+
+    fn role(&self, thread: &ThreadChange, elapsed: Duration, active_cpu: f64) -> Role {
+        let is_asleep = matches!(thread.state, ThreadState::Blocked(_));
+        match self.stayed_in() {
+            Some(state) if is_mpi(state) => return Role::InMpi,
+            Some(state) if is_device_wait(state) => return Role::OnDevice,
+            Some(State::OpenMpSerialIdle | State::OpenMpBarrier) => return Role::Ignored,
+            Some(State::OpenMpLock) => return Role::Free(ThreadState::Blocked(Blocked::Lock)),
+            Some(State::StartupLock) => return Role::Free(ThreadState::Blocked(Blocked::FileLock)),
+            // A driver's own threads, which are ignored, may end a sleep inside it.
+            Some(State::GpuLaunch | State::GpuMemory | State::GpuOther) if is_asleep => return Role::OnDevice,
+            _ => {}
+        }
+        let [of_mpi, of_device] = self.polls();
+        let polls = of_mpi.plus(of_device);
+        // Both bound the CPU time between the polls from above, however crowded the node is.
+        let between = thread.cpu.min(elapsed.minus(self.after.time_in_calls.minus(self.before.time_in_calls)));
+        let times = |each: Duration, count: u64| each.as_secs_f64() * count as f64;
+        let each = if self.is_interpreted || of_device > 0 { INTERPRETED_LOOP_COST } else { LOOP_COST };
+        let allowed = times(each, polls) + times(SLEEP_COST, thread.sleeps.min(polls));
+        let is_light = thread.sleeps > 0 && thread.cpu < elapsed.mul_f64(active_cpu);
+        match thread.state {
+            _ if polls == 0 || between.as_secs_f64() > allowed && !is_light => Role::Free(thread.state),
+            _ if of_device > 0 => Role::OnDevice,
+            // A loop that also watches something outside may be ended by that.
+            ThreadState::Blocked(on) if on > Blocked::Timer => Role::Free(thread.state),
+            // A thread that sleeps between probes for any message listens, and has not committed to a wait.
+            _ if self.probes_any && thread.sleeps > 0 => Role::Free(ThreadState::Blocked(Blocked::Timer)),
+            _ => Role::InMpi,
+        }
+    }
+}
+
+/// What a process has been seen to do since its job's last progress.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ProcessWatch {
+    /// The process's latest state, and for how long it has been seen in that.
+    pub state: Option<(ProcessState, Duration)>,
+    /// For how long the process has been seen to do no work.
+    pub rested_for: Duration,
+    /// The threads that have woken without that leading to any progress.
+    woken: BTreeSet<u32>,
+    /// The length, CPU time and bytes of the latest intervals.
+    #[serde(skip)]
+    recent: VecDeque<(Duration, Duration, u64)>,
+}
+
+impl ProcessWatch {
+    /// Records that the process has been in `state` for a further `elapsed`.
+    pub fn note(&mut self, state: ProcessState, elapsed: Duration) {
+        let may_work = matches!(state, ProcessState::Working(_) | ProcessState::Unknown(_) | ProcessState::OnDevice);
+        self.rested_for = if may_work { Duration::ZERO } else { self.rested_for.plus(elapsed) };
+        let is_same = |old: &ProcessState| match (old, &state) {
+            (ProcessState::Still { .. }, ProcessState::Still { .. }) => true,
+            _ => *old == state,
+        };
+        let so_far = self.state.as_ref().filter(|(old, _)| is_same(old)).map_or(Duration::ZERO, |it| it.1);
+        self.state = Some((state, so_far.plus(elapsed)));
+    }
+
+    /// The state that an interval shows. Pass it to [`Self::note`].
+    pub fn judge(&mut self, interval: &Interval, thresholds: WorkThresholds) -> ProcessState {
+        let Interval { change, calls, mpi, .. } = *interval;
+        let threads = change.threads.iter().map(|thread| {
+            let calls = calls.iter().find(|calls| Some(calls.after.thread) == thread.inner_id);
+            let is_library = thread.inner_id.is_some_and(|id| mpi.library_threads.contains(&id))
+                || !thread.is_essential && LIBRARY_THREADS.iter().any(|name| thread.name.starts_with(name));
+            let role = match calls {
+                _ if is_library => Role::Ignored,
+                Some(calls) => calls.role(thread, change.elapsed, thresholds.active_cpu),
+                None => Role::Free(thread.state),
+            };
+            Thread { change: thread, calls, role }
+        });
+        let threads: Vec<_> = threads.collect();
+        let woken = threads.iter().map(|it| it.change).filter(|it| it.sleeps > 0 || self.woken.contains(&it.id));
+        self.woken = woken.map(|thread| thread.id).collect();
+        let work = self.work(&threads, change, thresholds);
+
+        let any = |role: Role| threads.iter().any(|thread| thread.role == role);
+        let is_blocked = |thread: &Thread| thread.calls.and_then(ThreadCalls::stayed_in).is_some_and(is_mpi);
+        if threads.iter().any(|it| it.change.inner_id.is_some() && it.change.state == ThreadState::Stopped) {
+            ProcessState::Stopped
+        } else if mpi.is_exclusive && threads.iter().any(is_blocked) {
+            ProcessState::InMpi
+        } else if threads.iter().any(|it| it.role == Role::OnDevice && it.change.is_essential) {
+            // A runtime's own threads may spin meanwhile.
+            ProcessState::OnDevice
+        } else if let Some(activity) = work {
+            ProcessState::Working(activity)
+        } else if any(Role::OnDevice) || interval.has_work_in_flight && !any(Role::InMpi) {
+            ProcessState::OnDevice
+        } else if let Some(on) = self.outside_wait(&threads, any(Role::InMpi)) {
+            ProcessState::Blocked(on)
+        } else if any(Role::InMpi) {
+            ProcessState::InMpi
+        } else {
+            let waits = || threads.iter().filter_map(|thread| Some((thread, thread.blocked_on()?)));
+            let own = waits().filter(|(thread, on)| thread.change.inner_id.is_some() && *on < Blocked::Timer);
+            let on = own.max_by_key(|(thread, on)| (thread.change.is_essential, *on)).map_or(Blocked::Lock, |it| it.1);
+            ProcessState::Still { on, has_timers: waits().any(|(_, on)| on >= Blocked::Timer) }
+        }
+    }
+
+    fn work(&mut self, threads: &[Thread], change: &ProcessChange, thresholds: WorkThresholds) -> Option<Activity> {
+        let free = || threads.iter().filter(|thread| thread.is_in_own_code());
+        let cpu = free().fold(change.ended_cpu, |sum, thread| sum.plus(thread.change.cpu));
+        self.recent.push_front((change.elapsed, cpu, change.data_bytes));
+        let mut covered = Duration::ZERO;
+        self.recent.retain(|(length, ..)| {
+            let is_recent = covered < thresholds.horizon;
+            covered = covered.plus(*length);
+            is_recent
+        });
+        let rates = |count: usize| {
+            let each = self.recent.iter().take(count);
+            let sum = |of: fn(&(Duration, Duration, u64)) -> f64| each.clone().map(of).sum::<f64>();
+            let seconds = sum(|it| it.0.as_secs_f64());
+            [sum(|it| it.1.as_secs_f64()) >= thresholds.active_cpu * seconds, sum(|it| it.2 as f64) >= ACTIVE_IO * seconds]
+        };
+        let ([computes, moves], [has_computed, has_moved]) = (rates(1), rates(usize::MAX));
+        // On a crowded node a thread that computes may get little of the CPU, but it always wants more.
+        let is_starved = free().any(|it| it.change.state == ThreadState::Runnable && it.change.sleeps == 0);
+        if moves && has_moved {
+            Some(Activity::Io)
+        } else {
+            (computes && has_computed || is_starved).then_some(Activity::Computing)
+        }
+    }
+
+    /// What the process waits for, if something outside it could end that wait.
+    fn outside_wait(&self, threads: &[Thread], is_in_mpi: bool) -> Option<Blocked> {
+        // Beside a wait in MPI, only the threads that can be expected to act on that wait matter.
+        let matters = |thread: &Thread| !is_in_mpi || thread.is_principal();
+        let needs_children = threads.iter().any(|thread| {
+            thread.change.inner_id.is_some()
+                && matters(thread)
+                && matches!(thread.blocked_on(), Some(Blocked::Child | Blocked::OwnPipe))
+        });
+        let relevant = threads.iter().filter(|thread| thread.change.inner_id.is_some() || needs_children);
+        let waits = relevant.filter_map(|thread| {
+            let on = thread.blocked_on()?;
+            let counts = match on {
+                Blocked::Lock | Blocked::OwnPipe | Blocked::Child => false,
+                Blocked::Timer => thread.is_principal() || !self.woken.contains(&thread.change.id),
+                _ => matters(thread),
+            };
+            counts.then_some((thread.is_principal(), on != Blocked::Other, on))
+        });
+        waits.max().map(|(.., on)| on)
+    }
+}
+
+struct Thread<'a> {
+    change: &'a ThreadChange,
+    calls: Option<&'a ThreadCalls>,
+    role: Role,
+}
+
+impl Thread<'_> {
+    /// Whether the thread's CPU time is the program's own. One that spins for a lock has a role that says so.
+    fn is_in_own_code(&self) -> bool {
+        self.role == Role::Free(self.change.state)
+            && self.calls.and_then(ThreadCalls::stayed_in) != Some(State::OpenMpLock)
+    }
+
+    /// Whether the thread is more than a logger or a monitor.
+    fn is_principal(&self) -> bool {
+        self.change.is_essential || self.calls.is_some_and(|calls| calls.after.mpi_calls > 0)
+    }
+
+    /// A thread that was caught awake, and uses too little CPU time to be at work, is between two sleeps.
+    fn blocked_on(&self) -> Option<Blocked> {
+        match self.role {
+            Role::Free(ThreadState::Blocked(on)) => Some(on),
+            Role::Free(ThreadState::Runnable) => Some(Blocked::Timer),
+            Role::Free(ThreadState::Stopped) => Some(Blocked::Signal),
+            Role::Ignored | Role::InMpi | Role::OnDevice => None,
+        }
+    }
+}
