@@ -44,19 +44,22 @@ impl MpiState {
 }
 
 /// Drops what no analysis needs from the readings of all of a node's ranks: repeated lists of members, and the
-/// channels between two of these ranks that no open operation uses.
+/// communicators and channels that only these ranks have and no open operation uses.
 pub fn prune(ranks: &mut [&mut MpiState]) {
     let local: HashSet<_> = ranks.iter().map(|it| (it.launch, it.size, it.rank)).collect();
     let open = ranks.iter().flat_map(|rank| {
         rank.operations.iter().filter_map(|it| Some((it.communicator, rank.rank, it.peer?, it.tag?)))
     });
     let (open, mut listed): (HashSet<_>, _) = (open.collect(), HashSet::new());
+    let in_use: HashSet<_> = ranks.iter().flat_map(|rank| &rank.operations).map(|it| it.communicator).collect();
+    let is_whole = ranks.iter().all(|rank| rank.size as usize == ranks.len() && rank.launch == ranks[0].launch);
     for MpiState { launch, size, rank, communicators, channels, .. } in ranks.iter_mut().map(|it| &mut **it) {
         let is_remote = |channel: &Channel| !local.contains(&(*launch, *size, channel.peer));
         let is_awaited = |it: &Channel| open.contains(&(it.communicator, it.peer, *rank, it.tag));
         let has_room = channels.iter().filter(|it| is_remote(it)).count() <= MAX_REMOTE_CHANNELS;
         channels.retain(|channel| has_room && (is_remote(channel) || is_awaited(channel)));
         channels.shrink_to_fit();
+        communicators.retain(|communicator| !is_whole || in_use.contains(&communicator.id));
         for communicator in communicators {
             communicator.counted &= has_room;
             if !communicator.members.is_empty() && !listed.insert((*launch, *size, communicator.id)) {

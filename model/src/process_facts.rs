@@ -116,6 +116,20 @@ pub struct Place {
     pub address: u64,
 }
 
+/// All that is known of the place: "halo_x at /src/halo.c:41", or "solver+0x11a9".
+impl std::fmt::Display for Place {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if !self.function.is_empty() {
+            write!(out, "{} at ", self.function)?;
+        }
+        match (&*self.file, self.line) {
+            ("", _) => write!(out, "{}+{:#x}", self.module, self.address),
+            (file, Some(line)) => write!(out, "{file}:{line}"),
+            (file, None) => out.write_str(file),
+        }
+    }
+}
+
 impl Place {
     /// The most exact name of the place in one word: "halo.c:41", else the function, else "solver+0x11a9".
     pub fn short(&self) -> String {

@@ -21,6 +21,11 @@ pub fn merge(parts: &[Part], silent: usize, ended: bool) -> Option<pb::Verdict> 
     let each = given.iter().map(|&(node, job, own)| {
         let (mut evidence, thresholds) = wire::decode_evidence(own);
         name_node(&mut evidence, node);
+        // A released daemon did not say that a node had no process to judge by.
+        let had_none = own.time.is_none() && job.host.is_none();
+        if had_none || !ended && job.state() == pb::JobState::Ended {
+            evidence.mark_gone();
+        }
         // A final verdict covers the whole job, in which a node that finished early was idle for the rest.
         if ended && figures::saw_all_work(job) && own.window_seconds < longest {
             let shares = evidence.devices.iter_mut().filter_map(|device| device.shares.as_mut());
@@ -31,7 +36,7 @@ pub fn merge(parts: &[Part], silent: usize, ended: bool) -> Option<pb::Verdict> 
         (evidence, thresholds)
     });
     let (mut evidence, thresholds) = each.reduce(|(mut all, one), (next, other)| {
-        all.merge(&next);
+        all.merge(next);
         (all, most_lenient(one, other))
     })?;
     evidence.reach.silent_nodes = (silent + parts.len() - given.len()).try_into().unwrap_or(u32::MAX);

@@ -7,8 +7,10 @@
 mod accounting;
 mod allocation;
 mod device;
+mod diagnosis;
 mod job;
 mod process;
+mod process_evidence;
 mod region;
 mod scalar;
 mod totals;
@@ -18,6 +20,7 @@ mod verdict;
 pub use self::accounting::{decode_host, decode_mpi, efficiency, host, mpi};
 pub(crate) use self::allocation::{merge_allocation, merge_resources};
 pub use self::device::{decode_busy, decode_device_time, device, device_span};
+pub use self::diagnosis::{decode_place, diagnosis};
 pub use self::job::{Timelines, job, report};
 pub use self::process::{evidence, process, runtime_kind};
 pub use self::region::regions;

@@ -66,7 +66,12 @@ pub(super) fn without_threads(job: &Job, process: &Process) -> pb::Process {
     }
 }
 
-fn exit_status(status: ExitStatus) -> pb::ExitStatus {
+pub(super) fn decode_exit_status(status: &pb::ExitStatus) -> Option<ExitStatus> {
+    let pb::ExitStatus { code, signal, abort_code, description: _ } = *status;
+    abort_code.map(ExitStatus::Aborted).or(signal.map(ExitStatus::Signal)).or(code.map(ExitStatus::Code))
+}
+
+pub(super) fn exit_status(status: ExitStatus) -> pb::ExitStatus {
     let blank = pb::ExitStatus { description: status.to_string(), ..Default::default() };
     match status {
         ExitStatus::Code(code) => pb::ExitStatus { code: Some(code), ..blank },

@@ -35,3 +35,23 @@ macro_rules! same_fields {
     }};
 }
 pub(super) use same_fields;
+
+/// Declares the conversions between two enums whose variants have the same names, but for one pair.
+macro_rules! same_variants {
+    ($encode:ident, $decode:ident: $model:ty => $wire:ty, $odd:ident => $wire_odd:ident; $($variant:ident)+) => {
+        fn $encode(value: $model) -> $wire {
+            match value {
+                <$model>::$odd => <$wire>::$wire_odd,
+                $(<$model>::$variant => <$wire>::$variant,)+
+            }
+        }
+
+        fn $decode(value: $wire) -> $model {
+            match value {
+                <$wire>::$wire_odd => <$model>::$odd,
+                $(<$wire>::$variant => <$model>::$variant,)+
+            }
+        }
+    };
+}
+pub(super) use same_variants;

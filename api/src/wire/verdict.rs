@@ -3,15 +3,21 @@
 use std::time::Duration;
 
 use gputally_model::DeviceId;
+use gputally_model::process_facts::CpuUse;
 use gputally_model::report::JobVerdict;
 use gputally_model::verdict::{
-    Activity, Coverage, DeviceUse, Evidence, Group, Hosts, Kind, PowerDraw, ProcessName, Shares,
+    Activity, Coverage, DeathCause, DeviceUse, Evidence, FirstDeath, Presence, Group, Hosts, Kind, PowerDraw, ProcessName, Shares,
     StallEvidence, Thresholds, Wait,
 };
 use gputally_proto::v1 as pb;
 
-use super::accounting;
-use super::scalar::{decode_fraction, decode_seconds, same_fields, timestamp};
+use super::diagnosis::diagnosis;
+use super::process::{decode_exit_status, exit_status};
+use super::scalar::{decode_fraction, decode_seconds, decode_timestamp, same_fields, same_variants, timestamp};
+use super::{accounting, process_evidence};
+
+same_variants! { presence, decode_presence: Presence => pb::Presence, Running => Unspecified; Suspended Absent }
+same_variants! { cause, decode_cause: DeathCause => pb::DeathCause, Unclear => Unspecified; Failure Cancellation }
 
 pub(super) fn verdict(JobVerdict { verdict, since, .. }: &JobVerdict) -> pb::Verdict {
     pb::Verdict {
@@ -23,15 +29,21 @@ pub(super) fn verdict(JobVerdict { verdict, since, .. }: &JobVerdict) -> pb::Ver
         culprits: verdict.culprits.iter().copied().map(name).collect(),
         idle_device_ids: verdict.idle_devices.iter().map(ToString::to_string).collect(),
         evidence: None,
+        diagnosis: verdict.diagnosis.as_ref().map(diagnosis),
     }
 }
 
 /// A verdict with its evidence and thresholds.
 pub fn with_evidence(judgement: &JobVerdict) -> pb::Verdict {
-    let Evidence { window, reach, pause: paused, hosts, devices, missing } = &judgement.evidence;
-    let Hosts { time, mpi, straggler, sampled, busy } = hosts;
+    let Evidence { time: gathered, window, reach, pause: paused, processes, first_death, presence: present, has_ended, hosts, devices, missing } = &judgement.evidence;
+    let Hosts { time, mpi, straggler, sampled, busy, cpu } = hosts;
     let Thresholds { stall_after, idle_after, idle_below, computing_from } = judgement.thresholds;
     let evidence = pb::VerdictEvidence {
+        time: gathered.map(timestamp),
+        processes: processes.iter().map(process_evidence::process).collect(),
+        first_death: first_death.as_ref().map(death),
+        presence: presence(*present).into(),
+        ended: *has_ended,
         window_seconds: window.as_secs_f64(),
         reach: Some(same_fields! { *reach, Coverage => pb::Reach:
             nodes total_nodes silent_nodes ranks total_ranks communicates unconfirmed_devices
@@ -43,6 +55,11 @@ pub fn with_evidence(judgement: &JobVerdict) -> pb::Verdict {
             straggler: straggler.map(name),
             sampled_seconds: sampled.as_secs_f64(),
             busy_seconds: busy.as_secs_f64(),
+            cpu: cpu.map(|CpuUse { covered, running, queued }| pb::VerdictCpu {
+                covered_seconds: covered.as_secs_f64(),
+                running_seconds: running.as_secs_f64(),
+                queued_seconds: queued.as_secs_f64(),
+            }),
         }),
         devices: devices.iter().map(device).collect(),
         missing: missing.clone().unwrap_or_default(),
@@ -58,9 +75,14 @@ pub fn with_evidence(judgement: &JobVerdict) -> pb::Verdict {
 
 /// The evidence and thresholds that [`with_evidence`] encoded.
 pub fn decode_evidence(evidence: &pb::VerdictEvidence) -> (Evidence, Thresholds) {
-    let pb::VerdictEvidence { window_seconds, reach, pause, hosts, devices, missing, thresholds } = evidence;
-    let pb::VerdictHosts { time, mpi, straggler, sampled_seconds, busy_seconds } = hosts.unwrap_or_default();
+    let pb::VerdictEvidence { window_seconds, reach, pause, hosts, devices, missing, thresholds, time: gathered, processes, first_death, presence: _, ended } = evidence;
+    let pb::VerdictHosts { time, mpi, straggler, sampled_seconds, busy_seconds, cpu } = hosts.unwrap_or_default();
     let evidence = Evidence {
+        time: gathered.map(decode_timestamp),
+        processes: processes.iter().map(process_evidence::decode_process).collect(),
+        first_death: first_death.as_ref().map(decode_death),
+        presence: decode_presence(evidence.presence()),
+        has_ended: *ended,
         window: decode_seconds(*window_seconds),
         reach: same_fields! { reach.unwrap_or_default(), pb::Reach => Coverage:
             nodes total_nodes silent_nodes ranks total_ranks communicates unconfirmed_devices
@@ -72,6 +94,10 @@ pub fn decode_evidence(evidence: &pb::VerdictEvidence) -> (Evidence, Thresholds)
             straggler: straggler.map(decode_name),
             sampled: decode_seconds(sampled_seconds),
             busy: decode_seconds(busy_seconds),
+            cpu: cpu.map(|pb::VerdictCpu { covered_seconds, running_seconds, queued_seconds }| {
+                let [covered, running, queued] = [covered_seconds, running_seconds, queued_seconds].map(decode_seconds);
+                CpuUse { covered, running, queued }
+            }),
         },
         devices: devices.iter().map(decode_device).collect(),
         missing: (!missing.is_empty()).then(|| missing.clone()),
@@ -107,6 +133,9 @@ pub fn kind(kind: Kind) -> pb::VerdictKind {
         Kind::TransferBound => pb::VerdictKind::TransferBound,
         Kind::HostBound => pb::VerdictKind::HostBound,
         Kind::Underused => pb::VerdictKind::Underused,
+        Kind::Failed => pb::VerdictKind::Failed,
+        Kind::Suspended => pb::VerdictKind::Suspended,
+        Kind::CpuStarved => pb::VerdictKind::CpuStarved,
     }
 }
 
@@ -116,6 +145,28 @@ fn name(ProcessName { rank, pid }: ProcessName) -> pb::ProcessName {
 
 fn decode_name(pb::ProcessName { pid, rank }: pb::ProcessName) -> ProcessName {
     ProcessName { rank, pid }
+}
+
+fn death(death: &FirstDeath) -> pb::FirstDeath {
+    let FirstDeath { process, status, at, cause: why, ref last_call } = *death;
+    pb::FirstDeath {
+        process: Some(name(process)),
+        exit: status.map(exit_status),
+        time: Some(timestamp(at)),
+        cause: cause(why).into(),
+        last_call: last_call.as_deref().unwrap_or_default().into(),
+    }
+}
+
+fn decode_death(death: &pb::FirstDeath) -> FirstDeath {
+    let pb::FirstDeath { process, exit, time, cause: _, last_call } = death;
+    FirstDeath {
+        process: decode_name(process.unwrap_or_default()),
+        status: exit.as_ref().and_then(decode_exit_status),
+        at: decode_timestamp(time.unwrap_or_default()),
+        cause: decode_cause(death.cause()),
+        last_call: (!last_call.is_empty()).then(|| last_call.as_str().into()),
+    }
 }
 
 fn group(Group { count, named }: &Group) -> Option<pb::ProcessGroup> {

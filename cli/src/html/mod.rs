@@ -105,6 +105,7 @@ fn verdict(job: &Job) -> Markup {
         section #verdict class=(severity) {
             h2 { (view::verdict::kind(job).replace('_', " ")) }
             p { (prose(&sentence(&verdict.reason))) }
+            @for group in view::verdict::groups(job) { p.group { strong { (group.lead) " " } (escaped(&group.text)) } }
             @if !verdict.advice.is_empty() { p { strong { "Try: " } (prose(&escaped(&verdict.advice))) "." } }
             @if let Some(ids) = view::verdict::idle_devices(job) { p { strong { "Idle: " } (escaped(&ids)) } }
             @if !job.unseen.is_empty() {

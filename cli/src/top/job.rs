@@ -51,6 +51,8 @@ pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
     let title = escaped(&format!("  {}  {}  {}", sample.user(job.uid), report::outline(job), job.command));
     let mut lines = vec![Line::from(format!(" {}", escaped(&job.id)).bold()) + Span::from(title)];
     lines.extend(wrapped(verdict(job), area.width, (area.height / 5).max(2)));
+    let groups = view::verdict::groups(job).into_iter().map(|group| (group.lead.bold(), group.text));
+    lines.extend(wrapped(groups.collect(), area.width, area.height / 4));
     if top.shows_all_totals {
         lines.extend(labels_and_totals(job, area.width, area.height));
     } else if area.height >= 16 {

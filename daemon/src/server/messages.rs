@@ -205,7 +205,8 @@ pub fn event(event: &Event, caller: &Caller) -> pb::Event {
     match event.kind {
         EventKind::ProcessOutlivedJob { pid } => pb::Event { pid: Some(pid), ..of(Kind::ProcessOutlivedJob) },
         EventKind::History => of(Kind::History),
-        EventKind::Verdict { from, to } => pb::Event {
+        EventKind::Verdict { from, to, ref diagnosis } => pb::Event {
+            diagnosis: diagnosis.as_ref().map(gputally_api::wire::diagnosis),
             verdict: Some(verdict_kind(to).into()),
             previous_verdict: Some(verdict_kind(from).into()),
             ..of(Kind::Verdict)
