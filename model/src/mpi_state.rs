@@ -51,8 +51,10 @@ pub fn prune(ranks: &mut [&mut MpiState]) {
         rank.operations.iter().filter_map(|it| Some((it.communicator, rank.rank, it.peer?, it.tag?)))
     });
     let (open, mut listed): (HashSet<_>, _) = (open.collect(), HashSet::new());
-    let in_use: HashSet<_> = ranks.iter().flat_map(|rank| &rank.operations).map(|it| it.communicator).collect();
-    let is_whole = ranks.iter().all(|rank| rank.size as usize == ranks.len() && rank.launch == ranks[0].launch);
+    let in_use: HashSet<_> =
+        ranks.iter().flat_map(|rank| &rank.operations).map(|it| it.communicator).collect();
+    let is_whole =
+        ranks.iter().all(|rank| rank.size as usize == ranks.len() && rank.launch == ranks[0].launch);
     for MpiState { launch, size, rank, communicators, channels, .. } in ranks.iter_mut().map(|it| &mut **it) {
         let is_remote = |channel: &Channel| !local.contains(&(*launch, *size, channel.peer));
         let is_awaited = |it: &Channel| open.contains(&(it.communicator, it.peer, *rank, it.tag));
@@ -111,7 +113,8 @@ impl RankRun {
     /// Whether `rank` is one of them.
     pub fn contains(&self, rank: u32) -> bool {
         let stride = self.stride.max(1);
-        rank.checked_sub(self.first).is_some_and(|offset| offset % stride == 0 && offset / stride < self.count)
+        rank.checked_sub(self.first)
+            .is_some_and(|offset| offset % stride == 0 && offset / stride < self.count)
     }
 }
 

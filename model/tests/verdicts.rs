@@ -1,10 +1,10 @@
-//! Each rule of the verdicts, on evidence written out by hand.
+//! The verdicts that follow from efficiency and idleness, on evidence written out by hand.
 
 use std::time::Duration;
 
+use gputally_model::process_facts::CpuUse;
 use gputally_model::verdict::{
-    Activity, Coverage, DeviceUse, Evidence, Hosts, Kind, PowerDraw, ProcessName, Shares, StallEvidence,
-    Thresholds, Verdict, Wait,
+    Coverage, DeviceUse, Evidence, Hosts, Kind, ProcessName, Shares, Thresholds, Verdict,
 };
 use gputally_model::{Additive, DeviceId, Efficiency, Lanes, Sums, ThreadTotals};
 use proptest::prelude::*;
@@ -70,20 +70,6 @@ fn job(devices: &[(f64, f64, f64)], hosts: Hosts) -> Evidence {
     Evidence { window: WINDOW, reach, hosts, devices: devices.collect(), ..Evidence::default() }
 }
 
-/// Seven ranks have waited for five minutes, and rank 3 has slept.
-fn hung(wait: Wait) -> Evidence {
-    let pause = StallEvidence {
-        quiet_for: WINDOW,
-        waited_for: WINDOW,
-        calm_for: WINDOW,
-        waiting: (0..8).filter(|&number| number != 3).map(rank).collect(),
-        wait: Some(wait),
-        resting: [rank(3)].into_iter().collect(),
-        ..StallEvidence::default()
-    };
-    Evidence { pause, ..job(&[], hosts(&[(1.0, 0.0), (1.0, 0.0), (1.0, 0.0), (0.0, 0.0)], 0)) }
-}
-
 fn idle(minutes: &[u32]) -> Evidence {
     let mut evidence = job(&vec![(0.0, 0.0, 0.0); minutes.len()], Hosts::default());
     for (device, &minutes) in evidence.devices.iter_mut().zip(minutes) {
@@ -93,16 +79,8 @@ fn idle(minutes: &[u32]) -> Evidence {
 }
 
 fn merged(mut one: Evidence, other: &Evidence) -> Evidence {
-    one.merge(other);
+    one.merge(other.clone());
     one
-}
-
-/// One of two nodes, on which four ranks wait.
-fn half() -> Evidence {
-    let mut evidence = hung(Wait::In("MPI_Barrier".into()));
-    (evidence.reach.ranks, evidence.reach.total_nodes) = (4, Some(2));
-    (evidence.pause.waiting, evidence.pause.resting) = ((4..8).map(rank).collect(), Default::default());
-    evidence
 }
 
 #[test]
@@ -176,74 +154,42 @@ fn without_devices_mpi_and_openmp_decide() {
     }
 }
 
-#[test]
-fn a_stall_names_the_sleeper() {
-    let verdict = expect(&hung(Wait::Polling), Kind::Stalled, &["5 min", "7 ranks poll", "rank 3"]);
-    assert_eq!(verdict.culprits, [rank(3)]);
+/// The hosts, whose processes were on a CPU and in a run queue for these shares of the time.
+fn scheduled(hosts: Hosts, running: f64, queued: f64) -> Hosts {
+    let cpu = CpuUse { covered: WINDOW, running: WINDOW.mul_f64(running), queued: WINDOW.mul_f64(queued) };
+    Hosts { cpu: Some(cpu), ..hosts }
 }
 
 #[test]
-fn a_stall_takes_its_whole_time_and_all_the_evidence() {
-    let with = |change: fn(&mut Evidence)| {
-        let mut evidence = hung(Wait::Polling);
-        change(&mut evidence);
-        evidence
-    };
-    expect(&with(|job| job.pause.quiet_for = MINUTE * 4), Kind::Imbalanced, &["rank 3"]);
-    expect(&with(|job| job.pause.waited_for = MINUTE), Kind::Imbalanced, &["rank 3"]);
-    expect(&with(|job| job.pause.calm_for = MINUTE), Kind::Unknown, &["only 60 s"]);
-    expect(&with(|job| job.pause.blind = Some("the power is stale".into())), Kind::Unknown, &["is stale"]);
-    expect(&with(|job| job.reach.total_ranks = None), Kind::Waiting, &["other nodes"]);
-    expect(&with(|job| job.reach.total_ranks = Some(16)), Kind::Waiting, &["8 of its 16 ranks"]);
-    expect(&with(|job| job.reach.total_nodes = Some(2)), Kind::Waiting, &["1 of its 2 nodes"]);
+fn sleep_is_not_computing() {
+    let useful = hosts(&[(0.0, 0.0); 2], 0);
+    expect(&job(&[], scheduled(useful, 0.95, 0.02)), Kind::Computing, &["100%"]);
+    expect(&job(&[], scheduled(useful, 0.02, 0.0)), Kind::Underused, &["slept", "98%"]);
+    expect(&job(&[], Hosts { cpu: Some(CpuUse::default()), ..useful }), Kind::Unknown, &["not sampled"]);
 }
 
 #[test]
-fn an_active_rank_is_waited_for() {
-    let mut evidence = hung(Wait::In("MPI_Allreduce".into()));
-    evidence.pause.active = std::mem::take(&mut evidence.pause.resting);
-    evidence.pause.activity = Some((Activity::Computing, Duration::from_secs(94)));
-    let verdict = expect(&evidence, Kind::Waiting, &[]);
-    assert_eq!(verdict.reason, "rank 3 has computed for 94 s while 7 ranks wait in MPI_Allreduce");
-}
-
-#[test]
-fn power_tells_a_spinning_collective_from_a_long_kernel() {
-    let mut evidence = hung(Wait::InFlight);
-    evidence.pause.draw = Some(PowerDraw { utilization: Some(1.0), watts: 70.0, limit_watts: 400.0 });
-    expect(&evidence, Kind::Stalled, &["100% busy at 70 W of 400 W"]);
-    evidence.pause.draw = Some(PowerDraw { utilization: Some(1.0), watts: 380.0, limit_watts: 400.0 });
-    evidence.pause.active = std::mem::take(&mut evidence.pause.resting);
-    evidence.pause.activity = Some((Activity::Kernel, WINDOW));
-    expect(&evidence, Kind::Waiting, &["rank 3 has run a kernel", "380 W"]);
-}
-
-#[test]
-fn a_checkpoint_on_another_node_is_waited_for() {
-    expect(&half(), Kind::Waiting, &["4 ranks wait in MPI_Barrier", "4 of its 8 ranks"]);
-    let mut writer = half();
-    writer.pause = StallEvidence {
-        quiet_for: MINUTE * 6,
-        active: [rank(0)].into_iter().collect(),
-        activity: Some((Activity::Io, MINUTE * 6)),
-        ..StallEvidence::default()
-    };
-    for both in [merged(half(), &writer), merged(writer, &half())] {
-        expect(&both, Kind::Waiting, &["rank 0 has done I/O for 6 min while 4 ranks wait in MPI_Barrier"]);
+fn waiting_for_a_cpu_is_a_loss() {
+    for mpi in [0.0, 0.9] {
+        let sharing = job(&[], scheduled(hosts(&[(mpi, 0.0); 2], 0), 0.5, 0.5));
+        assert_loss(&expect(&sharing, Kind::CpuStarved, &["50%"]), 0.5);
     }
+    expect(&job(&[], scheduled(hosts(&[(0.9, 0.0); 2], 0), 0.75, 0.25)), Kind::CommunicationBound, &[]);
+    expect(
+        &job(&[(0.2, 0.0, 0.0)], scheduled(hosts(&[(0.0, 0.1)], 0), 0.25, 0.75)),
+        Kind::CpuStarved,
+        &["75%"],
+    );
 }
 
 #[test]
-fn merged_nodes_are_stalled_only_if_all_answered_and_are_stuck() {
-    let mut both = merged(half(), &half());
-    expect(&both, Kind::Stalled, &["8 ranks wait"]);
-    both.reach.silent_nodes = 1;
-    expect(&both, Kind::Waiting, &["1 node did not answer"]);
-    let moving = Evidence { pause: StallEvidence::default(), ..half() };
-    expect(&merged(half(), &moving), Kind::Imbalanced, &[]);
-    let blind =
-        Evidence { pause: StallEvidence { blind: Some("no I/O counters".into()), ..half().pause }, ..half() };
-    expect(&merged(half(), &blind), Kind::Unknown, &["no I/O counters"]);
+fn compiling_is_named() {
+    let mut compiling = hosts(&[(0.0, 0.9)], 0);
+    compiling.time.gpu_compile = WINDOW.mul_f64(0.8);
+    for devices in [&[][..], &[(0.05, 0.0, 0.0)]] {
+        expect(&job(devices, compiling), Kind::HostBound, &["80% of the time compiling kernels"]);
+    }
+    assert_ne!(Verdict::of(&Evidence { hosts: compiling, ..idle(&[10]) }, &THRESHOLDS).kind, Kind::Idle);
 }
 
 #[test]

@@ -25,9 +25,33 @@ pub fn diagnosis(Diagnosis { kind, groups, omitted_processes, culprit_ranks }: &
 }
 
 fn group(group: WaitGroup) -> pb::WaitGroup {
-    let WaitGroup { ranks, pids, description, call, operation, communicator, peer, tag, number, place: at, is_culprit } = group;
+    let WaitGroup {
+        ranks,
+        pids,
+        description,
+        call,
+        operation,
+        communicator,
+        peer,
+        tag,
+        number,
+        place: at,
+        is_culprit,
+    } = group;
     let (call, operation, place) = (call.to_string(), operation.to_string(), at.as_ref().map(place));
-    pb::WaitGroup { ranks, pids, description, call, operation, communicator, peer, tag, number, place, culprit: is_culprit }
+    pb::WaitGroup {
+        ranks,
+        pids,
+        description,
+        call,
+        operation,
+        communicator,
+        peer,
+        tag,
+        number,
+        place,
+        culprit: is_culprit,
+    }
 }
 
 pub(super) fn place(Place { function, file, line, module, address }: &Place) -> pb::Place {

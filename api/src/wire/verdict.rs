@@ -6,14 +6,16 @@ use gputally_model::DeviceId;
 use gputally_model::process_facts::CpuUse;
 use gputally_model::report::JobVerdict;
 use gputally_model::verdict::{
-    Activity, Coverage, DeathCause, DeviceUse, Evidence, FirstDeath, Presence, Group, Hosts, Kind, PowerDraw, ProcessName, Shares,
-    StallEvidence, Thresholds, Wait,
+    Activity, Coverage, DeathCause, DeviceUse, Evidence, FirstDeath, Group, Hosts, Kind, PowerDraw, Presence,
+    ProcessName, Shares, StallEvidence, Thresholds, Wait,
 };
 use gputally_proto::v1 as pb;
 
 use super::diagnosis::diagnosis;
 use super::process::{decode_exit_status, exit_status};
-use super::scalar::{decode_fraction, decode_seconds, decode_timestamp, same_fields, same_variants, timestamp};
+use super::scalar::{
+    decode_fraction, decode_seconds, decode_timestamp, same_fields, same_variants, timestamp,
+};
 use super::{accounting, process_evidence};
 
 same_variants! { presence, decode_presence: Presence => pb::Presence, Running => Unspecified; Suspended Absent }
@@ -35,7 +37,19 @@ pub(super) fn verdict(JobVerdict { verdict, since, .. }: &JobVerdict) -> pb::Ver
 
 /// A verdict with its evidence and thresholds.
 pub fn with_evidence(judgement: &JobVerdict) -> pb::Verdict {
-    let Evidence { time: gathered, window, reach, pause: paused, processes, first_death, presence: present, has_ended, hosts, devices, missing } = &judgement.evidence;
+    let Evidence {
+        time: gathered,
+        window,
+        reach,
+        pause: paused,
+        processes,
+        first_death,
+        presence: present,
+        has_ended,
+        hosts,
+        devices,
+        missing,
+    } = &judgement.evidence;
     let Hosts { time, mpi, straggler, sampled, busy, cpu } = hosts;
     let Thresholds { stall_after, idle_after, idle_below, computing_from } = judgement.thresholds;
     let evidence = pb::VerdictEvidence {
@@ -75,8 +89,22 @@ pub fn with_evidence(judgement: &JobVerdict) -> pb::Verdict {
 
 /// The evidence and thresholds that [`with_evidence`] encoded.
 pub fn decode_evidence(evidence: &pb::VerdictEvidence) -> (Evidence, Thresholds) {
-    let pb::VerdictEvidence { window_seconds, reach, pause, hosts, devices, missing, thresholds, time: gathered, processes, first_death, presence: _, ended } = evidence;
-    let pb::VerdictHosts { time, mpi, straggler, sampled_seconds, busy_seconds, cpu } = hosts.unwrap_or_default();
+    let pb::VerdictEvidence {
+        window_seconds,
+        reach,
+        pause,
+        hosts,
+        devices,
+        missing,
+        thresholds,
+        time: gathered,
+        processes,
+        first_death,
+        presence: _,
+        ended,
+    } = evidence;
+    let pb::VerdictHosts { time, mpi, straggler, sampled_seconds, busy_seconds, cpu } =
+        hosts.unwrap_or_default();
     let evidence = Evidence {
         time: gathered.map(decode_timestamp),
         processes: processes.iter().map(process_evidence::decode_process).collect(),
@@ -95,7 +123,8 @@ pub fn decode_evidence(evidence: &pb::VerdictEvidence) -> (Evidence, Thresholds)
             sampled: decode_seconds(sampled_seconds),
             busy: decode_seconds(busy_seconds),
             cpu: cpu.map(|pb::VerdictCpu { covered_seconds, running_seconds, queued_seconds }| {
-                let [covered, running, queued] = [covered_seconds, running_seconds, queued_seconds].map(decode_seconds);
+                let [covered, running, queued] =
+                    [covered_seconds, running_seconds, queued_seconds].map(decode_seconds);
                 CpuUse { covered, running, queued }
             }),
         },

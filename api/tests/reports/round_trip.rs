@@ -27,6 +27,20 @@ fn every_field_of_the_evidence_comes_back() {
         if kind != pb::WaitKind::InCall as i32 {
             given["pause"]["call"] = json!("");
         }
+        // A process has only the details of its own condition.
+        let process = given["processes"][0].as_object_mut().unwrap();
+        let (condition, details) = [(0, &["problem"][..]), (7, &["blockedOn", "hasTimers"]), (9, &["exit"])]
+            [usize::try_from(kind).unwrap() - 1];
+        process.retain(|name, _| {
+            details.contains(&&**name) || !["problem", "blockedOn", "hasTimers", "exit"].contains(&&**name)
+        });
+        process["condition"] = json!(condition);
+        for path in ["/processes/0/exit", "/firstDeath/exit"] {
+            given
+                .pointer_mut(path)
+                .into_iter()
+                .for_each(|exit| *exit = json!({"code": 3, "description": "exit 3"}));
+        }
         let given: pb::VerdictEvidence = from_value(given).unwrap();
         let (evidence, thresholds) = wire::decode_evidence(&given);
         let verdict =

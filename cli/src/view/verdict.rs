@@ -37,14 +37,19 @@ pub struct Group {
 
 /// The groups of the job's diagnosis, each with its place in the code.
 pub fn groups(job: &Job) -> Vec<Group> {
-    let Some(diagnosis) = job.verdict.as_ref().and_then(|it| it.diagnosis.as_ref()) else { return Vec::new() };
+    let Some(diagnosis) = job.verdict.as_ref().and_then(|it| it.diagnosis.as_ref()) else {
+        return Vec::new();
+    };
     let groups = diagnosis.groups.iter().map(|group| {
-        let place = group.place.as_ref().map(|place| format!(", in {}", decode_place(place))).unwrap_or_default();
+        let place =
+            group.place.as_ref().map(|place| format!(", in {}", decode_place(place))).unwrap_or_default();
         let text = format!("{} {}{place}", names(&group.ranks, &group.pids), group.description);
         Group { lead: if group.culprit { "At fault:" } else { "Seen:" }, text }
     });
     let omitted = Some(diagnosis.omitted_processes).filter(|&count| count > 0);
-    groups.chain(omitted.map(|count| Group { lead: "Seen:", text: format!("{count} more in smaller groups") })).collect()
+    groups
+        .chain(omitted.map(|count| Group { lead: "Seen:", text: format!("{count} more in smaller groups") }))
+        .collect()
 }
 
 /// The idle GPUs, unless the verdict says that all are idle.
@@ -65,7 +70,9 @@ pub enum Severity {
 pub fn severity(job: &Job) -> Severity {
     match job.verdict.as_ref().map(|verdict| verdict.kind()).unwrap_or_default() {
         VerdictKind::Stalled | VerdictKind::Idle | VerdictKind::Failed => Severity::Bad,
-        VerdictKind::Unspecified | VerdictKind::Unknown | VerdictKind::Active | VerdictKind::Suspended => Severity::Neutral,
+        VerdictKind::Unspecified | VerdictKind::Unknown | VerdictKind::Active | VerdictKind::Suspended => {
+            Severity::Neutral
+        }
         VerdictKind::Computing => Severity::Good,
         _ => Severity::Poor,
     }

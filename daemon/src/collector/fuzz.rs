@@ -127,7 +127,7 @@ fn fuzz_segments() {
             records = scribble(&file, steps, records, clock.now().0);
             clock.refine(false);
             let poll = PollContext {
-places: &crate::places::Places::start(),
+                places: &crate::places::Places::start(),
                 clock: &clock,
                 settings: &settings,
                 events: &events,

@@ -11,8 +11,8 @@ use gputally_model::{Interval, ProcessNumber, RegionLedger};
 
 use super::context::PollContext;
 use super::cpu_meter::{CpuContext, CpuPace};
-use super::exits::Exits;
 use super::evidence::{Figures, Subject, VerdictTracker};
+use super::exits::Exits;
 use super::lifecycle::Lifecycle;
 use super::process::{Process, ProcessExit};
 use super::process_totals::{ProcessTotals, Ranks, device_gaps};

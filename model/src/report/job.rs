@@ -149,7 +149,9 @@ impl Job {
         let points =
             self.timeline.points().len() * (1 + self.devices.len()) + self.timeline.process_rows() / 2;
         let ranks = self.verdict.evidence.processes.iter().filter_map(|process| process.mpi.as_ref());
-        let waits: usize = ranks.map(|it| 2 + it.operations.len() + 4 * it.communicators.len() + it.channels.len() / 2).sum();
+        let waits: usize = ranks
+            .map(|it| 2 + it.operations.len() + 4 * it.communicators.len() + it.channels.len() / 2)
+            .sum();
         256 * (16 + waits + processes + 4 * self.regions.len() + points)
     }
 

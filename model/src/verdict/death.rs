@@ -70,7 +70,8 @@ impl FirstDeath {
     pub fn merge(self, other: Self) -> Self {
         let (first, second) = if other.at < self.at { (other, self) } else { (self, other) };
         let gap = second.at.duration_since(first.at).unwrap_or_default();
-        let is_abort = matches!(second.status, Some(ExitStatus::Aborted(_))) && second.cause == DeathCause::Failure;
+        let is_abort =
+            matches!(second.status, Some(ExitStatus::Aborted(_))) && second.cause == DeathCause::Failure;
         match first.cause {
             DeathCause::Failure => first,
             _ if is_abort && gap < ABORT_DELAY => second,

@@ -89,7 +89,8 @@ pub(super) struct Member<'a> {
 impl<'a> Member<'a> {
     pub fn new(process: &'a ProcessEvidence, standing: Standing) -> Self {
         let wait = process.waits.get(standing.cause.map_or(0, |(wait, _)| wait));
-        let operation = standing.cause.and_then(|(_, index)| process.mpi.as_ref()?.operations.get(index as usize));
+        let operation =
+            standing.cause.and_then(|(_, index)| process.mpi.as_ref()?.operations.get(index as usize));
         let operation = operation.filter(|operation| operation.kind != OperationKind::Unknown);
         Self { process, standing, wait, operation }
     }
@@ -97,7 +98,10 @@ impl<'a> Member<'a> {
     /// What members that are "in one call" have in common.
     pub fn call(&self) -> impl Eq + std::hash::Hash + use<'a> {
         let collective = self.operation.filter(|operation| operation.kind == OperationKind::Collective);
-        (self.wait.map(|wait| &wait.call), collective.map(|it| (&it.call, it.communicator, it.number, it.peer)))
+        (
+            self.wait.map(|wait| &wait.call),
+            collective.map(|it| (&it.call, it.communicator, it.number, it.peer)),
+        )
     }
 
     /// What the members of a group have in common. Each step of `coarseness` leaves more out.
@@ -171,7 +175,11 @@ impl WaitGroup {
             ranks: names().filter_map(|name| name.rank).collect(),
             pids: names().filter(|name| name.rank.is_none()).map(|name| name.pid).collect(),
             description: String::new(),
-            operation: first.operation.map(|it| Arc::clone(&it.call)).filter(|it| *it != call).unwrap_or_default(),
+            operation: first
+                .operation
+                .map(|it| Arc::clone(&it.call))
+                .filter(|it| *it != call)
+                .unwrap_or_default(),
             call,
             communicator: communicator.map(|id| communicator_name(id, &first, all)).unwrap_or_default(),
             peer: common(group, |member| member.operation?.peer).flatten(),
@@ -195,9 +203,12 @@ impl WaitGroup {
             true => format!("{} with {}", verb("polls", "poll"), self.call),
             false => format!("{waits} in {}", self.call),
         });
-        let length = || time(group.iter().map(|(member, _)| member.process.state_for).min().unwrap_or_default());
+        let length =
+            || time(group.iter().map(|(member, _)| member.process.state_for).min().unwrap_or_default());
         match &first.process.state {
-            ProcessState::InMpi => in_call.unwrap_or_else(|| format!("{waits} in MPI")) + &self.operands(group),
+            ProcessState::InMpi => {
+                in_call.unwrap_or_else(|| format!("{waits} in MPI")) + &self.operands(group)
+            }
             ProcessState::OnDevice => match in_call {
                 Some(in_call) => format!("{in_call} for a device"),
                 None => format!("{has} device work in flight"),
@@ -220,7 +231,8 @@ impl WaitGroup {
     /// What follows the call's name: " from rank 3, tag 6".
     fn operands(&self, group: &[&(Member, bool)]) -> String {
         let Some(operation) = group[0].0.operation else { return String::new() };
-        let mut text = if self.operation.is_empty() { String::new() } else { format!(" for {}", self.operation) };
+        let mut text =
+            if self.operation.is_empty() { String::new() } else { format!(" for {}", self.operation) };
         let on = format!(" on {}", self.communicator);
         if operation.kind == OperationKind::Collective {
             text.extend(self.number.map(|number| format!(" #{number}")));
@@ -228,7 +240,8 @@ impl WaitGroup {
             text.extend(self.peer.map(|root| format!(", root {root}")));
             return text;
         }
-        let mut peers: Vec<_> = group.iter().map(|(member, _)| member.operation.and_then(|it| it.peer)).collect();
+        let mut peers: Vec<_> =
+            group.iter().map(|(member, _)| member.operation.and_then(|it| it.peer)).collect();
         peers.sort_unstable();
         peers.dedup();
         let is_receive = matches!(operation.kind, OperationKind::Receive | OperationKind::Probe);
@@ -263,7 +276,8 @@ fn communicator_name(id: u64, member: &Member, all: &[(Member, bool)]) -> String
     match views.filter(|it| it.id == id).find(|it| !it.name.is_empty() || !it.members.is_empty()) {
         Some(found) if found.name.is_empty() => {
             let count: u64 = found.members.iter().map(|run| u64::from(run.count)).sum();
-            let mut first: Vec<_> = found.members.iter().flat_map(|run| RankRun::ranks(run).take(8)).collect();
+            let mut first: Vec<_> =
+                found.members.iter().flat_map(|run| RankRun::ranks(run).take(8)).collect();
             first.sort_unstable();
             match first[..] {
                 [a, b, c, ..] if count > 8 => format!("a communicator of {count} ranks ({a}, {b}, {c}, …)"),

@@ -61,7 +61,8 @@ impl Evidence {
         self.presence = self.presence.min(other.presence);
         self.has_ended &= other.has_ended;
         self.processes.append(&mut other.processes);
-        self.first_death = self.first_death.take().into_iter().chain(other.first_death).reduce(FirstDeath::merge);
+        self.first_death =
+            self.first_death.take().into_iter().chain(other.first_death).reduce(FirstDeath::merge);
         self.hosts.merge(&other.hosts);
         self.devices.append(&mut other.devices);
         self.missing = self.missing.take().or(other.missing);

@@ -45,7 +45,8 @@ fn useful_hosts(hosts: &Hosts, useful: f64) -> Verdict {
     let seen = format!("{} of the host time was", percent(useful));
     match hosts.cpu_shares().map(|(running, queued)| running + queued) {
         Some(awake) if awake < useful / 2.0 => {
-            let reason = format!("its processes slept or waited for I/O for {} of the time", percent(1.0 - awake));
+            let reason =
+                format!("its processes slept or waited for I/O for {} of the time", percent(1.0 - awake));
             lost(1.0 - awake, Kind::Underused, reason, "see what they wait for")
         }
         None if hosts.cpu.is_some() => {
@@ -58,7 +59,12 @@ fn useful_hosts(hosts: &Hosts, useful: f64) -> Verdict {
 
 fn cpu_starved(loss: f64, queued: f64) -> Verdict {
     let reason = format!("its threads were ready but had no CPU for {} of their time", percent(queued));
-    lost(loss, Kind::CpuStarved, reason, "give it more cores or fewer threads, and check its binding and CPU quota")
+    lost(
+        loss,
+        Kind::CpuStarved,
+        reason,
+        "give it more cores or fewer threads, and check its binding and CPU quota",
+    )
 }
 
 /// The share of the main lanes' time that went to compiling kernels.
@@ -68,7 +74,12 @@ pub(super) fn compiling(hosts: &Hosts) -> f64 {
 
 fn compiling_kernels(loss: f64, hosts: &Hosts) -> Verdict {
     let reason = format!("the hosts spent {} of the time compiling kernels", percent(compiling(hosts)));
-    lost(loss, Kind::HostBound, reason, "compile kernels ahead of time, or keep the runtime's cache between runs")
+    lost(
+        loss,
+        Kind::HostBound,
+        reason,
+        "compile kernels ahead of time, or keep the runtime's cache between runs",
+    )
 }
 
 fn host_loss(hosts: &Hosts) -> Option<Verdict> {
@@ -212,7 +223,8 @@ fn starved(ran: &str, idle: f64, hosts: &Hosts) -> Verdict {
     if compiling(hosts) > idle / 2.0 {
         return and_ran(compiling_kernels(idle, hosts));
     }
-    if let Some((_, queued)) = hosts.cpu_shares().filter(|&(_, queued)| queued > MIN_STARVED.max(idle / 2.0)) {
+    if let Some((_, queued)) = hosts.cpu_shares().filter(|&(_, queued)| queued > MIN_STARVED.max(idle / 2.0))
+    {
         return and_ran(cpu_starved(idle, queued));
     }
     let (uneven, communication) = mpi_losses(hosts);

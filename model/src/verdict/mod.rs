@@ -140,9 +140,11 @@ impl Verdict {
                 .unwrap_or_else(|| Self::without_figures(evidence))
         };
         let verdict = match (stall::judge(evidence, thresholds), Self::after_death(evidence)) {
-            _ if evidence.presence == Presence::Suspended => {
-                Self::new(Kind::Suspended, "all of its processes are stopped or frozen", "resume it, or end it")
-            }
+            _ if evidence.presence == Presence::Suspended => Self::new(
+                Kind::Suspended,
+                "all of its processes are stopped or frozen",
+                "resume it, or end it",
+            ),
             (Some(stall), _) if stall.verdict.kind == Kind::Stalled => stall.verdict,
             // A hang that no death caused is what the ranks were killed for.
             (Some(stall), _) if stall.is_hang && !stall.follows_death => stall.verdict,
@@ -164,7 +166,9 @@ impl Verdict {
     fn after_death(evidence: &Evidence) -> Option<Self> {
         let FirstDeath { process, status, cause, last_call, .. } = evidence.first_death.as_ref()?;
         let has_survivors = !evidence.has_ended && evidence.presence != Presence::Absent;
-        if *cause == DeathCause::Cancellation || has_survivors && evidence.pause.quiet_for < 2 * death::TOGETHER {
+        if *cause == DeathCause::Cancellation
+            || has_survivors && evidence.pause.quiet_for < 2 * death::TOGETHER
+        {
             return None;
         }
         let end = match status {
@@ -174,7 +178,10 @@ impl Verdict {
             None => "was killed".into(),
         };
         let last_call = last_call.as_ref().filter(|call| !call.starts_with("MPI_Abort"));
-        let seen = format!("{process} {end}{}", last_call.map(|call| format!(", with {call} as its last call")).unwrap_or_default());
+        let seen = format!(
+            "{process} {end}{}",
+            last_call.map(|call| format!(", with {call} as its last call")).unwrap_or_default()
+        );
         Some(if *cause == DeathCause::Failure || has_survivors {
             let advice = "look in the job's output for that process's error message";
             Self { culprits: vec![*process], ..Self::new(Kind::Failed, seen, advice) }

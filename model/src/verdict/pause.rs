@@ -116,7 +116,9 @@ impl StallEvidence {
             waiting: waiting().map(|process| process.name).collect(),
             wait: waits.into_iter().rev().max_by_key(|(_, count)| *count).map(|(wait, _)| wait),
             active: activities().map(|(process, _)| process.name).collect(),
-            activity: activities().map(|(process, activity)| (activity, process.state_for)).max_by_key(|it| it.1),
+            activity: activities()
+                .map(|(process, activity)| (activity, process.state_for))
+                .max_by_key(|it| it.1),
             resting: resting.map(|process| process.name).collect(),
             draw,
             blind: running().find_map(ProcessEvidence::doubt),

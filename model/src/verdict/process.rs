@@ -110,7 +110,16 @@ impl ProcessEvidence {
     /// A measured process of which only the state is known.
     pub fn new(name: ProcessName, state: ProcessState) -> Self {
         let (state_for, rested_for) = Default::default();
-        Self { name, is_auxiliary: false, state, state_for, rested_for, waits: Vec::new(), mpi: None, mpi_problem: None }
+        Self {
+            name,
+            is_auxiliary: false,
+            state,
+            state_for,
+            rested_for,
+            waits: Vec::new(),
+            mpi: None,
+            mpi_problem: None,
+        }
     }
 
     pub(super) fn is_waiting(&self) -> bool {

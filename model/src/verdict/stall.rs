@@ -62,20 +62,23 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
         return None;
     }
     let doubt = is_hang.then(|| doubt(evidence, &members, &analysis)).flatten();
-    let is_stalled = is_hang && doubt.is_none() && quiet_for.min(proven_for(&members)) >= thresholds.stall_after;
+    let is_stalled =
+        is_hang && doubt.is_none() && quiet_for.min(proven_for(&members)) >= thresholds.stall_after;
 
     // A process that has ended matters only if others wait for it.
     let shown = members.iter().copied().zip(is_culprit).filter(|(member, _)| {
         !matches!(member.process.state, ProcessState::Ended(_)) || member.standing.is_missed
     });
     let shown: Vec<_> = shown.collect();
-    let mut culprits: Vec<_> = shown.iter().filter(|it| it.1).map(|(member, _)| member.process.name).collect();
+    let mut culprits: Vec<_> =
+        shown.iter().filter(|it| it.1).map(|(member, _)| member.process.name).collect();
     culprits.sort_unstable();
     culprits.truncate(NAMED);
     culprits.shrink_to_fit();
     let diagnosis = Diagnosis::new(kind, &shown);
     let remarks = remark.into_iter().chain(draw(evidence)).chain(doubt.map(|doubt| format!("but {doubt}")));
-    let reason = remarks.fold(reason(quiet_for, &diagnosis, shown.len()), |text, more| format!("{text}; {more}"));
+    let reason =
+        remarks.fold(reason(quiet_for, &diagnosis, shown.len()), |text, more| format!("{text}; {more}"));
     let verdict = Verdict::new(if is_stalled { Kind::Stalled } else { Kind::Waiting }, reason, advice(kind));
     let verdict = Verdict { culprits, diagnosis: Some(diagnosis), ..verdict };
     let follows_death = members.iter().any(|member| matches!(member.process.state, ProcessState::Ended(_)));
@@ -87,7 +90,9 @@ fn without_processes(evidence: &Evidence, thresholds: &Thresholds) -> Option<Sta
     let pause = &evidence.pause;
     (pause.stuck_for() >= thresholds.stall_after).then(|| {
         let (length, count) = (time(pause.quiet_for), pause.waiting.count);
-        let reason = format!("nothing has completed for {length} while {count} processes wait, but nothing says for what");
+        let reason = format!(
+            "nothing has completed for {length} while {count} processes wait, but nothing says for what"
+        );
         let verdict = Verdict::new(Kind::Waiting, reason, advice(DiagnosisKind::Incomplete));
         Stall { verdict, is_hang: false, follows_death: false, is_asleep: false }
     })
@@ -98,7 +103,10 @@ fn deadlock(members: &[Member], analysis: &WaitFor) -> Option<Finding> {
     let is_finalized = |member: &Member| member.process.mpi.as_ref().is_some_and(|mpi| mpi.finalized);
     let is_dead = |member: &Member| member.standing.is_missed && !is_finalized(member);
     let is_involved = |member: &Member| member.standing.is_deadlocked || member.standing.is_missed;
-    members.iter().filter(|it| is_involved(it)).for_each(|member| *sizes.entry(member.call()).or_default() += 1);
+    members
+        .iter()
+        .filter(|it| is_involved(it))
+        .for_each(|member| *sizes.entry(member.call()).or_default() += 1);
     let most = *sizes.values().max()?;
     let mut largest = sizes.iter().filter(|(_, size)| **size == most).map(|(call, _)| call);
     let largest = largest.next().filter(|_| largest.next().is_none() && sizes.len() > 1);
@@ -152,7 +160,10 @@ fn blockers(members: &[Member], analysis: &WaitFor, has_waiters: bool) -> Option
         return blameless(DiagnosisKind::Incomplete, Some(missing));
     }
     if analysis.has_match {
-        return blameless(DiagnosisKind::Matched, Some("both sides are posted, so data may be moving".into()));
+        return blameless(
+            DiagnosisKind::Matched,
+            Some("both sides are posted, so data may be moving".into()),
+        );
     }
     finding(DiagnosisKind::BlockerStill, &|member| matches!(member.process.state, Still { .. }))
 }
@@ -160,7 +171,8 @@ fn blockers(members: &[Member], analysis: &WaitFor, has_waiters: bool) -> Option
 /// Why a job with a hang in it may still be getting work done.
 fn doubt(evidence: &Evidence, members: &[Member], analysis: &WaitFor) -> Option<String> {
     let others = || members.iter().filter(|it| !it.standing.is_deadlocked && !it.process.is_auxiliary);
-    let is_busy = |member: &&Member| member.process.is_working() || member.process.state == ProcessState::OnDevice;
+    let is_busy =
+        |member: &&Member| member.process.is_working() || member.process.state == ProcessState::OnDevice;
     let waits_on = others().find(|member| member.process.state == ProcessState::InMpi);
     (others().find(is_busy).map(|member| format!("{} is at work", member.process.name)))
         .or_else(|| others().find_map(|member| member.process.doubt()))
@@ -175,13 +187,14 @@ fn doubt(evidence: &Evidence, members: &[Member], analysis: &WaitFor) -> Option<
 
 /// For how long every process has been seen as it is now, or at least at rest if no rank depends on it.
 fn proven_for(members: &[Member]) -> Duration {
-    let each = members.iter().filter(|member| !member.process.is_auxiliary).map(|Member { process, .. }| {
-        match process.state {
-            ProcessState::Ended(_) => Duration::MAX,
-            ProcessState::InMpi | ProcessState::Still { .. } => process.state_for,
-            _ => process.rested_for,
-        }
-    });
+    let each =
+        members.iter().filter(|member| !member.process.is_auxiliary).map(|Member { process, .. }| {
+            match process.state {
+                ProcessState::Ended(_) => Duration::MAX,
+                ProcessState::InMpi | ProcessState::Still { .. } => process.state_for,
+                _ => process.rested_for,
+            }
+        });
     each.min().unwrap_or_default()
 }
 
@@ -192,7 +205,8 @@ fn reason(quiet_for: Duration, diagnosis: &Diagnosis, processes: usize) -> Strin
         format!("{} {}{place}", names(&group.ranks, &group.pids), group.description)
     };
     let rest = processes - shown.iter().map(|group| group.ranks.len() + group.pids.len()).sum::<usize>();
-    let clauses = shown.iter().map(clause).chain((rest > 0).then(|| format!("the diagnosis has {rest} more")));
+    let clauses =
+        shown.iter().map(clause).chain((rest > 0).then(|| format!("the diagnosis has {rest} more")));
     format!("nothing has completed for {}: {}", time(quiet_for), clauses.collect::<Vec<_>>().join("; "))
 }
 
@@ -204,14 +218,20 @@ fn draw(evidence: &Evidence) -> Option<String> {
 
 fn advice(kind: DiagnosisKind) -> &'static str {
     match kind {
-        DiagnosisKind::Deadlock => "end the job, and see why the ranks at fault took another path, peer or tag",
+        DiagnosisKind::Deadlock => {
+            "end the job, and see why the ranks at fault took another path, peer or tag"
+        }
         DiagnosisKind::CollectiveMismatch => {
             "end the job, and make all ranks call a communicator's collectives in the same order"
         }
         DiagnosisKind::PeerGone => "end the job, and see why that rank left early",
         DiagnosisKind::BlockerStill => "take a stack trace of the processes at fault, then end the job",
-        DiagnosisKind::BlockerAtWork => "let it run; if no step should take this long, see what it is working on",
-        DiagnosisKind::BlockerWaits => "let it run if that wait is expected; otherwise see what should end it",
+        DiagnosisKind::BlockerAtWork => {
+            "let it run; if no step should take this long, see what it is working on"
+        }
+        DiagnosisKind::BlockerWaits => {
+            "let it run if that wait is expected; otherwise see what should end it"
+        }
         DiagnosisKind::Matched => "let it run; if no transfer should take this long, check the network",
         DiagnosisKind::Incomplete => "look at the job before ending it: it may be stalled, or at work unseen",
     }

@@ -22,18 +22,22 @@ impl Auxiliaries {
     /// Samples the processes of the job's cgroup, and all below the process that the job is known by.
     pub fn sample(&mut self, job: &Subject, measured: &KnownPids, tick: &Tick) {
         let roots = job.lifecycle.root().into_iter().chain(job.lifecycle.members.iter().copied());
-        let roots: BTreeMap<_, _> = roots.filter(|it| !measured.contains(&it.pid)).take(MAX_TREES).map(|it| (it.pid, it)).collect();
+        let roots: BTreeMap<_, _> =
+            roots.filter(|it| !measured.contains(&it.pid)).take(MAX_TREES).map(|it| (it.pid, it)).collect();
         let known = Arc::new(measured.iter().chain(roots.keys()).copied().collect());
         let mut earlier = std::mem::take(&mut self.0);
         let sampled = roots.into_iter().filter_map(|(pid, key)| {
-            let Some((process, before, mut watch, _)) = earlier.remove(&pid).filter(|it| ProcessKey::of(&it.0) == key) else {
+            let Some((process, before, mut watch, _)) =
+                earlier.remove(&pid).filter(|it| ProcessKey::of(&it.0) == key)
+            else {
                 let process = ProcessInfo::of(pid).filter(|it| ProcessKey::of(it) == key)?;
                 let tree = TreeSample::take(&process, &known, None).ok()?;
                 return Some((pid, (process, tree, ProcessWatch::default(), pid.0)));
             };
             let tree = TreeSample::take(&process, &known, Some(&before)).ok()?;
             let change = tree.since(&before);
-            let interval = Interval { change: &change, calls: &[], mpi: MpiFacts::default(), has_work_in_flight: false };
+            let interval =
+                Interval { change: &change, calls: &[], mpi: MpiFacts::default(), has_work_in_flight: false };
             let state = watch.judge(&interval, tick.work_thresholds());
             watch.note(state, change.elapsed);
             let busiest = change.threads.iter().filter(|it| it.is_essential).max_by_key(|it| it.cpu);
@@ -47,6 +51,10 @@ impl Auxiliaries {
         let states = self.0.values().filter_map(|(.., watch, pid)| Some((watch.state.clone()?, *pid)));
         let working = states.filter(|((state, _), _)| matches!(state, ProcessState::Working(_)));
         let ((state, state_for), pid) = working.max_by_key(|((_, length), _)| *length)?;
-        Some(ProcessEvidence { is_auxiliary: true, state_for, ..ProcessEvidence::new(ProcessName { rank: None, pid }, state) })
+        Some(ProcessEvidence {
+            is_auxiliary: true,
+            state_for,
+            ..ProcessEvidence::new(ProcessName { rank: None, pid }, state)
+        })
     }
 }

@@ -27,17 +27,27 @@ pub(super) struct Deaths {
 
 impl Deaths {
     /// Takes note of a process's end, and says whether that was a normal one.
-    pub fn note(&mut self, view: &report::Process, mpi: Option<MpiState>, was_signalled: Option<bool>, now: Nanos) -> bool {
+    pub fn note(
+        &mut self,
+        view: &report::Process,
+        mpi: Option<MpiState>,
+        was_signalled: Option<bool>,
+        now: Nanos,
+    ) -> bool {
         let Some((at, end)) = view.ended else { return false };
         let status = view.exit.or((end != ProcessEnd::Killed).then_some(ExitStatus::Code(0)));
         let name = name_of(view).ranked(mpi.as_ref().map(|mpi| mpi.rank));
         if let Some(rank) = name.rank.filter(|_| self.ranks.len() < MAX_RANKS) {
             let mpi = mpi.map(|mpi| Arc::new(mpi.after_end()));
-            self.ranks.insert(rank, (ProcessEvidence { mpi, ..ProcessEvidence::new(name, ProcessState::Ended(view.exit)) }, now));
+            self.ranks.insert(
+                rank,
+                (ProcessEvidence { mpi, ..ProcessEvidence::new(name, ProcessState::Ended(view.exit)) }, now),
+            );
         }
         let Some(cause) = DeathCause::of(status, was_signalled) else {
             // A rank that leaves without `MPI_Finalize` has given up, as from a signal's handler.
-            let is_normal = end != ProcessEnd::Outlived && (view.totals.startup.is_none() || view.totals.shutdown.is_some());
+            let is_normal = end != ProcessEnd::Outlived
+                && (view.totals.startup.is_none() || view.totals.shutdown.is_some());
             self.latest = self.latest.max((!is_normal).then_some(now));
             return is_normal;
         };
@@ -53,7 +63,10 @@ impl Deaths {
     /// Forgets the deaths that the job has got over, by starting anew or by making `progress` well after them.
     pub fn update(&mut self, job: &Subject, progress: Nanos, tick: &Tick) {
         let is_restart = job.members().any(|(process, view)| match view.rank {
-            Some(rank) => self.ranks.get(&rank).is_some_and(|(ended, seen)| ended.name.pid != view.pid && process.started > *seen),
+            Some(rank) => self
+                .ranks
+                .get(&rank)
+                .is_some_and(|(ended, seen)| ended.name.pid != view.pid && process.started > *seen),
             None => !job.has_ranks() && self.latest.is_some_and(|seen| process.started > seen),
         });
         if is_restart {

@@ -25,9 +25,17 @@ pub(super) fn idle_sample(job: &Subject, used: &UsedDevice, sums: &DeviceSums, t
     // A job that only waits for its end is taken to hold what it has used.
     let counts = (is_held(used) || job.running.is_empty()) && !job.view.is_suspended;
     // Where the work is not traced, a launch or a copy by a process on the device stands for its completion.
-    let users = job.listed.values().filter(|it| it.devices.iter().any(|own| own.used && own.counts.is_none() && own.device.id == *id));
-    let given = users.flat_map(|it| [State::GpuLaunch, State::GpuCopy].map(|state| it.totals.calls.0[state as usize]));
-    IdleSample { unseen: unseen.filter(|_| counts), traced, completed: given.fold(commands(sums), Additive::plus) }
+    let users = job
+        .listed
+        .values()
+        .filter(|it| it.devices.iter().any(|own| own.used && own.counts.is_none() && own.device.id == *id));
+    let given = users
+        .flat_map(|it| [State::GpuLaunch, State::GpuCopy].map(|state| it.totals.calls.0[state as usize]));
+    IdleSample {
+        unseen: unseen.filter(|_| counts),
+        traced,
+        completed: given.fold(commands(sums), Additive::plus),
+    }
 }
 
 /// The job's use of CPUs over the window, or over all of it once it has ended.
@@ -130,7 +138,8 @@ pub(super) fn evidence(job: &Subject, idleness: &[IdleTracker], tick: &Tick) -> 
     if devices.is_empty() && view.gaps.contains(&Gap::NoRuntime) {
         missing = Some("no process has used a runtime through the shim, or a device".into());
     }
-    let straggler = recent.straggler.and_then(|serial| job.listed.get(&serial)).map(|process| name_of(process));
+    let straggler =
+        recent.straggler.and_then(|serial| job.listed.get(&serial)).map(|process| name_of(process));
     let hosts = Hosts { time: sums.host, mpi: sums.mpi, straggler, ..Hosts::default() };
     let window = if sums.elapsed.is_zero() { recent.length.min(view.elapsed) } else { sums.elapsed };
     Evidence {

@@ -59,7 +59,8 @@ impl HostSampler {
 fn is_busy(process: &Process, job: &Subject, poll: &PollContext) -> Option<bool> {
     let (segment, _) = process.segment(poll.clock)?;
     let spinners = || {
-        let open = segment.slot_samples(poll.clock).into_iter().filter_map(|slot| Some((slot.thread, slot.open?.0)));
+        let open =
+            segment.slot_samples(poll.clock).into_iter().filter_map(|slot| Some((slot.thread, slot.open?.0)));
         let spinners: Vec<_> = open.filter(|&(_, state)| may_spin(state)).collect();
         (!spinners.iter().any(|&(_, state)| is_device_wait(state))).then_some(spinners)
     };

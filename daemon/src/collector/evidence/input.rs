@@ -100,6 +100,9 @@ impl Tick<'_> {
     }
 
     pub(super) fn work_thresholds(&self) -> WorkThresholds {
-        WorkThresholds { active_cpu: self.settings.active_cpu, horizon: self.settings.thresholds().diagnose_after() }
+        WorkThresholds {
+            active_cpu: self.settings.active_cpu,
+            horizon: self.settings.thresholds().diagnose_after(),
+        }
     }
 }

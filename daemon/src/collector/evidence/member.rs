@@ -67,13 +67,18 @@ impl Member {
         let segment = process.segment(tick.poll.clock);
         self.slots = segment.map(|(segment, _)| segment.slot_samples(tick.poll.clock)).unwrap_or_default();
         let own = self.tracker.update(&self.slots, used(view).all(|(_, is_traced)| is_traced));
-        let is_busy = |id| gpus::utilization(tick.poll.inventory, id).is_ok_and(|it| it >= tick.settings.idle_below);
+        let is_busy =
+            |id| gpus::utilization(tick.poll.inventory, id).is_ok_and(|it| it >= tick.settings.idle_below);
         if used(view).any(|(id, is_traced)| !is_traced && is_busy(id)) { Some(tick.now) } else { own }
     }
 
     /// Forgets what was seen before the job's latest progress.
     pub fn reset(&mut self) {
-        *self = Self { tracker: std::mem::take(&mut self.tracker), slots: std::mem::take(&mut self.slots), ..Self::default() };
+        *self = Self {
+            tracker: std::mem::take(&mut self.tracker),
+            slots: std::mem::take(&mut self.slots),
+            ..Self::default()
+        };
     }
 
     /// Makes the next sample the first of an interval, so that the time until then counts for nothing.
@@ -93,11 +98,17 @@ impl Member {
     pub fn read_mpi(&mut self, process: &Process, view: &report::Process, tick: &Tick) {
         let segment = process.segment(tick.poll.clock).filter(|_| view.totals.startup.is_some());
         self.mpi = segment.map(|(segment, _)| {
-            if has_stopped(view, |runtime| runtime == Runtime::Mpi) || view.totals.drops.get(Dropped::Threads) > 0 {
+            if has_stopped(view, |runtime| runtime == Runtime::Mpi)
+                || view.totals.drops.get(Dropped::Threads) > 0
+            {
                 return Err("makes MPI calls that the shim does not see");
             }
             let reading = segment.mpi()?;
-            Ok(Rank { state: Arc::new(reading.state), threads: reading.threads, library_threads: reading.library_threads })
+            Ok(Rank {
+                state: Arc::new(reading.state),
+                threads: reading.threads,
+                library_threads: reading.library_threads,
+            })
         });
     }
 
@@ -117,18 +128,33 @@ impl Member {
         let slots = segment.map(|(segment, _)| segment.slot_samples(tick.poll.clock)).unwrap_or_default();
         if let Some((earlier, earlier_slots)) = before {
             let pairs = earlier_slots.iter().zip(&slots).filter(|(then, now)| then.thread == now.thread);
-            let calls: Vec<_> = pairs.map(|(&before, &after)| self.calls(before, after, process, tick)).collect();
+            let calls: Vec<_> =
+                pairs.map(|(&before, &after)| self.calls(before, after, process, tick)).collect();
             let waiting = calls.iter().filter(|calls| calls.waits());
-            self.waiting = waiting.map(|it| (it.after.thread, it.after.open.is_none() || it.after.open != it.before.open)).collect();
+            self.waiting = waiting
+                .map(|it| (it.after.thread, it.after.open.is_none() || it.after.open != it.before.open))
+                .collect();
             let (change, devices) = (tree.since(&earlier), Devices::of(process, view, tick));
             let rank = self.mpi.as_ref().and_then(|it| it.as_ref().ok());
-            let mpi = rank.map(|rank| MpiFacts { is_exclusive: !rank.state.thread_multiple, library_threads: &rank.library_threads });
-            let interval = Interval { change: &change, calls: &calls, mpi: mpi.unwrap_or_default(), has_work_in_flight: devices.has_work_in_flight };
+            let mpi = rank.map(|rank| MpiFacts {
+                is_exclusive: !rank.state.thread_multiple,
+                library_threads: &rank.library_threads,
+            });
+            let interval = Interval {
+                change: &change,
+                calls: &calls,
+                mpi: mpi.unwrap_or_default(),
+                has_work_in_flight: devices.has_work_in_flight,
+            };
             let state = match self.watch.judge(&interval, tick.work_thresholds()) {
-                ProcessState::OnDevice if devices.draw.is_some_and(|it| it.share() >= tick.settings.high_power) => {
+                ProcessState::OnDevice
+                    if devices.draw.is_some_and(|it| it.share() >= tick.settings.high_power) =>
+                {
                     ProcessState::Working(Activity::Kernel)
                 }
-                still @ ProcessState::Still { .. } => devices.doubt.or_else(|| blind_spot(view)).map_or(still, ProcessState::Unknown),
+                still @ ProcessState::Still { .. } => {
+                    devices.doubt.or_else(|| blind_spot(view)).map_or(still, ProcessState::Unknown)
+                }
                 other => other,
             };
             self.watch.note(state, change.elapsed);
@@ -141,7 +167,8 @@ impl Member {
         if let Some(rank) = self.rank()
             && let Some(thread) = rank.threads.iter().find(|it| it.thread == after.thread)
         {
-            let mut awaited = thread.awaited.operations.iter().filter_map(|&it| rank.state.operations.get(it as usize));
+            let mut awaited =
+                thread.awaited.operations.iter().filter_map(|&it| rank.state.operations.get(it as usize));
             calls.probes_any = awaited.any(|it| it.kind == OperationKind::Probe && it.peer.is_none());
             let caller = tick.poll.places.of(&process.identity, thread.caller);
             calls.is_interpreted = caller.is_some_and(|place| place.module.contains("cpython"));
@@ -150,31 +177,60 @@ impl Member {
     }
 
     /// What is known of the process, whose job has made no progress for `quiet_for`.
-    pub fn evidence(&self, process: &Process, view: &report::Process, quiet_for: Duration, tick: &Tick) -> ProcessEvidence {
+    pub fn evidence(
+        &self,
+        process: &Process,
+        view: &report::Process,
+        quiet_for: Duration,
+        tick: &Tick,
+    ) -> ProcessEvidence {
         let unseen = || (ProcessState::Unknown("has not been sampled yet".into()), Duration::ZERO);
-        let ((mut state, mut state_for), mut rested_for) = (self.watch.state.clone().unwrap_or_else(unseen), self.watch.rested_for);
+        let ((mut state, mut state_for), mut rested_for) =
+            (self.watch.state.clone().unwrap_or_else(unseen), self.watch.rested_for);
         let mut waiting = self.waiting.clone();
         // Where no other thread may call MPI, the segment alone proves the wait, even while no daemon ran.
         let is_exclusive = self.rank().is_some_and(|rank| !rank.state.thread_multiple);
-        let in_mpi = self.slots.iter().filter(|slot| is_exclusive && slot.open.is_some_and(|(state, _)| is_mpi(state)));
-        let read = self.sample.as_ref().map_or(self.sampled, |(tree, _)| tree.at).min(tick.now.before(tick.sample_period()));
+        let in_mpi = self
+            .slots
+            .iter()
+            .filter(|slot| is_exclusive && slot.open.is_some_and(|(state, _)| is_mpi(state)));
+        let read = self
+            .sample
+            .as_ref()
+            .map_or(self.sampled, |(tree, _)| tree.at)
+            .min(tick.now.before(tick.sample_period()));
         if let Some(slot) = in_mpi.filter(|slot| slot.open_since < read).min_by_key(|slot| slot.open_since)
             && state != ProcessState::Stopped
         {
             let age = tick.now.since(slot.open_since).min(quiet_for);
-            (state, state_for, rested_for, waiting) = (ProcessState::InMpi, age, age, vec![(slot.thread, false)]);
+            (state, state_for, rested_for, waiting) =
+                (ProcessState::InMpi, age, age, vec![(slot.thread, false)]);
         }
-        if matches!(state, ProcessState::Working(Activity::Computing | Activity::Io) | ProcessState::Blocked(_)) {
+        if matches!(
+            state,
+            ProcessState::Working(Activity::Computing | Activity::Io) | ProcessState::Blocked(_)
+        ) {
             waiting.clear();
         }
         let waits = waiting.into_iter().filter_map(|(id, is_polling)| {
             let recorded = self.rank().and_then(|rank| rank.threads.iter().find(|it| it.thread == id));
-            if let Some(MpiThread { call, caller, awaited, .. }) = recorded.filter(|_| state == ProcessState::InMpi) {
+            if let Some(MpiThread { call, caller, awaited, .. }) =
+                recorded.filter(|_| state == ProcessState::InMpi)
+            {
                 let place = tick.poll.places.of(&process.identity, *caller);
-                return Some(ThreadWait { call: Arc::clone(call), is_polling, awaited: awaited.clone(), place });
+                return Some(ThreadWait {
+                    call: Arc::clone(call),
+                    is_polling,
+                    awaited: awaited.clone(),
+                    place,
+                });
             }
             let call = view.threads.iter().find(|it| it.doing.thread == id)?.doing.call.clone();
-            Some(ThreadWait { call: call.or_else(|| view.last_call.clone()).unwrap_or_default(), is_polling, ..ThreadWait::default() })
+            Some(ThreadWait {
+                call: call.or_else(|| view.last_call.clone()).unwrap_or_default(),
+                is_polling,
+                ..ThreadWait::default()
+            })
         });
         ProcessEvidence {
             name: name_of(view).ranked(self.rank().map(|rank| rank.state.rank)),
@@ -219,7 +275,10 @@ impl Devices {
                 // A command that has ended can go unreported until the process's next call.
                 Ok(busy) if busy < tick.settings.idle_below => continue,
                 Err(why) if !is_traced => all.doubt = Some(format!("may have work on a device, since {why}")),
-                _ => all.draw = PowerDraw::highest(all.draw.into_iter().chain(gpus::draw(tick.poll.inventory, id))),
+                _ => {
+                    all.draw =
+                        PowerDraw::highest(all.draw.into_iter().chain(gpus::draw(tick.poll.inventory, id)))
+                }
             }
             let reported = process.complete_until(id).filter(|_| is_traced);
             all.has_work_in_flight |= reported.is_some_and(|until| tick.now.since(until) > LAG);

@@ -125,7 +125,8 @@ impl VerdictTracker {
         }
         if ended {
             (self.progress, self.watch, self.last_stall) = (Progress::default(), None, None);
-            let series = self.idleness.iter_mut().map(|it| &mut it.series).chain(self.cpu.iter_mut().flatten());
+            let series =
+                self.idleness.iter_mut().map(|it| &mut it.series).chain(self.cpu.iter_mut().flatten());
             series.chain([&mut self.sampler.series]).for_each(Series::release);
         }
     }
@@ -194,12 +195,16 @@ impl VerdictTracker {
         let thresholds = tick.settings.thresholds();
         let mut verdict = Verdict::of(&evidence, &thresholds);
         // A job that is over before its first verdict has no change to tell of, unless it has failed.
-        let is_silent = job.view.ended.is_some() && !self.debouncer.has_changed() && verdict.kind != Kind::Failed;
+        let is_silent =
+            job.view.ended.is_some() && !self.debouncer.has_changed() && verdict.kind != Kind::Failed;
         match self.debouncer.step(verdict.kind, moment) {
-            Step::Hold => verdict = Verdict { idle_devices: verdict.idle_devices, ..self.verdict.verdict.clone() },
+            Step::Hold => {
+                verdict = Verdict { idle_devices: verdict.idle_devices, ..self.verdict.verdict.clone() }
+            }
             Step::Change(from) if !is_silent => {
                 let scope = if job.view.ended.is_some() { " in its final report" } else { "" };
-                let kind = EventKind::Verdict { from, to: verdict.kind, diagnosis: verdict.diagnosis.clone() };
+                let kind =
+                    EventKind::Verdict { from, to: verdict.kind, diagnosis: verdict.diagnosis.clone() };
                 let message = format!("{}{scope}: {}", verdict.kind, verdict.reason);
                 tick.poll.events.raise(Event::of_job(job.view.id, job.view.uid, kind, message));
             }

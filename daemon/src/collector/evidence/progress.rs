@@ -102,7 +102,8 @@ impl Progress {
             if job.view.is_suspended {
                 evidence.state = ProcessState::Stopped;
             } else if is_refused && matches!(evidence.state, ProcessState::Still { .. }) {
-                evidence.state = ProcessState::Unknown("may wait for a process whose segment was refused".into());
+                evidence.state =
+                    ProcessState::Unknown("may wait for a process whose segment was refused".into());
             }
             Some(evidence)
         });

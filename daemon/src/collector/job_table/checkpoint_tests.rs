@@ -26,7 +26,6 @@ const VARIANTS: &[(&str, &[&str])] = &[
     (r#""Io""#, &[r#""Kernel""#]),
     (r#""Driver""#, &[r#""Slurm""#, r#""Pci""#]),
     (r#""Socket""#, &[r#""Sweep""#]),
-    (r#""Asleep""#, &[r#""Disk""#, r#""Stopped""#]),
     (r#""Nvidia""#, &[r#""Amd""#]),
     (r#""Degraded""#, &[r#""Healthy""#, r#""Unresponsive""#, r#""Lost""#, r#""Released""#, r#""Unknown""#]),
     (r#""Uuid""#, &[r#""PciAddress""#, r#""VisibleUuid""#]),
@@ -105,9 +104,13 @@ fn assert_keeps(now: &Value, then: &Value, path: &str) {
     match (now, then) {
         (Value::Object(now), Value::Object(then)) => {
             // Threads are read anew from the segments, and efficiencies are derived from the sums.
-            for (key, then) in
-                then.iter().filter(|(key, _)| !["threads", "efficiency"].contains(&key.as_str()))
-            {
+            // So is what a running job's processes have done since its last progress.
+            let is_renewed = |key: &str| match path {
+                ".job.judge" => key == "stall",
+                ".job.judge.progress" => key != "latest",
+                _ => ["threads", "efficiency"].contains(&key),
+            };
+            for (key, then) in then.iter().filter(|(key, _)| !is_renewed(key)) {
                 let path = format!("{path}.{key}");
                 assert_keeps(now.get(key).unwrap_or_else(|| panic!("{path} is lost")), then, &path);
             }
@@ -167,7 +170,7 @@ fn resumed(view: &Arc<report::Job>, state: &Value) -> Option<Arc<report::Job>> {
     let (mut job_table, mut clock) = (JobTable::default(), Clock::new());
     job_table.restore(Restored { jobs, ..Restored::default() }, &mut clock);
     let poll = PollContext {
-places: &crate::places::Places::start(),
+        places: &crate::places::Places::start(),
         clock: &clock,
         settings: &Default::default(),
         events: &crate::collector::events::Events::new(0),

@@ -92,7 +92,9 @@ impl<'a> Launch<'a> {
                 }
                 // A rank that has ended beside one that runs is left over from an earlier launch.
                 Entry::Occupied(_) if rank.has_ended() => {}
-                Entry::Occupied(entry) if launch.ranks[*entry.get()].has_ended() => launch.ranks[*entry.get()] = rank,
+                Entry::Occupied(entry) if launch.ranks[*entry.get()].has_ended() => {
+                    launch.ranks[*entry.get()] = rank
+                }
                 Entry::Occupied(_) => return Err("it has several MPI launches that cannot be told apart"),
             }
         }
@@ -103,7 +105,8 @@ impl<'a> Launch<'a> {
     fn index_sends(&mut self) {
         for node in 0..self.ranks.len() {
             let mpi = self.ranks[node].mpi;
-            let is_send = |it: &&Operation| matches!(it.kind, OperationKind::Send | OperationKind::SynchronousSend);
+            let is_send =
+                |it: &&Operation| matches!(it.kind, OperationKind::Send | OperationKind::SynchronousSend);
             for send in mpi.operations.iter().filter(is_send) {
                 if let Some(to) = send.peer.and_then(|peer| self.node(peer)) {
                     self.ranks[to].arriving.push((mpi.rank, send));

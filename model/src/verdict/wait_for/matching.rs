@@ -111,12 +111,18 @@ impl<'a> Matcher<'a> {
                 None => None,
             };
             let unknown = || format!("waits in {} for something that is not modelled", wait.call);
-            statuses.push((status.unwrap_or_else(|| Status::MayNeed(self.not_modelled(rank, &unknown()))), index));
+            statuses.push((
+                status.unwrap_or_else(|| Status::MayNeed(self.not_modelled(rank, &unknown()))),
+                index,
+            ));
         }
         let matched = Sink::Matched.node(self.launch);
         let best = statuses.iter().min_by_key(|&&(status, _)| (status == Status::MayNeed(matched), status));
         let Some(&(_, cause)) = best else {
-            return Ok((self.not_modelled(rank, &format!("waits in {}, which is not modelled", wait.call)), None));
+            return Ok((
+                self.not_modelled(rank, &format!("waits in {}, which is not modelled", wait.call)),
+                None,
+            ));
         };
         let (mut certain, mut possible) = (Vec::new(), Vec::new());
         for (status, _) in statuses {
@@ -149,7 +155,13 @@ impl<'a> Matcher<'a> {
         }
     }
 
-    fn message(&mut self, rank: &Rank, own: &Communicator, operation: &Operation, peer: u32) -> Limited<Status> {
+    fn message(
+        &mut self,
+        rank: &Rank,
+        own: &Communicator,
+        operation: &Operation,
+        peer: u32,
+    ) -> Limited<Status> {
         let Some(node) = self.launch.node(peer) else {
             return Ok(Status::MayNeed(Sink::Absent.node(self.launch)));
         };
@@ -161,7 +173,8 @@ impl<'a> Matcher<'a> {
         let is_send = matches!(operation.kind, OperationKind::Send | OperationKind::SynchronousSend);
         let number = operation.number.filter(|_| own.counted);
         let channel = operation.tag.and_then(|tag| other.channel(theirs, me, tag));
-        let is_posted = number.zip(channel).map(|(number, it)| number <= if is_send { it.received } else { it.sent });
+        let is_posted =
+            number.zip(channel).map(|(number, it)| number <= if is_send { it.received } else { it.sent });
         // Once the receiver has used a wildcard, the nth receive may take a later message than the nth.
         let is_exact = is_posted.is_some() && !if is_send { theirs.wildcards } else { own.wildcards };
         let fits = |half: &Operation| {
@@ -179,7 +192,9 @@ impl<'a> Matcher<'a> {
         let needed = self.rank_node(node);
         Ok(match is_posted {
             Some(false) if !is_send => Status::Needs(needed),
-            Some(false) if is_exact && operation.kind == OperationKind::SynchronousSend => Status::Needs(needed),
+            Some(false) if is_exact && operation.kind == OperationKind::SynchronousSend => {
+                Status::Needs(needed)
+            }
             Some(false) if is_exact => Status::MayNeed(needed),
             _ if (is_open || theirs.untracked) && other.has_ended() => Status::MayNeed(needed),
             _ if is_open || theirs.untracked => Status::MayNeed(Sink::Matched.node(self.launch)),
@@ -201,7 +216,9 @@ impl<'a> Matcher<'a> {
             let mut senders = Vec::from_iter(members.1.then(|| Sink::Absent.node(launch)));
             for &member in &members.0 {
                 senders.push(match self.view_of(&launch.ranks[member], id) {
-                    Ok(theirs) if theirs.untracked && !launch.ranks[member].has_ended() => Sink::Matched.node(launch),
+                    Ok(theirs) if theirs.untracked && !launch.ranks[member].has_ended() => {
+                        Sink::Matched.node(launch)
+                    }
                     Ok(_) => self.rank_node(member),
                     Err(instead) => instead,
                 });
@@ -235,8 +252,11 @@ impl<'a> Matcher<'a> {
                 continue;
             };
             let entered = theirs.recent.iter().find(is_at);
-            has_mismatch |= entered.is_some_and(|it| (&it.call, it.peer) != (&operation.call, operation.peer));
-            if theirs.entered < number || other.has_ended() && other.mpi.operations.iter().any(|it| is_at(&it)) {
+            has_mismatch |=
+                entered.is_some_and(|it| (&it.call, it.peer) != (&operation.call, operation.peer));
+            if theirs.entered < number
+                || other.has_ended() && other.mpi.operations.iter().any(|it| is_at(&it))
+            {
                 awaited.push(self.rank_node(member));
             }
         }
@@ -270,7 +290,9 @@ impl<'a> Matcher<'a> {
     /// A peer's own record of a communicator. If what it has posted there is unknown, gives the node to wait for.
     fn view_of(&mut self, peer: &Rank<'a>, id: u64) -> Result<&'a Communicator, Node> {
         match peer.communicator(id) {
-            _ if peer.mpi.overflowed => Err(self.not_modelled(peer, "has more open requests than are recorded")),
+            _ if peer.mpi.overflowed => {
+                Err(self.not_modelled(peer, "has more open requests than are recorded"))
+            }
             Some(theirs) => Ok(theirs),
             None => Err(self.not_modelled(peer, "has freed a communicator that others use")),
         }

@@ -69,8 +69,9 @@ impl WaitFor {
 
     fn add(&mut self, launch: &Launch) -> Result<(), &'static str> {
         let mut matcher = Matcher::new(launch);
-        let waiters: Vec<_> =
-            (0..launch.ranks.len()).filter(|&rank| launch.ranks[rank].process.state == ProcessState::InMpi).collect();
+        let waiters: Vec<_> = (0..launch.ranks.len())
+            .filter(|&rank| launch.ranks[rank].process.state == ProcessState::InMpi)
+            .collect();
         for &waiter in &waiters {
             self.standings[launch.ranks[waiter].index].cause = matcher.add_waiter(waiter)?;
         }

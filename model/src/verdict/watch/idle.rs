@@ -35,7 +35,12 @@ pub struct IdleTracker {
 impl IdleTracker {
     /// Starts with the first sample.
     pub fn new(now: Nanos, sample: IdleSample) -> Self {
-        Self { series: Series::new(now, [Duration::ZERO, sample.traced]), since: None, current: false, completed: None }
+        Self {
+            series: Series::new(now, [Duration::ZERO, sample.traced]),
+            since: None,
+            current: false,
+            completed: None,
+        }
     }
 
     /// `watched` is the time since the last tick, or zero if the daemon was away.
@@ -56,7 +61,8 @@ impl IdleTracker {
         let recent = self.since.filter(|_| self.current).map(|since| now.since(since));
         // A job that completed work not long before its end was using the device.
         let has_worked = self.completed.is_some_and(|(_, at)| now.since(at) < thresholds.idle_after);
-        if whole { self.idle_over(true, thresholds).filter(|_| !has_worked) } else { recent }.unwrap_or_default()
+        if whole { self.idle_over(true, thresholds).filter(|_| !has_worked) } else { recent }
+            .unwrap_or_default()
     }
 
     fn idle_over(&self, whole: bool, thresholds: &Thresholds) -> Option<Duration> {
@@ -84,7 +90,11 @@ mod tests {
     /// The ticks, a second apart, at which a device is idle by the default thresholds.
     fn idle_ticks(seconds: u32, sample: impl Fn(u32) -> (Option<f64>, u32)) -> Vec<u32> {
         let (thresholds, at) = (THRESHOLDS, |tick| Nanos(0).after(SECOND * tick));
-        let sample = |tick| IdleSample { unseen: sample(tick).0, traced: SECOND * sample(tick).1, completed: sample(tick).1.into() };
+        let sample = |tick| IdleSample {
+            unseen: sample(tick).0,
+            traced: SECOND * sample(tick).1,
+            completed: sample(tick).1.into(),
+        };
         let mut device = IdleTracker::new(at(0), sample(0));
         let is_idle = |&tick: &u32| {
             device.update(at(tick), SECOND, sample(tick), &thresholds);

@@ -65,7 +65,8 @@ impl ProgressTracker {
     pub fn update(&mut self, slots: &[SlotSample], is_traced: bool) -> Option<Nanos> {
         self.slots.resize(slots.len().max(self.slots.len()), Default::default());
         let dates = self.slots.iter_mut().zip(slots).filter_map(|((before, had_changed), slot)| {
-            let now = [slot.achieved, slot.work_ticks.wrapping_add(if is_traced { 0 } else { slot.sync_ticks })];
+            let now =
+                [slot.achieved, slot.work_ticks.wrapping_add(if is_traced { 0 } else { slot.sync_ticks })];
             let changed = [now[0] != before[0], now[1] != before[1]];
             // A reading can fall between the writes of the two, so a change holds for the next one as well.
             let is_progress = (changed[0] || had_changed[0]) && (changed[1] || had_changed[1]);

@@ -107,13 +107,16 @@ impl ThreadCalls {
             Some(State::OpenMpLock) => return Role::Free(ThreadState::Blocked(Blocked::Lock)),
             Some(State::StartupLock) => return Role::Free(ThreadState::Blocked(Blocked::FileLock)),
             // A driver's own threads, which are ignored, may end a sleep inside it.
-            Some(State::GpuLaunch | State::GpuMemory | State::GpuOther) if is_asleep => return Role::OnDevice,
+            Some(State::GpuLaunch | State::GpuMemory | State::GpuOther) if is_asleep => {
+                return Role::OnDevice;
+            }
             _ => {}
         }
         let [of_mpi, of_device] = self.polls();
         let polls = of_mpi.plus(of_device);
         // Both bound the CPU time between the polls from above, however crowded the node is.
-        let between = thread.cpu.min(elapsed.minus(self.after.time_in_calls.minus(self.before.time_in_calls)));
+        let between =
+            thread.cpu.min(elapsed.minus(self.after.time_in_calls.minus(self.before.time_in_calls)));
         let times = |each: Duration, count: u64| each.as_secs_f64() * count as f64;
         let each = if self.is_interpreted || of_device > 0 { INTERPRETED_LOOP_COST } else { LOOP_COST };
         let allowed = times(each, polls) + times(SLEEP_COST, thread.sleeps.min(polls));
@@ -147,7 +150,8 @@ pub struct ProcessWatch {
 impl ProcessWatch {
     /// Records that the process has been in `state` for a further `elapsed`.
     pub fn note(&mut self, state: ProcessState, elapsed: Duration) {
-        let may_work = matches!(state, ProcessState::Working(_) | ProcessState::Unknown(_) | ProcessState::OnDevice);
+        let may_work =
+            matches!(state, ProcessState::Working(_) | ProcessState::Unknown(_) | ProcessState::OnDevice);
         self.rested_for = if may_work { Duration::ZERO } else { self.rested_for.plus(elapsed) };
         let is_same = |old: &ProcessState| match (old, &state) {
             (ProcessState::Still { .. }, ProcessState::Still { .. }) => true,
@@ -172,7 +176,8 @@ impl ProcessWatch {
             Thread { change: thread, calls, role }
         });
         let threads: Vec<_> = threads.collect();
-        let woken = threads.iter().map(|it| it.change).filter(|it| it.sleeps > 0 || self.woken.contains(&it.id));
+        let woken =
+            threads.iter().map(|it| it.change).filter(|it| it.sleeps > 0 || self.woken.contains(&it.id));
         self.woken = woken.map(|thread| thread.id).collect();
         let work = self.work(&threads, change, thresholds);
 
@@ -196,12 +201,19 @@ impl ProcessWatch {
         } else {
             let waits = || threads.iter().filter_map(|thread| Some((thread, thread.blocked_on()?)));
             let own = waits().filter(|(thread, on)| thread.change.inner_id.is_some() && *on < Blocked::Timer);
-            let on = own.max_by_key(|(thread, on)| (thread.change.is_essential, *on)).map_or(Blocked::Lock, |it| it.1);
+            let on = own
+                .max_by_key(|(thread, on)| (thread.change.is_essential, *on))
+                .map_or(Blocked::Lock, |it| it.1);
             ProcessState::Still { on, has_timers: waits().any(|(_, on)| on >= Blocked::Timer) }
         }
     }
 
-    fn work(&mut self, threads: &[Thread], change: &ProcessChange, thresholds: WorkThresholds) -> Option<Activity> {
+    fn work(
+        &mut self,
+        threads: &[Thread],
+        change: &ProcessChange,
+        thresholds: WorkThresholds,
+    ) -> Option<Activity> {
         let free = || threads.iter().filter(|thread| thread.is_in_own_code());
         let cpu = free().fold(change.ended_cpu, |sum, thread| sum.plus(thread.change.cpu));
         self.recent.push_front((change.elapsed, cpu, change.data_bytes));
@@ -215,7 +227,10 @@ impl ProcessWatch {
             let each = self.recent.iter().take(count);
             let sum = |of: fn(&(Duration, Duration, u64)) -> f64| each.clone().map(of).sum::<f64>();
             let seconds = sum(|it| it.0.as_secs_f64());
-            [sum(|it| it.1.as_secs_f64()) >= thresholds.active_cpu * seconds, sum(|it| it.2 as f64) >= ACTIVE_IO * seconds]
+            [
+                sum(|it| it.1.as_secs_f64()) >= thresholds.active_cpu * seconds,
+                sum(|it| it.2 as f64) >= ACTIVE_IO * seconds,
+            ]
         };
         let ([computes, moves], [has_computed, has_moved]) = (rates(1), rates(usize::MAX));
         // On a crowded node a thread that computes may get little of the CPU, but it always wants more.
