@@ -235,3 +235,35 @@ fn a_running_jobs_window_ends_now_and_an_ended_ones_with_its_span() {
     let useful = |length, running| timeline.window(secs(length), running).sums.host.useful;
     assert_eq!([useful(4, true), useful(8, true), useful(4, false)], [0, 3, 4].map(secs));
 }
+
+#[test]
+fn a_suspension_is_in_no_sum_and_no_window() {
+    let second = |count: u64| Nanos(count * 1_000_000_000);
+    // The device works in every other second of the job's own time. The job stops for `pause` after 10 s.
+    let run = |pause: u64| {
+        let (mut ledger, mut timeline) = (Ledger::default(), gputally_model::Timeline::default());
+        let device = ledger.add_device();
+        ledger.count(device, Default::default());
+        for now in 1..=20 + pause {
+            let own = now.min(10).max(now.saturating_sub(pause));
+            if own % 2 == 1 {
+                ledger.record(device, Work::Kernel, Interval { start: second(now - 1), end: second(now) });
+            }
+            let (span, lanes) =
+                (Interval { start: second(0), end: second(now) }, Lanes::fold(secs(own), &[]));
+            let process = ProcessTime { serial: ProcessNumber(1), span, lanes, rank: true };
+            timeline = ledger.update(second(now), [process]).clone();
+            if now == 10 {
+                ledger.suspend(second(now));
+            }
+            if now == 10 + pause {
+                ledger.end_suspension(second(now));
+            }
+        }
+        timeline
+    };
+    let (plain, paused) = (run(0), run(100));
+    assert_eq!((paused.whole(), paused.suspended()), (plain.whole(), secs(100)));
+    let [plain, paused] = [plain, paused].map(|timeline| timeline.window(secs(15), true));
+    assert_eq!((paused.sums, paused.age), (plain.sums, plain.age + secs(100)));
+}

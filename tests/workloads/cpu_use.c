@@ -46,7 +46,8 @@ static void *crowded(void *waited) {
     burn(0.3);
     *(double *)waited = seconds(CLOCK_MONOTONIC) - *(double *)waited - seconds(CLOCK_THREAD_CPUTIME_ID);
     pthread_barrier_wait(&all_done);
-    for (;;) pause();
+    pause();
+    return 0;
 }
 
 static void child(double length, int calls_mpi) {

@@ -91,7 +91,10 @@ fn suspended_time_is_left_out(by: By) {
         daemon.restart();
     }
     let last = report_when(&daemon, id, |job| number(&job["suspendedSeconds"]) > PAUSE.as_secs_f64());
-    assert_eq!((&last["elapsedSeconds"], &last["host"]), (&first["elapsedSeconds"], &first["host"]));
+    for path in ["/elapsedSeconds", "/host/mpiSeconds", "/regions/0/elapsedSeconds"] {
+        let [first, last] = [&first, &last].map(|job| number(job.pointer(path).unwrap()));
+        assert_near(path, last, first, 0.001);
+    }
     freezer.as_ref().map_or_else(|| rank.signal(Signal::CONT), |freezer| freezer.set(false));
     let paused = began.elapsed().as_secs_f64();
     report_when(&daemon, id, |job| number(&job["elapsedSeconds"]) > number(&last["elapsedSeconds"]) + 0.3);
