@@ -4,7 +4,7 @@ TOOLS := $(CURDIR)/.tools
 # Not empty where the rocm-smi feature can be built, which its crate allows on x86-64 only.
 ROCM_SMI = $(shell [ "$$(uname -m)" = x86_64 ] && cc -print-file-name=librocm_smi64.so | grep /)
 
-.PHONY: packages demo demo-programs pictures test bench stress fuzz gpu-check lint test-tools
+.PHONY: packages demo demo-programs pictures test verdicts bench stress fuzz gpu-check lint test-tools
 .NOTPARALLEL:
 
 # Measures a deliberately imbalanced MPI + OpenCL program.
@@ -45,6 +45,13 @@ test: test-tools
 	$(CARGO) test --workspace --locked $(if $(ROCM_SMI),--features gputally-daemon/rocm_smi_lib)
 	$(if $(ROCM_SMI),$(CARGO) test --workspace --locked --features gputally/rocm-smi --test e2e rocm_smi,\
 		@echo "devices::rocm_smi (skipped: needs librocm_smi64.so on x86-64)"; [ -z "$$CI" ])
+
+# Prints the true and the given verdict of each case in tests/corpus, or ONLY of those whose names hold that text.
+# Then COUNT random programs, from SEED on, are checked against a simulator.
+verdicts: test-tools
+	VERDICTS_TABLE="$(ONLY)" VERDICTS_SEED=$(or $(SEED),1) VERDICTS_COUNT=$(or $(COUNT),30) \
+		$(CARGO) test --workspace --locked --test e2e -- --nocapture --test-threads 1 \
+		$(if $(ONLY),verdicts::corpus::,verdicts:: $(addprefix --skip verdicts::,stalls merged suspension efficiency devices))
 
 # Measures the costs beside their targets. PEER names DLB's libdlb_mpi.so, and ONLY some of the measures.
 bench: test-tools

@@ -135,9 +135,9 @@ fn keys_lead_to_a_stuck_rank_through_a_restart() {
     terminal
         .press(&["gputally top -i 0.1", "Enter"])
         .when("8 GPUs", |screen| (0..8).all(|gpu| screen.contains(&format!(" {gpu} GPU-5e1f0c3{gpu}…"))));
-    let mut ranks = Mpi::Open.launch(2, Mpi::Open.compile("workloads/stuck.c", &[]));
+    let ranks = crate::verdicts::launch(Mpi::Open, 2, "messages.c receive_cycle");
     let flags = ["--devices", "7", "--nodes", "1", "--command", "\u{1b}[2J<script>"];
-    let _job = job(&daemon, "top:1", &flags, ranks.args(["recv", "recv"]));
+    let _job = job(&daemon, "top:1", &flags, &ranks);
     let screen = terminal.press(&["/", "top:1", "Enter"]).shows(&["STALLED:", r"\u{1b}"]);
     assert!(screen.lines().nth(9).unwrap().contains("top:1") && terminal.has_colour(), "{screen}");
 

@@ -11,7 +11,10 @@ use super::node::{Layout, Node, as_user, started};
 use super::{ALICE, BOB, SCOPE, command, devices, has_ended, job_of, job_when, on_node};
 use crate::devices::fake_nvml::uuid;
 use crate::lifetimes::{reach, steps};
-use crate::support::{Daemon, Need, Running, Value, case, items, measure, number, wait_for};
+use crate::support::{
+    Daemon, Mpi, Need, Running, Value, case, finish, items, measure, number, scratch, wait_for,
+};
+use crate::verdicts::{diagnosis_kind, launch};
 
 pub fn cases() -> Vec<Trial> {
     vec![
@@ -26,7 +29,7 @@ pub fn cases() -> Vec<Trial> {
         on_node!(a_job_has_its_cgroups_cpu_time_and_its_memory(Layout::V2)),
         on_node!(a_dead_jobs_cgroup_ends_it_and_it_accrues_no_more),
         on_node!(a_process_that_leaves_its_cgroup_outlives_its_job),
-        on_node!(any_process_that_computes_in_its_cgroup_keeps_a_job_from_stalling),
+        on_node!(a_rank_may_wait_for_any_process_in_its_jobs_cgroup),
         case!(a_session_has_its_processes_cpu_time_and_memory),
         case!(a_run_has_the_cpu_time_of_all_that_it_waited_for),
     ]
@@ -248,20 +251,24 @@ pub fn assert_outlives(daemon: &Daemon, id: &str, pid: u32) {
     assert_eq!(events(), [json!([pid, [id], uuid(0)])]);
 }
 
-fn any_process_that_computes_in_its_cgroup_keeps_a_job_from_stalling() {
+fn a_rank_may_wait_for_any_process_in_its_jobs_cgroup() {
     let node = Node::with(
         Layout::V2,
         crate::devices::fake_nvml::FakeNvml::with_cards(1),
         "[verdicts]\nstall_after = 2",
     );
-    let mut feeder = std::process::Command::new("sh");
-    feeder.args(["-c", "while :; do :; done"]);
-    let feeder = Running::start(&mut node.tree.confine(&format!("{SCOPE}/job_3/step_0"), &feeder));
-    let mut rank = crate::lifetimes::steps(&node.daemon, "init recv finalize");
-    rank.envs([("PMI_RANK", "0"), ("PMI_SIZE", "1")]);
-    let _rank = Running::start(&mut node.tree.confine(&format!("{SCOPE}/job_3/step_1"), &rank));
-    let job = job_when(&node.daemon, "slurm:3", |job| job["verdict"]["kind"] == "VERDICT_KIND_WAITING");
-    assert_eq!(job["verdict"]["culprits"][0]["pid"], feeder.pid(), "{job}");
+    let directory = scratch();
+    let fifo = directory.path().join("fifo");
+    finish(std::process::Command::new("mkfifo").arg(&fifo)).succeeded();
+    // This end outlasts the feeder's, so that the rank goes on waiting.
+    let _writer = std::fs::File::options().read(true).write(true).open(fifo).unwrap();
+    let start = |step: u32, command: &std::process::Command| {
+        let mut confined = node.tree.confine(&format!("{SCOPE}/job_3/step_{step}"), command);
+        Running::start(confined.current_dir(directory.path()))
+    };
+    let feeder = start(0, std::process::Command::new("sh").args(["-c", "while :; do :; done >fifo"]));
+    let _ranks = start(1, node.daemon.inject(&mut launch(Mpi::Open, 2, "blockers.c fifo")));
+    job_when(&node.daemon, "slurm:3", |job| diagnosis_kind(&job["verdict"]) == "BLOCKER_AT_WORK");
     drop(feeder);
-    job_when(&node.daemon, "slurm:3", |job| job["verdict"]["kind"] == "VERDICT_KIND_STALLED");
+    job_when(&node.daemon, "slurm:3", |job| diagnosis_kind(&job["verdict"]) == "BLOCKER_WAITS");
 }

@@ -9,7 +9,7 @@ use libtest_mimic::Trial;
 use super::{Exporter, request};
 use crate::cuda::script::{NEWEST, play};
 use crate::devices::fake_nvml::{FakeNvml, GPU_IS_LOST, NVML, uuid};
-use crate::support::{Need, Running, Value, case, finish, items, repo, scratch, tools, wait_for};
+use crate::support::{Mpi, Need, Running, Value, case, finish, items, repo, scratch, tools, wait_for};
 
 const PROMETHEUS: &str = "prometheus/usr/bin/prometheus";
 const PROMTOOL: &str = "prometheus/usr/bin/promtool";
@@ -22,6 +22,7 @@ pub fn cases() -> Vec<Trial> {
         case!(
             prometheus_scrapes_all_that_rules_and_panels_ask_for,
             Need::Tool(PROMETHEUS),
+            Mpi::Open.need(),
             NVML,
             NEWEST.need()
         ),
@@ -106,9 +107,8 @@ fn prometheus_scrapes_all_that_rules_and_panels_ask_for() {
     let (daemon, prometheus) = (&exporter.daemon, Prometheus::scraping(&exporter.address));
     exporter.when("the GPUs", |all| all.keys().filter(|series| series.contains("temperature")).count() == 3);
 
-    let mut stuck = crate::lifetimes::steps(daemon, "init recv");
-    stuck.envs([("OMPI_COMM_WORLD_RANK", "0"), ("OMPI_COMM_WORLD_SIZE", "1"), ("GPUTALLY_RUN", "1")]);
-    let _stuck = Running::start(&mut stuck);
+    let mut stuck = crate::verdicts::launch(Mpi::Open, 1, "messages.c wildcards_only");
+    let _stuck = Running::start(daemon.inject(&mut stuck).env("GPUTALLY_RUN", "1"));
     let (mut worker, holder) =
         (Running::start(&mut Command::new("sh")), Running::start(&mut Command::new("cat")));
     let user = rustix::process::geteuid().as_raw().to_string();

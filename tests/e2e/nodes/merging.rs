@@ -8,14 +8,14 @@ use rustix::process::Signal;
 
 use super::{OPENSSL, Site, address};
 use crate::cuda::script::{NEWEST, play, unseen};
-use crate::lifetimes::{reach, steps};
 use crate::support::*;
+use crate::verdicts::merged::SpreadJob;
 
 pub fn cases() -> Vec<Trial> {
     vec![
         case!(split_ranks_merge_to_one_daemons_figures, OPENSSL, Mpi::Open.need()),
         case!(split_devices_merge_to_one_daemons_figures_and_verdict, OPENSSL, NEWEST.need()),
-        case!(a_hang_is_a_stall_only_if_every_node_answers, OPENSSL),
+        case!(a_hang_is_a_stall_only_if_every_node_answers, OPENSSL, Mpi::Open.need()),
         case!(a_bad_file_is_named_and_the_rest_are_merged),
     ]
 }
@@ -171,34 +171,26 @@ fn split_devices_merge_to_one_daemons_figures_and_verdict() {
 }
 
 fn a_hang_is_a_stall_only_if_every_node_answers() {
-    let cluster = Cluster::stopped("[verdicts]\nwindow = \"2s\"\nstall_after = \"2s\"");
-    let _ranks = [0, 1].map(|node| {
-        let mut command = steps(&cluster.whole, "init close recv");
-        command.env("OMPI_COMM_WORLD_SIZE", "2").env("OMPI_COMM_WORLD_RANK", node.to_string());
-        let mut rank = cluster.start(node, command);
-        reach(&mut rank, "close");
-        cluster.nodes[node].process.signal(Signal::CONT);
-        cluster.nodes[node].process_when(rank.pid(), |_| true);
-        cluster.nodes[node].pause();
-        rank
-    });
-    cluster.resume();
+    let site = Site::new();
+    let job = SpreadJob::start(&site.config(), &[0, 1], "messages.c receive_cycle");
+    let nodes = job.daemons.iter().map(address).collect::<Vec<_>>().join(",");
+    let merged = |more: &str| -> Value {
+        let mut report = site.report("reader");
+        report.args([SpreadJob::ID, "--json", "--timeout", "5s", "--nodes", &format!("{nodes},{more}")]);
+        serde_json::from_str(&finish(&mut report).succeeded().stdout).unwrap()
+    };
     let kind =
         |job: &Value| job["verdict"]["kind"].as_str().unwrap().trim_start_matches("VERDICT_KIND_").to_owned();
     let own_waits =
         |job: &Value| items(&job["nodes"]).iter().all(|node| node["verdict"] == "VERDICT_KIND_WAITING");
-    let stalled = wait_for("a stall", || {
-        Some(cluster.merged("")).filter(|job| kind(job) == "STALLED" && own_waits(job))
-    });
-    assert!(
-        stalled["verdict"]["reason"].as_str().unwrap().contains("2 ranks wait in MPI_Recv"),
-        "{stalled:#}"
-    );
+    let stalled =
+        wait_for("a stall", || Some(merged("")).filter(|job| kind(job) == "STALLED" && own_waits(job)));
+    assert!(stalled["verdict"]["reason"].as_str().unwrap().contains("MPI_Recv"), "{stalled:#}");
 
     // It takes connections and never speaks.
     let mute = TcpListener::bind("127.0.0.1:0").unwrap();
     let name = mute.local_addr().unwrap().to_string();
-    let partial: Value = serde_json::from_str(&cluster.ask(&name, &["--json", "--timeout", "5s"])).unwrap();
+    let partial = merged(&name);
     assert_eq!((kind(&partial), unseen(&partial)[0]), ("WAITING".to_owned(), "NODE_MISSING"));
     assert_eq!(
         (&partial["nodes"][2]["name"], &partial["nodes"][2]["problem"]),

@@ -60,5 +60,5 @@ fn a_deadlock_is_stalled() {
         let verdict = daemon.query(&["report", process["jobId"].as_str().unwrap()])["verdict"].take();
         (verdict["kind"] == "VERDICT_KIND_STALLED").then_some(verdict)
     });
-    assert!(verdict["reason"].as_str().unwrap().contains("waits in omp_set_lock"), "{verdict}");
+    assert!(verdict["reason"].as_str().unwrap().contains("omp_set_lock"), "{verdict}");
 }

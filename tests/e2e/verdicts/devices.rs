@@ -22,7 +22,10 @@ pub fn cases() -> Vec<Trial> {
         case!(an_unused_allocation_on_one_of_two_nodes_is_only_flagged, NVML),
         case!(devices_that_a_busy_job_leaves_unused_are_named, NVML, NEWEST.need()),
         case!(time_without_a_daemon_is_not_idle, NVML),
-        case!(full_utilisation_is_a_stall_only_at_low_power, NVML, NEWEST.need()),
+        case!(a_long_kernel_is_waited_for_at_any_power, NVML, NEWEST.need()),
+        case!(a_queue_of_kernels_is_no_stall, NVML, NEWEST.need()),
+        case!(a_job_that_completes_rare_kernels_is_not_idle, NVML, NEWEST.need()),
+        case!(a_suspended_job_is_not_idle, NVML, NEWEST.need()),
         case!(a_busy_device_whose_work_is_not_traced_is_no_stall, NVML, NEWEST.need()),
     ]
 }
@@ -159,30 +162,60 @@ fn time_without_a_daemon_is_not_idle() {
     assert!(restarted.elapsed() >= THRESHOLD * 9 / 10);
 }
 
-/// A CUDA program that waits for a kernel that never ends, on a card that is 100% busy.
-fn hung_kernel(level: &str, milliwatts: u32) -> (FakeNvml, WatchedJob) {
+/// A CUDA program on a card of 400 W, whose readings `script` sets.
+fn cuda_job(level: &str, script: &str, program: &str) -> (FakeNvml, WatchedJob) {
     let fake = FakeNvml::with_cards(1);
-    fake.set(&format!("0.uuid {}\n0.utilization 100\n0.limit 400000\n0.power {milliwatts}", card(0)));
-    let mut command = play(
-        "init; resource 1 0; kernel 0 @0 @900000 ncclDevKernel; enter cudaStreamSynchronize; say ready; wait",
-    );
+    fake.set(&format!("0.uuid {}\n0.limit 400000\n{script}", card(0)));
+    let mut command = play(&format!("init; resource 1 0; say ready; {program}; wait"));
     command.env("GPUTALLY_LEVEL", level);
     let job = WatchedJob::start(daemon(&fake), command);
+    fake.set(&format!("0.compute {}:4096", job.process.pid()));
     (fake, job)
 }
 
-fn full_utilisation_is_a_stall_only_at_low_power() {
-    let (fake, job) = hung_kernel("full", 380_000);
-    job.stays("WAITING", &["has run a kernel", "380 W of 400 W"]);
-    fake.set(&format!("0.power {NOT_SUPPORTED}"));
-    job.stays("UNKNOWN", &["power", "unsupported"]);
+const BUSY_AT_LOW_POWER: &str = "0.utilization 100\n0.power 70000";
+const LONG_KERNEL: &str = "kernel 0 @0 @900000 search; enter cudaStreamSynchronize";
+
+fn a_long_kernel_is_waited_for_at_any_power() {
+    let (fake, job) = cuda_job("full", BUSY_AT_LOW_POWER, LONG_KERNEL);
+    for power in ["70000", "380000", NOT_SUPPORTED] {
+        fake.set(&format!("0.power {power}"));
+        job.stays("WAITING", &["cudaStreamSynchronize"]);
+    }
     job.assert_never(&["STALLED", "IDLE"]);
-    fake.set("0.power 70000");
-    job.becomes("STALLED", &["waits in cudaStreamSynchronize", "100% busy at 70 W of 400 W"]);
 }
 
 fn a_busy_device_whose_work_is_not_traced_is_no_stall() {
-    let (_fake, job) = hung_kernel("states", 70_000);
-    job.stays("ACTIVE", &["100% busy"]);
+    let (_fake, job) = cuda_job("states", BUSY_AT_LOW_POWER, LONG_KERNEL);
+    job.stays("ACTIVE|WAITING", &[]);
+    job.assert_never(&["STALLED", "IDLE"]);
+}
+
+/// CUPTI holds a buffer back until all of its kernels have ended, so none is seen to complete.
+fn a_queue_of_kernels_is_no_stall() {
+    let kernels = (0..1200).map(|step| format!("kernel 0 @{} @{} step; ", step * 100, step * 100 + 100));
+    let program = format!("{} enter cudaDeviceSynchronize", kernels.collect::<String>());
+    let (_fake, job) = cuda_job("full", BUSY_AT_LOW_POWER, &program);
+    job.stays("WAITING|COMPUTING", &[]);
+    job.assert_never(&["STALLED", "IDLE"]);
+}
+
+/// The kernels take 0.6% of the time, which is under `idle_below`.
+fn a_job_that_completes_rare_kernels_is_not_idle() {
+    let kernels = (0..240).map(|step| format!("@{0} kernel 0 @{0} @{1} infer; ", step * 500, step * 500 + 3));
+    let (_fake, job) = cuda_job("full", "0.utilization 0", &kernels.collect::<String>());
+    job.stays("UNDERUSED", &[]);
+    job.assert_never(&["STALLED", "IDLE"]);
+}
+
+fn a_suspended_job_is_not_idle() {
+    let (fake, job) = cuda_job("states", "0.utilization 95", "");
+    job.becomes("ACTIVE", &[]);
+    job.process.pause();
+    fake.set("0.utilization 0");
+    job.stays("SUSPENDED", &[]);
+    fake.set("0.utilization 95");
+    job.process.signal(Signal::CONT);
+    job.stays("ACTIVE", &[]);
     job.assert_never(&["STALLED", "IDLE"]);
 }

@@ -1,22 +1,15 @@
-//! Jobs that make progress, well or badly.
+//! OpenCL programs that use their device well or badly.
 
 use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use super::{CONFIG, WatchedJob, ranks, says};
+use super::{CONFIG, WatchedJob, says};
 use crate::opencl::{POCL, on_pocl};
-use crate::support::Mpi::{Mpich, Open};
-use crate::support::{Daemon, Mpi, case, compile, measure};
+use crate::support::{Daemon, case, compile, measure};
 
 pub fn cases() -> Vec<Trial> {
     vec![
-        case!(the_final_report_judges_the_whole(Open, "fast slow fast", "IMBALANCED", "rank 1"), Open.need()),
-        case!(
-            the_final_report_judges_the_whole(Mpich, "talk talk", "COMMUNICATION_BOUND", "MPI"),
-            Mpich.need()
-        ),
-        case!(the_final_report_judges_the_whole(Open, "slow slow", "COMPUTING", "useful"), Open.need()),
         case!(a_job_that_leaves_its_device_idle_ends_as_idle, POCL),
         case!(a_command_that_uses_no_runtime_is_unknown),
         case!(an_opencl_program_is("kernels", "COMPUTING", "kernels ran"), POCL),
@@ -24,19 +17,14 @@ pub fn cases() -> Vec<Trial> {
         case!(an_opencl_program_is("host", "HOST_BOUND", "busy on the CPU"), POCL),
         case!(an_opencl_program_is("sleep", "UNDERUSED", "slept"), POCL),
         case!(an_opencl_program_is("once", "IDLE", "under 1% busy"), POCL),
-        case!(an_opencl_program_is("endless", "WAITING", "has computed"), POCL),
-        case!(an_opencl_program_is("blocked", "UNKNOWN", "no driver gives the power"), POCL),
+        case!(an_opencl_program_is("endless", "WAITING", "clFinish"), POCL),
+        case!(an_opencl_program_is("blocked", "WAITING", "clFinish"), POCL),
     ]
 }
 
-fn the_final_report_judges_the_whole(mpi: Mpi, roles: &str, expected: &str, words: &str) {
-    let (job, finished) = measure(&ranks(mpi, roles));
-    assert!(says(&job["verdict"], expected, &[words]), "{:#}", job["verdict"]);
-    assert!(finished.stderr.contains(expected), "{}", finished.stderr);
-}
-
 fn a_command_that_uses_no_runtime_is_unknown() {
-    let (job, _) = measure(&Command::new("true"));
+    let (job, finished) = measure(&Command::new("true"));
+    assert!(finished.stderr.contains("UNKNOWN"), "{}", finished.stderr);
     assert!(says(&job["verdict"], "UNKNOWN", &["no process has used a runtime"]), "{job:#}");
 }
 

@@ -1,30 +1,43 @@
 //! Real programs earn each verdict, under thresholds of seconds.
 
+mod batch;
+mod corpus;
 mod devices;
 mod efficiency;
+pub mod merged;
+mod random;
 mod stalls;
+mod suspension;
 
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use libtest_mimic::Trial;
 
+use self::batch::{BatchJob, Workplace};
 use crate::support::{Daemon, Mpi, Running, Value, items, wait_for};
 
 /// Each of the thresholds in [`CONFIG`].
 const THRESHOLD: Duration = Duration::from_secs(2);
-const CONFIG: &str =
-    "verdicts = { window = 2, stall_after = 2, idle_after = 2 }\nhistory.checkpoint_every = \"200ms\"\n";
+const CONFIG: &str = "verdicts = { window = 2, stall_after = 2, idle_after = 2 }
+    history.checkpoint_every = '200ms'
+    jobs.end_grace = '500ms'
+";
+/// How long a working job goes without progress.
+const QUIET: Duration = Duration::from_secs(5);
 
 pub fn cases() -> Vec<Trial> {
-    [stalls::cases(), efficiency::cases(), devices::cases()].into_iter().flatten().collect()
+    let steps =
+        [stalls::cases(), merged::cases(), suspension::cases(), efficiency::cases(), devices::cases()];
+    [corpus::cases(), random::cases()].into_iter().chain(steps).flatten().collect()
 }
 
-/// The launcher's command for `workloads/stuck.c`.
-fn ranks(mpi: Mpi, roles: &str) -> Command {
+/// The launcher's command for a C program of `tests/corpus/programs` and its scenario, as in `"halo.c tag"`.
+pub fn launch(mpi: Mpi, ranks: u32, command: &str) -> Command {
+    let (source, scenario) = command.split_once(' ').unwrap();
     let mut command =
-        mpi.launch(roles.split(' ').count().try_into().unwrap(), mpi.compile("workloads/stuck.c", &[]));
-    command.args(roles.split(' '));
+        mpi.launch(ranks, mpi.compile(&format!("corpus/programs/{source}"), &["-g", "-fopenmp"]));
+    command.arg(scenario);
     command
 }
 
@@ -36,14 +49,51 @@ fn kind(verdict: &Value) -> &str {
     text(&verdict["kind"]).trim_start_matches("VERDICT_KIND_")
 }
 
-/// Whether it is of this kind, for a reason that has each of `words`.
+/// Empty without a diagnosis.
+pub fn diagnosis_kind(verdict: &Value) -> &str {
+    text(&verdict["diagnosis"]["kind"]).trim_start_matches("DIAGNOSIS_KIND_")
+}
+
+/// Whether the verdict says that the job will never end, even if `stall_after` has not yet passed.
+fn claims_a_hang(verdict: &Value) -> bool {
+    kind(verdict) == "STALLED"
+        || ["DEADLOCK", "COLLECTIVE_MISMATCH", "PEER_GONE", "BLOCKER_STILL"]
+            .contains(&diagnosis_kind(verdict))
+}
+
+/// Whether the verdict is of one of the kinds that `|` separates, for a reason that has each of `words`.
 fn says(verdict: &Value, expected: &str, words: &[&str]) -> bool {
-    kind(verdict) == expected && words.iter().all(|word| text(&verdict["reason"]).contains(word))
+    expected.split('|').any(|choice| choice == kind(verdict))
+        && words.iter().all(|word| text(&verdict["reason"]).contains(word))
+}
+
+/// The kinds that a job's events have told of, in order.
+fn verdict_events(daemon: &Daemon, id: &str) -> Vec<String> {
+    let answer = daemon.query(&["events"]);
+    let events = items(&answer["events"]).iter().filter(|event| event["kind"] == "EVENT_KIND_VERDICT");
+    let own = events.filter(|event| event["jobIds"][0] == id);
+    own.map(|event| text(&event["verdict"]).trim_start_matches("VERDICT_KIND_").to_owned()).collect()
+}
+
+/// Waits until `accept` holds for what `ask` gives. A failure's output has the verdicts that came instead.
+#[track_caller]
+fn await_verdict(
+    what: &str,
+    mut ask: impl FnMut() -> Value,
+    mut accept: impl FnMut(&Value) -> bool,
+) -> Value {
+    let mut seen = Seen::default();
+    wait_for(what, || {
+        std::thread::sleep(Duration::from_millis(75));
+        let verdict = ask();
+        seen.add(&verdict);
+        accept(&verdict).then_some(verdict)
+    })
 }
 
 /// A job under a daemon.
-struct WatchedJob {
-    process: Running,
+struct WatchedJob<Process = Running> {
+    process: Process,
     daemon: Daemon,
     id: String,
 }
@@ -61,7 +111,17 @@ impl WatchedJob {
         let pid = process.read_line().parse().unwrap_or(process.pid());
         Self::new(daemon, process, pid)
     }
+}
 
+impl WatchedJob<BatchJob> {
+    /// Registers and starts the launcher's command.
+    fn batch(daemon: Daemon, ranks: &Command) -> Self {
+        let process = BatchJob::register(&daemon, "test:1", Workplace::new(QUIET), r#"exec "$@""#, ranks);
+        Self { id: process.id.clone(), process, daemon }
+    }
+}
+
+impl<Process> WatchedJob<Process> {
     fn verdict(&self) -> Value {
         self.daemon.query(&["report", &self.id])["verdict"].clone()
     }
@@ -73,17 +133,9 @@ impl WatchedJob {
         wait_for("the job's end", ended)["verdict"].clone()
     }
 
-    /// Waits until `accept` holds. A failure's output has the verdicts that came instead.
     #[track_caller]
-    fn when(&self, what: &str, mut accept: impl FnMut(&Value) -> bool) -> Value {
-        let mut seen = Seen(Vec::new());
-        wait_for(what, || {
-            std::thread::sleep(Duration::from_millis(75));
-            let verdict = self.verdict();
-            seen.0.pop_if(|last| kind(last) == kind(&verdict));
-            seen.0.push(verdict.clone());
-            accept(&verdict).then_some(verdict)
-        })
+    fn when(&self, what: &str, accept: impl FnMut(&Value) -> bool) -> Value {
+        await_verdict(what, || self.verdict(), accept)
     }
 
     #[track_caller]
@@ -103,12 +155,8 @@ impl WatchedJob {
         })
     }
 
-    /// The kinds that events have told of, in order.
     fn changes(&self) -> Vec<String> {
-        let answer = self.daemon.query(&["events"]);
-        let events = items(&answer["events"]).iter().filter(|event| event["kind"] == "EVENT_KIND_VERDICT");
-        let own = events.filter(|event| event["jobIds"][0] == *self.id);
-        own.map(|event| text(&event["verdict"]).trim_start_matches("VERDICT_KIND_").to_owned()).collect()
+        verdict_events(&self.daemon, &self.id)
     }
 
     #[track_caller]
@@ -118,7 +166,16 @@ impl WatchedJob {
     }
 }
 
+/// The latest verdict of each kind in turn, for a failure's output.
+#[derive(Default)]
 struct Seen(Vec<Value>);
+
+impl Seen {
+    fn add(&mut self, verdict: &Value) {
+        self.0.pop_if(|last| kind(last) == kind(verdict));
+        self.0.push(verdict.clone());
+    }
+}
 
 impl Drop for Seen {
     fn drop(&mut self) {
