@@ -12,7 +12,8 @@ pub type Stops = [Option<usize>; RANKS];
 pub fn simulate(script: &Script) -> Option<Stops> {
     let mut results = BTreeSet::new();
     for buffers in [false, true] {
-        State { script, buffers, entered: [0; RANKS], matched: BTreeSet::new() }.explore(&mut results)?;
+        State { script, buffers, entered: [0; RANKS], matched: BTreeSet::new() }
+            .explore(&mut BTreeSet::new(), &mut results)?;
     }
     results.pop_first().filter(|_| results.is_empty())
 }
@@ -32,7 +33,7 @@ struct State<'a> {
 }
 
 fn is_send(step: Step) -> bool {
-    step.call.to_lowercase().ends_with("send")
+    step.call == "Send" || step.call.ends_with("send")
 }
 
 fn is_receive(step: Step) -> bool {
@@ -45,12 +46,15 @@ fn is_collective(step: Step) -> bool {
 
 impl State<'_> {
     /// Takes all steps that involve no choice, and then tries each choice of a wildcard in turn.
-    fn explore(mut self, results: &mut BTreeSet<Stops>) -> Option<()> {
+    /// `tried` has the sets of matches that have been explored, which many orders of choices lead to.
+    fn explore(mut self, tried: &mut BTreeSet<BTreeSet<Place>>, results: &mut BTreeSet<Stops>) -> Option<()> {
         loop {
-            let pairs = self.possible_matches();
             if let Some(rank) = (0..RANKS).find(|&rank| self.can_go_on(rank) && !self.is_in_last_step(rank)) {
                 self.entered[rank] += 1;
-            } else if let Some(pair) = pairs.iter().find(|[_, receive]| self.step(*receive).peer.is_some()) {
+                continue;
+            }
+            let pairs = self.possible_matches();
+            if let Some(pair) = pairs.iter().find(|[_, receive]| self.step(*receive).peer.is_some()) {
                 self.matched.extend(pair);
             } else if pairs.is_empty() {
                 results.insert(std::array::from_fn(|rank| {
@@ -61,7 +65,11 @@ impl State<'_> {
                 return pairs.iter().try_for_each(|pair| {
                     let mut branch = self.clone();
                     branch.matched.extend(pair);
-                    branch.explore(results)
+                    if tried.insert(branch.matched.clone()) {
+                        branch.explore(tried, results)
+                    } else {
+                        Some(())
+                    }
                 });
             }
         }
