@@ -16,6 +16,8 @@ fields! {
         "The most host memory at any reading";
     PEAK_PINNED_MEMORY: "Peak pinned memory", Bytes, "/totals/peakPinnedBytes", job.totals?.peak_pinned_bytes,
         "The most pinned host memory held at once", shown(IfPositive);
+    THREADS: "Threads", Count, "/totals/threads", job.totals?.threads,
+        "Each process's most measured threads at once, added up", shown(IfPositive), metric("gputally_job_threads");
     GPU_LAUNCH: "GPU API launch", Seconds, "/totals/gpuLaunch/seconds", job.totals?.gpu_launch?.seconds,
         "All threads' time in calls that launch kernels";
     GPU_COPY: "GPU API copy", Seconds, "/totals/gpuCopy/seconds", job.totals?.gpu_copy?.seconds,

@@ -32,6 +32,7 @@ pub fn totals(totals: &Totals) -> pb::Totals {
         pinned_bytes: totals.pinned_bytes,
         peak_pinned_bytes: totals.peak_pinned_bytes,
         mpi_device_buffer_calls: totals.mpi_device_buffer_calls,
+        threads: totals.threads,
         dropped: Some(dropped),
     }
 }
@@ -51,6 +52,7 @@ pub fn decode_totals(totals: pb::Totals) -> Totals {
         pinned_bytes,
         peak_pinned_bytes,
         mpi_device_buffer_calls,
+        threads,
         dropped,
     } = totals;
     let (mut time, mut calls, mut drops) = (StateTimes::default(), StateCalls::default(), Drops::default());
@@ -70,6 +72,7 @@ pub fn decode_totals(totals: pb::Totals) -> Totals {
         pinned_bytes,
         peak_pinned_bytes,
         mpi_device_buffer_calls,
+        threads,
         drops,
     }
 }

@@ -84,6 +84,13 @@ fn a_thousand_years_of_calls_add_up() {
 }
 
 #[test]
+fn threads_that_one_node_did_not_count_are_unknown() {
+    let (counted, uncounted) = (json!({"totals": {"threads": 4}}), json!({"totals": {"mpi": {"calls": 1}}}));
+    assert_eq!(merged([counted.clone(), json!({})])["totals"]["threads"], "4");
+    assert_eq!(merged([counted, uncounted])["totals"]["threads"], Value::Null);
+}
+
+#[test]
 fn a_label_on_which_nodes_disagree_is_only_each_nodes() {
     let (one, other) =
         (json!({"account": "a", "pod": "p-0"}), json!({"account": "a", "pod": "p-1", "qos": "low"}));

@@ -155,6 +155,8 @@ impl HostReader {
         let start = self.span_began.as_ref().map(|edge| edge.0).or((!in_init).then_some(self.first_call));
         let start = start.filter(|_| !self.has_only_asked(segment));
         let measured = start.map(|start| self.measure(start, &copies, &mut totals));
+        // A thread takes over the slot of one that has ended, so the slots in use are the most threads at once.
+        totals.threads = Some(if measured.is_some() { copies.len() as u64 } else { 0 });
         // Programs often start their GPUs before MPI, and so before the span.
         let lock = State::StartupLock as usize;
         totals.time.0[lock] =

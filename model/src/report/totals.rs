@@ -24,6 +24,9 @@ pub struct Totals {
     pub peak_pinned_bytes: Option<u64>,
     /// MPI calls whose buffer was device memory, where they are counted.
     pub mpi_device_buffer_calls: Option<u64>,
+    /// The most measured threads that each process had at once. `None` in totals from before they were counted.
+    #[serde(default)]
+    pub threads: Option<u64>,
     /// What went unmeasured.
     pub drops: Drops,
 }
@@ -120,6 +123,8 @@ impl Totals {
         fn add<T: Additive, const N: usize>(one: [T; N], other: [T; N]) -> [T; N] {
             std::array::from_fn(|index| one[index].plus(other[index]))
         }
+        // Empty totals have no threads. Others that lack the count leave the sum unknown.
+        let threads = |part: &Self| part.threads.or_else(|| (*part == Self::default()).then_some(0));
         Self {
             time: StateTimes(add(self.time.0, other.time.0)),
             calls: StateCalls(add(self.calls.0, other.calls.0)),
@@ -128,6 +133,7 @@ impl Totals {
             pinned_bytes: self.pinned_bytes.plus(other.pinned_bytes),
             peak_pinned_bytes: self.peak_pinned_bytes.max(other.peak_pinned_bytes),
             mpi_device_buffer_calls: self.mpi_device_buffer_calls.plus(other.mpi_device_buffer_calls),
+            threads: threads(self).zip(threads(other)).map(|(one, other)| one.plus(other)),
             drops: Drops(add(self.drops.0, other.drops.0)),
         }
     }

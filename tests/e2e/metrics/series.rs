@@ -78,6 +78,7 @@ fn a_thousand_processes_add_no_series() {
         all.contains_key(&format!("gputally_job_device_peak_memory_bytes{{{label},device=\"{}\"}}", uuid(0)))
     });
     assert_eq!(with_one[&format!("gputally_job_processes{{{label}}}")], 1.0);
+    assert_eq!(with_one[&format!("gputally_job_threads{{{label}}}")], 1.0);
     assert_eq!(with(&with_one, "gpu_parallel").iter().filter(|series| series.contains(&label)).count(), 0);
 
     finish(&mut steps(&exporter.daemon, "child barrier exit ".repeat(1000).trim_end())).succeeded();

@@ -68,6 +68,7 @@ fn efficiencies_match(name: &str, threads: u32, [serialization, balance]: [f64; 
     assert_near("serialisation", number(&job["efficiency"]["openmpSerialization"]), serialization, 0.2);
     assert_near("load balance", number(&job["efficiency"]["openmpLoadBalance"]), balance, 0.2);
     assert_eq!(lanes(&job["processes"][0]), f64::from(threads));
+    assert_eq!(number(&job["totals"]["threads"]), f64::from(threads));
     assert_eq!(unseen(&job), [""; 0]);
     assert!(finished.stderr.contains("OpenMP parallel"), "{}", finished.stderr);
 }
