@@ -71,7 +71,9 @@ fn labels_are_bounded_and_outlast_their_process_and_the_daemon() {
     let mut daemon = Daemon::configured(&format!("{OFTEN}[jobs]\nsurvey_every = '100ms'"));
     let account = "é".repeat(500);
     let slurm = [("SLURM_JOB_ID", "7"), ("SLURM_JOB_PARTITION", "gpu"), ("SLURM_JOB_ACCOUNT", &account)];
-    let mut labelled = Running::start(steps(&daemon, "init recv finalize").envs(slurm));
+    let mut labelled = Running::start(
+        steps(&daemon, "init recv finalize").envs(slurm).env("SLURM_JOB_NAME", "fit --token=sesame"),
+    );
     let plain = Running::start(&mut steps(&daemon, "init recv finalize"));
     let job = id(&daemon.process_when(plain.pid(), |_| true)["jobId"]).to_owned();
     let stored = |daemon: &Daemon| {
@@ -80,7 +82,7 @@ fn labels_are_bounded_and_outlast_their_process_and_the_daemon() {
             database(daemon.dir()).query_row("SELECT detail FROM jobs", [], |row| row.get(0)).unwrap();
         serde_json::from_reader::<_, Value>(GzDecoder::new(&packed[..])).unwrap()["labels"].take()
     };
-    let labels = json!({"slurm_account": "é".repeat(127) + "…", "slurm_partition": "gpu"});
+    let labels = json!({"slurm_account": "é".repeat(127) + "…", "slurm_job_name": "fit --token=***", "slurm_partition": "gpu"});
     wait_for("the labels", || (stored(&daemon) == labels).then_some(()));
     assert!(labelled.wait().success());
     daemon.process_when(labelled.pid(), has_ended);

@@ -56,7 +56,11 @@ impl Scheduler for Slurm {
     }
 
     fn labels(&self) -> &'static [(&'static str, &'static str)] {
-        &[("slurm_account", "SLURM_JOB_ACCOUNT"), ("slurm_partition", "SLURM_JOB_PARTITION")]
+        &[
+            ("slurm_account", "SLURM_JOB_ACCOUNT"),
+            ("slurm_job_name", "SLURM_JOB_NAME"),
+            ("slurm_partition", "SLURM_JOB_PARTITION"),
+        ]
     }
 
     fn numbering(&self) -> Numbering {
