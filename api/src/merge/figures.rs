@@ -1,6 +1,6 @@
 //! Adds up the nodes' sums, and derives the ratios again.
 
-use gputally_model::{DeviceSums, Efficiency, HostSums, Sums};
+use gputally_model::{DeviceSums, Efficiency, Sums};
 use gputally_proto::v1::{self as pb, UnseenKind};
 
 use super::part::Part;
@@ -22,6 +22,17 @@ impl Figures {
     pub fn of_region(it: &pb::Region) -> Self {
         Self { elapsed: it.elapsed_seconds, host: it.host, mpi: it.mpi, devices: it.devices.clone() }
     }
+
+    fn sums(&self, held: Option<f64>) -> Sums {
+        let times = self.devices.iter().map(wire::decode_device_time);
+        Sums {
+            elapsed: wire::decode_seconds(self.elapsed),
+            host: self.host.as_ref().map(wire::decode_host).unwrap_or_default(),
+            mpi: wire::decode_mpi(self.mpi),
+            devices: times.map(|time| DeviceSums { time, counts: None }).collect(),
+            held: held.map(wire::decode_seconds),
+        }
+    }
 }
 
 /// `parts` has each node with the figures of its job, or of one of that job's regions.
@@ -30,21 +41,13 @@ pub fn merge(parts: Vec<(&Part, Figures)>, held: Option<f64>) -> (Figures, pb::E
     let measured = parts.iter().any(|(_, part)| part.host.is_some());
     let spans = parts.iter().filter(|(_, part)| part.host.is_some() == measured);
     let elapsed = spans.map(|(_, part)| part.elapsed).fold(0.0, f64::max);
-    let (mut sums, mut devices) =
-        (Sums { held: held.map(wire::decode_seconds), ..Sums::default() }, Vec::new());
+    let (mut sums, mut devices) = (Sums::default(), Vec::new());
     for ((node, job), mut part) in parts {
         for device in &mut part.devices {
             device.node = Some(node.clone());
             fit_to_span(device, elapsed, part.host.is_some(), saw_all_work(job));
         }
-        let times = part.devices.iter().map(wire::decode_device_time);
-        sums.merge(&Sums {
-            elapsed: wire::decode_seconds(elapsed),
-            host: part.host.as_ref().map(wire::decode_host).unwrap_or_default(),
-            mpi: wire::decode_mpi(part.mpi),
-            devices: times.map(|time| DeviceSums { time, counts: None }).collect(),
-            held: None,
-        });
+        sums.merge(&part.sums(held));
         devices.append(&mut part.devices);
     }
     let ratios = Efficiency::of(&sums);
@@ -52,23 +55,16 @@ pub fn merge(parts: Vec<(&Part, Figures)>, held: Option<f64>) -> (Figures, pb::E
     (Figures { elapsed, host, mpi: wire::mpi(&sums.mpi), devices }, wire::efficiency(&ratios))
 }
 
-/// A node's own ratios. Those of its host time are derived again, since a saved report may have used earlier formulas.
+/// For how long the job held the node's GPUs, if the node could tell how much of that time it used.
+pub fn held(job: &pb::Job) -> Option<f64> {
+    job.efficiency?.gpu_allocation_use.and(job.allocation.as_ref()).map(|it| it.held_seconds)
+}
+
+/// A node's own ratios. They are derived again where the sums allow, since a saved report may have used earlier formulas.
 pub fn node_efficiency(job: &pb::Job) -> Option<pb::Efficiency> {
-    let given = job.efficiency?;
-    let Some(host) = job.host.as_ref().map(wire::decode_host).filter(HostSums::is_complete) else {
-        return Some(given);
-    };
-    let now = Efficiency::of(&Sums { host, mpi: wire::decode_mpi(job.mpi), ..Sums::default() });
-    Some(pb::Efficiency {
-        parallel: now.parallel,
-        outside_mpi: now.outside_mpi,
-        openmp_parallel: now.openmp_parallel,
-        openmp_serialization: now.openmp_serialization,
-        openmp_load_balance: now.openmp_load_balance,
-        openmp_scheduling: now.openmp_scheduling,
-        device_offload: now.device_offload,
-        ..given
-    })
+    let (given, sums) = (job.efficiency?, Figures::of_job(job).sums(held(job)));
+    let has_sums = job.host.is_some() && sums.host.is_complete();
+    Some(if has_sums { wire::efficiency(&Efficiency::of(&sums)) } else { given })
 }
 
 /// Whether the node would have seen any work that the job did outside its span there.

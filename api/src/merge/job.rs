@@ -22,12 +22,10 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
     let owned = jobs().find(|job| job.uid != 0).unwrap_or(first);
     let running = jobs().any(|job| job.state() != JobState::Ended);
     let allocation = jobs().filter_map(|job| job.allocation.clone()).reduce(wire::merge_allocation);
-    let has_allocation_use = |job: &Job| job.efficiency.is_some_and(|it| it.gpu_allocation_use.is_some());
-    let held =
-        allocation.as_ref().filter(|_| jobs().all(|job| has_allocation_use(job) || job.host.is_none()));
+    let is_known = jobs().all(|job| figures::held(job).is_some() || job.host.is_none());
+    let held = allocation.as_ref().filter(|_| is_known).map(|it| it.held_seconds);
     let each = parts.iter().map(|part| (part, Figures::of_job(&part.1)));
-    let (figures, efficiency) = figures::merge(each.collect(), held.map(|held| held.held_seconds));
-    let totals = jobs().filter_map(|job| job.totals).map(wire::decode_totals);
+    let (figures, efficiency) = figures::merge(each.collect(), held);
     let rows = parts.iter().flat_map(|(node, job)| {
         job.processes.iter().map(|row| pb::Process { node: Some(node.clone()), ..row.clone() })
     });
@@ -52,7 +50,7 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
         mpi: figures.mpi,
         efficiency: Some(efficiency),
         devices: figures.devices,
-        totals: totals.reduce(|one, other| one.merge(&other)).as_ref().map(wire::totals),
+        totals: jobs().filter_map(|job| job.totals).reduce(wire::merge_totals),
         local_ranks,
         total_ranks,
         process_count: jobs().map(|job| job.process_count).fold(0, u64::saturating_add),

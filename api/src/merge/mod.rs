@@ -1,6 +1,6 @@
 //! One report from those of a job's nodes.
 //!
-//! Rows of processes and devices, and a node's own ratios, are carried over. Every other message is built with all of its fields
+//! Rows of processes and devices are carried over. Every other message is built with all of its fields
 //! named, so a new field does not compile until it has a rule. Keep `..Default::default()` out of this module.
 
 mod figures;

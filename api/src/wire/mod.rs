@@ -22,6 +22,7 @@ pub use self::job::{Timelines, job, report};
 pub use self::process::{evidence, process, runtime_kind};
 pub use self::region::regions;
 pub use self::scalar::{MAX_TIMESTAMP_SECONDS, decode_fraction, decode_seconds, timestamp};
+pub(crate) use self::totals::merge_totals;
 pub use self::totals::{decode_totals, totals};
 pub use self::unseen::unseen;
 pub use self::verdict::{decode_evidence, kind as verdict_kind, with_evidence as verdict_with_evidence};

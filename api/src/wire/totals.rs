@@ -77,6 +77,12 @@ pub fn decode_totals(totals: pb::Totals) -> Totals {
     }
 }
 
+/// Adds two nodes' totals. What went unmeasured is unknown for the job if one node does not say.
+pub fn merge_totals(one: pb::Totals, other: pb::Totals) -> pb::Totals {
+    let sum = totals(&decode_totals(one).merge(&decode_totals(other)));
+    pb::Totals { dropped: one.dropped.and(other.dropped).and(sum.dropped), ..sum }
+}
+
 /// Each field of the message with the kind that it counts, for both directions.
 fn drop_fields(drops: &mut pb::Drops) -> impl Iterator<Item = (Dropped, &mut u64)> {
     let pb::Drops {

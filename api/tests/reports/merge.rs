@@ -7,8 +7,14 @@ use serde_json::{Value, from_value, json};
 
 use crate::filled::{choose_host_form, scalars, uniform};
 
-/// The paths that a merged report does not have, on purpose. No report has the last one.
-const NOT_MERGED: [&str; 3] = ["/timeline/", "/verdict/since", "/regions/efficiency/gpuAllocationUse"];
+/// The paths that a merged report does not have, on purpose. No report has the last three.
+const NOT_MERGED: [&str; 5] = [
+    "/timeline/",
+    "/verdict/since",
+    "/regions/efficiency/gpuAllocationUse",
+    "/nodes/efficiency/mpiBalanceBetweenNodes",
+    "/nodes/efficiency/mpiBalanceWithinNodes",
+];
 /// The paths that come from judging the merged evidence, and that only some verdicts have.
 const JUDGED: [&str; 3] = ["/verdict/advice", "/verdict/loss", "/verdict/culprits/"];
 
@@ -88,6 +94,24 @@ fn threads_that_one_node_did_not_count_are_unknown() {
     let (counted, uncounted) = (json!({"totals": {"threads": 4}}), json!({"totals": {"mpi": {"calls": 1}}}));
     assert_eq!(merged([counted.clone(), json!({})])["totals"]["threads"], "4");
     assert_eq!(merged([counted, uncounted])["totals"]["threads"], Value::Null);
+}
+
+#[test]
+fn drops_that_one_node_does_not_give_are_unknown() {
+    let (given, absent) = (json!({"totals": {"dropped": {"threads": 4}}}), json!({"totals": {}}));
+    assert_eq!(merged([given.clone(), json!({})])["totals"]["dropped"]["threads"], "4");
+    for other in [given, absent.clone(), json!({})] {
+        assert_eq!(merged([other, absent.clone()])["totals"]["dropped"], Value::Null);
+    }
+}
+
+#[test]
+fn a_nodes_own_ratios_come_from_its_sums() {
+    let (mpi, stale) =
+        (json!({"spanSeconds": 4, "outsideSeconds": 3}), json!({"mpiParallel": 0.1, "gpuParallel": 0.1}));
+    let part = json!({"host": {"usefulSeconds": 3, "mpiSeconds": 1}, "mpi": mpi, "efficiency": stale});
+    let own = &merged([part.clone(), part])["nodes"][0]["efficiency"];
+    assert_eq!(json!([own["parallel"], own["mpiParallel"], own["gpuParallel"]]), json!([0.75, 0.75, null]));
 }
 
 #[test]
