@@ -22,7 +22,8 @@ pub struct DeviceIndex(pub usize);
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ProcessTime {
     /// The process's number in its job.
-    pub serial: ProcessNumber,
+    #[serde(rename = "serial")]
+    pub number: ProcessNumber,
     /// The process's measured span.
     pub span: Interval,
     /// The process's lanes over that span.
@@ -119,7 +120,7 @@ impl Ledger {
         if process.rank {
             self.ended_mpi.add(process.lanes.main);
             let ranks = Arc::make_mut(&mut self.timeline.ended_ranks);
-            ranks.push(EndedRank { number: process.serial, seen_at: now, sums: process.lanes.main });
+            ranks.push(EndedRank { number: process.number, seen_at: now, sums: process.lanes.main });
             if ranks.len() > MAX_ENDED_RANKS {
                 ranks.drain(..MAX_ENDED_RANKS / 4);
             }
@@ -134,10 +135,10 @@ impl Ledger {
         for process in running {
             span = Some(process.span.hull(span.unwrap_or(process.span)));
             latest.host = latest.host.plus(process.lanes.host);
-            latest.processes.push((process.serial, CompactHostSums::of(&process.lanes.host)));
+            latest.processes.push((process.number, CompactHostSums::of(&process.lanes.host)));
             if process.rank {
                 latest.mpi.add(process.lanes.main);
-                latest.ranks.push((process.serial, process.lanes.main));
+                latest.ranks.push((process.number, process.lanes.main));
             }
         }
         latest.ranks.sort_by_key(|rank| rank.0);

@@ -35,7 +35,8 @@ pub struct UnreportedWork {
     /// When that work may have run.
     pub during: Interval,
     /// How much of the region's time that work makes uncertain.
-    pub doubt: Duration,
+    #[serde(rename = "doubt")]
+    pub uncertain: Duration,
 }
 
 /// Tracks one process's time in one region against its progress on one device.
@@ -70,18 +71,18 @@ impl PendingRegionWork {
             (self.settled, self.next) = (self.next.1, (last_inside, elapsed));
         }
         let during = Interval { start: progress.complete, end: now };
-        let doubt = if ended < self.submitted {
+        let uncertain = if ended < self.submitted {
             during.length()
         } else {
             elapsed.minus(self.settled).min(last_inside.since(progress.complete))
         };
-        (!doubt.is_zero()).then_some(UnreportedWork { during, doubt })
+        (!uncertain.is_zero()).then_some(UnreportedWork { during, uncertain })
     }
 
     /// Records that `work` will never be reported. The result has the uncertain time of all work lost so far.
     pub fn mark_lost(&mut self, work: UnreportedWork) -> UnreportedWork {
-        self.lost = self.lost.plus(work.doubt.min(work.during.end.since(self.lost_until)));
+        self.lost = self.lost.plus(work.uncertain.min(work.during.end.since(self.lost_until)));
         self.lost_until = self.lost_until.max(work.during.end);
-        UnreportedWork { doubt: self.lost, ..work }
+        UnreportedWork { uncertain: self.lost, ..work }
     }
 }

@@ -132,14 +132,14 @@ impl RegionLedger {
     pub fn expect(&mut self, device: DeviceIndex, work: UnreportedWork) {
         let pending = &mut self.device(device).pending;
         let (from, uncertain) = pending.unwrap_or((Nanos::NEVER, Duration::ZERO));
-        *pending = Some((from.min(work.during.start), uncertain.max(work.doubt)));
+        *pending = Some((from.min(work.during.start), uncertain.max(work.uncertain)));
     }
 
-    /// Says that work will never be reported. `work.doubt` covers all of this process's lost work.
+    /// Says that work will never be reported. `work.uncertain` covers all of this process's lost work.
     pub fn lose(&mut self, device: DeviceIndex, work: UnreportedWork) {
         let device = self.device(device);
         device.occupancy.add(Work::Unknown, work.during);
-        device.lost = device.lost.max(work.doubt);
+        device.lost = device.lost.max(work.uncertain);
     }
 
     /// Whether the device counts for the region.

@@ -22,9 +22,9 @@ fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-fn rank(serial: u64, until: u64, in_mpi: u64) -> ProcessTime {
+fn rank(number: u64, until: u64, in_mpi: u64) -> ProcessTime {
     let lanes = Lanes::fold(secs(until), &[ThreadTotals { mpi: secs(in_mpi), ..ThreadTotals::default() }]);
-    ProcessTime { serial: ProcessNumber(serial), span: between(0, until), lanes, rank: true }
+    ProcessTime { number: ProcessNumber(number), span: between(0, until), lanes, rank: true }
 }
 
 /// One process on one device.

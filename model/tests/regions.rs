@@ -98,7 +98,7 @@ fn work_that_outlasts_the_region_keeps_its_balance() {
 #[test]
 fn pending_work_is_unknown_until_it_comes_and_lost_work_for_good() {
     let mut region = with_kernels(10, &[(FIRST, 0, 2)]);
-    let work = UnreportedWork { during: between(20, 90), doubt: secs(6) };
+    let work = UnreportedWork { during: between(20, 90), uncertain: secs(6) };
     region.expect(FIRST, work);
     let waiting = update(&mut region, 90);
     assert_eq!((shares(&waiting), Efficiency::of(&waiting.sums).gpu_parallel), ([2, 2, 6], None));
@@ -124,7 +124,7 @@ fn regions_share_one_bound_on_intervals_and_lose_no_time_to_it() {
     let plenty = RegionLedger::room(&regions);
     for region in &mut regions {
         (0..50_000).for_each(|index| region.record(FIRST, Work::Kernel, between(2 * index, 2 * index + 1)));
-        region.expect(FIRST, UnreportedWork { during: between(0, 100_000), doubt: secs(1) });
+        region.expect(FIRST, UnreportedWork { during: between(0, 100_000), uncertain: secs(1) });
     }
     let limit = RegionLedger::room(&regions);
     assert!(limit < 50_000);
@@ -137,14 +137,14 @@ fn regions_share_one_bound_on_intervals_and_lose_no_time_to_it() {
 #[test]
 fn only_the_time_since_the_complete_point_is_uncertain() {
     let mut pending = PendingRegionWork::default();
-    let mut doubt = |inside, last_inside, complete, now| {
+    let mut uncertain = |inside, last_inside, complete, now| {
         let progress = DeviceProgress { complete: at(complete), commands: None };
-        pending.update(secs(inside), at(last_inside), progress, at(now)).map(|work| work.doubt.as_secs())
+        pending.update(secs(inside), at(last_inside), progress, at(now)).map(|work| work.uncertain.as_secs())
     };
-    assert_eq!(doubt(1, 10, 0, 10), Some(1));
-    assert_eq!(doubt(2, 20, 10, 20), Some(1));
-    assert_eq!(doubt(12, 30, 27, 30), Some(3));
-    assert_eq!(doubt(12, 30, 30, 40), None);
+    assert_eq!(uncertain(1, 10, 0, 10), Some(1));
+    assert_eq!(uncertain(2, 20, 10, 20), Some(1));
+    assert_eq!(uncertain(12, 30, 27, 30), Some(3));
+    assert_eq!(uncertain(12, 30, 30, 40), None);
 }
 
 #[test]
@@ -159,7 +159,7 @@ fn a_closed_region_waits_for_its_own_commands_only() {
         )
     };
     assert!(update(0, 5, 0, 2).is_some());
-    assert_eq!(update(6, 9, 4, 8), Some(UnreportedWork { during: between(6, 8), doubt: secs(2) }));
+    assert_eq!(update(6, 9, 4, 8), Some(UnreportedWork { during: between(6, 8), uncertain: secs(2) }));
     assert_eq!(update(7, 9, 5, 20), None);
 }
 
@@ -167,6 +167,6 @@ fn a_closed_region_waits_for_its_own_commands_only() {
 fn lost_time_counts_once() {
     let mut pending = PendingRegionWork::default();
     let lost = [between(0, 4), between(0, 5), between(8, 9)]
-        .map(|during| pending.mark_lost(UnreportedWork { during, doubt: during.length() }).doubt);
+        .map(|during| pending.mark_lost(UnreportedWork { during, uncertain: during.length() }).uncertain);
     assert_eq!(lost, [4, 5, 6].map(secs));
 }

@@ -32,8 +32,8 @@ fn job(ranks: &[&[ThreadTotals]], devices: &[&[(Work, u64, u64)]]) -> Sums {
             ledger.record(device, work, Interval { start: at(start), end: at(end) });
         }
     }
-    let processes = (0..).zip(ranks).map(|(serial, threads)| ProcessTime {
-        serial: ProcessNumber(serial),
+    let processes = (0..).zip(ranks).map(|(number, threads)| ProcessTime {
+        number: ProcessNumber(number),
         span: SECOND,
         lanes: Lanes::fold(SECOND.length(), threads),
         rank: true,

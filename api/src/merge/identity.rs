@@ -118,11 +118,11 @@ fn overlap_in_time(parts: &[Named], allowed_gap: f64) -> Result<()> {
     let mut latest = None::<(&String, &String, f64)>;
     for (name, host, start, end) in timed {
         if let Some((earlier, its_host, its_end)) = latest {
-            let (allowed, doubt) =
+            let (allowed, other_cause) =
                 if its_host == host { (0.0, "") } else { (allowed_gap, ", or their nodes' clocks disagree") };
             ensure!(
                 start - its_end <= allowed,
-                "{earlier} ended {} before {name} began, so they are of different runs{doubt}; merge one run at a time",
+                "{earlier} ended {} before {name} began, so they are of different runs{other_cause}; merge one run at a time",
                 seconds(start - its_end)
             );
         }

@@ -222,7 +222,7 @@ impl Process {
             (until, exited, self.rank) = (reading.until, reading.exited, segment.rank());
             let rank = reading.is_rank;
             report.member =
-                reading.measured.map(|(span, lanes)| ProcessTime { serial: self.serial, span, lanes, rank });
+                reading.measured.map(|(span, lanes)| ProcessTime { number: self.serial, span, lanes, rank });
             *member = report.member;
             report.view = report::Process {
                 rank: self.rank.0,

@@ -96,7 +96,7 @@ impl RegionReader {
             {
                 ledger.count(device, Some(more));
                 if more.untimed > 0 {
-                    let work = UnreportedWork { during: recent, doubt: recent.length() };
+                    let work = UnreportedWork { during: recent, uncertain: recent.length() };
                     ledger.lose(device, pending.entry(device.0).or_default().mark_lost(work));
                 }
             }
