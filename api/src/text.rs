@@ -17,6 +17,11 @@ pub fn seconds(value: f64) -> String {
     }
 }
 
+/// "1 rank", "2 ranks".
+pub fn counted(count: u64, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}
+
 /// Cuts out the middle, since IDs and paths differ at either end.
 pub fn shortened(text: &str, width: usize) -> String {
     if text.width() <= width {

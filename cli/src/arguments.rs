@@ -82,10 +82,6 @@ pub fn sysfs(path: PathBuf) -> Result<PathBuf, &'static str> {
 
 /// Parses a positive length of time.
 pub fn window(text: &str) -> Result<Duration, String> {
-    let length = settings::parse_time(text)?;
-    if length.is_zero() {
-        Err("give a positive time, such as 30, 90s, 5m or 1h30m".to_owned())
-    } else {
-        Ok(length)
-    }
+    let length = Some(settings::parse_time(text)?).filter(|length| !length.is_zero());
+    length.ok_or_else(|| "give a positive time, such as 30, 90s, 5m or 1h30m".to_owned())
 }

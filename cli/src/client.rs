@@ -1,11 +1,11 @@
 //! A plain gRPC client of the node's daemon, whose errors say what to do.
 
-use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
+use gputally_api::wire;
 use gputally_proto::v1 as pb;
 use gputally_proto::v1::node_service_client::NodeServiceClient;
 use hyper_util::rt::TokioIo;
@@ -14,10 +14,34 @@ use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
-pub const PAGE_SIZE: i32 = 1000;
+const PAGE_SIZE: i32 = 1000;
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub type Service = NodeServiceClient<Channel>;
+
+/// One of the [`Service`]'s methods, which takes a `Q` and answers with a `T`.
+pub trait Method<Q, T>: AsyncFn(&mut Service, Q) -> Result<Response<T>, Status> {}
+impl<Q, T, F: AsyncFn(&mut Service, Q) -> Result<Response<T>, Status>> Method<Q, T> for F {}
+
+/// Calls a list method for each page. The answer is the last page with the items of all, and their first problem.
+macro_rules! whole_list {
+    ($client:expr, $method:ident($request:expr), $items:ident $(, $problem:ident)?) => {{
+        let mut request = $request;
+        request.page_size = PAGE_SIZE;
+        let mut all = $client.call(Service::$method, request.clone()).await?;
+        while !all.next_page_token.is_empty() {
+            request.page_token = all.next_page_token;
+            let mut page = $client.call(Service::$method, request.clone()).await?;
+            all.$items.append(&mut page.$items);
+            page.$items = all.$items;
+            $(if !all.$problem.is_empty() {
+                page.$problem = all.$problem;
+            })?
+            all = page;
+        }
+        all
+    }};
+}
 
 pub struct Client {
     socket: PathBuf,
@@ -26,26 +50,13 @@ pub struct Client {
 
 impl Client {
     pub async fn connect(runtime_dir: &Path) -> Result<Self> {
-        Self::at(runtime_dir.join(gputally_daemon::API_SOCKET)).await
-    }
-
-    /// Replaces the connection, if the daemon takes a new one.
-    pub async fn reconnect(&mut self) {
-        if let Ok(fresh) = Self::at(self.socket.clone()).await {
-            *self = fresh;
-        }
-    }
-
-    async fn at(socket: PathBuf) -> Result<Self> {
+        let socket = runtime_dir.join(gputally_daemon::API_SOCKET);
         let stream = UnixStream::connect(&socket).await.map_err(|error| connect_error(&socket, &error))?;
         Ok(Self { socket, service: over(stream) })
     }
 
-    pub async fn call<T>(
-        &self,
-        call: impl AsyncFnOnce(&mut Service) -> Result<Response<T>, Status>,
-    ) -> Result<T> {
-        let answer = tokio::time::timeout(CALL_TIMEOUT, call(&mut self.service.clone())).await;
+    pub async fn call<Q, T>(&self, method: impl Method<Q, T>, request: Q) -> Result<T> {
+        let answer = tokio::time::timeout(CALL_TIMEOUT, method(&mut self.service.clone(), request)).await;
         let answer = answer.map_err(|_| timed_out(&self.socket))?;
         answer.map(Response::into_inner).map_err(|status| match status.code() {
             Code::NotFound | Code::InvalidArgument | Code::PermissionDenied | Code::FailedPrecondition | Code::ResourceExhausted => anyhow!("{}", status.message()),
@@ -59,62 +70,34 @@ impl Client {
         })
     }
 
-    /// Joins the pages of a list. `page` takes a token, and gives the items and the next token.
-    pub async fn list<T>(
-        &self,
-        page: impl AsyncFn(&mut Service, String) -> Result<Response<(Vec<T>, String)>, Status>,
-    ) -> Result<Vec<T>> {
-        let (mut all, mut token) = (Vec::new(), String::new());
-        loop {
-            let (items, next) = self.call(async |service| page(service, token).await).await?;
-            all.extend(items);
-            if next.is_empty() {
-                return Ok(all);
-            }
-            token = next;
-        }
+    pub async fn node(&self) -> Result<pb::Node> {
+        self.call(Service::get_node, pb::GetNodeRequest {})
+            .await?
+            .node
+            .context("the daemon's answer is empty")
     }
 
-    /// Every device of the node.
+    pub async fn job(&self, request: pb::GetJobRequest) -> Result<pb::Job> {
+        self.call(Service::get_job, request).await?.job.context("the daemon's answer has no job")
+    }
+
     pub async fn devices(&self) -> Result<Vec<pb::Device>> {
-        let pages = self.list(async |service, page_token| {
-            let answer =
-                service.list_devices(pb::ListDevicesRequest { page_size: PAGE_SIZE, page_token }).await?;
-            Ok(answer.map(|page| (page.devices, page.next_page_token)))
-        });
-        pages.await
+        Ok(whole_list!(self, list_devices(pb::ListDevicesRequest::default()), devices).devices)
     }
 
-    /// The jobs that `request` selects, with the first history problem of any page.
     pub async fn jobs(&self, request: &pb::ListJobsRequest) -> Result<pb::ListJobsResponse> {
-        let problem = Cell::new(None);
-        let pages = self.list(async |service, page_token| {
-            let request = pb::ListJobsRequest { page_size: PAGE_SIZE, page_token, ..request.clone() };
-            Ok(service.list_jobs(request).await?.map(|page| {
-                problem.set(problem.take().or(Some(page.history_problem).filter(|text| !text.is_empty())));
-                (page.jobs, page.next_page_token)
-            }))
-        });
-        let jobs = pages.await?;
-        Ok(pb::ListJobsResponse {
-            jobs,
-            history_problem: problem.take().unwrap_or_default(),
-            ..Default::default()
-        })
+        Ok(whole_list!(self, list_jobs(request.clone()), jobs, history_problem))
+    }
+
+    pub async fn events(&self, request: &pb::ListEventsRequest) -> Result<pb::ListEventsResponse> {
+        Ok(whole_list!(self, list_events(request.clone()), events, history_problem))
     }
 
     /// The processes of one job, or of all if `job` is empty.
     pub async fn processes(&self, include_ended: bool, job: &str) -> Result<Vec<pb::Process>> {
-        let pages = self.list(async |service, page_token| {
-            let request = pb::ListProcessesRequest {
-                page_size: PAGE_SIZE,
-                page_token,
-                include_ended,
-                job_id: job.to_owned(),
-            };
-            Ok(service.list_processes(request).await?.map(|page| (page.processes, page.next_page_token)))
-        });
-        pages.await
+        let request =
+            pb::ListProcessesRequest { include_ended, job_id: job.to_owned(), ..Default::default() };
+        Ok(whole_list!(self, list_processes(request), processes).processes)
     }
 }
 
@@ -129,11 +112,7 @@ pub fn over(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Ser
 }
 
 pub fn time_ago(length: Duration) -> pbjson_types::Timestamp {
-    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(length);
-    pbjson_types::Timestamp {
-        seconds: time.as_secs().cast_signed(),
-        nanos: time.subsec_nanos().cast_signed(),
-    }
+    wire::timestamp(SystemTime::now().checked_sub(length).unwrap_or(SystemTime::UNIX_EPOCH))
 }
 
 fn connect_error(socket: &Path, error: &io::Error) -> anyhow::Error {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use gputally_daemon::server::Operators;
 use gputally_daemon::settings::{AmdBackend, File};
 use gputally_daemon::{Config, Mode, Settings};
@@ -51,13 +51,12 @@ pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Resul
     settings.metrics.listen = flags.metrics_listen.or(settings.metrics.listen);
 
     let runtime_dir = runtime_dir.or(settings.runtime_dir).unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into());
-    let state_dir = flags.state_dir.clone().or(settings.state_dir).unwrap_or_else(|| {
-        if runtime_dir == Path::new(DEFAULT_RUNTIME_DIR) {
-            DEFAULT_STATE_DIR.into()
-        } else {
-            runtime_dir.clone()
-        }
-    });
+    let usual = if runtime_dir == Path::new(DEFAULT_RUNTIME_DIR) {
+        Path::new(DEFAULT_STATE_DIR)
+    } else {
+        &runtime_dir
+    };
+    let state_dir = flags.state_dir.clone().or(settings.state_dir).unwrap_or_else(|| usual.into());
     (settings.runtime_dir, settings.state_dir) = (Some(runtime_dir.clone()), Some(state_dir.clone()));
     Ok((Config { runtime_dir, state_dir: Some(state_dir), settings, mode: Mode::Service }, operators))
 }
@@ -75,22 +74,18 @@ pub fn private_from(Settings { devices, verdicts, .. }: Settings, runtime_dir: &
 
 /// Reads a configuration file. Prints each problem but the last, which becomes the error.
 fn read(path: Option<&Path>) -> Result<File> {
-    path.map_or_else(|| Ok(File::default()), File::read).map_err(|mut problems| {
-        let last = problems.pop();
-        problems.into_iter().for_each(|problem| print::error(&problem.into()));
-        last.map_or_else(|| anyhow!("the configuration file is not valid"), Into::into)
+    path.map_or_else(|| Ok(File::default()), File::read).or_else(|problems| {
+        print::errors(problems.into_iter().map(Into::into).collect())?;
+        bail!("the configuration file is not valid")
     })
 }
 
 pub fn with_drivers(file: &File, flags: &Drivers) -> Result<Settings> {
     let mut settings = file.settings.clone();
     let devices = &mut settings.devices;
-    devices.sysfs = match &flags.sysfs {
-        Some(flag) => flag.clone(),
-        None => {
-            arguments::sysfs(devices.sysfs.clone()).map_err(|cause| file.problem("devices.sysfs", cause))?
-        }
-    };
+    let from_file =
+        || arguments::sysfs(devices.sysfs.clone()).map_err(|it| file.problem("devices.sysfs", it));
+    devices.sysfs = flags.sysfs.clone().map_or_else(from_file, Ok)?;
     devices.nvml_library = flags.nvml_library.clone().or(devices.nvml_library.take());
     if devices.amd_backend == AmdBackend::RocmSmi && !cfg!(feature = "rocm-smi") {
         let cause = r#"this build has no ROCm SMI; choose "sysfs", or build with `--features rocm-smi`"#;

@@ -1,6 +1,6 @@
 //! `gputally events`.
 
-use std::cell::RefCell;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,7 +8,7 @@ use clap::Args;
 use gputally_proto::v1::{GetJobRequest, ListEventsRequest, ListEventsResponse};
 
 use crate::arguments::{self, Form};
-use crate::client::{Client, PAGE_SIZE, time_ago};
+use crate::client::{Client, time_ago};
 use crate::{print, view};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -31,15 +31,14 @@ pub struct Arguments {
     form: Form,
 }
 
-pub async fn start(mut client: Client, arguments: Arguments) -> Result<()> {
+pub async fn start(mut client: Client, runtime_dir: &Path, arguments: Arguments) -> Result<()> {
     let mut request = ListEventsRequest {
-        page_size: PAGE_SIZE,
         after_time: arguments.since.map(time_ago),
         job_id: arguments.job.unwrap_or_default(),
         device_id: arguments.device.unwrap_or_default(),
         ..ListEventsRequest::default()
     };
-    let mut answer = list(&client, &request).await?;
+    let mut answer = client.events(&request).await?;
     print::warning(&answer.history_problem);
     if answer.events.is_empty() {
         warn_of_unknown_names(&client, &request).await?;
@@ -59,7 +58,7 @@ pub async fn start(mut client: Client, arguments: Arguments) -> Result<()> {
         }
         request.after_sequence = answer.latest_sequence;
         let last_problem = answer.history_problem;
-        answer = next(&mut client, &request).await;
+        answer = next(&mut client, runtime_dir, &request).await;
         if answer.history_problem != last_problem {
             print::warning(&answer.history_problem);
         }
@@ -72,7 +71,7 @@ async fn warn_of_unknown_names(client: &Client, request: &ListEventsRequest) -> 
     let ListEventsRequest { job_id, device_id, .. } = request;
     let job = GetJobRequest { id: job_id.clone(), ..GetJobRequest::default() };
     if !job_id.is_empty()
-        && let Err(error) = client.call(async |service| service.get_job(job).await).await
+        && let Err(error) = client.job(job).await
     {
         print::warning(&error.to_string());
     }
@@ -83,31 +82,17 @@ async fn warn_of_unknown_names(client: &Client, request: &ListEventsRequest) -> 
 }
 
 /// Waits for the next answer, however long the daemon is down.
-async fn next(client: &mut Client, request: &ListEventsRequest) -> ListEventsResponse {
+async fn next(client: &mut Client, runtime_dir: &Path, request: &ListEventsRequest) -> ListEventsResponse {
     let mut warned = false;
     loop {
         tokio::time::sleep(POLL_INTERVAL).await;
-        match list(client, request).await {
+        match client.events(request).await {
             Ok(answer) => return answer,
             Err(_) if std::mem::replace(&mut warned, true) => {}
             Err(_) => print::warning("the daemon does not answer; waiting for it"),
         }
-        client.reconnect().await;
+        if let Ok(fresh) = Client::connect(runtime_dir).await {
+            *client = fresh;
+        }
     }
-}
-
-async fn list(client: &Client, request: &ListEventsRequest) -> Result<ListEventsResponse> {
-    let last_page = RefCell::<ListEventsResponse>::default();
-    let pages = client.list(async |service, page_token| {
-        let answer = service.list_events(ListEventsRequest { page_token, ..request.clone() }).await?;
-        Ok(answer.map(|mut page| {
-            let items = (std::mem::take(&mut page.events), page.next_page_token.clone());
-            if page.history_problem.is_empty() {
-                page.history_problem = last_page.take().history_problem;
-            }
-            last_page.replace(page);
-            items
-        }))
-    });
-    Ok(ListEventsResponse { events: pages.await?, ..last_page.take() })
 }

@@ -8,39 +8,32 @@ use gputally_proto::v1::Job;
 use crate::output::OutputFile;
 use crate::{html, print, talp};
 
-#[derive(Clone, Copy)]
-enum Format {
-    Json,
-    Html,
-    Talp,
-}
+type Writer = fn(&Job, OutputFile) -> Result<()>;
 
-pub struct Exports(Vec<(&'static str, Format, OutputFile)>);
+pub struct Exports(Vec<(&'static str, Writer, OutputFile)>);
 
 impl Exports {
     /// Fails if a file cannot be written, and writes none yet.
     pub fn check(json: Option<&Path>, html: Option<&Path>, talp: Option<&Path>) -> Result<Self> {
-        let wanted =
-            [("--json", Format::Json, json), ("--html", Format::Html, html), ("--talp", Format::Talp, talp)];
+        let wanted: [(_, _, Writer); 3] = [
+            ("--json", json, |job, file| file.write(&print::json(&without_timelines(job))?)),
+            ("--html", html, |job, file| file.write(&html::page(job))),
+            ("--talp", talp, talp::write),
+        ];
         let mut files = Vec::<(_, _, OutputFile)>::new();
-        for (flag, format, path) in wanted {
+        for (flag, path, writer) in wanted {
             let Some(file) = path.map(OutputFile::check).transpose()? else { continue };
             if let Some((other, ..)) = files.iter().find(|(.., earlier)| earlier.would_overwrite(&file)) {
                 bail!("{other} and {flag} name the same file; give each its own");
             }
-            files.push((flag, format, file));
+            files.push((flag, writer, file));
         }
         Ok(Self(files))
     }
 
     /// Writes every file that it can, and returns the errors.
     pub fn write(self, job: &Job) -> Vec<anyhow::Error> {
-        let write = |(_, format, file): (_, _, OutputFile)| match format {
-            Format::Json => file.write(&print::json(&without_timelines(job))?),
-            Format::Html => file.write(&html::page(job)),
-            Format::Talp => talp::write(job, file),
-        };
-        self.0.into_iter().map(write).filter_map(Result::err).collect()
+        self.0.into_iter().filter_map(|(_, write, file)| write(job, file).err()).collect()
     }
 }
 

@@ -47,7 +47,7 @@ fn main() -> ExitCode {
         Command::Query(query) => query::start(query, &node_dir()),
         Command::Release(release) => return status(release::start(release, &node_dir())),
         Command::Doctor(doctor) => return status(doctor::main(doctor, runtime_dir)),
-        Command::Load(load) => return status(load::start(load)),
+        Command::Load(load) => return status(load::start(&load)),
         Command::DoctorProbe(probe) => probe.main(),
         Command::Slurm(hook) => slurm::start(hook, runtime_dir),
         Command::Scheduling(command) => scheduling::start(command, &node_dir()),

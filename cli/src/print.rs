@@ -7,7 +7,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
 use tracing::Level;
 
-use crate::view::text::{escaped, is_unsafe};
+use crate::view::text::{escaped, spelled_out};
 
 /// Writes to standard output. A reader that stops early, such as `head`, is no error.
 pub fn answer(bytes: &[u8]) -> Result<()> {
@@ -64,13 +64,7 @@ pub fn json_line(message: &impl Serialize) -> Result<String> {
 }
 
 fn safe(json: &str) -> String {
-    let mut text = String::new();
-    for letter in json.chars().chain(['\n']) {
-        if letter != '\n' && is_unsafe(letter) {
-            text += &format!("\\u{:04x}", u32::from(letter));
-        } else {
-            text.push(letter);
-        }
-    }
-    text
+    json.lines()
+        .map(|line| spelled_out(line, |letter| format!("\\u{:04x}", u32::from(letter))) + "\n")
+        .collect()
 }

@@ -60,10 +60,8 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
             if form.json {
                 print::json(&pb::ListDevicesResponse { devices, next_page_token })?
             } else {
-                let answer =
-                    client.call(async |service| service.get_node(pb::GetNodeRequest {}).await).await?;
                 let view = if long { view::gpu_detail } else { view::gpus };
-                view(&devices, &answer.node.unwrap_or_default().backends)
+                view(&devices, &client.node().await?.backends)
             }
         }
         Query::Jobs { all, since, window, form } => {
@@ -77,7 +75,7 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
             print::warning(&answer.history_problem);
             if form.json { print::json(&answer)? } else { view::jobs(&answer.jobs, request.include_ended) }
         }
-        Query::Events(arguments) => return events::start(client, arguments).await,
+        Query::Events(arguments) => return events::start(client, runtime_dir, arguments).await,
         Query::Ps { all, job, form } => {
             let processes = client.processes(all, &job.unwrap_or_default()).await?;
             if form.json {

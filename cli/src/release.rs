@@ -11,7 +11,7 @@ use clap::Args;
 use gputally_proto::v1 as pb;
 
 use crate::arguments::window;
-use crate::client::Client;
+use crate::client::{Client, Service};
 use crate::print;
 use crate::view::text::time;
 
@@ -41,7 +41,7 @@ pub async fn start(arguments: Release, runtime_dir: &Path) -> Result<ExitCode> {
     let request =
         pb::ReleaseDriversRequest { lease_seconds: arguments.lease.map(|lease| lease.as_secs_f64()) };
     let client = Client::connect(runtime_dir).await?;
-    let answer = client.call(async |service| service.release_drivers(request).await).await?;
+    let answer = client.call(Service::release_drivers, request).await?;
     drop(client);
 
     let Some((program, rest)) = arguments.command.split_first() else {
@@ -62,8 +62,5 @@ pub async fn start(arguments: Release, runtime_dir: &Path) -> Result<ExitCode> {
 
 async fn reclaim(runtime_dir: &Path, lease_id: Option<u64>) -> Result<bool> {
     let client = Client::connect(runtime_dir).await?;
-    let answer = client
-        .call(async |service| service.reclaim_drivers(pb::ReclaimDriversRequest { lease_id }).await)
-        .await?;
-    Ok(answer.was_released)
+    Ok(client.call(Service::reclaim_drivers, pb::ReclaimDriversRequest { lease_id }).await?.was_released)
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
 use gputally_api::merge::{Origin, merge};
 use gputally_proto::v1::{GetJobRequest, Job};
@@ -68,8 +68,6 @@ async fn find(arguments: &Arguments, runtime_dir: &Path) -> Result<Job> {
     } else if let Some(list) = &arguments.remote.nodes {
         merge(remote::ask(list, &arguments.remote, &request).await?, Origin::Daemons)
     } else {
-        let client = Client::connect(runtime_dir).await?;
-        let answer = client.call(async |service| service.get_job(request).await).await?;
-        answer.job.context("the daemon's answer has no job")
+        Client::connect(runtime_dir).await?.job(request).await
     }
 }

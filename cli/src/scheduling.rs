@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use clap::{Args, Subcommand, ValueEnum};
+use clap::{Args, Subcommand};
 use gputally_proto::v1 as pb;
 
 use crate::arguments::Form;
-use crate::client::Client;
+use crate::client::{Client, Service};
 use crate::print;
 
 #[derive(Subcommand)]
@@ -31,8 +31,8 @@ pub struct Pick {
     #[arg(short = 'n', long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     count: u32,
     /// Only this vendor's
-    #[arg(long)]
-    vendor: Option<Vendor>,
+    #[arg(long, value_parser = ["nvidia", "amd"])]
+    vendor: Option<String>,
     /// Only those with this much memory free, such as 40GiB
     #[arg(long, value_name = "SIZE")]
     min_memory: Option<bytesize::ByteSize>,
@@ -41,12 +41,6 @@ pub struct Pick {
     export: bool,
     #[command(flatten)]
     form: Form,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Vendor {
-    Nvidia,
-    Amd,
 }
 
 #[derive(Args)]
@@ -92,20 +86,13 @@ pub async fn start(command: Command, runtime_dir: &Path) -> Result<()> {
             let devices = devices.map(|list| pb::DeviceNames {
                 names: list.split(',').filter(|name| !name.trim().is_empty()).map(str::to_owned).collect(),
             });
-            let request = pb::RegisterJobRequest {
-                id,
-                uid: Some(user),
-                pid,
-                cgroup,
-                devices,
-                total_nodes: nodes,
-                command,
-                alias,
-            };
-            (client.call(async |service| service.register_job(request).await).await?.job, form)
+            let (uid, total_nodes) = (Some(user), nodes);
+            let request =
+                pb::RegisterJobRequest { id, uid, pid, cgroup, devices, total_nodes, command, alias };
+            (client.call(Service::register_job, request).await?.job, form)
         }
         Command::End { job: id, form } => {
-            (client.call(async |service| service.end_job(pb::EndJobRequest { id }).await).await?.job, form)
+            (client.call(Service::end_job, pb::EndJobRequest { id }).await?.job, form)
         }
     };
     if form.json {
@@ -116,14 +103,12 @@ pub async fn start(command: Command, runtime_dir: &Path) -> Result<()> {
 }
 
 async fn pick(client: &Client, Pick { count, vendor, min_memory, export, form }: Pick) -> Result<String> {
-    let vendor = match vendor {
-        None => pb::Vendor::Unspecified,
-        Some(Vendor::Nvidia) => pb::Vendor::Nvidia,
-        Some(Vendor::Amd) => pb::Vendor::Amd,
-    };
+    let vendor =
+        vendor.and_then(|name| pb::Vendor::from_str_name(&format!("VENDOR_{}", name.to_uppercase())));
     let min_free_memory_bytes = min_memory.map_or(0, |size| size.as_u64());
-    let request = pb::PickDevicesRequest { count, vendor: vendor.into(), min_free_memory_bytes };
-    let answer = client.call(async |service| service.pick_devices(request).await).await?;
+    let request =
+        pb::PickDevicesRequest { count, vendor: vendor.map_or(0, i32::from), min_free_memory_bytes };
+    let answer = client.call(Service::pick_devices, request).await?;
     Ok(match (form.json, export) {
         (true, _) => print::json(&answer)?,
         (_, true) => format!("export {}={}\n", answer.variable, shlex::try_quote(&answer.value)?),

@@ -1,12 +1,12 @@
 //! The identity of a device.
 
-use std::fmt;
 use std::sync::Arc;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 /// A device's node-unique ID: its UUID, else its PCI address, else a name made from its description.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct DeviceId(Arc<str>);
 
 impl DeviceId {
@@ -18,11 +18,5 @@ impl DeviceId {
     /// The text of the ID.
     pub fn as_str(&self) -> &str {
         &self.0
-    }
-}
-
-impl fmt::Display for DeviceId {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(&self.0)
     }
 }

@@ -5,37 +5,29 @@ use std::time::Duration;
 use crate::additive::share;
 use crate::{Additive, HostSums};
 
-/// Host time by state. The four add up to all the time of all lanes.
+/// A value for each state of the host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct HostStates {
+pub struct ByState<T> {
     /// Outside every runtime.
-    pub useful: Duration,
+    pub useful: T,
     /// In calls of a GPU runtime.
-    pub gpu_runtime: Duration,
+    pub gpu_runtime: T,
     /// Lost in OpenMP.
-    pub openmp: Duration,
+    pub openmp: T,
     /// In MPI calls, and workers' idle time meanwhile.
-    pub mpi: Duration,
+    pub mpi: T,
 }
+
+/// Host time by state. The four add up to all the time of all lanes.
+pub type HostStates = ByState<Duration>;
+/// Each state's fraction of all lanes' time. One that cannot be known is `None`.
+pub type HostShares = ByState<Option<f64>>;
 
 impl HostStates {
     /// All the time of all lanes.
     pub fn total(&self) -> Duration {
         self.useful.plus(self.gpu_runtime).plus(self.openmp).plus(self.mpi)
     }
-}
-
-/// Each state's fraction of all lanes' time. One that cannot be known is `None`.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct HostShares {
-    /// Outside every runtime.
-    pub useful: Option<f64>,
-    /// In calls of a GPU runtime.
-    pub gpu_runtime: Option<f64>,
-    /// Lost in OpenMP.
-    pub openmp: Option<f64>,
-    /// In MPI calls, and workers' idle time meanwhile.
-    pub mpi: Option<f64>,
 }
 
 impl HostSums {

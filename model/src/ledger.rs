@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::occupancy::{MAX_INTERVALS, Occupancy};
-use crate::timeline::{CompactHostSums, DeviceColumn, EndedRank, ProcessNumber, TimelinePoint};
+use crate::timeline::{CompactHostSums, EndedRank, PastTimes, ProcessNumber, TimelinePoint};
 use crate::{
     Additive, Busy, DeviceCounts, DeviceSums, HostSums, Interval, Lanes, MpiSums, Nanos, Samples, Timeline,
     Work,
@@ -32,7 +32,7 @@ pub struct ProcessTime {
     pub rank: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 struct DeviceLedger {
     occupancy: Occupancy,
     /// `None` until a process traces the device.
@@ -66,13 +66,7 @@ impl Ledger {
 
     /// Counts one more device for the job. Its work is unknown until [`Ledger::count`] is called.
     pub fn add_device(&mut self) -> DeviceIndex {
-        self.devices.push(DeviceLedger {
-            occupancy: Occupancy::default(),
-            counts: None,
-            samples: Samples::default(),
-            unused: false,
-            complete: Nanos::NEVER,
-        });
+        self.devices.push(DeviceLedger { complete: Nanos::NEVER, ..DeviceLedger::default() });
         DeviceIndex(self.devices.len() - 1)
     }
 
@@ -145,7 +139,7 @@ impl Ledger {
         latest.processes.sort_by_key(|process| process.0);
         for (index, device) in self.devices.iter_mut().enumerate() {
             let complete = std::mem::replace(&mut device.complete, Nanos::NEVER);
-            let mut past = DeviceColumn { past: &mut self.timeline.past, device: index };
+            let mut past = PastTimes { points: &mut self.timeline.past, device: index };
             let time =
                 device.occupancy.update(now, span.unwrap_or_default(), complete, MAX_INTERVALS, &mut past);
             let time = (device.unused || device.counts.is_some()).then_some(time);

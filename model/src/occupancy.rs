@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::interval::Union;
+use crate::timeline::PastTimes;
 use crate::{Additive, Busy, DeviceTime, Interval, Nanos};
 
 /// How long complete intervals are kept, in case a process that is found late overlaps them.
@@ -67,15 +68,15 @@ impl Occupancy {
         span: Interval,
         complete: Nanos,
         limit: usize,
-        past: &mut impl PastTimes,
+        past: &mut PastTimes,
     ) -> DeviceTime {
         self.credit_late(past);
         let (from, to) =
             (self.settled, self.next_settled(now, complete, limit).min(span.end).max(self.settled));
         let mut sweep = Sweep::new(&mut self.recent, from, span.start, complete);
         let mut newly_folded = None;
-        for index in past.first_after(from)..past.len() {
-            let at = past.at(index).min(span.end);
+        for index in past.first_after(from)..past.points.len() {
+            let at = past.points[index].at.min(span.end);
             if at > to && newly_folded.is_none() {
                 newly_folded = Some(sweep.advance(to));
             }
@@ -118,7 +119,7 @@ impl Occupancy {
         point
     }
 
-    fn credit_late(&mut self, past: &mut impl PastTimes) {
+    fn credit_late(&mut self, past: &mut PastTimes) {
         if self.late.iter().all(|union| union.len() == 0) {
             return;
         }
@@ -132,42 +133,10 @@ impl Occupancy {
         let mut late = std::mem::take(&mut self.late);
         let mut sweep = Sweep::new(&mut late, Nanos(0), Nanos(0), Nanos::NEVER);
         for index in 0..past.first_after(self.settled) {
-            past.set(index, past.get(index).plus(estimate(sweep.advance(past.at(index)))));
+            past.set(index, past.get(index).plus(estimate(sweep.advance(past.points[index].at))));
         }
         self.folded = self.folded.plus(estimate(sweep.advance(self.settled)));
     }
-}
-
-/// One device's cumulative time at a series of points.
-pub(crate) trait PastTimes {
-    fn len(&self) -> usize;
-    fn first_after(&self, point: Nanos) -> usize;
-    fn at(&self, index: usize) -> Nanos;
-    fn get(&self, index: usize) -> DeviceTime;
-    fn set(&mut self, index: usize, time: DeviceTime);
-}
-
-/// For regions, which have no timeline.
-pub(crate) struct NoPastTimes;
-
-impl PastTimes for NoPastTimes {
-    fn len(&self) -> usize {
-        0
-    }
-
-    fn first_after(&self, _: Nanos) -> usize {
-        0
-    }
-
-    fn at(&self, _: usize) -> Nanos {
-        Nanos::NEVER
-    }
-
-    fn get(&self, _: usize) -> DeviceTime {
-        DeviceTime::default()
-    }
-
-    fn set(&mut self, _: usize, _: DeviceTime) {}
 }
 
 /// A walk forwards through the unions, which measures as it goes.

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::occupancy::{MAX_INTERVALS, NoPastTimes, Occupancy};
+use crate::occupancy::{MAX_INTERVALS, Occupancy};
+use crate::timeline::PastTimes;
 use crate::{
     Additive, Busy, DeviceCounts, DeviceIndex, DeviceSums, DeviceTime, Interval, Lanes, Nanos, Sums,
     UnreportedWork, Work,
@@ -83,7 +84,8 @@ impl RegionDevice {
     fn update(&mut self, now: Nanos, limit: usize) -> DeviceSums {
         let (complete, pending) = self.pending.take().unwrap_or((Nanos::NEVER, Duration::ZERO));
         let all = Interval { start: Nanos(0), end: self.latest.max(now) };
-        let time = self.occupancy.update(now, all, complete, limit, &mut NoPastTimes);
+        let mut no_timeline = PastTimes { points: &mut Default::default(), device: 0 };
+        let time = self.occupancy.update(now, all, complete, limit, &mut no_timeline);
         // The sweep also measures the time between entries, which is not the region's.
         let incomplete = pending.plus(self.lost).max(time.busy_while_incomplete.total());
         DeviceSums { time: self.counts.map(|_| DeviceTime { incomplete, ..time }), counts: self.counts }

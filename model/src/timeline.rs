@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::occupancy::PastTimes;
 use crate::{
     Additive, DeviceSums, DeviceTime, HostStates, HostSums, Interval, MpiSums, Nanos, RankSums, Samples, Sums,
 };
@@ -170,8 +169,9 @@ impl Timeline {
     fn window_between(&self, from: Option<&TimelinePoint>, to: &TimelinePoint) -> Window {
         let start = from.map_or(self.start(), |from| from.at);
         let earlier = |index| from.and_then(|from| from.samples.get(index).copied()).unwrap_or_default();
-        let sampled = |(index, samples): (usize, &Samples)| {
-            let samples = samples.minus(earlier(index));
+        let sampled = |index: usize| {
+            // A device's work can be booked to points from before it was known, which have no sample of it.
+            let samples = to.samples.get(index).copied().unwrap_or_default().minus(earlier(index));
             // A GPU always draws power, so a share that has not grown was not metered.
             Samples { energy_microjoules: samples.energy_microjoules.filter(|&energy| energy > 0), ..samples }
         };
@@ -180,15 +180,7 @@ impl Timeline {
             length: to.at.since(start),
             sums: self.difference(from, to),
             straggler: self.best_rank(from.unwrap_or(&TimelinePoint::default()), to).map(|best| best.0),
-            // A device's work can be booked to points from before it was known.
-            samples: to
-                .samples
-                .iter()
-                .chain(std::iter::repeat(&Samples::default()))
-                .take(to.devices.len())
-                .enumerate()
-                .map(sampled)
-                .collect(),
+            samples: (0..to.devices.len()).map(sampled).collect(),
         }
     }
 
@@ -246,32 +238,24 @@ impl Timeline {
     }
 }
 
-/// One device's column of a timeline's points.
-pub(crate) struct DeviceColumn<'a> {
-    pub past: &'a mut Arc<Vec<Arc<TimelinePoint>>>,
+/// One device's cumulative time at each of a timeline's points.
+pub(crate) struct PastTimes<'a> {
+    pub points: &'a mut Arc<Vec<Arc<TimelinePoint>>>,
     pub device: usize,
 }
 
-impl PastTimes for DeviceColumn<'_> {
-    fn len(&self) -> usize {
-        self.past.len()
+impl PastTimes<'_> {
+    pub fn first_after(&self, point: Nanos) -> usize {
+        self.points.partition_point(|past| past.at <= point)
     }
 
-    fn first_after(&self, point: Nanos) -> usize {
-        self.past.partition_point(|past| past.at <= point)
+    pub fn get(&self, index: usize) -> DeviceTime {
+        self.points[index].devices.get(self.device).and_then(|sums| sums.time).unwrap_or_default()
     }
 
-    fn at(&self, index: usize) -> Nanos {
-        self.past[index].at
-    }
-
-    fn get(&self, index: usize) -> DeviceTime {
-        self.past[index].devices.get(self.device).and_then(|sums| sums.time).unwrap_or_default()
-    }
-
-    fn set(&mut self, index: usize, time: DeviceTime) {
+    pub fn set(&mut self, index: usize, time: DeviceTime) {
         if self.get(index) != time {
-            let devices = &mut Arc::make_mut(&mut Arc::make_mut(self.past)[index]).devices;
+            let devices = &mut Arc::make_mut(&mut Arc::make_mut(self.points)[index]).devices;
             devices.resize(devices.len().max(self.device + 1), DeviceSums::default());
             devices[self.device].time = Some(time);
         }

@@ -32,7 +32,7 @@ struct State {
     traces_devices: bool,
     traces_costly_runtimes: bool,
     anchor: Anchor,
-    parts: [Room; 2],
+    parts: [Room; 3],
 }
 
 // SAFETY: null pointers, zero, `Clock::Cycles`, false, and parts that may be zeros.

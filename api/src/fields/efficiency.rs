@@ -33,40 +33,40 @@ impl<T: HasEfficiency> Efficiency<T> {
     pub const SUMMARY: &[Field<T>] = &[Self::HOST, Self::MPI, Self::GPU];
 
     fields! {
-        /// Every efficiency.
+        /// Every efficiency, each before its factors.
         ALL: T = |it|
         HOST: "Host parallel", Ratio, "/efficiency/parallel", it.ratios()?.parallel,
             "1 = all time is the program's own work", short("Host eff"), series(KIND, "parallel");
         OUTSIDE_MPI: "Outside MPI", Ratio, "/efficiency/outsideMpi", it.ratios()?.outside_mpi,
-            "1 = no thread loses time to MPI", series(KIND, "outside_mpi");
+            "1 = no thread loses time to MPI", depth(1), series(KIND, "outside_mpi");
         MPI: "MPI parallel", Ratio, "/efficiency/mpiParallel", it.ratios()?.mpi_parallel,
-            "1 = no rank spends time in MPI", short("MPI eff"), series(KIND, "mpi_parallel");
+            "1 = no rank spends time in MPI", depth(1), short("MPI eff"), series(KIND, "mpi_parallel");
         MPI_COMMUNICATION: "MPI communication", Ratio, "/efficiency/mpiCommunication", it.ratios()?.mpi_communication,
-            "1 = the busiest rank is never in MPI", short("MPI comm"), series(KIND, "mpi_communication");
+            "1 = the busiest rank is never in MPI", depth(2), short("MPI comm"), series(KIND, "mpi_communication");
         MPI_BALANCE: "MPI load balance", Ratio, "/efficiency/mpiLoadBalance", it.ratios()?.mpi_load_balance,
-            "1 = all ranks work equally long", short("MPI balance"), series(KIND, "mpi_load_balance");
+            "1 = all ranks work equally long", depth(2), short("MPI balance"), series(KIND, "mpi_load_balance");
         BETWEEN_NODES: "Between nodes", Ratio, "/efficiency/mpiBalanceBetweenNodes", it.ratios()?.mpi_balance_between_nodes,
-            "1 = all nodes work equally long";
+            "1 = all nodes work equally long", depth(3);
         WITHIN_NODES: "Within nodes", Ratio, "/efficiency/mpiBalanceWithinNodes", it.ratios()?.mpi_balance_within_nodes,
-            "1 = the busiest node's ranks are even";
+            "1 = the busiest node's ranks are even", depth(3);
         OPENMP: "OpenMP parallel", Ratio, "/efficiency/openmpParallel", it.ratios()?.openmp_parallel,
-            "1 = no thread loses time to OpenMP", short("OpenMP eff"), series(KIND, "openmp_parallel");
+            "1 = no thread loses time to OpenMP", depth(1), short("OpenMP eff"), series(KIND, "openmp_parallel");
         OPENMP_SERIAL: "OpenMP serialisation", Ratio, "/efficiency/openmpSerialization", it.ratios()?.openmp_serialization,
-            "1 = no thread idles in serial sections", series(KIND, "openmp_serialization");
+            "1 = no thread idles in serial sections", depth(2), series(KIND, "openmp_serialization");
         OPENMP_BALANCE: "OpenMP load balance", Ratio, "/efficiency/openmpLoadBalance", it.ratios()?.openmp_load_balance,
-            "1 = no thread waits for another", series(KIND, "openmp_load_balance");
+            "1 = no thread waits for another", depth(2), series(KIND, "openmp_load_balance");
         OPENMP_SCHEDULING: "OpenMP scheduling", Ratio, "/efficiency/openmpScheduling", it.ratios()?.openmp_scheduling,
-            "1 = handing out work takes no time", series(KIND, "openmp_scheduling");
+            "1 = handing out work takes no time", depth(2), series(KIND, "openmp_scheduling");
         OFFLOAD: "Device offload", Ratio, "/efficiency/deviceOffload", it.ratios()?.device_offload,
-            "1 = the host spends no time in GPU calls", short("Offload"), series(KIND, "device_offload");
+            "1 = the host spends no time in GPU calls", depth(1), short("Offload"), series(KIND, "device_offload");
         GPU: "GPU parallel", Ratio, "/efficiency/gpuParallel", it.ratios()?.gpu_parallel,
             "1 = the GPUs run kernels all the time", short("GPU eff"), series(KIND, "gpu_parallel");
         GPU_BALANCE: "GPU load balance", Ratio, "/efficiency/gpuLoadBalance", it.ratios()?.gpu_load_balance,
-            "1 = all GPUs run kernels equally long", short("GPU balance"), series(KIND, "gpu_load_balance");
+            "1 = all GPUs run kernels equally long", depth(1), short("GPU balance"), series(KIND, "gpu_load_balance");
         GPU_COMMUNICATION: "GPU communication", Ratio, "/efficiency/gpuCommunication", it.ratios()?.gpu_communication,
-            "1 = copies and collectives add no time", series(KIND, "gpu_communication");
+            "1 = copies and collectives add no time", depth(1), series(KIND, "gpu_communication");
         GPU_ORCHESTRATION: "GPU orchestration", Ratio, "/efficiency/gpuOrchestration", it.ratios()?.gpu_orchestration,
-            "1 = the busiest GPU always has work", series(KIND, "gpu_orchestration");
+            "1 = the busiest GPU always has work", depth(1), series(KIND, "gpu_orchestration");
         ALLOCATION_USE: "GPU allocation use", Ratio, "/efficiency/gpuAllocationUse", it.ratios()?.gpu_allocation_use,
             "1 = kernels run whenever a GPU is held", series(KIND, "gpu_allocation_use");
     }

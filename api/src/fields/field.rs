@@ -18,6 +18,8 @@ pub struct Field<T> {
     pub metric: Option<Metric>,
     /// When a report has a place for the figure.
     pub shown: Shown,
+    /// How deep an efficiency is in the tree. Each is a factor of the last one before it that is less deep.
+    pub depth: usize,
     pub(super) get: fn(&T) -> Option<Value<'_>>,
 }
 
@@ -69,10 +71,8 @@ impl<T> Field<T> {
 
     /// The driver's reading behind the figure, whose status says why a value is missing.
     pub fn reading<'a>(&self, message: &'a T) -> Option<&'a Reading> {
-        match (self.get)(message)? {
-            Value::Number(_) => None,
-            Value::Reading(reading) => Some(reading),
-        }
+        let Value::Reading(reading) = (self.get)(message)? else { return None };
+        Some(reading)
     }
 
     /// The sum over the messages that have the figure; for a ratio, the mean.
@@ -95,6 +95,10 @@ impl<T> Field<T> {
 
     pub(super) const fn short(self, short_title: &'static str) -> Self {
         Self { short_title, ..self }
+    }
+
+    pub(super) const fn depth(self, depth: usize) -> Self {
+        Self { depth, ..self }
     }
 
     /// Gives the field a metric of its own.
@@ -155,7 +159,7 @@ impl<'a> IntoValue<'a> for &'a Option<Reading> {
 }
 
 /// Declares a group of fields, and a constant for each. An entry is
-/// `NAME: title, unit, JSON path, getter, meaning`, then any of `short`, `shown`, `metric` and `series`.
+/// `NAME: title, unit, JSON path, getter, meaning`, then any of `short`, `shown`, `depth`, `metric` and `series`.
 macro_rules! fields {
     ($(#[$doc:meta])* $group:ident: $message:ty = |$it:ident| $(
         $name:ident: $title:literal, $unit:ident, $path:literal, $value:expr, $meaning:literal
@@ -178,6 +182,7 @@ macro_rules! fields {
             meaning: $meaning,
             path: $path,
             metric: None,
+            depth: 0,
             shown: $crate::fields::field::Shown::IfKnown,
             get: |$it| $crate::fields::field::IntoValue::into_value($value),
         }

@@ -1,8 +1,9 @@
 //! The names of GPUs and nodes, and of a job's labels in Prometheus.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use gputally_proto::v1::{Job, JobDevice};
+use itertools::Itertools;
 
 /// The characters that a short name keeps at least: `GPU-` and the first group of a UUID.
 const MIN_KEPT: usize = 12;
@@ -11,10 +12,7 @@ const MAX_LABEL_NAME: usize = 64;
 
 /// A GPU's name in every output: its device ID. A merged report puts the node first, since only a node keeps IDs apart.
 pub fn gpu(device: &JobDevice) -> String {
-    device
-        .node
-        .as_ref()
-        .map_or_else(|| device.device_id.clone(), |node| format!("{node}/{}", device.device_id))
+    device.node.iter().chain([&device.device_id]).join("/")
 }
 
 /// Shortens GPU names for a narrow place, in the same order. Names that differ still differ.
@@ -32,10 +30,9 @@ pub fn short_nodes(names: &[String]) -> Vec<String> {
 
 /// Cuts the texts to the least length at which they stay apart, or leaves them whole.
 fn kept_apart(texts: &[&str], cut: fn(&str, usize) -> String) -> Vec<String> {
-    let distinct = texts.iter().collect::<HashSet<_>>().len();
-    let mut attempts =
-        (MIN_KEPT..40).map(|kept| texts.iter().map(|text| cut(text, kept)).collect::<Vec<_>>());
-    let found = attempts.find(|short| short.iter().collect::<HashSet<_>>().len() == distinct);
+    let distinct = texts.iter().unique().count();
+    let mut attempts = (MIN_KEPT..40).map(|kept| texts.iter().map(|text| cut(text, kept)).collect_vec());
+    let found = attempts.find(|short| short.iter().unique().count() == distinct);
     found.unwrap_or_else(|| texts.iter().map(|&text| text.to_owned()).collect())
 }
 

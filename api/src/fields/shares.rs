@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use gputally_model::{Additive, HostShares, HostSums};
 use gputally_proto::v1::{HostTime, JobDevice, Process, ProcessSlice, Region, Slice};
+use strum::Display;
 
-use super::field::{SharedMetric, fields};
+use super::field::{SharedMetric, Unit, fields};
+use super::job_device::TIME;
 use crate::wire::{decode_host, decode_seconds};
 
 const STATE: SharedMetric = (
@@ -24,14 +26,18 @@ fields! {
 }
 
 /// One part of a bar.
-#[allow(missing_docs, reason = "`name` says what each is")]
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each has its name in a legend")]
+#[derive(Clone, Copy, PartialEq, Eq, Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum State {
     Useful,
+    #[strum(to_string = "GPU API")]
     GpuRuntime,
+    #[strum(to_string = "OpenMP")]
     Openmp,
+    #[strum(to_string = "MPI")]
     Mpi,
-    Kernel,
+    Compute,
     Copy,
     Collective,
     /// What the driver saw of a GPU that no process traced.
@@ -43,22 +49,7 @@ impl State {
     /// The parts of a process's bar.
     pub const HOST: [Self; 5] = [Self::Useful, Self::GpuRuntime, Self::Openmp, Self::Mpi, Self::Unknown];
     /// The parts of a GPU's bar.
-    pub const DEVICE: [Self; 5] = [Self::Kernel, Self::Copy, Self::Collective, Self::Sampled, Self::Unknown];
-
-    /// The state's name in a legend.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Useful => "useful",
-            Self::GpuRuntime => "GPU API",
-            Self::Openmp => "OpenMP",
-            Self::Mpi => "MPI",
-            Self::Kernel => "compute",
-            Self::Copy => "copy",
-            Self::Collective => "collective",
-            Self::Sampled => "sampled",
-            Self::Unknown => "unknown",
-        }
-    }
+    pub const DEVICE: [Self; 5] = [Self::Compute, Self::Copy, Self::Collective, Self::Sampled, Self::Unknown];
 }
 
 /// A share for each of [`State::HOST`] or [`State::DEVICE`]. Whatever a GPU's shares lack of 1 is idle time.
@@ -130,9 +121,5 @@ pub fn measured(slice: &Slice, gpu: &JobDevice) -> f64 {
 }
 
 fn traced_seconds(gpu: &JobDevice) -> f64 {
-    gpu.kernel_seconds()
-        + gpu.copy_seconds()
-        + gpu.collective_seconds()
-        + gpu.unknown_seconds()
-        + gpu.idle_seconds()
+    TIME.iter().filter(|field| field.unit == Unit::Seconds).filter_map(|field| field.value(gpu)).sum()
 }

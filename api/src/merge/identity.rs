@@ -1,13 +1,15 @@
 //! Whether reports are parts of one job, each of them once.
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::num::NonZero;
 
 use anyhow::{Result, bail, ensure};
 use gputally_proto::v1::Job;
-use pbjson_types::Timestamp;
+use itertools::Itertools;
 
 use super::part::{Origin, Part, list};
+use crate::fields::epoch_seconds;
 use crate::text::{seconds, shortened};
 
 /// The kinds of ID that a node makes up for itself, and that therefore prove nothing about another node's job.
@@ -96,27 +98,24 @@ fn same_window(parts: &[Named]) -> Result<()> {
 
 /// A job is root's on a node where only its scheduler's processes have been seen.
 fn same_owner(parts: &[Named]) -> Result<()> {
-    if let Some([(one, first), (other, second)]) =
-        differing(parts, |job| Some(job.uid).filter(|&uid| uid != 0))
-    {
+    if let Some([(one, first), (other, second)]) = differing(parts, |job| NonZero::new(job.uid)) {
         bail!("{one} has a job of user {first} and {other} one of user {second}; merge one job at a time");
     }
     Ok(())
 }
 
-fn moment(time: Timestamp) -> f64 {
-    time.seconds as f64 + f64::from(time.nanos) / 1e9
-}
-
 /// A part need not meet every other, since one node's work can end before another's begins.
 fn overlap_in_time(parts: &[Named], allowed_gap: f64) -> Result<()> {
     let timed = parts.iter().filter_map(|(name, job)| {
-        Some((name, &job.hostname, moment(job.start_time?), job.end_time.map_or(f64::INFINITY, moment)))
+        Some((
+            name,
+            &job.hostname,
+            epoch_seconds(job.start_time)?,
+            epoch_seconds(job.end_time).unwrap_or(f64::INFINITY),
+        ))
     });
-    let mut timed: Vec<_> = timed.collect();
-    timed.sort_by(|one, other| one.2.total_cmp(&other.2));
     let mut latest = None::<(&String, &String, f64)>;
-    for (name, host, start, end) in timed {
+    for (name, host, start, end) in timed.sorted_by(|one, other| one.2.total_cmp(&other.2)) {
         if let Some((earlier, its_host, its_end)) = latest {
             let (allowed, other_cause) =
                 if its_host == host { (0.0, "") } else { (allowed_gap, ", or their nodes' clocks disagree") };
@@ -137,7 +136,7 @@ fn no_process_twice(parts: &[Named]) -> Result<()> {
     for (name, job) in parts {
         let processes = job.processes.iter().map(|row| (Some((row.pid, row.rank)), row.start_time));
         for (process, start) in processes.chain(job.processes.is_empty().then_some((None, job.start_time))) {
-            let Some(start) = start.map(moment) else { continue };
+            let Some(start) = epoch_seconds(start) else { continue };
             let (earlier, its_start) = *seen.entry((&job.hostname, process)).or_insert((name, start));
             // Containers can have the same host name and PIDs. A job without processes has only its start to go by.
             let same_within = if process.is_some() { SAME_START } else { 0.0 };
@@ -213,12 +212,12 @@ fn ranks_fit(parts: &[Named]) -> Result<()> {
 }
 
 fn nodes_fit(parts: &[Named]) -> Result<()> {
-    let hosts = parts.iter().map(|(_, job)| &job.hostname).collect::<HashSet<_>>().len();
+    let hosts = parts.iter().map(|(_, job)| &job.hostname).unique().count();
     if let Some(total) = parts.iter().filter_map(|(_, job)| job.total_nodes).max() {
         ensure!(
             hosts <= total as usize,
             "{} are of {hosts} hosts, and the job has only {total}; merge one job at a time",
-            list(&parts.iter().map(|(name, _)| name).collect::<Vec<_>>())
+            list(parts.iter().map(|(name, _)| name))
         );
     }
     Ok(())

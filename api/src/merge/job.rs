@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashSet};
 
 use gputally_proto::v1::{self as pb, Job, JobState, UnseenKind};
-use indexmap::IndexSet;
+use itertools::Itertools;
 
 use super::figures::{self, Figures};
 use super::part::{Part, grouped, list};
 use super::{identity, verdict};
-use crate::wire;
+use crate::wire::{self, decode_timestamp};
 
 /// A node that gave no report, and why.
 type Missing = (String, String);
@@ -29,21 +29,21 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
     let rows = parts.iter().flat_map(|(node, job)| {
         job.processes.iter().map(|row| pb::Process { node: Some(node.clone()), ..row.clone() })
     });
-    let mut processes: Vec<_> = rows.collect();
-    processes.sort_by_key(|row| (row.rank.is_none(), row.rank));
     let regions = regions(parts);
     let (local_ranks, total_ranks) = (ranks(parts), jobs().filter_map(|job| job.total_ranks).max());
     let total_nodes = jobs().filter_map(|job| job.total_nodes).max();
-    let order = |time: &pbjson_types::Timestamp| (time.seconds, time.nanos);
     Job {
         id: named.id.clone(),
         alias: named.alias.clone(),
-        hostname: list(&parts.iter().map(|(node, _)| node).collect::<Vec<_>>()),
+        hostname: list(parts.iter().map(|(node, _)| node)),
         uid: owned.uid,
         command: owned.command.clone(),
         state: if running { JobState::Running } else { JobState::Ended }.into(),
-        start_time: jobs().filter_map(|job| job.start_time).min_by_key(order),
-        end_time: jobs().filter_map(|job| job.end_time).max_by_key(order).filter(|_| !running),
+        start_time: jobs().filter_map(|job| job.start_time).min_by_key(|&time| decode_timestamp(time)),
+        end_time: jobs()
+            .filter_map(|job| job.end_time)
+            .max_by_key(|&time| decode_timestamp(time))
+            .filter(|_| !running),
         elapsed_seconds: figures.elapsed,
         window_seconds: first.window_seconds,
         host: figures.host,
@@ -55,7 +55,7 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
         total_ranks,
         process_count: jobs().map(|job| job.process_count).fold(0, u64::saturating_add),
         running_process_count: jobs().map(|job| job.running_process_count).fold(0, u32::saturating_add),
-        processes,
+        processes: rows.sorted_by_key(|row| (row.rank.is_none(), row.rank)).collect(),
         unseen: unseen(parts, missing, total_nodes, local_ranks, total_ranks),
         region_count: regions.len().try_into().unwrap_or(u32::MAX),
         regions,
@@ -66,7 +66,7 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
         total_nodes,
         resources: jobs().map(|job| job.resources.unwrap_or_default()).reduce(wire::merge_resources),
         labels: labels(parts),
-        steps: jobs().flat_map(|job| &job.steps).collect::<IndexSet<_>>().into_iter().cloned().collect(),
+        steps: jobs().flat_map(|job| &job.steps).unique().cloned().collect(),
         nodes: parts.iter().map(node).chain(missing.iter().map(missing_node)).collect(),
     }
 }
@@ -75,8 +75,13 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
 fn ranks(parts: &[Part]) -> u32 {
     let mut seen = HashSet::new();
     let each = parts.iter().map(|(_, job)| {
-        let own: HashSet<_> = job.processes.iter().filter_map(|row| row.rank).collect();
-        let repeated = own.into_iter().filter(|&rank| !seen.insert(rank)).count();
+        let repeated = job
+            .processes
+            .iter()
+            .filter_map(|row| row.rank)
+            .unique()
+            .filter(|&rank| !seen.insert(rank))
+            .count();
         job.local_ranks.saturating_sub(repeated.try_into().unwrap_or(u32::MAX))
     });
     each.fold(0, u32::saturating_add)
@@ -85,7 +90,7 @@ fn ranks(parts: &[Part]) -> u32 {
 /// The labels on which no two nodes disagree. Each node's own are in its [`pb::NodePart`].
 fn labels(parts: &[Part]) -> BTreeMap<String, String> {
     let by_name = grouped(parts.iter().flat_map(|(_, job)| &job.labels)).into_iter();
-    let agreed = by_name.filter(|(_, values)| values.iter().all(|value| *value == values[0]));
+    let agreed = by_name.filter(|(_, values)| values.iter().all_equal());
     agreed.map(|(name, values)| (name.clone(), values[0].clone())).collect()
 }
 
@@ -96,8 +101,7 @@ fn regions(parts: &[Part]) -> Vec<pb::Region> {
         let regions = || on_nodes.iter().map(|(_, region)| *region);
         let each = on_nodes.iter().map(|&(part, region)| (part, Figures::of_region(region)));
         let (figures, efficiency) = figures::merge(each.collect(), None);
-        let mut processes: Vec<_> = regions().flat_map(|region| region.processes.clone()).collect();
-        processes.sort_by_key(|row| (row.rank.is_none(), row.rank));
+        let rows = regions().flat_map(|region| region.processes.clone());
         pb::Region {
             name: name.clone(),
             entries: regions().map(|region| region.entries).fold(0, u64::saturating_add),
@@ -109,7 +113,7 @@ fn regions(parts: &[Part]) -> Vec<pb::Region> {
             mpi: figures.mpi,
             efficiency: Some(efficiency),
             devices: figures.devices,
-            processes,
+            processes: rows.sorted_by_key(|row| (row.rank.is_none(), row.rank)).collect(),
         }
     });
     merged.collect()
@@ -156,7 +160,7 @@ fn unseen(
     let [node_missing, ranks_elsewhere] =
         [UnseenKind::NodeMissing, UnseenKind::RanksElsewhere].map(i32::from);
     for (problem, nodes) in grouped(missing.iter().map(|(node, problem)| (problem, node))) {
-        add(node_missing, format!("The figures leave out {}: {problem}.", list(&nodes)));
+        add(node_missing, format!("The figures leave out {}: {problem}.", list(nodes)));
     }
     if let Some(warning) = identity::command_warning(parts) {
         add(UnseenKind::DifferentCommands.into(), warning);
@@ -169,7 +173,7 @@ fn unseen(
     }
     let own = parts.iter().flat_map(|(node, job)| job.unseen.iter().map(move |gap| (gap, node)));
     for (gap, nodes) in grouped(own.filter(|(gap, _)| gap.kind != ranks_elsewhere)) {
-        add(gap.kind, format!("{}: {}", list(&nodes), gap.description));
+        add(gap.kind, format!("{}: {}", list(nodes), gap.description));
     }
     gaps
 }

@@ -11,6 +11,7 @@ mod verdict;
 
 use anyhow::{Result, bail};
 use gputally_proto::v1::Job;
+use itertools::{Either, Itertools};
 
 pub use self::part::Origin;
 use self::part::{grouped, list};
@@ -20,19 +21,15 @@ pub type Answer = (String, Result<Job, String>);
 
 /// Fails if no node gave a report, or if the reports are not of one job.
 pub fn merge(answers: Vec<Answer>, origin: Origin) -> Result<Job> {
-    let (mut parts, mut missing) = (Vec::new(), Vec::new());
-    for (node, answer) in answers {
-        match answer {
-            Ok(job) => parts.push((node, job)),
-            Err(problem) => missing.push((node, problem)),
-        }
-    }
+    let (parts, missing): (_, Vec<_>) = answers.into_iter().partition_map(|(node, answer)| match answer {
+        Ok(job) => Either::Left((node, job)),
+        Err(problem) => Either::Right((node, problem)),
+    });
     let parts = identity::without_copies(parts, origin);
     if parts.is_empty() {
         let problems = grouped(missing.iter().map(|(node, problem)| (problem, node)));
-        let causes: Vec<_> =
-            problems.iter().map(|(problem, nodes)| format!("{}: {problem}", list(nodes))).collect();
-        bail!("no node gave a report ({})", causes.join("; "));
+        let causes = problems.iter().map(|(problem, nodes)| format!("{}: {problem}", list(nodes))).join("; ");
+        bail!("no node gave a report ({causes})");
     }
     identity::check(&parts, origin)?;
     Ok(job::merge(&parts, &missing))

@@ -1,9 +1,11 @@
 //! One node's part of a job, and how messages name the nodes.
 
+use std::fmt::Display;
 use std::hash::Hash;
 
 use gputally_proto::v1::Job;
 use indexmap::IndexMap;
+use itertools::Itertools;
 
 /// The most nodes that one message names.
 const MAX_NAMED: usize = 8;
@@ -35,8 +37,8 @@ pub(super) fn grouped<K: Eq + Hash, V>(all: impl Iterator<Item = (K, V)>) -> Ind
 }
 
 /// The first few nodes by name, and a count of the rest.
-pub(super) fn list(nodes: &[&String]) -> String {
-    let named: Vec<_> = nodes.iter().take(MAX_NAMED).map(|node| node.as_str()).collect();
-    let more = nodes.len() - named.len();
-    named.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() }
+pub(super) fn list(nodes: impl IntoIterator<Item: Display>) -> String {
+    let mut nodes = nodes.into_iter();
+    let (named, more) = (nodes.by_ref().take(MAX_NAMED).join(", "), nodes.count());
+    if more > 0 { format!("{named} and {more} more") } else { named }
 }

@@ -1,16 +1,14 @@
 //! A job's GPU allocation, CPU time and memory.
 
-use gputally_model::report::{Allocation, AllocationEvidence, Job, Resources};
+use gputally_model::report::{Allocation, AllocationEvidence, Resources};
 use gputally_proto::v1 as pb;
 
-pub(super) fn allocation(
-    Allocation { evidence: kind, held, unconfirmed, .. }: &Allocation,
-) -> pb::Allocation {
+pub(super) fn allocation(allocation: &Allocation) -> pb::Allocation {
     pb::Allocation {
-        evidence: evidence(*kind),
-        held_seconds: held.as_secs_f64(),
-        unconfirmed_devices: unconfirmed.as_ref().map_or(0, |(count, _)| *count),
-        unconfirmed_reason: unconfirmed.as_ref().map(|(_, reason)| reason.to_string()),
+        evidence: evidence(allocation.evidence),
+        held_seconds: allocation.held.as_secs_f64(),
+        unconfirmed_devices: allocation.unconfirmed.as_ref().map_or(0, |(count, _)| *count),
+        unconfirmed_reason: allocation.unconfirmed.as_ref().map(|(_, reason)| reason.to_string()),
     }
 }
 
@@ -50,10 +48,4 @@ pub fn merge_resources(one: pb::Resources, other: pb::Resources) -> pb::Resource
         memory_bytes: both(one.memory_bytes, other.memory_bytes),
         peak_memory_bytes: both(one.peak_memory_bytes, other.peak_memory_bytes),
     }
-}
-
-pub(super) fn steps(job: &Job) -> Vec<String> {
-    let mut seen = std::collections::HashSet::new();
-    let names = job.processes.iter().filter_map(|process| process.step.name.as_deref());
-    names.filter(|&name| seen.insert(name)).map(str::to_owned).collect()
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use gputally_model::report::Job;
 use gputally_model::{DeviceSums, Efficiency, Samples, Sums, Window, secrets};
 use gputally_proto::v1 as pb;
+use itertools::Itertools;
 
 use super::device::device;
 use super::scalar::timestamp;
@@ -29,14 +30,10 @@ pub fn report(hostname: &str, found: &Job, window: Option<Duration>, wanted: Tim
             if wanted == Timelines::Processes { process::timeline(found, one) } else { Vec::new() };
         pb::Process { timeline, ..process::without_threads(found, one) }
     });
-    let mut processes: Vec<_> = rows.collect();
-    processes.sort_by_key(|row| (row.rank.is_none(), row.rank));
-    let verdict = Some(verdict::with_evidence(&found.verdict));
-    let timeline = if wanted >= Timelines::Job { timeline(found) } else { Vec::new() };
     pb::Job {
-        processes,
-        verdict,
-        timeline,
+        processes: rows.sorted_by_key(|row| (row.rank.is_none(), row.rank)).collect(),
+        verdict: Some(verdict::with_evidence(&found.verdict)),
+        timeline: if wanted >= Timelines::Job { timeline(found) } else { Vec::new() },
         regions: region::with_processes(found),
         ..job(hostname, found, window)
     }
@@ -46,15 +43,16 @@ pub fn report(hostname: &str, found: &Job, window: Option<Duration>, wanted: Tim
 pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
     let measured = job.timeline.span().is_some();
     let windowed = window.map(|window| job.timeline.window(window, job.ended.is_none()));
-    let (sums, samples, elapsed, efficiency) = match &windowed {
+    let (sums, samples, elapsed) = match &windowed {
         Some(Window { sums, samples, length, .. }) => {
             let elapsed = if sums.elapsed.is_zero() { job.elapsed.min(*length) } else { sums.elapsed };
-            (sums, &samples[..], elapsed, Efficiency::of(sums))
+            (sums, &samples[..], elapsed)
         }
-        None => (&job.sums, job.timeline.samples(), job.elapsed, Efficiency::of(&job.sums)),
+        None => (&job.sums, job.timeline.samples(), job.elapsed),
     };
     let state = if job.ended.is_some() { pb::JobState::Ended } else { pb::JobState::Running };
     let running = job.processes.iter().filter(|process| process.ended.is_none()).count();
+    let steps = job.processes.iter().filter_map(|process| process.step.name.as_deref());
     pb::Job {
         id: job.id.to_string(),
         hostname: hostname.to_owned(),
@@ -69,7 +67,7 @@ pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
         host: (measured && (window.is_none() || !sums.elapsed.is_zero()))
             .then(|| accounting::host(&sums.host)),
         mpi: accounting::mpi(&sums.mpi),
-        efficiency: Some(accounting::efficiency(&efficiency)),
+        efficiency: Some(accounting::efficiency(&Efficiency::of(sums))),
         devices: devices(job, sums, samples),
         totals: measured.then(|| totals(&job.totals)),
         local_ranks: job.local_ranks,
@@ -87,7 +85,7 @@ pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
         resources: Some(allocation::resources(job.resources)),
         alias: job.alias.as_deref().map(str::to_owned),
         labels: job.labels.clone(),
-        steps: allocation::steps(job),
+        steps: steps.unique().map(str::to_owned).collect(),
         nodes: Vec::new(),
     }
 }

@@ -21,7 +21,7 @@ pub use self::device::{decode_busy, decode_device_time, device, device_span};
 pub use self::job::{Timelines, job, report};
 pub use self::process::{evidence, process, runtime_kind};
 pub use self::region::regions;
-pub use self::scalar::{MAX_TIMESTAMP_SECONDS, decode_fraction, decode_seconds, timestamp};
+pub use self::scalar::{MAX_TIMESTAMP_SECONDS, decode_fraction, decode_seconds, decode_timestamp, timestamp};
 pub(crate) use self::totals::merge_totals;
 pub use self::totals::{decode_totals, totals};
 pub use self::unseen::unseen;

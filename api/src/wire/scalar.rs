@@ -17,6 +17,12 @@ pub fn timestamp(time: SystemTime) -> pbjson_types::Timestamp {
     }
 }
 
+/// The inverse of [`timestamp`].
+pub fn decode_timestamp(time: pbjson_types::Timestamp) -> SystemTime {
+    let seconds = time.seconds.clamp(0, MAX_TIMESTAMP_SECONDS).cast_unsigned();
+    SystemTime::UNIX_EPOCH + Duration::new(seconds, time.nanos.clamp(0, 999_999_999).cast_unsigned())
+}
+
 /// A duration. A negative number or NaN gives zero.
 pub fn decode_seconds(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds.clamp(0.0, MAX_SECONDS)).unwrap_or_default()

@@ -17,8 +17,6 @@ pub fn totals(totals: &Totals) -> pb::Totals {
     };
     let entered = |state| total(state) != pb::CallTotal::default();
     let gpu = |state| GPU_STATES.into_iter().any(entered).then(|| total(state));
-    let mut dropped = pb::Drops::default();
-    drop_fields(&mut dropped).for_each(|(kind, count)| *count = totals.drops.get(kind));
     pb::Totals {
         mpi: entered(State::Mpi).then(|| total(State::Mpi)),
         gpu_launch: gpu(State::GpuLaunch),
@@ -33,7 +31,7 @@ pub fn totals(totals: &Totals) -> pb::Totals {
         peak_pinned_bytes: totals.peak_pinned_bytes,
         mpi_device_buffer_calls: totals.mpi_device_buffer_calls,
         threads: totals.threads,
-        dropped: Some(dropped),
+        dropped: Some(drops(&totals.drops)),
     }
 }
 
@@ -55,14 +53,11 @@ pub fn decode_totals(totals: pb::Totals) -> Totals {
         threads,
         dropped,
     } = totals;
-    let (mut time, mut calls, mut drops) = (StateTimes::default(), StateCalls::default(), Drops::default());
+    let (mut time, mut calls) = (StateTimes::default(), StateCalls::default());
     let gpu = GPU_STATES.into_iter().zip([gpu_launch, gpu_copy, gpu_sync, gpu_memory, gpu_other]);
     for (state, total) in gpu.chain([(State::Mpi, mpi), (State::StartupLock, startup_lock)]) {
         let pb::CallTotal { seconds, calls: count } = total.unwrap_or_default();
         (time.0[state as usize], calls.0[state as usize]) = (decode_seconds(seconds), count);
-    }
-    for (kind, count) in drop_fields(&mut dropped.unwrap_or_default()) {
-        drops.0[kind as usize] = *count;
     }
     Totals {
         time,
@@ -73,7 +68,7 @@ pub fn decode_totals(totals: pb::Totals) -> Totals {
         peak_pinned_bytes,
         mpi_device_buffer_calls,
         threads,
-        drops,
+        drops: decode_drops(dropped.unwrap_or_default()),
     }
 }
 
@@ -83,27 +78,21 @@ pub fn merge_totals(one: pb::Totals, other: pb::Totals) -> pb::Totals {
     pb::Totals { dropped: one.dropped.and(other.dropped).and(sum.dropped), ..sum }
 }
 
-/// Each field of the message with the kind that it counts, for both directions.
-fn drop_fields(drops: &mut pb::Drops) -> impl Iterator<Item = (Dropped, &mut u64)> {
-    let pb::Drops {
-        threads,
-        devices,
-        records,
-        intervals,
-        command_times,
-        pinned_allocations,
-        regions,
-        unmatched_region_ends,
-    } = drops;
-    [
-        (Dropped::Threads, threads),
-        (Dropped::Devices, devices),
-        (Dropped::VendorRecords, records),
-        (Dropped::Intervals, intervals),
-        (Dropped::CommandTimes, command_times),
-        (Dropped::PinnedAllocations, pinned_allocations),
-        (Dropped::Regions, regions),
-        (Dropped::UnmatchedRegions, unmatched_region_ends),
-    ]
-    .into_iter()
+/// Makes both directions from one list of the message's fields, each with the kind that it counts.
+macro_rules! drop_fields {
+    ($($field:ident: $kind:ident),*) => {
+        fn drops(drops: &Drops) -> pb::Drops {
+            pb::Drops { $($field: drops.get(Dropped::$kind)),* }
+        }
+
+        fn decode_drops(message: pb::Drops) -> Drops {
+            let mut drops = Drops::default();
+            $(drops.0[Dropped::$kind as usize] = message.$field;)*
+            drops
+        }
+    };
+}
+drop_fields! {
+    threads: Threads, devices: Devices, records: VendorRecords, intervals: Intervals, command_times: CommandTimes,
+    pinned_allocations: PinnedAllocations, regions: Regions, unmatched_region_ends: UnmatchedRegions
 }

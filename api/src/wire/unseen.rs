@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use gputally_abi::codes::Status;
-use gputally_model::report::{Adapter, Dropped, Gap};
+use gputally_model::report::{Adapter, Gap};
 use gputally_proto::v1::{Unseen, UnseenKind as Kind};
+use strum::EnumMessage;
 
 /// The kind of a gap, and its sentence.
 pub fn unseen(gap: &Gap) -> Unseen {
@@ -22,7 +23,7 @@ pub fn unseen(gap: &Gap) -> Unseen {
             format!("The figures cover {here} of {total} ranks; the others were not seen on this node."),
         ),
         Gap::Adapter { adapter, processes: count } => (Kind::Adapter, of_adapter(adapter, *count)),
-        Gap::Dropped { what, count } => (Kind::Dropped, format!("{}: {count}.", dropped(*what))),
+        Gap::Dropped { what, count } => (Kind::Dropped, format!("{}: {count}.", what.get_documentation().unwrap_or_default())),
         Gap::LevelStates(count) => (
             Kind::Level,
             format!("{} ran at level states, which leaves out device work; GPUTALLY_LEVEL=full measures it.", processes(*count)),
@@ -103,30 +104,8 @@ fn of_adapter(adapter: &Adapter, count: u64) -> String {
     format!("{runtime} was {how} in {}: {}.", processes(count), clause(&adapter.reason))
 }
 
-fn dropped(what: Dropped) -> &'static str {
-    match what {
-        Dropped::Threads => "Threads whose calls are in no figure",
-        Dropped::Devices => "Devices whose work is in no figure",
-        Dropped::VendorRecords => "Records that the vendor's library dropped, whose work is in no figure",
-        Dropped::Intervals => "Device intervals that were lost, so that counts are exact but times estimated",
-        Dropped::CommandTimes => "Device commands without times, which are counted but in no busy time",
-        Dropped::Regions => "Begins of regions that had no name, or for which there was no room",
-        Dropped::UnmatchedRegions => "Regions that were ended without having begun",
-        Dropped::RegionNames => "Names of regions that were too long, and were shortened",
-        Dropped::RegionCommands => {
-            "Device commands that were launched in regions, but are in no region's figures"
-        }
-        Dropped::RegionVisits => "Entries into regions that are counted but not timed",
-        Dropped::RegionIntervals => {
-            "Device intervals that came too fast, so that regions' times are estimated"
-        }
-        Dropped::RegionDevices => "Devices that a region's figures leave out for lack of room",
-        Dropped::PinnedAllocations => "Pinned allocations whose bytes are in no figure",
-    }
-}
-
 fn processes(count: u64) -> String {
-    format!("{count} {}", if count == 1 { "process" } else { "processes" })
+    crate::text::counted(count, "process", "processes")
 }
 
 fn seconds(time: Duration) -> String {
@@ -135,4 +114,23 @@ fn seconds(time: Duration) -> String {
 
 fn clause(reason: &str) -> &str {
     reason.trim_end_matches('.')
+}
+
+#[cfg(test)]
+mod tests {
+    use gputally_model::report::{Dropped, Drops};
+
+    use super::*;
+
+    #[test]
+    fn each_kind_of_drop_has_a_sentence() {
+        let sentence = |what| unseen(&Gap::Dropped { what, count: 2 }).description;
+        assert_eq!(sentence(Dropped::Threads), "Threads whose calls are in no figure: 2.");
+        for text in Drops::default().iter().map(|(what, _)| sentence(what)) {
+            assert!(
+                text.starts_with(char::is_uppercase) && !text.contains(['\n']) && !text.contains(".:"),
+                "{text}"
+            );
+        }
+    }
 }

@@ -8,27 +8,18 @@ use gputally_proto::v1::{self as pb, BackendState, HealthState};
 
 use super::daemon_link::DaemonLink;
 use super::finding::Finding;
-use crate::view::text::{counted, words};
+use crate::view::gpus;
+use crate::view::text::counted;
 
 const HANG_CURE: &str = "look for the driver's errors in `dmesg`, then reset the GPU or reboot";
 /// The PCI classes of display controllers and of accelerators.
 const GPU_CLASSES: [u64; 2] = [0x03, 0x12];
 
-/// Whether it is safe and useful to start CUDA.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum NvidiaState {
-    Absent,
-    Usable,
-    /// The driver fails, or an operator has released it.
-    Unusable,
-}
-
-pub fn check(link: &DaemonLink, sysfs: &Path) -> (Finding, NvidiaState) {
+/// Also gives the state of NVIDIA's driver, which says whether it is safe and useful to start CUDA.
+pub fn check(link: &DaemonLink, sysfs: &Path) -> (Finding, Option<BackendState>) {
     let (backends, gpus) = match wait_for_backends(link) {
         Ok(found) => found,
-        Err(error) => {
-            return (Finding::from_error("cannot ask for the devices", &error), NvidiaState::Unusable);
-        }
+        Err(error) => return (Finding::from_error("cannot ask for the devices", &error), None),
     };
     let mut parts = vec![Finding::skipped("there is no NVIDIA or AMD GPU")];
     for backend in &backends {
@@ -36,16 +27,8 @@ pub fn check(link: &DaemonLink, sysfs: &Path) -> (Finding, NvidiaState) {
         parts.extend(check_backend(backend, own.clone().count(), link, sysfs));
         parts.extend(own.filter_map(check_health));
     }
-    let nvidia = match backends.iter().find(|it| it.vendor() == pb::Vendor::Nvidia).map(pb::Backend::state) {
-        Some(BackendState::Absent) => NvidiaState::Absent,
-        Some(BackendState::Active) => NvidiaState::Usable,
-        _ => NvidiaState::Unusable,
-    };
+    let nvidia = backends.iter().find(|it| it.vendor() == pb::Vendor::Nvidia).map(pb::Backend::state);
     (Finding::of_all(parts), nvidia)
-}
-
-fn health(device: &pb::Device) -> HealthState {
-    device.health.as_ref().map_or(HealthState::Unknown, pb::DeviceHealth::state)
 }
 
 /// The back ends, once they have started or the timeout has passed, and the GPUs without their partitions.
@@ -58,7 +41,7 @@ fn wait_for_backends(link: &DaemonLink) -> Result<(Vec<pb::Backend>, Vec<pb::Dev
         Ok((!is_starting).then_some(()))
     })?;
     let mut gpus = link.devices()?;
-    gpus.retain(|device| device.parent_id.is_none() && health(device) != HealthState::Unknown);
+    gpus.retain(|device| device.parent_id.is_none() && gpus::health_state(device) != HealthState::Unknown);
     Ok((backends, gpus))
 }
 
@@ -103,9 +86,8 @@ fn check_backend(backend: &pb::Backend, gpus: usize, link: &DaemonLink, sysfs: &
 }
 
 fn check_health(gpu: &pb::Device) -> Option<Finding> {
-    let (state, reason) = (health(gpu), &gpu.health.as_ref()?.reason);
-    let detail = format!("{} is {} ({reason})", gpu.id, words(state.as_str_name(), "HEALTH_STATE_"));
-    match state {
+    let detail = format!("{} is {} ({})", gpu.id, gpus::health(gpu), gpu.health.as_ref()?.reason);
+    match gpus::health_state(gpu) {
         HealthState::Lost | HealthState::Unresponsive => Some(Finding::failed(detail, HANG_CURE)),
         HealthState::Degraded => {
             Some(Finding::warning(detail, "see `gputally gpus --long`, and drain the GPU"))

@@ -1,9 +1,11 @@
 //! The outcome of one check.
 
+use itertools::Itertools;
 use serde::Serialize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Status {
     /// The check does not apply, or cannot be made.
     Skipped,
@@ -54,13 +56,8 @@ impl Finding {
         let status = parts.iter().map(|part| part.status).max().unwrap_or(Status::Skipped);
         parts.retain(|part| part.status >= status.min(Status::Warning));
         parts.sort_by_key(|part| std::cmp::Reverse(part.status));
-        let mut cures: Vec<_> = parts.iter().filter_map(|part| part.cure.as_deref()).collect();
-        cures.dedup();
-        let details: Vec<_> = parts.iter().map(|part| part.detail.as_str()).collect();
-        Self {
-            status,
-            detail: details.join("; "),
-            cure: Some(cures.join("; ")).filter(|cure| !cure.is_empty()),
-        }
+        let cure = parts.iter().filter_map(|part| part.cure.as_deref()).dedup().join("; ");
+        let detail = parts.iter().map(|part| &part.detail).join("; ");
+        Self { status, detail, cure: Some(cure).filter(|cure| !cure.is_empty()) }
     }
 }

@@ -3,20 +3,20 @@
 use std::io::{self, BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
+use gputally_api::wire::decode_timestamp;
 use gputally_daemon::run_tag;
-use gputally_proto::v1::{RuntimeKind, RuntimeStatus};
+use gputally_proto::v1::{BackendState, RuntimeKind, RuntimeStatus};
 
 use super::daemon_link::DaemonLink;
-use super::driver::NvidiaState;
 use super::finding::Finding;
 use super::probe::{DONE, NO_LIBCUDA, PROBE};
 use crate::inject;
 
-/// The most seconds by which a snapshot's readings can be older than its timestamp.
-const MAX_READING_AGE: f64 = 0.5;
+/// The most time by which a snapshot's readings can be older than its timestamp.
+const MAX_READING_AGE: Duration = Duration::from_millis(500);
 
 pub fn shim(link: &DaemonLink) -> Finding {
     let mut parts =
@@ -48,17 +48,17 @@ fn check_arrival(link: &DaemonLink) -> Result<Finding> {
     })
 }
 
-pub fn cupti(link: &DaemonLink, nvidia: NvidiaState) -> Finding {
+pub fn cupti(link: &DaemonLink, nvidia: Option<BackendState>) -> Finding {
     match (nvidia, inject::other_cuda_tool()) {
-        (NvidiaState::Absent, _) => Finding::skipped("there is no NVIDIA driver"),
-        (NvidiaState::Unusable, _) => Finding::skipped("NVIDIA's driver is not in order"),
-        (NvidiaState::Usable, Some(tool)) => Finding::warning(
+        (Some(BackendState::Absent), _) => Finding::skipped("there is no NVIDIA driver"),
+        (Some(BackendState::Active), Some(tool)) => Finding::warning(
             format!("CUDA_INJECTION64_PATH names {}, so CUDA is not measured", tool.display()),
             "unset it",
         ),
-        (NvidiaState::Usable, None) => {
+        (Some(BackendState::Active), None) => {
             check_adapter(link).unwrap_or_else(|error| Finding::from_error("CUDA was not tried", &error))
         }
+        _ => Finding::skipped("NVIDIA's driver is not in order"),
     }
 }
 
@@ -73,10 +73,9 @@ fn check_adapter(link: &DaemonLink) -> Result<Finding> {
         return Ok(Finding::failed(format!("a child could not start CUDA: {error}"), cure));
     }
     // The adapter counts as active while it starts, so only a later snapshot tells whether it succeeded.
-    let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+    let started = SystemTime::now();
     let found = link.wait_for(|| {
-        let taken = link.node()?.snapshot_time.unwrap_or_default();
-        let is_later = taken.seconds as f64 + f64::from(taken.nanos) / 1e9 > started + MAX_READING_AGE;
+        let is_later = link.node()?.snapshot_time.map(decode_timestamp) > Some(started + MAX_READING_AGE);
         let mut runtimes = link.process(&child.name)?.into_iter().flat_map(|found| found.runtimes);
         Ok(runtimes.find(|runtime| is_later && runtime.kind() == RuntimeKind::Cuda))
     })?;

@@ -38,9 +38,9 @@ fn measure(devices: &str, limit: Duration) -> Result<(Account, Job)> {
     std::thread::Builder::new().spawn(move || sender.send(child.wait_with_output()))?;
     let Ok(output) = receiver.recv_timeout(limit) else {
         // A second signal makes the load exit without waiting for its driver.
-        [Signal::INT, Signal::TERM]
-            .into_iter()
-            .for_each(|signal| _ = rustix::process::kill_process(pid, signal));
+        for signal in [Signal::INT, Signal::TERM] {
+            let _ = rustix::process::kill_process(pid, signal);
+        }
         bail!("it did not end in {}", humantime::format_duration(limit));
     };
     let output = output?;
@@ -91,7 +91,7 @@ fn compare(own: &DeviceAccount, job: &Job) -> Finding {
     let times =
         format!("{} of kernels against {}", seconds(seen.kernel_seconds()), seconds(own.kernel_seconds));
     if error <= TOLERANCE {
-        let moved = bytes(own.host_to_device_bytes as f64);
+        let moved = bytes(own.host_to_device_bytes);
         Finding::ok(format!("on {name} the report agrees with the load: {times}, and {moved} each way"))
     } else {
         Finding::failed(format!("on {name} the report has {times} by the load's own clock"), cure)

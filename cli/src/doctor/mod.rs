@@ -99,15 +99,9 @@ pub fn main(mut arguments: Arguments, runtime_dir: Option<PathBuf>) -> Result<Ex
     let count = |status| checks.iter().filter(|check| check.finding.status == status).count() as u64;
     let (failures, warnings) = (count(Status::Failed), count(Status::Warning));
     let status = checks.iter().map(|check| check.finding.status).fold(Status::Ok, Status::max);
-    let text = if json {
-        print::json(&Diagnosis { status, checks })?
-    } else {
-        format!(
-            "\n{}, {}\n",
-            counted(failures, "failure", "failures"),
-            counted(warnings, "warning", "warnings")
-        )
-    };
+    let summary =
+        [counted(failures, "failure", "failures"), counted(warnings, "warning", "warnings")].join(", ");
+    let text = if json { print::json(&Diagnosis { status, checks })? } else { format!("\n{summary}\n") };
     print::answer(text.as_bytes())?;
     Ok(if failures > 0 || strict && warnings > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
@@ -142,11 +136,8 @@ fn run_checks(arguments: &Arguments, runtime_dir: Option<PathBuf>, report: &dyn 
             let finding = injection::shim(link);
             let is_injected = finding.status != Status::Failed;
             report(finding);
-            report(if is_injected {
-                injection::cupti(link, nvidia)
-            } else {
-                Finding::skipped("injection fails")
-            });
+            let finding = is_injected.then(|| injection::cupti(link, nvidia));
+            report(finding.unwrap_or_else(|| Finding::skipped("injection fails")));
         }
         Err(error) => {
             report(Finding::from_error("cannot start a private daemon", error));
@@ -159,12 +150,8 @@ fn run_checks(arguments: &Arguments, runtime_dir: Option<PathBuf>, report: &dyn 
 }
 
 fn format_finding(name: &str, finding: &Finding) -> String {
-    let status = match finding.status {
-        Status::Skipped => "skipped",
-        Status::Ok => "ok",
-        Status::Warning => "WARNING",
-        Status::Failed => "FAILED",
-    };
+    let status = finding.status.to_string();
+    let status = if finding.status >= Status::Warning { status.to_uppercase() } else { status };
     let lead = format!("{status:8} {name:14} ");
     let cure = finding.cure.as_ref().map(|cure| paragraph(&format!("{:1$}Cure: ", "", lead.len()), cure));
     paragraph(&lead, &finding.detail) + &cure.unwrap_or_default()

@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use gputally_daemon::settings::{File, Metrics};
 use gputally_daemon::{API_SOCKET, SHIM_SOCKET, Settings};
 use gputally_proto::v1 as pb;
+use itertools::Itertools;
 use rustix::fs::Access;
 
 use super::daemon_link::DaemonLink;
@@ -21,9 +22,7 @@ const MAX_SNAPSHOT_AGE_SECONDS: i64 = 30;
 
 /// With a bad file, the other checks go on with the defaults.
 pub fn configuration(path: Option<&Path>, drivers: &Drivers) -> (Finding, Settings) {
-    let read = path
-        .map_or_else(|| Ok(File::default()), File::read)
-        .map_err(|problems| problems.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "));
+    let read = path.map_or_else(|| Ok(File::default()), File::read).map_err(|all| all.iter().join("; "));
     let with_flags =
         |file: File| configure::with_drivers(&file, drivers).map_err(|error| format!("{error:#}"));
     match (read.and_then(with_flags), path) {

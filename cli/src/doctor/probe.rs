@@ -30,10 +30,8 @@ impl Probe {
         set_parent_process_death_signal(Some(Signal::KILL))?;
         rustix::thread::set_name(&CString::new(self.name)?)?;
         let outcome = if self.cuda { start_cuda() } else { call_shim() };
-        print::aside(&format!(
-            "{DONE}{}\n",
-            outcome.err().map(|error| error.to_string()).unwrap_or_default()
-        ));
+        let error = outcome.err().map(|error| error.to_string()).unwrap_or_default();
+        print::aside(&format!("{DONE}{error}\n"));
         io::copy(&mut io::stdin(), &mut io::sink())?;
         Ok(())
     }

@@ -7,7 +7,7 @@ use gputally_proto::v1::{Job, JobDevice, Process, ProcessSlice};
 use maud::{Markup, html};
 
 use crate::view::ps;
-use crate::view::text::{escaped, percent};
+use crate::view::text::{escaped, joined, percent};
 
 /// A smaller share is too thin to see.
 const MIN_SHARE: f64 = 0.002;
@@ -17,7 +17,7 @@ const MAX_NAMED_LANES: usize = 32;
 
 fn class(state: State) -> &'static str {
     match state {
-        State::Useful | State::Kernel => "work",
+        State::Useful | State::Compute => "work",
         State::GpuRuntime => "api",
         State::Openmp => "openmp",
         State::Mpi | State::Collective => "talk",
@@ -58,7 +58,7 @@ pub fn legend(states: [State; 5], bars: impl Iterator<Item = Bar>) -> Markup {
     html! {
         p.legend {
             @for (state, _) in states.into_iter().zip(largest).filter(|&(_, share)| share > MIN_SHARE) {
-                span { i class=(class(state)) {} (state.name()) }
+                span { i class=(class(state)) {} (state) }
             }
             @if states == State::DEVICE { span { i.idle {} "idle" } }
         }
@@ -67,9 +67,8 @@ pub fn legend(states: [State; 5], bars: impl Iterator<Item = Bar>) -> Markup {
 
 pub fn bar(states: [State; 5], shares: Bar) -> Markup {
     let parts: Vec<_> = states.into_iter().zip(shares).filter(|&(_, share)| share > MIN_SHARE).collect();
-    let words: Vec<_> =
-        parts.iter().map(|&(state, share)| format!("{} {}", state.name(), percent(share))).collect();
-    let words = if words.is_empty() { "idle".to_owned() } else { words.join(", ") };
+    let words = joined(parts.iter().map(|&(state, share)| format!("{state} {}", percent(share))));
+    let words = words.as_deref().unwrap_or("idle");
     html! {
         div.bar role="img" aria-label=(words) title=(words) {
             @for (state, share) in parts { i class=(class(state)) style=(width(share)) {} }

@@ -16,14 +16,16 @@ const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src dat
 
 pub fn page(job: &Job) -> String {
     let whole = if job.window_seconds.is_some() { ", over the whole job" } else { "" };
+    let processes = if job.local_ranks > 0 { "Ranks" } else { "Processes" };
+    let not_merged = job
+        .nodes
+        .first()
+        .map(|_| html! { p.faint { "Timelines are not merged; each node's own page has one." } });
     let sections = [
         ("Efficiency".to_owned(), efficiency(job)),
         ("Nodes".to_owned(), sections::nodes(job)),
-        (format!("Timeline{whole}"), chart::timeline(job).or_else(|| merged_timeline_note(job))),
-        (
-            format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }),
-            sections::processes(job),
-        ),
+        (format!("Timeline{whole}"), chart::timeline(job).or(not_merged)),
+        (format!("{processes}{whole}"), sections::processes(job)),
         (format!("Totals{whole}"), sections::totals(job)),
         ("Allocation".to_owned(), sections::allocation(job)),
         ("Device time".to_owned(), sections::device_time(job)),
@@ -58,11 +60,6 @@ pub fn page(job: &Job) -> String {
         }
     };
     page.into_string() + "\n"
-}
-
-fn merged_timeline_note(job: &Job) -> Option<Markup> {
-    (!job.nodes.is_empty())
-        .then(|| html! { p.faint { "Timelines are not merged; each node's own page has one." } })
 }
 
 /// Sets text between backquotes as code.

@@ -13,13 +13,8 @@ use crate::view::{self, allocation, ps};
 
 pub fn nodes(job: &Job) -> Option<Markup> {
     let describe = |_, node: &NodePart| html! { th scope="row" { (escaped(&node.name)) } td.text { (view::nodes::own_verdict(node)) } };
-    table(
-        "nodes",
-        job.nodes.iter().enumerate(),
-        &["Node", "Own verdict"],
-        describe,
-        &[rows::NODE, Efficiency::SUMMARY],
-    )
+    let groups = [rows::NODE, Efficiency::SUMMARY];
+    table("nodes", job.nodes.iter().enumerate(), &["Node", "Own verdict"], describe, &groups)
 }
 
 pub fn processes(job: &Job) -> Option<Markup> {
@@ -43,7 +38,7 @@ pub fn processes(job: &Job) -> Option<Markup> {
 pub fn totals(job: &Job) -> Option<Markup> {
     known(TOTALS, job).next()?;
     Some(html! {
-        table.list { @for (field, _) in known(TOTALS, job) {
+        table.list { @for field in known(TOTALS, job) {
             tr { th scope="row" { (field.title) } (cell("", field, job)) td.hint { (field.meaning) } }
         } }
     })

@@ -1,6 +1,7 @@
 //! Tables of figures. Each cell is marked with its place in the report's JSON.
 
 use gputally_api::fields::{Field, Unit};
+use itertools::Itertools;
 use maud::{Markup, html};
 
 use crate::view::text::figure;
@@ -42,6 +43,5 @@ pub fn table<'a, T: 'a>(
 }
 
 fn with_commas(digits: &str) -> String {
-    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
-    groups.join(",")
+    digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).join(",")
 }

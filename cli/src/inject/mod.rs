@@ -57,11 +57,8 @@ pub fn sockets(private_dir: Option<&Path>, node_dir: &Path) -> Result<(&'static 
     const NAME: &str = "GPUTALLY_SOCKETS";
     let socket = |dir: &Path| {
         let socket = path::absolute(dir.join("shim.sock"))?.into_os_string();
-        ensure!(
-            !socket.as_bytes().contains(&b':'),
-            "{NAME} cannot carry {}, which has a colon",
-            dir.display()
-        );
+        let has_colon = socket.as_bytes().contains(&b':');
+        ensure!(!has_colon, "{NAME} cannot carry {}, which has a colon", dir.display());
         Ok(socket)
     };
     let listed = env::var_os(NAME).filter(|list| !list.is_empty()).map_or_else(|| socket(node_dir), Ok)?;

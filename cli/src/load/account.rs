@@ -2,16 +2,16 @@
 
 use std::fmt;
 
-use anyhow::{Result, anyhow};
+use anyhow::anyhow;
+use gputally_api::fields::Unit;
 use gputally_api::text::seconds;
 use serde::{Deserialize, Serialize};
 
 use super::engine::{Device, Runtime};
-use super::options::{Memory, Touch, value_name};
-use crate::print;
+use super::options::{Memory, Touch};
 use crate::view::table::Column::{Figure, Rest, Text};
 use crate::view::table::Table;
-use crate::view::text::{bytes, counted, escaped, percent};
+use crate::view::text::{bytes, counted, escaped, figure, percent};
 
 #[derive(Serialize, Deserialize)]
 pub struct Account {
@@ -51,22 +51,6 @@ pub struct DeviceAccount {
 }
 
 impl DeviceAccount {
-    pub(super) fn new(device: &Device, size: usize) -> Self {
-        Self {
-            device: device.name.clone(),
-            model: device.model.clone(),
-            runtime: device.runtime,
-            local_id: device.local_id,
-            size_bytes: size as u64,
-            ..Self::default()
-        }
-    }
-
-    pub(super) fn with_bandwidth(self) -> Self {
-        let bandwidth = Some(self.touched_bytes as f64 / self.touch_seconds).filter(|rate| rate.is_finite());
-        Self { bandwidth_bytes_per_second: bandwidth, ..self }
-    }
-
     pub(super) fn corruption(&self) -> Option<anyhow::Error> {
         let wrong = counted(self.wrong_words.filter(|&count| count > 0)?, "word", "words");
         Some(anyhow!("{}: {wrong} came back wrong; its memory or its driver is faulty", self.device))
@@ -75,30 +59,25 @@ impl DeviceAccount {
 
 impl fmt::Display for Account {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (memory, touch) = (value_name(self.memory), value_name(self.touch));
+        let Self { memory, touch, .. } = self;
         for own in &self.devices {
-            let (model, size) = (escaped(&own.model), bytes(own.size_bytes as f64));
-            writeln!(
-                out,
-                "{}  {model}\n  Memory       {size} of {memory} memory, touch {touch}",
-                own.device
-            )?;
-            let (busy, whole) = (own.kernel_seconds, own.seconds);
-            let share = percent(if whole > 0.0 { busy / whole } else { 0.0 });
-            writeln!(
-                out,
-                "  Kernels      {} in {}, {share} of {}",
-                own.kernels,
-                seconds(busy),
-                seconds(whole)
-            )?;
+            writeln!(out, "{}  {}", own.device, escaped(&own.model))?;
+            writeln!(out, "  Memory       {} of {memory} memory, touch {touch}", bytes(own.size_bytes))?;
+            let share = percent(if own.seconds > 0.0 { own.kernel_seconds / own.seconds } else { 0.0 });
+            let [busy, whole] = [own.kernel_seconds, own.seconds].map(seconds);
+            writeln!(out, "  Kernels      {} in {busy}, {share} of {whole}", own.kernels)?;
             for (what, count, time) in [
                 ("Touched", own.touched_bytes, own.touch_seconds),
                 ("To device", own.host_to_device_bytes, own.host_to_device_seconds),
                 ("To host", own.device_to_host_bytes, own.device_to_host_seconds),
             ] {
                 if count > 0 && time > 0.0 {
-                    writeln!(out, "  {what:13}{} at {}/s", bytes(count as f64), bytes(count as f64 / time))?;
+                    writeln!(
+                        out,
+                        "  {what:13}{} at {}/s",
+                        bytes(count),
+                        figure(Unit::Bytes, count as f64 / time)
+                    )?;
                 }
             }
             if own.wrong_words == Some(0) {
@@ -110,19 +89,10 @@ impl fmt::Display for Account {
 }
 
 pub fn list(devices: &[Device]) -> String {
-    let mut table = Table::new("", [Text("DEVICE"), Rest("MODEL"), Figure("MEMORY"), Text("KINDS")]);
-    for device in devices {
-        let kinds: Vec<_> = device.memory_kinds.iter().map(|&kind| value_name(kind)).collect();
-        table.row([
-            device.name.clone(),
-            device.model.clone(),
-            bytes(device.memory_bytes as f64),
-            kinds.join(", "),
-        ]);
-    }
-    table.to_string()
-}
-
-pub fn list_json(devices: &[Device]) -> Result<String> {
-    print::json(&serde_json::json!({ "devices": devices }))
+    Table::new("", devices)
+        .column(Text("Device"), |device| &device.name)
+        .column(Rest("Model"), |device| &device.model)
+        .column(Figure("Memory"), |device| bytes(device.memory_bytes))
+        .column(Text("Kinds"), Device::kinds)
+        .to_string()
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::engine::{
-    BlockRange, Device, Engine, Handles, HostBlock, KernelTime, Runtime, VECTOR, functions, loaded,
+    Block, Device, Direction, Engine, Handles, KernelTime, Runtime, VECTOR, call, functions, loaded,
 };
 use super::options::Memory;
 
@@ -58,34 +58,27 @@ functions!(Api {
 
 static API: LazyLock<Result<Api, String>> = LazyLock::new(|| Api::load("libcuda.so.1"));
 
-macro_rules! call {
-    ($api:expr, $name:ident($($argument:expr),*)) => {
-        // SAFETY: each handle is one that the driver gave and we still hold, and each pointer covers its size.
-        $api.check(stringify!($name), unsafe { ($api.$name)($($argument),*) })
-    };
+/// Like `call!`, for a function that gives its result through its first argument.
+macro_rules! get {
+    ($api:expr, $name:ident($($argument:expr),*)) => {{
+        let mut result = Default::default();
+        call!($api, $name(&mut result $(, $argument)*)).map(|()| result)
+    }};
 }
 
-impl Api {
-    fn check(&self, call: &str, code: i32) -> Result<()> {
-        let mut name = ptr::null();
-        match code {
-            0 => Ok(()),
-            OUT_OF_MEMORY => {
-                bail!("{call} is out of memory; give a smaller --size, or see who else uses the device")
-            }
-            // SAFETY: on success the name is a static C string.
-            _ if unsafe { (self.cuGetErrorName)(code, &mut name) } == 0 => {
-                // SAFETY: as above.
-                bail!("{call} failed with {}", unsafe { CStr::from_ptr(name) }.to_string_lossy())
-            }
-            _ => bail!("{call} failed with error {code}"),
+fn check(call: &str, code: i32) -> Result<()> {
+    let mut name = ptr::null();
+    match code {
+        0 => Ok(()),
+        OUT_OF_MEMORY => {
+            bail!("{call} is out of memory; give a smaller --size, or see who else uses the device")
         }
-    }
-
-    fn attribute(&self, device: i32, attribute: i32) -> Result<u32> {
-        let mut value = 0;
-        call!(self, cuDeviceGetAttribute(&mut value, attribute, device))?;
-        Ok(value.try_into()?)
+        // SAFETY: on success the name is a static C string.
+        _ if unsafe { (loaded(&API)?.cuGetErrorName)(code, &mut name) } == 0 => {
+            // SAFETY: as above.
+            bail!("{call} failed with {}", unsafe { CStr::from_ptr(name) }.to_string_lossy())
+        }
+        _ => bail!("{call} failed with error {code}"),
     }
 }
 
@@ -94,22 +87,20 @@ pub fn is_installed() -> bool {
 }
 
 pub fn devices() -> Result<Vec<Device>> {
-    let (api, mut count) = (loaded(&API)?, 0);
+    let api = loaded(&API)?;
     call!(api, cuInit(0))?;
-    call!(api, cuDeviceGetCount(&mut count))?;
     let describe = |ordinal: i32| {
-        let (mut device, mut model, mut memory_bytes) = (0, [0; 256], 0);
-        call!(api, cuDeviceGet(&mut device, ordinal))?;
+        let (device, mut model) = (get!(api, cuDeviceGet(ordinal))?, [0; 256]);
         call!(api, cuDeviceGetName(model.as_mut_ptr(), 255, device))?;
-        call!(api, cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
-        let has = |attribute| api.attribute(device, attribute).is_ok_and(|value| value != 0);
+        let has =
+            |attribute| get!(api, cuDeviceGetAttribute(attribute, device)).is_ok_and(|value| value != 0);
         let others = KINDS.into_iter().filter(|&(_, attribute)| has(attribute)).map(|(kind, _)| kind);
         Ok(Device {
             name: format!("cuda:{ordinal}"),
             model: CStr::from_bytes_until_nul(&model)?.to_string_lossy().into_owned(),
             runtime: Runtime::Cuda,
             local_id: ordinal.try_into()?,
-            memory_bytes,
+            memory_bytes: get!(api, cuDeviceTotalMem_v2(device))?,
             memory_kinds: [Memory::Device].into_iter().chain(others).collect(),
             is_integrated: has(INTEGRATED),
             is_cpu: false,
@@ -117,63 +108,36 @@ pub fn devices() -> Result<Vec<Device>> {
             handle: device.try_into()?,
         })
     };
-    (0..count).map(describe).collect()
+    (0..get!(api, cuDeviceGetCount())?).map(describe).collect()
 }
 
 pub fn open(device: &Device) -> Result<Box<dyn Engine>> {
-    let (api, device, mut context) = (loaded(&API)?, device.handle.try_into()?, 0);
-    let groups = api.attribute(device, MULTIPROCESSORS)? * GROUPS_PER_UNIT;
-    call!(api, cuDevicePrimaryCtxRetain(&mut context, device))?;
-    let mut cuda = Cuda {
-        api,
-        device,
-        context,
-        groups,
-        module: 0,
-        spin: 0,
-        sweep: 0,
-        sink: 0,
-        events: [0; 2],
-        launched: Vec::new(),
-        blocks: Vec::new(),
-        handles: Handles::default(),
-    };
-    cuda.make_current()?;
-    call!(api, cuModuleLoadData(&mut cuda.module, KERNELS.as_ptr()))?;
-    cuda.handles.keep(cuda.module, api.cuModuleUnload);
-    call!(api, cuModuleGetFunction(&mut cuda.spin, cuda.module, c"spin".as_ptr()))?;
-    call!(api, cuModuleGetFunction(&mut cuda.sweep, cuda.module, c"sweep".as_ptr()))?;
-    call!(api, cuMemAlloc_v2(&mut cuda.sink, VECTOR))?;
-    cuda.handles.keep(cuda.sink, api.cuMemFree_v2);
-    for event in &mut cuda.events {
-        call!(api, cuEventCreate(event, BLOCKING_SYNC))?;
-        cuda.handles.keep(*event, api.cuEventDestroy_v2);
-    }
-    Ok(Box::new(cuda))
+    let (api, device, mut handles) = (loaded(&API)?, device.handle.try_into()?, Handles::default());
+    let groups = u32::try_from(get!(api, cuDeviceGetAttribute(MULTIPROCESSORS, device))?)? * GROUPS_PER_UNIT;
+    let context = get!(api, cuDevicePrimaryCtxRetain(device))?;
+    handles.keep(move || call!(api, cuDevicePrimaryCtxRelease_v2(device)));
+    call!(api, cuCtxSetCurrent(context))?;
+    let module = handles.own(get!(api, cuModuleLoadData(KERNELS.as_ptr()))?, api.cuModuleUnload);
+    let spin = get!(api, cuModuleGetFunction(module, c"spin".as_ptr()))?;
+    let sweep = get!(api, cuModuleGetFunction(module, c"sweep".as_ptr()))?;
+    let sink = handles.own(get!(api, cuMemAlloc_v2(VECTOR))?, api.cuMemFree_v2);
+    let mut event =
+        || get!(api, cuEventCreate(BLOCKING_SYNC)).map(|it| handles.own(it, api.cuEventDestroy_v2));
+    let events = [event()?, event()?];
+    Ok(Box::new(Cuda { api, context, groups, spin, sweep, sink, events, launched: Vec::new(), handles }))
 }
 
 struct Cuda {
     api: &'static Api,
-    device: i32,
     context: usize,
     groups: u32,
-    module: usize,
     spin: usize,
     sweep: usize,
     sink: usize,
     events: [usize; 2],
     /// The kernels that have run before.
     launched: Vec<usize>,
-    blocks: Vec<Block>,
     handles: Handles,
-}
-
-/// Host and device have one address space, so one address serves both.
-struct Block {
-    memory: Memory,
-    address: usize,
-    bytes: usize,
-    _host: Option<HostBlock>,
 }
 
 impl Cuda {
@@ -182,18 +146,9 @@ impl Cuda {
         call!(self.api, cuCtxSetCurrent(self.context))
     }
 
-    /// The address of `bytes` at the `start`th vector of a block, and whether only the device can reach them.
-    fn locate(&self, block: usize, start: usize, bytes: usize) -> (usize, bool) {
-        let block = &self.blocks[block];
-        assert!(start * VECTOR + bytes <= block.bytes);
-        (block.address + start * VECTOR, block.memory == Memory::Device)
-    }
-
     fn enqueue(&self, kernel: usize, arguments: &[*const c_void]) -> Result<()> {
-        call!(
-            self.api,
-            cuLaunchKernel(kernel, self.groups, 1, 1, GROUP_SIZE, 1, 1, 0, 0, arguments.as_ptr(), 0)
-        )
+        let Self { api, groups, .. } = *self;
+        call!(api, cuLaunchKernel(kernel, groups, 1, 1, GROUP_SIZE, 1, 1, 0, 0, arguments.as_ptr(), 0))
     }
 
     /// The events also time the launch, and a kernel's first launch is slow: the driver loads it, and a profiler sets
@@ -204,9 +159,10 @@ impl Cuda {
         arguments: &[*const c_void],
         no_work: &[*const c_void],
     ) -> Result<KernelTime> {
-        let (api, [before, after], mut milliseconds) = (self.api, self.events, 0.0);
+        let (api, [before, after]) = (self.api, self.events);
         let is_first = !self.launched.contains(&kernel);
         if is_first {
+            self.make_current()?;
             self.enqueue(kernel, no_work)?;
             self.launched.push(kernel);
         }
@@ -214,11 +170,9 @@ impl Cuda {
         self.enqueue(kernel, arguments)?;
         call!(api, cuEventRecord(after, 0))?;
         call!(api, cuEventSynchronize(after))?;
-        call!(api, cuEventElapsedTime(&mut milliseconds, before, after))?;
-        Ok(KernelTime {
-            kernels: 1 + u64::from(is_first),
-            time: Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3)?,
-        })
+        let time =
+            Duration::try_from_secs_f64(f64::from(get!(api, cuEventElapsedTime(before, after))?) / 1e3)?;
+        Ok(KernelTime { kernels: 1 + u64::from(is_first), time })
     }
 }
 
@@ -228,58 +182,32 @@ fn argument<T>(value: &T) -> *const c_void {
 
 impl Engine for Cuda {
     fn free_bytes(&self) -> Result<u64> {
-        let (mut free, mut total) = (0, 0);
         self.make_current()?;
-        call!(self.api, cuMemGetInfo_v2(&mut free, &mut total))?;
-        Ok(free)
+        get!(self.api, cuMemGetInfo_v2(&mut 0))
     }
 
-    fn max_block_bytes(&self) -> usize {
-        usize::MAX
+    fn limits(&self) -> (usize, usize) {
+        (usize::MAX, u32::MAX as usize)
     }
 
-    fn max_passes(&self) -> usize {
-        u32::MAX as usize
-    }
-
-    fn add_block(&mut self, memory: Memory, bytes: usize) -> Result<()> {
+    /// Host and device have one address space, so one address serves both.
+    fn allocate(&mut self, memory: Memory, bytes: usize) -> Result<(usize, bool)> {
         self.make_current()?;
-        let host = (memory == Memory::Malloc).then(|| HostBlock::new(bytes)).transpose()?;
-        let mut address = host.as_ref().map_or(0, |host| host.address);
-        match memory {
-            Memory::Device => call!(self.api, cuMemAlloc_v2(&mut address, bytes))?,
-            Memory::Managed => call!(self.api, cuMemAllocManaged(&mut address, bytes, ATTACH_GLOBAL))?,
-            Memory::Pinned => call!(self.api, cuMemHostAlloc(&mut address, bytes, DEVICE_MAP))?,
-            Memory::Malloc => {}
-        }
-        if host.is_none() {
-            let free = if memory == Memory::Pinned { self.api.cuMemFreeHost } else { self.api.cuMemFree_v2 };
-            self.handles.keep(address, free);
-        }
-        self.blocks.push(Block { memory, address, bytes, _host: host });
-        Ok(())
+        let api = self.api;
+        let (address, free) = match memory {
+            Memory::Managed => (get!(api, cuMemAllocManaged(bytes, ATTACH_GLOBAL))?, api.cuMemFree_v2),
+            Memory::Pinned => (get!(api, cuMemHostAlloc(bytes, DEVICE_MAP))?, api.cuMemFreeHost),
+            _ => (get!(api, cuMemAlloc_v2(bytes))?, api.cuMemFree_v2),
+        };
+        Ok((self.handles.own(address, free), memory != Memory::Device))
     }
 
-    fn write(&mut self, block: usize, start: usize, words: &[u32]) -> Result<bool> {
-        let (address, on_device) = self.locate(block, start, size_of_val(words));
-        if on_device {
-            call!(self.api, cuMemcpyHtoD_v2(address, words.as_ptr(), size_of_val(words)))?;
-        } else {
-            // SAFETY: `locate` has checked that the block holds them, and no kernel is running.
-            unsafe { words.as_ptr().copy_to(ptr::with_exposed_provenance_mut(address), words.len()) }
+    fn copy(&self, way: Direction, block: &Block, offset: usize, words: &mut [u32]) -> Result<()> {
+        let (address, bytes) = (block.handle + offset, size_of_val(words));
+        match way {
+            Direction::ToDevice => call!(self.api, cuMemcpyHtoD_v2(address, words.as_ptr(), bytes)),
+            Direction::ToHost => call!(self.api, cuMemcpyDtoH_v2(words.as_mut_ptr(), address, bytes)),
         }
-        Ok(on_device)
-    }
-
-    fn read(&mut self, block: usize, start: usize, words: &mut [u32]) -> Result<bool> {
-        let (address, on_device) = self.locate(block, start, size_of_val(words));
-        if on_device {
-            call!(self.api, cuMemcpyDtoH_v2(words.as_mut_ptr(), address, size_of_val(words)))?;
-        } else {
-            // SAFETY: as in `write`.
-            unsafe { words.as_mut_ptr().copy_from(ptr::with_exposed_provenance(address), words.len()) }
-        }
-        Ok(on_device)
     }
 
     fn spin(&mut self, rounds: u32) -> Result<KernelTime> {
@@ -287,8 +215,8 @@ impl Engine for Cuda {
         self.launch(self.spin, &[argument(&sink), argument(&rounds)], &[argument(&sink), argument(&1u32)])
     }
 
-    fn sweep(&mut self, BlockRange { block, start, count }: BlockRange, passes: usize) -> Result<KernelTime> {
-        let (first, passes) = (self.locate(block, start, count * VECTOR).0, u32::try_from(passes)?);
+    fn sweep(&mut self, block: &Block, start: usize, count: usize, passes: usize) -> Result<KernelTime> {
+        let (first, passes) = (block.handle + block.offset(start, count * VECTOR), u32::try_from(passes)?);
         let with = |count: &usize| [argument(&first), argument(count), argument(&passes)];
         self.launch(self.sweep, &with(&count), &with(&0))
     }
@@ -296,8 +224,7 @@ impl Engine for Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
+        // The handles are released after this.
         let _ = self.make_current();
-        drop(std::mem::take(&mut self.handles));
-        let _ = call!(self.api, cuDevicePrimaryCtxRelease_v2(self.device));
     }
 }

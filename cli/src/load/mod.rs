@@ -10,12 +10,12 @@ mod work;
 
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
+use itertools::Itertools;
+use signal_hook::flag;
 
 pub use self::account::{Account, DeviceAccount};
 pub use self::engine::Runtime;
@@ -24,24 +24,17 @@ use self::plan::DeviceList;
 use crate::print;
 
 /// A first signal ends the load cleanly. A second exits at once, in case a driver hangs.
-#[tokio::main(flavor = "current_thread")]
-pub async fn start(arguments: Arguments) -> Result<ExitCode> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let (stop, (reply, mut outcome)) = (Arc::new(AtomicBool::new(false)), oneshot::channel());
-    let flag = Arc::clone(&stop);
-    thread::Builder::new().spawn(move || reply.send(run(&arguments, &flag)))?;
-    let mut signalled = None;
-    loop {
-        let number = tokio::select! {
-            outcome = &mut outcome => return outcome?.map(|()| signalled.unwrap_or(ExitCode::SUCCESS)),
-            _ = interrupt.recv() => libc::SIGINT,
-            _ = terminate.recv() => libc::SIGTERM,
-        };
-        stop.store(true, Relaxed);
-        if signalled.replace(ExitCode::from(u8::try_from(128 + number)?)).is_some() {
-            engine::exit_now(128 + number);
-        }
+pub fn start(arguments: &Arguments) -> Result<ExitCode> {
+    let (stop, is_signalled, status) = (Arc::default(), Arc::default(), Arc::<AtomicUsize>::default());
+    for signal in [libc::SIGINT, libc::SIGTERM] {
+        // This exits without the runtimes' exit handlers, which would wait for the driver.
+        flag::register_conditional_shutdown(signal, 128 + signal, Arc::clone(&is_signalled))?;
+        flag::register(signal, Arc::clone(&is_signalled))?;
+        flag::register_usize(signal, Arc::clone(&status), usize::try_from(128 + signal)?)?;
+        flag::register(signal, Arc::clone(&stop))?;
     }
+    run(arguments, &stop)?;
+    Ok(u8::try_from(status.load(Relaxed))?.into())
 }
 
 fn run(arguments: &Arguments, stop: &AtomicBool) -> Result<()> {
@@ -49,11 +42,12 @@ fn run(arguments: &Arguments, stop: &AtomicBool) -> Result<()> {
     let devices = found.select(&arguments.device, !arguments.list)?;
     print::warning(&found.fault.unwrap_or_default());
     if arguments.list {
-        let text = if arguments.form.json { account::list_json(&devices)? } else { account::list(&devices) };
+        let json = serde_json::json!({ "devices": devices });
+        let text = if arguments.form.json { print::json(&json)? } else { account::list(&devices) };
         return print::answer(text.as_bytes());
     }
     let loads = plan::prepare(devices, arguments)?;
-    let outcomes: Vec<_> = thread::scope(|scope| {
+    let (devices, mut errors): (Vec<_>, Vec<_>) = thread::scope(|scope| {
         let start = |load: plan::Load| {
             let name = load.device.name.clone();
             let work = || work::run(load, arguments, stop).inspect_err(|_| stop.store(true, Relaxed));
@@ -63,16 +57,8 @@ fn run(arguments: &Arguments, stop: &AtomicBool) -> Result<()> {
         let finish = |thread: std::io::Result<thread::ScopedJoinHandle<'_, _>>| {
             thread?.join().unwrap_or_else(|_| Err(anyhow!("its thread panicked")))
         };
-        threads.into_iter().map(|(name, thread)| finish(thread).context(name)).collect()
+        threads.into_iter().map(|(name, thread)| finish(thread).context(name)).partition_result()
     });
-
-    let (mut devices, mut errors) = (Vec::new(), Vec::new());
-    for outcome in outcomes {
-        match outcome {
-            Ok(account) => devices.push(account),
-            Err(error) => errors.push(error),
-        }
-    }
     errors.extend(devices.iter().filter_map(DeviceAccount::corruption));
     if !devices.is_empty() {
         let (&Arguments { memory, touch, duty, .. }, interrupted) = (arguments, stop.load(Relaxed));

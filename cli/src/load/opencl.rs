@@ -9,14 +9,14 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use super::engine::{
-    BlockRange, Device, Engine, Handles, HostBlock, KernelTime, Runtime, VECTOR, functions, loaded,
+    Block, Device, Direction, Engine, Handles, KernelTime, Runtime, VECTOR, call, functions, loaded,
 };
 use super::options::Memory;
 
 const KERNELS: &str = concat!(include_str!("kernels.cl"), "\0");
 const ANY_TYPE: u64 = 0xFFFF_FFFF;
-const CPU: u64 = 2;
-const NVIDIA: u64 = 0x10DE;
+const CPU: usize = 2;
+const NVIDIA: usize = 0x10DE;
 
 /// The keys of `clGetDeviceInfo`.
 mod query {
@@ -31,7 +31,7 @@ mod query {
     pub const SVM: u32 = 0x1053;
 }
 /// The kinds of memory that rest on shared virtual memory, with the capability that each takes.
-const SVM_KINDS: [(Memory, u64); 2] = [(Memory::Managed, 1), (Memory::Malloc, 4)];
+const SVM_KINDS: [(Memory, usize); 2] = [(Memory::Managed, 1), (Memory::Malloc, 4)];
 const PROFILING: u64 = 2;
 const READ_WRITE: u64 = 1;
 const ALLOC_HOST_PTR: u64 = 16;
@@ -76,13 +76,6 @@ const LOADER: &str = "libOpenCL.so.1";
 static API: LazyLock<Result<Api, String>> = LazyLock::new(|| Api::load(LOADER));
 static SVM: LazyLock<Result<Svm, String>> = LazyLock::new(|| Svm::load(LOADER));
 
-macro_rules! call {
-    ($api:expr, $name:ident($($argument:expr),*)) => {
-        // SAFETY: each handle is one that the runtime gave and we still hold, and each pointer covers its size.
-        check(stringify!($name), unsafe { ($api.$name)($($argument),*) })
-    };
-}
-
 /// Like `call!`, for a function that returns a handle and takes a pointer to its status last.
 macro_rules! create {
     ($api:expr, $name:ident($($argument:expr),*)) => {{
@@ -115,11 +108,7 @@ impl Api {
         result.map_or([0; BYTES], |()| answer)
     }
 
-    fn number(&self, device: usize, query: u32) -> u64 {
-        u64::from_le_bytes(self.info(device, query))
-    }
-
-    fn size(&self, device: usize, query: u32) -> usize {
+    fn number(&self, device: usize, query: u32) -> usize {
         usize::from_le_bytes(self.info(device, query))
     }
 }
@@ -154,7 +143,7 @@ pub fn devices() -> Result<Vec<Device>> {
                 model: CStr::from_bytes_until_nul(&model).unwrap_or_default().to_string_lossy().into_owned(),
                 runtime: Runtime::Opencl,
                 local_id: devices.len().try_into()?,
-                memory_bytes: api.number(handle, query::MEMORY),
+                memory_bytes: api.number(handle, query::MEMORY) as u64,
                 memory_kinds: [Memory::Device, Memory::Pinned].into_iter().chain(shared).collect(),
                 is_integrated: is_cpu || api.number(handle, query::HOST_UNIFIED_MEMORY) != 0,
                 is_cpu,
@@ -169,19 +158,18 @@ pub fn devices() -> Result<Vec<Device>> {
 pub fn open(device: &Device) -> Result<Box<dyn Engine>> {
     let (api, device) = (loaded(&API)?, device.handle);
     let mut handles = Handles::default();
-    let context = handles.keep(create!(api, clCreateContext(0, 1, &device, 0, 0))?, api.clReleaseContext);
+    let context = handles.own(create!(api, clCreateContext(0, 1, &device, 0, 0))?, api.clReleaseContext);
     let queue = handles
-        .keep(create!(api, clCreateCommandQueue(context, device, PROFILING))?, api.clReleaseCommandQueue);
+        .own(create!(api, clCreateCommandQueue(context, device, PROFILING))?, api.clReleaseCommandQueue);
     let program = create!(api, clCreateProgramWithSource(context, 1, &KERNELS.as_ptr(), 0))?;
-    call!(api, clBuildProgram(handles.keep(program, api.clReleaseProgram), 1, &device, 0, 0, 0))?;
-    let spin = handles.keep(create!(api, clCreateKernel(program, c"spin".as_ptr()))?, api.clReleaseKernel);
-    let sweep = handles.keep(create!(api, clCreateKernel(program, c"sweep".as_ptr()))?, api.clReleaseKernel);
+    call!(api, clBuildProgram(handles.own(program, api.clReleaseProgram), 1, &device, 0, 0, 0))?;
+    let spin = handles.own(create!(api, clCreateKernel(program, c"spin".as_ptr()))?, api.clReleaseKernel);
+    let sweep = handles.own(create!(api, clCreateKernel(program, c"sweep".as_ptr()))?, api.clReleaseKernel);
     let sink =
-        handles.keep(create!(api, clCreateBuffer(context, READ_WRITE, VECTOR, 0))?, api.clReleaseMemObject);
-    let group = api.size(device, query::MAX_WORK_GROUP_SIZE).clamp(1, GROUP_SIZE);
-    let threads = api.size(device, query::COMPUTE_UNITS).max(1) * GROUPS_PER_UNIT * group;
-    let opencl =
-        Opencl { api, device, context, queue, spin, sweep, group, threads, blocks: Vec::new(), handles };
+        handles.own(create!(api, clCreateBuffer(context, READ_WRITE, VECTOR, 0))?, api.clReleaseMemObject);
+    let group = api.number(device, query::MAX_WORK_GROUP_SIZE).clamp(1, GROUP_SIZE);
+    let threads = api.number(device, query::COMPUTE_UNITS).max(1) * GROUPS_PER_UNIT * group;
+    let opencl = Opencl { api, device, context, queue, spin, sweep, group, threads, handles };
     opencl.set(spin, 0, &sink)?;
     Ok(Box::new(opencl))
 }
@@ -195,15 +183,7 @@ struct Opencl {
     sweep: usize,
     group: usize,
     threads: usize,
-    /// Each block with its size in bytes.
-    blocks: Vec<(Block, usize)>,
     handles: Handles,
-}
-
-enum Block {
-    Buffer(usize),
-    Shared(usize),
-    Host(HostBlock),
 }
 
 impl Opencl {
@@ -211,27 +191,18 @@ impl Opencl {
         call!(self.api, clSetKernelArg(kernel, index, size_of::<T>(), ptr::from_ref(value).cast()))
     }
 
-    /// A block, and the offset in it of `bytes` from its `start`th vector.
-    fn locate(&self, block: usize, start: usize, bytes: usize) -> (&Block, usize) {
-        let (block, size) = &self.blocks[block];
-        assert!(start * VECTOR + bytes <= *size);
-        (block, start * VECTOR)
-    }
-
     /// The size of a group never changes, since some runtimes compile a kernel anew for each.
     fn launch(&self, kernel: usize, threads: usize, times: usize) -> Result<KernelTime> {
-        let (api, threads, mut events) = (self.api, threads.next_multiple_of(self.group), Handles::default());
-        for _ in 0..times {
-            let mut event = 0;
-            call!(
-                api,
-                clEnqueueNDRangeKernel(self.queue, kernel, 1, 0, &threads, &self.group, 0, 0, &mut event)
-            )?;
-            events.keep(event, api.clReleaseEvent);
+        let Self { api, queue, group, .. } = *self;
+        let (threads, mut events, mut handles) =
+            (threads.next_multiple_of(group), vec![0; times], Handles::default());
+        for event in &mut events {
+            call!(api, clEnqueueNDRangeKernel(queue, kernel, 1, 0, &threads, &group, 0, 0, event))?;
+            handles.own(*event, api.clReleaseEvent);
         }
         call!(api, clFinish(self.queue))?;
         let mut time = Duration::ZERO;
-        for &(event, _) in &events.0 {
+        for event in events {
             let (mut start, mut end) = (0, 0);
             call!(api, clGetEventProfilingInfo(event, COMMAND_START, 8, &mut start, 0))?;
             call!(api, clGetEventProfilingInfo(event, COMMAND_END, 8, &mut end, 0))?;
@@ -239,78 +210,45 @@ impl Opencl {
         }
         Ok(KernelTime { kernels: times as u64, time })
     }
-
-    fn copy_shared(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
-        let svm = loaded(&SVM)?;
-        call!(svm, clEnqueueSVMMemcpy(self.queue, 1, to, from, bytes, 0, 0, 0))
-    }
 }
 
 impl Engine for Opencl {
     /// OpenCL does not say how much is in use.
     fn free_bytes(&self) -> Result<u64> {
-        Ok(self.api.number(self.device, query::MEMORY))
+        Ok(self.api.number(self.device, query::MEMORY) as u64)
     }
 
-    fn max_block_bytes(&self) -> usize {
-        self.api.size(self.device, query::MAX_MEM_ALLOC_SIZE).clamp(1 << 20, 1 << 30)
+    fn limits(&self) -> (usize, usize) {
+        (self.api.number(self.device, query::MAX_MEM_ALLOC_SIZE).clamp(1 << 20, 1 << 30), 256)
     }
 
-    fn max_passes(&self) -> usize {
-        256
-    }
-
-    fn add_block(&mut self, memory: Memory, bytes: usize) -> Result<()> {
-        let block = match memory {
-            Memory::Device | Memory::Pinned => {
-                let flags = if memory == Memory::Pinned { READ_WRITE | ALLOC_HOST_PTR } else { READ_WRITE };
-                let buffer = create!(self.api, clCreateBuffer(self.context, flags, bytes, 0))?;
-                Block::Buffer(self.handles.keep(buffer, self.api.clReleaseMemObject))
-            }
-            Memory::Managed => {
-                // SAFETY: the context is ours.
-                let address = unsafe { (loaded(&SVM)?.clSVMAlloc)(self.context, READ_WRITE, bytes, 0) };
-                ensure!(address != 0, "clSVMAlloc is out of memory; give a smaller --size");
-                Block::Shared(address)
-            }
-            Memory::Malloc => Block::Host(HostBlock::new(bytes)?),
-        };
-        self.blocks.push((block, bytes));
-        Ok(())
-    }
-
-    fn write(&mut self, block: usize, start: usize, words: &[u32]) -> Result<bool> {
-        let (from, bytes) = (words.as_ptr(), size_of_val(words));
-        match self.locate(block, start, bytes) {
-            (&Block::Buffer(buffer), at) => {
-                call!(self.api, clEnqueueWriteBuffer(self.queue, buffer, 1, at, bytes, from, 0, 0, 0))?;
-            }
-            (Block::Shared(address), at) => {
-                self.copy_shared(address + at, from.expose_provenance(), bytes)?
-            }
-            (Block::Host(host), at) => {
-                // SAFETY: `locate` has checked that the block holds them, and no kernel is running.
-                unsafe { from.copy_to(ptr::with_exposed_provenance_mut(host.address + at), words.len()) }
-                return Ok(false);
-            }
+    fn allocate(&mut self, memory: Memory, bytes: usize) -> Result<(usize, bool)> {
+        let Self { api, context, .. } = *self;
+        if memory != Memory::Managed {
+            let flags = if memory == Memory::Pinned { READ_WRITE | ALLOC_HOST_PTR } else { READ_WRITE };
+            let buffer = create!(api, clCreateBuffer(context, flags, bytes, 0))?;
+            return Ok((self.handles.own(buffer, api.clReleaseMemObject), false));
         }
-        Ok(true)
+        let svm = loaded(&SVM)?;
+        // SAFETY: the context is ours.
+        let address = unsafe { (svm.clSVMAlloc)(context, READ_WRITE, bytes, 0) };
+        ensure!(address != 0, "clSVMAlloc is out of memory; give a smaller --size");
+        // SAFETY: the address came from `clSVMAlloc` in this context, and is not used again.
+        self.handles.keep(move || unsafe { (svm.clSVMFree)(context, address) });
+        Ok((address, false))
     }
 
-    fn read(&mut self, block: usize, start: usize, words: &mut [u32]) -> Result<bool> {
-        let (bytes, to) = (size_of_val(words), words.as_mut_ptr());
-        match self.locate(block, start, bytes) {
-            (&Block::Buffer(buffer), at) => {
-                call!(self.api, clEnqueueReadBuffer(self.queue, buffer, 1, at, bytes, to, 0, 0, 0))?;
-            }
-            (Block::Shared(address), at) => self.copy_shared(to.expose_provenance(), address + at, bytes)?,
-            (Block::Host(host), at) => {
-                // SAFETY: as in `write`.
-                unsafe { to.copy_from(ptr::with_exposed_provenance(host.address + at), words.len()) }
-                return Ok(false);
-            }
+    fn copy(&self, way: Direction, block: &Block, at: usize, words: &mut [u32]) -> Result<()> {
+        let (queue, handle, bytes, host) = (self.queue, block.handle, size_of_val(words), words.as_mut_ptr());
+        if block.memory == Memory::Managed {
+            let (svm, own, host) = (loaded(&SVM)?, handle + at, host.expose_provenance());
+            let (to, from) = if way == Direction::ToDevice { (own, host) } else { (host, own) };
+            call!(svm, clEnqueueSVMMemcpy(queue, 1, to, from, bytes, 0, 0, 0))
+        } else if way == Direction::ToDevice {
+            call!(self.api, clEnqueueWriteBuffer(queue, handle, 1, at, bytes, host, 0, 0, 0))
+        } else {
+            call!(self.api, clEnqueueReadBuffer(queue, handle, 1, at, bytes, host, 0, 0, 0))
         }
-        Ok(true)
     }
 
     fn spin(&mut self, rounds: u32) -> Result<KernelTime> {
@@ -318,15 +256,14 @@ impl Engine for Opencl {
         self.launch(self.spin, self.threads, 1)
     }
 
-    fn sweep(&mut self, BlockRange { block, start, count }: BlockRange, passes: usize) -> Result<KernelTime> {
-        match self.locate(block, start, count * VECTOR).0 {
-            Block::Buffer(buffer) => self.set(self.sweep, 0, buffer)?,
-            Block::Shared(address) | Block::Host(HostBlock { address, .. }) => {
-                let svm = loaded(&SVM)?;
-                call!(svm, clSetKernelArgSVMPointer(self.sweep, 0, *address))?;
-            }
+    fn sweep(&mut self, block: &Block, start: usize, count: usize, passes: usize) -> Result<KernelTime> {
+        if matches!(block.memory, Memory::Device | Memory::Pinned) {
+            self.set(self.sweep, 0, &block.handle)?;
+        } else {
+            let svm = loaded(&SVM)?;
+            call!(svm, clSetKernelArgSVMPointer(self.sweep, 0, block.handle))?;
         }
-        self.set(self.sweep, 1, &start)?;
+        self.set(self.sweep, 1, &(block.offset(start, count * VECTOR) / VECTOR))?;
         self.set(self.sweep, 2, &count)?;
         self.launch(self.sweep, count, passes)
     }
@@ -336,11 +273,5 @@ impl Drop for Opencl {
     fn drop(&mut self) {
         // After an error a kernel may still be running.
         let _ = call!(self.api, clFinish(self.queue));
-        for (block, _) in &self.blocks {
-            if let (Block::Shared(address), Ok(svm)) = (block, &*SVM) {
-                // SAFETY: the address came from `clSVMAlloc` in this context, and is not used again.
-                unsafe { (svm.clSVMFree)(self.context, *address) };
-            }
-        }
     }
 }

@@ -37,8 +37,9 @@ pub struct Arguments {
     pub form: Form,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Memory {
     /// The device's own
     Device,
@@ -50,8 +51,9 @@ pub enum Memory {
     Malloc,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Touch {
     /// Nothing touches it, and the kernels only compute
     None,
@@ -59,11 +61,6 @@ pub enum Touch {
     Once,
     /// The host fills it, and the kernels read and write it round and round
     Continuous,
-}
-
-/// A value's name on the command line.
-pub fn value_name(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
 #[derive(Clone, Copy)]

@@ -4,9 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 
 use super::engine::{Device, Engine, Runtime, VECTOR};
-use super::options::{Arguments, Memory, value_name};
+use super::options::{Arguments, Memory};
 use super::{cuda, opencl};
 use crate::view::text::bytes;
 
@@ -18,31 +19,24 @@ pub struct DeviceList {
     pub fault: Option<String>,
 }
 
-type Search = fn() -> Result<Vec<Device>>;
-
 impl DeviceList {
     /// A runtime that is not asked for is not even loaded.
     pub fn search(wanted: &[String]) -> Self {
-        let mut found = Self { devices: Vec::new(), reasons: Vec::new(), fault: None };
-        let runtimes: [(_, _, Search); 2] =
-            [("CUDA", "opencl", cuda::devices), ("OpenCL", "cuda", opencl::devices)];
-        for (title, other, search) in runtimes {
-            if wanted.is_empty() || !wanted.iter().all(|name| name.to_lowercase().starts_with(other)) {
-                match search() {
-                    Ok(devices) if devices.is_empty() => {
-                        found.reasons.push(format!("{title} lists no device"))
-                    }
-                    Ok(devices) => found.devices.extend(devices),
-                    Err(error) => {
-                        if title == "CUDA" && cuda::is_installed() {
-                            found.fault = Some(format!("CUDA's devices are left out: {error}"));
-                        }
-                        found.reasons.push(format!("{title}: {error}"));
-                    }
-                }
+        let only =
+            |runtime| !wanted.is_empty() && wanted.iter().all(|it| it.to_lowercase().starts_with(runtime));
+        let (cuda, opencl) = ((!only("opencl")).then(cuda::devices), (!only("cuda")).then(opencl::devices));
+        let error = cuda.as_ref().and_then(|found| found.as_ref().err()).filter(|_| cuda::is_installed());
+        let fault = error.map(|error| format!("CUDA's devices are left out: {error}"));
+        let (mut devices, mut reasons) = (Vec::new(), Vec::new());
+        for (title, found) in [("CUDA", cuda), ("OpenCL", opencl)] {
+            match found {
+                Some(Ok(found)) if found.is_empty() => reasons.push(format!("{title} lists no device")),
+                Some(Ok(found)) => devices.extend(found),
+                Some(Err(error)) => reasons.push(format!("{title}: {error}")),
+                None => {}
             }
         }
-        found
+        Self { devices, reasons, fault }
     }
 
     /// If no device is named, selects the first GPU when `to_load` is set, and otherwise all devices.
@@ -62,19 +56,12 @@ impl DeviceList {
                 .strip_prefix(name)
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with([':', '.'])),
         };
-        if let Some(name) =
-            wanted.iter().find(|name| !self.devices.iter().any(|device| matches(name, device)))
-        {
-            let names: Vec<_> = self.devices.iter().map(|device| device.name.as_str()).collect();
+        if let Some(name) = wanted.iter().find(|name| !self.devices.iter().any(|it| matches(name, it))) {
+            let names = self.devices.iter().map(|device| &device.name).join(", ");
             let reasons: String = self.reasons.iter().map(|why| format!(" ({why})")).collect();
-            bail!("there is no device \"{name}\"{reasons}; choose from {}", names.join(", "));
+            bail!("there is no device \"{name}\"{reasons}; choose from {names}");
         }
-        Ok(self
-            .devices
-            .iter()
-            .filter(|device| wanted.iter().any(|name| matches(name, device)))
-            .cloned()
-            .collect())
+        Ok(self.devices.iter().filter(|it| wanted.iter().any(|name| matches(name, it))).cloned().collect())
     }
 }
 
@@ -87,8 +74,7 @@ pub struct Load {
 
 pub fn prepare(devices: Vec<Device>, &Arguments { memory, size, .. }: &Arguments) -> Result<Vec<Load>> {
     if let Some(device) = devices.iter().find(|device| !device.memory_kinds.contains(&memory)) {
-        let kinds: Vec<_> = device.memory_kinds.iter().map(|&kind| value_name(kind)).collect();
-        bail!("{} cannot use {} memory; choose from {}", device.name, value_name(memory), kinds.join(", "));
+        bail!("{} cannot use {memory} memory; choose from {}", device.name, device.kinds());
     }
     let (mut loads, mut on_host) = (Vec::new(), 0u64);
     for device in devices {
@@ -99,9 +85,9 @@ pub fn prepare(devices: Vec<Device>, &Arguments { memory, size, .. }: &Arguments
         ensure!(
             wanted <= free || [Memory::Pinned, Memory::Malloc].contains(&memory),
             "{} does not fit on {}, which has {} free; give a smaller --size",
-            bytes(wanted as f64),
+            bytes(wanted),
             device.name,
-            bytes(free as f64)
+            bytes(free)
         );
         if memory != Memory::Device || device.is_integrated {
             on_host = on_host.saturating_add(wanted);
@@ -109,7 +95,7 @@ pub fn prepare(devices: Vec<Device>, &Arguments { memory, size, .. }: &Arguments
         loads.push(Load { device, engine, vectors: usize::try_from(wanted)? / VECTOR });
     }
     if let Some(available) = host_free_bytes().filter(|&available| available < on_host) {
-        let (wanted, available) = (bytes(on_host as f64), bytes(available as f64));
+        let (wanted, available) = (bytes(on_host), bytes(available));
         bail!(
             "{wanted} does not fit in the host's memory, of which this process can have {available}; give a smaller --size"
         );

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::account::DeviceAccount;
-use super::engine::{BlockRange, Engine, KernelTime, VECTOR};
+use super::engine::{Block, Device, Direction, Engine, KernelTime, VECTOR};
 use super::options::{Arguments, Touch};
 use super::plan::Load;
 
@@ -16,17 +16,16 @@ const SLICE: Duration = Duration::from_millis(20);
 const COPY_VECTORS: usize = 1 << 20;
 const WORDS: usize = VECTOR / size_of::<u32>();
 
-pub fn run(
-    Load { device, mut engine, vectors }: Load,
-    options: &Arguments,
-    stop: &AtomicBool,
-) -> Result<DeviceAccount> {
-    let block = (engine.max_block_bytes() / VECTOR).min(vectors);
-    for start in (0..vectors).step_by(block) {
-        engine.add_block(options.memory, block.min(vectors - start) * VECTOR)?;
-    }
-    let account = DeviceAccount::new(&device, vectors * VECTOR);
-    let mut work = Work { engine, account, stop, vectors, block, swept: 0, stride: 1 << 16, rounds: 64 };
+pub fn run(load: Load, options: &Arguments, stop: &AtomicBool) -> Result<DeviceAccount> {
+    let Load { device: Device { name, model, runtime, local_id, .. }, mut engine, vectors } = load;
+    let (max_block_bytes, max_passes) = engine.limits();
+    let block = (max_block_bytes / VECTOR).min(vectors);
+    let allocate = |start| Block::new(&mut *engine, options.memory, block.min(vectors - start) * VECTOR);
+    let blocks = (0..vectors).step_by(block).map(allocate).collect::<Result<_>>()?;
+    let size_bytes = (vectors * VECTOR) as u64;
+    let account = DeviceAccount { device: name, model, runtime, local_id, size_bytes, ..Default::default() };
+    let mut work =
+        Work { engine, blocks, account, stop, vectors, block, swept: 0, stride: 1 << 16, rounds: 64 };
     if options.touch != Touch::None {
         work.fill()?;
     }
@@ -39,7 +38,7 @@ pub fn run(
         if options.duty == 0.0 || options.duty < 1.0 && ahead > 0.0 {
             std::thread::sleep(Duration::try_from_secs_f64(ahead).unwrap_or(SLICE).min(SLICE));
         } else if options.touch == Touch::Continuous {
-            work.sweep(work.engine.max_passes())?;
+            work.sweep(max_passes)?;
         } else {
             work.spin()?;
         }
@@ -48,11 +47,13 @@ pub fn run(
     if options.touch != Touch::None {
         work.verify()?;
     }
-    Ok(work.account.with_bandwidth())
+    let bandwidth = Some(work.account.touched_bytes as f64 / work.account.touch_seconds);
+    Ok(DeviceAccount { bandwidth_bytes_per_second: bandwidth.filter(|it| it.is_finite()), ..work.account })
 }
 
 struct Work<'a> {
     engine: Box<dyn Engine>,
+    blocks: Vec<Block>,
     account: DeviceAccount,
     stop: &'a AtomicBool,
     /// The memory's size, and that of each block but the last.
@@ -70,14 +71,10 @@ impl Work<'_> {
         self.stop.load(Relaxed)
     }
 
-    /// Up to `max` vectors from the `at`th of the whole memory, within one block.
-    fn range(&self, at: usize, max: usize) -> BlockRange {
+    /// Up to `max` vectors from the `at`th of the whole memory: their block, their start in it and their number.
+    fn range(&self, at: usize, max: usize) -> (usize, usize, usize) {
         let start = at % self.block;
-        BlockRange {
-            block: at / self.block,
-            start,
-            count: max.min(self.block - start).min(self.vectors - at),
-        }
+        (at / self.block, start, max.min(self.block - start).min(self.vectors - at))
     }
 
     /// The words that a range should hold after the kernels so far.
@@ -92,9 +89,9 @@ impl Work<'_> {
     fn fill(&mut self) -> Result<()> {
         let mut at = 0;
         while at < self.vectors && !self.is_stopped() {
-            let BlockRange { block, start, count } = self.range(at, COPY_VECTORS);
-            let (words, began) = (Vec::from_iter(self.expected(at, count)), Instant::now());
-            if self.engine.write(block, start, &words)? {
+            let (block, start, count) = self.range(at, COPY_VECTORS);
+            let (mut words, began) = (Vec::from_iter(self.expected(at, count)), Instant::now());
+            if self.blocks[block].copy(&*self.engine, Direction::ToDevice, start, &mut words)? {
                 self.account.host_to_device_bytes += (count * VECTOR) as u64;
                 self.account.host_to_device_seconds += began.elapsed().as_secs_f64();
             }
@@ -106,10 +103,10 @@ impl Work<'_> {
     fn verify(&mut self) -> Result<()> {
         let (mut at, mut wrong, mut words) = (0, 0, Vec::new());
         while at < self.vectors && !self.is_stopped() {
-            let BlockRange { block, start, count } = self.range(at, COPY_VECTORS);
+            let (block, start, count) = self.range(at, COPY_VECTORS);
             words.resize(count * WORDS, 0);
             let began = Instant::now();
-            if self.engine.read(block, start, &mut words)? {
+            if self.blocks[block].copy(&*self.engine, Direction::ToHost, start, &mut words)? {
                 self.account.device_to_host_bytes += (count * VECTOR) as u64;
                 self.account.device_to_host_seconds += began.elapsed().as_secs_f64();
             }
@@ -122,10 +119,10 @@ impl Work<'_> {
     }
 
     fn sweep(&mut self, max_passes: usize) -> Result<()> {
-        let range = self.range(self.swept % self.vectors, self.stride);
-        let is_whole = range.count == self.vectors;
+        let (block, start, count) = self.range(self.swept % self.vectors, self.stride);
+        let is_whole = count == self.vectors;
         let passes = if is_whole { (self.stride / self.vectors).clamp(1, max_passes) } else { 1 };
-        let (timed, done) = (self.engine.sweep(range, passes)?, range.count * passes);
+        let (timed, done) = (self.engine.sweep(&self.blocks[block], start, count, passes)?, count * passes);
         self.swept += done;
         self.account.touched_bytes += 2 * (done * VECTOR) as u64;
         self.account.touch_seconds += timed.time.as_secs_f64();

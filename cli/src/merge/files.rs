@@ -55,12 +55,8 @@ fn report(path: &Path, wanted: Option<&str>) -> Result<Job> {
     let mut job: Job = serde_json::from_slice(&text).context("its file is no report")?;
     // The first release saved commands with their secrets.
     job.command = secrets::mask(&job.command);
-    let is_named = |id: &str| {
-        [Some(&job.id), job.alias.as_ref()]
-            .into_iter()
-            .flatten()
-            .any(|own| own == id || own.ends_with(&format!(":{id}")))
-    };
+    let is_named =
+        |id: &str| job.alias.iter().chain([&job.id]).any(|own| own == id || own.ends_with(&format!(":{id}")));
     match wanted {
         _ if job.id.is_empty() => bail!("its file is no report: it names no job"),
         _ if !job.nodes.is_empty() => bail!("its file is a merged report already"),

@@ -1,8 +1,7 @@
 //! Slurm's host lists: `n[01-04,07],login2`.
 
-use std::collections::HashSet;
-
 use anyhow::{Context, Result, bail, ensure};
+use itertools::{Itertools, iproduct};
 
 const MAX_NODES: usize = 1 << 16;
 /// A host name, a colon and a port.
@@ -20,9 +19,7 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
         ensure!(names.len() <= MAX_NODES, "the list has over {MAX_NODES} nodes");
     }
     ensure!(!names.is_empty(), "the list names no node; write it like n[01-04,07],login2");
-    let mut seen = HashSet::new();
-    names.retain(|name| seen.insert(name.clone()));
-    Ok(names)
+    Ok(names.into_iter().unique().collect())
 }
 
 fn expand_item(item: &str) -> Result<Vec<String>> {
@@ -44,10 +41,7 @@ fn expand_item(item: &str) -> Result<Vec<String>> {
             longest(&names) + text.len() + longest(&endings) <= MAX_NAME_LEN,
             "it is too long for a name"
         );
-        names = names
-            .iter()
-            .flat_map(|name| endings.iter().map(move |end| format!("{name}{text}{end}")))
-            .collect();
+        names = iproduct!(&names, &endings).map(|(name, end)| format!("{name}{text}{end}")).collect();
     }
     Ok(names)
 }
@@ -70,6 +64,8 @@ fn numbers(ranges: &str) -> Result<Vec<String>> {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+
     use super::*;
 
     #[test]

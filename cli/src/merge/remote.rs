@@ -1,11 +1,11 @@
 //! Asks other nodes' daemons, over TCP with mutual TLS.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
+use futures_util::future::join_all;
 use gputally_api::merge::Answer;
 use gputally_daemon::server::tls;
 use gputally_proto::v1::{GetJobRequest, Job};
@@ -57,32 +57,21 @@ pub async fn ask(list: &str, arguments: &Arguments, request: &GetJobRequest) -> 
         arguments.port.as_deref().filter(|text| !text.is_empty()).map_or(Ok(tls::USUAL_PORT), |text| {
             text.parse().ok().with_context(|| format!("\"{text}\" is no port; see --port and GPUTALLY_PORT"))
         })?;
-    let (permits, timeout) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), arguments.timeout);
-    let tasks = nodes.iter().cloned().map(|node| {
-        let (permits, connector, request) = (Arc::clone(&permits), connector.clone(), request.clone());
-        tokio::spawn(async move {
-            let _permit = permits.acquire().await;
-            let answer = tokio::time::timeout(timeout, ask_one(&node, port, connector, request)).await;
-            answer
-                .unwrap_or_else(|_| Err(anyhow!("no answer within {}", humantime::format_duration(timeout))))
-        })
-    });
-    let mut answers = Vec::new();
-    for (node, task) in nodes.iter().zip(tasks.collect::<Vec<_>>()) {
-        answers.push((node.clone(), task.await?.map_err(|error| format!("{error:#}"))));
-    }
-    Ok(answers)
+    let (permits, timeout) = (Semaphore::new(MAX_CONNECTIONS), arguments.timeout);
+    let ask = async |node: String| {
+        let _permit = permits.acquire().await;
+        let answer = tokio::time::timeout(timeout, ask_one(&node, port, &connector, request)).await;
+        let answer = answer
+            .unwrap_or_else(|_| Err(anyhow!("no answer within {}", humantime::format_duration(timeout))));
+        (node, answer.map_err(|error| format!("{error:#}")))
+    };
+    Ok(join_all(nodes.into_iter().map(&ask)).await)
 }
 
-async fn ask_one(
-    node: &str,
-    default_port: u16,
-    connector: TlsConnector,
-    request: GetJobRequest,
-) -> Result<Job> {
+async fn ask_one(node: &str, port: u16, connector: &TlsConnector, request: &GetJobRequest) -> Result<Job> {
     let (host, port) = match node.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')) {
         Some((host, port)) => (host, port.parse().ok().with_context(|| format!("\"{port}\" is no port"))?),
-        None => (node, default_port),
+        None => (node, port),
     };
     let host = host.trim_matches(['[', ']']);
     let name = ServerName::try_from(host.to_owned()).ok().context("that is no host name")?;
@@ -91,7 +80,7 @@ async fn ask_one(
     let mut stream = connector.connect(name, stream).await.context("TLS failed")?;
     // The daemon judges our certificate after our side of the handshake, and speaks first if it is good.
     stream.fill_buf().await.context("the daemon refused the certificate")?;
-    match client::over(stream).get_job(request).await {
+    match client::over(stream).get_job(request.clone()).await {
         Ok(answer) => answer.into_inner().job.context("the answer has no job"),
         Err(status) if status.code() == Code::NotFound => Err(anyhow!("no such job there")),
         Err(status) => Err(anyhow!("the daemon failed to answer: {}", status.message())),

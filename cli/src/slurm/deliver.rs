@@ -4,15 +4,17 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use gputally_api::wire;
 use gputally_daemon::settings::Slurm;
 use gputally_daemon::spool::Note;
 use gputally_proto::v1 as pb;
+use pbjson_types::Timestamp;
 use rustix::io::Errno;
 use tonic::{Code, Response};
 
 use super::notes::{Spool, with_time};
 use super::report_file;
-use crate::client::Client;
+use crate::client::{Client, Service};
 use crate::print;
 
 /// How long a responsive daemon may take to end a job. After its start it first waits for its drivers.
@@ -101,13 +103,14 @@ async fn report(client: &Client, note: &Note, since: Instant) -> Result<Option<p
 
 async fn job(client: &Client, id: &str) -> Result<Option<pb::Job>> {
     let request = pb::GetJobRequest { id: id.to_owned(), ..Default::default() };
-    let answer = client.call(async |service| match service.get_job(request).await {
-        Err(status) if [Code::NotFound, Code::Unavailable].contains(&status.code()) => {
-            Ok(Response::new(None))
-        }
-        answer => Ok(answer?.map(|answer| answer.job)),
-    });
-    answer.await
+    let if_known =
+        async |service: &mut Service, request: pb::GetJobRequest| match service.get_job(request).await {
+            Err(status) if [Code::NotFound, Code::Unavailable].contains(&status.code()) => {
+                Ok(Response::new(None))
+            }
+            answer => Ok(answer?.map(|answer| answer.job)),
+        };
+    client.call(if_known, request).await
 }
 
 fn is_later(job: &pb::Job, note: &Note) -> bool {
@@ -116,32 +119,21 @@ fn is_later(job: &pb::Job, note: &Note) -> bool {
 
 /// Once a job is requeued, its ID means the next run, and the note's is listed as `ID~N`.
 async fn earlier_run(client: &Client, note: &Note) -> Result<Option<pb::Job>> {
-    let since = note.started.and_then(|started| started.duration_since(SystemTime::UNIX_EPOCH).ok());
-    let seconds = since.unwrap_or_default().as_secs().cast_signed();
-    let ended_after = Some(pbjson_types::Timestamp { seconds, nanos: 0 });
-    let mut request = pb::ListJobsRequest { include_ended: true, ended_after, ..Default::default() };
+    let ended_after = note.started.map(|time| Timestamp { nanos: 0, ..wire::timestamp(time) });
+    let request = pb::ListJobsRequest { include_ended: true, ended_after, ..Default::default() };
     let plain = |id: &str| id.split('~').next().unwrap_or(id).to_owned();
-    loop {
-        let page = client.call(async |service| service.list_jobs(request.clone()).await).await?;
-        let is_this_run = |job: &&pb::Job| {
-            (plain(&job.id) == note.id() || job.alias == Some(note.id()))
-                && time(job.end_time) >= note.started
-                && !is_later(job, note)
-        };
-        if let Some(run) = page.jobs.iter().find(is_this_run) {
-            // The other nodes' files have the plain ID.
-            return Ok(job(client, &run.id).await?.map(|job| pb::Job { id: plain(&job.id), ..job }));
-        }
-        if page.next_page_token.is_empty() {
-            return Ok(None);
-        }
-        request.page_token = page.next_page_token;
-    }
+    let is_this_run = |job: &pb::Job| {
+        (plain(&job.id) == note.id() || job.alias == Some(note.id()))
+            && time(job.end_time) >= note.started
+            && !is_later(job, note)
+    };
+    let Some(run) = client.jobs(&request).await?.jobs.into_iter().find(is_this_run) else { return Ok(None) };
+    // The other nodes' files have the plain ID.
+    Ok(job(client, &run.id).await?.map(|job| pb::Job { id: plain(&job.id), ..job }))
 }
 
-fn time(stamp: Option<pbjson_types::Timestamp>) -> Option<SystemTime> {
-    let (seconds, nanos) = (stamp?.seconds.try_into().ok()?, stamp?.nanos.try_into().ok()?);
-    SystemTime::UNIX_EPOCH.checked_add(Duration::new(seconds, nanos))
+fn time(stamp: Option<Timestamp>) -> Option<SystemTime> {
+    stamp.map(wire::decode_timestamp)
 }
 
 fn write(settings: &Slurm, note: &Note, job: &pb::Job) -> Result<()> {

@@ -94,13 +94,8 @@ impl HookContext {
             Ok(settings) => (settings, None),
             Err(problem) => (Settings::default(), Some(problem)),
         };
-        let runtime_dir = runtime_dir.or(settings.runtime_dir.clone());
-        Self {
-            config,
-            settings,
-            problem,
-            runtime_dir: runtime_dir.unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into()),
-        }
+        let runtime_dir = runtime_dir.or(settings.runtime_dir.clone()).unwrap_or(DEFAULT_RUNTIME_DIR.into());
+        Self { config, settings, problem, runtime_dir }
     }
 
     fn run(mut self, hook: Hook) -> Result<()> {
@@ -151,12 +146,9 @@ impl HookContext {
     /// The background process leaves the hook's session and streams, or Slurm would wait for it or kill it.
     fn spawn_flush(&self, spool: &Spool, first: &Path) -> Result<process::Child> {
         let mut command = process::Command::new(env::current_exe()?);
-        command
-            .arg0("gputally")
-            .arg("--runtime-dir")
-            .arg(&self.runtime_dir)
-            .args(["slurm", "flush", "--behind"]);
-        command.arg(first).args(self.config.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
+        command.arg0("gputally").arg("--runtime-dir").arg(&self.runtime_dir);
+        command.args(["slurm", "flush", "--behind"]).arg(first);
+        command.args(self.config.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
         let log = spool.log_file().map_or_else(|_| Stdio::null(), Stdio::from);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         command.spawn().context("cannot start the process that writes reports")

@@ -11,6 +11,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use gputally_daemon::spool::{self, Note};
 use gputally_model::secrets;
+use itertools::Itertools;
 use rustix::fs::{FlockOperation, Mode};
 
 use crate::view::text::escaped;
@@ -49,11 +50,8 @@ impl Spool {
     /// Records the job's end, and returns the note's path. Slurm may run an Epilog twice, or without a Prolog.
     pub fn note_end(&self) -> Result<PathBuf> {
         let note = note_from_env()?;
-        match self
-            .of_job(note.job)?
-            .pop()
-            .filter(|(_, known)| known.restarts >= note.restarts || known.ended.is_none())
-        {
+        let latest = self.of_job(note.job)?.pop();
+        match latest.filter(|(_, known)| known.restarts >= note.restarts || known.ended.is_none()) {
             Some((path, known)) if known.ended.is_some() => Ok(path),
             Some((path, known)) => self.write(Some(path), &known.end_now()),
             None => self.write(None, &note.end_now()),
@@ -62,10 +60,8 @@ impl Spool {
 
     /// The notes of the jobs that have ended, the latest first.
     pub fn pending(&self) -> Result<Vec<(PathBuf, Note)>> {
-        let mut notes = self.with_prefix("")?;
-        notes.retain(|(_, note)| note.ended.is_some());
-        notes.sort_by_key(|(_, note)| std::cmp::Reverse(note.ended));
-        Ok(notes)
+        let ended = self.with_prefix("")?.into_iter().filter(|(_, note)| note.ended.is_some());
+        Ok(ended.sorted_by_key(|(_, note)| std::cmp::Reverse(note.ended)).collect())
     }
 
     /// Locks the spool for working through [`Self::pending`]. `None` if another process has it and `waits` is false.

@@ -4,7 +4,7 @@ mod figures;
 #[cfg(test)]
 mod tests;
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::Result;
 use gputally_api::wire;
@@ -122,9 +122,9 @@ fn workers(host: &HostTime, elapsed: f64) -> u64 {
 
 /// The largest total weight of processes that were running together.
 fn max_concurrent(processes: &[Process], weight: impl Fn(&Process) -> u64) -> u64 {
-    let start = |row: &Process| row.start_time.map(|time| (time.seconds, time.nanos));
+    let start = |row: &Process| row.start_time.map(wire::decode_timestamp);
     let runs_at = |row: &Process, moment| {
-        start(row) <= moment && row.end_time.is_none_or(|end| Some((end.seconds, end.nanos)) >= moment)
+        start(row) <= moment && row.end_time.is_none_or(|end| Some(wire::decode_timestamp(end)) >= moment)
     };
     let total = |moment| {
         processes.iter().filter(|row| runs_at(row, moment)).map(&weight).fold(0, u64::saturating_add)
@@ -134,9 +134,7 @@ fn max_concurrent(processes: &[Process], weight: impl Fn(&Process) -> u64) -> u6
 
 /// The job's end in UTC. The text names no zone, since TALP's files do not, and TALP-Pages cannot sort a mixture.
 fn timestamp(job: &Job) -> String {
-    let ended = job.end_time.and_then(|end| u32::try_from(end.seconds).ok());
-    let time =
-        ended.map_or_else(SystemTime::now, |end| SystemTime::UNIX_EPOCH + Duration::from_secs(end.into()));
+    let time = job.end_time.map_or_else(SystemTime::now, wire::decode_timestamp);
     humantime::format_rfc3339_seconds(time).to_string().replace('Z', "")
 }
 

@@ -13,7 +13,7 @@ const LEVELS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇',
 
 fn glyph_and_colour(state: State) -> (&'static str, Color) {
     match state {
-        State::Useful | State::Kernel => ("█", Color::Green),
+        State::Useful | State::Compute => ("█", Color::Green),
         State::GpuRuntime | State::Sampled => ("▓", Color::Cyan),
         State::Openmp => ("▒", Color::Magenta),
         State::Copy => ("▒", Color::Blue),
@@ -50,9 +50,8 @@ pub fn bar(states: [State; 5], shares: Bar, width: usize) -> Line<'static> {
 /// A legend of the states that are visible in any of the bars.
 pub fn legend(states: [State; 5], bars: &[Bar]) -> Line<'static> {
     let is_seen = |&(index, _): &(usize, State)| bars.iter().any(|bar| bar[index] > 0.005);
-    let entry = |(_, state)| {
-        [glyph_and_colour(state).0.fg(glyph_and_colour(state).1), format!(" {}  ", state.name()).into()]
-    };
+    let entry =
+        |(_, state)| [glyph_and_colour(state).0.fg(glyph_and_colour(state).1), format!(" {state}  ").into()];
     let idle = [IDLE.dim(), " idle".into()].into_iter().filter(|_| states == State::DEVICE);
     states.into_iter().enumerate().filter(is_seen).flat_map(entry).chain(idle).collect()
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use gputally_api::fields::device::BUSY;
 use gputally_api::fields::job_device::traced_utilization;
 use gputally_proto::v1 as pb;
@@ -20,7 +20,7 @@ const ENDED_WITHIN: Duration = Duration::from_secs(60 * 60);
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What the screen needs from the daemon.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Query {
     pub job: Option<String>,
     pub with_ended: bool,
@@ -76,10 +76,8 @@ pub fn start(runtime_dir: &Path, interval: Duration, query: Query) -> Result<Cha
                 client = Some(open);
                 Ok(sample)
             };
-            let answer = tokio::time::timeout(TIMEOUT, poll)
-                .await
-                .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
-            let answer = answer.map(|sample| {
+            let answer = tokio::time::timeout(TIMEOUT, poll).await;
+            let answer = answer.unwrap_or_else(|_| Err(anyhow!("it does not answer"))).map(|sample| {
                 for job in &sample.jobs {
                     users.entry(job.uid).or_insert_with(|| user_name(job.uid));
                 }
@@ -104,26 +102,21 @@ async fn sample(client: &Client, query: &Query) -> Result<Sample> {
     let request = pb::ListJobsRequest { include_ended, ended_after, window_seconds, ..Default::default() };
     let jobs = client.jobs(&request).await?.jobs;
     let is_unread = |device: &pb::Device| BUSY.value(device).is_none() && !device.job_ids.is_empty();
-    let traced = if devices.iter().any(is_unread) { traced(client).await? } else { HashMap::new() };
+    let latest = pb::ListJobsRequest { window_seconds: Some(TRACE_SECONDS), ..Default::default() };
+    let latest = if devices.iter().any(is_unread) { client.jobs(&latest).await?.jobs } else { Vec::new() };
+    let traced = traced_utilization(&latest);
     let open = match &query.job {
         Some(id) => Some((id.clone(), job(client, id, window_seconds).await)),
         None => None,
     };
     // GetNode comes last, so that a daemon that dies meanwhile is an outage, and not an error in place of the open job.
-    let node = client.call(async |service| service.get_node(pb::GetNodeRequest {}).await).await?.node;
-    Ok(Sample { node: node.unwrap_or_default(), devices, jobs, traced, open, ..Sample::default() })
-}
-
-async fn traced(client: &Client) -> Result<HashMap<String, f64>> {
-    let request = pb::ListJobsRequest { window_seconds: Some(TRACE_SECONDS), ..Default::default() };
-    Ok(traced_utilization(&client.jobs(&request).await?.jobs))
+    Ok(Sample { node: client.node().await?, devices, jobs, traced, open, ..Sample::default() })
 }
 
 /// A job's report, with the threads of its running processes added.
 pub async fn job(client: &Client, id: &str, window_seconds: Option<f64>) -> Result<pb::Job> {
     let request = pb::GetJobRequest { id: id.to_owned(), window_seconds, ..Default::default() };
-    let answer = client.call(async |service| service.get_job(request).await).await?;
-    let mut job = answer.job.context("the daemon's answer has no job")?;
+    let mut job = client.job(request).await?;
     let running = client.processes(false, id).await?;
     let mut threads: HashMap<_, _> =
         running.into_iter().map(|process| (process.pid, process.threads)).collect();

@@ -1,12 +1,13 @@
 //! The second screen: one job, with its devices and its ranks.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
 
 use gputally_api::fields::job::TOTALS;
 use gputally_api::fields::shares::{self, State, gpu_bar, process_bar};
 use gputally_api::fields::{Efficiency, names};
 use gputally_api::text::seconds;
 use gputally_proto::v1::{Job, Process};
+use itertools::Itertools;
 use ratatui::prelude::*;
 use unicode_width::UnicodeWidthStr;
 
@@ -16,7 +17,7 @@ use super::rows::Kind::{Figure, Ordinal, Rest, Text as Words};
 use super::rows::{Cell, Column, Row, column};
 use super::state::Top;
 use crate::view::ps::{self, current_activity};
-use crate::view::text::{ABSENT, escaped, in_line, number, wrap};
+use crate::view::text::{ABSENT, escaped, in_line, joined, number, wrap};
 use crate::view::{self, report};
 
 /// The least width of a GPU's bar, where several share a line.
@@ -36,7 +37,7 @@ const RANKS: [Column; 9] = [
 
 pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
     let Some(sample) = &top.sample else { return };
-    let job = match sample.open.as_ref().filter(|(id, _)| Some(id) == top.open.as_ref()) {
+    let job = match sample.open.as_ref().filter(|(id, _)| Some(id) == top.query.job.as_ref()) {
         Some((_, Ok(job))) => job,
         Some((_, Err(error))) => {
             let message = vec![("Cannot show it:".red(), error.to_string())];
@@ -44,8 +45,9 @@ pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
         }
         None => return,
     };
-    let is_shown =
-        |process: &&Process| top.with_ended || job.running_process_count == 0 || process.end_time.is_none();
+    let is_shown = |process: &&Process| {
+        top.query.with_ended || job.running_process_count == 0 || process.end_time.is_none()
+    };
     let processes: Vec<_> = ps::measured(job).map(|(_, process)| process).filter(is_shown).collect();
 
     let title = escaped(&format!("  {}  {}  {}", sample.user(job.uid), report::outline(job), job.command));
@@ -65,14 +67,9 @@ pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
     let [upper, table, key] = area.layout(&Layout::vertical(heights));
     frame.render_widget(Text::from(lines), upper);
 
-    let mut lines =
-        top.ranks.lines(&RANKS, processes.iter().map(|process| row(process)).collect(), table, 1, true);
-    let none = if processes.is_empty() {
-        " No process of this job has used a runtime or a device."
-    } else {
-        " No process matches."
-    };
-    lines.extend((lines.len() == 1).then(|| none.into()));
+    let rows = processes.iter().map(|process| row(process)).collect();
+    let empty = [" No process of this job has used a runtime or a device.", " No process matches."];
+    let lines = top.ranks.lines(&RANKS, rows, table, 1, true, empty);
     frame.render_widget(Text::from(lines), table);
     let all: Vec<_> = processes.iter().map(|process| process_bar(process)).collect();
     frame.render_widget(bars::legend(State::HOST, &all), key.inner(Margin::new(1, 0)));
@@ -112,8 +109,7 @@ fn efficiencies(job: &Job, width: u16) -> Vec<Line<'static>> {
 
 /// The job's labels and its totals, each cut to `max_lines`.
 fn labels_and_totals(job: &Job, width: u16, max_lines: u16) -> impl Iterator<Item = Line<'static>> {
-    let labels = report::labels(job).reduce(|line, label| format!("{line}, {label}"));
-    let texts = [("Labels:", labels), ("Totals:", in_line(TOTALS, job))].into_iter();
+    let texts = [("Labels:", joined(report::labels(job))), ("Totals:", in_line(TOTALS, job))].into_iter();
     texts.flat_map(move |(lead, text)| {
         wrapped(Vec::from_iter(text.map(|text| (lead.bold(), text))), width, max_lines)
     })
@@ -135,27 +131,18 @@ fn devices(sample: &Sample, job: &Job, area: Rect) -> Vec<Line<'static>> {
         Vec::from_iter([format!(" {name:name_width$} ").bold()].into_iter().chain(bar))
     };
     let entries: Vec<_> = names.iter().zip(&all).take(across * max_lines).map(entry).collect();
-    let more = Some(all.len() - entries.len())
-        .filter(|&more| more > 0)
-        .map(|more| format!("  and {more} more devices"));
-    let key: Line = bars::legend(State::DEVICE, &all)
-        .into_iter()
-        .chain(more.map(Span::from))
-        .chain([" ".into()])
-        .collect();
+    let more = all.len() - entries.len();
+    let more = if more > 0 { format!("  and {more} more devices ") } else { " ".to_owned() };
+    let key = bars::legend(State::DEVICE, &all) + Span::from(more);
     entries.chunks(across).map(|entries| Line::from(entries.concat())).chain([key.right_aligned()]).collect()
 }
 
 /// How many running processes are in each call, the commonest first.
 fn calls(processes: &[&Process]) -> Option<(Span<'static>, String)> {
-    let mut counts = BTreeMap::<_, usize>::new();
-    for process in processes.iter().filter(|process| !process.threads.is_empty()) {
-        *counts.entry(current_activity(process).0).or_default() += 1;
-    }
-    let mut counts: Vec<_> = counts.into_iter().collect();
-    counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-    let words: Vec<_> = counts.iter().map(|(call, count)| format!("{count} {call}")).collect();
-    (!words.is_empty()).then(|| ("Now:".bold(), words.join(", ")))
+    let running = processes.iter().filter(|process| !process.threads.is_empty());
+    let counts = running.counts_by(|process| current_activity(process).0);
+    let counts = counts.into_iter().sorted_by_key(|&(call, count)| (Reverse(count), call));
+    Some(("Now:".bold(), joined(counts.map(|(call, count)| format!("{count} {call}")))?))
 }
 
 fn row(process: &Process) -> Row<'static> {
@@ -174,6 +161,6 @@ fn row(process: &Process) -> Row<'static> {
         Cell::text(&format!("{call:22}")),
         Cell::figure(age, |age| format!("{:>8}", seconds(age))),
     ];
-    let tags: Vec<_> = process.devices.iter().filter(|it| it.used).map(|it| it.device_id.as_str()).collect();
-    Row { key: format!("{} {:?}", process.pid, process.start_time), tags: tags.join(" "), cells }
+    let tags = process.devices.iter().filter(|it| it.used).map(|it| &it.device_id).join(" ");
+    Row { key: format!("{} {:?}", process.pid, process.start_time), tags, cells }
 }

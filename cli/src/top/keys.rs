@@ -50,8 +50,8 @@ pub fn press(top: &mut Top, key: KeyEvent) -> Action {
         KeyCode::Char('q') => return Action::Quit,
         KeyCode::Char('?' | 'h') | KeyCode::F(1) => top.shows_help = true,
         KeyCode::Char('/') => top.is_typing = true,
-        KeyCode::Char('a') => top.with_ended = !top.with_ended,
-        KeyCode::Char('w') => top.recent = !top.recent,
+        KeyCode::Char('a') => top.query.with_ended = !top.query.with_ended,
+        KeyCode::Char('w') => top.query.recent = !top.query.recent,
         KeyCode::Char('t') => top.shows_all_totals = !top.shows_all_totals,
         KeyCode::Char('s') => top.list().sort_by_next(1),
         KeyCode::Char('S') => top.list().sort_by_next(-1),
@@ -64,7 +64,7 @@ pub fn press(top: &mut Top, key: KeyEvent) -> Action {
         KeyCode::End | KeyCode::Char('G') => top.list().step(isize::MAX),
         _ if top.is_typing => {}
         KeyCode::Enter | KeyCode::Right => open(top),
-        KeyCode::Esc | KeyCode::Left | KeyCode::Backspace => (top.open, top.focus) = (None, Focus::Jobs),
+        KeyCode::Esc | KeyCode::Left | KeyCode::Backspace => (top.query.job, top.focus) = (None, Focus::Jobs),
         KeyCode::Tab | KeyCode::BackTab if top.focus == Focus::Devices => top.focus = Focus::Jobs,
         KeyCode::Tab | KeyCode::BackTab if top.focus == Focus::Jobs => top.focus = Focus::Devices,
         _ => {}
@@ -76,13 +76,9 @@ fn open(top: &mut Top) {
     let chosen = match top.focus {
         Focus::Ranks => None,
         Focus::Jobs => top.jobs.selected(),
-        Focus::Devices => {
-            let mut devices = top.sample.iter().flat_map(|sample| &sample.devices);
-            let device = devices.find(|device| Some(device.id.as_str()) == top.devices.selected());
-            device.and_then(|device| owners(device).first().copied())
-        }
+        Focus::Devices => top.selected_device().and_then(|device| owners(device).first().copied()),
     };
     if let Some(id) = chosen {
-        (top.open, top.focus, top.ranks) = (Some(id.to_owned()), Focus::Ranks, List::default());
+        (top.query.job, top.focus, top.ranks) = (Some(id.to_owned()), Focus::Ranks, List::default());
     }
 }

@@ -55,7 +55,8 @@ pub async fn start(arguments: &Arguments, runtime_dir: &Path) -> Result<ExitCode
     if let Some(id) = &arguments.job {
         feed::job(&client, id, None).await?;
     }
-    let (queries, mut samples) = feed::start(runtime_dir, arguments.interval.max(MIN_INTERVAL), top.query())?;
+    let (queries, mut samples) =
+        feed::start(runtime_dir, arguments.interval.max(MIN_INTERVAL), top.query.clone())?;
 
     let mut signals =
         signals(&[libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGTSTP, libc::SIGCONT])?;
@@ -88,7 +89,7 @@ pub async fn start(arguments: &Arguments, runtime_dir: &Path) -> Result<ExitCode
                 screen = Screen::take()?;
             }
         }
-        queries.send_if_modified(|query| std::mem::replace(query, top.query()) != *query);
+        queries.send_if_modified(|query| std::mem::replace(query, top.query.clone()) != *query);
     }
 }
 

@@ -61,9 +61,8 @@ pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
     let names = names::short_gpus(&Vec::from_iter(sample.devices.iter().map(|it| escaped(&it.id))));
     let rows = sample.devices.iter().zip(&names).enumerate();
     let rows = rows.map(|(place, (it, name))| device_row(sample, place, it, name, top.history.get(&it.id)));
-    let mut lines =
-        top.devices.lines(&DEVICES, rows.collect(), upper, height.into(), top.focus == Focus::Devices);
-    lines.extend((count == 0).then(|| " No devices.".into()));
+    let (has_focus, empty) = (top.focus == Focus::Devices, [" No devices.", " No device matches."]);
+    let lines = top.devices.lines(&DEVICES, rows.collect(), upper, height.into(), has_focus, empty);
     frame.render_widget(Text::from(lines), upper);
     let more = top.devices.visible_range().filter(|_| top.focus != Focus::Devices);
     let more =
@@ -71,21 +70,12 @@ pub fn draw(frame: &mut Frame, area: Rect, top: &mut Top) {
     frame.render_widget(Text::from_iter(notes.into_iter().chain(more)), between);
 
     let rows = sample.jobs.iter().map(|job| job_row(sample, job)).collect();
-    let mut lines = top.jobs.lines(&JOBS, rows, lower, 1, top.focus == Focus::Jobs);
-    let none = if sample.jobs.is_empty() {
-        " No jobs are running; a adds those that have ended."
-    } else {
-        " No job matches."
-    };
-    lines.extend((lines.len() == 1).then(|| none.into()));
+    let empty = [" No jobs are running; a adds those that have ended.", " No job matches."];
+    let lines = top.jobs.lines(&JOBS, rows, lower, 1, top.focus == Focus::Jobs, empty);
     frame.render_widget(Text::from(lines), lower);
 
     let details = match top.focus {
-        Focus::Devices => sample
-            .devices
-            .iter()
-            .find(|it| Some(it.id.as_str()) == top.devices.selected())
-            .map(device_details),
+        Focus::Devices => top.selected_device().map(device_details),
         _ => sample.jobs.iter().find(|it| Some(it.id.as_str()) == top.jobs.selected()).map(job::verdict),
     };
     let lines = job::wrapped(details.unwrap_or_default(), detail.width, detail.height);
@@ -113,10 +103,10 @@ fn device_row<'a>(
         (None, Some(traced)) => Cell::figure(Some(traced), |share| format!("~{}", percent(share))),
         _ => reading(BUSY),
     };
-    let history = match device.health.as_ref().map(|health| health.state()) {
-        Some(
-            HealthState::Lost | HealthState::Unresponsive | HealthState::Released | HealthState::Degraded,
-        ) => Cell::text(&gpus::health(device).to_uppercase()).styled(Style::new().red().bold()),
+    let history = match gpus::health_state(device) {
+        HealthState::Lost | HealthState::Unresponsive | HealthState::Released | HealthState::Degraded => {
+            Cell::text(&gpus::health(device).to_uppercase()).styled(Style::new().red().bold())
+        }
         _ => Cell::painted(move |width, height| {
             history.map(|it| bars::history(it, width, height)).unwrap_or_default()
         }),
@@ -150,11 +140,10 @@ fn owner(sample: &Sample, device: &Device) -> String {
         [] if device.reserved || PROCESSES.value(device) > Some(0.0) => "others".to_owned(),
         [] if PROCESSES.value(device).is_some() => "free".to_owned(),
         [] => ABSENT.to_owned(),
-        [id] => sample
-            .jobs
-            .iter()
-            .find(|job| job.id == id)
-            .map_or(id.to_owned(), |job| format!("{id} {}", sample.user(job.uid))),
+        [id] => match sample.jobs.iter().find(|job| job.id == id) {
+            Some(job) => format!("{id} {}", sample.user(job.uid)),
+            None => id.to_owned(),
+        },
         [id, ref more @ ..] => format!("{id} +{}", more.len()),
     }
 }

@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 
 use gputally_api::fields::Field;
 use gputally_api::text::shortened;
+use itertools::Itertools;
 use ratatui::prelude::*;
 use unicode_width::UnicodeWidthStr;
 
@@ -127,9 +128,7 @@ impl List {
     fn arrange(&mut self, columns: &[Column], rows: &mut Vec<Row>) {
         let words = self.filter.to_lowercase();
         rows.retain(|row| {
-            let texts: Vec<_> =
-                row.cells.iter().map(|cell| cell.text.as_str()).chain([row.tags.as_str()]).collect();
-            let text = texts.join(" ").to_lowercase();
+            let text = row.cells.iter().map(|cell| &cell.text).chain([&row.tags]).join(" ").to_lowercase();
             words.split_whitespace().all(|word| text.contains(word))
         });
         rows.sort_by(|one, other| {
@@ -149,7 +148,8 @@ impl List {
         self.keys = rows.iter().map(|row| row.key.clone()).collect();
     }
 
-    /// The lines for `area`: the titles, and then rows that are `height` lines each.
+    /// The lines for `area`: the titles, and then rows that are `height` lines each. `empty` is what stands
+    /// there without any rows, and where the filter leaves none.
     pub fn lines(
         &mut self,
         columns: &[Column],
@@ -157,13 +157,12 @@ impl List {
         area: Rect,
         height: usize,
         has_focus: bool,
+        empty: [&'static str; 2],
     ) -> Vec<Line<'static>> {
+        let empty = empty[usize::from(!rows.is_empty())];
         let layout = layout(columns, &rows, area.width);
-        self.sortable = layout
-            .iter()
-            .map(|&(index, _)| index)
-            .filter(|&it| !matches!(columns[it].kind, Kind::Rest(_)))
-            .collect();
+        let shown = layout.iter().map(|&(index, _)| index);
+        self.sortable = shown.filter(|&it| !matches!(columns[it].kind, Kind::Rest(_))).collect();
         self.arrange(columns, &mut rows);
         self.page = (usize::from(area.height.saturating_sub(1)) / height).max(1);
         let earliest = (self.cursor + 1).saturating_sub(self.page);
@@ -179,11 +178,9 @@ impl List {
             }
         });
         let titles = format!(" {:1$}", titles.collect::<String>(), area.width.into());
-        let mut lines = vec![Line::from(titles).style(if has_focus {
-            Style::new().reversed()
-        } else {
-            Style::new().underlined()
-        })];
+        let style = if has_focus { Style::new().reversed() } else { Style::new().underlined() };
+        let mut lines = vec![Line::from(titles).style(style)];
+        lines.extend(rows.is_empty().then(|| empty.into()));
         for (place, row) in rows.iter().enumerate().skip(self.offset).take(self.page) {
             lines.extend(row_lines(row, columns, &layout, height, has_focus && place == self.cursor));
         }
@@ -212,9 +209,8 @@ fn layout(columns: &[Column], rows: &[Row], width: u16) -> Vec<(usize, usize)> {
     let (mut layout, width): (Vec<_>, _) = (natural.collect(), usize::from(width));
     let used: usize = layout.iter().map(|(_, width)| width + 1).sum();
     for _ in width..used {
-        let texts = layout
-            .iter_mut()
-            .filter(|(index, width)| matches!(columns[*index].kind, Kind::Text(_)) && *width > 8);
+        let texts =
+            layout.iter_mut().filter(|(at, width)| matches!(columns[*at].kind, Kind::Text(_)) && *width > 8);
         texts.max_by_key(|(_, width)| *width).into_iter().for_each(|(_, width)| *width -= 1);
     }
     let rest = layout.iter_mut().find(|(index, _)| matches!(columns[*index].kind, Kind::Rest(_)));

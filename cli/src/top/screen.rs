@@ -48,7 +48,7 @@ fn heading(top: &Top) -> Line<'static> {
             let (devices, jobs) = (sample.devices.len() as u64, sample.jobs.len() as u64);
             let facts =
                 format!("{}, {}{whose}", counted(devices, "device", "devices"), counted(jobs, "job", "jobs"));
-            let span = if top.recent { "last minute" } else { "whole job" };
+            let span = if top.query.recent { "last minute" } else { "whole job" };
             let rest = format!("  {facts}  {}  efficiency: {span}", taken.unwrap_or_default());
             Line::from(format!(" {}", escaped(&sample.node.hostname)).bold()) + Span::from(rest)
         }
@@ -57,33 +57,17 @@ fn heading(top: &Top) -> Line<'static> {
 
 fn footer(top: &mut Top) -> Line<'static> {
     let (filter, visible_range) = (escaped(&top.list().filter), top.list().visible_range());
-    let (lead, keys): (_, &[_]) = match top.focus {
-        _ if top.shows_help => (None, &[("Any key", "closes this")]),
-        _ if top.is_typing => (Some(format!("/{filter}▏")), &[("Enter", "keep"), ("Esc", "clear")]),
-        _ if !filter.is_empty() => {
-            (Some(format!("/{filter}")), &[("Esc", "clear"), ("?", "help"), ("q", "quit")])
-        }
-        Focus::Ranks => {
-            (None, &[("?", "help"), ("q", "quit"), ("Esc", "back"), ("s", "sort"), ("/", "filter")])
-        }
-        _ => (
-            None,
-            &[
-                ("?", "help"),
-                ("q", "quit"),
-                ("Enter", "open"),
-                ("s", "sort"),
-                ("/", "filter"),
-                ("Tab", "switch"),
-            ],
-        ),
+    let (lead, keys) = match top.focus {
+        _ if top.shows_help => (None, "Any key: closes this"),
+        _ if top.is_typing => (Some(format!("/{filter}▏")), "Enter: keep, Esc: clear"),
+        _ if !filter.is_empty() => (Some(format!("/{filter}")), "Esc: clear, ?: help, q: quit"),
+        Focus::Ranks => (None, "?: help, q: quit, Esc: back, s: sort, /: filter"),
+        _ => (None, "?: help, q: quit, Enter: open, s: sort, /: filter, Tab: switch"),
     };
-    let lead = lead
-        .into_iter()
-        .chain(visible_range.filter(|_| !top.shows_help))
-        .map(|text| format!(" {text} ").yellow());
-    lead.chain(keys.iter().flat_map(|(key, does)| [format!(" {key}").bold(), format!(" {does} ").into()]))
-        .collect()
+    let lead = lead.into_iter().chain(visible_range.filter(|_| !top.shows_help));
+    let keys = keys.split(", ").filter_map(|hint| hint.split_once(": "));
+    let keys = keys.flat_map(|(key, does)| [format!(" {key}").bold(), format!(" {does} ").into()]);
+    lead.map(|text| format!(" {text} ").yellow()).chain(keys).collect()
 }
 
 fn help() -> Text<'static> {

@@ -31,9 +31,7 @@ pub struct Top {
     pub devices: List,
     pub jobs: List,
     pub ranks: List,
-    pub open: Option<String>,
-    pub with_ended: bool,
-    pub recent: bool,
+    pub query: Query,
     /// Whether keys go into the filter.
     pub is_typing: bool,
     pub shows_help: bool,
@@ -45,11 +43,7 @@ pub struct Top {
 impl Top {
     pub fn new(open: Option<String>, has_colour: bool) -> Self {
         let focus = if open.is_some() { Focus::Ranks } else { Focus::Jobs };
-        Self { focus, open, has_colour, ..Self::default() }
-    }
-
-    pub fn query(&self) -> Query {
-        Query { job: self.open.clone(), with_ended: self.with_ended, recent: self.recent }
+        Self { focus, query: Query { job: open, ..Query::default() }, has_colour, ..Self::default() }
     }
 
     pub fn list(&mut self) -> &mut List {
@@ -58,6 +52,14 @@ impl Top {
             Focus::Jobs => &mut self.jobs,
             Focus::Ranks => &mut self.ranks,
         }
+    }
+
+    pub fn selected_device(&self) -> Option<&pb::Device> {
+        self.sample
+            .as_ref()?
+            .devices
+            .iter()
+            .find(|device| Some(device.id.as_str()) == self.devices.selected())
     }
 
     pub fn update(&mut self, answer: Result<Sample>) {

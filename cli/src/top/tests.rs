@@ -169,7 +169,7 @@ fn the_selection_follows_its_job() {
     later.jobs[1].start_time.as_mut().unwrap().seconds = 0;
     top.update(Ok(later));
     after(&mut top, "\n", 80, 24);
-    assert_eq!(top.open.as_deref(), Some("slurm:4720"));
+    assert_eq!(top.query.job.as_deref(), Some("slurm:4720"));
 }
 
 #[test]

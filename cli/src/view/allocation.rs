@@ -1,10 +1,11 @@
 //! What a job holds, beside what it uses.
 
 use gputally_api::fields::job::{GPUS_HELD, GPUS_USED};
+use gputally_api::fields::names;
 use gputally_api::text::seconds;
 use gputally_proto::v1::{AllocationEvidence, Job, JobDevice};
 
-use super::table::Column::Text;
+use super::table::Column::{Gpu, Text};
 use super::table::Table;
 use super::text::{INDENT, counted, figure, paragraph};
 
@@ -29,8 +30,8 @@ pub fn allocation(job: &Job) -> String {
     if job.allocation.is_none() {
         return String::new();
     }
-    let uses = job.devices.iter().map(|device| usage(job, device).to_owned());
-    let table = Table::of_gpus(INDENT, &job.devices).column(Text("Use"), uses);
+    let table =
+        Table::new(INDENT, &job.devices).column(Gpu, names::gpu).column(Text("Use"), |it| usage(job, it));
     table.to_string() + &notes(job).iter().map(|note| paragraph(INDENT, note)).collect::<String>()
 }
 
@@ -46,11 +47,8 @@ pub fn notes(job: &Job) -> Vec<String> {
     let holds_any = GPUS_HELD.value(job) > Some(0.0);
     let lead =
         if holds_any { format!("Held for {}", seconds(allocation.held_seconds)) } else { "None held".into() };
-    let unconfirmed = allocation.unconfirmed_reason.as_ref().map(|reason| {
-        format!(
-            "{} unconfirmed: {reason}.",
-            counted(allocation.unconfirmed_devices.into(), "device", "devices")
-        )
-    });
+    let count = counted(allocation.unconfirmed_devices.into(), "device", "devices");
+    let unconfirmed =
+        allocation.unconfirmed_reason.as_ref().map(|why| format!("{count} unconfirmed: {why}."));
     [format!("{lead}, according to {source}.")].into_iter().chain(unconfirmed).collect()
 }

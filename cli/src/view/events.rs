@@ -1,6 +1,7 @@
 //! Events, a line each, so that they can be followed and searched.
 
 use gputally_proto::v1::{Event, EventKind};
+use itertools::Itertools;
 
 use super::text::{escaped, time};
 
@@ -11,5 +12,5 @@ pub fn event(event: &Event) -> String {
     };
     let subjects = event.job_ids.iter().chain([&event.device_id]).filter(|id| !id.is_empty());
     let words = [time(event.time.unwrap_or_default()), kind].into_iter().chain(subjects.cloned());
-    escaped(&format!("{}: {}", words.collect::<Vec<_>>().join(" "), event.message)) + "\n"
+    escaped(&format!("{}: {}", words.format(" "), event.message)) + "\n"
 }

@@ -3,9 +3,10 @@
 use gputally_api::fields::current;
 use gputally_api::fields::device::{ENERGY, PROCESSES, READINGS, XIDS};
 use gputally_proto::v1::{Backend, Device, DeviceProcess, Reading, ReadingStatus, XidTally};
+use itertools::Itertools;
 
 use super::gpus::{backend_lines, description, health, vendor};
-use super::text::{bytes, figure, paragraph, percent, words};
+use super::text::{bytes, figure, joined, paragraph, percent, words};
 
 pub fn gpu_detail(devices: &[Device], backends: &[Backend]) -> String {
     let version = |backend: &Backend| {
@@ -13,22 +14,16 @@ pub fn gpu_detail(devices: &[Device], backends: &[Backend]) -> String {
     };
     let footer = backends.iter().filter_map(version).collect::<String>() + &backend_lines(devices, backends);
     let none = devices.is_empty().then(|| "No devices.\n".to_owned());
-    let parts = devices.iter().map(block).chain(none).chain((!footer.is_empty()).then_some(footer));
-    parts.collect::<Vec<_>>().join("\n")
+    devices.iter().map(block).chain(none).chain((!footer.is_empty()).then_some(footer)).join("\n")
 }
 
 fn block(device: &Device) -> String {
     let reason = device.health.as_ref().map(|health| &health.reason).filter(|reason| !reason.is_empty());
-    let throttles: Vec<_> =
-        device.throttle_reasons().map(|reason| words(reason.as_str_name(), "THROTTLE_REASON_")).collect();
-    let throttles = if throttles.is_empty() { "nothing".to_owned() } else { throttles.join(", ") };
-    let mut lines = vec![
-        (
-            "Health".to_owned(),
-            health(device) + &reason.map(|reason| format!(": {reason}")).unwrap_or_default(),
-        ),
-        ("Throttled by".to_owned(), value_or_reason(device.throttle_count.as_ref(), |_| throttles)),
-    ];
+    let throttles = joined(device.throttle_reasons().map(|it| words(it.as_str_name(), "THROTTLE_REASON_")));
+    let throttles =
+        value_or_reason(device.throttle_count.as_ref(), |_| throttles.unwrap_or("nothing".into()));
+    let health = [&health(device)].into_iter().chain(reason).join(": ");
+    let mut lines = vec![("Health".to_owned(), health), ("Throttled by".to_owned(), throttles)];
     for field in READINGS {
         let remark = match (field.path == ENERGY.path, device.energy_estimated) {
             (false, _) => "",
@@ -60,11 +55,10 @@ fn xid(xid: &XidTally) -> (String, String) {
 fn process(process: &DeviceProcess) -> (String, String) {
     let facts = [
         process.job_id.clone(),
-        process.memory_bytes.map(|held| bytes(held as f64)),
+        process.memory_bytes.map(bytes),
         process.utilization.map(|share| format!("{} busy", percent(share))),
         process.occupancy.map(|share| format!("{} of the compute units", percent(share))),
         process.graphics_only.then(|| "graphics only".to_owned()),
     ];
-    let facts: Vec<_> = facts.into_iter().flatten().collect();
-    (format!("  PID {}", process.pid), if facts.is_empty() { "listed".to_owned() } else { facts.join(", ") })
+    (format!("  PID {}", process.pid), joined(facts).unwrap_or("listed".into()))
 }

@@ -7,49 +7,42 @@ use gputally_proto::v1::{Backend, BackendState, Device, HealthState, Reading, Re
 
 use super::table::Column::{Figure, Gpu};
 use super::table::Table;
-use super::text::{figure, paragraph, words};
+use super::text::{figure, joined, paragraph, words};
 
 const COLUMNS: [Field<Device>; 4] = [BUSY, MEMORY_USED, POWER, TEMPERATURE];
 
 pub fn gpus(devices: &[Device], backends: &[Backend]) -> String {
-    let [busy, memory, power, temperature] = COLUMNS.map(|field| Figure(field.short_title));
-    let mut table = Table::new("", [Gpu, Figure("Health"), busy, memory, power, temperature]);
-    for device in devices {
-        let [busy, mut memory, power, temperature] = COLUMNS.map(|field| cell(&field, device));
-        if MEMORY_USED.value(device).and(MEMORY_SIZE.value(device)).is_some() {
-            memory = format!("{memory} / {}", cell(&MEMORY_SIZE, device));
-        }
-        table.row([device.id.clone(), health(device), busy, memory, power, temperature]);
-        table.note(description(device));
-        let degraded = device.health.as_ref().filter(|health| health.state() == HealthState::Degraded);
-        if let Some(health) = degraded {
-            table.note(health.reason.clone());
-        }
-        if let Some(failure) = read_failure(device) {
-            table.note(failure);
-        }
-    }
-
+    let memory = |device| match MEMORY_USED.value(device).and(MEMORY_SIZE.value(device)) {
+        Some(_) => format!("{} / {}", cell(&MEMORY_USED, device), cell(&MEMORY_SIZE, device)),
+        None => cell(&MEMORY_USED, device),
+    };
+    let table = Table::new("", devices)
+        .column(Gpu, |device| &device.id)
+        .column(Figure("Health"), health)
+        .column(Figure(BUSY.short_title), |device| cell(&BUSY, device))
+        .column(Figure(MEMORY_USED.short_title), memory)
+        .column(Figure(POWER.short_title), |device| cell(&POWER, device))
+        .column(Figure(TEMPERATURE.short_title), |device| cell(&TEMPERATURE, device))
+        .notes(|device| [description(device)])
+        .notes(|device| {
+            device.health.clone().filter(|it| it.state() == HealthState::Degraded).map(|it| it.reason)
+        })
+        .notes(read_failure);
     let text = if devices.is_empty() { "No devices.\n".to_owned() } else { table.to_string() };
     text + &backend_lines(devices, backends)
 }
 
 /// A line for each back end that has a problem.
 pub fn backend_lines(devices: &[Device], backends: &[Backend]) -> String {
-    let mut text = String::new();
-    for backend in backends {
-        let state = match backend.state() {
-            BackendState::Absent if devices.is_empty() => "absent",
-            BackendState::Starting => "starting",
-            BackendState::Degraded => "degraded",
-            BackendState::Failed => "failed",
-            BackendState::Released => "released",
-            _ => continue,
-        };
+    let has_problem = |backend: &&Backend| match backend.state() {
+        BackendState::Active | BackendState::Unspecified => false,
+        state => state != BackendState::Absent || devices.is_empty(),
+    };
+    let line = |backend: &Backend| {
         let reason = if backend.reason.is_empty() { String::new() } else { format!(" ({})", backend.reason) };
-        text += &paragraph(vendor(backend), &format!("{state}{reason}"));
-    }
-    text
+        paragraph(vendor(backend), &(words(backend.state().as_str_name(), "BACKEND_STATE_") + &reason))
+    };
+    backends.iter().filter(has_problem).map(line).collect()
 }
 
 pub fn vendor(backend: &Backend) -> &'static str {
@@ -61,10 +54,11 @@ pub fn vendor(backend: &Backend) -> &'static str {
 }
 
 pub fn health(device: &Device) -> String {
-    match device.health.as_ref().map(|health| health.state()) {
-        None | Some(HealthState::Unspecified) => "unknown".to_owned(),
-        Some(state) => words(state.as_str_name(), "HEALTH_STATE_"),
-    }
+    words(health_state(device).as_str_name(), "HEALTH_STATE_")
+}
+
+pub fn health_state(device: &Device) -> HealthState {
+    device.health.as_ref().map_or(HealthState::Unknown, |health| health.state())
 }
 
 /// A reading's value, or a word for why there is none. A stale value would pass for a current one.
@@ -80,14 +74,12 @@ pub fn cell(field: &Field<Device>, device: &Device) -> String {
 
 pub fn description(device: &Device) -> String {
     let processes = PROCESSES.value(device).filter(|&count| count > 0.0);
+    let instance = device.gpu_instance_id.zip(device.compute_instance_id);
     let parts = [
         Some(device.name.clone()).filter(|name| !name.is_empty()),
         device.pci_address.clone(),
         device.parent_id.as_ref().map(|parent| format!("part of {parent}")),
-        device
-            .gpu_instance_id
-            .zip(device.compute_instance_id)
-            .map(|(gpu, compute)| format!("instance {gpu}/{compute}")),
+        instance.map(|(gpu, compute)| format!("instance {gpu}/{compute}")),
         processes.map(|count| format!("{count} {}", if count == 1.0 { "process" } else { "processes" })),
         match &device.holder_job_ids[..] {
             [] => device.reserved.then(|| "held".to_owned()),
@@ -95,15 +87,14 @@ pub fn description(device: &Device) -> String {
         },
         (!device.job_ids.is_empty()).then(|| format!("used by {}", device.job_ids.join(" "))),
     ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    joined(parts).unwrap_or_default()
 }
 
 /// Why a reading is missing, and for how long it has been.
 fn read_failure(device: &Device) -> Option<String> {
     let failing = |reading: &&Reading| matches!(reading.status(), ReadingStatus::Stale | ReadingStatus::Lost);
     let reading = COLUMNS.iter().filter_map(|field| field.reading(device)).find(failing)?;
-    let age = reading
-        .age_seconds
-        .map_or_else(|| "never read".to_owned(), |age| format!("last read {} ago", seconds(age)));
+    let age =
+        reading.age_seconds.map_or("never read".into(), |age| format!("last read {} ago", seconds(age)));
     Some(format!("{}; {age}", reading.reason))
 }

@@ -8,10 +8,8 @@ use super::table::Table;
 use super::text::{INDENT, or_absent};
 
 pub fn nodes(job: &Job) -> String {
-    let mut table = Table::new(INDENT, [Node]);
-    job.nodes.iter().for_each(|node| table.row([node.name.clone()]));
-    let table = table.fields(rows::NODE, &job.nodes).fields(Efficiency::SUMMARY, &job.nodes);
-    table.column(Text("Own verdict"), job.nodes.iter().map(own_verdict)).to_string()
+    let table = Table::new(INDENT, &job.nodes).column(Node, |node| &node.name);
+    table.fields(rows::NODE).fields(Efficiency::SUMMARY).column(Text("Own verdict"), own_verdict).to_string()
 }
 
 pub fn own_verdict(node: &NodePart) -> String {

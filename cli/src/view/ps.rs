@@ -1,57 +1,41 @@
 //! The table of processes.
 
+use gputally_abi::codes;
 use gputally_api::text::seconds;
+use gputally_api::wire::runtime_kind;
 use gputally_proto::v1::{
-    Job, Process, ProcessState, Runtime, RuntimeKind, RuntimeStatus, Thread, ThreadState,
+    Job, Process, ProcessDevice, ProcessState, Runtime, RuntimeKind, RuntimeStatus, Thread, ThreadState,
 };
+use itertools::Itertools;
 
 use super::table::Column::{Figure, Text};
 use super::table::Table;
-use super::text::{ABSENT, number, or_absent};
+use super::text::{number, or_absent};
 
 pub fn ps(processes: &[Process], with_ended: bool) -> String {
     if processes.is_empty() {
-        return if with_ended {
-            "No processes.\n"
-        } else {
-            "No running processes; --all lists ended ones too.\n"
-        }
-        .to_owned();
+        let hint =
+            if with_ended { "No processes" } else { "No running processes; --all lists ended ones too" };
+        return format!("{hint}.\n");
     }
-    let mut table = Table::new(
-        "",
-        [
-            Figure("PID"),
-            Text("Job"),
-            Figure("Rank"),
-            Text("Command"),
-            Text("Runtimes"),
-            Text("Now"),
-            Figure("For"),
-        ],
-    );
-    for process in processes {
-        let runtimes: Vec<_> = process.runtimes.iter().map(runtime).collect();
-        let (state, age) = current_activity(process);
-        table.row([
-            number(process.pid),
-            process.job_id.clone(),
-            or_absent(process.rank, number),
-            process.command.clone(),
-            if runtimes.is_empty() { ABSENT.to_owned() } else { runtimes.join(",") },
-            state.to_owned(),
-            or_absent(age, seconds),
-        ]);
-        for device in process.devices.iter().filter(|device| device.used) {
-            let local =
-                device.local_id.map(|id| format!("{} device {id} is", runtime_name(device.runtime())));
-            table.note(format!("{} {}", local.as_deref().unwrap_or("uses"), device.device_id));
-        }
-        if let Some(reason) = &process.unmapped_reason {
-            table.note(format!("not every ordinal is known: {reason}"));
-        }
-    }
-    table.to_string()
+    Table::new("", processes)
+        .column(Figure("PID"), |it| it.pid)
+        .column(Text("Job"), |it| &it.job_id)
+        .column(Figure("Rank"), |it| or_absent(it.rank, number))
+        .column(Text("Command"), |it| &it.command)
+        .column(Text("Runtimes"), |it| {
+            or_absent(it.runtimes.first(), |_| it.runtimes.iter().map(runtime).join(","))
+        })
+        .column(Text("Now"), |it| current_activity(it).0)
+        .column(Figure("For"), |it| or_absent(current_activity(it).1, seconds))
+        .notes(|it| it.devices.iter().filter(|device| device.used).map(device_note).collect_vec())
+        .notes(|it| it.unmapped_reason.as_ref().map(|reason| format!("not every ordinal is known: {reason}")))
+        .to_string()
+}
+
+fn device_note(device: &ProcessDevice) -> String {
+    let local = device.local_id.map(|id| format!("{} device {id} is", runtime_name(device.runtime())));
+    format!("{} {}", local.as_deref().unwrap_or("uses"), device.device_id)
 }
 
 /// The job's processes with their indices, without any launcher that only asked a runtime about devices.
@@ -122,14 +106,8 @@ fn runtime(runtime: &Runtime) -> String {
 }
 
 fn runtime_name(kind: RuntimeKind) -> &'static str {
-    match kind {
-        RuntimeKind::Unspecified => "other",
-        RuntimeKind::Mpi => "MPI",
-        RuntimeKind::Opencl => "OpenCL",
-        RuntimeKind::Cuda => "CUDA",
-        RuntimeKind::Hip => "HIP",
-        RuntimeKind::Openmp => "OpenMP",
-    }
+    let known = codes::Runtime::ALL.iter().find(|&&runtime| runtime_kind(runtime) == kind);
+    known.map_or("other", |runtime| runtime.traits().name)
 }
 
 #[test]

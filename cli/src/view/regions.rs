@@ -3,28 +3,28 @@
 use gputally_api::fields::job_device::{COMPUTE, COPY, KERNELS, TO_DEVICE, TO_HOST, UNKNOWN};
 use gputally_api::fields::{Efficiency, Shown, rows};
 use gputally_proto::v1::{Job, JobDevice, Region};
+use itertools::Itertools;
 
 use super::table::Column::{Optional, Text};
 use super::table::Table;
-use super::text::{INDENT, or_absent, paragraph};
+use super::text::{ABSENT, INDENT, paragraph};
 
 const MAX_ROWS: usize = 40;
 
 /// The longest regions, in the job's order.
-fn shown(job: &Job) -> Vec<&Region> {
-    let mut regions: Vec<_> = job.regions.iter().enumerate().collect();
-    regions.sort_by(|(_, one), (_, other)| other.elapsed_seconds.total_cmp(&one.elapsed_seconds));
-    regions.truncate(MAX_ROWS);
-    regions.sort_by_key(|&(index, _)| index);
-    regions.into_iter().map(|(_, region)| region).collect()
+fn shown(job: &Job) -> impl Iterator<Item = &Region> + Clone {
+    let longer =
+        |one: &(_, &Region), other: &(_, &Region)| other.1.elapsed_seconds.total_cmp(&one.1.elapsed_seconds);
+    let longest = job.regions.iter().enumerate().sorted_by(longer).take(MAX_ROWS);
+    longest.sorted_by_key(|&(index, _)| index).map(|(_, region)| region)
 }
 
 pub fn host(job: &Job) -> String {
-    let (regions, mut table) = (shown(job), Table::new(INDENT, [Text("Region"), Optional("Open")]));
-    for region in &regions {
-        table.row([name(region), or_absent(region.open.then_some("open"), str::to_owned)]);
-    }
-    let table = table.fields(rows::REGION, regions.clone()).fields(rows::REGION_EFFICIENCY, regions);
+    let table = Table::new(INDENT, shown(job))
+        .column(Text("Region"), name)
+        .column(Optional("Open"), |region| if region.open { "open" } else { ABSENT })
+        .fields(rows::REGION)
+        .fields(rows::REGION_EFFICIENCY);
     let left_out = job.regions.len().saturating_sub(MAX_ROWS);
     let note = || paragraph(INDENT, &format!("Shorter regions that only the JSON lists: {left_out}."));
     table.to_string() + &(left_out > 0).then(note).unwrap_or_default()
@@ -32,18 +32,13 @@ pub fn host(job: &Job) -> String {
 
 /// The regions that launched GPU work, each with its GPUs added up.
 pub fn devices(job: &Job) -> String {
-    let (mut regions, mut table) = (shown(job), Table::new(INDENT, [Text("Region")]));
-    regions.retain(|region| region.devices.iter().any(may_have_worked));
-    regions.iter().for_each(|region| table.row([name(region)]));
-    let has_several_gpus = regions.iter().any(|region| region.devices.len() > 1);
-    let balance = has_several_gpus.then_some(Efficiency::GPU_BALANCE);
-    table
-        .totals(
-            &[KERNELS, COMPUTE, COPY, UNKNOWN, TO_DEVICE, TO_HOST],
-            regions.iter().map(|region| &region.devices),
-        )
-        .fields(&[Efficiency::GPU.shown(Shown::Always)], regions.clone())
-        .fields(balance.as_slice(), regions)
+    let regions = shown(job).filter(|region| region.devices.iter().any(may_have_worked));
+    let balance = regions.clone().any(|region| region.devices.len() > 1).then_some(Efficiency::GPU_BALANCE);
+    Table::new(INDENT, regions)
+        .column(Text("Region"), name)
+        .totals(&[KERNELS, COMPUTE, COPY, UNKNOWN, TO_DEVICE, TO_HOST], |region| &region.devices)
+        .fields(&[Efficiency::GPU.shown(Shown::Always)])
+        .fields(balance.as_slice())
         .to_string()
 }
 

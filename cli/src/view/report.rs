@@ -8,7 +8,9 @@ use gputally_proto::v1::{Job, JobDevice};
 
 use super::table::Column::{Figure, Gpu, Optional, Rest, Text};
 use super::table::Table;
-use super::text::{INDENT, WIDTH, counted, escaped, in_line, known, number, or_absent, paragraph, time};
+use super::text::{
+    INDENT, WIDTH, counted, escaped, figure, in_line, joined, known, number, or_absent, paragraph, time,
+};
 use super::verdict::verdict;
 use super::{allocation, jobs, nodes, ps, regions, tree};
 
@@ -21,10 +23,7 @@ pub fn report(job: &Job) -> String {
         (format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }), processes(job)),
         (format!("Totals{whole}"), totals(job)),
         ("Allocation".to_owned(), allocation::allocation(job)),
-        (
-            "Device time".to_owned(),
-            Table::of_gpus(INDENT, &job.devices).fields(job_device::TIME, &job.devices).to_string(),
-        ),
+        ("Device time".to_owned(), gpus(&job.devices).fields(job_device::TIME).to_string()),
         ("Device data".to_owned(), device_data(&job.devices)),
         (format!("Regions{whole}"), regions::host(job)),
         (format!("Device work launched in regions{whole}"), regions::devices(job)),
@@ -39,9 +38,8 @@ fn heading(job: &Job) -> String {
     let title = paragraph("", &format!("gputally: job {} on {} ({})", job.id, job.hostname, outline(job)));
     let command = shortened(&escaped(&job.command), WIDTH - INDENT.len());
     let facts = scheduler_facts(job).into_iter().chain(labels(job)).map(|line| paragraph(INDENT, &line));
-    title
-        + &if command.is_empty() { command } else { format!("{INDENT}{command}\n") }
-        + &facts.collect::<String>()
+    let command = (!command.is_empty()).then(|| format!("{INDENT}{command}\n"));
+    [title].into_iter().chain(command).chain(facts).collect()
 }
 
 /// One line of what the scheduler says about the whole job.
@@ -51,7 +49,7 @@ pub fn scheduler_facts(job: &Job) -> Option<String> {
         job.total_nodes.map(|nodes| counted(nodes.into(), "node", "nodes")),
         (!job.steps.is_empty()).then(|| counted(job.steps.len() as u64, "step", "steps")),
     ];
-    facts.into_iter().flatten().reduce(|line, fact| format!("{line}, {fact}"))
+    joined(facts)
 }
 
 /// Each label as "name: value", not yet escaped. A label on which merged nodes disagree is given for each node.
@@ -67,7 +65,7 @@ pub fn labels(job: &Job) -> impl Iterator<Item = String> {
 pub fn outline(job: &Job) -> String {
     let span = seconds(job.elapsed_seconds);
     let facts = [
-        Some(jobs::state(job).to_owned()),
+        Some(jobs::state(job)),
         Some(match (job.host, job.window_seconds) {
             (None, _) => format!("{span} elapsed"),
             (Some(_), None) => format!("{span} measured"),
@@ -80,27 +78,21 @@ pub fn outline(job: &Job) -> String {
         .filter(|_| job.process_count > 0),
         (!job.devices.is_empty()).then(|| counted(job.devices.len() as u64, "device", "devices")),
     ];
-    facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    joined(facts).unwrap_or_default()
 }
 
 fn processes(job: &Job) -> String {
     let processes = ps::measured(job).map(|(_, process)| process);
-    let mut table = Table::new(
-        INDENT,
-        [Optional("Rank"), Optional("Node"), Figure("PID"), Text("Command"), Text("State")],
-    );
-    let nodes: Vec<_> = processes.clone().map(|process| process.node.clone().unwrap_or_default()).collect();
-    for (process, node) in processes.clone().zip(names::short_nodes(&nodes)) {
-        table.row([
-            or_absent(process.rank, number),
-            or_absent(process.node.as_ref(), |_| node),
-            number(process.pid),
-            process.command.clone(),
-            ps::process_state(process).to_owned(),
-        ]);
-    }
-    let note = unlisted_note(job).map(|note| paragraph(INDENT, &note));
-    table.fields(rows::PROCESS, processes).to_string() + &note.unwrap_or_default()
+    let nodes: Vec<_> = processes.clone().filter_map(|process| process.node.clone()).collect();
+    let mut nodes = names::short_nodes(&nodes).into_iter();
+    let table = Table::new(INDENT, processes)
+        .column(Optional("Rank"), |it| or_absent(it.rank, number))
+        .column(Optional("Node"), |it| or_absent(it.node.as_ref().and_then(|_| nodes.next()), String::from))
+        .column(Figure("PID"), |it| it.pid)
+        .column(Text("Command"), |it| &it.command)
+        .column(Text("State"), ps::process_state)
+        .fields(rows::PROCESS);
+    table.to_string() + &unlisted_note(job).map(|note| paragraph(INDENT, &note)).unwrap_or_default()
 }
 
 /// A sentence on the processes that a table of processes lacks, if there are any.
@@ -110,31 +102,30 @@ pub fn unlisted_note(job: &Job) -> Option<String> {
 }
 
 fn totals(job: &Job) -> String {
-    let mut table = Table::new(INDENT, [Text("Total"), Figure("Value"), Rest("Meaning")]);
-    known(TOTALS, job)
-        .for_each(|(field, value)| table.row([field.title.to_owned(), value, field.meaning.to_owned()]));
-    table.to_string()
+    Table::new(INDENT, known(TOTALS, job))
+        .column(Text("Total"), |field| field.title)
+        .column(Figure("Value"), |field| figure(field.unit, field.value(job)))
+        .column(Rest("Meaning"), |field| field.meaning)
+        .to_string()
 }
 
-fn device_data(gpus: &[JobDevice]) -> String {
-    if gpus.iter().all(|gpu| known(job_device::DATA, gpu).next().is_none()) {
+fn gpus(gpus: &[JobDevice]) -> Table<'_, JobDevice> {
+    Table::new(INDENT, gpus).column(Gpu, names::gpu)
+}
+
+fn device_data(all: &[JobDevice]) -> String {
+    if all.iter().all(|gpu| known(job_device::DATA, gpu).next().is_none()) {
         return String::new();
     }
-    let mut table = Table::new(INDENT, [Gpu]);
-    for gpu in gpus {
-        table.row([names::gpu(gpu)]);
-        in_line(job_device::COPY_DETAILS, gpu).into_iter().for_each(|details| table.note(details));
-    }
-    table.fields(job_device::DATA, gpus).to_string()
+    gpus(all).fields(job_device::DATA).notes(|gpu| in_line(job_device::COPY_DETAILS, gpu)).to_string()
 }
 
 fn timeline(job: &Job) -> String {
-    let (slices, mut table) = (&job.timeline, Table::new(INDENT, [Figure("From")]));
-    slices.iter().for_each(|slice| table.row([time(slice.start_time.unwrap_or_default())]));
-    table
-        .fields(&[rows::LENGTH], slices)
-        .fields(Efficiency::SUMMARY, slices)
-        .totals(&[KERNELS.shown(Shown::IfKnown), UNKNOWN, SAMPLED], slices.iter().map(|slice| &slice.devices))
-        .fields(&[rows::POWER], slices)
+    Table::new(INDENT, &job.timeline)
+        .column(Figure("From"), |slice| time(slice.start_time.unwrap_or_default()))
+        .fields(&[rows::LENGTH])
+        .fields(Efficiency::SUMMARY)
+        .totals(&[KERNELS.shown(Shown::IfKnown), UNKNOWN, SAMPLED], |slice| &slice.devices)
+        .fields(&[rows::POWER])
         .to_string()
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use gputally_api::fields::{Field, names};
 use gputally_api::text::shortened;
-use gputally_proto::v1::JobDevice;
+use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
 use super::text::{ABSENT, WIDTH, escaped, figure, paragraph};
@@ -30,13 +30,11 @@ pub enum Column {
 }
 
 impl Column {
-    fn title(self) -> String {
+    fn title(self) -> &'static str {
         match self {
-            Self::Text(title) | Self::Rest(title) | Self::Figure(title) | Self::Optional(title) => {
-                title.to_uppercase()
-            }
-            Self::Gpu => "DEVICE".to_owned(),
-            Self::Node => "NODE".to_owned(),
+            Self::Text(title) | Self::Rest(title) | Self::Figure(title) | Self::Optional(title) => title,
+            Self::Gpu => "Device",
+            Self::Node => "Node",
         }
     }
 
@@ -54,70 +52,46 @@ impl Column {
 /// A column with its width and its cells, title first.
 type LaidOut = (Column, usize, Vec<String>);
 
-/// Rows are added first. Further columns then take one cell for each row.
-pub struct Table {
+/// A table with a row for each `T`. Each column says how to get its cell from one.
+pub struct Table<'a, T> {
     indent: &'static str,
+    rows: Vec<&'a T>,
     columns: Vec<(Column, Vec<String>)>,
     /// The text under each row.
     notes: Vec<Vec<String>>,
 }
 
-impl Table {
-    pub fn new<const N: usize>(indent: &'static str, columns: [Column; N]) -> Self {
-        Self { indent, columns: columns.map(|column| (column, Vec::new())).into(), notes: Vec::new() }
+impl<'a, T> Table<'a, T> {
+    pub fn new(indent: &'static str, rows: impl IntoIterator<Item = &'a T>) -> Self {
+        let rows = Vec::from_iter(rows);
+        Self { indent, columns: Vec::new(), notes: vec![Vec::new(); rows.len()], rows }
     }
 
-    /// A table with a row for each of a job's GPUs.
-    pub fn of_gpus(indent: &'static str, gpus: &[JobDevice]) -> Self {
-        let mut table = Self::new(indent, [Column::Gpu]);
-        gpus.iter().for_each(|gpu| table.row([names::gpu(gpu)]));
-        table
+    pub fn column<Cell: ToString>(mut self, column: Column, mut cell: impl FnMut(&'a T) -> Cell) -> Self {
+        self.columns.push((column, self.rows.iter().map(|row| escaped(&cell(row).to_string())).collect()));
+        self
     }
 
-    pub fn row<const N: usize>(&mut self, cells: [String; N]) {
-        self.columns.iter_mut().zip(cells).for_each(|((_, column), cell)| column.push(escaped(&cell)));
-        self.notes.push(Vec::new());
-    }
-
-    /// Adds text under the last row.
-    pub fn note(&mut self, text: String) {
-        self.notes.last_mut().into_iter().for_each(|notes| notes.push(text.clone()));
-    }
-
-    pub fn column(mut self, column: Column, cells: impl IntoIterator<Item = String>) -> Self {
-        self.columns.push((column, cells.into_iter().map(|cell| escaped(&cell)).collect()));
+    /// Adds lines of text under each row.
+    pub fn notes<Lines: IntoIterator<Item = String>>(mut self, lines: impl Fn(&T) -> Lines) -> Self {
+        self.notes.iter_mut().zip(&self.rows).for_each(|(notes, row)| notes.extend(lines(row)));
         self
     }
 
     /// Adds a column for each field that is worth showing.
-    pub fn fields<'a, T: 'a>(
-        self,
-        fields: &[Field<T>],
-        rows: impl IntoIterator<Item = &'a T> + Clone,
-    ) -> Self {
-        fields.iter().fold(self, |table, field| {
-            table.field(field, rows.clone().into_iter().map(|row| field.value(row)))
-        })
+    pub fn fields(self, fields: &[Field<T>]) -> Self {
+        self.totals(fields, std::slice::from_ref)
     }
 
     /// As [`Self::fields`], for rows that each total several messages.
-    pub fn totals<'a, T: 'a>(
-        self,
-        fields: &[Field<T>],
-        rows: impl Iterator<Item = &'a Vec<T>> + Clone,
-    ) -> Self {
-        fields.iter().fold(self, |table, field| table.field(field, rows.clone().map(|row| field.total(row))))
-    }
-
-    fn field<T>(self, field: &Field<T>, values: impl Iterator<Item = Option<f64>>) -> Self {
-        let values: Vec<_> = values.collect();
-        if !field.is_shown(values.iter().copied()) {
-            return self;
+    pub fn totals<Part>(mut self, fields: &[Field<Part>], parts: fn(&T) -> &[Part]) -> Self {
+        for field in fields {
+            let value = |row: &T| field.total(parts(row));
+            if field.is_shown(self.rows.iter().copied().map(value)) {
+                self = self.column(Column::Figure(field.short_title), |row| figure(field.unit, value(row)));
+            }
         }
-        self.column(
-            Column::Figure(field.short_title),
-            values.into_iter().map(|value| figure(field.unit, value)),
-        )
+        self
     }
 
     /// The columns that are shown.
@@ -131,7 +105,7 @@ impl Table {
                 Column::Node if has_short_names => names::short_nodes(cells),
                 _ => cells.clone(),
             };
-            let cells = [vec![column.title()], cells].concat();
+            let cells = [vec![column.title().to_uppercase()], cells].concat();
             (*column, cells.iter().map(|cell| cell.width()).max().unwrap_or(0).min(WIDTH), cells)
         });
         let mut layout: Vec<_> = measured.collect();
@@ -140,20 +114,16 @@ impl Table {
             return self.layout(true);
         }
         for _ in WIDTH + GAP.len()..total {
-            let texts = layout
-                .iter_mut()
-                .filter(|(column, width, _)| column.shrink_order().is_some() && *width > MIN_TEXT_WIDTH);
-            if let Some((_, width, _)) =
-                texts.max_by_key(|(column, width, _)| (column.shrink_order(), *width))
-            {
-                *width -= 1;
-            }
+            let can_shrink = |it: &&mut LaidOut| it.0.shrink_order().is_some() && it.1 > MIN_TEXT_WIDTH;
+            let first =
+                layout.iter_mut().filter(can_shrink).max_by_key(|(it, width, _)| (it.shrink_order(), *width));
+            first.into_iter().for_each(|(_, width, _)| *width -= 1);
         }
         layout
     }
 
     /// Splits columns that are still too wide into blocks. Each repeats those that tell the rows apart.
-    fn blocks<'a>(&self, layout: &'a [LaidOut]) -> Vec<Vec<&'a LaidOut>> {
+    fn blocks<'b>(&self, layout: &'b [LaidOut]) -> Vec<Vec<&'b LaidOut>> {
         let keys = layout.iter().position(|(column, ..)| !matches!(column, Column::Optional(_)));
         let (keys, others) = layout.split_at(keys.map_or(0, |last| last + 1));
         let (mut blocks, mut block) = (Vec::new(), Vec::from_iter(keys));
@@ -170,17 +140,17 @@ impl Table {
 }
 
 /// A table without rows prints nothing.
-impl fmt::Display for Table {
+impl<T> fmt::Display for Table<'_, T> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (layout, under_titles) = (self.layout(false), self.notes.first().map(|_| Vec::new()));
         for (number, block) in self.blocks(&layout).into_iter().enumerate() {
             for (line, notes) in under_titles.iter().chain(&self.notes).enumerate() {
-                let padded = block.iter().map(|(column, width, cells)| {
+                let mut padded = block.iter().map(|(column, width, cells)| {
                     let cell = shortened(&cells[line], *width);
                     let padding = " ".repeat(width.saturating_sub(cell.width()));
                     if column.shrink_order().is_some() { cell + &padding } else { padding + &cell }
                 });
-                writeln!(out, "{}{}", self.indent, padded.collect::<Vec<_>>().join(GAP).trim_end())?;
+                writeln!(out, "{}{}", self.indent, padded.join(GAP).trim_end())?;
                 for note in notes.iter().filter(|_| number == 0) {
                     out.write_str(&paragraph(&format!("{}{GAP}", self.indent), note))?;
                 }

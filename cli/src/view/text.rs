@@ -1,8 +1,10 @@
 //! Formats figures, and makes users' text safe for a terminal.
 
 use gputally_api::fields::{Field, Unit};
+pub use gputally_api::text::counted;
 use gputally_api::text::{seconds, shortened};
-use gputally_api::wire::MAX_TIMESTAMP_SECONDS;
+use gputally_api::wire::decode_timestamp;
+use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
 /// The columns that a view may fill.
@@ -15,14 +17,13 @@ pub const ABSENT: &str = "-";
 
 /// Spells out whatever could move the cursor, or hide or reorder text.
 pub fn escaped(text: &str) -> String {
+    spelled_out(text, |letter| letter.escape_default().to_string())
+}
+
+/// Replaces each letter that is not safe on a terminal with what `spell` makes of it.
+pub fn spelled_out(text: &str, spell: impl Fn(char) -> String) -> String {
     let mut plain = String::with_capacity(text.len());
-    for letter in text.chars() {
-        if is_unsafe(letter) {
-            plain.extend(letter.escape_default());
-        } else {
-            plain.push(letter);
-        }
-    }
+    text.chars().for_each(|it| if is_unsafe(it) { plain += &spell(it) } else { plain.push(it) });
     plain
 }
 
@@ -59,7 +60,8 @@ pub fn paragraph(lead: &str, text: &str) -> String {
 pub fn figure(unit: Unit, value: impl Into<Option<f64>>) -> String {
     or_absent(value.into(), |value| match unit {
         Unit::Seconds => seconds(value),
-        Unit::Bytes => bytes(value),
+        #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
+        Unit::Bytes => bytes(value as u64),
         Unit::Count => format!("{value:.0}"),
         Unit::Ratio => percent(value),
         Unit::Joules => energy(value),
@@ -69,19 +71,21 @@ pub fn figure(unit: Unit, value: impl Into<Option<f64>>) -> String {
     })
 }
 
-/// The fields that a message has a value worth showing for, each with that value as text.
-pub fn known<'a, T>(fields: &'a [Field<T>], message: &'a T) -> impl Iterator<Item = (&'a Field<T>, String)> {
-    fields.iter().filter_map(|field| {
-        let value = field.value(message).filter(|&value| field.is_shown([Some(value)]))?;
-        Some((field, figure(field.unit, value)))
-    })
+/// The fields for which a message has a value worth showing.
+pub fn known<'a, T>(fields: &'a [Field<T>], message: &T) -> impl Iterator<Item = &'a Field<T>> {
+    fields.iter().filter(|field| field.value(message).is_some_and(|value| field.is_shown([Some(value)])))
 }
 
 /// The [`known`] fields in one line: "Host eff 20%, GPU eff 60%".
 pub fn in_line<T>(fields: &[Field<T>], message: &T) -> Option<String> {
-    let parts: Vec<_> =
-        known(fields, message).map(|(field, value)| format!("{} {value}", field.short_title)).collect();
-    (!parts.is_empty()).then(|| parts.join(", "))
+    joined(
+        known(fields, message).map(|it| format!("{} {}", it.short_title, figure(it.unit, it.value(message)))),
+    )
+}
+
+/// The parts with commas between, if there are any.
+pub fn joined(parts: impl IntoIterator<Item = impl Into<Option<String>>>) -> Option<String> {
+    Some(parts.into_iter().filter_map(Into::into).join(", ")).filter(|text| !text.is_empty())
 }
 
 pub fn or_absent<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
@@ -90,8 +94,7 @@ pub fn or_absent<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String 
 
 /// A time of day in UTC, to the second.
 pub fn time(time: pbjson_types::Timestamp) -> String {
-    let since = std::time::Duration::from_secs(time.seconds.clamp(0, MAX_TIMESTAMP_SECONDS).cast_unsigned());
-    humantime::format_rfc3339_seconds(std::time::UNIX_EPOCH + since).to_string()
+    humantime::format_rfc3339_seconds(decode_timestamp(time)).to_string()
 }
 
 fn energy(joules: f64) -> String {
@@ -102,14 +105,8 @@ fn energy(joules: f64) -> String {
     }
 }
 
-pub fn bytes(mut count: f64) -> String {
-    let mut unit = "B";
-    for larger in ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"] {
-        if count >= 1024.0 {
-            (count, unit) = (count / 1024.0, larger);
-        }
-    }
-    format!("{count:.digits$} {unit}", digits = usize::from(unit != "B"))
+pub fn bytes(count: u64) -> String {
+    bytesize::ByteSize(count).display().iec().to_string()
 }
 
 pub fn percent(fraction: f64) -> String {
@@ -120,14 +117,9 @@ pub fn number(value: impl ToString) -> String {
     value.to_string()
 }
 
-/// An enum value's name as words: "power cap" for `THROTTLE_REASON_POWER_CAP`.
+/// An enum value's name as words: "power cap" for `THROTTLE_REASON_POWER_CAP`, and "unknown" for an unspecified one.
 pub fn words(name: &str, prefix: &str) -> String {
-    name.trim_start_matches(prefix).to_lowercase().replace('_', " ")
-}
-
-/// "1 rank", "2 ranks".
-pub fn counted(count: u64, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
+    name.trim_start_matches(prefix).replace("UNSPECIFIED", "unknown").to_lowercase().replace('_', " ")
 }
 
 #[cfg(test)]
@@ -149,9 +141,6 @@ mod tests {
     fn a_figure_takes_the_unit_that_suits_it() {
         let times = [0.0, 0.000_02, 0.000_999_9, 0.25, 0.999_9, 150.0, 7_200.0, 864_000.0].map(seconds);
         assert_eq!(times, ["0 s", "20 µs", "1.0 ms", "250 ms", "1.00 s", "2.5 min", "2.0 h", "10.0 d"]);
-        assert_eq!(
-            [0.0, 1023.0, 1536.0, u64::MAX as f64].map(bytes),
-            ["0 B", "1023 B", "1.5 KiB", "16.0 EiB"]
-        );
+        assert_eq!([0, 1023, 1536, u64::MAX].map(bytes), ["0 B", "1023 B", "1.5 KiB", "16.0 EiB"]);
     }
 }

@@ -2,6 +2,7 @@
 
 use gputally_api::fields::{Efficiency as E, Field};
 use gputally_proto::v1::Job;
+use itertools::Itertools;
 
 const BAR_CELLS: u8 = 20;
 /// A difference too small to show in two decimals.
@@ -9,56 +10,32 @@ const TOLERANCE: f64 = 0.005;
 
 pub struct Node {
     pub depth: usize,
-    pub field: Field<Job>,
+    pub field: &'static Field<Job>,
     pub value: f64,
 }
 
 /// The efficiencies that the job has, each before its factors. Each is the product of those under it.
 pub fn nodes(job: &Job) -> Vec<Node> {
+    let known =
+        E::ALL.iter().filter_map(|field| Some(Node { depth: field.depth, field, value: field.value(job)? }));
     // The ranks' efficiency is a factor of the host's only if it equals what MPI costs all threads.
-    // Otherwise "Outside MPI" is that factor, and the ranks get a tree of their own.
+    // Otherwise "Outside MPI" is that factor, and the ranks get a tree of their own, between the host's and the GPUs'.
     let differs = |all: f64| E::MPI.value(job).is_none_or(|ranks| (all - ranks).abs() > TOLERANCE);
-    let mpi_is_apart = E::OUTSIDE_MPI.value(job).is_some_and(differs);
-    let mpi = |depth: usize| {
-        let parts = [
-            (0, E::MPI),
-            (1, E::MPI_COMMUNICATION),
-            (1, E::MPI_BALANCE),
-            (2, E::BETWEEN_NODES),
-            (2, E::WITHIN_NODES),
-        ];
-        Vec::from(parts.map(|(below, field)| (depth + below, field)))
-    };
-    let (first_factor, own_tree) =
-        if mpi_is_apart { (vec![(1, E::OUTSIDE_MPI)], mpi(0)) } else { (mpi(1), Vec::new()) };
-    let other_factors = [
-        (1, E::OPENMP),
-        (2, E::OPENMP_SERIAL),
-        (2, E::OPENMP_BALANCE),
-        (2, E::OPENMP_SCHEDULING),
-        (1, E::OFFLOAD),
-    ];
-    let gpus = [
-        (0, E::GPU),
-        (1, E::GPU_BALANCE),
-        (1, E::GPU_COMMUNICATION),
-        (1, E::GPU_ORCHESTRATION),
-        (0, E::ALLOCATION_USE),
-    ];
-    let all = [(0, E::HOST)].into_iter().chain(first_factor).chain(other_factors).chain(own_tree).chain(gpus);
-    all.filter_map(|(depth, field)| Some(Node { depth, value: field.value(job)?, field })).collect()
+    if !E::OUTSIDE_MPI.value(job).is_some_and(differs) {
+        return known.filter(|node| node.field.path != E::<Job>::OUTSIDE_MPI.path).collect();
+    }
+    let is_of = |node: &Node, family| node.field.path.trim_start_matches("/efficiency/").starts_with(family);
+    let raised = known.map(|node| Node { depth: node.depth - usize::from(is_of(&node, "mpi")), ..node });
+    raised.sorted_by_key(|node| (is_of(node, "gpu"), is_of(node, "mpi"))).collect()
 }
 
 pub fn tree(job: &Job) -> String {
     let (nodes, mut text) = (nodes(job), String::new());
     let width = nodes.iter().map(|node| 3 * node.depth + node.field.title.len()).max().unwrap_or(0);
-    for (index, &Node { depth, ref field, value }) in nodes.iter().enumerate() {
+    for (index, &Node { depth, field, value }) in nodes.iter().enumerate() {
         let branches = (1..=depth).map(|level| {
-            let continues = nodes[index + 1..]
-                .iter()
-                .find(|later| later.depth <= level)
-                .is_some_and(|later| later.depth == level);
-            match (level == depth, continues) {
+            let next = nodes[index + 1..].iter().find(|later| later.depth <= level);
+            match (level == depth, next.is_some_and(|next| next.depth == level)) {
                 (true, true) => "├─ ",
                 (true, false) => "└─ ",
                 (false, true) => "│  ",

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_abi::codes::{Level, Status};
-use gputally_model::report::{Adapter, Dropped, Gap, Process, ProcessEnd, Totals};
+use gputally_model::report::{Adapter, Gap, Process, ProcessEnd, Totals};
 use gputally_model::{DeviceIndex, Sums};
 
 use super::usage::Usage;
@@ -82,10 +82,8 @@ impl ProcessTotals {
                 .cloned()
                 .map(|(adapter, processes)| Gap::Adapter { adapter, processes }),
         );
-        let drops = Dropped::ALL.map(|what| (what, self.totals.drops.get(what)));
-        gaps.extend(
-            drops.into_iter().filter(|drop| drop.1 > 0).map(|(what, count)| Gap::Dropped { what, count }),
-        );
+        let drops = self.totals.drops.iter();
+        gaps.extend(drops.filter(|drop| drop.1 > 0).map(|(what, count)| Gap::Dropped { what, count }));
         gaps.extend((self.level_states > 0).then_some(Gap::LevelStates(self.level_states)));
         gaps.extend((self.without_shim > 0).then_some(Gap::WithoutShim(self.without_shim)));
         gaps.extend((self.ended_in_init > 0).then_some(Gap::EndedInInit(self.ended_in_init)));

@@ -1,7 +1,6 @@
 //! Which device a report means, and on what evidence.
 
-use std::fmt;
-
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use super::PciAddress;
@@ -40,11 +39,13 @@ pub struct DeviceIdentity {
 }
 
 /// A maker of devices for which there is a back end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Vendor {
     /// Read through NVML.
+    #[display("NVIDIA")]
     Nvidia,
     /// Read from the `amdgpu` driver's sysfs files.
+    #[display("AMD")]
     Amd,
 }
 
@@ -59,15 +60,6 @@ impl Vendor {
             0x1002 => Some(Self::Amd),
             _ => None,
         }
-    }
-}
-
-impl fmt::Display for Vendor {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(match self {
-            Self::Nvidia => "NVIDIA",
-            Self::Amd => "AMD",
-        })
     }
 }
 

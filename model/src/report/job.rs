@@ -1,17 +1,17 @@
 //! A job's report.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use super::{Allocation, AllocationEvidence, DeviceIdentity, Gap, JobVerdict, Process, Resources, Totals};
 use crate::{DeviceId, RegionSums, Sums, Timeline};
 
 /// A job's ID, such as `run:4711` or `session:12`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct JobId(pub Arc<str>);
 
 impl JobId {
@@ -28,12 +28,6 @@ impl JobId {
     /// Undoes [`Self::numbered`].
     pub fn split(id: &str) -> Option<(&str, u64)> {
         id.rsplit_once('~').and_then(|(id, number)| Some((id, number.parse().ok()?)))
-    }
-}
-
-impl fmt::Display for JobId {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(&self.0)
     }
 }
 

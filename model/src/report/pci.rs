@@ -1,11 +1,11 @@
 //! PCI addresses.
 
-use std::fmt;
-
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 /// A PCI address, packed as in a segment's device table. It prints as sysfs does: `0000:3b:00.0`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[display("{:04x}:{:02x}:{:02x}.{}", _0 >> 16, _0 >> 8 & 0xff, _0 >> 3 & 0x1f, _0 & 7)]
 pub struct PciAddress(u64);
 
 impl PciAddress {
@@ -36,20 +36,6 @@ impl PciAddress {
         Some(Self(
             field(domain, 32)? << 16 | field(bus, 8)? << 8 | field(device, 5)? << 3 | field(function, 3)?,
         ))
-    }
-}
-
-impl fmt::Display for PciAddress {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(packed) = self;
-        write!(
-            out,
-            "{:04x}:{:02x}:{:02x}.{}",
-            packed >> 16,
-            packed >> 8 & 0xff,
-            packed >> 3 & 0x1f,
-            packed & 7
-        )
     }
 }
 

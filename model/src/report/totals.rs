@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use gputally_abi::codes::State;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use strum::{EnumCount, EnumIter, EnumMessage, IntoEnumIterator};
 
 use crate::Additive;
 
@@ -56,64 +57,50 @@ impl StateCalls {
     }
 }
 
-/// A kind of thing that went unmeasured.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A kind of thing that went unmeasured. Reports print each kind's comment before its count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumCount, EnumIter, EnumMessage)]
 pub enum Dropped {
-    /// Threads without a slot or a clock. Their calls are in no figure.
-    Threads,
-    /// Devices for which a table had no room. Their work is in no figure.
+    /// Threads whose calls are in no figure
+    Threads, // They had no slot or no clock.
+    /// Devices whose work is in no figure
     Devices,
-    /// Records that a vendor library dropped. Their work is in no figure.
+    /// Records that the vendor's library dropped, whose work is in no figure
     VendorRecords,
-    /// Intervals overwritten before they were read. Counts stay exact, and times are estimated.
+    /// Device intervals that were lost, so that counts are exact but times estimated
     Intervals,
-    /// Commands without times. They are counted, and the interval in which they ran is unknown.
+    /// Device commands without times, which are counted but in no busy time
     CommandTimes,
-    /// Begins of regions that had no name, or for which there was no room.
+    /// Begins of regions that had no name, or for which there was no room
     Regions,
-    /// Ends of regions that had not begun.
+    /// Regions that were ended without having begun
     UnmatchedRegions,
-    /// Names of regions that were shortened.
+    /// Names of regions that were too long, and were shortened
     RegionNames,
-    /// Commands that were launched in regions, but are in no region's figures.
+    /// Device commands that were launched in regions, but are in no region's figures
     RegionCommands,
-    /// Entries into regions that are counted but not timed.
+    /// Entries into regions that are counted but not timed
     RegionVisits,
-    /// Intervals that there was no time to add to their regions, whose times are estimated.
+    /// Device intervals that came too fast, so that regions' times are estimated
     RegionIntervals,
-    /// Devices that a process's regions leave out, once for each region.
-    RegionDevices,
-    /// Pinned allocations whose bytes are missing.
+    /// Devices that a region's figures leave out for lack of room
+    RegionDevices, // Each counts once for each region.
+    /// Pinned allocations whose bytes are in no figure
     PinnedAllocations,
-}
-
-impl Dropped {
-    /// Every kind.
-    pub const ALL: [Self; 13] = [
-        Self::Threads,
-        Self::Devices,
-        Self::VendorRecords,
-        Self::Intervals,
-        Self::CommandTimes,
-        Self::Regions,
-        Self::UnmatchedRegions,
-        Self::RegionNames,
-        Self::RegionCommands,
-        Self::RegionVisits,
-        Self::RegionIntervals,
-        Self::RegionDevices,
-        Self::PinnedAllocations,
-    ];
 }
 
 /// Counts by [`Dropped`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Drops(#[serde(deserialize_with = "padded")] pub [u64; Dropped::ALL.len()]);
+pub struct Drops(#[serde(deserialize_with = "padded")] pub [u64; Dropped::COUNT]);
 
 impl Drops {
     /// How many of one kind.
     pub fn get(&self, what: Dropped) -> u64 {
         self.0[what as usize]
+    }
+
+    /// Every kind with its count.
+    pub fn iter(&self) -> impl Iterator<Item = (Dropped, u64)> {
+        Dropped::iter().zip(self.0)
     }
 }
 

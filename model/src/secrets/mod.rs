@@ -13,6 +13,8 @@ use self::names::Secrecy;
 const MASK: &str = "***";
 /// Joins the arguments of a command, none of which can hold it.
 const JOINT: char = '\0';
+/// The programs that take secrets in ways of their own.
+const PROGRAMS: &str = "curl docker login mariadb mongosh mysql mysqldump podman redis-cli sshpass";
 const QUOTES: [char; 2] = ['"', '\''];
 
 /// A command's arguments, each with `***` in place of its secrets.
@@ -130,20 +132,7 @@ impl<'a> Scanner<'a> {
     /// Short options, which mean a secret only to some programs.
     fn of_program(&mut self, span: &Range<usize>) -> Option<Range<usize>> {
         let name = &self.text[span.clone()];
-        if [
-            "curl",
-            "docker",
-            "login",
-            "mariadb",
-            "mongosh",
-            "mysql",
-            "mysqldump",
-            "podman",
-            "redis-cli",
-            "sshpass",
-        ]
-        .contains(&name)
-        {
+        if names::has(PROGRAMS, name) {
             let is_registrys = name == "login" && matches!(self.program, Some("docker" | "podman"));
             let key = self.next_word(span.end).filter(|_| name == "login" && !is_registrys);
             self.program = Some(name);

@@ -12,6 +12,9 @@ pub(super) enum Secrecy {
     IfRandom,
 }
 
+/// Every name that stands for a secret contains one of these.
+const STEMS: &str = "pass pw secret token key auth cred bearer cookie jwt pat sig psk";
+const PASSWORDS: [&str; 4] = ["password", "passwd", "passphrase", "secret"];
 /// The last word of a name that tells about a secret, and does not hold it.
 const ABOUT: &str = "budget count dim dir dropout encoding endpoint env expiry fd field file filename format header \
     id ids idx index len length level limit method mode name path policy prefix prompt provider ratio size stdin \
@@ -30,27 +33,19 @@ const SECRET_KEYS: &str = "access account admin anthropic api app application au
 const LOOKUP_KEYS: &str = "answer cache column data foreign group image index input json label metric output \
     partition primary prompt public reward sort target text";
 
-fn has(list: &str, word: &str) -> bool {
+pub(super) fn has(list: &str, word: &str) -> bool {
     list.split(' ').any(|listed| listed == word)
 }
 
 pub(super) fn secrecy(name: &str) -> Option<Secrecy> {
-    const STEMS: [&str; 13] = [
-        "pass", "pw", "secret", "token", "key", "auth", "cred", "bearer", "cookie", "jwt", "pat", "sig",
-        "psk",
-    ];
     let lower = name.to_ascii_lowercase();
-    if !STEMS.iter().any(|stem| lower.contains(stem)) {
+    if !STEMS.split(' ').any(|stem| lower.contains(stem)) {
         return None;
     }
     let words = words(name);
     let (last, earlier) = words.split_last()?;
     let before = earlier.last().map_or("", String::as_str);
-    let is_password = |word: &String| {
-        ["password", "passwd", "passphrase", "secret"]
-            .iter()
-            .any(|it| word.trim_end_matches('s').ends_with(it))
-    };
+    let is_password = |word: &String| PASSWORDS.iter().any(|it| word.trim_end_matches('s').ends_with(it));
     let is_variable = !name.starts_with('-') && !name.bytes().any(|byte| byte.is_ascii_lowercase());
     Some(match last.as_str() {
         _ if has(ABOUT, last) => return None,

@@ -182,7 +182,7 @@ unsafe fn on_resource(session: &Session, process: Process, id: u32, data: *const
 /// `cuMemcpyHtoD` for `cuMemcpyHtoD_v2_ptds`.
 unsafe fn plain_name<'a>(name: *const c_char) -> &'a [u8] {
     // SAFETY: the caller gives one of CUPTI's names, or null.
-    let name = unsafe { libc::string(name) }.unwrap_or_default().to_bytes();
+    let name = unsafe { libc::bytes(name) };
     let suffix = name.iter().skip(2).position(|&byte| byte == b'_');
     suffix.and_then(|start| name.get(..start + 2)).unwrap_or(name)
 }

@@ -2,7 +2,7 @@
 //! starts, lets go of CUPTI at the first of them, and passes it on.
 
 use core::sync::atomic::AtomicBool;
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use core::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use gputally_abi::codes::{Runtime, Status};
 
@@ -10,7 +10,8 @@ use super::Session;
 use crate::os::{libc, loader};
 use crate::wrap::{Functions, Wrapped, functions_with_one_relay};
 
-static PROFILER_WAS_SEEN: AtomicBool = AtomicBool::new(false);
+/// Whether the job has started a profiler.
+pub static PROFILER_WAS_SEEN: AtomicBool = AtomicBool::new(false);
 
 pub fn functions() -> Functions {
     functions_with_one_relay!(
@@ -22,11 +23,6 @@ pub fn functions() -> Functions {
         "cuptiActivityEnable",
         "cuptiFinalize",
     )
-}
-
-/// Whether a profiler started before CUDA did.
-pub fn profiler_was_seen() -> bool {
-    PROFILER_WAS_SEEN.load(Acquire)
 }
 
 /// None of the calls has more than four arguments, and each is one machine word.

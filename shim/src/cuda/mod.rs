@@ -10,7 +10,7 @@ mod pinned;
 mod poll;
 mod records;
 
-use core::ffi::{c_int, c_void};
+use core::ffi::{CStr, c_int, c_void};
 use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
@@ -97,28 +97,18 @@ fn start(process: Process) -> Result<(), Failure> {
 }
 
 fn probe(process: Process) -> Result<Mapping, Failure> {
-    let failure = |reason: Message| (Status::Failed, reason);
-    let lacks = |library: &str, name: &core::ffi::CStr| {
-        failure(
-            Message::new()
-                .and(library)
-                .and(" has no ")
-                .and(name.to_bytes())
-                .and("; CUDA 11.8 or later is needed"),
-        )
+    let lacks = |library: &str, name: &CStr| {
+        let reason = Message::new().and(library).and(" has no ").and(name.to_bytes());
+        failure(reason.and("; CUDA 11.8 or later is needed"))
     };
     static WAS_TRIED: AtomicBool = AtomicBool::new(false);
     if WAS_TRIED.swap(true, AcqRel) {
-        return Err(failure(
-            Message::new()
-                .and("it was forked after its parent had started CUDA, which CUPTI does not survive"),
-        ));
+        return Err(failure("it was forked after its parent had started CUDA, which CUPTI does not survive"));
     }
-    if handover::profiler_was_seen() {
+    if handover::PROFILER_WAS_SEEN.load(Acquire) {
         return Err(taken());
     }
-    let libcuda = Library::loaded(c"libcuda.so.1")
-        .ok_or_else(|| failure(Message::new().and("libcuda.so.1 is not loaded")))?;
+    let libcuda = Library::loaded(c"libcuda.so.1").ok_or_else(|| failure("libcuda.so.1 is not loaded"))?;
     let driver = Driver::load(&libcuda).map_err(|name| lacks("the driver", name))?;
     let mut version = 0;
     // SAFETY: this call works before the driver is initialised.
@@ -131,8 +121,7 @@ fn probe(process: Process) -> Result<Mapping, Failure> {
     let cupti = Cupti::load(&library).map_err(|name| lacks("libcupti", name))?;
     library.path().inspect(|path| settings::debug(Message::new().and("using ").and(path)));
 
-    let pages =
-        Mapping::private(size_of::<Session>()).map_err(|_| failure(Message::new().and("out of memory")))?;
+    let pages = Mapping::private(size_of::<Session>()).map_err(|_| failure("out of memory"))?;
     let session = pages.start::<Session>();
     // SAFETY: the pages are zeroed and large enough, and these are the fields that zeros do not suit.
     unsafe {
@@ -143,18 +132,18 @@ fn probe(process: Process) -> Result<Mapping, Failure> {
     Ok(pages)
 }
 
+fn failure(reason: impl AsRef<[u8]>) -> Failure {
+    (Status::Failed, Message::new().and(reason))
+}
+
 fn taken() -> Failure {
     (Status::SteppedAside, Message::new().and("a profiler has CUPTI, which serves one tool at a time"))
 }
 
 fn failed(step: &str, code: u32) -> Failure {
     let reason = Message::new().and(step).and(" failed with CUPTI error ").and_number(code.into());
-    (
-        Status::Failed,
-        reason.and(
-            "; CUPTI needs a supported GPU, and a release no newer than the driver (see GPUTALLY_CUPTI)",
-        ),
-    )
+    let needs = "; CUPTI needs a supported GPU, and a release no newer than the driver (see GPUTALLY_CUPTI)";
+    failure(reason.and(needs))
 }
 
 impl Session {
@@ -181,10 +170,7 @@ impl Session {
         if unsafe { libc::__cxa_atexit(at_exit, ptr::null(), ptr::null()) } != 0
             || !self.worker.start(self, poll::run)
         {
-            return Err((
-                Status::Failed,
-                Message::new().and("could not start the thread that reads CUPTI's records"),
-            ));
+            return Err(failure("could not start the thread that reads CUPTI's records"));
         }
         process.header().flags.flag(process_flag::COUNTS_PINNED);
         if settings::is_on(c"GPUTALLY_MPI_DEVICE_BUFFERS") {

@@ -86,12 +86,8 @@ impl Reader {
                 api::FILL => self.command(record, api::DEVICE, Work::Fill, [Some(Bytes::Filled)]),
                 api::COPY | api::PEER_COPY if field::<u8>(record, api::COPY_KIND) != api::HOST_TO_HOST => {
                     let description = [api::COPY_KIND, api::COPY_SOURCE, api::COPY_TARGET, api::COPY_FLAGS];
-                    self.command(
-                        record,
-                        api::DEVICE,
-                        Work::Copy,
-                        copy_counts(description.map(|at| field(record, at))),
-                    );
+                    let counts = copy_counts(description.map(|at| field(record, at)));
+                    self.command(record, api::DEVICE, Work::Copy, counts);
                 }
                 api::MIGRATION => {
                     let (ordinal, bytes) = match field(record, api::MIGRATION_KIND) {
@@ -154,10 +150,7 @@ impl Reader {
         let known = &mut self.known_names[(name.addr() >> 4) % 1024];
         if known.0 != name {
             // SAFETY: a kernel record's name is null or a C string that CUPTI keeps.
-            *known = (
-                name,
-                self.collectives.classify(unsafe { libc::string(name) }.unwrap_or_default().to_bytes()),
-            );
+            *known = (name, self.collectives.classify(unsafe { libc::bytes(name) }));
         }
         known.1
     }

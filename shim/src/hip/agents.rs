@@ -46,8 +46,8 @@ impl Agents {
                 let all = (0..count).map(|index| *list.add(index));
                 let gpus = all.filter(|&agent| field::<u32>(agent, api::AGENT_TYPE) == api::GPU);
                 for (agent, gpu) in agents.all.iter_mut().zip(gpus) {
-                    let name = libc::string(field(gpu, api::AGENT_NAME)).unwrap_or_default();
-                    (agent.id, agent.name) = (field(gpu, api::AGENT_ID), Text::new().and(name.to_bytes()));
+                    agent.id = field(gpu, api::AGENT_ID);
+                    agent.name = Text::new().and(libc::bytes(field(gpu, api::AGENT_NAME)));
                     agent.domain = field(gpu, api::AGENT_DOMAIN);
                     agent.location = field(gpu, api::AGENT_LOCATION);
                     if *major == Major::One {

@@ -2,14 +2,13 @@
 
 use core::ptr;
 
-use gputally_abi::codes::{Runtime, Status};
+use gputally_abi::codes::Runtime;
 
 use super::api::{self, Sdk};
-use super::{Event, Failure, Session};
+use super::{Event, Failure, Session, failure};
 use crate::call_names;
 use crate::os::libc;
 use crate::os::memory::field;
-use crate::text::Message;
 use crate::thread::{CallId, Thread};
 
 /// Above the highest number of a call.
@@ -47,7 +46,7 @@ impl Polls {
                 count += 1;
             }
         }
-        let nameless = || (Status::Failed, Message::new().and("rocprofiler-sdk names no HIP call"));
+        let nameless = || failure("rocprofiler-sdk names no HIP call");
         room.get(..count).filter(|chosen| !chosen.is_empty()).ok_or_else(nameless)
     }
 }
@@ -79,6 +78,6 @@ fn name(sdk: &Sdk, id: u32) -> &'static [u8] {
     // SAFETY: the SDK gives a lasting C string, or none.
     unsafe {
         (sdk.operation_name)(api::CALLS, id, &mut name, &mut 0);
-        libc::string(name).unwrap_or_default().to_bytes()
+        libc::bytes(name)
     }
 }

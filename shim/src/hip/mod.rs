@@ -89,7 +89,6 @@ extern "C" fn initialize() -> c_int {
 
 /// A context cannot be destroyed, but does nothing until it is started, which is the last step.
 fn start() -> Result<(), Failure> {
-    let failure = |reason: &str| (Status::Failed, Message::new().and(reason));
     handover::check()?;
     let library =
         sdk_start::loaded().ok_or_else(|| failure("rocprofiler-sdk is not among the loaded libraries"))?;
@@ -138,7 +137,7 @@ fn start() -> Result<(), Failure> {
 fn examine(library: &Library) -> Result<(Sdk, Major), Failure> {
     let sdk = Sdk::load(library).map_err(|name| {
         let reason = Message::new().and("rocprofiler-sdk has no ").and(name.to_bytes());
-        (Status::Failed, reason.and("; ROCm 6.2 or later is needed"))
+        failure(reason.and("; ROCm 6.2 or later is needed"))
     })?;
     let mut version = 0;
     // SAFETY: it writes three numbers, and starts nothing.
@@ -152,9 +151,13 @@ fn major(number: u32) -> Result<Major, Failure> {
         1 => Ok(Major::One),
         _ => {
             let reason = Message::new().and("rocprofiler-sdk ").and_number(number.into());
-            Err((Status::Failed, reason.and(".x is newer than this gputally knows; upgrade gputally")))
+            Err(failure(reason.and(".x is newer than this gputally knows; upgrade gputally")))
         }
     }
+}
+
+fn failure(reason: impl AsRef<[u8]>) -> Failure {
+    (Status::Failed, Message::new().and(reason))
 }
 
 fn check(step: &str, code: u32) -> Result<(), Failure> {
@@ -162,7 +165,7 @@ fn check(step: &str, code: u32) -> Result<(), Failure> {
         return Ok(());
     }
     let reason = Message::new().and(step).and(" failed with status ").and_number(code.into());
-    Err((Status::Failed, reason.and("; set ROCPROFILER_LOG_LEVEL=info for rocprofiler-sdk's own account")))
+    Err(failure(reason.and("; set ROCPROFILER_LOG_LEVEL=info for rocprofiler-sdk's own account")))
 }
 
 fn may_measure() -> bool {

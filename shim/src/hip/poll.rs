@@ -5,11 +5,8 @@ use core::ffi::c_void;
 use core::ptr;
 use core::sync::atomic::Ordering::AcqRel;
 
-use gputally_abi::codes::Status;
-
-use super::{Session, in_flight};
+use super::{Session, failure, in_flight};
 use crate::os::libc;
-use crate::text::Message;
 
 /// Call it when a device is first used. HIP has started by then, so the worker's calls start nothing,
 /// and our exit handler runs before HIP's and the SDK's.
@@ -23,10 +20,7 @@ pub fn start(session: &'static Session) {
         if unsafe { libc::__cxa_atexit(at_exit, ptr::null(), ptr::null()) } != 0
             || !session.worker.start(session, run)
         {
-            session.end(&(
-                Status::Failed,
-                Message::new().and("could not start the thread that follows HIP's work"),
-            ));
+            session.end(&failure("could not start the thread that follows HIP's work"));
         }
     });
 }

@@ -44,7 +44,7 @@ unsafe extern "C" fn rocprofiler_set_api_table() {
 unsafe extern "C" fn relay(caller: f64, name: *const c_char, a: u64, b: u64, c: u64, d: u64) -> c_int {
     type Entry = unsafe extern "C" fn(*const c_char, u64, u64, u64, u64) -> c_int;
     // SAFETY: the first argument names the runtime.
-    let runtime = unsafe { libc::string(name) }.unwrap_or_default().to_bytes();
+    let runtime = unsafe { libc::bytes(name) };
     let caller = usize::try_from(caller.to_bits()).unwrap_or(0);
     let target = Symbol::new(TARGET.load(Acquire)).or_else(|| libc::unnoticed(|| open(runtime, caller)));
     if runtime == b"hsa" {
@@ -133,5 +133,5 @@ fn beside(register: usize) -> Option<Library> {
 fn not_found() -> Failure {
     let reason = "no librocprofiler-sdk.so loads from the directory of the job's librocprofiler-register.so; \
                   install ROCm's rocprofiler-sdk package (ROCm 6.2 or later)";
-    (Status::Failed, Message::new().and(reason))
+    super::failure(reason)
 }

@@ -18,6 +18,10 @@ use crate::os::memory::field;
 use crate::process::Process;
 use crate::regions::Tag;
 
+const TOO_MANY_KERNELS: &str =
+    "over 4 million kernels were loaded, and the later ones all count as computing";
+const NO_BYTES: &str = "HIP ran copies or memsets as kernels, which are counted and timed but have no bytes";
+
 /// The [`Work`] of each kernel, by its ID. The SDK numbers kernels from 1 as their code is loaded.
 pub struct Kernels([AtomicU8; 1 << 22]);
 
@@ -28,19 +32,13 @@ pub unsafe fn on_code(session: &'static Session, process: Option<Process>, event
     unsafe {
         match event.operation {
             api::KERNEL_NAMED if event.is_entry => {
-                let name =
-                    libc::string(field(event.payload, api::SYMBOL_NAME)).unwrap_or_default().to_bytes();
+                let name = libc::bytes(field(event.payload, api::SYMBOL_NAME));
                 let work = classify(session, name);
                 // Writing only the rare kinds leaves most of the table's pages untouched.
                 match session.kernels.0.get(field::<usize>(event.payload, api::SYMBOL_KERNEL)) {
                     _ if work == Work::Kernel => {}
                     Some(place) => place.store(work as u8, Relaxed),
-                    None => process.into_iter().for_each(|process| {
-                        report_gap(
-                            process,
-                            "over 4 million kernels were loaded, and the later ones all count as computing",
-                        );
-                    }),
+                    None => process.into_iter().for_each(|process| report_gap(process, TOO_MANY_KERNELS)),
                 }
             }
             // Where no work is seen, this is the sign that a device is used.
@@ -77,10 +75,7 @@ pub unsafe fn on_dispatch(session: &'static Session, process: Process, event: Ev
             let work =
                 known.and_then(|work| Work::from_code(work.load(Relaxed).into())).unwrap_or(Work::Kernel);
             if matches!(work, Work::Copy | Work::Fill) {
-                report_gap(
-                    process,
-                    "HIP ran copies or memsets as kernels, which are counted and timed but have no bytes",
-                );
+                report_gap(process, NO_BYTES);
             }
             end(session, process, agent, *note, event, work, &[]);
         }
@@ -151,10 +146,8 @@ unsafe fn end(
         [api::START, api::END].map(|at| field::<u64>(event.payload, at))
     };
     let offset = session.offset.load(Relaxed);
-    account.record(
-        work,
-        (start != 0 && end != 0).then(|| (start.wrapping_add(offset), end.wrapping_add(offset))),
-    );
+    let times = (start != 0 && end != 0).then(|| (start.wrapping_add(offset), end.wrapping_add(offset)));
+    account.record(work, times);
     device.entry.completed.add(1);
     agent.flight.end(Generation(usize::from(note & 0xff == 2)));
 }

@@ -1,5 +1,6 @@
 //! Gives a command to the runtime in such a way that we hear of its end.
 
+use core::mem::ManuallyDrop;
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
 use gputally_abi::codes::Tally;
@@ -58,16 +59,15 @@ unsafe fn follow<const N: usize>(
     let Some(tracking) = Tracking::full() else { return call.forward() };
     let argument = |position: usize| call.arguments.get(position).copied().unwrap_or(0);
     let (queue, their_place) = (argument(0), argument(event_position));
-    // Not dropped by an unwind or in a forked child, where the runtime must not be called.
-    let Some((index, held)) =
-        tracking.begin(call.next, queue).map(|(index, held)| (index, Undropped::new(held)))
-    else {
+    let Some((index, held)) = tracking.begin(call.next, queue) else {
         let result = call.forward();
         if let Some(effect) = effect(result).filter(|_| tracking.is_current()) {
             tracking.count_unfollowed(call.next, queue, effect);
         }
         return result;
     };
+    // Not dropped by an unwind or in a forked child, where the runtime must not be called.
+    let held = ManuallyDrop::new(held);
 
     let mut own_event: Handle = 0;
     let place = if their_place == 0 { address(&mut own_event) } else { their_place };
@@ -76,12 +76,16 @@ unsafe fn follow<const N: usize>(
     if tracking.is_current() {
         // SAFETY: a call that succeeds has written its event.
         let accepted = effect(result).map(|effect| (effect, unsafe { read::<Handle>(place, 0) }));
-        tracking.end(index, Undropped::into_inner(held), accepted, their_place != 0, narrow(blocking) != 0);
+        tracking.end(
+            index,
+            ManuallyDrop::into_inner(held),
+            accepted,
+            their_place != 0,
+            narrow(blocking) != 0,
+        );
     }
     result
 }
-
-type Undropped<T> = core::mem::ManuallyDrop<T>;
 
 impl Tracking {
     /// Enters a command before the runtime can start it. Gives the index of its track too.
@@ -125,7 +129,7 @@ impl Tracking {
         is_shared: bool,
         blocked: bool,
     ) {
-        let (next, track, command, ticket) = (held.next(), held.track(), held.command, held.ticket);
+        let (next, track, command, ticket) = (held.next(), held.track, held.command, held.ticket);
         let Some((effect, event)) = accepted else { return self.settle(&held, false, None) };
         command.action.store(effect.action as u8, Relaxed);
         command.bytes.store(effect.bytes, Relaxed);
@@ -158,18 +162,15 @@ impl Tracking {
             Some((device, _)) => effect.record(device.account(Tag::now(self.process)), None),
             None => drop(self.process.header().tally(Tally::DroppedRecords).add(1)),
         }
-        report_partial(
-            self.process,
-            "too many OpenCL queues or commands in flight: some commands have no times",
-        );
+        let reason = "too many OpenCL queues or commands in flight: some commands have no times";
+        report_partial(self.process, reason);
     }
 }
 
 /// May run inside the enqueueing call, on any thread, long after the command was collected, or never.
 extern "C" fn on_end(event: Handle, status: i32, context: usize) {
     let Some(tracking) = Tracking::existing() else { return };
-    let held =
-        tracking.arena.tracks.at(context % TRACKS).and_then(|track| track.hold((context / TRACKS) as u64));
+    let held = tracking.arena.tracks.values[context % TRACKS].hold((context / TRACKS) as u64);
     // A forked child may hear of its parent's command.
     let Some(held) = held.filter(|held| held.command.event.load(Relaxed) == event) else { return };
     let ordinal = Ordinal(held.command.ordinal.load(Relaxed));

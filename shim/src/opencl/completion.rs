@@ -186,8 +186,8 @@ impl Tracking {
 /// A command's times on the host's clock. A change of the offset never makes it overlap the one before.
 fn place(held: &HeldCommand, known: &UsedDevice, stamps: Stamps, now: u64) -> Option<(u64, u64)> {
     let (start, end) = known.timer.convert(stamps, held.command.entered.load(Relaxed), now)?;
-    let floor = held.track().floor.load(Acquire);
-    let follows = stamps.start >= held.track().device_floor.load(Relaxed);
+    let floor = held.track.floor.load(Acquire);
+    let follows = stamps.start >= held.track.device_floor.load(Relaxed);
     let delay = if follows { floor.saturating_sub(start).min(now.saturating_sub(end)) } else { 0 };
     Some((start + delay, end + delay))
 }

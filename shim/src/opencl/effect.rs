@@ -7,11 +7,11 @@ use gputally_abi::codes::{Bytes, Work};
 
 use super::constants::*;
 use super::next::Next;
-use super::table::{Lazy, Table};
+use super::table::Table;
 use super::tracking::Tracking;
 use super::{Call, Handle, narrow, read, report_partial, succeeded};
 use crate::device::WorkCounter;
-use crate::os::memory::Zeroed;
+use crate::os::memory::{Lazy, Zeroed};
 
 #[derive(Clone, Copy)]
 pub enum Action {
@@ -24,9 +24,8 @@ pub enum Action {
 
 impl Action {
     pub fn from_code(code: u8) -> Option<Self> {
-        [Self::Kernel, Self::ToDevice, Self::ToHost, Self::WithinDevice, Self::Fill]
-            .get(usize::from(code))
-            .copied()
+        let all = [Self::Kernel, Self::ToDevice, Self::ToHost, Self::WithinDevice, Self::Fill];
+        all.get(usize::from(code)).copied()
     }
 
     pub fn of(self, bytes: usize) -> Effect {

@@ -9,8 +9,7 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU16, AtomicU64, AtomicUsize};
 
 use super::next::Next;
-use super::table::Lazy;
-use crate::os::memory::Zeroed;
+use crate::os::memory::{Lazy, Zeroed};
 
 /// The most commands in flight on one queue.
 const DEPTH: u64 = 1 << 17;
@@ -69,7 +68,7 @@ pub struct Command {
 
 /// Keeps a command and its event from being reused.
 pub struct HeldCommand {
-    track: &'static QueueCommands,
+    pub track: &'static QueueCommands,
     pub ticket: u64,
     pub command: &'static Command,
 }
@@ -165,10 +164,6 @@ impl QueueCommands {
 }
 
 impl HeldCommand {
-    pub fn track(&self) -> &'static QueueCommands {
-        self.track
-    }
-
     /// The loader through which the command came.
     pub fn next(&self) -> &'static Next {
         // SAFETY: `push` stored a `&'static Next` before the command could be held.

@@ -8,11 +8,11 @@ use gputally_abi::codes::Runtime;
 use super::constants::*;
 use super::layer::answer;
 use super::next::Next;
-use super::table::{Entry, Lazy, Table};
+use super::table::{Entry, Table};
 use super::tracking::Tracking;
 use super::{Call, Handle, address, failure, narrow, read, report_partial, succeeded, write};
 use crate::os::libc;
-use crate::os::memory::Zeroed;
+use crate::os::memory::{Lazy, Zeroed};
 use crate::text::Message;
 
 /// Room for a list of properties. A longer one is passed on as it is.
@@ -115,10 +115,8 @@ fn make(as_asked: Call<4>, device: Handle, profiled: Option<(Call<4>, u8)>) -> u
         drop_tracks(queue);
         tracking.queue_made(as_asked.next, device);
         if tracking.process.traces(Runtime::OpenCl) && profiled.is_some() && changed.is_none() {
-            report_partial(
-                tracking.process,
-                "an OpenCL queue could not be profiled, so its commands have no times",
-            );
+            let reason = "an OpenCL queue could not be profiled, so its commands have no times";
+            report_partial(tracking.process, reason);
         }
     }
     queue
@@ -247,8 +245,8 @@ pub fn profiling_info(call: Call<5>, event: Handle) -> usize {
 pub unsafe fn extension<const N: usize>(call: Call<N>, name: usize) -> usize {
     let function = call.forward();
     // SAFETY: the runtime has just found a function by this string.
-    let name = (function != 0).then(|| unsafe { libc::string(core::ptr::with_exposed_provenance(name)) });
-    let name = name.flatten().unwrap_or_default().to_bytes();
+    let name =
+        if function == 0 { &[] } else { unsafe { libc::bytes(core::ptr::with_exposed_provenance(name)) } };
     if name.starts_with(b"clCreateCommandQueue") {
         HAS_OTHER_SOURCE.store(true, Relaxed);
     }
@@ -257,11 +255,8 @@ pub unsafe fn extension<const N: usize>(call: Call<N>, name: usize) -> usize {
     if name.strip_prefix(b"clEnqueue").is_some_and(is_work)
         && let Some(tracking) = Tracking::full()
     {
-        let reason = Message::new().and("the program looked up ").and(name);
-        report_partial(
-            tracking.process,
-            reason.and(", which bypasses OpenCL layers: any work sent through it is not counted"),
-        );
+        let effect = ", which bypasses OpenCL layers: any work sent through it is not counted";
+        report_partial(tracking.process, Message::new().and("the program looked up ").and(name).and(effect));
     }
     function
 }

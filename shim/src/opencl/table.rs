@@ -1,42 +1,9 @@
 //! Fixed storage that any thread may use at any time, without a lock.
 
+use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use crate::os::memory::{Mapping, Zeroed};
-
-/// Pages that are mapped at their first use, and never unmapped.
-pub struct Lazy<T>(AtomicPtr<T>);
-
-impl<T: Zeroed> Lazy<T> {
-    pub const fn new() -> Self {
-        Self(AtomicPtr::new(core::ptr::null_mut()))
-    }
-
-    #[inline]
-    pub fn existing(&self) -> Option<&'static T> {
-        // SAFETY: null, or pages that started as a zeroed `T` and stay.
-        unsafe { self.0.load(Acquire).as_ref() }
-    }
-
-    #[inline]
-    pub fn get(&self) -> Option<&'static T> {
-        self.existing().or_else(|| self.replace(None, |_| {}))
-    }
-
-    /// Puts fresh pages in the place of `old`, unless another thread does so first.
-    #[cold]
-    pub fn replace(&self, old: Option<&T>, prepare: impl FnOnce(&T)) -> Option<&'static T> {
-        let pages = Mapping::private(size_of::<T>()).ok()?;
-        // SAFETY: the pages are a zeroed `T`.
-        prepare(unsafe { &*pages.start() });
-        let old = old.map_or(core::ptr::null(), core::ptr::from_ref).cast_mut();
-        if self.0.compare_exchange(old, pages.start(), AcqRel, Acquire).is_ok() {
-            pages.keep();
-        }
-        self.existing()
-    }
-}
+use crate::os::memory::Zeroed;
 
 const FREE: usize = 0;
 const RESERVED: usize = 1;
@@ -47,7 +14,7 @@ const RESERVED: usize = 1;
 pub struct Table<T, const N: usize> {
     used: AtomicUsize,
     keys: [AtomicUsize; N],
-    values: [T; N],
+    pub values: [T; N],
 }
 
 // SAFETY: no entry in use, and zeroed values.
@@ -67,10 +34,6 @@ impl<T, const N: usize> Table<T, N> {
     pub fn places(&self) -> impl Iterator<Item = Entry<'_, T>> {
         let places = self.keys.iter().zip(&self.values).take(self.used.load(Acquire)).enumerate();
         places.map(|(index, (key, value))| Entry { index, value, key, seen: key.load(Acquire) })
-    }
-
-    pub fn at(&self, index: usize) -> Option<&T> {
-        self.values.get(index)
     }
 
     #[inline]
@@ -121,6 +84,7 @@ impl<T> Entry<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::os::memory::Lazy;
 
     struct Nothing;
     // SAFETY: it has no bytes.

@@ -1,25 +1,20 @@
 //! The part of the adapter's state that goes with a segment. A forked child starts with none.
 
-use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicU64, AtomicUsize};
+use core::sync::atomic::AtomicU64;
 
 use gputally_abi::codes::Runtime;
 use gputally_abi::layout::DEVICES;
 
 use super::devices::UsedDevice;
 use super::pending::QueueCommands;
-use super::table::{Lazy, Table};
+use super::table::Table;
 use crate::os::memory::Zeroed;
-use crate::process::Process;
+use crate::process::{Process, ProcessPart};
 
 /// Queues whose commands can be followed at once.
 pub const TRACKS: usize = 1024;
 
-static CURRENT: Lazy<Arena> = Lazy::new();
-
 pub struct Arena {
-    /// The address of the segment. A child inherits its parent's mapping, so its own lies elsewhere.
-    segment: AtomicUsize,
     /// By ordinal.
     pub devices: [UsedDevice; DEVICES],
     /// By queue.
@@ -30,6 +25,10 @@ pub struct Arena {
 
 // SAFETY: atomics only.
 unsafe impl Zeroed for Arena {}
+// SAFETY: no other part has that index.
+unsafe impl ProcessPart for Arena {
+    const INDEX: usize = 2;
+}
 
 /// Like a [`Process`], it is stale after a fork.
 #[derive(Clone, Copy)]
@@ -41,12 +40,12 @@ pub struct Tracking {
 impl Tracking {
     #[inline]
     pub fn existing() -> Option<Self> {
-        Self::pair(Process::existing()?, CURRENT.existing()?)
+        Process::existing().map(Self::of)
     }
 
     #[inline]
     pub fn get() -> Option<Self> {
-        Self::existing().or_else(Self::start)
+        Process::get().map(Self::of)
     }
 
     /// As [`Tracking::get`], at level `full` only.
@@ -55,36 +54,17 @@ impl Tracking {
         Self::get().filter(|tracking| tracking.process.traces(Runtime::OpenCl))
     }
 
-    #[cold]
-    fn start() -> Option<Self> {
-        let (process, old) = (Process::get()?, CURRENT.existing());
-        old.and_then(|arena| Self::pair(process, arena)).or_else(|| {
-            let arena = CURRENT.replace(old, |arena| arena.segment.store(segment(process), Relaxed));
-            if arena.is_none() {
-                super::report_partial(
-                    process,
-                    "out of memory, so OpenCL devices and their work are not seen",
-                );
-            }
-            Self::pair(process, arena?)
-        })
-    }
-
     #[inline]
-    fn pair(process: Process, arena: &'static Arena) -> Option<Self> {
-        (arena.segment.load(Relaxed) == segment(process)).then_some(Self { process, arena })
+    fn of(process: Process) -> Self {
+        Self { process, arena: process.part() }
     }
 
-    /// False in a child that was forked since.
+    /// False in a child that was forked since. It inherits its parent's segment, so its own lies elsewhere.
     pub fn is_current(self) -> bool {
-        Process::existing().is_some_and(|process| segment(process) == segment(self.process))
+        Process::existing().is_some_and(|process| core::ptr::eq(process.segment, self.process.segment))
     }
 
     pub fn now(self) -> u64 {
         self.process.clock().nanos()
     }
-}
-
-fn segment(process: Process) -> usize {
-    core::ptr::from_ref(process.segment).addr()
 }

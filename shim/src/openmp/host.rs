@@ -11,6 +11,7 @@ use gputally_abi::codes::State;
 use super::{BEGIN, CallbackSetter, Data, END, unseen};
 use crate::os::{libc, loader, syscall};
 use crate::process::Process;
+use crate::regions::gputally_thread_observe;
 use crate::thread::{Thread, lanes};
 
 /// Bits of a task's word. An implicit task's also has its team's number.
@@ -64,7 +65,7 @@ extern "C" fn parallel_begin(task: Data, _frame: usize, region: Data, _: c_uint,
         write(task, 0);
         if is_runtimes_own(caller) {
             write(region, HIDDEN);
-            return hide();
+            return gputally_thread_observe();
         }
     }
     write(region, NEXT_TEAM.fetch_add(TEAM, Relaxed));
@@ -79,13 +80,6 @@ extern "C" fn parallel_begin(task: Data, _frame: usize, region: Data, _: c_uint,
 fn is_runtimes_own(caller: usize) -> bool {
     syscall::thread_id() != syscall::process_id()
         && libc::unnoticed(|| loader::in_one_object(RUNTIME.load(Relaxed), caller))
-}
-
-#[cold]
-fn hide() {
-    if Process::get().is_some() {
-        libc::unnoticed(Thread::observe);
-    }
 }
 
 extern "C" fn parallel_end(_region: Data, _task: Data, _: c_int, _caller: usize) {
@@ -112,7 +106,7 @@ fn begin_implicit(team: u64, threads: c_uint, index: c_uint) -> u64 {
     match (team, index) {
         (0, _) => FRESH,
         (HIDDEN, _) => {
-            hide();
+            gputally_thread_observe();
             0
         }
         (_, 0) => {

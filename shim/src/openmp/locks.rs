@@ -51,7 +51,8 @@ pub fn register(process: Process, setter: CallbackSetter) -> bool {
     callbacks.into_iter().all(|(event, callback)| unsafe { setter.set(event, callback) })
 }
 
-fn call(kind: c_int) -> Option<(CallId, (State, &'static str))> {
+#[inline(always)]
+fn call(kind: c_int) -> Option<(&'static Thread, CallId, (State, &'static str))> {
     let name = match kind {
         LOCK => "omp_set_lock",
         NEST_LOCK => "omp_set_nest_lock",
@@ -61,7 +62,7 @@ fn call(kind: c_int) -> Option<(CallId, (State, &'static str))> {
         _ => return None,
     };
     let id = CallId::new(Runtime::OpenMp, FIRST_CALL + kind.unsigned_abs() as usize);
-    Some((id, (State::OpenMpLock, name)))
+    Some((Thread::current()?, id, (State::OpenMpLock, name)))
 }
 
 /// Whether the thread is sure to wait until it has the lock. If not, its wait is counted afterwards.
@@ -70,9 +71,7 @@ fn is_sure_wait(kind: c_int) -> bool {
 }
 
 extern "C" fn acquire(kind: c_int, _hint: c_uint, _method: c_uint, _lock: u64, _caller: usize) {
-    let Some(((id, described), thread)) = call(kind).and_then(|call| Some((call, Thread::current()?))) else {
-        return;
-    };
+    let Some((thread, id, described)) = call(kind) else { return };
     let since = thread.ask_for_lock();
     if is_sure_wait(kind) {
         thread.enter_since(id, || described, || since);
@@ -80,9 +79,7 @@ extern "C" fn acquire(kind: c_int, _hint: c_uint, _method: c_uint, _lock: u64, _
 }
 
 extern "C" fn acquired(kind: c_int, _lock: u64, _caller: usize) {
-    let Some(((id, described), thread)) = call(kind).and_then(|call| Some((call, Thread::current()?))) else {
-        return;
-    };
+    let Some((thread, id, described)) = call(kind) else { return };
     let Some(since) = thread.got_lock() else { return };
     if !is_sure_wait(kind) {
         thread.enter_since(id, || described, || since);

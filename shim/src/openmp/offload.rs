@@ -65,7 +65,7 @@ unsafe extern "C" fn device_initialize(number: c_int, kind: *const c_char, _: us
         return;
     };
     // SAFETY: the runtime gives null or a C string.
-    let kind = unsafe { libc::string(kind) }.unwrap_or_default().to_bytes();
+    let kind = unsafe { libc::bytes(kind) };
     announced.kind.iter().zip(kind).for_each(|(place, &byte)| place.store(byte, Relaxed));
     announced.is_known.store(true, Release);
     // Before threads can race to add it, since the halves of a timed command must find the same entry.

@@ -16,9 +16,7 @@ pub type ThreadKey = c_uint;
 #[repr(C)]
 pub struct AddressInfo {
     pub path: *const c_char,
-    pub base: *mut c_void,
-    pub symbol_name: *const c_char,
-    pub symbol: *mut c_void,
+    unused: [usize; 3],
 }
 
 /// The start of `struct dl_phdr_info`.
@@ -64,6 +62,15 @@ pub fn variable(name: &CStr) -> Option<&'static CStr> {
 pub unsafe fn string<'a>(pointer: *const c_char) -> Option<&'a CStr> {
     // SAFETY: the caller's promise.
     (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) })
+}
+
+/// As [`string`], with no bytes for null.
+///
+/// # Safety
+/// As for [`string`].
+pub unsafe fn bytes<'a>(pointer: *const c_char) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    unsafe { string(pointer) }.unwrap_or_default().to_bytes()
 }
 
 /// Hides a slow path from the thread that it borrows: `errno` is restored, and a pending

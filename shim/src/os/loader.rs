@@ -43,8 +43,12 @@ impl Library {
 
     /// The library that holds an address.
     pub fn around(address: usize) -> Option<Self> {
-        // SAFETY: the loader's own string, for an object that is in use.
-        Self::loaded(unsafe { libc::string(describe(address)?.path) }?)
+        // SAFETY: nulls are a valid `AddressInfo`, any address may be asked about, and the path is the loader's
+        // own string, for an object that is in use.
+        Self::loaded(unsafe {
+            let mut info: AddressInfo = core::mem::zeroed();
+            (libc::dladdr(address, &mut info) != 0).then(|| libc::string(info.path))??
+        })
     }
 
     /// A symbol of the library or of one that it needs.
@@ -199,7 +203,7 @@ pub fn libraries() -> impl Iterator<Item = Library> {
 
 fn path_of(object: &ObjectInfo) -> Path {
     // SAFETY: the loader's own string.
-    Path::new().and(unsafe { libc::string(object.path) }.unwrap_or_default().to_bytes())
+    Path::new().and(unsafe { libc::bytes(object.path) })
 }
 
 fn find_image<T>(mut examine: impl FnMut(Image) -> Option<T>) -> Option<T> {
@@ -238,17 +242,6 @@ fn found(result: *mut c_void) -> Option<NonNull<c_void>> {
         unsafe { libc::dlerror() };
     }
     NonNull::new(result)
-}
-
-fn describe(address: usize) -> Option<AddressInfo> {
-    let mut info = AddressInfo {
-        path: ptr::null(),
-        base: ptr::null_mut(),
-        symbol_name: ptr::null(),
-        symbol: ptr::null_mut(),
-    };
-    // SAFETY: any address may be asked about.
-    (unsafe { libc::dladdr(address, &mut info) } != 0).then_some(info)
 }
 
 /// Declares a table of a library's C functions. Its `load` gives the first name that is missing.

@@ -1,5 +1,8 @@
 //! The shim's only source of memory.
 
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::{AcqRel, Acquire};
+
 use super::file::Descriptor;
 use super::syscall::{self, Errno, call};
 
@@ -70,6 +73,35 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and nothing borrows it any more.
         let _ = unsafe { call(syscall::MUNMAP, [self.address, self.length]) };
+    }
+}
+
+/// Pages that are mapped at their first use, and never unmapped.
+pub struct Lazy<T>(AtomicPtr<T>);
+
+impl<T: Zeroed> Lazy<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(core::ptr::null_mut()))
+    }
+
+    #[inline]
+    pub fn existing(&self) -> Option<&'static T> {
+        // SAFETY: null, or pages that started as a zeroed `T` and stay.
+        unsafe { self.0.load(Acquire).as_ref() }
+    }
+
+    #[inline]
+    pub fn get(&self) -> Option<&'static T> {
+        self.existing().or_else(|| self.map())
+    }
+
+    #[cold]
+    fn map(&self) -> Option<&'static T> {
+        let pages = Mapping::private(size_of::<T>()).ok()?;
+        if self.0.compare_exchange(core::ptr::null_mut(), pages.start(), AcqRel, Acquire).is_ok() {
+            pages.keep();
+        }
+        self.existing()
     }
 }
 

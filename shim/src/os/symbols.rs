@@ -101,10 +101,7 @@ impl Symbols<'_> {
         // SAFETY: the index is from the hash table, and the name's offset from the symbol.
         let mut consider = |index: usize, name: &Name| unsafe {
             let symbol = self.table.add(index).cast_mut();
-            let is_named = || {
-                libc::string(self.strings.add((*symbol).name as usize)).map(CStr::to_bytes)
-                    == Some(name.as_ref())
-            };
+            let is_named = || libc::bytes(self.strings.add((*symbol).name as usize)) == name.as_ref();
             if (*symbol).section != 0 && (*symbol).info & 0xf == FUNCTION && is_named() {
                 found(&raw mut (*symbol).value);
             }

@@ -5,7 +5,6 @@ mod nvtx;
 mod open_count;
 mod tags;
 mod totals;
-mod visit;
 
 use core::ffi::c_char;
 use core::sync::atomic::AtomicU64;
@@ -52,7 +51,7 @@ struct RegionId(usize);
 unsafe extern "C" fn gputally_region_begin(name: *const c_char) {
     let Some(process) = timing_process() else { return };
     // SAFETY: the caller's promise.
-    match RegionId::named(process, unsafe { bytes(name) }) {
+    match RegionId::named(process, unsafe { libc::bytes(name) }) {
         Some(region) => region.begin(process),
         None => {
             process.part::<Regions>().dropped_open.fetch_add(1, Relaxed);
@@ -68,23 +67,19 @@ unsafe extern "C" fn gputally_region_end(name: *const c_char) {
     let Some(process) = timing_process() else { return };
     let regions = process.part::<Regions>();
     // SAFETY: the caller's promise.
-    match regions.names.find(Hash::of_bytes(unsafe { bytes(name) })) {
+    match regions.names.find(Hash::of_bytes(unsafe { libc::bytes(name) })) {
         Some(index) => RegionId(index).end(process),
         None if regions.dropped_open.fetch_update(Relaxed, Relaxed, |open| open.checked_sub(1)).is_ok() => {}
         None => unmatched(process),
     }
 }
 
+#[cold]
 #[unsafe(no_mangle)]
-extern "C" fn gputally_thread_observe() {
+pub extern "C" fn gputally_thread_observe() {
     if Process::get().is_some() {
         libc::unnoticed(Thread::observe);
     }
-}
-
-unsafe fn bytes<'a>(name: *const c_char) -> &'a [u8] {
-    // SAFETY: the caller gives null or a C string.
-    unsafe { libc::string(name) }.unwrap_or_default().to_bytes()
 }
 
 /// The process, if the calling thread can read its clock. A thread with a slot has been checked.

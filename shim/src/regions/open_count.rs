@@ -9,7 +9,6 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use gputally_abi::codes::Tally;
 
 use super::RegionId;
-use super::visit::{close, open};
 use crate::process::Process;
 
 /// A thread is writing.
@@ -77,4 +76,17 @@ impl OpenCount {
             shown_open = state >= ONE;
         }
     }
+}
+
+/// Opens a visit. Only the writer calls this, and [`close`].
+#[inline(never)]
+fn open(process: Process, region: RegionId, entries: u64) {
+    let now = process.clock().ticks();
+    region.entry(process).open(now, &process.segment.lanes(now), entries);
+}
+
+#[inline(never)]
+fn close(process: Process, region: RegionId) {
+    let now = process.clock().ticks();
+    region.entry(process).close(now, &process.segment.lanes(now));
 }

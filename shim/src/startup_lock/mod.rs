@@ -123,13 +123,12 @@ fn attempt() -> Result<(), Errno> {
         outcome
     });
     if outcome.is_err() {
-        drop(take_file());
-        OWNER.store(0, Release);
+        forget();
     }
     outcome
 }
 
-/// A child shares its parent's open file, and would keep the lock after the parent's death.
+/// Closes the file and frees the lock. A child does so too: it shares its parent's open file, and would keep the lock after the parent's death.
 extern "C" fn forget() {
     drop(take_file());
     OWNER.store(0, Release);

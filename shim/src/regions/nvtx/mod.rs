@@ -14,7 +14,7 @@ use gputally_abi::layout::REGIONS;
 
 use self::stack::Stack;
 use self::strings::{Handle, Name};
-use super::{RegionId, bytes, timing_process, unmatched};
+use super::{RegionId, timing_process, unmatched};
 use crate::os::{libc, loader};
 use crate::process::Process;
 use crate::settings;
@@ -34,6 +34,7 @@ struct Callbacks {
 }
 
 type Exports = unsafe extern "C" fn(u32) -> *const Callbacks;
+type Initialise = unsafe extern "C" fn(Exports) -> c_int;
 
 /// `nvtxEventAttributes_t`.
 #[repr(C)]
@@ -62,14 +63,9 @@ unsafe extern "C" fn InitializeInjectionNvtx2(exports: Exports) -> c_int {
             return (strings::prepare() && stack::prepare() && unsafe { install(exports) }.is_some()).into();
         }
         // Preloading has put this definition before that of the tool that was meant.
-        loader::next(c"InitializeInjectionNvtx2").map_or(0, |theirs| {
-            // SAFETY: every definition has this type.
-            unsafe {
-                core::mem::transmute::<loader::Symbol, unsafe extern "C" fn(Exports) -> c_int>(theirs)(
-                    exports,
-                )
-            }
-        })
+        let Some(theirs) = loader::next(c"InitializeInjectionNvtx2") else { return 0 };
+        // SAFETY: every definition has this type.
+        unsafe { core::mem::transmute::<loader::Symbol, Initialise>(theirs)(exports) }
     })
 }
 
@@ -136,7 +132,7 @@ impl Message {
         // SAFETY: the caller gives null or a string that is ended by a zero.
         unsafe {
             match self {
-                Self::Narrow(text) => name = name.and(bytes(text)),
+                Self::Narrow(text) => name = name.and(libc::bytes(text)),
                 Self::Registered(handle) => name = name.and(handle.text()),
                 Self::Wide(text) if text.is_null() => {}
                 Self::Wide(text) => {

@@ -1,12 +1,8 @@
 //! The names of domains, and registered strings. Like their handles, they outlive a fork.
 
-use core::ptr;
-use core::sync::atomic::AtomicPtr;
-use core::sync::atomic::Ordering::{AcqRel, Acquire};
-
 use gputally_abi::{Text, TextCopy};
 
-use crate::os::memory::Mapping;
+use crate::os::memory::{Lazy, Zeroed};
 use crate::regions::index::{Hash, Index};
 
 /// A longer name is cut.
@@ -15,7 +11,7 @@ const STRINGS: usize = 4096;
 
 pub type Name = crate::text::Text<{ BYTES + 1 }>;
 
-static TABLE: AtomicPtr<Table> = AtomicPtr::new(ptr::null_mut());
+static TABLE: Lazy<Table> = Lazy::new();
 
 #[repr(C)]
 struct Table {
@@ -23,20 +19,12 @@ struct Table {
     texts: [Text<{ BYTES / 8 }>; STRINGS],
 }
 
+// SAFETY: zeros are an empty table.
+unsafe impl Zeroed for Table {}
+
 /// Gives false if there is no memory for the table.
 pub fn prepare() -> bool {
-    if table().is_none()
-        && let Ok(pages) = Mapping::private(size_of::<Table>())
-        && TABLE.compare_exchange(ptr::null_mut(), pages.start(), AcqRel, Acquire).is_ok()
-    {
-        pages.keep();
-    }
-    table().is_some()
-}
-
-fn table() -> Option<&'static Table> {
-    // SAFETY: null, or pages that are never unmapped. Zeros are an empty table.
-    unsafe { TABLE.load(Acquire).as_ref() }
+    TABLE.get().is_some()
 }
 
 /// What the program holds for a domain or a string: its index plus one.
@@ -50,7 +38,7 @@ impl Handle {
 
     /// With no room, the handle's text is empty.
     pub fn of(text: &[u8]) -> Self {
-        let index = table().and_then(|table| {
+        let index = TABLE.existing().and_then(|table| {
             table.index.find_or_add(Hash::of_bytes(text), |index, _| table.texts[index % STRINGS].set(text))
         });
         Self(index.unwrap_or(STRINGS) + 1)
@@ -63,6 +51,6 @@ impl Handle {
                 self.0.as_ref().map_or(&[], TextCopy::bytes)
             }
         }
-        Copied(table().and_then(|table| table.texts.get(self.0.checked_sub(1)?)).map(Text::copy))
+        Copied(TABLE.existing().and_then(|table| table.texts.get(self.0.checked_sub(1)?)).map(Text::copy))
     }
 }
