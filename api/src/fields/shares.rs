@@ -8,6 +8,7 @@ use strum::Display;
 
 use super::field::{SharedMetric, Unit, fields};
 use super::job_device::TIME;
+use super::rows;
 use crate::wire::{decode_host, decode_seconds};
 
 const STATE: SharedMetric = (
@@ -57,9 +58,12 @@ pub type Bar = [f64; 5];
 
 const UNKNOWN: Bar = [0.0, 0.0, 0.0, 0.0, 1.0];
 
-/// The shares of a process's whole life.
+/// The shares of a process's whole life. As with its times, a runtime that it was not seen to use has none.
 pub fn of_process(process: &Process) -> HostShares {
-    of_host(process.host.as_ref(), process.elapsed_seconds)
+    let all = of_host(process.host.as_ref(), process.elapsed_seconds);
+    let mpi = all.mpi.filter(|&share| share > 0.0 || rows::MPI.value(process).is_some());
+    let gpu_runtime = all.gpu_runtime.filter(|&share| share > 0.0 || rows::GPU_API.value(process).is_some());
+    HostShares { mpi, gpu_runtime, ..all }
 }
 
 /// `span` is the processes' measured time. It gives the whole where useful time is unknown.

@@ -126,6 +126,14 @@ fn a_gpu_that_the_driver_saw_busy_is_not_drawn_idle() {
 }
 
 #[test]
+fn a_process_has_no_share_of_a_runtime_that_it_was_not_seen_to_use() {
+    let host = json!({"usefulSeconds": 2, "gpuRuntimeSeconds": 0, "gpuRuntimeCalls": 0, "mpiCalls": 1});
+    let all =
+        shares::of_process(&serde_json::from_value(json!({"host": host, "elapsedSeconds": 2})).unwrap());
+    assert_eq!([all.useful, all.mpi, all.gpu_runtime], [Some(1.0), Some(0.0), None]);
+}
+
+#[test]
 fn a_short_slice_has_no_power() {
     let gpu = JobDevice { estimated_energy_joules: Some(1500.0), ..JobDevice::default() };
     let power =
