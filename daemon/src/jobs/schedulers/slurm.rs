@@ -17,7 +17,11 @@ pub(super) const SLURM: Scheduler = Scheduler {
     marker: Some("SLURM_JOB_ID"),
     gpu_list,
     nodes: &["SLURM_JOB_NUM_NODES", "SLURM_NNODES"],
-    labels: &[("slurm_account", "SLURM_JOB_ACCOUNT"), ("slurm_partition", "SLURM_JOB_PARTITION")],
+    labels: &[
+        ("slurm_account", "SLURM_JOB_ACCOUNT"),
+        ("slurm_job_name", "SLURM_JOB_NAME"),
+        ("slurm_partition", "SLURM_JOB_PARTITION"),
+    ],
     numbering: Numbering::Slurm,
     own_commands: &["slurm_script", "slurmstepd"],
     // A cgroup that is named by its SLUID hides the job's number.
