@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::occupancy::{MAX_INTERVALS, Occupancy};
-use crate::timeline::{CompactHostSums, DeviceColumn, EndedRank, ProcessNumber, TimelinePoint};
+use crate::timeline::{CompactHostSums, EndedRank, PastTimes, ProcessNumber, TimelinePoint};
 use crate::{
     Additive, Busy, DeviceCounts, DeviceSums, HostSums, Interval, Lanes, MpiSums, Nanos, Samples, Timeline,
     Work,
@@ -22,7 +22,8 @@ pub struct DeviceIndex(pub usize);
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ProcessTime {
     /// The process's number in its job.
-    pub serial: ProcessNumber,
+    #[serde(rename = "serial")]
+    pub number: ProcessNumber,
     /// The process's measured span.
     pub span: Interval,
     /// The process's lanes over that span.
@@ -31,7 +32,7 @@ pub struct ProcessTime {
     pub rank: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 struct DeviceLedger {
     occupancy: Occupancy,
     /// `None` until a process traces the device.
@@ -90,13 +91,7 @@ impl Ledger {
 
     /// Counts one more device for the job. Its work is unknown until [`Ledger::count`] is called.
     pub fn add_device(&mut self) -> DeviceIndex {
-        self.devices.push(DeviceLedger {
-            occupancy: Occupancy::default(),
-            counts: None,
-            samples: Samples::default(),
-            unused: false,
-            complete: Nanos::NEVER,
-        });
+        self.devices.push(DeviceLedger { complete: Nanos::NEVER, ..DeviceLedger::default() });
         DeviceIndex(self.devices.len() - 1)
     }
 
@@ -146,7 +141,7 @@ impl Ledger {
         if process.rank {
             self.ended_mpi.add(process.lanes.main);
             let ranks = Arc::make_mut(&mut self.timeline.ended_ranks);
-            ranks.push(EndedRank { number: process.serial, seen_at: now, sums: process.lanes.main });
+            ranks.push(EndedRank { number: process.number, seen_at: now, sums: process.lanes.main });
             if ranks.len() > MAX_ENDED_RANKS {
                 ranks.drain(..MAX_ENDED_RANKS / 4);
             }
@@ -163,17 +158,17 @@ impl Ledger {
             let own = self.timeline.clock.interval(process.span);
             span = Some(own.hull(span.unwrap_or(own)));
             latest.host = latest.host.plus(process.lanes.host);
-            latest.processes.push((process.serial, CompactHostSums::of(&process.lanes.host)));
+            latest.processes.push((process.number, CompactHostSums::of(&process.lanes.host)));
             if process.rank {
                 latest.mpi.add(process.lanes.main);
-                latest.ranks.push((process.serial, process.lanes.main));
+                latest.ranks.push((process.number, process.lanes.main));
             }
         }
         latest.ranks.sort_by_key(|rank| rank.0);
         latest.processes.sort_by_key(|process| process.0);
         for (index, device) in self.devices.iter_mut().enumerate() {
             let complete = std::mem::replace(&mut device.complete, Nanos::NEVER);
-            let mut past = DeviceColumn { past: &mut self.timeline.past, device: index };
+            let mut past = PastTimes { points: &mut self.timeline.past, device: index };
             let time =
                 device.occupancy.update(now, span.unwrap_or_default(), complete, MAX_INTERVALS, &mut past);
             let time = (device.unused || device.counts.is_some()).then_some(time);

@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use gputally_model::{Additive, HostShares, HostSums};
 use gputally_proto::v1::{HostTime, JobDevice, Process, ProcessSlice, Region, Slice};
+use strum::Display;
 
-use super::field::{SharedMetric, fields};
+use super::field::{SharedMetric, Unit, fields};
+use super::job_device::TIME;
+use super::rows;
 use crate::wire::{decode_host, decode_seconds};
 
 const STATE: SharedMetric = (
@@ -24,14 +27,18 @@ fields! {
 }
 
 /// One part of a bar.
-#[allow(missing_docs, reason = "`name` says what each is")]
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each has its name in a legend")]
+#[derive(Clone, Copy, PartialEq, Eq, Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum State {
     Useful,
+    #[strum(to_string = "GPU API")]
     GpuRuntime,
+    #[strum(to_string = "OpenMP")]
     Openmp,
+    #[strum(to_string = "MPI")]
     Mpi,
-    Kernel,
+    Compute,
     Copy,
     Collective,
     /// What the driver saw of a GPU that no process traced.
@@ -43,22 +50,7 @@ impl State {
     /// The parts of a process's bar.
     pub const HOST: [Self; 5] = [Self::Useful, Self::GpuRuntime, Self::Openmp, Self::Mpi, Self::Unknown];
     /// The parts of a GPU's bar.
-    pub const DEVICE: [Self; 5] = [Self::Kernel, Self::Copy, Self::Collective, Self::Sampled, Self::Unknown];
-
-    /// The state's name in a legend.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Useful => "useful",
-            Self::GpuRuntime => "GPU API",
-            Self::Openmp => "OpenMP",
-            Self::Mpi => "MPI",
-            Self::Kernel => "compute",
-            Self::Copy => "copy",
-            Self::Collective => "collective",
-            Self::Sampled => "sampled",
-            Self::Unknown => "unknown",
-        }
-    }
+    pub const DEVICE: [Self; 5] = [Self::Compute, Self::Copy, Self::Collective, Self::Sampled, Self::Unknown];
 }
 
 /// A share for each of [`State::HOST`] or [`State::DEVICE`]. Whatever a GPU's shares lack of 1 is idle time.
@@ -66,9 +58,12 @@ pub type Bar = [f64; 5];
 
 const UNKNOWN: Bar = [0.0, 0.0, 0.0, 0.0, 1.0];
 
-/// The shares of a process's whole life.
+/// The shares of a process's whole life. As with its times, a runtime that it was not seen to use has none.
 pub fn of_process(process: &Process) -> HostShares {
-    of_host(process.host.as_ref(), process.elapsed_seconds)
+    let all = of_host(process.host.as_ref(), process.elapsed_seconds);
+    let mpi = all.mpi.filter(|&share| share > 0.0 || rows::MPI.value(process).is_some());
+    let gpu_runtime = all.gpu_runtime.filter(|&share| share > 0.0 || rows::GPU_API.value(process).is_some());
+    HostShares { mpi, gpu_runtime, ..all }
 }
 
 /// `span` is the processes' measured time. It gives the whole where useful time is unknown.
@@ -130,9 +125,5 @@ pub fn measured(slice: &Slice, gpu: &JobDevice) -> f64 {
 }
 
 fn traced_seconds(gpu: &JobDevice) -> f64 {
-    gpu.kernel_seconds()
-        + gpu.copy_seconds()
-        + gpu.collective_seconds()
-        + gpu.unknown_seconds()
-        + gpu.idle_seconds()
+    TIME.iter().filter(|field| field.unit == Unit::Seconds).filter_map(|field| field.value(gpu)).sum()
 }

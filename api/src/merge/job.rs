@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashSet};
 
 use gputally_proto::v1::{self as pb, Job, JobState, UnseenKind};
-use indexmap::IndexSet;
+use itertools::Itertools;
 
 use super::figures::{self, Figures};
 use super::part::{Part, grouped, list};
 use super::{identity, verdict};
-use crate::wire;
+use crate::wire::{self, decode_timestamp};
 
 /// A node that gave no report, and why.
 type Missing = (String, String);
@@ -22,30 +22,28 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
     let owned = jobs().find(|job| job.uid != 0).unwrap_or(first);
     let running = jobs().any(|job| job.state() != JobState::Ended);
     let allocation = jobs().filter_map(|job| job.allocation.clone()).reduce(wire::merge_allocation);
-    let has_allocation_use = |job: &Job| job.efficiency.is_some_and(|it| it.gpu_allocation_use.is_some());
-    let held =
-        allocation.as_ref().filter(|_| jobs().all(|job| has_allocation_use(job) || job.host.is_none()));
+    let is_known = jobs().all(|job| figures::held(job).is_some() || job.host.is_none());
+    let held = allocation.as_ref().filter(|_| is_known).map(|it| it.held_seconds);
     let each = parts.iter().map(|part| (part, Figures::of_job(&part.1)));
-    let (figures, efficiency) = figures::merge(each.collect(), held.map(|held| held.held_seconds));
-    let totals = jobs().filter_map(|job| job.totals).map(wire::decode_totals);
+    let (figures, efficiency) = figures::merge(each.collect(), held);
     let rows = parts.iter().flat_map(|(node, job)| {
         job.processes.iter().map(|row| pb::Process { node: Some(node.clone()), ..row.clone() })
     });
-    let mut processes: Vec<_> = rows.collect();
-    processes.sort_by_key(|row| (row.rank.is_none(), row.rank));
     let regions = regions(parts);
     let (local_ranks, total_ranks) = (ranks(parts), jobs().filter_map(|job| job.total_ranks).max());
     let total_nodes = jobs().filter_map(|job| job.total_nodes).max();
-    let order = |time: &pbjson_types::Timestamp| (time.seconds, time.nanos);
     Job {
         id: named.id.clone(),
         alias: named.alias.clone(),
-        hostname: list(&parts.iter().map(|(node, _)| node).collect::<Vec<_>>()),
+        hostname: list(parts.iter().map(|(node, _)| node)),
         uid: owned.uid,
         command: owned.command.clone(),
         state: if running { JobState::Running } else { JobState::Ended }.into(),
-        start_time: jobs().filter_map(|job| job.start_time).min_by_key(order),
-        end_time: jobs().filter_map(|job| job.end_time).max_by_key(order).filter(|_| !running),
+        start_time: jobs().filter_map(|job| job.start_time).min_by_key(|&time| decode_timestamp(time)),
+        end_time: jobs()
+            .filter_map(|job| job.end_time)
+            .max_by_key(|&time| decode_timestamp(time))
+            .filter(|_| !running),
         elapsed_seconds: figures.elapsed,
         suspended_seconds: jobs().map(|job| job.suspended_seconds).fold(0.0, f64::max),
         window_seconds: first.window_seconds,
@@ -53,12 +51,12 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
         mpi: figures.mpi,
         efficiency: Some(efficiency),
         devices: figures.devices,
-        totals: totals.reduce(|one, other| one.merge(&other)).as_ref().map(wire::totals),
+        totals: jobs().filter_map(|job| job.totals).reduce(wire::merge_totals),
         local_ranks,
         total_ranks,
         process_count: jobs().map(|job| job.process_count).fold(0, u64::saturating_add),
         running_process_count: jobs().map(|job| job.running_process_count).fold(0, u32::saturating_add),
-        processes,
+        processes: rows.sorted_by_key(|row| (row.rank.is_none(), row.rank)).collect(),
         unseen: unseen(parts, missing, total_nodes, local_ranks, total_ranks),
         region_count: regions.len().try_into().unwrap_or(u32::MAX),
         regions,
@@ -69,7 +67,7 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
         total_nodes,
         resources: jobs().map(|job| job.resources.unwrap_or_default()).reduce(wire::merge_resources),
         labels: labels(parts),
-        steps: jobs().flat_map(|job| &job.steps).collect::<IndexSet<_>>().into_iter().cloned().collect(),
+        steps: jobs().flat_map(|job| &job.steps).unique().cloned().collect(),
         nodes: parts.iter().map(node).chain(missing.iter().map(missing_node)).collect(),
     }
 }
@@ -78,8 +76,13 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
 fn ranks(parts: &[Part]) -> u32 {
     let mut seen = HashSet::new();
     let each = parts.iter().map(|(_, job)| {
-        let own: HashSet<_> = job.processes.iter().filter_map(|row| row.rank).collect();
-        let repeated = own.into_iter().filter(|&rank| !seen.insert(rank)).count();
+        let repeated = job
+            .processes
+            .iter()
+            .filter_map(|row| row.rank)
+            .unique()
+            .filter(|&rank| !seen.insert(rank))
+            .count();
         job.local_ranks.saturating_sub(repeated.try_into().unwrap_or(u32::MAX))
     });
     each.fold(0, u32::saturating_add)
@@ -88,7 +91,7 @@ fn ranks(parts: &[Part]) -> u32 {
 /// The labels on which no two nodes disagree. Each node's own are in its [`pb::NodePart`].
 fn labels(parts: &[Part]) -> BTreeMap<String, String> {
     let by_name = grouped(parts.iter().flat_map(|(_, job)| &job.labels)).into_iter();
-    let agreed = by_name.filter(|(_, values)| values.iter().all(|value| *value == values[0]));
+    let agreed = by_name.filter(|(_, values)| values.iter().all_equal());
     agreed.map(|(name, values)| (name.clone(), values[0].clone())).collect()
 }
 
@@ -99,8 +102,7 @@ fn regions(parts: &[Part]) -> Vec<pb::Region> {
         let regions = || on_nodes.iter().map(|(_, region)| *region);
         let each = on_nodes.iter().map(|&(part, region)| (part, Figures::of_region(region)));
         let (figures, efficiency) = figures::merge(each.collect(), None);
-        let mut processes: Vec<_> = regions().flat_map(|region| region.processes.clone()).collect();
-        processes.sort_by_key(|row| (row.rank.is_none(), row.rank));
+        let rows = regions().flat_map(|region| region.processes.clone());
         pb::Region {
             name: name.clone(),
             entries: regions().map(|region| region.entries).fold(0, u64::saturating_add),
@@ -112,7 +114,7 @@ fn regions(parts: &[Part]) -> Vec<pb::Region> {
             mpi: figures.mpi,
             efficiency: Some(efficiency),
             devices: figures.devices,
-            processes,
+            processes: rows.sorted_by_key(|row| (row.rank.is_none(), row.rank)).collect(),
         }
     });
     merged.collect()
@@ -159,7 +161,7 @@ fn unseen(
     let [node_missing, ranks_elsewhere] =
         [UnseenKind::NodeMissing, UnseenKind::RanksElsewhere].map(i32::from);
     for (problem, nodes) in grouped(missing.iter().map(|(node, problem)| (problem, node))) {
-        add(node_missing, format!("The figures leave out {}: {problem}.", list(&nodes)));
+        add(node_missing, format!("The figures leave out {}: {problem}.", list(nodes)));
     }
     if let Some(warning) = identity::command_warning(parts) {
         add(UnseenKind::DifferentCommands.into(), warning);
@@ -172,7 +174,7 @@ fn unseen(
     }
     let own = parts.iter().flat_map(|(node, job)| job.unseen.iter().map(move |gap| (gap, node)));
     for (gap, nodes) in grouped(own.filter(|(gap, _)| gap.kind != ranks_elsewhere)) {
-        add(gap.kind, format!("{}: {}", list(&nodes), gap.description));
+        add(gap.kind, format!("{}: {}", list(nodes), gap.description));
     }
     gaps
 }

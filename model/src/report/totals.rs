@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use gputally_abi::codes::State;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use strum::{EnumCount, EnumIter, EnumMessage, IntoEnumIterator};
 
 use crate::Additive;
 use crate::process_facts::CpuUse;
@@ -25,6 +26,9 @@ pub struct Totals {
     pub peak_pinned_bytes: Option<u64>,
     /// MPI calls whose buffer was device memory, where they are counted.
     pub mpi_device_buffer_calls: Option<u64>,
+    /// The most measured threads that each process had at once. `None` in totals from before they were counted.
+    #[serde(default)]
+    pub threads: Option<u64>,
     /// What went unmeasured.
     pub drops: Drops,
     /// CPU time and run-queue wait within the span, as far as it was sampled.
@@ -67,64 +71,50 @@ impl StateCalls {
     }
 }
 
-/// A kind of thing that went unmeasured.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A kind of thing that went unmeasured. Reports print each kind's comment before its count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumCount, EnumIter, EnumMessage)]
 pub enum Dropped {
-    /// Threads without a slot or a clock. Their calls are in no figure.
-    Threads,
-    /// Devices for which a table had no room. Their work is in no figure.
+    /// Threads whose calls are in no figure
+    Threads, // They had no slot or no clock.
+    /// Devices whose work is in no figure
     Devices,
-    /// Records that a vendor library dropped. Their work is in no figure.
+    /// Records that the vendor's library dropped, whose work is in no figure
     VendorRecords,
-    /// Intervals overwritten before they were read. Counts stay exact, and times are estimated.
+    /// Device intervals that were lost, so that counts are exact but times estimated
     Intervals,
-    /// Commands without times. They are counted, and the interval in which they ran is unknown.
+    /// Device commands without times, which are counted but in no busy time
     CommandTimes,
-    /// Begins of regions that had no name, or for which there was no room.
+    /// Begins of regions that had no name, or for which there was no room
     Regions,
-    /// Ends of regions that had not begun.
+    /// Regions that were ended without having begun
     UnmatchedRegions,
-    /// Names of regions that were shortened.
+    /// Names of regions that were too long, and were shortened
     RegionNames,
-    /// Commands that were launched in regions, but are in no region's figures.
+    /// Device commands that were launched in regions, but are in no region's figures
     RegionCommands,
-    /// Entries into regions that are counted but not timed.
+    /// Entries into regions that are counted but not timed
     RegionVisits,
-    /// Intervals that there was no time to add to their regions, whose times are estimated.
+    /// Device intervals that came too fast, so that regions' times are estimated
     RegionIntervals,
-    /// Devices that a process's regions leave out, once for each region.
-    RegionDevices,
-    /// Pinned allocations whose bytes are missing.
+    /// Devices that a region's figures leave out for lack of room
+    RegionDevices, // Each counts once for each region.
+    /// Pinned allocations whose bytes are in no figure
     PinnedAllocations,
-}
-
-impl Dropped {
-    /// Every kind.
-    pub const ALL: [Self; 13] = [
-        Self::Threads,
-        Self::Devices,
-        Self::VendorRecords,
-        Self::Intervals,
-        Self::CommandTimes,
-        Self::Regions,
-        Self::UnmatchedRegions,
-        Self::RegionNames,
-        Self::RegionCommands,
-        Self::RegionVisits,
-        Self::RegionIntervals,
-        Self::RegionDevices,
-        Self::PinnedAllocations,
-    ];
 }
 
 /// Counts by [`Dropped`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Drops(#[serde(deserialize_with = "padded")] pub [u64; Dropped::ALL.len()]);
+pub struct Drops(#[serde(deserialize_with = "padded")] pub [u64; Dropped::COUNT]);
 
 impl Drops {
     /// How many of one kind.
     pub fn get(&self, what: Dropped) -> u64 {
         self.0[what as usize]
+    }
+
+    /// Every kind with its count.
+    pub fn iter(&self) -> impl Iterator<Item = (Dropped, u64)> {
+        Dropped::iter().zip(self.0)
     }
 }
 
@@ -134,6 +124,8 @@ impl Totals {
         fn add<T: Additive, const N: usize>(one: [T; N], other: [T; N]) -> [T; N] {
             std::array::from_fn(|index| one[index].plus(other[index]))
         }
+        // Empty totals have no threads. Others that lack the count leave the sum unknown.
+        let threads = |part: &Self| part.threads.or_else(|| (*part == Self::default()).then_some(0));
         Self {
             time: self.time.plus(other.time),
             calls: StateCalls(add(self.calls.0, other.calls.0)),
@@ -142,6 +134,7 @@ impl Totals {
             pinned_bytes: self.pinned_bytes.plus(other.pinned_bytes),
             peak_pinned_bytes: self.peak_pinned_bytes.max(other.peak_pinned_bytes),
             mpi_device_buffer_calls: self.mpi_device_buffer_calls.plus(other.mpi_device_buffer_calls),
+            threads: threads(self).zip(threads(other)).map(|(one, other)| one.plus(other)),
             drops: Drops(add(self.drops.0, other.drops.0)),
             cpu: self.cpu.plus(other.cpu),
         }
