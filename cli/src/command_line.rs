@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use gputally_daemon::devices;
+use gputally_daemon::{devices, places};
 
 use crate::arguments::{Daemon, Run};
 use crate::query::Query;
@@ -49,6 +49,8 @@ pub enum Command {
     PackageFiles { directory: PathBuf },
     #[command(name = devices::POLLER_COMMAND, hide = true)]
     PollDevices,
+    #[command(name = places::LOOKUP_COMMAND, hide = true)]
+    LookUpPlaces,
     #[command(name = crate::run::SIGNAL_HELPER, hide = true)]
     SignalHelper,
 }

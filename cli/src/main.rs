@@ -53,6 +53,7 @@ fn main() -> ExitCode {
         Command::Scheduling(command) => scheduling::start(command, &node_dir()),
         Command::PackageFiles { directory } => package_files::write(&directory),
         Command::PollDevices => return gputally_daemon::devices::poller_main(),
+        Command::LookUpPlaces => return gputally_daemon::places::lookup_main(),
         Command::SignalHelper => run::signal_helper().map_err(Into::into),
     };
     status(outcome.map(|()| ExitCode::SUCCESS))

@@ -1,6 +1,6 @@
 //! The node daemon: sources, collector and servers.
 //!
-//! Imports point down: `os`; the sources (`segments`, `devices`, `jobs`, `history`); the `snapshot` and the
+//! Imports point down: `os`; the sources (`segments`, `devices`, `jobs`, `places`, `history`); the `snapshot` and the
 //! `commands`; the `collector`, which builds the first and obeys the second; and the `server`. Slurm's `spool`
 //! sends commands as the server does, through the [`Handles`].
 
@@ -12,6 +12,7 @@ mod handles;
 mod history;
 mod jobs;
 mod os;
+pub mod places;
 mod runtime_dir;
 mod segments;
 pub mod server;

@@ -1,0 +1,234 @@
+//! Turns an address in a running process into a function, a file and a line.
+//!
+//! A job's files are hostile input and their server may hang, so only a child process opens and parses them.
+
+mod child;
+mod files;
+mod lookup;
+mod names;
+mod protocol;
+mod symbols;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::Hash;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use gputally_model::process_facts::Place;
+
+pub use self::child::lookup_main;
+pub use self::lookup::LOOKUP_COMMAND;
+use self::protocol::{Found, MappedFile};
+use crate::os::maps::Mapping;
+use crate::os::{ProcessInfo, ProcessKey, lock};
+
+/// The most addresses of processes, and the most files, that are remembered.
+const MAX_SITES: usize = 4096;
+const MAX_MODULES: usize = 64;
+/// The most places that are remembered in one file, and that one lookup is for.
+const MAX_PLACES: usize = 256;
+/// The most users whose lookups run at once. Each user's run in turn, so that none can hold up another's.
+const MAX_WORKERS: usize = 4;
+/// After this many failed lookups a file is left alone.
+const MAX_FAILURES: u32 = 3;
+/// A process's mappings are read again after this time, since it may have unloaded a library.
+const SITE_LIFE: Duration = Duration::from_secs(30);
+
+/// A cache of places. It has a thread and a child process only while a lookup runs.
+pub(crate) struct Places {
+    state: Arc<Mutex<State>>,
+    command: fn() -> Command,
+}
+
+#[derive(Default)]
+struct State {
+    sites: HashMap<(ProcessKey, u64), Site>,
+    /// By user, since users may differ in the debug files that they can read.
+    modules: HashMap<(u32, MappedFile), Module>,
+    /// The users who have a worker.
+    working: HashSet<u32>,
+    lookups: u64,
+}
+
+/// Where an address of one process is.
+#[derive(Clone)]
+struct Site {
+    read: Instant,
+    file: MappedFile,
+    offset: u64,
+    /// The module and address, as the mappings alone give them.
+    bare: Place,
+}
+
+/// What is known of one file.
+struct Module {
+    used: Instant,
+    /// The last process that was seen to map the file. While that runs, no other file can get its inode number.
+    holder: ProcessKey,
+    /// By offset in the file.
+    places: BTreeMap<u64, Progress>,
+    failures: u32,
+}
+
+enum Progress {
+    Wanted,
+    /// In the lookup with this number.
+    Running(u64),
+    Done(Option<Found>),
+}
+
+impl Places {
+    pub fn start() -> Self {
+        Self { state: Arc::default(), command: lookup::own_command }
+    }
+
+    /// The place of the call that returns to this address, or `None` if no file is mapped there.
+    ///
+    /// The first answer has only the module and the address. Later ones have what a lookup has found meanwhile.
+    pub fn of(&self, process: &ProcessInfo, return_address: u64) -> Option<Place> {
+        // The next instruction may belong to another line, or to another function.
+        let (key, address) = (ProcessKey::of(process), return_address.checked_sub(1)?);
+        let site = self.site(key, process.uid, address)?;
+        let mut state = lock(&self.state);
+        let id = (process.uid, site.file);
+        if !state.modules.contains_key(&id) {
+            make_room(&mut state.modules, MAX_MODULES, |module| module.used);
+        }
+        let module = state.modules.entry(id).or_insert_with(|| Module {
+            used: Instant::now(),
+            holder: key,
+            places: BTreeMap::new(),
+            failures: 0,
+        });
+        module.used = Instant::now();
+        if !module.places.contains_key(&site.offset) && module.failures < MAX_FAILURES {
+            if module.places.len() >= MAX_PLACES {
+                module.places.pop_first();
+            }
+            module.holder = key;
+            module.places.insert(site.offset, Progress::Wanted);
+        }
+        match module.places.get(&site.offset) {
+            Some(Progress::Done(Some(found))) => return Some(found.in_module(site.bare.module)),
+            Some(Progress::Wanted) => self.start_worker(&mut state, process.uid),
+            _ => {}
+        }
+        Some(site.bare)
+    }
+
+    fn site(&self, process: ProcessKey, user: u32, address: u64) -> Option<Site> {
+        let known = lock(&self.state).sites.get(&(process, address)).cloned();
+        if known.as_ref().is_some_and(|site| site.read.elapsed() < SITE_LIFE) {
+            return known;
+        }
+        let Some(maps) = process.pid.read("maps").ok().filter(|_| process.is_running()) else { return known };
+        let site = Site::in_maps(&maps, address)?;
+        let id = (user, site.file.clone());
+        // A program that is built anew often gets the path and the inode number of the old one.
+        let holder = lock(&self.state).modules.get(&id).map(|module| module.holder);
+        let is_new_here = known.is_none_or(|known| known.file != site.file);
+        let may_differ = is_new_here && holder.is_some_and(|holder| !holder.is_running());
+
+        let mut state = lock(&self.state);
+        if may_differ {
+            state.modules.remove(&id);
+            state.sites.retain(|_, other| other.file != site.file);
+        } else if let Some(module) = state.modules.get_mut(&id) {
+            module.holder = process;
+        }
+        make_room(&mut state.sites, MAX_SITES, |site| site.read);
+        state.sites.insert((process, address), site.clone());
+        Some(site)
+    }
+
+    fn start_worker(&self, state: &mut State, user: u32) {
+        if state.working.len() >= MAX_WORKERS || state.working.contains(&user) {
+            return;
+        }
+        let (shared, command) = (Arc::clone(&self.state), self.command);
+        if std::thread::Builder::new()
+            .name("places".into())
+            .spawn(move || work(&shared, user, command))
+            .is_ok()
+        {
+            state.working.insert(user);
+        }
+    }
+}
+
+impl Site {
+    fn in_maps(maps: &[u8], address: u64) -> Option<Self> {
+        let mut first: Option<Mapping> = None;
+        let mapping = Mapping::all(maps).find(|mapping| {
+            if mapping.offset == 0 && mapping.inode != 0 {
+                first = Some(mapping.clone());
+            }
+            mapping.addresses.contains(&address)
+        });
+        let mapping = mapping.filter(|mapping| mapping.inode != 0 && mapping.is_executable)?;
+        let offset = mapping.offset.checked_add(address - mapping.addresses.start)?;
+        let address =
+            match first.filter(|first| (first.device, first.inode) == (mapping.device, mapping.inode)) {
+                // The kernel loads nothing this low but a program that was linked for a fixed address.
+                Some(first) if first.addresses.start <= u64::from(u32::MAX) => address,
+                Some(first) => address.checked_sub(first.addresses.start)?,
+                None => offset,
+            };
+        let file = MappedFile::of(&mapping);
+        let module = names::bounded(&file.path().file_name()?.to_string_lossy());
+        Some(Self { read: Instant::now(), file, offset, bare: Place { module, address, ..Place::default() } })
+    }
+}
+
+/// Drops the older half of a full cache.
+fn make_room<K: Eq + Hash, V>(cache: &mut HashMap<K, V>, limit: usize, time: impl Fn(&V) -> Instant) {
+    if cache.len() >= limit {
+        let mut times: Vec<_> = cache.values().map(&time).collect();
+        let middle = *times.select_nth_unstable(limit / 2).1;
+        cache.retain(|_, value| time(value) > middle);
+    }
+}
+
+/// Looks up one user's wanted places, a file at a time, until none is left.
+fn work(shared: &Mutex<State>, user: u32, command: fn() -> Command) {
+    let is_wanted = |progress: &Progress| matches!(progress, Progress::Wanted);
+    let mut state = lock(shared);
+    loop {
+        state.lookups += 1;
+        let number = state.lookups;
+        let mut modules = state.modules.iter_mut();
+        let Some((id, module)) = modules.find(|(id, it)| id.0 == user && it.places.values().any(is_wanted))
+        else {
+            state.working.remove(&user);
+            return;
+        };
+        let (id, holder, mut offsets) = (id.clone(), module.holder, Vec::new());
+        for (&offset, progress) in module.places.iter_mut().filter(|(_, progress)| is_wanted(progress)) {
+            *progress = Progress::Running(number);
+            offsets.push(offset);
+        }
+        drop(state);
+        let outcome = lookup::run(command, holder, &id.1, &offsets);
+        if let Err(error) = &outcome {
+            tracing::debug!("cannot look up places in {:?} of process {}: {error}", id.1.path(), holder.pid);
+        }
+
+        state = lock(shared);
+        let Some(module) = state.modules.get_mut(&id) else { continue };
+        module.failures += u32::from(outcome.is_err());
+        let mut found = outcome.into_iter().flatten();
+        for offset in offsets {
+            let found = found.next();
+            // The file may have been forgotten meanwhile, and another have taken its place.
+            if matches!(module.places.get(&offset), Some(Progress::Running(running)) if *running == number) {
+                match found {
+                    Some(found) => module.places.insert(offset, Progress::Done(found)),
+                    None => module.places.remove(&offset),
+                };
+            }
+        }
+    }
+}
