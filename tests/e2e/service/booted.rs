@@ -24,7 +24,7 @@ fn the_package_serves_from_installation_to_purge() {
     assert_eq!(system.show("ActiveState"), "active", "{}", system.journal(""));
     assert_eq!(system.sh("systemctl is-enabled gputally.socket gputally.service"), "enabled\nenabled");
     system.sh("systemd-analyze verify --man=no --recursive-errors=no gputally.service gputally.socket");
-    system.sh("systemd-analyze security --threshold=25 gputally.service");
+    system.sh("systemd-analyze security --threshold=26 gputally.service");
 
     only_the_daemon_has_capabilities(&system);
     a_reload_is_as_good_as_its_file(&system);

@@ -119,7 +119,7 @@ pub(super) struct Descriptors {
     expires: Nanos,
     /// The sockets' inodes.
     pub sockets: Vec<u64>,
-    /// The position in each open file that is no log.
+    /// The position in each open file that is no log or directory.
     positions: HashMap<(u32, String), u64>,
 }
 
@@ -138,7 +138,10 @@ impl Descriptors {
             match directory.target(descriptor) {
                 Some(Target::Socket(inode)) => table.sockets.push(inode),
                 Some(Target::File(path)) if !matches!(descriptor, 1 | 2) && !path.ends_with(".log") => {
-                    let info = directory.info(descriptor).filter(|(flags, _)| flags & libc::O_APPEND == 0);
+                    // A directory's position is no count of bytes.
+                    let info = directory
+                        .info(descriptor)
+                        .filter(|(flags, _)| flags & (libc::O_APPEND | libc::O_DIRECTORY) == 0);
                     let position = info.and_then(|(_, info)| number(&info, "pos:"));
                     table.positions.extend(position.map(|position| ((descriptor, path), position)));
                 }

@@ -254,6 +254,8 @@ work = lambda: os.write(t[1], b'#' * 360)",
         "f = open('events', 'a'); work = lambda: print('INFO alive ' * 20, file=f, flush=True)",
         "work = lambda: print('INFO alive ' * 20, file=open('events', 'a'))",
         "work = lambda: [open('/proc/' + f).read() for f in 'stat meminfo net/dev self/status'.split()]",
+        "d = os.open('/proc', os.O_DIRECTORY)
+work = lambda: (os.lseek(d, int(time.time() * 1e6) % 999_999, 0), open('/proc/meminfo').read())",
         "work = lambda: (subprocess.run(['ps', '-e', '-o', 'rss='], stdout=subprocess.DEVNULL), time.sleep(0.3))",
     ]
     .map(|code| (code, Program::start(&format!("{code}\nwork(); ready(); every(0.01, work)"))));
