@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use gputally_daemon::POLLER_COMMAND;
+use gputally_daemon::{LOOKUP_COMMAND, POLLER_COMMAND};
 
 use crate::arguments::{Daemon, Run};
 use crate::query::Query;
@@ -49,6 +49,8 @@ pub enum Command {
     PackageFiles { directory: PathBuf },
     #[command(name = POLLER_COMMAND, hide = true)]
     PollDevices,
+    #[command(name = LOOKUP_COMMAND, hide = true)]
+    LookUpPlaces,
     #[command(name = crate::run::SIGNAL_HELPER, hide = true)]
     SignalHelper,
 }
