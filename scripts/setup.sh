@@ -17,6 +17,8 @@ cuda13_wheels="nvidia-cuda-cupti==13.5.76 nvidia-cuda-runtime==13.5.76 nvidia-cu
 cuda12_wheels="nvidia-cuda-cupti-cu12==12.9.79 nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-nvcc-cu12==12.9.86"
 cuda11_wheels="nvidia-cuda-cupti-cu11==11.8.87 nvidia-cuda-runtime-cu11==11.8.89 nvidia-cuda-nvcc-cu11==11.8.89"
 libcuda_package="cuda-compat-impl=595.45.04"
+# Debian's MPICH is older than the ABI of MPI 5.0.
+mpi_abi_package="mpich=5.0.2"
 conda_packages="buf=1.66.0 grpcurl=1.9.3 sysroot_linux-64=2.17"
 python=/usr/bin/python3
 
@@ -189,8 +191,9 @@ test)
         tool conda conda "$conda_packages"
         tool libcuda conda "--no-deps $libcuda_package"
         tool apptainer conda "$apptainer_package"
+        tool mpich5 conda "$mpi_abi_package"
     elif [ ! -d "$tools/conda/conda-meta" ]; then
-        say "micromamba is not on PATH, so the tests that need grpcurl, Apptainer, glibc 2.17 or libcuda will be skipped by name"
+        say "micromamba is not on PATH, so the tests that need grpcurl, Apptainer, glibc 2.17, MPICH 5 or libcuda will be skipped by name"
     fi
     ;;
 *) fail "usage: setup.sh demo|packages|test" ;;

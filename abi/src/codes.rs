@@ -26,6 +26,7 @@ macro_rules! codes {
         }
     )*};
 }
+pub(crate) use codes;
 
 codes! {
     /// What a segment's ticks count.
@@ -120,6 +121,14 @@ codes! {
         SpanEnded = 3,
         /// The process ran its exit handlers, or called `_exit`. Later handlers may still call a runtime.
         Exited = 4,
+    }
+
+    /// How a process said that it would end.
+    enum Exit {
+        /// By `exit` or its like.
+        Code = 1,
+        /// By `MPI_Abort`.
+        Aborted = 2,
     }
 
     /// A count for a whole process.

@@ -1,9 +1,10 @@
 //! The segment's format.
 //!
 //! A segment is a memfd named [`NAME`], sealed against shrinking and growing, and written by one
-//! process. It is a [`Fixed`] part followed by the interval ring. Everything is a [`Word`] in the
-//! machine's byte order, starts as zero, and costs no memory until it is touched. Spare words and
-//! unassigned codes are room to grow in; any other change needs a new [`VERSION`].
+//! process. It is a [`Fixed`] part followed by the interval ring, and then by optional parts. Everything
+//! is a [`Word`] in the machine's byte order, starts as zero, and costs no memory until it is touched. Spare
+//! words, unassigned codes and further optional parts are room to grow in; any other change needs a new
+//! [`VERSION`].
 
 use core::mem::{offset_of, size_of};
 
@@ -51,7 +52,17 @@ pub const BYTE_KINDS: usize = 24;
 /// Where the ring starts.
 pub const RING_OFFSET: usize = size_of::<Fixed>().next_multiple_of(4096);
 
-/// The size of a segment whose ring has `records` records.
+/// The most bytes in a segment, with its optional parts.
+pub const MAX_SIZE: usize = segment_size(MAX_RECORDS) + (16 << 20);
+/// The place in [`Header::parts`] of the optional [MPI tables](crate::mpi::Tables), which follow the ring.
+pub const MPI_PART: usize = Part::ALL.len();
+
+/// The shape of the MPI tables, as [`Part::shape`] gives the others'.
+pub const fn mpi_shape(records: usize) -> [usize; 3] {
+    [segment_size(records), size_of::<crate::mpi::Tables>(), 1]
+}
+
+/// The size of a segment whose ring has `records` records, without optional parts.
 pub const fn segment_size(records: usize) -> usize {
     RING_OFFSET + records * size_of::<Record>()
 }
@@ -161,11 +172,12 @@ pub struct Header {
     /// Bits from `process_flag`.
     pub flags: Word,
     pub(crate) overlap: Overlap,
-    spare: [Word; 1],
+    /// An `Exit` from bit 32 up and its status or error code below, or 0.
+    pub(crate) exit: Word,
     pub(crate) moments: [Word; 8],
     pub(crate) tallies: [Word; 16],
     pub(crate) adapters: [Adapter; 8],
-    /// Indexed by [`Part`].
+    /// Indexed by [`Part`], and then the optional parts in their order. An absent one is all zeros.
     pub parts: [Extent; 12],
 }
 

@@ -10,6 +10,7 @@ pub mod codes;
 pub mod lanes;
 pub mod launchers;
 pub mod layout;
+pub mod mpi;
 pub mod overlap;
 pub mod read;
 pub mod reasons;
@@ -22,4 +23,4 @@ mod write;
 #[cfg(test)]
 mod interleavings;
 
-pub use word::{Text, TextCopy, Word};
+pub use word::{AnyBits, Text, TextCopy, Word};

@@ -7,10 +7,10 @@ use core::mem::size_of;
 use core::sync::atomic::Ordering::Acquire;
 
 use crate::clock::Ticks;
-use crate::codes::{Bytes, ClockKind, Level, Role, Runtime, State, Work, device_flag};
+use crate::codes::{Bytes, ClockKind, Exit, Level, Role, Runtime, State, Work, device_flag};
 use crate::layout::{
-    Activity, BYTE_KINDS, Device, Header, Interval, MAGIC, MAX_RECORDS, MIN_RECORDS, Part, RING_OFFSET,
-    Record, STATES, Slot, SpanTotals, Totals, VERSION, WORK_KINDS, segment_size,
+    Activity, BYTE_KINDS, Device, Header, Interval, MAGIC, MAX_RECORDS, MAX_SIZE, MIN_RECORDS, MPI_PART,
+    Part, Record, STATES, Slot, SpanTotals, Totals, VERSION, WORK_KINDS, mpi_shape, segment_size,
 };
 use crate::word::{TextCopy, Word, fence, until_nul};
 
@@ -38,7 +38,7 @@ impl fmt::Display for Invalid {
                 write!(out, "truncated: {size} bytes, where the least is {}", segment_size(MIN_RECORDS))
             }
             Self::Oversized(size) => {
-                write!(out, "oversized: {size} bytes, where the most is {}", segment_size(MAX_RECORDS))
+                write!(out, "oversized: {size} bytes, where the most is {MAX_SIZE}")
             }
             Self::Unfinished => write!(out, "its header is blank"),
             Self::Garbage => write!(out, "it does not start with the magic number"),
@@ -62,6 +62,8 @@ pub struct Format {
     pub clock: ClockKind,
     /// How much the process measures.
     pub level: Level,
+    /// Where the [MPI tables](crate::mpi::Tables) start, if the segment has them.
+    pub mpi: Option<usize>,
 }
 
 impl Format {
@@ -72,7 +74,7 @@ impl Format {
             Err(Invalid::Version(version))
         } else if size < segment_size(MIN_RECORDS) as u64 {
             Err(Invalid::Truncated(size))
-        } else if size > segment_size(MAX_RECORDS) as u64 {
+        } else if size > MAX_SIZE as u64 {
             Err(Invalid::Oversized(size))
         } else if magic == 0 {
             Err(Invalid::Unfinished)
@@ -88,23 +90,42 @@ impl Format {
         if header.magic.get() != MAGIC {
             return Err(Invalid::Garbage);
         }
-        let size = usize::try_from(size).map_err(|_| Invalid::Oversized(size))?;
-        let records = size.saturating_sub(RING_OFFSET) / size_of::<Record>();
-        if !records.is_power_of_two() || segment_size(records) != size {
+        let bad_parts = Err(Invalid::Header("table of parts"));
+        let number = |word: &Word| usize::try_from(word.peek()).unwrap_or(usize::MAX);
+        let shapes = header.parts.each_ref().map(|extent| extent.shape.each_ref().map(number));
+        let [_, _, records] = shapes[Part::Ring as usize];
+        if !records.is_power_of_two()
+            || !(MIN_RECORDS..=MAX_RECORDS).contains(&records)
+            || Part::ALL.into_iter().zip(shapes).any(|(part, shape)| shape != part.shape(records))
+        {
+            return bad_parts;
+        }
+        // An optional part that this version does not know is passed over.
+        let mut end = segment_size(records);
+        for &[offset, entry, count] in shapes.iter().skip(MPI_PART).filter(|&&shape| shape != [0; 3]) {
+            if offset != end {
+                return bad_parts;
+            }
+            end = end.saturating_add(entry.saturating_mul(count));
+        }
+        if end as u64 != size {
             return Err(Invalid::Header("size"));
         }
-        for (part, extent) in Part::ALL.into_iter().zip(&header.parts) {
-            if extent.shape.each_ref().map(Word::peek) != part.shape(records).map(|value| value as u64) {
-                return Err(Invalid::Header("table of parts"));
-            }
-        }
+        let mpi = (shapes[MPI_PART] == mpi_shape(records)).then_some(segment_size(records));
         let clock = ClockKind::from_code(header.clock.peek()).ok_or(Invalid::Header("clock"))?;
         let level = Level::from_code(header.level.peek()).ok_or(Invalid::Header("level"))?;
-        Ok(Self { records, clock, level })
+        Ok(Self { records, clock, level, mpi })
     }
 }
 
 impl Header {
+    /// How the process said that it would end, with the status or the error code.
+    #[allow(clippy::cast_possible_truncation)]
+    pub fn declared_exit(&self) -> Option<(Exit, i32)> {
+        let word = self.exit.get();
+        Some((Exit::from_code(word >> 32)?, word as i32))
+    }
+
     /// How many entries of a part before the ring are in use.
     pub fn used(&self, part: Part) -> usize {
         let [_, _, capacity] = part.shape(0);

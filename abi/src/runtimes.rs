@@ -24,7 +24,7 @@ impl Runtime {
     #[inline(always)]
     pub const fn traits(self) -> Traits {
         let (name, drives_gpu, is_costly_to_trace, sees_every_device, calls) = match self {
-            Self::Mpi => ("MPI", false, false, false, 1536),
+            Self::Mpi => ("MPI", false, false, false, 1792),
             Self::OpenCl => ("OpenCL", true, false, false, 256),
             Self::Cuda => ("CUDA", true, true, true, 4096),
             Self::Hip => ("HIP", true, true, true, 2048),

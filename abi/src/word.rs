@@ -12,6 +12,17 @@ pub(crate) use loom::sync::atomic::{AtomicU64, fence};
 #[repr(transparent)]
 pub struct Word(AtomicU64);
 
+/// A type that can be copied out of a segment as bytes.
+///
+/// # Safety
+/// Every bit pattern is a valid value.
+#[allow(unsafe_code)]
+pub unsafe trait AnyBits {}
+
+#[allow(unsafe_code)]
+// SAFETY: a word is an integer.
+unsafe impl AnyBits for Word {}
+
 impl Word {
     /// Reads the value, and with it all that was written before a [`Word::publish`] of it.
     #[inline]
@@ -58,6 +69,12 @@ impl Word {
     #[inline]
     pub(crate) fn update(&self, change: impl Fn(u64) -> u64) {
         let _ = self.0.fetch_update(AcqRel, Acquire, |value| Some(change(value)));
+    }
+
+    /// Writes `new` if the value is `old`, among any number of writers, and says whether it was.
+    #[inline]
+    pub fn replace(&self, old: u64, new: u64) -> bool {
+        self.0.compare_exchange(old, new, AcqRel, Acquire).is_ok()
     }
 
     /// Sets bits, after all earlier writes.

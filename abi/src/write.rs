@@ -3,9 +3,10 @@
 use core::mem::size_of;
 
 use crate::clock::Ticks;
-use crate::codes::{ClockKind, Level, Role, State, Status};
+use crate::codes::{ClockKind, Exit, Level, Role, State, Status};
 use crate::layout::{
-    Activity, Adapter, Fixed, Header, Interval, NAME_BYTES, Part, Record, STATES, Slot, Totals, VERSION,
+    Activity, Adapter, Fixed, Header, Interval, MPI_PART, NAME_BYTES, Part, Record, STATES, Slot, Totals,
+    VERSION, mpi_shape,
 };
 use crate::read::TotalsCopy;
 use crate::word::{Word, pack};
@@ -24,6 +25,20 @@ impl Header {
         }
         self.claimed(Part::Names).set(1);
         self.claimed(Part::RegionSets).set(1);
+    }
+
+    /// Says that the MPI tables follow the ring.
+    pub fn describe_mpi(&self, records: usize) {
+        for (word, value) in self.parts[MPI_PART].shape.iter().zip(mpi_shape(records)) {
+            word.set(value as u64);
+        }
+    }
+
+    /// Notes how the process means to end. An abort stands, whatever follows it.
+    pub fn declare_exit(&self, exit: Exit, code: i32) {
+        if self.exit.get() >> 32 != Exit::Aborted as u64 {
+            self.exit.publish((exit as u64) << 32 | u64::from(code.cast_unsigned()));
+        }
     }
 
     /// Takes the next `count` entries of a part, and gives the index of the first. It may lie past the end.

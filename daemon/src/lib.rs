@@ -31,7 +31,7 @@ pub use crate::handles::Handles;
 pub use crate::jobs::run_tag;
 use crate::runtime_dir::RuntimeDir;
 pub use crate::runtime_dir::{API_SOCKET, SHIM_SOCKET, StartError};
-pub use crate::segments::unmeasured_openmp;
+pub use crate::segments::{MpiReading, MpiThread, RankFile, unmeasured_openmp};
 pub use crate::settings::Settings;
 pub use crate::snapshot::Snapshot;
 

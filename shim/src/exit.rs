@@ -1,10 +1,10 @@
-//! Notes that a process ended by itself, which tells it from one that was killed.
+//! Notes that a process ended by itself, and with what status, which tells it from one that was killed.
 
 use core::ffi::{CStr, c_int};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use gputally_abi::codes::Moment;
+use gputally_abi::codes::{Exit, Moment};
 
 use crate::os::{loader, syscall};
 use crate::process::Process;
@@ -21,20 +21,37 @@ pub fn prepare() {
     find(&NEXT_C99_EXIT, c"_Exit");
 }
 
-/// Has `quick_exit` noted too.
-pub fn watch_quick_exit() {
-    type Register = extern "C" fn(extern "C" fn(), usize) -> c_int;
+/// Has `quick_exit` noted too, and the status of any exit where the C library tells it.
+pub fn watch() {
+    type Register = extern "C" fn(*const (), usize) -> c_int;
 
-    // A forked child inherits its parent's handler.
+    extern "C" fn on_exit(status: c_int, _: usize) {
+        declare(status);
+    }
+
+    extern "C" fn on_quick_exit(_: usize, status: c_int) {
+        declare(status);
+        note();
+    }
+
+    // A forked child inherits its parent's handlers.
     static IS_WATCHED: AtomicBool = AtomicBool::new(false);
     if IS_WATCHED.swap(true, Relaxed) {
         return;
     }
-    // glibc exports only the first name and musl only the second, which ignores the last argument.
-    if let Some(symbol) = loader::first(c"__cxa_at_quick_exit").or_else(|| loader::first(c"at_quick_exit")) {
-        // SAFETY: that is the function's type.
-        unsafe { core::mem::transmute::<loader::Symbol, Register>(symbol)(note, 0) };
-    }
+    let register = |name, handler| {
+        // SAFETY: each function takes such a handler, and takes or ignores one more word.
+        loader::first(name)
+            .map(|symbol| unsafe { core::mem::transmute::<loader::Symbol, Register>(symbol)(handler, 0) })
+    };
+    // glibc exports only the first two names. musl exports only the last, and tells a handler nothing.
+    register(c"on_exit", on_exit as *const ());
+    register(c"__cxa_at_quick_exit", on_quick_exit as *const ())
+        .or_else(|| register(c"at_quick_exit", note as *const ()));
+}
+
+fn declare(status: c_int) {
+    Process::existing().inspect(|process| process.header().declare_exit(Exit::Code, status & 0xff));
 }
 
 /// Dates the end. In a process with no segment it makes no system call.
@@ -62,6 +79,7 @@ fn end(next: &AtomicUsize, status: c_int) -> ! {
     if Process::existing()
         .is_some_and(|process| process.header().pid.get() == u64::from(syscall::process_id()))
     {
+        declare(status);
         note();
     }
     // SAFETY: null, or another definition of the same function.

@@ -51,7 +51,7 @@ extern "C" fn wrap_new_libraries() {
 /// Lets adapters say in a new segment what they knew before there was one. The core names no adapter, so
 /// this file wires them in.
 fn on_new_segment(process: process::Process) {
-    exit::watch_quick_exit();
+    exit::watch();
     mpi::note_unseen(process);
     openmp::note_unseen(process);
 }

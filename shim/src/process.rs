@@ -11,6 +11,7 @@ use core::sync::atomic::{AtomicBool, AtomicPtr};
 
 use gputally_abi::codes::{Level, Runtime, Status};
 use gputally_abi::layout::{Fixed, Header, MAGIC, Record};
+use gputally_abi::mpi::Tables;
 
 use crate::clock::{Anchor, Clock};
 use crate::os::memory::{self, Mapping, Zeroed};
@@ -28,6 +29,7 @@ struct State {
     fixed: *const Fixed,
     ring: *const Record,
     records: usize,
+    mpi_tables: *const Tables,
     clock: Clock,
     traces_devices: bool,
     traces_costly_runtimes: bool,
@@ -103,6 +105,11 @@ impl Process {
         unsafe { core::slice::from_raw_parts(self.state.ring, self.state.records) }
     }
 
+    pub fn mpi_tables(self) -> Option<&'static Tables> {
+        // SAFETY: null, or a part of the segment, which is never unmapped and in which any bytes are valid.
+        unsafe { self.state.mpi_tables.as_ref() }
+    }
+
     pub fn clock(self) -> Clock {
         self.state.clock
     }
@@ -166,6 +173,7 @@ fn create(level: Level) -> Result<(), Message> {
     // SAFETY: the pages are a zeroed `State` that no other thread knows of yet.
     let state = unsafe { &mut *pages.start::<State>() };
     (state.fixed, state.ring, state.records) = (draft.mapping.start(), draft.ring(), draft.records);
+    state.mpi_tables = draft.mpi_tables();
     (state.clock, state.traces_devices) = (clock, level == Level::Full);
     state.traces_costly_runtimes = settings::traces_costly_runtimes();
     state.anchor = Anchor::now(clock);

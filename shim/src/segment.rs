@@ -4,6 +4,7 @@ use gputally_abi::codes::{Level, Moment, process_flag};
 use gputally_abi::layout::{
     self, Fixed, Header, MAX_RECORDS, MIN_RECORDS, RING_OFFSET, Record, segment_size,
 };
+use gputally_abi::mpi::Tables;
 
 use crate::clock::Clock;
 use crate::os::file::{self, Descriptor};
@@ -21,6 +22,7 @@ pub struct NewSegment {
     pub file: Descriptor,
     pub mapping: Mapping,
     pub records: usize,
+    has_mpi: bool,
 }
 
 impl NewSegment {
@@ -31,15 +33,19 @@ impl NewSegment {
         if syscall::limit(Limit::OpenFiles) < 64 {
             return Err(Message::new().and("the limit on open files leaves none to spare"));
         }
-        let records = ring_size(level, syscall::limit(Limit::FileSize))
+        let (records, has_mpi) = parts(level, syscall::limit(Limit::FileSize))
             .ok_or_else(|| Message::new().and("the limit on file size is below the smallest segment"))?;
-        let file = create(segment_size(records)).map_err(failed("creating the segment"))?;
-        let mapping = Mapping::shared(&file, segment_size(records)).map_err(failed("mapping the segment"))?;
+        let size = segment_size(records) + if has_mpi { size_of::<Tables>() } else { 0 };
+        let file = create(size).map_err(failed("creating the segment"))?;
+        let mapping = Mapping::shared(&file, size).map_err(failed("mapping the segment"))?;
         seal(&file).map_err(failed("sealing the segment"))?;
 
-        let draft = Self { file, mapping, records };
+        let draft = Self { file, mapping, records, has_mpi };
         let header = &draft.fixed().header;
         header.describe(records, clock.kind(), level);
+        if has_mpi {
+            header.describe_mpi(records);
+        }
         header.moment(Moment::FirstCall).set(clock.ticks().0);
         identify(header);
         if lock(&draft.file).is_ok() {
@@ -56,6 +62,18 @@ impl NewSegment {
     pub fn ring(&self) -> *const Record {
         self.mapping.start::<Record>().wrapping_byte_add(RING_OFFSET)
     }
+
+    /// Null if the limit on file size left no room for them.
+    pub fn mpi_tables(&self) -> *const Tables {
+        let tables = self.mapping.start::<Tables>().wrapping_byte_add(segment_size(self.records));
+        if self.has_mpi { tables } else { core::ptr::null() }
+    }
+}
+
+/// The ring's size, and whether the MPI tables fit beside it.
+fn parts(level: Level, limit: usize) -> Option<(usize, bool)> {
+    let with_mpi = ring_size(level, limit.saturating_sub(size_of::<Tables>()));
+    Some((with_mpi.or_else(|| ring_size(level, limit))?, with_mpi.is_some()))
 }
 
 /// The largest useful ring within `RLIMIT_FSIZE`, past which `ftruncate` would raise SIGXFSZ.
@@ -134,6 +152,13 @@ mod tests {
         assert_eq!(ring_size(Level::Full, segment_size(4096)), Some(4096));
         assert_eq!(ring_size(Level::Full, segment_size(4096) - 1), Some(2048));
         assert_eq!(ring_size(Level::Full, segment_size(MIN_RECORDS) - 1), None);
+    }
+
+    #[test]
+    fn the_mpi_tables_go_only_when_the_smallest_ring_leaves_no_room() {
+        let least = segment_size(MIN_RECORDS) + size_of::<Tables>();
+        assert_eq!(parts(Level::Full, least), Some((MIN_RECORDS, true)));
+        assert_eq!(parts(Level::States, least - 1), Some((MIN_RECORDS, false)));
     }
 
     #[test]

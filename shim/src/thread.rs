@@ -6,11 +6,14 @@ mod overlap;
 use core::ffi::c_void;
 use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
+use core::sync::atomic::{
+    AtomicBool, AtomicI32, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, compiler_fence,
+};
 
 use gputally_abi::clock::{Ticks, cycles};
 use gputally_abi::codes::{Role, Runtime, State, Status, Tally};
 use gputally_abi::layout::{Activity, Part, SLOTS, Slot};
+use gputally_abi::mpi::Waiter;
 use gputally_abi::runtimes::CALL_NUMBERS;
 
 use crate::clock::Clock;
@@ -72,6 +75,10 @@ impl Threads {
 pub struct Thread {
     slot: AtomicPtr<Slot>,
     activities: AtomicPtr<[AtomicU32; CALL_NUMBERS]>,
+    /// Where on the stack the thread's open wrapped call was made, or 0. The lowest bit is its adapter's.
+    pub frame: AtomicUsize,
+    /// The thread's record in the segment's MPI tables, from its first use.
+    pub waiter: AtomicPtr<Waiter>,
     depth: AtomicU32,
     /// How much of `depth` was begun by a vendor's callbacks.
     hooks: AtomicU32,
@@ -124,8 +131,9 @@ impl Thread {
         }
     }
 
+    /// The calling thread, if it has made a call.
     #[inline(always)]
-    fn known() -> Option<&'static Self> {
+    pub fn known() -> Option<&'static Self> {
         let key = ThreadKey::try_from(KEY.load(Acquire)).ok()?;
         // SAFETY: the key is ours, and its values are null or lead to pages that are never unmapped.
         unsafe { libc::pthread_getspecific(key).cast::<Self>().as_ref() }
@@ -150,12 +158,7 @@ impl Thread {
         // From here on a signal handler's call counts as nested, and leaves the slot alone.
         compiler_fence(SeqCst);
         let Some(slot) = self.slot().filter(|_| depth == 0) else { return };
-        // SAFETY: it is set with the slot, to pages that are never unmapped.
-        let cached = unsafe { &(*self.activities.load(Relaxed))[id.index % CALL_NUMBERS] };
-        let activity = match cached.load(Acquire) {
-            0 => first_use(id.runtime, cached, describe),
-            known => Activity(known),
-        };
+        let activity = self.activity(id, describe);
         slot.enter(activity, since());
         if !self.is_first.load(Relaxed) {
             self.enter_groups(activity);
@@ -182,32 +185,51 @@ impl Thread {
         self.depth.store(depth.saturating_sub(1), Relaxed);
     }
 
-    /// [`Thread::enter`] for the usual case, in fewer instructions: an outermost call that has been made
-    /// before, on the first thread, which reads the cycle counter. In any other case it does nothing.
+    /// The state and the name of a call, which `describe` gives the first time that it is made.
     #[inline(always)]
-    pub fn enter_usual(id: CallId) -> Option<&'static Self> {
+    pub fn activity<Name: AsRef<[u8]>>(
+        &self,
+        id: CallId,
+        describe: impl FnOnce() -> (State, Name),
+    ) -> Activity {
+        // SAFETY: null, or pages that are never unmapped.
+        let Some(activities) = (unsafe { self.activities.load(Relaxed).as_ref() }) else {
+            return Activity::USEFUL;
+        };
+        cached_activity(activities, id, describe)
+    }
+
+    /// The calling thread and the call's activity in the usual case, which takes fewer instructions: an
+    /// outermost call that has been made before, on the first thread, which reads the cycle counter.
+    #[inline(always)]
+    pub fn usual(id: CallId) -> Option<(&'static Self, Activity)> {
         let thread = Self::known()?;
-        let slot = thread.slot()?;
         if thread.depth.load(Relaxed) != 0 || !thread.is_usual.load(Relaxed) {
             return None;
         }
-        // SAFETY: as in `enter`.
+        // SAFETY: a usual thread has been given its activities, whose pages are never unmapped.
         let activity = unsafe { &(*thread.activities.load(Relaxed))[id.index % CALL_NUMBERS] }.load(Acquire);
-        if activity == 0 {
-            return None;
-        }
-        thread.depth.store(1, Relaxed);
-        compiler_fence(SeqCst);
-        slot.enter(Activity(activity), cycles());
-        Some(thread)
+        (activity != 0).then_some((thread, Activity(activity)))
     }
 
-    /// Ends what [`Thread::enter_usual`] began in `state`. The call may have forked, or left a vendor's hook open.
+    /// [`Thread::enter`] for what [`Thread::usual`] gave. Gives the time.
     #[inline(always)]
-    pub fn leave_usual(&self, state: State) {
+    pub fn enter_usual(&self, activity: Activity) -> Ticks {
+        self.depth.store(1, Relaxed);
+        compiler_fence(SeqCst);
+        let now = cycles();
+        self.slot().inspect(|slot| slot.enter(activity, now));
+        now
+    }
+
+    /// Ends what [`Thread::enter_usual`] began in `state`. The call may have left a vendor's hook open.
+    #[inline(always)]
+    pub fn leave_usual(&self, state: State, progressed: bool) {
         match self.slot() {
-            Some(slot) if self.depth.load(Relaxed) == 1 => slot.leave_from(state as usize, cycles, true),
-            _ => return self.leave_unusual(),
+            Some(slot) if self.depth.load(Relaxed) == 1 => {
+                slot.leave_from(state as usize, cycles, progressed)
+            }
+            _ => return self.leave_unusual(progressed),
         }
         compiler_fence(SeqCst);
         self.depth.store(0, Relaxed);
@@ -215,8 +237,20 @@ impl Thread {
 
     #[cold]
     #[inline(never)]
-    fn leave_unusual(&self) {
-        self.leave(true);
+    fn leave_unusual(&self, progressed: bool) {
+        self.leave(progressed);
+    }
+
+    /// The thread's place among the slots.
+    pub fn place(&self, process: Process) -> usize {
+        ptr::from_ref(self).addr().wrapping_sub(process.part::<Threads>().by_slot.as_ptr().addr())
+            / size_of::<Self>()
+    }
+
+    /// When the thread's outermost call began, or its last one ended.
+    #[inline(always)]
+    pub fn since(&self) -> Ticks {
+        Ticks(self.slot().map_or(0, |slot| slot.since.get()))
     }
 
     /// As [`Thread::enter`], from a vendor's callback, which may be set or removed in mid-call.
@@ -298,6 +332,9 @@ impl Thread {
         }
         self.is_waiting.store(false, Relaxed);
         self.hooks.store(0, Relaxed);
+        self.frame.store(0, Relaxed);
+        self.waiter.store(ptr::null_mut(), Relaxed);
+        self.is_usual.store(false, Relaxed);
         slot.vacate();
         self.slot.store(ptr::null_mut(), Relaxed);
         self.is_free.store(true, Release);
@@ -327,6 +364,28 @@ fn claim(process: Process, role: Role) -> Option<&'static Thread> {
     thread.activities.store(ptr::from_ref(&threads.activities).cast_mut(), Relaxed);
     thread.slot.store(ptr::from_ref(slot).cast_mut(), Relaxed);
     Some(thread)
+}
+
+/// As [`Thread::activity`], for a thread that may have no slot.
+pub fn activity<Name: AsRef<[u8]>>(
+    process: Process,
+    id: CallId,
+    describe: impl FnOnce() -> (State, Name),
+) -> Activity {
+    cached_activity(&process.part::<Threads>().activities, id, describe)
+}
+
+#[inline(always)]
+fn cached_activity<Name: AsRef<[u8]>>(
+    activities: &[AtomicU32; CALL_NUMBERS],
+    id: CallId,
+    describe: impl FnOnce() -> (State, Name),
+) -> Activity {
+    let cached = &activities[id.index % CALL_NUMBERS];
+    match cached.load(Acquire) {
+        0 => first_use(id.runtime, cached, describe),
+        known => Activity(known),
+    }
 }
 
 #[cold]

@@ -146,7 +146,7 @@ fn every_name_is_real_and_forwards_all_its_words() {
     let defined = &defined_by(Open) | &defined_by(Mpich);
     let declared = [Open, Mpich].map(declared);
     let (mut library, mut calls, mut ends, mut counted) = (String::new(), String::new(), String::new(), 0.0);
-    for Row { fortran, kind, .. } in table().iter().filter(|row| !row.fortran.is_empty()) {
+    for row @ Row { fortran, kind, effect, .. } in table().iter().filter(|row| !row.fortran.is_empty()) {
         let stem = &fortran[0];
         let is_form = |name: &&String| {
             name.strip_prefix(stem)
@@ -179,10 +179,10 @@ fn every_name_is_real_and_forwards_all_its_words() {
                 "{{ void {name}({parameters}); {name}({}); }}\n",
                 list(&|index| format!("cells + {index}"), ", ")
             );
-            match kind.as_str() {
-                "Init" => calls.insert_str(0, &call),
-                "Finalize" => ends += &call,
-                _ => (calls, counted) = (calls + &call, counted + 1.0),
+            match effect.as_str() {
+                "Initialize" => calls.insert_str(0, &call),
+                "Finish" => ends += &call,
+                _ => (calls, counted) = (calls + &call, counted + f64::from(row.is_timed())),
             }
         }
     }

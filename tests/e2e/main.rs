@@ -21,6 +21,7 @@ mod load;
 mod loading;
 mod metrics;
 mod mpi;
+mod mpi_waits;
 mod nodes;
 mod opencl;
 mod openmp;
@@ -62,6 +63,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(loading::cases());
     cases.extend(metrics::cases());
     cases.extend(mpi::cases());
+    cases.extend(mpi_waits::cases());
     cases.extend(nodes::cases());
     cases.extend(opencl::cases());
     cases.extend(openmp::cases());

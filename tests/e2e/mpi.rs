@@ -157,6 +157,15 @@ pub struct Row {
     pub fortran: Vec<String>,
     arguments: usize,
     pub kind: String,
+    /// Empty for a call that is not modelled.
+    pub effect: String,
+}
+
+impl Row {
+    pub fn is_timed(&self) -> bool {
+        !self.effect.contains("Persistent")
+            && !["FreeRequest", "Rename", "Abort"].contains(&self.effect.as_str())
+    }
 }
 
 /// The shim's table of calls, read from its source, with a row for each name in C.
@@ -166,23 +175,65 @@ pub fn table() -> Vec<Row> {
         let (name, rest) = line.trim().split_once(": ").unwrap();
         let stem = name.to_lowercase();
         let (arguments, rest) = rest.split_once(", ").unwrap();
+        let rest = rest.trim_end_matches(';');
+        let (rest, effect) = rest.split_once(" => ").unwrap_or((rest, ""));
         let (kind, forms) = rest.rsplit_once(", ").unwrap();
         let (has_large, suffixes) = match forms {
-            "BASIC;" => (false, "_ _f08_"),
-            "BUFFER;" => (false, "_ _f08_ _f08ts_"),
-            "COUNTED;" => (true, "_ _f08_ _f08ts_ _f08ts_large_"),
-            "FILE;" => (true, "_ _f08_ _f08ts_"),
-            "RECENT;" => (true, "_ _f08ts_ _f08ts_large_"),
-            "DETACH;" => (true, "_ _f08_ _f08_large_"),
-            "ALLOCATE;" => (true, "_ _cptr_ _f08_ _f08_large_"),
+            "BASIC" => (false, "_ _f08_"),
+            "BUFFER" => (false, "_ _f08_ _f08ts_"),
+            "COUNTED" => (true, "_ _f08_ _f08ts_ _f08ts_large_"),
+            "FILE" => (true, "_ _f08_ _f08ts_"),
+            "RECENT" => (true, "_ _f08ts_ _f08ts_large_"),
+            "DETACH" => (true, "_ _f08_ _f08_large_"),
+            "ALLOCATE" => (true, "_ _cptr_ _f08_ _f08_large_"),
             _ => panic!("unknown forms in {line}"),
         };
-        let row =
-            |name, fortran| Row { name, fortran, arguments: arguments.parse().unwrap(), kind: kind.into() };
+        let row = |name, fortran| Row {
+            name,
+            fortran,
+            arguments: arguments.parse().unwrap(),
+            kind: kind.into(),
+            effect: effect.into(),
+        };
         let fortran = suffixes.split(' ').map(|suffix| format!("{stem}{suffix}")).collect();
         [Some(row(name.to_owned(), fortran)), has_large.then(|| row(format!("{name}_c"), Vec::new()))]
     });
     rows.flatten().collect()
+}
+
+/// The arguments that the shim reads for an effect, and what their declarations may say.
+fn modelled_arguments(effect: &str, count: usize) -> Vec<(usize, &'static [&'static str])> {
+    const COMM: &[&str] = &["MPI_Comm comm"];
+    const NEW_COMM: &[&str] = &["MPI_Comm *"];
+    const REQUEST: &[&str] = &["MPI_Request *", "MPI_Request array"];
+    const TAG: &[&str] = &["tag"];
+    let (family, detail) = effect.split_once('(').unwrap_or((effect, ""));
+    let has_request =
+        !family.ends_with("Probe") && (detail.contains("Immediate") || detail.contains("Persistent"));
+    let last = count.saturating_sub(1 + usize::from(has_request));
+    let mut read: Vec<(usize, &[&str])> = match family {
+        "Send" => vec![(3, &["int dest"]), (4, TAG), (5, COMM)],
+        "Receive" => vec![(3, &["int source"]), (4, TAG), (5, COMM)],
+        "Exchange" => vec![
+            (3, &["int dest"]),
+            (4, TAG),
+            (count - 4, &["int source"]),
+            (count - 3, TAG),
+            (count - 2, COMM),
+        ],
+        "Probe" | "MatchedProbe" => vec![(0, &["int source"]), (1, TAG), (2, COMM)],
+        "Collective" => vec![(last, COMM)],
+        "Rooted" => vec![(last - 1, &["int root"]), (last, COMM)],
+        "Create" | "Duplicate" => vec![(0, &["MPI_Comm comm", "MPI_Comm old_comm"]), (last, NEW_COMM)],
+        "Start" | "Wait" | "Test" => vec![(usize::from(detail != "One)"), REQUEST)],
+        "Cancel" | "FreeRequest" => vec![(0, REQUEST)],
+        "Free" => vec![(0, NEW_COMM)],
+        "Rename" => vec![(0, COMM)],
+        "Abort" => vec![(1, &["int errorcode"])],
+        _ => Vec::new(),
+    };
+    read.extend(has_request.then(|| (count - 1, REQUEST)));
+    read
 }
 
 /// A wrong number of arguments, or a poll's flag in the wrong place, would crash a job.
@@ -192,12 +243,15 @@ fn the_table_matches_the_real_header() {
         finish(preprocess.args(["-E", "-P", "-xc", "-include", "mpi.h", "/dev/null"])).succeeded().stdout;
     let rows = table();
     assert!(rows.len() > 250);
-    for Row { name, arguments, kind, .. } in rows {
+    for Row { name, arguments, kind, effect, .. } in rows {
         let (_, rest) = header.split_once(&format!("int {name}(")).unwrap_or_else(|| panic!("no {name}"));
         let real: Vec<_> =
             rest.split(')').next().unwrap().split(',').filter(|text| *text != "void").collect();
         assert_eq!(real.len(), arguments, "{name}");
         assert!(!real.iter().any(|argument| argument.contains("double")), "{name}");
+        for (position, wanted) in modelled_arguments(&effect, arguments) {
+            assert!(wanted.iter().any(|text| real[position].contains(text)), "{name}: {}", real[position]);
+        }
         let strings = real.iter().filter(|argument| argument.contains("char")).count();
         if strings > 0 && kind != "Init" {
             assert_eq!(kind, format!("Strings({strings})"), "{name}");

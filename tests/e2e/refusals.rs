@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 
 use gputally_abi::codes::{ClockKind, Level, Work, device_flag};
 use gputally_abi::layout::{
-    DEVICES, Device, Extent, Fixed, Header, Interval, MAGIC, MAX_RECORDS, MIN_RECORDS, Part, RING_OFFSET,
+    DEVICES, Device, Extent, Fixed, Header, Interval, MAGIC, MAX_SIZE, MIN_RECORDS, Part, RING_OFFSET,
     Record, VERSION, segment_size,
 };
 use libtest_mimic::Trial;
@@ -137,7 +137,7 @@ fn each_bad_segment_is_refused_alone() {
         ("truncated: 0 bytes", memfd(0, true)),
         ("truncated: 4096 bytes", with_header(memfd(4096, true))),
         ("not sealed", with_header(memfd(SIZE, false))),
-        ("oversized", with_header(memfd(segment_size(MAX_RECORDS) + 1, true))),
+        ("oversized", with_header(memfd(MAX_SIZE + 1, true))),
         ("oversized", with_header(memfd(1 << 50, true))),
         ("a bad size", with_header(memfd(SIZE + 8, true))),
         ("blank", memfd(SIZE, true)),

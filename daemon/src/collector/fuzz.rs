@@ -9,8 +9,10 @@ use std::time::{Duration, SystemTime};
 
 use gputally_abi::codes::{ClockKind, Level, Work};
 use gputally_abi::layout::{
-    Extent, Header, Interval, MAGIC, MIN_RECORDS, Part, RING_OFFSET, Record, VERSION, segment_size,
+    Extent, Header, Interval, MAGIC, MIN_RECORDS, MPI_PART, Part, RING_OFFSET, Record, Slot, VERSION,
+    mpi_shape, segment_size,
 };
+use gputally_abi::mpi::{self, Head, Phase, Tables};
 use gputally_model::report::ProcessEnd;
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde_json::Value;
@@ -22,13 +24,14 @@ use super::process::ProcessExit;
 use crate::devices::Inventory;
 use crate::history::Restored;
 use crate::os::Clock;
-use crate::segments::{Registry, admit_own};
+use crate::segments::{MpiReading, Registry, Segment, admit_own};
 use crate::settings::Settings;
 use crate::snapshot::{Node, Snapshot};
 use crate::{jobs, server};
 
 /// One step of a job: what to do, to which word, and a value.
 const STEP: usize = 4;
+const MPI_TABLES: usize = segment_size(MIN_RECORDS);
 
 fn put(file: &File, offset: usize, words: &[u64]) {
     file.write_all_at(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>(), offset as u64)
@@ -42,7 +45,7 @@ fn extent(part: Part) -> usize {
 /// A valid segment with two entries of each part in use.
 fn segment() -> File {
     let file = File::from(rustix::fs::memfd_create("fuzzed", MemfdFlags::ALLOW_SEALING).unwrap());
-    file.set_len(segment_size(MIN_RECORDS) as u64).unwrap();
+    file.set_len((MPI_TABLES + size_of::<Tables>()) as u64).unwrap();
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).unwrap();
     put(
         &file,
@@ -53,7 +56,62 @@ fn segment() -> File {
         let [offset, size, count] = part.shape(MIN_RECORDS).map(|value| value as u64);
         put(&file, extent(part), &[offset, size, count, if part == Part::Ring { 0 } else { 2 }]);
     }
+    put(
+        &file,
+        offset_of!(Header, parts) + MPI_PART * size_of::<Extent>(),
+        &mpi_shape(MIN_RECORDS).map(|it| it as u64),
+    );
+    start_mpi(&file);
     file
+}
+
+/// Makes the segment that of a rank of four, whose first thread waits for a receive.
+fn start_mpi(file: &File) {
+    let put = |offset, words: &[u64]| put(file, MPI_TABLES + offset, words);
+    let (envelope, handle) = (mpi::Envelope::new(mpi::WORLD, Some(1), Some(5)), 9);
+    let receive = mpi::Operation::new(mpi::Kind::Receive, 1, envelope).numbered(1);
+    put(offset_of!(Head, phase), &[Phase::Running as u64]);
+    put(offset_of!(Head, complete_request), &[0, 1]);
+    put(offset_of!(Head, communicators), &[3, 2, 16]);
+    let world = offset_of!(Tables, communicators) + mpi::WORLD * size_of::<mpi::Communicator>();
+    put(world, &[mpi::communicator_flag::READY, 4, 0, 7, 0, 1]);
+    put(offset_of!(Tables, pool), &[mpi::Run { first: 0, count: 4, stride: 1 }.encode(), handle]);
+    put(offset_of!(Tables, waiters), &[mpi::Status::WaitsForAll as u64]);
+    put(offset_of!(Tables, waiters) + offset_of!(mpi::Waiter, requests), &[1, 1]);
+    put(offset_of!(Tables, waiters) + offset_of!(mpi::Waiter, thread), &[1]);
+    put(offset_of!(Tables, channels.entries), &[envelope.0, 0, 1]);
+    put(
+        offset_of!(Tables, requests.entries),
+        &[mpi::request_key(handle, false) | 1, envelope.0, receive.details],
+    );
+    self::put(file, Part::Slots.shape(0)[0] + offset_of!(Slot, owner), &[1]);
+}
+
+/// Where the words of each MPI table start that `start_mpi` has put to use.
+const MPI_PLACES: [usize; 6] = [
+    offset_of!(Tables, head),
+    offset_of!(Tables, communicators) + size_of::<mpi::Communicator>(),
+    offset_of!(Tables, waiters),
+    offset_of!(Tables, pool),
+    offset_of!(Tables, channels),
+    offset_of!(Tables, requests),
+];
+
+/// Whatever the tables hold, a reading refers only to what it lists.
+fn assert_mpi_sound(segment: &Segment) {
+    let _ = (segment.last_mpi_call(), segment.declared_exit());
+    let Ok(MpiReading { state, threads, .. }) = segment.mpi() else { return };
+    assert!(state.rank < state.size);
+    let mut awaited = threads.iter().flat_map(|thread| &thread.awaited.operations);
+    assert!(awaited.all(|&index| (index as usize) < state.operations.len()));
+    for communicator in &state.communicators {
+        for run in &communicator.members {
+            assert!(run.stride >= 1 && run.first + (run.count - 1) * run.stride < state.size, "{run:?}");
+        }
+    }
+    let recent = state.communicators.iter().flat_map(|communicator| &communicator.recent);
+    assert!(state.operations.iter().chain(recent).all(|it| it.peer.is_none_or(|peer| peer < state.size)));
+    assert!(state.channels.iter().all(|channel| channel.peer < state.size));
 }
 
 /// Codes and flags, times near `now`, and numbers that overflow sums.
@@ -74,7 +132,7 @@ fn value(kind: u8, byte: u8, now: u64) -> u64 {
 fn scribble(file: &File, steps: &[[u8; STEP]], mut records: u64, now: u64) -> u64 {
     for &[what, word, kind, byte] in steps {
         let value = value(kind, byte, now);
-        match Part::ALL.get(usize::from(what % 10)) {
+        match Part::ALL.get(usize::from(what % 14)) {
             Some(Part::Ring) => {
                 let work = Work::ALL[usize::from(word) % Work::ALL.len()];
                 let (device, regions) = (u16::from(word >> 7), u16::from(word >> 5 & 3));
@@ -91,6 +149,10 @@ fn scribble(file: &File, steps: &[[u8; STEP]], mut records: u64, now: u64) -> u6
             Some(part) => {
                 let [offset, size, _] = part.shape(MIN_RECORDS);
                 put(file, offset + usize::from(word) * 8 % (2 * size.max(64)), &[value]);
+            }
+            None if what % 14 >= 10 => {
+                let table = MPI_PLACES[usize::from(word) % MPI_PLACES.len()];
+                put(file, MPI_TABLES + table + usize::from(word) / MPI_PLACES.len() % 22 * 8, &[value]);
             }
             None => put(file, (usize::from(word) + usize::from(what / 128) * 256) * 8, &[value]),
         }
@@ -110,6 +172,16 @@ fn assert_sound(name: &str, value: &Value) {
         }
         _ => {}
     }
+}
+
+#[test]
+fn the_fuzzers_seed_reaches_a_wait() {
+    let registry = Registry::new().unwrap();
+    let reading = admit_own(&registry, &segment()).unwrap().segment.mpi().unwrap();
+    assert_eq!(
+        (reading.threads[0].awaited.operations.len(), reading.state.operations[0].number),
+        (1, Some(1))
+    );
 }
 
 #[test]
@@ -137,6 +209,8 @@ fn fuzz_segments() {
                 can_resolve: true,
                 last: false,
             };
+            admit_own(&Registry::new().unwrap(), &file)
+                .inspect(|admitted| assert_mpi_sound(&admitted.segment));
             if let Some(admitted) = admit_own(&registry, &file) {
                 serial = job_table.admit(admitted, &poll).map(|process| process.serial());
             }

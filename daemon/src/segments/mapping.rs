@@ -6,11 +6,11 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use gputally_abi::Word;
 use gputally_abi::codes::{Level, Tally, process_flag};
 use gputally_abi::layout::{Fixed, Part, RING_OFFSET, SET_WORK, UNKNOWN_ORDINAL};
 use gputally_abi::read::{DeviceCopy, Format, Invalid, SlotCopy};
 use gputally_abi::region::RegionCopy;
+use gputally_abi::{AnyBits, Word};
 use memmap2::{Mmap, MmapOptions};
 use rustix::process::{Flock, FlockType};
 
@@ -57,6 +57,19 @@ impl Segment {
 
     pub(super) fn read(&self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
         self.file.read_exact_at(bytes, offset as u64)
+    }
+
+    /// Copies `count` values, which the caller has bounded, without allocating the pages that they lie on.
+    pub(super) fn copy<T: AnyBits>(&self, offset: usize, count: usize) -> Option<Vec<T>> {
+        // SAFETY: any bits are a valid `T`, so the values may start as zeros and be overwritten as bytes.
+        unsafe {
+            let mut values = Vec::<T>::with_capacity(count);
+            values.as_mut_ptr().write_bytes(0, count);
+            let bytes = std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), count * size_of::<T>());
+            self.read(offset, bytes).ok()?;
+            values.set_len(count);
+            Some(values)
+        }
     }
 
     /// Whether the writer took its lock and has lost it, by `exec` or by exiting. An error counts as no.

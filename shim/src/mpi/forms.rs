@@ -1,6 +1,9 @@
 //! The names that one call has, in C and in Fortran's three bindings.
 
-use super::calls::{FORM_SETS, KINDS, Kind, NAMES, ROWS, WORDS};
+use gputally_abi::codes::Runtime;
+
+use super::calls::{EFFECTS, FORM_SETS, KINDS, Kind, NAMES, ROWS, WORDS};
+use super::effects::Effect;
 use crate::os::symbols::hash;
 use crate::wrap::{Name, Wrapped};
 
@@ -23,6 +26,8 @@ pub enum Form {
 
 const FORMS: usize = 8;
 const COUNT: usize = ROWS * FORMS;
+
+const _: () = assert!(COUNT < Runtime::Mpi.call_numbers().end - Runtime::Mpi.call_numbers().start);
 
 const SUFFIXES: [&str; FORMS] = ["", "_c", "_f08_", "_f08_large_", "_f08ts_", "_f08ts_large_", "_", "_cptr_"];
 
@@ -90,6 +95,11 @@ impl Call {
         Self(number % COUNT)
     }
 
+    /// A row's call in C.
+    pub fn of_row(row: usize) -> Self {
+        Self::numbered(row.wrapping_mul(FORMS))
+    }
+
     /// # Safety
     /// `wrapped` is one of this adapter's functions.
     #[inline(always)]
@@ -117,6 +127,17 @@ impl Call {
     #[inline(always)]
     pub fn kind(self) -> Kind {
         KINDS[self.number() / FORMS]
+    }
+
+    #[inline(always)]
+    pub fn effect(self) -> Effect {
+        EFFECTS[self.row()]
+    }
+
+    /// The call's place in the table.
+    #[inline(always)]
+    pub fn row(self) -> usize {
+        self.number() / FORMS
     }
 
     /// The call that a C program would have made, under whose name it is shown.

@@ -202,7 +202,8 @@ fn path_of(object: &ObjectInfo) -> Path {
     Path::new().and(unsafe { libc::string(object.path) }.unwrap_or_default().to_bytes())
 }
 
-fn find_image<T>(mut examine: impl FnMut(Image) -> Option<T>) -> Option<T> {
+/// The first answer that `examine` gives for a loaded object. It must not load.
+pub fn find_image<T>(mut examine: impl FnMut(Image) -> Option<T>) -> Option<T> {
     // SAFETY: an object stays loaded while it is visited.
     find_object(|object| examine(unsafe { Image::new(object) }))
 }

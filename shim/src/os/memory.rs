@@ -95,6 +95,14 @@ pub unsafe fn field<T>(structure: *const u8, offset: usize) -> T {
     unsafe { structure.add(offset).cast::<T>().read_unaligned() }
 }
 
+/// Whether an aligned address is readable, and holds `value`. The kernel looks, so that nothing can fault.
+pub fn holds(address: usize, value: u32) -> bool {
+    const PRIVATE_COMPARE_AND_REQUEUE: usize = 128 | 4;
+    // SAFETY: the call compares, and then wakes and moves no thread.
+    unsafe { call(syscall::FUTEX, [address, PRIVATE_COMPARE_AND_REQUEUE, 0, 0, address, value as usize]) }
+        .is_ok()
+}
+
 /// Asks for the 256 bytes at an address to be brought into the cache. The address need not be valid.
 #[inline(always)]
 pub fn prefetch(start: *const u8) {

@@ -9,3 +9,4 @@ pub mod optional;
 pub mod seccomp;
 pub mod symbols;
 pub mod syscall;
+pub mod tasks;

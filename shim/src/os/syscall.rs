@@ -41,6 +41,7 @@ numbers! {
     PRCTL = 157 / 167,
     GETTID = 186 / 178,
     FUTEX = 202 / 98,
+    GETDENTS = 217 / 61,
     CLOCK_GETTIME = 228 / 113,
     EXIT_GROUP = 231 / 94,
     OPENAT = 257 / 56,

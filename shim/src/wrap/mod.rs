@@ -24,8 +24,11 @@ pub struct Functions {
     /// The [GNU hash](crate::os::symbols::hash) of each name, or 0 where a number stands for no function.
     pub hashes: &'static [u32],
     pub name: fn(usize) -> Name,
-    /// The address of the function that is called in its place. See [`Wrapped`] for its arguments.
-    pub relay: fn(usize) -> usize,
+    /// Looks at a library once, before its functions are wrapped.
+    pub inspect: fn(Image) -> bool,
+    /// The address of the function that is called in its place, given what `inspect` said. See [`Wrapped`]
+    /// for its arguments.
+    pub relay: fn(usize, bool) -> usize,
     /// Called when a function cannot be wrapped, for lack of a stub or of the right to write to its library.
     pub on_failure: fn(),
 }
@@ -79,9 +82,14 @@ pub fn definitions(library: Image, adapters: &[Functions]) -> bool {
         return false;
     };
     seccomp::note_inherited();
+    // The functions of one adapter come together.
+    let (mut inspected, mut finding) = (core::ptr::null(), false);
     let wrap = &mut |functions: &Functions, number, value: *mut usize| {
         if library.contains(address(value)) {
-            match stubs::claim((functions.relay)(number), number, address(value), value) {
+            if !core::ptr::eq(inspected, functions) {
+                (inspected, finding) = (core::ptr::from_ref(functions), (functions.inspect)(library));
+            }
+            match stubs::claim((functions.relay)(number, finding), number, address(value), value) {
                 // SAFETY: the table is writable meanwhile, and the stub does what the function does.
                 Some(stub) => unsafe { value.write_volatile(stub.wrapping_sub(library.base())) },
                 None => (functions.on_failure)(),
@@ -121,7 +129,8 @@ macro_rules! functions_with_one_relay {
         $crate::wrap::Functions {
             hashes: const { &[$($crate::os::symbols::hash($name.as_bytes())),+] },
             name: |number| $crate::wrap::Name::new().and([$($name),+].get(number).unwrap_or(&"")),
-            relay: |_| $relay as *const () as usize,
+            inspect: |_| true,
+            relay: |_, _| $relay as *const () as usize,
             on_failure: || $crate::settings::debug("cannot watch for a profiler's calls"),
         }
     };

@@ -8,14 +8,15 @@ use crate::os::loader;
 
 /// Room for several whole MPIs, each with its Fortran bindings and a profiling tool.
 const STUBS: usize = 4096;
-/// The bytes of a stub's code, on both architectures.
-const STUB_SIZE: usize = 20;
+/// The bytes of a stub's code.
+const STUB_SIZE: usize = if cfg!(target_arch = "x86_64") { 25 } else { 20 };
 
 /// What a stub stands for.
 ///
-/// The stub jumps to its relay with the call's return address and the address of this record as the bits
-/// of two leading `f64` arguments. Those travel in registers of their own, so the real arguments, of
-/// which none may be a floating-point number, stay where they are.
+/// The stub jumps to its relay with the call's return address, the address of this record and the stack
+/// pointer as the bits of three leading `f64` arguments, of which a relay may leave out the last. Those travel
+/// in registers of their own, so the real arguments, of which none may be a floating-point number, stay where
+/// they are.
 #[repr(C)]
 pub struct Wrapped {
     relay: AtomicUsize,
@@ -43,6 +44,7 @@ unsafe extern "C" fn code() {
         "lea r11, [rip + {pool} + .Lrecord]",
         "movq xmm0, [rsp]",
         "movq xmm1, r11",
+        "movq xmm2, rsp",
         "jmp [r11]",
         ".set .Lrecord, .Lrecord + {size}",
         ".endr",
@@ -59,7 +61,9 @@ unsafe extern "C" fn code() {
         "b 2f",
         ".set .Lrecord, .Lrecord + {size}",
         ".endr",
-        "2: ldr x17, [x16]",
+        "2: mov x17, sp",
+        "fmov d2, x17",
+        "ldr x17, [x16]",
         "br x17",
         stubs = const STUBS, pool = sym POOL, size = const size_of::<Wrapped>(),
     );
@@ -67,17 +71,12 @@ unsafe extern "C" fn code() {
 
 impl Wrapped {
     /// # Safety
-    /// `register` is a relay's second argument, as a stub or [`Self::in_register`] gave it.
+    /// `register` is a relay's second argument, as a stub gave it.
     #[inline(always)]
     #[allow(clippy::cast_possible_truncation)]
     pub unsafe fn from_register(register: f64) -> &'static Self {
         // SAFETY: the caller's promise.
         unsafe { &*ptr::with_exposed_provenance(register.to_bits() as usize) }
-    }
-
-    #[inline(always)]
-    pub fn in_register(&'static self) -> f64 {
-        f64::from_bits(ptr::from_ref(self).expose_provenance() as u64)
     }
 
     /// The library's own function.

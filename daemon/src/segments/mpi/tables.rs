@@ -1,0 +1,102 @@
+//! Copies the used stretches of a segment's MPI tables.
+
+use std::collections::HashMap;
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use gputally_abi::layout::{NAME_BYTES, NAME_WORDS, Part};
+use gputally_abi::mpi::{
+    CHANNELS, COMMUNICATORS, Communicator, Entry, Head, POOL_WORDS, REQUESTS, Span, TableHead, Tables, Waiter,
+};
+use gputally_abi::read::call_name;
+use gputally_abi::{AnyBits, Word};
+
+use crate::segments::mapping::Segment;
+
+/// A private copy, taken while no thread began or ended a call.
+pub(super) struct TablesCopy {
+    pub head: Head,
+    pub waiters: Vec<Waiter>,
+    pub communicators: Vec<Communicator>,
+    pub channels: Vec<Entry>,
+    pub requests: Vec<Entry>,
+    pool: Vec<Word>,
+}
+
+fn copy<T: AnyBits>(segment: &Segment, offset: usize, count: usize) -> Option<Vec<T>> {
+    segment.copy(segment.format.mpi? + offset, count)
+}
+
+fn at_most(count: &Word, capacity: usize) -> usize {
+    usize::try_from(count.get()).map_or(capacity, |count| count.min(capacity))
+}
+
+pub(super) fn head(segment: &Segment) -> Option<Head> {
+    copy(segment, offset_of!(Tables, head), 1)?.pop()
+}
+
+pub(super) fn waiters(segment: &Segment, head: &Head) -> Option<Vec<Waiter>> {
+    let slots = segment.fixed().header.used(Part::Slots);
+    copy(segment, offset_of!(Tables, waiters), at_most(&head.waiters, slots))
+}
+
+fn entries(segment: &Segment, [head, entries]: [usize; 2], capacity: usize) -> Option<Vec<Entry>> {
+    let used = copy::<TableHead>(segment, head, 1)?.pop()?.used(capacity);
+    let mut entries: Vec<Entry> = copy(segment, entries, used)?;
+    entries.retain(|entry| entry.key.get() != 0);
+    Some(entries)
+}
+
+impl TablesCopy {
+    /// `None` if the rank has changed since `first` was read.
+    pub fn of(segment: &Segment, first: Head) -> Option<Self> {
+        let states = |waiters: &[Waiter]| Vec::from_iter(waiters.iter().map(|waiter| waiter.state.get()));
+        let before = states(&waiters(segment, &first)?);
+        let head = head(segment)?;
+        let channels = [offset_of!(Tables, channels.head), offset_of!(Tables, channels.entries)];
+        let requests = [offset_of!(Tables, requests.head), offset_of!(Tables, requests.entries)];
+        let communicators = at_most(&head.communicators, COMMUNICATORS);
+        let copy = Self {
+            waiters: waiters(segment, &head)?,
+            communicators: copy(segment, offset_of!(Tables, communicators), communicators)?,
+            channels: entries(segment, channels, CHANNELS)?,
+            requests: entries(segment, requests, REQUESTS)?,
+            pool: copy(segment, offset_of!(Tables, pool), at_most(&head.pool, POOL_WORDS))?,
+            head,
+        };
+        let last = self::head(segment)?;
+        let after = states(&waiters(segment, &last)?);
+        (before == after && before == states(&copy.waiters) && last.phase.get() == first.phase.get())
+            .then_some(copy)
+    }
+
+    /// The words of a span, taken from a `budget`. Spans never overlap, so together they fit the pool.
+    pub fn words(&self, span: &Span, budget: &mut usize) -> Option<impl Iterator<Item = u64> + use<'_>> {
+        let [start, length] = [&span.start, &span.length].map(|word| at_most(word, POOL_WORDS + 1));
+        *budget = budget.checked_sub(length)?;
+        Some(self.pool.get(start..start + length)?.iter().map(Word::get))
+    }
+}
+
+/// The C names of calls, without `_c`, by the words at which the segment has them.
+pub(super) struct Names<'a> {
+    segment: &'a Segment,
+    known: HashMap<usize, Arc<str>>,
+}
+
+impl<'a> Names<'a> {
+    pub fn new(segment: &'a Segment) -> Self {
+        Self { segment, known: HashMap::new() }
+    }
+
+    pub fn get(&mut self, word: impl TryInto<usize>) -> Arc<str> {
+        let word = word.try_into().unwrap_or(0) % NAME_WORDS;
+        let read = || {
+            let ([offset, size, _], mut bytes) = (Part::Names.shape(0), [0; NAME_BYTES]);
+            let _ = self.segment.read(offset + word * size, &mut bytes);
+            let name = call_name(&bytes);
+            String::from_utf8_lossy(name.strip_suffix(b"_c").unwrap_or(name)).into()
+        };
+        Arc::clone(self.known.entry(word).or_insert_with(read))
+    }
+}

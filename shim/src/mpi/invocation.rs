@@ -1,0 +1,368 @@
+//! One call on its way through the shim: times it, has it recorded, and tells a call inside another from one
+//! that follows an exception or a `longjmp`.
+
+use core::cell::Cell;
+use core::ffi::c_int;
+use core::ptr;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::Relaxed;
+
+use gputally_abi::clock::Ticks;
+use gputally_abi::codes::{Exit, Moment, Runtime, State};
+use gputally_abi::layout::Activity;
+use gputally_abi::mpi::{Phase, Status, Tables};
+
+use super::arguments::{Arguments, SUCCESS};
+use super::calls::Kind;
+use super::effects::Effect;
+use super::forms::Call;
+use super::rank::Rank;
+use super::waits::Recorder;
+use super::{nested, startup};
+use crate::os::{memory, syscall};
+use crate::process::Process;
+use crate::thread::{CallId, Thread};
+use crate::wrap::Wrapped;
+
+/// The bit of [`Thread::frame`] that marks a call which is not timed.
+const UNTIMED: usize = 1;
+
+/// The process's tables, for a thread that has a waiter. After a fork no thread has one.
+static TABLES: AtomicPtr<Tables> = AtomicPtr::new(ptr::null_mut());
+
+#[derive(Clone, Copy)]
+pub struct Invocation {
+    wrapped: &'static Wrapped,
+    caller: u64,
+    /// The stack pointer at the call.
+    frame: usize,
+}
+
+#[inline(always)]
+fn recorder(thread: &Thread) -> Option<Recorder> {
+    // SAFETY: both lead into a segment that is never unmapped, and the tables are set before any waiter.
+    unsafe {
+        Some(Recorder { waiter: thread.waiter.load(Relaxed).as_ref()?, rank: Rank(&*TABLES.load(Relaxed)) })
+    }
+}
+
+/// Gives a thread its record.
+#[cold]
+fn attach(thread: &Thread) -> Option<Recorder> {
+    let process = Process::existing()?;
+    let (tables, place) = (process.mpi_tables()?, thread.place(process));
+    let recorder = Recorder { rank: Rank(tables), waiter: tables.waiters.get(place)? };
+    // The slot's last thread may have been cancelled in a call.
+    if recorder.status() == Some(Status::Polling) {
+        recorder.set_status(Status::Idle);
+    }
+    recorder.abandon();
+    recorder.waiter.thread.set(syscall::thread_id().into());
+    tables.head.waiters.raise(place as u64 + 1);
+    TABLES.store(ptr::from_ref(tables).cast_mut(), Relaxed);
+    thread.waiter.store(ptr::from_ref(recorder.waiter).cast_mut(), Relaxed);
+    Some(recorder)
+}
+
+impl Invocation {
+    /// # Safety
+    /// The arguments are those that one of this adapter's stubs gave.
+    #[inline(always)]
+    #[allow(clippy::cast_possible_truncation)]
+    pub unsafe fn new(caller: f64, wrapped: f64, frame: f64) -> Self {
+        // SAFETY: the caller's promise.
+        let wrapped = unsafe { Wrapped::from_register(wrapped) };
+        Self { wrapped, caller: caller.to_bits(), frame: frame.to_bits() as usize }
+    }
+
+    #[inline(always)]
+    pub fn target(self) -> *const () {
+        self.wrapped.target()
+    }
+
+    #[inline(always)]
+    fn call(self) -> Call {
+        // SAFETY: the promise to `new`.
+        unsafe { Call::of(self.wrapped) }
+    }
+
+    /// Tells the function from the others of its row: the row in the low 16 bits, and the stub's record above.
+    #[inline(always)]
+    fn function(self, row: usize) -> u64 {
+        (ptr::from_ref(self.wrapped).addr() << 16 | row) as u64
+    }
+
+    #[inline(always)]
+    fn describe(self, recorder: Recorder, activity: Activity, since: Ticks, function: u64) {
+        recorder.waiter.name.set(activity.name() as u64);
+        recorder.waiter.caller.set(self.caller);
+        recorder.waiter.since.set(since.0);
+        recorder.waiter.function.set(function);
+    }
+
+    /// Makes a timed call of a real MPI if nothing about it is unusual, in fewer instructions than
+    /// [`Invocation::general`]. Otherwise it does nothing.
+    ///
+    /// # Safety
+    /// The words are the call's, which has that effect, and that kind if it is a poll.
+    #[inline(always)]
+    pub unsafe fn usual(
+        self,
+        (kind, effect): (Kind, Effect),
+        is_fortran: bool,
+        words: &[Cell<usize>],
+        invoke: impl FnOnce() -> c_int,
+    ) -> Option<c_int> {
+        if words.len() >= 4 && crate::cuda::counts_mpi_buffers() {
+            return None;
+        }
+        let counted = if is_fortran { self.call().in_c() } else { self.call() };
+        let (thread, activity) = Thread::usual(CallId::new(Runtime::Mpi, counted.number()))?;
+        let recorder = recorder(thread).filter(|_| thread.frame.load(Relaxed) == 0)?;
+        thread.frame.store(self.frame, Relaxed);
+        self.describe(recorder, activity, thread.enter_usual(activity), self.function(counted.row()));
+
+        // SAFETY: the caller's promise.
+        let (arguments, code) = (unsafe { Arguments::new(words, is_fortran, kind) }, Cell::new(SUCCESS));
+        arguments.ask_for_error_code(&code);
+        recorder.before(effect, activity.name(), arguments);
+        close_on_unwinding();
+        let result = invoke();
+        if is_still_open(thread, self.frame) {
+            let progressed = recorder.after(effect, activity.name(), arguments, arguments.succeeded(result));
+            thread.leave_usual(State::Mpi, progressed);
+            thread.frame.store(0, Relaxed);
+        }
+        Some(result)
+    }
+
+    /// Makes any call. A library that is no [real MPI](super::library::inspect) has its calls only timed.
+    ///
+    /// # Safety
+    /// The words are the call's.
+    #[inline(never)]
+    pub unsafe fn general(self, is_real: bool, words: &[Cell<usize>], invoke: &dyn Fn() -> c_int) -> c_int {
+        let call = self.call();
+        // SAFETY: the caller's promise.
+        let (arguments, code) =
+            (unsafe { Arguments::new(words, call.is_fortran(), call.kind()) }, Cell::new(SUCCESS));
+        if is_real {
+            arguments.ask_for_error_code(&code);
+        }
+        let thread = Thread::current();
+        if let Some((process, code)) =
+            (call.effect() == Effect::Abort).then(|| Process::existing().zip(arguments.int(1))).flatten()
+        {
+            process.header().declare_exit(Exit::Aborted, code);
+        }
+        if let Some(thread) = thread.filter(|thread| thread.frame.load(Relaxed) != 0) {
+            if self.is_inside_open_call(thread) {
+                return self.inside(thread, is_real, arguments, invoke);
+            }
+            close_abandoned(thread);
+        }
+        let outermost = || match thread {
+            Some(thread) => self.outermost(thread, is_real, arguments, invoke),
+            None => self.unrecorded(None, is_real, arguments, invoke),
+        };
+        // A rank is measured from the return of its first `MPI_Init` to its call of `MPI_Finalize`.
+        match call.effect() {
+            Effect::Initialize => {
+                mark(Moment::InitCalled);
+                let result = startup::around(outermost);
+                mark(Moment::SpanBegan);
+                return result;
+            }
+            Effect::Finish => mark(Moment::SpanEnded),
+            _ => {}
+        }
+        outermost()
+    }
+
+    #[inline(always)]
+    fn identity(self) -> (CallId, impl Fn() -> (State, crate::wrap::Name) + Copy) {
+        let counted = self.call().in_c();
+        let describe = move || {
+            let is_setup = matches!(counted.effect(), Effect::Initialize | Effect::Finish);
+            (if is_setup { State::MpiSetup } else { State::Mpi }, counted.symbol())
+        };
+        (CallId::new(Runtime::Mpi, counted.number()), describe)
+    }
+
+    #[inline(never)]
+    fn outermost(
+        self,
+        thread: &Thread,
+        is_real: bool,
+        arguments: Arguments,
+        invoke: &dyn Fn() -> c_int,
+    ) -> c_int {
+        let (call, (id, describe)) = (self.call(), self.identity());
+        let (is_timed, activity) = (call.effect().is_timed(), thread.activity(id, describe));
+        let effect = if is_real { call.effect() } else { Effect::Opaque };
+        let recorder = recorder(thread).or_else(|| attach(thread));
+        let frame = if is_timed { self.frame } else { self.frame | UNTIMED };
+        thread.frame.store(frame, Relaxed);
+        if is_timed {
+            thread.enter(id, describe);
+        }
+        if let Some(recorder) = recorder {
+            self.describe(
+                recorder,
+                activity,
+                thread.since(),
+                if is_real { self.function(call.row()) } else { u64::MAX },
+            );
+            recorder.before(effect, activity.name(), arguments);
+        }
+        // Inside the timed call, so that asking the driver counts as no GPU call.
+        crate::cuda::note_mpi_buffers(|| thread.is_in_outermost_call().then(|| buffers(call, arguments))?);
+        close_on_unwinding();
+        let result = invoke();
+        if is_still_open(thread, frame) {
+            let succeeded = arguments.succeeded(result);
+            let recorded =
+                recorder.map(|recorder| recorder.after(effect, activity.name(), arguments, succeeded));
+            let found = || !call.effect().is_poll() || succeeded && arguments.found();
+            if is_timed {
+                thread.leave(recorded.filter(|_| is_real).unwrap_or_else(found));
+            }
+            thread.frame.store(0, Relaxed);
+        }
+        result
+    }
+
+    /// Whether the thread's open call is still on the stack, above this one.
+    fn is_inside_open_call(self, thread: &Thread) -> bool {
+        /// So near an address is on the stack that is in use.
+        const NEAR: usize = 4096;
+        let open = thread.frame.load(Relaxed) & !UNTIMED;
+        if self.frame >= open {
+            return false;
+        }
+        // On x86-64 the call's return address lies at its frame, until other calls overwrite it.
+        let Some(recorder) = recorder(thread).filter(|_| cfg!(target_arch = "x86_64")) else { return true };
+        let caller = recorder.waiter.caller.get();
+        if open - self.frame <= NEAR {
+            // SAFETY: the address is aligned, and on the stack.
+            return unsafe { ptr::with_exposed_provenance::<u64>(open).read_volatile() } == caller;
+        }
+        u32::try_from(caller & u64::from(u32::MAX)).is_ok_and(|low| memory::holds(open, low))
+    }
+
+    /// Makes a call inside another, whose time it is part of.
+    fn inside(
+        self,
+        thread: &Thread,
+        is_real: bool,
+        arguments: Arguments,
+        invoke: &dyn Fn() -> c_int,
+    ) -> c_int {
+        let Some(recorder) = recorder(thread).filter(|_| is_real) else { return invoke() };
+        let (open, own) = (recorder.waiter.function.get(), self.function(self.call().row()));
+        // Fortran's wrapper calls C's, and a tool may call the next definition of its function.
+        if open != own && open & 0xffff == own & 0xffff {
+            return invoke();
+        }
+        recorder.interrupt();
+        recorder.waiter.function.set(own);
+        let result = self.unrecorded(Some(thread), is_real, arguments, invoke);
+        self::recorder(thread).inspect(|recorder| recorder.waiter.function.set(open));
+        result
+    }
+
+    #[inline(never)]
+    fn unrecorded(
+        self,
+        thread: Option<&Thread>,
+        is_real: bool,
+        arguments: Arguments,
+        invoke: &dyn Fn() -> c_int,
+    ) -> c_int {
+        let Some(rank) = Rank::running().filter(|_| is_real) else { return invoke() };
+        let (id, describe) = self.identity();
+        let name =
+            Process::existing().map_or(0, |process| crate::thread::activity(process, id, describe).name());
+        let is_collective = nested::before(rank, self.call().effect(), name, arguments);
+        // With no thread to keep it in, a Fortran call is not told from the C call that it may make.
+        if is_collective && thread.is_none() && self.call().is_fortran() {
+            rank.give_up(Phase::Bypassed);
+        }
+        let result = invoke();
+        if is_collective && !arguments.succeeded(result) {
+            Rank::running().inspect(|rank| rank.give_up(Phase::CollectiveFailed));
+        }
+        result
+    }
+}
+
+/// Whether a call that has returned is still its thread's open one. In a child that the call forked it is not,
+/// and neither if the thread ran another call on another stack meanwhile.
+#[inline(always)]
+fn is_still_open(thread: &Thread, frame: usize) -> bool {
+    #[cold]
+    fn give_up() {
+        Rank::running().inspect(|rank| rank.give_up(Phase::Interleaved));
+    }
+
+    let is_open = thread.frame.load(Relaxed) == frame;
+    if !is_open {
+        give_up();
+    }
+    is_open
+}
+
+/// Has the thread's open call closed when an exception leaves the function that this is inlined into, so that a
+/// program which goes on computing is not read as waiting. That function's unwind table names a personality
+/// routine, which costs a call nothing.
+/// If it closes a call that goes on, [`is_still_open`] finds that out.
+#[inline(always)]
+fn close_on_unwinding() {
+    #[cfg_attr(not(standalone), allow(dead_code))]
+    extern "C" fn personality(_version: c_int, actions: c_int) -> c_int {
+        const CLEANUP_PHASE: c_int = 2;
+        const CONTINUE_UNWINDING: c_int = 8;
+        if actions & CLEANUP_PHASE != 0 {
+            Thread::known()
+                .filter(|thread| thread.frame.load(Relaxed) != 0)
+                .inspect(|thread| close_abandoned(thread));
+        }
+        CONTINUE_UNWINDING
+    }
+
+    // SAFETY: the directive emits no code. Its first number says that the address is a relative one of 4 bytes.
+    #[cfg(standalone)]
+    unsafe {
+        core::arch::asm!(".cfi_personality 0x1b, {}", sym personality, options(nomem, nostack, preserves_flags));
+    }
+}
+
+#[cold]
+fn close_abandoned(thread: &Thread) {
+    recorder(thread).inspect(|recorder| recorder.abandon());
+    if thread.frame.swap(0, Relaxed) & UNTIMED == 0 {
+        thread.leave(false);
+    }
+}
+
+/// The addresses of a call's data.
+fn buffers(call: Call, arguments: Arguments) -> Option<[usize; 2]> {
+    let Kind::Data(first, last) = call.kind() else { return None };
+    let words = [first, last].map(|position| arguments.word(position.into()));
+    if !call.takes_descriptors() {
+        return Some(words);
+    }
+    // SAFETY: an array's descriptor starts with the address of its data.
+    Some(words.map(|descriptor| unsafe { (descriptor as *const usize).as_ref() }.map_or(0, |&data| data)))
+}
+
+/// Publishes a moment, once. At either end of the span it first saves every thread's totals.
+fn mark(moment: Moment) {
+    let Some(process) = Process::get().filter(|process| process.clock().is_readable()) else { return };
+    let (header, now) = (process.header(), process.clock().ticks());
+    if header.moment(moment).get() != 0 {
+        return;
+    }
+    process.segment.save_span_totals(moment, now);
+    header.moment(moment).publish(now.0);
+}

@@ -1,0 +1,287 @@
+//! Records what a thread's outermost MPI call posts and waits for.
+
+use gputally_abi::Word;
+use gputally_abi::mpi::communicator_flag::{MATCHED_PROBES, UNTRACKED};
+use gputally_abi::mpi::operation_flag::{INACTIVE, PAIRED, PERSISTENT};
+use gputally_abi::mpi::{Kind, Operation, Phase, Status, Waiter, poll_flag};
+
+use super::arguments::Arguments;
+use super::effects::{Effect, Mode, Of, When};
+use super::library::Object;
+use super::rank::Rank;
+
+/// One thread's record. Only that thread uses it.
+#[derive(Clone, Copy)]
+pub struct Recorder {
+    pub rank: Rank,
+    pub waiter: &'static Waiter,
+}
+
+/// The operations that a call posts, or probes for. Only a collective is counted yet.
+#[inline(always)]
+pub fn operations(rank: Rank, effect: Effect, name: usize, arguments: Arguments) -> Option<[Operation; 2]> {
+    let last = |when| arguments.before_last(usize::from(when != When::Blocking));
+    let first = match effect {
+        Effect::Send(Mode::Synchronous, _) => rank.message(Kind::SynchronousSend, name, arguments, [3, 4, 5]),
+        Effect::Send(..) => rank.message(Kind::Send, name, arguments, [3, 4, 5]),
+        Effect::Receive(_) => rank.message(Kind::Receive, name, arguments, [3, 4, 5]),
+        Effect::Probe(_) | Effect::MatchedProbe(_) => rank.message(Kind::Probe, name, arguments, [0, 1, 2]),
+        Effect::Exchange(_) => {
+            let [source, tag, communicator] = [3, 2, 1].map(|back| arguments.before_last(back));
+            return Some([
+                rank.message(Kind::Send, name, arguments, [3, 4, communicator]),
+                rank.message(Kind::Receive, name, arguments, [source, tag, communicator]),
+            ]);
+        }
+        Effect::Collective(when) => rank.collective(name, arguments, last(when), None),
+        Effect::Rooted(when) => {
+            rank.collective(name, arguments, last(when), Some(last(when).wrapping_sub(1)))
+        }
+        Effect::Create | Effect::Duplicate(_) => rank.collective(name, arguments, 0, None),
+        _ => return None,
+    };
+    Some([first, Operation::NOTHING])
+}
+
+/// Does what must be done before a call that may free a handle, whichever thread makes it and however deep.
+#[inline(always)]
+pub fn release_handles(rank: Rank, effect: Effect, arguments: Arguments) {
+    let first = |object| arguments.handle_at(&rank.0.head, object, 0, 0);
+    match effect {
+        Effect::Cancel => _ = first(Object::Request).inspect(|&handle| rank.cancel(handle)),
+        Effect::FreeRequest => _ = first(Object::Request).inspect(|&handle| rank.free_request(handle)),
+        Effect::Free => _ = first(Object::Communicator).inspect(|&handle| rank.free(handle)),
+        _ => {}
+    }
+}
+
+impl Recorder {
+    #[inline(always)]
+    pub fn status(self) -> Option<Status> {
+        Waiter::status_of(self.waiter.state.get())
+    }
+
+    #[inline(always)]
+    pub fn set_status(self, status: Status) {
+        self.waiter.state.publish(self.waiter.state.get() & !0xff | status as u64);
+    }
+
+    /// Shows a new call as not modelled, before anything of the last one is overwritten.
+    #[inline(always)]
+    pub fn open(self) {
+        self.waiter.state.set((self.waiter.state.get() | 0xff).wrapping_add(1 + Status::Opaque as u64));
+        core::sync::atomic::fence(core::sync::atomic::Ordering::Release);
+    }
+
+    /// `name` is the word of the segment's names that names the call.
+    #[inline(always)]
+    pub fn before(self, effect: Effect, name: usize, arguments: Arguments) {
+        let rank = self.rank;
+        if !rank.is_running() {
+            return self.open();
+        }
+        if effect.is_poll() {
+            return self.before_poll(effect, arguments);
+        }
+        self.open();
+        release_handles(rank, effect, arguments);
+        match effect {
+            Effect::Finish => rank.0.head.finalized.set(1),
+            Effect::Start(of) | Effect::Wait(of) if self.save_requests(arguments, of).is_none() => {}
+            Effect::Start(_) => {
+                self.set_status(Status::Handling);
+                self.saved().for_each(|handle| rank.start(handle));
+            }
+            Effect::Wait(Of::One | Of::All) => self.set_status(Status::WaitsForAll),
+            Effect::Wait(_) => self.set_status(Status::WaitsForAny),
+            _ => _ = operations(rank, effect, name, arguments).inspect(|&posted| self.post(effect, posted)),
+        }
+    }
+
+    #[inline(always)]
+    fn post(self, effect: Effect, [mut first, mut second]: [Operation; 2]) {
+        let when = match effect {
+            Effect::Send(_, when @ When::Persistent) | Effect::Receive(when @ When::Persistent) => {
+                first = first.with(PERSISTENT | INACTIVE);
+                when
+            }
+            Effect::Send(_, when) | Effect::Receive(when) => {
+                first = self.rank.count(first);
+                when
+            }
+            Effect::Exchange(when) => {
+                (first, second) = (self.rank.count(first), self.rank.count(second));
+                when
+            }
+            Effect::Collective(when) | Effect::Rooted(when) | Effect::Duplicate(when) => when,
+            _ => When::Blocking,
+        };
+        let is_buffered = matches!(effect, Effect::Send(Mode::Buffered, _));
+        if is_buffered {
+            self.rank.flag(first, UNTRACKED);
+        }
+        self.waiter.operations[0].set(first);
+        self.waiter.operations[1].set(second);
+        self.set_status(if when == When::Blocking && !is_buffered {
+            Status::Blocked
+        } else {
+            Status::Posting
+        });
+    }
+
+    /// Copies a call's request handles, which MPI will overwrite. Says whether they differ from the last
+    /// call's, or gives `None` if they are too many.
+    #[inline(always)]
+    pub fn save_requests(self, arguments: Arguments, of: Of) -> Option<bool> {
+        let (span, (position, count)) = (&self.waiter.requests, arguments.requests(of));
+        let mut differs = span.length.get() != count as u64;
+        if differs && !self.rank.resize(span, count) {
+            self.rank.give_up(Phase::TooLarge);
+            return None;
+        }
+        for (index, word) in (0..count).zip(self.rank.words(span)) {
+            let handle = arguments.handle_at(&self.rank.0.head, Object::Request, position, index)?;
+            differs |= word.get() != handle;
+            word.set(handle);
+        }
+        Some(differs)
+    }
+
+    #[inline(always)]
+    pub fn saved(self) -> impl Iterator<Item = u64> {
+        self.rank.words(&self.waiter.requests).iter().map(Word::get)
+    }
+
+    /// Closes the record of a call that has returned, and says whether the call made progress.
+    #[inline(always)]
+    pub fn after(self, effect: Effect, name: usize, arguments: Arguments, succeeded: bool) -> bool {
+        if !succeeded {
+            self.abandon();
+            return !effect.is_poll();
+        }
+        if !self.rank.is_running() {
+            self.set_status(Status::Idle);
+            return arguments.found();
+        }
+        if effect.is_poll() {
+            return self.after_poll(effect, name, arguments);
+        }
+        self.take_results(effect, arguments);
+        self.set_status(Status::Idle);
+        true
+    }
+
+    #[inline(always)]
+    fn take_results(self, effect: Effect, arguments: Arguments) {
+        let (rank, head) = (self.rank, &self.rank.0.head);
+        let posted = |index: usize| self.waiter.operations[index % 2].get();
+        let result = |object, back| arguments.handle_at(head, object, arguments.before_last(back), 0);
+        let keep = |is_second, operation| {
+            result(Object::Request, 0).inspect(|&handle| rank.insert(handle, is_second, operation));
+        };
+        let add_child = |back, is_copy| {
+            result(Object::Communicator, back).inspect(|&handle| rank.add_child(posted(0), handle, is_copy));
+        };
+        match effect {
+            Effect::Send(_, when)
+            | Effect::Receive(when)
+            | Effect::Collective(when)
+            | Effect::Rooted(when)
+                if when != When::Blocking =>
+            {
+                keep(false, posted(0));
+            }
+            Effect::Exchange(When::Immediate) => {
+                keep(true, posted(1));
+                keep(false, posted(0).with(PAIRED));
+            }
+            Effect::MatchedProbe(_) => {
+                self.set_status(Status::Opaque);
+                self.take_message(posted(0));
+            }
+            Effect::ReceiveMatched => _ = head.matched_messages.add(u64::MAX),
+            Effect::Start(of) => {
+                for (index, old) in self.saved().enumerate() {
+                    let new = arguments.handle_at(head, Object::Request, arguments.requests(of).0, index);
+                    new.filter(|&new| new != old).inspect(|&new| rank.rehandle(old, new));
+                }
+            }
+            Effect::Wait(of) => {
+                self.set_status(Status::Opaque);
+                self.complete(of, arguments);
+            }
+            Effect::Create => add_child(0, false),
+            Effect::Duplicate(When::Blocking) => add_child(0, true),
+            Effect::Duplicate(_) => {
+                add_child(1, true);
+                keep(false, posted(0));
+            }
+            Effect::Rename => _ = arguments.communicator(head, 0).inspect(|&handle| rank.rename(handle)),
+            Effect::Finish => {
+                head.finalized.set(1);
+                rank.give_up(Phase::Finished);
+            }
+            _ => {}
+        }
+    }
+
+    /// Counts the message that a matched probe has found as received.
+    pub fn take_message(self, probe: Operation) {
+        self.rank.0.head.matched_messages.add(1);
+        self.rank.flag(probe, MATCHED_PROBES);
+        self.rank.count(probe);
+    }
+
+    /// Ends the saved requests that a wait or a test says it completed. False if none was active.
+    #[inline(always)]
+    pub fn complete(self, of: Of, arguments: Arguments) -> bool {
+        let saved = self.rank.words(&self.waiter.requests);
+        let mut ended = false;
+        let mut end =
+            |handle: Option<&Word>| ended |= handle.is_some_and(|handle| self.rank.complete(handle.get()));
+        match of {
+            Of::One => end(saved.first()),
+            Of::All => saved.iter().for_each(|handle| end(Some(handle))),
+            Of::Any | Of::Several => {
+                let (count, list) = if of == Of::Any { (Some(1), 2) } else { (arguments.int_at(2, 0), 3) };
+                let count = count.and_then(|count| usize::try_from(count).ok()).unwrap_or(0);
+                for index in 0..count.min(saved.len()) {
+                    end(arguments.index_at(list, index).and_then(|index| saved.get(index)));
+                }
+            }
+        }
+        ended
+    }
+
+    /// Closes the record of a call that failed, or that will never return.
+    #[cold]
+    pub fn abandon(self) {
+        let status = self.status();
+        self.set_status(Status::Opaque);
+        match status {
+            Some(Status::Posting | Status::Blocked) => {
+                for operation in self.waiter.operations.iter().map(|operation| operation.get()) {
+                    match operation.kind() {
+                        Kind::Collective => self.rank.give_up(Phase::CollectiveFailed),
+                        _ => self.rank.distrust(operation),
+                    }
+                }
+            }
+            Some(Status::Handling | Status::WaitsForAll | Status::WaitsForAny | Status::Polling) => {
+                self.saved().for_each(|handle| self.rank.lose(handle));
+            }
+            _ => {}
+        }
+        self.set_status(Status::Idle);
+    }
+
+    /// Keeps the open call from being read as a wait, while the thread runs other code inside it.
+    pub fn interrupt(self) {
+        self.waiter.polls.set(self.waiter.polls.get() | poll_flag::UNKNOWN);
+        match self.status() {
+            Some(Status::Blocked) => self.set_status(Status::Posting),
+            Some(Status::WaitsForAll | Status::WaitsForAny) => self.set_status(Status::Handling),
+            _ => {}
+        }
+    }
+}
