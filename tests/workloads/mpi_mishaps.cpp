@@ -42,7 +42,11 @@ static void errors() {
         show(MPI_Wait(nullptr, &status));
         show(MPI_Waitall(-1, &request, &status));
         show(MPI_Waitall(0, nullptr, &status));
+        show(MPI_Waitany(1, nullptr, &value, &status));
+#ifdef OPEN_MPI
+        // MPICH itself crashes on this.
         show(MPI_Waitany(INT_MAX, nullptr, &value, &status));
+#endif
         show(MPI_Test(&(request = MPI_REQUEST_NULL), nullptr, &status));
         show(MPI_Start(&request));
         show(MPI_Cancel(nullptr));

@@ -7,6 +7,7 @@ use gputally_abi::mpi::Head;
 
 use super::calls::Kind;
 use super::effects::Of;
+use super::forms::Call;
 use super::library::{self, Object};
 
 pub const SUCCESS: c_int = 0;
@@ -17,6 +18,8 @@ const INTEL_TRUE: c_int = -1;
 #[derive(Clone, Copy)]
 pub struct Arguments<'a> {
     words: &'a [Cell<usize>],
+    call: Call,
+    /// This and the next are the call's, and are constants where a relay knows them.
     is_fortran: bool,
     kind: Kind,
 }
@@ -26,8 +29,8 @@ impl<'a> Arguments<'a> {
     /// The words are those of a call of that kind. Positions are used as that call's row says, handles are read
     /// only for the MPI that `head` describes, and results only after success.
     #[inline(always)]
-    pub unsafe fn new(words: &'a [Cell<usize>], is_fortran: bool, kind: Kind) -> Self {
-        Self { words, is_fortran, kind }
+    pub unsafe fn new(words: &'a [Cell<usize>], call: Call, is_fortran: bool, kind: Kind) -> Self {
+        Self { words, call, is_fortran, kind }
     }
 
     /// The position that lies `back` before that of the last argument in C.
@@ -59,6 +62,12 @@ impl<'a> Arguments<'a> {
     #[inline(always)]
     pub fn index_at(self, position: usize, index: usize) -> Option<usize> {
         usize::try_from(self.int_at(position, index)?).ok()?.checked_sub(self.is_fortran.into())
+    }
+
+    /// Whether [`Arguments::index_at`] is right. Some releases of MPICH count from 0 in `mpi_f08`.
+    #[inline(always)]
+    pub fn has_sure_indexes(self, head: &Head) -> bool {
+        !(self.is_fortran && head.handle_mask.get() != u64::MAX && self.call.is_f08())
     }
 
     #[inline(always)]

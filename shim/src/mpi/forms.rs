@@ -147,6 +147,10 @@ impl Call {
         Self(self.0 / FORMS * FORMS + if is_large { Form::LargeC } else { Form::C } as usize)
     }
 
+    pub fn is_f08(self) -> bool {
+        self.is([Form::F08, Form::LargeF08, Form::Ts, Form::LargeTs])
+    }
+
     pub fn takes_descriptors(self) -> bool {
         self.is([Form::Ts, Form::LargeTs])
     }

@@ -123,7 +123,8 @@ impl Invocation {
         self.describe(recorder, activity, thread.enter_usual(activity), self.function(counted.row()));
 
         // SAFETY: the caller's promise.
-        let (arguments, code) = (unsafe { Arguments::new(words, is_fortran, kind) }, Cell::new(SUCCESS));
+        let (arguments, code) =
+            (unsafe { Arguments::new(words, self.call(), is_fortran, kind) }, Cell::new(SUCCESS));
         arguments.ask_for_error_code(&code);
         recorder.before(effect, activity.name(), arguments);
         close_on_unwinding();
@@ -145,7 +146,7 @@ impl Invocation {
         let call = self.call();
         // SAFETY: the caller's promise.
         let (arguments, code) =
-            (unsafe { Arguments::new(words, call.is_fortran(), call.kind()) }, Cell::new(SUCCESS));
+            (unsafe { Arguments::new(words, call, call.is_fortran(), call.kind()) }, Cell::new(SUCCESS));
         if is_real {
             arguments.ask_for_error_code(&code);
         }

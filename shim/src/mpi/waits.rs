@@ -3,7 +3,7 @@
 use gputally_abi::Word;
 use gputally_abi::mpi::communicator_flag::{MATCHED_PROBES, UNTRACKED};
 use gputally_abi::mpi::operation_flag::{INACTIVE, PAIRED, PERSISTENT};
-use gputally_abi::mpi::{Kind, Operation, Phase, Status, Waiter, poll_flag};
+use gputally_abi::mpi::{Entry, Kind, Operation, Phase, Status, Waiter, poll_flag};
 
 use super::arguments::Arguments;
 use super::effects::{Effect, Mode, Of, When};
@@ -245,10 +245,43 @@ impl Recorder {
             Of::Any | Of::Several => {
                 let (count, list) = if of == Of::Any { (Some(1), 2) } else { (arguments.int_at(2, 0), 3) };
                 let count = count.and_then(|count| usize::try_from(count).ok()).unwrap_or(0);
+                if !arguments.has_sure_indexes(&self.rank.0.head) {
+                    return self.complete_by_handles(arguments, list, count.min(saved.len()));
+                }
                 for index in 0..count.min(saved.len()) {
                     end(arguments.index_at(list, index).and_then(|index| saved.get(index)));
                 }
             }
+        }
+        ended
+    }
+
+    /// As [`Recorder::complete`], where the `count` indexes at `list` may count from 0 or from 1. A handle that has
+    /// become null tells of most completions. A persistent request is lost if its neighbour may be the one meant.
+    #[inline(never)]
+    fn complete_by_handles(self, arguments: Arguments, list: usize, count: usize) -> bool {
+        let (rank, saved) = (self.rank, self.rank.words(&self.waiter.requests));
+        let old = |index: usize| saved.get(index).map(Word::get);
+        let is_nulled = |index| old(index) != arguments.handle_at(&rank.0.head, Object::Request, 1, index);
+        let nulled = (0..saved.len()).filter(|&index| is_nulled(index)).filter_map(old);
+        let freed = nulled.inspect(|&handle| _ = rank.complete(handle)).count();
+        let indexes = (0..count).filter_map(|index| usize::try_from(arguments.int_at(list, index)?).ok());
+        let mut ended = freed > 0;
+        for index in indexes.filter(|_| freed < count) {
+            let is_started =
+                |entry: &Entry| entry.operation.get().has(PERSISTENT) && !entry.operation.get().has(INACTIVE);
+            // The handle, unless it was freed, of a request that may be the one meant.
+            let candidate = |index: usize| match old(index)? {
+                _ if is_nulled(index) => Some(None),
+                handle => {
+                    (!rank.is_empty(handle) && rank.entries(handle).all(is_started)).then_some(Some(handle))
+                }
+            };
+            match [index.wrapping_sub(1), index].map(candidate) {
+                [Some(Some(handle)), None] | [None, Some(Some(handle))] => _ = rank.complete(handle),
+                both => both.into_iter().flatten().flatten().for_each(|handle| rank.lose(handle)),
+            }
+            ended = true;
         }
         ended
     }
