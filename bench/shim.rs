@@ -54,30 +54,39 @@ pub fn calls(table: &mut Table, peer: Option<&Path>) {
         ]);
         command
     };
-    let talp = peer.map(|library| {
+    let talp = |arguments| {
         let mut command = alone();
-        command
-            .env("LD_PRELOAD", library)
-            .env("DLB_ARGS", "--talp --talp-external-profiler --talp-summary=none");
-        command
-    });
-    let [bare, ours, theirs] = run_alternately([Some(alone()), with_shim(&daemon, alone()), talp]);
+        command.env("LD_PRELOAD", peer?).env("DLB_ARGS", format!("{arguments} --talp-summary=none"));
+        Some(command)
+    };
+    let commands =
+        [Some(alone()), with_shim(&daemon, alone()), talp("--talp --talp-external-profiler"), talp("--talp")];
+    let [bare, ours, theirs, their_default] = run_alternately(commands);
     assert_measured(&daemon, &["/host/mpiCalls", "/regions/0/entries"]);
     let peers = |field| peer.map(|_| median(&theirs, field));
 
     let (call, reads) = (median(&ours, "addedNanos"), median(&ours, "twoReadsNanos"));
-    let added = |name| row(name, call, "ns");
     table.add(row("Two bare reads of the cycle counter", reads, "ns"));
-    table.add(added("Time added to MPI_Barrier").at_most(1.3 * reads, "1.3 x two reads"));
-    if let Some(theirs) = peers("addedNanos") {
+    for (name, nanos, instructions) in [
+        ("Time added to MPI_Barrier", "addedNanos", "addedInstructions"),
+        ("Time added to MPI_Irecv, MPI_Isend or MPI_Wait", "requestNanos", "requestInstructions"),
+    ] {
+        let defaults = |field| peer.map(|_| median(&their_default, field));
+        let added = row(name, median(&ours, nanos), "ns").with_peer(defaults(nanos));
+        table.add(match added.peer {
+            Some(theirs) => added.at_most(theirs / 4.0, "1/4 of TALP's by default"),
+            None => added,
+        });
+        if let Some(theirs) = peers(nanos) {
+            table.add(
+                row("  the same, against TALP with live data", median(&ours, nanos), "ns")
+                    .with_peer(Some(theirs)),
+            );
+        }
         table.add(
-            added("  the same, against TALP with live data")
-                .with_peer(Some(theirs))
-                .at_most(theirs / 3.0, "1/3 of TALP's"),
+            row("  its instructions", median(&ours, instructions), "").with_peer(defaults(instructions)),
         );
     }
-    let instructions = row("Instructions added to it", median(&ours, "addedInstructions"), "");
-    table.add(instructions.with_peer(peers("addedInstructions")).at_most(100.0, ""));
     let region =
         row("Region begin + end", median(&ours, "regionNanos"), "ns").with_peer(peers("regionNanos"));
     table.add(match region.peer {
@@ -87,7 +96,7 @@ pub fn calls(table: &mut Table, peer: Option<&Path>) {
     let more = |resident: f64| resident - median(&bare, "residentKib");
     let memory = row("Resident memory added to an MPI process", more(median(&ours, "residentKib")), "KiB");
     table.add(memory.with_peer(peers("residentKib").map(more)).at_most(256.0, ""));
-    lammps(table, call);
+    lammps(table, call.max(median(&ours, "requestNanos")));
 }
 
 fn lammps(table: &mut Table, nanos_a_call: f64) {

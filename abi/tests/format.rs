@@ -2,8 +2,9 @@
 
 use std::mem::{offset_of, size_of};
 
-use gputally_abi::codes::Work;
-use gputally_abi::layout::{Header, Interval, MAX_RECORDS, Part, segment_size};
+use gputally_abi::codes::{ClockKind, Level, Work};
+use gputally_abi::layout::{Header, Interval, MAGIC, MAX_RECORDS, Part, mpi_shape, segment_size};
+use gputally_abi::read::{Format, Invalid};
 
 #[test]
 fn version_1_keeps_its_shape() {
@@ -20,6 +21,32 @@ fn version_1_keeps_its_shape() {
     assert_eq!(Part::ALL.map(|part| part.shape(MAX_RECORDS)), expected);
     assert_eq!((size_of::<Header>(), offset_of!(Header, parts)), (4096, 3712));
     assert_eq!(segment_size(MAX_RECORDS), 10_448_896);
+    assert_eq!(mpi_shape(MAX_RECORDS), [10_448_896, 3_276_800, 1]);
+}
+
+/// The header of a segment with the MPI tables or without, and with `more` bytes of a later version's part.
+fn check(has_mpi: bool, more: u64, size: usize) -> Result<Option<usize>, Invalid> {
+    #[allow(unsafe_code)]
+    // SAFETY: a header is made of words alone.
+    let header: Header = unsafe { std::mem::zeroed() };
+    header.describe(MAX_RECORDS, ClockKind::Cycles, Level::Full);
+    if has_mpi {
+        header.describe_mpi(MAX_RECORDS);
+    }
+    let later = [size as u64 - more, more, 1];
+    header.parts[9].shape.iter().zip(later).filter(|_| more > 0).for_each(|(word, value)| word.set(value));
+    header.magic.set(MAGIC);
+    Format::check(size as u64, &header).map(|format| format.mpi)
+}
+
+#[test]
+fn optional_parts_are_found_through_the_header() {
+    let [start, length, _] = mpi_shape(MAX_RECORDS);
+    assert_eq!(check(false, 0, start), Ok(None));
+    assert_eq!(check(true, 0, start + length), Ok(Some(start)));
+    assert_eq!(check(true, 4096, start + length + 4096), Ok(Some(start)));
+    assert_eq!(check(true, 0, start), Err(Invalid::Header("size")));
+    assert_eq!(check(true, 4096, start + length), Err(Invalid::Header("table of parts")));
 }
 
 #[test]

@@ -25,6 +25,11 @@ use crate::process::{Process, ProcessPart};
 /// The key under which each thread keeps its [`Thread`], or -1 until there is one.
 static KEY: AtomicI32 = AtomicI32::new(-1);
 
+/// The thread of the first slot, if it reads the cycle counter. A fork wipes what this points to.
+static USUAL: AtomicPtr<Thread> = AtomicPtr::new(ptr::null_mut());
+/// That thread's [pointer](libc::thread_pointer) while it has the slot, which finds it faster than [`KEY`] does.
+static USUAL_OWNER: AtomicUsize = AtomicUsize::new(0);
+
 /// Names one of a runtime's calls, for the cache of their states and names.
 #[derive(Clone, Copy)]
 pub struct CallId {
@@ -93,8 +98,6 @@ pub struct Thread {
     clock: AtomicU8,
     /// The thread has the first slot, and so belongs to no [group](gputally_abi::overlap).
     is_first: AtomicBool,
-    /// The thread has the first slot and reads the cycle counter.
-    is_usual: AtomicBool,
     /// A bit for each group that its open call has entered.
     groups: AtomicU8,
     is_ignored: AtomicBool,
@@ -203,11 +206,15 @@ impl Thread {
     /// outermost call that has been made before, on the first thread, which reads the cycle counter.
     #[inline(always)]
     pub fn usual(id: CallId) -> Option<(&'static Self, Activity)> {
-        let thread = Self::known()?;
-        if thread.depth.load(Relaxed) != 0 || !thread.is_usual.load(Relaxed) {
+        // SAFETY: null, or pages that are never unmapped.
+        let thread = unsafe { USUAL.load(Acquire).as_ref() }?;
+        if USUAL_OWNER.load(Relaxed) != libc::thread_pointer()
+            || thread.depth.load(Relaxed) != 0
+            || thread.slot().is_none()
+        {
             return None;
         }
-        // SAFETY: a usual thread has been given its activities, whose pages are never unmapped.
+        // SAFETY: a thread with a slot has been given its activities, whose pages are never unmapped.
         let activity = unsafe { &(*thread.activities.load(Relaxed))[id.index % CALL_NUMBERS] }.load(Acquire);
         (activity != 0).then_some((thread, Activity(activity)))
     }
@@ -334,7 +341,9 @@ impl Thread {
         self.hooks.store(0, Relaxed);
         self.frame.store(0, Relaxed);
         self.waiter.store(ptr::null_mut(), Relaxed);
-        self.is_usual.store(false, Relaxed);
+        if self.is_first.load(Relaxed) {
+            USUAL_OWNER.store(0, Relaxed);
+        }
         slot.vacate();
         self.slot.store(ptr::null_mut(), Relaxed);
         self.is_free.store(true, Release);
@@ -360,9 +369,12 @@ fn claim(process: Process, role: Role) -> Option<&'static Thread> {
     }
     thread.clock.store(process.clock() as u8, Relaxed);
     thread.is_first.store(index == 0, Relaxed);
-    thread.is_usual.store(index == 0 && process.clock() == Clock::Cycles, Relaxed);
     thread.activities.store(ptr::from_ref(&threads.activities).cast_mut(), Relaxed);
     thread.slot.store(ptr::from_ref(slot).cast_mut(), Relaxed);
+    if index == 0 && process.clock() == Clock::Cycles {
+        USUAL_OWNER.store(libc::thread_pointer(), Relaxed);
+        USUAL.store(ptr::from_ref(thread).cast_mut(), Release);
+    }
     Some(thread)
 }
 

@@ -217,40 +217,44 @@ pub mod poll_flag {
 /// One thread's latest MPI call. Only that thread writes here.
 #[repr(C, align(64))]
 pub struct Waiter {
-    /// A [`Status`] in the low byte, and above it a count of calls. A series of polls counts once.
-    pub state: Word,
-    /// The word of the segment's names that names the call.
-    pub name: Word,
+    /// A [`Status`].
+    pub status: Word,
+    /// The calls that were begun. A series of polls counts once.
+    pub calls: Word,
+    /// The call's [`Activity`](crate::layout::Activity).
+    pub activity: Word,
     /// The call's return address.
     pub caller: Word,
     /// When the call began, in ticks.
     pub since: Word,
     /// What the call posts. While polling, the first is the widest probe.
     pub operations: [OperationWords; 2],
-    /// The C handles of the call's requests.
+    /// The C handles of the call's requests, unless the length is 1.
     pub requests: Span,
+    /// The C handle of the call's only request.
+    pub request: Word,
     /// Bits from [`poll_flag`].
     pub polls: Word,
     /// How many entries the series of polls has given its [`poll_stamp`].
     pub stamped: Word,
     /// The thread's ID. The slot may have gone to another thread since.
     pub thread: Word,
-    /// The shim's own number for the function that is open.
+    /// The shim's own name for the function that is open.
     pub function: Word,
 }
 
 impl Waiter {
-    /// The status in a value of [`Waiter::state`].
+    /// What the thread does, if that is a known code.
     #[inline(always)]
-    pub const fn status_of(state: u64) -> Option<Status> {
-        Status::from_code(state & 0xff)
+    pub fn status(&self) -> Option<Status> {
+        Status::from_code(self.status.get())
     }
 }
 
-/// What a series of polls leaves in [`Entry::poller`], given its waiter's place and state.
+/// What a series of polls leaves in [`Entry::poller`], given its waiter's place and count of calls.
 #[inline(always)]
-pub const fn poll_stamp(place: usize, state: u64) -> u64 {
-    state.wrapping_mul(SLOTS as u64).wrapping_add(place as u64)
+pub const fn poll_stamp(place: usize, calls: u64) -> u64 {
+    calls.wrapping_mul(SLOTS as u64).wrapping_add(place as u64)
 }
 
 // SAFETY: each is made of words alone.

@@ -62,7 +62,7 @@ impl<const N: usize, const EXTRA: u64> Table<N, EXTRA> {
     /// Empty for a level that the table lacks.
     #[inline(always)]
     fn bucket(&self, key: u64, level: u32) -> &[Entry] {
-        let hash = (key ^ key >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let hash = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let place = usize::try_from(hash >> (64 - FIRST_LEVEL_BITS - 2 * level)).unwrap_or(0);
         let first = entries_in(level) + place * BUCKET;
         self.entries.get(first..first + BUCKET).unwrap_or_default()

@@ -75,9 +75,9 @@ fn start_mpi(file: &File) {
     put(offset_of!(Head, communicators), &[3, 2, 16]);
     let world = offset_of!(Tables, communicators) + mpi::WORLD * size_of::<mpi::Communicator>();
     put(world, &[mpi::communicator_flag::READY, 4, 0, 7, 0, 1]);
-    put(offset_of!(Tables, pool), &[mpi::Run { first: 0, count: 4, stride: 1 }.encode(), handle]);
+    put(offset_of!(Tables, pool), &[mpi::Run { first: 0, count: 4, stride: 1 }.encode(), handle, 0]);
     put(offset_of!(Tables, waiters), &[mpi::Status::WaitsForAll as u64]);
-    put(offset_of!(Tables, waiters) + offset_of!(mpi::Waiter, requests), &[1, 1]);
+    put(offset_of!(Tables, waiters) + offset_of!(mpi::Waiter, requests), &[1, 2]);
     put(offset_of!(Tables, waiters) + offset_of!(mpi::Waiter, thread), &[1]);
     put(offset_of!(Tables, channels.entries), &[envelope.0, 0, 1]);
     put(

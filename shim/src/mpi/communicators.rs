@@ -5,9 +5,7 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use gputally_abi::mpi::communicator_flag::{CLAIMED, FREED, READY};
-use gputally_abi::mpi::{
-    COMMUNICATORS, Communicator, Envelope, Kind, Operation, Run, SELF, Status, WORLD, Waiter,
-};
+use gputally_abi::mpi::{COMMUNICATORS, Communicator, Envelope, Kind, Operation, Run, SELF, Status, WORLD};
 
 use super::library::{self, Abi, Predefined};
 use super::rank::Rank;
@@ -154,10 +152,7 @@ impl Rank {
         let uses = |operation: Operation| operation.envelope.communicator() == place;
         let waiters = self.0.waiters.iter().take(usize::try_from(self.0.head.waiters.get()).unwrap_or(0));
         let mut busy = waiters.filter(|waiter| {
-            matches!(
-                Waiter::status_of(waiter.state.get()),
-                Some(Status::Posting | Status::Blocked | Status::Polling)
-            )
+            matches!(waiter.status(), Some(Status::Posting | Status::Blocked | Status::Polling))
         });
         if before & FREED == 0
             || busy.any(|waiter| waiter.operations.iter().any(|operation| uses(operation.get())))

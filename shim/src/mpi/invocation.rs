@@ -42,7 +42,10 @@ pub struct Invocation {
 fn recorder(thread: &Thread) -> Option<Recorder> {
     // SAFETY: both lead into a segment that is never unmapped, and the tables are set before any waiter.
     unsafe {
-        Some(Recorder { waiter: thread.waiter.load(Relaxed).as_ref()?, rank: Rank(&*TABLES.load(Relaxed)) })
+        Some(Recorder {
+            waiter: thread.waiter.load(Relaxed).as_ref()?,
+            rank: Rank(ptr::NonNull::new_unchecked(TABLES.load(Relaxed)).as_ref()),
+        })
     }
 }
 
@@ -86,15 +89,15 @@ impl Invocation {
         unsafe { Call::of(self.wrapped) }
     }
 
-    /// Tells the function from the others of its row: the row in the low 16 bits, and the stub's record above.
+    /// Tells the function from every other.
     #[inline(always)]
-    fn function(self, row: usize) -> u64 {
-        (ptr::from_ref(self.wrapped).addr() << 16 | row) as u64
+    fn function(self) -> u64 {
+        ptr::from_ref(self.wrapped).addr() as u64
     }
 
     #[inline(always)]
     fn describe(self, recorder: Recorder, activity: Activity, since: Ticks, function: u64) {
-        recorder.waiter.name.set(activity.name() as u64);
+        recorder.waiter.activity.set(activity.0.into());
         recorder.waiter.caller.set(self.caller);
         recorder.waiter.since.set(since.0);
         recorder.waiter.function.set(function);
@@ -120,7 +123,7 @@ impl Invocation {
         let (thread, activity) = Thread::usual(CallId::new(Runtime::Mpi, counted.number()))?;
         let recorder = recorder(thread).filter(|_| thread.frame.load(Relaxed) == 0)?;
         thread.frame.store(self.frame, Relaxed);
-        self.describe(recorder, activity, thread.enter_usual(activity), self.function(counted.row()));
+        self.describe(recorder, activity, thread.enter_usual(activity), self.function());
 
         // SAFETY: the caller's promise.
         let (arguments, code) =
@@ -208,12 +211,7 @@ impl Invocation {
             thread.enter(id, describe);
         }
         if let Some(recorder) = recorder {
-            self.describe(
-                recorder,
-                activity,
-                thread.since(),
-                if is_real { self.function(call.row()) } else { u64::MAX },
-            );
+            self.describe(recorder, activity, thread.since(), if is_real { self.function() } else { 0 });
             recorder.before(effect, activity.name(), arguments);
         }
         // Inside the timed call, so that asking the driver counts as no GPU call.
@@ -260,9 +258,11 @@ impl Invocation {
         invoke: &dyn Fn() -> c_int,
     ) -> c_int {
         let Some(recorder) = recorder(thread).filter(|_| is_real) else { return invoke() };
-        let (open, own) = (recorder.waiter.function.get(), self.function(self.call().row()));
+        let (open, own) = (recorder.waiter.function.get(), self.function());
         // Fortran's wrapper calls C's, and a tool may call the next definition of its function.
-        if open != own && open & 0xffff == own & 0xffff {
+        let outer =
+            usize::try_from(open).ok().and_then(Wrapped::at).map(|outer| Call::numbered(outer.number()));
+        if open != own && outer.is_some_and(|outer| outer.row() == self.call().row()) {
             return invoke();
         }
         recorder.interrupt();

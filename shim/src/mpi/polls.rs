@@ -24,7 +24,7 @@ impl Recorder {
         }
         let differs = match effect {
             Effect::Test(of) => self.save_requests(arguments, of) != Some(false),
-            Effect::GetStatus => self.save_request(arguments),
+            Effect::GetStatus => self.save_only(arguments.handle(&self.rank.0.head, Object::Request, 0)),
             _ => {
                 waiter.requests.length.set(0);
                 true
@@ -35,19 +35,13 @@ impl Recorder {
         }
     }
 
-    /// As [`Recorder::save_requests`], for a request that C passes by value.
-    fn save_request(self, arguments: Arguments) -> bool {
-        let handle = arguments.handle(&self.rank.0.head, Object::Request, 0);
-        self.rank.resize(&self.waiter.requests, handle.is_some().into());
-        self.rank.words(&self.waiter.requests).iter().zip(handle).for_each(|(word, handle)| word.set(handle));
-        true
-    }
-
     /// Says whether the poll made progress. A test of a null or inactive request succeeds, but makes none.
     #[inline(always)]
     pub(super) fn after_poll(self, effect: Effect, name: usize, arguments: Arguments) -> bool {
-        let probe =
-            || operations(self.rank, effect, name, arguments).map_or(Operation::NOTHING, |[probe, _]| probe);
+        let probe = match operations(self.rank, effect, name, arguments) {
+            Some([probe, _]) => probe,
+            None => Operation::NOTHING,
+        };
         if !arguments.found() {
             self.note_failure(effect, probe);
             return false;
@@ -56,7 +50,7 @@ impl Recorder {
             Effect::Test(of) => self.complete(of, arguments),
             Effect::GetStatus => self.saved().any(|handle| self.rank.note_complete(handle)),
             Effect::MatchedProbe(_) => {
-                self.take_message(probe());
+                self.take_message(probe);
                 true
             }
             _ => true,
@@ -68,7 +62,7 @@ impl Recorder {
     }
 
     #[inline(always)]
-    fn note_failure(self, effect: Effect, probe: impl FnOnce() -> Operation) {
+    fn note_failure(self, effect: Effect, probe: Operation) {
         let before = self.waiter.polls.get();
         let is_repeated = before & (NEEDS_ALL | STAMPED) == NEEDS_ALL | STAMPED;
         let needs_all = effect == Effect::Test(Of::All) && (before & FAILED == 0 || is_repeated);
@@ -78,7 +72,7 @@ impl Recorder {
                 polls |= STAMPED;
                 before & STAMPED != 0 || self.stamp_saved()
             }
-            Effect::Probe(_) | Effect::MatchedProbe(_) => self.widen(probe()),
+            Effect::Probe(_) | Effect::MatchedProbe(_) => self.widen(probe),
             _ => false,
         };
         self.waiter.polls.publish(if is_modelled { polls } else { polls | UNKNOWN });
@@ -89,7 +83,7 @@ impl Recorder {
     fn stamp_saved(self) -> bool {
         let offset =
             core::ptr::from_ref(self.waiter).addr().wrapping_sub(self.rank.0.waiters.as_ptr().addr());
-        let stamp = poll_stamp(offset / size_of::<Waiter>(), self.waiter.state.get());
+        let stamp = poll_stamp(offset / size_of::<Waiter>(), self.waiter.calls.get());
         let mut are_known = true;
         for handle in self.saved().filter(|&handle| !self.rank.is_empty(handle)) {
             let mut is_known = false;

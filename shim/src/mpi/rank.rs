@@ -5,8 +5,8 @@ use core::ffi::c_int;
 use gputally_abi::Word;
 use gputally_abi::mpi::communicator_flag::{UNCOUNTED, UNTRACKED, WILDCARDS};
 use gputally_abi::mpi::{
-    COMMUNICATORS, Communicator, Entry, Envelope, Kind, Operation, POOL_WORDS, Phase, RECEIVED, RECENT, SENT,
-    Span, Tables,
+    COMMUNICATORS, Communicator, Entry, Envelope, Kind, Operation, POOL_WORDS, Phase, RECEIVED, RECENT, Span,
+    Tables,
 };
 
 use super::arguments::Arguments;
@@ -96,30 +96,34 @@ impl Rank {
         arguments: Arguments,
         [peer, tag, communicator]: [usize; 3],
     ) -> Operation {
-        let known = || {
-            let place = self.place(arguments.communicator(&self.0.head, communicator)?)?;
-            let (peer, tag) = (arguments.int(peer)?, arguments.int(tag)?);
-            let is = |value: c_int, constant: usize| {
-                self.0
-                    .head
-                    .constants
-                    .get(constant)
-                    .is_some_and(|word| word.get() == value.cast_unsigned().into())
-            };
-            let takes_any = matches!(kind, Kind::Receive | Kind::Probe);
-            let peer = match self.member(place, peer) {
-                Some(peer) => Some(peer),
-                None if is(peer, 0) => return Some(Operation::NOTHING),
-                None => (takes_any && is(peer, 1)).then_some(None)?,
-            };
-            let tag = if tag >= 0 {
-                Some(tag.cast_unsigned())
-            } else {
-                (takes_any && is(tag, 2)).then_some(None)?
-            };
-            Some(Operation::new(kind, name, Envelope::new(place, peer, tag)))
+        let head = &self.0.head;
+        let unknown = Operation::new(Kind::Unknown, name, Envelope(0));
+        let (Some(place), Some(peer), Some(tag)) =
+            (self.place_at(arguments, communicator), arguments.int(peer), arguments.int(tag))
+        else {
+            return unknown;
         };
-        known().unwrap_or(Operation::new(Kind::Unknown, name, Envelope(0)))
+        let is = |value: c_int, constant: &Word| constant.get() == value.cast_unsigned().into();
+        let ([no_process, any_source, any_tag], takes_any) =
+            (&head.constants, matches!(kind, Kind::Receive | Kind::Probe));
+        let peer = match self.member(place, peer) {
+            Some(peer) => Some(peer),
+            None if is(peer, no_process) => return Operation::NOTHING,
+            None if takes_any && is(peer, any_source) => None,
+            None => return unknown,
+        };
+        let tag = match u32::try_from(tag) {
+            Ok(tag) => Some(tag),
+            Err(_) if takes_any && is(tag, any_tag) => None,
+            Err(_) => return unknown,
+        };
+        Operation::new(kind, name, Envelope::new(place, peer, tag))
+    }
+
+    /// The place of the communicator that is at a position among the arguments.
+    #[inline(always)]
+    fn place_at(self, arguments: Arguments, position: usize) -> Option<usize> {
+        self.place(arguments.communicator(&self.0.head, position)?)
     }
 
     #[inline(always)]
@@ -127,23 +131,21 @@ impl Rank {
         Some(rank.cast_unsigned()).filter(|&rank| u64::from(rank) < self.communicator(place).size.get())
     }
 
-    /// Counts a message in its channel, and gives it its number. A probe counts as the receive that it stands for.
+    /// Counts a message on one `side` of its channel, and gives it its number.
     #[inline(always)]
-    pub fn count(self, message: Operation) -> Operation {
+    pub fn count(self, message: Operation, side: usize) -> Operation {
         let envelope = message.envelope;
-        let side = match message.kind() {
-            Kind::Send | Kind::SynchronousSend => SENT,
-            Kind::Receive | Kind::Probe if envelope.peer().is_some() && envelope.tag().is_some() => RECEIVED,
-            Kind::Receive | Kind::Probe => {
-                self.flag(message, WILDCARDS);
-                return message;
-            }
-            _ => return message,
-        };
+        if envelope.0 == 0 {
+            return message;
+        }
+        if side == RECEIVED && (envelope.peer().is_none() || envelope.tag().is_none()) {
+            self.flag(message, WILDCARDS);
+            return message;
+        }
         let Some(channel) = self.0.channels.find(envelope.0).or_else(|| self.open_channel(message)) else {
             return message;
         };
-        let count = &channel.values()[side];
+        let count = &channel.values()[side % 2];
         if self.is_shared() {
             return message.numbered(count.add(1).wrapping_add(1));
         }
@@ -174,9 +176,7 @@ impl Rank {
         communicator: usize,
         root: Option<usize>,
     ) -> Operation {
-        let Some(place) =
-            arguments.communicator(&self.0.head, communicator).and_then(|handle| self.place(handle))
-        else {
+        let Some(place) = self.place_at(arguments, communicator) else {
             return Operation::new(Kind::Unknown, name, Envelope(0));
         };
         let root = root.and_then(|root| self.member(place, arguments.int(root)?));

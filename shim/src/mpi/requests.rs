@@ -5,7 +5,7 @@
 
 use gputally_abi::mpi::communicator_flag::{UNCOUNTED, UNTRACKED};
 use gputally_abi::mpi::operation_flag::{DOUBTFUL, INACTIVE, PAIRED, PERSISTENT};
-use gputally_abi::mpi::{Entry, Kind, Operation, USES, request_key};
+use gputally_abi::mpi::{Entry, Kind, Operation, RECEIVED, SENT, USES, request_key};
 
 use super::rank::Rank;
 
@@ -100,8 +100,11 @@ impl Rank {
 
     #[inline(always)]
     pub fn start(self, handle: u64) {
-        if let Some(entry) = self.request(handle, false) {
-            entry.operation.set(self.count(entry.operation.get().without(INACTIVE | DOUBTFUL)));
+        if let Some(entry) = self.request(handle, false).filter(|entry| entry.operation.get().has(PERSISTENT))
+        {
+            let message = entry.operation.get().without(INACTIVE | DOUBTFUL);
+            let side = if message.kind() == Kind::Receive { RECEIVED } else { SENT };
+            entry.operation.set(self.count(message, side));
         }
     }
 

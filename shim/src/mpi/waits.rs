@@ -1,9 +1,12 @@
 //! Records what a thread's outermost MPI call posts and waits for.
 
+use core::sync::atomic::Ordering::Release;
+use core::sync::atomic::fence;
+
 use gputally_abi::Word;
 use gputally_abi::mpi::communicator_flag::{MATCHED_PROBES, UNTRACKED};
 use gputally_abi::mpi::operation_flag::{INACTIVE, PAIRED, PERSISTENT};
-use gputally_abi::mpi::{Entry, Kind, Operation, Phase, Status, Waiter, poll_flag};
+use gputally_abi::mpi::{Entry, Kind, Operation, Phase, RECEIVED, SENT, Status, Waiter, poll_flag};
 
 use super::arguments::Arguments;
 use super::effects::{Effect, Mode, Of, When};
@@ -58,19 +61,20 @@ pub fn release_handles(rank: Rank, effect: Effect, arguments: Arguments) {
 impl Recorder {
     #[inline(always)]
     pub fn status(self) -> Option<Status> {
-        Waiter::status_of(self.waiter.state.get())
+        self.waiter.status()
     }
 
     #[inline(always)]
     pub fn set_status(self, status: Status) {
-        self.waiter.state.publish(self.waiter.state.get() & !0xff | status as u64);
+        self.waiter.status.publish(status as u64);
     }
 
     /// Shows a new call as not modelled, before anything of the last one is overwritten.
     #[inline(always)]
     pub fn open(self) {
-        self.waiter.state.set((self.waiter.state.get() | 0xff).wrapping_add(1 + Status::Opaque as u64));
-        core::sync::atomic::fence(core::sync::atomic::Ordering::Release);
+        self.waiter.status.set(Status::Opaque as u64);
+        self.waiter.calls.set(self.waiter.calls.get().wrapping_add(1));
+        fence(Release);
     }
 
     /// `name` is the word of the segment's names that names the call.
@@ -90,11 +94,17 @@ impl Recorder {
             Effect::Start(of) | Effect::Wait(of) if self.save_requests(arguments, of).is_none() => {}
             Effect::Start(_) => {
                 self.set_status(Status::Handling);
-                self.saved().for_each(|handle| rank.start(handle));
+                for handle in self.saved() {
+                    rank.start(handle);
+                }
             }
             Effect::Wait(Of::One | Of::All) => self.set_status(Status::WaitsForAll),
             Effect::Wait(_) => self.set_status(Status::WaitsForAny),
-            _ => _ = operations(rank, effect, name, arguments).inspect(|&posted| self.post(effect, posted)),
+            _ => {
+                if let Some(posted) = operations(rank, effect, name, arguments) {
+                    self.post(effect, posted);
+                }
+            }
         }
     }
 
@@ -105,12 +115,16 @@ impl Recorder {
                 first = first.with(PERSISTENT | INACTIVE);
                 when
             }
-            Effect::Send(_, when) | Effect::Receive(when) => {
-                first = self.rank.count(first);
+            Effect::Send(_, when) => {
+                first = self.rank.count(first, SENT);
+                when
+            }
+            Effect::Receive(when) => {
+                first = self.rank.count(first, RECEIVED);
                 when
             }
             Effect::Exchange(when) => {
-                (first, second) = (self.rank.count(first), self.rank.count(second));
+                (first, second) = (self.rank.count(first, SENT), self.rank.count(second, RECEIVED));
                 when
             }
             Effect::Collective(when) | Effect::Rooted(when) | Effect::Duplicate(when) => when,
@@ -134,6 +148,14 @@ impl Recorder {
     #[inline(always)]
     pub fn save_requests(self, arguments: Arguments, of: Of) -> Option<bool> {
         let (span, (position, count)) = (&self.waiter.requests, arguments.requests(of));
+        if count == 1 {
+            return Some(self.save_only(arguments.handle_at(
+                &self.rank.0.head,
+                Object::Request,
+                position,
+                0,
+            )));
+        }
         let mut differs = span.length.get() != count as u64;
         if differs && !self.rank.resize(span, count) {
             self.rank.give_up(Phase::TooLarge);
@@ -147,9 +169,25 @@ impl Recorder {
         Some(differs)
     }
 
+    /// As [`Recorder::save_requests`], for at most one.
+    #[inline(always)]
+    pub fn save_only(self, handle: Option<u64>) -> bool {
+        let Waiter { requests, request, .. } = self.waiter;
+        let differs = requests.length.get() != 1 || Some(request.get()) != handle;
+        requests.length.set(handle.is_some().into());
+        request.set(handle.unwrap_or(0));
+        differs
+    }
+
+    #[inline(always)]
+    fn saved_words(self) -> &'static [Word] {
+        let Waiter { requests, request, .. } = self.waiter;
+        if requests.length.get() == 1 { core::slice::from_ref(request) } else { self.rank.words(requests) }
+    }
+
     #[inline(always)]
     pub fn saved(self) -> impl Iterator<Item = u64> {
-        self.rank.words(&self.waiter.requests).iter().map(Word::get)
+        self.saved_words().iter().map(Word::get)
     }
 
     /// Closes the record of a call that has returned, and says whether the call made progress.
@@ -176,9 +214,6 @@ impl Recorder {
         let (rank, head) = (self.rank, &self.rank.0.head);
         let posted = |index: usize| self.waiter.operations[index % 2].get();
         let result = |object, back| arguments.handle_at(head, object, arguments.before_last(back), 0);
-        let keep = |is_second, operation| {
-            result(Object::Request, 0).inspect(|&handle| rank.insert(handle, is_second, operation));
-        };
         let add_child = |back, is_copy| {
             result(Object::Communicator, back).inspect(|&handle| rank.add_child(posted(0), handle, is_copy));
         };
@@ -189,11 +224,11 @@ impl Recorder {
             | Effect::Rooted(when)
                 if when != When::Blocking =>
             {
-                keep(false, posted(0));
+                self.keep(arguments, false, posted(0));
             }
             Effect::Exchange(When::Immediate) => {
-                keep(true, posted(1));
-                keep(false, posted(0).with(PAIRED));
+                self.keep(arguments, true, posted(1));
+                self.keep(arguments, false, posted(0).with(PAIRED));
             }
             Effect::MatchedProbe(_) => {
                 self.set_status(Status::Opaque);
@@ -214,7 +249,7 @@ impl Recorder {
             Effect::Duplicate(When::Blocking) => add_child(0, true),
             Effect::Duplicate(_) => {
                 add_child(1, true);
-                keep(false, posted(0));
+                self.keep(arguments, false, posted(0));
             }
             Effect::Rename => _ = arguments.communicator(head, 0).inspect(|&handle| rank.rename(handle)),
             Effect::Finish => {
@@ -225,32 +260,42 @@ impl Recorder {
         }
     }
 
+    /// Enters the request that a call gave in its last argument.
+    #[inline(always)]
+    fn keep(self, arguments: Arguments, is_second: bool, operation: Operation) {
+        if let Some(handle) =
+            arguments.handle_at(&self.rank.0.head, Object::Request, arguments.before_last(0), 0)
+        {
+            self.rank.insert(handle, is_second, operation);
+        }
+    }
+
     /// Counts the message that a matched probe has found as received.
     pub fn take_message(self, probe: Operation) {
         self.rank.0.head.matched_messages.add(1);
         self.rank.flag(probe, MATCHED_PROBES);
-        self.rank.count(probe);
+        self.rank.count(probe, RECEIVED);
     }
 
     /// Ends the saved requests that a wait or a test says it completed. False if none was active.
     #[inline(always)]
     pub fn complete(self, of: Of, arguments: Arguments) -> bool {
-        let saved = self.rank.words(&self.waiter.requests);
-        let mut ended = false;
-        let mut end =
-            |handle: Option<&Word>| ended |= handle.is_some_and(|handle| self.rank.complete(handle.get()));
-        match of {
-            Of::One => end(saved.first()),
-            Of::All => saved.iter().for_each(|handle| end(Some(handle))),
-            Of::Any | Of::Several => {
-                let (count, list) = if of == Of::Any { (Some(1), 2) } else { (arguments.int_at(2, 0), 3) };
-                let count = count.and_then(|count| usize::try_from(count).ok()).unwrap_or(0);
-                if !arguments.has_sure_indexes(&self.rank.0.head) {
-                    return self.complete_by_handles(arguments, list, count.min(saved.len()));
-                }
-                for index in 0..count.min(saved.len()) {
-                    end(arguments.index_at(list, index).and_then(|index| saved.get(index)));
-                }
+        let (saved, mut ended) = (self.saved_words(), false);
+        if of == Of::One {
+            return self.waiter.requests.length.get() == 1 && self.rank.complete(self.waiter.request.get());
+        }
+        let (count, list) = match of {
+            Of::Any => (1, 2),
+            Of::Several => (arguments.int_at(2, 0).and_then(|count| count.try_into().ok()).unwrap_or(0), 3),
+            _ => (saved.len(), 0),
+        };
+        if of != Of::All && !arguments.has_sure_indexes(&self.rank.0.head) {
+            return self.complete_by_handles(arguments, list, count.min(saved.len()));
+        }
+        for index in 0..count.min(saved.len()) {
+            let index = if of == Of::All { Some(index) } else { arguments.index_at(list, index) };
+            if let Some(handle) = index.and_then(|index| saved.get(index)) {
+                ended |= self.rank.complete(handle.get());
             }
         }
         ended
@@ -260,7 +305,7 @@ impl Recorder {
     /// become null tells of most completions. A persistent request is lost if its neighbour may be the one meant.
     #[inline(never)]
     fn complete_by_handles(self, arguments: Arguments, list: usize, count: usize) -> bool {
-        let (rank, saved) = (self.rank, self.rank.words(&self.waiter.requests));
+        let (rank, saved) = (self.rank, self.saved_words());
         let old = |index: usize| saved.get(index).map(Word::get);
         let is_nulled = |index| old(index) != arguments.handle_at(&rank.0.head, Object::Request, 1, index);
         let nulled = (0..saved.len()).filter(|&index| is_nulled(index)).filter_map(old);

@@ -51,6 +51,20 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
+/// An address that no other living thread has, which the C library keeps in a register.
+#[inline(always)]
+pub fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: each architecture's ABI for thread-local storage puts the pointer there.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        core::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        core::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nomem, nostack, preserves_flags));
+    }
+    pointer
+}
+
 /// A variable of the environment, if it is set and not empty. Use it at once: the host may change it.
 pub fn variable(name: &CStr) -> Option<&'static CStr> {
     // SAFETY: the name is a C string.

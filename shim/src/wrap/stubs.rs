@@ -79,6 +79,11 @@ impl Wrapped {
         unsafe { &*ptr::with_exposed_provenance(register.to_bits() as usize) }
     }
 
+    /// The record that lies at an address.
+    pub fn at(address: usize) -> Option<&'static Self> {
+        POOL.get(address.wrapping_sub(POOL.as_ptr().addr()) / size_of::<Self>())
+    }
+
     /// The library's own function.
     #[inline(always)]
     pub fn target(&self) -> *const () {

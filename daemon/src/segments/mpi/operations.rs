@@ -65,7 +65,7 @@ pub(super) fn read(segment: &Segment, copy: &TablesCopy) -> Option<MpiReading> {
 
     let mut threads = Vec::new();
     for (place, (waiter, slot)) in copy.waiters.iter().zip(segment.slots()).enumerate() {
-        let status = Waiter::status_of(waiter.state.get())?;
+        let status = waiter.status()?;
         let is_living = slot.thread != 0 && u64::from(slot.thread) == waiter.thread.get();
         if status == Status::Idle || status == Status::Polling && !is_living {
             continue;
@@ -73,7 +73,7 @@ pub(super) fn read(segment: &Segment, copy: &TablesCopy) -> Option<MpiReading> {
         // What a thread had posted stays posted if the thread is cancelled.
         let mut wait = reader.wait(place, waiter, status)?;
         if is_living {
-            let call = reader.names.get(waiter.name.get());
+            let call = reader.names.of_call(waiter);
             if wait.has_unknown {
                 wait.awaited
                     .operations
@@ -140,15 +140,18 @@ impl Reader<'_> {
             }
             Status::WaitsForAll | Status::WaitsForAny => {
                 wait.awaited.needs_all = status == Status::WaitsForAll;
-                for handle in self.copy.words(&waiter.requests, &mut self.budget)? {
-                    self.add_request(&mut wait, handle);
+                if waiter.requests.length.get() == 1 {
+                    self.add_request(&mut wait, waiter.request.get());
+                } else {
+                    let handles = self.copy.words(&waiter.requests, &mut self.budget)?;
+                    handles.for_each(|handle| self.add_request(&mut wait, handle));
                 }
             }
             Status::Polling => {
                 let polls = waiter.polls.get();
                 wait.awaited.needs_all = polls & poll_flag::NEEDS_ALL != 0;
                 let polled =
-                    self.by_poller.remove(&poll_stamp(place, waiter.state.get())).unwrap_or_default();
+                    self.by_poller.remove(&poll_stamp(place, waiter.calls.get())).unwrap_or_default();
                 // A request that has lost its stamp was completed, or polled, by another thread.
                 wait.has_unknown =
                     polls & poll_flag::UNKNOWN != 0 || polled.len() as u64 != waiter.stamped.get();

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use gputally_abi::layout::{NAME_BYTES, NAME_WORDS, Part};
+use gputally_abi::layout::{Activity, NAME_BYTES, Part};
 use gputally_abi::mpi::{
     CHANNELS, COMMUNICATORS, Communicator, Entry, Head, POOL_WORDS, REQUESTS, Span, TableHead, Tables, Waiter,
 };
@@ -50,7 +50,9 @@ fn entries(segment: &Segment, [head, entries]: [usize; 2], capacity: usize) -> O
 impl TablesCopy {
     /// `None` if the rank has changed since `first` was read.
     pub fn of(segment: &Segment, first: Head) -> Option<Self> {
-        let states = |waiters: &[Waiter]| Vec::from_iter(waiters.iter().map(|waiter| waiter.state.get()));
+        let states = |waiters: &[Waiter]| {
+            Vec::from_iter(waiters.iter().map(|waiter| [waiter.status.get(), waiter.calls.get()]))
+        };
         let before = states(&waiters(segment, &first)?);
         let head = head(segment)?;
         let channels = [offset_of!(Tables, channels.head), offset_of!(Tables, channels.entries)];
@@ -89,8 +91,11 @@ impl<'a> Names<'a> {
         Self { segment, known: HashMap::new() }
     }
 
-    pub fn get(&mut self, word: impl TryInto<usize>) -> Arc<str> {
-        let word = word.try_into().unwrap_or(0) % NAME_WORDS;
+    pub fn of_call(&mut self, waiter: &Waiter) -> Arc<str> {
+        self.get(Activity(waiter.activity.get().try_into().unwrap_or(0)).name())
+    }
+
+    pub fn get(&mut self, word: usize) -> Arc<str> {
         let read = || {
             let ([offset, size, _], mut bytes) = (Part::Names.shape(0), [0; NAME_BYTES]);
             let _ = self.segment.read(offset + word * size, &mut bytes);
