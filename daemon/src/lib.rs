@@ -12,7 +12,7 @@ mod handles;
 mod history;
 mod jobs;
 mod os;
-pub mod places;
+mod places;
 mod runtime_dir;
 mod segments;
 pub mod server;
@@ -22,7 +22,6 @@ pub mod spool;
 
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::ExitStatusExt;
-
 use std::sync::Arc;
 
 use gputally_model::process_facts::ExitStatus;
@@ -35,9 +34,10 @@ pub use crate::handles::Handles;
 pub use crate::jobs::run_tag;
 pub use crate::os::kernel_keeps_exit_statuses;
 pub use crate::os::sample::check_socket_counters;
+pub use crate::places::{LOOKUP_COMMAND, lookup_main};
 use crate::runtime_dir::RuntimeDir;
 pub use crate::runtime_dir::{API_SOCKET, SHIM_SOCKET, StartError};
-pub use crate::segments::unmeasured_openmp;
+pub use crate::segments::{MpiReading, MpiThread, RankFile, unmeasured_openmp};
 pub use crate::settings::Settings;
 pub use crate::snapshot::Snapshot;
 

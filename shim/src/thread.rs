@@ -6,11 +6,14 @@ mod overlap;
 use core::ffi::c_void;
 use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
+use core::sync::atomic::{
+    AtomicBool, AtomicI32, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, compiler_fence,
+};
 
 use gputally_abi::clock::{Ticks, cycles};
 use gputally_abi::codes::{Role, Runtime, State, Status, Tally};
 use gputally_abi::layout::{Activity, Part, SLOTS, Slot};
+use gputally_abi::mpi::Waiter;
 use gputally_abi::runtimes::CALL_NUMBERS;
 
 use crate::clock::Clock;
@@ -21,6 +24,11 @@ use crate::process::{Process, ProcessPart};
 
 /// The key under which each thread keeps its [`Thread`], or -1 until there is one.
 static KEY: AtomicI32 = AtomicI32::new(-1);
+
+/// The thread of the first slot, if it reads the cycle counter. A fork wipes what this points to.
+static USUAL: AtomicPtr<Thread> = AtomicPtr::new(ptr::null_mut());
+/// That thread's [pointer](libc::thread_pointer) while it has the slot, which finds it faster than [`KEY`] does.
+static USUAL_OWNER: AtomicUsize = AtomicUsize::new(0);
 
 /// Names one of a runtime's calls, for the cache of their states and names.
 #[derive(Clone, Copy)]
@@ -72,6 +80,10 @@ impl Threads {
 pub struct Thread {
     slot: AtomicPtr<Slot>,
     activities: AtomicPtr<[AtomicU32; CALL_NUMBERS]>,
+    /// Where on the stack the thread's open wrapped call was made, or 0. The lowest bit is its adapter's.
+    pub frame: AtomicUsize,
+    /// The thread's record in the segment's MPI tables, from its first use.
+    pub waiter: AtomicPtr<Waiter>,
     depth: AtomicU32,
     /// How much of `depth` was begun by a vendor's callbacks.
     hooks: AtomicU32,
@@ -86,8 +98,6 @@ pub struct Thread {
     clock: AtomicU8,
     /// The thread has the first slot, and so belongs to no [group](gputally_abi::overlap).
     is_first: AtomicBool,
-    /// The thread has the first slot and reads the cycle counter.
-    is_usual: AtomicBool,
     /// A bit for each group that its open call has entered.
     groups: AtomicU8,
     is_ignored: AtomicBool,
@@ -124,8 +134,9 @@ impl Thread {
         }
     }
 
+    /// The calling thread, if it has made a call.
     #[inline(always)]
-    fn known() -> Option<&'static Self> {
+    pub fn known() -> Option<&'static Self> {
         let key = ThreadKey::try_from(KEY.load(Acquire)).ok()?;
         // SAFETY: the key is ours, and its values are null or lead to pages that are never unmapped.
         unsafe { libc::pthread_getspecific(key).cast::<Self>().as_ref() }
@@ -150,12 +161,7 @@ impl Thread {
         // From here on a signal handler's call counts as nested, and leaves the slot alone.
         compiler_fence(SeqCst);
         let Some(slot) = self.slot().filter(|_| depth == 0) else { return };
-        // SAFETY: it is set with the slot, to pages that are never unmapped.
-        let cached = unsafe { &(*self.activities.load(Relaxed))[id.index % CALL_NUMBERS] };
-        let activity = match cached.load(Acquire) {
-            0 => first_use(id.runtime, cached, describe),
-            known => Activity(known),
-        };
+        let activity = self.activity(id, describe);
         slot.enter(activity, since());
         if !self.is_first.load(Relaxed) {
             self.enter_groups(activity);
@@ -182,32 +188,55 @@ impl Thread {
         self.depth.store(depth.saturating_sub(1), Relaxed);
     }
 
-    /// [`Thread::enter`] for the usual case, in fewer instructions: an outermost call that has been made
-    /// before, on the first thread, which reads the cycle counter. In any other case it does nothing.
+    /// The state and the name of a call, which `describe` gives the first time that it is made.
     #[inline(always)]
-    pub fn enter_usual(id: CallId) -> Option<&'static Self> {
-        let thread = Self::known()?;
-        let slot = thread.slot()?;
-        if thread.depth.load(Relaxed) != 0 || !thread.is_usual.load(Relaxed) {
-            return None;
-        }
-        // SAFETY: as in `enter`.
-        let activity = unsafe { &(*thread.activities.load(Relaxed))[id.index % CALL_NUMBERS] }.load(Acquire);
-        if activity == 0 {
-            return None;
-        }
-        thread.depth.store(1, Relaxed);
-        compiler_fence(SeqCst);
-        slot.enter(Activity(activity), cycles());
-        Some(thread)
+    pub fn activity<Name: AsRef<[u8]>>(
+        &self,
+        id: CallId,
+        describe: impl FnOnce() -> (State, Name),
+    ) -> Activity {
+        // SAFETY: null, or pages that are never unmapped.
+        let Some(activities) = (unsafe { self.activities.load(Relaxed).as_ref() }) else {
+            return Activity::USEFUL;
+        };
+        cached_activity(activities, id, describe)
     }
 
-    /// Ends what [`Thread::enter_usual`] began in `state`. The call may have forked, or left a vendor's hook open.
+    /// The calling thread and the call's activity in the usual case, which takes fewer instructions: an
+    /// outermost call that has been made before, on the first thread, which reads the cycle counter.
     #[inline(always)]
-    pub fn leave_usual(&self, state: State) {
+    pub fn usual(id: CallId) -> Option<(&'static Self, Activity)> {
+        // SAFETY: null, or pages that are never unmapped.
+        let thread = unsafe { USUAL.load(Acquire).as_ref() }?;
+        if USUAL_OWNER.load(Relaxed) != libc::thread_pointer()
+            || thread.depth.load(Relaxed) != 0
+            || thread.slot().is_none()
+        {
+            return None;
+        }
+        // SAFETY: a thread with a slot has been given its activities, whose pages are never unmapped.
+        let activity = unsafe { &(*thread.activities.load(Relaxed))[id.index % CALL_NUMBERS] }.load(Acquire);
+        (activity != 0).then_some((thread, Activity(activity)))
+    }
+
+    /// [`Thread::enter`] for what [`Thread::usual`] gave. Gives the time.
+    #[inline(always)]
+    pub fn enter_usual(&self, activity: Activity) -> Ticks {
+        self.depth.store(1, Relaxed);
+        compiler_fence(SeqCst);
+        let now = cycles();
+        self.slot().inspect(|slot| slot.enter(activity, now));
+        now
+    }
+
+    /// Ends what [`Thread::enter_usual`] began in `state`. The call may have left a vendor's hook open.
+    #[inline(always)]
+    pub fn leave_usual(&self, state: State, progressed: bool) {
         match self.slot() {
-            Some(slot) if self.depth.load(Relaxed) == 1 => slot.leave_from(state as usize, cycles, true),
-            _ => return self.leave_unusual(),
+            Some(slot) if self.depth.load(Relaxed) == 1 => {
+                slot.leave_from(state as usize, cycles, progressed)
+            }
+            _ => return self.leave_unusual(progressed),
         }
         compiler_fence(SeqCst);
         self.depth.store(0, Relaxed);
@@ -215,8 +244,20 @@ impl Thread {
 
     #[cold]
     #[inline(never)]
-    fn leave_unusual(&self) {
-        self.leave(true);
+    fn leave_unusual(&self, progressed: bool) {
+        self.leave(progressed);
+    }
+
+    /// The thread's place among the slots.
+    pub fn place(&self, process: Process) -> usize {
+        ptr::from_ref(self).addr().wrapping_sub(process.part::<Threads>().by_slot.as_ptr().addr())
+            / size_of::<Self>()
+    }
+
+    /// When the thread's outermost call began, or its last one ended.
+    #[inline(always)]
+    pub fn since(&self) -> Ticks {
+        Ticks(self.slot().map_or(0, |slot| slot.since.get()))
     }
 
     /// As [`Thread::enter`], from a vendor's callback, which may be set or removed in mid-call.
@@ -298,6 +339,11 @@ impl Thread {
         }
         self.is_waiting.store(false, Relaxed);
         self.hooks.store(0, Relaxed);
+        self.frame.store(0, Relaxed);
+        self.waiter.store(ptr::null_mut(), Relaxed);
+        if self.is_first.load(Relaxed) {
+            USUAL_OWNER.store(0, Relaxed);
+        }
         slot.vacate();
         self.slot.store(ptr::null_mut(), Relaxed);
         self.is_free.store(true, Release);
@@ -323,10 +369,35 @@ fn claim(process: Process, role: Role) -> Option<&'static Thread> {
     }
     thread.clock.store(process.clock() as u8, Relaxed);
     thread.is_first.store(index == 0, Relaxed);
-    thread.is_usual.store(index == 0 && process.clock() == Clock::Cycles, Relaxed);
     thread.activities.store(ptr::from_ref(&threads.activities).cast_mut(), Relaxed);
     thread.slot.store(ptr::from_ref(slot).cast_mut(), Relaxed);
+    if index == 0 && process.clock() == Clock::Cycles {
+        USUAL_OWNER.store(libc::thread_pointer(), Relaxed);
+        USUAL.store(ptr::from_ref(thread).cast_mut(), Release);
+    }
     Some(thread)
+}
+
+/// As [`Thread::activity`], for a thread that may have no slot.
+pub fn activity<Name: AsRef<[u8]>>(
+    process: Process,
+    id: CallId,
+    describe: impl FnOnce() -> (State, Name),
+) -> Activity {
+    cached_activity(&process.part::<Threads>().activities, id, describe)
+}
+
+#[inline(always)]
+fn cached_activity<Name: AsRef<[u8]>>(
+    activities: &[AtomicU32; CALL_NUMBERS],
+    id: CallId,
+    describe: impl FnOnce() -> (State, Name),
+) -> Activity {
+    let cached = &activities[id.index % CALL_NUMBERS];
+    match cached.load(Acquire) {
+        0 => first_use(id.runtime, cached, describe),
+        known => Activity(known),
+    }
 }
 
 #[cold]

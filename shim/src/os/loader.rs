@@ -206,7 +206,8 @@ fn path_of(object: &ObjectInfo) -> Path {
     Path::new().and(unsafe { libc::bytes(object.path) })
 }
 
-fn find_image<T>(mut examine: impl FnMut(Image) -> Option<T>) -> Option<T> {
+/// The first answer that `examine` gives for a loaded object. It must not load.
+pub fn find_image<T>(mut examine: impl FnMut(Image) -> Option<T>) -> Option<T> {
     // SAFETY: an object stays loaded while it is visited.
     find_object(|object| examine(unsafe { Image::new(object) }))
 }
