@@ -11,14 +11,14 @@ if [ ! -d "$OLD_GLIBC_ROOT" ]; then
     exit 1
 fi
 
-folder=$(mktemp -d)
-trap 'rm -r "$folder"' EXIT
+directory=$(mktemp -d)
+trap 'rm -r "$directory"' EXIT
 trap 'exit 1' HUP INT TERM
 # --sysroot alone leaves the system's own start files and libraries first on gcc's path.
-cat >"$folder/cc" <<'END'
+cat >"$directory/cc" <<'END'
 #!/bin/sh
 exec gcc --sysroot="$OLD_GLIBC_ROOT" -B"$OLD_GLIBC_ROOT/usr/lib64" -L"$OLD_GLIBC_ROOT/usr/lib64" -L"$OLD_GLIBC/lib" "$@"
 END
-chmod +x "$folder/cc"
+chmod +x "$directory/cc"
 export OLD_GLIBC OLD_GLIBC_ROOT
-PATH=$folder:$PATH CC=cc "$@"
+PATH=$directory:$PATH CC=cc "$@"

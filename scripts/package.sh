@@ -1,12 +1,12 @@
 #!/bin/sh
 # Makes a .deb and an .rpm of a binary that runs on this machine. Each requires the glibc that the binary needs.
-# Usage: package.sh BINARY FOLDER [GLIBC]    With GLIBC, a binary that needs a later one is refused.
+# Usage: package.sh BINARY DIRECTORY [GLIBC]    With GLIBC, a binary that needs a later one is refused.
 set -eu
 umask 022
 
 fail() { echo "package: $*" >&2; exit 1; }
 
-[ $# -eq 2 ] || [ $# -eq 3 ] || fail "usage: package.sh BINARY FOLDER [GLIBC]"
+[ $# -eq 2 ] || [ $# -eq 3 ] || fail "usage: package.sh BINARY DIRECTORY [GLIBC]"
 [ -x "$1" ] || fail "$1 is no program; \`make packages\` builds one"
 for tool in dpkg-deb rpmbuild objdump make cc; do
     command -v $tool >/dev/null || fail "there is no $tool; run scripts/setup.sh packages"
@@ -27,12 +27,12 @@ trap 'rm -rf "$work"' EXIT
 trap 'exit 1' HUP INT TERM
 root=$work/root
 
-# Usage: put FOLDER FILE...
+# Usage: put DIRECTORY FILE...
 put() {
-    folder=$root/$1
+    directory=$root/$1
     shift
-    mkdir -p "$folder"
-    cp -R "$@" "$folder"
+    mkdir -p "$directory"
+    cp -R "$@" "$directory"
 }
 
 made=$work/made

@@ -89,8 +89,8 @@ rocm_smi_packages() {
 # Usage: tool NAME INSTALLER RECIPE. Runs install_INSTALLER with RECIPE's words, unless .tools/NAME was
 # last made, to the end, from RECIPE.
 tool() {
-    folder=$tools/$1
-    stamp=$folder/.recipe
+    directory=$tools/$1
+    stamp=$directory/.recipe
     [ "$(cat "$stamp" 2>/dev/null)" != "$3" ] || return 0
     say "installing .tools/$1"
     rm -f "$stamp"
@@ -105,34 +105,34 @@ pip_install() {
 
 install_venv() {
     # An environment stops working when it is moved, or when its Python is upgraded.
-    "$folder/bin/pip" --version 2>/dev/null | grep -qF " $folder/" || "$python" -m venv --clear "$folder" || return
+    "$directory/bin/pip" --version 2>/dev/null | grep -qF " $directory/" || "$python" -m venv --clear "$directory" || return
     pip_install -r scripts/requirements.txt
 }
 
 install_wheels() {
-    pip_install --upgrade --no-deps --target "$folder" "$@"
+    pip_install --upgrade --no-deps --target "$directory" "$@"
 }
 
 # Unpacked, since installing a server's package would start it. Some releases have no separate promtool.
 install_unpacked() {
-    rm -rf "$folder" && mkdir "$folder" || return
+    rm -rf "$directory" && mkdir "$directory" || return
     for package; do
         apt_offers "$package" || continue
-        (cd "$folder" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$package" &&
+        (cd "$directory" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$package" &&
             dpkg-deb --extract ./*.deb . && rm ./*.deb) || return
     done
 }
 
 install_conda() {
     action=create
-    [ ! -d "$folder/conda-meta" ] || action=install
-    micromamba "$action" --quiet --yes --prefix "$folder" --channel conda-forge "$@"
+    [ ! -d "$directory/conda-meta" ] || action=install
+    micromamba "$action" --quiet --yes --prefix "$directory" --channel conda-forge "$@"
 }
 
 # A small system of this machine's release, for systemd-nspawn to boot.
 install_system() {
-    rm -rf "$folder"
-    mmdebstrap --quiet --variant=essential --include=systemd,systemd-container,dbus "$1" "$folder"
+    rm -rf "$directory"
+    mmdebstrap --quiet --variant=essential --include=systemd,systemd-container,dbus "$1" "$directory"
 }
 
 # The oldest C library that the packages run on.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use gputally_daemon::server::group_id;
 use gputally_daemon::settings::{AmdBackend, File};
 use gputally_daemon::{Config, Mode, Settings};

@@ -63,7 +63,10 @@ impl Snapshot {
     ) -> impl Iterator<Item = (&'a Thread, &'a ThreadActivity)> {
         let later = self.thread_states.get(&process.pid).map_or(&[][..], Vec::as_slice);
         process.threads.iter().enumerate().map(move |(index, thread)| {
-            (thread, later.get(index).filter(|it| it.thread == thread.doing.thread).unwrap_or(&thread.doing))
+            (
+                thread,
+                later.get(index).filter(|it| it.thread == thread.activity.thread).unwrap_or(&thread.activity),
+            )
         })
     }
 

@@ -1,8 +1,8 @@
 #!/bin/sh
-# An Enroot hook that binds gputally's shim, its sockets' folder and the node's libcupti into each container.
+# An Enroot hook that binds gputally's shim, its sockets' directory and the node's libcupti into each container.
 # Install it as /etc/enroot/hooks.d/90-gputally.sh. Under Pyxis, Slurm's TaskProlog gives the variables.
 
-# For CUDA images that have no libcupti: the node's folder that has one.
+# For CUDA images that have no libcupti: the node's directory that has one.
 cupti=/usr/local/cuda/extras/CUPTI/lib64
 shim=/usr/lib/gputally/libgputally.so
 

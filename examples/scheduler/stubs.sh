@@ -1,8 +1,8 @@
 #!/bin/sh
-# Generates the API's Python modules, with their types, in FOLDER/gputally/v1.
-# Usage: stubs.sh FOLDER [PROTO_FOLDER], after `pip install grpcio grpcio-tools mypy-protobuf`.
+# Generates the API's Python modules, with their types, in DIRECTORY/gputally/v1.
+# Usage: stubs.sh DIRECTORY [PROTO_DIRECTORY], after `pip install grpcio grpcio-tools mypy-protobuf`.
 set -eu
-out=${1:?usage: stubs.sh FOLDER [PROTO_FOLDER]}
+out=${1:?usage: stubs.sh DIRECTORY [PROTO_DIRECTORY]}
 protos=${2:-$(dirname "$0")/../../proto}
 
 mkdir -p "$out"

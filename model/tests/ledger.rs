@@ -251,7 +251,7 @@ fn a_suspension_is_in_no_sum_and_no_window() {
             }
             let (span, lanes) =
                 (Interval { start: second(0), end: second(now) }, Lanes::fold(secs(own), &[]));
-            let process = ProcessTime { serial: ProcessNumber(1), span, lanes, rank: true };
+            let process = ProcessTime { number: ProcessNumber(1), span, lanes, rank: true };
             timeline = ledger.update(second(now), [process]).clone();
             if now == 10 {
                 ledger.suspend(second(now));

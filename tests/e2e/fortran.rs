@@ -35,8 +35,8 @@ pub fn cases() -> Vec<Trial> {
 fn a_binding_counts_as_c_does(mpi: Mpi, binding: &[&str]) {
     // How often a poll is repeated is a matter of chance.
     let calls_but_polls = |program| {
-        let folder = scratch();
-        let (job, finished) = measure(mpi.launch(2, program).arg(folder.path().join("file")));
+        let directory = scratch();
+        let (job, finished) = measure(mpi.launch(2, program).arg(directory.path().join("file")));
         let sum = |key| finished.accounts().iter().map(|own| number(&own[key])).sum::<f64>();
         assert_eq!(number(&job["host"]["mpiCalls"]), sum("calls"));
         assert_eq!(number(&job["localRanks"]), 2.0);
@@ -133,9 +133,13 @@ fn interfaces(module: &Path) -> BTreeMap<String, Vec<Dummy>> {
 
 /// The arguments of each of the shim's Fortran names, by the real MPIs' own modules.
 fn declared(mpi: Mpi) -> BTreeMap<String, Vec<Dummy>> {
-    let folders = flags(mpi, "-I");
+    let directories = flags(mpi, "-I");
     let modules = ["mpi.mod", "mpi_f08.mod"].map(|module| {
-        folders.iter().map(|folder| Path::new(folder).join(module)).find(|path| path.exists()).unwrap()
+        directories
+            .iter()
+            .map(|directory| Path::new(directory).join(module))
+            .find(|path| path.exists())
+            .unwrap()
     });
     modules.iter().flat_map(|module| interfaces(module)).collect()
 }
@@ -187,9 +191,9 @@ fn every_name_is_real_and_forwards_all_its_words() {
         }
     }
 
-    let folder = scratch();
+    let directory = scratch();
     let build = |name: &str, source: String, flags: &[&str]| {
-        let path = folder.path().join(name);
+        let path = directory.path().join(name);
         std::fs::write(path.with_extension("c"), source).unwrap();
         output(Command::new("cc").arg("-o").arg(&path).arg(path.with_extension("c")).args(flags));
         path

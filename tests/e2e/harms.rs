@@ -114,8 +114,8 @@ fn tampered(fault: &str, condition: &str) -> Command {
 }
 
 fn a_closed_socket_raises_no_sigpipe() {
-    let folder = scratch();
-    let socket = folder.path().join("shim.sock");
+    let directory = scratch();
+    let socket = directory.path().join("shim.sock");
     let listener = UnixListener::bind(&socket).unwrap();
     std::thread::spawn(move || listener.incoming().for_each(drop));
     let expected = bare(&mut workload("plain"));

@@ -235,7 +235,7 @@ fn a_process_without_the_socket_is_found() {
 /// Under a low limit on open files the shim sends no descriptor. The process is an orphan, which
 /// the sweep of `run` passes over, so only its message can lead to it.
 fn a_registration_without_a_descriptor_is_followed_up() {
-    let folder = scratch();
+    let directory = scratch();
     let script = r#"ulimit -n 100; mkfifo go in; exec 3<>in
         ( (exec 3>&-; read -r _ <go; exec "$0" recv <in >/dev/null 2>&1) & )
         echo >go
@@ -245,7 +245,7 @@ fn a_registration_without_a_descriptor_is_followed_up() {
         done"#;
     let mut shell = Command::new("sh");
     shell.args(["-c", script]).arg(compile_serial("workloads/steps.c"));
-    let (job, _) = measure(shell.current_dir(folder.path()));
+    let (job, _) = measure(shell.current_dir(directory.path()));
     assert_eq!(job["processes"][0]["command"], "steps", "{job}");
 }
 
@@ -368,14 +368,14 @@ fn run_counts_every_process_and_lists_the_latest() {
 }
 
 fn run_names_what_outlives_it_and_the_ranks_elsewhere() {
-    let folder = scratch();
+    let directory = scratch();
     let script = r#"mkfifo in out; exec 3<>in 4<>out
         OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 "$0" init barrier wait <>in >out 2>&1 3>&- 4>&- &
         read -r _ <&4; read -r _ <&4"#;
     let mut shell = Command::new("sh");
-    shell.args(["-c", script]).arg(compile_serial("workloads/steps.c")).current_dir(folder.path());
+    shell.args(["-c", script]).arg(compile_serial("workloads/steps.c")).current_dir(directory.path());
     let (job, _) = measure(&shell);
-    std::fs::write(folder.path().join("in"), "\n").unwrap();
+    std::fs::write(directory.path().join("in"), "\n").unwrap();
     let kinds: Vec<_> = items(&job["unseen"]).iter().map(|unseen| &unseen["kind"]).collect();
     assert_eq!(kinds, ["UNSEEN_KIND_RANKS_ELSEWHERE", "UNSEEN_KIND_STILL_RUNNING"]);
     let figures =
@@ -385,15 +385,15 @@ fn run_names_what_outlives_it_and_the_ranks_elsewhere() {
 
 fn a_second_daemon_is_refused_and_a_dead_ones_sockets_are_replaced() {
     let mut first = Daemon::start();
-    let daemon_in = |folder: &std::path::Path| {
+    let daemon_in = |directory: &std::path::Path| {
         let mut command = gputally();
-        command.arg("daemon").arg("--runtime-dir").arg(folder).stderr(std::process::Stdio::piped());
+        command.arg("daemon").arg("--runtime-dir").arg(directory).stderr(std::process::Stdio::piped());
         command
     };
-    for (folder, complaint) in
+    for (directory, complaint) in
         [(first.dir().to_owned(), "another daemon"), (first.dir().join("x".repeat(100)), "107")]
     {
-        let refused = finish(&mut daemon_in(&folder));
+        let refused = finish(&mut daemon_in(&directory));
         assert!(!refused.status.success() && refused.stderr.contains(complaint), "{refused:?}");
     }
     first.query(&["jobs"]);

@@ -100,8 +100,8 @@ fn the_sanitizer_keeps_the_users_options(place: &str) {
 }
 
 fn two_copies_are_quiet_and_count_once() {
-    let folder = scratch();
-    let copy = folder.path().join("copy.so");
+    let directory = scratch();
+    let copy = directory.path().join("copy.so");
     std::fs::copy(shim(), &copy).unwrap();
     let program = compile("workloads/bindings.c", &["-DLINKED", text(&stub(&[])), "-ldl"]);
     let (job, finished) = measure(Command::new(program).env("LD_PRELOAD", copy));

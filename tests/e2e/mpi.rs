@@ -51,9 +51,9 @@ fn imbalance_is_measured(mpi: Mpi, arguments: &[&str]) {
 }
 
 fn every_family_is_forwarded_and_counted_once(mpi: Mpi) {
-    let folder = scratch();
+    let directory = scratch();
     let program = mpi.compile("workloads/mpi_families.c", &[]);
-    let (job, finished) = measure(mpi.launch(2, program).arg(folder.path().join("file")));
+    let (job, finished) = measure(mpi.launch(2, program).arg(directory.path().join("file")));
     let calls: f64 = finished.accounts().iter().map(|own| number(&own["calls"])).sum();
     assert_eq!(number(&job["host"]["mpiCalls"]), calls);
 }
@@ -61,12 +61,12 @@ fn every_family_is_forwarded_and_counted_once(mpi: Mpi) {
 fn mpi4py_is_measured(mpi: Mpi, how: &str) {
     let library = if mpi == Open { "libmpi.so.40" } else { "libmpi.so.12" };
     // mpi4py's wheel asks for MPICH by its upstream name, which Debian changes.
-    let folder = scratch();
+    let directory = scratch();
     let debians = finish(Command::new("cc").arg("-print-file-name=libmpich.so.12")).succeeded().stdout;
-    std::os::unix::fs::symlink(debians.trim(), folder.path().join("libmpi.so.12")).unwrap();
+    std::os::unix::fs::symlink(debians.trim(), directory.path().join("libmpi.so.12")).unwrap();
     let mut command = mpi.launch(2, tools("venv/bin/python"));
     command.arg(repo("tests/workloads/mpi_script.py")).args([how, library]).env("MPI4PY_LIBMPI", library);
-    let (job, finished) = measure(command.env("LD_LIBRARY_PATH", folder.path()));
+    let (job, finished) = measure(command.env("LD_LIBRARY_PATH", directory.path()));
     assert_eq!(finished.stdout, "{\"total\": 3}\n".repeat(2));
     assert_eq!(number(&job["host"]["mpiCalls"]), 100.0, "{job:#}");
 }
@@ -138,16 +138,16 @@ fn lammps_is_measured() {
 }
 
 fn hpcc_is_measured() {
-    let folder = scratch();
+    let directory = scratch();
     let smaller = |line: &str| match line.split_whitespace().nth(1) {
         Some("Ns") => "200 Ns\n".to_owned(),
         Some("Ps") => "1 Ps\n".to_owned(),
         _ => format!("{line}\n"),
     };
     let input: String = std::fs::read_to_string(HPCC_INPUT).unwrap().lines().map(smaller).collect();
-    std::fs::write(folder.path().join("hpccinf.txt"), input).unwrap();
-    let (job, _) = measure(Open.launch(2, "hpcc").current_dir(folder.path()));
-    assert!(std::fs::read_to_string(folder.path().join("hpccoutf.txt")).unwrap().contains("Success=1"));
+    std::fs::write(directory.path().join("hpccinf.txt"), input).unwrap();
+    let (job, _) = measure(Open.launch(2, "hpcc").current_dir(directory.path()));
+    assert!(std::fs::read_to_string(directory.path().join("hpccoutf.txt")).unwrap().contains("Success=1"));
     assert_two_busy_ranks(&job);
 }
 

@@ -121,27 +121,27 @@ fn a_refusal_gives_its_cause() {
     let mut alone = Running::start(&mut Command::new(program()));
     assert_eq!([ask(&mut alone, "lock 100"), ask(&mut alone, "unlock")], ["ENOSYS", "done"]);
 
-    let folder = scratch();
+    let directory = scratch();
     let mut command = Command::new(program());
     command
         .env("LD_PRELOAD", shim())
         .env("GPUTALLY_LEVEL", "off")
-        .env(VARIABLE, folder.path().join("a/lock"));
+        .env(VARIABLE, directory.path().join("a/lock"));
     let mut process = Running::start(&mut command);
     let answers = ["lock -1", "lock nan", "lock inf"].map(|line| ask(&mut process, line));
     assert_eq!(answers, ["EINVAL", "EINVAL", "ENOENT"]);
     // The lock works at any level, and a file made under a strict umask is still everyone's.
-    std::fs::create_dir(folder.path().join("a")).unwrap();
+    std::fs::create_dir(directory.path().join("a")).unwrap();
     assert_eq!(ask(&mut process, "lock inf"), "held");
-    assert_eq!(folder.path().join("a/lock").metadata().unwrap().permissions().mode() & 0o777, 0o444);
+    assert_eq!(directory.path().join("a/lock").metadata().unwrap().permissions().mode() & 0o777, 0o444);
 }
 
 fn another_user_waits_for_the_same_lock() {
     let (daemon, mut first, _) = contest();
-    // The build's own folders may be closed to that user.
-    let folder = scratch();
+    // The build's own directories may be closed to that user.
+    let directory = scratch();
     let copy = |file: &Path| {
-        let copy = folder.path().join(file.file_name().unwrap());
+        let copy = directory.path().join(file.file_name().unwrap());
         finish(Command::new("install").arg(file).arg(&copy)).succeeded();
         copy
     };
@@ -158,8 +158,8 @@ fn another_user_waits_for_the_same_lock() {
 fn runs_share_it_without_a_daemon() {
     let script = r#"mount -t tmpfs none /dev/shm && { echo lock 0; read -r _ <"$2"; } | "$0" run -- "$1" | {
         head -n 1; echo lock 0 | "$0" run -- "$1"; ls /dev/shm; echo >"$2"; }"#;
-    let folder = scratch();
-    let fifo = folder.path().join("fifo");
+    let directory = scratch();
+    let fifo = directory.path().join("fifo");
     finish(Command::new("mkfifo").arg(&fifo)).succeeded();
     let (mut command, binary) = (Command::new("unshare"), gputally());
     command.envs(binary.get_envs().filter_map(|(name, value)| Some((name, value?))));
@@ -195,12 +195,12 @@ fn python_takes_it() {
     let alone = finish(&mut python()).succeeded();
     assert_eq!((&*alone.stdout, &*alone.stderr), ("False False False False\n", ""));
 
-    let folder = scratch();
-    let (job, finished) = measure(python().env(VARIABLE, folder.path().join("lock")));
+    let directory = scratch();
+    let (job, finished) = measure(python().env(VARIABLE, directory.path().join("lock")));
     assert_eq!(finished.stdout, "True True False True\n");
     assert_eq!(number(&job["totals"]["startupLock"]["calls"]), 4.0);
 
-    let (_, finished) = measure(python().env(VARIABLE, folder.path().join("no/lock")));
+    let (_, finished) = measure(python().env(VARIABLE, directory.path().join("no/lock")));
     assert!(finished.stdout.starts_with("False") && finished.stderr.contains("No such file"), "{finished:?}");
 }
 
@@ -214,11 +214,11 @@ fn python_can_be_interrupted() {
 }
 
 fn fortran_takes_it() {
-    let folder = scratch();
+    let directory = scratch();
     let mut build = Command::new("gfortran");
     build.args([repo("shim/fortran/gputally.f90"), repo("tests/workloads/startup_lock.f90")]);
-    finish(build.current_dir(&folder)).succeeded();
-    let mut command = Command::new(folder.path().join("a.out"));
-    assert_eq!(finish(command.env(VARIABLE, folder.path().join("lock"))).succeeded().stdout, "FF\n");
+    finish(build.current_dir(&directory)).succeeded();
+    let mut command = Command::new(directory.path().join("a.out"));
+    assert_eq!(finish(command.env(VARIABLE, directory.path().join("lock"))).succeeded().stdout, "FF\n");
     assert_eq!(measure(&command).1.stdout, "TF\n");
 }

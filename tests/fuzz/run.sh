@@ -23,16 +23,16 @@ listed=$(tests --list --format terse "fuzz_${2-}")
 names=$(echo "$listed" | sed -n 's/: test$//p')
 [ -n "$names" ] || { echo "there is no test named fuzz_${2-}*" >&2; exit 1; }
 for name in $names; do
-    folder=$PWD/target/fuzz/${name##*::fuzz_}
-    mkdir -p "$folder/corpus"
+    directory=$PWD/target/fuzz/${name##*::fuzz_}
+    mkdir -p "$directory/corpus"
     echo "$name"
-    # Tests run in their crate's folder, and libFuzzer's arguments can hold no spaces.
-    near=../${folder#"$PWD"/}
+    # Tests run in their crate's directory, and libFuzzer's arguments can hold no spaces.
+    near=../${directory#"$PWD"/}
     if FUZZ_ARGUMENTS="-max_total_time=$1 -len_control=0 -timeout=20 -artifact_prefix=$near/ $near/corpus" \
-        tests --exact --nocapture "$name" >"$folder/log" 2>&1; then
-        grep 'DONE' "$folder/log"
+        tests --exact --nocapture "$name" >"$directory/log" 2>&1; then
+        grep 'DONE' "$directory/log"
     else
-        tail -n 40 "$folder/log"
+        tail -n 40 "$directory/log"
         exit 1
     fi
 done

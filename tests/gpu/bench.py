@@ -82,10 +82,10 @@ def toolkit():
 
 def cupti_flags():
     root = toolkit()
-    for folder in (root / "extras/CUPTI", root):
-        libraries = sorted(folder.glob("lib*/libcupti.so*"))
-        if libraries and (folder / "include/cupti.h").exists():
-            includes = [f"-I{folder}/include", f"-I{root}/include"]
+    for directory in (root / "extras/CUPTI", root):
+        libraries = sorted(directory.glob("lib*/libcupti.so*"))
+        if libraries and (directory / "include/cupti.h").exists():
+            includes = [f"-I{directory}/include", f"-I{root}/include"]
             return [*includes, str(libraries[0]), f"-Wl,-rpath,{libraries[0].parent}"]
     raise Skipped(f"needs CUPTI and its headers in {root}")
 

@@ -11,10 +11,10 @@ import jax
 
 square = jax.jit(lambda matrix: jax.numpy.sin(matrix) * matrix)
 matrix = square(jax.numpy.ones((1024, 1024))).block_until_ready()
-with tempfile.TemporaryDirectory() as folder:
-    with jax.profiler.trace(folder):
+with tempfile.TemporaryDirectory() as directory:
+    with jax.profiler.trace(directory):
         for _ in range(10):
             matrix = square(matrix).block_until_ready()
-    profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    profile = jax.profiler.ProfileData.from_file(str(next(Path(directory).rglob("*.xplane.pb"))))
     lines = [line for plane in profile.planes if "GPU" in plane.name for line in plane.lines]
     print(json.dumps({"profiledEvents": sum(len(list(line.events)) for line in lines)}))

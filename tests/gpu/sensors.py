@@ -70,7 +70,7 @@ def children(pid):
 def driver_files(daemon):
     """The driver's files that the daemon and its pollers have open."""
     names = set()
-    for process in [Path(f"/proc/{daemon.pid}"), *(folder for folder, _ in children(daemon.pid))]:
+    for process in [Path(f"/proc/{daemon.pid}"), *(directory for directory, _ in children(daemon.pid))]:
         for descriptor in process.glob("fd/*"):
             with contextlib.suppress(OSError):
                 names.add(os.readlink(descriptor))

@@ -31,13 +31,13 @@ def is_gone(pid):
         return True
 
 
-class InFolder(unittest.TestCase):
+class InDirectory(unittest.TestCase):
     def setUp(self):
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.directory = Path(self.enterContext(tempfile.TemporaryDirectory()))
         self.enterContext(mock.patch.dict(os.environ))
 
 
-class Processes(InFolder):
+class Processes(InDirectory):
     HANGS = ("sh", "-c", 'trap "" TERM; sleep 600 & echo noise; echo "{\\"pid\\": $!}"; echo stuck >&2; wait')
 
     def test_a_silent_child_fails_with_its_complaints_and_its_children_are_killed(self):
@@ -57,24 +57,24 @@ class Processes(InFolder):
                 child.ask("go", 100)
 
     def with_a_card(self):
-        smi = self.folder / "nvidia-smi"
+        smi = self.directory / "nvidia-smi"
         smi.write_text('#!/bin/sh\n[ "$1" = -L ] && echo "GPU 0: Fake" || echo "GPU-a0, Fake, 580.1"\n')
         smi.chmod(0o755)
-        os.environ["PATH"] = str(self.folder)
+        os.environ["PATH"] = str(self.directory)
 
     def test_a_failed_step_saves_what_it_saw(self):
         self.with_a_card()
-        with self.assertRaises(KeyError), Bench(None, self.folder, self.folder).fixture("step") as seen:
+        with self.assertRaises(KeyError), Bench(None, self.directory, self.directory).fixture("step") as seen:
             seen["laps"] = [1]
             raise KeyError("late")
-        saved = json.loads(gzip.decompress((self.folder / "step.json.gz").read_bytes()))
+        saved = json.loads(gzip.decompress((self.directory / "step.json.gz").read_bytes()))
         self.assertEqual((saved["driver"], saved["laps"], saved["error"]), ("580.1", [1], "KeyError: 'late'"))
 
     def test_each_step_runs_alone_and_names_what_it_lacks(self):
         self.with_a_card()
         for step, need in ("nccl_hang", "torch"), ("cost_options", "torch"), ("soak", "nvcc"):
             check = [sys.executable, "-S", Path(__file__).with_name("check.py"), sys.executable, step]
-            said = subprocess.check_output([*check, "--results", self.folder], text=True)
+            said = subprocess.check_output([*check, "--results", self.directory], text=True)
             self.assertRegex(
                 said, rf"{step}: skipped \(\d+ s\): needs {need} .*\n0 passed, 0 failed, 1 skipped"
             )
@@ -154,7 +154,7 @@ class Soak(unittest.TestCase):
             self.assertIn(words, "".join(soak.faults(laps)))
 
 
-class Clients(InFolder):
+class Clients(InDirectory):
     """Each test needs a process of its own, since CUPTI takes one subscriber."""
 
     def cupti(self):
@@ -187,7 +187,7 @@ class Clients(InFolder):
         self.assertEqual((counter("windows"), counter("kernel_records")), (windows, 1))
 
     def test_recorder(self):
-        os.environ |= {"RECORDING": str(self.folder / "calls"), "RECORDING_LIVE": "1"}
+        os.environ |= {"RECORDING": str(self.directory / "calls"), "RECORDING_LIVE": "1"}
         play = self.cupti()
         ctypes.CDLL(os.environ["RECORDER"]).InitializeInjection()
         play("enter cudaLaunchKernel", "exit cudaLaunchKernel")
@@ -195,7 +195,7 @@ class Clients(InFolder):
         time.sleep(0.001)
         play("enter cudaStreamSynchronize")
         counts, thread = (
-            nccl_hang.recording(self.folder / "calls", hung_at)["counts"],
+            nccl_hang.recording(self.directory / "calls", hung_at)["counts"],
             threading.get_native_id(),
         )
         self.assertEqual(counts["before"][f"{thread} exit cudaLaunchKernel"], 1)
@@ -203,7 +203,7 @@ class Clients(InFolder):
         self.assertIn(str(thread), nccl_hang.threads(os.getpid()))
 
     def test_nccl_recorder(self):
-        os.environ["NCCL_RECORDING"] = str(self.folder / "events")
+        os.environ["NCCL_RECORDING"] = str(self.directory / "events")
         word, mask, context, handle = ctypes.c_size_t, ctypes.c_int(), ctypes.c_size_t(), ctypes.c_size_t()
         table = (word * 6).in_dll(ctypes.CDLL(os.environ["NCCL_RECORDER"]), "ncclProfiler_v5")
 
@@ -226,7 +226,7 @@ class Clients(InFolder):
             event = ctypes.create_string_buffer(struct.pack(f"<{layout}", *fields), 112)
             call(2, context.value, ctypes.addressof(handle), ctypes.addressof(event))
         call(3, handle.value)
-        events = nccl_hang.recording(self.folder / "events", 0)
+        events = nccl_hang.recording(self.directory / "events", 0)
         self.assertEqual(
             [line.split(" ", 2)[2] for line in events["hung"]],
             [

@@ -98,8 +98,8 @@ def profile(step):
 
 def exchange():
     """Runs one of NCCL's real kernels, which a lone rank does only to send to itself."""
-    with tempfile.TemporaryDirectory() as folder:
-        torch.distributed.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
+    with tempfile.TemporaryDirectory() as directory:
+        torch.distributed.init_process_group("nccl", f"file://{directory}/store", rank=0, world_size=1)
         sent = torch.ones(1 << 24, device="cuda")
         torch.distributed.all_to_all([torch.empty_like(sent)], [sent])
         torch.cuda.synchronize()

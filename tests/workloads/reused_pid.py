@@ -1,6 +1,6 @@
 """Asks a daemon of its own over a connection whose maker has ended, and whose PID another process has.
 
-Usage, as the first process of a PID namespace: reused_pid.py BINARY FOLDER
+Usage, as the first process of a PID namespace: reused_pid.py BINARY DIRECTORY
 """
 
 import os
@@ -41,9 +41,9 @@ def is_operator(connection):
             return "operator" if kind == DATA else "no operator"
 
 
-binary, folder = sys.argv[1:]
-path = f"{folder}/api.sock"
-daemon = subprocess.Popen([binary, "daemon", "--config", os.devnull, "--runtime-dir", folder])
+binary, directory = sys.argv[1:]
+path = f"{directory}/api.sock"
+daemon = subprocess.Popen([binary, "daemon", "--config", os.devnull, "--runtime-dir", directory])
 own, inherited = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
 while own.connect_ex(path) != 0:
     assert daemon.poll() is None

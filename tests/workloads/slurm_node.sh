@@ -1,8 +1,8 @@
 #!/bin/bash
-# The first process of a one-node Slurm, in namespaces of its own. Usage: slurm_node.sh FOLDER
-# FOLDER/root holds what a package and an operator would install. It ends with its standard input.
+# The first process of a one-node Slurm, in namespaces of its own. Usage: slurm_node.sh DIRECTORY
+# DIRECTORY/root holds what a package and an operator would install. It ends with its standard input.
 set -eu
-folder=$1
+directory=$1
 PATH=$PATH:/usr/sbin:/sbin
 
 ip link set lo up
@@ -10,7 +10,7 @@ ip link set lo up
 ip address add 127.0.0.2/8 dev lo
 hostname localhost
 for top in /etc /usr; do
-    mount -t overlay overlay -o "lowerdir=$folder/root$top:$top" $top
+    mount -t overlay overlay -o "lowerdir=$directory/root$top:$top" $top
 done
 for top in /run /var/log /var/spool /sys/fs/cgroup; do
     mount -t tmpfs -o mode=755 tmpfs $top
@@ -29,8 +29,8 @@ install -d -o daemon /run/gputally /run/state
 
 mkdir /run/munge
 mungekey --create --keyfile /run/munge/key
-munged --force --key-file /run/munge/key --seed-file /run/munge/seed --log-file "$folder/munge.log"
-slurmctld -D -c >"$folder/slurmctld.log" 2>&1 &
-slurmd -D -N localhost >"$folder/slurmd.log" 2>&1 &
+munged --force --key-file /run/munge/key --seed-file /run/munge/seed --log-file "$directory/munge.log"
+slurmctld -D -c >"$directory/slurmctld.log" 2>&1 &
+slurmd -D -N localhost >"$directory/slurmd.log" 2>&1 &
 echo started
 read -r _ || true

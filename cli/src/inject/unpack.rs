@@ -29,66 +29,68 @@ pub fn shim() -> Result<PathBuf> {
         return Ok(INSTALLED.into());
     }
     let mut refusals = String::new();
-    for folder in folders() {
-        match unpack_under(&folder) {
+    for directory in directories() {
+        match unpack_under(&directory) {
             Ok(path) => return Ok(path),
-            Err(error) => refusals += &format!("{}: {error}; ", folder.display()),
+            Err(error) => refusals += &format!("{}: {error}; ", directory.display()),
         }
     }
-    bail!("cannot unpack the shim: {refusals}set XDG_DATA_HOME to a writable folder that allows programs")
+    bail!("cannot unpack the shim: {refusals}set XDG_DATA_HOME to a writable directory that allows programs")
 }
 
 /// Writes the shim, and what `LD_PRELOAD` needs beside it.
-pub fn write(folder: &Path) -> io::Result<PathBuf> {
-    let path = folder.join(FILE_NAME);
+pub fn write(directory: &Path) -> io::Result<PathBuf> {
+    let path = directory.join(FILE_NAME);
     files::write_file(&path, SHIM)?;
-    platforms::write_beside_shim(folder)?;
+    platforms::write_beside_shim(directory)?;
     Ok(path)
 }
 
 /// The home comes first, since a job's other nodes usually share it. A cache and the temporary
 /// directories come last, since they may be emptied while a job runs.
-fn folders() -> Vec<PathBuf> {
+fn directories() -> Vec<PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let in_home = |path| variable("HOME").map(|home| home.join(path));
     let own =
         |parents: [Option<PathBuf>; 2]| parents.into_iter().flatten().map(|parent| parent.join("gputally"));
     let shared = variable("TMPDIR").into_iter().chain(["/var/tmp", "/tmp", "/dev/shm"].map(PathBuf::from));
 
-    let mut folders: Vec<_> = own([variable("XDG_DATA_HOME"), in_home(".local/share")]).collect();
-    folders.extend(geteuid().is_root().then(|| FOR_ROOT.into()));
-    folders.extend(own([variable("XDG_CACHE_HOME"), in_home(".cache")]));
-    folders.extend(shared.map(|folder| folder.join(format!("gputally-{}", geteuid().as_raw()))));
+    let mut directories: Vec<_> = own([variable("XDG_DATA_HOME"), in_home(".local/share")]).collect();
+    directories.extend(geteuid().is_root().then(|| FOR_ROOT.into()));
+    directories.extend(own([variable("XDG_CACHE_HOME"), in_home(".cache")]));
+    directories.extend(shared.map(|directory| directory.join(format!("gputally-{}", geteuid().as_raw()))));
     // Only root can change to another user and keep `LD_PRELOAD`.
     if geteuid().is_root() {
-        folders.sort_by_key(|folder| !is_open_to_all(folder));
+        directories.sort_by_key(|directory| !is_open_to_all(directory));
     }
-    folders
+    directories
 }
 
-fn is_open_to_all(folder: &Path) -> bool {
-    let Some(existing) = folder.ancestors().find_map(|path| path.canonicalize().ok()) else { return false };
+fn is_open_to_all(directory: &Path) -> bool {
+    let Some(existing) = directory.ancestors().find_map(|path| path.canonicalize().ok()) else {
+        return false;
+    };
     let mut on_the_way =
-        folder.ancestors().chain(existing.ancestors()).filter_map(|path| path.metadata().ok());
+        directory.ancestors().chain(existing.ancestors()).filter_map(|path| path.metadata().ok());
     on_the_way.all(|found| found.mode() & 0o001 != 0)
 }
 
-fn unpack_under(folder: &Path) -> Result<PathBuf> {
+fn unpack_under(directory: &Path) -> Result<PathBuf> {
     // The loader splits its list at spaces and colons, and expands `$LIB` and the like.
     let special = |byte: &u8| byte.is_ascii_whitespace() || b":$".contains(byte);
-    ensure!(!folder.as_os_str().as_bytes().iter().any(special), "LD_PRELOAD cannot carry this path");
+    ensure!(!directory.as_os_str().as_bytes().iter().any(special), "LD_PRELOAD cannot carry this path");
 
-    // Root with a user's HOME must not leave folders there that the user cannot write to.
-    let parent = folder.ancestors().find_map(|path| path.metadata().ok());
+    // Root with a user's HOME must not leave directories there that the user cannot write to.
+    let parent = directory.ancestors().find_map(|path| path.metadata().ok());
     let is_ours = |owner: u32| owner == geteuid().as_raw();
     ensure!(parent.is_some_and(|found| is_ours(found.uid()) || found.uid() == 0), "it is another user's");
 
     let hash: String = Sha256::digest(SHIM).iter().take(8).map(|byte| format!("{byte:02x}")).collect();
-    let version = folder.join(hash);
-    for folder in [folder, &version] {
-        files::create_directory(folder)?;
+    let version = directory.join(hash);
+    for directory in [directory, &version] {
+        files::create_directory(directory)?;
         // Whoever can replace the file can run code in all of this user's jobs.
-        let (name, target) = (folder.symlink_metadata()?, folder.metadata()?);
+        let (name, target) = (directory.symlink_metadata()?, directory.metadata()?);
         ensure!(is_ours(name.uid()) && is_ours(target.uid()), "it is another user's");
         ensure!(target.mode() & 0o002 == 0, "every user can write to it");
     }

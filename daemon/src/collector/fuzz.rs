@@ -193,7 +193,7 @@ fn fuzz_segments() {
         let (file, mut clock, events, mut records) = (segment(), Clock::new(), Events::new(0), 0);
         let mut job_table = JobTable::default();
         job_table.resolver = Some(jobs::Resolver::Node(Arc::default()));
-        let (mut serial, mut turns) =
+        let (mut process_number, mut turns) =
             (None, input.as_chunks().0.split(|step| step[0] >= 250).take(8).peekable());
         while let Some(steps) = turns.next() {
             records = scribble(&file, steps, records, clock.now().0);
@@ -214,11 +214,17 @@ fn fuzz_segments() {
             admit_own(&Registry::new().unwrap(), &file)
                 .inspect(|admitted| assert_mpi_sound(&admitted.segment));
             if let Some(admitted) = admit_own(&registry, &file) {
-                serial = job_table.admit(admitted, &poll).map(|process| process.serial());
+                process_number = job_table.admit(admitted, &poll).map(|process| process.number());
             }
             job_table.quick_poll(&clock);
-            if let Some(serial) = serial.filter(|_| turns.peek().is_none() && input.len() % 2 == 0) {
-                job_table.end(serial, ProcessExit { cause: ProcessEnd::Killed, just_now: true }, &poll);
+            if let Some(process_number) =
+                process_number.filter(|_| turns.peek().is_none() && input.len() % 2 == 0)
+            {
+                job_table.end(
+                    process_number,
+                    ProcessExit { cause: ProcessEnd::Killed, just_now: true },
+                    &poll,
+                );
             }
             let snapshot = Snapshot { jobs: job_table.update(&poll), ..Snapshot::empty(Arc::clone(&node)) };
             assert_sound("", &serde_json::to_value(server::report(&snapshot)).unwrap());

@@ -109,15 +109,20 @@ impl Job {
     }
 
     /// The numbers of the processes in the report, in its order.
-    pub fn serials(&self) -> Vec<ProcessNumber> {
+    pub fn process_numbers(&self) -> Vec<ProcessNumber> {
         self.listed.keys().copied().collect()
     }
 
     /// Restores the parts that are stored with the report. `unwatched` is the time since the checkpoint.
-    pub fn restore(&mut self, view: Arc<report::Job>, serials: Vec<ProcessNumber>, unwatched: Interval) {
-        self.listed = serials.into_iter().zip(view.processes.iter().cloned()).collect();
-        for (serial, process) in &mut self.running {
-            self.listed.get(serial).inspect(|view| process.restore(view, unwatched.start));
+    pub fn restore(
+        &mut self,
+        view: Arc<report::Job>,
+        process_numbers: Vec<ProcessNumber>,
+        unwatched: Interval,
+    ) {
+        self.listed = process_numbers.into_iter().zip(view.processes.iter().cloned()).collect();
+        for (process_number, process) in &mut self.running {
+            self.listed.get(process_number).inspect(|view| process.restore(view, unwatched.start));
         }
         let unwatched = if view.ended.is_none() { unwatched } else { Interval::default() };
         self.usage.ledger.resume(view.timeline.clone(), unwatched);
@@ -181,14 +186,14 @@ impl Job {
         if process.has_segment() {
             self.unregistered.note_arrival(&process.identity);
         }
-        self.running.insert(process.serial(), process);
+        self.running.insert(process.number(), process);
         self.view = None;
     }
 
     /// Forgets a process that a driver listed, now that its segment has been found.
-    pub fn forget(&mut self, serial: ProcessNumber) {
-        self.running.remove(&serial);
-        self.listed.remove(&serial);
+    pub fn forget(&mut self, process_number: ProcessNumber) {
+        self.running.remove(&process_number);
+        self.listed.remove(&process_number);
     }
 
     pub fn note_refusal(&mut self, reason: Arc<str>) {
@@ -213,7 +218,9 @@ impl Job {
     pub fn suspendable(&self) -> Vec<ProcessKey> {
         let running = |wanted: fn(&report::Process) -> bool| -> Vec<_> {
             let running = self.running.iter();
-            let found = running.filter(|(serial, _)| self.listed.get(serial).is_none_or(|view| wanted(view)));
+            let found = running.filter(|(process_number, _)| {
+                self.listed.get(process_number).is_none_or(|view| wanted(view))
+            });
             found.map(|(_, process)| ProcessKey::of(&process.identity)).collect()
         };
         let mut found = running(|view| view.host.is_some() || view.totals.startup.is_some());
@@ -224,8 +231,8 @@ impl Job {
     }
 
     /// Reads a process for the last time, and lets go of its segment.
-    pub fn end(&mut self, serial: ProcessNumber, ending: ProcessExit, poll: &PollContext) {
-        let Some(mut process) = self.running.remove(&serial) else { return };
+    pub fn end(&mut self, process_number: ProcessNumber, ending: ProcessExit, poll: &PollContext) {
+        let Some(mut process) = self.running.remove(&process_number) else { return };
         self.usage.regions.set_budget(poll.period);
         let ended = self.ended_count();
         let cpu = &|| CpuContext { measured: measured_pids(&self.listed), ended };
@@ -244,11 +251,11 @@ impl Job {
         let key = ProcessKey::of(&process.identity);
         let lacks_status = ending.cause == ProcessEnd::Killed && report.view.exit.is_none();
         if let Some(watch) = process.into_watch().filter(|_| lacks_status) {
-            self.exits.await_reaping(serial, key, watch, poll.clock.now());
+            self.exits.await_reaping(process_number, key, watch, poll.clock.now());
         }
         self.usage.regions.keep(&mut report.view.regions);
-        self.listed.insert(serial, Arc::new(report.view));
-        self.listed_ended.push_back(serial);
+        self.listed.insert(process_number, Arc::new(report.view));
+        self.listed_ended.push_back(process_number);
         if self.listed_ended.len() > MAX_ENDED_PROCESSES {
             let oldest = self.listed_ended.pop_front().and_then(|oldest| self.listed.remove(&oldest));
             oldest.inspect(|oldest| self.usage.regions.forget(&oldest.regions));
@@ -281,14 +288,14 @@ impl Job {
             },
         };
         let mut views = Vec::with_capacity(self.running.len());
-        for (&serial, process) in &mut self.running {
+        for (&process_number, process) in &mut self.running {
             let report = process.read(poll, None, &context, &mut self.usage);
             process_totals.add(&report.view);
             process_totals.lost += u64::from(process.is_missed());
             members.extend(report.member);
             self.ranks.add(process.rank);
             self.started = self.started.min(report.view.started);
-            views.push((serial, Arc::new(report.view)));
+            views.push((process_number, Arc::new(report.view)));
         }
         self.listed.extend(views);
         let is_suspended = self.usage.ledger.is_suspended();

@@ -347,9 +347,9 @@ impl Collector {
                 job.was_signalled = Some(was_signalled);
             }
         }
-        for &serial in exits {
+        for &process_number in exits {
             self.job_table.end(
-                serial,
+                process_number,
                 ProcessExit { cause: ProcessEnd::Killed, just_now: poll.watching },
                 &poll,
             );
@@ -422,7 +422,7 @@ fn take_arrivals(
     let any = !arrivals.is_empty();
     for admitted in arrivals.segments {
         if let Some(process) = job_table.admit(admitted, poll)
-            && let key = EventData::new_u64(process.serial().0)
+            && let key = EventData::new_u64(process.number().0)
             && let Some(watch) = process.watch_mut()
             && let ExitWatch::Pidfd(pidfd) = watch
             && epoll::add(wakers, pidfd, key, EventFlags::IN | EventFlags::ONESHOT).is_err()

@@ -1,13 +1,14 @@
 //! One running process.
 
-use serde::{Deserialize, Serialize};
 use std::cell::Cell;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use gputally_abi::codes::Status;
+use gputally_model::process_facts::ExitStatus;
 use gputally_model::report::{self, ProcessEnd, Step, ThreadActivity, Totals};
 use gputally_model::{DeviceId, Nanos, ProcessNumber, ProcessTime};
+use serde::{Deserialize, Serialize};
 
 use super::context::PollContext;
 use super::cpu_meter::CpuMeter;
@@ -44,7 +45,8 @@ pub(super) struct ProcessExit {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Process {
-    serial: ProcessNumber,
+    #[serde(rename = "serial")]
+    number: ProcessNumber,
     pub identity: ProcessInfo,
     #[serde(skip)]
     shim: Option<OpenSegment>,
@@ -76,11 +78,11 @@ pub(super) struct ProcessPoll {
 }
 
 impl Process {
-    pub fn with_segment(serial: ProcessNumber, admitted: Admitted, clock: &Clock) -> Self {
+    pub fn with_segment(number: ProcessNumber, admitted: Admitted, clock: &Clock) -> Self {
         let segment = &admitted.segment;
         let states = HostReader::new(segment, &segment.scale(clock), monotonic());
         let (started, rank) = (states.first_call, segment.rank());
-        let process = Self::without_segment(serial, admitted.owner.clone(), clock);
+        let process = Self::without_segment(number, admitted.owner.clone(), clock);
         let position =
             Some(SegmentPosition { inode: admitted.inode, table: DeviceReader::new(started), member: None });
         Self {
@@ -93,10 +95,10 @@ impl Process {
         }
     }
 
-    pub fn without_segment(serial: ProcessNumber, identity: ProcessInfo, clock: &Clock) -> Self {
+    pub fn without_segment(number: ProcessNumber, identity: ProcessInfo, clock: &Clock) -> Self {
         let (started, driver_uses) = (clock.now(), DriverUses::default());
         Self {
-            serial,
+            number,
             identity,
             shim: None,
             position: None,
@@ -112,8 +114,8 @@ impl Process {
         }
     }
 
-    pub fn serial(&self) -> ProcessNumber {
-        self.serial
+    pub fn number(&self) -> ProcessNumber {
+        self.number
     }
 
     pub fn has_segment(&self) -> bool {
@@ -241,7 +243,11 @@ impl Process {
             states.is_listed_by_driver = !self.driver_uses.is_empty();
             let key = ProcessKey::of(&self.identity);
             let has_died = ending.is_some_and(|ending| ending.cause == ProcessEnd::Killed);
-            let status = has_died.then(|| watch.exit_status(key)).flatten();
+            // A launcher kills a rank that has called `MPI_Abort`, so its own word counts for more.
+            let status = has_died.then(|| match segment.declared_exit() {
+                aborted @ Some(ExitStatus::Aborted(_)) => aborted,
+                declared => watch.exit_status(key).or(declared),
+            });
             let mut reading = states.read(segment, &scale, now, ending.is_none_or(|ending| ending.just_now));
             let was_suspended = job.was_suspended && self.span.has_been_read();
             self.span.exclude_suspended(&mut reading, was_suspended);
@@ -261,18 +267,19 @@ impl Process {
             (until, exited, self.rank) = (reading.until, reading.exited, segment.rank());
             let rank = reading.is_rank;
             report.member =
-                reading.measured.map(|(span, lanes)| ProcessTime { number: self.serial, span, lanes, rank });
+                reading.measured.map(|(span, lanes)| ProcessTime { number: self.number, span, lanes, rank });
             *member = report.member;
             report.view = report::Process {
                 rank: self.rank.0,
                 level: Some(segment.level()),
-                exit: status,
-                last_call: longest_call(&reading.threads),
+                exit: status.flatten(),
+                last_call: longest_call(&reading.threads)
+                    .or_else(|| ending.and_then(|_| segment.last_mpi_call())),
                 elapsed: reading.measured.map(|(_, lanes)| lanes.main.span).unwrap_or_default(),
                 host: reading.measured.map(|(_, lanes)| lanes.host),
                 timeline_key: reading
                     .measured
-                    .map(|(span, _)| (self.serial, usage.ledger.job_time(span.end))),
+                    .map(|(span, _)| (self.number, usage.ledger.job_time(span.end))),
                 mpi: reading.measured.filter(|_| rank).map(|(_, lanes)| lanes.main),
                 totals: reading.totals,
                 runtimes: Arc::clone(&states.adapters),
@@ -376,6 +383,6 @@ impl Process {
 
 /// The call that a thread has been in for longest.
 fn longest_call(threads: &[report::Thread]) -> Option<Arc<str>> {
-    let in_calls = threads.iter().map(|thread| &thread.doing).filter(|doing| doing.call.is_some());
-    in_calls.max_by_key(|doing| doing.state_age)?.call.clone()
+    let in_calls = threads.iter().map(|thread| &thread.activity).filter(|activity| activity.call.is_some());
+    in_calls.max_by_key(|activity| activity.state_age)?.call.clone()
 }

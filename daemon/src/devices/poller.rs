@@ -12,12 +12,10 @@ use std::thread;
 use std::time::Duration;
 
 use gputally_model::report::Vendor;
-use rustix::process::Signal;
-use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use super::driver::{Driver, GpuSample, GpuSlot, PollerConfig, PollerMessage, StopReason};
 use super::{amd, nvidia};
-use crate::os::{lock, monotonic};
+use crate::os::{drop_privileges, lock, monotonic};
 
 const POLL_PERIOD: Duration = Duration::from_secs(1);
 
@@ -34,7 +32,7 @@ pub fn poller_main() -> ExitCode {
         eprintln!("gputally: only the daemon starts this command; to see the devices, use `gputally gpus`");
         return ExitCode::FAILURE;
     };
-    if let Err(error) = drop_privileges() {
+    if let Err(error) = drop_privileges(c"gputally-poll") {
         daemon.stop(StopReason::Failed(format!("the poller cannot give up its privileges: {error}")));
     }
     std::panic::set_hook(Box::new(|panic| daemon.stop(StopReason::Failed(format!("the poller {panic}")))));
@@ -58,16 +56,6 @@ fn connect(input: &mut io::StdinLock) -> Option<(PollerConfig, &'static DaemonLi
     socket.peer_addr().ok()?;
     let config = serde_json::from_str(&input.lines().next()?.ok()?).ok()?;
     Some((config, Box::leak(Box::new(DaemonLink(Mutex::new(socket))))))
-}
-
-/// Drops all privileges, for later threads too. Emptying the permitted set also empties the ambient one.
-fn drop_privileges() -> io::Result<()> {
-    let none = CapabilitySet::empty();
-    rustix::thread::set_no_new_privs(true)?;
-    let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
-    rustix::thread::set_capabilities(None, sets)?;
-    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-    Ok(rustix::thread::set_name(c"gputally-poll")?)
 }
 
 /// Ends the process without a vendor library's exit handlers, which can wait for a hung call.

@@ -4,6 +4,7 @@ mod clock;
 mod cpu_sample;
 mod environment;
 pub(crate) mod maps;
+mod privileges;
 mod process;
 mod reader;
 pub(crate) mod sample;
@@ -15,6 +16,7 @@ mod wake;
 pub(crate) use clock::{Clock, Scale, monotonic};
 pub(crate) use cpu_sample::CpuSample;
 pub(crate) use environment::Environment;
+pub(crate) use privileges::drop_privileges;
 pub(crate) use process::{
     Discovery, Pid, ProcessInfo, ProcessKey, Stat, descends_from, numbers, proc_is_ours, user_of,
 };

@@ -8,12 +8,12 @@ use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
 use rustix::process::{Resource, Rlimit, Signal};
-use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use super::files::ProcessFiles;
 use super::lookup::TIME_LIMIT;
 use super::protocol::{Outcome, Request};
 use super::symbols;
+use crate::os::drop_privileges;
 
 /// The limit on the heap. The files are mapped, which does not count.
 const MAX_HEAP_BYTES: u64 = 1 << 30;
@@ -52,7 +52,7 @@ fn look_up(request: &Request, send: &dyn Fn(Outcome)) -> io::Result<()> {
     let debug_files: Vec<_> =
         request.debug_paths.iter().filter_map(|it| files.at(it.as_ref()).ok()).collect();
     drop(files);
-    drop_capabilities()?;
+    drop_privileges(c"gputally-places")?;
     let debug_files: Vec<&[u8]> = debug_files.iter().map(|file| &**file).collect();
     symbols::look_up(&program, &path, &debug_files, &request.offsets, &|answer| send(Ok(answer)));
     Ok(())
@@ -66,16 +66,6 @@ fn set_limits() -> io::Result<()> {
         let limit = Some(rustix::process::getrlimit(resource).maximum.map_or(limit, |most| most.min(limit)));
         rustix::process::setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
     }
-    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-    Ok(rustix::thread::set_name(c"gputally-places")?)
-}
-
-/// Emptying the permitted set also empties the ambient one.
-fn drop_capabilities() -> io::Result<()> {
-    let none = CapabilitySet::empty();
-    rustix::thread::set_no_new_privs(true)?;
-    Ok(rustix::thread::set_capabilities(
-        None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
-    )?)
+    // Opening a job's files can block for ever.
+    Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
 }

@@ -27,7 +27,7 @@ pub(crate) use admit::Admitted;
 pub(crate) use admit::admit_own;
 pub(crate) use gputally_abi::read::DeviceCopy;
 pub(crate) use mapping::{MAX_SET_ENTRIES, Segment, ordinal};
-pub(crate) use mpi::{MpiReading, MpiThread, RankFile};
+pub use mpi::{MpiReading, MpiThread, RankFile};
 pub(crate) use queues::{BACKLOG, Listeners, Missed};
 pub use refusal::Refusal;
 pub(crate) use regions::{HostState, RegionCursor, region_name};

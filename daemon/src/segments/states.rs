@@ -170,7 +170,7 @@ impl HostReader {
         let mut threads = Vec::with_capacity(living.clone().count());
         threads.extend(living.map(|(index, slot)| self.thread(segment, scale, now, index, slot)));
         self.living.clear();
-        self.living.extend(threads.iter().map(|thread| thread.doing.thread));
+        self.living.extend(threads.iter().map(|thread| thread.activity.thread));
         let is_rank = self.span_began.is_some();
         HostSample { measured, is_rank, until: self.until, exited: exited.is_some(), totals, threads }
     }
@@ -187,9 +187,11 @@ impl HostReader {
         let slots = fixed.slots[..fixed.header.used(Part::Slots)].iter().map(Slot::head);
         let mut all = Vec::with_capacity(self.living.len());
         all.extend(
-            slots.filter(|slot| slot.thread != 0).map(|slot| self.calls.doing(segment, scale, life, &slot)),
+            slots
+                .filter(|slot| slot.thread != 0)
+                .map(|slot| self.calls.activity(segment, scale, life, &slot)),
         );
-        all.iter().map(|doing| &doing.thread).eq(&self.living).then_some(all)
+        all.iter().map(|activity| &activity.thread).eq(&self.living).then_some(all)
     }
 
     /// What the process's regions need of the last reading, which was at `now`.
@@ -324,7 +326,7 @@ impl HostReader {
         let own = |state: usize| self.slots[index].nanos[state].minus(scale.nanos(slot.inherited[state]));
         let time = StateTimes(std::array::from_fn(own).map(Duration::from_nanos));
         Thread {
-            doing: self.calls.doing(segment, scale, [self.first_call, now], &slot.head()),
+            activity: self.calls.activity(segment, scale, [self.first_call, now], &slot.head()),
             role: slot.role,
             time,
         }

@@ -22,7 +22,7 @@ pub(super) struct CallNames(BTreeMap<usize, Arc<str>>);
 
 impl CallNames {
     /// No age is longer than the process's `life` so far.
-    pub fn doing(
+    pub fn activity(
         &mut self,
         segment: &Segment,
         scale: &Scale,

@@ -91,7 +91,7 @@ pub struct Adapter {
 #[derive(Clone, Debug)]
 pub struct Thread {
     /// What the thread was doing at the reading.
-    pub doing: ThreadActivity,
+    pub activity: ThreadActivity,
     /// Whether the thread is a lane of its own.
     pub role: Role,
     /// The thread's own time in each state, over its whole life.

@@ -42,8 +42,8 @@ fn first_message(stream: &mut Running) -> String {
 }
 
 fn only_its_owner_and_operators_see_a_job() {
-    let (fake, folder) = (FakeNvml::with_cards(1), scratch());
-    let program = folder.path().join("grpcurl");
+    let (fake, directory) = (FakeNvml::with_cards(1), scratch());
+    let program = directory.path().join("grpcurl");
     finish(Command::new("cp").arg(tools(GRPCURL)).arg(&program)).succeeded();
     let daemon = fake.daemon_with(|command| _ = command.args(["--operators-group", OPERATORS_GROUP]));
     let rank = Running::start(&mut steps(&daemon, "nobody init recv"));

@@ -11,14 +11,15 @@ pub fn cases() -> Vec<Trial> {
 }
 
 fn a_run_passes_secrets_on_and_reports_none() {
-    let folder = scratch();
+    let directory = scratch();
     let mut run = gputally();
-    run.current_dir(folder.path()).args(["run", "--json", "a.json", "--html", "a.html", "--"]);
+    run.current_dir(directory.path()).args(["run", "--json", "a.json", "--html", "a.html", "--"]);
     let script = r#"API_KEY=sesame; echo "$2""#;
     let finished =
         finish(run.args(["sh", "-c", script, "sh", "--password", "open sesame", "--max-tokens", "5"]));
     assert_eq!(finished.stdout, "open sesame\n");
-    let [json, html] = ["a.json", "a.html"].map(|name| fs::read_to_string(folder.path().join(name)).unwrap());
+    let [json, html] =
+        ["a.json", "a.html"].map(|name| fs::read_to_string(directory.path().join(name)).unwrap());
     for report in [finished.stderr, json, html] {
         assert!(report.contains("--password *** --max-tokens 5") && !report.contains("sesame"), "{report}");
     }

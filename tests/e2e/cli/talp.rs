@@ -29,8 +29,8 @@ pub fn read(path: &Path) -> Value {
 }
 
 /// Runs a workload, with its TALP file where TALP-Pages looks for one. Gives the job and the warnings.
-pub fn record(folder: &Path, name: &str, workload: &Command) -> (Value, String) {
-    let (json, runs) = (folder.join("job"), folder.join("in/runs"));
+pub fn record(directory: &Path, name: &str, workload: &Command) -> (Value, String) {
+    let (json, runs) = (directory.join("job"), directory.join("in/runs"));
     fs::create_dir_all(&runs).unwrap();
     let mut command = run(&["--talp"]);
     command.arg(runs.join(name).with_extension("json")).arg("--json").arg(&json);
@@ -39,13 +39,13 @@ pub fn record(folder: &Path, name: &str, workload: &Command) -> (Value, String) 
     (read(&json), finished.succeeded().stderr)
 }
 
-/// Gives the folder of the runs' pages.
-pub fn build_pages(folder: &Path, flags: &[&str]) -> PathBuf {
+/// Gives the directory of the runs' pages.
+pub fn build_pages(directory: &Path, flags: &[&str]) -> PathBuf {
     let mut command = Command::new(tools("venv/bin/python"));
     command.arg(repo("tests/workloads/offline.py")).arg(tools("venv/bin/talp"));
     command.args(["ci-report", "--no-badge", "-i", "in", "-o", "out"]).args(flags);
-    finish(command.current_dir(folder)).succeeded();
-    folder.join("out/runs")
+    finish(command.current_dir(directory)).succeeded();
+    directory.join("out/runs")
 }
 
 /// The scaling page's tables, one for each region, as Plotly is given them.
@@ -67,11 +67,11 @@ pub fn cell<'a>(table: &'a Value, row: &str, column: &str) -> &'a Value {
 }
 
 fn talp_pages_shows_our_metrics() {
-    let folder = scratch();
+    let directory = scratch();
     let (job, warnings) =
-        record(folder.path(), "two", &Open.launch(2, Open.compile("workloads/imbalance.c", &[])));
+        record(directory.path(), "two", &Open.launch(2, Open.compile("workloads/imbalance.c", &[])));
     assert!(!warnings.contains("TALP"), "{warnings}");
-    let table = &tables(&build_pages(folder.path(), &[]))[0];
+    let table = &tables(&build_pages(directory.path(), &[]))[0];
     for (row, figure) in [
         ("Parallel efficiency", &job["efficiency"]["parallel"]),
         ("MPI Parallel efficiency", &job["efficiency"]["mpiParallel"]),
@@ -84,14 +84,14 @@ fn talp_pages_shows_our_metrics() {
 }
 
 fn talp_pages_shows_gpu_metrics_only_where_known() {
-    let folder = scratch();
+    let directory = scratch();
     let script =
         "init; kernel 0 @0 @800 k; copy 0 @800 @900 DTOH 8 DEVICE PINNED 1; kernel 1 @0 @400 k; @1000 flush";
-    let (job, _) = record(folder.path(), "traced", &play(script));
+    let (job, _) = record(directory.path(), "traced", &play(script));
     let (_, warnings) =
-        record(folder.path(), "untraced", play("init; resource 1 0").env("GPUTALLY_LEVEL", "states"));
+        record(directory.path(), "untraced", play("init; resource 1 0").env("GPUTALLY_LEVEL", "states"));
     assert!(warnings.contains("null in the TALP file"), "{warnings}");
-    let table = &tables(&build_pages(folder.path(), &[]))[0];
+    let table = &tables(&build_pages(directory.path(), &[]))[0];
     for (row, key) in [
         ("GPU Parallel efficiency", "gpuParallel"),
         ("GPU Load Balance", "gpuLoadBalance"),
@@ -104,15 +104,15 @@ fn talp_pages_shows_gpu_metrics_only_where_known() {
 }
 
 fn talp_pages_shows_regions_under_harmless_names() {
-    let folder = scratch();
+    let directory = scratch();
     let names =
         [("solve", "solve"), ("Global", "Global~region"), ("\"><hostile>\n", "%22%3E%3Chostile%3E%0A")];
     let include = format!("-I{}", repo("shim/include").display());
     let mut ranks = Open.launch(2, Open.compile("workloads/uneven_regions.c", &[&include]));
-    let (job, warnings) = record(folder.path(), "two", ranks.args(names.map(|(name, _)| name)));
+    let (job, warnings) = record(directory.path(), "two", ranks.args(names.map(|(name, _)| name)));
     assert!(warnings.contains("2 of the regions"), "{warnings}");
 
-    let pages = build_pages(folder.path(), &[&["--regions"][..], &names.map(|(_, safe)| safe)].concat());
+    let pages = build_pages(directory.path(), &[&["--regions"][..], &names.map(|(_, safe)| safe)].concat());
     let tables = tables(&pages);
     assert_eq!(tables.len(), 4);
     for (table, (name, _)) in tables[1..].iter().zip(names) {
@@ -132,23 +132,23 @@ fn talp_pages_shows_regions_under_harmless_names() {
 
 /// The new region's name sorts before `Global`.
 fn talp_pages_takes_runs_with_different_regions() {
-    let folder = scratch();
+    let directory = scratch();
     let include = format!("-I{}", repo("shim/include").display());
     let program = Open.compile("workloads/uneven_regions.c", &[&include]);
     for (name, ranks, region) in [("old", 1, "solve"), ("later", 1, "solve"), ("new", 2, "Assemble")] {
-        record(folder.path(), name, Open.launch(ranks, &program).arg(region));
+        record(directory.path(), name, Open.launch(ranks, &program).arg(region));
     }
-    let table = &tables(&build_pages(folder.path(), &[]))[0];
+    let table = &tables(&build_pages(directory.path(), &[]))[0];
     assert!(number(cell(table, "Elapsed time [s]", "2xMPI ")) >= 0.1);
 }
 
 fn talp_pages_takes_a_job_with_no_metrics() {
-    let folder = scratch();
-    let (_, warnings) = record(folder.path(), "nothing", &Command::new("true"));
+    let directory = scratch();
+    let (_, warnings) = record(directory.path(), "nothing", &Command::new("true"));
     assert!(warnings.contains("null in the TALP file") && warnings.contains("will not show"), "{warnings}");
-    let file = read(&folder.path().join("in/runs/nothing.json"));
+    let file = read(&directory.path().join("in/runs/nothing.json"));
     assert_eq!(file["Application"]["Global"].get("parallelEfficiency"), Some(&Value::Null));
-    assert_eq!(tables(&build_pages(folder.path(), &[])).len(), 1);
+    assert_eq!(tables(&build_pages(directory.path(), &[])).len(), 1);
 }
 
 fn report_writes_the_file_only_for_a_job_that_it_found() {
@@ -168,13 +168,13 @@ fn report_writes_the_file_only_for_a_job_that_it_found() {
 }
 
 fn a_bad_file_is_refused_before_the_command_starts() {
-    let folder = scratch();
-    let attempt = |flags: &[&str]| finish(run(flags).args(["echo", "ran"]).current_dir(&folder));
+    let directory = scratch();
+    let attempt = |flags: &[&str]| finish(run(flags).args(["echo", "ran"]).current_dir(&directory));
     assert_fails(&attempt(&["--talp", "missing/talp.json"]), 125, &["missing/talp.json", "No such file"]);
     assert_fails(&attempt(&["--talp", "one", "--json", "./one"]), 125, &["--talp", "same file"]);
-    assert!(!folder.path().join("one").exists());
+    assert!(!directory.path().join("one").exists());
 
-    let finished = finish(run(&["--json", "/dev/full", "--talp", "one", "false"]).current_dir(&folder));
+    let finished = finish(run(&["--json", "/dev/full", "--talp", "one", "false"]).current_dir(&directory));
     assert_fails(&finished, 1, &["cannot write the report to /dev/full"]);
-    assert!(read(&folder.path().join("one"))["Application"].is_object());
+    assert!(read(&directory.path().join("one"))["Application"].is_object());
 }

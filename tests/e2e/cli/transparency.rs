@@ -84,12 +84,12 @@ fn control_c_reaches_the_command_and_leaves_the_report() {
 }
 
 fn a_command_that_cannot_start_gets_a_shells_status() {
-    let folder = scratch();
-    let attempt = |program| finish(run(&[program]).current_dir(&folder));
+    let directory = scratch();
+    let attempt = |program| finish(run(&[program]).current_dir(&directory));
     assert_fails(&attempt("no-such-program"), 127, &["cannot run no-such-program", "PATH"]);
-    fs::write(folder.path().join("script"), "#!/no/such/interpreter\n").unwrap();
+    fs::write(directory.path().join("script"), "#!/no/such/interpreter\n").unwrap();
     assert_fails(&attempt("./script"), 126, &["cannot run ./script", "Permission denied"]);
-    finish(Command::new("install").args(["script", "runnable"]).current_dir(&folder)).succeeded();
+    finish(Command::new("install").args(["script", "runnable"]).current_dir(&directory)).succeeded();
     assert_fails(&attempt("./runnable"), 127, &["interpreter"]);
 }
 
@@ -98,9 +98,9 @@ fn a_full_error_stream_does_not_change_the_status() {
 }
 
 fn any_tmpdir_will_do_and_is_left_clean() {
-    let folder = scratch();
+    let directory = scratch();
     for name in ["plain", "a:b", &"long".repeat(40)] {
-        let tmpdir = folder.path().join(name);
+        let tmpdir = directory.path().join(name);
         fs::create_dir(&tmpdir).unwrap();
         let mut command =
             run(&["sh", "-c", r#"echo "$GPUTALLY_SOCKETS"; test -S "${GPUTALLY_SOCKETS%%:*}""#]);

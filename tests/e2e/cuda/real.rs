@@ -58,17 +58,17 @@ fn assert_subscription_failed(process: &Value) {
 }
 
 fn cupti_is_found_beside_a_shared_runtime(cuda: Cuda, version: &str) {
-    let folder = format!("{}/lib", cuda.folder("runtime"));
-    let flags = [&format!("{folder}/libcudart.so.{version}"), &format!("-Wl,-rpath,{folder}"), "-ldl"];
+    let directory = format!("{}/lib", cuda.directory("runtime"));
+    let flags = [&format!("{directory}/libcudart.so.{version}"), &format!("-Wl,-rpath,{directory}"), "-ldl"];
     let job = run_unchanged(&cuda.compile("workloads/cuda_start.c", &flags), &[], "");
     assert_subscription_failed(&job["processes"][0]);
 }
 
 fn a_static_runtime_and_its_forked_child_load_the_shim() {
-    let folder = format!("{}/lib", NEWEST.folder("runtime"));
-    let flags = [&format!("{folder}/libcudart_static.a"), "-ldl", "-lrt", "-lstdc++"];
+    let directory = format!("{}/lib", NEWEST.directory("runtime"));
+    let flags = [&format!("{directory}/libcudart_static.a"), "-ldl", "-lrt", "-lstdc++"];
     let program = NEWEST.compile("workloads/cuda_start.c", &flags);
-    let job = run_unchanged(&program, &["fork"], &format!("{folder}/libcupti.so.13"));
+    let job = run_unchanged(&program, &["fork"], &format!("{directory}/libcupti.so.13"));
     let processes = items(&job["processes"]);
     assert_eq!(processes.len(), 2, "{job:#}");
     assert_subscription_failed(&processes[0]);

@@ -18,14 +18,14 @@ impl Cuda {
     }
 
     /// `part` is `cupti`, `runtime` or `nvcc`.
-    pub fn folder(self, part: &str) -> String {
+    pub fn directory(self, part: &str) -> String {
         let wheel = if self.0 >= 13 { format!("cu{}", self.0) } else { format!("cuda_{part}") };
         tools(&format!("cuda{}/nvidia/{wheel}", self.0)).display().to_string()
     }
 
     pub fn includes(self) -> Vec<String> {
         let mut flags = ["cupti", "runtime", "nvcc"]
-            .map(|part| format!("-isystem{}/include", self.folder(part)))
+            .map(|part| format!("-isystem{}/include", self.directory(part)))
             .to_vec();
         flags.push(format!("-I{}", repo("tests/fakes").display()));
         flags
@@ -37,7 +37,7 @@ impl Cuda {
     }
 
     pub fn fake_cupti(self) -> PathBuf {
-        let headers = format!("-DHEADERS=\"{}/include\"", self.folder("cupti"));
+        let headers = format!("-DHEADERS=\"{}/include\"", self.directory("cupti"));
         let soname = format!("-Wl,-soname,libcupti.so.{}", self.0);
         self.compile("fakes/cupti.c", &["-shared", "-fPIC", &headers, &soname])
     }

@@ -95,12 +95,12 @@ fn linked_profiler() -> String {
 
 /// The shim finds one copy on the library path, and the job later asks for another by its soname.
 fn the_job_still_gets_its_own_cupti() {
-    let folder = scratch();
-    std::fs::copy(NEWEST.fake_cupti(), folder.path().join("libcupti.so.13")).unwrap();
+    let directory = scratch();
+    std::fs::copy(NEWEST.fake_cupti(), directory.path().join("libcupti.so.13")).unwrap();
     let script = play(&format!("init; state; {}; state", linked_profiler()));
     let mut command = Command::new("env");
     command
-        .arg(format!("LD_LIBRARY_PATH={}", folder.path().display()))
+        .arg(format!("LD_LIBRARY_PATH={}", directory.path().display()))
         .arg(script.get_program())
         .args(script.get_args());
     let (job, finished) = measure(&command);
@@ -111,8 +111,8 @@ fn the_job_still_gets_its_own_cupti() {
 
 /// The loader would find this copy by its soname, as it does one in its cache, and then give it to the job too.
 fn cupti_is_never_loaded_by_its_soname() {
-    let folder = scratch();
-    std::fs::copy(NEWEST.fake_cupti(), folder.path().join("libcupti.so.13")).unwrap();
+    let directory = scratch();
+    std::fs::copy(NEWEST.fake_cupti(), directory.path().join("libcupti.so.13")).unwrap();
     let script = play(&format!("init; {}; state", linked_profiler()));
     let loader = if cfg!(target_arch = "x86_64") {
         "/lib64/ld-linux-x86-64.so.2"
@@ -120,7 +120,7 @@ fn cupti_is_never_loaded_by_its_soname() {
         "/lib/ld-linux-aarch64.so.1"
     };
     let mut command = Command::new(loader);
-    command.arg("--library-path").arg(folder.path()).arg(script.get_program()).args(script.get_args());
+    command.arg("--library-path").arg(directory.path()).arg(script.get_program()).args(script.get_args());
     assert_eq!(measure(&command).1.accounts()[1]["subscribed"], 1, "the profiler has the job's own copy");
 }
 
@@ -129,9 +129,9 @@ fn the_cupti_of_the_jobs_own_wheels_keeps_its_soname() {
     let packages = scratch();
     let [runtime, cupti] =
         ["cuda_runtime", "cuda_cupti"].map(|wheel| packages.path().join("nvidia").join(wheel).join("lib"));
-    [&runtime, &cupti].into_iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
+    [&runtime, &cupti].into_iter().for_each(|directory| std::fs::create_dir_all(directory).unwrap());
     let (runtime, cupti) = (runtime.join("libcudart.so.13"), cupti.join("libcupti.so.13"));
-    std::fs::copy(format!("{}/lib/libcudart.so.13", NEWEST.folder("runtime")), &runtime).unwrap();
+    std::fs::copy(format!("{}/lib/libcudart.so.13", NEWEST.directory("runtime")), &runtime).unwrap();
     std::os::unix::fs::symlink(NEWEST.fake_cupti(), &cupti).unwrap();
     let script =
         format!("load {}; init; state; load {}; load libcupti.so.13", runtime.display(), cupti.display());

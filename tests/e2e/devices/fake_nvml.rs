@@ -18,7 +18,7 @@ pub const GPU_IS_LOST: &str = "error 15";
 pub const VERSION_MISMATCH: &str = "error 18";
 
 pub struct FakeNvml {
-    folder: tempfile::TempDir,
+    directory: tempfile::TempDir,
 }
 
 pub fn uuid(card: usize) -> String {
@@ -33,7 +33,7 @@ pub fn mig_uuid(name: char) -> String {
 impl FakeNvml {
     /// Like cards named `0`, `1` and so on, each with values of its own. No minor equals its index.
     pub fn with_cards(count: usize) -> Self {
-        let fake = Self { folder: scratch() };
+        let fake = Self { directory: scratch() };
         let names: Vec<_> = (0..count).map(|card| card.to_string()).collect();
         fake.set(&format!("init ok\ncards {}", names.join(" ")));
         for n in 0..count {
@@ -64,7 +64,7 @@ impl FakeNvml {
 
     /// Adds lines to the script, all at one moment.
     pub fn set(&self, lines: &str) {
-        let [script, next] = ["script", "next"].map(|name| self.folder.path().join(name));
+        let [script, next] = ["script", "next"].map(|name| self.directory.path().join(name));
         fs::write(&next, fs::read_to_string(&script).unwrap_or_default() + lines + "\n").unwrap();
         fs::rename(next, script).unwrap();
     }
@@ -77,7 +77,7 @@ impl FakeNvml {
 
     /// The file that each process with the library loaded holds a shared lock on.
     pub fn device_file(&self) -> PathBuf {
-        self.folder.path().join("starts")
+        self.directory.path().join("starts")
     }
 
     /// Whether a process has the driver open, so that a reset would fail.
@@ -91,7 +91,7 @@ impl FakeNvml {
 
     /// How often the library has been asked for a key.
     pub fn calls(&self, key: &str) -> usize {
-        let calls = fs::read_to_string(self.folder.path().join("calls")).unwrap();
+        let calls = fs::read_to_string(self.directory.path().join("calls")).unwrap();
         calls.lines().filter(|line| *line == key).count()
     }
 
@@ -108,8 +108,8 @@ impl FakeNvml {
 
     /// Points the library, in `command` and its children, at this script.
     pub fn script<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        command.env("FAKE_NVML", self.folder.path().join("script"));
-        command.env("FAKE_NVML_CALLS", self.folder.path().join("calls"));
+        command.env("FAKE_NVML", self.directory.path().join("script"));
+        command.env("FAKE_NVML_CALLS", self.directory.path().join("calls"));
         command.env("FAKE_NVML_STARTS", self.device_file())
     }
 

@@ -23,7 +23,7 @@ fn bus(card: usize) -> usize {
     0xc8 - card
 }
 
-/// A path in a card's PCI folder.
+/// A path in a card's PCI directory.
 pub fn in_card(card: usize, path: &str) -> String {
     format!("devices/pci0000:00/{}/{path}", address(card))
 }
@@ -42,8 +42,8 @@ impl FakeSysfs {
             "class/kfd/kfd/topology/nodes/0/properties",
             "cpu_cores_count 64\nlocation_id 0\ndomain 0",
         );
-        for folder in ["class/drm", "class/kfd/kfd/proc"] {
-            fs::create_dir_all(tree.path(folder)).unwrap();
+        for directory in ["class/drm", "class/kfd/kfd/proc"] {
+            fs::create_dir_all(tree.path(directory)).unwrap();
         }
         (0..count).for_each(|card| tree.add_card(card));
         tree
@@ -72,10 +72,10 @@ impl FakeSysfs {
         self.write(&format!("{node}/gpu_id"), &gpu_id(n).to_string());
 
         for name in [format!("card{n}"), format!("renderD{}", 128 + n)] {
-            let folder = in_card(n, &format!("drm/{name}"));
-            fs::create_dir_all(self.path(&folder)).unwrap();
-            symlink(format!("../../../{}", address(n)), self.path(&folder).join("device")).unwrap();
-            symlink(format!("../../{folder}"), self.path("class/drm").join(name)).unwrap();
+            let directory = in_card(n, &format!("drm/{name}"));
+            fs::create_dir_all(self.path(&directory)).unwrap();
+            symlink(format!("../../../{}", address(n)), self.path(&directory).join("device")).unwrap();
+            symlink(format!("../../{directory}"), self.path("class/drm").join(name)).unwrap();
         }
     }
 

@@ -62,8 +62,8 @@ fn daemon(library: &FakeSysfs, kernel: &FakeSysfs) -> Daemon {
 }
 
 fn a_build_without_it_says_so() {
-    let folder = scratch();
-    let file = folder.path().join("node.toml");
+    let directory = scratch();
+    let file = directory.path().join("node.toml");
     std::fs::write(&file, CONFIG).unwrap();
     let finished = finish(gputally().args(["daemon", "--check", "--config"]).arg(file));
     assert_eq!(finished.status.code(), Some(1));

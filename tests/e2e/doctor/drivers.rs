@@ -65,10 +65,10 @@ fn a_gpu_without_a_driver_is_found() {
 }
 
 fn cuda_is_really_started() {
-    let (fake, folder) = (FakeNvml::with_cards(2), scratch());
+    let (fake, directory) = (FakeNvml::with_cards(2), scratch());
     fake.set("version 580.1");
     let daemon = fake.daemon();
-    let libcuda = folder.path().join("libcuda.so.1");
+    let libcuda = directory.path().join("libcuda.so.1");
     symlink(
         NEWEST.compile("fakes/cuda_driver.c", &["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]),
         &libcuda,
@@ -76,7 +76,7 @@ fn cuda_is_really_started() {
     .unwrap();
     let client = || {
         let mut client = daemon.client();
-        client.env("LD_LIBRARY_PATH", folder.path()).env("GPUTALLY_CUPTI", NEWEST.fake_cupti());
+        client.env("LD_LIBRARY_PATH", directory.path()).env("GPUTALLY_CUPTI", NEWEST.fake_cupti());
         client
     };
     doctor(&mut client(), &[]).has("driver", "ok", &["NVIDIA 580.1", "2 GPUs"]).has(

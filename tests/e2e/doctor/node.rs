@@ -64,8 +64,8 @@ fn a_sound_daemon_sees_the_child() {
 }
 
 fn a_bad_configuration_is_named_by_line() {
-    let folder = scratch();
-    let file = folder.path().join("gputally.toml");
+    let directory = scratch();
+    let file = directory.path().join("gputally.toml");
     fs::write(&file, "[verdicts]\nstal_after = 1").unwrap();
     doctor(&mut gputally(), &["--config", file.to_str().unwrap()])
         .has("configuration", "failed", &["line 2", "stall_after"])
@@ -93,8 +93,8 @@ fn a_stopped_or_dead_daemon_fails() {
 }
 
 fn a_file_that_hangs_does_not_hang_it() {
-    let folder = scratch();
-    let pipe = folder.path().join("pipe");
+    let directory = scratch();
+    let pipe = directory.path().join("pipe");
     finish(Command::new("mkfifo").arg(&pipe)).succeeded();
     doctor(&mut gputally(), &["--timeout", "100ms", "--config", pipe.to_str().unwrap()])
         .has("configuration", "failed", &["did not end"])
@@ -139,9 +139,9 @@ fn a_child_that_cannot_report_fails() {
 
 fn the_daemons_capabilities_count_and_not_the_callers() {
     const POWERLESS: [&str; 2] = ["setpriv", "--bounding-set=-sys_ptrace"];
-    let folder = scratch();
+    let directory = scratch();
     let mut client = gputally();
-    client.env("GPUTALLY_RUNTIME_DIR", folder.path());
+    client.env("GPUTALLY_RUNTIME_DIR", directory.path());
     let mut daemon = under(&[&["unshare", "--cgroup"][..], &POWERLESS].concat(), &client);
     let _daemon =
         Running::start(daemon.args(["daemon", "--config", "/dev/null"]).stderr(std::process::Stdio::null()));
@@ -159,7 +159,7 @@ fn the_daemons_capabilities_count_and_not_the_callers() {
 }
 
 fn missing_cgroups_and_closed_devices_and_a_slow_clock_are_found() {
-    let folder = scratch();
+    let directory = scratch();
     let script = r#"set -e
         mkdir dev; touch dev/null dev/kfd; chmod 0 dev/kfd; echo hpet > source
         mount --bind /dev/null dev/null; mount --rbind dev /dev
@@ -168,7 +168,7 @@ fn missing_cgroups_and_closed_devices_and_a_slow_clock_are_found() {
         exec setpriv --bounding-set=-dac_override "$@""#;
     let mut command =
         under(&["unshare", "--mount", "--propagation=private", "sh", "-c", script, "sh"], &gputally());
-    doctor(command.current_dir(folder.path()), &[])
+    doctor(command.current_dir(directory.path()), &[])
         .has("cgroups", "failed", &["/sys/fs/cgroup"])
         .has("permissions", "warning", &["/dev/kfd"])
         .has("clock", "warning", &["hpet", "clocksource="]);

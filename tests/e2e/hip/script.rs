@@ -38,7 +38,7 @@ impl Sdk {
 
     /// The runtime's library, with the SDK beside it as `rocm` says.
     fn install(self, rocm: Rocm) -> PathBuf {
-        // Each set of flags is built in a folder of its own.
+        // Each set of flags is built in a directory of its own.
         let (own, hip) =
             (format!("-DROCM={rocm:?}"), if rocm == Rocm::WithoutHip { "-UWITH_HIP" } else { "-DWITH_HIP" });
         let runtime = self.library("fakes/rocm_runtime.c", &[&own, hip]);

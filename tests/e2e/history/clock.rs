@@ -181,9 +181,9 @@ fn a_job_from_the_future_gives_up_its_id_and_grows_old() {
 }
 
 fn slurms_epilog_ends_a_job_across_a_jump(jump: i64) {
-    let (folder, began) = (scratch(), now());
+    let (directory, began) = (scratch(), now());
     let config =
-        format!("[slurm]\nspool_dir = '{0}/spool'\nreport_dir = '{0}/reports'", folder.path().display());
+        format!("[slurm]\nspool_dir = '{0}/spool'\nreport_dir = '{0}/reports'", directory.path().display());
     let mut node = Node::start(&config, 0);
     let hook = |node: &Node, name| {
         let mut command = node.daemon.client();
@@ -196,7 +196,8 @@ fn slurms_epilog_ends_a_job_across_a_jump(jump: i64) {
     await_row(node.daemon.dir(), "slurm:920001", "running");
     node.set_clock(jump, "stopped");
     hook(&node, "epilog");
-    let report = wait_for("the report", || std::fs::read(folder.path().join("reports/920001/n1.json")).ok());
+    let report =
+        wait_for("the report", || std::fs::read(directory.path().join("reports/920001/n1.json")).ok());
     assert_stamped(&serde_json::from_slice(&report).unwrap(), began, jump);
     assert_eq!(node.rows("slurm:920001"), 1);
 }

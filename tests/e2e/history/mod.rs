@@ -33,16 +33,16 @@ pub fn cases() -> Vec<Trial> {
     .collect()
 }
 
-fn database(folder: &Path) -> Connection {
-    let database = Connection::open(folder.join(FILE)).unwrap();
+fn database(directory: &Path) -> Connection {
+    let database = Connection::open(directory.join(FILE)).unwrap();
     database.busy_timeout(Duration::from_secs(60)).unwrap();
     database
 }
 
 /// Waits until a row of the job passes an SQL condition.
-fn await_row(folder: &Path, id: &str, condition: &str) {
+fn await_row(directory: &Path, id: &str, condition: &str) {
     let query = format!("SELECT 1 FROM jobs WHERE id = ?1 AND {condition}");
-    wait_for("the job's row", || database(folder).query_row(&query, [id], |_| Ok(())).ok());
+    wait_for("the job's row", || database(directory).query_row(&query, [id], |_| Ok(())).ok());
 }
 
 /// Waits for a checkpoint with all that has happened so far.

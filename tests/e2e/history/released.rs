@@ -1,6 +1,6 @@
 //! What earlier releases stored still opens whole.
 //!
-//! Each folder in `tests/fixtures/history` has a release's configuration, a database that its daemon wrote
+//! Each directory in `tests/fixtures/history` has a release's configuration, a database that its daemon wrote
 //! while jobs ran, and what it had said of the jobs and the events. They are never changed.
 //! `record.sh` there makes a new one.
 

@@ -78,10 +78,10 @@ impl Drop for Mounted<'_> {
 }
 
 fn a_full_disk_is_named_and_loses_nothing() {
-    let folder = scratch();
-    finish(Command::new("mount").args(["-t", "tmpfs", "-o", "size=16m", "tmpfs"]).arg(folder.path()))
+    let directory = scratch();
+    finish(Command::new("mount").args(["-t", "tmpfs", "-o", "size=16m", "tmpfs"]).arg(directory.path()))
         .succeeded();
-    let disk = Mounted(folder.path());
+    let disk = Mounted(directory.path());
     let mut daemon = Daemon::start_with(|command| _ = command.arg("--state-dir").arg(disk.0));
     let early = ended_job(&daemon, "session init finalize");
     await_row(disk.0, id(&early["id"]), "NOT running");

@@ -16,7 +16,7 @@ const POD: &str = "0b1c2d3e-4f50-6172-8394-a5b6c7d8e9f0";
 const OWN_PIDS: &str = r#"exec unshare --pid --fork "$@""#;
 const OWN_USERS: &str = r#"exec unshare --map-root-user "$@""#;
 const OWN_MOUNTS: &str = r#"exec unshare --mount "$@""#;
-/// A root file system with the host's folders bound in, and no namespace but for mounts, as Apptainer has.
+/// A root file system with the host's directories bound in, and no namespace but for mounts, as Apptainer has.
 const OWN_ROOT: &str = r#"exec unshare --mount sh -ec 'mount -t tmpfs root /mnt
     for top in /*; do
         if [ -L $top ]; then cp -P $top /mnt; elif [ -d $top -a $top != /mnt ]; then
@@ -194,9 +194,9 @@ fn the_daemons_own_pod_and_named_containers_count_as_the_host(script: &str) {
     );
     let daemon = Daemon::configured_with(&config, |command| {
         let inner = under(script, &under(OWN_ROOT, command));
-        let folder = PathBuf::from(command.get_args().last().unwrap());
+        let directory = PathBuf::from(command.get_args().last().unwrap());
         *command = tree.confine(&container("1", "a"), &inner);
-        command.stderr(std::fs::File::create(folder.join("log")).unwrap());
+        command.stderr(std::fs::File::create(directory.join("log")).unwrap());
     });
     let binary = Path::new(env!("CARGO_BIN_EXE_gputally"));
     let is_operator = |cgroup: &str, script| {
@@ -228,9 +228,9 @@ fn a_caller_that_the_daemon_cannot_see_gets_no_job() {
 }
 
 fn a_connection_gets_no_rights_from_the_next_process_with_its_pid() {
-    let (folder, mut command) = (crate::support::scratch(), Command::new("unshare"));
+    let (directory, mut command) = (crate::support::scratch(), Command::new("unshare"));
     command.args(["--pid", "--fork", "--kill-child", "--mount-proc", "python3"]);
     command.arg(crate::support::repo("tests/workloads/reused_pid.py"));
-    let finished = finish(command.arg(env!("CARGO_BIN_EXE_gputally")).arg(folder.path())).succeeded();
+    let finished = finish(command.arg(env!("CARGO_BIN_EXE_gputally")).arg(directory.path())).succeeded();
     assert_eq!(finished.stdout, "own connection: operator\nconnection of an ended process: no operator\n");
 }

@@ -43,10 +43,10 @@ impl Node {
         let tree = Tree::new(layout);
         let config = format!("[jobs]\nsurvey_every = \"100ms\"\nend_grace = \"500ms\"\n{config}");
         let daemon = Daemon::configured_with(&config, |command| {
-            let folder = PathBuf::from(command.get_args().last().unwrap());
+            let directory = PathBuf::from(command.get_args().last().unwrap());
             nvml.script(command).arg("--nvml-library").arg(FakeNvml::library());
             *command = tree.confine("daemon", command);
-            command.stderr(fs::File::create(folder.join("log")).unwrap());
+            command.stderr(fs::File::create(directory.join("log")).unwrap());
         });
         Self { daemon, nvml, tree }
     }
@@ -81,7 +81,7 @@ pub fn started(command: &mut Command) -> Running {
 
 /// One test's cgroups. Dropping it removes them.
 pub struct Tree {
-    /// The test's topmost folder in each hierarchy.
+    /// The test's topmost directory in each hierarchy.
     tops: Vec<PathBuf>,
     name: String,
     container: String,
@@ -108,21 +108,22 @@ impl Tree {
         format!("/{}/{}/{cgroup}", self.name, self.container)
     }
 
-    /// Makes a cgroup, and gives its folder in each hierarchy.
+    /// Makes a cgroup, and gives its directory in each hierarchy.
     pub fn make(&self, cgroup: &str) -> Vec<PathBuf> {
-        let folders: Vec<_> = self.tops.iter().map(|top| top.join(&self.container).join(cgroup)).collect();
-        folders.iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
-        folders
+        let directories: Vec<_> =
+            self.tops.iter().map(|top| top.join(&self.container).join(cgroup)).collect();
+        directories.iter().for_each(|directory| fs::create_dir_all(directory).unwrap());
+        directories
     }
 
     /// Gives a user a cgroup in which to make others, as systemd does.
     pub fn delegate(&self, cgroup: &str, user: u32) {
-        self.make(cgroup).iter().for_each(|folder| chown(folder, Some(user), Some(user)).unwrap());
+        self.make(cgroup).iter().for_each(|directory| chown(directory, Some(user), Some(user)).unwrap());
     }
 
     /// Writes to a file of the devices controller.
     pub fn set_devices(&self, cgroup: &str, file: &str, rule: &str) {
-        let file = self.make(cgroup).iter().map(|folder| folder.join(file)).find(|file| file.exists());
+        let file = self.make(cgroup).iter().map(|directory| directory.join(file)).find(|file| file.exists());
         fs::write(file.unwrap(), rule).unwrap();
     }
 
@@ -156,8 +157,8 @@ impl Drop for Tree {
     }
 }
 
-fn remove(folder: &Path) -> bool {
-    let Ok(entries) = fs::read_dir(folder) else { return true };
+fn remove(directory: &Path) -> bool {
+    let Ok(entries) = fs::read_dir(directory) else { return true };
     let children: Vec<_> = entries.flatten().map(|entry| entry.path()).filter(|path| path.is_dir()).collect();
-    children.iter().all(|child| remove(child)) && fs::remove_dir(folder).is_ok()
+    children.iter().all(|child| remove(child)) && fs::remove_dir(directory).is_ok()
 }

@@ -87,9 +87,9 @@ fn not_by_taking_its_name_first() {
     let node = Node::with(Layout::V2, FakeNvml::with_cards(1), &format!("flux_user = {}", BOB + 1));
     let unit = "imp-shell-0-fAbc.service";
     let [bobs, fluxs] = [BOB, BOB + 1].map(|keeper| {
-        let folder = format!("user.slice/user@{keeper}.service");
-        node.tree.delegate(&folder, keeper);
-        format!("{folder}/{unit}")
+        let directory = format!("user.slice/user@{keeper}.service");
+        node.tree.delegate(&directory, keeper);
+        format!("{directory}/{unit}")
     });
     let [disguised, bob] = [SUBORDINATE, BOB].map(|user| node.start(&bobs, user, ""));
     node.list("0", &[&disguised, &bob]);
@@ -113,7 +113,7 @@ fn not_from_inside_a_container() {
     assert_untouched(&node);
 }
 
-/// In a cgroup namespace a process sees its own folders under the node's names, and its segment says so.
+/// In a cgroup namespace a process sees its own directories under the node's names, and its segment says so.
 fn not_by_what_a_dead_process_claims() {
     let node = Node::new(Layout::V2, 1);
     let _alice = alices_job(&node);
@@ -137,9 +137,9 @@ fn not_by_what_a_dead_process_claims() {
 }
 
 fn not_by_calls() {
-    let (node, folder) = (Node::new(Layout::V2, 1), scratch());
+    let (node, directory) = (Node::new(Layout::V2, 1), scratch());
     let _alice = alices_job(&node);
-    let program = folder.path().join("gputally");
+    let program = directory.path().join("gputally");
     finish(Command::new("cp").arg(env!("CARGO_BIN_EXE_gputally")).arg(&program)).succeeded();
     let bob = node.start("elsewhere", BOB, "");
     let register = format!("register slurm:1 --user {ALICE} --pid {}", bob.pid());

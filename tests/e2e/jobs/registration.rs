@@ -131,7 +131,7 @@ fn a_process_on_a_device_outlives_a_job_that_is_ended() {
 
 /// In a PID namespace of its own, with the daemon, the script can choose the next PID.
 fn a_later_process_with_the_registered_pid_brings_nothing() {
-    let (nvml, folder) = (FakeNvml::with_cards(1), scratch());
+    let (nvml, directory) = (FakeNvml::with_cards(1), scratch());
     let script = r#"export GPUTALLY_RUNTIME_DIR=$PWD; echo 'jobs.end_grace = "1h"' >config
         "$0" daemon --config config --nvml-library "$1" 2>log &
         until "$0" gpus >/dev/null 2>&1; do sleep 0.05; done
@@ -145,7 +145,7 @@ fn a_later_process_with_the_registered_pid_brings_nothing() {
         until "$0" ps --json | grep jobId; do sleep 0.05; done"#;
     let mut command = std::process::Command::new("unshare");
     command.args(["--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", script]);
-    command.arg(env!("CARGO_BIN_EXE_gputally")).arg(FakeNvml::library()).current_dir(folder.path());
+    command.arg(env!("CARGO_BIN_EXE_gputally")).arg(FakeNvml::library()).current_dir(directory.path());
     let line = Running::start(nvml.script(&mut command)).read_line();
     assert!(line.contains("jobId") && !line.contains("lsf:1"), "{line}");
 }

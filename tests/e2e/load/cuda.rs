@@ -34,10 +34,13 @@ struct Driver(tempfile::TempDir);
 
 impl Driver {
     fn new() -> Self {
-        let folder = scratch();
-        symlink(CUDA.compile("fakes/cuda_load.c", &["-shared", "-fPIC"]), folder.path().join("libcuda.so.1"))
-            .unwrap();
-        Self(folder)
+        let directory = scratch();
+        symlink(
+            CUDA.compile("fakes/cuda_load.c", &["-shared", "-fPIC"]),
+            directory.path().join("libcuda.so.1"),
+        )
+        .unwrap();
+        Self(directory)
     }
 
     fn load(&self, flags: &str) -> Command {
@@ -49,7 +52,7 @@ impl Driver {
 
 fn nvidias_assembler_takes_the_kernels() {
     for card in ["sm_50", "sm_90", "sm_120"] {
-        let mut ptxas = Command::new(format!("{}/bin/ptxas", Cuda(12).folder("nvcc")));
+        let mut ptxas = Command::new(format!("{}/bin/ptxas", Cuda(12).directory("nvcc")));
         finish(ptxas.args(["-arch", card, "-o", "/dev/null"]).arg(repo("cli/src/load/kernels.ptx")))
             .succeeded();
     }

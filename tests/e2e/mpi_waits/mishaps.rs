@@ -65,7 +65,7 @@ fn a_call_that_throws_is_closed(library: Library) {
     for (line, last_call) in [("caught", "MPI_Recv"), ("caught", "MPI_Recv"), ("went on", "MPI_Barrier")] {
         assert_eq!(running.read_line().trim(), line);
         assert_eq!(account(&rank.mpi().unwrap()), "WORLD:uncounted WORLD:untracked");
-        assert_eq!(&*rank.last_mpi_call().unwrap().0, last_call);
+        assert_eq!(&*rank.last_mpi_call().unwrap(), last_call);
         running.send_line("");
     }
     assert_eq!(running.wait().code(), Some(2));
@@ -87,7 +87,7 @@ fn a_killed_rank_keeps_its_wait() {
     let rank = ended(command(Mpich, &[], &["killed"]));
     let reading = rank.mpi().unwrap();
     assert_eq!(account(&reading), "MPI_Recv all(Receive MPI_Recv WORLD 0 6 #1)");
-    assert_eq!(rank.last_mpi_call(), Some(("MPI_Recv".into(), reading.threads[0].caller)));
+    assert_eq!(rank.last_mpi_call(), Some("MPI_Recv".into()));
     assert_eq!(rank.declared_exit(), None);
 }
 
@@ -99,7 +99,7 @@ fn records_that_could_be_wrong_are_withheld() {
     ] {
         let rank = ended(command(Mpich, flags, arguments));
         assert_eq!((rank.mpi(), rank.declared_exit()), (Err(reason), Some(Code(2))));
-        assert_eq!(&*rank.last_mpi_call().unwrap().0, "MPI_Finalize");
+        assert_eq!(&*rank.last_mpi_call().unwrap(), "MPI_Finalize");
     }
 }
 
@@ -110,7 +110,7 @@ fn an_unknown_abi_is_only_timed() {
     assert!(!row.to_string().contains("FAILED"), "{row:#}");
     let rank = segment_of(&running.pid().to_string());
     assert_eq!(rank.mpi(), Err("uses an MPI whose ABI is unknown"));
-    assert_eq!(&*rank.last_mpi_call().unwrap().0, "MPI_Recv");
+    assert_eq!(&*rank.last_mpi_call().unwrap(), "MPI_Recv");
     running.send_line("");
     assert!(running.wait().success());
 }

@@ -42,9 +42,9 @@ fn fortran_waits_are_read(library: Library, binding: &str) {
 }
 
 fn play(library: Library, program: &Path, argument: &str) {
-    let folder = scratch();
+    let directory = scratch();
     let mut running =
-        Running::start(preloaded(library.launcher().launch(3, program).arg(folder.path()).arg(argument)));
+        Running::start(preloaded(library.launcher().launch(3, program).arg(directory.path()).arg(argument)));
     let pids: Vec<_> = running.read_line().split_whitespace().map(str::to_owned).collect();
     let ranks: Vec<_> = pids.iter().map(|pid| segment_of(pid)).collect();
     let maps = std::fs::read_to_string(format!("/proc/{}/maps", pids[0])).unwrap();
@@ -63,7 +63,7 @@ fn play(library: Library, program: &Path, argument: &str) {
         if scene == 1 {
             check_threads(&reading, &pids[0]);
         }
-        std::fs::write(folder.path().join(scene.to_string()), "").unwrap();
+        std::fs::write(directory.path().join(scene.to_string()), "").unwrap();
     }
     assert!(running.wait().success());
 
@@ -83,7 +83,7 @@ fn play(library: Library, program: &Path, argument: &str) {
         }
     }
     assert_eq!(ended[0].launch != 0, library == Open);
-    assert_eq!(&*ranks[0].last_mpi_call().unwrap().0, "MPI_Finalize");
+    assert_eq!(&*ranks[0].last_mpi_call().unwrap(), "MPI_Finalize");
 }
 
 /// Waits until rank 0 reads as expected, and the other members know the communicators that it waits on.

@@ -45,8 +45,8 @@ fn declarations_match_the_headers() {
     }
     assert!(calls > 80 && constants > 40, "found only {calls} calls and {constants} constants");
 
-    let folder = scratch();
-    let file = folder.path().join("check.c");
+    let directory = scratch();
+    let file = directory.path().join("check.c");
     let start = "#define CL_TARGET_OPENCL_VERSION 300\n#include <CL/cl_layer.h>\n#include <stddef.h>
         _Static_assert(sizeof(cl_device_pci_bus_info_khr) == 16 && CL_UUID_SIZE_KHR == 16);
         _Static_assert(sizeof(cl_device_topology_amd) == 24 && offsetof(cl_device_topology_amd, pcie.bus) == 21);";

@@ -20,14 +20,14 @@ pub fn cases() -> Vec<Trial> {
         .collect()
 }
 
-/// The compiler and its libraries' folder, in the order in which `scripts/setup.sh` prefers them.
+/// The compiler and its libraries' directory, in the order in which `scripts/setup.sh` prefers them.
 fn llvm() -> (&'static str, &'static str) {
     let all = [
         ("clang-19", "/usr/lib/llvm-19/lib"),
         ("clang-20", "/usr/lib/llvm-20/lib"),
         ("clang-18", "/usr/lib/llvm-18/lib"),
     ];
-    all.into_iter().find(|(_, folder)| Path::new(folder).join("libomp.so").exists()).unwrap_or(all[0])
+    all.into_iter().find(|(_, directory)| Path::new(directory).join("libomp.so").exists()).unwrap_or(all[0])
 }
 
 pub fn need_clang() -> Need {

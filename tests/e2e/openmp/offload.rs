@@ -72,7 +72,7 @@ fn hidden_helpers_are_no_lanes() {
     assert_near("the kernel", number(&device(&job, 0)["kernelSeconds"]), number(&own["first"]), 0.05);
 }
 
-/// The search for `libomp.so` starts from libLLVM, and so fails where that is found in the system's own folder.
+/// The search for `libomp.so` starts from libLLVM, and so fails where that is found in the system's own directory.
 fn an_rpath_alone_is_reported() {
     let system = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
     let (job, _) = measure(by_rpath().env("LD_LIBRARY_PATH", system));

@@ -44,11 +44,11 @@ fn hybrid_regions_match(start: &str) {
 }
 
 fn talp_pages_shows_hybrid_regions() {
-    let folder = scratch();
-    let (job, warnings) = record(folder.path(), "hybrid", &two_ranks("openmp_regions", "late"));
+    let directory = scratch();
+    let (job, warnings) = record(directory.path(), "hybrid", &two_ranks("openmp_regions", "late"));
     assert!(!warnings.contains("TALP"), "{warnings}");
-    let file = read(&folder.path().join("in/runs/hybrid.json"));
-    let tables = tables(&build_pages(folder.path(), &[&["--regions"][..], &NAMES].concat()));
+    let file = read(&directory.path().join("in/runs/hybrid.json"));
+    let tables = tables(&build_pages(directory.path(), &[&["--regions"][..], &NAMES].concat()));
     assert_eq!(tables.len(), 4);
     let parts = [("Global", &job)].into_iter().chain(NAMES.map(|name| (name, region(&job, name))));
     for (table, (name, part)) in tables.iter().zip(parts) {

@@ -47,21 +47,21 @@ fn a_static_program_runs_unmeasured() {
 }
 
 fn fortran(flags: &str) {
-    let folder = scratch();
+    let directory = scratch();
     let mut build = Command::new("gfortran");
     build.args(["-std=f2003", "-O2", "-Wall", "-Wextra", "-Werror", "-o", "marks"]).args(flags.split(' '));
     build.args([repo("shim/fortran/gputally.f90"), repo("tests/workloads/marks.f90")]).arg(serial_mpi());
-    finish(build.current_dir(&folder)).succeeded();
-    let (job, totals) = with_and_without(&mut Command::new(folder.path().join("marks")));
+    finish(build.current_dir(&directory)).succeeded();
+    let (job, totals) = with_and_without(&mut Command::new(directory.path().join("marks")));
     assert_regions(&job, &[("outer", 1, 4), ("inner", 3, 3)]);
     assert_eq!([&totals["size"], &totals["lanes"]], [72, 1]);
 }
 
 fn python() {
-    let (folder, program) = (scratch(), repo("tests/workloads/marks.py"));
+    let (directory, program) = (scratch(), repo("tests/workloads/marks.py"));
     let python = || {
         let mut command = Command::new(tools("venv/bin/python"));
-        command.env("PYTHONPATH", folder.path().join("site")).current_dir(&folder);
+        command.env("PYTHONPATH", directory.path().join("site")).current_dir(&directory);
         command
     };
     let install = "-m pip install --no-index --no-build-isolation --disable-pip-version-check --target site";

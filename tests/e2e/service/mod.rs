@@ -27,13 +27,13 @@ struct Packages {
 
 /// The packages of the binary under test.
 static PACKAGES: LazyLock<Packages> = LazyLock::new(|| {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("packages");
-    Packages::made_by(&mut package(env!("CARGO_BIN_EXE_gputally").as_ref(), &folder))
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("packages");
+    Packages::made_by(&mut package(env!("CARGO_BIN_EXE_gputally").as_ref(), &directory))
 });
 
-fn package(binary: &Path, folder: &Path) -> Command {
+fn package(binary: &Path, directory: &Path) -> Command {
     let mut command = Command::new(repo("scripts/package.sh"));
-    command.arg(binary).arg(folder);
+    command.arg(binary).arg(directory);
     command
 }
 

@@ -68,12 +68,15 @@ fn both_packages_hold_the_whole_product() {
         |path: &str| fs::read(root.path().join(path)).unwrap_or_else(|error| panic!("{path}: {error}"));
     assert!(read("usr/lib/gputally/libgputally.so") == fs::read(shim()).unwrap());
     for name in bash(r#"git -C "$1" ls-files ':!*.c'"#, &[&repo("deploy")]).lines() {
-        let folder = match name.split('/').next() {
+        let directory = match name.split('/').next() {
             Some("gputally.toml") => "etc",
             Some("slurm" | "containers") => "usr/lib",
             _ => "usr/share",
         };
-        assert_eq!(read(&format!("{folder}/gputally/{name}")), fs::read(repo("deploy").join(name)).unwrap());
+        assert_eq!(
+            read(&format!("{directory}/gputally/{name}")),
+            fs::read(repo("deploy").join(name)).unwrap()
+        );
     }
     let kept =
         bash(r#"rpm -qp --qf '[%{FILENAMES} %{FILEFLAGS:fflags}\n]' "$1" | sed -n 's/ cn$//p'"#, &[rpm]);
@@ -89,15 +92,15 @@ fn both_packages_hold_the_whole_product() {
 }
 
 fn a_binary_for_a_later_glibc_is_refused() {
-    let folder = scratch();
-    let refused = finish(package(env!("CARGO_BIN_EXE_gputally").as_ref(), folder.path()).arg("2.9"));
+    let directory = scratch();
+    let refused = finish(package(env!("CARGO_BIN_EXE_gputally").as_ref(), directory.path()).arg("2.9"));
     assert!(!refused.status.success() && refused.stderr.contains("later than 2.9"), "{refused:?}");
-    assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(directory).unwrap().count(), 0);
 }
 
 fn the_rpm_asks_for_no_more_than_glibc_2_28_and_runs_on_it() {
-    let folder = scratch();
-    let Packages { deb, rpm } = Packages::made_by(package(installed(), folder.path()).arg("2.28"));
+    let directory = scratch();
+    let Packages { deb, rpm } = Packages::made_by(package(installed(), directory.path()).arg("2.28"));
     assert!(bash(r#"dpkg-deb --field "$1" Depends"#, &[&deb]).starts_with("libc6 (>= 2.28),"));
     let requirements = bash(r#"rpm -qp --requires "$1""#, &[&rpm]);
     assert!(

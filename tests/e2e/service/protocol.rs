@@ -50,8 +50,8 @@ fn a_reload_applies_what_it_can_and_a_bad_file_changes_nothing() {
 }
 
 fn the_watchdog_starves_while_the_collector_is_stuck() {
-    let (cgroups, folder) = (Tree::new(Layout::V1), scratch());
-    let path = folder.path().join("notify");
+    let (cgroups, directory) = (Tree::new(Layout::V1), scratch());
+    let path = directory.path().join("notify");
     let systemd = UnixDatagram::bind(&path).unwrap();
     let mut daemon = Daemon::start_with(|command| {
         let mut shell = Command::new("sh");
@@ -87,22 +87,22 @@ fn the_watchdog_starves_while_the_collector_is_stuck() {
 }
 
 fn a_socket_that_clients_would_not_find_is_refused() {
-    let folder = scratch();
-    let listener = UnixListener::bind(folder.path().join("elsewhere.sock")).unwrap();
+    let directory = scratch();
+    let listener = UnixListener::bind(directory.path().join("elsewhere.sock")).unwrap();
     let mut command = Command::new("sh");
     let script = r#"LISTEN_PID=$$ LISTEN_FDS=1 exec "$0" daemon --config /dev/null --runtime-dir "$1" 3<&0"#;
-    command.args(["-c", script, env!("CARGO_BIN_EXE_gputally")]).arg(folder.path());
+    command.args(["-c", script, env!("CARGO_BIN_EXE_gputally")]).arg(directory.path());
     let refused = finish(command.stdin(OwnedFd::from(listener)));
     assert_eq!(refused.status.code(), Some(1));
     assert!(refused.stderr.contains("elsewhere.sock, but clients will look for"), "{refused:?}");
 }
 
 fn a_daemon_does_not_take_the_socket_from_systemd() {
-    let folder = scratch();
-    let path = folder.path().join("api.sock");
+    let directory = scratch();
+    let path = directory.path().join("api.sock");
     let _listener = UnixListener::bind(&path).unwrap();
     let refused =
-        finish(gputally().args(["daemon", "--config", "/dev/null", "--runtime-dir"]).arg(folder.path()));
+        finish(gputally().args(["daemon", "--config", "/dev/null", "--runtime-dir"]).arg(directory.path()));
     assert!(refused.stderr.contains("systemctl stop gputally.socket"), "{refused:?}");
     assert!(!refused.status.success() && path.exists());
 }

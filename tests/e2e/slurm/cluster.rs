@@ -20,13 +20,13 @@ pub struct Cluster {
     node: Running,
     nvml: FakeNvml,
     tree: Tree,
-    folder: tempfile::TempDir,
+    directory: tempfile::TempDir,
 }
 
 impl Cluster {
     pub fn start() -> Self {
-        let (folder, tree) = (scratch(), Tree::new(Layout::V1));
-        let root = folder.path().join("root");
+        let (directory, tree) = (scratch(), Tree::new(Layout::V1));
+        let root = directory.path().join("root");
         install(&root);
         let put = |path: &str, bytes: &[u8]| {
             fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
@@ -39,21 +39,21 @@ impl Cluster {
         let config = format!(
             "state_dir = '/run/state'\ndevices.nvml_library = '/usr/lib/nvml.so'\njobs.slurm_gpu_order = 'pci'\n\
              jobs.end_grace = '200ms'\njobs.survey_every = '100ms'\nslurm.report_dir = '{}/reports'",
-            folder.path().display()
+            directory.path().display()
         );
         put("etc/gputally/gputally.toml", config.as_bytes());
         put("usr/lib/nvml.so", &fs::read(FakeNvml::library()).unwrap());
         fs::create_dir_all(root.join("usr/bin")).unwrap();
         finish(Command::new("cp").arg(env!("CARGO_BIN_EXE_gputally")).arg(root.join("usr/bin"))).succeeded();
-        fs::create_dir(folder.path().join("work")).unwrap();
-        std::os::unix::fs::chown(folder.path().join("work"), Some(NOBODY), None).unwrap();
+        fs::create_dir(directory.path().join("work")).unwrap();
+        std::os::unix::fs::chown(directory.path().join("work"), Some(NOBODY), None).unwrap();
 
         let mut command = Command::new("unshare");
         command.args("--net --mount --uts --ipc --cgroup --pid --fork --kill-child --mount-proc".split(' '));
-        command.arg(repo("tests/workloads/slurm_node.sh")).arg(folder.path());
+        command.arg(repo("tests/workloads/slurm_node.sh")).arg(directory.path());
         let mut node = Running::start(&mut tree.confine("node", &command));
         node.read_line();
-        let cluster = Self { daemon: None, node, nvml: FakeNvml::with_cards(4), tree, folder };
+        let cluster = Self { daemon: None, node, nvml: FakeNvml::with_cards(4), tree, directory };
         cluster.wait_until_idle();
         cluster
     }
@@ -84,9 +84,9 @@ impl Cluster {
         finish(&mut self.user(&command)).succeeded().stdout.trim().to_owned()
     }
 
-    /// The user's folder.
+    /// The user's directory.
     pub fn work(&self) -> PathBuf {
-        self.folder.path().join("work")
+        self.directory.path().join("work")
     }
 
     /// What the job has written to `out` or `err`.
@@ -110,7 +110,7 @@ impl Cluster {
     }
 
     pub fn report_file(&self, job: &str) -> PathBuf {
-        self.folder.path().join("reports").join(job).join("localhost.json")
+        self.directory.path().join("reports").join(job).join("localhost.json")
     }
 
     /// Waits until the daemon has the job, and `accept` holds for it.
@@ -125,7 +125,7 @@ impl Cluster {
     pub fn start_daemon(&mut self) {
         let mut command = self.shell(&format!("exec {AS_DAEMON} gputally daemon"));
         self.nvml.script(&mut command).env_remove("FAKE_NVML_CALLS").env_remove("FAKE_NVML_STARTS");
-        command.stderr(fs::File::create(self.folder.path().join("daemon.log")).unwrap());
+        command.stderr(fs::File::create(self.directory.path().join("daemon.log")).unwrap());
         self.daemon = Some(Running::start(&mut command));
         wait_for("the daemon", || self.as_root("gputally gpus").stdout.contains("Fake T4").then_some(()));
     }

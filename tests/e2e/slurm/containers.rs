@@ -24,21 +24,21 @@ pub fn cases() -> Vec<Trial> {
     ]
 }
 
-/// A script that runs where gputally is installed, with the daemon's folder at `/run/gputally`.
-fn on_node(folder: &Path, runtime_dir: &Path, script: &str) -> Command {
+/// A script that runs where gputally is installed, with the daemon's directory at `/run/gputally`.
+fn on_node(directory: &Path, runtime_dir: &Path, script: &str) -> Command {
     let mounts = format!(
         "mount -t overlay overlay -o lowerdir=root/usr:/usr /usr; mount -t tmpfs -o mode=755 tmpfs /run
         mkdir /run/gputally /run/apptainer; mount --bind {} /run/gputally",
         runtime_dir.display()
     );
     let mut command = Command::new("unshare");
-    command.args(["--mount", "--net", "sh", "-ec", &format!("{mounts}\n{script}")]).current_dir(folder);
+    command.args(["--mount", "--net", "sh", "-ec", &format!("{mounts}\n{script}")]).current_dir(directory);
     command.env_clear().env("PATH", "/usr/bin:/bin");
     command
 }
 
 /// An image with a shell and a program that calls MPI, which has a preloaded library of its own.
-fn make_image(folder: &Path, program: &Path) {
+fn make_image(directory: &Path, program: &Path) {
     const SCRIPT: &str = r#"mkdir -p image/etc image/.singularity.d/env; cd image
         mkdir -p proc sys dev tmp var/tmp; touch etc/passwd etc/group .singularity.d/env/99-base.sh; cp "$0" program
         for file in /bin/sh $(ldd /bin/sh "$0" | grep -o '/[^ ]* (' | tr -d '(') \
@@ -51,16 +51,16 @@ fn make_image(folder: &Path, program: &Path) {
             .args(["-ec", SCRIPT])
             .arg(program)
             .env("PATH", "/usr/bin:/bin:/usr/sbin:/sbin")
-            .current_dir(folder),
+            .current_dir(directory),
     )
     .succeeded();
 }
 
 fn a_job_in_apptainer_is_measured_and_says_nothing_more(flag: &str) {
-    let (folder, daemon) = (scratch(), Daemon::start());
-    let folder = folder.path();
-    install(&folder.join("root"));
-    make_image(folder, &compile_serial("workloads/in_container.c"));
+    let (directory, daemon) = (scratch(), Daemon::start());
+    let directory = directory.path();
+    install(&directory.join("root"));
+    make_image(directory, &compile_serial("workloads/in_container.c"));
     let apptainer = tools("apptainer").canonicalize().unwrap();
     let stock = fs::read_to_string(apptainer.join("etc/apptainer/apptainer.conf")).unwrap();
     let ours = fs::read_to_string(repo("deploy/containers/apptainer.conf")).unwrap();
@@ -69,21 +69,21 @@ fn a_job_in_apptainer_is_measured_and_says_nothing_more(flag: &str) {
         ours.replace("#bind", "bind").replace("/usr/local/cuda/extras/CUPTI/lib64", cupti.to_str().unwrap());
 
     let exec = |config: &str, variables: &str| -> Finished {
-        fs::write(folder.join("apptainer.conf"), config).unwrap();
+        fs::write(directory.join("apptainer.conf"), config).unwrap();
         let script = format!(
             "mount --bind apptainer.conf {0}/etc/apptainer/apptainer.conf
             exec setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups env HOME=/tmp {variables} \
                 {0}/bin/apptainer exec --no-home --pwd / {flag} image /program",
             apptainer.display()
         );
-        finish(&mut on_node(folder, daemon.dir(), &script)).succeeded()
+        finish(&mut on_node(directory, daemon.dir(), &script)).succeeded()
     };
     // What the TaskProlog would give a task at this level.
     let task = |level: &str| {
         let mut command = gputally();
         command.env_clear().env("GPUTALLY_LEVEL", level).args(["slurm", "task-prolog", "--shim"]);
-        let lines = finish(command.arg(folder.join("root").join(&SHIM[1..]))).succeeded().stdout;
-        let lines = lines.replace(folder.join("root").to_str().unwrap(), "").replace("export ", "");
+        let lines = finish(command.arg(directory.join("root").join(&SHIM[1..]))).succeeded().stdout;
+        let lines = lines.replace(directory.join("root").to_str().unwrap(), "").replace("export ", "");
         let lines = lines.replace('$', r"\$");
         format!("GPUTALLY_LEVEL={level} {}", lines.replace('\n', " "))
     };
@@ -117,12 +117,12 @@ fn a_job_in_apptainer_is_measured_and_says_nothing_more(flag: &str) {
 }
 
 fn enroots_hook_binds_only_what_the_node_has() {
-    let folder = scratch();
-    install(&folder.path().join("root"));
+    let directory = scratch();
+    install(&directory.path().join("root"));
     let script =
         "mount -t tmpfs tmpfs /usr/local; ENROOT_MOUNTS=mounts /usr/lib/gputally/containers/enroot-hook.sh";
-    finish(&mut on_node(folder.path(), folder.path(), script)).succeeded();
-    let mounts = fs::read_to_string(folder.path().join("mounts")).unwrap();
+    finish(&mut on_node(directory.path(), directory.path(), script)).succeeded();
+    let mounts = fs::read_to_string(directory.path().join("mounts")).unwrap();
     let binds: Vec<Vec<_>> = mounts.lines().map(|line| line.split([' ', ',']).take(4).collect()).collect();
     assert_eq!(
         binds,

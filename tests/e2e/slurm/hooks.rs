@@ -73,22 +73,22 @@ fn a_task_or_the_site_chooses_the_level() {
 
 struct HookNode {
     daemon: Daemon,
-    folder: tempfile::TempDir,
+    directory: tempfile::TempDir,
 }
 
 impl HookNode {
-    /// `reports` is the report folder, within the site's.
+    /// `reports` is the report directory, within the site's.
     fn new(reports: &str) -> Self {
-        let folder = scratch();
+        let directory = scratch();
         let config = format!(
             "[slurm]\nspool_dir = '{0}/spool'\nreport_dir = '{0}/{reports}'",
-            folder.path().display()
+            directory.path().display()
         );
-        Self { daemon: Daemon::configured(&config), folder }
+        Self { daemon: Daemon::configured(&config), directory }
     }
 
     fn path(&self, path: &str) -> PathBuf {
-        self.folder.path().join(path)
+        self.directory.path().join(path)
     }
 
     fn command(&self, hook: &str, job: u32) -> Command {
@@ -101,7 +101,7 @@ impl HookNode {
         command
     }
 
-    /// A script with mounts of its own, whose `$0` is the report folder and whose `$@` is the Epilog.
+    /// A script with mounts of its own, whose `$0` is the report directory and whose `$@` is the Epilog.
     fn epilog_under(&self, script: &str, job: u32) -> Command {
         let (epilog, mut command) = (self.command("epilog", job), Command::new("unshare"));
         command.args(["--mount", "sh", "-c", script]).arg(self.path("reports"));
@@ -234,7 +234,7 @@ fn give(path: &Path, user: u32) {
 fn an_owner_cannot_lead_root_astray() {
     let site = HookNode::new("way/reports");
     let [home, secret] = ["home", "secret"].map(|name| site.path(name));
-    [&home, &secret].iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    [&home, &secret].iter().for_each(|directory| fs::create_dir(directory).unwrap());
     fs::write(secret.join("file"), "kept").unwrap();
     give(&home, NOBODY);
     symlink("home", site.path("way")).unwrap();
@@ -255,13 +255,13 @@ fn an_owner_cannot_lead_root_astray() {
     plant("reports/910013", &secret);
     run(910_013);
     for (job, owner) in [(910_014, NOBODY), (910_015, 64_001)] {
-        let folder = home.join(format!("reports/{job}"));
-        fs::create_dir(&folder).unwrap();
-        fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
-        give(&folder, owner);
+        let directory = home.join(format!("reports/{job}"));
+        fs::create_dir(&directory).unwrap();
+        fs::set_permissions(&directory, Permissions::from_mode(0o777)).unwrap();
+        give(&directory, owner);
         plant(&format!("reports/{job}/n1.json"), &secret.join("file"));
         run(job);
-        assert_eq!(folder.join("n1.json").is_symlink(), owner != NOBODY);
+        assert_eq!(directory.join("n1.json").is_symlink(), owner != NOBODY);
     }
 
     assert_eq!(fs::read_dir(&secret).unwrap().count(), 1);
@@ -301,7 +301,7 @@ fn no_other_user_can_read_the_spool() {
     site.daemon.restart();
     wait_for("the daemon to close the spool", || is_private().then_some(()));
 
-    // A folder that has another use is not closed, but its notes are.
+    // A directory that has another use is not closed, but its notes are.
     site.daemon.stop(Signal::TERM);
     fs::write(spool.join("other"), "").unwrap();
     open_as_released();

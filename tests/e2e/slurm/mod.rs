@@ -26,14 +26,14 @@ pub fn cases() -> Vec<Trial> {
 
 /// Puts the shim, the hooks and the containers' files under `root`, where a package has them.
 fn install(root: &Path) {
-    let folder = root.join("usr/lib/gputally");
-    fs::create_dir_all(&folder).unwrap();
+    let directory = root.join("usr/lib/gputally");
+    fs::create_dir_all(&directory).unwrap();
     let mut copy = std::process::Command::new("cp");
     let made = scratch();
     finish(gputally().arg("package-files").arg(made.path())).succeeded();
     copy.arg("-r")
         .args([made.path().join("lib/."), repo("deploy/slurm"), repo("deploy/containers")])
-        .arg(&folder);
+        .arg(&directory);
     finish(&mut copy).succeeded();
 }
 

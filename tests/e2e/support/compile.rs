@@ -11,18 +11,18 @@ pub fn compile(source: &str, flags: &[&str]) -> PathBuf {
     compile_with("cc", source, flags)
 }
 
-/// The result is named after the source, less `.c`, in a folder of its own.
+/// The result is named after the source, less `.c`, in a directory of its own.
 pub fn compile_with(compiler: &str, source: &str, flags: &[&str]) -> PathBuf {
     static BUILT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 
     let mut hasher = DefaultHasher::new();
     (compiler, source, flags).hash(&mut hasher);
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{:016x}", hasher.finish()));
-    let output = folder.join(Path::new(source).file_stem().unwrap());
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{:016x}", hasher.finish()));
+    let output = directory.join(Path::new(source).file_stem().unwrap());
 
     let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
     if !built.contains(&output) {
-        std::fs::create_dir_all(&folder).unwrap();
+        std::fs::create_dir_all(&directory).unwrap();
         let mut command = Command::new(compiler);
         command.args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]).arg(&output);
         super::finish(command.arg(super::repo("tests").join(source)).args(flags)).succeeded();

@@ -1,4 +1,4 @@
-//! A real `gputally daemon` in a folder of its own.
+//! A real `gputally daemon` in a directory of its own.
 
 use std::ffi::OsStr;
 use std::os::unix::net::UnixStream;
@@ -14,7 +14,7 @@ pub struct Daemon {
     command: Command,
     /// The ID of its first process, which names its job.
     run: u32,
-    folder: tempfile::TempDir,
+    directory: tempfile::TempDir,
 }
 
 impl Daemon {
@@ -33,15 +33,15 @@ impl Daemon {
     }
 
     pub fn configured_with(config: &str, adjust: impl FnOnce(&mut Command)) -> Self {
-        let folder = scratch();
-        let file = folder.path().join(CONFIG_FILE);
+        let directory = scratch();
+        let file = directory.path().join(CONFIG_FILE);
         std::fs::write(&file, config).unwrap();
         let mut command = gputally();
-        command.arg("daemon").arg("--config").arg(file).arg("--runtime-dir").arg(folder.path());
-        command.stderr(std::fs::File::create(folder.path().join("log")).unwrap());
+        command.arg("daemon").arg("--config").arg(file).arg("--runtime-dir").arg(directory.path());
+        command.stderr(std::fs::File::create(directory.path().join("log")).unwrap());
         adjust(&mut command);
         let process = Running::start(&mut command);
-        let daemon = Self { run: process.pid(), process, command, folder };
+        let daemon = Self { run: process.pid(), process, command, directory };
         daemon.await_socket();
         daemon
     }
@@ -52,7 +52,7 @@ impl Daemon {
         self.process.wait();
     }
 
-    /// Starts it again after [`Self::stop`], in the same folder.
+    /// Starts it again after [`Self::stop`], in the same directory.
     pub fn restart(&mut self) {
         self.process = Running::start(&mut self.command);
         self.await_socket();
@@ -64,7 +64,7 @@ impl Daemon {
 
     /// The runtime directory.
     pub fn dir(&self) -> &Path {
-        self.folder.path()
+        self.directory.path()
     }
 
     pub fn config_file(&self) -> PathBuf {

@@ -22,12 +22,12 @@ pub fn repo(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
 }
 
-/// A path inside the folder that `scripts/setup.sh` fills with test tools.
+/// A path inside the directory that `scripts/setup.sh` fills with test tools.
 pub fn tools(path: &str) -> PathBuf {
     repo(".tools").join(path)
 }
 
-/// A fresh folder that every user may enter, with a path short enough for sockets.
+/// A fresh directory that every user may enter, with a path short enough for sockets.
 pub fn scratch() -> tempfile::TempDir {
     use std::os::unix::fs::PermissionsExt;
     let open = std::fs::Permissions::from_mode(0o755);

@@ -53,7 +53,7 @@ pub fn finish(command: &mut Command) -> Finished {
     Finished { status: output.status, stdout: text(&output.stdout), stderr: text(&output.stderr) }
 }
 
-/// Runs `workload`, with its environment and folder, under `gputally run`. Gives the job's JSON too.
+/// Runs `workload`, with its environment and directory, under `gputally run`. Gives the job's JSON too.
 #[track_caller]
 pub fn measure(workload: &Command) -> (Value, Finished) {
     let (job, finished) = measure_with(gputally(), workload);
@@ -67,8 +67,8 @@ pub fn measure_with(mut command: Command, workload: &Command) -> (Value, Finishe
     command.arg("run").arg("--json").arg(json.path()).arg("--");
     command.arg(workload.get_program()).args(workload.get_args());
     command.envs(workload.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    if let Some(folder) = workload.get_current_dir() {
-        command.current_dir(folder);
+    if let Some(directory) = workload.get_current_dir() {
+        command.current_dir(directory);
     }
     let finished = finish(&mut command);
     let job = serde_json::from_slice(&std::fs::read(json.path()).unwrap());

@@ -138,8 +138,10 @@ pub(super) fn evidence(job: &Subject, idleness: &[IdleTracker], tick: &Tick) -> 
     if devices.is_empty() && view.gaps.contains(&Gap::NoRuntime) {
         missing = Some("no process has used a runtime through the shim, or a device".into());
     }
-    let straggler =
-        recent.straggler.and_then(|serial| job.listed.get(&serial)).map(|process| name_of(process));
+    let straggler = recent
+        .straggler
+        .and_then(|process_number| job.listed.get(&process_number))
+        .map(|process| name_of(process));
     let hosts = Hosts { time: sums.host, mpi: sums.mpi, straggler, ..Hosts::default() };
     let window = if sums.elapsed.is_zero() { recent.length.min(view.elapsed) } else { sums.elapsed };
     Evidence {

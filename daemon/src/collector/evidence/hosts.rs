@@ -13,7 +13,7 @@ use super::input::{MIN_TICK, Subject};
 use crate::collector::context::PollContext;
 use crate::collector::process::Process;
 use crate::os::cpu_time;
-use crate::os::tasks::{ProcessTree, ThreadState};
+use crate::os::tasks::busy_threads;
 
 /// The samples in a window, or in a job that is younger than one.
 const SAMPLES: u32 = 30;
@@ -66,9 +66,7 @@ fn is_busy(process: &Process, job: &Subject, poll: &PollContext) -> Option<bool>
     };
     let mut excused = spinners()?;
 
-    let family = ProcessTree::read(&process.identity, &job.known_pids()).ok()?;
+    let busy = busy_threads(&process.identity, &job.known_pids()).ok()?;
     excused.extend(spinners()?);
-    let mut working =
-        family.tasks.values().filter(|task| matches!(task.run, ThreadState::Runnable | ThreadState::Disk));
-    Some(working.any(|task| !excused.iter().any(|&(thread, _)| Some(thread) == task.inner)))
+    Some(busy.into_iter().any(|id| !excused.iter().any(|&(thread, _)| Some(thread) == id)))
 }

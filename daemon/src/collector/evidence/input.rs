@@ -54,8 +54,10 @@ pub(crate) struct Subject<'a> {
 impl Subject<'_> {
     /// The running processes that are [members](is_member).
     pub(super) fn members(&self) -> impl Iterator<Item = (&Process, &report::Process)> {
-        let all =
-            self.running.iter().filter_map(|(serial, process)| Some((process, &**self.listed.get(serial)?)));
+        let all = self
+            .running
+            .iter()
+            .filter_map(|(process_number, process)| Some((process, &**self.listed.get(process_number)?)));
         all.filter(|(_, view)| is_member(view))
     }
 

@@ -225,7 +225,7 @@ impl Member {
                     place,
                 });
             }
-            let call = view.threads.iter().find(|it| it.doing.thread == id)?.doing.call.clone();
+            let call = view.threads.iter().find(|it| it.activity.thread == id)?.activity.call.clone();
             Some(ThreadWait {
                 call: call.or_else(|| view.last_call.clone()).unwrap_or_default(),
                 is_polling,

@@ -61,7 +61,7 @@ impl Progress {
         }
         let (before, has_ranks) = (self.latest, job.has_ranks());
         for (process, view) in job.members() {
-            let own = self.members.entry(process.serial()).or_default().progress(process, view, tick);
+            let own = self.members.entry(process.number()).or_default().progress(process, view, tick);
             let start = (!has_ranks || view.rank.is_some()).then_some(process.started);
             self.latest = own.into_iter().chain(start).fold(self.latest, Nanos::max);
         }
@@ -98,7 +98,7 @@ impl Progress {
         }
         let is_refused = job.view.gaps.iter().any(|gap| matches!(gap, Gap::Refused { .. }));
         let each = job.members().filter_map(|(process, view)| {
-            let mut evidence = self.members.get(&process.serial())?.evidence(process, view, quiet_for, tick);
+            let mut evidence = self.members.get(&process.number())?.evidence(process, view, quiet_for, tick);
             if job.view.is_suspended {
                 evidence.state = ProcessState::Stopped;
             } else if is_refused && matches!(evidence.state, ProcessState::Still { .. }) {
@@ -114,7 +114,7 @@ impl Progress {
         // The longer nothing has changed, the less often it is checked.
         let slow = (quiet_for / 10).min(tick.settings.stall_after / 20).max(tick.sample_period());
         let due = job.members().filter_map(|(process, view)| {
-            let member = self.members.get(&process.serial())?;
+            let member = self.members.get(&process.number())?;
             let period = if member.has_moved() { tick.sample_period() } else { slow };
             (tick.now.since(member.sampled) >= period).then_some((member.sampled, process, view))
         });
@@ -127,7 +127,7 @@ impl Progress {
         if tick.now.since(self.read) >= tick.sample_period() {
             self.read = tick.now;
             for (process, view) in job.members() {
-                self.members.entry(process.serial()).or_default().read_mpi(process, view, tick);
+                self.members.entry(process.number()).or_default().read_mpi(process, view, tick);
             }
             let ranks = self.members.values_mut().filter_map(|member| member.mpi.as_mut()?.as_mut().ok());
             mpi_state::prune(&mut ranks.map(|rank| Arc::make_mut(&mut rank.state)).collect::<Vec<_>>());
@@ -137,7 +137,7 @@ impl Progress {
             if index > 0 && cpu_time() - began >= SLICE {
                 break;
             }
-            self.members.entry(process.serial()).or_default().sample(process, view, &known, tick);
+            self.members.entry(process.number()).or_default().sample(process, view, &known, tick);
         }
     }
 }

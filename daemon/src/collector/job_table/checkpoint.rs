@@ -29,7 +29,8 @@ pub(super) struct State<J = Job> {
     counter: u64,
     number: u64,
     keys: Vec<JobKey>,
-    serials: Vec<ProcessNumber>,
+    #[serde(rename = "serials")]
+    process_numbers: Vec<ProcessNumber>,
     job: J,
 }
 
@@ -46,7 +47,7 @@ impl JobTable {
             counter: self.counter,
             number: number.0,
             keys,
-            serials: job.serials(),
+            process_numbers: job.process_numbers(),
             job,
         };
         let state = serde_json::to_vec(&state)
@@ -80,16 +81,20 @@ impl JobTable {
         !self.jobs.contains_key(&JobNumber(*number))
             && self.jobs.values().all(|other| other.id != job.id)
             && keys.iter().all(|key| !self.numbers.contains_key(key))
-            && job.running.values().all(|process| !self.job_of.contains_key(&process.serial()))
+            && job.running.values().all(|process| !self.job_of.contains_key(&process.number()))
     }
 
     fn resume_job(&mut self, state: State, lost: &[String], view: Arc<report::Job>, clock: &mut Clock) {
         let (number, mut job) = (JobNumber(state.number), state.job);
         clock.adopt(state.clock);
         let numbers =
-            state.serials.iter().map(|it| it.0).chain((number.0 != view.record).then_some(number.0));
+            state.process_numbers.iter().map(|it| it.0).chain((number.0 != view.record).then_some(number.0));
         self.counter = numbers.fold(self.counter.max(state.counter), u64::max);
-        job.restore(Arc::clone(&view), state.serials.clone(), Interval { start: state.at, end: clock.now() });
+        job.restore(
+            Arc::clone(&view),
+            state.process_numbers.clone(),
+            Interval { start: state.at, end: clock.now() },
+        );
         for path in lost {
             tracing::warn!("job {} goes on without {path} of its checkpoint, which cannot be read", job.id);
             job.lost.extend(describe(path).map(Arc::from));
@@ -97,18 +102,18 @@ impl JobTable {
                 job.reset_regions();
             }
         }
-        if needs_reset(lost, &view, &state.serials) {
+        if needs_reset(lost, &view, &state.process_numbers) {
             job.lost.insert(MEASUREMENTS.into());
             job.reset_measurements();
         }
-        for (&serial, process) in state.serials.iter().zip(&view.processes) {
-            if process.ended.is_none() && !job.running.contains_key(&serial) {
-                job.forget(serial);
+        for (&process_number, process) in state.process_numbers.iter().zip(&view.processes) {
+            if process.ended.is_none() && !job.running.contains_key(&process_number) {
+                job.forget(process_number);
             }
         }
         for process in job.running.values() {
-            self.job_of.insert(process.serial(), number);
-            self.by_pid.entry(process.identity.pid).or_insert(process.serial());
+            self.job_of.insert(process.number(), number);
+            self.by_pid.entry(process.identity.pid).or_insert(process.number());
         }
         self.counted.extend(&job.lifecycle.counted);
         self.numbers.extend(state.keys.into_iter().map(|key| (key, number)));
@@ -134,7 +139,7 @@ fn decode(bytes: &[u8], view: &report::Job, clock: &Clock) -> Result<(State, Vec
         // A record is a time in microseconds, which the counter never reaches.
         number: view.record,
         keys: std::iter::once(key).chain(users_key).collect(),
-        serials: Vec::new(),
+        process_numbers: Vec::new(),
         job: Job::new(view.id.clone(), view.record, view.uid, Arc::clone(&view.command), view.started),
     };
     let (mut whole, mut lost) = (serde_json::to_value(fresh).map_err(|error| error.to_string())?, Vec::new());
@@ -144,7 +149,7 @@ fn decode(bytes: &[u8], view: &report::Job, clock: &Clock) -> Result<(State, Vec
     // A job that is over is better served by the figures of its last report than by none.
     let runs =
         |process: &Arc<report::Process>| process.ended.is_none() && Stat::of(Pid(process.pid)).is_some();
-    if needs_reset(&lost, view, &state.serials)
+    if needs_reset(&lost, view, &state.process_numbers)
         && !state.job.lifecycle.is_scheduled()
         && !view.processes.iter().any(runs)
     {
@@ -155,11 +160,12 @@ fn decode(bytes: &[u8], view: &report::Job, clock: &Clock) -> Result<(State, Vec
 
 /// Whether the rest of the measurements would be wrong without the `lost` parts. A process that is read anew
 /// would add its work on devices to the ledger a second time.
-fn needs_reset(lost: &[String], view: &report::Job, serials: &[ProcessNumber]) -> bool {
-    let processes = serials.iter().zip(&view.processes);
+fn needs_reset(lost: &[String], view: &report::Job, process_numbers: &[ProcessNumber]) -> bool {
+    let processes = process_numbers.iter().zip(&view.processes);
     let on_devices =
         processes.filter(|(_, process)| process.devices.iter().any(|device| device.counts.is_some()));
-    let paths: Vec<_> = on_devices.map(|(serial, _)| format!("/job/running/{}", serial.0)).collect();
+    let paths: Vec<_> =
+        on_devices.map(|(process_number, _)| format!("/job/running/{}", process_number.0)).collect();
     lost.iter().any(|path| match path.as_str() {
         "/serials" | "/job" | "/job/running" | "/job/ended" => true,
         "/job/usage" | "/job/usage/ledger" | "/job/usage/devices" => true,

@@ -223,14 +223,14 @@ impl JobTable {
     fn evict(&mut self, number: JobNumber, poll: &PollContext) {
         let running = self.jobs.get(&number).into_iter().flat_map(|job| job.running.values());
         let processes: Vec<_> =
-            running.map(|it| (it.serial(), ProcessKey::of(&it.identity), it.inode())).collect();
-        for (serial, key, inode) in processes {
+            running.map(|it| (it.number(), ProcessKey::of(&it.identity), it.inode())).collect();
+        for (process_number, key, inode) in processes {
             let cause = match key.is_running() {
                 true => ProcessEnd::Outlived,
                 false if inode.is_some() => ProcessEnd::Killed,
                 false => ProcessEnd::LeftDevices,
             };
-            self.end(serial, ProcessExit { cause, just_now: true }, poll);
+            self.end(process_number, ProcessExit { cause, just_now: true }, poll);
             self.jobs.entry(number).and_modify(|Job { lifecycle, .. }| {
                 lifecycle.survivors.push((key, poll.clock.now()));
                 lifecycle.counted.extend(inode.map(|inode| (key, inode)));

@@ -92,10 +92,11 @@ impl JobTable {
         if self.counted.contains(&(ProcessKey::of(&admitted.owner), admitted.inode)) {
             return None;
         }
-        if let Some(&serial) = self.by_pid.get(&admitted.owner.pid)
-            && self.process(serial).is_some_and(|known| known.awaits(&admitted))
+        if let Some(&process_number) = self.by_pid.get(&admitted.owner.pid)
+            && self.process(process_number).is_some_and(|known| known.awaits(&admitted))
         {
-            let process = self.jobs.get_mut(self.job_of.get(&serial)?)?.running.get_mut(&serial)?;
+            let process =
+                self.jobs.get_mut(self.job_of.get(&process_number)?)?.running.get_mut(&process_number)?;
             process.resume(admitted, poll.clock);
             return Some(process);
         }
@@ -103,15 +104,15 @@ impl JobTable {
         let gone = admitted.watch.has_exited(&admitted.owner);
         let mut process = Process::with_segment(self.next_serial(), admitted, poll.clock);
         process.step = step;
-        let (serial, pid) = (process.serial(), process.identity.pid);
+        let (process_number, pid) = (process.number(), process.identity.pid);
         let unseen = |cause| ProcessExit { cause, just_now: false };
         let mut ending = process.poll_end(poll).map(|ending| unseen(ending.cause));
         ending = ending.or(gone.then_some(unseen(ProcessEnd::Killed)));
 
-        if let Some(rival) = self.by_pid.get(&pid).and_then(|&serial| self.process(serial)) {
+        if let Some(rival) = self.by_pid.get(&pid).and_then(|&process_number| self.process(process_number)) {
             let same_process = rival.identity.start_time == process.identity.start_time;
             let superseded = unseen(if same_process { ProcessEnd::Replaced } else { ProcessEnd::Killed });
-            match rival.serial() {
+            match rival.number() {
                 rival_serial if !rival.has_segment() => self.forget(rival_serial),
                 _ if ending.is_some() => {}
                 rival_serial if rival.started <= process.started => self.end(rival_serial, superseded, poll),
@@ -121,11 +122,11 @@ impl JobTable {
         if let Some(ending) = ending {
             let job = self.jobs.get_mut(&number)?;
             job.add(process);
-            job.end(serial, ending, poll);
+            job.end(process_number, ending, poll);
             return None;
         }
         self.add(number, process);
-        self.jobs.get_mut(&number)?.running.get_mut(&serial)
+        self.jobs.get_mut(&number)?.running.get_mut(&process_number)
     }
 
     pub fn note_refusal(&mut self, sender: &ProcessInfo, reason: Arc<str>, poll: &PollContext) {
@@ -136,7 +137,7 @@ impl JobTable {
 
     /// Notes a process whose files in `/proc` show a runtime that is not measured.
     pub fn note_unmeasured(&mut self, process: &ProcessInfo, adapter: Adapter, poll: &PollContext) {
-        let known = self.by_pid.get(&process.pid).and_then(|&serial| self.process(serial));
+        let known = self.by_pid.get(&process.pid).and_then(|&process_number| self.process(process_number));
         if !known.is_some_and(Process::has_segment)
             && let Some(job) = self.place(process, poll).and_then(|(number, _)| self.jobs.get_mut(&number))
         {
@@ -166,16 +167,16 @@ impl JobTable {
 
     /// Gives microjoules to a process's job, if that uses the device.
     pub fn charge(&mut self, pid: Pid, device: &DeviceId, amount: u64) -> bool {
-        let home = self.by_pid.get(&pid).and_then(|serial| self.job_of.get(serial));
+        let home = self.by_pid.get(&pid).and_then(|process_number| self.job_of.get(process_number));
         let Some(Job { usage, .. }) = home.and_then(|number| self.jobs.get_mut(number)) else { return false };
         let index = usage.devices.iter().position(|used| used.device.id == *device);
         let more = Samples { energy_microjoules: Some(amount), ..Samples::default() };
         index.map(|index| usage.ledger.sample(DeviceIndex(index), more)).is_some()
     }
 
-    pub fn end(&mut self, serial: ProcessNumber, ending: ProcessExit, poll: &PollContext) {
-        if let Some(job) = self.leave(serial) {
-            job.end(serial, ending, poll);
+    pub fn end(&mut self, process_number: ProcessNumber, ending: ProcessExit, poll: &PollContext) {
+        if let Some(job) = self.leave(process_number) {
+            job.end(process_number, ending, poll);
         }
     }
 
@@ -183,9 +184,9 @@ impl JobTable {
     pub fn update(&mut self, poll: &PollContext) -> Vec<Arc<report::Job>> {
         let running = self.jobs.values().flat_map(|job| job.running.values());
         let ends: Vec<_> =
-            running.filter_map(|process| Some((process.serial(), process.poll_end(poll)?))).collect();
-        for (serial, ending) in ends {
-            self.end(serial, ending, poll);
+            running.filter_map(|process| Some((process.number(), process.poll_end(poll)?))).collect();
+        for (process_number, ending) in ends {
+            self.end(process_number, ending, poll);
         }
         let update = |job: &mut Job| {
             let (had_ended, view) = (job.ended().is_some(), job.update(poll));
@@ -259,28 +260,28 @@ impl JobTable {
         ProcessNumber(self.counter)
     }
 
-    fn process(&self, serial: ProcessNumber) -> Option<&Process> {
-        self.jobs.get(self.job_of.get(&serial)?)?.running.get(&serial)
+    fn process(&self, process_number: ProcessNumber) -> Option<&Process> {
+        self.jobs.get(self.job_of.get(&process_number)?)?.running.get(&process_number)
     }
 
     fn add(&mut self, number: JobNumber, process: Process) {
         if let Some(job) = self.jobs.get_mut(&number) {
-            self.job_of.insert(process.serial(), number);
-            self.by_pid.insert(process.identity.pid, process.serial());
+            self.job_of.insert(process.number(), number);
+            self.by_pid.insert(process.identity.pid, process.number());
             job.add(process);
         }
     }
 
-    fn forget(&mut self, serial: ProcessNumber) {
-        if let Some(job) = self.leave(serial) {
-            job.forget(serial);
+    fn forget(&mut self, process_number: ProcessNumber) {
+        if let Some(job) = self.leave(process_number) {
+            job.forget(process_number);
         }
     }
 
     /// Removes a process from the indices, and gives its job.
-    fn leave(&mut self, serial: ProcessNumber) -> Option<&mut Job> {
-        let job = self.jobs.get_mut(&self.job_of.remove(&serial)?)?;
-        self.by_pid.remove(&job.running.get(&serial)?.identity.pid);
+    fn leave(&mut self, process_number: ProcessNumber) -> Option<&mut Job> {
+        let job = self.jobs.get_mut(&self.job_of.remove(&process_number)?)?;
+        self.by_pid.remove(&job.running.get(&process_number)?.identity.pid);
         Some(job)
     }
 }

@@ -40,7 +40,7 @@ fn a_containers_mount_starts_below_the_root() {
 }
 
 #[test]
-fn a_folder_that_anyone_may_write_to_has_no_keeper() {
+fn a_directory_that_anyone_may_write_to_has_no_keeper() {
     let root = tempfile::tempdir().unwrap();
     fs::create_dir_all(root.path().join("open/below")).unwrap();
     let hierarchy = Hierarchy::new(&[], root.path().into(), "/");

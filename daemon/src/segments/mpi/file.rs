@@ -33,7 +33,7 @@ impl RankFile {
     }
 
     /// The rank's latest MPI call, and its return address.
-    pub fn last_mpi_call(&self) -> Option<(Arc<str>, u64)> {
+    pub fn last_mpi_call(&self) -> Option<Arc<str>> {
         self.0.last_mpi_call()
     }
 

@@ -74,12 +74,12 @@ impl Segment {
         })
     }
 
-    /// The latest MPI call of any thread, finished or not, and its return address.
-    pub fn last_mpi_call(&self) -> Option<(Arc<str>, u64)> {
+    /// The latest MPI call of any thread, finished or not.
+    pub fn last_mpi_call(&self) -> Option<Arc<str>> {
         let waiters = tables::waiters(self, &tables::head(self)?)?;
         let called = waiters.iter().filter(|waiter| waiter.activity.get() != 0);
         let latest = called.max_by_key(|waiter| waiter.since.get())?;
-        Some((Names::new(self).of_call(latest), latest.caller.get()))
+        Some(Names::new(self).of_call(latest))
     }
 
     /// How the process said that it would end.

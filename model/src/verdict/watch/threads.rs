@@ -76,6 +76,8 @@ enum Role {
     InMpi,
     /// The same for a device.
     OnDevice,
+    /// The thread waits for this, though it may spin meanwhile.
+    Waits(Blocked),
     /// The thread runs the program's own code.
     Free(ThreadState),
 }
@@ -104,8 +106,8 @@ impl ThreadCalls {
             Some(state) if is_mpi(state) => return Role::InMpi,
             Some(state) if is_device_wait(state) => return Role::OnDevice,
             Some(State::OpenMpSerialIdle | State::OpenMpBarrier) => return Role::Ignored,
-            Some(State::OpenMpLock) => return Role::Free(ThreadState::Blocked(Blocked::Lock)),
-            Some(State::StartupLock) => return Role::Free(ThreadState::Blocked(Blocked::FileLock)),
+            Some(State::OpenMpLock) => return Role::Waits(Blocked::Lock),
+            Some(State::StartupLock) => return Role::Waits(Blocked::FileLock),
             // A driver's own threads, which are ignored, may end a sleep inside it.
             Some(State::GpuLaunch | State::GpuMemory | State::GpuOther) if is_asleep => {
                 return Role::OnDevice;
@@ -127,7 +129,7 @@ impl ThreadCalls {
             // A loop that also watches something outside may be ended by that.
             ThreadState::Blocked(on) if on > Blocked::Timer => Role::Free(thread.state),
             // A thread that sleeps between probes for any message listens, and has not committed to a wait.
-            _ if self.probes_any && thread.sleeps > 0 => Role::Free(ThreadState::Blocked(Blocked::Timer)),
+            _ if self.probes_any && thread.sleeps > 0 => Role::Waits(Blocked::Timer),
             _ => Role::InMpi,
         }
     }
@@ -214,7 +216,7 @@ impl ProcessWatch {
         change: &ProcessChange,
         thresholds: WorkThresholds,
     ) -> Option<Activity> {
-        let free = || threads.iter().filter(|thread| thread.is_in_own_code());
+        let free = || threads.iter().filter(|thread| matches!(thread.role, Role::Free(_)));
         let cpu = free().fold(change.ended_cpu, |sum, thread| sum.plus(thread.change.cpu));
         self.recent.push_front((change.elapsed, cpu, change.data_bytes));
         let mut covered = Duration::ZERO;
@@ -272,12 +274,6 @@ struct Thread<'a> {
 }
 
 impl Thread<'_> {
-    /// Whether the thread's CPU time is the program's own. One that spins for a lock has a role that says so.
-    fn is_in_own_code(&self) -> bool {
-        self.role == Role::Free(self.change.state)
-            && self.calls.and_then(ThreadCalls::stayed_in) != Some(State::OpenMpLock)
-    }
-
     /// Whether the thread is more than a logger or a monitor.
     fn is_principal(&self) -> bool {
         self.change.is_essential || self.calls.is_some_and(|calls| calls.after.mpi_calls > 0)
@@ -286,7 +282,7 @@ impl Thread<'_> {
     /// A thread that was caught awake, and uses too little CPU time to be at work, is between two sleeps.
     fn blocked_on(&self) -> Option<Blocked> {
         match self.role {
-            Role::Free(ThreadState::Blocked(on)) => Some(on),
+            Role::Waits(on) | Role::Free(ThreadState::Blocked(on)) => Some(on),
             Role::Free(ThreadState::Runnable) => Some(Blocked::Timer),
             Role::Free(ThreadState::Stopped) => Some(Blocked::Signal),
             Role::Ignored | Role::InMpi | Role::OnDevice => None,

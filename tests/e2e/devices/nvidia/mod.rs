@@ -102,11 +102,11 @@ fn events_when(daemon: &Daemon, kind: &str, count: usize) -> Vec<Value> {
 }
 
 fn nvidias_own_client_reads_the_fake() {
-    let (fake, folder) = (FakeNvml::with_cards(2), scratch());
+    let (fake, directory) = (FakeNvml::with_cards(2), scratch());
     fake.set("1.compute 41:4096 42:8192");
-    fs::copy(FakeNvml::library(), folder.path().join("libnvidia-ml.so.1")).unwrap();
+    fs::copy(FakeNvml::library(), directory.path().join("libnvidia-ml.so.1")).unwrap();
     let mut client = Command::new(tools("venv/bin/python"));
-    client.arg(repo("tests/workloads/nvml_client.py")).env("LD_LIBRARY_PATH", folder.path());
+    client.arg(repo("tests/workloads/nvml_client.py")).env("LD_LIBRARY_PATH", directory.path());
     let expected = json!({
         "uuid": uuid(1), "name": "Fake T4", "pci": "00000000:1B:00.0", "minor": 3, "utilization": 17,
         "memory": [1024, 17_179_869_184_u64], "power": 71500, "temperature": 61, "processes": [[41, 4096], [42, 8192]],

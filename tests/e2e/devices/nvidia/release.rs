@@ -120,8 +120,8 @@ fn a_commands_end_leaves_another_lease_running() {
 }
 
 fn only_an_operator_may() {
-    let (fake, folder) = (FakeNvml::with_cards(1), scratch());
-    let program = folder.path().join("gputally");
+    let (fake, directory) = (FakeNvml::with_cards(1), scratch());
+    let program = directory.path().join("gputally");
     finish(Command::new("cp").arg(gputally().get_program()).arg(&program)).succeeded();
     let daemon = fake.daemon_with(|command| _ = command.args(["--operators-group", "65530"]));
     let release_as = |user, arguments: &[&str]| {
