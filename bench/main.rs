@@ -1,6 +1,7 @@
 //! What gputally costs, beside its targets. `make bench` runs it, and `docs/performance.md` has the methods.
 
 mod daemon;
+mod diagnosis;
 mod shim;
 mod table;
 mod writer;
@@ -43,6 +44,7 @@ enum Measure {
     Processes,
     Intervals,
     Freshness,
+    Diagnosis,
 }
 
 fn library(path: &str) -> Result<PathBuf, String> {
@@ -69,6 +71,7 @@ fn main() {
             Measure::Processes => daemon::processes(&mut table),
             Measure::Intervals => daemon::intervals(&mut table),
             Measure::Freshness => daemon::freshness(&mut table),
+            Measure::Diagnosis => diagnosis::analysis(&mut table),
         }
     }
     table.finish();

@@ -253,9 +253,6 @@ fn matched_operations_may_be_moving() {
         &[],
     );
     expect(&[rank().barrier(), rank().barrier()], Waiting, Matched, &[]);
-    let mut buffered = rank().isend(1, 0).done().barrier();
-    buffered.mpi.communicators[0].untracked = true;
-    expect(&[buffered, rank().recv(None, 0)], Waiting, Matched, &[]);
 }
 
 #[test]
@@ -308,6 +305,9 @@ fn what_is_not_modelled_proves_nothing() {
     assert!(
         expect(&[fence, rank().recv(0, 0)], Waiting, Incomplete, &[]).contains("MPI_Win_fence, which is not")
     );
+    let mut buffered = rank().isend(1, 0).done().barrier();
+    buffered.mpi.communicators[0].untracked = true;
+    assert!(expect(&[buffered, rank().recv(None, 0)], Waiting, Incomplete, &[]).contains("buffered send"));
     let mut full = rank().recv(1, 0);
     full.mpi.overflowed = true;
     expect(&[full, rank().recv(0, 0)], Waiting, Incomplete, &[]);

@@ -117,6 +117,8 @@ fn work_counts_however_it_shows_but_for_short_bursts() {
         next(&mut watch, &[asleep(1, Timer, 20)], false, 1 << 20),
         ProcessState::Working(Activity::Io)
     );
+    let in_mpi = [inside(spinning(1), State::Mpi)];
+    assert_eq!(next(&mut watch, &in_mpi, false, 1 << 20), ProcessState::InMpi, "a neighbour's traffic");
 
     let mut watch = ProcessWatch::default();
     let mut with = |share| {

@@ -39,17 +39,20 @@ static void errors() {
         show(MPI_Send(&value, 1, MPI_INT, 0, -7, world));
         show(MPI_Recv(&value, -1, MPI_INT, 0, 0, world, &status));
         show(MPI_Irecv(&value, 1, MPI_INT, -99, 0, world, &request));
+        show(MPI_Waitall(0, nullptr, &status));
+#ifndef MPI_ABI_VERSION
+        // MPICH's library for the standard ABI itself crashes on these.
         show(MPI_Wait(nullptr, &status));
         show(MPI_Waitall(-1, &request, &status));
-        show(MPI_Waitall(0, nullptr, &status));
         show(MPI_Waitany(1, nullptr, &value, &status));
+        show(MPI_Cancel(nullptr));
+#endif
 #ifdef OPEN_MPI
         // MPICH itself crashes on this.
         show(MPI_Waitany(INT_MAX, nullptr, &value, &status));
 #endif
         show(MPI_Test(&(request = MPI_REQUEST_NULL), nullptr, &status));
         show(MPI_Start(&request));
-        show(MPI_Cancel(nullptr));
         show(MPI_Request_free(&request));
         show(MPI_Comm_free(&null));
         show(MPI_Comm_free(&world));

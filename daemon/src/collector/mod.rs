@@ -297,7 +297,11 @@ impl Collector {
             let timeout = std::mem::take(&mut limit).try_into().ok();
             let woken =
                 epoll::wait(&self.wakers, rustix::buffer::spare_capacity(&mut events), timeout.as_ref());
-            self.suspensions.was_interrupted |= woken == Err(rustix::io::Errno::INTR);
+            // A stop cuts the wait short. The exits during the stop must not seem to come after it.
+            if woken == Err(rustix::io::Errno::INTR) {
+                self.suspensions.was_interrupted = true;
+                continue;
+            }
             exits.extend(
                 events
                     .iter()

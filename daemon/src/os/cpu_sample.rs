@@ -27,7 +27,7 @@ struct ProcessCounters {
 }
 
 /// One reading of a process, and of those of its descendants that are not measured themselves.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct CpuSample {
     /// When the reading began, in the unit of a process's start time.
     taken: u64,
@@ -37,6 +37,9 @@ pub(crate) struct CpuSample {
     /// The CPU time of descendants that have gone, which was counted and has not shown as reaped yet.
     #[serde(default)]
     counted_early: Duration,
+    /// The CPU time of descendants that was counted before they became measured, and is yet to be taken off.
+    #[serde(default)]
+    counted_twice: Duration,
 }
 
 impl CpuSample {
@@ -49,8 +52,7 @@ impl CpuSample {
     fn walk(root: ProcessKey, measured: &HashSet<Pid>) -> Option<Self> {
         let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
         let taken = u64::try_from(uptime.as_millis()).ok()? * procfs::ticks_per_second() / 1000;
-        let (processes, left_out) = Default::default();
-        let mut sample = Self { taken, processes, measured: left_out, counted_early: Duration::ZERO };
+        let mut sample = Self { taken, ..Self::default() };
         let (mut unread, mut room) = (vec![root.pid], MAX_THREADS);
         while let Some(pid) = unread.pop() {
             let mut children = Vec::new();
@@ -102,7 +104,10 @@ impl CpuSample {
         if !any_measured_ended && earlier.measured.is_subset(&self.measured) {
             own = own.plus(reaped.minus(counted));
         }
-        (own, Duration::from_nanos(queued))
+        let now_measured = self.measured.iter().filter_map(|pid| earlier.processes.get(pid));
+        let twice = now_measured.fold(earlier.counted_twice, |sum, before| sum.plus(before.own));
+        self.counted_twice = twice.minus(own);
+        (own.minus(twice), Duration::from_nanos(queued))
     }
 }
 

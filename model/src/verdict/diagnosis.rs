@@ -213,9 +213,15 @@ impl WaitGroup {
                 Some(in_call) => format!("{in_call} for a device"),
                 None => format!("{has} device work in flight"),
             },
-            ProcessState::Working(Activity::Io) => format!("{has} done I/O for {}", length()),
-            ProcessState::Working(Activity::Kernel) => format!("{has} run a kernel for {}", length()),
-            ProcessState::Working(Activity::Computing) => format!("{has} computed for {}", length()),
+            ProcessState::Working(activity) => {
+                let in_call = in_call.map(|in_call| format!("{in_call}, and ")).unwrap_or_default();
+                let work = match activity {
+                    Activity::Computing => "computed",
+                    Activity::Io => "done I/O",
+                    Activity::Kernel => "run a kernel",
+                };
+                format!("{in_call}{has} {work} for {}", length())
+            }
             ProcessState::Still { on, .. } => {
                 let in_call = in_call.unwrap_or_else(|| format!("{waits} {}", awaited(*on)));
                 format!("{in_call}, with no thread left to end that")

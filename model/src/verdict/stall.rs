@@ -45,8 +45,11 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     let analysis = WaitFor::of(&evidence.processes);
     let members = evidence.processes.iter().zip(&analysis.standings);
     let members: Vec<_> = members.map(|(process, &standing)| Member::new(process, standing)).collect();
-    let runs_kernel = |member: &Member| member.process.state == ProcessState::Working(Activity::Kernel);
-    let has_waiters = members.iter().any(|member| member.process.is_waiting() || runs_kernel(member));
+    let has_waiters = evidence.processes.iter().any(|process| {
+        process.is_waiting()
+            || process.state == ProcessState::Working(Activity::Kernel)
+            || process.is_working() && !process.waits.is_empty()
+    });
     let Finding { kind, is_culprit, remark } =
         deadlock(&members, &analysis).or_else(|| blockers(&members, &analysis, has_waiters))?;
 

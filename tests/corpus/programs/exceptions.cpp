@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 static std::jmp_buf recovery;
+static MPI_Comm failed;
 
 static void throw_error(MPI_Comm *, int *, ...) { throw std::runtime_error("an MPI call failed"); }
 static void jump_back(MPI_Comm *, int *, ...) { std::longjmp(recovery, 1); }
@@ -14,8 +15,9 @@ static void jump_back(MPI_Comm *, int *, ...) { std::longjmp(recovery, 1); }
 static void fail_with(MPI_Comm_errhandler_function *function) {
     MPI_Errhandler handler;
     MPI_Comm_create_errhandler(function, &handler);
-    MPI_Comm_set_errhandler(WORLD, handler);
-    MPI_Recv(data, -1, MPI_INT, (rank + 1) % ranks, 0, WORLD, MPI_STATUS_IGNORE);
+    MPI_Comm_dup(WORLD, &failed);
+    MPI_Comm_set_errhandler(failed, handler);
+    MPI_Recv(data, -1, MPI_INT, (rank + 1) % ranks, 0, failed, MPI_STATUS_IGNORE);
     abort();
 }
 
@@ -45,5 +47,11 @@ static void exception_then_deadlock() {
     MPI_Ssend(data, 1, MPI_INT, 1 - rank, 0, WORLD); // @ssend
 }
 
+// The call that was left may have posted its receive.
+static void exception_then_hang() {
+    catch_one();
+    MPI_Ssend(data, 1, MPI_INT, 1 - rank, 0, failed);
+}
+
 MAIN(SCENARIO(exception_then_work), SCENARIO(longjmp_then_work), SCENARIO(exception_then_silence),
-     SCENARIO(exception_then_deadlock))
+     SCENARIO(exception_then_deadlock), SCENARIO(exception_then_hang))

@@ -37,6 +37,7 @@ static void exchange_beside(void *(*body)(void *)) {
 static void logger(void) { exchange_beside(log_for_ever); }
 static void logger_that_may_call_mpi(void) { exchange_beside(log_for_ever); }
 static void spinner(void) { exchange_beside(spin_for_ever); }
+static void spinners_that_may_call_mpi(void) { start_thread(spin_for_ever), receive_from(1 - rank, 0); }
 static void worker_computes(void) { exchange_beside(compute_and_send); }
 static void worker_sleeps(void) { exchange_beside(sleep_and_send); }
 static void all_threads_receive(void) { exchange_beside(receive); }
@@ -77,4 +78,4 @@ static void openmp_master(void) {
 
 MAIN(SCENARIO(logger), THREADED(logger_that_may_call_mpi), SCENARIO(spinner), THREADED(worker_computes),
      THREADED(worker_sleeps), THREADED(all_threads_receive), THREADED(worker_dozes), THREADED(main_thread_dozes),
-     SCENARIO(poller_has_a_worker), SCENARIO(openmp_master))
+     SCENARIO(poller_has_a_worker), SCENARIO(openmp_master), THREADED(spinners_that_may_call_mpi))

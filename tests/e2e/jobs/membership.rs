@@ -268,7 +268,12 @@ fn a_rank_may_wait_for_any_process_in_its_jobs_cgroup() {
     };
     let feeder = start(0, std::process::Command::new("sh").args(["-c", "while :; do :; done >fifo"]));
     let _ranks = start(1, node.daemon.inject(&mut launch(Mpi::Open, 2, "blockers.c fifo")));
-    job_when(&node.daemon, "slurm:3", |job| diagnosis_kind(&job["verdict"]) == "BLOCKER_AT_WORK");
+    let at_work = format!("process {} has computed", feeder.pid());
+    let names_feeder = |job: &Value| job["verdict"]["reason"].to_string().contains(&at_work);
+    let job = job_when(&node.daemon, "slurm:3", names_feeder);
+    assert_eq!(diagnosis_kind(&job["verdict"]), "BLOCKER_WAITS", "{job}");
     drop(feeder);
-    job_when(&node.daemon, "slurm:3", |job| diagnosis_kind(&job["verdict"]) == "BLOCKER_WAITS");
+    job_when(&node.daemon, "slurm:3", |job| {
+        !names_feeder(job) && diagnosis_kind(&job["verdict"]) == "BLOCKER_WAITS"
+    });
 }

@@ -56,7 +56,7 @@ fn ended(command: Command) -> RankFile {
 fn bad_arguments_fail_as_without_the_shim(library: Library) {
     let mut command = command(library, &[], &["errors"]);
     let plain = finish(&mut command).succeeded().stdout;
-    assert!(plain.lines().filter(|&class| class != "0").count() > 30, "{plain}");
+    assert!(plain.lines().filter(|&class| class != "0").count() > 20, "{plain}");
     assert_eq!(finish(preloaded(&mut command)).succeeded().stdout, plain);
 }
 

@@ -206,16 +206,18 @@ impl Member {
             (state, state_for, rested_for, waiting) =
                 (ProcessState::InMpi, age, age, vec![(slot.thread, false)]);
         }
-        if matches!(
-            state,
-            ProcessState::Working(Activity::Computing | Activity::Io) | ProcessState::Blocked(_)
-        ) {
-            waiting.clear();
+        match state {
+            ProcessState::Working(Activity::Computing | Activity::Io) => {
+                waiting
+                    .retain(|&(id, is_polling)| !is_polling && u64::from(id) == process.identity.inner_pid);
+            }
+            ProcessState::Blocked(_) => waiting.clear(),
+            _ => {}
         }
         let waits = waiting.into_iter().filter_map(|(id, is_polling)| {
             let recorded = self.rank().and_then(|rank| rank.threads.iter().find(|it| it.thread == id));
             if let Some(MpiThread { call, caller, awaited, .. }) =
-                recorded.filter(|_| state == ProcessState::InMpi)
+                recorded.filter(|_| matches!(state, ProcessState::InMpi | ProcessState::Working(_)))
             {
                 let place = tick.poll.places.of(&process.identity, *caller);
                 return Some(ThreadWait {

@@ -13,6 +13,9 @@ const SYNCHRONISING: [&str; 4] = ["barrier", "allreduce", "allgather", "alltoall
 /// The steps that an analysis may take: this many for each rank and operation, and for a thousand more.
 const STEPS_EACH: usize = 200;
 
+const UNTRACKED: &str =
+    "may have a transfer under way from a buffered send, a freed request or a failed call";
+
 /// The nodes that stand for no rank.
 #[derive(Clone, Copy)]
 pub(super) enum Sink {
@@ -197,7 +200,8 @@ impl<'a> Matcher<'a> {
             }
             Some(false) if is_exact => Status::MayNeed(needed),
             _ if (is_open || theirs.untracked) && other.has_ended() => Status::MayNeed(needed),
-            _ if is_open || theirs.untracked => Status::MayNeed(Sink::Matched.node(self.launch)),
+            _ if is_open => Status::MayNeed(Sink::Matched.node(self.launch)),
+            _ if theirs.untracked => Status::MayNeed(self.not_modelled(other, UNTRACKED)),
             Some(true) if is_exact || is_send => Status::Done,
             _ => Status::MayNeed(needed),
         })
@@ -217,7 +221,7 @@ impl<'a> Matcher<'a> {
             for &member in &members.0 {
                 senders.push(match self.view_of(&launch.ranks[member], id) {
                     Ok(theirs) if theirs.untracked && !launch.ranks[member].has_ended() => {
-                        Sink::Matched.node(launch)
+                        self.not_modelled(&launch.ranks[member], UNTRACKED)
                     }
                     Ok(_) => self.rank_node(member),
                     Err(instead) => instead,

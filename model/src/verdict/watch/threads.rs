@@ -218,7 +218,10 @@ impl ProcessWatch {
     ) -> Option<Activity> {
         let free = || threads.iter().filter(|thread| matches!(thread.role, Role::Free(_)));
         let cpu = free().fold(change.ended_cpu, |sum, thread| sum.plus(thread.change.cpu));
-        self.recent.push_front((change.elapsed, cpu, change.data_bytes));
+        // Bytes can be MPI's own, or any process's in a network namespace. Only a thread that ran can have moved them.
+        let has_run =
+            !cpu.is_zero() || free().any(|it| it.change.sleeps > 0 || it.blocked_on() == Some(Blocked::Disk));
+        self.recent.push_front((change.elapsed, cpu, if has_run { change.data_bytes } else { 0 }));
         let mut covered = Duration::ZERO;
         self.recent.retain(|(length, ..)| {
             let is_recent = covered < thresholds.horizon;
