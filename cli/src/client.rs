@@ -82,7 +82,8 @@ impl Client {
     }
 
     pub async fn devices(&self) -> Result<Vec<pb::Device>> {
-        Ok(whole_list!(self, list_devices(pb::ListDevicesRequest::default()), devices).devices)
+        let request = pb::ListDevicesRequest::default();
+        Ok(whole_list!(self, list_devices(request), devices).devices)
     }
 
     pub async fn jobs(&self, request: &pb::ListJobsRequest) -> Result<pb::ListJobsResponse> {

@@ -16,7 +16,15 @@ const NOT_MERGED: [&str; 5] = [
     "/nodes/efficiency/mpiBalanceWithinNodes",
 ];
 /// The paths that come from judging the merged evidence, and that only some verdicts have.
-const JUDGED: [&str; 3] = ["/verdict/advice", "/verdict/loss", "/verdict/culprits/"];
+const JUDGED: [&str; 4] = ["/verdict/advice", "/verdict/loss", "/verdict/culprits/", "/verdict/diagnosis/"];
+/// The paths that exclude others of their message, so that no report has them all. The round trip tests each.
+const ALTERNATIVES: [&str; 5] = [
+    "/verdict/evidence/firstDeath/exit/",
+    "/verdict/evidence/processes/blockedOn",
+    "/verdict/evidence/processes/exit/",
+    "/verdict/evidence/processes/hasTimers",
+    "/verdict/evidence/processes/problem",
+];
 
 /// Merges two nodes' reports of one job. A third node does not answer.
 fn merged(parts: [Value; 2]) -> Value {
@@ -62,7 +70,8 @@ fn no_field_vanishes() {
     let found: BTreeSet<_> = merges.into_iter().flat_map(set_paths).collect();
     let mut expected = set_paths(uniform("Job"));
     assert!(expected.contains("/regions/devices/copySplit/pinnedBytes"));
-    expected.retain(|path| !NOT_MERGED.iter().chain(&JUDGED).any(|start| path.starts_with(start)));
+    let excused = || NOT_MERGED.iter().chain(&JUDGED).chain(&ALTERNATIVES);
+    expected.retain(|path| !excused().any(|start| path.starts_with(start)));
     assert_eq!(expected.difference(&found).collect::<Vec<_>>(), [""; 0], "absent from the merge");
 }
 

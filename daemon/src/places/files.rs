@@ -74,7 +74,11 @@ impl ProcessFiles {
                 .find(|mapping| mapping.addresses.contains(&(bytes.as_ptr().addr() as u64)));
             own.filter(is_it).map(|_| bytes).ok_or_else(|| io::Error::other("the file has been replaced"))
         };
-        ways.into_iter().fold(Err(ErrorKind::NotFound.into()), |sofar, way| sofar.or_else(|_| open(way()?)))
+        let mut outcome = Err(ErrorKind::NotFound.into());
+        for way in ways {
+            outcome = outcome.or_else(|_| open(way()?));
+        }
+        outcome
     }
 
     /// The file at a path in the process's file system.

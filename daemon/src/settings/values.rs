@@ -87,7 +87,7 @@ settings! {
     verdicts: Verdicts {
         /// The length of time over which a running job is judged.
         window: Duration = 5 * MINUTE => Time,
-        /// How long a job may make no progress before it is stalled or waiting.
+        /// How long a job may make no progress before it can be stalled.
         stall_after: Duration = 5 * MINUTE => Time,
         /// How long a job's devices may be unused before it is idle.
         idle_after: Duration = 10 * MINUTE => Time,

@@ -127,7 +127,7 @@ fn by_mpi(hosts: &Hosts, imbalance: f64, communication: f64) -> Verdict {
         return lost(communication, Kind::CommunicationBound, reason, advice);
     }
     let reason = format!(
-        "the others waited in MPI for {}, which worked for {} of the time against a mean of {}",
+        "the others waited in MPI for {}, which was outside MPI for {} of the time against a mean of {}",
         hosts.straggler.map_or("one rank".into(), |who| who.to_string()),
         percent(1.0 - communication),
         percent(hosts.mpi.mean().unwrap_or(0.0)),

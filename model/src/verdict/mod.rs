@@ -28,7 +28,7 @@ use crate::process_facts::ExitStatus;
 /// Where one verdict turns into another.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Thresholds {
-    /// How long a job may make no progress before it is stalled or waiting.
+    /// How long a job may make no progress before it can be stalled.
     pub stall_after: Duration,
     /// How long its devices may be unused before it is idle.
     pub idle_after: Duration,

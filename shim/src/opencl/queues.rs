@@ -244,9 +244,9 @@ pub fn profiling_info(call: Call<5>, event: Handle) -> usize {
 /// `name` is the call's own argument.
 pub unsafe fn extension<const N: usize>(call: Call<N>, name: usize) -> usize {
     let function = call.forward();
+    let name = core::ptr::with_exposed_provenance(name);
     // SAFETY: the runtime has just found a function by this string.
-    let name =
-        if function == 0 { &[] } else { unsafe { libc::bytes(core::ptr::with_exposed_provenance(name)) } };
+    let name = if function == 0 { &[] } else { unsafe { libc::bytes(name) } };
     if name.starts_with(b"clCreateCommandQueue") {
         HAS_OTHER_SOURCE.store(true, Relaxed);
     }
