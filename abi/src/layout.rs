@@ -54,13 +54,6 @@ pub const RING_OFFSET: usize = size_of::<Fixed>().next_multiple_of(4096);
 
 /// The most bytes in a segment, with its optional parts.
 pub const MAX_SIZE: usize = segment_size(MAX_RECORDS) + (16 << 20);
-/// The place in [`Header::parts`] of the optional [MPI tables](crate::mpi::Tables), which follow the ring.
-pub const MPI_PART: usize = Part::ALL.len();
-
-/// The shape of the MPI tables, as [`Part::shape`] gives the others'.
-pub const fn mpi_shape(records: usize) -> [usize; 3] {
-    [segment_size(records), size_of::<crate::mpi::Tables>(), 1]
-}
 
 /// The size of a segment whose ring has `records` records, without optional parts.
 pub const fn segment_size(records: usize) -> usize {

@@ -9,9 +9,10 @@ use core::sync::atomic::Ordering::Acquire;
 use crate::clock::Ticks;
 use crate::codes::{Bytes, ClockKind, Exit, Level, Role, Runtime, State, Work, device_flag};
 use crate::layout::{
-    Activity, BYTE_KINDS, Device, Header, Interval, MAGIC, MAX_RECORDS, MAX_SIZE, MIN_RECORDS, MPI_PART,
-    Part, Record, STATES, Slot, SpanTotals, Totals, VERSION, WORK_KINDS, mpi_shape, segment_size,
+    Activity, BYTE_KINDS, Device, Header, Interval, MAGIC, MAX_RECORDS, MAX_SIZE, MIN_RECORDS, Part, Record,
+    STATES, Slot, SpanTotals, Totals, VERSION, WORK_KINDS, segment_size,
 };
+use crate::mpi::{MPI_PART, mpi_shape};
 use crate::word::{TextCopy, Word, fence, until_nul};
 
 /// Why a file is not a segment that this version can read.

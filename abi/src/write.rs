@@ -5,9 +5,9 @@ use core::mem::size_of;
 use crate::clock::Ticks;
 use crate::codes::{ClockKind, Exit, Level, Role, State, Status};
 use crate::layout::{
-    Activity, Adapter, Fixed, Header, Interval, MPI_PART, NAME_BYTES, Part, Record, STATES, Slot, Totals,
-    VERSION, mpi_shape,
+    Activity, Adapter, Fixed, Header, Interval, NAME_BYTES, Part, Record, STATES, Slot, Totals, VERSION,
 };
+use crate::mpi::{MPI_PART, mpi_shape};
 use crate::read::TotalsCopy;
 use crate::word::{Word, pack};
 

@@ -3,7 +3,8 @@
 use std::mem::{offset_of, size_of};
 
 use gputally_abi::codes::{ClockKind, Level, Work};
-use gputally_abi::layout::{Header, Interval, MAGIC, MAX_RECORDS, Part, mpi_shape, segment_size};
+use gputally_abi::layout::{Header, Interval, MAGIC, MAX_RECORDS, Part, segment_size};
+use gputally_abi::mpi::mpi_shape;
 use gputally_abi::read::{Format, Invalid};
 
 #[test]

@@ -51,7 +51,7 @@ pub struct ThreadChange {
     pub id: u32,
     /// The thread's ID as the segment has it. `None` in a child.
     pub inner_id: Option<u32>,
-    /// The thread is the first of its process, or another thread waits for its end.
+    /// The thread is the first of its process, or another thread waits for its end or its mutex.
     pub is_essential: bool,
     /// The thread's name.
     pub name: Arc<str>,
@@ -77,13 +77,15 @@ pub enum ThreadState {
 /// What a sleeping thread waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Blocked {
-    /// A futex in the process's own memory, with no time limit: a mutex, a condition or a thread's end.
+    /// A mutex that one of the process's threads holds, or such a thread's end, with no time limit.
+    Mutex,
+    /// A child's end, with no time limit.
+    Child,
+    /// Any other futex in the process's own memory, such as a condition or a semaphore, with no time limit.
     Lock,
     /// A pipe or an eventfd that only the process and its children can write to, with no time limit.
     OwnPipe,
-    /// A child's end, with no time limit.
-    Child,
-    /// A sleep, or one of the three waits above with a time limit.
+    /// A sleep, or one of the waits above with a time limit.
     Timer,
     /// A futex or a semaphore that other processes can reach.
     SharedMemory,
@@ -131,6 +133,12 @@ impl std::fmt::Display for Place {
 }
 
 impl Place {
+    /// Whether the place is in Python or one of its modules, where it says nothing of the user's code.
+    pub fn is_in_interpreter(&self) -> bool {
+        ["python", "libpython"].iter().any(|name| self.module.starts_with(name))
+            || self.module.contains(".cpython-")
+    }
+
     /// The most exact name of the place in one word: "halo.c:41", else the function, else "solver+0x11a9".
     pub fn short(&self) -> String {
         match (self.file.rsplit('/').next().unwrap_or_default(), self.line) {

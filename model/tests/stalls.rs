@@ -112,7 +112,9 @@ fn node(ranks: &[Rank], here: std::ops::Range<u32>, quiet_for: Duration) -> Evid
     let mut own: Vec<_> = here.clone().map(|number| ranks[number as usize].clone()).collect();
     for (number, rank) in here.clone().zip(&mut own) {
         (rank.mpi.rank, rank.mpi.size) = (number, size);
-        rank.mpi.communicators[0].members = vec![RankRun { first: 0, count: size, stride: 1 }];
+        for world in &mut rank.mpi.communicators {
+            world.members = vec![RankRun { first: 0, count: size, stride: 1 }];
+        }
     }
     prune(&mut own.iter_mut().map(|rank| &mut rank.mpi).collect::<Vec<_>>());
     let processes = own.into_iter().map(|Rank { state, waits, mpi }| {
@@ -205,6 +207,8 @@ fn a_peer_that_is_gone_sends_nothing() {
     left.mpi.finalized = true;
     expect(&[rank().barrier(), left.clone(), rank().barrier()], Stalled, PeerGone, &[1]);
     expect(&[left.clone(), rank().is(COMPUTING)], Waiting, BlockerAtWork, &[1]);
+    left.mpi.communicators.clear();
+    check(&job(&[rank().recv(1, 0), left]), Stalled, PeerGone, &[0, 1]);
     expect(&[rank().recv(None, 0), dead, rank()], Waiting, BlockerWaits, &[2]);
 }
 
@@ -302,12 +306,13 @@ fn any_one_peer_or_thread_can_end_some_waits() {
 #[test]
 fn what_is_not_modelled_proves_nothing() {
     let fence = rank().wait("MPI_Win_fence", 0, true);
-    assert!(
-        expect(&[fence, rank().recv(0, 0)], Waiting, Incomplete, &[]).contains("MPI_Win_fence, which is not")
-    );
+    assert!(expect(&[fence, rank().recv(0, 0)], Waiting, Incomplete, &[]).contains("peers are not followed"));
     let mut buffered = rank().isend(1, 0).done().barrier();
     buffered.mpi.communicators[0].untracked = true;
     assert!(expect(&[buffered, rank().recv(None, 0)], Waiting, Incomplete, &[]).contains("buffered send"));
+    let mut listener = rank().recv(None, 0);
+    listener.waits[0].is_polling = true;
+    assert!(expect(&[listener, rank().recv(0, 0)], Waiting, Incomplete, &[]).contains("between its polls"));
     let mut full = rank().recv(1, 0);
     full.mpi.overflowed = true;
     expect(&[full, rank().recv(0, 0)], Waiting, Incomplete, &[]);
@@ -428,4 +433,15 @@ fn a_job_is_suspended_only_if_all_its_nodes_are() {
     let stopped = Evidence { presence: Presence::Suspended, ..node(&ranks, 0..1, LONG) };
     assert_eq!(Verdict::of(&stopped, &THRESHOLDS).kind, Kind::Suspended);
     check(&merged([stopped, node(&ranks, 1..2, LONG)]), Waiting, BlockerWaits, &[0]);
+}
+
+#[test]
+fn a_deadlock_is_named_while_other_ranks_go_on() {
+    let blocked_for = |length| {
+        let mut evidence = node(&[rank().recv(1, 0), rank().recv(0, 0), rank()], 0..2, length);
+        evidence.pause.quiet_for = Duration::ZERO;
+        evidence
+    };
+    assert!(check(&blocked_for(LONG), Waiting, Deadlock, &[0, 1]).reason.starts_with("other ranks go on"));
+    assert_eq!(Verdict::of(&blocked_for(Duration::from_secs(9)), &THRESHOLDS).diagnosis, None);
 }

@@ -79,6 +79,7 @@ fn other_threads_matter_only_if_they_may_call_mpi() {
     assert_eq!(beside(spinning(LIBRARY)), ProcessState::InMpi);
     assert_eq!(beside(inside(spinning(2), State::OpenMpBarrier)), ProcessState::InMpi);
     assert_eq!(beside(asleep(2, Timer, 3)), ProcessState::InMpi, "a logger");
+    assert_eq!(beside(asleep(2, Socket, 0)), ProcessState::Blocked(Socket), "a reader that may send");
     assert_eq!(beside(asleep(2, Timer, 0)), ProcessState::Blocked(Timer), "a sleeper that has yet to wake");
     assert_eq!(
         state(&[asleep(1, Socket, 0), inside(spinning(2), State::Mpi)]),
@@ -93,8 +94,6 @@ fn polling_is_told_from_computing_between_polls() {
     assert_eq!(state(&[polling(spinning(1), 1_000_000, 0.05)]), COMPUTING, "2 µs between polls");
     let dozing = polling(thread(1, ThreadState::Blocked(Timer), 0.1, 12_000), 12_000, 0.01);
     assert_eq!(state(std::slice::from_ref(&dozing)), ProcessState::InMpi);
-    let listening = (dozing.0, dozing.1.map(|calls| ThreadCalls { probes_any: true, ..calls }));
-    assert_eq!(state(&[listening]), ProcessState::Blocked(Timer));
     assert_eq!(state(&[polling(asleep(1, Socket, 20), 20, 0.0)]), ProcessState::Blocked(Socket));
 }
 
@@ -102,11 +101,15 @@ fn polling_is_told_from_computing_between_polls() {
 fn a_process_is_still_only_if_nothing_outside_can_wake_it() {
     let still = |on, has_timers| ProcessState::Still { on, has_timers };
     assert_eq!(state(&[asleep(1, Lock, 0), asleep(LIBRARY, Socket, 0)]), still(Lock, false));
-    assert_eq!(state(&[asleep(1, Lock, 0), asleep(2, Timer, 1)]), still(Lock, true));
+    assert_eq!(state(&[asleep(1, Blocked::Mutex, 0), asleep(2, Timer, 1)]), still(Blocked::Mutex, true));
+    assert_eq!(state(&[asleep(1, Lock, 0), asleep(2, Timer, 1)]), ProcessState::Blocked(Lock), "a future");
     assert_eq!(state(&[asleep(1, Lock, 0), asleep(2, Socket, 0)]), ProcessState::Blocked(Socket));
     assert_eq!(state(&[asleep(1, Child, 0), asleep(101, Lock, 0)]), still(Child, false));
     assert_eq!(state(&[asleep(1, Child, 0), asleep(101, Timer, 9)]), ProcessState::Blocked(Timer));
-    assert_eq!(state(&[1, 2].map(|id| inside(spinning(id), State::OpenMpLock))), still(Lock, false));
+    assert_eq!(
+        state(&[1, 2].map(|id| inside(spinning(id), State::OpenMpLock))),
+        still(Blocked::Mutex, false)
+    );
 }
 
 #[test]

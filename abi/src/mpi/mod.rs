@@ -12,7 +12,7 @@ pub use self::operation::{Envelope, Kind, Operation, OperationWords, Run, operat
 use self::table::entries_in;
 pub use self::table::{Entry, Table, TableHead};
 use crate::codes::codes;
-use crate::layout::SLOTS;
+use crate::layout::{Part, SLOTS, segment_size};
 use crate::word::{AnyBits, Text, Word};
 
 /// Places in the table of communicators. Place 0 is never used.
@@ -212,6 +212,10 @@ pub mod poll_flag {
     pub const UNKNOWN: u64 = 1 << 2;
     /// The waiter's `requests` have its stamp already.
     pub const STAMPED: u64 = 1 << 3;
+    /// The waiter's `requests` are those of the poll before.
+    pub const REPEATED: u64 = 1 << 4;
+    /// The bits that hold the tick at which the series began.
+    pub const BEGAN: u64 = !0xff;
 }
 
 /// One thread's latest MPI call. Only that thread writes here.
@@ -255,6 +259,14 @@ impl Waiter {
 #[inline(always)]
 pub const fn poll_stamp(place: usize, calls: u64) -> u64 {
     calls.wrapping_mul(SLOTS as u64).wrapping_add(place as u64)
+}
+
+/// The place of the [`Tables`] among the header's parts. They are optional, and follow the ring.
+pub const MPI_PART: usize = Part::ALL.len();
+
+/// The shape of the [`Tables`], as [`Part::shape`] gives the others'.
+pub const fn mpi_shape(records: usize) -> [usize; 3] {
+    [segment_size(records), size_of::<Tables>(), 1]
 }
 
 // SAFETY: each is made of words alone.

@@ -15,7 +15,7 @@ use super::scalar::{decode_seconds, same_fields, same_variants};
 
 same_variants! {
     blocked, decode_blocked: Blocked => pb::BlockedOn, Other => Unspecified;
-    Lock OwnPipe Child Timer SharedMemory Signal FileLock Pipe Socket Disk
+    Mutex Lock OwnPipe Child Timer SharedMemory Signal FileLock Pipe Socket Disk
 }
 same_variants! {
     operation_kind, decode_operation_kind: OperationKind => pb::MpiOperationKind, Unknown => Unspecified;

@@ -9,10 +9,10 @@ use std::time::{Duration, SystemTime};
 
 use gputally_abi::codes::{ClockKind, Level, Work};
 use gputally_abi::layout::{
-    Extent, Header, Interval, MAGIC, MIN_RECORDS, MPI_PART, Part, RING_OFFSET, Record, Slot, VERSION,
-    mpi_shape, segment_size,
+    Extent, Header, Interval, MAGIC, MIN_RECORDS, Part, RING_OFFSET, Record, Slot, VERSION, segment_size,
 };
 use gputally_abi::mpi::{self, Head, Phase, Tables};
+use gputally_abi::mpi::{MPI_PART, mpi_shape};
 use gputally_model::report::ProcessEnd;
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde_json::Value;

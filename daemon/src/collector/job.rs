@@ -364,6 +364,7 @@ impl Job {
             is_suspended: is_suspended && ended.is_none(),
             suspended,
             was_signalled: self.was_signalled,
+            command_status: self.exits.command.map(|(_, status)| status),
         };
         let (running, listed, usage, lifecycle) = (&self.running, &self.listed, &self.usage, &self.lifecycle);
         self.verdicts.update(&Subject { view, running, listed, usage, lifecycle }, poll);

@@ -69,6 +69,8 @@ use crate::snapshot::{Node, Snapshot};
 
 /// How long device entries wait for the drivers' first round, which may change their IDs.
 const DRIVERS_START: Duration = Duration::from_secs(5);
+/// How long `run` waits for a failed command's processes to die.
+const KILL_GRACE: Duration = Duration::from_millis(300);
 /// The epoll key of the registry's waker. The pidfds' keys are process numbers, from 1 up.
 const WAKER_KEY: u64 = 0;
 
@@ -238,11 +240,16 @@ impl Collector {
             let mut exits = self.wait(due.since(monotonic()));
             self.registry.waker.take();
             let mut run = None;
-            for command in self.inbox.try_iter() {
+            while let Ok(command) = self.inbox.try_recv() {
                 match command {
                     Command::Job(command, reply) => self.job_commands.push((command, reply)),
                     Command::NameRun(pid, command) => run = Some((pid, command)),
-                    Command::EndRun { status, was_signalled } => self.run_end = Some((status, was_signalled)),
+                    Command::EndRun { status, was_signalled } => {
+                        self.run_end = Some((status, was_signalled));
+                        if status != ExitStatus::Code(0) {
+                            exits.extend(self.await_kills(exits.len()));
+                        }
+                    }
                     Command::Reconfigure(settings) => self.settings = *settings,
                     Command::Finish => self.sources.take().into_iter().for_each(Sources::drain),
                 }
@@ -253,6 +260,16 @@ impl Collector {
             self.step(&exits, run.filter(|_| self.mode == Mode::Private));
         }
         self.checkpointer.inspect(Checkpointer::close);
+    }
+
+    /// A launcher that gives up can exit before the ranks that it has killed. Gives their exits, after the `known`.
+    fn await_kills(&mut self, known: usize) -> Vec<ProcessNumber> {
+        let (end, mut exits) = (monotonic().after(KILL_GRACE), Vec::new());
+        while known + exits.len() < self.job_table.running_processes() && monotonic() < end {
+            exits.extend(self.wait(end.since(monotonic())));
+            self.registry.waker.take();
+        }
+        exits
     }
 
     fn full_poll_due(&self) -> Nanos {

@@ -40,7 +40,9 @@ pub enum DeathCause {
     Failure,
     /// The job was cancelled.
     Cancellation,
-    /// The rank was killed, either with the whole job or as the out-of-memory killer does.
+    /// The rank's launcher killed all ranks, because one that cannot be told had reported a fatal error.
+    Launcher,
+    /// The rank was killed or left early, which a failure and a cancellation can both cause.
     Unclear,
 }
 
@@ -65,6 +67,26 @@ impl DeathCause {
 }
 
 impl FirstDeath {
+    /// Whether the rank was killed in a way that it could not handle.
+    pub fn is_kill(&self) -> bool {
+        self.status.is_none_or(|status| status == ExitStatus::Signal(SIGKILL))
+    }
+
+    /// Takes into account that all ranks were killed, and that their launcher ended with `status`.
+    /// A launcher passes on the signal that killed the first rank, unless it did the killing itself.
+    pub fn note_launcher(&mut self, status: ExitStatus) {
+        let is_own = matches!(status, ExitStatus::Code(code) if code % SIGNAL_BASE != SIGKILL);
+        if is_own && self.cause == DeathCause::Failure {
+            self.cause = DeathCause::Launcher;
+        }
+    }
+
+    /// Whether this rank, which left without `MPI_Finalize`, is why the launcher ended the `next`.
+    pub fn explains(&self, next: &Self) -> bool {
+        let gap = next.at.duration_since(self.at).unwrap_or_default();
+        gap < ABORT_DELAY && (next.is_kill() || next.cause == DeathCause::Cancellation && gap >= TOGETHER)
+    }
+
     /// The one of two deaths that led to the other.
     #[must_use]
     pub fn merge(self, other: Self) -> Self {
@@ -74,10 +96,11 @@ impl FirstDeath {
             matches!(second.status, Some(ExitStatus::Aborted(_))) && second.cause == DeathCause::Failure;
         match first.cause {
             DeathCause::Failure => first,
+            DeathCause::Launcher if second.cause == DeathCause::Failure => second,
             _ if is_abort && gap < ABORT_DELAY => second,
             // A cancellation would have killed both at once, and in the same way.
             DeathCause::Unclear
-                if first.status.is_some()
+                if first.status.is_some_and(|status| status != ExitStatus::Code(0))
                     && first.process != second.process
                     && (gap >= TOGETHER || second.cause != DeathCause::Unclear) =>
             {

@@ -89,8 +89,9 @@ pub(super) struct Member<'a> {
 impl<'a> Member<'a> {
     pub fn new(process: &'a ProcessEvidence, standing: Standing) -> Self {
         let wait = process.waits.get(standing.cause.map_or(0, |(wait, _)| wait));
-        let operation =
-            standing.cause.and_then(|(_, index)| process.mpi.as_ref()?.operations.get(index as usize));
+        let index =
+            standing.cause.map(|(_, index)| index).or_else(|| wait?.awaited.operations.first().copied());
+        let operation = index.and_then(|index| process.mpi.as_ref()?.operations.get(index as usize));
         let operation = operation.filter(|operation| operation.kind != OperationKind::Unknown);
         Self { process, standing, wait, operation }
     }
@@ -203,28 +204,30 @@ impl WaitGroup {
             true => format!("{} with {}", verb("polls", "poll"), self.call),
             false => format!("{waits} in {}", self.call),
         });
+        let in_call = in_call.map(|in_call| in_call + &self.operands(group));
+        let and = in_call.as_ref().map(|in_call| format!("{in_call}, and ")).unwrap_or_default();
         let length =
             || time(group.iter().map(|(member, _)| member.process.state_for).min().unwrap_or_default());
         match &first.process.state {
-            ProcessState::InMpi => {
-                in_call.unwrap_or_else(|| format!("{waits} in MPI")) + &self.operands(group)
-            }
+            ProcessState::InMpi => in_call.unwrap_or_else(|| format!("{waits} in MPI")),
             ProcessState::OnDevice => match in_call {
                 Some(in_call) => format!("{in_call} for a device"),
                 None => format!("{has} device work in flight"),
             },
             ProcessState::Working(activity) => {
-                let in_call = in_call.map(|in_call| format!("{in_call}, and ")).unwrap_or_default();
                 let work = match activity {
                     Activity::Computing => "computed",
                     Activity::Io => "done I/O",
                     Activity::Kernel => "run a kernel",
                 };
-                format!("{in_call}{has} {work} for {}", length())
+                format!("{and}{has} {work} for {}", length())
             }
             ProcessState::Still { on, .. } => {
                 let in_call = in_call.unwrap_or_else(|| format!("{waits} {}", awaited(*on)));
                 format!("{in_call}, with no thread left to end that")
+            }
+            ProcessState::Blocked(on) if in_call.is_some() => {
+                format!("{and}{has} a thread that waits {}", awaited(*on))
             }
             ProcessState::Blocked(on) => format!("{waits} {}", awaited(*on)),
             ProcessState::Stopped => format!("{is} stopped"),
@@ -296,6 +299,7 @@ fn communicator_name(id: u64, member: &Member, all: &[(Member, bool)]) -> String
 
 fn awaited(on: Blocked) -> &'static str {
     match on {
+        Blocked::Mutex => "on a mutex or for a thread",
         Blocked::Lock => "on a lock",
         Blocked::OwnPipe => "on an inner pipe",
         Blocked::Child => "for a child",

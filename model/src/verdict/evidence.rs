@@ -23,7 +23,7 @@ pub struct Evidence {
     pub reach: Coverage,
     /// What has gone on since its last progress, in short.
     pub pause: StallEvidence,
-    /// What each process does, while the job makes no progress. Otherwise empty.
+    /// What each process does, while the job makes no progress. Otherwise only the ranks that are long blocked.
     #[serde(default)]
     pub processes: Vec<ProcessEvidence>,
     /// The first of its ranks to end abnormally, unless the job has gone on since.

@@ -171,7 +171,12 @@ impl Verdict {
         {
             return None;
         }
+        if *cause == DeathCause::Launcher {
+            let reason = "its launcher killed all of its ranks, as after a fatal MPI error in one of them";
+            return Some(Self::new(Kind::Failed, reason, "look in the job's output for the error message"));
+        }
         let end = match status {
+            Some(ExitStatus::Code(0)) => "exited without MPI_Finalize".into(),
             Some(ExitStatus::Code(code)) => format!("exited with status {code}"),
             Some(signal @ ExitStatus::Signal(_)) => format!("was killed by {signal}"),
             Some(ExitStatus::Aborted(code)) => format!("called MPI_Abort with error code {code}"),

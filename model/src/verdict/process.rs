@@ -48,7 +48,7 @@ pub struct ProcessEvidence {
     pub state_for: Duration,
     /// For how long the process has been seen to do no work.
     pub rested_for: Duration,
-    /// The calls in which its threads wait or poll. While it computes or does I/O, only its main thread's wait.
+    /// The calls in which its threads wait or poll. While it computes or does I/O, only its main thread's blocked call.
     pub waits: Vec<ThreadWait>,
     /// What the process has posted, if it is an MPI rank and that is known.
     pub mpi: Option<Arc<MpiState>>,

@@ -39,17 +39,24 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     if evidence.processes.is_empty() {
         return without_processes(evidence, thresholds);
     }
-    if quiet_for < thresholds.diagnose_after() && !evidence.has_ended {
-        return None;
-    }
     let analysis = WaitFor::of(&evidence.processes);
     let members = evidence.processes.iter().zip(&analysis.standings);
     let members: Vec<_> = members.map(|(process, &standing)| Member::new(process, standing)).collect();
     let has_waiters = evidence.processes.iter().any(|process| {
         process.is_waiting()
             || process.state == ProcessState::Working(Activity::Kernel)
-            || process.is_working() && !process.waits.is_empty()
+            || !process.waits.is_empty() && !matches!(process.state, ProcessState::Still { .. })
     });
+    // While some ranks make progress, only a deadlock among others that have long been blocked means anything.
+    let deadlocked = members.iter().filter(|member| member.standing.is_deadlocked);
+    let blocked_for = deadlocked.map(|member| member.process.state_for).min().unwrap_or_default();
+    let is_partial = quiet_for < thresholds.diagnose_after()
+        && blocked_for >= thresholds.diagnose_after()
+        && !members.iter().any(|member| member.standing.is_missed)
+        && (analysis.unseen.is_some() || members.iter().any(|member| !member.standing.is_deadlocked));
+    if quiet_for < thresholds.diagnose_after() && !is_partial && !evidence.has_ended {
+        return None;
+    }
     let Finding { kind, is_culprit, remark } =
         deadlock(&members, &analysis).or_else(|| blockers(&members, &analysis, has_waiters))?;
 
@@ -64,7 +71,7 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     if quiet_for < due {
         return None;
     }
-    let doubt = is_hang.then(|| doubt(evidence, &members, &analysis)).flatten();
+    let doubt = (is_hang && !is_partial).then(|| doubt(evidence, &members, &analysis)).flatten();
     let is_stalled =
         is_hang && doubt.is_none() && quiet_for.min(proven_for(&members)) >= thresholds.stall_after;
 
@@ -80,8 +87,12 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     culprits.shrink_to_fit();
     let diagnosis = Diagnosis::new(kind, &shown);
     let remarks = remark.into_iter().chain(draw(evidence)).chain(doubt.map(|doubt| format!("but {doubt}")));
+    let lead = match is_partial {
+        true => format!("other ranks go on, but some have been blocked for {}", time(blocked_for)),
+        false => format!("nothing has completed for {}", time(quiet_for)),
+    };
     let reason =
-        remarks.fold(reason(quiet_for, &diagnosis, shown.len()), |text, more| format!("{text}; {more}"));
+        format!("{lead}: {}", clauses(&diagnosis, shown.len()).chain(remarks).collect::<Vec<_>>().join("; "));
     let verdict = Verdict::new(if is_stalled { Kind::Stalled } else { Kind::Waiting }, reason, advice(kind));
     let verdict = Verdict { culprits, diagnosis: Some(diagnosis), ..verdict };
     let follows_death = members.iter().any(|member| matches!(member.process.state, ProcessState::Ended(_)));
@@ -201,16 +212,14 @@ fn proven_for(members: &[Member]) -> Duration {
     each.min().unwrap_or_default()
 }
 
-fn reason(quiet_for: Duration, diagnosis: &Diagnosis, processes: usize) -> String {
+fn clauses(diagnosis: &Diagnosis, processes: usize) -> impl Iterator<Item = String> {
     let shown = &diagnosis.groups[..diagnosis.groups.len().min(GROUPS_IN_REASON)];
     let clause = |group: &WaitGroup| {
         let place = group.place.as_ref().map(|place| format!(" ({})", place.short())).unwrap_or_default();
         format!("{} {}{place}", names(&group.ranks, &group.pids), group.description)
     };
     let rest = processes - shown.iter().map(|group| group.ranks.len() + group.pids.len()).sum::<usize>();
-    let clauses =
-        shown.iter().map(clause).chain((rest > 0).then(|| format!("the diagnosis has {rest} more")));
-    format!("nothing has completed for {}: {}", time(quiet_for), clauses.collect::<Vec<_>>().join("; "))
+    shown.iter().map(clause).chain((rest > 0).then(|| format!("the diagnosis has {rest} more")))
 }
 
 fn draw(evidence: &Evidence) -> Option<String> {

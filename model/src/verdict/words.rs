@@ -13,6 +13,7 @@ const NAMED_RANGES: usize = 6;
 
 pub(super) fn time(length: Duration) -> String {
     match length.as_secs() {
+        _ if length.as_millis() < 100 => format!("{} ms", length.as_millis()),
         0..10 => format!("{:.1} s", length.as_secs_f64()),
         seconds @ 10..120 => format!("{seconds} s"),
         seconds @ 120..7200 => format!("{} min", seconds / 60),

@@ -4,7 +4,7 @@ use core::ffi::c_int;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-use gputally_abi::mpi::communicator_flag::{CLAIMED, FREED, READY};
+use gputally_abi::mpi::communicator_flag::{CLAIMED, FREED, READY, UNTRACKED};
 use gputally_abi::mpi::{COMMUNICATORS, Communicator, Envelope, Kind, Operation, Run, SELF, Status, WORLD};
 
 use super::library::{self, Abi, Predefined};
@@ -154,7 +154,8 @@ impl Rank {
         let mut busy = waiters.filter(|waiter| {
             matches!(waiter.status(), Some(Status::Posting | Status::Blocked | Status::Polling))
         });
-        if before & FREED == 0
+        // A transfer that no request shows may outlast its communicator.
+        if before & (FREED | UNTRACKED) != FREED
             || busy.any(|waiter| waiter.operations.iter().any(|operation| uses(operation.get())))
             || self.0.requests.taken().any(|entry| uses(entry.operation.get()))
             || !flags.replace(before, CLAIMED)

@@ -3,13 +3,18 @@
 //! A request that was polled carries the stamp of the series of polls, so a poll that is repeated changes nothing.
 
 use gputally_abi::mpi::operation_flag::INACTIVE;
-use gputally_abi::mpi::poll_flag::{FAILED, NEEDS_ALL, STAMPED, UNKNOWN};
+use gputally_abi::mpi::poll_flag::{BEGAN, FAILED, NEEDS_ALL, REPEATED, STAMPED, UNKNOWN};
 use gputally_abi::mpi::{Envelope, Kind, Operation, Status, Waiter, poll_stamp};
 
 use super::arguments::Arguments;
 use super::effects::{Effect, Of};
 use super::library::Object;
 use super::waits::{Recorder, operations};
+
+/// A poll of more requests than this stamps them only once its series has lasted, since that costs ten times the poll.
+const FEW_REQUESTS: u64 = 4;
+/// How long that is, in ticks: some milliseconds.
+const LASTING: u64 = 1 << 23;
 
 impl Recorder {
     #[inline(always)]
@@ -18,7 +23,7 @@ impl Recorder {
         if self.status() != Some(Status::Polling) {
             self.open();
             waiter.operations.iter().for_each(|operation| operation.set(Operation::NOTHING));
-            waiter.polls.set(0);
+            waiter.polls.set(waiter.since.get() & BEGAN);
             waiter.stamped.set(0);
             self.set_status(Status::Polling);
         }
@@ -31,7 +36,7 @@ impl Recorder {
             }
         };
         if differs {
-            waiter.polls.set(waiter.polls.get() & !STAMPED);
+            waiter.polls.set(waiter.polls.get() & !(REPEATED | STAMPED));
         }
     }
 
@@ -64,13 +69,15 @@ impl Recorder {
     #[inline(always)]
     fn note_failure(self, effect: Effect, probe: Operation) {
         let before = self.waiter.polls.get();
-        let is_repeated = before & (NEEDS_ALL | STAMPED) == NEEDS_ALL | STAMPED;
+        let is_repeated = before & (NEEDS_ALL | REPEATED) == NEEDS_ALL | REPEATED;
         let needs_all = effect == Effect::Test(Of::All) && (before & FAILED == 0 || is_repeated);
         let mut polls = before & !NEEDS_ALL | FAILED | if needs_all { NEEDS_ALL } else { 0 };
         let is_modelled = match effect {
             Effect::Test(_) | Effect::GetStatus => {
-                polls |= STAMPED;
-                before & STAMPED != 0 || self.stamp_saved()
+                let is_due = self.waiter.requests.length.get() <= FEW_REQUESTS
+                    || self.waiter.since.get().wrapping_sub(before & BEGAN) >= LASTING;
+                polls |= REPEATED | if is_due { STAMPED } else { 0 };
+                !is_due || before & STAMPED != 0 || self.stamp_saved()
             }
             Effect::Probe(_) | Effect::MatchedProbe(_) => self.widen(probe),
             _ => false,

@@ -2,6 +2,7 @@
 #include "corpus.h"
 
 #include <fcntl.h>
+#include <semaphore.h>
 #include <sys/file.h>
 #include <sys/wait.h>
 
@@ -44,7 +45,7 @@ BLOCKER(mutex) { start_thread(log_for_ever), lock_twice(); }
 BLOCKER(own_pipe) {
     int ends[2];
     if (pipe(ends)) abort();
-    start_thread(log_for_ever), read_to_end(ends[0]);
+    read_to_end(ends[0]);
 }
 
 BLOCKER(still_child) { start_thread(log_for_ever), await_child(stay_still); }
@@ -80,7 +81,30 @@ static void turns(void) {
     sleep_for(quiet);
 }
 
+static sem_t rung;
+
+static void ring(int signal) { (void)signal, sem_post(&rung); }
+
+BLOCKER(alarm_clock) {
+    sem_init(&rung, 0, 0), signal(SIGALRM, ring), alarm(quiet);
+    while (sem_wait(&rung)) {}
+}
+
+static pthread_mutex_t held = PTHREAD_MUTEX_INITIALIZER;
+
+static void *doze_with_the_mutex(void *unused) {
+    pthread_mutex_lock(&held), sem_post(&rung);
+    for (double end = now() + quiet; now() < end;) sleep_for(0.1);
+    return pthread_mutex_unlock(&held), unused;
+}
+
+BLOCKER(dozing_owner) {
+    sem_init(&rung, 0, 0), start_thread(doze_with_the_mutex);
+    sem_wait(&rung), pthread_mutex_lock(&held);
+}
+
 MAIN(SCENARIO(mutex), SCENARIO(own_pipe), SCENARIO(still_child), SCENARIO(computing_child),
      SCENARIO(sleeping_child), SCENARIO(computing_thread), SCENARIO(sleeping_thread), SCENARIO(timer),
      SCENARIO(fifo), SCENARIO(input), SCENARIO(file_lock), SCENARIO(checkpoint), SCENARIO(staged_file),
-     SCENARIO(turns))
+     SCENARIO(turns),
+     SCENARIO(alarm_clock), SCENARIO(dozing_owner))

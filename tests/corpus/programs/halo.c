@@ -3,7 +3,7 @@
 
 #include <sys/resource.h>
 
-enum fault { NONE, TAG, COLLECTIVE, FINALIZE, ABORT, SEGFAULT, STATUS, KILLED };
+enum fault { NONE, TAG, COLLECTIVE, FINALIZE, ABORT, SEGFAULT, STATUS, LEAVES, KILLED };
 
 __attribute__((noinline)) static void exchange(int expected_tag) {
     MPI_Request sent;
@@ -25,6 +25,7 @@ static void solve(enum fault planned) {
         if (fault == ABORT) MPI_Abort(WORLD, 3);
         if (fault == SEGFAULT) *(volatile int *)NULL = 0;
         if (fault == STATUS) exit(4);
+        if (fault == LEAVES) exit(0);
         if (fault == KILLED) raise(SIGKILL);
         MPI_Allreduce(MPI_IN_PLACE, &residual, 1, MPI_DOUBLE, MPI_SUM, WORLD); /* @residual */
     }
@@ -37,7 +38,8 @@ static void finalize(void) { solve(FINALIZE); }
 static void aborts(void) { solve(ABORT); }
 static void segfault(void) { solve(SEGFAULT); }
 static void status(void) { solve(STATUS); }
+static void leaves(void) { solve(LEAVES); }
 static void killed(void) { solve(KILLED); }
 
 MAIN(SCENARIO(correct), SCENARIO(tag), SCENARIO(collective), SCENARIO(finalize), SCENARIO(aborts),
-     SCENARIO(segfault), SCENARIO(status), SCENARIO(killed))
+     SCENARIO(segfault), SCENARIO(status), SCENARIO(leaves), SCENARIO(killed))

@@ -107,9 +107,27 @@ static void long_transfer(void) {
     }
 }
 
+static void cycle_beside_a_heartbeat(void) {
+    if (rank < 2) receive_from(1 - rank, 0);
+    for (;; sleep_for(0.1)) send_to(5 - rank, 0), receive_from(5 - rank, 0);
+}
+
+static void sender_has_freed(void) {
+    MPI_Comm own;
+    MPI_Comm_dup(WORLD, &own);
+    if (rank == 0) MPI_Recv(data, 1, MPI_INT, 1, 0, own, MPI_STATUS_IGNORE);
+    MPI_Comm_free(&own);
+}
+
+static void truncated(void) {
+    if (rank == 0) MPI_Send(data, 2, MPI_INT, 1, 0, WORLD);
+    receive_from(1 - rank, 0);
+}
+
 MAIN(SCENARIO(receive_cycle), SCENARIO(receive_beside_barrier), SCENARIO(ssend_cycle), SCENARIO(large_sends),
      SCENARIO(wrong_tag), SCENARIO(sendrecv_wrong_tag), SCENARIO(wildcards_only), SCENARIO(probe_cycle),
      SCENARIO(wrong_communicator), SCENARIO(cycle_in_reversed_ranks), SCENARIO(sender_has_finalized),
      SCENARIO(wildcard_has_a_sleeping_sender), SCENARIO(chain_to_a_worker), SCENARIO(chain_in_rotated_ranks),
      SCENARIO(buffered_send_is_received_late), SCENARIO(buffered_sends_then_cycle), SCENARIO(early_finalize),
-     SCENARIO(long_transfer))
+     SCENARIO(long_transfer),
+     SCENARIO(cycle_beside_a_heartbeat), SCENARIO(sender_has_freed), SCENARIO(truncated))

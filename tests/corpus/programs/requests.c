@@ -124,9 +124,28 @@ static void listeners(void) {
     for (double end = now() + quiet; now() < end; sleep_for(0.05)) MPI_Iprobe(MPI_ANY_SOURCE, 0, WORLD, &done, statuses);
 }
 
+/* The shim takes more time over a poll of many requests. */
+static void testany_of_many_cycle(void) {
+    MPI_Request many[100];
+    for (int tag = 0; tag < 100; tag++) MPI_Irecv(data + tag, 1, MPI_INT, 1 - rank, tag, WORLD, many + tag);
+    while (!done) MPI_Testany(100, many, &which, &done, statuses);
+}
+
+/* The master looks out for results until its next task is due. */
+static void master_polls_for_any(void) {
+    if (rank == 1) {
+        receive_from(0, 0), send_to(0, 1);
+        return;
+    }
+    post_receive(0, MPI_ANY_SOURCE, 1);
+    for (double end = now() + quiet; now() < end;) MPI_Test(requests, &done, statuses), sleep_for(0.1);
+    send_to(1, 0), MPI_Wait(requests, statuses);
+}
+
 MAIN(SCENARIO(wait_cycle), SCENARIO(test_cycle), SCENARIO(dozing_testall_cycle), SCENARIO(waitany_cycle),
      SCENARIO(waitall_half_answered), SCENARIO(waitall_eager_and_sleeper), SCENARIO(testall_eager_and_sleeper),
      SCENARIO(waitall_received_send_and_sleeper), SCENARIO(received_send_is_no_match),
      SCENARIO(waitany_has_a_sleeping_sender), SCENARIO(persistent_send_not_started),
      SCENARIO(persistent_with_a_sleeper), SCENARIO(cancelled_receive_is_no_match),
-     SCENARIO(cancelled_receive_is_not_awaited), SCENARIO(sampler), SCENARIO(listeners))
+     SCENARIO(cancelled_receive_is_not_awaited), SCENARIO(sampler), SCENARIO(listeners),
+     SCENARIO(testany_of_many_cycle), SCENARIO(master_polls_for_any))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from mpi4py import MPI
@@ -62,6 +63,23 @@ def system_metrics():
 def monitor_command():
     repeat(0.5, lambda: subprocess.run(["cat", "/proc/loadavg"], stdout=subprocess.DEVNULL, check=True))
     dozing()
+
+
+def future():
+    if world.rank == 0:
+        ThreadPoolExecutor().submit(lambda: [time.sleep(QUIET / 20) for _ in range(20)]).result()
+    world.Barrier()
+
+
+def fine_steps():
+    end = time.monotonic() + QUIET
+    while not world.Iprobe(tag=9) and time.monotonic() < end:
+        pass
+
+
+def timer():
+    threading.Timer(3600, print).start()
+    blocked()
 
 
 def locked():

@@ -76,6 +76,11 @@ static void openmp_master(void) {
     receive_from(MPI_ANY_SOURCE, 0);
 }
 
+static void *read_and_send(void *unused) { return fgetc(fopen("fifo", "r")), send_to(1, 0), unused; }
+
+static void worker_reads(void) { exchange_beside(read_and_send); }
+
 MAIN(SCENARIO(logger), THREADED(logger_that_may_call_mpi), SCENARIO(spinner), THREADED(worker_computes),
      THREADED(worker_sleeps), THREADED(all_threads_receive), THREADED(worker_dozes), THREADED(main_thread_dozes),
-     SCENARIO(poller_has_a_worker), SCENARIO(openmp_master), THREADED(spinners_that_may_call_mpi))
+     SCENARIO(poller_has_a_worker), SCENARIO(openmp_master), THREADED(spinners_that_may_call_mpi),
+     THREADED(worker_reads))

@@ -19,6 +19,12 @@ const MAX_RANKS: usize = 1024;
 pub(super) struct Deaths {
     /// The first abnormal end since the job last went on, and when it was seen.
     first: Option<(FirstDeath, Nanos)>,
+    /// The first rank to exit with status 0 but without `MPI_Finalize`.
+    #[serde(default)]
+    left_early: Option<FirstDeath>,
+    /// How many abnormal ends there were, and how many of them were kills.
+    #[serde(default)]
+    counts: (u32, u32),
     /// When the latest abnormal end was seen.
     pub latest: Option<Nanos>,
     /// The ranks of the latest launch that have ended, and when each was seen to.
@@ -44,17 +50,24 @@ impl Deaths {
                 (ProcessEvidence { mpi, ..ProcessEvidence::new(name, ProcessState::Ended(view.exit)) }, now),
             );
         }
+        let death =
+            |cause| FirstDeath { process: name, status, at, cause, last_call: view.last_call.clone() };
         let Some(cause) = DeathCause::of(status, was_signalled) else {
             // A rank that leaves without `MPI_Finalize` has given up, as from a signal's handler.
             let is_normal = end != ProcessEnd::Outlived
                 && (view.totals.startup.is_none() || view.totals.shutdown.is_some());
             self.latest = self.latest.max((!is_normal).then_some(now));
+            if !is_normal && end == ProcessEnd::Exited && was_signalled != Some(true) {
+                let cause = if was_signalled.is_some() { DeathCause::Failure } else { DeathCause::Unclear };
+                self.left_early.get_or_insert(death(cause));
+            }
             return is_normal;
         };
-        let death = FirstDeath { process: name, status, at, cause, last_call: view.last_call.clone() };
+        let death = death(cause);
+        self.counts = (self.counts.0.saturating_add(1), self.counts.1.saturating_add(death.is_kill().into()));
         self.first = Some(match self.first.take() {
             Some((first, seen)) => (first.merge(death), seen),
-            None => (death, now),
+            None => (self.left_early.take().filter(|it| it.explains(&death)).unwrap_or(death), now),
         });
         self.latest = Some(now);
         false
@@ -71,6 +84,12 @@ impl Deaths {
         });
         if is_restart {
             *self = Self::default();
+        }
+        if let (Some((first, _)), Some(status)) = (&mut self.first, job.view.command_status)
+            && first.is_kill()
+            && matches!(self.counts, (all @ 2.., kills) if all == kills)
+        {
+            first.note_launcher(status);
         }
         let grace = tick.settings.thresholds().diagnose_after();
         self.first.take_if(|_| self.latest.is_some_and(|seen| progress.since(seen) > grace));

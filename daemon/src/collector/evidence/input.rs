@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use gputally_model::process_facts::ExitStatus;
 use gputally_model::report::{self, Allocation, Gap, JobId, Totals};
 use gputally_model::verdict::ProcessName;
 use gputally_model::verdict::watch::WorkThresholds;
@@ -40,6 +41,8 @@ pub(crate) struct Figures<'a> {
     pub suspended: Duration,
     /// Under `gputally run`: whether `run` itself got a terminating signal, so that the job was cancelled.
     pub was_signalled: Option<bool>,
+    /// Under `gputally run`: how the command ended.
+    pub command_status: Option<ExitStatus>,
 }
 
 /// A job as it is in one poll.

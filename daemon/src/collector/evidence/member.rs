@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_abi::codes::Runtime;
-use gputally_model::mpi_state::{MpiState, OperationKind};
+use gputally_model::mpi_state::MpiState;
 use gputally_model::report::{self, Dropped};
 use gputally_model::verdict::watch::{
     Interval, MpiFacts, ProcessWatch, ProgressTracker, SlotSample, ThreadCalls, is_mpi,
@@ -18,7 +18,7 @@ use super::input::{Tick, name_of};
 use crate::collector::process::Process;
 use crate::os::sample::TreeSample;
 use crate::os::tasks::KnownPids;
-use crate::segments::MpiThread;
+use crate::segments::{MpiReading, MpiThread};
 
 /// Work whose intervals are later than this is in flight. Less is the lag of their delivery.
 const LAG: Duration = Duration::from_secs(1);
@@ -46,8 +46,38 @@ pub(super) struct Member {
 /// The latest reading of a rank.
 pub(super) struct Rank {
     pub state: Arc<MpiState>,
-    threads: Vec<MpiThread>,
+    pub threads: Vec<MpiThread>,
     library_threads: Vec<u32>,
+}
+
+impl Rank {
+    /// `None` if the process is no rank. The error ends a sentence about it.
+    pub fn read(
+        process: &Process,
+        view: &report::Process,
+        tick: &Tick,
+    ) -> Option<Result<Self, &'static str>> {
+        let (segment, _) = process.segment(tick.poll.clock).filter(|_| view.totals.startup.is_some())?;
+        if has_stopped(view, |runtime| runtime == Runtime::Mpi) || view.totals.drops.get(Dropped::Threads) > 0
+        {
+            return Some(Err("makes MPI calls that the shim does not see"));
+        }
+        Some(segment.mpi().map(|MpiReading { state, threads, library_threads }| Self {
+            state: Arc::new(state),
+            threads,
+            library_threads,
+        }))
+    }
+}
+
+pub(super) fn thread_wait(
+    thread: &MpiThread,
+    is_polling: bool,
+    process: &Process,
+    tick: &Tick,
+) -> ThreadWait {
+    let place = tick.poll.places.of(&process.identity, thread.caller).filter(|it| !it.is_in_interpreter());
+    ThreadWait { call: Arc::clone(&thread.call), is_polling, awaited: thread.awaited.clone(), place }
 }
 
 /// The devices that a process uses, each with whether its work there is traced.
@@ -95,21 +125,10 @@ impl Member {
         })
     }
 
-    pub fn read_mpi(&mut self, process: &Process, view: &report::Process, tick: &Tick) {
-        let segment = process.segment(tick.poll.clock).filter(|_| view.totals.startup.is_some());
-        self.mpi = segment.map(|(segment, _)| {
-            if has_stopped(view, |runtime| runtime == Runtime::Mpi)
-                || view.totals.drops.get(Dropped::Threads) > 0
-            {
-                return Err("makes MPI calls that the shim does not see");
-            }
-            let reading = segment.mpi()?;
-            Ok(Rank {
-                state: Arc::new(reading.state),
-                threads: reading.threads,
-                library_threads: reading.library_threads,
-            })
-        });
+    /// The slot of the thread that has been in an MPI call for longest.
+    pub fn mpi_call(&self) -> Option<&SlotSample> {
+        let in_mpi = self.slots.iter().filter(|slot| slot.open.is_some_and(|(state, _)| is_mpi(state)));
+        in_mpi.min_by_key(|slot| slot.open_since)
     }
 
     fn rank(&self) -> Option<&Rank> {
@@ -167,42 +186,29 @@ impl Member {
         if let Some(rank) = self.rank()
             && let Some(thread) = rank.threads.iter().find(|it| it.thread == after.thread)
         {
-            let mut awaited =
-                thread.awaited.operations.iter().filter_map(|&it| rank.state.operations.get(it as usize));
-            calls.probes_any = awaited.any(|it| it.kind == OperationKind::Probe && it.peer.is_none());
             let caller = tick.poll.places.of(&process.identity, thread.caller);
-            calls.is_interpreted = caller.is_some_and(|place| place.module.contains("cpython"));
+            calls.is_interpreted = caller.is_some_and(|place| place.is_in_interpreter());
         }
         calls
     }
 
-    /// What is known of the process, whose job has made no progress for `quiet_for`.
-    pub fn evidence(
-        &self,
-        process: &Process,
-        view: &report::Process,
-        quiet_for: Duration,
-        tick: &Tick,
-    ) -> ProcessEvidence {
+    /// What is known of the process.
+    pub fn evidence(&self, process: &Process, view: &report::Process, tick: &Tick) -> ProcessEvidence {
         let unseen = || (ProcessState::Unknown("has not been sampled yet".into()), Duration::ZERO);
         let ((mut state, mut state_for), mut rested_for) =
             (self.watch.state.clone().unwrap_or_else(unseen), self.watch.rested_for);
         let mut waiting = self.waiting.clone();
         // Where no other thread may call MPI, the segment alone proves the wait, even while no daemon ran.
         let is_exclusive = self.rank().is_some_and(|rank| !rank.state.thread_multiple);
-        let in_mpi = self
-            .slots
-            .iter()
-            .filter(|slot| is_exclusive && slot.open.is_some_and(|(state, _)| is_mpi(state)));
         let read = self
             .sample
             .as_ref()
             .map_or(self.sampled, |(tree, _)| tree.at)
             .min(tick.now.before(tick.sample_period()));
-        if let Some(slot) = in_mpi.filter(|slot| slot.open_since < read).min_by_key(|slot| slot.open_since)
+        if let Some(slot) = self.mpi_call().filter(|slot| is_exclusive && slot.open_since < read)
             && state != ProcessState::Stopped
         {
-            let age = tick.now.since(slot.open_since).min(quiet_for);
+            let age = tick.now.since(slot.open_since);
             (state, state_for, rested_for, waiting) =
                 (ProcessState::InMpi, age, age, vec![(slot.thread, false)]);
         }
@@ -211,21 +217,16 @@ impl Member {
                 waiting
                     .retain(|&(id, is_polling)| !is_polling && u64::from(id) == process.identity.inner_pid);
             }
-            ProcessState::Blocked(_) => waiting.clear(),
+            // Without the shim's record, MPI's own threads cannot be told from the program's.
+            ProcessState::Blocked(_) if matches!(self.mpi, Some(Err(_))) && self.mpi_call().is_some() => {
+                state = ProcessState::InMpi;
+            }
             _ => {}
         }
         let waits = waiting.into_iter().filter_map(|(id, is_polling)| {
             let recorded = self.rank().and_then(|rank| rank.threads.iter().find(|it| it.thread == id));
-            if let Some(MpiThread { call, caller, awaited, .. }) =
-                recorded.filter(|_| matches!(state, ProcessState::InMpi | ProcessState::Working(_)))
-            {
-                let place = tick.poll.places.of(&process.identity, *caller);
-                return Some(ThreadWait {
-                    call: Arc::clone(call),
-                    is_polling,
-                    awaited: awaited.clone(),
-                    place,
-                });
+            if let Some(thread) = recorded.filter(|_| state != ProcessState::OnDevice) {
+                return Some(thread_wait(thread, is_polling, process, tick));
             }
             let call = view.threads.iter().find(|it| it.activity.thread == id)?.activity.call.clone();
             Some(ThreadWait {

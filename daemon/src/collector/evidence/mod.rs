@@ -1,6 +1,7 @@
 //! Gathers the evidence for a job's verdict, and raises an event when that changes. The rules are the model's.
 
 mod auxiliary;
+mod blocked;
 mod deaths;
 mod figures;
 mod gpus;

@@ -11,8 +11,9 @@ use gputally_model::{Additive, Nanos, ProcessNumber};
 use serde::{Deserialize, Serialize};
 
 use super::auxiliary::Auxiliaries;
+use super::blocked::BlockedRanks;
 use super::input::{Subject, Tick, commands};
-use super::member::{Devices, Member};
+use super::member::{Devices, Member, Rank};
 use crate::os::cpu_time;
 
 /// The CPU time after which a tick samples no more of a job's processes.
@@ -37,6 +38,8 @@ pub(super) struct Progress {
     states_from: Nanos,
     #[serde(skip)]
     auxiliaries: Auxiliaries,
+    #[serde(skip)]
+    blocked: BlockedRanks,
     /// When the ranks' waits and the auxiliary processes were last read.
     #[serde(skip)]
     read: Nanos,
@@ -81,16 +84,22 @@ impl Progress {
         tick.now.since(self.latest).minus(job.view.suspended.minus(self.suspended))
     }
 
-    /// Samples the processes that are due, and says what each does. Empty until that is worth its cost.
+    /// Samples the processes that are due, and says what each does. Until that is worth its cost, only of those long in MPI.
     pub fn processes(&mut self, job: &Subject, quiet_for: Duration, tick: &Tick) -> Vec<ProcessEvidence> {
         if job.view.is_suspended {
             self.members.values_mut().for_each(Member::skip_interval);
         }
         let has_segments = job.members().any(|(process, _)| process.has_segment());
-        if quiet_for < tick.sample_period() || !has_segments || job.members().any(|(it, _)| it.is_missed()) {
+        if !has_segments || job.members().any(|(it, _)| it.is_missed()) {
             return Vec::new();
         }
         self.debt = self.debt.minus(tick.elapsed / BUDGET_PARTS);
+        if quiet_for < tick.sample_period() {
+            let began = cpu_time();
+            let blocked = self.blocked.evidence(job, &self.members, self.debt < BURST, tick);
+            self.debt += cpu_time() - began;
+            return blocked;
+        }
         if self.debt < BURST && !job.view.is_suspended {
             let began = cpu_time();
             self.sample(job, quiet_for, began, tick);
@@ -98,7 +107,7 @@ impl Progress {
         }
         let is_refused = job.view.gaps.iter().any(|gap| matches!(gap, Gap::Refused { .. }));
         let each = job.members().filter_map(|(process, view)| {
-            let mut evidence = self.members.get(&process.number())?.evidence(process, view, quiet_for, tick);
+            let mut evidence = self.members.get(&process.number())?.evidence(process, view, tick);
             if job.view.is_suspended {
                 evidence.state = ProcessState::Stopped;
             } else if is_refused && matches!(evidence.state, ProcessState::Still { .. }) {
@@ -127,7 +136,7 @@ impl Progress {
         if tick.now.since(self.read) >= tick.sample_period() {
             self.read = tick.now;
             for (process, view) in job.members() {
-                self.members.entry(process.number()).or_default().read_mpi(process, view, tick);
+                self.members.entry(process.number()).or_default().mpi = Rank::read(process, view, tick);
             }
             let ranks = self.members.values_mut().filter_map(|member| member.mpi.as_mut()?.as_mut().ok());
             mpi_state::prune(&mut ranks.map(|rank| Arc::make_mut(&mut rank.state)).collect::<Vec<_>>());

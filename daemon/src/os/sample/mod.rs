@@ -67,17 +67,17 @@ impl TreeSample {
         let mut data_bytes = tree.sockets.bytes_since(&earlier.sockets);
         for (&pid, member) in &tree.members {
             let then = earlier.same_as(pid, member);
-            let joined: Vec<_> = member.threads.values().filter_map(Thread::joins).collect();
+            let awaited: Vec<_> = member.threads.values().filter_map(Thread::awaited_thread).collect();
             threads.extend(member.threads.iter().map(|(&id, thread)| {
                 let then = then.and_then(|then| then.threads.get(&id));
                 ThreadChange {
                     id,
                     inner_id: (pid == tree.root).then_some(thread.inner_id),
-                    is_essential: id == pid.0 || joined.contains(&thread.inner_id),
+                    is_essential: id == pid.0 || awaited.contains(&thread.inner_id),
                     name: Arc::clone(&thread.name),
                     cpu: thread.cpu.minus(then.map_or(Duration::ZERO, |then| then.cpu)),
                     sleeps: thread.sleeps.minus(then.map_or(0, |then| then.sleeps)),
-                    state: tree.state(member, thread),
+                    state: tree.state(member, thread, id == pid.0),
                 }
             }));
             data_bytes = data_bytes.plus(member.file_bytes_since(then, earlier.reaped_io(pid, tree)));
@@ -141,13 +141,20 @@ impl Tree {
         self.members.get(&pid).filter(|own| own.start_time == member.start_time)
     }
 
-    fn state(&self, member: &Member, thread: &Thread) -> ThreadState {
+    fn state(&self, member: &Member, thread: &Thread, is_first: bool) -> ThreadState {
         let wait = match &thread.activity {
             Activity::Runnable => return ThreadState::Runnable,
             Activity::Stopped => return ThreadState::Stopped,
             Activity::Asleep(wait) => wait,
         };
-        ThreadState::Blocked(match *wait {
+        let is_thread = |id| member.threads.values().any(|it| it.inner_id == id);
+        let on = match *wait {
+            Wait::Mutex(id) | Wait::SharedFutex { value: id, blocked: Blocked::Lock, .. }
+                if is_thread(id) =>
+            {
+                Blocked::Mutex
+            }
+            Wait::Mutex(_) => Blocked::Lock,
             Wait::Plain(blocked) | Wait::SharedFutex { blocked, .. } => blocked,
             Wait::Descriptors(ref watched) => {
                 watched.blocked(|channel| self.own_channels.get(&channel) == Some(&true))
@@ -161,7 +168,10 @@ impl Tree {
                 };
                 if is_inside { Blocked::Child } else { Blocked::Other }
             }
-        })
+        };
+        // A signal ends any of these waits but a mutex's, and goes to the first thread.
+        let is_timed = is_first && thread.handles_alarm && Blocked::Mutex < on && on < Blocked::Timer;
+        ThreadState::Blocked(if is_timed { Blocked::Timer } else { on })
     }
 
     /// What the descendants of `pid` that are gone from `later` had counted. A wait adds that to the parent's.

@@ -10,6 +10,8 @@ use crate::os::tasks::number;
 const MAX_WATCHED: usize = 64;
 /// The highest descriptor of a `select`, and the longest array of a `poll`, that are read.
 const MAX_LISTED: u64 = 1 << 16;
+/// Where glibc's mutex has its owner's thread ID.
+const MUTEX_OWNER: u64 = 8;
 /// What a wait for several things is called: the first of these that it includes.
 const PRECEDENCE: [Blocked; 6] =
     [Blocked::Socket, Blocked::Pipe, Blocked::Other, Blocked::Signal, Blocked::Timer, Blocked::OwnPipe];
@@ -25,6 +27,8 @@ pub(super) enum Wait {
         timed: bool,
         blocked: Blocked,
     },
+    /// For what may be a pthread mutex, whose owner then has this inner ID.
+    Mutex(u32),
     /// For a child with this inner ID, or for any.
     Child(Option<u32>),
     Descriptors(Watched),
@@ -136,7 +140,13 @@ impl Wait {
         let timed = limit != 0;
         let private = if timed { Blocked::Timer } else { Blocked::Lock };
         if int(operation) & libc::FUTEX_PRIVATE_FLAG != 0 {
-            return Some(Self::Plain(private));
+            let is_contended =
+                !timed && int(operation) & libc::FUTEX_CMD_MASK == libc::FUTEX_WAIT && int(value) == 2;
+            let owner =
+                is_contended.then(|| thread.memory(address.checked_add(MUTEX_OWNER)?, 4)?.try_into().ok());
+            return Some(
+                owner.flatten().map_or(Self::Plain(private), |it| Self::Mutex(u32::from_ne_bytes(it))),
+            );
         }
         let blocked = match previous {
             Some(&Self::SharedFutex { address: same, timed: was_timed, blocked, .. })
@@ -155,6 +165,8 @@ impl Wait {
         match self {
             // Another thread can add to an epoll set, and a reading that may prove a hang must be fresh.
             Self::Descriptors(watched) => !watched.others.is_empty(),
+            // A mutex can pass from one thread to another while a third sleeps.
+            Self::Mutex(_) => false,
             _ => true,
         }
     }

@@ -113,6 +113,7 @@ fn each_wait_is_named() {
     let listener = "s = socket.create_server(('127.0.0.1', 0))";
     for (blocked, code) in [
         (Lock, "deadlock()"),
+        (Timer, "import signal; signal.signal(signal.SIGALRM, print); deadlock()"),
         (Timer, "threading.Event().wait(999)"),
         (Timer, "time.sleep(999)"),
         (Timer, "select.select([], [], [], 999)"),
@@ -187,7 +188,7 @@ libc.pthread_create(ctypes.byref(other), None, libc.pause, None)
 ready(os.getpid()); libc.pthread_join(joined, None)";
     for wrapper in [&[][..], &["unshare", "--user", "--pid", "--fork"]].into_iter().filter(|it| can(it)) {
         let program = Program::under(wrapper, code);
-        let threads = program.settles_on("the join", Blocked::Lock).threads;
+        let threads = program.settles_on("the join", Blocked::Mutex).threads;
         assert_eq!(threads[0].inner_id, program.said.parse().ok());
         assert_eq!(threads.iter().map(|thread| thread.is_essential).collect::<Vec<_>>(), [true, true, false]);
     }

@@ -33,6 +33,8 @@ pub(super) struct Thread {
     pub activity: Activity,
     /// The kernel has named the place where the thread sleeps, which it does not while the thread is still queued.
     has_place: bool,
+    /// The process handles `SIGALRM`, so it may have set a timer that nothing shows.
+    pub handles_alarm: bool,
     pub io: IoCounters,
     pub children: Vec<Pid>,
 }
@@ -101,6 +103,9 @@ impl Thread {
             sleeps: number(&status, "voluntary_ctxt_switches:").unwrap_or(0),
             activity,
             has_place: place != "0",
+            handles_alarm: field("SigCgt:\t")
+                .and_then(|mask| u64::from_str_radix(mask, 16).ok())
+                .is_some_and(|mask| mask >> (libc::SIGALRM - 1) & 1 == 1),
             io: IoCounters::read(directory).ok().or(previous.map(|previous| previous.io)).unwrap_or_default(),
             children: Vec::new(),
         })
@@ -117,10 +122,11 @@ impl Thread {
         }
     }
 
-    /// The inner ID of the thread whose end this one may be waiting for.
-    pub fn joins(&self) -> Option<u32> {
+    /// The inner ID of the thread whose end or mutex this one may be waiting for.
+    pub fn awaited_thread(&self) -> Option<u32> {
         match *self.wait()? {
             Wait::SharedFutex { value, blocked: Blocked::Lock | Blocked::Timer, .. } => Some(value),
+            Wait::Mutex(owner) => Some(owner),
             _ => None,
         }
     }

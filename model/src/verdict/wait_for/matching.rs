@@ -110,22 +110,23 @@ impl<'a> Matcher<'a> {
         let mut statuses = Vec::new();
         for &index in &wait.awaited.operations {
             let status = match rank.mpi.operations.get(index as usize) {
+                // That is how a program looks for an order to stop, between steps that may be too short to see.
+                Some(Operation {
+                    kind: OperationKind::Receive | OperationKind::Probe, peer: None, ..
+                }) if wait.is_polling => {
+                    Some(Status::MayNeed(self.not_modelled(rank, "may do other work between its polls")))
+                }
                 Some(operation) => self.status(rank, operation)?,
                 None => None,
             };
-            let unknown = || format!("waits in {} for something that is not modelled", wait.call);
-            statuses.push((
-                status.unwrap_or_else(|| Status::MayNeed(self.not_modelled(rank, &unknown()))),
-                index,
-            ));
+            let unknown = "waits for an operation whose peers are not followed";
+            statuses
+                .push((status.unwrap_or_else(|| Status::MayNeed(self.not_modelled(rank, unknown))), index));
         }
         let matched = Sink::Matched.node(self.launch);
         let best = statuses.iter().min_by_key(|&&(status, _)| (status == Status::MayNeed(matched), status));
         let Some(&(_, cause)) = best else {
-            return Ok((
-                self.not_modelled(rank, &format!("waits in {}, which is not modelled", wait.call)),
-                None,
-            ));
+            return Ok((self.not_modelled(rank, "is in a call whose peers are not followed"), None));
         };
         let (mut certain, mut possible) = (Vec::new(), Vec::new());
         for (status, _) in statuses {
@@ -169,7 +170,7 @@ impl<'a> Matcher<'a> {
             return Ok(Status::MayNeed(Sink::Absent.node(self.launch)));
         };
         let (other, id, me) = (&self.launch.ranks[node], own.id, rank.mpi.rank);
-        let theirs = match self.view_of(other, id) {
+        let theirs = match self.view_of(node, id) {
             Ok(theirs) => theirs,
             Err(instead) => return Ok(Status::MayNeed(instead)),
         };
@@ -219,7 +220,7 @@ impl<'a> Matcher<'a> {
             let Some(members) = self.members(id)? else { return Ok(None) };
             let mut senders = Vec::from_iter(members.1.then(|| Sink::Absent.node(launch)));
             for &member in &members.0 {
-                senders.push(match self.view_of(&launch.ranks[member], id) {
+                senders.push(match self.view_of(member, id) {
                     Ok(theirs) if theirs.untracked && !launch.ranks[member].has_ended() => {
                         self.not_modelled(&launch.ranks[member], UNTRACKED)
                     }
@@ -291,15 +292,14 @@ impl<'a> Matcher<'a> {
         *self.finalize.insert(self.graph.gate(&awaited, false))
     }
 
-    /// A peer's own record of a communicator. If what it has posted there is unknown, gives the node to wait for.
-    fn view_of(&mut self, peer: &Rank<'a>, id: u64) -> Result<&'a Communicator, Node> {
-        match peer.communicator(id) {
-            _ if peer.mpi.overflowed => {
-                Err(self.not_modelled(peer, "has more open requests than are recorded"))
-            }
-            Some(theirs) => Ok(theirs),
-            None => Err(self.not_modelled(peer, "has freed a communicator that others use")),
+    /// A peer's own record of a communicator. Without one that can be relied on, gives the node to wait for.
+    fn view_of(&mut self, node: Node, id: u64) -> Result<&'a Communicator, Node> {
+        let peer = &self.launch.ranks[node];
+        if peer.mpi.overflowed {
+            return Err(self.not_modelled(peer, "has more open requests than are recorded"));
         }
+        // The peer has freed the communicator with nothing open on it, or has yet to come back from making it.
+        peer.communicator(id).ok_or_else(|| self.rank_node(node))
     }
 
     /// The node that must be released for a rank to post anything more.

@@ -79,11 +79,11 @@ impl Debouncer {
         }
         let differed = now.since(*self.differs.get_or_insert(now));
         let is_due = match found {
-            // A verdict that can end a job, or says that it does not run, is taken back at once.
-            _ if matches!(self.told, Kind::Stalled | Kind::Idle | Kind::Failed | Kind::Suspended) => true,
+            // A verdict that can end a job, or says that it does not go on, is taken back at once.
+            _ if self.told == Kind::Idle || is_standstill(self.told) => true,
             _ if self.given != self.told => true,
             // These are facts, or have waited out their own thresholds.
-            Kind::Stalled | Kind::Waiting | Kind::Failed | Kind::Suspended => true,
+            _ if is_standstill(found) => true,
             Kind::Idle => self.left_idle.is_none_or(|left| now.since(left) >= hold * IDLE_RETURN),
             _ => differed >= hold || !self.has_changed,
         };
@@ -94,6 +94,10 @@ impl Debouncer {
         (self.given, self.since, self.differs, self.has_changed) = (found, wall, None, true);
         Step::Change(std::mem::replace(&mut self.told, found))
     }
+}
+
+fn is_standstill(kind: Kind) -> bool {
+    matches!(kind, Kind::Stalled | Kind::Waiting | Kind::Failed | Kind::Suspended)
 }
 
 #[cfg(test)]

@@ -42,8 +42,6 @@ pub struct ThreadCalls {
     pub after: SlotSample,
     /// The thread's polls come from an interpreter, such as Python.
     pub is_interpreted: bool,
-    /// The thread probes for a message from any rank.
-    pub probes_any: bool,
 }
 
 /// What is known of a rank's MPI.
@@ -106,7 +104,7 @@ impl ThreadCalls {
             Some(state) if is_mpi(state) => return Role::InMpi,
             Some(state) if is_device_wait(state) => return Role::OnDevice,
             Some(State::OpenMpSerialIdle | State::OpenMpBarrier) => return Role::Ignored,
-            Some(State::OpenMpLock) => return Role::Waits(Blocked::Lock),
+            Some(State::OpenMpLock) => return Role::Waits(Blocked::Mutex),
             Some(State::StartupLock) => return Role::Waits(Blocked::FileLock),
             // A driver's own threads, which are ignored, may end a sleep inside it.
             Some(State::GpuLaunch | State::GpuMemory | State::GpuOther) if is_asleep => {
@@ -128,8 +126,6 @@ impl ThreadCalls {
             _ if of_device > 0 => Role::OnDevice,
             // A loop that also watches something outside may be ended by that.
             ThreadState::Blocked(on) if on > Blocked::Timer => Role::Free(thread.state),
-            // A thread that sleeps between probes for any message listens, and has not committed to a wait.
-            _ if self.probes_any && thread.sleeps > 0 => Role::Waits(Blocked::Timer),
             _ => Role::InMpi,
         }
     }
@@ -201,12 +197,7 @@ impl ProcessWatch {
         } else if any(Role::InMpi) {
             ProcessState::InMpi
         } else {
-            let waits = || threads.iter().filter_map(|thread| Some((thread, thread.blocked_on()?)));
-            let own = waits().filter(|(thread, on)| thread.change.inner_id.is_some() && *on < Blocked::Timer);
-            let on = own
-                .max_by_key(|(thread, on)| (thread.change.is_essential, *on))
-                .map_or(Blocked::Lock, |it| it.1);
-            ProcessState::Still { on, has_timers: waits().any(|(_, on)| on >= Blocked::Timer) }
+            at_rest(&threads)
         }
     }
 
@@ -260,13 +251,30 @@ impl ProcessWatch {
         let waits = relevant.filter_map(|thread| {
             let on = thread.blocked_on()?;
             let counts = match on {
-                Blocked::Lock | Blocked::OwnPipe | Blocked::Child => false,
-                Blocked::Timer => thread.is_principal() || !self.woken.contains(&thread.change.id),
-                _ => matters(thread),
+                _ if on < Blocked::Timer => false,
+                _ if matters(thread) && on != Blocked::Timer || thread.is_principal() => true,
+                Blocked::Timer => !self.woken.contains(&thread.change.id),
+                // A thread that has not called MPI yet may do so once its input has come.
+                Blocked::Pipe | Blocked::Socket => true,
+                Blocked::Signal | Blocked::Other => false,
+                _ => thread.change.sleeps == 0,
             };
             counts.then_some((thread.is_principal(), on != Blocked::Other, on))
         });
         waits.max().map(|(.., on)| on)
+    }
+}
+
+/// The state of a process in which nothing waits for anything outside it, but for threads that wake on timers.
+fn at_rest(threads: &[Thread]) -> ProcessState {
+    let own = threads.iter().filter(|thread| thread.change.inner_id.is_some());
+    let waits = own.filter_map(|thread| Some((thread.is_principal(), thread.blocked_on()?)));
+    let (timers, inner): (Vec<_>, Vec<_>) = waits.partition(|&(_, on)| on >= Blocked::Timer);
+    let (on, has_timers) = (inner.into_iter().max().map_or(Blocked::Lock, |(_, on)| on), !timers.is_empty());
+    match on {
+        // Any thread can signal a condition or write to a pipe. Only its owner frees a mutex.
+        Blocked::Lock | Blocked::OwnPipe if has_timers => ProcessState::Blocked(on),
+        _ => ProcessState::Still { on, has_timers },
     }
 }
 
