@@ -51,6 +51,8 @@ pub enum Command {
     PollDevices,
     #[command(name = LOOKUP_COMMAND, hide = true)]
     LookUpPlaces,
+    #[command(name = crate::merge::srun::TASK_COMMAND, hide = true)]
+    NodeReport(crate::merge::srun::Task),
     #[command(name = crate::run::SIGNAL_HELPER, hide = true)]
     SignalHelper,
 }

@@ -54,6 +54,7 @@ fn main() -> ExitCode {
         Command::PackageFiles { directory } => package_files::write(&directory),
         Command::PollDevices => return gputally_daemon::poller_main(),
         Command::LookUpPlaces => return gputally_daemon::lookup_main(),
+        Command::NodeReport(task) => merge::srun::answer(task, &node_dir()),
         Command::SignalHelper => run::signal_helper().map_err(Into::into),
     };
     status(outcome.map(|()| ExitCode::SUCCESS))

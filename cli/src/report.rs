@@ -11,7 +11,7 @@ use gputally_proto::v1::{GetJobRequest, Job};
 use crate::arguments::{self, Form};
 use crate::client::Client;
 use crate::exports::{Exports, without_timelines};
-use crate::merge::{files, remote};
+use crate::merge::{files, remote, srun};
 use crate::{print, view};
 
 #[derive(Args)]
@@ -37,6 +37,9 @@ pub struct Arguments {
     /// Merge the nodes' reports in DIR, as Slurm's Epilog writes them; needs no daemon
     #[arg(long, value_name = "DIR", conflicts_with_all = ["window", "timeline"], help_heading = "Other nodes")]
     merge: Option<PathBuf>,
+    /// Ask all nodes of a running Slurm job through srun, and merge their answers; needs no certificate
+    #[arg(long, conflicts_with_all = ["merge", "nodes", "timeline"], help_heading = "Other nodes")]
+    all_nodes: bool,
     #[command(flatten)]
     remote: remote::Arguments,
 }
@@ -65,6 +68,8 @@ async fn find(arguments: &Arguments, runtime_dir: &Path) -> Result<Job> {
     };
     if let Some(dir) = &arguments.merge {
         merge(files::read(dir, arguments.job.as_deref())?, Origin::Files)
+    } else if arguments.all_nodes {
+        merge(srun::ask(&request, arguments.remote.timeout).await?, Origin::Daemons)
     } else if let Some(list) = &arguments.remote.nodes {
         merge(remote::ask(list, &arguments.remote, &request).await?, Origin::Daemons)
     } else {

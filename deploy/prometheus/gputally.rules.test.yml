@@ -75,7 +75,7 @@ tests:
           - exp_labels: { severity: warning, job: gputally, job_id: "slurm:7" }
             exp_annotations:
               summary: "Job slurm:7 makes no progress on any of its 2 nodes"
-              description: "Run `gputally report JOB --nodes LIST` to tell a stall from one rank's long step."
+              description: "Run `gputally report JOB --all-nodes`, or `--nodes LIST`, to tell a stall from one rank's long step."
 
   - name: a lost or faulty device alerts, and a released one or a blink does not
     interval: 1m

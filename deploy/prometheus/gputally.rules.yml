@@ -36,7 +36,7 @@ groups:
           severity: warning
         annotations:
           summary: "Job {{ $labels.job_id }} makes no progress on any of its {{ $value }} nodes"
-          description: "Run `gputally report JOB --nodes LIST` to tell a stall from one rank's long step."
+          description: "Run `gputally report JOB --all-nodes`, or `--nodes LIST`, to tell a stall from one rank's long step."
 
   - name: gputally-devices
     rules:

@@ -1,14 +1,18 @@
 #!/bin/bash
-# The first process of a one-node Slurm, in namespaces of its own. Usage: slurm_node.sh DIRECTORY
+# The first process of a Slurm node, in namespaces of its own. Usage: slurm_node.sh DIRECTORY NAME
+# The node n1 has the controller too, and comes first. Any other must share its network.
 # DIRECTORY/root holds what a package and an operator would install. It ends with its standard input.
 set -eu
-directory=$1
+directory=$1 name=$2
 PATH=$PATH:/usr/sbin:/sbin
 
-ip link set lo up
-# With 127.0.0.1 alone, Slurm cannot resolve localhost.
-ip address add 127.0.0.2/8 dev lo
-hostname localhost
+if [ "$name" = n1 ]; then
+    ip link set lo up
+    # With 127.0.0.1 alone, Slurm cannot resolve any name.
+    ip address add 127.0.0.2/8 dev lo
+    mungekey --create --keyfile "$directory/munge.key"
+fi
+hostname "$name"
 for top in /etc /usr; do
     mount -t overlay overlay -o "lowerdir=$directory/root$top:$top" $top
 done
@@ -28,9 +32,10 @@ done
 install -d -o daemon /run/gputally /run/state
 
 mkdir /run/munge
-mungekey --create --keyfile /run/munge/key
-munged --force --key-file /run/munge/key --seed-file /run/munge/seed --log-file "$directory/munge.log"
-slurmctld -D -c >"$directory/slurmctld.log" 2>&1 &
-slurmd -D -N localhost >"$directory/slurmd.log" 2>&1 &
+munged --force --key-file "$directory/munge.key" --seed-file /run/munge/seed --log-file "$directory/munge-$name.log"
+if [ "$name" = n1 ]; then
+    slurmctld -D -c >"$directory/slurmctld.log" 2>&1 &
+fi
+slurmd -D -N "$name" >"$directory/slurmd-$name.log" 2>&1 &
 echo started
 read -r _ || true

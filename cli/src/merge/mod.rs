@@ -1,5 +1,6 @@
-//! Fetches the reports of a job's nodes, for `report --nodes` and `report --merge`.
+//! Fetches the reports of a job's nodes, for `report --nodes`, `--all-nodes` and `--merge`.
 
 pub mod files;
 mod hostlist;
 pub mod remote;
+pub mod srun;

@@ -43,7 +43,7 @@ pub struct Arguments {
     ca: Option<PathBuf>,
     /// How long a node has to answer
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = arguments::window)]
-    timeout: Duration,
+    pub timeout: Duration,
 }
 
 pub async fn ask(list: &str, arguments: &Arguments, request: &GetJobRequest) -> Result<Vec<Answer>> {

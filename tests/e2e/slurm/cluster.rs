@@ -1,4 +1,4 @@
-//! A real Slurm of one node with four made-up GPUs, in namespaces and cgroups of its own.
+//! A real Slurm whose nodes each have four made-up GPUs, and namespaces and cgroups of their own.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,10 +14,12 @@ use crate::support::{Finished, Running, Value, finish, repo, scratch, wait_for};
 const AS_DAEMON: &str = "setpriv --reuid=daemon --regid=daemon --clear-groups \
     --inh-caps=+sys_ptrace,+dac_read_search --ambient-caps=+sys_ptrace,+dac_read_search";
 
+const NODES: [(&str, &str); 2] = [("n1", "127.0.0.1"), ("n2", "127.0.0.2")];
+
 pub struct Cluster {
-    daemon: Option<Running>,
-    /// When this process ends, so does every process in the namespaces.
-    node: Running,
+    daemons: Vec<Running>,
+    /// When one of these processes ends, so does every process of its node.
+    nodes: Vec<Running>,
     nvml: FakeNvml,
     tree: Tree,
     directory: tempfile::TempDir,
@@ -25,6 +27,11 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start() -> Self {
+        Self::with_nodes(1, "")
+    }
+
+    /// `settings` add to each daemon's configuration.
+    pub fn with_nodes(count: usize, settings: &str) -> Self {
         let (directory, tree) = (scratch(), Tree::new(Layout::V1));
         let root = directory.path().join("root");
         install(&root);
@@ -33,12 +40,21 @@ impl Cluster {
             fs::write(root.join(path), bytes).unwrap();
         };
         put("etc/slurm/slurm.conf", &fs::read(repo("tests/fixtures/slurm.conf")).unwrap());
+        let lines = |line: fn(&(&str, &str)) -> String| NODES[..count].iter().map(line).collect::<String>();
+        put(
+            "etc/slurm/nodes.conf",
+            lines(|(name, address)| format!("NodeName={name} NodeAddr={address}\n")).as_bytes(),
+        );
+        put(
+            "etc/hosts",
+            (lines(|(name, address)| format!("{address} {name}\n")) + "127.0.0.1 localhost\n").as_bytes(),
+        );
         put("etc/slurm/gputally.conf", &fs::read(repo("deploy/slurm/slurm.conf")).unwrap());
         put("etc/slurm/gres.conf", b"Name=gpu File=/run/gpu[0-3]\n");
         put("etc/slurm/cgroup.conf", b"CgroupPlugin=cgroup/v1\nConstrainDevices=yes\n");
         let config = format!(
             "state_dir = '/run/state'\ndevices.nvml_library = '/usr/lib/nvml.so'\njobs.slurm_gpu_order = 'pci'\n\
-             jobs.end_grace = '200ms'\njobs.survey_every = '100ms'\nslurm.report_dir = '{}/reports'",
+             jobs.end_grace = '200ms'\njobs.survey_every = '100ms'\nslurm.report_dir = '{}/reports'\n{settings}",
             directory.path().display()
         );
         put("etc/gputally/gputally.toml", config.as_bytes());
@@ -48,22 +64,40 @@ impl Cluster {
         fs::create_dir(directory.path().join("work")).unwrap();
         std::os::unix::fs::chown(directory.path().join("work"), Some(NOBODY), None).unwrap();
 
-        let mut command = Command::new("unshare");
-        command.args("--net --mount --uts --ipc --cgroup --pid --fork --kill-child --mount-proc".split(' '));
-        command.arg(repo("tests/workloads/slurm_node.sh")).arg(directory.path());
-        let mut node = Running::start(&mut tree.confine("node", &command));
-        node.read_line();
-        let cluster = Self { daemon: None, node, nvml: FakeNvml::with_cards(4), tree, directory };
+        let (daemons, nodes) = Default::default();
+        let mut cluster = Self { daemons, nodes, nvml: FakeNvml::with_cards(4), tree, directory };
+        for (name, _) in &NODES[..count] {
+            let mut command = Command::new("env");
+            match cluster.nodes.first() {
+                Some(first) => command.args([
+                    "nsenter",
+                    "--net",
+                    "--target",
+                    &child_of(first.pid()).to_string(),
+                    "unshare",
+                ]),
+                None => command.args(["unshare", "--net"]),
+            };
+            command.args("--mount --uts --ipc --cgroup --pid --fork --kill-child --mount-proc".split(' '));
+            command.arg(repo("tests/workloads/slurm_node.sh")).arg(cluster.directory.path()).arg(name);
+            let mut node = Running::start(&mut cluster.tree.confine(name, &command));
+            node.read_line();
+            cluster.nodes.push(node);
+        }
         cluster.wait_until_idle();
         cluster
     }
 
-    /// A shell command on the node, as root.
+    /// A shell command on the first node, as root.
     fn shell(&self, script: &str) -> Command {
+        self.shell_on(0, script)
+    }
+
+    fn shell_on(&self, node: usize, script: &str) -> Command {
         let mut command = Command::new("nsenter");
-        command.arg("--all").arg("--target").arg(child_of(self.node.pid()).to_string());
+        command.arg("--all").arg("--target").arg(child_of(self.nodes[node].pid()).to_string());
         command.args(["sh", "-c", &format!("cd {} && {script}", self.work().display())]);
-        self.tree.confine("node", &command)
+        self.tree.confine(NODES[node].0, &command)
     }
 
     pub fn as_root(&self, script: &str) -> Finished {
@@ -110,7 +144,7 @@ impl Cluster {
     }
 
     pub fn report_file(&self, job: &str) -> PathBuf {
-        self.directory.path().join("reports").join(job).join("localhost.json")
+        self.directory.path().join("reports").join(job).join("n1.json")
     }
 
     /// Waits until the daemon has the job, and `accept` holds for it.
@@ -121,17 +155,20 @@ impl Cluster {
         })
     }
 
-    /// As its own user, with the rights that the unit gives it.
+    /// Starts the daemon of the first node that has none, as its own user and with the rights that the unit gives it.
     pub fn start_daemon(&mut self) {
-        let mut command = self.shell(&format!("exec {AS_DAEMON} gputally daemon"));
+        let node = self.daemons.len();
+        let mut command = self.shell_on(node, &format!("exec {AS_DAEMON} gputally daemon"));
         self.nvml.script(&mut command).env_remove("FAKE_NVML_CALLS").env_remove("FAKE_NVML_STARTS");
-        command.stderr(fs::File::create(self.directory.path().join("daemon.log")).unwrap());
-        self.daemon = Some(Running::start(&mut command));
-        wait_for("the daemon", || self.as_root("gputally gpus").stdout.contains("Fake T4").then_some(()));
+        command.stderr(fs::File::create(self.directory.path().join(format!("daemon-{node}.log"))).unwrap());
+        self.daemons.push(Running::start(&mut command));
+        let gpus = || finish(&mut self.shell_on(node, "gputally gpus")).stdout;
+        wait_for("the daemon", || gpus().contains("Fake T4").then_some(()));
     }
 
+    /// Stops the daemon that was started last.
     pub fn stop_daemon(&mut self) {
-        let mut daemon = self.daemon.take().unwrap();
+        let mut daemon = self.daemons.pop().unwrap();
         let pid = Pid::from_raw(child_of(daemon.pid()).cast_signed()).unwrap();
         rustix::process::kill_process(pid, Signal::TERM).unwrap();
         daemon.wait();

@@ -1,5 +1,6 @@
 //! Slurm's hooks and the containers' configuration, as a package installs them.
 
+mod all_nodes;
 mod cluster;
 mod containers;
 mod hooks;
@@ -21,7 +22,10 @@ pub const PRELOAD: &str = if cfg!(target_arch = "x86_64") {
 };
 
 pub fn cases() -> Vec<Trial> {
-    [real::cases, hooks::cases, containers::cases].into_iter().flat_map(|cases| cases()).collect()
+    [real::cases, all_nodes::cases, hooks::cases, containers::cases]
+        .into_iter()
+        .flat_map(|cases| cases())
+        .collect()
 }
 
 /// Puts the shim, the hooks and the containers' files under `root`, where a package has them.

@@ -1,0 +1,73 @@
+//! `gputally report --all-nodes`, on a real Slurm of two nodes.
+
+use std::fs;
+
+use libtest_mimic::Trial;
+
+use super::cluster::Cluster;
+use crate::devices::fake_nvml::NVML;
+use crate::jobs::node::V1;
+use crate::support::{Mpi, Need, Value, case, finish, gputally, items, wait_for};
+use crate::verdicts::diagnosis_kind;
+
+pub fn cases() -> Vec<Trial> {
+    let slurm = Need::File("/usr/sbin/slurmd");
+    vec![
+        case!(a_deadlock_across_nodes_is_named, Need::Root, slurm, V1, NVML, Mpi::Open.need()),
+        case!(what_cannot_be_asked_is_refused),
+    ]
+}
+
+/// Ranks 0 and 1 are on the first node, and wait in a sum. Rank 2 expects the wrong tag.
+const STEP: &str = "OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo \
+    OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_orte_tmpdir_base=/dev/shm srun --mpi=pmix -n3 ./halo tag";
+
+fn a_deadlock_across_nodes_is_named() {
+    let mut cluster = Cluster::with_nodes(2, "verdicts.stall_after = 2");
+    fs::copy(Mpi::Open.compile("corpus/programs/halo.c", &["-g"]), cluster.work().join("halo")).unwrap();
+    cluster.start_daemon();
+    cluster.start_daemon();
+    let job = cluster.submit("-N2 -n3", STEP);
+    let own = cluster.job_when(&job, |report| !report["verdict"]["diagnosis"].is_null());
+    assert_eq!(own["verdict"]["kind"], "VERDICT_KIND_WAITING", "{own:#}");
+
+    // The variables are those of a shell inside another job.
+    let command =
+        format!("SLURM_JOB_ID=999 SLURM_GPUS=7 gputally report {job} --all-nodes --timeout 60 --json");
+    let ask = |cluster: &Cluster| -> Value {
+        serde_json::from_str(&finish(&mut cluster.user(&command)).succeeded().stdout).unwrap()
+    };
+    let is_placed = |report: &Value| report["verdict"]["reason"].to_string().matches("halo.c:").count() == 2;
+    let merged = wait_for("the merged stall", || {
+        Some(ask(&cluster))
+            .filter(|report| report["verdict"]["kind"] == "VERDICT_KIND_STALLED" && is_placed(report))
+    });
+    assert_eq!(diagnosis_kind(&merged["verdict"]), "DEADLOCK", "{merged:#}");
+    assert_eq!(items(&merged["verdict"]["diagnosis"]["culpritRanks"]), [2], "{merged:#}");
+    assert_eq!((items(&merged["nodes"]).len(), items(&merged["processes"]).len()), (2, 3), "{merged:#}");
+
+    let other = format!("setpriv --reuid=1 --regid=1 --clear-groups gputally report {job} --all-nodes");
+    let refused = cluster.as_root(&other);
+    assert!(refused.stdout.is_empty() && refused.stderr.contains("permission denied"), "{}", refused.stderr);
+
+    cluster.stop_daemon();
+    let partial = ask(&cluster);
+    assert_eq!(partial["verdict"]["kind"], "VERDICT_KIND_WAITING", "{partial:#}");
+    let unseen = partial["unseen"].to_string();
+    assert!(unseen.contains("n2") && unseen.contains("no daemon"), "{unseen}");
+
+    // Asking has not ended the job.
+    assert_eq!(cluster.as_root(&format!("squeue -h -j {job} -o %T; scancel {job}")).stdout, "RUNNING\n");
+    assert_eq!(cluster.outcome(&job), "CANCELLED");
+    let ended = finish(&mut cluster.user(&command));
+    assert!(ended.stderr.contains("is cancelled") && ended.stderr.contains("--merge"), "{}", ended.stderr);
+}
+
+fn what_cannot_be_asked_is_refused() {
+    for (job, cause) in
+        [("run:7", "needs a Slurm job's number"), ("7 -A x", "number"), ("slurm:7", "squeue on the PATH")]
+    {
+        let answer = finish(gputally().args(["report", job, "--all-nodes"]).env("PATH", "/nonexistent"));
+        assert!(!answer.status.success() && answer.stderr.contains(cause), "{}", answer.stderr);
+    }
+}
