@@ -236,6 +236,8 @@ static void doubts(void) {
     if (expect("MPI_Recv all(Receive MPI_Recv cancel 1 51) cancel:uncounted")) MPI_Recv(ONE(0), 1, 51, comm, IGNORE);
     send_from(1, 51, comm), MPI_Comm_free(&comm);
 
+    /* A communicator with a transfer that no request shows stays listed after it is freed. */
+#define KEPT "freed:untracked buffered:untracked"
     comm = duplicate("freed");
     if (rank == 0) MPI_Issend(ONE(0), 1, 52, comm, requests), MPI_Request_free(requests);
     expect_outside("freed:untracked");
@@ -244,7 +246,7 @@ static void doubts(void) {
 
     comm = duplicate("buffered");
     if (rank == 0) MPI_Buffer_attach(buffer, sizeof buffer), MPI_Bsend(ONE(0), 1, 53, comm);
-    expect_outside("buffered:untracked");
+    expect_outside(KEPT);
     if (rank == 1) MPI_Recv(ONE(0), 0, 53, comm, IGNORE);
     MPI_Comm_free(&comm);
 
@@ -252,14 +254,15 @@ static void doubts(void) {
     int key;
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, barrier_on_delete, &key, &inner);
     comm = duplicate("outer"), MPI_Comm_set_attr(comm, key, NULL);
-    expect("MPI_Comm_free any()"), MPI_Comm_free(&comm);
+    expect("MPI_Comm_free any() " KEPT), MPI_Comm_free(&comm);
 
     static MPI_Comm failing;
     MPI_Errhandler handler;
     failing = duplicate("failing");
     MPI_Comm_create_errhandler(jump, &handler), MPI_Comm_set_errhandler(failing, handler);
     if (rank == 0 && !setjmp(escape)) MPI_Recv(data, -1, MPI_INT, 1, 54, failing, IGNORE);
-    if (expect("MPI_Recv all(Receive MPI_Recv WORLD 1 55 #1) failing:uncounted failing:untracked")) receive_deeper(WORLD);
+    if (expect("MPI_Recv all(Receive MPI_Recv WORLD 1 55 #1) " KEPT " failing:uncounted failing:untracked"))
+        receive_deeper(WORLD);
     send_from(1, 55, WORLD), MPI_Comm_free(&failing);
 }
 
@@ -313,7 +316,7 @@ int main(int argc, char **argv) {
     gather(&(int){getpid()}, 1, MPI_INT, pids, 1, MPI_INT, 0, WORLD);
     if (rank == 0) printf("%d %d %d\n", pids[0], pids[1], pids[2]);
     if (is_threaded) threads();
-    else blocking(), nonblocking(), persistent(), polls(), communicators(), doubts(), crowds();
+    else blocking(), nonblocking(), persistent(), polls(), communicators(), crowds(), doubts();
     if (rank == 0) printf("end\n"), fflush(stdout);
     MPI_Finalize();
     return 0;

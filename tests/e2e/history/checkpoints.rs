@@ -78,8 +78,9 @@ fn labels_are_bounded_and_outlast_their_process_and_the_daemon() {
     let job = id(&daemon.process_when(plain.pid(), |_| true)["jobId"]).to_owned();
     let stored = |daemon: &Daemon| {
         await_checkpoint(daemon, &job);
-        let packed: Vec<u8> =
-            database(daemon.dir()).query_row("SELECT detail FROM jobs", [], |row| row.get(0)).unwrap();
+        let packed: Vec<u8> = database(daemon.dir())
+            .query_row("SELECT detail FROM jobs WHERE id = ?1", [&job], |row| row.get(0))
+            .unwrap();
         serde_json::from_reader::<_, Value>(GzDecoder::new(&packed[..])).unwrap()["labels"].take()
     };
     let labels = json!({"slurm_account": "é".repeat(127) + "…", "slurm_job_name": "fit --token=***", "slurm_partition": "gpu"});

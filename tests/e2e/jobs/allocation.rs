@@ -206,8 +206,9 @@ fn a_job_with_no_process_on_its_devices_is_listed() {
 }
 
 fn a_device_whose_processes_are_not_listed_is_not_called_idle() {
-    let node = Node::new(Layout::V2, 1);
-    node.nvml.set(&format!("0.compute {NOT_SUPPORTED}"));
+    let nvml = FakeNvml::with_cards(1);
+    nvml.set(&format!("0.compute {NOT_SUPPORTED}"));
+    let node = Node::with(Layout::V2, nvml, "");
     let _task = task(&node, 1, "SLURM_JOB_GPUS=0");
     let job = job_when(&node.daemon, "slurm:1", |job| {
         job["devices"][0].get("unknownSeconds").is_some_and(|it| number(it) > 1.0)

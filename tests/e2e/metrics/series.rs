@@ -81,8 +81,13 @@ fn a_thousand_processes_add_no_series() {
     assert_eq!(with_one[&format!("gputally_job_threads{{{label}}}")], 1.0);
     assert_eq!(with(&with_one, "gpu_parallel").iter().filter(|series| series.contains(&label)).count(), 0);
 
-    finish(&mut steps(&exporter.daemon, "child barrier exit ".repeat(1000).trim_end())).succeeded();
-    let with_many = exporter.when("the processes", |all| all["gputally_segments_accepted_total"] > 1000.0);
+    // A hundred at a time fit in the socket's backlog.
+    let mut with_many = with_one.clone();
+    for _ in 0..10 {
+        let due = with_many["gputally_segments_accepted_total"] + 100.0;
+        finish(&mut steps(&exporter.daemon, "child barrier exit ".repeat(100).trim_end())).succeeded();
+        with_many = exporter.when("the processes", |all| all["gputally_segments_accepted_total"] >= due);
+    }
     assert!(with(&with_many, &label).len() < 50, "{with_many:#?}");
     assert_eq!(with(&with_many, "pid=").len(), 0);
     assert_eq!(not_of_jobs(&with_many), not_of_jobs(&baseline));

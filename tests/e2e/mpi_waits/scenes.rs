@@ -70,11 +70,11 @@ fn play(library: Library, program: &Path, argument: &str) {
     let ended: Vec<_> = ranks.iter().map(|rank| rank.mpi().unwrap().state).collect();
     for (rank, state) in (0..).zip(&ended) {
         assert_eq!((state.rank, state.size, state.launch), (rank, 3, ended[0].launch));
-        assert!(
-            state.finalized && state.operations.is_empty() && state.communicators.len() <= 3,
-            "{state:#?}"
-        );
-        for channel in &state.channels {
+        let untracked: Vec<_> =
+            state.communicators.iter().filter(|it| it.untracked).map(|it| it.id).collect();
+        assert!(state.finalized && state.operations.is_empty(), "{state:#?}");
+        assert!(state.communicators.len() - untracked.len() <= 3, "{state:#?}");
+        for channel in state.channels.iter().filter(|it| !untracked.contains(&it.communicator)) {
             let is_other_end = |other: &&gputally_model::mpi_state::Channel| {
                 (other.communicator, other.peer, other.tag) == (channel.communicator, rank, channel.tag)
             };
