@@ -12,7 +12,6 @@ use crate::layout::{
     Activity, BYTE_KINDS, Device, Header, Interval, MAGIC, MAX_RECORDS, MAX_SIZE, MIN_RECORDS, Part, Record,
     STATES, Slot, SpanTotals, Totals, VERSION, WORK_KINDS, segment_size,
 };
-use crate::mpi::{MPI_PART, mpi_shape};
 use crate::word::{TextCopy, Word, fence, until_nul};
 
 /// Why a file is not a segment that this version can read.
@@ -63,8 +62,8 @@ pub struct Format {
     pub clock: ClockKind,
     /// How much the process measures.
     pub level: Level,
-    /// Where the [MPI tables](crate::mpi::Tables) start, if the segment has them.
-    pub mpi: Option<usize>,
+    /// The shape of its first optional part, which is all zeros if it has none.
+    pub first_optional: [usize; 3],
 }
 
 impl Format {
@@ -103,7 +102,7 @@ impl Format {
         }
         // An optional part that this version does not know is passed over.
         let mut end = segment_size(records);
-        for &[offset, entry, count] in shapes.iter().skip(MPI_PART).filter(|&&shape| shape != [0; 3]) {
+        for &[offset, entry, count] in shapes.iter().skip(Part::ALL.len()).filter(|&&shape| shape != [0; 3]) {
             if offset != end {
                 return bad_parts;
             }
@@ -112,10 +111,9 @@ impl Format {
         if end as u64 != size {
             return Err(Invalid::Header("size"));
         }
-        let mpi = (shapes[MPI_PART] == mpi_shape(records)).then_some(segment_size(records));
         let clock = ClockKind::from_code(header.clock.peek()).ok_or(Invalid::Header("clock"))?;
         let level = Level::from_code(header.level.peek()).ok_or(Invalid::Header("level"))?;
-        Ok(Self { records, clock, level, mpi })
+        Ok(Self { records, clock, level, first_optional: shapes[Part::ALL.len()] })
     }
 }
 

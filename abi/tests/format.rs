@@ -37,7 +37,7 @@ fn check(has_mpi: bool, more: u64, size: usize) -> Result<Option<usize>, Invalid
     let later = [size as u64 - more, more, 1];
     header.parts[9].shape.iter().zip(later).filter(|_| more > 0).for_each(|(word, value)| word.set(value));
     header.magic.set(MAGIC);
-    Format::check(size as u64, &header).map(|format| format.mpi)
+    Format::check(size as u64, &header).map(|format| format.mpi())
 }
 
 #[test]

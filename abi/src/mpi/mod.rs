@@ -13,6 +13,7 @@ use self::table::entries_in;
 pub use self::table::{Entry, Table, TableHead};
 use crate::codes::codes;
 use crate::layout::{Part, SLOTS, segment_size};
+use crate::read::Format;
 use crate::word::{AnyBits, Text, Word};
 
 /// Places in the table of communicators. Place 0 is never used.
@@ -267,6 +268,13 @@ pub const MPI_PART: usize = Part::ALL.len();
 /// The shape of the [`Tables`], as [`Part::shape`] gives the others'.
 pub const fn mpi_shape(records: usize) -> [usize; 3] {
     [segment_size(records), size_of::<Tables>(), 1]
+}
+
+impl Format {
+    /// Where the [`Tables`] start, if the segment has them.
+    pub fn mpi(&self) -> Option<usize> {
+        (self.first_optional == mpi_shape(self.records)).then_some(segment_size(self.records))
+    }
 }
 
 // SAFETY: each is made of words alone.

@@ -45,7 +45,7 @@ pub struct MpiThread {
 impl Segment {
     /// The error ends a sentence that starts with "rank 3".
     pub fn mpi(&self) -> Result<MpiReading, &'static str> {
-        if self.format.mpi.is_none() {
+        if self.format.mpi().is_none() {
             return Err("has a shim from before waits were recorded, or a low limit on file size");
         }
         for _ in 0..TRIES {

@@ -24,7 +24,7 @@ pub(super) struct TablesCopy {
 }
 
 fn copy<T: AnyBits>(segment: &Segment, offset: usize, count: usize) -> Option<Vec<T>> {
-    segment.copy(segment.format.mpi? + offset, count)
+    segment.copy(segment.format.mpi()? + offset, count)
 }
 
 fn at_most(count: &Word, capacity: usize) -> usize {
