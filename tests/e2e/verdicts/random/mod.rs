@@ -10,7 +10,7 @@ use libtest_mimic::Trial;
 
 use self::script::{RANKS, Script};
 use super::batch::{BatchJob, Workplace};
-use super::{Seen, claims_a_hang, diagnosis_kind, kind, launch, text, verdict_events};
+use super::{Seen, claims_a_hang, diagnosis_kind, kind, launch, says, text, verdict_events};
 use crate::support::Mpi::{Mpich, Open};
 use crate::support::{Daemon, Mpi, Value, case, items, wait_for};
 
@@ -91,8 +91,11 @@ impl Program {
         assert_eq!(status, None, "the simulator says that the program never ends");
         let finished = self.job.place.accounts("finished").len();
         assert!(finished + self.stuck.len() <= RANKS, "the simulator says that more ranks stay");
-        kind(&verdict) == "STALLED"
-            && ["DEADLOCK", "PEER_GONE"].contains(&diagnosis_kind(&verdict))
+        let is_proven =
+            kind(&verdict) == "STALLED" && ["DEADLOCK", "PEER_GONE"].contains(&diagnosis_kind(&verdict));
+        // No count shows whether an open or buffered send is still on its way to a wildcard receive.
+        let is_unprovable = says(&verdict, "WAITING", &["from any rank"]);
+        (is_proven || is_unprovable)
             && finished + self.stuck.len() == RANKS
             && (0..RANKS).all(|rank| call_of(&verdict, rank) == self.stuck.get(&rank).map(String::as_str))
     }
