@@ -44,7 +44,8 @@ pub(super) struct Job {
     pub exits: Exits,
     #[serde(default)]
     pub suspension: JobSuspension,
-    pub running: BTreeMap<ProcessNumber, Process>,
+    /// Boxed, because a map keeps room for eleven entries even when it is empty.
+    pub running: BTreeMap<ProcessNumber, Box<Process>>,
     pub usage: Usage,
     #[serde(rename = "tenure")]
     pub lifecycle: Lifecycle,
@@ -133,7 +134,7 @@ impl Job {
     /// Starts the regions afresh, with all that refers to them by index.
     pub fn reset_regions(&mut self) {
         self.usage.regions = Default::default();
-        self.running.values_mut().for_each(Process::reset_regions);
+        self.running.values_mut().for_each(|process| process.reset_regions());
         self.listed.values_mut().for_each(|process| Arc::make_mut(process).regions.clear());
     }
 
@@ -186,7 +187,7 @@ impl Job {
         if process.has_segment() {
             self.unregistered.note_arrival(&process.identity);
         }
-        self.running.insert(process.number(), process);
+        self.running.insert(process.number(), Box::new(process));
         self.view = None;
     }
 
@@ -278,7 +279,7 @@ impl Job {
         self.usage.devices.iter_mut().for_each(|used| used.now = CurrentUse::default());
         let (mut process_totals, mut members) = (self.ended.clone(), Vec::with_capacity(self.running.len()));
         let (measured, ended_count) = (OnceCell::new(), self.ended_count());
-        let meters = self.running.values().map(Process::cpu_meter);
+        let meters = self.running.values().map(|process| process.cpu_meter());
         let context = JobContext {
             was_suspended: self.suspension.holds_figures,
             cpu_pace: Some(CpuPace::new(meters, poll.jobs, poll.settings.verdicts.window)),

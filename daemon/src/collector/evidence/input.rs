@@ -48,7 +48,7 @@ pub(crate) struct Figures<'a> {
 /// A job as it is in one poll.
 pub(crate) struct Subject<'a> {
     pub view: &'a Figures<'a>,
-    pub running: &'a BTreeMap<ProcessNumber, Process>,
+    pub running: &'a BTreeMap<ProcessNumber, Box<Process>>,
     pub listed: &'a BTreeMap<ProcessNumber, Arc<report::Process>>,
     pub usage: &'a Usage,
     pub lifecycle: &'a Lifecycle,
@@ -60,7 +60,7 @@ impl Subject<'_> {
         let all = self
             .running
             .iter()
-            .filter_map(|(process_number, process)| Some((process, &**self.listed.get(process_number)?)));
+            .filter_map(|(process_number, process)| Some((&**process, &**self.listed.get(process_number)?)));
         all.filter(|(_, view)| is_member(view))
     }
 

@@ -135,7 +135,8 @@ impl VerdictTracker {
     fn evidence(&mut self, job: &Subject, tick: &Tick) -> Evidence {
         let (has_ended, is_any_running) = (job.view.ended.is_some(), job.members().next().is_some());
         let has_ranks = job.has_ranks();
-        for (view, mpi) in self.ends.drain(..).filter(|(view, _)| !has_ranks || view.rank.is_some()) {
+        let ends = std::mem::take(&mut self.ends).into_iter();
+        for (view, mpi) in ends.filter(|(view, _)| !has_ranks || view.rank.is_some()) {
             // Where one rank has failed, the others' ends are no progress.
             let was_whole = self.deaths.first(true).is_none();
             if self.deaths.note(&view, mpi, job.view.was_signalled, tick.now) && was_whole {

@@ -117,7 +117,7 @@ impl JobTable {
         }
         self.counted.extend(&job.lifecycle.counted);
         self.numbers.extend(state.keys.into_iter().map(|key| (key, number)));
-        self.jobs.insert(number, job);
+        self.jobs.insert(number, Box::new(job));
     }
 }
 

@@ -66,7 +66,7 @@ impl JobTable {
         let is_other_users =
             |job: &Job| job.ended().is_some() && job.uid != 0 && owner.is_some_and(|it| it != job.uid);
         if let Some(&number) =
-            self.numbers.get(&key).filter(|it| self.jobs.get(it).is_some_and(is_other_users))
+            self.numbers.get(&key).filter(|it| self.jobs.get(it).is_some_and(|job| is_other_users(job)))
         {
             self.retire(number);
         }
@@ -231,7 +231,8 @@ impl JobTable {
                 false => ProcessEnd::LeftDevices,
             };
             self.end(process_number, ProcessExit { cause, just_now: true }, poll);
-            self.jobs.entry(number).and_modify(|Job { lifecycle, .. }| {
+            self.jobs.entry(number).and_modify(|job| {
+                let lifecycle = &mut job.lifecycle;
                 lifecycle.survivors.push((key, poll.clock.now()));
                 lifecycle.counted.extend(inode.map(|inode| (key, inode)));
             });

@@ -26,7 +26,7 @@ pub(super) struct JobNumber(pub u64);
 #[derive(Default)]
 pub(crate) struct JobTable {
     pub resolver: Option<Resolver>,
-    pub(super) jobs: BTreeMap<JobNumber, Job>,
+    pub(super) jobs: BTreeMap<JobNumber, Box<Job>>,
     pub(super) numbers: HashMap<JobKey, JobNumber>,
     /// The job of each running process.
     pub(super) job_of: HashMap<ProcessNumber, JobNumber>,
@@ -61,11 +61,11 @@ impl JobTable {
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = &Job> {
-        self.jobs.values()
+        self.jobs.values().map(Box::as_ref)
     }
 
     pub fn jobs_mut(&mut self) -> impl Iterator<Item = &mut Job> {
-        self.jobs.values_mut()
+        self.jobs.values_mut().map(Box::as_mut)
     }
 
     /// The registrations of the jobs that run.
@@ -126,7 +126,7 @@ impl JobTable {
             return None;
         }
         self.add(number, process);
-        self.jobs.get_mut(&number)?.running.get_mut(&process_number)
+        self.jobs.get_mut(&number)?.running.get_mut(&process_number).map(Box::as_mut)
     }
 
     pub fn note_refusal(&mut self, sender: &ProcessInfo, reason: Arc<str>, poll: &PollContext) {
@@ -168,7 +168,9 @@ impl JobTable {
     /// Gives microjoules to a process's job, if that uses the device.
     pub fn charge(&mut self, pid: Pid, device: &DeviceId, amount: u64) -> bool {
         let home = self.by_pid.get(&pid).and_then(|process_number| self.job_of.get(process_number));
-        let Some(Job { usage, .. }) = home.and_then(|number| self.jobs.get_mut(number)) else { return false };
+        let Some(usage) = home.and_then(|number| Some(&mut self.jobs.get_mut(number)?.usage)) else {
+            return false;
+        };
         let index = usage.devices.iter().position(|used| used.device.id == *device);
         let more = Samples { energy_microjoules: Some(amount), ..Samples::default() };
         index.map(|index| usage.ledger.sample(DeviceIndex(index), more)).is_some()
@@ -188,7 +190,7 @@ impl JobTable {
         for (process_number, ending) in ends {
             self.end(process_number, ending, poll);
         }
-        let update = |job: &mut Job| {
+        let update = |job: &mut Box<Job>| {
             let (had_ended, view) = (job.ended().is_some(), job.update(poll));
             self.any_ended |= !had_ended && view.ended.is_some() && !job.held_open;
             view
@@ -232,8 +234,9 @@ impl JobTable {
         let id = self.free_id(&key);
         let (number, now) = (JobNumber(self.next_serial().0), poll.clock.wall(poll.clock.now()));
         self.record = serial_number(self.record, now);
-        self.jobs.insert(number, Job::new(JobId(id.into()), self.record, key.uid, Arc::clone(command), now));
-        self.jobs.entry(number).and_modify(|job| job.lifecycle.key = Some(key.clone()));
+        let mut job = Job::new(JobId(id.into()), self.record, key.uid, Arc::clone(command), now);
+        job.lifecycle.key = Some(key.clone());
+        self.jobs.insert(number, Box::new(job));
         self.numbers.insert(key, number);
         number
     }
@@ -261,7 +264,7 @@ impl JobTable {
     }
 
     fn process(&self, process_number: ProcessNumber) -> Option<&Process> {
-        self.jobs.get(self.job_of.get(&process_number)?)?.running.get(&process_number)
+        self.jobs.get(self.job_of.get(&process_number)?)?.running.get(&process_number).map(Box::as_ref)
     }
 
     fn add(&mut self, number: JobNumber, process: Process) {
