@@ -210,7 +210,9 @@ pub struct Slot {
     /// When an OpenMP worker's team ended, in ticks, or 0. From then on its wait at a barrier is
     /// serial idle time. The team's primary thread sets it, outside the lock, and the worker clears it.
     pub dismissed: Word,
-    spare: [Word; 2],
+    /// When the last [blocking wait](Activity::blocking) began, of those that have returned, in ticks, or 0.
+    pub waited: Word,
+    spare: Word,
     /// The totals of every thread that has had the slot.
     pub totals: Totals,
     /// `totals.ticks` as the present thread found them.
@@ -226,7 +228,7 @@ pub struct SpanTotals {
     pub at_end: Totals,
 }
 
-/// A [`State`] in the low byte, and above it the word of [`Fixed::names`] that names the call.
+/// A [`State`] in the low byte, above it the word of [`Fixed::names`] that names the call, and a flag at the top.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Activity(pub u32);
 
@@ -238,6 +240,11 @@ impl Activity {
     #[inline]
     pub const fn new(state: State, name: u16) -> Self {
         Self(state as u32 | (name as u32) << 8)
+    }
+
+    /// The same call, marked as one that returns only once a device has finished earlier work.
+    pub const fn blocking(self) -> Self {
+        Self(self.0 | 1 << 31)
     }
 
     /// The state, if it is a known one.

@@ -11,6 +11,7 @@ pub mod lanes;
 pub mod launchers;
 pub mod layout;
 pub mod mpi;
+pub mod nccl;
 pub mod overlap;
 pub mod read;
 pub mod reasons;

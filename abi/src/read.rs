@@ -62,8 +62,8 @@ pub struct Format {
     pub clock: ClockKind,
     /// How much the process measures.
     pub level: Level,
-    /// The shape of its first optional part, which is all zeros if it has none.
-    pub first_optional: [usize; 3],
+    /// The shapes of the optional parts that this version knows. That of an absent one is all zeros.
+    pub optional: [[usize; 3]; 2],
 }
 
 impl Format {
@@ -113,7 +113,7 @@ impl Format {
         }
         let clock = ClockKind::from_code(header.clock.peek()).ok_or(Invalid::Header("clock"))?;
         let level = Level::from_code(header.level.peek()).ok_or(Invalid::Header("level"))?;
-        Ok(Self { records, clock, level, first_optional: shapes[Part::ALL.len()] })
+        Ok(Self { records, clock, level, optional: [0, 1].map(|index| shapes[Part::ALL.len() + index]) })
     }
 }
 
@@ -184,6 +184,8 @@ pub struct SlotCopy {
     pub current: Option<(Activity, Ticks)>,
     /// When a call last made progress.
     pub progress: Ticks,
+    /// When the last blocking wait for a device began, of those that have returned. 0 if there was none.
+    pub waited: Ticks,
     /// The totals, without the open call's time.
     pub totals: TotalsCopy,
     /// The ticks that earlier threads left in `totals`.
@@ -284,6 +286,7 @@ impl Slot {
             role: Role::from_code(self.owner.peek() >> 32).unwrap_or(Role::Plain),
             current,
             progress: Ticks(self.progress.peek()),
+            waited: Ticks(self.waited.peek()),
             totals,
             inherited: self.inherited.each_ref().map(Word::peek),
         }

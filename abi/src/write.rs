@@ -7,7 +7,6 @@ use crate::codes::{ClockKind, Exit, Level, Role, State, Status};
 use crate::layout::{
     Activity, Adapter, Fixed, Header, Interval, NAME_BYTES, Part, Record, STATES, Slot, Totals, VERSION,
 };
-use crate::mpi::{MPI_PART, mpi_shape};
 use crate::read::TotalsCopy;
 use crate::word::{Word, pack};
 
@@ -27,10 +26,10 @@ impl Header {
         self.claimed(Part::RegionSets).set(1);
     }
 
-    /// Says that the MPI tables follow the ring.
-    pub fn describe_mpi(&self, records: usize) {
-        for (word, value) in self.parts[MPI_PART].shape.iter().zip(mpi_shape(records)) {
-            word.set(value as u64);
+    /// Says which optional parts follow the ring.
+    pub fn describe_optional(&self, shapes: &[[usize; 3]]) {
+        for (extent, shape) in self.parts.iter().skip(Part::ALL.len()).zip(shapes) {
+            extent.shape.iter().zip(shape).for_each(|(word, &value)| word.set(value as u64));
         }
     }
 
@@ -122,7 +121,11 @@ impl Slot {
     /// stopped just after that would be seen in the call for longer than its total will ever say.
     #[inline(always)]
     pub fn leave(&self, clock: impl FnOnce() -> Ticks, progressed: bool) {
-        self.leave_from(Activity::from_word(self.activity.peek()).index(), clock, progressed);
+        let open = Activity::from_word(self.activity.peek());
+        if progressed && open == open.blocking() {
+            self.waited.set(self.since.peek());
+        }
+        self.leave_from(open.index(), clock, progressed);
     }
 
     /// As [`Slot::leave`], for a caller that knows the code of the call's state.

@@ -5,6 +5,7 @@ use std::mem::{offset_of, size_of};
 use gputally_abi::codes::{ClockKind, Level, Work};
 use gputally_abi::layout::{Header, Interval, MAGIC, MAX_RECORDS, Part, segment_size};
 use gputally_abi::mpi::mpi_shape;
+use gputally_abi::nccl::nccl_shape;
 use gputally_abi::read::{Format, Invalid};
 
 #[test]
@@ -23,6 +24,7 @@ fn version_1_keeps_its_shape() {
     assert_eq!((size_of::<Header>(), offset_of!(Header, parts)), (4096, 3712));
     assert_eq!(segment_size(MAX_RECORDS), 10_448_896);
     assert_eq!(mpi_shape(MAX_RECORDS), [10_448_896, 3_276_800, 1]);
+    assert_eq!(nccl_shape(MAX_RECORDS), [13_725_696, 1_597_440, 1]);
 }
 
 /// The header of a segment with the MPI tables or without, and with `more` bytes of a later version's part.
@@ -32,7 +34,7 @@ fn check(has_mpi: bool, more: u64, size: usize) -> Result<Option<usize>, Invalid
     let header: Header = unsafe { std::mem::zeroed() };
     header.describe(MAX_RECORDS, ClockKind::Cycles, Level::Full);
     if has_mpi {
-        header.describe_mpi(MAX_RECORDS);
+        header.describe_optional(&[mpi_shape(MAX_RECORDS)]);
     }
     let later = [size as u64 - more, more, 1];
     header.parts[9].shape.iter().zip(later).filter(|_| more > 0).for_each(|(word, value)| word.set(value));

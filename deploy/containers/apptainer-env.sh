@@ -57,6 +57,8 @@ if [ -f "$gputally_shim" ] && [ "$gputally_value" != off ]; then
     case $gputally_value in
     '' | */libgputally.so) export CUDA_INJECTION64_PATH="$gputally_shim" ;;
     esac
+    gputally_get NCCL_SET_THREAD_NAME
+    [ -n "$gputally_value" ] || export NCCL_SET_THREAD_NAME=1
 fi
 unset gputally_shim gputally_first gputally_list gputally_rest gputally_entry gputally_value gputally_line
 unset -f gputally_add gputally_get

@@ -24,9 +24,26 @@ pub fn state(name: &[u8]) -> State {
     RULES.iter().find(|(_, parts)| holds(parts)).map_or(State::GpuOther, |&(state, _)| state)
 }
 
+/// Whether a call of any GPU runtime returns only once a device has finished earlier work. A query does not.
+pub fn is_blocking(state: State, name: &[u8]) -> bool {
+    let holds = |part: &str| contains(name, part.as_bytes());
+    match state {
+        State::GpuSync => holds("Synchronize") || holds("Finish") || holds("Wait"),
+        State::GpuCopy => holds("Memcpy") && !holds("Async"),
+        _ => false,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn queries_and_asynchronous_copies_do_not_block() {
+        let blocks = |name: &str| is_blocking(state(name.as_bytes()), name.as_bytes());
+        assert!("cudaStreamSynchronize hipEventSynchronize cuMemcpyDtoH".split(' ').all(blocks));
+        assert!(!"cudaEventQuery cudaMemcpyAsync cudaMemset cudaStreamWaitEvent".split(' ').any(blocks));
+    }
 
     #[test]
     fn calls_are_classed_by_what_they_do() {

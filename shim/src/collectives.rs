@@ -5,9 +5,9 @@ use gputally_abi::codes::Work;
 use crate::os::libc::variable;
 use crate::text::Text;
 
-/// How the kernels of NCCL, RCCL and MSCCL are named.
-const BUILT_IN: &str =
-    "ncclDevKernel,ncclKernel,ncclSymk,ncclSymDevKernel,rcclDevKernel,rccl_main_kernel,mscclKernel";
+/// How the kernels of NCCL, RCCL and MSCCL are named, and then those of vLLM, DeepEP and NVSHMEM.
+const BUILT_IN: &str = "ncclDevKernel,ncclKernel,ncclSymk,ncclSymDevKernel,rcclDevKernel,rccl_main_kernel,mscclKernel,\
+    cross_device_reduce,deep_ep,_on_stream_kernel,nvshmemi_";
 
 const LENGTH: usize = 2048;
 
@@ -41,9 +41,14 @@ mod tests {
     #[test]
     fn a_kernel_is_collective_if_its_name_holds_a_listed_part() {
         let collectives = Collectives::with(b" halo_swap ,,");
-        for name in
-            ["_Z40ncclDevKernel_AllReduce_Sum_f32_RING_LL24ncclDevKernelArgsStorage", "my_halo_swap_3d"]
-        {
+        for name in [
+            "_Z40ncclDevKernel_AllReduce_Sum_f32_RING_LL24ncclDevKernelArgsStorage",
+            "_ZN4vllm26cross_device_reduce_2stageI6__halfLi8EEEvPNS_8RankDataE",
+            "_ZN7deep_ep12internode_ll8dispatchILb1ELi7168EEEvPv",
+            "_Z24barrier_on_stream_kernelIL13threadgroup_t1EEvii",
+            "_Z30nvshmemi_proxy_quiet_entrypointv",
+            "my_halo_swap_3d",
+        ] {
             assert_eq!(collectives.classify(name.as_bytes()), Work::Collective);
         }
         for name in ["funcclamp", "halo", ""] {

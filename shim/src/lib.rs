@@ -34,6 +34,7 @@ mod wrap;
 mod cuda;
 mod hip;
 mod mpi;
+mod nccl;
 mod opencl;
 mod openmp;
 
@@ -45,7 +46,9 @@ mod openmp;
 extern "C" fn wrap_new_libraries() {
     process::on_new_segment(on_new_segment);
     // SAFETY: only libraries' initialisers call this.
-    unsafe { wrap::new_libraries(&[mpi::functions(), cuda::functions(), hip::functions()]) };
+    unsafe {
+        wrap::new_libraries(&[mpi::functions(), cuda::functions(), hip::functions()], nccl::note_library)
+    };
 }
 
 /// Lets adapters say in a new segment what they knew before there was one. The core names no adapter, so

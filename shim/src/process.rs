@@ -11,7 +11,7 @@ use core::sync::atomic::{AtomicBool, AtomicPtr};
 
 use gputally_abi::codes::{Level, Runtime, Status};
 use gputally_abi::layout::{Fixed, Header, MAGIC, Record};
-use gputally_abi::mpi::Tables;
+use gputally_abi::{mpi, nccl};
 
 use crate::clock::{Anchor, Clock};
 use crate::os::memory::{self, Mapping, Zeroed};
@@ -29,12 +29,13 @@ struct State {
     fixed: *const Fixed,
     ring: *const Record,
     records: usize,
-    mpi_tables: *const Tables,
+    mpi_tables: *const mpi::Tables,
+    nccl_tables: *const nccl::Tables,
     clock: Clock,
     traces_devices: bool,
     traces_costly_runtimes: bool,
     anchor: Anchor,
-    parts: [Room; 3],
+    parts: [Room; 4],
 }
 
 // SAFETY: null pointers, zero, `Clock::Cycles`, false, and parts that may be zeros.
@@ -105,9 +106,15 @@ impl Process {
         unsafe { core::slice::from_raw_parts(self.state.ring, self.state.records) }
     }
 
-    pub fn mpi_tables(self) -> Option<&'static Tables> {
+    pub fn mpi_tables(self) -> Option<&'static mpi::Tables> {
         // SAFETY: null, or a part of the segment, which is never unmapped and in which any bytes are valid.
         unsafe { self.state.mpi_tables.as_ref() }
+    }
+
+    #[inline]
+    pub fn nccl_tables(self) -> Option<&'static nccl::Tables> {
+        // SAFETY: as above.
+        unsafe { self.state.nccl_tables.as_ref() }
     }
 
     pub fn clock(self) -> Clock {
@@ -173,7 +180,7 @@ fn create(level: Level) -> Result<(), Message> {
     // SAFETY: the pages are a zeroed `State` that no other thread knows of yet.
     let state = unsafe { &mut *pages.start::<State>() };
     (state.fixed, state.ring, state.records) = (draft.mapping.start(), draft.ring(), draft.records);
-    state.mpi_tables = draft.mpi_tables();
+    (state.mpi_tables, state.nccl_tables) = (draft.optional_part(0), draft.optional_part(1));
     (state.clock, state.traces_devices) = (clock, level == Level::Full);
     state.traces_costly_runtimes = settings::traces_costly_runtimes();
     state.anchor = Anchor::now(clock);

@@ -4,7 +4,8 @@ use gputally_abi::codes::{Level, Moment, process_flag};
 use gputally_abi::layout::{
     self, Fixed, Header, MAX_RECORDS, MIN_RECORDS, RING_OFFSET, Record, segment_size,
 };
-use gputally_abi::mpi::Tables;
+use gputally_abi::mpi::mpi_shape;
+use gputally_abi::nccl::nccl_shape;
 
 use crate::clock::Clock;
 use crate::os::file::{self, Descriptor};
@@ -22,7 +23,8 @@ pub struct NewSegment {
     pub file: Descriptor,
     pub mapping: Mapping,
     pub records: usize,
-    has_mpi: bool,
+    /// How many of the optional parts there was room for.
+    optional: usize,
 }
 
 impl NewSegment {
@@ -33,19 +35,17 @@ impl NewSegment {
         if syscall::limit(Limit::OpenFiles) < 64 {
             return Err(Message::new().and("the limit on open files leaves none to spare"));
         }
-        let (records, has_mpi) = parts(level, syscall::limit(Limit::FileSize))
+        let (records, optional) = parts(level, syscall::limit(Limit::FileSize))
             .ok_or_else(|| Message::new().and("the limit on file size is below the smallest segment"))?;
-        let size = segment_size(records) + if has_mpi { size_of::<Tables>() } else { 0 };
+        let size = segment_size(records) + optional_size(optional);
         let file = create(size).map_err(failed("creating the segment"))?;
         let mapping = Mapping::shared(&file, size).map_err(failed("mapping the segment"))?;
         seal(&file).map_err(failed("sealing the segment"))?;
 
-        let draft = Self { file, mapping, records, has_mpi };
+        let draft = Self { file, mapping, records, optional };
         let header = &draft.fixed().header;
         header.describe(records, clock.kind(), level);
-        if has_mpi {
-            header.describe_mpi(records);
-        }
+        header.describe_optional(optional_shapes(records).get(..optional).unwrap_or_default());
         header.moment(Moment::FirstCall).set(clock.ticks().0);
         identify(header);
         if lock(&draft.file).is_ok() {
@@ -63,17 +63,26 @@ impl NewSegment {
         self.mapping.start::<Record>().wrapping_byte_add(RING_OFFSET)
     }
 
-    /// Null if the limit on file size left no room for them.
-    pub fn mpi_tables(&self) -> *const Tables {
-        let tables = self.mapping.start::<Tables>().wrapping_byte_add(segment_size(self.records));
-        if self.has_mpi { tables } else { core::ptr::null() }
+    /// The start of an optional part. Null if the limit on file size left no room for it.
+    pub fn optional_part<T>(&self, index: usize) -> *const T {
+        let shape = optional_shapes(self.records).get(index).copied().filter(|_| index < self.optional);
+        shape.map_or(core::ptr::null(), |[offset, ..]| self.mapping.start::<T>().wrapping_byte_add(offset))
     }
 }
 
-/// The ring's size, and whether the MPI tables fit beside it.
-fn parts(level: Level, limit: usize) -> Option<(usize, bool)> {
-    let with_mpi = ring_size(level, limit.saturating_sub(size_of::<Tables>()));
-    Some((with_mpi.or_else(|| ring_size(level, limit))?, with_mpi.is_some()))
+fn optional_shapes(records: usize) -> [[usize; 3]; 2] {
+    [mpi_shape(records), nccl_shape(records)]
+}
+
+/// The bytes in the first `count` optional parts.
+fn optional_size(count: usize) -> usize {
+    optional_shapes(0).iter().take(count).map(|[_, size, _]| size).sum()
+}
+
+/// The ring's size, and how many of the optional parts fit beside it.
+fn parts(level: Level, limit: usize) -> Option<(usize, usize)> {
+    let with = |count| Some((ring_size(level, limit.saturating_sub(optional_size(count)))?, count));
+    (0..=optional_shapes(0).len()).rev().find_map(with)
 }
 
 /// The largest useful ring within `RLIMIT_FSIZE`, past which `ftruncate` would raise SIGXFSZ.
@@ -155,10 +164,12 @@ mod tests {
     }
 
     #[test]
-    fn the_mpi_tables_go_only_when_the_smallest_ring_leaves_no_room() {
-        let least = segment_size(MIN_RECORDS) + size_of::<Tables>();
-        assert_eq!(parts(Level::Full, least), Some((MIN_RECORDS, true)));
-        assert_eq!(parts(Level::States, least - 1), Some((MIN_RECORDS, false)));
+    fn an_optional_part_goes_only_when_the_smallest_ring_leaves_no_room() {
+        for count in [1, 2] {
+            let least = segment_size(MIN_RECORDS) + optional_size(count);
+            assert_eq!(parts(Level::Full, least), Some((MIN_RECORDS, count)));
+            assert_eq!(parts(Level::States, least - 1), Some((MIN_RECORDS, count - 1)));
+        }
     }
 
     #[test]

@@ -16,6 +16,7 @@ use gputally_abi::layout::{Activity, Part, SLOTS, Slot};
 use gputally_abi::mpi::Waiter;
 use gputally_abi::runtimes::CALL_NUMBERS;
 
+use crate::call_names;
 use crate::clock::Clock;
 use crate::os::libc::{self, ThreadKey};
 use crate::os::memory::Zeroed;
@@ -409,6 +410,7 @@ fn first_use<Name: AsRef<[u8]>>(
     let Some(process) = Process::existing() else { return Activity::USEFUL };
     let (state, name) = describe();
     let activity = Activity::new(state, process.segment.intern(name.as_ref()));
+    let activity = if call_names::is_blocking(state, name.as_ref()) { activity.blocking() } else { activity };
     cached.store(activity.0, Release);
     if let Some(runtime) = runtime.filter(|&runtime| process.header().adapter(runtime).status.get() == 0) {
         process.report(runtime, Status::Active, "");

@@ -273,7 +273,7 @@ pub const fn mpi_shape(records: usize) -> [usize; 3] {
 impl Format {
     /// Where the [`Tables`] start, if the segment has them.
     pub fn mpi(&self) -> Option<usize> {
-        (self.first_optional == mpi_shape(self.records)).then_some(segment_size(self.records))
+        (self.optional[0] == mpi_shape(self.records)).then_some(segment_size(self.records))
     }
 }
 

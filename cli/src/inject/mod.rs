@@ -16,6 +16,8 @@ pub use self::task::task_prolog;
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
+const NCCL_THREAD_NAMES: &str = "NCCL_SET_THREAD_NAME";
+
 /// Sanitizer runtimes stop a program in which they are not the first library.
 const SANITIZERS: [&str; 6] = ["libasan.", "libhwasan.", "liblsan.", "libtsan.", "libubsan.", "libclang_rt."];
 
@@ -43,6 +45,10 @@ fn hooks_for(shim: PathBuf, inherited: fn(&str) -> Option<OsString>) -> Result<V
     }
     if other_cuda_tool().is_none() {
         variables.push(("CUDA_INJECTION64_PATH", shim.into()));
+    }
+    // Only their names tell NCCL's threads, which spin while it waits, from the program's.
+    if now(NCCL_THREAD_NAMES).is_empty() {
+        variables.push((NCCL_THREAD_NAMES, "1".into()));
     }
     Ok(variables)
 }

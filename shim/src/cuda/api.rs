@@ -19,6 +19,9 @@ pub const CONTEXT_ENDING: u32 = 2; // CUPTI_CBID_RESOURCE_CONTEXT_DESTROY_STARTI
 pub const INIT_FINISHED: u32 = 5; // CUPTI_CBID_RESOURCE_CU_INIT_FINISHED
 pub const RESOURCE_CONTEXT: usize = 0; // offsetof(CUpti_ResourceData, context)
 
+pub const STATE: u32 = 6; // CUPTI_CB_DOMAIN_STATE
+pub const FATAL_ERROR: u32 = 1; // CUPTI_CBID_STATE_FATAL_ERROR
+
 pub const ENTER: u32 = 0; // CUPTI_API_ENTER
 pub const CALL_SITE: usize = 0; // offsetof(CUpti_CallbackData, callbackSite)
 pub const CALL_NAME: usize = 8; // offsetof(CUpti_CallbackData, functionName)
@@ -28,6 +31,9 @@ pub const CALL_CONTEXT: usize = 40; // offsetof(CUpti_CallbackData, context)
 pub const CALL_NUMBER: usize = 64; // offsetof(CUpti_CallbackData, correlationId)
 pub const PINNED_ADDRESS: usize = 0; // offsetof(cuMemHostAlloc_params, pp), offsetof(cuMemAllocHost_v2_params, pp), offsetof(cuMemHostRegister_v2_params, p), offsetof(cuMemFreeHost_params, p), offsetof(cuMemHostUnregister_params, p)
 pub const PINNED_SIZE: usize = 8; // offsetof(cuMemHostAlloc_params, bytesize), offsetof(cuMemAllocHost_v2_params, bytesize), offsetof(cuMemHostRegister_v2_params, bytesize)
+pub const GRAPH_FLAGS: usize = 16; // offsetof(cuGraphInstantiateWithFlags_params, flags), offsetof(cuGraphInstantiateWithParams_params, instantiateParams)
+pub const GRAPH_PARAMETER_FLAGS: usize = 0; // offsetof(CUDA_GRAPH_INSTANTIATE_PARAMS, flags)
+pub const DEVICE_LAUNCH: usize = 4; // CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH
 
 pub const FORCED: u32 = 1; // CUPTI_ACTIVITY_FLAG_FLUSH_FORCED
 pub const COPY: u32 = 1; // CUPTI_ACTIVITY_KIND_MEMCPY

@@ -52,6 +52,8 @@ enum CallHook {
     Poll,
     Launch,
     EndCapture,
+    InstantiateWithFlags,
+    InstantiateWithParameters,
     AllocatePinned,
     Pin,
     Unpin,
@@ -97,6 +99,8 @@ pub fn enable(session: &Session) -> Result<(), u32> {
             }
         }
     }
+    // SAFETY: our own subscription. Older releases refuse this domain.
+    unsafe { (cupti.enable_callback)(1, subscriber, api::STATE, api::FATAL_ERROR) };
     [api::INIT_FINISHED, api::CONTEXT_CREATED, api::CONTEXT_ENDING].into_iter().try_for_each(|id| {
         // SAFETY: our own subscription.
         check(unsafe { (cupti.enable_callback)(1, subscriber, api::RESOURCE, id) })
@@ -112,6 +116,7 @@ pub unsafe extern "C" fn on_callback(_: *const c_void, domain: u32, id: u32, dat
         match domain {
             api::RUNTIME | api::DRIVER => on_call(session, process, number(domain, id), data),
             api::RESOURCE => on_resource(session, process, id, data),
+            api::STATE if id == api::FATAL_ERROR => session.note_fatal_error(process),
             _ => {}
         }
     }
@@ -150,6 +155,13 @@ unsafe fn on_call(session: &Session, process: Process, number: usize, data: *con
             // A launch that failed, or went into a graph, leaves no record.
             CallHook::Launch if !succeeded() => session.expects_records.store(false, Relaxed),
             CallHook::EndCapture => session.expects_records.store(false, Relaxed),
+            CallHook::InstantiateWithFlags if succeeded() => {
+                session.note_graph(process, argument(api::GRAPH_FLAGS))
+            }
+            CallHook::InstantiateWithParameters if succeeded() => {
+                let parameters = ptr::with_exposed_provenance(argument(api::GRAPH_FLAGS));
+                session.note_graph(process, field(parameters, api::GRAPH_PARAMETER_FLAGS));
+            }
             CallHook::AllocatePinned if succeeded() => {
                 pin(*ptr::with_exposed_provenance(argument(api::PINNED_ADDRESS)))
             }
@@ -195,6 +207,8 @@ fn call_hook(name: &[u8]) -> CallHook {
             CallHook::Launch
         }
         b"cuStreamEndCapture" | b"cudaStreamEndCapture" => CallHook::EndCapture,
+        b"cuGraphInstantiateWithFlags" => CallHook::InstantiateWithFlags,
+        b"cuGraphInstantiateWithParams" => CallHook::InstantiateWithParameters,
         b"cuMemHostAlloc" | b"cuMemAllocHost" => CallHook::AllocatePinned,
         b"cuMemHostRegister" => CallHook::Pin,
         b"cuMemFreeHost" | b"cuMemHostUnregister" => CallHook::Unpin,

@@ -48,6 +48,10 @@ struct Session {
     subscriber: AtomicUsize,
     worker: Worker,
     is_over: AtomicBool,
+    /// CUPTI has shut itself down, and must not be called again.
+    has_failed: AtomicBool,
+    /// The device may launch graphs itself, whose work leaves no records.
+    has_device_graphs: AtomicBool,
     driver_is_ready: AtomicBool,
     counts_device_buffers: AtomicBool,
     /// A kernel was launched, and CUPTI has shown no sign of it yet.
@@ -178,6 +182,25 @@ impl Session {
             process.header().flags.flag(process_flag::COUNTS_DEVICE_BUFFERS);
         }
         Ok(())
+    }
+
+    #[cold]
+    fn note_graph(&self, process: Process, flags: usize) {
+        if flags & api::DEVICE_LAUNCH != 0 && process.traces(Runtime::Cuda) {
+            self.has_device_graphs.store(true, Release);
+            let reason = "CUPTI does not record graphs that a device launches, so device time is unknown from the first on";
+            libc::unnoticed(|| process.report(Runtime::Cuda, Status::Partial, reason));
+        }
+    }
+
+    /// CUPTI finalises itself after this, and the calls that are open get no closing callback.
+    #[cold]
+    fn note_fatal_error(&self, process: Process) {
+        self.has_failed.store(true, Release);
+        self.is_over.store(true, Release);
+        process.part::<Threads>().abandon_hooks();
+        let reason = "CUPTI shut itself down after a fatal error; CUDA is not measured from then on";
+        libc::unnoticed(|| process.report(Runtime::Cuda, Status::Failed, reason));
     }
 
     /// Leaves CUPTI as if the shim had never used it, and holding none of our buffers.

@@ -30,7 +30,7 @@ pub extern "C" fn run(session: &'static Session) -> *mut c_void {
         }
         let floor = floor(process, origin);
         session.buffers.floor.store(floor, Release);
-        let complete = (devices > 0 && process.traces(Runtime::Cuda))
+        let complete = (devices > 0 && process.traces(Runtime::Cuda) && !session.has_failed.load(Acquire))
             .then(|| flush(session, process, &mut reader, floor, is_last));
         for (ordinal, used) in (0..devices).zip(&session.used) {
             let Some(device) = Device::find(process, Runtime::Cuda, ordinal) else { continue };
@@ -143,7 +143,8 @@ fn flush(session: &Session, process: Process, reader: &mut Reader, floor: u64, i
         session.expects_records.store(false, Relaxed);
     }
     // Launches that leave no trace mean that some other tool is getting the records.
-    if !flushed || session.expects_records.load(Relaxed) || is_last && returned.unfinished > 0 {
+    let may_lack_records = session.expects_records.load(Relaxed) || session.has_device_graphs.load(Acquire);
+    if !flushed || may_lack_records || is_last && returned.unfinished > 0 {
         return 0;
     }
     session.ended_whole.store(is_last && returned.oldest_held.is_none(), Release);

@@ -1,4 +1,4 @@
-//! The process's MPI library: which ABI it has, and the few local queries that the shim makes of it.
+//! The process's MPI library: which ABI it has, and the few local calls that the shim makes of it.
 
 use core::ffi::{CStr, c_int};
 use core::sync::atomic::Ordering::Relaxed;
@@ -49,6 +49,10 @@ fn address(name: &CStr) -> Option<usize> {
     loader::find_image(|image| image.function(CORE_FUNCTION).and_then(|_| image.function(name)))
 }
 
+/// An attribute's callbacks, for when its communicator is duplicated and when it is freed.
+type OnCopy = extern "C" fn(u64, c_int, usize, usize, usize, &mut c_int) -> c_int;
+type OnDelete = extern "C" fn(u64, c_int, usize, usize) -> c_int;
+
 /// Declares the functions that all three ABIs have. A handle travels as a word in each.
 macro_rules! queries {
     ($($word:ident = $symbol:literal: fn $name:ident($($argument:ident: $type:ty),*);)*) => {
@@ -81,6 +85,8 @@ queries! {
     NAME = c"PMPI_Comm_get_name": fn name(communicator: u64, name: &mut [u8; 512], length: &mut c_int);
     GROUP = c"PMPI_Comm_group": fn group(communicator: u64, group: &mut u64);
     TRANSLATE = c"PMPI_Group_translate_ranks": fn translate(from: u64, count: c_int, ranks: *const c_int, to: u64, translated: *mut c_int);
+    NEW_KEY = c"PMPI_Comm_create_keyval": fn new_key(copy: OnCopy, delete: OnDelete, key: &mut c_int, state: usize);
+    SET_ATTRIBUTE = c"PMPI_Comm_set_attr": fn set_attribute(communicator: u64, key: c_int, value: usize);
     FREE_GROUP = c"PMPI_Group_free": fn free_group(group: &mut u64);
 }
 

@@ -1,9 +1,10 @@
 //! Starts the rank's tables when `MPI_Init` returns.
 
-use core::ffi::CStr;
+use core::ffi::{CStr, c_int};
 
 use gputally_abi::mpi::{MAX_RANKS, Phase, Tables};
 
+use super::arguments::SUCCESS;
 use super::calls::ROWS;
 use super::communicators::mix;
 use super::effects::Effect;
@@ -64,7 +65,25 @@ fn start(tables: &'static Tables, abi: Abi, earlier: Option<&Tasks>) -> Result<O
         head.library_threads.iter().zip(started).for_each(|(word, id)| word.set(id.into()));
     }
     Rank(tables).add_predefined(abi, &predefined, rank, size);
+    watch_finalize(predefined.own);
     Ok(Some(Phase::Running))
+}
+
+/// `MPI_Finalize` first runs the callbacks of `MPI_COMM_SELF`'s attributes, which may still communicate. The
+/// first attribute's runs last, so from then on the rank posts nothing.
+fn watch_finalize(own: u64) {
+    extern "C" fn on_copy(_: u64, _: c_int, _: usize, _: usize, _: usize, is_copied: &mut c_int) -> c_int {
+        *is_copied = 0;
+        SUCCESS
+    }
+    extern "C" fn on_delete(_: u64, _: c_int, _: usize, _: usize) -> c_int {
+        Rank::running().inspect(|rank| rank.0.head.finalized.set(1));
+        SUCCESS
+    }
+
+    let mut key = 0;
+    // SAFETY: MPI is initialised, the handle is its own, and the shim is never unloaded.
+    unsafe { _ = library::new_key(on_copy, on_delete, &mut key, 0) && library::set_attribute(own, key, 0) };
 }
 
 /// Whether the program itself communicates under names that are not wrapped, so that counts would be wrong. A

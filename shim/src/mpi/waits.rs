@@ -90,7 +90,6 @@ impl Recorder {
         self.open();
         release_handles(rank, effect, arguments);
         match effect {
-            Effect::Finish => rank.0.head.finalized.set(1),
             Effect::Start(of) | Effect::Wait(of) if self.save_requests(arguments, of).is_none() => {}
             Effect::Start(_) => {
                 self.set_status(Status::Handling);

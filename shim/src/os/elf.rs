@@ -89,6 +89,11 @@ impl<'a> Image<'a> {
         address.map(|value| self.base.wrapping_add(value))
     }
 
+    /// Whether this very object defines a function or a variable.
+    pub fn defines(self, name: &CStr) -> bool {
+        self.symbols().is_some_and(|symbols| symbols.defines(name))
+    }
+
     /// Each word that the loader fills with a symbol's address, and the symbol's name.
     pub fn references(self) -> impl Iterator<Item = (&'a CStr, *mut usize)> {
         // An address in data, one in the global offset table, and one for calls.
@@ -119,6 +124,14 @@ impl<'a> Image<'a> {
         if let Some(entry) = self.entry(SONAME) {
             // SAFETY: the name is now one letter shorter, and still a C string.
             unsafe { self.patch(entry, *entry + 1) };
+        }
+    }
+
+    /// Makes the loader offer this object to those who ask for `name`, in place of its soname.
+    pub fn set_soname(self, name: &'static CStr) {
+        if let Some((entry, strings)) = self.entry(SONAME).zip(self.table::<c_char>(STRINGS)) {
+            // SAFETY: the loader adds the entry to the address of the strings, and finds a C string there.
+            unsafe { self.patch(entry, name.as_ptr().addr().wrapping_sub(strings.addr())) };
         }
     }
 

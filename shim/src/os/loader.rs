@@ -86,6 +86,20 @@ impl Drop for Library {
     }
 }
 
+/// Whether `dlopen` would find a library by this name or path. Nothing new is loaded.
+pub fn would_find(name: &CStr) -> bool {
+    // SAFETY: the name is a C string. The loader gives no error for a file that it finds and has not loaded.
+    unsafe {
+        NonNull::new(libc::dlopen(name.as_ptr(), LAZY | NO_LOAD)).map(Library).is_some()
+            || libc::dlerror().is_null()
+    }
+}
+
+/// The path from which an object was loaded.
+pub fn path(image: Image) -> Option<Path> {
+    find_object(|object| (object.base == image.base()).then(|| path_of(object)))
+}
+
 /// The first definition in the process's global scope.
 pub fn first(name: &CStr) -> Option<Symbol> {
     lookup(ptr::null_mut(), name)

@@ -95,14 +95,33 @@ impl Symbols<'_> {
         &self,
         hash: u32,
         name: impl Fn() -> Name,
-        mut found: impl FnMut(*mut usize),
+        found: impl FnMut(*mut usize),
     ) {
         const FUNCTION: u8 = 2;
+        self.each(hash, name, |kind| kind == FUNCTION, found);
+    }
+
+    /// Whether the object defines a function or a variable of that name.
+    pub fn defines(&self, name: &CStr) -> bool {
+        let (hash, mut is_defined) = (hash(name.to_bytes()), false);
+        if self.may_define(hash) {
+            self.each(hash, || name.to_bytes(), |_| true, |_| is_defined = true);
+        }
+        is_defined
+    }
+
+    fn each<Name: AsRef<[u8]>>(
+        &self,
+        hash: u32,
+        name: impl Fn() -> Name,
+        is_wanted: fn(u8) -> bool,
+        mut found: impl FnMut(*mut usize),
+    ) {
         // SAFETY: the index is from the hash table, and the name's offset from the symbol.
         let mut consider = |index: usize, name: &Name| unsafe {
             let symbol = self.table.add(index).cast_mut();
             let is_named = || libc::bytes(self.strings.add((*symbol).name as usize)) == name.as_ref();
-            if (*symbol).section != 0 && (*symbol).info & 0xf == FUNCTION && is_named() {
+            if (*symbol).section != 0 && is_wanted((*symbol).info & 0xf) && is_named() {
                 found(&raw mut (*symbol).value);
             }
         };

@@ -33,13 +33,13 @@ pub struct Functions {
     pub on_failure: fn(),
 }
 
-/// Wraps what the libraries that were loaded since the last call define.
+/// Wraps what the libraries that were loaded since the last call define, and shows each to `observe`.
 ///
 /// Unless one of them defines such a function, this makes no system call and takes no memory.
 ///
 /// # Safety
 /// The loader is running those libraries' initialisers, and so unloads none meanwhile.
-pub unsafe fn new_libraries(adapters: &[Functions]) {
+pub unsafe fn new_libraries(adapters: &[Functions], observe: fn(Image)) {
     static LOADS_SEEN: AtomicU64 = AtomicU64::new(0);
 
     let loads = loader::loads();
@@ -47,6 +47,7 @@ pub unsafe fn new_libraries(adapters: &[Functions]) {
     // SAFETY: the caller's promise.
     unsafe {
         loader::each_of_latest(new, |library| {
+            observe(library);
             // The program calls its own functions directly, so wrapping them would see only some calls.
             if !library.is_program() && definitions(library, adapters) {
                 loader::each_of_latest(new, |user| rebind(user, library));
