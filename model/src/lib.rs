@@ -16,6 +16,7 @@ mod host_states;
 mod interval;
 mod ledger;
 pub mod mpi_state;
+pub mod nccl_state;
 mod occupancy;
 mod pending_work;
 pub mod process_facts;

@@ -55,6 +55,7 @@ fn polling((change, _): Thread, polls: u64, share_inside: f64) -> Thread {
 fn next(watch: &mut ProcessWatch, threads: &[Thread], is_exclusive: bool, data_bytes: u64) -> ProcessState {
     let (changes, calls): (Vec<_>, Vec<_>) = threads.iter().cloned().unzip();
     let interval = Interval {
+        uses_nccl: false,
         change: &ProcessChange { elapsed: SPAN, threads: changes, ended_cpu: Duration::ZERO, data_bytes },
         calls: &Vec::from_iter(calls.into_iter().flatten()),
         mpi: MpiFacts { is_exclusive, library_threads: &[LIBRARY] },

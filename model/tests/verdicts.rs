@@ -58,6 +58,9 @@ fn hosts(ranks: &[(f64, f64)], workers: usize) -> Hosts {
 /// A job on one node, with a device for each rank, and its kernel, collective and copy shares.
 fn job(devices: &[(f64, f64, f64)], hosts: Hosts) -> Evidence {
     let devices = (0..).zip(devices).map(|(number, &(kernel, collective, copy))| DeviceUse {
+        is_sampled: false,
+        late: None,
+        xid: None,
         id: DeviceId::new(format!("GPU-{number}")),
         held: true,
         user: Some(rank(number)),

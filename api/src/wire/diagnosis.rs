@@ -9,6 +9,7 @@ pub fn diagnosis(Diagnosis { kind, groups, omitted_processes, culprit_ranks }: &
     let kind = match kind {
         DiagnosisKind::Deadlock => pb::DiagnosisKind::Deadlock,
         DiagnosisKind::CollectiveMismatch => pb::DiagnosisKind::CollectiveMismatch,
+        DiagnosisKind::CollectiveHung => pb::DiagnosisKind::CollectiveHung,
         DiagnosisKind::PeerGone => pb::DiagnosisKind::PeerGone,
         DiagnosisKind::BlockerStill => pb::DiagnosisKind::BlockerStill,
         DiagnosisKind::BlockerAtWork => pb::DiagnosisKind::BlockerAtWork,

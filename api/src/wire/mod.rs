@@ -9,6 +9,7 @@ mod allocation;
 mod device;
 mod diagnosis;
 mod job;
+mod nccl;
 mod process;
 mod process_evidence;
 mod region;

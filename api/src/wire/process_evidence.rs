@@ -6,10 +6,11 @@ use gputally_model::mpi_state::{
     Awaited, Channel, Communicator, MpiState, Operation, OperationKind, RankRun,
 };
 use gputally_model::process_facts::Blocked;
-use gputally_model::verdict::{Activity, ProcessEvidence, ProcessName, ProcessState, ThreadWait};
+use gputally_model::verdict::{Activity, ProcessEvidence, ProcessName, ProcessState, Spin, ThreadWait};
 use gputally_proto::v1::{self as pb, ProcessCondition as Condition};
 
 use super::diagnosis::{decode_place, place};
+use super::nccl;
 use super::process::{decode_exit_status, exit_status};
 use super::scalar::{decode_seconds, same_fields, same_variants};
 
@@ -21,9 +22,10 @@ same_variants! {
     operation_kind, decode_operation_kind: OperationKind => pb::MpiOperationKind, Unknown => Unspecified;
     Send SynchronousSend Receive Probe Collective
 }
+same_variants! { spin, decode_spin: Spin => pb::DeviceSpin, Unknown => Unspecified; Spins DoesNotSpin }
 
 pub(super) fn process(process: &ProcessEvidence) -> pb::ProcessEvidence {
-    let ProcessEvidence { name, is_auxiliary, state, state_for, rested_for, waits, mpi, mpi_problem } =
+    let ProcessEvidence { name, is_auxiliary, state, state_for, rested_for, waits, mpi, mpi_problem, nccl } =
         process;
     let mut made = pb::ProcessEvidence {
         pid: name.pid,
@@ -34,6 +36,7 @@ pub(super) fn process(process: &ProcessEvidence) -> pb::ProcessEvidence {
         waits: waits.iter().map(wait).collect(),
         mpi: mpi.as_deref().map(mpi_state),
         mpi_problem: mpi_problem.clone().unwrap_or_default(),
+        nccl: nccl.iter().map(nccl::communicator).collect(),
         ..Default::default()
     };
     match state {
@@ -43,6 +46,9 @@ pub(super) fn process(process: &ProcessEvidence) -> pb::ProcessEvidence {
         ProcessState::Working(Activity::Kernel) => made.set_condition(Condition::Kernel),
         ProcessState::InMpi => made.set_condition(Condition::InMpi),
         ProcessState::OnDevice => made.set_condition(Condition::OnDevice),
+        ProcessState::InNccl(device) => {
+            (made.condition, made.spin) = (Condition::InNccl.into(), spin(*device).into())
+        }
         ProcessState::Stopped => made.set_condition(Condition::Stopped),
         ProcessState::Blocked(on) => {
             (made.condition, made.blocked_on) = (Condition::Blocked.into(), blocked(*on).into())
@@ -73,6 +79,8 @@ pub(super) fn decode_process(process: &pb::ProcessEvidence) -> ProcessEvidence {
         waits,
         mpi,
         mpi_problem,
+        nccl,
+        spin: _,
     } = process;
     let on = decode_blocked(process.blocked_on());
     let state = match process.condition() {
@@ -82,6 +90,7 @@ pub(super) fn decode_process(process: &pb::ProcessEvidence) -> ProcessEvidence {
         Condition::Kernel => ProcessState::Working(Activity::Kernel),
         Condition::InMpi => ProcessState::InMpi,
         Condition::OnDevice => ProcessState::OnDevice,
+        Condition::InNccl => ProcessState::InNccl(decode_spin(process.spin())),
         Condition::Blocked => ProcessState::Blocked(on),
         Condition::Still => ProcessState::Still { on, has_timers: *has_timers },
         Condition::Stopped => ProcessState::Stopped,
@@ -96,6 +105,7 @@ pub(super) fn decode_process(process: &pb::ProcessEvidence) -> ProcessEvidence {
         waits: waits.iter().map(decode_wait).collect(),
         mpi: mpi.as_ref().map(|mpi| Arc::new(decode_mpi_state(mpi))),
         mpi_problem: (!mpi_problem.is_empty()).then(|| mpi_problem.clone()),
+        nccl: nccl.iter().map(nccl::decode_communicator).collect(),
     }
 }
 

@@ -288,7 +288,8 @@ fn decode_pause(pause: pb::Pause) -> StallEvidence {
     }
 }
 
-fn device(DeviceUse { id, held, user, shares, sampled, idle_for }: &DeviceUse) -> pb::VerdictDevice {
+fn device(device: &DeviceUse) -> pb::VerdictDevice {
+    let DeviceUse { id, held, user, shares, is_sampled, late, xid, sampled, idle_for } = device;
     pb::VerdictDevice {
         device_id: id.to_string(),
         held: *held,
@@ -298,6 +299,9 @@ fn device(DeviceUse { id, held, user, shares, sampled, idle_for }: &DeviceUse) -
         copy_share: shares.map(|shares| shares.copy),
         sampled_utilization: *sampled,
         idle_seconds: idle_for.as_secs_f64(),
+        sampled_shares: *is_sampled,
+        late_share: *late,
+        xid: *xid,
     }
 }
 
@@ -311,6 +315,9 @@ fn decode_device(device: &pb::VerdictDevice) -> DeviceUse {
         copy_share,
         sampled_utilization,
         idle_seconds,
+        sampled_shares,
+        late_share,
+        xid,
     } = *device;
     DeviceUse {
         id: DeviceId::new(device_id.as_str()),
@@ -321,6 +328,9 @@ fn decode_device(device: &pb::VerdictDevice) -> DeviceUse {
             collective: collective_share.map_or(0.0, decode_fraction),
             copy: copy_share.map_or(0.0, decode_fraction),
         }),
+        is_sampled: sampled_shares,
+        late: late_share.map(decode_fraction),
+        xid,
         sampled: sampled_utilization.map(decode_fraction),
         idle_for: decode_seconds(idle_seconds),
     }

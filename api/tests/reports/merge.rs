@@ -18,12 +18,13 @@ const NOT_MERGED: [&str; 5] = [
 /// The paths that come from judging the merged evidence, and that only some verdicts have.
 const JUDGED: [&str; 4] = ["/verdict/advice", "/verdict/loss", "/verdict/culprits/", "/verdict/diagnosis/"];
 /// The paths that exclude others of their message, so that no report has them all. The round trip tests each.
-const ALTERNATIVES: [&str; 5] = [
+const ALTERNATIVES: [&str; 6] = [
     "/verdict/evidence/firstDeath/exit/",
     "/verdict/evidence/processes/blockedOn",
     "/verdict/evidence/processes/exit/",
     "/verdict/evidence/processes/hasTimers",
     "/verdict/evidence/processes/problem",
+    "/verdict/evidence/processes/spin",
 ];
 
 /// Merges two nodes' reports of one job. A third node does not answer.

@@ -20,7 +20,10 @@ fn every_field_of_the_totals_comes_back() {
 
 #[test]
 fn every_field_of_the_evidence_comes_back() {
-    for (kind, is_certain) in [(1, true), (2, false), (3, true)] {
+    let conditions =
+        [(0, &["problem"][..]), (7, &["blockedOn", "hasTimers"]), (9, &["exit"]), (10, &["spin"])];
+    for (kind, (condition, details)) in (1..=3).cycle().zip(conditions) {
+        let is_certain = kind != 2;
         let mut given = distinct("VerdictEvidence");
         choose_host_form(&mut given, is_certain);
         (given["pause"]["wait"], given["pause"]["activity"]) = (json!(kind), json!(kind));
@@ -29,10 +32,8 @@ fn every_field_of_the_evidence_comes_back() {
         }
         // A process has only the details of its own condition.
         let process = given["processes"][0].as_object_mut().unwrap();
-        let (condition, details) = [(0, &["problem"][..]), (7, &["blockedOn", "hasTimers"]), (9, &["exit"])]
-            [usize::try_from(kind).unwrap() - 1];
         process.retain(|name, _| {
-            details.contains(&&**name) || !["problem", "blockedOn", "hasTimers", "exit"].contains(&&**name)
+            details.contains(&&**name) || !conditions.iter().any(|(_, others)| others.contains(&&**name))
         });
         process["condition"] = json!(condition);
         for path in ["/processes/0/exit", "/firstDeath/exit"] {

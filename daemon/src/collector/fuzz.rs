@@ -13,6 +13,7 @@ use gputally_abi::layout::{
 };
 use gputally_abi::mpi::{self, Head, Phase, Tables};
 use gputally_abi::mpi::{MPI_PART, mpi_shape};
+use gputally_abi::nccl::{self, NCCL_PART, nccl_shape};
 use gputally_model::report::ProcessEnd;
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde_json::Value;
@@ -32,6 +33,7 @@ use crate::{jobs, server};
 /// One step of a job: what to do, to which word, and a value.
 const STEP: usize = 4;
 const MPI_TABLES: usize = segment_size(MIN_RECORDS);
+const NCCL_TABLES: usize = nccl_shape(MIN_RECORDS)[0];
 
 fn put(file: &File, offset: usize, words: &[u64]) {
     file.write_all_at(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>(), offset as u64)
@@ -45,7 +47,7 @@ fn extent(part: Part) -> usize {
 /// A valid segment with two entries of each part in use.
 fn segment() -> File {
     let file = File::from(rustix::fs::memfd_create("fuzzed", MemfdFlags::ALLOW_SEALING).unwrap());
-    file.set_len((MPI_TABLES + size_of::<Tables>()) as u64).unwrap();
+    file.set_len((NCCL_TABLES + size_of::<nccl::Tables>()) as u64).unwrap();
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).unwrap();
     put(
         &file,
@@ -62,6 +64,10 @@ fn segment() -> File {
         &mpi_shape(MIN_RECORDS).map(|it| it as u64),
     );
     start_mpi(&file);
+    let [offset, size, count] = nccl_shape(MIN_RECORDS).map(|it| it as u64);
+    put(&file, offset_of!(Header, parts) + NCCL_PART * size_of::<Extent>(), &[offset, size, count, 2]);
+    // Rank 1 of 4 has entered three collectives.
+    put(&file, NCCL_TABLES, &[nccl::communicator_flag::READY, 7, 4, 1, 3]);
     file
 }
 
@@ -98,7 +104,10 @@ const MPI_PLACES: [usize; 6] = [
 ];
 
 /// Whatever the tables hold, a reading refers only to what it lists.
-fn assert_mpi_sound(segment: &Segment) {
+fn assert_tables_sound(segment: &Segment) {
+    let mut communicators = segment.nccl(0);
+    gputally_model::nccl_state::prune(communicators.iter_mut());
+    assert!(communicators.iter().all(|it| it.waited_past.max(it.recent.len() as u64) <= it.entered));
     let _ = (segment.last_mpi_call(), segment.declared_exit());
     let Ok(MpiReading { state, threads, .. }) = segment.mpi() else { return };
     assert!(state.rank < state.size);
@@ -149,6 +158,10 @@ fn scribble(file: &File, steps: &[[u8; STEP]], mut records: u64, now: u64) -> u6
             Some(part) => {
                 let [offset, size, _] = part.shape(MIN_RECORDS);
                 put(file, offset + usize::from(word) * 8 % (2 * size.max(64)), &[value]);
+            }
+            None if what % 14 == 13 => {
+                let table = if word < 128 { 0 } else { offset_of!(nccl::Tables, recent) };
+                put(file, NCCL_TABLES + table + usize::from(word) % 32 * 8, &[value]);
             }
             None if what % 14 >= 10 => {
                 let table = MPI_PLACES[usize::from(word) % MPI_PLACES.len()];
@@ -212,7 +225,7 @@ fn fuzz_segments() {
                 jobs: 1,
             };
             admit_own(&Registry::new().unwrap(), &file)
-                .inspect(|admitted| assert_mpi_sound(&admitted.segment));
+                .inspect(|admitted| assert_tables_sound(&admitted.segment));
             if let Some(admitted) = admit_own(&registry, &file) {
                 process_number = job_table.admit(admitted, &poll).map(|process| process.number());
             }

@@ -244,8 +244,7 @@ impl Job {
         }
         report.member.inspect(|member| self.usage.ledger.retire(poll.clock.now(), member));
         self.ended.add(&report.view);
-        let rank = process.segment(poll.clock).filter(|_| report.view.totals.startup.is_some());
-        self.verdicts.note_end(&report.view, rank.and_then(|(segment, _)| Some(segment.mpi().ok()?.state)));
+        self.verdicts.note_end(&report.view, process.segment(poll.clock).map(|(segment, _)| segment));
         self.ranks.add(process.rank);
         self.started = self.started.min(report.view.started);
         self.last_end = self.last_end.max(report.view.ended.map(|(when, _)| when));
@@ -352,6 +351,7 @@ impl Job {
         let view = &Figures {
             id: &self.id,
             uid: self.uid,
+            started: self.started,
             ended,
             elapsed,
             timeline: &timeline,

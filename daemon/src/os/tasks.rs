@@ -4,6 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gputally_model::verdict::watch::is_library_thread;
+
 use super::process::{Pid, ProcessInfo, Stat};
 use super::reader::batch;
 
@@ -26,7 +28,7 @@ pub(crate) fn jiffy() -> Duration {
     Duration::from_secs(1) / procfs::ticks_per_second().try_into().unwrap_or(100)
 }
 
-/// The threads that are on a CPU, ready for one or waiting for a disk, of a process and those of its descendants
+/// The program's threads that are on a CPU, ready for one or waiting for a disk, of a process and those of its descendants
 /// that the job does not measure. Each is given by its ID as the segment has it, or `None` in a descendant.
 pub(crate) fn busy_threads(process: &ProcessInfo, known: &KnownPids) -> Result<Vec<Option<u32>>, Unreadable> {
     let (process, known) = (process.clone(), Arc::clone(known));
@@ -47,7 +49,11 @@ pub(crate) fn busy_threads(process: &ProcessInfo, known: &KnownPids) -> Result<V
                     true => Some(thread),
                     false => number(&text(pid, &file("status"))?, "NSpid:")?.try_into().ok(),
                 };
-                busy.extend(matches!(stat.state, 'R' | 'D').then(|| (pid == process.pid).then(inner_id)?));
+                let is_library = thread != pid.0 && is_library_thread(&stat.command);
+                busy.extend(
+                    (matches!(stat.state, 'R' | 'D') && !is_library)
+                        .then(|| (pid == process.pid).then(inner_id)?),
+                );
                 let children = match text(pid, &file("children")) {
                     // A kernel without this file hides the descendants.
                     None if Stat::read(pid, &file("stat")).is_ok() => return Err(UNREADABLE),

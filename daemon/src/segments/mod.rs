@@ -10,6 +10,8 @@ mod closer;
 mod intake;
 mod mapping;
 mod mpi;
+mod names;
+mod nccl;
 mod queues;
 mod refusal;
 mod regions;

@@ -26,7 +26,10 @@ fn sample(slot: &SlotCopy, scale: &Scale, now: Nanos) -> SlotSample {
     let is_in = |wanted| open.is_some_and(|(state, _)| state == wanted);
     let ticks = |states: &[State]| states.iter().fold(0, |sum, &it| slot.totals.ticks[it as usize].plus(sum));
     let returned = |state: State| slot.totals.calls[state as usize].minus(is_in(state).into());
-    let in_open_call = if is_in(Mpi) || is_in(GpuSync) { now.since(open_since) } else { Duration::ZERO };
+    let time_in = |states: [State; 2]| {
+        let open = if states.into_iter().any(is_in) { now.since(open_since) } else { Duration::ZERO };
+        Duration::from_nanos(scale.nanos(ticks(&states))).plus(open)
+    };
     SlotSample {
         thread: slot.thread,
         open: open.map(|(state, since)| (state, since.0)),
@@ -34,9 +37,12 @@ fn sample(slot: &SlotCopy, scale: &Scale, now: Nanos) -> SlotSample {
         achieved: slot.progress.0,
         achieved_at: scale.point(slot.progress).min(now),
         work_ticks: ticks(&[Mpi, MpiSetup, GpuLaunch, GpuCopy]),
-        sync_ticks: ticks(&[GpuSync]),
+        waited: slot.waited.0,
+        launches: slot.totals.calls[GpuLaunch as usize],
+        copies: slot.totals.calls[GpuCopy as usize],
         mpi_calls: returned(Mpi),
         sync_calls: returned(GpuSync),
-        time_in_calls: Duration::from_nanos(scale.nanos(ticks(&[Mpi, GpuSync]))).plus(in_open_call),
+        time_in_calls: time_in([Mpi, GpuSync]),
+        time_on_device: time_in([GpuCopy, GpuSync]),
     }
 }

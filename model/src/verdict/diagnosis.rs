@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::nccl::Pending;
 use super::process::{Activity, ProcessEvidence, ProcessState, ThreadWait};
 use super::wait_for::Standing;
 use super::words::{ranges, time};
 use crate::mpi_state::{Operation, OperationKind, RankRun};
+use crate::nccl_state::NcclCommunicator;
 use crate::process_facts::{Blocked, Place};
 
 /// The most groups in a diagnosis.
@@ -36,6 +38,8 @@ pub enum DiagnosisKind {
     Deadlock,
     /// Ranks are in different collectives at the same number.
     CollectiveMismatch,
+    /// No rank has failed to enter the NCCL operations that all are in, and every device spins.
+    CollectiveHung,
     /// Ranks wait for one that has died or finalised.
     PeerGone,
     /// The blockers are in waits that only the job itself could end.
@@ -84,24 +88,26 @@ pub(super) struct Member<'a> {
     pub standing: Standing,
     pub wait: Option<&'a ThreadWait>,
     pub operation: Option<&'a Operation>,
+    pub pending: Option<Pending<'a>>,
 }
 
 impl<'a> Member<'a> {
-    pub fn new(process: &'a ProcessEvidence, standing: Standing) -> Self {
+    pub fn new(process: &'a ProcessEvidence, standing: Standing, pending: Option<Pending<'a>>) -> Self {
         let wait = process.waits.get(standing.cause.map_or(0, |(wait, _)| wait));
         let index =
             standing.cause.map(|(_, index)| index).or_else(|| wait?.awaited.operations.first().copied());
         let operation = index.and_then(|index| process.mpi.as_ref()?.operations.get(index as usize));
         let operation = operation.filter(|operation| operation.kind != OperationKind::Unknown);
-        Self { process, standing, wait, operation }
+        Self { process, standing, wait, operation, pending }
     }
 
     /// What members that are "in one call" have in common.
     pub fn call(&self) -> impl Eq + std::hash::Hash + use<'a> {
         let collective = self.operation.filter(|operation| operation.kind == OperationKind::Collective);
         (
-            self.wait.map(|wait| &wait.call),
+            self.wait.filter(|_| self.pending.is_none()).map(|wait| &wait.call),
             collective.map(|it| (&it.call, it.communicator, it.number, it.peer)),
+            self.pending.map(|it| (it.communicator.id, it.number)),
         )
     }
 
@@ -120,6 +126,9 @@ impl<'a> Member<'a> {
             operation(2).map(|it| it.communicator),
             operation(3).map(|it| (it.tag, it.number.filter(|_| it.kind == OperationKind::Collective))),
             self.wait.filter(|_| coarseness < 4).map(|wait| &wait.place),
+            self.pending.map(|it| (it.number.is_some(), it.collective.map(|it| &it.operation))),
+            self.pending.filter(|_| coarseness < 2).map(|it| it.communicator.id),
+            self.pending.filter(|_| coarseness < 3).map(|it| (it.number, it.collective)),
         )
     }
 }
@@ -189,6 +198,12 @@ impl WaitGroup {
             place: common(group, |member| member.wait?.place.as_ref()).flatten().cloned(),
             is_culprit: group.iter().any(|(_, is_culprit)| *is_culprit),
         };
+        if let Some(pending) = first.pending {
+            let communicator = common(group, |member| Some(member.pending?.communicator.id)).flatten();
+            made.communicator = communicator.map(|_| nccl_name(pending.communicator)).unwrap_or_default();
+            made.operation = pending.collective.map(|it| Arc::clone(&it.operation)).unwrap_or_default();
+            made.number = common(group, |member| member.pending?.number).flatten();
+        }
         made.ranks.sort_unstable();
         made.pids.sort_unstable();
         made.description = made.describe(group);
@@ -210,9 +225,13 @@ impl WaitGroup {
             || time(group.iter().map(|(member, _)| member.process.state_for).min().unwrap_or_default());
         match &first.process.state {
             ProcessState::InMpi => in_call.unwrap_or_else(|| format!("{waits} in MPI")),
-            ProcessState::OnDevice => match in_call {
-                Some(in_call) => format!("{in_call} for a device"),
-                None => format!("{has} device work in flight"),
+            ProcessState::OnDevice | ProcessState::InNccl(_) => match (in_call, first.pending) {
+                (Some(in_call), Some(pending)) => {
+                    format!("{in_call} behind {}", self.nccl_operation(pending))
+                }
+                (Some(in_call), None) => format!("{in_call} for a device"),
+                (None, Some(pending)) => format!("{has} {} in flight", self.nccl_operation(pending)),
+                (None, None) => format!("{has} device work in flight"),
             },
             ProcessState::Working(activity) => {
                 let work = match activity {
@@ -235,6 +254,17 @@ impl WaitGroup {
             ProcessState::Ended(None) => format!("{has} ended"),
             ProcessState::Unknown(_) => in_call.unwrap_or_else(|| format!("{is} in an unknown state")),
         }
+    }
+
+    /// "AllReduce #8121 on an NCCL communicator of 8 ranks".
+    fn nccl_operation(&self, first: Pending) -> String {
+        let name = match self.number {
+            None if first.number.is_some() => {
+                first.collective.map_or("a collective", |it| &it.operation).into()
+            }
+            _ => first.name(),
+        };
+        if self.communicator.is_empty() { name } else { format!("{name} on {}", self.communicator) }
     }
 
     /// What follows the call's name: " from rank 3, tag 6".
@@ -294,6 +324,13 @@ fn communicator_name(id: u64, member: &Member, all: &[(Member, bool)]) -> String
             }
         }
         found => found.map(|found| found.name.to_string()).unwrap_or_default(),
+    }
+}
+
+fn nccl_name(communicator: &NcclCommunicator) -> String {
+    match &*communicator.name {
+        "" => format!("an NCCL communicator of {} ranks", communicator.size),
+        name => name.into(),
     }
 }
 

@@ -114,7 +114,7 @@ pub struct Coverage {
     pub ranks: u32,
     /// That launch's ranks on all nodes, where its launcher said.
     pub total_ranks: Option<u32>,
-    /// The job has used MPI or a collective kernel, so it may have peers that nothing has counted.
+    /// The job has used MPI or a collective kernel, and may have peers that nothing has counted.
     pub communicates: bool,
     /// Devices that it holds and that cannot be told.
     pub unconfirmed_devices: u32,
@@ -197,8 +197,17 @@ pub struct DeviceUse {
     pub held: bool,
     /// The job's process on it, if there is just one.
     pub user: Option<ProcessName>,
-    /// The job's work on it, where that was traced.
+    /// The job's work on it, where that was traced or sampled.
     pub shares: Option<Shares>,
+    /// The shares rest on the driver's samples, which count a short wait in a collective as a kernel.
+    #[serde(default)]
+    pub is_sampled: bool,
+    /// With sampled shares and NCCL: the share of the time in which its process lagged behind a peer on its node.
+    #[serde(default)]
+    pub late: Option<f64>,
+    /// The latest XID since the job began.
+    #[serde(default)]
+    pub xid: Option<u32>,
     /// The driver's mean utilisation, from 0 to 1, if it is current.
     pub sampled: Option<f64>,
     /// For how long it has been idle, up to now and for certain.

@@ -9,14 +9,16 @@ use crate::additive::share;
 const ROUNDING: f64 = 1e-9;
 /// Threads wait for a CPU for a smaller share of their time than this on any busy node.
 const MIN_STARVED: f64 = 0.2;
+/// A smaller difference between two devices' sampled shares is noise.
+const MIN_DELAY: f64 = 0.03;
 
 /// `None` without the figures.
 pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Verdict> {
     let verdict = if evidence.devices.is_empty() {
         without_devices(&evidence.hosts, thresholds)?
     } else {
-        let traced = evidence.devices.iter().map(|device| Some((device, device.shares?)));
-        Traced(traced.collect::<Option<_>>()?).judge(&evidence.hosts, thresholds)
+        let each = evidence.devices.iter().map(|device| Some((device, device.shares?)));
+        Devices::new(each.collect::<Option<_>>()?).judge(&evidence.hosts, thresholds)
     };
     Some(Verdict { reason: format!("over {}, {}", time(evidence.window), verdict.reason), ..verdict })
 }
@@ -140,23 +142,50 @@ fn by_mpi(hosts: &Hosts, imbalance: f64, communication: f64) -> Verdict {
 }
 
 /// At least one device, each with its shares.
-struct Traced<'a>(Vec<(&'a DeviceUse, Shares)>);
+struct Devices<'a> {
+    all: Vec<(&'a DeviceUse, Shares)>,
+    /// The sampled device whose process keeps arriving last at NCCL's collectives, while it lacks work.
+    latest: Option<(&'a DeviceUse, Shares, f64)>,
+}
 
-impl Traced<'_> {
+impl<'a> Devices<'a> {
+    /// A device that waits in a collective is busy to the driver, so sampled shares hide most such waits. They are
+    /// taken to be what a device is busier than the latest rank's, for no longer than that rank lags.
+    fn new(all: Vec<(&'a DeviceUse, Shares)>) -> Self {
+        let mut devices = Self { all, latest: None };
+        let mean = devices.mean(|shares| shares.kernel);
+        let each = devices.all.iter().filter_map(|&(device, shares)| Some((device, shares, device.late?)));
+        let delay = |&(_, shares, late): &(_, Shares, f64)| late.min(mean - shares.kernel);
+        devices.latest =
+            each.filter(|it| delay(it) >= MIN_DELAY).max_by(|a, b| delay(a).total_cmp(&delay(b)));
+        if let Some((_, latest, late)) = devices.latest {
+            for (_, shares) in devices.all.iter_mut().filter(|(device, _)| device.late.is_some()) {
+                let waited = (shares.kernel - latest.kernel).min(late - shares.collective).max(0.0);
+                (shares.kernel, shares.collective) = (shares.kernel - waited, shares.collective + waited);
+            }
+        }
+        devices
+    }
+
     fn mean(&self, part: impl Fn(&Shares) -> f64) -> f64 {
-        self.0.iter().map(|(_, shares)| part(shares)).sum::<f64>() / self.0.len() as f64
+        self.all.iter().map(|(_, shares)| part(shares)).sum::<f64>() / self.all.len() as f64
     }
 
     /// The device with the least of `part`, and how much it has.
     fn least(&self, part: impl Fn(&Shares) -> f64) -> (&DeviceUse, f64) {
-        let all = self.0.iter().map(|(device, shares)| (*device, part(shares)));
-        all.fold((self.0[0].0, f64::INFINITY), |least, next| if next.1 < least.1 { next } else { least })
+        let all = self.all.iter().map(|(device, shares)| (*device, part(shares)));
+        all.fold((self.all[0].0, f64::INFINITY), |least, next| if next.1 < least.1 { next } else { least })
     }
 
     fn judge(&self, hosts: &Hosts, thresholds: &Thresholds) -> Verdict {
         let kernel = self.mean(|shares| shares.kernel);
-        let ran =
-            format!("kernels ran for {} of the time on {}", percent(kernel), count(self.0.len(), "device"));
+        let source = match self.all.iter().find(|(device, _)| device.is_sampled) {
+            Some((device, _)) if device.late.is_some() => " (sampled, and with short waits for peers)",
+            Some(_) => " (sampled)",
+            None => "",
+        };
+        let on = count(self.all.len(), "device");
+        let ran = format!("kernels ran for {} of the time on {on}{source}", percent(kernel));
         if kernel + ROUNDING >= thresholds.computing_from {
             return Verdict::new(Kind::Computing, ran, "");
         }
@@ -179,11 +208,31 @@ impl Traced<'_> {
     }
 
     fn imbalanced(&self, loss: f64, thresholds: &Thresholds) -> Verdict {
-        let unused = self.0.iter().filter(|(_, shares)| shares.busy() < thresholds.idle_below);
+        let advice = "share the work out more evenly, or see what slows that one: its input, its CPU cores or its device";
+        let blame = |device: &DeviceUse, reason| Verdict {
+            culprits: device.user.into_iter().collect(),
+            ..lost(loss, Kind::Imbalanced, reason, advice)
+        };
+        if let Some((device, shares, late)) = self.latest {
+            let reason = format!(
+                "the others waited for {}, which was behind them in NCCL's collectives for {} of the time, \
+                 and whose device was busy for {} against a mean of {} (sampled)",
+                device.user.map_or_else(|| format!("the process on {}", device.id), |who| who.to_string()),
+                percent(late),
+                percent(shares.busy()),
+                percent(self.mean(Shares::busy)),
+            );
+            return blame(device, reason);
+        }
+        let unused = self.all.iter().filter(|(_, shares)| shares.busy() < thresholds.idle_below);
         let unused: Vec<_> = unused.map(|(device, _)| *device).collect();
         if !unused.is_empty() {
-            let reason =
-                format!("{} of its {} devices went unused: {}", unused.len(), self.0.len(), devices(&unused));
+            let reason = format!(
+                "{} of its {} devices went unused: {}",
+                unused.len(),
+                self.all.len(),
+                devices(&unused)
+            );
             return lost(loss, Kind::Imbalanced, reason, "ask for fewer devices, or give each rank its own");
         }
         // The last to reach a collective spends least in it. Without collectives the busiest sets the pace.
@@ -193,6 +242,18 @@ impl Traced<'_> {
             (latest, "in collectives", in_collectives, mean)
         } else {
             let (busiest, idle) = self.least(idle_share);
+            // Under NCCL the busiest device may be the one that waits longest.
+            if busiest.late.is_some() {
+                let (least, most) = (percent(self.least(Shares::busy).1), percent(1.0 - idle));
+                let reason =
+                    format!("its devices were busy for between {least} and {most} of the time (sampled)");
+                return lost(
+                    loss,
+                    Kind::Imbalanced,
+                    reason,
+                    "see what keeps the least busy ones without work",
+                );
+            }
             (busiest, "busy", 1.0 - idle, self.mean(Shares::busy))
         };
         let who = device.user.filter(|who| who.rank.is_some());
@@ -202,11 +263,7 @@ impl Traced<'_> {
             percent(own),
             percent(mean),
         );
-        let advice = "share the work out more evenly, or see what slows that one: its input, its CPU cores or its device";
-        Verdict {
-            culprits: device.user.into_iter().collect(),
-            ..lost(loss, Kind::Imbalanced, reason, advice)
-        }
+        blame(device, reason)
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::mpi_state::{Awaited, MpiState};
+use crate::nccl_state::NcclCommunicator;
 use crate::process_facts::{Blocked, ExitStatus, Place};
 
 /// A process, which goes by its rank if it has one.
@@ -54,6 +55,9 @@ pub struct ProcessEvidence {
     pub mpi: Option<Arc<MpiState>>,
     /// Why that is unknown for a rank, as the end of a sentence about it.
     pub mpi_problem: Option<String>,
+    /// The process's NCCL communicators, from the one that it used last.
+    #[serde(default)]
+    pub nccl: Vec<NcclCommunicator>,
 }
 
 /// What a process does.
@@ -67,6 +71,8 @@ pub enum ProcessState {
     InMpi,
     /// The process waits for a device, or has work in flight and does nothing else.
     OnDevice,
+    /// The process has NCCL communicators and waits for its device, and no thread of it can be expected to go on.
+    InNccl(Spin),
     /// The process waits for something that the job may not control.
     Blocked(Blocked),
     /// Only the process and its children could end its wait, and they all wait.
@@ -80,6 +86,17 @@ pub enum ProcessState {
     Stopped,
     /// The process has ended, with this status if that is known.
     Ended(Option<ExitStatus>),
+}
+
+/// Whether a device only waits for its peers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Spin {
+    /// The driver's readings do not tell.
+    Unknown,
+    /// The device is busy, with no memory activity and at low power.
+    Spins,
+    /// The device is idle, or uses its memory.
+    DoesNotSpin,
 }
 
 /// What a process does that may yet end the others' wait.
@@ -119,11 +136,12 @@ impl ProcessEvidence {
             waits: Vec::new(),
             mpi: None,
             mpi_problem: None,
+            nccl: Vec::new(),
         }
     }
 
     pub(super) fn is_waiting(&self) -> bool {
-        matches!(self.state, ProcessState::InMpi | ProcessState::OnDevice)
+        matches!(self.state, ProcessState::InMpi | ProcessState::OnDevice | ProcessState::InNccl(_))
     }
 
     pub(super) fn is_working(&self) -> bool {

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::diagnosis::{Diagnosis, DiagnosisKind, Member, WaitGroup, names};
+use super::nccl::Nccl;
 use super::pause::NAMED;
-use super::process::{Activity, ProcessState};
+use super::process::{Activity, ProcessEvidence, ProcessState, Spin};
 use super::wait_for::WaitFor;
 use super::words::{out_of_sight, percent, time};
 use super::{Evidence, Kind, Thresholds, Verdict};
@@ -39,9 +40,12 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     if evidence.processes.is_empty() {
         return without_processes(evidence, thresholds);
     }
-    let analysis = WaitFor::of(&evidence.processes);
-    let members = evidence.processes.iter().zip(&analysis.standings);
-    let members: Vec<_> = members.map(|(process, &standing)| Member::new(process, standing)).collect();
+    let mut analysis = WaitFor::of(&evidence.processes);
+    let nccl = Nccl::of(&evidence.processes, &mut analysis);
+    let members = evidence.processes.iter().zip(&analysis.standings).enumerate();
+    let pending = |index| nccl.pending.get(index).copied().flatten();
+    let members = members.map(|(index, (process, &standing))| Member::new(process, standing, pending(index)));
+    let members: Vec<_> = members.collect();
     let has_waiters = evidence.processes.iter().any(|process| {
         process.is_waiting()
             || process.state == ProcessState::Working(Activity::Kernel)
@@ -57,11 +61,14 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     if quiet_for < thresholds.diagnose_after() && !is_partial && !evidence.has_ended {
         return None;
     }
-    let Finding { kind, is_culprit, remark } =
-        deadlock(&members, &analysis).or_else(|| blockers(&members, &analysis, has_waiters))?;
+    let Finding { kind, is_culprit, remark } = (in_nccl(&members, &nccl))
+        .or_else(|| deadlock(&members, &analysis))
+        .or_else(|| blockers(&members, &analysis, &nccl, has_waiters))?;
 
-    use DiagnosisKind::{BlockerAtWork, BlockerStill, CollectiveMismatch, Deadlock, PeerGone};
-    let is_hang = matches!(kind, Deadlock | CollectiveMismatch | PeerGone | BlockerStill);
+    use DiagnosisKind::{
+        BlockerAtWork, BlockerStill, CollectiveHung, CollectiveMismatch, Deadlock, PeerGone,
+    };
+    let is_hang = matches!(kind, Deadlock | CollectiveMismatch | CollectiveHung | PeerGone | BlockerStill);
     let due = match kind {
         BlockerAtWork => thresholds.stall_after,
         // A job that was interrupted in a deadlock has no use for advice on its efficiency.
@@ -71,9 +78,10 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     if quiet_for < due {
         return None;
     }
-    let doubt = (is_hang && !is_partial).then(|| doubt(evidence, &members, &analysis)).flatten();
-    let is_stalled =
-        is_hang && doubt.is_none() && quiet_for.min(proven_for(&members)) >= thresholds.stall_after;
+    let doubt = || nccl.doubt.clone().or_else(|| doubt(evidence, &members, &analysis));
+    let doubt = (is_hang && !is_partial).then(doubt).flatten();
+    let proven_for = quiet_for.min(proven_for(evidence.processes.iter().filter(|it| !it.is_auxiliary)));
+    let is_stalled = is_hang && doubt.is_none() && proven_for >= thresholds.stall_after;
 
     // A process that has ended matters only if others wait for it.
     let shown = members.iter().copied().zip(is_culprit).filter(|(member, _)| {
@@ -86,7 +94,8 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     culprits.truncate(NAMED);
     culprits.shrink_to_fit();
     let diagnosis = Diagnosis::new(kind, &shown);
-    let remarks = remark.into_iter().chain(draw(evidence)).chain(doubt.map(|doubt| format!("but {doubt}")));
+    let remarks = nccl.remark.iter().cloned().chain(remark).chain(draw(evidence)).chain(xids(evidence));
+    let remarks = remarks.chain(doubt.map(|doubt| format!("but {doubt}")));
     let lead = match is_partial {
         true => format!("other ranks go on, but some have been blocked for {}", time(blocked_for)),
         false => format!("nothing has completed for {}", time(quiet_for)),
@@ -110,6 +119,14 @@ fn without_processes(evidence: &Evidence, thresholds: &Thresholds) -> Option<Sta
         let verdict = Verdict::new(Kind::Waiting, reason, advice(DiagnosisKind::Incomplete));
         Stall { verdict, is_hang: false, follows_death: false, is_asleep: false }
     })
+}
+
+fn in_nccl(members: &[Member], nccl: &Nccl) -> Option<Finding> {
+    let (kind, is_culprit) = match &nccl.mismatched {
+        Some(mismatched) => (DiagnosisKind::CollectiveMismatch, mismatched.clone()),
+        None => nccl.is_hung.then(|| (DiagnosisKind::CollectiveHung, vec![false; members.len()]))?,
+    };
+    Some(Finding { kind, is_culprit, remark: None })
 }
 
 fn deadlock(members: &[Member], analysis: &WaitFor) -> Option<Finding> {
@@ -140,12 +157,13 @@ fn deadlock(members: &[Member], analysis: &WaitFor) -> Option<Finding> {
 }
 
 /// The first rule that holds for some blocker decides.
-fn blockers(members: &[Member], analysis: &WaitFor, has_waiters: bool) -> Option<Finding> {
-    use ProcessState::{Blocked, InMpi, OnDevice, Still, Stopped};
-    let in_mpi = members.iter().any(|member| member.process.state == InMpi);
+fn blockers(members: &[Member], analysis: &WaitFor, nccl: &Nccl, has_waiters: bool) -> Option<Finding> {
+    use ProcessState::{Blocked, InMpi, InNccl, OnDevice, Still, Stopped};
+    let awaits_ranks = nccl.has_waiters || members.iter().any(|member| member.process.state == InMpi);
     // Where nothing says for whom the job waits, it may wait for any process.
     let is_blocker = |member: &Member| {
-        !member.process.is_auxiliary && (member.standing.is_blocker || !in_mpi || analysis.has_unknown_wait)
+        !member.process.is_auxiliary
+            && (member.standing.is_blocker || !awaits_ranks || analysis.has_unknown_wait)
     };
     let finding = |kind, holds: &dyn Fn(&Member) -> bool| {
         let is_culprit: Vec<_> = members.iter().map(|member| is_blocker(member) && holds(member)).collect();
@@ -161,14 +179,18 @@ fn blockers(members: &[Member], analysis: &WaitFor, has_waiters: bool) -> Option
     }
     let any_at_work = members.iter().any(|member| member.process.is_working());
     let waits_outside = |member: &Member| match member.process.state {
-        Blocked(_) | Stopped | OnDevice => true,
+        Blocked(_) | Stopped | OnDevice | InNccl(_) => true,
         // With nobody waiting for it, a process whose threads wake on timers may be doing its job.
-        Still { has_timers, .. } => !in_mpi && member.wait.is_none() && (has_timers || any_at_work),
+        Still { has_timers, .. } => !awaits_ranks && member.wait.is_none() && (has_timers || any_at_work),
         _ => false,
     };
     if let Some(found) = finding(DiagnosisKind::BlockerWaits, &waits_outside) {
         let remark = analysis.missing.clone().filter(|_| analysis.has_unknown_wait);
-        return if in_mpi { Some(Finding { remark, ..found }) } else { blameless(found.kind, None) };
+        return match analysis.missing.clone() {
+            _ if awaits_ranks => Some(Finding { remark, ..found }),
+            missing @ Some(_) => blameless(DiagnosisKind::Incomplete, missing),
+            None => blameless(found.kind, None),
+        };
     }
     if let Some(missing) = doubt.or_else(|| analysis.missing.clone()) {
         return blameless(DiagnosisKind::Incomplete, Some(missing));
@@ -200,15 +222,14 @@ fn doubt(evidence: &Evidence, members: &[Member], analysis: &WaitFor) -> Option<
 }
 
 /// For how long every process has been seen as it is now, or at least at rest if no rank depends on it.
-fn proven_for(members: &[Member]) -> Duration {
-    let each =
-        members.iter().filter(|member| !member.process.is_auxiliary).map(|Member { process, .. }| {
-            match process.state {
-                ProcessState::Ended(_) => Duration::MAX,
-                ProcessState::InMpi | ProcessState::Still { .. } => process.state_for,
-                _ => process.rested_for,
-            }
-        });
+pub(super) fn proven_for<'a>(processes: impl Iterator<Item = &'a ProcessEvidence>) -> Duration {
+    let each = processes.map(|process| match process.state {
+        ProcessState::Ended(_) => Duration::MAX,
+        ProcessState::InMpi | ProcessState::InNccl(Spin::Spins) | ProcessState::Still { .. } => {
+            process.state_for
+        }
+        _ => process.rested_for,
+    });
     each.min().unwrap_or_default()
 }
 
@@ -228,6 +249,11 @@ fn draw(evidence: &Evidence) -> Option<String> {
     Some(format!("the device is {busy}at {:.0} W of {:.0} W", draw.watts, draw.limit_watts))
 }
 
+fn xids(evidence: &Evidence) -> impl Iterator<Item = String> {
+    let each = evidence.devices.iter().filter_map(|it| Some(format!("{} has had XID {}", it.id, it.xid?)));
+    each.take(NAMED)
+}
+
 fn advice(kind: DiagnosisKind) -> &'static str {
     match kind {
         DiagnosisKind::Deadlock => {
@@ -236,6 +262,7 @@ fn advice(kind: DiagnosisKind) -> &'static str {
         DiagnosisKind::CollectiveMismatch => {
             "end the job, and make all ranks call a communicator's collectives in the same order"
         }
+        DiagnosisKind::CollectiveHung => "end the job, and have the network and the GPUs checked",
         DiagnosisKind::PeerGone => "end the job, and see why that rank left early",
         DiagnosisKind::BlockerStill => "take a stack trace of the processes at fault, then end the job",
         DiagnosisKind::BlockerAtWork => {

@@ -36,8 +36,13 @@ impl Auxiliaries {
             };
             let tree = TreeSample::take(&process, &known, Some(&before)).ok()?;
             let change = tree.since(&before);
-            let interval =
-                Interval { change: &change, calls: &[], mpi: MpiFacts::default(), has_work_in_flight: false };
+            let interval = Interval {
+                change: &change,
+                calls: &[],
+                mpi: MpiFacts::default(),
+                has_work_in_flight: false,
+                uses_nccl: false,
+            };
             let state = watch.judge(&interval, tick.work_thresholds());
             watch.note(state, change.elapsed);
             let busiest = change.threads.iter().filter(|it| it.is_essential).max_by_key(|it| it.cpu);

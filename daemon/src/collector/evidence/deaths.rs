@@ -5,15 +5,33 @@ use std::sync::Arc;
 
 use gputally_model::Nanos;
 use gputally_model::mpi_state::MpiState;
+use gputally_model::nccl_state::{self, NcclCommunicator};
 use gputally_model::process_facts::ExitStatus;
 use gputally_model::report::{self, ProcessEnd};
 use gputally_model::verdict::{DeathCause, FirstDeath, ProcessEvidence, ProcessState};
 use serde::{Deserialize, Serialize};
 
 use super::input::{Subject, Tick, name_of};
+use crate::segments::Segment;
 
 /// The most ended ranks that are remembered.
 const MAX_RANKS: usize = 1024;
+
+/// What a process that has ended had told its peers.
+#[derive(Default)]
+pub(super) struct Posted {
+    mpi: Option<MpiState>,
+    nccl: Vec<NcclCommunicator>,
+}
+
+impl Posted {
+    pub fn read(segment: &Segment, view: &report::Process) -> Self {
+        let mpi = view.totals.startup.and_then(|_| segment.mpi().ok()).map(|reading| reading.state);
+        let mut nccl = segment.nccl(u64::MAX);
+        nccl.iter_mut().for_each(|communicator| nccl_state::prune(std::iter::once(communicator)));
+        Self { mpi, nccl }
+    }
+}
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Deaths {
@@ -36,7 +54,7 @@ impl Deaths {
     pub fn note(
         &mut self,
         view: &report::Process,
-        mpi: Option<MpiState>,
+        Posted { mpi, nccl }: Posted,
         was_signalled: Option<bool>,
         now: Nanos,
     ) -> bool {
@@ -45,10 +63,8 @@ impl Deaths {
         let name = name_of(view).ranked(mpi.as_ref().map(|mpi| mpi.rank));
         if let Some(rank) = name.rank.filter(|_| self.ranks.len() < MAX_RANKS) {
             let mpi = mpi.map(|mpi| Arc::new(mpi.after_end()));
-            self.ranks.insert(
-                rank,
-                (ProcessEvidence { mpi, ..ProcessEvidence::new(name, ProcessState::Ended(view.exit)) }, now),
-            );
+            let ended = ProcessEvidence::new(name, ProcessState::Ended(view.exit));
+            self.ranks.insert(rank, (ProcessEvidence { mpi, nccl, ..ended }, now));
         }
         let death =
             |cause| FirstDeath { process: name, status, at, cause, last_call: view.last_call.clone() };
@@ -105,9 +121,12 @@ impl Deaths {
         (death.process.rank.is_some() || !is_any_running).then(|| death.clone())
     }
 
-    /// The ended MPI ranks that others may wait for. On another node, nobody waits for one that has finalised.
+    /// The ended ranks that others may wait for. On another node, nobody waits for one that has finalised.
     pub fn ranks(&self, is_any_running: bool) -> impl Iterator<Item = ProcessEvidence> {
         let all = self.ranks.values().map(|(rank, _)| rank);
-        all.filter(move |rank| rank.mpi.as_ref().is_some_and(|mpi| is_any_running || !mpi.finalized)).cloned()
+        let is_awaited = move |rank: &&ProcessEvidence| {
+            !rank.nccl.is_empty() || rank.mpi.as_ref().is_some_and(|mpi| is_any_running || !mpi.finalized)
+        };
+        all.filter(is_awaited).cloned()
     }
 }

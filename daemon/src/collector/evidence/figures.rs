@@ -12,6 +12,7 @@ use gputally_model::{Additive, DeviceSums, Samples};
 
 use super::gpus;
 use super::input::{Subject, Tick, commands, is_member, name_of};
+use super::sampled::SampledDevices;
 use crate::collector::usage::UsedDevice;
 
 pub(super) fn idle_sample(job: &Subject, used: &UsedDevice, sums: &DeviceSums, tick: &Tick) -> IdleSample {
@@ -80,7 +81,12 @@ pub(super) fn coverage(job: &Subject) -> Coverage {
 }
 
 /// The evidence's window, its devices and its hosts' time.
-pub(super) fn evidence(job: &Subject, idleness: &[IdleTracker], tick: &Tick) -> Evidence {
+pub(super) fn evidence(
+    job: &Subject,
+    idleness: &[IdleTracker],
+    untraced: &SampledDevices,
+    tick: &Tick,
+) -> Evidence {
     let (view, whole) = (job.view, job.view.ended.is_some());
     let recent = view.timeline.window(if whole { Duration::MAX } else { tick.settings.window }, !whole);
     let sums = if whole { view.sums } else { &recent.sums };
@@ -113,8 +119,24 @@ pub(super) fn evidence(job: &Subject, idleness: &[IdleTracker], tick: &Tick) -> 
             Err(why) if !whole || mean.is_none() => Err(why),
             _ => mean.ok_or_else(|| format!("{id} was never sampled")),
         };
-        let shares = time.as_ref().and_then(Shares::of).filter(|_| is_current);
-        if shares.is_none() && missing.is_none() {
+        let users = job.listed.values().filter(|process| whole || process.ended.is_none());
+        let mut users =
+            users.filter(|process| process.devices.iter().any(|own| own.used && own.device.id == *id));
+        let mut device = DeviceUse {
+            id: id.clone(),
+            held,
+            user: users.next().filter(|_| users.next().is_none()).map(|process| name_of(process)),
+            shares: time.as_ref().and_then(Shares::of).filter(|_| is_current),
+            is_sampled: false,
+            late: None,
+            xid: gpus::xid(tick.poll.inventory, id, view.started),
+            sampled: sampled.as_ref().ok().copied(),
+            idle_for: idleness.idle_for(tick.now, whole, &tick.settings.thresholds()),
+        };
+        if device.shares.is_none() && is_current && sampled.is_ok() {
+            untraced.fill_in(&mut device, whole);
+        }
+        if device.shares.is_none() && missing.is_none() {
             missing = match (time, &sampled) {
                 (Some(_), _) => {
                     Some(format!("most of the time on {id} is unknown, as when work stays in flight"))
@@ -123,17 +145,7 @@ pub(super) fn evidence(job: &Subject, idleness: &[IdleTracker], tick: &Tick) -> 
                 (None, Ok(_)) => None,
             };
         }
-        let users = job.listed.values().filter(|process| whole || process.ended.is_none());
-        let mut users =
-            users.filter(|process| process.devices.iter().any(|own| own.used && own.device.id == *id));
-        devices.push(DeviceUse {
-            id: id.clone(),
-            held,
-            user: users.next().filter(|_| users.next().is_none()).map(|process| name_of(process)),
-            shares,
-            sampled: sampled.ok(),
-            idle_for: idleness.idle_for(tick.now, whole, &tick.settings.thresholds()),
-        });
+        devices.push(device);
     }
     if devices.is_empty() && view.gaps.contains(&Gap::NoRuntime) {
         missing = Some("no process has used a runtime through the shim, or a device".into());

@@ -25,6 +25,7 @@ pub(super) const MAX_TICK: Duration = Duration::from_secs(1);
 pub(crate) struct Figures<'a> {
     pub id: &'a JobId,
     pub uid: u32,
+    pub started: SystemTime,
     pub ended: Option<SystemTime>,
     pub elapsed: Duration,
     pub timeline: &'a Timeline,

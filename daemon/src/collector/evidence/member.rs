@@ -4,24 +4,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_abi::codes::Runtime;
+use gputally_model::Nanos;
 use gputally_model::mpi_state::MpiState;
+use gputally_model::nccl_state::NcclCommunicator;
 use gputally_model::report::{self, Dropped};
 use gputally_model::verdict::watch::{
     Interval, MpiFacts, ProcessWatch, ProgressTracker, SlotSample, ThreadCalls, is_mpi,
 };
-use gputally_model::verdict::{Activity, PowerDraw, ProcessEvidence, ProcessState, ThreadWait};
-use gputally_model::{DeviceId, Nanos};
+use gputally_model::verdict::{Activity, ProcessEvidence, ProcessState, ThreadWait};
 use serde::{Deserialize, Serialize};
 
+use super::devices::{Devices, has_stopped, sees_gpu_calls, used};
 use super::gpus;
 use super::input::{Tick, name_of};
 use crate::collector::process::Process;
 use crate::os::sample::TreeSample;
 use crate::os::tasks::KnownPids;
 use crate::segments::{MpiReading, MpiThread};
-
-/// Work whose intervals are later than this is in flight. Less is the lag of their delivery.
-const LAG: Duration = Duration::from_secs(1);
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Member {
@@ -30,7 +29,7 @@ pub(super) struct Member {
     tracker: ProgressTracker,
     /// The slots at the latest tick.
     #[serde(skip)]
-    slots: Vec<SlotSample>,
+    pub slots: Vec<SlotSample>,
     #[serde(skip)]
     sample: Option<(TreeSample, Vec<SlotSample>)>,
     /// When a sample was last tried.
@@ -41,6 +40,8 @@ pub(super) struct Member {
     waiting: Vec<(u32, bool)>,
     #[serde(skip)]
     pub mpi: Option<Result<Rank, &'static str>>,
+    #[serde(skip)]
+    pub nccl: Vec<NcclCommunicator>,
 }
 
 /// The latest reading of a rank.
@@ -80,17 +81,6 @@ pub(super) fn thread_wait(
     ThreadWait { call: Arc::clone(&thread.call), is_polling, awaited: thread.awaited.clone(), place }
 }
 
-/// The devices that a process uses, each with whether its work there is traced.
-fn used(view: &report::Process) -> impl Iterator<Item = (&DeviceId, bool)> {
-    let adapters_work = !has_stopped(view, |runtime| runtime.traits().drives_gpu);
-    let used = view.devices.iter().filter(|device| device.used);
-    used.map(move |device| (&device.device.id, adapters_work && device.counts.is_some()))
-}
-
-fn has_stopped(view: &report::Process, which: fn(Runtime) -> bool) -> bool {
-    view.runtimes.iter().any(|adapter| adapter.status.has_stopped() && which(adapter.runtime))
-}
-
 impl Member {
     /// The latest moment since the last tick at which the process made progress, or may have.
     pub fn progress(&mut self, process: &Process, view: &report::Process, tick: &Tick) -> Option<Nanos> {
@@ -99,7 +89,19 @@ impl Member {
         let own = self.tracker.update(&self.slots, used(view).all(|(_, is_traced)| is_traced));
         let is_busy =
             |id| gpus::utilization(tick.poll.inventory, id).is_ok_and(|it| it >= tick.settings.idle_below);
-        if used(view).any(|(id, is_traced)| !is_traced && is_busy(id)) { Some(tick.now) } else { own }
+        // A device that hangs is busy too, so that counts only where nothing better is known.
+        let may_progress =
+            !sees_gpu_calls(view) && used(view).any(|(id, is_traced)| !is_traced && is_busy(id));
+        if may_progress { Some(tick.now) } else { own }
+    }
+
+    /// Reads what the process has posted in MPI and entered in NCCL.
+    pub fn read_peers(&mut self, process: &Process, view: &report::Process, tick: &Tick) {
+        self.mpi = Rank::read(process, view, tick);
+        // A thread that launches nothing, such as a data loader's, waits for other streams.
+        let waited = self.slots.iter().filter(|slot| slot.launches > 0).map(|slot| slot.waited).max();
+        let segment = process.segment(tick.poll.clock).filter(|_| sees_gpu_calls(view));
+        self.nccl = segment.map(|(segment, _)| segment.nccl(waited.unwrap_or(0))).unwrap_or_default();
     }
 
     /// Forgets what was seen before the job's latest progress.
@@ -147,13 +149,20 @@ impl Member {
         let slots = segment.map(|(segment, _)| segment.slot_samples(tick.poll.clock)).unwrap_or_default();
         if let Some((earlier, earlier_slots)) = before {
             let pairs = earlier_slots.iter().zip(&slots).filter(|(then, now)| then.thread == now.thread);
-            let calls: Vec<_> =
-                pairs.map(|(&before, &after)| self.calls(before, after, process, tick)).collect();
+            let devices = Devices::of(process, view, tick);
+            let calls = pairs.map(|(&before, &after)| ThreadCalls {
+                before,
+                after,
+                is_interpreted: self.is_interpreted(after.thread, process, tick),
+                is_first: u64::from(after.thread) == process.identity.inner_pid,
+                is_device_busy: devices.is_busy,
+            });
+            let calls: Vec<_> = calls.collect();
             let waiting = calls.iter().filter(|calls| calls.waits());
             self.waiting = waiting
                 .map(|it| (it.after.thread, it.after.open.is_none() || it.after.open != it.before.open))
                 .collect();
-            let (change, devices) = (tree.since(&earlier), Devices::of(process, view, tick));
+            let change = tree.since(&earlier);
             let rank = self.mpi.as_ref().and_then(|it| it.as_ref().ok());
             let mpi = rank.map(|rank| MpiFacts {
                 is_exclusive: !rank.state.thread_multiple,
@@ -164,16 +173,10 @@ impl Member {
                 calls: &calls,
                 mpi: mpi.unwrap_or_default(),
                 has_work_in_flight: devices.has_work_in_flight,
+                uses_nccl: self.nccl.iter().any(|communicator| !communicator.is_freed),
             };
-            let state = match self.watch.judge(&interval, tick.work_thresholds()) {
-                ProcessState::OnDevice
-                    if devices.draw.is_some_and(|it| it.share() >= tick.settings.high_power) =>
-                {
-                    ProcessState::Working(Activity::Kernel)
-                }
-                still @ ProcessState::Still { .. } => {
-                    devices.doubt.or_else(|| blind_spot(view)).map_or(still, ProcessState::Unknown)
-                }
+            let state = match devices.refine(self.watch.judge(&interval, tick.work_thresholds()), tick) {
+                still @ ProcessState::Still { .. } => blind_spot(view).map_or(still, ProcessState::Unknown),
                 other => other,
             };
             self.watch.note(state, change.elapsed);
@@ -181,15 +184,10 @@ impl Member {
         self.sample = Some((tree, slots));
     }
 
-    fn calls(&self, before: SlotSample, after: SlotSample, process: &Process, tick: &Tick) -> ThreadCalls {
-        let mut calls = ThreadCalls { before, after, ..ThreadCalls::default() };
-        if let Some(rank) = self.rank()
-            && let Some(thread) = rank.threads.iter().find(|it| it.thread == after.thread)
-        {
-            let caller = tick.poll.places.of(&process.identity, thread.caller);
-            calls.is_interpreted = caller.is_some_and(|place| place.is_in_interpreter());
-        }
-        calls
+    fn is_interpreted(&self, thread: u32, process: &Process, tick: &Tick) -> bool {
+        let recorded = self.rank().and_then(|rank| rank.threads.iter().find(|it| it.thread == thread));
+        let caller = recorded.and_then(|thread| tick.poll.places.of(&process.identity, thread.caller));
+        caller.is_some_and(|place| place.is_in_interpreter())
     }
 
     /// What is known of the process.
@@ -225,7 +223,9 @@ impl Member {
         }
         let waits = waiting.into_iter().filter_map(|(id, is_polling)| {
             let recorded = self.rank().and_then(|rank| rank.threads.iter().find(|it| it.thread == id));
-            if let Some(thread) = recorded.filter(|_| state != ProcessState::OnDevice) {
+            if let Some(thread) =
+                recorded.filter(|_| !matches!(state, ProcessState::OnDevice | ProcessState::InNccl(_)))
+            {
                 return Some(thread_wait(thread, is_polling, process, tick));
             }
             let call = view.threads.iter().find(|it| it.activity.thread == id)?.activity.call.clone();
@@ -244,6 +244,7 @@ impl Member {
             rested_for,
             mpi: self.rank().map(|rank| Arc::clone(&rank.state)),
             mpi_problem: self.mpi.as_ref().and_then(|it| it.as_ref().err()).map(|&why| why.into()),
+            nccl: self.nccl.clone(),
         }
     }
 }
@@ -258,34 +259,4 @@ fn blind_spot(view: &report::Process) -> Option<String> {
         return None;
     };
     Some(why.into())
-}
-
-/// The devices of one process.
-#[derive(Default)]
-pub(super) struct Devices {
-    has_work_in_flight: bool,
-    /// The readings of the one that is busy and draws the most.
-    pub draw: Option<PowerDraw>,
-    /// Why one of them could be at work unseen, as the end of a sentence about the process.
-    doubt: Option<String>,
-}
-
-impl Devices {
-    pub fn of(process: &Process, view: &report::Process, tick: &Tick) -> Self {
-        let mut all = Self::default();
-        for (id, is_traced) in used(view) {
-            match gpus::utilization(tick.poll.inventory, id) {
-                // A command that has ended can go unreported until the process's next call.
-                Ok(busy) if busy < tick.settings.idle_below => continue,
-                Err(why) if !is_traced => all.doubt = Some(format!("may have work on a device, since {why}")),
-                _ => {
-                    all.draw =
-                        PowerDraw::highest(all.draw.into_iter().chain(gpus::draw(tick.poll.inventory, id)))
-                }
-            }
-            let reported = process.complete_until(id).filter(|_| is_traced);
-            all.has_work_in_flight |= reported.is_some_and(|until| tick.now.since(until) > LAG);
-        }
-        all
-    }
 }

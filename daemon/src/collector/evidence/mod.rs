@@ -3,30 +3,33 @@
 mod auxiliary;
 mod blocked;
 mod deaths;
+mod devices;
 mod figures;
 mod gpus;
 mod hosts;
 mod input;
 mod member;
 mod progress;
+mod sampled;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gputally_model::Nanos;
-use gputally_model::mpi_state::MpiState;
 use gputally_model::report::{self, Event, EventKind, JobVerdict};
 use gputally_model::verdict::watch::{Debouncer, IdleTracker, Moment, Series, Step};
 use gputally_model::verdict::{Evidence, Kind, Presence, StallEvidence, Verdict};
 use serde::{Deserialize, Serialize};
 
-use self::deaths::Deaths;
+use self::deaths::{Deaths, Posted};
 use self::hosts::HostSampler;
 pub(super) use self::input::{Figures, Subject};
 use self::input::{MAX_TICK, MIN_TICK, Tick, is_member};
 use self::progress::Progress;
+use self::sampled::SampledDevices;
 use crate::collector::context::PollContext;
 use crate::os::monotonic;
+use crate::segments::Segment;
 use crate::settings::Verdicts;
 
 /// After a longer time between two ticks, the daemon was away.
@@ -46,6 +49,8 @@ pub(super) struct VerdictTracker {
     /// One for each of the job's devices.
     idleness: Vec<IdleTracker>,
     sampler: HostSampler,
+    #[serde(default)]
+    untraced: SampledDevices,
     /// The time that the account of CPU use covers, and the time on a CPU and in a run queue.
     #[serde(default)]
     cpu: Option<[Series; 2]>,
@@ -53,7 +58,7 @@ pub(super) struct VerdictTracker {
     deaths: Deaths,
     /// The processes that have ended since the last tick.
     #[serde(skip)]
-    ends: Vec<(report::Process, Option<MpiState>)>,
+    ends: Vec<(report::Process, Posted)>,
     /// The latest evidence without progress from before any rank was killed, with the last progress before it.
     #[serde(default)]
     last_stall: Option<(Nanos, Evidence)>,
@@ -75,6 +80,7 @@ impl VerdictTracker {
             progress: Progress::default(),
             idleness: Vec::new(),
             sampler: HostSampler::new(monotonic()),
+            untraced: SampledDevices::default(),
             cpu: None,
             deaths: Deaths::default(),
             ends: Vec::new(),
@@ -84,10 +90,11 @@ impl VerdictTracker {
         }
     }
 
-    /// Takes note of a process's end. `mpi` is what it had posted, if it was a rank.
-    pub fn note_end(&mut self, view: &report::Process, mpi: Option<MpiState>) {
+    /// Takes note of a process's end.
+    pub fn note_end(&mut self, view: &report::Process, segment: Option<&Segment>) {
         if is_member(view) {
-            self.ends.push((report::Process { regions: Vec::new(), ..view.clone() }, mpi));
+            let posted = segment.map(|segment| Posted::read(segment, view)).unwrap_or_default();
+            self.ends.push((report::Process { regions: Vec::new(), ..view.clone() }, posted));
         }
     }
 
@@ -129,6 +136,7 @@ impl VerdictTracker {
             let series =
                 self.idleness.iter_mut().map(|it| &mut it.series).chain(self.cpu.iter_mut().flatten());
             series.chain([&mut self.sampler.series]).for_each(Series::release);
+            self.untraced.release();
         }
     }
 
@@ -136,14 +144,15 @@ impl VerdictTracker {
         let (has_ended, is_any_running) = (job.view.ended.is_some(), job.members().next().is_some());
         let has_ranks = job.has_ranks();
         let ends = std::mem::take(&mut self.ends).into_iter();
-        for (view, mpi) in ends.filter(|(view, _)| !has_ranks || view.rank.is_some()) {
+        for (view, posted) in ends.filter(|(view, _)| !has_ranks || view.rank.is_some()) {
             // Where one rank has failed, the others' ends are no progress.
             let was_whole = self.deaths.first(true).is_none();
-            if self.deaths.note(&view, mpi, job.view.was_signalled, tick.now) && was_whole {
+            if self.deaths.note(&view, posted, job.view.was_signalled, tick.now) && was_whole {
                 self.progress.note(job, tick.now);
             }
         }
         let quiet_for = self.progress.update(job, tick);
+        self.untraced.update(job, &self.progress, tick);
         self.deaths.update(job, self.progress.latest, tick);
         let mut evidence = Evidence {
             time: Some(tick.poll.clock.wall(tick.now)),
@@ -155,7 +164,7 @@ impl VerdictTracker {
                 true if !has_ended => Presence::Running,
                 _ => Presence::Absent,
             },
-            ..figures::evidence(job, &self.idleness, tick)
+            ..figures::evidence(job, &self.idleness, &self.untraced, tick)
         };
         [evidence.hosts.sampled, evidence.hosts.busy] = self.sampler.series.growth(has_ended).1;
         evidence.hosts.cpu = Some(figures::cpu_use(&mut self.cpu, job, tick));
@@ -167,6 +176,10 @@ impl VerdictTracker {
             // A singleton has no launcher to say that it is alone.
             if evidence.reach.total_ranks.is_none() && size == Some(1) {
                 (evidence.reach.ranks, evidence.reach.total_ranks) = (1, size);
+            }
+            // NCCL counts its communicators' ranks itself.
+            if job.view.totals.startup.is_none() && evidence.processes.iter().any(|it| !it.nccl.is_empty()) {
+                evidence.reach.communicates = false;
             }
         }
         if !evidence.processes.is_empty() || !is_any_running {

@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gputally_model::mpi_state;
 use gputally_model::report::{Dropped, Gap};
+use gputally_model::verdict::watch::SlotSample;
 use gputally_model::verdict::{PowerDraw, ProcessEvidence, ProcessState};
-use gputally_model::{Additive, Nanos, ProcessNumber};
+use gputally_model::{Additive, Nanos, ProcessNumber, mpi_state, nccl_state};
 use serde::{Deserialize, Serialize};
 
 use super::auxiliary::Auxiliaries;
 use super::blocked::BlockedRanks;
+use super::devices::Devices;
 use super::input::{Subject, Tick, commands};
-use super::member::{Devices, Member, Rank};
+use super::member::Member;
 use crate::os::cpu_time;
 
 /// The CPU time after which a tick samples no more of a job's processes.
@@ -52,6 +53,11 @@ impl Progress {
     /// Takes note of progress that no slot shows.
     pub fn note(&mut self, job: &Subject, now: Nanos) {
         (self.latest, self.suspended) = (now, job.view.suspended);
+    }
+
+    /// A process's slots, as the last update read them.
+    pub fn slots(&self, process: ProcessNumber) -> &[SlotSample] {
+        self.members.get(&process).map_or(&[], |member| &member.slots)
     }
 
     /// Reads the processes' progress, and gives the time for which the job has run without any.
@@ -136,8 +142,9 @@ impl Progress {
         if tick.now.since(self.read) >= tick.sample_period() {
             self.read = tick.now;
             for (process, view) in job.members() {
-                self.members.entry(process.number()).or_default().mpi = Rank::read(process, view, tick);
+                self.members.entry(process.number()).or_default().read_peers(process, view, tick);
             }
+            nccl_state::prune(self.members.values_mut().flat_map(|member| &mut member.nccl));
             let ranks = self.members.values_mut().filter_map(|member| member.mpi.as_mut()?.as_mut().ok());
             mpi_state::prune(&mut ranks.map(|rank| Arc::make_mut(&mut rank.state)).collect::<Vec<_>>());
             self.auxiliaries.sample(job, &known, tick);

@@ -8,7 +8,8 @@ use gputally_abi::mpi::{
 };
 use gputally_model::mpi_state::{Channel, Communicator, Operation, OperationKind, RankRun};
 
-use super::tables::{Names, TablesCopy};
+use super::tables::TablesCopy;
+use crate::segments::names::Names;
 
 /// A communicator's members, in the order of their ranks in it. Each run comes with the rank of its first.
 struct Members(Vec<(u32, Run)>);

@@ -13,8 +13,9 @@ use gputally_model::mpi_state::{Awaited, MpiState};
 use gputally_model::process_facts::ExitStatus;
 
 pub use self::file::RankFile;
-use self::tables::{Names, TablesCopy};
+use self::tables::TablesCopy;
 use super::mapping::Segment;
+use super::names::Names;
 
 const TRIES: usize = 3;
 

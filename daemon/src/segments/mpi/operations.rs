@@ -9,9 +9,10 @@ use gputally_abi::mpi::{
 use gputally_model::mpi_state::{Awaited, MpiState, Operation};
 
 use super::communicators::Communicators;
-use super::tables::{Names, TablesCopy};
+use super::tables::TablesCopy;
 use super::{MpiReading, MpiThread};
 use crate::segments::mapping::Segment;
+use crate::segments::names::Names;
 
 #[derive(Clone, Copy)]
 struct Request {

@@ -1,14 +1,11 @@
 //! Copies the used stretches of a segment's MPI tables.
 
-use std::collections::HashMap;
 use std::mem::offset_of;
-use std::sync::Arc;
 
-use gputally_abi::layout::{Activity, NAME_BYTES, Part};
+use gputally_abi::layout::Part;
 use gputally_abi::mpi::{
     CHANNELS, COMMUNICATORS, Communicator, Entry, Head, POOL_WORDS, REQUESTS, Span, TableHead, Tables, Waiter,
 };
-use gputally_abi::read::call_name;
 use gputally_abi::{AnyBits, Word};
 
 use crate::segments::mapping::Segment;
@@ -77,31 +74,5 @@ impl TablesCopy {
         let [start, length] = [&span.start, &span.length].map(|word| at_most(word, POOL_WORDS + 1));
         *budget = budget.checked_sub(length)?;
         Some(self.pool.get(start..start + length)?.iter().map(Word::get))
-    }
-}
-
-/// The C names of calls, without `_c`, by the words at which the segment has them.
-pub(super) struct Names<'a> {
-    segment: &'a Segment,
-    known: HashMap<usize, Arc<str>>,
-}
-
-impl<'a> Names<'a> {
-    pub fn new(segment: &'a Segment) -> Self {
-        Self { segment, known: HashMap::new() }
-    }
-
-    pub fn of_call(&mut self, waiter: &Waiter) -> Arc<str> {
-        self.get(Activity(waiter.activity.get().try_into().unwrap_or(0)).name())
-    }
-
-    pub fn get(&mut self, word: usize) -> Arc<str> {
-        let read = || {
-            let ([offset, size, _], mut bytes) = (Part::Names.shape(0), [0; NAME_BYTES]);
-            let _ = self.segment.read(offset + word * size, &mut bytes);
-            let name = call_name(&bytes);
-            String::from_utf8_lossy(name.strip_suffix(b"_c").unwrap_or(name)).into()
-        };
-        Arc::clone(self.known.entry(word).or_insert_with(read))
     }
 }

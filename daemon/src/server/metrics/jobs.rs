@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use gputally_api::fields::{self, Efficiency, job_device, names, shares};
 use gputally_api::wire;
-use gputally_model::report::Job;
+use gputally_model::report::{Job, JobVerdict};
+use gputally_model::verdict::NodePart;
 use gputally_proto::v1 as pb;
 
 use super::page::{Page, Subject, flag, word};
@@ -32,6 +33,7 @@ pub fn write(page: &mut Page, snapshot: &Snapshot) {
         let recent = wire::job(&snapshot.node.hostname, job, Some(RECENT));
         let mut series = node.with("job_id", &whole.id);
         summary(&mut series, &whole);
+        stall_part(&mut series, &job.verdict);
         series.with("span", "job").put_fields(Efficiency::ALL, &whole);
         series.with("span", "minute").put_fields(Efficiency::ALL, &recent);
         series.put_fields(shares::HOST, &job.timeline.window(RECENT, true).sums.host.shares());
@@ -86,6 +88,44 @@ fn summary(series: &mut Subject, job: &pb::Job) {
     }
     for group in [fields::job::OVERVIEW, fields::job::TOTALS, fields::job::DROPPED] {
         series.put_fields(group, job);
+    }
+}
+
+/// The series from which the alert rules tell that a job of several nodes is stalled.
+fn stall_part(series: &mut Subject, JobVerdict { evidence, thresholds, .. }: &JobVerdict) {
+    let part = NodePart::of(evidence);
+    let Some(part) = part.filter(|it| it.blocked_for.is_none_or(|time| time >= thresholds.stall_after))
+    else {
+        return;
+    };
+    let help = "For how long the job has made no progress here, with no process at work or unknown.";
+    series.put("gputally_job_blocked_seconds", help, part.blocked_for.map(|time| time.as_secs_f64()));
+    let help = "The node's verdicts.stall_after.";
+    series.put("gputally_job_blocked_threshold_seconds", help, thresholds.stall_after.as_secs_f64());
+    series.put(
+        "gputally_job_blocked_waiters",
+        "The processes here that wait for other ranks.",
+        part.waiters as f64,
+    );
+    for (name, tally) in &part.tallies {
+        let mut series = series.with("of", name);
+        series.put(
+            "gputally_job_blocked_seen",
+            "The nodes, ranks or members that are here.",
+            tally.seen as f64,
+        );
+        let expected = tally.expected.map(|count| count as f64);
+        series.put("gputally_job_blocked_expected", "What those must add up to over all nodes.", expected);
+    }
+    for needed in part.awaited {
+        let (wait, number) = (needed.wait.to_string(), needed.number.to_string());
+        let labels = [("wait", wait), ("channel", needed.channel), ("number", number), ("call", needed.call)];
+        let help = "The number in its channel of an MPI operation that a wait needs.";
+        series.with_all(labels).put("gputally_job_blocked_awaited", help, needed.number as f64);
+    }
+    for (channel, count) in part.posted {
+        let help = "The fewest MPI operations that a rank here has posted in a channel.";
+        series.with("channel", channel).put("gputally_job_blocked_posted", help, count as f64);
     }
 }
 

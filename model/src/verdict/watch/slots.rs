@@ -39,14 +39,20 @@ pub struct SlotSample {
     pub achieved_at: Nanos,
     /// The ticks in calls of MPI, in launches and in copies, once they have returned.
     pub work_ticks: u64,
-    /// The ticks in waits for a device, once they have returned.
-    pub sync_ticks: u64,
+    /// The tick at which the last blocking wait for a device began, of those that have returned. A query is none.
+    pub waited: u64,
+    /// The launches that were begun.
+    pub launches: u64,
+    /// The copies that were begun.
+    pub copies: u64,
     /// The calls of MPI that have returned.
     pub mpi_calls: u64,
     /// The waits for a device, and polls of one, that have returned.
     pub sync_calls: u64,
     /// The time in both kinds of calls, the open one included.
     pub time_in_calls: Duration,
+    /// The time in waits for a device and in copies, the open one included.
+    pub time_on_device: Duration,
 }
 
 /// Dates a process's last progress.
@@ -61,12 +67,11 @@ pub struct ProgressTracker {
 
 impl ProgressTracker {
     /// The latest progress since the last call. Where the work on its devices is not `traced`, every return
-    /// from a wait for them is progress.
+    /// from a blocking wait for them is progress.
     pub fn update(&mut self, slots: &[SlotSample], is_traced: bool) -> Option<Nanos> {
         self.slots.resize(slots.len().max(self.slots.len()), Default::default());
         let dates = self.slots.iter_mut().zip(slots).filter_map(|((before, had_changed), slot)| {
-            let now =
-                [slot.achieved, slot.work_ticks.wrapping_add(if is_traced { 0 } else { slot.sync_ticks })];
+            let now = [slot.achieved, slot.work_ticks.wrapping_add(if is_traced { 0 } else { slot.waited })];
             let changed = [now[0] != before[0], now[1] != before[1]];
             // A reading can fall between the writes of the two, so a change holds for the next one as well.
             let is_progress = (changed[0] || had_changed[0]) && (changed[1] || had_changed[1]);

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::slots::{SlotSample, is_device_wait, is_mpi};
 use crate::Additive;
 use crate::process_facts::{Blocked, ProcessChange, ThreadChange, ThreadState};
-use crate::verdict::{Activity, ProcessState};
+use crate::verdict::{Activity, ProcessState, Spin};
 
 /// The CPU time that a loop may take between two polls, and still do nothing but poll.
 const LOOP_COST: Duration = Duration::from_nanos(250);
@@ -23,6 +23,11 @@ const SLEEP_COST: Duration = Duration::from_micros(50);
 const ACTIVE_IO: f64 = 8192.0;
 /// How the names of the threads of GPU drivers, communication libraries and the shim begin.
 const LIBRARY_THREADS: [&str; 4] = ["cuda-", "cuda0", "NCCL ", "gputally"];
+
+/// Whether a thread of this name belongs to a library, and does no work of the program's however much it spins.
+pub fn is_library_thread(name: &str) -> bool {
+    LIBRARY_THREADS.iter().any(|start| name.starts_with(start))
+}
 
 /// What counts as work.
 #[derive(Clone, Copy)]
@@ -42,6 +47,10 @@ pub struct ThreadCalls {
     pub after: SlotSample,
     /// The thread's polls come from an interpreter, such as Python.
     pub is_interpreted: bool,
+    /// The thread is the process's first.
+    pub is_first: bool,
+    /// A device of the process is busy, so a launch or an allocation that lasts waits for it.
+    pub is_device_busy: bool,
 }
 
 /// What is known of a rank's MPI.
@@ -63,6 +72,8 @@ pub struct Interval<'a> {
     pub mpi: MpiFacts<'a>,
     /// The process has work in flight on a device.
     pub has_work_in_flight: bool,
+    /// The process has an NCCL communicator.
+    pub uses_nccl: bool,
 }
 
 /// What a thread has been doing.
@@ -92,17 +103,31 @@ impl ThreadCalls {
         if after.achieved == before.achieved { counts } else { [0; 2] }
     }
 
+    /// Whether the thread gives the device work, or may. A watchdog only asks about it.
+    fn drives_device(&self) -> bool {
+        self.is_first || self.after.launches > 0
+    }
+
+    /// Whether the thread stayed in a call that waits for a device, as a launch does while the queue is full.
+    fn is_held_by_device(&self) -> bool {
+        let may_wait = |state| matches!(state, State::GpuLaunch | State::GpuMemory | State::GpuOther);
+        self.stayed_in().is_some_and(|state| is_device_wait(state) || self.is_device_busy && may_wait(state))
+    }
+
     /// Whether the thread waits in a call or polls, with or without work in between.
     pub fn waits(&self) -> bool {
-        let is_wait = |state| is_mpi(state) || is_device_wait(state) || state == State::OpenMpLock;
-        self.stayed_in().is_some_and(is_wait) || self.polls() != [0; 2]
+        let [of_mpi, of_device] = self.polls();
+        self.stayed_in().is_some_and(|state| is_mpi(state) || state == State::OpenMpLock)
+            || self.is_held_by_device()
+            || of_mpi > 0
+            || of_device > 0 && self.drives_device()
     }
 
     fn role(&self, thread: &ThreadChange, elapsed: Duration, active_cpu: f64) -> Role {
         let is_asleep = matches!(thread.state, ThreadState::Blocked(_));
         match self.stayed_in() {
             Some(state) if is_mpi(state) => return Role::InMpi,
-            Some(state) if is_device_wait(state) => return Role::OnDevice,
+            _ if self.is_held_by_device() => return Role::OnDevice,
             Some(State::OpenMpSerialIdle | State::OpenMpBarrier) => return Role::Ignored,
             Some(State::OpenMpLock) => return Role::Waits(Blocked::Mutex),
             Some(State::StartupLock) => return Role::Waits(Blocked::FileLock),
@@ -123,6 +148,7 @@ impl ThreadCalls {
         let is_light = thread.sleeps > 0 && thread.cpu < elapsed.mul_f64(active_cpu);
         match thread.state {
             _ if polls == 0 || between.as_secs_f64() > allowed && !is_light => Role::Free(thread.state),
+            _ if of_mpi == 0 && is_light && !self.drives_device() => Role::Free(thread.state),
             _ if of_device > 0 => Role::OnDevice,
             // A loop that also watches something outside may be ended by that.
             ThreadState::Blocked(on) if on > Blocked::Timer => Role::Free(thread.state),
@@ -148,8 +174,8 @@ pub struct ProcessWatch {
 impl ProcessWatch {
     /// Records that the process has been in `state` for a further `elapsed`.
     pub fn note(&mut self, state: ProcessState, elapsed: Duration) {
-        let may_work =
-            matches!(state, ProcessState::Working(_) | ProcessState::Unknown(_) | ProcessState::OnDevice);
+        use ProcessState::{InNccl, OnDevice, Unknown, Working};
+        let may_work = matches!(state, Working(_) | Unknown(_) | OnDevice | InNccl(_));
         self.rested_for = if may_work { Duration::ZERO } else { self.rested_for.plus(elapsed) };
         let is_same = |old: &ProcessState| match (old, &state) {
             (ProcessState::Still { .. }, ProcessState::Still { .. }) => true,
@@ -159,13 +185,13 @@ impl ProcessWatch {
         self.state = Some((state, so_far.plus(elapsed)));
     }
 
-    /// The state that an interval shows. Pass it to [`Self::note`].
+    /// The state that an interval shows, with [`Spin::Unknown`] for a device. Pass it to [`Self::note`].
     pub fn judge(&mut self, interval: &Interval, thresholds: WorkThresholds) -> ProcessState {
         let Interval { change, calls, mpi, .. } = *interval;
         let threads = change.threads.iter().map(|thread| {
             let calls = calls.iter().find(|calls| Some(calls.after.thread) == thread.inner_id);
             let is_library = thread.inner_id.is_some_and(|id| mpi.library_threads.contains(&id))
-                || !thread.is_essential && LIBRARY_THREADS.iter().any(|name| thread.name.starts_with(name));
+                || !thread.is_essential && is_library_thread(&thread.name);
             let role = match calls {
                 _ if is_library => Role::Ignored,
                 Some(calls) => calls.role(thread, change.elapsed, thresholds.active_cpu),
@@ -185,6 +211,8 @@ impl ProcessWatch {
             ProcessState::Stopped
         } else if mpi.is_exclusive && threads.iter().any(is_blocked) {
             ProcessState::InMpi
+        } else if interval.uses_nccl && work.is_none() && only_waits_for_device(&threads, change) {
+            ProcessState::InNccl(Spin::Unknown)
         } else if threads.iter().any(|it| it.role == Role::OnDevice && it.change.is_essential) {
             // A runtime's own threads may spin meanwhile.
             ProcessState::OnDevice
@@ -263,6 +291,16 @@ impl ProcessWatch {
         });
         waits.max().map(|(.., on)| on)
     }
+}
+
+/// Whether a thread that gives the device work waits for it, and no other such thread could be woken from outside.
+fn only_waits_for_device(threads: &[Thread], change: &ProcessChange) -> bool {
+    let drivers =
+        || threads.iter().filter(|it| it.is_principal() || it.calls.is_some_and(ThreadCalls::drives_device));
+    drivers().any(|thread| thread.role == Role::OnDevice)
+        && drivers().all(|it| it.role != Role::InMpi && it.blocked_on().is_none_or(|on| on < Blocked::Timer))
+        // NCCL's own threads may be moving a collective's data through sockets.
+        && (change.data_bytes as f64) < ACTIVE_IO * change.elapsed.as_secs_f64()
 }
 
 /// The state of a process in which nothing waits for anything outside it, but for threads that wake on timers.

@@ -1,10 +1,14 @@
 //! The verdicts on jobs that make no progress, on evidence written out by hand.
 
+mod nccl;
+mod node_parts;
+
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gputally_model::mpi_state::OperationKind::{self, Collective, Receive, Send, SynchronousSend};
 use gputally_model::mpi_state::{Awaited, Channel, Communicator, MpiState, Operation, RankRun, prune};
+use gputally_model::nccl_state::NcclCommunicator;
 use gputally_model::process_facts::{Blocked, ExitStatus, Place};
 use gputally_model::verdict::DiagnosisKind::{
     self, BlockerAtWork, BlockerStill, BlockerWaits, CollectiveMismatch, Deadlock, Incomplete, Matched,
@@ -29,6 +33,7 @@ struct Rank {
     state: ProcessState,
     waits: Vec<ThreadWait>,
     mpi: MpiState,
+    nccl: Vec<NcclCommunicator>,
 }
 
 fn rank() -> Rank {
@@ -37,6 +42,7 @@ fn rank() -> Rank {
         state: ON_TIMER,
         waits: Vec::new(),
         mpi: MpiState { communicators: vec![world], ..MpiState::default() },
+        nccl: Vec::new(),
     }
 }
 
@@ -117,17 +123,19 @@ fn node(ranks: &[Rank], here: std::ops::Range<u32>, quiet_for: Duration) -> Evid
         }
     }
     prune(&mut own.iter_mut().map(|rank| &mut rank.mpi).collect::<Vec<_>>());
-    let processes = own.into_iter().map(|Rank { state, waits, mpi }| {
+    let processes = own.into_iter().map(|Rank { state, waits, mpi, nccl }| {
         let blank = ProcessEvidence::new(ProcessName { rank: Some(mpi.rank), pid: 1000 + mpi.rank }, state);
         ProcessEvidence {
             state_for: quiet_for,
             rested_for: quiet_for,
             waits,
             mpi: Some(Arc::new(mpi)),
+            nccl,
             ..blank
         }
     });
-    let processes: Vec<_> = processes.collect();
+    let mut processes: Vec<_> = processes.collect();
+    nccl::place(&mut processes, size);
     Evidence {
         time: Some(SystemTime::UNIX_EPOCH + 10 * LONG),
         reach: Coverage {

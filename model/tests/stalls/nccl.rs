@@ -1,0 +1,107 @@
+//! Ranks that wait for their devices behind NCCL's operations.
+
+use gputally_model::nccl_state::{self, NcclCollective, NcclCommunicator};
+use gputally_model::verdict::DiagnosisKind::CollectiveHung;
+use gputally_model::verdict::Spin;
+
+use super::*;
+
+pub const SPINS: ProcessState = ProcessState::InNccl(Spin::Spins);
+const UNSURE: ProcessState = ProcessState::InNccl(Spin::Unknown);
+const WORKS: ProcessState = ProcessState::InNccl(Spin::DoesNotSpin);
+
+impl Rank {
+    /// Enters all-reduces of these sizes on one of two communicators.
+    pub fn sums(mut self, on: u64, sizes: &[u64]) -> Self {
+        if self.nccl.is_empty() {
+            self.nccl =
+                Vec::from_iter((0..2).map(|id| NcclCommunicator { id, ..NcclCommunicator::default() }));
+        }
+        self.nccl.sort_by_key(|it| it.id != on);
+        self.nccl[0].entered += sizes.len() as u64;
+        let each = sizes.iter().map(|&size| NcclCollective::new("AllReduce".into(), size, "ncclFloat32", 0));
+        self.nccl[0].recent.extend(each);
+        self
+    }
+
+    /// A wait for the device returns.
+    fn synchronized(mut self) -> Self {
+        self.nccl.iter_mut().for_each(|it| it.waited_past = it.entered);
+        self
+    }
+}
+
+/// Gives each rank its place in the communicators, and drops what a daemon would.
+pub fn place(processes: &mut [ProcessEvidence], size: u32) {
+    for process in processes.iter_mut() {
+        process.nccl.iter_mut().for_each(|it| (it.rank, it.size) = (process.name.rank.unwrap(), size));
+    }
+    nccl_state::prune(processes.iter_mut().flat_map(|process| &mut process.nccl));
+}
+
+fn after(sizes: &[u64]) -> Rank {
+    rank().sums(0, &[1; 40]).synchronized().sums(0, sizes).is(SPINS)
+}
+
+#[test]
+fn the_rank_that_has_not_entered_is_named() {
+    let job = |late| [after(&[8, 9]), after(&[]).is(late), after(&[8])];
+    let reason = expect(&job(STILL), Stalled, BlockerStill, &[1]);
+    assert!(reason.contains("rank 1 has not entered AllReduce #41, which ranks 0,2 have"), "{reason}");
+    expect(&job(ON_TIMER), Waiting, BlockerWaits, &[1]);
+    expect(&job(COMPUTING), Waiting, BlockerAtWork, &[1]);
+    expect(&job(ProcessState::Ended(Some(ExitStatus::Code(0)))), Stalled, PeerGone, &[1]);
+    // A kernel of its own holds it up, however that looks.
+    expect(&job(SPINS), Waiting, BlockerWaits, &[1]);
+}
+
+#[test]
+fn unequal_counts_blame_nobody_where_the_laggard_waits_in_a_collective_too() {
+    let job = |laggard| [after(&[8, 9, 10]), after(&[8]).is(laggard), after(&[8, 9])];
+    let reason = expect(&job(SPINS), Stalled, CollectiveHung, &[]);
+    assert!(reason.contains("all ranks have entered AllReduce #41, and none has left it"), "{reason}");
+    expect(&job(UNSURE), Waiting, Incomplete, &[]);
+    expect(&job(ProcessState::OnDevice), Waiting, Incomplete, &[]);
+    expect(&job(WORKS), Waiting, BlockerWaits, &[1]);
+}
+
+#[test]
+fn no_stall_without_a_spinning_device_behind_a_collective() {
+    expect(&[after(&[]), after(&[])], Waiting, BlockerWaits, &[]);
+    expect(&[after(&[8]).is(WORKS), after(&[8]).is(WORKS)], Waiting, BlockerWaits, &[]);
+    expect(&[after(&[8]).is(UNSURE), after(&[]).is(STILL)], Waiting, BlockerStill, &[1]);
+    expect(&[after(&[8]).is(UNSURE), after(&[9]).is(UNSURE)], Waiting, CollectiveMismatch, &[0, 1]);
+}
+
+#[test]
+fn a_mismatch_is_found_behind_later_collectives_unless_all_have_left_it() {
+    let job = [after(&[8, 9, 10]), after(&[9, 10]), after(&[8, 9]), after(&[8])];
+    let reason = expect(&job, Stalled, CollectiveMismatch, &[1]);
+    assert!(reason.contains("as #41, ranks 0,2-3 entered AllReduce (8 x Float32) but rank 1"), "{reason}");
+    let then = |size| after(&[size]).synchronized().sums(0, &[5]);
+    expect(&[after(&[8]), then(7), after(&[8])], Stalled, CollectiveMismatch, &[1]);
+    expect(&[then(8), then(7), then(8)], Stalled, CollectiveHung, &[]);
+}
+
+#[test]
+fn ranks_can_wait_for_each_other_across_communicators_and_libraries() {
+    expect(&[after(&[8]), after(&[]).sums(1, &[8]), after(&[8])], Stalled, Deadlock, &[1]);
+    expect(&[after(&[8]), after(&[]).barrier(), after(&[8])], Stalled, Deadlock, &[1]);
+    expect(&[after(&[8]), after(&[]).recv(2, 0), after(&[]).is(ON_TIMER)], Waiting, BlockerWaits, &[2]);
+}
+
+#[test]
+fn graphs_and_unseen_members_prove_nothing() {
+    let mut captured = after(&[]).is(STILL);
+    captured.nccl[0].is_captured = true;
+    assert!(expect(&[after(&[8]), captured], Waiting, Incomplete, &[]).contains("CUDA graphs"));
+    assert!(expect(&[after(&[8]), rank().is(STILL)], Waiting, Incomplete, &[]).contains("1 of the 2 ranks"));
+    check(&node(&[after(&[8]), after(&[8])], 0..1, LONG), Waiting, Incomplete, &[]);
+}
+
+#[test]
+fn only_a_reduction_has_a_type() {
+    let collective = |name: &str, count, element| NcclCollective::new(name.into(), count, element, 0);
+    assert_eq!(collective("AllGather", 4, "ncclBfloat16"), collective("AllGather", 8, "ncclFloat8e4m3"));
+    assert_ne!(collective("ReduceScatter", 4, "ncclBfloat16"), collective("ReduceScatter", 4, "ncclFloat16"));
+}
