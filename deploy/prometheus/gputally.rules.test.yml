@@ -50,6 +50,101 @@ tests:
       - { alertname: GputallyJobStalled, eval_time: 12m }
       - { alertname: GputallyJobWaitingEverywhere, eval_time: 30m }
 
+  - name: a job of several nodes is stalled only if every node is blocked and no wait is matched
+    interval: 1m
+    input_series:
+      # One rank waits for a second message, of which the other has sent only the first.
+      - { series: 'gputally_job_info{job="gputally", instance="n1", job_id="slurm:1", uid="1000"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:1"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:1"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:1"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:1", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:1", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n1", job_id="slurm:1", wait="0", channel="world", number="5", call="MPI_Barrier"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="slurm:1", channel="world"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="slurm:1", channel="sent"}', values: "1x20" }
+      - { series: 'gputally_job_info{job="gputally", instance="n2", job_id="slurm:1", uid="1000"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:1"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:1"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:1"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:1", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:1", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n2", job_id="slurm:1", wait="0", channel="sent", number="2"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n2", job_id="slurm:1", channel="world"}', values: "4x20" }
+      # Two different collectives meet.
+      - { series: 'gputally_job_info{job="gputally", instance="n1", job_id="slurm:2", uid="1000"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:2"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:2"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:2"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:2", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:2", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n1", job_id="slurm:2", wait="0", channel="world", number="5", call="MPI_Barrier"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="slurm:2", channel="world"}', values: "5x20" }
+      - { series: 'gputally_job_info{job="gputally", instance="n2", job_id="slurm:2", uid="1000"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:2"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:2"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:2"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:2", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:2", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n2", job_id="slurm:2", wait="0", channel="world", number="5", call="MPI_Allreduce"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n2", job_id="slurm:2", channel="world"}', values: "5x20" }
+      # Both are in one slow collective.
+      - { series: 'gputally_job_info{job="gputally", instance="n1", job_id="slurm:3", uid="1000"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:3"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:3"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:3"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:3", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:3", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n1", job_id="slurm:3", wait="0", channel="world", number="5", call="MPI_Allreduce"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="slurm:3", channel="world"}', values: "5x20" }
+      - { series: 'gputally_job_info{job="gputally", instance="n2", job_id="slurm:3", uid="1000"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:3"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:3"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:3"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:3", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:3", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n2", job_id="slurm:3", wait="0", channel="world", number="5", call="MPI_Allreduce"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n2", job_id="slurm:3", channel="world"}', values: "5x20" }
+      # The third node is missing.
+      - { series: 'gputally_job_info{job="gputally", instance="n1", job_id="slurm:4", uid="1000"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:4"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:4"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:4"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:4", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:4", of="nodes"}', values: "3x20" }
+      - { series: 'gputally_job_info{job="gputally", instance="n2", job_id="slurm:4", uid="1000"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:4"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:4"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:4"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:4", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:4", of="nodes"}', values: "3x20" }
+      # One node's threshold is longer than the other has been blocked.
+      - { series: 'gputally_job_info{job="gputally", instance="n1", job_id="slurm:5", uid="1000"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:5"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:5"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:5"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:5", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:5", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_info{job="gputally", instance="n2", job_id="slurm:5", uid="1000"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:5"}', values: "3600+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:5"}', values: "3600x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:5"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:5", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:5", of="nodes"}', values: "2x20" }
+    alert_rule_test:
+      - { alertname: GputallyJobStalled, eval_time: 4m }
+      - alertname: GputallyJobStalled
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: gputally, job_id: "slurm:1", uid: "1000", verdict: stalled }
+            exp_annotations:
+              summary: "Job slurm:1 of user 1000 is stalled on all of its nodes"
+              description: "Run `gputally report JOB --all-nodes`, or `--nodes LIST`, for the ranks at fault."
+          - exp_labels: { severity: warning, job: gputally, job_id: "slurm:2", uid: "1000", verdict: stalled }
+            exp_annotations:
+              summary: "Job slurm:2 of user 1000 is stalled on all of its nodes"
+              description: "Run `gputally report JOB --all-nodes`, or `--nodes LIST`, for the ranks at fault."
+
   - name: a job of several nodes alerts only if all of them wait
     interval: 1m
     input_series:

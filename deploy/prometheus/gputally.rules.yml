@@ -25,7 +25,39 @@ groups:
           summary: "Job {{ $labels.job_id }} of user {{ $labels.uid }} is stalled on {{ $labels.instance }}"
           description: "Run `gputally report JOB` on the node for the call in which it waits."
 
-      # One node cannot tell that a job of several is stalled: it says "waiting".
+      # One node cannot tell that a job of several is stalled: it says "waiting". The next rules join the nodes.
+      # This one gives the awaited operations that no peer has posted, or that meet another collective.
+      - record: job_id:gputally_job_blocked_awaited:unmatched
+        expr: |
+          gputally_job_blocked_awaited
+          unless (
+            gputally_job_blocked_awaited
+            <= on (job, job_id, channel) group_left () min by (job, job_id, channel) (gputally_job_blocked_posted)
+            unless on (job, job_id, channel, number)
+            count by (job, job_id, channel, number) (group by (job, job_id, channel, number, call) (gputally_job_blocked_awaited)) > 1
+          )
+
+      # Every node is blocked, some rank waits, no node, rank or member is missing, and each wait lacks an operation.
+      - alert: GputallyJobStalled
+        expr: |
+          topk by (job, job_id) (1, group by (job, job_id, uid) (gputally_job_info))
+          and on (job, job_id)
+          min by (job, job_id) (gputally_job_blocked_seconds) >= max by (job, job_id) (gputally_job_blocked_threshold_seconds)
+          and on (job, job_id)
+          sum by (job, job_id) (gputally_job_blocked_waiters) > 0
+          unless on (job, job_id)
+          max by (job, job_id, of) (gputally_job_blocked_expected) != sum by (job, job_id, of) (gputally_job_blocked_seen)
+          unless on (job, job_id)
+          (gputally_job_blocked_awaited unless on (job, job_id, instance, wait) job_id:gputally_job_blocked_awaited:unmatched)
+        for: 5m
+        labels:
+          severity: warning
+          verdict: stalled
+        annotations:
+          summary: "Job {{ $labels.job_id }} of user {{ $labels.uid }} is stalled on all of its nodes"
+          description: "Run `gputally report JOB --all-nodes`, or `--nodes LIST`, for the ranks at fault."
+
+      # This one is left for the jobs that the rules above cannot prove to be stalled.
       - alert: GputallyJobWaitingEverywhere
         expr: |
           count by (job, job_id) (gputally_job_verdict{verdict="waiting", job_id=~"(slurm|pbs|flux):.*"})
