@@ -177,3 +177,23 @@ pub fn cuda(table: &mut Table) {
         table.add(row(name, median(&ours, field), "ns").at_most(most, "2 x two reads"));
     }
 }
+
+pub fn nccl(table: &mut Table) {
+    let library = compile("fakes/nccl.c", &["-O2", "-shared", "-fPIC"]);
+    let include = format!("-I{}", repo("tests/fakes").display());
+    let (daemon, program) =
+        (Daemon::start(), compile("../bench/nccl.c", &["-O2", &include, library.to_str().unwrap()]));
+    for version in ["5", "4"] {
+        let command = || {
+            let mut command = Command::new(&program);
+            command.env("FAKE_NCCL_INTERFACE", version).env("FAKE_NCCL_PROXY", "0");
+            command
+        };
+        let [bare, ours] = run_alternately([Some(command()), with_shim(&daemon, command())]);
+        assert!(ours.iter().all(|account| account["plugin"] == "gputally"));
+        let added = median(&ours, "callNanos") - median(&bare, "callNanos");
+        table.add(
+            row(&format!("Our time for an NCCL call, in version {version}"), added, "ns").at_most(100.0, ""),
+        );
+    }
+}

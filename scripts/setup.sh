@@ -8,7 +8,7 @@ demo_packages="gcc libc6-dev openmpi-bin libopenmpi-dev ocl-icd-opencl-dev"
 packaging_packages="gcc make binutils dpkg rpm"
 test_packages="$demo_packages $packaging_packages mmdebstrap
     pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
-    musl-tools binutils g++ gfortran git iproute2 openssl util-linux python3-venv shellcheck strace tmux fonts-dejavu-core"
+    musl-tools binutils g++ gdb gfortran git iproute2 openssl util-linux python3-venv shellcheck strace tmux fonts-dejavu-core"
 slurm_packages="slurmctld slurmd slurm-client munge"
 apptainer_package="apptainer=1.4.5"
 nvml_header="nvidia-nvml-dev==13.5.79"
@@ -16,6 +16,8 @@ nvtx_headers="nvidia-nvtx==13.5.76"
 cuda13_wheels="nvidia-cuda-cupti==13.5.76 nvidia-cuda-runtime==13.5.76 nvidia-cuda-crt==13.5.79"
 cuda12_wheels="nvidia-cuda-cupti-cu12==12.9.79 nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-nvcc-cu12==12.9.86"
 cuda11_wheels="nvidia-cuda-cupti-cu11==11.8.87 nvidia-cuda-runtime-cu11==11.8.89 nvidia-cuda-nvcc-cu11==11.8.89"
+# The first has version 4 of the profiler's interface, and the second version 5. Both have debug information.
+nccl_versions="2.27.7 2.32.3"
 libcuda_package="cuda-compat-impl=595.45.04"
 # Debian's MPICH is older than the ABI of MPI 5.0.
 mpi_abi_package="mpich=5.0.2"
@@ -175,6 +177,7 @@ test)
     tool cuda13 wheels "$cuda13_wheels"
     tool cuda12 wheels "$cuda12_wheels"
     tool cuda11 wheels "$cuda11_wheels"
+    for version in $nccl_versions; do tool "nccl-${version%.*}" wheels "nvidia-nccl-cu13==$version"; done
     if apt_offers prometheus; then
         tool prometheus unpacked "prometheus promtool"
     elif [ ! -d "$tools/prometheus" ]; then

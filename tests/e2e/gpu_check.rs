@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Trial> {
         case!(the_clients_compile(Cuda(12)), Cuda(12).need()),
         case!(parts_work("Processes"), python),
         case!(parts_work("Estimates"), python),
+        case!(parts_work("Verdicts"), python),
         case!(parts_work("Soak"), python),
         case!(a_client_works("cost_client"), python, NEWEST.need()),
         case!(a_client_works("recorder"), python, NEWEST.need()),

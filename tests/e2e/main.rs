@@ -22,6 +22,7 @@ mod loading;
 mod metrics;
 mod mpi;
 mod mpi_waits;
+mod nccl;
 mod nodes;
 mod opencl;
 mod openmp;
@@ -65,6 +66,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(metrics::cases());
     cases.extend(mpi::cases());
     cases.extend(mpi_waits::cases());
+    cases.extend(nccl::cases());
     cases.extend(nodes::cases());
     cases.extend(opencl::cases());
     cases.extend(openmp::cases());

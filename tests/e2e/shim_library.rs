@@ -22,7 +22,7 @@ const BUILT_IN: &str = "bcmp memcmp memcpy memmove memset strlen";
 const EXPORTS: &str = "clGetLayerInfo clInitLayer clInitLayerWithProperties InitializeInjection \
     rocprofiler_configure rocprofiler_set_api_table ompt_start_tool __gmon_start__ _dl_debug_addr _exit _Exit \
     gputally_region_begin gputally_region_end gputally_thread_observe gputally_read_totals InitializeInjectionNvtx2 \
-    gputally_startup_lock gputally_startup_unlock gputally_startup_waiting";
+    gputally_startup_lock gputally_startup_unlock gputally_startup_waiting ncclProfiler_v4 ncclProfiler_v5";
 
 pub fn cases() -> Vec<Trial> {
     let binutils = Need::Program("readelf");

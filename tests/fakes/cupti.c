@@ -12,6 +12,7 @@
  *   number ID                                    the next call's; work belongs to the call before
  *   drop COUNT                                   loses that many records
  *   hang                                         every later flush blocks for ever
+ *   fatal                                        reports a fatal error, after which a call that sets anything aborts
  *   state                                        prints what the client has left switched on
  *
  * FAKE_CUPTI_FAIL names a function that fails, and FAKE_CUPTI_SLOW one that takes 0.2 s.
@@ -39,7 +40,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static CUpti_CallbackFunc callback;
 static CUpti_BuffersCallbackRequestFunc request;
 static CUpti_BuffersCallbackCompleteFunc complete;
-static char names[3][IDS][96], callbacks_on[4][IDS];
+static char names[3][IDS][96], callbacks_on[CUPTI_CB_DOMAIN_SIZE][IDS];
 static uint64_t kinds_on, origin, dropped;
 static uint32_t next_call = 1;
 static __thread int call_depth;
@@ -92,6 +93,7 @@ CUptiResult cuptiEnableDomain(uint32_t on, CUpti_SubscriberHandle handle, CUpti_
 
 CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle handle, CUpti_CallbackDomain domain, CUpti_CallbackId id) {
     MAY_FAIL();
+    if (domain >= CUPTI_CB_DOMAIN_SIZE) return CUPTI_ERROR_INVALID_PARAMETER;
     callbacks_on[domain][id] = on;
     return CUPTI_SUCCESS;
 }
@@ -223,8 +225,11 @@ static void api_callback(int is_exit, unsigned domain, const char *name, int res
 
     cuMemHostAlloc_params allocating = {.pp = &address, .bytesize = size};
     cuMemHostRegister_v2_params others = {.p = address, .bytesize = size};
+    /* A graph's flags are given in the place of a size, and the structure with the parameters starts with them. */
+    void *graph[] = {NULL, NULL, strstr(name, "WithParams") ? (void *)&size : (void *)size};
     CUpti_CallbackData data = {.callbackSite = is_exit ? CUPTI_API_EXIT : CUPTI_API_ENTER, .functionName = name,
-                               .functionParams = strstr(name, "Alloc") ? (void *)&allocating : &others,
+                               .functionParams = strstr(name, "Alloc") ? (void *)&allocating
+                                                 : strstr(name, "Instantiate") ? (void *)graph : &others,
                                .functionReturnValue = is_exit ? &result : NULL, .context = (CUcontext)1,
                                .correlationId = next_call - 1};
     if (callbacks_on[domain][id]) callback(NULL, domain, id, &data);
@@ -291,6 +296,13 @@ void fake_cupti_do(const char *line) {
     if (sscanf(line, "resource %u %u", &id, &device) == 2) {
         CUpti_ResourceData data = {.context = (CUcontext)(uintptr_t)(device + 1)};
         if (callbacks_on[CUPTI_CB_DOMAIN_RESOURCE][id]) callback(NULL, CUPTI_CB_DOMAIN_RESOURCE, id, &data);
+#if CUPTI_API_VERSION >= 26
+    } else if (!strcmp(line, "fatal")) {
+        if (callbacks_on[CUPTI_CB_DOMAIN_STATE][CUPTI_CBID_STATE_FATAL_ERROR])
+            callback(NULL, CUPTI_CB_DOMAIN_STATE, CUPTI_CBID_STATE_FATAL_ERROR, &(CUpti_StateData){0});
+        memset(callbacks_on, 0, sizeof callbacks_on);
+        is_broken = 1, kinds_on = 0;
+#endif
     } else if (line[0] == 'e' && sscanf(line, "%7s %95s %d %zu %zu", site, name, &result, &address, &size) >= 2) {
         domain = strstr(name, "cuda") ? CUPTI_CB_DOMAIN_RUNTIME_API : CUPTI_CB_DOMAIN_DRIVER_API;
         api_callback(!strcmp(site, "exit"), domain, name, result, (void *)address, size);

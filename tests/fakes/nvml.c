@@ -5,7 +5,7 @@
  *
  *     init ok                  cards a b            (the cards' names, in NVML's order)
  *     a.handle ok              a.uuid GPU-...       a.name Tesla T4
- *     a.pci 00000000:3B:00.0   a.minor 2            a.utilization 37
+ *     a.pci 00000000:3B:00.0   a.minor 2            a.utilization 37 [MEMORY]
  *     a.memory USED TOTAL      a.power MILLIWATTS   a.temperature 61
  *     a.compute PID:BYTES ...  a.mps ...            a.graphics ...
  *     a.mig m - n              (instances by place; they have keys like a card's)
@@ -239,8 +239,10 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
 }
 
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
-    TRY(number(device, "utilization", &rates->gpu));
+    value_t value;
+    TRY(answer(device, "utilization", value));
     rates->memory = 5;
+    sscanf(value, "%u %u", &rates->gpu, &rates->memory);
     return NVML_SUCCESS;
 }
 

@@ -1,4 +1,4 @@
-"""The step that records how a hung collective looks from outside, beside a healthy job and an idle card."""
+"""The step that records how a hung collective looks from outside, and then checks the verdicts on hung jobs."""
 
 import collections
 import contextlib
@@ -7,6 +7,7 @@ import statistics
 import time
 from pathlib import Path
 
+import nccl_verdicts
 from bench import Skipped, cupti_flags, expect, python_with, torch_facts, wait_for
 from child import Child
 
@@ -132,16 +133,20 @@ def nccl_hang(bench):
     def file(kind, rank):
         return bench.scratch / f"{kind}-{rank}.txt"
 
-    def env(rank):
+    def shared_gpu(rank):
         return NCCL | {
             "CUDA_VISIBLE_DEVICES": seen["uuid"],
+            "NCCL_HOSTID": f"rank-{rank}",
+            "NCCL_DEBUG_FILE": str(file("log", rank)),
+        }
+
+    def env(rank):
+        return shared_gpu(rank) | {
             "CUDA_INJECTION64_PATH": str(recorder),
             "RECORDING": str(file("cupti", rank)),
             "RECORDING_LIVE": "1",
-            "NCCL_HOSTID": f"rank-{rank}",
             "NCCL_PROFILER_PLUGIN": str(plugin),
             "NCCL_RECORDING": str(file("plugin", rank)),
-            "NCCL_DEBUG_FILE": str(file("log", rank)),
         }
 
     with bench.fixture("nccl_hang") as seen:
@@ -164,5 +169,6 @@ def nccl_hang(bench):
             calls[0] - 1 == calls[1] >= agreed, f"the plug-in saw {calls} all-reduces, and both made {agreed}"
         )
         expect(all(total(events, "enter") for events in seen["cupti"]), "CUPTI made no callback in a rank")
+        diagnoses = list(nccl_verdicts.check(bench, seen, command, shared_gpu))
     lines = [summary(seen["samples"], phase) for phase in ("idle", "healthy", "hung", "killed")]
-    return "\n".join([f"the ranks began {calls[0]} and {calls[1]} all-reduces", *lines])
+    return "\n".join([f"the ranks began {calls[0]} and {calls[1]} all-reduces", *lines, *diagnoses])

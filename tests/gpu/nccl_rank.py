@@ -1,6 +1,6 @@
-"""One of two ranks that train in step until rank 1 skips an all-reduce. Each change is a line of JSON.
+"""One of two ranks that train in step until rank 1 makes a fault. Each change is a line of JSON.
 
-Usage: nccl_rank.py RANK STORE HEALTHY_SECONDS
+Usage: nccl_rank.py RANK STORE HEALTHY_SECONDS [skip|other_operation]
 """
 
 import json
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 rank, store, healthy_seconds = int(sys.argv[1]), sys.argv[2], float(sys.argv[3])
+fault = sys.argv[4] if len(sys.argv) > 4 else "skip"
 
 
 def say(phase, **more):
@@ -25,6 +26,9 @@ def step(vote, reduces=True):
     gradients.fill_(vote)
     if reduces:
         dist.all_reduce(gradients)
+    elif fault == "other_operation":
+        # It waits to receive, and so sends nothing that rank 0 could take for its own collective's data.
+        dist.broadcast(gradients[: 1 << 17].repeat(1024), src=0)
     return gradients[-1].item()
 
 

@@ -17,6 +17,7 @@ from unittest import mock
 
 import cost_estimate
 import nccl_hang
+import nccl_verdicts
 import soak
 from bench import Bench, wait_for
 from child import Child
@@ -78,6 +79,26 @@ class Processes(InDirectory):
             self.assertRegex(
                 said, rf"{step}: skipped \(\d+ s\): needs {need} .*\n0 passed, 0 failed, 1 skipped"
             )
+
+
+class Verdicts(unittest.TestCase):
+    def test_a_diagnosis_must_be_right_and_prompt_and_not_early(self):
+        def verdict(kind, culprits):
+            diagnosis = {"kind": f"DIAGNOSIS_KIND_{kind}", "culpritRanks": culprits}
+            return {"reason": "rank 1 has not entered AllReduce #9", "diagnosis": diagnosis}
+
+        def judge(*verdicts):
+            return nccl_verdicts.judge([(1, {"reason": ""}), *verdicts], 5, nccl_verdicts.EXPECTED["skip"])
+
+        right = verdict("BLOCKER_WAITS", [1])
+        self.assertEqual(judge((16, right)), 11)
+        for fault, verdicts in {
+            "took 16 s": [(21, right)],
+            "at fault": [(16, verdict("BLOCKER_WAITS", [0]))],
+            "healthy": [(4, verdict("DEADLOCK", [])), (16, right)],
+            "no verdict": [(16, verdict("INCOMPLETE", []))],
+        }.items():
+            self.assertRaisesRegex(AssertionError, fault, judge, *verdicts)
 
 
 class Estimates(unittest.TestCase):

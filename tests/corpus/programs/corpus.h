@@ -1,16 +1,7 @@
 /* What the corpus's MPI programs share. Each is a table of scenarios, of which the first argument names one. */
-#ifndef _GNU_SOURCE
-#define _GNU_SOURCE
-#endif
+#include "common.h"
+
 #include <mpi.h>
-#include <pthread.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/prctl.h>
-#include <time.h>
-#include <unistd.h>
 
 #define WORLD MPI_COMM_WORLD
 #define SCENARIO(name) {#name, name, MPI_THREAD_FUNNELED}
@@ -28,46 +19,12 @@ static int rank, ranks, data[LARGE];
 /* The length of a quiet phase, in seconds. */
 static double quiet;
 
-static inline double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec / 1e9;
-}
-
-static inline void sleep_for(double seconds) {
-    struct timespec left = {(time_t)seconds, (long)((seconds - (time_t)seconds) * 1e9)};
-    while (nanosleep(&left, &left)) {}
-}
-
-static inline void compute_steps(long steps) {
-    static __thread volatile double state = 0.25;
-    double value = state;
-    while (steps--) value = 3.8 * value * (1 - value);
-    state = value;
-}
-
-static inline void compute_for(double seconds) {
-    for (double end = now() + seconds; now() < end;) compute_steps(10000);
-}
-
 static inline void send_to(int peer, int tag) { MPI_Send(&rank, 1, MPI_INT, peer, tag, WORLD); }
 
 static inline void receive_from(int peer, int tag) {
     int value;
     MPI_Recv(&value, 1, MPI_INT, peer, tag, WORLD, MPI_STATUS_IGNORE);
 }
-
-static inline pthread_t start_thread(void *(*body)(void *)) {
-    pthread_t thread;
-    if (pthread_create(&thread, NULL, body, NULL)) abort();
-    return thread;
-}
-
-/* Tells the runner that progress ends here. The last such line of any rank counts. */
-static inline void note_progress(void) { printf("{\"progress\": %f}\n", now()), fflush(stdout); }
-
-/* Ends a process that outlives its test, which cannot reach it if the test itself is killed. */
-static inline void die_with_parent(void) { prctl(PR_SET_PDEATHSIG, SIGKILL), alarm(600); }
 
 /* The seconds for which this thread has waited for a CPU. */
 static inline double run_queue_wait(void) {
@@ -82,7 +39,7 @@ static inline int play(int argc, char **argv, const struct scenario *scenario) {
     int provided;
     while (scenario->name && (argc < 2 || strcmp(scenario->name, argv[1]))) scenario++;
     if (!scenario->name) return fprintf(stderr, "%s: no such scenario\n", argv[0]), 2;
-    quiet = getenv("QUIET_SECONDS") ? atof(getenv("QUIET_SECONDS")) : 5;
+    quiet = quiet_seconds();
     die_with_parent();
     MPI_Init_thread(&argc, &argv, scenario->thread_level, &provided);
     if (provided < scenario->thread_level) abort();

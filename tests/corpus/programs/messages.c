@@ -89,6 +89,20 @@ static void early_finalize(void) {
     if (rank == 0) compute_for(quiet);
 }
 
+static int send_last_message(MPI_Comm communicator, int key, void *value, void *state) {
+    (void)communicator, (void)key, (void)value, (void)state;
+    compute_for(quiet), send_to(1, 9);
+    return MPI_SUCCESS;
+}
+
+/* A library flushes its data from a callback in MPI_Finalize. */
+static void sends_in_finalize(void) {
+    int key;
+    if (rank == 1) return receive_from(0, 9);
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, send_last_message, &key, NULL);
+    MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+}
+
 /* Moves one strided array so many times that a single call outlasts the quiet phase. */
 static void long_transfer(void) {
     MPI_Datatype strided, repeated;
@@ -129,5 +143,5 @@ MAIN(SCENARIO(receive_cycle), SCENARIO(receive_beside_barrier), SCENARIO(ssend_c
      SCENARIO(wrong_communicator), SCENARIO(cycle_in_reversed_ranks), SCENARIO(sender_has_finalized),
      SCENARIO(wildcard_has_a_sleeping_sender), SCENARIO(chain_to_a_worker), SCENARIO(chain_in_rotated_ranks),
      SCENARIO(buffered_send_is_received_late), SCENARIO(buffered_sends_then_cycle), SCENARIO(early_finalize),
-     SCENARIO(long_transfer),
+     SCENARIO(sends_in_finalize), SCENARIO(long_transfer),
      SCENARIO(cycle_beside_a_heartbeat), SCENARIO(sender_has_freed), SCENARIO(truncated))

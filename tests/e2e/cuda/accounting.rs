@@ -28,6 +28,9 @@ pub fn cases() -> Vec<Trial> {
         case!(dropped_records_are_shown, cuda),
         case!(launches_that_leave_no_record_are_not_idleness, cuda),
         case!(a_kernel_after_the_last_flush_is_not_idleness, cuda),
+        case!(a_graph_that_the_device_may_launch_is_not_idleness("cuGraphInstantiateWithFlags"), cuda),
+        case!(a_graph_that_the_device_may_launch_is_not_idleness("cuGraphInstantiateWithParams"), cuda),
+        case!(after_cuptis_own_end_time_is_unknown, cuda),
         case!(pinned_memory_is_followed, cuda),
         case!(mpi_calls_on_device_buffers_are_counted_when_asked, cuda),
         case!(level_states_records_no_device_work("GPUTALLY_LEVEL"), cuda),
@@ -239,4 +242,34 @@ fn a_recording_from_a_real_gpu_gives_the_programs_own_account() {
     assert_numbers(&job["totals"], own["totals"].clone());
     assert_eq!(job["totals"]["gpuLaunch"]["calls"], "15", "9 kernels, 2 more captured, and 4 graph launches");
     assert_eq!(unseen(&job), [""; 0]);
+}
+
+fn a_graph_that_the_device_may_launch_is_not_idleness(call: &str) {
+    let unknown_with = |flags: u32| {
+        let script =
+            format!("init; kernel 0 @0 @100 k; @600 enter {call}; exit {call} 0 0 {flags}; @1600 state");
+        let (job, _) = measure(&play(&script));
+        (number(&job["devices"][0]["unknownSeconds"]), status(&job["processes"][0]).0.to_owned())
+    };
+    let (plain, on_device) = (unknown_with(1), unknown_with(5));
+    assert!(plain.0 < 0.1 && plain.1 == "ACTIVE", "{plain:?}");
+    assert!(on_device.0 >= 0.9 && on_device.1 == "PARTIAL", "{on_device:?}");
+}
+
+fn after_cuptis_own_end_time_is_unknown() {
+    let daemon = Daemon::start();
+    let script = "init; kernel 0 @0 @100 k; wait; enter cudaStreamSynchronize; fatal; say failed; wait";
+    let mut process = Running::start(daemon.inject(&mut play(script)));
+    let seen = daemon.process_when(process.pid(), |process| process["devices"][0]["kernels"] == "1");
+    process.send_line("");
+    process.read_line();
+    let failed = daemon.process_when(process.pid(), |process| status(process).0 == "FAILED");
+    assert!(
+        status(&failed).1.contains("fatal error") && failed["host"]["usefulSeconds"].is_null(),
+        "{failed:#}"
+    );
+    let report = || daemon.query(&["report", seen["jobId"].as_str().unwrap()]);
+    wait_for("unknown time", || (number(&report()["devices"][0]["unknownSeconds"]) > 1.0).then_some(()));
+    process.send_line("");
+    assert!(process.wait().success());
 }

@@ -25,6 +25,10 @@ pub fn cases() -> Vec<Trial> {
 
 fn our_declarations_match_the_headers(cuda: Cuda) {
     let checks = declaration_checks("shim/src/cuda/api.rs");
+    // CUDA 11 has neither CUPTI's notice of its own end, nor graphs that a device launches.
+    let is_newer =
+        |line: &str| ["_STATE", "Instantiate", "INSTANTIATE"].iter().any(|part| line.contains(part));
+    let checks = Vec::from_iter(checks.lines().filter(|line| cuda.0 > 11 || !is_newer(line))).join("\n");
     assert!(checks.lines().count() > 80);
     assert_compiles(
         Command::new("cc").args(cuda.includes()),

@@ -42,11 +42,14 @@ impl Cuda {
         self.compile("fakes/cupti.c", &["-shared", "-fPIC", &headers, &soname])
     }
 
+    pub fn fake_driver(self) -> PathBuf {
+        self.compile("fakes/cuda_driver.c", &["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"])
+    }
+
     /// Plays a script, written as for [`lines`].
     pub fn play(self, script: &str) -> Command {
-        let driver = self.compile("fakes/cuda_driver.c", &["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]);
         let mut command = Command::new(compile_serial("workloads/cuda_script.c"));
-        command.arg(driver).arg(self.fake_cupti()).args(lines(script));
+        command.arg(self.fake_driver()).arg(self.fake_cupti()).args(lines(script));
         command.env("GPUTALLY_CUPTI", self.fake_cupti());
         command
     }

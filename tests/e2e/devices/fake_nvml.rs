@@ -117,6 +117,12 @@ impl FakeNvml {
         self.daemon_with(|_| {})
     }
 
+    pub fn configured_daemon(&self, config: &str) -> Daemon {
+        Daemon::configured_with(config, |command| {
+            _ = self.script(command).arg("--nvml-library").arg(Self::library())
+        })
+    }
+
     pub fn daemon_with(&self, adjust: impl FnOnce(&mut Command)) -> Daemon {
         Daemon::start_with(|command| adjust(self.script(command).arg("--nvml-library").arg(Self::library())))
     }

@@ -1,7 +1,7 @@
 //! `/metrics`, read by hand and by a real Prometheus.
 
 mod listener;
-mod prometheus;
+pub mod prometheus;
 mod series;
 
 use std::collections::BTreeMap;
@@ -27,6 +27,13 @@ fn request(address: &str, line: &str, headers: &str) -> io::Result<(u16, String)
     Ok((head.split(' ').nth(1).unwrap().parse().unwrap(), body.to_owned()))
 }
 
+/// The address on which a daemon's log says that it serves metrics.
+pub fn logged_address(log: impl Fn() -> String) -> String {
+    wait_for("the address in the log", || {
+        Some(log().split_once("http://")?.1.split_once("/metrics")?.0.to_owned())
+    })
+}
+
 /// Each series, as it is written, with its value.
 type Series = BTreeMap<String, f64>;
 
@@ -46,8 +53,7 @@ impl Exporter {
         let daemon = Daemon::configured_with(config, |command| {
             adjust(command.args(["--metrics-listen", "127.0.0.1:0"]));
         });
-        let logged = || Some(daemon.log().split_once("http://")?.1.split_once("/metrics")?.0.to_owned());
-        Self { address: wait_for("the address in the log", logged), daemon }
+        Self { address: logged_address(|| daemon.log()), daemon }
     }
 
     fn on(fake: &FakeNvml, config: &str) -> Self {

@@ -11,7 +11,7 @@ use crate::cuda::script::{NEWEST, play};
 use crate::devices::fake_nvml::{FakeNvml, GPU_IS_LOST, NVML, uuid};
 use crate::support::{Mpi, Need, Running, Value, case, finish, items, repo, scratch, tools, wait_for};
 
-const PROMETHEUS: &str = "prometheus/usr/bin/prometheus";
+pub const PROMETHEUS: &str = "prometheus/usr/bin/prometheus";
 const PROMTOOL: &str = "prometheus/usr/bin/promtool";
 const RULES: &str = "deploy/prometheus/gputally.rules.yml";
 const COMMAND: &str = "a\"} 1\nup 0 \\n \u{1b}[2J \u{202e} é {{";
@@ -40,19 +40,21 @@ fn the_rules_pass_their_unit_tests() {
     }
 }
 
-struct Prometheus {
+pub struct Prometheus {
     _process: Running,
     address: String,
     _directory: tempfile::TempDir,
 }
 
 impl Prometheus {
-    fn scraping(target: &str) -> Self {
+    /// With the shipped rules, but for the five minutes for which an alert must hold before it fires.
+    pub fn scraping(targets: &[&str]) -> Self {
         let directory = scratch();
+        let rules = fs::read_to_string(repo(RULES)).unwrap().replace("for: 5m", "for: 2s");
+        fs::write(directory.path().join("rules.yml"), rules).unwrap();
         let config = format!(
-            "global: {{scrape_interval: 1s, evaluation_interval: 1s}}\nrule_files: [{:?}]\n\
-             scrape_configs: [{{job_name: gputally, static_configs: [{{targets: [{target:?}]}}]}}]",
-            repo(RULES)
+            "global: {{scrape_interval: 1s, evaluation_interval: 1s}}\nrule_files: [rules.yml]\n\
+             scrape_configs: [{{job_name: gputally, static_configs: [{{targets: {targets:?}}}]}}]"
         );
         fs::write(directory.path().join("prometheus.yml"), config).unwrap();
         let mut command = Command::new(tools(PROMETHEUS));
@@ -89,7 +91,7 @@ impl Prometheus {
 
     /// Waits until the query gives a series, and gives the labels of the first.
     #[track_caller]
-    fn finds(&self, query: &str) -> Value {
+    pub fn finds(&self, query: &str) -> Value {
         wait_for(query, || Some(self.query(query).first()?["metric"].clone()))
     }
 }
@@ -104,7 +106,7 @@ fn prometheus_scrapes_all_that_rules_and_panels_ask_for() {
     fake.set("version 580.1\n0.limit 70000\n0.energy 5\n0.clocks 1500 5000\n0.throttle 4\n0.ecc 1 0\n0.gpm 50 40 30 20 10");
     fake.set(&format!("0.uuid {}\n0.xids\n1.utilization 0", crate::cuda::script::card(0)));
     let exporter = Exporter::on(&fake, "verdicts = { window = 2, stall_after = 2, idle_after = 2 }");
-    let (daemon, prometheus) = (&exporter.daemon, Prometheus::scraping(&exporter.address));
+    let (daemon, prometheus) = (&exporter.daemon, Prometheus::scraping(&[&exporter.address]));
     exporter.when("the GPUs", |all| all.keys().filter(|series| series.contains("temperature")).count() == 3);
 
     let mut stuck = crate::verdicts::launch(Mpi::Open, 1, "messages.c wildcards_only");
@@ -157,7 +159,9 @@ fn prometheus_scrapes_all_that_rules_and_panels_ask_for() {
     let dashboard = fs::read_to_string(repo("deploy/grafana/gputally.json")).unwrap();
     let rules = fs::read_to_string(repo(RULES)).unwrap();
     let manual = fs::read_to_string(repo("docs/prometheus.md")).unwrap();
-    for name in [&dashboard, &rules, &manual].into_iter().flat_map(|text| metric_names(text)) {
+    // Only a job of several nodes has these, and the test of the alert on a real Slurm needs each of them.
+    let names = [&dashboard, &rules, &manual].into_iter().flat_map(|text| metric_names(text));
+    for name in names.filter(|name| !name.starts_with("gputally_job_blocked_")) {
         prometheus.finds(&format!("count(last_over_time({name}[10m]))"));
     }
     let dashboard: Value = serde_json::from_str(&dashboard).unwrap();

@@ -1,4 +1,4 @@
-//! `gputally report --all-nodes`, on a real Slurm of two nodes.
+//! `gputally report --all-nodes` and the alert on a stall, on a real Slurm of two nodes.
 
 use std::fs;
 
@@ -7,13 +7,23 @@ use libtest_mimic::Trial;
 use super::cluster::Cluster;
 use crate::devices::fake_nvml::NVML;
 use crate::jobs::node::V1;
+use crate::metrics::logged_address;
+use crate::metrics::prometheus::{PROMETHEUS, Prometheus};
 use crate::support::{Mpi, Need, Value, case, finish, gputally, items, wait_for};
 use crate::verdicts::diagnosis_kind;
 
 pub fn cases() -> Vec<Trial> {
     let slurm = Need::File("/usr/sbin/slurmd");
     vec![
-        case!(a_deadlock_across_nodes_is_named, Need::Root, slurm, V1, NVML, Mpi::Open.need()),
+        case!(
+            a_deadlock_across_nodes_is_named,
+            Need::Root,
+            slurm,
+            V1,
+            NVML,
+            Mpi::Open.need(),
+            Need::Tool(PROMETHEUS)
+        ),
         case!(what_cannot_be_asked_is_refused),
     ]
 }
@@ -22,11 +32,24 @@ pub fn cases() -> Vec<Trial> {
 const STEP: &str = "OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo \
     OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_orte_tmpdir_base=/dev/shm srun --mpi=pmix -n3 ./halo tag";
 
+const ALERT: &str = "ALERTS{alertname='GputallyJobStalled'}";
+
 fn a_deadlock_across_nodes_is_named() {
-    let mut cluster = Cluster::with_nodes(2, "verdicts.stall_after = 2");
+    let settings = "verdicts.stall_after = 2\nmetrics = { listen = '127.0.0.1:0', public_jobs = true }";
+    let mut cluster = Cluster::with_nodes(2, settings);
+    // A thread of its own, since it leaves the other tests' network.
+    let outcome = std::thread::scope(|scope| scope.spawn(|| name_deadlock(&mut cluster)).join());
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+}
+
+fn name_deadlock(cluster: &mut Cluster) {
     fs::copy(Mpi::Open.compile("corpus/programs/halo.c", &["-g"]), cluster.work().join("halo")).unwrap();
     cluster.start_daemon();
     cluster.start_daemon();
+    cluster.join_network();
+    let addresses =
+        [0, 1].map(|node| logged_address(|| fs::read_to_string(cluster.daemon_log(node)).unwrap()));
+    let prometheus = Prometheus::scraping(&addresses.each_ref().map(String::as_str));
     let job = cluster.submit("-N2 -n3", STEP);
     let own = cluster.job_when(&job, |report| !report["verdict"]["diagnosis"].is_null());
     assert_eq!(own["verdict"]["kind"], "VERDICT_KIND_WAITING", "{own:#}");
@@ -39,22 +62,30 @@ fn a_deadlock_across_nodes_is_named() {
     };
     let is_placed = |report: &Value| report["verdict"]["reason"].to_string().matches("halo.c:").count() == 2;
     let merged = wait_for("the merged stall", || {
-        Some(ask(&cluster))
+        Some(ask(cluster))
             .filter(|report| report["verdict"]["kind"] == "VERDICT_KIND_STALLED" && is_placed(report))
     });
     assert_eq!(diagnosis_kind(&merged["verdict"]), "DEADLOCK", "{merged:#}");
     assert_eq!(items(&merged["verdict"]["diagnosis"]["culpritRanks"]), [2], "{merged:#}");
     assert_eq!((items(&merged["nodes"]).len(), items(&merged["processes"]).len()), (2, 3), "{merged:#}");
 
+    let alert = prometheus.finds(&ALERT.replace('}', ", alertstate='firing'}"));
+    assert_eq!([&alert["job_id"], &alert["uid"]], [&format!("slurm:{job}"), &super::NOBODY.to_string()]);
+    for name in ["seconds", "threshold_seconds", "waiters", "seen", "expected", "awaited", "posted"] {
+        prometheus.finds(&format!("gputally_job_blocked_{name}"));
+    }
+
     let other = format!("setpriv --reuid=1 --regid=1 --clear-groups gputally report {job} --all-nodes");
     let refused = cluster.as_root(&other);
     assert!(refused.stdout.is_empty() && refused.stderr.contains("permission denied"), "{}", refused.stderr);
 
     cluster.stop_daemon();
-    let partial = ask(&cluster);
+    let partial = ask(cluster);
     assert_eq!(partial["verdict"]["kind"], "VERDICT_KIND_WAITING", "{partial:#}");
     let unseen = partial["unseen"].to_string();
     assert!(unseen.contains("n2") && unseen.contains("no daemon"), "{unseen}");
+
+    prometheus.finds(&format!("absent({ALERT}) and on () gputally_job_blocked_seconds"));
 
     // Asking has not ended the job.
     assert_eq!(cluster.as_root(&format!("squeue -h -j {job} -o %T; scancel {job}")).stdout, "RUNNING\n");

@@ -1,10 +1,12 @@
 //! A real Slurm whose nodes each have four made-up GPUs, and namespaces and cgroups of their own.
 
 use std::fs;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::process::{Pid, Signal};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::{NOBODY, install};
 use crate::devices::fake_nvml::FakeNvml;
@@ -160,10 +162,20 @@ impl Cluster {
         let node = self.daemons.len();
         let mut command = self.shell_on(node, &format!("exec {AS_DAEMON} gputally daemon"));
         self.nvml.script(&mut command).env_remove("FAKE_NVML_CALLS").env_remove("FAKE_NVML_STARTS");
-        command.stderr(fs::File::create(self.directory.path().join(format!("daemon-{node}.log"))).unwrap());
+        command.stderr(fs::File::create(self.daemon_log(node)).unwrap());
         self.daemons.push(Running::start(&mut command));
         let gpus = || finish(&mut self.shell_on(node, "gputally gpus")).stdout;
         wait_for("the daemon", || gpus().contains("Fake T4").then_some(()));
+    }
+
+    pub fn daemon_log(&self, node: usize) -> PathBuf {
+        self.directory.path().join(format!("daemon-{node}.log"))
+    }
+
+    /// Moves the calling thread, and so the processes that it starts, into the nodes' network.
+    pub fn join_network(&self) {
+        let network = fs::File::open(format!("/proc/{}/ns/net", child_of(self.nodes[0].pid()))).unwrap();
+        move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
     }
 
     /// Stops the daemon that was started last.

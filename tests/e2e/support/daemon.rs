@@ -119,7 +119,7 @@ impl Daemon {
     /// Injects the shim. All that is injected for one daemon is one job, apart from other tests' processes.
     pub fn inject<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command.envs(["LD_PRELOAD", "OPENCL_LAYERS", "CUDA_INJECTION64_PATH"].map(|name| (name, shim())));
-        command.env("GPUTALLY_RUN", self.run.to_string());
+        command.env("GPUTALLY_RUN", self.run.to_string()).env("NCCL_SET_THREAD_NAME", "1");
         command.env("GPUTALLY_SOCKETS", self.dir().join("shim.sock"))
     }
 }

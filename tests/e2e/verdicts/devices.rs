@@ -25,19 +25,14 @@ pub fn cases() -> Vec<Trial> {
         case!(a_long_kernel_is_waited_for_at_any_power, NVML, NEWEST.need()),
         case!(a_queue_of_kernels_is_no_stall, NVML, NEWEST.need()),
         case!(a_job_that_completes_rare_kernels_is_not_idle, NVML, NEWEST.need()),
+        case!(the_samples_of_a_shared_device_are_not_the_jobs, NVML, NEWEST.need()),
         case!(a_suspended_job_is_not_idle, NVML, NEWEST.need()),
         case!(a_busy_device_whose_work_is_not_traced_is_no_stall, NVML, NEWEST.need()),
     ]
 }
 
 fn daemon(fake: &FakeNvml) -> Daemon {
-    configured(fake, CONFIG)
-}
-
-fn configured(fake: &FakeNvml, config: &str) -> Daemon {
-    Daemon::configured_with(config, |command| {
-        fake.script(command).arg("--nvml-library").arg(FakeNvml::library());
-    })
+    fake.configured_daemon(CONFIG)
 }
 
 /// A process without the shim that holds memory on each of two cards.
@@ -66,7 +61,7 @@ fn a_job_is_not_idle_between_two_workers() {
     let (fake, process) = (FakeNvml::with_cards(2), Running::start(&mut Command::new("cat")));
     let pid = process.pid();
     fake.set(&format!("0.compute {pid}:1\n1.compute {pid}:1\n0.utilization 0\n1.utilization 80"));
-    let job = WatchedJob::new(configured(&fake, "verdicts.idle_after = 2"), process, pid);
+    let job = WatchedJob::new(fake.configured_daemon("verdicts.idle_after = 2"), process, pid);
     job.when("one idle device", |verdict| items(&verdict["idleDeviceIds"]) == [uuid(0)]);
     fake.set("1.compute\n1.utilization 0");
     job.when("the card to be left", |verdict| verdict["evidence"]["devices"][1]["held"] != true);
@@ -187,7 +182,7 @@ fn a_long_kernel_is_waited_for_at_any_power() {
 
 fn a_busy_device_whose_work_is_not_traced_is_no_stall() {
     let (_fake, job) = cuda_job("states", BUSY_AT_LOW_POWER, LONG_KERNEL);
-    job.stays("ACTIVE|WAITING", &[]);
+    job.stays("WAITING", &["cudaStreamSynchronize"]);
     job.assert_never(&["STALLED", "IDLE"]);
 }
 
@@ -208,14 +203,28 @@ fn a_job_that_completes_rare_kernels_is_not_idle() {
     job.assert_never(&["STALLED", "IDLE"]);
 }
 
+/// Ten launches a second, for two minutes.
+fn launches() -> String {
+    (0..1200).map(|step| format!("@{} enter cudaLaunchKernel; exit cudaLaunchKernel; ", step * 100)).collect()
+}
+
+fn the_samples_of_a_shared_device_are_not_the_jobs() {
+    let (fake, job) = cuda_job("states", "0.utilization 95", &launches());
+    job.becomes("COMPUTING", &["sampled"]);
+    let other = Running::start(&mut Command::new("cat"));
+    fake.set(&format!("0.compute {}:4096 {}:4096", job.process.pid(), other.pid()));
+    let verdict = job.stays("ACTIVE", &[]);
+    assert!(verdict["evidence"]["devices"][0]["kernelShare"].is_null(), "{verdict}");
+}
+
 fn a_suspended_job_is_not_idle() {
-    let (fake, job) = cuda_job("states", "0.utilization 95", "");
-    job.becomes("ACTIVE", &[]);
+    let (fake, job) = cuda_job("states", "0.utilization 95", &launches());
+    job.becomes("COMPUTING", &["sampled"]);
     job.process.pause();
     fake.set("0.utilization 0");
     job.stays("SUSPENDED", &[]);
     fake.set("0.utilization 95");
     job.process.signal(Signal::CONT);
-    job.stays("ACTIVE", &[]);
+    job.stays("COMPUTING", &[]);
     job.assert_never(&["STALLED", "IDLE"]);
 }

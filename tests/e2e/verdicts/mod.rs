@@ -57,7 +57,7 @@ pub fn diagnosis_kind(verdict: &Value) -> &str {
 /// Whether the verdict says that the job will never end, even if `stall_after` has not yet passed.
 fn claims_a_hang(verdict: &Value) -> bool {
     kind(verdict) == "STALLED"
-        || ["DEADLOCK", "COLLECTIVE_MISMATCH", "PEER_GONE", "BLOCKER_STILL"]
+        || ["DEADLOCK", "COLLECTIVE_MISMATCH", "COLLECTIVE_HUNG", "PEER_GONE", "BLOCKER_STILL"]
             .contains(&diagnosis_kind(verdict))
 }
 

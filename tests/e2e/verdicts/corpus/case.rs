@@ -61,6 +61,8 @@ pub enum MpiName {
 pub enum Runtime {
     OpenMp,
     OpenCl,
+    /// CUDA and NCCL at level `states`, on fake GPUs. The program starts its `ranks` itself.
+    Nccl,
 }
 
 #[derive(Clone, Copy, Deserialize)]

@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::case::{Case, Runtime};
+use crate::cuda::script::NEWEST;
+use crate::devices::fake_nvml::NVML;
+use crate::nccl::fake;
 use crate::opencl::{POCL, on_pocl};
 use crate::openmp::need_clang;
 use crate::support::{Mpi, Need, compile, compile_with, finish, repo, tools};
@@ -21,12 +24,14 @@ pub fn needs(case: &Case, mpi: Option<Mpi>) -> Vec<Need> {
     let language = match (extension(case), case.runtime) {
         (_, Some(Runtime::OpenMp)) => Some(need_clang()),
         (_, Some(Runtime::OpenCl)) => Some(POCL),
+        (_, Some(Runtime::Nccl)) => Some(NEWEST.need()),
         (Some("F90"), _) => Some(Need::Program("gfortran")),
         (Some("cpp"), _) => Some(Need::Program("g++")),
         (None, _) => Some(Need::Program(case.program().to_owned().leak())),
         _ => None,
     };
-    [mpi.map(Mpi::need), language, uses_python.then_some(Need::Tool("venv/bin/tqdm"))]
+    let nvml = matches!(case.runtime, Some(Runtime::Nccl)).then_some(NVML);
+    [mpi.map(Mpi::need), language, nvml, uses_python.then_some(Need::Tool("venv/bin/tqdm"))]
         .into_iter()
         .flatten()
         .collect()
@@ -58,6 +63,7 @@ fn build(case: &Case, mpi: Option<Mpi>) -> PathBuf {
         (Some("F90"), Some(mpi), _) => mpi.compile_fortran(&source, &flags),
         (Some("cpp"), Some(mpi), _) => compile_with(cxx_compiler(mpi), &source, &flags),
         (_, Some(mpi), _) => mpi.compile(&source, &[&flags[..], &["-fopenmp"]].concat()),
+        (_, None, Some(Runtime::Nccl)) => fake::link(&source, &fake::library("nccl")),
         (_, None, Some(Runtime::OpenCl)) => compile(&source, &[&flags[..], &["-lOpenCL"]].concat()),
         (_, None, _) => {
             let Need::Program(clang) = need_clang() else { unreachable!() };

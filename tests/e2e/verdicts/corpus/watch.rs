@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::case::{Case, Interrupter, Truth};
+use super::case::{Case, Interrupter, Runtime, Truth};
 use super::program;
+use crate::nccl::fake;
 use crate::support::{Daemon, Mpi, Running, Value, finish};
 use crate::verdicts::batch::{BatchJob, Workplace};
 use crate::verdicts::{CONFIG, QUIET, THRESHOLD, kind, verdict_events};
@@ -36,11 +37,17 @@ pub struct Record {
 
 pub fn watch(case: &Case, mpi: Option<Mpi>) -> Record {
     let place = Workplace::new(QUIET);
-    let ranks = program::command(case, mpi, place.path());
+    let mut ranks = program::command(case, mpi, place.path());
+    let cards = matches!(case.runtime, Some(Runtime::Nccl)).then(|| fake::cards(8));
+    cards.iter().zip(case.ranks).for_each(|(cards, count)| fake::on_gpus(&mut ranks, cards, count));
     if let Some(script) = &case.prepare {
         finish(&mut place.shell(script)).succeeded();
     }
-    let daemon = Daemon::configured(if case.default_thresholds { "jobs.end_grace = 1" } else { CONFIG });
+    let config = if case.default_thresholds { "jobs.end_grace = 1" } else { CONFIG };
+    let daemon = match &cards {
+        Some(cards) => fake::daemon(cards, config),
+        None => Daemon::configured(config),
+    };
     let _outside = case.outside.as_ref().map(|script| Running::start(&mut place.shell(script)));
     let script = case.script.as_deref().unwrap_or(r#"exec "$@""#);
     let mut job = match case.under_run {

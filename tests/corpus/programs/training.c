@@ -1,0 +1,180 @@
+/* A data-parallel training job on fake GPUs and a fake NCCL. It starts WORLD_SIZE ranks itself. As under PyTorch,
+ * each has a watchdog thread that queries events. */
+#include "common.h"
+#include "gpu_node.h"
+#include "nccl.h"
+
+#define SCENARIO(name) {#name, name}
+enum { GRADIENTS = 1 << 20, WARM_UP = 10, ODD = 5 };
+
+static int rank, ranks;
+static double quiet;
+static struct communicator *communicators[2];
+
+static void kernel(double seconds) { give("cudaLaunchKernel", (struct work){KERNEL, seconds, ""}); }
+
+static void launch_collective(const char *name, int on, const char *operation, size_t count, const char *element, double seconds) {
+    struct work work = {COLLECTIVE, seconds, ""};
+    snprintf(work.signature, sizeof work.signature, "%d %s %zu %s", on, operation, count, element);
+    give(name, work);
+}
+
+static void collective(int on, const char *operation, size_t count, const char *element) {
+    fake_nccl_collective(communicators[on], operation, count, element, false);
+    launch_collective("cuLaunchKernelEx", on, operation, count, element, 0.002);
+}
+
+static void all_reduce(void) { collective(0, "AllReduce", GRADIENTS, "ncclFloat32"); }
+static void step(void) { kernel(0.05), all_reduce(), synchronize(); }
+
+static void *watchdog(void *unused) {
+    for (;; sleep_for(0.1)) {
+        call("enter", "cudaSetDevice", 0), call("exit", "cudaSetDevice", 0);
+        call("enter", "cudaEventQuery", 0), call("exit", "cudaEventQuery", 0);
+        call("enter", "cudaEventQuery", 0), call("exit", "cudaEventQuery", 600);
+    }
+    return unused;
+}
+
+static void lock_twice(void) {
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&mutex), pthread_mutex_lock(&mutex);
+}
+
+/* The hangs. Each is in the eleventh collective. */
+
+static void missing_rank(void) { rank == ODD ? lock_twice() : step(); }
+static void sleeping_rank(void) { rank == ODD ? sleep_for(600) : step(); }
+static void early_exit(void) { rank == ODD ? exit(0) : step(); }
+static void crash(void) { rank == ODD ? (void)raise(SIGSEGV) : step(); }
+static void early_destroy(void) { rank == ODD ? ncclCommDestroy(communicators[0]), sleep_for(600) : step(); }
+
+static void other_operation(void) { collective(0, rank == ODD ? "Broadcast" : "AllReduce", GRADIENTS, "ncclFloat32"), step(); }
+static void other_size(void) { collective(0, "AllReduce", GRADIENTS + (rank == ODD), "ncclFloat32"), step(); }
+static void other_type(void) { collective(0, "AllReduce", GRADIENTS, rank == ODD ? "ncclInt32" : "ncclFloat32"), step(); }
+
+static void crossed(void) {
+    for (int turn = 0; turn < 2; turn++) collective(turn ^ (rank == ODD), "AllReduce", 1, "ncclFloat32"), synchronize();
+}
+
+static void network_down(void) {
+    node->is_network_down = true;
+    step();
+}
+
+static void *run_ahead(void *unused) {
+    for (;;) kernel(0.01), all_reduce();
+    return unused;
+}
+
+/* The others fill their queues, while one rank stops to look at its loss. */
+static void network_down_ahead(void) {
+    node->is_network_down = true;
+    rank == ODD ? step() : (void)run_ahead(NULL);
+}
+
+/* The launches are another thread's, as in a backward pass. */
+static void missing_rank_ahead(void) { rank == ODD ? lock_twice() : (void)pthread_join(start_thread(run_ahead), NULL); }
+
+static void unanswered_receives(void) {
+    fake_nccl_receive(communicators[0]);
+    launch_collective("cuLaunchKernelEx", 0, "Recv", rank, "", 0), synchronize();
+}
+
+static void missing_rank_in_graph(void) {
+    for (int captured = 0; captured < 2; captured++) fake_nccl_collective(communicators[0], "AllReduce", 1, "ncclFloat32", true);
+    rank == ODD ? lock_twice() : launch_collective("cudaGraphLaunch", 0, "AllReduce", 1, "", 0), synchronize();
+}
+
+/* The jobs that work. */
+
+static void healthy(void) { for (int count = 0; count < quiet / 0.2; count++) kernel(0.15), step(); }
+
+static void checkpoint(void) {
+    static char block[1 << 16];
+    FILE *file = rank == 0 ? fopen("checkpoint", "w") : NULL;
+    for (double end = now() + quiet; file && now() < end; sleep_for(0.05)) fwrite(block, sizeof block, 1, file);
+    step();
+}
+
+static void compile_on_one(void) { compute_for(rank == 0 ? quiet : 0), step(); }
+
+static void compile_on_all(void) {
+    call("enter", "cuModuleLoadData", 0), compute_for(quiet), call("exit", "cuModuleLoadData", 0);
+    step();
+}
+
+static void evaluate(void) {
+    for (double end = now() + quiet; rank == 0 && now() < end; synchronize()) kernel(0.2);
+    step();
+}
+
+static void long_kernel_on_one(void) { kernel(rank == ODD ? quiet : 0), step(); }
+static void long_kernel_in_registers(void) { give("cudaLaunchKernel", (struct work){KERNEL_IN_REGISTERS, quiet, ""}), step(); }
+
+static void slow_collective(void) {
+    fake_nccl_collective(communicators[0], "AllReduce", GRADIENTS, "ncclFloat32", false);
+    launch_collective("cuLaunchKernelEx", 0, "AllReduce", GRADIENTS, "", quiet), synchronize();
+}
+
+static void *reduce_later(void *unused) { return kernel(0), sleep_for(quiet), all_reduce(), unused; }
+
+/* One rank's main thread waits for a stream that its second thread has yet to serve. */
+static void late_thread(void) {
+    if (rank != ODD) return all_reduce(), synchronize();
+    pthread_t thread = start_thread(reduce_later);
+    call("enter", "cudaStreamSynchronize", 0), pthread_join(thread, NULL), call("exit", "cudaStreamSynchronize", 0);
+    synchronize();
+}
+
+static void same_bytes_then_long_kernel(void) {
+    fake_nccl_collective(communicators[0], "Broadcast", rank == ODD ? 4096 : 1024, rank == ODD ? "ncclUint8" : "ncclFloat32", false);
+    long_kernel_in_registers();
+}
+
+static void slow_input(void) { for (int count = 0; count < quiet / 0.2; count++) sleep_for(rank == ODD ? 0.25 : 0), step(); }
+static void slow_host(void) { for (int count = 0; count < quiet / 0.2; count++) compute_for(0.25), step(); }
+static void few_requests(void) { for (int count = 0; count < quiet / 0.2; count++) sleep_for(0.25), step(); }
+static void copies(void) {
+    for (int count = 0; count < quiet / 0.2; count++) give("cudaMemcpy", (struct work){COPY, 0.25, ""}), step();
+}
+
+static const struct {
+    const char *name;
+    void (*play)(void);
+} scenarios[] = {
+    SCENARIO(missing_rank), SCENARIO(sleeping_rank), SCENARIO(early_exit), SCENARIO(crash), SCENARIO(early_destroy),
+    SCENARIO(other_operation), SCENARIO(other_size), SCENARIO(other_type), SCENARIO(crossed), SCENARIO(network_down),
+    SCENARIO(network_down_ahead), SCENARIO(missing_rank_ahead), SCENARIO(unanswered_receives),
+    SCENARIO(missing_rank_in_graph), SCENARIO(healthy), SCENARIO(checkpoint), SCENARIO(compile_on_one),
+    SCENARIO(compile_on_all), SCENARIO(evaluate), SCENARIO(long_kernel_on_one), SCENARIO(long_kernel_in_registers),
+    SCENARIO(slow_collective), SCENARIO(late_thread), SCENARIO(same_bytes_then_long_kernel), SCENARIO(slow_input),
+    SCENARIO(slow_host), SCENARIO(few_requests), SCENARIO(copies), {NULL, NULL},
+};
+
+static int play_rank(void (*play)(void)) {
+    die_with_parent();
+    setenv("RANK", (char[]){'0' + rank, 0}, 1);
+    start_cuda(rank);
+    for (int index = 0; index < 2; index++) communicators[index] = ncclCommInitRank(0xc0ffee + index, ranks, rank);
+    start_thread(watchdog);
+    for (int count = 0; count < WARM_UP; count++) step();
+    note_progress();
+    play();
+    return 0;
+}
+
+int main(int argc, char **argv) {
+    __auto_type scenario = scenarios;
+    while (scenario->name && (argc < 2 || strcmp(scenario->name, argv[1]))) scenario++;
+    if (!scenario->name) return fprintf(stderr, "%s: no such scenario\n", argv[0]), 2;
+    quiet = quiet_seconds(), ranks = atoi(getenv("WORLD_SIZE"));
+    die_with_parent();
+    node = mmap(NULL, sizeof *node, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    for (rank = 0; rank < ranks; rank++) {
+        pid_t child = fork();
+        if (child == 0) return play_rank(scenario->play);
+        node->devices[rank].user = child;
+    }
+    return run_devices(ranks, now);
+}
