@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::nccl::Pending;
 use super::process::{Activity, ProcessEvidence, ProcessState, ThreadWait};
 use super::wait_for::Standing;
-use super::words::{ranges, time};
+use super::words::{names, time};
 use crate::mpi_state::{Operation, OperationKind, RankRun};
 use crate::nccl_state::NcclCommunicator;
 use crate::process_facts::{Blocked, Place};
@@ -296,15 +296,6 @@ impl WaitGroup {
         text.extend((!["", "MPI_COMM_WORLD"].contains(&&*self.communicator)).then(|| format!(",{on}")));
         text
     }
-}
-
-/// Processes in words: "rank 3", "ranks 0-4,6-7" or "process 4711".
-pub fn names(ranks: &[u32], pids: &[u32]) -> String {
-    let parts = [(ranks, "rank", "ranks"), (pids, "process", "processes")].into_iter();
-    let parts = parts.filter(|(numbers, ..)| !numbers.is_empty()).map(|(numbers, one, many)| {
-        format!("{} {}", if numbers.len() == 1 { one } else { many }, ranges(numbers))
-    });
-    parts.collect::<Vec<_>>().join(" and ")
 }
 
 fn communicator_name(id: u64, member: &Member, all: &[(Member, bool)]) -> String {

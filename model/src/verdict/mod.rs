@@ -19,11 +19,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::death::{DeathCause, FirstDeath};
-pub use self::diagnosis::{Diagnosis, DiagnosisKind, WaitGroup, names};
+pub use self::diagnosis::{Diagnosis, DiagnosisKind, WaitGroup};
 pub use self::evidence::{Coverage, DeviceUse, Evidence, Hosts, Presence, Shares};
 pub use self::node_part::{Needed, NodePart, Tally};
 pub use self::pause::{Group, PowerDraw, StallEvidence, Wait};
 pub use self::process::{Activity, ProcessEvidence, ProcessName, ProcessState, Spin, ThreadWait};
+pub use self::words::names;
 use self::words::{devices, percent, time};
 use crate::DeviceId;
 use crate::process_facts::ExitStatus;

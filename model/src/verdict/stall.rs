@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::diagnosis::{Diagnosis, DiagnosisKind, Member, WaitGroup, names};
+use super::diagnosis::{Diagnosis, DiagnosisKind, Member, WaitGroup};
 use super::nccl::Nccl;
 use super::pause::NAMED;
 use super::process::{Activity, ProcessEvidence, ProcessState, Spin};
 use super::wait_for::WaitFor;
-use super::words::{out_of_sight, percent, time};
+use super::words::{names, out_of_sight, percent, time};
 use super::{Evidence, Kind, Thresholds, Verdict};
 
 /// The groups that a reason describes.

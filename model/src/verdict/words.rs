@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Coverage, DeviceUse};
+use super::evidence::{Coverage, DeviceUse};
 
 pub(super) const MEASURE: &str = "see that it uses a runtime that gputally measures, and has the shim at level full, from `gputally run` or `gputally env`";
 
@@ -65,4 +65,13 @@ pub(super) fn out_of_sight(reach: &Coverage) -> String {
         (Some(total), _) => format!("this covers only {} of its {total} nodes", reach.nodes),
         _ => "nothing says whether it has ranks on other nodes".into(),
     }
+}
+
+/// Processes in words: "rank 3", "ranks 0-4,6-7" or "process 4711".
+pub fn names(ranks: &[u32], pids: &[u32]) -> String {
+    let parts = [(ranks, "rank", "ranks"), (pids, "process", "processes")].into_iter();
+    let parts = parts.filter(|(numbers, ..)| !numbers.is_empty()).map(|(numbers, one, many)| {
+        format!("{} {}", if numbers.len() == 1 { one } else { many }, ranges(numbers))
+    });
+    parts.collect::<Vec<_>>().join(" and ")
 }

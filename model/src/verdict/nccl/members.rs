@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::nccl_state::{NcclCollective, NcclCommunicator};
-use crate::verdict::ProcessEvidence;
+use crate::verdict::process::ProcessEvidence;
 
 /// One process's view of a communicator.
 #[derive(Clone, Copy)]

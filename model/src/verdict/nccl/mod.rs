@@ -8,9 +8,9 @@ mod members;
 use std::collections::HashMap;
 
 use self::members::{Member, Members};
-use super::diagnosis::names;
 use super::process::{ProcessEvidence, ProcessState, Spin};
 use super::wait_for::WaitFor;
+use super::words::names;
 use crate::nccl_state::{NcclCollective, NcclCommunicator};
 use crate::process_facts::ExitStatus;
 
