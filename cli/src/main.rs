@@ -42,7 +42,7 @@ fn main() -> ExitCode {
         Command::Run(run) => return run::main(&run, &node_dir()),
         Command::Daemon(daemon) => daemon::start(daemon, runtime_dir),
         Command::Env => env(&node_dir()),
-        Command::Report(report) => report::start(*report, &node_dir()),
+        Command::Report(report) => report::start(*report, runtime_dir),
         Command::Top(top) => return status(top::start(&top, &node_dir())),
         Command::Query(query) => query::start(query, &node_dir()),
         Command::Release(release) => return status(release::start(release, &node_dir())),

@@ -1,6 +1,6 @@
 //! `gputally report`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,7 +12,7 @@ use crate::arguments::{self, Form};
 use crate::client::Client;
 use crate::exports::{Exports, without_timelines};
 use crate::merge::{files, remote, srun};
-use crate::{print, view};
+use crate::{configure, print, view};
 
 #[derive(Args)]
 #[group(id = "report")]
@@ -44,7 +44,7 @@ pub struct Arguments {
     remote: remote::Arguments,
 }
 
-pub fn start(arguments: Arguments, runtime_dir: &Path) -> Result<()> {
+pub fn start(arguments: Arguments, runtime_dir: Option<PathBuf>) -> Result<()> {
     let exports = Exports::check(None, arguments.html.as_deref(), arguments.talp.as_deref())?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let job = runtime.block_on(find(&arguments, runtime_dir));
@@ -57,7 +57,7 @@ pub fn start(arguments: Arguments, runtime_dir: &Path) -> Result<()> {
     print::errors(exports.write(&job)).and(printed)
 }
 
-async fn find(arguments: &Arguments, runtime_dir: &Path) -> Result<Job> {
+async fn find(arguments: &Arguments, runtime_dir: Option<PathBuf>) -> Result<Job> {
     let request = GetJobRequest {
         id: arguments.job.clone().unwrap_or_default(),
         window_seconds: arguments.window.map(|window| window.as_secs_f64()),
@@ -69,10 +69,10 @@ async fn find(arguments: &Arguments, runtime_dir: &Path) -> Result<Job> {
     if let Some(dir) = &arguments.merge {
         merge(files::read(dir, arguments.job.as_deref())?, Origin::Files)
     } else if arguments.all_nodes {
-        merge(srun::ask(&request, arguments.remote.timeout).await?, Origin::Daemons)
+        merge(srun::ask(&request, arguments.remote.timeout, runtime_dir.as_deref()).await?, Origin::Daemons)
     } else if let Some(list) = &arguments.remote.nodes {
         merge(remote::ask(list, &arguments.remote, &request).await?, Origin::Daemons)
     } else {
-        Client::connect(runtime_dir).await?.job(request).await
+        Client::connect(&configure::node_dir(runtime_dir)).await?.job(request).await
     }
 }

@@ -33,7 +33,12 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 /// The variables that lead to a cluster. All others of Slurm's would shape the step like the caller's own job.
 const KEPT_VARIABLES: [&str; 3] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"];
 
-pub async fn ask(request: &GetJobRequest, timeout: Duration) -> Result<Vec<Answer>> {
+/// Without a `runtime_dir`, each node's configuration says where its daemon is.
+pub async fn ask(
+    request: &GetJobRequest,
+    timeout: Duration,
+    runtime_dir: Option<&Path>,
+) -> Result<Vec<Answer>> {
     let number = request.id.strip_prefix("slurm:").unwrap_or(&request.id);
     ensure!(
         number.parse::<u32>().is_ok(),
@@ -67,6 +72,7 @@ pub async fn ask(request: &GetJobRequest, timeout: Duration) -> Result<Vec<Answe
     srun.args(["/bin/sh", "-c", r#"own=$0; [ -x "$own" ] || own=gputally; "$own" "$@"; exit 0"#]);
     srun.arg(env::current_exe()?).args([TASK_COMMAND, &format!("slurm:{number}")]);
     srun.args(request.window_seconds.map(|seconds| format!("--window={seconds}")));
+    srun.envs(runtime_dir.map(|directory| ("GPUTALLY_RUNTIME_DIR", directory)));
     let output = run(srun.env("GPUTALLY_LEVEL", "off"), "srun", timeout).await?;
 
     let mut texts = HashMap::<_, String>::new();

@@ -82,7 +82,7 @@ impl Evidence {
     /// Turns the final evidence of a node on which the job has ended into what holds for it now.
     pub fn mark_gone(&mut self) {
         (self.presence, self.pause) = (Presence::Absent, StallEvidence::default());
-        self.processes.retain(|process| process.mpi.is_some());
+        self.processes.retain(|process| process.mpi.is_some() || !process.nccl.is_empty());
         for process in self.processes.iter_mut().filter(|it| !matches!(it.state, ProcessState::Ended(_))) {
             (process.state, process.waits) = (ProcessState::Ended(None), Vec::new());
         }

@@ -178,7 +178,11 @@ fn blockers(members: &[Member], analysis: &WaitFor, nccl: &Nccl, has_waiters: bo
         return None;
     }
     let any_at_work = members.iter().any(|member| member.process.is_working());
+    // A device that spins is more likely held up by another blocker than by a kernel of its own.
+    let all_spin =
+        members.iter().filter(|it| is_blocker(it)).all(|it| it.process.state == InNccl(Spin::Spins));
     let waits_outside = |member: &Member| match member.process.state {
+        InNccl(Spin::Spins) => all_spin || !awaits_ranks,
         Blocked(_) | Stopped | OnDevice | InNccl(_) => true,
         // With nobody waiting for it, a process whose threads wake on timers may be doing its job.
         Still { has_timers, .. } => !awaits_ranks && member.wait.is_none() && (has_timers || any_at_work),

@@ -91,6 +91,19 @@ fn ranks_can_wait_for_each_other_across_communicators_and_libraries() {
 }
 
 #[test]
+fn a_communicator_that_the_waiters_have_gone_on_from_blames_nobody() {
+    let survivor = || after(&[8]).synchronized().sums(1, &[1]).synchronized();
+    let mut dead = after(&[]).is(ProcessState::Ended(Some(ExitStatus::Code(0))));
+    dead.nccl.retain(|it| it.id == 0);
+    expect(&[survivor().is(ON_TIMER), survivor().sums(1, &[1]), dead], Waiting, BlockerWaits, &[0]);
+}
+
+#[test]
+fn a_laggard_whose_device_spins_is_not_blamed_beside_one_that_is_still() {
+    expect(&[after(&[8]), after(&[]).is(STILL), after(&[])], Waiting, BlockerStill, &[1]);
+}
+
+#[test]
 fn graphs_and_unseen_members_prove_nothing() {
     let mut captured = after(&[]).is(STILL);
     captured.nccl[0].is_captured = true;

@@ -65,13 +65,14 @@ fn start(tables: &'static Tables, abi: Abi, earlier: Option<&Tasks>) -> Result<O
         head.library_threads.iter().zip(started).for_each(|(word, id)| word.set(id.into()));
     }
     Rank(tables).add_predefined(abi, &predefined, rank, size);
-    watch_finalize(predefined.own);
+    watch_finalize(if abi == Abi::Mpich { predefined.world } else { predefined.own });
     Ok(Some(Phase::Running))
 }
 
-/// `MPI_Finalize` first runs the callbacks of `MPI_COMM_SELF`'s attributes, which may still communicate. The
-/// first attribute's runs last, so from then on the rank posts nothing.
-fn watch_finalize(own: u64) {
+/// `MPI_Finalize` first runs the callbacks of `MPI_COMM_SELF`'s attributes, and under MPICH then those of
+/// `MPI_COMM_WORLD`'s, which may all still communicate. The first attribute of the `last` of those communicators has
+/// its callback run last, so from then on the rank posts nothing.
+fn watch_finalize(last: u64) {
     extern "C" fn on_copy(_: u64, _: c_int, _: usize, _: usize, _: usize, is_copied: &mut c_int) -> c_int {
         *is_copied = 0;
         SUCCESS
@@ -83,7 +84,7 @@ fn watch_finalize(own: u64) {
 
     let mut key = 0;
     // SAFETY: MPI is initialised, the handle is its own, and the shim is never unloaded.
-    unsafe { _ = library::new_key(on_copy, on_delete, &mut key, 0) && library::set_attribute(own, key, 0) };
+    unsafe { _ = library::new_key(on_copy, on_delete, &mut key, 0) && library::set_attribute(last, key, 0) };
 }
 
 /// Whether the program itself communicates under names that are not wrapped, so that counts would be wrong. A

@@ -9,7 +9,7 @@ use core::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use crate::os::elf::Image;
 use crate::os::libc;
-use crate::os::loader::{self, Path};
+use crate::os::loader;
 use crate::settings;
 
 /// Which soname the shim has.
@@ -56,11 +56,12 @@ fn offer(library: Image) {
     let Some(path) = settings::level().and_then(|_| loader::path(library)) else { return };
     let file_name = path.as_ref().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
     let soname = if file_name.starts_with(b"librccl") { Soname::Rccl } else { Soname::Nccl };
-    // The loader may search NCCL's directory for NCCL, though not for the shim.
-    let directory = path.as_ref().strip_suffix(file_name).filter(|directory| !directory.is_empty());
-    let beside = directory.map(|directory| Path::new().and(directory).and(soname.text().to_bytes()));
-    let has_other = loader::any(is_other_plugin)
-        || beside.is_some_and(|file| loader::would_find(file.as_c_str()))
+    let has_other = libc::variable(c"NCCL_PROFILER_PLUGIN").is_some()
+        || loader::any(is_other_plugin)
+        || [library]
+            .into_iter()
+            .chain(loader::program())
+            .any(|it| loader::is_on_search_path(it, soname.text()))
         || !soname.is_current() && loader::would_find(soname.text());
     take(if has_other { Soname::Withdrawn } else { soname });
 }

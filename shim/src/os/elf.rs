@@ -39,7 +39,9 @@ const SYMBOLS: usize = 6;
 const RELOCATIONS: usize = 7;
 const RELOCATIONS_SIZE: usize = 8;
 const SONAME: usize = 14;
+const RPATH: usize = 15;
 const CALL_RELOCATIONS: usize = 23;
+const RUNPATH: usize = 29;
 const GNU_HASH: usize = 0x6fff_fef5;
 
 /// An object that stays loaded for `'a`.
@@ -117,6 +119,14 @@ impl<'a> Image<'a> {
             };
             name.zip(place.is_aligned().then_some(place))
         })
+    }
+
+    /// The directories in which the loader looks for this object's own libraries, as the linker wrote them.
+    pub fn search_path(self) -> impl Iterator<Item = &'a [u8]> {
+        let entry = self.value(RUNPATH).or_else(|| self.value(RPATH)).zip(self.table::<c_char>(STRINGS));
+        // SAFETY: the loader has read the same string.
+        let list = entry.map(|(offset, strings)| unsafe { libc::bytes(strings.add(offset)) });
+        list.unwrap_or_default().split(|&byte| byte == b':').filter(|directory| !directory.is_empty())
     }
 
     /// Makes the loader stop offering this object to those who ask for its soname.

@@ -4,7 +4,9 @@ use core::ffi::{CStr, c_int, c_void};
 use core::ptr::{self, NonNull};
 
 use super::elf::Image;
+use super::file::CURRENT_DIRECTORY;
 use super::libc::{self, AddressInfo, ObjectInfo};
+use super::syscall::{self, call, input, output};
 use crate::text::Text;
 
 const LAZY: c_int = 1;
@@ -93,6 +95,36 @@ pub fn would_find(name: &CStr) -> bool {
         NonNull::new(libc::dlopen(name.as_ptr(), LAZY | NO_LOAD)).map(Library).is_some()
             || libc::dlerror().is_null()
     }
+}
+
+/// Whether an object's own search path has a library of this name. The shim's `dlopen` does not look there.
+pub fn is_on_search_path(image: Image, name: &CStr) -> bool {
+    image.search_path().any(|entry| {
+        let rest = entry.strip_prefix(b"$ORIGIN").or_else(|| entry.strip_prefix(b"${ORIGIN}"));
+        let directory = rest.map_or(Path::new().and(entry), |rest| origin(image).and(rest));
+        would_find(directory.and("/").and(name.to_bytes()).as_c_str())
+    })
+}
+
+/// The directory of an object's file.
+fn origin(image: Image) -> Path {
+    let own = if image.is_program() { program_path() } else { path(image).unwrap_or(Path::new()) };
+    let end = own.as_ref().iter().rposition(|&byte| byte == b'/');
+    Path::new().and(end.and_then(|end| own.as_ref().get(..end)).unwrap_or(b"."))
+}
+
+fn program_path() -> Path {
+    let mut bytes = [0_u8; 1024];
+    let place = [CURRENT_DIRECTORY, input(c"/proc/self/exe"), output(&mut bytes), size_of::<[u8; 1024]>()];
+    // SAFETY: the path is a C string, and the buffer has this length.
+    let length = unsafe { call(syscall::READLINKAT, place) };
+    Path::new().and(length.ok().and_then(|length| bytes.get(..length)).unwrap_or_default())
+}
+
+/// The program's own image.
+pub fn program() -> Option<Image<'static>> {
+    // SAFETY: an object stays loaded while it is visited, and the program for good.
+    find_object(|object| Some(unsafe { Image::new(object) }).filter(|image| image.is_program()))
 }
 
 /// The path from which an object was loaded.

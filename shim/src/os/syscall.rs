@@ -45,6 +45,7 @@ numbers! {
     CLOCK_GETTIME = 228 / 113,
     EXIT_GROUP = 231 / 94,
     OPENAT = 257 / 56,
+    READLINKAT = 267 / 78,
     FSTATAT = 262 / 79,
     MEMFD_CREATE = 319 / 279,
 }

@@ -100,7 +100,7 @@ static void sends_in_finalize(void) {
     int key;
     if (rank == 1) return receive_from(0, 9);
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, send_last_message, &key, NULL);
-    MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    MPI_Comm_set_attr(getenv("ON_WORLD") ? MPI_COMM_WORLD : MPI_COMM_SELF, key, NULL);
 }
 
 /* Moves one strided array so many times that a single call outlasts the quiet phase. */

@@ -3,6 +3,7 @@
 #include "common.h"
 #include "gpu_node.h"
 #include "nccl.h"
+#include <semaphore.h>
 
 #define SCENARIO(name) {#name, name}
 enum { GRADIENTS = 1 << 20, WARM_UP = 10, ODD = 5 };
@@ -86,7 +87,40 @@ static void missing_rank_in_graph(void) {
     rank == ODD ? lock_twice() : launch_collective("cudaGraphLaunch", 0, "AllReduce", 1, "", 0), synchronize();
 }
 
+static void missing_rank_with_workers(void) {
+    if (fork() == 0) for (die_with_parent();;) sleep_for(5);
+    missing_rank();
+}
+
+static void *synchronize_idle_stream(void *unused) {
+    for (;; sleep_for(0.5)) call("enter", "cudaStreamSynchronize", 0), call("exit", "cudaStreamSynchronize", 0);
+    return unused;
+}
+
+static void missing_rank_beside_a_monitor(void) { start_thread(synchronize_idle_stream), missing_rank(); }
+
 /* The jobs that work. */
+
+/* Two stages of two ranks. The second receives from the first, and queues its own sum behind that. */
+static void slow_first_stage(void) {
+    struct communicator *stage = ncclCommInitRank(10 + rank / 2, 2, rank % 2), *pipe = ncclCommInitRank(20 + rank % 2, 2, rank / 2);
+    sleep_for(rank < 2 ? quiet : 0);
+    fake_nccl_receive(pipe), fake_nccl_collective(stage, "AllReduce", 1, "ncclFloat32", false);
+    launch_collective("cuLaunchKernelEx", 0, "Recv", 1, "", 0), synchronize();
+}
+
+static sem_t loaded;
+static void *load(void *unused) { return sleep_for(quiet), sem_post(&loaded), unused; }
+static void *receive(void *unused) { return fake_nccl_receive(communicators[0]), all_reduce(), synchronize(), unused; }
+
+/* One thread waits for its device, until the first has been handed its data. */
+static void receiver_beside_a_loader(void) {
+    node->is_network_down = true;
+    sem_init(&loaded, 0, 0);
+    pthread_t receiver = start_thread(receive);
+    if (rank == 0) start_thread(load), sem_wait(&loaded), node->is_network_down = false;
+    pthread_join(receiver, NULL);
+}
 
 static void healthy(void) { for (int count = 0; count < quiet / 0.2; count++) kernel(0.15), step(); }
 
@@ -149,7 +183,9 @@ static const struct {
     SCENARIO(missing_rank_in_graph), SCENARIO(healthy), SCENARIO(checkpoint), SCENARIO(compile_on_one),
     SCENARIO(compile_on_all), SCENARIO(evaluate), SCENARIO(long_kernel_on_one), SCENARIO(long_kernel_in_registers),
     SCENARIO(slow_collective), SCENARIO(late_thread), SCENARIO(same_bytes_then_long_kernel), SCENARIO(slow_input),
-    SCENARIO(slow_host), SCENARIO(few_requests), SCENARIO(copies), {NULL, NULL},
+    SCENARIO(slow_host), SCENARIO(few_requests), SCENARIO(copies), SCENARIO(missing_rank_with_workers),
+    SCENARIO(missing_rank_beside_a_monitor), SCENARIO(slow_first_stage),
+    SCENARIO(receiver_beside_a_loader), {NULL, NULL},
 };
 
 static int play_rank(void (*play)(void)) {

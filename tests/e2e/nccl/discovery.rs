@@ -50,15 +50,33 @@ fn another_plugin_wins_however_it_is_given(vendor: &str) {
     let plugin = format!("-DPLUGIN=\"lib{vendor}-profiler.so\"");
     fs::copy(compile("fakes/nccl.c", &["-shared", "-fPIC", &plugin, "-Wl,-rpath,$ORIGIN"]), &beside).unwrap();
     assert_eq!(found(&link("workloads/nccl_plugin_name.c", &beside), &[]), THEIRS);
+
+    let path = format!("-Wl,--enable-new-dtags,-rpath,/nowhere:{}", site.path().display());
+    let (elsewhere, built) = (scratch(), compile("fakes/nccl.c", &["-shared", "-fPIC", &plugin, &path]));
+    let library = elsewhere.path().join(format!("lib{vendor}.so"));
+    fs::copy(built, &library).unwrap();
+    assert_eq!(found(&link("workloads/nccl_plugin_name.c", &library), &[]), THEIRS);
 }
 
 fn an_nccl_that_is_linked_statically_finds_the_plugin() {
     let (fakes, driver) = (crate::support::repo("tests/fakes"), NEWEST.fake_driver());
     let (include, source) = (format!("-I{}", fakes.display()), fakes.join("nccl.c"));
-    let flags = [&include, source.to_str().unwrap(), "-Wl,--no-as-needed", driver.to_str().unwrap()];
+    let flags = [
+        &include,
+        source.to_str().unwrap(),
+        "-Wl,--no-as-needed,--enable-new-dtags,-rpath,$ORIGIN/plugins",
+        driver.to_str().unwrap(),
+    ];
     let (program, directory) = (compile("workloads/nccl_plugin_name.c", &flags), scratch());
     fs::copy(driver, directory.path().join("libcuda.so.1")).unwrap();
     assert_eq!(found(&program, &[("LD_LIBRARY_PATH", directory.path().as_ref())]), OURS);
+
+    let (installed, plugins) = (directory.path().join("program"), directory.path().join("plugins"));
+    fs::create_dir(&plugins).unwrap();
+    fs::copy(compile("gpu/nccl_recorder.c", &["-shared", "-fPIC"]), plugins.join("libnccl-profiler.so"))
+        .unwrap();
+    finish(Command::new("cp").args([&program, &installed])).succeeded();
+    assert_eq!(found(&installed, &[("LD_LIBRARY_PATH", directory.path().as_ref())]), THEIRS);
 }
 
 fn threads_are_named_unless_the_user_says_no() {

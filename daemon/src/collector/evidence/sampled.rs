@@ -36,7 +36,7 @@ struct Host {
 struct HostSample<'a> {
     view: &'a report::Process,
     waited: Duration,
-    /// A thread that launches kernels stayed in one call.
+    /// A thread that launches kernels stayed in one call, or only polled.
     is_held: bool,
     counts: Vec<(u64, Option<u64>)>,
 }
@@ -75,7 +75,7 @@ impl SampledDevices {
             let is_known = gpus::is_alone(tick.poll.inventory, id, job)
                 && job.members().all(|(_, view)| !is_user(view) || sees_gpu_calls(view));
             let utilization = gpus::utilization(tick.poll.inventory, id).ok().filter(|_| is_known);
-            let sample = utilization.map(|utilization| sample(id, utilization, &users, &extremes, tick));
+            let sample = utilization.and_then(|utilization| sample(id, utilization, &users, &extremes, tick));
             let (tracker, uses_nccl) =
                 self.trackers.entry(id.clone()).or_insert_with(|| (UseTracker::new(tick.now), false));
             tracker.update(tick.now, elapsed, sample, tick.settings.window);
@@ -106,7 +106,13 @@ fn sample(
     users: &[&HostSample],
     extremes: &HashMap<u64, (u64, u64)>,
     tick: &Tick,
-) -> UseSample {
+) -> Option<UseSample> {
+    let spin = gpus::spin(tick.poll.inventory, id, tick.settings);
+    // Without NCCL's counts, a rank's device that spins may be in a collective or in a kernel.
+    let is_unclear = |host: &&HostSample| host.is_held && host.counts.is_empty() && host.view.rank.is_some();
+    if spin == Spin::Spins && users.iter().any(is_unclear) {
+        return None;
+    }
     let any_count = |host: &HostSample, holds: fn(u64, (u64, u64)) -> bool| {
         host.counts
             .iter()
@@ -114,7 +120,7 @@ fn sample(
     };
     let waits = |host: &&HostSample| {
         host.is_held
-            && match gpus::spin(tick.poll.inventory, id, tick.settings) {
+            && match spin {
                 Spin::Spins => !host.counts.is_empty(),
                 Spin::Unknown => any_count(host, |own, (least, _)| own > least),
                 Spin::DoesNotSpin => false,
@@ -122,12 +128,12 @@ fn sample(
     };
     let each_device =
         |host: &&HostSample| host.waited / used(host.view).count().try_into().unwrap_or(1).max(1);
-    UseSample {
+    Some(UseSample {
         utilization,
         is_waiting: !users.is_empty() && users.iter().all(waits),
         waited: users.iter().map(each_device).max().unwrap_or_default(),
         is_late: users.iter().any(|host| any_count(host, |own, (least, most)| own == least && own < most)),
-    }
+    })
 }
 
 impl Host {
@@ -144,8 +150,10 @@ impl Host {
         });
         let waited =
             waited.max().filter(|_| self.copied.is_some_and(|at| tick.now.since(at) < tick.settings.window));
-        let is_held = pairs()
-            .any(|(before, after)| after.launches > 0 && after.open.is_some() && after.open == before.open);
+        let is_held = pairs().filter(|(_, after)| after.launches > 0).any(|(before, after)| {
+            after.open.is_some() && after.open == before.open
+                || after.sync_calls > before.sync_calls && after.achieved == before.achieved
+        });
         self.slots = slots.to_vec();
         (waited.unwrap_or_default(), is_held)
     }

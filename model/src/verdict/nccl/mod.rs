@@ -102,6 +102,13 @@ impl<'a> Analysis<'a> {
         matches!(self.roles[index], Some(Role::Ahead | Role::Spinning))
     }
 
+    /// Whether a member's wait may be behind this communicator, and not only behind others that it has gone on to.
+    fn is_current(&self, member: &Member) -> bool {
+        let latest = self.processes[member.index].nccl.iter().find(|own| !own.is_freed);
+        !member.own.is_freed
+            && (member.own.has_open_operation() || latest.is_some_and(|it| it.id == member.own.id))
+    }
+
     fn find_roles(&mut self) {
         let views = self.communicators.iter().flat_map(|(id, members)| {
             members.all.iter().map(move |member| ((*id, member.own.rank), (member, members)))
@@ -115,7 +122,7 @@ impl<'a> Analysis<'a> {
             let live = process.nccl.iter().filter(|own| waits && !own.is_freed);
             let mut live = live.filter_map(|own| views.get(&(own.id, own.rank)));
             let is_ahead = |(member, members): &&(&Member, &Members)| {
-                !members.is_hidden && member.own.entered > members.least()
+                !members.is_hidden && member.own.entered > members.least() && self.is_current(member)
             };
             if let Some((member, members)) = live.clone().find(is_ahead) {
                 return (Some(Role::Ahead), Some(Pending::at(member, members.least() + 1)));
@@ -143,13 +150,13 @@ impl<'a> Analysis<'a> {
         (0..standings.len())
             .filter(|&index| self.is_waiter(index))
             .for_each(|index| standings[index].is_blocker = false);
-        for (id, members) in self.communicators.iter().filter(|(_, members)| !members.is_hidden) {
-            let waiters = || members.all.iter().filter(|it| self.is_waiter(it.index) && !it.own.is_freed);
+        let mut remark = None;
+        for (_, members) in self.communicators.iter().filter(|(_, members)| !members.is_hidden) {
+            let waiters = || members.all.iter().filter(|it| self.is_waiter(it.index) && self.is_current(it));
             let Some(most) = waiters().map(|member| member.own.entered).max() else { continue };
             // A member that has entered an operation can still hold it up, as with a long kernel before it.
             let spins_here = |member: &Member| {
-                self.roles[member.index] == Some(Role::Spinning)
-                    && self.found.pending[member.index].is_some_and(|it| it.communicator.id == *id)
+                self.roles[member.index] == Some(Role::Spinning) && member.own.has_open_operation()
             };
             let (needs_all, mut is_any_missed) = (waiters().any(spins_here), false);
             for member in members.all.iter().filter(|member| needs_all || member.own.entered < most) {
@@ -170,8 +177,19 @@ impl<'a> Analysis<'a> {
             let is_named = |it: &&Member| {
                 it.own.entered < most && (standings[it.index].is_blocker || standings[it.index].is_missed)
             };
-            if let Some(first) = members.all.iter().find(is_named).filter(|_| self.found.remark.is_none()) {
-                self.found.remark = Some(self.not_entered(members, first.own.entered));
+            if let Some(first) = members.all.iter().find(is_named).filter(|_| remark.is_none()) {
+                remark = Some(self.not_entered(members, first.own.entered));
+            }
+        }
+        self.found.remark = remark;
+        // A spinning device may be behind an operation that an unrelated wait has hidden, on any communicator.
+        if self.roles.contains(&Some(Role::Spinning))
+            && !standings.iter().any(|it| it.is_blocker || it.is_deadlocked)
+        {
+            for ((standing, process), role) in standings.iter_mut().zip(self.processes).zip(&self.roles) {
+                standing.is_blocker = role.is_none()
+                    && process.nccl.iter().any(|own| !own.is_freed)
+                    && !matches!(process.state, ProcessState::InMpi | ProcessState::Ended(_));
             }
         }
     }

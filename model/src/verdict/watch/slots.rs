@@ -67,11 +67,12 @@ pub struct ProgressTracker {
 
 impl ProgressTracker {
     /// The latest progress since the last call. Where the work on its devices is not `traced`, every return
-    /// from a blocking wait for them is progress.
+    /// from a blocking wait for them is progress, in a thread that has given them work.
     pub fn update(&mut self, slots: &[SlotSample], is_traced: bool) -> Option<Nanos> {
         self.slots.resize(slots.len().max(self.slots.len()), Default::default());
         let dates = self.slots.iter_mut().zip(slots).filter_map(|((before, had_changed), slot)| {
-            let now = [slot.achieved, slot.work_ticks.wrapping_add(if is_traced { 0 } else { slot.waited })];
+            let waited = if is_traced || slot.launches == 0 && slot.copies == 0 { 0 } else { slot.waited };
+            let now = [slot.achieved, slot.work_ticks.wrapping_add(waited)];
             let changed = [now[0] != before[0], now[1] != before[1]];
             // A reading can fall between the writes of the two, so a change holds for the next one as well.
             let is_progress = (changed[0] || had_changed[0]) && (changed[1] || had_changed[1]);

@@ -211,7 +211,7 @@ impl ProcessWatch {
             ProcessState::Stopped
         } else if mpi.is_exclusive && threads.iter().any(is_blocked) {
             ProcessState::InMpi
-        } else if interval.uses_nccl && work.is_none() && only_waits_for_device(&threads, change) {
+        } else if interval.uses_nccl && work.is_none() && self.only_waits_for_device(&threads, change) {
             ProcessState::InNccl(Spin::Unknown)
         } else if threads.iter().any(|it| it.role == Role::OnDevice && it.change.is_essential) {
             // A runtime's own threads may spin meanwhile.
@@ -291,16 +291,26 @@ impl ProcessWatch {
         });
         waits.max().map(|(.., on)| on)
     }
-}
 
-/// Whether a thread that gives the device work waits for it, and no other such thread could be woken from outside.
-fn only_waits_for_device(threads: &[Thread], change: &ProcessChange) -> bool {
-    let drivers =
-        || threads.iter().filter(|it| it.is_principal() || it.calls.is_some_and(ThreadCalls::drives_device));
-    drivers().any(|thread| thread.role == Role::OnDevice)
-        && drivers().all(|it| it.role != Role::InMpi && it.blocked_on().is_none_or(|on| on < Blocked::Timer))
-        // NCCL's own threads may be moving a collective's data through sockets.
-        && (change.data_bytes as f64) < ACTIVE_IO * change.elapsed.as_secs_f64()
+    /// Whether a thread that gives the device work waits for it, and no other such thread can be expected to wake.
+    fn only_waits_for_device(&self, threads: &[Thread], change: &ProcessChange) -> bool {
+        let own = threads.iter().filter(|it| it.change.inner_id.is_some());
+        let drivers = own.filter(|it| it.is_principal() || it.calls.is_some_and(ThreadCalls::drives_device));
+        // PyTorch's threads for the backward pass and their caller wake nothing but each other.
+        let is_autograd = |thread: &Thread| thread.change.name.starts_with("pt_autograd");
+        let is_in_backward = drivers.clone().any(|it| is_autograd(it) && it.role == Role::OnDevice);
+        let may_be_woken = |thread: &Thread| {
+            let awaits_backward = is_in_backward && thread.calls.is_some_and(|calls| calls.is_first);
+            thread.blocked_on().is_some_and(|on| on != Blocked::Mutex)
+                && !is_autograd(thread)
+                && !awaits_backward
+        };
+        drivers.clone().any(|thread| thread.role == Role::OnDevice)
+            && drivers.clone().all(|it| it.role != Role::InMpi && it.blocked_on().is_none_or(|on| on < Blocked::Timer))
+            && !(drivers.clone().any(may_be_woken) && self.outside_wait(threads, true).is_some())
+            // NCCL's own threads may be moving a collective's data through sockets.
+            && (change.data_bytes as f64) < ACTIVE_IO * change.elapsed.as_secs_f64()
+    }
 }
 
 /// The state of a process in which nothing waits for anything outside it, but for threads that wake on timers.
