@@ -10,10 +10,13 @@ use crate::jobs::RegisterRequest;
 use crate::os::steady_clock::Stamp;
 use crate::os::{Pid, Waker};
 use crate::settings::Settings;
+use crate::stacks;
 
 pub(crate) enum Command {
     /// Waits for the next full poll.
     Job(JobCommand, oneshot::Sender<Outcome>),
+    /// Reads the stacks of the job with this record number.
+    Stacks(u64, oneshot::Sender<stacks::Outcome>),
     NameRun(Pid, Arc<str>),
     EndRun {
         status: ExitStatus,

@@ -1,6 +1,6 @@
 //! The node daemon: sources, collector and servers.
 //!
-//! Imports point down: `os`; the sources (`segments`, `devices`, `jobs`, `places`, `history`); the `snapshot` and the
+//! Imports point down: `os`; the sources (`segments`, `devices`, `jobs`, `places`, `stacks`, `history`); the `snapshot` and the
 //! `commands`; the `collector`, which builds the first and obeys the second; and the `server`. Slurm's `spool`
 //! sends commands as the server does, through the [`Handles`].
 
@@ -19,6 +19,7 @@ pub mod server;
 pub mod settings;
 mod snapshot;
 pub mod spool;
+mod stacks;
 
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::ExitStatusExt;
@@ -40,6 +41,7 @@ pub use crate::runtime_dir::{API_SOCKET, SHIM_SOCKET, StartError};
 pub use crate::segments::{MpiReading, MpiThread, RankFile, unmeasured_openmp};
 pub use crate::settings::Settings;
 pub use crate::snapshot::Snapshot;
+pub use crate::stacks::{STACKS_COMMAND, stacks_main};
 
 /// A running collector, which needs no async runtime. Dropping it stops it and removes the sockets that it made.
 pub struct Daemon {

@@ -23,6 +23,7 @@ pub mod process_facts;
 mod region;
 pub mod report;
 pub mod secrets;
+pub mod stacks;
 mod suspension;
 mod timeline;
 pub mod verdict;

@@ -59,6 +59,8 @@ pub struct ThreadChange {
     pub cpu: Duration,
     /// How often the thread went to sleep.
     pub sleeps: u64,
+    /// How often it has done so in its life.
+    pub all_sleeps: u64,
     /// The thread's state at the later sample.
     pub state: ThreadState,
 }

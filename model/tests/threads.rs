@@ -21,6 +21,7 @@ fn thread(id: u32, state: ThreadState, cpu_share: f64, sleeps: u64) -> Thread {
     let (inner_id, is_essential) = ((id < 100).then_some(id), id % 100 == 1);
     (
         ThreadChange {
+            all_sleeps: 0,
             id,
             inner_id,
             is_essential,
@@ -55,6 +56,7 @@ fn polling((change, _): Thread, polls: u64, share_inside: f64) -> Thread {
 fn next(watch: &mut ProcessWatch, threads: &[Thread], is_exclusive: bool, data_bytes: u64) -> ProcessState {
     let (changes, calls): (Vec<_>, Vec<_>) = threads.iter().cloned().unzip();
     let interval = Interval {
+        progress_threads: &[],
         uses_nccl: false,
         change: &ProcessChange { elapsed: SPAN, threads: changes, ended_cpu: Duration::ZERO, data_bytes },
         calls: &Vec::from_iter(calls.into_iter().flatten()),

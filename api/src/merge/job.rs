@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use gputally_model::stacks::Stacks;
 use gputally_proto::v1::{self as pb, Job, JobState, UnseenKind};
 use itertools::Itertools;
 
@@ -32,7 +33,11 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
     let regions = regions(parts);
     let (local_ranks, total_ranks) = (ranks(parts), jobs().filter_map(|job| job.total_ranks).max());
     let total_nodes = jobs().filter_map(|job| job.total_nodes).max();
+    let kept = wire::stacks(Stacks::merge(jobs().filter_map(wire::decode_job_stacks).collect()).as_ref());
     Job {
+        stacks: kept.stacks,
+        stacks_time: kept.time,
+        stacks_omitted_threads: kept.omitted_threads,
         id: named.id.clone(),
         alias: named.alias.clone(),
         hostname: list(parts.iter().map(|(node, _)| node)),

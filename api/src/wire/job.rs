@@ -30,7 +30,11 @@ pub fn report(hostname: &str, found: &Job, window: Option<Duration>, wanted: Tim
             if wanted == Timelines::Processes { process::timeline(found, one) } else { Vec::new() };
         pb::Process { timeline, ..process::without_threads(found, one) }
     });
+    let kept = super::stacks::stacks(found.stacks.as_deref());
     pb::Job {
+        stacks: kept.stacks,
+        stacks_time: kept.time,
+        stacks_omitted_threads: kept.omitted_threads,
         processes: rows.sorted_by_key(|row| (row.rank.is_none(), row.rank)).collect(),
         verdict: Some(verdict::with_evidence(&found.verdict)),
         timeline: if wanted >= Timelines::Job { timeline(found) } else { Vec::new() },
@@ -39,7 +43,7 @@ pub fn report(hostname: &str, found: &Job, window: Option<Duration>, wanted: Tim
     }
 }
 
-/// A job without its processes, regions and timelines.
+/// A job without its processes, regions, stacks and timelines.
 pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
     let measured = job.timeline.span().is_some();
     let windowed = window.map(|window| job.timeline.window(window, job.ended.is_none()));
@@ -88,6 +92,9 @@ pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
         labels: job.labels.clone(),
         steps: steps.unique().map(str::to_owned).collect(),
         nodes: Vec::new(),
+        stacks: Vec::new(),
+        stacks_time: None,
+        stacks_omitted_threads: 0,
     }
 }
 

@@ -25,8 +25,18 @@ same_variants! {
 same_variants! { spin, decode_spin: Spin => pb::DeviceSpin, Unknown => Unspecified; Spins DoesNotSpin }
 
 pub(super) fn process(process: &ProcessEvidence) -> pb::ProcessEvidence {
-    let ProcessEvidence { name, is_auxiliary, state, state_for, rested_for, waits, mpi, mpi_problem, nccl } =
-        process;
+    let ProcessEvidence {
+        name,
+        is_auxiliary,
+        state,
+        state_for,
+        rested_for,
+        waits,
+        mpi,
+        mpi_problem,
+        nccl,
+        place: at,
+    } = process;
     let mut made = pb::ProcessEvidence {
         pid: name.pid,
         rank: name.rank,
@@ -37,6 +47,7 @@ pub(super) fn process(process: &ProcessEvidence) -> pb::ProcessEvidence {
         mpi: mpi.as_deref().map(mpi_state),
         mpi_problem: mpi_problem.clone().unwrap_or_default(),
         nccl: nccl.iter().map(nccl::communicator).collect(),
+        place: at.as_ref().map(place),
         ..Default::default()
     };
     match state {
@@ -49,6 +60,7 @@ pub(super) fn process(process: &ProcessEvidence) -> pb::ProcessEvidence {
         ProcessState::InNccl(device) => {
             (made.condition, made.spin) = (Condition::InNccl.into(), spin(*device).into())
         }
+        ProcessState::InTorch => made.set_condition(Condition::InTorch),
         ProcessState::Stopped => made.set_condition(Condition::Stopped),
         ProcessState::Blocked(on) => {
             (made.condition, made.blocked_on) = (Condition::Blocked.into(), blocked(*on).into())
@@ -81,6 +93,7 @@ pub(super) fn decode_process(process: &pb::ProcessEvidence) -> ProcessEvidence {
         mpi_problem,
         nccl,
         spin: _,
+        place,
     } = process;
     let on = decode_blocked(process.blocked_on());
     let state = match process.condition() {
@@ -91,6 +104,7 @@ pub(super) fn decode_process(process: &pb::ProcessEvidence) -> ProcessEvidence {
         Condition::InMpi => ProcessState::InMpi,
         Condition::OnDevice => ProcessState::OnDevice,
         Condition::InNccl => ProcessState::InNccl(decode_spin(process.spin())),
+        Condition::InTorch => ProcessState::InTorch,
         Condition::Blocked => ProcessState::Blocked(on),
         Condition::Still => ProcessState::Still { on, has_timers: *has_timers },
         Condition::Stopped => ProcessState::Stopped,
@@ -106,6 +120,7 @@ pub(super) fn decode_process(process: &pb::ProcessEvidence) -> ProcessEvidence {
         mpi: mpi.as_ref().map(|mpi| Arc::new(decode_mpi_state(mpi))),
         mpi_problem: (!mpi_problem.is_empty()).then(|| mpi_problem.clone()),
         nccl: nccl.iter().map(nccl::decode_communicator).collect(),
+        place: place.as_ref().map(decode_place),
     }
 }
 

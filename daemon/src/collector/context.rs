@@ -9,6 +9,7 @@ use crate::devices::Inventory;
 use crate::os::{Clock, Pid};
 use crate::places::Places;
 use crate::settings::Settings;
+use crate::stacks::StackReader;
 
 /// The inputs that all jobs share in one poll.
 pub(super) struct PollContext<'a> {
@@ -16,6 +17,7 @@ pub(super) struct PollContext<'a> {
     pub settings: &'a Settings,
     pub events: &'a Events,
     pub places: &'a Places,
+    pub stacks: &'a StackReader,
     pub inventory: &'a Inventory,
     pub listings: &'a HashMap<Pid, Vec<Listing>>,
     /// The time since the last full poll, less any for which the daemon was stopped.

@@ -11,7 +11,7 @@ use gputally_model::{Interval, ProcessNumber, RegionLedger};
 
 use super::context::PollContext;
 use super::cpu_meter::{CpuContext, CpuPace};
-use super::evidence::{Figures, Subject, VerdictTracker};
+use super::evidence::{Figures, Subject, VerdictTracker, stack_targets};
 use super::exits::Exits;
 use super::lifecycle::Lifecycle;
 use super::process::{Process, ProcessExit};
@@ -23,6 +23,7 @@ use super::usage::{CurrentUse, Usage, UsedDevice};
 use crate::jobs::is_schedulers_command;
 use crate::os::{Pid, ProcessKey};
 use crate::segments::Missed;
+use crate::stacks::Targets;
 
 /// Ended processes that a job still lists.
 const MAX_ENDED_PROCESSES: usize = 1024;
@@ -128,7 +129,12 @@ impl Job {
         let unwatched = if view.ended.is_none() { unwatched } else { Interval::default() };
         self.usage.ledger.resume(view.timeline.clone(), unwatched);
         self.unwatched += unwatched.length();
+        self.verdicts.restore(&view);
         self.view = Some(view);
+    }
+
+    pub fn stack_targets(&self) -> Targets {
+        stack_targets(self.record, self.uid, &self.running, &self.listed, &self.lifecycle)
     }
 
     /// Starts the regions afresh, with all that refers to them by index.
@@ -151,7 +157,9 @@ impl Job {
         let waypoints = self.view.as_ref().map_or(0, |view| view.timeline.points().len());
         let devices: usize = self.listed.values().map(|process| process.devices.len()).sum();
         let rows = self.view.as_ref().map_or(0, |view| view.timeline.process_rows());
+        let frames = self.verdicts.stacks().map_or(0, |stacks| stacks.frame_count());
         4 + self.listed.len()
+            + frames / 4
             + rows / 10
             + self.usage.regions.weight()
             + (devices + waypoints * (1 + self.usage.devices.len())) / 4
@@ -224,7 +232,8 @@ impl Job {
             });
             found.map(|(_, process)| ProcessKey::of(&process.identity)).collect()
         };
-        let mut found = running(|view| view.host.is_some() || view.totals.startup.is_some());
+        let mut found =
+            running(|view| view.host.is_some() || view.totals.startup.is_some() || view.is_torch_rank);
         if found.is_empty() {
             found = running(|view| view.level.is_none());
         }
@@ -350,6 +359,7 @@ impl Job {
         let totals = report::Totals { peak_pinned_bytes: self.peak_pinned_bytes, ..process_totals.totals };
         let view = &Figures {
             id: &self.id,
+            record: self.record,
             uid: self.uid,
             started: self.started,
             ended,
@@ -396,6 +406,7 @@ impl Job {
             gaps,
             regions,
             verdict: Arc::clone(&self.verdicts.verdict),
+            stacks: self.verdicts.stacks().cloned(),
         };
 
         Arc::clone(self.view.insert(Arc::new(view)))

@@ -52,7 +52,7 @@ use self::events::Events;
 use self::job_table::JobTable;
 use self::listed::Listing;
 use self::pace::{MAX_PAUSE, Pace, Urgency};
-use self::process::ProcessExit;
+use self::process::{Process, ProcessExit};
 use self::suspension::SuspensionWatch;
 use crate::commands::{Command, CommandTx, JobCommand, Outcome};
 use crate::config::{Config, Mode};
@@ -66,6 +66,7 @@ use crate::places::Places;
 use crate::segments::{Listeners, Registry, Sources, SweepScope};
 use crate::settings::Settings;
 use crate::snapshot::{Node, Snapshot};
+use crate::stacks::StackReader;
 
 /// How long device entries wait for the drivers' first round, which may change their IDs.
 const DRIVERS_START: Duration = Duration::from_secs(5);
@@ -145,6 +146,7 @@ impl CollectorThread {
             listings: HashMap::new(),
             meter: EnergyMeter::default(),
             places: Places::start(),
+            stacks: StackReader::default(),
             job_table,
             cgroups,
             poller,
@@ -211,6 +213,7 @@ struct Collector {
     listings: HashMap<Pid, Vec<Listing>>,
     meter: EnergyMeter,
     places: Places,
+    stacks: StackReader,
     job_table: JobTable,
     /// Only the node's daemon looks at cgroups.
     cgroups: Option<Arc<Cgroups>>,
@@ -243,6 +246,16 @@ impl Collector {
             while let Ok(command) = self.inbox.try_recv() {
                 match command {
                     Command::Job(command, reply) => self.job_commands.push((command, reply)),
+                    Command::Stacks(_, reply) if !self.settings.stacks.enabled => {
+                        _ = reply.send(Err(
+                            "this site has switched stacks off, with stacks.enabled in the configuration",
+                        ));
+                    }
+                    Command::Stacks(record, reply) => {
+                        if let Some(job) = self.job_table.jobs().find(|job| job.record == record) {
+                            self.stacks.request(job.stack_targets(), reply);
+                        }
+                    }
                     Command::NameRun(pid, command) => run = Some((pid, command)),
                     Command::EndRun { status, was_signalled } => {
                         self.run_end = Some((status, was_signalled));
@@ -346,6 +359,7 @@ impl Collector {
         let poll = PollContext {
             clock: &self.clock,
             places: &self.places,
+            stacks: &self.stacks,
             settings: &self.settings,
             events: &self.events,
             inventory,
@@ -441,8 +455,8 @@ fn take_arrivals(
 ) -> bool {
     let arrivals = registry.take_arrivals();
     let any = !arrivals.is_empty();
-    for admitted in arrivals.segments {
-        if let Some(process) = job_table.admit(admitted, poll)
+    let watch_exit = |process: Option<&mut Process>| {
+        if let Some(process) = process
             && let key = EventData::new_u64(process.number().0)
             && let Some(watch) = process.watch_mut()
             && let ExitWatch::Pidfd(pidfd) = watch
@@ -450,7 +464,9 @@ fn take_arrivals(
         {
             *watch = ExitWatch::Polled;
         }
-    }
+    };
+    arrivals.segments.into_iter().for_each(|admitted| watch_exit(job_table.admit(admitted, poll)));
+    arrivals.torch_ranks.into_iter().for_each(|rank| watch_exit(job_table.add_torch_rank(rank, poll)));
     for (sender, reason) in arrivals.refusals {
         job_table.note_refusal(&sender, reason, poll);
     }

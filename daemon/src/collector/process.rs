@@ -17,7 +17,7 @@ use super::listed::DriverUses;
 use super::span_figures::{JobContext, SpanFigures};
 use super::usage::Usage;
 use crate::os::{Clock, ExitWatch, ProcessInfo, ProcessKey, Scale, Stat, monotonic};
-use crate::segments::{Admitted, HostReader, Segment};
+use crate::segments::{Admitted, HostReader, Segment, TorchRank};
 
 /// A process's segment, and what is read anew from it after a restart.
 struct OpenSegment {
@@ -60,6 +60,11 @@ pub(super) struct Process {
     started_wall: SystemTime,
     /// The rank and the number of ranks, as the launcher gave them.
     pub rank: (Option<u32>, Option<u32>),
+    #[serde(default)]
+    pub is_torch_rank: bool,
+    /// Tells of the end of such a rank that has no segment.
+    #[serde(skip)]
+    outside_watch: Option<ExitWatch>,
     pub step: Step,
     #[serde(default)]
     span: SpanFigures,
@@ -107,11 +112,22 @@ impl Process {
             started,
             started_wall: clock.wall(started),
             rank: (None, None),
+            is_torch_rank: false,
+            outside_watch: None,
             step: Step::default(),
             span: SpanFigures::default(),
             was_watched: false,
             was_dying: Cell::new(false),
         }
+    }
+
+    /// Marks the process as that rank. Gives true if its end is now watched through the rank's watch.
+    pub fn take_torch_rank(&mut self, rank: TorchRank) -> bool {
+        self.is_torch_rank = true;
+        if !self.has_segment() {
+            (self.rank, self.outside_watch) = (rank.rank, Some(rank.watch));
+        }
+        !self.has_segment()
     }
 
     pub fn number(&self) -> ProcessNumber {
@@ -173,17 +189,25 @@ impl Process {
     }
 
     pub fn into_watch(self) -> Option<ExitWatch> {
-        self.shim.map(|shim| shim.admitted.watch)
+        self.shim.map(|shim| shim.admitted.watch).or(self.outside_watch)
     }
 
     pub fn watch_mut(&mut self) -> Option<&mut ExitWatch> {
         self.was_watched = true;
-        self.shim.as_mut().map(|shim| &mut shim.admitted.watch)
+        self.shim.as_mut().map(|shim| &mut shim.admitted.watch).or(self.outside_watch.as_mut())
     }
 
     /// Looks for the ends that no pidfd tells of.
     pub fn poll_end(&self, poll: &PollContext) -> Option<ProcessExit> {
         let Some(OpenSegment { admitted: Admitted { segment, watch, .. }, .. }) = &self.shim else {
+            if self.is_torch_rank && !self.has_segment() {
+                let (has_ended, cause) = match &self.outside_watch {
+                    Some(ExitWatch::Pidfd(_)) => (false, ProcessEnd::Killed),
+                    Some(watch) => (watch.has_exited(&self.identity), ProcessEnd::Killed),
+                    None => (ExitWatch::Polled.has_exited(&self.identity), ProcessEnd::Unseen),
+                };
+                return has_ended.then_some(ProcessExit { cause, just_now: self.absent.is_none() });
+            }
             let listed = poll.listings.contains_key(&self.identity.pid);
             if self.absent.is_some() {
                 let left = !self.has_segment() && poll.can_resolve && !listed;
@@ -290,6 +314,10 @@ impl Process {
             };
             table.add_drops(&mut report.view.totals.drops);
         }
+        if let Some(watch) = self.outside_watch.as_ref().filter(|_| ending.is_some()) {
+            report.view.exit = watch.exit_status(ProcessKey::of(&self.identity));
+            exited = matches!(report.view.exit, Some(ExitStatus::Code(_)));
+        }
         match ending {
             None => self.add_driver_uses(poll, now, usage, &mut report.view),
             Some(ending) => {
@@ -361,6 +389,7 @@ impl Process {
             uid: self.identity.uid,
             command: Arc::clone(&self.identity.command),
             rank: self.rank.0,
+            is_torch_rank: self.is_torch_rank,
             step: self.step.clone(),
             level: None,
             started: self.started_wall,

@@ -42,7 +42,9 @@ impl ProcessTotals {
         let has_shim = process.level.is_some();
         let called_init = process.totals.startup.is_some();
         self.with_shim += u64::from(process.host.is_some() || called_init);
-        self.without_shim += u64::from(!has_shim);
+        // A rank on gloo has no segment even with the shim.
+        let is_on_gloo = process.is_torch_rank && process.devices.is_empty();
+        self.without_shim += u64::from(!has_shim && !is_on_gloo);
         self.lost += u64::from(has_shim && matches!(process.ended, Some((_, ProcessEnd::Unseen))));
         let uses_device = process.devices.iter().any(|device| device.used);
         self.level_states += u64::from(process.level == Some(Level::States) && uses_device);

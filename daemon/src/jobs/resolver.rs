@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::cgroups::Cgroups;
 use super::placement::{JobKey, Placement};
 use super::run::{self, Run};
-use crate::os::ProcessInfo;
+use crate::os::{Environment, Pid, ProcessInfo, Stat};
 
 pub(crate) enum Resolver {
     /// The node's daemon places every process.
@@ -55,7 +55,15 @@ fn service(cgroups: &Cgroups, process: &ProcessInfo) -> Option<JobKey> {
 fn session(process: &ProcessInfo) -> JobKey {
     let name = match process.login_session {
         Some(session) => format!("session:{session}"),
-        None => format!("sid:{}", process.process_session),
+        None => format!("sid:{}", launchers_session(Pid(process.process_session))),
     };
     JobKey { name, uid: process.uid, instance: 0 }
+}
+
+/// torchrun makes each rank the leader of a session, and they all belong in its own.
+fn launchers_session(leader: Pid) -> u32 {
+    let is_rank =
+        leader.read("environ").is_ok_and(|bytes| Environment(&bytes).get("TORCHELASTIC_RUN_ID").is_some());
+    let launcher = is_rank.then(|| Stat::of(Stat::of(leader)?.parent)).flatten();
+    launcher.map_or(leader.0, |launcher| launcher.session)
 }

@@ -64,6 +64,18 @@ impl Pid {
         entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
     }
 
+    /// The children of all of the process's threads.
+    pub fn children(self) -> Vec<Self> {
+        let lists = self
+            .threads()
+            .filter_map(|id| String::from_utf8(self.read(&format!("task/{id}/children")).ok()?).ok());
+        lists
+            .collect::<String>()
+            .split_whitespace()
+            .filter_map(|child| child.parse().ok().map(Self))
+            .collect()
+    }
+
     /// The CPU time of the process's threads, living or ended, to the nanosecond.
     pub fn cpu_time(self) -> Option<Duration> {
         super::syscalls::process_cpu_time(self.for_kernel()?.as_raw_pid())
@@ -130,13 +142,13 @@ pub(crate) struct Stat {
     pub command: String,
     /// The scheduling state's letter, such as `R` or `D`.
     pub state: char,
-    pub(super) parent: Pid,
-    session: u32,
+    pub parent: Pid,
+    pub session: u32,
     pub start_time: u64,
     /// The first thread is exiting, or a zombie.
     pub dying: bool,
     /// The process has not called `exec` since it was forked.
-    pub(super) is_fork: bool,
+    pub is_fork: bool,
     pub threads: i64,
     /// User and system time: its own, and that of the children that it has waited for.
     pub cpu: Duration,

@@ -16,7 +16,7 @@ use rustix::io::Errno;
 
 use super::protocol::MappedFile;
 use crate::os::maps::Mapping;
-use crate::os::{ProcessKey, numbers};
+use crate::os::{Pid, ProcessKey, numbers};
 
 const READ: u32 = 0o4;
 const SEARCH: u32 = 0o1;
@@ -25,11 +25,18 @@ const MAX_LINKS: u32 = 40;
 /// The attributes with access rules that a file's mode does not show.
 const ACCESS_LISTS: [&str; 2] = ["system.posix_acl_access", "system.nfs4_acl"];
 
-pub(super) struct ProcessFiles {
+pub(crate) struct ProcessFiles {
     /// `/proc/PID`, which stays that process's even if its ID is reused.
     directory: OwnedFd,
     user: u32,
     groups: Vec<u32>,
+    pub mappings: Vec<Mapping>,
+}
+
+/// The path of a process's program, as its mappings give it.
+pub(crate) fn program_of(pid: Pid) -> PathBuf {
+    let path = std::fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default().into_os_string().into_vec();
+    OsString::from_vec(path.strip_suffix(b" (deleted)").unwrap_or(&path).into()).into()
 }
 
 impl ProcessFiles {
@@ -41,7 +48,8 @@ impl ProcessFiles {
         // The real IDs, which a set-uid program does not change.
         let user = numbers(&status, "Uid:").next().filter(|_| stat.starttime == process.start_time);
         let groups = numbers(&status, "Gid:").take(1).chain(numbers(&status, "Groups:")).collect();
-        Ok(Self { directory, user: user.ok_or(Errno::SRCH)?, groups })
+        let mappings = Mapping::all(&read(&directory, "maps")?).collect();
+        Ok(Self { directory, user: user.ok_or(Errno::SRCH)?, groups, mappings })
     }
 
     /// A mapped file's path from the process's root. `maps` gives it from above a `chroot`.
@@ -52,8 +60,7 @@ impl ProcessFiles {
 
     /// The very file that the process has mapped, even if its path now names another.
     pub fn mapped(&self, file: &MappedFile) -> io::Result<Mmap> {
-        let is_it = |mapping: &Mapping| (mapping.device, mapping.inode) == (file.device, file.inode);
-        let range = Mapping::all(&read(&self.directory, "maps")?).find(is_it).ok_or(Errno::NOENT)?.addresses;
+        let range = &self.mappings.iter().find(|mapping| file.is_in(mapping)).ok_or(Errno::NOENT)?.addresses;
         // A process has opened what it maps, unless it ran an unreadable program or changed its user. The kernel
         // then gives its files to root.
         let has_read_it = rustix::fs::statat(&self.directory, "maps", AtFlags::empty())?.st_uid == self.user;
@@ -68,17 +75,18 @@ impl ProcessFiles {
             if !has_read_it {
                 self.check(&found, READ)?;
             }
-            // On overlayfs and Btrfs `stat` gives other numbers than `maps`, so mapping is compared with mapping.
-            let bytes = map(&found)?;
-            let own = Mapping::all(&std::fs::read("/proc/self/maps")?)
-                .find(|mapping| mapping.addresses.contains(&(bytes.as_ptr().addr() as u64)));
-            own.filter(is_it).map(|_| bytes).ok_or_else(|| io::Error::other("the file has been replaced"))
+            map_same(&found, file)
         };
         let mut outcome = Err(ErrorKind::NotFound.into());
         for way in ways {
             outcome = outcome.or_else(|_| open(way()?));
         }
         outcome
+    }
+
+    /// Whether the path of a mapped file still leads to it.
+    pub fn is_at_its_path(&self, file: &MappedFile) -> bool {
+        self.resolve(file.path(), |_| Ok(())).and_then(|found| map_same(&found, file)).is_ok()
     }
 
     /// The file at a path in the process's file system.
@@ -152,6 +160,17 @@ fn read(directory: &OwnedFd, name: &str) -> io::Result<Vec<u8>> {
 
 fn read_link(directory: &OwnedFd, name: &str) -> io::Result<PathBuf> {
     Ok(OsString::from_vec(rustix::fs::readlinkat(directory, name, Vec::new())?.into_bytes()).into())
+}
+
+/// Maps a file that [`locate`] has found, if it is the `wanted` one.
+fn map_same(found: &OwnedFd, wanted: &MappedFile) -> io::Result<Mmap> {
+    let (bytes, stat) = (map(found)?, rustix::fs::fstat(found)?);
+    let device = (rustix::fs::major(stat.st_dev), rustix::fs::minor(stat.st_dev));
+    // On overlayfs and Btrfs `stat` gives other numbers than `maps`, so mapping is compared with mapping.
+    let is_same = (device, stat.st_ino) == (wanted.device, wanted.inode)
+        || Mapping::all(&std::fs::read("/proc/self/maps")?)
+            .any(|own| own.addresses.contains(&(bytes.as_ptr().addr() as u64)) && wanted.is_in(&own));
+    if is_same { Ok(bytes) } else { Err(io::Error::other("the file has been replaced")) }
 }
 
 /// Maps a regular file that [`locate`] has found.

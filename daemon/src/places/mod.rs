@@ -4,6 +4,7 @@
 
 mod child;
 mod files;
+mod helper;
 mod lookup;
 mod names;
 mod protocol;
@@ -20,8 +21,12 @@ use std::time::{Duration, Instant};
 use gputally_model::process_facts::Place;
 
 pub use self::child::lookup_main;
+pub(crate) use self::files::{ProcessFiles, program_of};
+pub(crate) use self::helper::{ask, own_command, serve};
 pub use self::lookup::LOOKUP_COMMAND;
-use self::protocol::{Found, MappedFile};
+pub(crate) use self::lookup::look_up;
+pub(crate) use self::names::bounded;
+pub(crate) use self::protocol::{Found, MappedFile};
 use crate::os::maps::Mapping;
 use crate::os::{ProcessInfo, ProcessKey, lock};
 
@@ -82,7 +87,7 @@ enum Progress {
 
 impl Places {
     pub fn start() -> Self {
-        Self { state: Arc::default(), command: lookup::own_command }
+        Self { state: Arc::default(), command: || own_command(LOOKUP_COMMAND) }
     }
 
     /// The place of the call that returns to this address, or `None` if no file is mapped there.
@@ -211,7 +216,7 @@ fn work(shared: &Mutex<State>, user: u32, command: fn() -> Command) {
             offsets.push(offset);
         }
         drop(state);
-        let outcome = lookup::run(command, holder, &id.1, &offsets);
+        let outcome = look_up(command, holder, &id.1, &offsets);
         if let Err(error) = &outcome {
             tracing::debug!("cannot look up places in {:?} of process {}: {error}", id.1.path(), holder.pid);
         }

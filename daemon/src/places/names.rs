@@ -30,7 +30,7 @@ pub(super) fn demangled(symbol: &str, language: Option<DwLang>) -> Arc<str> {
 }
 
 /// The text without control characters. A long one loses its middle, since both ends of a path tell most.
-pub(super) fn bounded(text: &str) -> Arc<str> {
+pub(crate) fn bounded(text: &str) -> Arc<str> {
     let text = text.replace(char::is_control, "?");
     if text.len() <= MAX_BYTES {
         return text.into();

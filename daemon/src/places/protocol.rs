@@ -13,7 +13,7 @@ use crate::os::maps::Mapping;
 
 /// A file as `/proc/PID/maps` names it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct MappedFile {
+pub(crate) struct MappedFile {
     pub device: (u32, u32),
     pub inode: u64,
     path: OsString,
@@ -24,6 +24,10 @@ impl MappedFile {
         let path = mapping.path.as_os_str().as_bytes();
         let path = OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into();
         Self { device: mapping.device, inode: mapping.inode, path }
+    }
+
+    pub fn is_in(&self, mapping: &Mapping) -> bool {
+        (mapping.device, mapping.inode) == (self.device, self.inode)
     }
 
     pub fn path(&self) -> &Path {
@@ -50,20 +54,24 @@ pub(super) struct Answer {
     pub debug_paths: Vec<OsString>,
 }
 
-pub(super) type Outcome = Result<Answer, String>;
-
 /// A [`Place`] without its module.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Found {
+pub(crate) struct Found {
     pub function: Arc<str>,
     pub file: Arc<str>,
     pub line: Option<u32>,
     pub address: u64,
+    /// The calls by which the function was inlined, from the innermost.
+    pub inlined_into: Vec<Found>,
 }
 
 impl Found {
+    pub fn with_callers(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(&self.inlined_into)
+    }
+
     pub fn in_module(&self, module: Arc<str>) -> Place {
-        let Self { function, file, line, address } = self.clone();
+        let Self { function, file, line, address, .. } = self.clone();
         Place { function, file, line, module, address }
     }
 }

@@ -1,6 +1,7 @@
 //! Finds places in an ELF file's symbol tables and DWARF.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -39,14 +40,21 @@ pub(super) fn look_up(program: &[u8], path: &Path, others: &[&[u8]], offsets: &[
         _ => Vec::new(),
     };
 
-    let by_symbol = |&offset| {
-        let address = address_of(&program, offset)?;
-        let name = [&program].into_iter().chain(debug).find_map(|file| symbol_at(file, address));
-        Some(Found { function: demangled(&name.unwrap_or_default(), None), address, ..Found::default() })
+    let addresses = Vec::from_iter(offsets.iter().map(|&offset| address_of(&program, offset)));
+    let mut names = BTreeMap::from_iter(addresses.iter().flatten().map(|&address| (address, None)));
+    [&program].into_iter().chain(separate()).for_each(|file| add_symbols(file, &mut names));
+    let by_symbol = |address: u64| {
+        let function = demangled(&String::from_utf8_lossy(names[&address].unwrap_or_default()), None);
+        Found { function, address, ..Found::default() }
     };
-    let mut places: Vec<_> = offsets.iter().map(by_symbol).collect();
+    let mut places: Vec<_> = addresses.into_iter().map(|address| address.map(by_symbol)).collect();
     send(Answer { places: places.clone(), debug_paths: debug_paths.clone() });
-    if debug.is_some_and(|debug| add_lines(debug, shared.map(|it| &it.0), &mut places).is_ok()) {
+    // The lines of these say nothing to a user, and take most of a reading's time.
+    let name = path.file_name().unwrap_or_default().as_bytes();
+    let is_dull = ["libc.so", "libc-", "libpthread", "python", "libpython"]
+        .iter()
+        .any(|it| name.starts_with(it.as_bytes()));
+    if debug.is_some_and(|debug| !is_dull && add_lines(debug, shared.map(|it| &it.0), &mut places).is_ok()) {
         send(Answer { places, debug_paths });
     }
 }
@@ -91,30 +99,41 @@ fn address_of(program: &File, offset: u64) -> Option<u64> {
     })
 }
 
-/// The function that covers an address. In a stripped file the nearest symbol is often another function's.
-fn symbol_at<'a>(file: &File<'a>, address: u64) -> Option<Cow<'a, str>> {
-    let covers = |symbol: &object::Symbol| {
-        symbol.kind() == SymbolKind::Text
-            && address.checked_sub(symbol.address()).is_some_and(|inside| inside < symbol.size())
-    };
-    Some(String::from_utf8_lossy(
-        file.symbols().chain(file.dynamic_symbols()).find(covers)?.name_bytes().ok()?,
-    ))
+/// Names the addresses that a function covers. In a stripped file the nearest symbol is often another function's.
+fn add_symbols<'a>(file: &File<'a>, names: &mut BTreeMap<u64, Option<&'a [u8]>>) {
+    for symbol in file.symbols().chain(file.dynamic_symbols()) {
+        for (_, name) in names.range_mut(symbol.address()..symbol.address().saturating_add(symbol.size())) {
+            let own = symbol.name_bytes().ok().filter(|_| symbol.kind() == SymbolKind::Text);
+            // Of a function's aliases the shortest is the public one, as with `poll` and `__poll`.
+            let own = own.and_then(|own| own.split(|&byte| byte == b'@').next());
+            *name = name.iter().copied().chain(own).min_by_key(|name| name.len());
+        }
+    }
 }
 
-/// Gives each place the function, file and line of its innermost frame.
+/// Gives each place the function, file and line of its innermost frame, and those that this was inlined into.
 fn add_lines(debug: &File, shared: Option<&File>, places: &mut [Option<Found>]) -> gimli::Result<()> {
     let (sections, shared) = (sections(debug)?, shared.map(sections).transpose()?);
     let dwarf = sections.borrow_with_sup(shared.as_ref(), |bytes| EndianSlice::new(bytes, NativeEndian));
     let context = Context::from_dwarf(dwarf)?;
     for place in places.iter_mut().flatten() {
-        let frame = context.find_frames(place.address).skip_all_loads().and_then(|mut frames| frames.next());
-        let Ok(Some(frame)) = frame else { continue };
-        if let Some((Ok(name), language)) = frame.function.as_ref().map(|it| (it.raw_name(), it.language)) {
-            place.function = demangled(&name, language);
-        }
-        if let Some((file, line)) = frame.location.and_then(|it| Some((it.file?, it.line))) {
-            (place.file, place.line) = (bounded(file), line.filter(|&line| line > 0));
+        let Ok(mut frames) = context.find_frames(place.address).skip_all_loads() else { continue };
+        let mut each = std::iter::from_fn(|| frames.next().ok()?).map(|frame| {
+            let name =
+                frame.function.as_ref().and_then(|it| Some(demangled(&it.raw_name().ok()?, it.language)));
+            let (file, line) =
+                frame.location.and_then(|it| Some((bounded(it.file?), it.line))).unwrap_or_default();
+            let function = name.unwrap_or_else(|| place.function.clone());
+            Found {
+                function,
+                file,
+                line: line.filter(|&line| line > 0),
+                address: place.address,
+                inlined_into: Vec::new(),
+            }
+        });
+        if let Some(innermost) = each.next() {
+            *place = Found { inlined_into: each.collect(), ..innermost };
         }
     }
     Ok(())

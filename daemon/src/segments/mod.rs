@@ -21,8 +21,11 @@ mod sources;
 mod states;
 mod sweep;
 mod threads;
+mod torch_ranks;
 mod unmeasured;
 
+pub(crate) use self::torch_ranks::TorchRank;
+pub use self::unmeasured::unmeasured_openmp;
 pub(crate) use activity::{DeviceCursor, Ring};
 pub(crate) use admit::Admitted;
 #[cfg(test)]
@@ -37,4 +40,3 @@ pub(crate) use registry::Registry;
 pub(crate) use sources::Sources;
 pub(crate) use states::{HostReader, HostSample};
 pub(crate) use sweep::SweepScope;
-pub use unmeasured::unmeasured_openmp;

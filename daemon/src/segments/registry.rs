@@ -11,6 +11,7 @@ use gputally_model::report::Adapter;
 use super::admit::Admitted;
 use super::queues::Missed;
 use super::refusal::Refusal;
+use super::torch_ranks::TorchRank;
 use crate::os::{Pid, ProcessInfo, Waker, descriptor_limit, lock};
 
 /// Running processes with a segment, for each user.
@@ -90,6 +91,7 @@ pub(crate) struct Arrivals {
     pub refusals: Vec<(ProcessInfo, Arc<str>)>,
     /// Processes with no segment, and their runtime that is not measured.
     pub unmeasured: Vec<(ProcessInfo, Adapter)>,
+    pub torch_ranks: Vec<TorchRank>,
     pub missed: Vec<Missed>,
 }
 
@@ -98,6 +100,7 @@ impl Arrivals {
         self.segments.is_empty()
             && self.refusals.is_empty()
             && self.unmeasured.is_empty()
+            && self.torch_ranks.is_empty()
             && self.missed.is_empty()
     }
 }
@@ -164,6 +167,11 @@ impl Registry {
         if unmeasured.len() < WAITING_NOTES {
             unmeasured.push((process, adapter));
         }
+        self.waker.wake();
+    }
+
+    pub(super) fn note_torch_rank(&self, rank: TorchRank) {
+        lock(&self.arrivals).torch_ranks.push(rank);
         self.waker.wake();
     }
 

@@ -3,7 +3,7 @@
 //! A process is looked at soon after it appears and then ever more rarely, since most programs call
 //! their runtime early or never.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
@@ -17,7 +17,7 @@ use super::admit::SegmentHolder;
 use super::queues::Missed;
 use super::refusal::Refusal;
 use super::registry::{Inode, Registry};
-use super::{admit, unmeasured};
+use super::{admit, torch_ranks, unmeasured};
 use crate::os::{Discovery, Lock, Pid, ProcessInfo, cpu_time, descends_from, guarded, proc_is_ours};
 
 /// The least time between two rounds, and between two looks at one process.
@@ -58,6 +58,8 @@ pub(super) struct Sweeper {
     /// The device number of every memfd.
     memfd_device: Dev,
     next_looks: HashMap<Pid, NextLook>,
+    /// The ranks of `torch.distributed` that the collector has been told of.
+    torch_ranks: HashSet<Pid>,
     /// The kernel's latest PID when the processes were last listed.
     latest_pid: Option<String>,
 }
@@ -69,7 +71,14 @@ impl Sweeper {
             .or_else(|_| rustix::fs::memfd_create("sample", MemfdFlags::CLOEXEC))?;
         let (memfd_device, unmeasured) =
             (rustix::fs::fstat(sample)?.st_dev, unmeasured::start(Arc::clone(&registry))?);
-        Ok(Self { registry, unmeasured, memfd_device, next_looks: HashMap::new(), latest_pid: None })
+        Ok(Self {
+            registry,
+            unmeasured,
+            memfd_device,
+            next_looks: HashMap::new(),
+            torch_ranks: HashSet::new(),
+            latest_pid: None,
+        })
     }
 
     pub fn run(mut self, requests: &mpsc::Receiver<Request>) {
@@ -123,6 +132,10 @@ impl Sweeper {
             {
                 let _ = self.unmeasured.try_send(pid);
             }
+            if wanted && let Some(rank) = torch_ranks::find(pid, |pid| self.torch_ranks.contains(&pid)) {
+                self.torch_ranks.insert(rank.process.pid);
+                self.registry.note_torch_rank(rank);
+            }
             self.next_looks.entry(pid).and_modify(|next| {
                 let pause = if wanted { next.pause } else { MAX_PERIOD };
                 *next = NextLook { due: now + pause, pause: MAX_PERIOD.min(pause * 2) };
@@ -145,6 +158,7 @@ impl Sweeper {
         let next =
             |pid| (pid, self.next_looks.remove(&pid).unwrap_or(NextLook { due: now, pause: MIN_PERIOD }));
         self.next_looks = pids.filter(|pid| pid.0 != std::process::id()).map(next).collect();
+        self.torch_ranks.retain(|pid| self.next_looks.contains_key(pid));
     }
 
     /// Gives true if the process holds a segment.

@@ -118,6 +118,11 @@ impl Caller {
         self.is_operator || matches!(self.origin, Origin::Host(_))
     }
 
+    /// Whether the caller may see the stacks of the jobs that they see. A certificate alone makes nobody an owner.
+    pub fn sees_stacks(&self) -> bool {
+        self.is_operator || !matches!(self.origin, Origin::Host(_))
+    }
+
     fn sees_id(&self, id: &str, owner: u32) -> bool {
         match &self.origin {
             _ if self.sees_all() => true,

@@ -8,12 +8,13 @@ use gputally_api::wire;
 use gputally_model::report::{Job, JobId, Process};
 use gputally_model::secrets;
 use gputally_proto::v1 as pb;
+use tokio::sync::oneshot;
 use tonic::Status;
 
 use super::access::{Answer, Call, Caller};
 use super::messages;
 use super::page::Page;
-use crate::commands::{CommandError, JobCommand};
+use crate::commands::{Command, CommandError, JobCommand};
 use crate::handles::Handles;
 use crate::history::{JobFilter, StoredJob};
 use crate::jobs::RegisterRequest;
@@ -112,7 +113,10 @@ fn named(snapshot: &Snapshot, caller: &Caller, stored: StoredJob) -> Arc<Job> {
 
 pub async fn get(call: Call<'_>, request: pb::GetJobRequest) -> Answer<pb::GetJobResponse> {
     let window = window(request.window_seconds)?;
-    let found = find(call, &request.id).await?;
+    let mut found = find(call, &request.id).await?;
+    if !call.caller.sees_stacks() {
+        Arc::make_mut(&mut found).stacks = None;
+    }
     let timelines = match (request.include_timeline, request.include_process_timelines) {
         (_, true) => wire::Timelines::Processes,
         (true, false) => wire::Timelines::Job,
@@ -121,6 +125,21 @@ pub async fn get(call: Call<'_>, request: pb::GetJobRequest) -> Answer<pb::GetJo
     Ok(pb::GetJobResponse {
         job: Some(wire::report(&call.snapshot.node.hostname, &found, window, timelines)),
     })
+}
+
+pub async fn get_stacks(call: Call<'_>, request: pb::GetStacksRequest) -> Answer<pb::GetStacksResponse> {
+    if !call.caller.sees_stacks() {
+        call.caller.may("see a job's stacks")?;
+    }
+    let job = find(call, &request.job_id).await?;
+    if job.ended.is_some() {
+        return Ok(wire::stacks(job.stacks.as_deref()));
+    }
+    let (reply, answer) = oneshot::channel();
+    call.handles.commands.send(Command::Stacks(job.record, reply));
+    let outcome =
+        answer.await.map_err(|_| Status::unavailable("the job has just ended, or the daemon is stopping"))?;
+    Ok(wire::stacks(Some(&outcome.map_err(Status::failed_precondition)?.merged)))
 }
 
 pub async fn list_processes(

@@ -37,6 +37,7 @@ methods! {
     reclaim_drivers(pb::ReclaimDriversRequest) -> pb::ReclaimDriversResponse = devices::reclaim;
     list_jobs(pb::ListJobsRequest) -> pb::ListJobsResponse = jobs::list;
     get_job(pb::GetJobRequest) -> pb::GetJobResponse = jobs::get;
+    get_stacks(pb::GetStacksRequest) -> pb::GetStacksResponse = jobs::get_stacks;
     list_processes(pb::ListProcessesRequest) -> pb::ListProcessesResponse = jobs::list_processes;
     register_job(pb::RegisterJobRequest) -> pb::RegisterJobResponse = jobs::register;
     end_job(pb::EndJobRequest) -> pb::EndJobResponse = jobs::end;

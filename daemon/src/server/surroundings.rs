@@ -31,6 +31,7 @@ pub fn surroundings() -> pb::Surroundings {
             cgroup_v2,
             // A kernel without the file has no time namespaces.
             clock_offset_seconds: clock_offset().unwrap_or(0.0),
+            running_stacks_problem: crate::stacks::check_running_threads().unwrap_or_default(),
         }
     });
     FOUND.clone()

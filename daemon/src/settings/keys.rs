@@ -48,6 +48,7 @@ impl Settings {
     pub fn adopt(&mut self, wanted: &Self) -> Vec<&'static str> {
         let before = self.clone();
         self.verdicts = wanted.verdicts.clone();
+        self.stacks = wanted.stacks.clone();
         self.jobs.end_grace = wanted.jobs.end_grace;
         self.history.checkpoint_every = wanted.history.checkpoint_every;
         self.slurm = Slurm { spool_dir: self.slurm.spool_dir.take(), ..wanted.slurm.clone() };

@@ -31,6 +31,8 @@ idle_below = "2%"
 computing_from = 0.9
 high_power = 0.5
 active_cpu = 0.1
+[stacks]
+enabled = false
 [slurm]
 inject = false
 cuda_hip_level = "full"
@@ -83,6 +85,7 @@ fn each_key_sets_its_own_field() {
             high_power: 0.5,
             active_cpu: 0.1,
         },
+        stacks: Stacks { enabled: false },
         slurm: Slurm {
             inject: false,
             cuda_hip_level: "full",

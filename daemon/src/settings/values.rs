@@ -100,6 +100,11 @@ settings! {
         /// The fraction of a core from which a process is computing.
         active_cpu: f64 = 0.05 => SmallFraction,
     }
+    /// The reading of jobs' stacks.
+    stacks: Stacks {
+        /// Whether stacks are read, on request and when a job is held up.
+        enabled: bool = true => Switch,
+    }
     /// The settings of Slurm's hooks. Each hook reads the file again.
     slurm: Slurm {
         /// Whether a task that chooses no level gets the shim.

@@ -8,6 +8,7 @@ use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use super::{Allocation, AllocationEvidence, DeviceIdentity, Gap, JobVerdict, Process, Resources, Totals};
+use crate::stacks::Stacks;
 use crate::{DeviceId, RegionSums, Sums, Timeline};
 
 /// A job's ID, such as `run:4711` or `session:12`.
@@ -89,6 +90,9 @@ pub struct Job {
     /// The job's verdict.
     #[serde(rename = "judgement")]
     pub verdict: Arc<JobVerdict>,
+    /// The job's stacks from when it was held up.
+    #[serde(default)]
+    pub stacks: Option<Arc<Stacks>>,
 }
 
 /// The regions of one name in all of a job's processes.
@@ -131,6 +135,7 @@ impl Job {
             timeline: self.timeline.without_past(),
             processes: Vec::new(),
             verdict: Arc::new(self.verdict.summary()),
+            stacks: None,
             unlisted_processes: self.unlisted_processes.saturating_add(self.processes.len() as u64),
             ..self.clone()
         }
@@ -146,7 +151,8 @@ impl Job {
         let waits: usize = ranks
             .map(|it| 2 + it.operations.len() + 4 * it.communicators.len() + it.channels.len() / 2)
             .sum();
-        256 * (16 + waits + processes + 4 * self.regions.len() + points)
+        let frames = self.stacks.as_ref().map_or(0, |stacks| stacks.frame_count());
+        256 * (16 + frames + waits + processes + 4 * self.regions.len() + points)
     }
 
     /// Changes every time of day in the report.
@@ -155,6 +161,7 @@ impl Job {
         let JobVerdict { since, evidence, .. } = Arc::make_mut(&mut self.verdict);
         evidence.time.iter_mut().chain(evidence.first_death.iter_mut().map(|it| &mut it.at)).for_each(apply);
         [&mut self.updated, &mut self.started, since].into_iter().chain(&mut self.ended).for_each(apply);
+        self.stacks.iter_mut().for_each(|stacks| apply(&mut Arc::make_mut(stacks).taken));
         for process in self.processes.iter_mut().map(Arc::make_mut) {
             apply(&mut process.started);
             process.ended.iter_mut().for_each(|(time, _)| apply(time));

@@ -21,9 +21,12 @@ pub struct Process {
     pub command: Arc<str>,
     /// The process's rank, where its launcher gave one.
     pub rank: Option<u32>,
+    /// The process is a rank of `torch.distributed`, and so matters to the verdict even if it calls no runtime.
+    #[serde(default)]
+    pub is_torch_rank: bool,
     /// The process's place in its job, where its cgroup tells.
     pub step: Step,
-    /// How much the process measures. `None` if it has no segment, so that only a driver knows of it.
+    /// How much the process measures. `None` if it has no segment, so that it is known only from outside.
     pub level: Option<Level>,
     /// When the process first called a runtime, or a driver first listed it.
     pub started: SystemTime,

@@ -75,7 +75,7 @@ pub struct WaitGroup {
     pub tag: Option<u32>,
     /// A collective's place on its communicator.
     pub number: Option<u64>,
-    /// Where the program makes `call`.
+    /// Where the user's code makes `call`, or else where it was when its stack was read.
     pub place: Option<Place>,
     /// Some of the processes are at fault.
     pub is_culprit: bool,
@@ -101,6 +101,12 @@ impl<'a> Member<'a> {
         Self { process, standing, wait, operation, pending }
     }
 
+    /// Where the user's code is. The shim's record is exact, but a library may have made the call.
+    fn place(&self) -> Option<&'a Place> {
+        let (recorded, own) = (self.wait.and_then(|wait| wait.place.as_ref()), self.process.place.as_ref());
+        own.filter(|own| recorded.is_none_or(|it| it.module != own.module && own.line.is_some())).or(recorded)
+    }
+
     /// What members that are "in one call" have in common.
     pub fn call(&self) -> impl Eq + std::hash::Hash + use<'a> {
         let collective = self.operation.filter(|operation| operation.kind == OperationKind::Collective);
@@ -108,6 +114,7 @@ impl<'a> Member<'a> {
             self.wait.filter(|_| self.pending.is_none()).map(|wait| &wait.call),
             collective.map(|it| (&it.call, it.communicator, it.number, it.peer)),
             self.pending.map(|it| (it.communicator.id, it.number)),
+            self.place().filter(|_| self.process.state == ProcessState::InTorch),
         )
     }
 
@@ -125,7 +132,7 @@ impl<'a> Member<'a> {
             operation(1).map(|it| it.peer),
             operation(2).map(|it| it.communicator),
             operation(3).map(|it| (it.tag, it.number.filter(|_| it.kind == OperationKind::Collective))),
-            self.wait.filter(|_| coarseness < 4).map(|wait| &wait.place),
+            self.place().filter(|_| coarseness < 4 && !self.process.is_working()),
             self.pending.map(|it| (it.number.is_some(), it.collective.map(|it| &it.operation))),
             self.pending.filter(|_| coarseness < 2).map(|it| it.communicator.id),
             self.pending.filter(|_| coarseness < 3).map(|it| (it.number, it.collective)),
@@ -195,7 +202,7 @@ impl WaitGroup {
             peer: common(group, |member| member.operation?.peer).flatten(),
             tag: common(group, |member| member.operation?.tag).flatten(),
             number: common(group, |member| member.operation?.number).flatten().filter(|_| is_collective),
-            place: common(group, |member| member.wait?.place.as_ref()).flatten().cloned(),
+            place: common(group, Member::place).flatten().cloned(),
             is_culprit: group.iter().any(|(_, is_culprit)| *is_culprit),
         };
         if let Some(pending) = first.pending {
@@ -224,7 +231,9 @@ impl WaitGroup {
         let length =
             || time(group.iter().map(|(member, _)| member.process.state_for).min().unwrap_or_default());
         match &first.process.state {
-            ProcessState::InMpi => in_call.unwrap_or_else(|| format!("{waits} in MPI")),
+            ProcessState::InMpi | ProcessState::InTorch => {
+                in_call.unwrap_or_else(|| format!("{waits} in MPI"))
+            }
             ProcessState::OnDevice | ProcessState::InNccl(_) => match (in_call, first.pending) {
                 (Some(in_call), Some(pending)) => {
                     format!("{in_call} behind {}", self.nccl_operation(pending))

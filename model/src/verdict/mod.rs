@@ -9,6 +9,7 @@ mod node_part;
 mod pause;
 mod process;
 mod stall;
+mod torch;
 mod wait_for;
 pub mod watch;
 mod words;

@@ -58,6 +58,9 @@ pub struct ProcessEvidence {
     /// The process's NCCL communicators, from the one that it used last.
     #[serde(default)]
     pub nccl: Vec<NcclCommunicator>,
+    /// The innermost frame of the user's own code on the stack that holds the process up.
+    #[serde(default)]
+    pub place: Option<Place>,
 }
 
 /// What a process does.
@@ -73,6 +76,8 @@ pub enum ProcessState {
     OnDevice,
     /// The process has NCCL communicators and waits for its device, and no thread of it can be expected to go on.
     InNccl(Spin),
+    /// The process's stack shows it asleep in a call of `torch.distributed`, and no data moves.
+    InTorch,
     /// The process waits for something that the job may not control.
     Blocked(Blocked),
     /// Only the process and its children could end its wait, and they all wait.
@@ -137,11 +142,13 @@ impl ProcessEvidence {
             mpi: None,
             mpi_problem: None,
             nccl: Vec::new(),
+            place: None,
         }
     }
 
     pub(super) fn is_waiting(&self) -> bool {
-        matches!(self.state, ProcessState::InMpi | ProcessState::OnDevice | ProcessState::InNccl(_))
+        use ProcessState::{InMpi, InNccl, InTorch, OnDevice};
+        matches!(self.state, InMpi | OnDevice | InNccl(_) | InTorch)
     }
 
     pub(super) fn is_working(&self) -> bool {

@@ -9,7 +9,7 @@ use super::pause::NAMED;
 use super::process::{Activity, ProcessEvidence, ProcessState, Spin};
 use super::wait_for::WaitFor;
 use super::words::{names, out_of_sight, percent, time};
-use super::{Evidence, Kind, Thresholds, Verdict};
+use super::{Evidence, Kind, Thresholds, Verdict, torch};
 
 /// The groups that a reason describes.
 const GROUPS_IN_REASON: usize = 4;
@@ -42,6 +42,9 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     }
     let mut analysis = WaitFor::of(&evidence.processes);
     let nccl = Nccl::of(&evidence.processes, &mut analysis);
+    let awaits_ranks = torch::add_waits(&evidence.processes, &mut analysis)
+        || nccl.has_waiters
+        || evidence.processes.iter().any(|process| process.state == ProcessState::InMpi);
     let members = evidence.processes.iter().zip(&analysis.standings).enumerate();
     let pending = |index| nccl.pending.get(index).copied().flatten();
     let members = members.map(|(index, (process, &standing))| Member::new(process, standing, pending(index)));
@@ -63,7 +66,7 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     }
     let Finding { kind, is_culprit, remark } = (in_nccl(&members, &nccl))
         .or_else(|| deadlock(&members, &analysis))
-        .or_else(|| blockers(&members, &analysis, &nccl, has_waiters))?;
+        .or_else(|| blockers(&members, &analysis, awaits_ranks, has_waiters))?;
 
     use DiagnosisKind::{
         BlockerAtWork, BlockerStill, CollectiveHung, CollectiveMismatch, Deadlock, PeerGone,
@@ -157,9 +160,13 @@ fn deadlock(members: &[Member], analysis: &WaitFor) -> Option<Finding> {
 }
 
 /// The first rule that holds for some blocker decides.
-fn blockers(members: &[Member], analysis: &WaitFor, nccl: &Nccl, has_waiters: bool) -> Option<Finding> {
-    use ProcessState::{Blocked, InMpi, InNccl, OnDevice, Still, Stopped};
-    let awaits_ranks = nccl.has_waiters || members.iter().any(|member| member.process.state == InMpi);
+fn blockers(
+    members: &[Member],
+    analysis: &WaitFor,
+    awaits_ranks: bool,
+    has_waiters: bool,
+) -> Option<Finding> {
+    use ProcessState::{Blocked, InNccl, InTorch, OnDevice, Still, Stopped};
     // Where nothing says for whom the job waits, it may wait for any process.
     let is_blocker = |member: &Member| {
         !member.process.is_auxiliary
@@ -183,7 +190,7 @@ fn blockers(members: &[Member], analysis: &WaitFor, nccl: &Nccl, has_waiters: bo
         members.iter().filter(|it| is_blocker(it)).all(|it| it.process.state == InNccl(Spin::Spins));
     let waits_outside = |member: &Member| match member.process.state {
         InNccl(Spin::Spins) => all_spin || !awaits_ranks,
-        Blocked(_) | Stopped | OnDevice | InNccl(_) => true,
+        Blocked(_) | Stopped | OnDevice | InNccl(_) | InTorch => true,
         // With nobody waiting for it, a process whose threads wake on timers may be doing its job.
         Still { has_timers, .. } => !awaits_ranks && member.wait.is_none() && (has_timers || any_at_work),
         _ => false,
@@ -229,9 +236,10 @@ fn doubt(evidence: &Evidence, members: &[Member], analysis: &WaitFor) -> Option<
 pub(super) fn proven_for<'a>(processes: impl Iterator<Item = &'a ProcessEvidence>) -> Duration {
     let each = processes.map(|process| match process.state {
         ProcessState::Ended(_) => Duration::MAX,
-        ProcessState::InMpi | ProcessState::InNccl(Spin::Spins) | ProcessState::Still { .. } => {
-            process.state_for
-        }
+        ProcessState::InMpi
+        | ProcessState::InTorch
+        | ProcessState::InNccl(Spin::Spins)
+        | ProcessState::Still { .. } => process.state_for,
         _ => process.rested_for,
     });
     each.min().unwrap_or_default()
@@ -268,7 +276,7 @@ fn advice(kind: DiagnosisKind) -> &'static str {
         }
         DiagnosisKind::CollectiveHung => "end the job, and have the network and the GPUs checked",
         DiagnosisKind::PeerGone => "end the job, and see why that rank left early",
-        DiagnosisKind::BlockerStill => "take a stack trace of the processes at fault, then end the job",
+        DiagnosisKind::BlockerStill => "see the stacks of the processes at fault, then end the job",
         DiagnosisKind::BlockerAtWork => {
             "let it run; if no step should take this long, see what it is working on"
         }

@@ -2,6 +2,7 @@
 
 mod nccl;
 mod node_parts;
+mod torch;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};

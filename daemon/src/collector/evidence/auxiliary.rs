@@ -42,6 +42,7 @@ impl Auxiliaries {
                 mpi: MpiFacts::default(),
                 has_work_in_flight: false,
                 uses_nccl: false,
+                progress_threads: &[],
             };
             let state = watch.judge(&interval, tick.work_thresholds());
             watch.note(state, change.elapsed);

@@ -15,7 +15,9 @@ use crate::collector::lifecycle::Lifecycle;
 use crate::collector::process::Process;
 use crate::collector::usage::Usage;
 use crate::os::tasks::KnownPids;
+use crate::os::{Pid, ProcessKey};
 use crate::settings::Verdicts;
+use crate::stacks::Targets;
 
 /// The bounds of the time between two judgements. Short thresholds shorten it.
 pub(super) const MIN_TICK: Duration = Duration::from_millis(100);
@@ -24,6 +26,7 @@ pub(super) const MAX_TICK: Duration = Duration::from_secs(1);
 /// The fields of a job's [report](report::Job) that its verdict rests on.
 pub(crate) struct Figures<'a> {
     pub id: &'a JobId,
+    pub record: u64,
     pub uid: u32,
     pub started: SystemTime,
     pub ended: Option<SystemTime>,
@@ -70,6 +73,10 @@ impl Subject<'_> {
         self.listed.values().any(|process| process.rank.is_some())
     }
 
+    pub(super) fn stack_targets(&self) -> Targets {
+        stack_targets(self.view.record, self.view.uid, self.running, self.listed, self.lifecycle)
+    }
+
     pub(super) fn known_pids(&self) -> KnownPids {
         Arc::new(self.members().map(|(process, _)| process.identity.pid).collect())
     }
@@ -77,7 +84,29 @@ impl Subject<'_> {
 
 /// A launcher that has only asked what devices there are is no member.
 pub(super) fn is_member(process: &report::Process) -> bool {
-    process.host.is_some() || process.totals.startup.is_some() || process.level.is_none()
+    process.host.is_some()
+        || process.totals.startup.is_some()
+        || process.level.is_none()
+        || process.is_torch_rank
+}
+
+/// Whether a process is a rank of `torch.distributed` that makes no calls of MPI or for a device.
+pub(super) fn is_on_cpu(process: &report::Process) -> bool {
+    process.is_torch_rank && process.totals.startup.is_none() && !process.devices.iter().any(|it| it.used)
+}
+
+/// The processes from which a reading of a job's stacks starts.
+pub(crate) fn stack_targets(
+    record: u64,
+    uid: u32,
+    running: &BTreeMap<ProcessNumber, Box<Process>>,
+    listed: &BTreeMap<ProcessNumber, Arc<report::Process>>,
+    lifecycle: &Lifecycle,
+) -> Targets {
+    let members = running.keys().filter_map(|number| listed.get(number)).filter(|view| is_member(view));
+    let roots = running.values().map(|process| ProcessKey::of(&process.identity));
+    let roots = roots.chain(lifecycle.root()).chain(lifecycle.members.iter().copied()).collect();
+    Targets { record, uid, measured: members.map(|view| (Pid(view.pid), view.rank)).collect(), roots }
 }
 
 pub(super) fn name_of(process: &report::Process) -> ProcessName {

@@ -7,7 +7,9 @@ use gputally_abi::codes::Runtime;
 use gputally_model::Nanos;
 use gputally_model::mpi_state::MpiState;
 use gputally_model::nccl_state::NcclCommunicator;
+use gputally_model::process_facts::{Place, ProcessChange};
 use gputally_model::report::{self, Dropped};
+use gputally_model::stacks::StackFacts;
 use gputally_model::verdict::watch::{
     Interval, MpiFacts, ProcessWatch, ProgressTracker, SlotSample, ThreadCalls, is_mpi,
 };
@@ -16,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::devices::{Devices, has_stopped, sees_gpu_calls, used};
 use super::gpus;
-use super::input::{Tick, name_of};
+use super::input::{Tick, is_on_cpu, name_of};
 use crate::collector::process::Process;
 use crate::os::sample::TreeSample;
 use crate::os::tasks::KnownPids;
@@ -42,6 +44,20 @@ pub(super) struct Member {
     pub mpi: Option<Result<Rank, &'static str>>,
     #[serde(skip)]
     pub nccl: Vec<NcclCommunicator>,
+    #[serde(skip)]
+    stacks: Option<StackEvidence>,
+    /// The CPU time of a rank of `torch.distributed` at the latest tick.
+    #[serde(skip)]
+    cpu: Option<Duration>,
+}
+
+/// What the process's stacks show.
+struct StackEvidence {
+    facts: StackFacts,
+    /// The state that they gave at the latest sample, with its call and place.
+    outcome: Option<(ProcessState, Option<Arc<str>>, Option<Place>)>,
+    /// That state has changed, so the process may be elsewhere by now.
+    is_stale: bool,
 }
 
 /// The latest reading of a rank.
@@ -92,7 +108,12 @@ impl Member {
         // A device that hangs is busy too, so that counts only where nothing better is known.
         let may_progress =
             !sees_gpu_calls(view) && used(view).any(|(id, is_traced)| !is_traced && is_busy(id));
-        if may_progress { Some(tick.now) } else { own }
+        // Nothing tells of a step on gloo, but no step is without work for the CPU.
+        let cpu = is_on_cpu(view).then(|| process.identity.pid.cpu_time()).flatten();
+        let used =
+            cpu.zip(std::mem::replace(&mut self.cpu, cpu)).map(|(now, before)| now.saturating_sub(before));
+        let computes = used.is_some_and(|used| used > tick.elapsed.mul_f64(tick.settings.active_cpu));
+        if may_progress || computes { Some(tick.now) } else { own }
     }
 
     /// Reads what the process has posted in MPI and entered in NCCL.
@@ -109,8 +130,26 @@ impl Member {
         *self = Self {
             tracker: std::mem::take(&mut self.tracker),
             slots: std::mem::take(&mut self.slots),
+            cpu: self.cpu,
             ..Self::default()
         };
+    }
+
+    /// Takes what new stacks show.
+    pub fn take_stacks(&mut self, facts: Option<StackFacts>) {
+        self.stacks = facts.map(|facts| StackEvidence { facts, outcome: None, is_stale: false });
+    }
+
+    pub fn has_stale_stacks(&self) -> bool {
+        self.stacks.as_ref().is_some_and(|stacks| stacks.is_stale)
+    }
+
+    /// Corrects a state by the stacks, for as long as they hold.
+    fn refine_by_stacks(&mut self, state: ProcessState, change: &ProcessChange) -> ProcessState {
+        let Some(stacks) = &mut self.stacks else { return state };
+        let refined = stacks.facts.refine(state, change);
+        stacks.is_stale |= stacks.outcome.as_ref().is_some_and(|(earlier, ..)| *earlier != refined.0);
+        stacks.outcome.insert(refined).0.clone()
     }
 
     /// Makes the next sample the first of an interval, so that the time until then counts for nothing.
@@ -122,6 +161,7 @@ impl Member {
     pub fn has_moved(&self) -> bool {
         self.sample.as_ref().is_none_or(|(_, then)| {
             self.watch.state.is_none()
+                || self.stacks.as_ref().is_some_and(|stacks| stacks.outcome.is_none())
                 || self.waiting.iter().all(|(_, is_polling)| !is_polling)
                     && !then.iter().map(|it| it.open).eq(self.slots.iter().map(|it| it.open))
         })
@@ -174,8 +214,10 @@ impl Member {
                 mpi: mpi.unwrap_or_default(),
                 has_work_in_flight: devices.has_work_in_flight,
                 uses_nccl: self.nccl.iter().any(|communicator| !communicator.is_freed),
+                progress_threads: self.stacks.as_ref().map_or(&[], |stacks| &stacks.facts.progress_threads),
             };
-            let state = match devices.refine(self.watch.judge(&interval, tick.work_thresholds()), tick) {
+            let state = self.watch.judge(&interval, tick.work_thresholds());
+            let state = match devices.refine(self.refine_by_stacks(state, &change), tick) {
                 still @ ProcessState::Still { .. } => blind_spot(view).map_or(still, ProcessState::Unknown),
                 other => other,
             };
@@ -235,10 +277,15 @@ impl Member {
                 ..ThreadWait::default()
             })
         });
+        let outcome = self.stacks.as_ref().and_then(|stacks| stacks.outcome.clone());
+        let (call, place) = outcome.map(|(_, call, place)| (call, place)).unwrap_or_default();
+        let place = place.filter(|_| call.is_some() || !self.has_stale_stacks());
+        let on_stack = call.map(|call| ThreadWait { call, ..ThreadWait::default() });
         ProcessEvidence {
+            place,
             name: name_of(view).ranked(self.rank().map(|rank| rank.state.rank)),
             is_auxiliary: false,
-            waits: waits.collect(),
+            waits: on_stack.into_iter().chain(waits).collect(),
             state,
             state_for,
             rested_for,
@@ -251,7 +298,7 @@ impl Member {
 
 /// Why something that the daemon cannot see might wake the process.
 fn blind_spot(view: &report::Process) -> Option<String> {
-    let why = if view.level.is_none() {
+    let why = if view.level.is_none() && !is_on_cpu(view) {
         "runs without the shim"
     } else if has_stopped(view, |runtime| runtime != Runtime::OpenMp) {
         "uses a runtime that the shim does not see"

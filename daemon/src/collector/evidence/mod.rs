@@ -11,22 +11,25 @@ mod input;
 mod member;
 mod progress;
 mod sampled;
+mod stacks;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gputally_model::Nanos;
 use gputally_model::report::{self, Event, EventKind, JobVerdict};
+use gputally_model::stacks::Stacks;
 use gputally_model::verdict::watch::{Debouncer, IdleTracker, Moment, Series, Step};
 use gputally_model::verdict::{Evidence, Kind, Presence, StallEvidence, Verdict};
 use serde::{Deserialize, Serialize};
 
 use self::deaths::{Deaths, Posted};
 use self::hosts::HostSampler;
-pub(super) use self::input::{Figures, Subject};
-use self::input::{MAX_TICK, MIN_TICK, Tick, is_member};
+pub(super) use self::input::{Figures, Subject, stack_targets};
+use self::input::{MAX_TICK, MIN_TICK, Tick, is_member, is_on_cpu};
 use self::progress::Progress;
 use self::sampled::SampledDevices;
+use self::stacks::StackWatch;
 use crate::collector::context::PollContext;
 use crate::os::monotonic;
 use crate::segments::Segment;
@@ -62,6 +65,12 @@ pub(super) struct VerdictTracker {
     /// The latest evidence without progress from before any rank was killed, with the last progress before it.
     #[serde(default)]
     last_stall: Option<(Nanos, Evidence)>,
+    /// When the job was first seen to go on after that.
+    #[serde(skip)]
+    resumed: Option<Nanos>,
+    /// The stacks are stored with the report.
+    #[serde(skip)]
+    stacks: StackWatch,
     #[serde(rename = "announcer")]
     debouncer: Debouncer,
     #[serde(rename = "judgement")]
@@ -85,9 +94,26 @@ impl VerdictTracker {
             deaths: Deaths::default(),
             ends: Vec::new(),
             last_stall: None,
+            resumed: None,
+            stacks: StackWatch::default(),
             debouncer: Debouncer::new(wall),
             verdict: Arc::new(JobVerdict { verdict, since: wall, evidence, thresholds }),
         }
+    }
+
+    /// Restores the parts that are stored with the report.
+    pub fn restore(&mut self, view: &report::Job) {
+        self.stacks.restore(view.stacks.clone(), &view.verdict.verdict);
+    }
+
+    /// The stacks for the report.
+    pub fn stacks(&self) -> Option<&Arc<Stacks>> {
+        self.stacks.kept.as_ref()
+    }
+
+    /// Whether the job's processes are being killed, one by one.
+    fn is_dying(&self, tick: &Tick) -> bool {
+        self.deaths.latest.is_some_and(|death| tick.now.since(death) < KILLING_TIME)
     }
 
     /// Takes note of a process's end.
@@ -131,7 +157,12 @@ impl VerdictTracker {
         } else {
             Arc::make_mut(&mut self.verdict).thresholds = settings.thresholds();
         }
+        if !self.is_dying(&tick) && !self.deaths.is_cancelled() {
+            let found = (&self.verdict.evidence, &self.verdict.verdict);
+            self.stacks.update(job, found, self.progress.latest, self.progress.has_stale_stacks(), &tick);
+        }
         if ended {
+            self.stacks.stop();
             (self.progress, self.watch, self.last_stall) = (Progress::default(), None, None);
             let series =
                 self.idleness.iter_mut().map(|it| &mut it.series).chain(self.cpu.iter_mut().flatten());
@@ -154,6 +185,11 @@ impl VerdictTracker {
         let quiet_for = self.progress.update(job, tick);
         self.untraced.update(job, &self.progress, tick);
         self.deaths.update(job, self.progress.latest, tick);
+        if let Some(reading) =
+            self.stacks.collect(self.progress.latest, has_ended || self.is_dying(tick), tick)
+        {
+            self.progress.take_stacks(job, &reading.processes);
+        }
         let mut evidence = Evidence {
             time: Some(tick.poll.clock.wall(tick.now)),
             reach: figures::coverage(job),
@@ -185,14 +221,27 @@ impl VerdictTracker {
         if !evidence.processes.is_empty() || !is_any_running {
             evidence.processes.extend(self.deaths.ranks(is_any_running));
         }
-        self.keep_last_stall(&mut evidence, tick);
+        self.keep_last_stall(&mut evidence, job, tick);
         evidence
     }
 
     /// Ranks are killed one by one, and the final report is to tell of all that waited before that began.
-    fn keep_last_stall(&mut self, evidence: &mut Evidence, tick: &Tick) {
-        self.last_stall.take_if(|(before, _)| self.progress.latest.since(*before) > tick.sample_period() / 2);
-        let is_dying = self.deaths.latest.is_some_and(|death| tick.now.since(death) < KILLING_TIME);
+    fn keep_last_stall(&mut self, evidence: &mut Evidence, job: &Subject, tick: &Tick) {
+        let is_dying = self.is_dying(tick);
+        let has_resumed =
+            |(before, _): &(Nanos, _)| self.progress.latest.since(*before) > tick.sample_period() / 2;
+        self.resumed =
+            self.last_stall.as_ref().filter(|it| has_resumed(it)).and(self.resumed.or(Some(tick.now)));
+        // On gloo any use of the CPU is progress, and a rank that is told to end uses some.
+        let may_be_ending = |resumed: Nanos| {
+            job.listed.values().any(|process| is_on_cpu(process))
+                && (is_dying
+                    || self.deaths.is_cancelled()
+                    || !evidence.has_ended && tick.now.since(resumed) < 2 * KILLING_TIME)
+        };
+        if self.resumed.is_some_and(|resumed| !may_be_ending(resumed)) {
+            self.last_stall = None;
+        }
         let is_running = evidence.presence == Presence::Running;
         match &self.last_stall {
             Some((_, kept)) if evidence.has_ended || is_dying || is_running && self.deaths.is_cancelled() => {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_model::report::{Dropped, Gap};
+use gputally_model::stacks::{ProcessStacks, StackFacts};
 use gputally_model::verdict::watch::SlotSample;
 use gputally_model::verdict::{PowerDraw, ProcessEvidence, ProcessState};
 use gputally_model::{Additive, Nanos, ProcessNumber, mpi_state, nccl_state};
@@ -60,6 +61,18 @@ impl Progress {
         self.members.get(&process).map_or(&[], |member| &member.slots)
     }
 
+    /// Tells each process what its stacks show.
+    pub fn take_stacks(&mut self, job: &Subject, stacks: &[ProcessStacks]) {
+        for (process, view) in job.members() {
+            self.members.entry(process.number()).or_default().take_stacks(StackFacts::of(view.pid, stacks));
+        }
+    }
+
+    /// Whether some process has changed its state since its stacks were read.
+    pub fn has_stale_stacks(&self) -> bool {
+        self.members.values().any(Member::has_stale_stacks)
+    }
+
     /// Reads the processes' progress, and gives the time for which the job has run without any.
     pub fn update(&mut self, job: &Subject, tick: &Tick) -> Duration {
         let count = self.members.len();
@@ -95,8 +108,8 @@ impl Progress {
         if job.view.is_suspended {
             self.members.values_mut().for_each(Member::skip_interval);
         }
-        let has_segments = job.members().any(|(process, _)| process.has_segment());
-        if !has_segments || job.members().any(|(it, _)| it.is_missed()) {
+        let has_signal = job.members().any(|(process, _)| process.has_segment() || process.is_torch_rank);
+        if !has_signal || job.members().any(|(it, _)| it.is_missed()) {
             return Vec::new();
         }
         self.debt = self.debt.minus(tick.elapsed / BUDGET_PARTS);

@@ -13,7 +13,7 @@ use crate::history::{QuotaOwner, QuotaOwners};
 use crate::jobs::{JobKey, Registration, Resolver, Run};
 use crate::os::steady_clock::serial_number;
 use crate::os::{Clock, Pid, ProcessInfo, ProcessKey, Stat};
-use crate::segments::{Admitted, Missed};
+use crate::segments::{Admitted, Missed, TorchRank};
 use crate::snapshot::ThreadStates;
 
 /// The most that finished jobs may weigh together: see [`Job::weight`].
@@ -111,6 +111,7 @@ impl JobTable {
 
         if let Some(rival) = self.by_pid.get(&pid).and_then(|&process_number| self.process(process_number)) {
             let same_process = rival.identity.start_time == process.identity.start_time;
+            process.is_torch_rank = same_process && rival.is_torch_rank;
             let superseded = unseen(if same_process { ProcessEnd::Replaced } else { ProcessEnd::Killed });
             match rival.number() {
                 rival_serial if !rival.has_segment() => self.forget(rival_serial),
@@ -127,6 +128,21 @@ impl JobTable {
         }
         self.add(number, process);
         self.jobs.get_mut(&number)?.running.get_mut(&process_number).map(Box::as_mut)
+    }
+
+    /// Takes a rank that was found from outside, and gives its process if no segment tells of its end.
+    pub fn add_torch_rank(&mut self, rank: TorchRank, poll: &PollContext) -> Option<&mut Process> {
+        let pid = rank.process.pid;
+        if !self.by_pid.contains_key(&pid) {
+            let (number, step) = self.place(&rank.process, poll)?;
+            let mut process = Process::without_segment(self.next_serial(), rank.process.clone(), poll.clock);
+            process.step = step;
+            self.add(number, process);
+        }
+        let number = self.by_pid.get(&pid)?;
+        let process = self.jobs.get_mut(self.job_of.get(number)?)?.running.get_mut(number)?;
+        (process.identity.start_time == rank.process.start_time && process.take_torch_rank(rank))
+            .then_some(process)
     }
 
     pub fn note_refusal(&mut self, sender: &ProcessInfo, reason: Arc<str>, poll: &PollContext) {

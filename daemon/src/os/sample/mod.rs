@@ -77,6 +77,7 @@ impl TreeSample {
                     name: Arc::clone(&thread.name),
                     cpu: thread.cpu.minus(then.map_or(Duration::ZERO, |then| then.cpu)),
                     sleeps: thread.sleeps.minus(then.map_or(0, |then| then.sleeps)),
+                    all_sleeps: thread.sleeps,
                     state: tree.state(member, thread, id == pid.0),
                 }
             }));

@@ -12,4 +12,6 @@ pub use self::idle::{IdleSample, IdleTracker};
 pub use self::sampled::{UseSample, UseTracker};
 pub use self::series::Series;
 pub use self::slots::{ProgressTracker, SlotSample, is_device_wait, is_mpi, may_spin};
-pub use self::threads::{Interval, MpiFacts, ProcessWatch, ThreadCalls, WorkThresholds, is_library_thread};
+pub use self::threads::{
+    Interval, MpiFacts, ProcessWatch, ThreadCalls, WorkThresholds, is_library_thread, moves_data,
+};

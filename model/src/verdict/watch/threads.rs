@@ -29,6 +29,11 @@ pub fn is_library_thread(name: &str) -> bool {
     LIBRARY_THREADS.iter().any(|start| name.starts_with(start))
 }
 
+/// Whether more than a heartbeat went through a process's files and sockets, whichever thread moved it.
+pub fn moves_data(change: &ProcessChange) -> bool {
+    change.data_bytes as f64 >= ACTIVE_IO * change.elapsed.as_secs_f64()
+}
+
 /// What counts as work.
 #[derive(Clone, Copy)]
 pub struct WorkThresholds {
@@ -74,6 +79,8 @@ pub struct Interval<'a> {
     pub has_work_in_flight: bool,
     /// The process has an NCCL communicator.
     pub uses_nccl: bool,
+    /// The threads whose stacks show a communication library's progress loop.
+    pub progress_threads: &'a [u32],
 }
 
 /// What a thread has been doing.
@@ -191,6 +198,7 @@ impl ProcessWatch {
         let threads = change.threads.iter().map(|thread| {
             let calls = calls.iter().find(|calls| Some(calls.after.thread) == thread.inner_id);
             let is_library = thread.inner_id.is_some_and(|id| mpi.library_threads.contains(&id))
+                || interval.progress_threads.contains(&thread.id)
                 || !thread.is_essential && is_library_thread(&thread.name);
             let role = match calls {
                 _ if is_library => Role::Ignored,
@@ -309,7 +317,7 @@ impl ProcessWatch {
             && drivers.clone().all(|it| it.role != Role::InMpi && it.blocked_on().is_none_or(|on| on < Blocked::Timer))
             && !(drivers.clone().any(may_be_woken) && self.outside_wait(threads, true).is_some())
             // NCCL's own threads may be moving a collective's data through sockets.
-            && (change.data_bytes as f64) < ACTIVE_IO * change.elapsed.as_secs_f64()
+            && !moves_data(change)
     }
 }
 

@@ -1,0 +1,52 @@
+//! What a walk needs to know of x86-64's instructions.
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
+
+/// The most bytes of a call instruction, without prefixes.
+pub(super) const MAX_CALL_BYTES: usize = 7;
+/// Compilers grow a large frame by pages of this size.
+const PAGE: u64 = 4096;
+
+/// Whether these bytes end with a call, so that a return address can follow them.
+pub(super) fn ends_with_call(code: &[u8]) -> bool {
+    (0..code.len()).any(|start| {
+        let instruction = Decoder::new(64, &code[start..], DecoderOptions::NONE).decode();
+        instruction.mnemonic() == Mnemonic::Call && start + instruction.len() == code.len()
+    })
+}
+
+/// Whether these bytes begin with the system call that returns from a signal's handler.
+pub(super) fn returns_from_signal(code: &[u8]) -> bool {
+    code.starts_with(b"\x48\xc7\xc0\x0f\x00\x00\x00\x0f\x05")
+}
+
+/// The least distance from the stack pointer up to the frame pointer, in a function that begins with these bytes.
+pub(super) fn least_frame_size(code: &[u8]) -> u64 {
+    let mut all = Decoder::new(64, code, DecoderOptions::NONE).into_iter();
+    let sets_frame_pointer = all.by_ref().any(|it| {
+        it.mnemonic() == Mnemonic::Mov
+            && (it.op0_register(), it.op1_register()) == (Register::RBP, Register::RSP)
+    });
+    let saved = [Register::RBX, Register::R12, Register::R13, Register::R14, Register::R15];
+    let mut size = 0_u64;
+    for it in all.take_while(|it| sets_frame_pointer && it.flow_control() == FlowControl::Next) {
+        match it.mnemonic() {
+            Mnemonic::Push if saved.contains(&it.op0_register()) => size += 8,
+            Mnemonic::Lea if (it.op0_register(), it.memory_base()) == (Register::R11, Register::RSP) => {
+                return size.saturating_add(it.memory_displacement64().wrapping_neg());
+            }
+            Mnemonic::Sub
+                if it.op0_register() == Register::RSP
+                    && matches!(it.op1_kind(), OpKind::Immediate8to64 | OpKind::Immediate32to64) =>
+            {
+                size = size.saturating_add(it.immediate(1));
+                if it.immediate(1) != PAGE {
+                    break;
+                }
+            }
+            _ => {}
+        }
+    }
+    // The last 8 bytes may only have aligned the arguments of one call.
+    size.saturating_sub(8)
+}

@@ -1,0 +1,151 @@
+//! Merging stacks, and what they prove.
+
+use std::time::{Duration, SystemTime};
+
+use gputally_model::process_facts::{Blocked, Place, ProcessChange, ThreadChange, ThreadState};
+use gputally_model::stacks::{
+    Frame, ProcessStacks, PythonFrame, StackFacts, Stacks, ThreadStack, interleave,
+};
+use gputally_model::verdict::{Activity, ProcessState};
+
+const TORCH: &str = "/env/site-packages/torch";
+
+fn native(function: &str, module: &str, address: u64) -> Frame {
+    let place = Place { function: function.into(), module: module.into(), address, ..Place::default() };
+    Frame::native(place, &format!("/opt/{module}"), module == "app")
+}
+
+fn python(function: &str, file: &str) -> Frame {
+    Frame::python(function.into(), file.into(), Some(7))
+}
+
+fn process(pid: u32, sleeps: Option<u64>, frames: &[Frame]) -> ProcessStacks {
+    let threads = vec![ThreadStack { id: pid, sleeps, frames: frames.into(), ..ThreadStack::default() }];
+    ProcessStacks { pid, rank: Some(pid), parent: None, threads }
+}
+
+fn functions(frames: &[Frame]) -> Vec<&str> {
+    frames.iter().map(|frame| &*frame.place.function).collect()
+}
+
+#[test]
+fn running_ranks_merge_up_to_their_call_and_sleeping_ones_only_if_equal() {
+    let ranks = |sleeps| {
+        let each = [("poll", 1, 9), ("progress", 2, 9), ("poll", 1, 9), ("poll", 1, 8)].into_iter().zip(0..);
+        Vec::from_iter(each.map(|((inner, at, line), rank)| {
+            process(
+                rank,
+                sleeps,
+                &[
+                    native(inner, "libmpi.so", 0),
+                    native("MPI_Recv", "libmpi.so", at),
+                    native("main", "app", line),
+                ],
+            )
+        }))
+    };
+    let of = |processes: &[ProcessStacks]| Stacks::of(SystemTime::UNIX_EPOCH, processes);
+    let (running, asleep) = (of(&ranks(None)), of(&ranks(Some(1))));
+    let members = |stacks: &Stacks| Vec::from_iter(stacks.groups.iter().map(|group| group.ranks.clone()));
+    assert_eq!(members(&running), [vec![3], vec![0, 1, 2]]);
+    assert!(
+        running.groups[1].inner_frames_differ && functions(&running.groups[1].frames) == ["MPI_Recv", "main"]
+    );
+    assert_eq!(members(&asleep), [vec![1], vec![3], vec![0, 2]]);
+    for (whole, all) in [(running, ranks(None)), (asleep, ranks(Some(1)))] {
+        assert_eq!(Stacks::merge(vec![of(&all[..2]), of(&all[2..])]), Some(whole));
+    }
+}
+
+#[test]
+fn threads_beyond_the_limit_are_counted() {
+    let all =
+        Vec::from_iter((0..200).map(|rank| process(rank, Some(1), &[native("main", "app", rank.into())])));
+    let stacks = Stacks::of(SystemTime::UNIX_EPOCH, &all);
+    assert_eq!((stacks.groups.len(), stacks.omitted_threads), (128, 72));
+}
+
+#[test]
+fn python_frames_take_the_places_of_the_interpreters() {
+    let interpreter = |name| native(name, "python3.12", 0);
+    let all = vec![
+        native("read", "libc.so.6", 0),
+        interpreter("os_read"),
+        interpreter("PyObject_Vectorcall"),
+        interpreter("_PyEval_EvalFrameDefault"),
+        native("Engine::execute", "libtorch.so", 0),
+        interpreter("_PyEval_EvalFrameDefault"),
+        interpreter("Py_RunMain"),
+        native("__libc_start_main", "libc.so.6", 0),
+    ];
+    let frames = [("hook", true), ("step", false), ("<module>", true)]
+        .map(|(name, is_entry)| PythonFrame { frame: python(name, "a.py"), is_entry });
+    let expected = ["read", "os_read", "hook", "Engine::execute", "step", "<module>", "__libc_start_main"];
+    assert_eq!(functions(&interleave(all.clone(), &frames)), expected);
+    assert_eq!(functions(&interleave(all[..1].into(), &frames)), ["read", "hook", "step", "<module>"]);
+}
+
+/// Each thread's ID, the sleeps in its life and in the interval, and its wait.
+fn change(threads: &[(u32, u64, u64, Blocked)], data_bytes: u64) -> ProcessChange {
+    let each = threads.iter().map(|&(id, all_sleeps, sleeps, on)| ThreadChange {
+        id,
+        inner_id: Some(id),
+        is_essential: true,
+        name: "python".into(),
+        cpu: Duration::ZERO,
+        sleeps,
+        all_sleeps,
+        state: ThreadState::Blocked(on),
+    });
+    ProcessChange {
+        elapsed: Duration::from_secs(1),
+        threads: each.collect(),
+        data_bytes,
+        ..ProcessChange::default()
+    }
+}
+
+#[test]
+fn a_stack_proves_a_wait_only_while_its_thread_has_not_woken() {
+    let frames = [
+        native("c10d::Work::wait()", "libtorch_cpu.so", 0),
+        python("barrier", &format!("{TORCH}/distributed/distributed_c10d.py")),
+        python("train", "a.py"),
+    ];
+    let (facts, asleep) =
+        (StackFacts::of(1, &[process(1, Some(5), &frames)]).unwrap(), ProcessState::Blocked(Blocked::Lock));
+    let given =
+        |all, recent, bytes| facts.refine(asleep.clone(), &change(&[(1, all, recent, Blocked::Lock)], bytes));
+    assert_eq!(
+        given(5, 0, 0),
+        (ProcessState::InTorch, Some("torch.distributed.barrier".into()), Some(frames[2].place.clone()))
+    );
+    assert_eq!([given(6, 0, 0).0, given(5, 1, 0).0], [asleep.clone(), asleep.clone()]);
+    assert_eq!(given(5, 0, 1 << 20).0, ProcessState::Working(Activity::Io));
+}
+
+#[test]
+fn a_loader_is_stuck_only_if_nothing_can_wake_its_worker() {
+    let main = process(
+        1,
+        Some(5),
+        &[python("_try_get_data", &format!("{TORCH}/utils/data/dataloader.py")), python("train", "a.py")],
+    );
+    let fetch =
+        [python("__getitem__", "a.py"), python("fetch", &format!("{TORCH}/utils/data/_utils/fetch.py"))];
+    let mut worker = ProcessStacks { parent: Some(1), ..process(2, Some(3), &fetch) };
+    worker.threads.push(ThreadStack {
+        id: 3,
+        sleeps: Some(1),
+        frames: vec![python("download", "a.py")],
+        ..ThreadStack::default()
+    });
+    let facts = StackFacts::of(1, &[main, worker]).unwrap();
+    let is_stuck = |on, helper| {
+        let change = change(&[(1, 9, 1, Blocked::Timer), (2, 3, 0, on), (3, 1, 0, helper)], 0);
+        matches!(facts.refine(ProcessState::Blocked(Blocked::Timer), &change).0, ProcessState::Still { .. })
+    };
+    assert!(is_stuck(Blocked::Lock, Blocked::Lock));
+    assert!(!is_stuck(Blocked::Timer, Blocked::Lock) && !is_stuck(Blocked::Lock, Blocked::Socket));
+    assert!(!is_stuck(Blocked::SharedMemory, Blocked::Lock));
+}
