@@ -56,7 +56,16 @@ impl Client {
     }
 
     pub async fn call<Q, T>(&self, method: impl Method<Q, T>, request: Q) -> Result<T> {
-        let answer = tokio::time::timeout(CALL_TIMEOUT, method(&mut self.service.clone(), request)).await;
+        self.call_within(CALL_TIMEOUT, method, request).await
+    }
+
+    pub async fn call_within<Q, T>(
+        &self,
+        limit: Duration,
+        method: impl Method<Q, T>,
+        request: Q,
+    ) -> Result<T> {
+        let answer = tokio::time::timeout(limit, method(&mut self.service.clone(), request)).await;
         let answer = answer.map_err(|_| timed_out(&self.socket))?;
         answer.map(Response::into_inner).map_err(|status| match status.code() {
             Code::NotFound | Code::InvalidArgument | Code::PermissionDenied | Code::FailedPrecondition | Code::ResourceExhausted => anyhow!("{}", status.message()),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use gputally_daemon::{LOOKUP_COMMAND, POLLER_COMMAND};
+use gputally_daemon::{LOOKUP_COMMAND, POLLER_COMMAND, STACKS_COMMAND};
 
 use crate::arguments::{Daemon, Run};
 use crate::query::Query;
@@ -29,6 +29,8 @@ pub enum Command {
     Top(crate::top::Arguments),
     /// Show a job's verdict, efficiencies, ranks and devices, on this node or on several
     Report(Box<crate::report::Arguments>),
+    /// Show where a job's threads are in their code, Python or native, without stopping them
+    Stacks(crate::stacks::Arguments),
     #[command(flatten)]
     Scheduling(crate::scheduling::Command),
     /// Print the shell lines that put the shim into every program: eval "$(gputally env)"
@@ -51,6 +53,8 @@ pub enum Command {
     PollDevices,
     #[command(name = LOOKUP_COMMAND, hide = true)]
     LookUpPlaces,
+    #[command(name = STACKS_COMMAND, hide = true)]
+    WalkStacks,
     #[command(name = crate::merge::srun::TASK_COMMAND, hide = true)]
     NodeReport(crate::merge::srun::Task),
     #[command(name = crate::run::SIGNAL_HELPER, hide = true)]

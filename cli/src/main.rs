@@ -21,6 +21,7 @@ mod report;
 mod run;
 mod scheduling;
 mod slurm;
+mod stacks;
 mod systemd;
 mod talp;
 mod top;
@@ -43,6 +44,7 @@ fn main() -> ExitCode {
         Command::Daemon(daemon) => daemon::start(daemon, runtime_dir),
         Command::Env => env(&node_dir()),
         Command::Report(report) => report::start(*report, runtime_dir),
+        Command::Stacks(stacks) => stacks::start(&stacks, &node_dir()),
         Command::Top(top) => return status(top::start(&top, &node_dir())),
         Command::Query(query) => query::start(query, &node_dir()),
         Command::Release(release) => return status(release::start(release, &node_dir())),
@@ -54,6 +56,7 @@ fn main() -> ExitCode {
         Command::PackageFiles { directory } => package_files::write(&directory),
         Command::PollDevices => return gputally_daemon::poller_main(),
         Command::LookUpPlaces => return gputally_daemon::lookup_main(),
+        Command::WalkStacks => return gputally_daemon::stacks_main(),
         Command::NodeReport(task) => merge::srun::answer(task, &node_dir()),
         Command::SignalHelper => run::signal_helper().map_err(Into::into),
     };

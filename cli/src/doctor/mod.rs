@@ -119,7 +119,7 @@ fn run_checks(arguments: &Arguments, runtime_dir: Option<PathBuf>, report: &dyn 
 
     let daemon_env = answer.as_ref().and_then(|node| node.surroundings.as_ref());
     let own = server::surroundings();
-    report(system::permissions(daemon_env));
+    report(system::permissions(&own, daemon_env));
     report(system::cgroups(daemon_env.unwrap_or(&own)));
     report(system::clock(&own, daemon_env));
 

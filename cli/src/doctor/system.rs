@@ -20,7 +20,7 @@ fn is_private(seen: &Surroundings, namespace: &str) -> bool {
     seen.private_namespaces.iter().any(|kind| kind == namespace)
 }
 
-pub fn permissions(daemon: Option<&Surroundings>) -> Finding {
+pub fn permissions(own: &Surroundings, daemon: Option<&Surroundings>) -> Finding {
     let mut parts = Vec::new();
     for file in DEVICE_FILES {
         match rustix::fs::access(file, Access::READ_OK | Access::WRITE_OK) {
@@ -42,6 +42,13 @@ pub fn permissions(daemon: Option<&Surroundings>) -> Finding {
         )
     }));
     parts.extend(process_facts());
+    let stacks_problem = daemon.unwrap_or(own).running_stacks_problem.as_str();
+    parts.extend((!stacks_problem.is_empty()).then(|| {
+        Finding::warning(
+            format!("{stacks_problem}, so a spinning rank's stack has only its Python frames"),
+            "set kernel.perf_event_paranoid to 2 or less, and let the daemon call perf_event_open",
+        )
+    }));
     let Some(daemon) = daemon else {
         parts.push(Finding::skipped("no daemon has told of its capabilities"));
         return Finding::of_all(parts);
@@ -80,7 +87,7 @@ fn ptrace_scope(scope: &str) -> Option<Finding> {
     };
     let detail = format!(
         "kernel.yama.ptrace_scope is {scope}, so {blind} cannot see what a sleeping thread waits for, \
-         and a deadlock on a lock is not called STALLED"
+         reads no stacks, and a deadlock on a lock is not called STALLED"
     );
     Some(Finding::warning(detail, cure))
 }

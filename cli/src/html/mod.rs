@@ -22,6 +22,7 @@ pub fn page(job: &Job) -> String {
         .first()
         .map(|_| html! { p.faint { "Timelines are not merged; each node's own page has one." } });
     let sections = [
+        ("Stacks".to_owned(), sections::stacks(job)),
         ("Efficiency".to_owned(), efficiency(job)),
         ("Nodes".to_owned(), sections::nodes(job)),
         (format!("Timeline{whole}"), chart::timeline(job).or(not_merged)),

@@ -1,8 +1,9 @@
-//! The page's sections that are tables. A section with nothing to show is `None`.
+//! The page's sections. A section with nothing to show is `None`.
 
 use gputally_api::fields::job::TOTALS;
 use gputally_api::fields::shares::{State, gpu_bar, process_bar, region_bar};
 use gputally_api::fields::{Efficiency, job_device, rows};
+use gputally_api::wire::decode_job_stacks;
 use gputally_proto::v1::{Job, JobDevice, NodePart, Process, Region};
 use maud::{Markup, html};
 
@@ -10,6 +11,20 @@ use super::chart::{GpuName, bar, gpu_names, legend, process_name, width};
 use super::table::{cell, table};
 use crate::view::text::{escaped, known};
 use crate::view::{self, allocation, ps};
+
+pub fn stacks(job: &Job) -> Option<Markup> {
+    const OPEN_STACKS: usize = 3;
+    let stacks = decode_job_stacks(job)?;
+    Some(html! {
+        p.faint { (view::stacks::outline(&stacks)) " Your own code is in bold." }
+        @for (index, stack) in stacks.groups.iter().enumerate() {
+            details.stack open[index < OPEN_STACKS && stack.is_programs()] {
+                summary { (escaped(&view::stacks::title(stack))) }
+                @for (line, is_own) in view::stacks::lines(stack, true) { code.own[is_own] { (escaped(&line)) } }
+            }
+        }
+    })
+}
 
 pub fn nodes(job: &Job) -> Option<Markup> {
     let describe = |_, node: &NodePart| html! { th scope="row" { (escaped(&node.name)) } td.text { (view::nodes::own_verdict(node)) } };

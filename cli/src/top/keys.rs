@@ -3,9 +3,10 @@
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use super::rows::List;
+use super::stacks::StacksScreen;
 use super::state::{Focus, Top, owners};
 
-pub const HELP: [(&str, &str); 12] = [
+pub const HELP: [(&str, &str); 13] = [
     ("↑ ↓  k j", "Move; also PgUp, PgDn, Home, End"),
     ("Enter", "Open the job, or the device's job"),
     ("Esc", "Clear the filter, or go back"),
@@ -16,6 +17,7 @@ pub const HELP: [(&str, &str); 12] = [
     ("a", "Add ended processes, and the jobs that ended in the last hour"),
     ("w", "Give efficiencies for the last minute, or for the whole job"),
     ("t", "Show all of the open job's labels and totals"),
+    ("c", "Show the job's call stacks, or read them again"),
     ("?  h", "This help"),
     ("q", "Quit"),
 ];
@@ -23,6 +25,7 @@ pub const HELP: [(&str, &str); 12] = [
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Action {
     Continue,
+    ReadStacks,
     Repaint,
     Suspend,
     Quit,
@@ -39,16 +42,38 @@ pub fn press(top: &mut Top, key: KeyEvent) -> Action {
             _ => Action::Continue,
         };
     }
+    if let Some(screen) = top.stacks.as_mut().filter(|_| !top.shows_help) {
+        const PAGE: i16 = 10;
+        let step = match key.code {
+            KeyCode::Up | KeyCode::Char('k') => -1,
+            KeyCode::Down | KeyCode::Char('j') => 1,
+            KeyCode::PageUp => -PAGE,
+            KeyCode::PageDown => PAGE,
+            KeyCode::Home => i16::MIN,
+            KeyCode::End => i16::MAX,
+            _ => 0,
+        };
+        screen.offset = screen.offset.saturating_add_signed(step);
+    }
     match key.code {
         _ if top.shows_help => top.shows_help = false,
         KeyCode::Char(letter) if top.is_typing => top.list().filter.push(letter),
         KeyCode::Backspace if top.is_typing => _ = top.list().filter.pop(),
         KeyCode::Enter if top.is_typing => top.is_typing = false,
+        KeyCode::Esc | KeyCode::Left | KeyCode::Backspace if top.stacks.is_some() => top.stacks = None,
         KeyCode::Esc if top.is_typing || !top.list().filter.is_empty() => {
             (top.is_typing, top.list().filter) = (false, String::new());
         }
         KeyCode::Char('q') => return Action::Quit,
         KeyCode::Char('?' | 'h') | KeyCode::F(1) => top.shows_help = true,
+        KeyCode::Char('c') => {
+            open(top);
+            if top.query.job.is_some() {
+                top.stacks = Some(StacksScreen::default());
+                return Action::ReadStacks;
+            }
+        }
+        _ if top.stacks.is_some() => {}
         KeyCode::Char('/') => top.is_typing = true,
         KeyCode::Char('a') => top.query.with_ended = !top.query.with_ended,
         KeyCode::Char('w') => top.query.recent = !top.query.recent,

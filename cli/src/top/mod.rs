@@ -7,6 +7,7 @@ mod keys;
 mod node;
 mod rows;
 mod screen;
+mod stacks;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -64,10 +65,12 @@ pub async fn start(arguments: &Arguments, runtime_dir: &Path) -> Result<ExitCode
     let (sender, mut input) = mpsc::unbounded_channel();
     std::thread::Builder::new()
         .spawn(move || while event::read().is_ok_and(|event| sender.send(event).is_ok()) {})?;
+    let (stacks_sender, mut stacks_read) = mpsc::unbounded_channel::<(String, String)>();
     loop {
         screen.0.draw(|frame| screen::draw(frame, &mut top)).context("cannot write to the terminal")?;
         let action = tokio::select! {
             Some(sample) = samples.recv() => { top.update(sample); Action::Continue }
+            Some((job, text)) = stacks_read.recv() => { top.show_stacks(&job, text); Action::Continue }
             event = input.recv() => match event.context("cannot read from the terminal")? {
                 Event::Key(key) if !key.is_release() => keys::press(&mut top, key),
                 _ => Action::Continue,
@@ -80,6 +83,10 @@ pub async fn start(arguments: &Arguments, runtime_dir: &Path) -> Result<ExitCode
         };
         match action {
             Action::Continue => {}
+            Action::ReadStacks => {
+                let job = top.query.job.clone().unwrap_or_default();
+                tokio::spawn(stacks::fetch(runtime_dir.to_owned(), job, stacks_sender.clone()));
+            }
             Action::Quit => return Ok(ExitCode::SUCCESS),
             Action::Suspend | Action::Repaint => {
                 drop(screen);

@@ -1,4 +1,4 @@
-//! The frame around the two screens, and the help.
+//! The frame around the screens, and the help.
 
 use gputally_api::fields::Efficiency;
 use gputally_api::fields::shares::State;
@@ -7,7 +7,7 @@ use ratatui::prelude::*;
 use ratatui::widgets::{Paragraph, Wrap};
 
 use super::state::{Focus, Top};
-use super::{bars, job, keys, node};
+use super::{bars, job, keys, node, stacks};
 use crate::view::text::{counted, escaped, time};
 
 const MIN_SIZE: Size = Size::new(40, 10);
@@ -21,7 +21,10 @@ pub fn draw(frame: &mut Frame, top: &mut Top) {
     let [head, body, foot] = area.layout(&Layout::vertical([1.into(), Constraint::Fill(1), 1.into()]));
     match top.focus {
         _ if top.shows_help => frame.render_widget(help(), body),
-        Focus::Ranks => job::draw(frame, body, top),
+        Focus::Ranks => match &mut top.stacks {
+            Some(screen) => stacks::draw(frame, body, screen),
+            None => job::draw(frame, body, top),
+        },
         Focus::Devices | Focus::Jobs => node::draw(frame, body, top),
     }
     if top.outage.is_some() && !top.shows_help {
@@ -59,12 +62,13 @@ fn footer(top: &mut Top) -> Line<'static> {
     let (filter, visible_range) = (escaped(&top.list().filter), top.list().visible_range());
     let (lead, keys) = match top.focus {
         _ if top.shows_help => (None, "Any key: closes this"),
+        _ if top.stacks.is_some() => (None, "?: help, q: quit, Esc: back, c: read again, ↑↓: scroll"),
         _ if top.is_typing => (Some(format!("/{filter}▏")), "Enter: keep, Esc: clear"),
         _ if !filter.is_empty() => (Some(format!("/{filter}")), "Esc: clear, ?: help, q: quit"),
-        Focus::Ranks => (None, "?: help, q: quit, Esc: back, s: sort, /: filter"),
+        Focus::Ranks => (None, "?: help, q: quit, Esc: back, s: sort, /: filter, c: stacks"),
         _ => (None, "?: help, q: quit, Enter: open, s: sort, /: filter, Tab: switch"),
     };
-    let lead = lead.into_iter().chain(visible_range.filter(|_| !top.shows_help));
+    let lead = lead.into_iter().chain(visible_range.filter(|_| !top.shows_help && top.stacks.is_none()));
     let keys = keys.split(", ").filter_map(|hint| hint.split_once(": "));
     let keys = keys.flat_map(|(key, does)| [format!(" {key}").bold(), format!(" {does} ").into()]);
     lead.map(|text| format!(" {text} ").yellow()).chain(keys).collect()

@@ -7,6 +7,7 @@ use gputally_proto::v1 as pb;
 
 use super::feed::{Query, Sample};
 use super::rows::List;
+use super::stacks::StacksScreen;
 
 /// The samples kept for each GPU: more than any terminal has columns for.
 const MAX_HISTORY: usize = 512;
@@ -35,6 +36,8 @@ pub struct Top {
     /// Whether keys go into the filter.
     pub is_typing: bool,
     pub shows_help: bool,
+    /// The open job's stacks, while they are shown.
+    pub stacks: Option<StacksScreen>,
     /// Whether a job's labels and totals take all the lines that they need.
     pub shows_all_totals: bool,
     pub has_colour: bool,
@@ -60,6 +63,12 @@ impl Top {
             .devices
             .iter()
             .find(|device| Some(device.id.as_str()) == self.devices.selected())
+    }
+
+    pub fn show_stacks(&mut self, job: &str, text: String) {
+        if let Some(screen) = self.stacks.as_mut().filter(|_| self.query.job.as_deref() == Some(job)) {
+            screen.text = Some(text);
+        }
     }
 
     pub fn update(&mut self, answer: Result<Sample>) {

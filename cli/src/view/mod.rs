@@ -11,6 +11,7 @@ pub mod nodes;
 pub mod ps;
 pub mod regions;
 pub mod report;
+pub mod stacks;
 pub mod table;
 #[cfg(test)]
 pub mod tests;

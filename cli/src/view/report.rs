@@ -4,6 +4,7 @@ use gputally_api::fields::job::{TOTALS, UNLISTED_PROCESSES};
 use gputally_api::fields::job_device::{self, KERNELS, SAMPLED, UNKNOWN};
 use gputally_api::fields::{Efficiency, Shown, names, rows};
 use gputally_api::text::{seconds, shortened};
+use gputally_api::wire::decode_job_stacks;
 use gputally_proto::v1::{Job, JobDevice};
 
 use super::table::Column::{Figure, Gpu, Optional, Rest, Text};
@@ -12,12 +13,16 @@ use super::text::{
     INDENT, WIDTH, counted, escaped, figure, in_line, joined, known, number, or_absent, paragraph, time,
 };
 use super::verdict::verdict;
-use super::{allocation, jobs, nodes, ps, regions, tree};
+use super::{allocation, jobs, nodes, ps, regions, stacks, tree};
 
 pub fn report(job: &Job) -> String {
     let whole = if job.window_seconds.is_some() { ", over the whole job" } else { "" };
     let sections = [
         ("Verdict".to_owned(), verdict(job)),
+        (
+            "Stacks".to_owned(),
+            decode_job_stacks(job).map(|it| stacks::stacks(&it, false)).unwrap_or_default(),
+        ),
         ("Efficiency".to_owned(), tree::tree(job)),
         ("Nodes".to_owned(), nodes::nodes(job)),
         (format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }), processes(job)),

@@ -1,0 +1,52 @@
+//! `gputally stacks`.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use gputally_api::wire::decode_stacks;
+use gputally_proto::v1::{GetStacksRequest, GetStacksResponse};
+
+use crate::arguments::Form;
+use crate::client::{Client, Service};
+use crate::{print, view};
+
+/// A reading takes at most 50 s, and may have to wait for another.
+const TIMEOUT: Duration = Duration::from_secs(180);
+
+#[derive(Args)]
+#[group(id = "stacks")]
+pub struct Arguments {
+    /// The job's ID, as `gputally jobs` shows it
+    job: String,
+    /// Show every frame of every thread
+    #[arg(short, long)]
+    long: bool,
+    #[command(flatten)]
+    form: Form,
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn start(arguments: &Arguments, runtime_dir: &Path) -> Result<()> {
+    let answer = ask(runtime_dir, &arguments.job).await?;
+    let text = if arguments.form.json { print::json(&answer)? } else { text(answer, arguments.long) };
+    print::answer(text.as_bytes())
+}
+
+pub async fn ask(runtime_dir: &Path, job: &str) -> Result<GetStacksResponse> {
+    let client = Client::connect(runtime_dir).await?;
+    // A daemon that hangs is noticed by this, well before the reading's own limit.
+    client.node().await?;
+    client.call_within(TIMEOUT, Service::get_stacks, GetStacksRequest { job_id: job.to_owned() }).await
+}
+
+pub fn text(answer: GetStacksResponse, is_full: bool) -> String {
+    match decode_stacks(answer) {
+        Some(stacks) if stacks.groups.is_empty() => "The job has no process on this node.\n".into(),
+        Some(stacks) => view::stacks::stacks(&stacks, is_full),
+        None => {
+            "The job has ended, and no stacks were kept: they are only for a job that was held up.\n".into()
+        }
+    }
+}
