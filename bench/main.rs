@@ -3,6 +3,7 @@
 mod daemon;
 mod diagnosis;
 mod shim;
+mod stacks;
 mod table;
 mod writer;
 
@@ -46,6 +47,7 @@ enum Measure {
     Intervals,
     Freshness,
     Diagnosis,
+    Stacks,
 }
 
 fn library(path: &str) -> Result<PathBuf, String> {
@@ -73,6 +75,7 @@ fn main() {
             Measure::Processes => daemon::processes(&mut table),
             Measure::Intervals => daemon::intervals(&mut table),
             Measure::Freshness => daemon::freshness(&mut table),
+            Measure::Stacks => stacks::stacks(&mut table),
             Measure::Diagnosis => diagnosis::analysis(&mut table),
         }
     }

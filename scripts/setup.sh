@@ -8,7 +8,7 @@ demo_packages="gcc libc6-dev openmpi-bin libopenmpi-dev ocl-icd-opencl-dev"
 packaging_packages="gcc make binutils dpkg rpm"
 test_packages="$demo_packages $packaging_packages mmdebstrap
     pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
-    musl-tools binutils g++ gdb gfortran git iproute2 openssl util-linux python3-venv shellcheck strace tmux fonts-dejavu-core"
+    musl-tools binutils elfutils g++ gdb gfortran git iproute2 openssl util-linux python3-venv shellcheck strace tmux fonts-dejavu-core"
 slurm_packages="slurmctld slurmd slurm-client munge"
 apptainer_package="apptainer=1.4.5"
 nvml_header="nvidia-nvml-dev==13.5.79"
@@ -21,6 +21,7 @@ nccl_versions="2.27.7 2.32.3"
 libcuda_package="cuda-compat-impl=595.45.04"
 # Debian's MPICH is older than the ABI of MPI 5.0.
 mpi_abi_package="mpich=5.0.2"
+torch_packages="pytorch-cpu=2.13.0 nomkl python=3.12"
 conda_packages="buf=1.66.0 grpcurl=1.9.3 sysroot_linux-64=2.17"
 python=/usr/bin/python3
 
@@ -194,9 +195,10 @@ test)
         tool conda conda "$conda_packages"
         tool libcuda conda "--no-deps $libcuda_package"
         tool apptainer conda "$apptainer_package"
+        tool torch conda "$torch_packages"
         tool mpich5 conda "$mpi_abi_package"
     elif [ ! -d "$tools/conda/conda-meta" ]; then
-        say "micromamba is not on PATH, so the tests that need grpcurl, Apptainer, glibc 2.17, MPICH 5 or libcuda will be skipped by name"
+        say "micromamba is not on PATH, so the tests that need grpcurl, Apptainer, glibc 2.17, MPICH 5, PyTorch or libcuda will be skipped by name"
     fi
     ;;
 *) fail "usage: setup.sh demo|packages|test" ;;

@@ -34,6 +34,7 @@ mod scripted;
 mod service;
 mod shim_library;
 mod slurm;
+mod stacks;
 mod startup_lock;
 mod stress;
 mod stuck_process;
@@ -77,6 +78,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(service::cases());
     cases.extend(shim_library::cases());
     cases.extend(slurm::cases());
+    cases.extend(stacks::cases());
     cases.extend(startup_lock::cases());
     cases.extend(stress::cases());
     cases.extend(stuck_process::cases());

@@ -46,9 +46,12 @@ fn only_a_signed_certificate_gets_in_and_only_a_listed_one_changes() {
     wait_for("the log", || daemon.log().contains("refused a TLS client at 127.0.0.1").then_some(()));
 
     let registration = r#"{"id": "remote:1", "uid": 0}"#;
-    for (method, request) in
-        [("RegisterJob", registration), ("EndJob", r#"{"id": "remote:1"}"#), ("ReclaimDrivers", "{}")]
-    {
+    for (method, request) in [
+        ("RegisterJob", registration),
+        ("EndJob", r#"{"id": "remote:1"}"#),
+        ("ReclaimDrivers", "{}"),
+        ("GetStacks", &format!(r#"{{"job_id": "{job}"}}"#)),
+    ] {
         let refused = call(Some((&site, "reader")), method, request).stderr;
         assert!(refused.contains("PermissionDenied") && refused.contains("tcp.operators"), "{refused}");
         call(Some((&site, "operator")), method, request).succeeded();

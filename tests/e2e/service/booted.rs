@@ -24,7 +24,7 @@ fn the_package_serves_from_installation_to_purge() {
     assert_eq!(system.show("ActiveState"), "active", "{}", system.journal(""));
     assert_eq!(system.sh("systemctl is-enabled gputally.socket gputally.service"), "enabled\nenabled");
     system.sh("systemd-analyze verify --man=no --recursive-errors=no gputally.service gputally.socket");
-    system.sh("systemd-analyze security --threshold=26 gputally.service");
+    system.sh("systemd-analyze security --threshold=28 gputally.service");
 
     only_the_daemon_has_capabilities(&system);
     a_reload_is_as_good_as_its_file(&system);
@@ -100,6 +100,8 @@ fn another_users_job_is_followed_through_everything(system: &System) {
         system.try_sh("setpriv --reuid=1 --regid=1 --clear-groups gputally report systemd:job.service");
     assert!(hidden.stderr.contains("no job"), "{hidden:?}");
 
+    stacks_are_read_under_the_unit(system);
+
     let identity = |paths: &str| system.sh(&format!("cd /run/gputally; stat -c '%n %i %w' {paths}"));
     let (lasting, shim) = (identity(". startup.lock api.sock"), identity(SHIM));
     let mut waited = number(&first["host"]["mpiSeconds"]);
@@ -131,4 +133,17 @@ fn another_users_job_is_followed_through_everything(system: &System) {
 
     let other = system.sh(&format!("echo >>{SHIM}; gputally env"));
     assert!(!other.contains(SHIM), "a shim of another build was used: {other}");
+}
+
+fn stacks_are_read_under_the_unit(system: &System) {
+    system.give(&compile("workloads/stacks.c", &["-g"]), "spinner");
+    system.sh("systemd-run --quiet --unit=spinner --uid=nobody /srv/spinner spin
+        gputally register spinner:1 --user 65534 --pid $(systemctl show -P MainPID spinner)");
+    for (job, function) in [("spinner:1", "innermost"), ("systemd:job.service", "MPI_Recv")] {
+        wait_for(function, || {
+            let stack = system.query(&format!("stacks {job}"))["stacks"][0].take();
+            (stack["problem"] == "" && stack["frames"].to_string().contains(function)).then_some(())
+        });
+    }
+    system.sh("systemctl stop spinner");
 }

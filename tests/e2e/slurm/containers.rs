@@ -12,7 +12,7 @@ use crate::support::{
     tools,
 };
 
-const APPTAINER: Need = Need::Tool("apptainer/bin/apptainer");
+pub const APPTAINER: Need = Need::Tool("apptainer/bin/apptainer");
 const SHIM: &str = "/usr/lib/gputally/libgputally.so";
 const BY_PLATFORM: &str = "/usr/lib/gputally/preload";
 
@@ -25,7 +25,7 @@ pub fn cases() -> Vec<Trial> {
 }
 
 /// A script that runs where gputally is installed, with the daemon's directory at `/run/gputally`.
-fn on_node(directory: &Path, runtime_dir: &Path, script: &str) -> Command {
+pub fn on_node(directory: &Path, runtime_dir: &Path, script: &str) -> Command {
     let mounts = format!(
         "mount -t overlay overlay -o lowerdir=root/usr:/usr /usr; mount -t tmpfs -o mode=755 tmpfs /run
         mkdir /run/gputally /run/apptainer; mount --bind {} /run/gputally",
@@ -37,8 +37,8 @@ fn on_node(directory: &Path, runtime_dir: &Path, script: &str) -> Command {
     command
 }
 
-/// An image with a shell and a program that calls MPI, which has a preloaded library of its own.
-fn make_image(directory: &Path, program: &Path) {
+/// An image with a shell and a program, and with a preloaded library of its own.
+pub fn make_image(directory: &Path, program: &Path) {
     const SCRIPT: &str = r#"mkdir -p image/etc image/.singularity.d/env; cd image
         mkdir -p proc sys dev tmp var/tmp; touch etc/passwd etc/group .singularity.d/env/99-base.sh; cp "$0" program
         for file in /bin/sh $(ldd /bin/sh "$0" | grep -o '/[^ ]* (' | tr -d '(') \

@@ -2,7 +2,7 @@
 
 mod all_nodes;
 mod cluster;
-mod containers;
+pub mod containers;
 mod hooks;
 mod real;
 
@@ -13,7 +13,7 @@ use libtest_mimic::Trial;
 
 use crate::support::{Value, finish, gputally, repo, scratch, wait_for};
 
-const NOBODY: u32 = 65_534;
+pub const NOBODY: u32 = 65_534;
 /// The packaged shim's entry in `LD_PRELOAD`.
 pub const PRELOAD: &str = if cfg!(target_arch = "x86_64") {
     "/usr/lib/gputally/preload/${PLATFORM}/libgputally.so"

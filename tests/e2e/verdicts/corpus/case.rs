@@ -63,6 +63,8 @@ pub enum Runtime {
     OpenCl,
     /// CUDA and NCCL at level `states`, on fake GPUs. The program starts its `ranks` itself.
     Nccl,
+    /// PyTorch on gloo. torchrun starts the `ranks`.
+    Torch,
 }
 
 #[derive(Clone, Copy, Deserialize)]

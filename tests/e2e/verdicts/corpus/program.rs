@@ -25,13 +25,15 @@ pub fn needs(case: &Case, mpi: Option<Mpi>) -> Vec<Need> {
         (_, Some(Runtime::OpenMp)) => Some(need_clang()),
         (_, Some(Runtime::OpenCl)) => Some(POCL),
         (_, Some(Runtime::Nccl)) => Some(NEWEST.need()),
+        (_, Some(Runtime::Torch)) => Some(Need::Tool("torch/bin/torchrun")),
         (Some("F90"), _) => Some(Need::Program("gfortran")),
         (Some("cpp"), _) => Some(Need::Program("g++")),
         (None, _) => Some(Need::Program(case.program().to_owned().leak())),
         _ => None,
     };
     let nvml = matches!(case.runtime, Some(Runtime::Nccl)).then_some(NVML);
-    [mpi.map(Mpi::need), language, nvml, uses_python.then_some(Need::Tool("venv/bin/tqdm"))]
+    let root = matches!(case.runtime, Some(Runtime::Torch)).then_some(Need::Root);
+    [mpi.map(Mpi::need), language, nvml, root, uses_python.then_some(Need::Tool("venv/bin/tqdm"))]
         .into_iter()
         .flatten()
         .collect()
@@ -39,6 +41,14 @@ pub fn needs(case: &Case, mpi: Option<Mpi>) -> Vec<Need> {
 
 /// `directory` is the job's own.
 pub fn command(case: &Case, mpi: Option<Mpi>, directory: &Path) -> Command {
+    if let (Some(Runtime::Torch), Some(ranks), Some((file, fault))) =
+        (case.runtime, case.ranks, case.command.split_once(' '))
+    {
+        let mut command = Command::new(repo("tests/workloads/torchrun.sh"));
+        command.arg(ranks.to_string()).arg(repo("tests/corpus/programs").join(file)).arg(fault);
+        command.envs(&case.environment).env("TMPDIR", directory);
+        return command;
+    }
     let program = build(case, mpi);
     let mut command = match (mpi.zip(case.ranks), case.runtime) {
         (Some((mpi, ranks)), _) => mpi.launch(ranks, program),

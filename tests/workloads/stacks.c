@@ -1,0 +1,39 @@
+/* Prints its process ID, and stays in `innermost`: asleep, spinning, or asleep in a signal's handler. */
+#include <alloca.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#define KEEP __attribute__((noipa))
+static const char *mode;
+static volatile int calls;
+
+/* Leaves old frames in the stack that `innermost` will have as its variables. */
+KEEP static void litter(int depth) {
+    if (depth) litter(depth - 1);
+    calls++;
+}
+
+KEEP static void innermost(void) {
+    char unused[2000];
+    printf("%d\n", getpid()), fflush(stdout);
+    while (!strcmp(mode, "spin")) calls++;
+    calls += read(0, unused, 1);
+}
+
+KEEP static void handler(int number) { innermost(), calls += number; }
+
+KEEP static void middle(size_t size) {
+    volatile char *room = alloca(size);
+    litter(200);
+    if (strcmp(mode, "signal")) innermost();
+    else signal(SIGUSR1, handler), raise(SIGUSR1);
+    room[0] = 1;
+}
+
+int main(int count, char **words) {
+    mode = words[count - 1];
+    middle(100000);
+    return calls == 0;
+}
