@@ -114,14 +114,26 @@ fn a_stack_proves_a_wait_only_while_its_thread_has_not_woken() {
     ];
     let (facts, asleep) =
         (StackFacts::of(1, &[process(1, Some(5), &frames)]).unwrap(), ProcessState::Blocked(Blocked::Lock));
-    let given =
-        |all, recent, bytes| facts.refine(asleep.clone(), &change(&[(1, all, recent, Blocked::Lock)], bytes));
+    let given = |all, recent, bytes| {
+        facts.refine(asleep.clone(), &change(&[(1, all, recent, Blocked::Lock)], bytes), |_| false)
+    };
     assert_eq!(
         given(5, 0, 0),
         (ProcessState::InTorch, Some("torch.distributed.barrier".into()), Some(frames[2].place.clone()))
     );
     assert_eq!([given(6, 0, 0).0, given(5, 1, 0).0], [asleep.clone(), asleep.clone()]);
     assert_eq!(given(5, 0, 1 << 20).0, ProcessState::Working(Activity::Io));
+
+    let mut with_sender = process(1, Some(5), &frames);
+    with_sender.threads.push(ThreadStack {
+        id: 2,
+        frames: vec![python("send_later", "a.py")],
+        ..ThreadStack::default()
+    });
+    let facts = StackFacts::of(1, &[with_sender]).unwrap();
+    let both = change(&[(1, 5, 0, Blocked::Lock), (2, 1, 0, Blocked::Timer)], 0);
+    let given = [false, true].map(|has_woken| facts.refine(asleep.clone(), &both, |_| has_woken).0);
+    assert_eq!(given, [asleep, ProcessState::InTorch]);
 }
 
 #[test]
@@ -143,7 +155,10 @@ fn a_loader_is_stuck_only_if_nothing_can_wake_its_worker() {
     let facts = StackFacts::of(1, &[main, worker]).unwrap();
     let is_stuck = |on, helper| {
         let change = change(&[(1, 9, 1, Blocked::Timer), (2, 3, 0, on), (3, 1, 0, helper)], 0);
-        matches!(facts.refine(ProcessState::Blocked(Blocked::Timer), &change).0, ProcessState::Still { .. })
+        matches!(
+            facts.refine(ProcessState::Blocked(Blocked::Timer), &change, |_| false).0,
+            ProcessState::Still { .. }
+        )
     };
     assert!(is_stuck(Blocked::Lock, Blocked::Lock));
     assert!(!is_stuck(Blocked::Timer, Blocked::Lock) && !is_stuck(Blocked::Lock, Blocked::Socket));

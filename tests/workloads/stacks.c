@@ -1,4 +1,4 @@
-/* Prints its process ID, and stays in `innermost`: asleep, spinning, or asleep in a signal's handler. */
+/* Prints its process ID, and stays in `innermost`: asleep, spinning, asleep above an array of computed size, or asleep in a signal's handler. */
 #include <alloca.h>
 #include <signal.h>
 #include <stdio.h>
@@ -22,12 +22,19 @@ KEEP static void innermost(void) {
     calls += read(0, unused, 1);
 }
 
+KEEP static void innermost_with_array(size_t size) {
+    char unused[size];
+    printf("%d\n", getpid()), fflush(stdout);
+    calls += read(0, unused, 1);
+}
+
 KEEP static void handler(int number) { innermost(), calls += number; }
 
 KEEP static void middle(size_t size) {
     volatile char *room = alloca(size);
     litter(200);
-    if (strcmp(mode, "signal")) innermost();
+    if (!strcmp(mode, "array")) innermost_with_array(size / 25);
+    else if (strcmp(mode, "signal")) innermost();
     else signal(SIGUSR1, handler), raise(SIGUSR1);
     room[0] = 1;
 }

@@ -41,14 +41,20 @@ pub(crate) fn program_of(pid: Pid) -> PathBuf {
 
 impl ProcessFiles {
     pub fn of(process: ProcessKey) -> io::Result<Self> {
-        let directory = locate(CWD, format!("/proc/{}", process.pid), OFlags::DIRECTORY)?;
+        let mut directory = locate(CWD, format!("/proc/{}", process.pid), OFlags::DIRECTORY)?;
         let stat = String::from_utf8_lossy(&read(&directory, "stat")?).into_owned();
         let stat = procfs::process::Stat::from_read(stat.as_bytes()).map_err(io::Error::other)?;
         let status = read(&directory, "status")?;
         // The real IDs, which a set-uid program does not change.
         let user = numbers(&status, "Uid:").next().filter(|_| stat.starttime == process.start_time);
         let groups = numbers(&status, "Gid:").take(1).chain(numbers(&status, "Groups:")).collect();
-        let mappings = Mapping::all(&read(&directory, "maps")?).collect();
+        let mut maps = read(&directory, "maps")?;
+        // Once the first thread has ended, only the others show the process's files.
+        if let Some(thread) = process.pid.threads().nth(1).filter(|_| maps.is_empty()) {
+            directory = locate(&directory, format!("task/{thread}"), OFlags::DIRECTORY)?;
+            maps = read(&directory, "maps")?;
+        }
+        let mappings = Mapping::all(&maps).collect();
         Ok(Self { directory, user: user.ok_or(Errno::SRCH)?, groups, mappings })
     }
 

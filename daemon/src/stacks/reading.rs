@@ -108,6 +108,10 @@ fn named(target: &Target, walked: Result<Walked, &'static str>, names: &Names) -
                 if native.iter().any(|frame| frame.is_own && !frame.place.function.is_empty()) {
                     native.iter_mut().for_each(|frame| frame.is_own &= !frame.place.function.is_empty());
                 }
+                // In one with lines, code without them is of a library that was linked in.
+                if native.iter().any(|frame| frame.is_own && !frame.place.file.is_empty()) {
+                    native.iter_mut().for_each(|frame| frame.is_own &= !frame.place.file.is_empty());
+                }
                 let python = python.iter().map(|call| PythonFrame {
                     frame: Frame::python(bounded(&call.function), bounded(&call.file), call.line),
                     is_entry: call.is_entry,

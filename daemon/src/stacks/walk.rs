@@ -14,9 +14,9 @@ use crate::os::maps::Mapping;
 const UNKNOWN: u64 = 1;
 /// How far above a function's fixed frame its frame pointer is looked for, and how many finds are tried.
 const SEARCHED_WORDS: usize = 1 << 17;
-const MAX_TRIES: usize = 64;
-/// The bytes at a function's start that hold its prologue.
-const PROLOGUE_BYTES: usize = 256;
+const MAX_TRIES: usize = 512;
+/// The most bytes of a function that are decoded.
+const FUNCTION_BYTES: usize = 1 << 20;
 /// Where the kernel saves the frame, stack and instruction pointers for a signal's handler, in words.
 const SAVED_REGISTERS: [u64; 3] = [15, 20, 21];
 
@@ -175,10 +175,19 @@ impl<'a> Walker<'a> {
         }))
     }
 
+    /// Whether the caller's instruction calls the callee's function. `None` if it does not say where it goes.
+    fn calls(&self, caller: u64, callee: u64) -> Option<bool> {
+        let (module, end) =
+            (self.module_at(caller).filter(|it| it.mapping.addresses.contains(&callee))?, caller + 1);
+        let code = module.code(end.wrapping_sub(x86::MAX_CALL_BYTES as u64), x86::MAX_CALL_BYTES);
+        Some(x86::call_target(code, end)? == module.function_start(callee)?)
+    }
+
     /// Looks for the frame pointer of the last of the `frames`, and goes on from there.
     ///
     /// It points just below a return address. The function's variables may hold stale ones, so the search starts
-    /// above those. A find counts only if the walk from it reaches the thread's first function, or goes far.
+    /// above those. A find counts only if the walk from it reaches the thread's first function, or goes far. In a
+    /// frame of computed size any find may be stale, so the one whose calls fit best is taken.
     fn search(
         &mut self,
         thread: &Registers,
@@ -187,21 +196,42 @@ impl<'a> Walker<'a> {
     ) -> Option<String> {
         const FAR: usize = 4;
         let (known, here) = (frames.len(), *frames.last()?);
-        let prologue =
-            self.module_at(here).and_then(|it| Some(it.code(it.function_start(here)?, PROLOGUE_BYTES)));
-        let start = at.sp().saturating_add(x86::least_frame_size(prologue.unwrap_or_default()));
+        let code = self.module_at(here).and_then(|module| {
+            let start = module.function_start(here)?;
+            Some(module.code(start, usize::try_from(here.checked_sub(start)?).ok()?.min(FUNCTION_BYTES)))
+        });
+        let (code, mut walks) = (code.unwrap_or_default(), Vec::new());
+        let (start, is_computed) =
+            (at.sp().saturating_add(x86::least_frame_size(code)), x86::grows_frame(code));
         let words = self.memory.words(start.saturating_add(8), SEARCHED_WORDS).unwrap_or_default();
         let places = (0..).map(|index| start + 8 * index).zip(words);
         let finds = places.filter(|&(_, word)| self.is_return_address(word)).map(|(place, _)| place);
         for place in Vec::from_iter(finds.take(MAX_TRIES)) {
             at.set_bp(place);
-            match self.follow(thread, at, frames) {
-                Ok(()) => return None,
-                Err(Stop::Problem(problem)) if frames.len() > known + FAR => return Some(problem),
-                Err(_) => frames.truncate(known),
+            let mut walk = frames.clone();
+            let problem = match self.follow(thread, at, &mut walk) {
+                Ok(()) if walk.len() > known => None,
+                Err(Stop::Problem(problem)) if walk.len() > known + FAR => Some(problem),
+                _ => continue,
+            };
+            let links = Vec::from_iter(walk[known - 1..].windows(2).map(|pair| self.calls(pair[1], pair[0])));
+            let misfits = links.iter().filter(|&&link| link == Some(false)).count();
+            walks.push(((links[0] != Some(true), problem.is_some(), misfits), walk, problem));
+            if !is_computed {
+                break;
             }
         }
-        Some("the frame pointer, which the kernel does not show, was not found".into())
+        walks.sort_by_key(|(doubts, ..)| *doubts);
+        let mut walks = walks.into_iter();
+        let Some((doubts, walk, problem)) = walks.next() else {
+            return Some("the frame pointer, which the kernel does not show, was not found".into());
+        };
+        // Without a clear best, the callers are unknown.
+        if is_computed && (doubts.0 || walks.next().is_some_and(|(next, ..)| next == doubts)) {
+            return Some("several callers fit a frame of computed size".into());
+        }
+        *frames = walk;
+        problem
     }
 }
 

@@ -50,3 +50,18 @@ pub(super) fn least_frame_size(code: &[u8]) -> u64 {
     // The last 8 bytes may only have aligned the arguments of one call.
     size.saturating_sub(8)
 }
+
+/// Where a call goes that ends with these bytes at `end`, if the instruction says.
+pub(super) fn call_target(code: &[u8], end: u64) -> Option<u64> {
+    let &[0xe8, a, b, c, d] = code.last_chunk()? else { return None };
+    Some(end.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into()))
+}
+
+/// Whether this code of a function grows its frame by a size that it computes, as for `alloca`.
+pub(super) fn grows_frame(code: &[u8]) -> bool {
+    Decoder::new(64, code, DecoderOptions::NONE).into_iter().any(|it| {
+        matches!(it.mnemonic(), Mnemonic::Sub | Mnemonic::Mov)
+            && it.op0_register() == Register::RSP
+            && ![Register::None, Register::RBP].contains(&it.op1_register())
+    })
+}

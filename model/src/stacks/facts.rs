@@ -48,6 +48,8 @@ pub struct StackFacts {
     place: Option<Place>,
     /// The call of `torch.distributed` that holds up the first thread, and the threads that sleep for it.
     collective: Option<(Arc<str>, Vec<Sleeper>)>,
+    /// The other threads in the user's code, which could make the call that the ranks wait for.
+    own_threads: Vec<u32>,
     /// If the first thread waits for a data loader: the workers that are fetching.
     workers: Vec<Worker>,
 }
@@ -116,26 +118,35 @@ impl StackFacts {
                 && !thread.frames.iter().any(|frame| frame.is_own || frame.is_python)
                 && PROGRESS_LOOPS.iter().any(|name| thread.calls(name))
         };
+        let is_own = |it: &&ThreadStack| it.id != pid && it.own_place().is_some() && !it.awaits_ranks();
         let awaits_loader =
             main.library_frames().any(|frame| frame.place.function.ends_with("_try_get_data"));
         Some(Self {
             progress_threads: process.threads.iter().filter(is_loop).map(|thread| thread.id).collect(),
             place: main.own_place(),
             collective: collective(main, process),
+            own_threads: process.threads.iter().filter(is_own).map(|thread| thread.id).collect(),
             workers: if awaits_loader { workers(process, all).unwrap_or_default() } else { Vec::new() },
         })
     }
 
     /// Corrects the state that the kernel shows. Also gives the call that the process waits in, and its place.
+    /// A thread that `has_woken` from a timer to no effect is ignored, as a logger is beside a wait in MPI.
     pub fn refine(
         &self,
         state: ProcessState,
         change: &ProcessChange,
+        has_woken: impl Fn(u32) -> bool,
     ) -> (ProcessState, Option<Arc<str>>, Option<Place>) {
         if !matches!(state, ProcessState::Blocked(_) | ProcessState::Still { .. }) {
             return (state, None, self.place.clone());
         }
-        if let Some((call, threads)) = &self.collective
+        let may_go_on =
+            change.threads.iter().filter(|it| self.own_threads.contains(&it.id)).any(|it| match it.state {
+                ThreadState::Blocked(on) if on != Blocked::Timer => on > Blocked::Timer,
+                _ => !has_woken(it.id),
+            });
+        if let Some((call, threads)) = self.collective.as_ref().filter(|_| !may_go_on)
             && threads.iter().all(|thread| thread.waits_on(change).is_some_and(|on| on <= Blocked::Timer))
         {
             let state =

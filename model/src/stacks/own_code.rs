@@ -42,7 +42,7 @@ const RUNTIMES: [&str; 32] = [
 ];
 
 fn is_installed(path: &str) -> bool {
-    ["/site-packages/", "/dist-packages/", "/lib/python", "/lib64/python"]
+    ["/site-packages/", "/dist-packages/", "/lib/python2", "/lib/python3", "/lib64/python2", "/lib64/python3"]
         .iter()
         .any(|part| path.contains(part))
 }

@@ -75,7 +75,9 @@ fn native_frames_agree(compiler: &str, extension: &str) {
         let mut flags = Vec::from_iter(build.split(' ').chain(["-g", "-fPIE", "-pie"]));
         flags.extend((extension == "f90").then_some([&*modules, "-fno-inline"]).into_iter().flatten());
         let program = compile_with(compiler, &format!("workloads/stacks.{extension}"), &flags);
-        for mode in ["sleep", "spin"].into_iter().chain((extension == "c").then_some("signal")) {
+        for mode in
+            ["sleep", "spin"].into_iter().chain(["signal", "array"].into_iter().filter(|_| extension == "c"))
+        {
             let daemon = Daemon::start();
             let (_job, pid) = start(&daemon, own_user(), Command::new(&program).arg(mode));
             assert_agrees(&daemon, pid, mode, pid);

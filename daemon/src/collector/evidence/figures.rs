@@ -148,7 +148,10 @@ pub(super) fn evidence(
         devices.push(device);
     }
     if devices.is_empty() && view.gaps.contains(&Gap::NoRuntime) {
-        missing = Some("no process has used a runtime through the shim, or a device".into());
+        missing = Some(match job.listed.values().any(|process| process.is_torch_rank) {
+            true => "its ranks run PyTorch on the CPU, of which only hangs and crashes are seen".into(),
+            false => "no process has used a runtime through the shim, or a device".into(),
+        });
     }
     let straggler = recent
         .straggler

@@ -56,6 +56,8 @@ struct StackEvidence {
     facts: StackFacts,
     /// The state that they gave at the latest sample, with its call and place.
     outcome: Option<(ProcessState, Option<Arc<str>>, Option<Place>)>,
+    /// No sample has been taken since they were read.
+    is_new: bool,
     /// That state has changed, so the process may be elsewhere by now.
     is_stale: bool,
 }
@@ -137,7 +139,9 @@ impl Member {
 
     /// Takes what new stacks show.
     pub fn take_stacks(&mut self, facts: Option<StackFacts>) {
-        self.stacks = facts.map(|facts| StackEvidence { facts, outcome: None, is_stale: false });
+        // The process's state rests on the earlier outcome until the next sample.
+        let outcome = self.stacks.take().and_then(|stacks| stacks.outcome);
+        self.stacks = facts.map(|facts| StackEvidence { facts, outcome, is_new: true, is_stale: false });
     }
 
     pub fn has_stale_stacks(&self) -> bool {
@@ -147,8 +151,9 @@ impl Member {
     /// Corrects a state by the stacks, for as long as they hold.
     fn refine_by_stacks(&mut self, state: ProcessState, change: &ProcessChange) -> ProcessState {
         let Some(stacks) = &mut self.stacks else { return state };
-        let refined = stacks.facts.refine(state, change);
-        stacks.is_stale |= stacks.outcome.as_ref().is_some_and(|(earlier, ..)| *earlier != refined.0);
+        let refined = stacks.facts.refine(state, change, |thread| self.watch.has_woken(thread));
+        stacks.is_stale |= !std::mem::take(&mut stacks.is_new)
+            && stacks.outcome.as_ref().is_some_and(|(earlier, ..)| *earlier != refined.0);
         stacks.outcome.insert(refined).0.clone()
     }
 
@@ -161,7 +166,7 @@ impl Member {
     pub fn has_moved(&self) -> bool {
         self.sample.as_ref().is_none_or(|(_, then)| {
             self.watch.state.is_none()
-                || self.stacks.as_ref().is_some_and(|stacks| stacks.outcome.is_none())
+                || self.stacks.as_ref().is_some_and(|stacks| stacks.is_new)
                 || self.waiting.iter().all(|(_, is_polling)| !is_polling)
                     && !then.iter().map(|it| it.open).eq(self.slots.iter().map(|it| it.open))
         })

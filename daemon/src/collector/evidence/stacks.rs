@@ -21,8 +21,8 @@ pub(super) struct StackWatch {
     pub kept: Option<Arc<Stacks>>,
     /// The job was stalled with those stacks, so they stay even if it goes on.
     was_stalled: bool,
-    /// The reading that is under way, and the job's last progress before it.
-    pending: Option<(oneshot::Receiver<Outcome>, Nanos)>,
+    /// The reading that is under way, and the job's last progress before it, unless some ranks were going on.
+    pending: Option<(oneshot::Receiver<Outcome>, Option<Nanos>)>,
     /// When the last reading was asked for, and for how long the job had been held up by then.
     last: Option<(Nanos, Duration)>,
     /// The time that readings have taken, and that the budget has not yet made up for.
@@ -47,12 +47,12 @@ impl StackWatch {
         let (_, before) = self.pending.take_if(|_| !matches!(outcome, Err(TryRecvError::Empty)))?;
         let reading = outcome.ok()?.ok()?;
         self.debt += reading.took;
-        if is_dying {
+        if is_dying || before.is_some_and(|before| progress.since(before) > tick.sample_period() / 2) {
             return None;
         }
         let taken = tick.poll.clock.wall(self.last?.0);
         (self.kept, self.was_stalled) = (Some(Arc::new(Stacks { taken, ..reading.merged.clone() })), false);
-        (progress.since(before) <= tick.sample_period() / 2).then_some(reading)
+        before.map(|_| reading)
     }
 
     /// Asks for a reading if the job is held up: again whenever that has lasted twice as long, or a process `has_moved`.
@@ -93,7 +93,10 @@ impl StackWatch {
                 true => held_for,
                 false => held_for + tick.now.since(at),
             });
-            (self.pending, self.last) = (Some((answer, progress)), Some((tick.now, held_for.max(patience))));
+            (self.pending, self.last) = (
+                Some((answer, (quiet_for >= patience).then_some(progress))),
+                Some((tick.now, held_for.max(patience))),
+            );
         }
     }
 }

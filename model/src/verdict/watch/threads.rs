@@ -192,6 +192,11 @@ impl ProcessWatch {
         self.state = Some((state, so_far.plus(elapsed)));
     }
 
+    /// Whether a thread has woken without that leading to any progress.
+    pub fn has_woken(&self, thread: u32) -> bool {
+        self.woken.contains(&thread)
+    }
+
     /// The state that an interval shows, with [`Spin::Unknown`] for a device. Pass it to [`Self::note`].
     pub fn judge(&mut self, interval: &Interval, thresholds: WorkThresholds) -> ProcessState {
         let Interval { change, calls, mpi, .. } = *interval;
