@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 
-SECRET = "".join(["not", "shown"])
+SECRET = "notshown"
 
 
 def helper(lock):
@@ -12,7 +12,7 @@ def helper(lock):
 
 
 def innermost(mode, secret=SECRET):
-    for _ in iter(int, 1) if print(os.getpid(), flush=True) or mode == "spin" else sys.stdin.read(1): pass  # fmt: skip  # noqa: E701
+    for _ in iter(int, 1) if print(os.getpid(), flush=True) or mode == "spin" else sys.stdin.read(1): pass  # fmt: skip
 
 
 def middle():
