@@ -25,7 +25,7 @@ class Samples(torch.utils.data.Dataset):
             if FAULT in ("lock", "shared_lock"):
                 LOCK.acquire()
                 LOCK.acquire()  # @lock
-            time.sleep({"slow": float(os.environ.get("QUIET_SECONDS", 5)), "asleep": 600}.get(FAULT, 0))
+            time.sleep({"slow": float(os.environ.get("QUIET_SECONDS", "5")), "asleep": 600}.get(FAULT, 0))
         return torch.randn(8, generator=torch.Generator().manual_seed(index * 10 + dist.get_rank()))
 
 
