@@ -242,7 +242,9 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_
     value_t value;
     TRY(answer(device, "utilization", value));
     rates->memory = 5;
-    sscanf(value, "%u %u", &rates->gpu, &rates->memory);
+    char *rest;
+    rates->gpu = strtoul(value, &rest, 0);
+    sscanf(rest, "%u", &rates->memory);
     return NVML_SUCCESS;
 }
 

@@ -37,7 +37,10 @@ fn applying_it_twice_changes_nothing() {
     assert_eq!(once, twice);
     let added = once.stdout.lines().filter(|line| !never.stdout.lines().any(|old| old == *line));
     let names: Vec<_> = added.filter_map(|line| Some(line.split_once('=')?.0)).collect();
-    assert_eq!(names, ["CUDA_INJECTION64_PATH", "GPUTALLY_SOCKETS", "LD_PRELOAD", "OPENCL_LAYERS"]);
+    assert_eq!(
+        names,
+        ["CUDA_INJECTION64_PATH", "GPUTALLY_SOCKETS", "LD_PRELOAD", "NCCL_SET_THREAD_NAME", "OPENCL_LAYERS"]
+    );
 }
 
 fn the_users_own_hooks_are_kept_word_for_word() {

@@ -23,16 +23,17 @@ pub fn cases() -> Vec<Trial> {
     ]
 }
 
-/// Changes the checkpoint of the only running job.
-fn edit_checkpoint(daemon: &Daemon, edit: impl FnOnce(&mut Value)) {
+/// Changes the checkpoint of a running job. The daemon has other tests' jobs too.
+fn edit_checkpoint(daemon: &Daemon, job: &str, edit: impl FnOnce(&mut Value)) {
     let database = database(daemon.dir());
-    let packed: Vec<u8> =
-        database.query_row("SELECT state FROM jobs WHERE running", [], |row| row.get(0)).unwrap();
+    let packed: Vec<u8> = database
+        .query_row("SELECT state FROM jobs WHERE running AND id = ?1", [job], |row| row.get(0))
+        .unwrap();
     let mut state = serde_json::from_reader(GzDecoder::new(&packed[..])).unwrap();
     edit(&mut state);
     let mut packed = Vec::new();
     GzEncoder::new(state.to_string().as_bytes(), Compression::fast()).read_to_end(&mut packed).unwrap();
-    database.execute("UPDATE jobs SET state = ?1 WHERE running", [packed]).unwrap();
+    database.execute("UPDATE jobs SET state = ?1 WHERE running AND id = ?2", (packed, job)).unwrap();
 }
 
 /// The job has one process that has ended and one that waits, with two MPI calls each.
@@ -44,7 +45,7 @@ fn a_job_goes_on_without(part: &str, mpi_calls: &str, lost: Option<&str>) {
     let job = id(&before["id"]);
     await_checkpoint(&daemon, job);
     daemon.stop(Signal::TERM);
-    edit_checkpoint(&daemon, |state| {
+    edit_checkpoint(&daemon, job, |state| {
         let process = state["job"]["running"].as_object().unwrap().keys().next().unwrap().clone();
         *state.pointer_mut(&part.replace('*', &process)).unwrap() = json!("of another form");
     });
