@@ -105,7 +105,8 @@ fn work_in_flight_at_a_kill_is_unknown() {
     let daemon = Daemon::start();
     let mut running = live(&daemon, steps("+done launch 2 finish -done wait +stuck gate wait"));
     job_when(&daemon, running.pid(), |job| {
-        device(job, "done")["kernels"] == "2" && region(job, "done")["open"] == false
+        let done = device(job, "done");
+        done["kernels"] == "2" && done["unknownSeconds"] == 0.0 && region(job, "done")["open"] == false
     });
     running.send_line("");
     let unknown = |job: &Value| device(job, "stuck").get("unknownSeconds").map_or(0.0, number);

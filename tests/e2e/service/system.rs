@@ -13,7 +13,7 @@ use crate::support::{Finished, Running, Value, finish, scratch, tools, wait_for}
 const BOOT: &str = r#"mount -t tmpfs none /run
     LD_LIBRARY_PATH=$(echo "$1"/usr/lib/*/systemd | tr ' ' :) SYSTEMD_NSPAWN_LOCK=0 exec "$1/usr/bin/systemd-nspawn" \
         --directory="$1" --volatile=overlay --bind="$2:/srv" --register=no --keep-unit --private-network \
-        --link-journal=no --resolv-conf=off --timezone=off --console=passive --quiet \
+        --link-journal=no --resolv-conf=off --timezone=off --console=passive --quiet --system-call-filter=perf_event_open \
         --boot systemd.unit=multi-user.target systemd.mask=console-getty.service"#;
 
 pub struct System {

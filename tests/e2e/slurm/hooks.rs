@@ -45,7 +45,11 @@ fn a_task_gets_the_shim_once_beside_other_tools() {
         ("OPENCL_LAYERS", "/a.so\nexport PATH=/"),
         ("CUDA_INJECTION64_PATH", "/nsys.so"),
     ];
-    let expected = ["export LD_PRELOAD=SHIM:libm.so.6", "export GPUTALLY_CUDA_HIP_LEVEL=states"];
+    let expected = [
+        "export LD_PRELOAD=SHIM:libm.so.6",
+        "export NCCL_SET_THREAD_NAME=1",
+        "export GPUTALLY_CUDA_HIP_LEVEL=states",
+    ];
     assert_eq!(task_lines("", &others), expected);
     let missing = finish(gputally().args(["slurm", "task-prolog", "--shim", "/no/libgputally.so"]));
     assert!(missing.stdout.is_empty() && missing.stderr.contains("/no/libgputally.so"), "{missing:?}");
