@@ -19,7 +19,7 @@ use super::scalar::{
 use super::{accounting, process_evidence};
 
 same_variants! { presence, decode_presence: Presence => pb::Presence, Running => Unspecified; Suspended Absent }
-same_variants! { cause, decode_cause: DeathCause => pb::DeathCause, Unclear => Unspecified; Failure Cancellation Launcher }
+same_variants! { cause, decode_cause: DeathCause => pb::DeathCause, Unclear => Unspecified; Failure Cancellation Launcher Tie }
 
 pub(super) fn verdict(JobVerdict { verdict, since, .. }: &JobVerdict) -> pb::Verdict {
     pb::Verdict {

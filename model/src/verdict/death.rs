@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::process::ProcessName;
-use crate::process_facts::ExitStatus;
+use crate::process_facts::{CpuUse, ExitStatus};
 
 /// The signals by which users and schedulers cancel a job: `SIGHUP`, `SIGINT`, `SIGQUIT` and `SIGTERM`.
 const CANCELLING: [i32; 4] = [1, 2, 3, 15];
@@ -17,6 +17,11 @@ const SIGNAL_BASE: i32 = 128;
 pub(super) const TOGETHER: Duration = Duration::from_millis(500);
 /// A rank that calls `MPI_Abort` may end this long after those that the launcher kills for it.
 const ABORT_DELAY: Duration = Duration::from_secs(5);
+/// A launcher learns of a rank's end when its sockets close, which is before the kernel reports that end.
+/// On busy CPUs, the ranks that the launcher then kills can be reported this much sooner.
+const EXIT_DELAY: Duration = Duration::from_millis(100);
+/// A rank's CPU is busy if the rank waits for it for one part in this many of its time.
+const BUSY_PARTS: u32 = 20;
 
 /// The abnormal end of a rank.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,6 +47,8 @@ pub enum DeathCause {
     Cancellation,
     /// The rank's launcher killed all ranks, because one that cannot be told had reported a fatal error.
     Launcher,
+    /// One rank was killed, and its launcher killed the rest so soon that their order is unknown.
+    Tie,
     /// The rank was killed or left early, which a failure and a cancellation can both cause.
     Unclear,
 }
@@ -76,15 +83,36 @@ impl FirstDeath {
     /// A launcher passes on the signal that killed the first rank, unless it did the killing itself.
     pub fn note_launcher(&mut self, status: ExitStatus) {
         let is_own = matches!(status, ExitStatus::Code(code) if code % SIGNAL_BASE != SIGKILL);
-        if is_own && self.cause == DeathCause::Failure {
+        if is_own && matches!(self.cause, DeathCause::Failure | DeathCause::Tie) {
             self.cause = DeathCause::Launcher;
         }
     }
 
-    /// Whether this rank, which left without `MPI_Finalize`, is why the launcher ended the `next`.
-    pub fn explains(&self, next: &Self) -> bool {
-        let gap = next.at.duration_since(self.at).unwrap_or_default();
-        gap < ABORT_DELAY && (next.is_kill() || next.cause == DeathCause::Cancellation && gap >= TOGETHER)
+    /// Takes into account that a `later` rank, which had the use of `cpu`, may in truth have been killed first.
+    pub fn note_rival(&mut self, later: &Self, cpu: CpuUse) {
+        let is_close = later.at.duration_since(self.at).unwrap_or_default() < EXIT_DELAY;
+        let is_busy = cpu.queued.saturating_mul(BUSY_PARTS) >= cpu.covered;
+        let are_ranks = self.process.rank.is_some() && later.process.rank.is_some();
+        if self.cause == DeathCause::Failure
+            && self.is_kill()
+            && later.is_kill()
+            && are_ranks
+            && is_close
+            && is_busy
+        {
+            self.cause = DeathCause::Tie;
+        }
+    }
+
+    /// Whether this rank, which left without `MPI_Finalize`, is why the launcher ended the `other`.
+    pub fn explains(&self, other: &Self) -> bool {
+        match other.at.duration_since(self.at) {
+            Ok(gap) => {
+                gap < ABORT_DELAY
+                    && (other.is_kill() || other.cause == DeathCause::Cancellation && gap >= TOGETHER)
+            }
+            Err(sooner) => other.is_kill() && sooner.duration() < EXIT_DELAY,
+        }
     }
 
     /// The one of two deaths that led to the other.
@@ -94,8 +122,13 @@ impl FirstDeath {
         let gap = second.at.duration_since(first.at).unwrap_or_default();
         let is_abort =
             matches!(second.status, Some(ExitStatus::Aborted(_))) && second.cause == DeathCause::Failure;
+        let is_overtaken = first.is_kill()
+            && !second.is_kill()
+            && second.cause == DeathCause::Failure
+            && gap < if is_abort { ABORT_DELAY } else { EXIT_DELAY };
         match first.cause {
-            DeathCause::Failure => first,
+            DeathCause::Failure | DeathCause::Tie | DeathCause::Unclear if is_overtaken => second,
+            DeathCause::Failure | DeathCause::Tie => first,
             DeathCause::Launcher if second.cause == DeathCause::Failure => second,
             _ if is_abort && gap < ABORT_DELAY => second,
             // A cancellation would have killed both at once, and in the same way.

@@ -180,6 +180,10 @@ impl Verdict {
             let reason = "its launcher killed all of its ranks, as after a fatal MPI error in one of them";
             return Some(Self::new(Kind::Failed, reason, "look in the job's output for the error message"));
         }
+        if *cause == DeathCause::Tie {
+            let reason = "its ranks were killed by SIGKILL, too close together to tell which came first";
+            return Some(Self::new(Kind::Failed, reason, "see whether the job ran out of memory"));
+        }
         let end = match status {
             Some(ExitStatus::Code(0)) => "exited without MPI_Finalize".into(),
             Some(ExitStatus::Code(code)) => format!("exited with status {code}"),

@@ -418,10 +418,31 @@ fn the_first_to_die_says_whether_the_job_failed() {
     assert_eq!(after(Code(1), Signal(15), 1), (Failed, Some(0), false));
     assert_eq!(after(Signal(15), Aborted(3), 1), (Failed, Some(1), false));
     assert_eq!(after(Signal(9), Signal(15), 1), (Failed, Some(0), true));
+    assert_eq!(after(Signal(9), Code(4), 20), (Failed, Some(1), false));
+    assert_eq!(after(Signal(9), Code(4), 300), (Failed, Some(0), true));
+    assert_eq!(after(Signal(9), Aborted(3), 300), (Failed, Some(1), false));
     assert_eq!(after(Signal(9), Signal(9), 900), (Failed, Some(0), true));
     assert_eq!(after(Signal(9), Signal(9), 1), (Unknown, None, true));
     assert_eq!(after(Signal(15), Signal(6), 1), (Unknown, None, false));
     assert_eq!(after(Code(130), Code(1), 1), (Unknown, None, false));
+}
+
+#[test]
+fn the_order_of_kills_is_trusted_only_on_free_cpus() {
+    use gputally_model::process_facts::CpuUse;
+    let named = |gap, covered, queued| {
+        let killed =
+            |rank, at| FirstDeath { cause: DeathCause::Failure, ..death(rank, ExitStatus::Signal(9), at) };
+        let (covered, queued) = (Duration::from_secs(covered), Duration::from_secs(queued));
+        let mut first = killed(0, 0);
+        first.note_rival(&killed(1, gap), CpuUse { covered, queued, running: Duration::ZERO });
+        let evidence = Evidence { first_death: Some(first), has_ended: true, ..Evidence::default() };
+        let verdict = Verdict::of(&evidence, &THRESHOLDS);
+        assert_eq!(verdict.kind, Failed);
+        verdict.culprits.len()
+    };
+    assert_eq!([named(5, 100, 1), named(500, 100, 30)], [1, 1]);
+    assert_eq!([named(5, 100, 30), named(5, 0, 0)], [0, 0]);
 }
 
 #[test]

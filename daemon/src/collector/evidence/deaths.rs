@@ -75,14 +75,21 @@ impl Deaths {
             self.latest = self.latest.max((!is_normal).then_some(now));
             if !is_normal && end == ProcessEnd::Exited && was_signalled != Some(true) {
                 let cause = if was_signalled.is_some() { DeathCause::Failure } else { DeathCause::Unclear };
-                self.left_early.get_or_insert(death(cause));
+                let death = death(cause);
+                match &mut self.first {
+                    Some((first, _)) if death.explains(first) => *first = death,
+                    _ => _ = self.left_early.get_or_insert(death),
+                }
             }
             return is_normal;
         };
         let death = death(cause);
         self.counts = (self.counts.0.saturating_add(1), self.counts.1.saturating_add(death.is_kill().into()));
         self.first = Some(match self.first.take() {
-            Some((first, seen)) => (first.merge(death), seen),
+            Some((mut first, seen)) => {
+                first.note_rival(&death, view.totals.cpu);
+                (first.merge(death), seen)
+            }
             None => (self.left_early.take().filter(|it| it.explains(&death)).unwrap_or(death), now),
         });
         self.latest = Some(now);
