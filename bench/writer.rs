@@ -55,7 +55,7 @@ pub fn run(rank: u64, gpu: u64, rate: u64) -> ! {
     for call in calls.iter().cycle() {
         fixed.slots[..THREADS].iter().for_each(|slot| slot.enter(*call, cycles()));
         std::thread::sleep(STEP);
-        fixed.slots[..THREADS].iter().for_each(|slot| slot.leave(cycles, true));
+        fixed.slots[..THREADS].iter().for_each(|slot| _ = slot.leave(cycles, true));
         if monotonic() >= reported + SECOND {
             let (pitch, claimed) = (SECOND / rate, fixed.header.claimed(Part::Ring));
             device.count(Work::Kernel).add(rate);

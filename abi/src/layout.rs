@@ -212,7 +212,8 @@ pub struct Slot {
     pub dismissed: Word,
     /// When the last [blocking wait](Activity::blocking) began, of those that have returned, in ticks, or 0.
     pub waited: Word,
-    spare: Word,
+    /// One more than the index of the open call's [entry](crate::costs::CallEntry), or 0. It is outside the lock.
+    pub cost_entry: Word,
     /// The totals of every thread that has had the slot.
     pub totals: Totals,
     /// `totals.ticks` as the present thread found them.

@@ -7,6 +7,7 @@
 
 pub mod clock;
 pub mod codes;
+pub mod costs;
 pub mod lanes;
 pub mod launchers;
 pub mod layout;

@@ -63,7 +63,7 @@ pub struct Format {
     /// How much the process measures.
     pub level: Level,
     /// The shapes of the optional parts that this version knows. That of an absent one is all zeros.
-    pub optional: [[usize; 3]; 2],
+    pub optional: [[usize; 3]; 3],
 }
 
 impl Format {
@@ -113,7 +113,7 @@ impl Format {
         }
         let clock = ClockKind::from_code(header.clock.peek()).ok_or(Invalid::Header("clock"))?;
         let level = Level::from_code(header.level.peek()).ok_or(Invalid::Header("level"))?;
-        Ok(Self { records, clock, level, optional: [0, 1].map(|index| shapes[Part::ALL.len() + index]) })
+        Ok(Self { records, clock, level, optional: [0, 1, 2].map(|index| shapes[Part::ALL.len() + index]) })
     }
 }
 

@@ -85,12 +85,13 @@ impl Word {
 
     /// Makes a change under the sequence lock that this word is. It is odd meanwhile.
     #[inline(always)]
-    pub(crate) fn guard(&self, change: impl FnOnce()) {
+    pub(crate) fn guard<T>(&self, change: impl FnOnce() -> T) -> T {
         let sequence = self.peek();
         self.set(sequence.wrapping_add(1));
         fence(Release);
-        change();
+        let result = change();
         self.publish(sequence.wrapping_add(2));
+        result
     }
 
     /// Adds without a locked instruction, for a word that has one writer.

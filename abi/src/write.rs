@@ -117,29 +117,31 @@ impl Slot {
         });
     }
 
-    /// Ends the call that [`Slot::enter`] began. The clock is read under the lock, or else a thread that is
-    /// stopped just after that would be seen in the call for longer than its total will ever say.
+    /// Ends the call that [`Slot::enter`] began, and gives its ticks. The clock is read under the lock, or else a thread
+    /// that is stopped just after that would be seen in the call for longer than its total will ever say.
     #[inline(always)]
-    pub fn leave(&self, clock: impl FnOnce() -> Ticks, progressed: bool) {
+    pub fn leave(&self, clock: impl FnOnce() -> Ticks, progressed: bool) -> u64 {
         let open = Activity::from_word(self.activity.peek());
         if progressed && open == open.blocking() {
             self.waited.set(self.since.peek());
         }
-        self.leave_from(open.index(), clock, progressed);
+        self.leave_from(open.index(), clock, progressed)
     }
 
     /// As [`Slot::leave`], for a caller that knows the code of the call's state.
     #[inline(always)]
-    pub fn leave_from(&self, state: usize, clock: impl FnOnce() -> Ticks, progressed: bool) {
+    pub fn leave_from(&self, state: usize, clock: impl FnOnce() -> Ticks, progressed: bool) -> u64 {
         self.sequence.guard(|| {
             let now = clock();
-            self.totals.ticks[state % STATES].grow(now.0.saturating_sub(self.since.peek()));
+            let ticks = now.0.saturating_sub(self.since.peek());
+            self.totals.ticks[state % STATES].grow(ticks);
             self.activity.set(u64::from(Activity::USEFUL.0));
             self.since.set(now.0);
             if progressed {
                 self.progress.set(now.0);
             }
-        });
+            ticks
+        })
     }
 }
 

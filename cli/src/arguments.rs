@@ -24,6 +24,15 @@ pub struct Run {
     /// Take [verdicts] and [devices] from this configuration file
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// How much to measure; `full` adds the time of each kernel and copy [default: $GPUTALLY_LEVEL, else full]
+    #[arg(long, value_parser = ["off", "states", "full"])]
+    pub level: Option<String>,
+    /// Call the command STALLED once it has been stuck for this long, such as 30, 90s or 5m [default: 5m]
+    #[arg(long, value_name = "TIME", value_parser = window)]
+    pub stall_after: Option<Duration>,
+    /// When the command is STALLED, end it, print the diagnosis and the stacks, and exit with status 123
+    #[arg(long)]
+    pub kill_on_stall: bool,
     #[command(flatten)]
     pub drivers: Drivers,
     /// The command and its arguments

@@ -14,8 +14,12 @@ use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
+use crate::arguments::DEFAULT_RUNTIME_DIR;
+use crate::own_runs;
+
 const PAGE_SIZE: i32 = 1000;
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const RUN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub type Service = NodeServiceClient<Channel>;
 
@@ -46,13 +50,61 @@ macro_rules! whole_list {
 pub struct Client {
     socket: PathBuf,
     service: Service,
+    /// Where no node daemon runs, the client is that of the user's latest run, and these are their other runs.
+    other_runs: Option<Vec<Self>>,
 }
+
+/// The daemon's answer that it has no job of some ID.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NoSuchJob(String);
 
 impl Client {
     pub async fn connect(runtime_dir: &Path) -> Result<Self> {
         let socket = runtime_dir.join(gputally_daemon::API_SOCKET);
         let stream = UnixStream::connect(&socket).await.map_err(|error| connect_error(&socket, &error))?;
-        Ok(Self { socket, service: over(stream) })
+        Ok(Self { socket, service: over(stream), other_runs: None })
+    }
+
+    /// As [`Self::connect`], but turns to the user's own runs if the usual directory has no daemon.
+    pub async fn connect_or_runs(runtime_dir: &Path) -> Result<Self> {
+        let error = match Self::connect(runtime_dir).await {
+            Err(error) if runtime_dir == Path::new(DEFAULT_RUNTIME_DIR) => error,
+            connected => return connected,
+        };
+        let mut runs = Vec::new();
+        for socket in own_runs::sockets() {
+            let Ok(run) = Self::connect(socket.parent().unwrap_or(&socket)).await else { continue };
+            // A run that is suspended does not answer.
+            let jobs = run.call_within(RUN_TIMEOUT, Service::list_jobs, pb::ListJobsRequest::default()).await;
+            let started = jobs.ok().and_then(|list| list.jobs.first()?.start_time);
+            runs.extend(started.map(|started| (wire::decode_timestamp(started), run)));
+        }
+        runs.sort_by_key(|(started, _)| *started);
+        let mut runs: Vec<_> = runs.into_iter().map(|(_, run)| run).collect();
+        let latest = runs.pop().ok_or(error)?;
+        Ok(Self { other_runs: Some(runs), ..latest })
+    }
+
+    /// Whether the client is one of runs, which come and go.
+    pub fn is_of_runs(&self) -> bool {
+        self.other_runs.is_some()
+    }
+
+    fn daemons(&self) -> impl Iterator<Item = &Self> {
+        self.other_runs.iter().flatten().chain([self])
+    }
+
+    /// The client of the daemon that has a job.
+    pub async fn holder(&self, id: &str) -> &Self {
+        for run in self.other_runs.iter().flatten() {
+            let request =
+                pb::ListProcessesRequest { job_id: id.to_owned(), page_size: 1, ..Default::default() };
+            if run.call(Service::list_processes, request).await.is_ok() {
+                return run;
+            }
+        }
+        self
     }
 
     pub async fn call<Q, T>(&self, method: impl Method<Q, T>, request: Q) -> Result<T> {
@@ -68,7 +120,8 @@ impl Client {
         let answer = tokio::time::timeout(limit, method(&mut self.service.clone(), request)).await;
         let answer = answer.map_err(|_| timed_out(&self.socket))?;
         answer.map(Response::into_inner).map_err(|status| match status.code() {
-            Code::NotFound | Code::InvalidArgument | Code::PermissionDenied | Code::FailedPrecondition | Code::ResourceExhausted => anyhow!("{}", status.message()),
+            Code::NotFound => NoSuchJob(status.message().to_owned()).into(),
+            Code::InvalidArgument | Code::PermissionDenied | Code::FailedPrecondition | Code::ResourceExhausted => anyhow!("{}", status.message()),
             // A status without a source comes from the daemon, and not from the transport.
             Code::Unavailable if std::error::Error::source(&status).is_none() => anyhow!("{}", status.message()),
             _ => anyhow!(
@@ -87,7 +140,12 @@ impl Client {
     }
 
     pub async fn job(&self, request: pb::GetJobRequest) -> Result<pb::Job> {
-        self.call(Service::get_job, request).await?.job.context("the daemon's answer has no job")
+        self.holder(&request.id)
+            .await
+            .call(Service::get_job, request)
+            .await?
+            .job
+            .context("the daemon's answer has no job")
     }
 
     pub async fn devices(&self) -> Result<Vec<pb::Device>> {
@@ -96,7 +154,13 @@ impl Client {
     }
 
     pub async fn jobs(&self, request: &pb::ListJobsRequest) -> Result<pb::ListJobsResponse> {
-        Ok(whole_list!(self, list_jobs(request.clone()), jobs, history_problem))
+        let mut all = pb::ListJobsResponse::default();
+        for daemon in self.daemons() {
+            let list = whole_list!(daemon, list_jobs(request.clone()), jobs, history_problem);
+            all.jobs.extend(list.jobs);
+            all.history_problem = list.history_problem;
+        }
+        Ok(all)
     }
 
     pub async fn events(&self, request: &pb::ListEventsRequest) -> Result<pb::ListEventsResponse> {
@@ -107,7 +171,12 @@ impl Client {
     pub async fn processes(&self, include_ended: bool, job: &str) -> Result<Vec<pb::Process>> {
         let request =
             pb::ListProcessesRequest { include_ended, job_id: job.to_owned(), ..Default::default() };
-        Ok(whole_list!(self, list_processes(request), processes).processes)
+        let daemons = if job.is_empty() { self.daemons().collect() } else { vec![self.holder(job).await] };
+        let mut all = Vec::new();
+        for daemon in daemons {
+            all.extend(whole_list!(daemon, list_processes(request.clone()), processes).processes);
+        }
+        Ok(all)
     }
 }
 

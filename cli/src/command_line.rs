@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use gputally_daemon::{LOOKUP_COMMAND, POLLER_COMMAND, STACKS_COMMAND};
+use gputally_daemon::{DEMANGLE_COMMAND, LOOKUP_COMMAND, POLLER_COMMAND, STACKS_COMMAND};
 
 use crate::arguments::{Daemon, Run};
 use crate::query::Query;
@@ -53,6 +53,8 @@ pub enum Command {
     PollDevices,
     #[command(name = LOOKUP_COMMAND, hide = true)]
     LookUpPlaces,
+    #[command(name = DEMANGLE_COMMAND, hide = true)]
+    Demangle,
     #[command(name = STACKS_COMMAND, hide = true)]
     WalkStacks,
     #[command(name = crate::merge::srun::TASK_COMMAND, hide = true)]

@@ -61,7 +61,9 @@ pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Resul
 
 /// The configuration of the private daemon of `gputally run`.
 pub fn private(run: &arguments::Run, runtime_dir: &Path) -> Result<Config> {
-    Ok(private_from(with_drivers(&read(run.config.as_deref())?, &run.drivers)?, runtime_dir))
+    let mut settings = with_drivers(&read(run.config.as_deref())?, &run.drivers)?;
+    settings.verdicts.stall_after = run.stall_after.unwrap_or(settings.verdicts.stall_after);
+    Ok(private_from(settings, runtime_dir))
 }
 
 /// A private daemon with the drivers and thresholds of these settings.

@@ -10,9 +10,11 @@ mod events;
 mod exports;
 mod html;
 mod inject;
+mod job_name;
 mod load;
 mod merge;
 mod output;
+mod own_runs;
 mod package_files;
 mod print;
 mod query;
@@ -56,6 +58,7 @@ fn main() -> ExitCode {
         Command::PackageFiles { directory } => package_files::write(&directory),
         Command::PollDevices => return gputally_daemon::poller_main(),
         Command::LookUpPlaces => return gputally_daemon::lookup_main(),
+        Command::Demangle => return gputally_daemon::demangle_main(),
         Command::WalkStacks => return gputally_daemon::stacks_main(),
         Command::NodeReport(task) => merge::srun::answer(task, &node_dir()),
         Command::SignalHelper => run::signal_helper().map_err(Into::into),

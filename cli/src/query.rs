@@ -9,7 +9,7 @@ use gputally_proto::v1 as pb;
 
 use crate::arguments::{Form, window};
 use crate::client::{Client, time_ago};
-use crate::{events, print, view};
+use crate::{events, job_name, print, view};
 
 #[derive(Subcommand)]
 pub enum Query {
@@ -41,7 +41,10 @@ pub enum Query {
         #[arg(short, long)]
         all: bool,
         /// Only this job's processes
-        #[arg(long)]
+        #[arg(value_name = "JOB")]
+        named: Option<String>,
+        /// The same as JOB
+        #[arg(long, conflicts_with = "named")]
         job: Option<String>,
         #[command(flatten)]
         form: Form,
@@ -52,7 +55,10 @@ pub enum Query {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
-    let client = Client::connect(runtime_dir).await?;
+    let client = match query {
+        Query::Jobs { .. } | Query::Ps { .. } => Client::connect_or_runs(runtime_dir).await?,
+        _ => Client::connect(runtime_dir).await?,
+    };
     let next_page_token = String::new();
     let text = match query {
         Query::Gpus { long, form } => {
@@ -76,8 +82,12 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
             if form.json { print::json(&answer)? } else { view::jobs(&answer.jobs, request.include_ended) }
         }
         Query::Events(arguments) => return events::start(client, runtime_dir, arguments).await,
-        Query::Ps { all, job, form } => {
-            let processes = client.processes(all, &job.unwrap_or_default()).await?;
+        Query::Ps { all, named, job, form } => {
+            let job = match named.or(job).filter(|job| !job.is_empty()) {
+                Some(given) => job_name::resolve(&client, Some(&given)).await?,
+                None => String::new(),
+            };
+            let processes = client.processes(all, &job).await?;
             if form.json {
                 print::json(&pb::ListProcessesResponse { processes, next_page_token })?
             } else {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use gputally_api::merge::{Origin, merge};
 use gputally_proto::v1::{GetJobRequest, Job};
@@ -12,13 +12,12 @@ use crate::arguments::{self, Form};
 use crate::client::Client;
 use crate::exports::{Exports, without_timelines};
 use crate::merge::{files, remote, srun};
-use crate::{configure, print, view};
+use crate::{configure, job_name, print, view};
 
 #[derive(Args)]
 #[group(id = "report")]
 pub struct Arguments {
-    /// The job's ID, as `gputally jobs` shows it
-    #[arg(required_unless_present = "merge")]
+    /// The job's ID, as `gputally jobs` shows it, or its number, or its start [default: your latest job]
     job: Option<String>,
     /// Cover only the job's last stretch of this length, such as 30, 90s or 5m
     #[arg(long, value_name = "TIME", value_parser = arguments::window)]
@@ -38,7 +37,7 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR", conflicts_with_all = ["window", "timeline"], help_heading = "Other nodes")]
     merge: Option<PathBuf>,
     /// Ask all nodes of a running Slurm job through srun, and merge their answers; needs no certificate
-    #[arg(long, conflicts_with_all = ["merge", "nodes", "timeline"], help_heading = "Other nodes")]
+    #[arg(long, requires = "job", conflicts_with_all = ["merge", "nodes", "timeline"], help_heading = "Other nodes")]
     all_nodes: bool,
     #[command(flatten)]
     remote: remote::Arguments,
@@ -71,8 +70,12 @@ async fn find(arguments: &Arguments, runtime_dir: Option<PathBuf>) -> Result<Job
     } else if arguments.all_nodes {
         merge(srun::ask(&request, arguments.remote.timeout, runtime_dir.as_deref()).await?, Origin::Daemons)
     } else if let Some(list) = &arguments.remote.nodes {
+        ensure!(arguments.job.is_some(), "--nodes needs the job's whole ID");
         merge(remote::ask(list, &arguments.remote, &request).await?, Origin::Daemons)
     } else {
-        Client::connect(&configure::node_dir(runtime_dir)).await?.job(request).await
+        let client = Client::connect_or_runs(&configure::node_dir(runtime_dir)).await?;
+        client
+            .job(GetJobRequest { id: job_name::resolve(&client, arguments.job.as_deref()).await?, ..request })
+            .await
     }
 }

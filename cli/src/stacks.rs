@@ -10,7 +10,7 @@ use gputally_proto::v1::{GetStacksRequest, GetStacksResponse};
 
 use crate::arguments::Form;
 use crate::client::{Client, Service};
-use crate::{print, view};
+use crate::{job_name, print, view};
 
 /// A reading takes at most 50 s, and may have to wait for another.
 const TIMEOUT: Duration = Duration::from_secs(180);
@@ -18,8 +18,8 @@ const TIMEOUT: Duration = Duration::from_secs(180);
 #[derive(Args)]
 #[group(id = "stacks")]
 pub struct Arguments {
-    /// The job's ID, as `gputally jobs` shows it
-    job: String,
+    /// The job's ID, as `gputally jobs` shows it, or its number, or its start [default: your latest job]
+    job: Option<String>,
     /// Show every frame of every thread
     #[arg(short, long)]
     long: bool,
@@ -29,16 +29,16 @@ pub struct Arguments {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn start(arguments: &Arguments, runtime_dir: &Path) -> Result<()> {
-    let answer = ask(runtime_dir, &arguments.job).await?;
+    let answer = ask(runtime_dir, arguments.job.as_deref()).await?;
     let text = if arguments.form.json { print::json(&answer)? } else { text(answer, arguments.long) };
     print::answer(text.as_bytes())
 }
 
-pub async fn ask(runtime_dir: &Path, job: &str) -> Result<GetStacksResponse> {
-    let client = Client::connect(runtime_dir).await?;
+pub async fn ask(runtime_dir: &Path, job: Option<&str>) -> Result<GetStacksResponse> {
+    let client = Client::connect_or_runs(runtime_dir).await?;
     // A daemon that hangs is noticed by this, well before the reading's own limit.
-    client.node().await?;
-    client.call_within(TIMEOUT, Service::get_stacks, GetStacksRequest { job_id: job.to_owned() }).await
+    let job_id = job_name::resolve(&client, job).await?;
+    client.holder(&job_id).await.call_within(TIMEOUT, Service::get_stacks, GetStacksRequest { job_id }).await
 }
 
 pub fn text(answer: GetStacksResponse, is_full: bool) -> String {

@@ -8,6 +8,7 @@ use tokio::sync::watch;
 use crate::commands::CommandTx;
 use crate::devices::Drivers;
 use crate::history::History;
+use crate::places::Demangler;
 use crate::snapshot::Snapshot;
 
 /// The snapshots, and the ways to ask or tell the daemon something.
@@ -19,6 +20,7 @@ pub struct Handles {
     pub(crate) commands: CommandTx,
     pub(crate) drivers: Arc<Drivers>,
     pub(crate) refusals: Arc<ApiRefusals>,
+    pub(crate) demangler: Arc<tokio::sync::Mutex<Demangler>>,
     /// Closes when the collector stops. Waiting for that on the snapshots would wake a thread for each.
     pub(crate) alive: watch::Receiver<()>,
 }

@@ -35,7 +35,7 @@ pub use crate::handles::Handles;
 pub use crate::jobs::run_tag;
 pub use crate::os::kernel_keeps_exit_statuses;
 pub use crate::os::sample::check_socket_counters;
-pub use crate::places::{LOOKUP_COMMAND, lookup_main};
+pub use crate::places::{DEMANGLE_COMMAND, LOOKUP_COMMAND, demangle_main, lookup_main};
 use crate::runtime_dir::RuntimeDir;
 pub use crate::runtime_dir::{API_SOCKET, SHIM_SOCKET, StartError};
 pub use crate::segments::{MpiReading, MpiThread, RankFile, unmeasured_openmp};

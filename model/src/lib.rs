@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod additive;
+pub mod costs;
 mod device;
 mod device_id;
 mod efficiency;

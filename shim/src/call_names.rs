@@ -34,6 +34,22 @@ pub fn is_blocking(state: State, name: &[u8]) -> bool {
     }
 }
 
+/// Whether a CUDA or HIP call is a copy or a memset whose third argument is its number of bytes.
+pub fn has_size(name: &[u8]) -> bool {
+    let plain = name.strip_suffix(b"Async").unwrap_or(name);
+    let stem = [&b"cuda"[..], b"cu", b"hip"].into_iter().find_map(|prefix| plain.strip_prefix(prefix));
+    matches!(
+        stem.unwrap_or_default(),
+        b"Memcpy"
+            | b"MemcpyHtoD"
+            | b"MemcpyDtoH"
+            | b"MemcpyDtoD"
+            | b"MemcpyWithStream"
+            | b"Memset"
+            | b"MemsetD8"
+    )
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,6 +5,7 @@ use gputally_abi::codes::{Bytes, Runtime, Tally, Work, device_flag};
 use gputally_abi::layout::{self, Interval, Part};
 use gputally_abi::region::SetWork;
 
+use crate::kernels::Kernel;
 use crate::process::Process;
 use crate::regions::Tag;
 
@@ -119,6 +120,18 @@ impl WorkCounter {
     pub fn add_bytes(self, kind: Bytes, bytes: u64) {
         self.add(self.device.entry.bytes(kind), bytes);
         self.in_regions.inspect(|part| self.add(part.bytes(kind), bytes));
+    }
+
+    /// Adds a kernel that has ended to those of its name. Another runtime may share the entry.
+    #[inline]
+    pub fn record_kernel(self, kernel: Kernel, times: Option<(u64, u64)>) {
+        let tables = self.device.process.cost_tables();
+        let Some(entry) = tables.and_then(|tables| tables.kernels.get(usize::from(kernel.0))) else { return };
+        entry.count.add(1);
+        match times.and_then(|(start, end)| end.checked_sub(start)) {
+            Some(nanos) => entry.nanos.add(nanos),
+            None => entry.untimed.add(1),
+        };
     }
 
     /// Counts a command that has ended, with its start and end on `CLOCK_MONOTONIC` if they are known.

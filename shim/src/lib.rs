@@ -33,6 +33,7 @@ mod wrap;
 // One adapter for each runtime.
 mod cuda;
 mod hip;
+mod kernels;
 mod mpi;
 mod nccl;
 mod opencl;

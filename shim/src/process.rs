@@ -11,7 +11,7 @@ use core::sync::atomic::{AtomicBool, AtomicPtr};
 
 use gputally_abi::codes::{Level, Runtime, Status};
 use gputally_abi::layout::{Fixed, Header, MAGIC, Record};
-use gputally_abi::{mpi, nccl};
+use gputally_abi::{costs, mpi, nccl};
 
 use crate::clock::{Anchor, Clock};
 use crate::os::memory::{self, Mapping, Zeroed};
@@ -31,11 +31,12 @@ struct State {
     records: usize,
     mpi_tables: *const mpi::Tables,
     nccl_tables: *const nccl::Tables,
+    cost_tables: *const costs::Tables,
     clock: Clock,
     traces_devices: bool,
     traces_costly_runtimes: bool,
     anchor: Anchor,
-    parts: [Room; 4],
+    parts: [Room; 5],
 }
 
 // SAFETY: null pointers, zero, `Clock::Cycles`, false, and parts that may be zeros.
@@ -117,6 +118,12 @@ impl Process {
         unsafe { self.state.nccl_tables.as_ref() }
     }
 
+    #[inline]
+    pub fn cost_tables(self) -> Option<&'static costs::Tables> {
+        // SAFETY: as above.
+        unsafe { self.state.cost_tables.as_ref() }
+    }
+
     pub fn clock(self) -> Clock {
         self.state.clock
     }
@@ -181,6 +188,7 @@ fn create(level: Level) -> Result<(), Message> {
     let state = unsafe { &mut *pages.start::<State>() };
     (state.fixed, state.ring, state.records) = (draft.mapping.start(), draft.ring(), draft.records);
     (state.mpi_tables, state.nccl_tables) = (draft.optional_part(0), draft.optional_part(1));
+    state.cost_tables = draft.optional_part(2);
     (state.clock, state.traces_devices) = (clock, level == Level::Full);
     state.traces_costly_runtimes = settings::traces_costly_runtimes();
     state.anchor = Anchor::now(clock);

@@ -1,6 +1,7 @@
 //! Makes a process's segment.
 
 use gputally_abi::codes::{Level, Moment, process_flag};
+use gputally_abi::costs::costs_shape;
 use gputally_abi::layout::{
     self, Fixed, Header, MAX_RECORDS, MIN_RECORDS, RING_OFFSET, Record, segment_size,
 };
@@ -70,8 +71,8 @@ impl NewSegment {
     }
 }
 
-fn optional_shapes(records: usize) -> [[usize; 3]; 2] {
-    [mpi_shape(records), nccl_shape(records)]
+fn optional_shapes(records: usize) -> [[usize; 3]; 3] {
+    [mpi_shape(records), nccl_shape(records), costs_shape(records)]
 }
 
 /// The bytes in the first `count` optional parts.
@@ -165,7 +166,7 @@ mod tests {
 
     #[test]
     fn an_optional_part_goes_only_when_the_smallest_ring_leaves_no_room() {
-        for count in [1, 2] {
+        for count in [1, 2, 3] {
             let least = segment_size(MIN_RECORDS) + optional_size(count);
             assert_eq!(parts(Level::Full, least), Some((MIN_RECORDS, count)));
             assert_eq!(parts(Level::States, least - 1), Some((MIN_RECORDS, count - 1)));

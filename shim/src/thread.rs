@@ -1,5 +1,6 @@
 //! Host states: gives each thread a slot, and times its outermost runtime call.
 
+mod costs;
 pub mod lanes;
 mod overlap;
 
@@ -12,10 +13,12 @@ use core::sync::atomic::{
 
 use gputally_abi::clock::{Ticks, cycles};
 use gputally_abi::codes::{Role, Runtime, State, Status, Tally};
+use gputally_abi::costs::{CallEntry, call_key};
 use gputally_abi::layout::{Activity, Part, SLOTS, Slot};
 use gputally_abi::mpi::Waiter;
 use gputally_abi::runtimes::CALL_NUMBERS;
 
+use self::costs::CallIndex;
 use crate::call_names;
 use crate::clock::Clock;
 use crate::os::libc::{self, ThreadKey};
@@ -56,8 +59,15 @@ pub struct Threads {
     /// What a thread that is not measured points to. It has no slot.
     ignored: Thread,
     by_slot: [Thread; SLOTS],
-    /// The [`Activity`] of each call that has been made, by [`CallId`].
+    caches: Caches,
+}
+
+/// What all threads know of the calls that have been made.
+#[repr(C)]
+struct Caches {
+    /// The [`Activity`] of each call, by [`CallId`].
     activities: [AtomicU32; CALL_NUMBERS],
+    calls: CallIndex,
 }
 
 // SAFETY: zeros are unclaimed threads and no calls, and no other part has that index.
@@ -80,7 +90,7 @@ impl Threads {
 #[repr(C, align(64))]
 pub struct Thread {
     slot: AtomicPtr<Slot>,
-    activities: AtomicPtr<[AtomicU32; CALL_NUMBERS]>,
+    caches: AtomicPtr<Caches>,
     /// Where on the stack the thread's open wrapped call was made, or 0. The lowest bit is its adapter's.
     pub frame: AtomicUsize,
     /// The thread's record in the segment's MPI tables, from its first use.
@@ -103,6 +113,14 @@ pub struct Thread {
     groups: AtomicU8,
     is_ignored: AtomicBool,
     is_free: AtomicBool,
+}
+
+/// A call that [`Thread::usual`] has found.
+#[derive(Clone, Copy)]
+pub struct UsualCall {
+    pub activity: Activity,
+    pub entry: &'static CallEntry,
+    index: usize,
 }
 
 /// Runs `call` in the state that `describe` gives, with its name, the first time that it is made.
@@ -146,7 +164,18 @@ impl Thread {
     /// Begins a call. Only the outermost one changes the state.
     #[inline(always)]
     pub fn enter<Name: AsRef<[u8]>>(&self, id: CallId, describe: impl FnOnce() -> (State, Name)) {
-        self.enter_since(id, describe, || self.clock().ticks());
+        self.enter_from(id, describe, 0);
+    }
+
+    /// As [`Thread::enter`], for a call whose return address is known.
+    #[inline(always)]
+    pub fn enter_from<Name: AsRef<[u8]>>(
+        &self,
+        id: CallId,
+        describe: impl FnOnce() -> (State, Name),
+        caller: u64,
+    ) {
+        self.begin(id, describe, caller, || self.clock().ticks());
     }
 
     /// As [`Thread::enter`], for a call that may have begun earlier.
@@ -157,12 +186,28 @@ impl Thread {
         describe: impl FnOnce() -> (State, Name),
         since: impl FnOnce() -> Ticks,
     ) {
+        self.begin(id, describe, 0, since);
+    }
+
+    #[inline(always)]
+    fn begin<Name: AsRef<[u8]>>(
+        &self,
+        id: CallId,
+        describe: impl FnOnce() -> (State, Name),
+        caller: u64,
+        since: impl FnOnce() -> Ticks,
+    ) {
         let depth = self.depth.load(Relaxed);
         self.depth.store(depth.wrapping_add(1), Relaxed);
         // From here on a signal handler's call counts as nested, and leaves the slot alone.
         compiler_fence(SeqCst);
         let Some(slot) = self.slot().filter(|_| depth == 0) else { return };
         let activity = self.activity(id, describe);
+        let is_listed =
+            !matches!(activity.state(), Some(State::MpiSetup | State::OpenMpLock | State::StartupLock));
+        if is_listed {
+            self.count_call(slot, activity, caller);
+        }
         slot.enter(activity, since());
         if !self.is_first.load(Relaxed) {
             self.enter_groups(activity);
@@ -183,7 +228,7 @@ impl Thread {
             if self.groups.load(Relaxed) != 0 {
                 self.leave_groups();
             }
-            slot.leave(|| end(self.clock().ticks()), progressed);
+            self.time_call(slot, slot.leave(|| end(self.clock().ticks()), progressed));
         }
         compiler_fence(SeqCst);
         self.depth.store(depth.saturating_sub(1), Relaxed);
@@ -197,16 +242,16 @@ impl Thread {
         describe: impl FnOnce() -> (State, Name),
     ) -> Activity {
         // SAFETY: null, or pages that are never unmapped.
-        let Some(activities) = (unsafe { self.activities.load(Relaxed).as_ref() }) else {
+        let Some(caches) = (unsafe { self.caches.load(Relaxed).as_ref() }) else {
             return Activity::USEFUL;
         };
-        cached_activity(activities, id, describe)
+        cached_activity(&caches.activities, id, describe)
     }
 
-    /// The calling thread and the call's activity in the usual case, which takes fewer instructions: an
-    /// outermost call that has been made before, on the first thread, which reads the cycle counter.
+    /// The calling thread and what it knows of the call in the usual case, which takes fewer instructions: an
+    /// outermost call that has been made from there before, on the first thread, which reads the cycle counter.
     #[inline(always)]
-    pub fn usual(id: CallId) -> Option<(&'static Self, Activity)> {
+    pub fn usual(id: CallId, caller: u64) -> Option<(&'static Self, UsualCall)> {
         // SAFETY: null, or pages that are never unmapped.
         let thread = unsafe { USUAL.load(Acquire).as_ref() }?;
         if USUAL_OWNER.load(Relaxed) != libc::thread_pointer()
@@ -215,27 +260,34 @@ impl Thread {
         {
             return None;
         }
-        // SAFETY: a thread with a slot has been given its activities, whose pages are never unmapped.
-        let activity = unsafe { &(*thread.activities.load(Relaxed))[id.index % CALL_NUMBERS] }.load(Acquire);
-        (activity != 0).then_some((thread, Activity(activity)))
+        // SAFETY: a thread with a slot has been given its caches, whose pages are never unmapped.
+        let caches = unsafe { &*thread.caches.load(Relaxed) };
+        let activity = Activity(caches.activities[id.index % CALL_NUMBERS].load(Acquire));
+        let (index, entry) = caches.calls.find(call_key(activity.0, 0), caller).ok()?;
+        Some((thread, UsualCall { activity, entry, index }))
     }
 
     /// [`Thread::enter`] for what [`Thread::usual`] gave. Gives the time.
     #[inline(always)]
-    pub fn enter_usual(&self, activity: Activity) -> Ticks {
+    pub fn enter_usual(&self, call: UsualCall) -> Ticks {
         self.depth.store(1, Relaxed);
         compiler_fence(SeqCst);
         let now = cycles();
-        self.slot().inspect(|slot| slot.enter(activity, now));
+        call.entry.count.add_alone(1);
+        if let Some(slot) = self.slot() {
+            slot.cost_entry.set(call.index as u64 + 1);
+            slot.enter(call.activity, now);
+        }
         now
     }
 
     /// Ends what [`Thread::enter_usual`] began in `state`. The call may have left a vendor's hook open.
     #[inline(always)]
-    pub fn leave_usual(&self, state: State, progressed: bool) {
+    pub fn leave_usual(&self, entry: &CallEntry, state: State, progressed: bool) {
         match self.slot() {
             Some(slot) if self.depth.load(Relaxed) == 1 => {
-                slot.leave_from(state as usize, cycles, progressed)
+                slot.cost_entry.set(0);
+                entry.ticks.add_alone(slot.leave_from(state as usize, cycles, progressed));
             }
             _ => return self.leave_unusual(progressed),
         }
@@ -336,8 +388,9 @@ impl Thread {
         if self.is_worker.load(Relaxed) {
             self.leave_lane(slot);
         } else if in_call {
-            slot.leave(|| self.clock().ticks(), false);
+            self.time_call(slot, slot.leave(|| self.clock().ticks(), false));
         }
+        slot.cost_entry.set(0);
         self.is_waiting.store(false, Relaxed);
         self.hooks.store(0, Relaxed);
         self.frame.store(0, Relaxed);
@@ -370,7 +423,8 @@ fn claim(process: Process, role: Role) -> Option<&'static Thread> {
     }
     thread.clock.store(process.clock() as u8, Relaxed);
     thread.is_first.store(index == 0, Relaxed);
-    thread.activities.store(ptr::from_ref(&threads.activities).cast_mut(), Relaxed);
+    threads.caches.calls.open(process);
+    thread.caches.store(ptr::from_ref(&threads.caches).cast_mut(), Relaxed);
     thread.slot.store(ptr::from_ref(slot).cast_mut(), Relaxed);
     if index == 0 && process.clock() == Clock::Cycles {
         USUAL_OWNER.store(libc::thread_pointer(), Relaxed);
@@ -385,7 +439,7 @@ pub fn activity<Name: AsRef<[u8]>>(
     id: CallId,
     describe: impl FnOnce() -> (State, Name),
 ) -> Activity {
-    cached_activity(&process.part::<Threads>().activities, id, describe)
+    cached_activity(&process.part::<Threads>().caches.activities, id, describe)
 }
 
 #[inline(always)]

@@ -227,8 +227,10 @@ static void api_callback(int is_exit, unsigned domain, const char *name, int res
     cuMemHostRegister_v2_params others = {.p = address, .bytesize = size};
     /* A graph's flags are given in the place of a size, and the structure with the parameters starts with them. */
     void *graph[] = {NULL, NULL, strstr(name, "WithParams") ? (void *)&size : (void *)size};
+    cudaMemcpy_v3020_params copying = {.count = size};
     CUpti_CallbackData data = {.callbackSite = is_exit ? CUPTI_API_EXIT : CUPTI_API_ENTER, .functionName = name,
                                .functionParams = strstr(name, "Alloc") ? (void *)&allocating
+                                                 : strstr(name, "Memcpy") || strstr(name, "Memset") ? (void *)&copying
                                                  : strstr(name, "Instantiate") ? (void *)graph : &others,
                                .functionReturnValue = is_exit ? &result : NULL, .context = (CUcontext)1,
                                .correlationId = next_call - 1};

@@ -232,7 +232,7 @@ static void call(int is_exit, const char *name, int result) {
     while (strcmp(names[operation], name))
         if (++operation == NAMES) abort();
     if (!is_exit) listening[operation] = audience(kind, operation);
-    Call data = {.size = sizeof data, .retval.error = result};
+    Call data = {.size = sizeof data, .args[2] = 4096, .retval.error = result};
     tell(listening[operation], kind, operation, is_exit ? ROCPROFILER_CALLBACK_PHASE_EXIT : ROCPROFILER_CALLBACK_PHASE_ENTER, &data, NULL);
 }
 

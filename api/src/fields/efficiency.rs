@@ -41,8 +41,8 @@ impl<T: HasEfficiency> Efficiency<T> {
             "1 = no thread loses time to MPI", depth(1), series(KIND, "outside_mpi");
         MPI: "MPI parallel", Ratio, "/efficiency/mpiParallel", it.ratios()?.mpi_parallel,
             "1 = no rank spends time in MPI", depth(1), short("MPI eff"), series(KIND, "mpi_parallel");
-        MPI_COMMUNICATION: "MPI communication", Ratio, "/efficiency/mpiCommunication", it.ratios()?.mpi_communication,
-            "1 = the busiest rank is never in MPI", depth(2), short("MPI comm"), series(KIND, "mpi_communication");
+        MPI_COMMUNICATION: "MPI communication eff.", Ratio, "/efficiency/mpiCommunication", it.ratios()?.mpi_communication,
+            "1 = the busiest rank is never in MPI", depth(2), short("MPI comm eff"), series(KIND, "mpi_communication");
         MPI_BALANCE: "MPI load balance", Ratio, "/efficiency/mpiLoadBalance", it.ratios()?.mpi_load_balance,
             "1 = all ranks work equally long", depth(2), short("MPI balance"), series(KIND, "mpi_load_balance");
         BETWEEN_NODES: "Between nodes", Ratio, "/efficiency/mpiBalanceBetweenNodes", it.ratios()?.mpi_balance_between_nodes,
@@ -58,12 +58,12 @@ impl<T: HasEfficiency> Efficiency<T> {
         OPENMP_SCHEDULING: "OpenMP scheduling", Ratio, "/efficiency/openmpScheduling", it.ratios()?.openmp_scheduling,
             "1 = handing out work takes no time", depth(2), series(KIND, "openmp_scheduling");
         OFFLOAD: "Device offload", Ratio, "/efficiency/deviceOffload", it.ratios()?.device_offload,
-            "1 = the host spends no time in GPU calls", depth(1), short("Offload"), series(KIND, "device_offload");
+            "1 = the host spends no time in GPU calls", depth(1), short("Offload eff"), series(KIND, "device_offload");
         GPU: "GPU parallel", Ratio, "/efficiency/gpuParallel", it.ratios()?.gpu_parallel,
             "1 = the GPUs run kernels all the time", short("GPU eff"), series(KIND, "gpu_parallel");
         GPU_BALANCE: "GPU load balance", Ratio, "/efficiency/gpuLoadBalance", it.ratios()?.gpu_load_balance,
             "1 = all GPUs run kernels equally long", depth(1), short("GPU balance"), series(KIND, "gpu_load_balance");
-        GPU_COMMUNICATION: "GPU communication", Ratio, "/efficiency/gpuCommunication", it.ratios()?.gpu_communication,
+        GPU_COMMUNICATION: "GPU communication eff.", Ratio, "/efficiency/gpuCommunication", it.ratios()?.gpu_communication,
             "1 = copies and collectives add no time", depth(1), series(KIND, "gpu_communication");
         GPU_ORCHESTRATION: "GPU orchestration", Ratio, "/efficiency/gpuOrchestration", it.ratios()?.gpu_orchestration,
             "1 = the busiest GPU always has work", depth(1), series(KIND, "gpu_orchestration");

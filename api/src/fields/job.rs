@@ -11,7 +11,7 @@ fields! {
     CPU_TIME: "CPU time", Seconds, "/resources/cpuSeconds", job.resources?.cpu_seconds,
         "The job's user and system time", metric("gputally_job_cpu_seconds_total");
     SAMPLED_CPU: "On CPU", Seconds, "/totals/cpuSeconds", job.totals?.cpu_seconds,
-        "Time on a CPU within the measured span", metric("gputally_job_measured_cpu_seconds_total");
+        "Time on a CPU while measured", metric("gputally_job_measured_cpu_seconds_total");
     RUN_QUEUE: "CPU wait", Seconds, "/totals/runQueueSeconds", job.totals?.run_queue_seconds,
         "Time that threads were ready to run but had no CPU", metric("gputally_job_run_queue_seconds_total");
     SUSPENDED: "Suspended", Seconds, "/suspendedSeconds", job.suspended_seconds,
@@ -37,9 +37,9 @@ fields! {
     GPU_OTHER: "GPU API other", Seconds, "/totals/gpuOther/seconds", job.totals?.gpu_other?.seconds,
         "All threads' time in other GPU calls";
     STARTUP: "Start-up", Seconds, "/totals/startupSeconds", job.totals?.startup_seconds,
-        "The longest time until MPI_Init returned; outside the measured span";
+        "The longest time until MPI_Init returned, which no other figure includes";
     SHUTDOWN: "Shut-down", Seconds, "/totals/shutdownSeconds", job.totals?.shutdown_seconds,
-        "The longest time from MPI_Finalize on; outside the measured span";
+        "The longest time from MPI_Finalize on, which no other figure includes";
     LOCK_WAIT: "Lock wait", Seconds, "/totals/startupLock/seconds", job.totals?.startup_lock?.seconds,
         "Time spent waiting for the GPU start-up lock";
     LOCK_REQUESTS: "Lock requests", Count, "/totals/startupLock/calls", job.totals?.startup_lock?.calls,

@@ -1,6 +1,6 @@
-//! The figures of a report's other rows: processes, regions, nodes and timeline slices.
+//! The figures of a report's other rows: processes, regions, costs, nodes and timeline slices.
 
-use gputally_proto::v1::{HostTime, NodePart, Process, Region, Slice};
+use gputally_proto::v1::{Cost, HostTime, NodePart, Process, Region, Slice, Spread};
 
 use super::efficiency::Efficiency;
 use super::field::Shown::{Always, IfPositive};
@@ -22,7 +22,7 @@ fields! {
         "Time in calls of a GPU runtime", shown(IfPositive);
     GPU_CALLS: "GPU calls", Count, "/host/gpuRuntimeCalls", on_gpu(it)?.gpu_runtime_calls,
         "Calls of a GPU runtime, on any thread", shown(IfPositive);
-    PROCESS_CPU: "On CPU", Seconds, "/totals/cpuSeconds", it.totals?.cpu_seconds, "Time on a CPU within the measured span";
+    PROCESS_CPU: "On CPU", Seconds, "/totals/cpuSeconds", it.totals?.cpu_seconds, "Time on a CPU while measured";
     PROCESS_RUN_QUEUE: "CPU wait", Seconds, "/totals/runQueueSeconds", it.totals?.run_queue_seconds,
         "Time that threads were ready to run but had no CPU";
 }
@@ -42,6 +42,24 @@ fields! {
     REGION: Region = |it|
     ENTRIES: "Entries", Count, "/entries", it.entries, "How often the region was entered, in all processes";
     REGION_ELAPSED: "Elapsed", Seconds, "/elapsedSeconds", it.elapsed_seconds, "The time that the figures cover";
+    REGION_MIN: "Min", Seconds, "/spread/minSeconds", several(it.spread)?.min_seconds, "The least time of any one process";
+    REGION_MAX: "Max", Seconds, "/spread/maxSeconds", several(it.spread)?.max_seconds, "The most time of any one process";
+}
+
+fields! {
+    /// What a function, a call site or a kernel has cost.
+    COST: Cost = |it|
+    COST_TIME: "Time", Seconds, "/seconds", it.seconds, "The durations, summed over all processes and threads", shown(Always);
+    COST_COUNT: "Count", Count, "/count", it.count, "The number of calls or kernels";
+    COST_UNTIMED: "Untimed", Count, "/untimedCount", it.untimed_count, "Kernels that have no duration", shown(IfPositive);
+    COST_BYTES: "Bytes", Bytes, "/bytes", it.bytes, "The data that the calls moved";
+    COST_MIN: "Min", Seconds, "/spread/minSeconds", several(it.spread)?.min_seconds, "The least time of any one process";
+    COST_MAX: "Max", Seconds, "/spread/maxSeconds", several(it.spread)?.max_seconds, "The most time of any one process";
+}
+
+/// One process has no spread.
+fn several(spread: Option<Spread>) -> Option<Spread> {
+    spread.filter(|spread| spread.process_count != 1)
 }
 
 /// The host efficiencies that a table of regions has room for.

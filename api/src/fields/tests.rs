@@ -17,6 +17,7 @@ macro_rules! each_message {
         $check(&[device::READINGS] $(, $argument)*);
         $check(&[rows::PROCESS] $(, $argument)*);
         $check(&[rows::REGION, Efficiency::ALL] $(, $argument)*);
+        $check(&[rows::COST] $(, $argument)*);
         $check(&[rows::NODE, Efficiency::ALL] $(, $argument)*);
         $check(&[rows::SLICE, Efficiency::ALL] $(, $argument)*);
     };

@@ -13,7 +13,7 @@ use crate::fields::epoch_seconds;
 use crate::text::{seconds, shortened};
 
 /// The kinds of ID that a node makes up for itself, and that therefore prove nothing about another node's job.
-const LOCAL_KINDS: [&str; 3] = ["run:", "session:", "sid:"];
+const LOCAL_KINDS: [&str; 4] = ["run:", "launch:", "session:", "sid:"];
 /// The seconds that may lie between parts on different hosts, whose clocks differ. A scheduler takes minutes to
 /// use an ID again, while a user can repeat a run at once.
 const SCHEDULED_GAP: f64 = 60.0;

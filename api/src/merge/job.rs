@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use gputally_model::costs::{Costs, REPORTED, Spread};
 use gputally_model::stacks::Stacks;
 use gputally_proto::v1::{self as pb, Job, JobState, UnseenKind};
 use itertools::Itertools;
@@ -34,7 +35,11 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
     let (local_ranks, total_ranks) = (ranks(parts), jobs().filter_map(|job| job.total_ranks).max());
     let total_nodes = jobs().filter_map(|job| job.total_nodes).max();
     let kept = wire::stacks(Stacks::merge(jobs().filter_map(wire::decode_job_stacks).collect()).as_ref());
-    Job {
+    let [calls, call_sites, kernels] = wire::costs(&Costs::sum(jobs().map(wire::decode_costs), REPORTED));
+    wire::with_fitted_advice(Job {
+        calls,
+        call_sites,
+        kernels,
         stacks: kept.stacks,
         stacks_time: kept.time,
         stacks_omitted_threads: kept.omitted_threads,
@@ -74,7 +79,7 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
         labels: labels(parts),
         steps: jobs().flat_map(|job| &job.steps).unique().cloned().collect(),
         nodes: parts.iter().map(node).chain(missing.iter().map(missing_node)).collect(),
-    }
+    })
 }
 
 /// As in a daemon, a rank number counts once however many of the job's steps have it.
@@ -108,7 +113,10 @@ fn regions(parts: &[Part]) -> Vec<pb::Region> {
         let each = on_nodes.iter().map(|&(part, region)| (part, Figures::of_region(region)));
         let (figures, efficiency) = figures::merge(each.collect(), None);
         let rows = regions().flat_map(|region| region.processes.clone());
+        let spreads: Option<Vec<_>> =
+            regions().map(|region| region.spread.map(wire::decode_spread)).collect();
         pb::Region {
+            spread: spreads.and_then(|all| all.into_iter().reduce(Spread::merge)).map(wire::spread),
             name: name.clone(),
             entries: regions().map(|region| region.entries).fold(0, u64::saturating_add),
             open: regions().any(|region| region.open),

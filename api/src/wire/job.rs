@@ -31,7 +31,11 @@ pub fn report(hostname: &str, found: &Job, window: Option<Duration>, wanted: Tim
         pb::Process { timeline, ..process::without_threads(found, one) }
     });
     let kept = super::stacks::stacks(found.stacks.as_deref());
-    pb::Job {
+    let [calls, call_sites, kernels] = super::costs(&found.costs);
+    super::with_fitted_advice(pb::Job {
+        calls,
+        call_sites,
+        kernels,
         stacks: kept.stacks,
         stacks_time: kept.time,
         stacks_omitted_threads: kept.omitted_threads,
@@ -40,10 +44,10 @@ pub fn report(hostname: &str, found: &Job, window: Option<Duration>, wanted: Tim
         timeline: if wanted >= Timelines::Job { timeline(found) } else { Vec::new() },
         regions: region::with_processes(found),
         ..job(hostname, found, window)
-    }
+    })
 }
 
-/// A job without its processes, regions, stacks and timelines.
+/// A job without its processes, regions, costs, stacks and timelines.
 pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
     let measured = job.timeline.span().is_some();
     let windowed = window.map(|window| job.timeline.window(window, job.ended.is_none()));
@@ -57,12 +61,12 @@ pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
     let state = if job.ended.is_some() { pb::JobState::Ended } else { pb::JobState::Running };
     let running = job.processes.iter().filter(|process| process.ended.is_none()).count();
     let steps = job.processes.iter().filter_map(|process| process.step.name.as_deref());
-    pb::Job {
+    super::with_fitted_advice(pb::Job {
         id: job.id.to_string(),
         hostname: hostname.to_owned(),
         uid: job.uid,
         // The history may have commands that were stored unmasked.
-        command: secrets::mask(&job.command),
+        command: secrets::mask(job.command_line.as_ref().unwrap_or(&job.command)),
         state: state.into(),
         start_time: Some(timestamp(job.started)),
         end_time: job.ended.map(timestamp),
@@ -95,7 +99,10 @@ pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
         stacks: Vec::new(),
         stacks_time: None,
         stacks_omitted_threads: 0,
-    }
+        calls: Vec::new(),
+        call_sites: Vec::new(),
+        kernels: Vec::new(),
+    })
 }
 
 fn timeline(job: &Job) -> Vec<pb::Slice> {

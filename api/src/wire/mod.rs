@@ -5,7 +5,9 @@
 //! no rule for adding two nodes' figures, `merge_x` is in the same file.
 
 mod accounting;
+mod advice;
 mod allocation;
+mod costs;
 mod device;
 mod diagnosis;
 mod job;
@@ -20,7 +22,9 @@ mod unseen;
 mod verdict;
 
 pub use self::accounting::{decode_host, decode_mpi, efficiency, host, mpi};
+pub(crate) use self::advice::with_fitted_advice;
 pub(crate) use self::allocation::{merge_allocation, merge_resources};
+pub(crate) use self::costs::{costs, decode_costs, decode_spread, spread};
 pub use self::device::{decode_busy, decode_device_time, device, device_span};
 pub use self::diagnosis::{decode_place, diagnosis};
 pub use self::job::{Timelines, job, report};

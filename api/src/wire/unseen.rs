@@ -12,10 +12,10 @@ pub fn unseen(gap: &Gap) -> Unseen {
     let (kind, description) = match gap {
         Gap::NoRuntime => (
             Kind::NoRuntime,
-            "No process used a runtime that gputally measures. One that only asks what devices there are, ran \
-             briefly on GCC's OpenMP runtime, is linked statically, was started without the shim's \
-             variables, has a seccomp filter of its own, or has a very low limit on open files or file size looks the same. \
-             With GPUTALLY_DEBUG=1, the shim says why it stands down."
+            "No process used a runtime that gputally measures (MPI, OpenMP, CUDA, HIP or OpenCL). A process also goes \
+             unmeasured if it is linked statically, runs briefly on GCC's OpenMP runtime, lacks gputally's environment \
+             variables, has a seccomp filter of its own, or has a very low limit on open files or file size. \
+             Set GPUTALLY_DEBUG=1 to have such a process say why."
                 .to_owned(),
         ),
         Gap::RanksElsewhere { here, total } => (

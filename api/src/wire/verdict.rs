@@ -168,11 +168,11 @@ pub fn kind(kind: Kind) -> pb::VerdictKind {
     }
 }
 
-fn name(ProcessName { rank, pid }: ProcessName) -> pb::ProcessName {
+pub(super) fn name(ProcessName { rank, pid }: ProcessName) -> pb::ProcessName {
     pb::ProcessName { pid, rank }
 }
 
-fn decode_name(pb::ProcessName { pid, rank }: pb::ProcessName) -> ProcessName {
+pub(super) fn decode_name(pb::ProcessName { pid, rank }: pb::ProcessName) -> ProcessName {
     ProcessName { rank, pid }
 }
 

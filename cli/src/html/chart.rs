@@ -126,7 +126,7 @@ pub fn timeline(job: &Job) -> Option<Markup> {
             div.lanes { span {} div.axis { (axis.ticks()) } }
             p.faint {
                 "Heights are shares of the time, in slices of up to " (seconds(coarsest)) ". "
-                "A lane is blank where nothing was measured."
+                "A row is blank where nothing was measured."
                 @if left_out > 0 { " Processes that are not drawn: " (left_out) "." }
             }
         }

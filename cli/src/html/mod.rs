@@ -21,12 +21,16 @@ pub fn page(job: &Job) -> String {
         .nodes
         .first()
         .map(|_| html! { p.faint { "Timelines are not merged; each node's own page has one." } });
-    let sections = [
+    let overview = [
         ("Stacks".to_owned(), sections::stacks(job)),
         ("Efficiency".to_owned(), efficiency(job)),
         ("Nodes".to_owned(), sections::nodes(job)),
         (format!("Timeline{whole}"), chart::timeline(job).or(not_merged)),
         (format!("{processes}{whole}"), sections::processes(job)),
+    ];
+    let costs = view::costs::tables(job)
+        .map(|(title, list, first, rows)| (format!("{title}{whole}"), sections::costs(list, first, rows)));
+    let details = [
         (format!("Totals{whole}"), sections::totals(job)),
         ("Allocation".to_owned(), sections::allocation(job)),
         ("Device time".to_owned(), sections::device_time(job)),
@@ -47,7 +51,7 @@ pub fn page(job: &Job) -> String {
             body { main {
                 (heading(job))
                 (verdict(job))
-                @for (title, body) in sections {
+                @for (title, body) in overview.into_iter().chain(costs).chain(details) {
                     @if let Some(body) = body { section { h2 { (title) } (body) } }
                 }
                 @if !job.unseen.is_empty() {

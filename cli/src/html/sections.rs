@@ -4,7 +4,7 @@ use gputally_api::fields::job::TOTALS;
 use gputally_api::fields::shares::{State, gpu_bar, process_bar, region_bar};
 use gputally_api::fields::{Efficiency, job_device, rows};
 use gputally_api::wire::decode_job_stacks;
-use gputally_proto::v1::{Job, JobDevice, NodePart, Process, Region};
+use gputally_proto::v1::{Cost, Job, JobDevice, NodePart, Process, Region};
 use maud::{Markup, html};
 
 use super::chart::{GpuName, bar, gpu_names, legend, process_name, width};
@@ -50,6 +50,24 @@ pub fn processes(job: &Job) -> Option<Markup> {
             p.faint { "Times are summed over OpenMP's threads, so they can exceed the elapsed time." }
         }
         @if let Some(note) = view::report::unlisted_note(job) { p.faint { (note) } }
+    })
+}
+
+pub fn costs(list: &str, title: &str, all: &[Cost]) -> Option<Markup> {
+    let has_sites = all.iter().any(|row| row.place.is_some());
+    let has_spread = all.iter().any(|row| row.spread.is_some_and(|spread| spread.process_count > 1));
+    let describe = |_, row: &Cost| {
+        html! {
+            th.name scope="row" { (escaped(&view::costs::name(row))) }
+            @if has_sites { td.name.text { (escaped(&view::costs::site(row))) } }
+            @if has_spread { td.text { (view::costs::slowest(row.spread)) } }
+        }
+    };
+    let titles = [Some(title), has_sites.then_some("Called from"), has_spread.then_some("Slowest")];
+    let titles: Vec<_> = titles.into_iter().flatten().collect();
+    Some(html! {
+        (table(list, all.iter().enumerate(), &titles, describe, &[rows::COST])?)
+        @if let Some(note) = view::costs::note(all.iter()) { p.faint { (note) } }
     })
 }
 
@@ -111,11 +129,12 @@ pub fn regions(job: &Job) -> Option<Markup> {
         html! {
             th scope="row" { (escaped(&view::regions::name(region))) @if region.open { " " span.faint { "open" } } }
             td.wide { div style=(width(region.elapsed_seconds / longest)) { (bar(State::HOST, region_bar(region))) } }
+            td.text { (view::costs::slowest(region.spread)) }
         }
     };
     let groups = [rows::REGION, rows::REGION_EFFICIENCY, &[Efficiency::GPU]];
     Some(html! {
         (legend(State::HOST, job.regions.iter().map(region_bar)))
-        (table("regions", job.regions.iter().enumerate(), &["", "Length, and time by state"], describe, &groups)?)
+        (table("regions", job.regions.iter().enumerate(), &["", "Length, and time by state", "Slowest"], describe, &groups)?)
     })
 }

@@ -4,8 +4,9 @@ mod inherited;
 mod program;
 mod relay;
 mod signals;
+mod stall;
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::Permissions;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
@@ -23,14 +24,17 @@ use tracing::Level;
 
 use self::relay::Relay;
 pub use self::relay::{SIGNAL_HELPER, signal_helper};
+use self::stall::StallWatch;
 use crate::arguments::Run;
 use crate::exports::{Exports, without_timelines};
-use crate::{configure, inject, print, view};
+use crate::{configure, inject, own_runs, print, view};
 
 /// The statuses that `env` and `timeout` use for the same cases.
 const OWN_FAILURE: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
+/// The status after `--kill-on-stall`, which differs from `timeout`'s 124.
+const STALLED: i32 = 123;
 
 /// The longest path of a temporary directory under which a socket's path still fits.
 const MAX_TMPDIR_BYTES: usize = 80;
@@ -45,15 +49,18 @@ pub fn main(run: &Run, node_dir: &Path) -> ExitCode {
 /// Fails only before the command has started; after that its status is the result.
 fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     let (program, arguments) = run.command.split_first().context("no command was given")?;
-    let mut environment = if level_off().is_some() { Vec::new() } else { inject::hooks()? };
+    let mut environment = if level_off(run).is_some() { Vec::new() } else { inject::hooks()? };
+    environment.extend(run.level.as_ref().map(|level| ("GPUTALLY_LEVEL", level.into())));
     let exports = Exports::check(run.json.as_deref(), run.html.as_deref(), run.talp.as_deref())?;
-    let obstacle = level_off().or_else(|| program::obstacle(program));
+    let obstacle = level_off(run).or_else(|| program::obstacle(program));
 
     let mut relay = Relay::start();
     let dir = private_dir()?;
     environment.push(inject::sockets(Some(dir.path()), node_dir)?);
     environment.push(("GPUTALLY_RUN", run_tag().to_string().into()));
-    let daemon = Daemon::start(configure::private(run, dir.path())?)?;
+    let config = configure::private(run, dir.path())?;
+    let identifier = server::Identifier::new(None, &config.settings);
+    let daemon = Daemon::start(config)?;
     if let Some(status) = relay.pending_exit() {
         return Ok(status);
     }
@@ -64,14 +71,26 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
         Ok(child) => child,
         Err(error) => return Ok(cannot_start(program, &error)),
     };
-    daemon.name_run(child.id(), &command_line(&run.command));
-    let status = relay.wait(&mut child).context("cannot wait for the command")?;
-    daemon.end_run(status, relay.was_cancelled(status));
+    daemon.name_run(child.id(), &secrets::command_line(&run.command));
+    // The command is measured whether or not it can be queried.
+    let _ = serve(&daemon, identifier);
+    let (mut watch, pid) = (StallWatch::default(), child.id());
+    let check = || {
+        if run.kill_on_stall {
+            watch.check(&daemon, pid)
+        }
+    };
+    let status = relay.wait(&mut child, check).context("cannot wait for the command")?;
+    daemon.end_run(status, watch.report.is_some() || relay.was_cancelled(status));
+    let status = if watch.report.is_some() { ExitStatus::from_raw(STALLED << 8) } else { status };
 
     let job =
         server::report(&daemon.finish()).context("the private daemon stopped early, so there is no report");
     match job {
-        Ok(job) => {
+        Ok(mut job) => {
+            if let Some(Job { verdict, stacks, stacks_time, stacks_omitted_threads, .. }) = watch.report {
+                job = Job { verdict, stacks, stacks_time, stacks_omitted_threads, ..job };
+            }
             let saw_nothing = job.unseen.iter().any(|unseen| unseen.kind() == UnseenKind::NoRuntime);
             let obstacle = obstacle.or_else(|| saw_nothing.then(|| program::openmp_obstacle(program))?);
             publish(job, obstacle, exports);
@@ -79,6 +98,14 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
         Err(error) => print::error(&error),
     }
     Ok(status)
+}
+
+/// Answers `top`, `ps`, `stacks` and `report` on a thread of its own, until the daemon stops.
+fn serve(daemon: &Daemon, identifier: server::Identifier) -> Result<()> {
+    let serving = server::serve(daemon.listen_api()?, None, daemon.handles().clone(), identifier);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    std::thread::Builder::new().name("api".into()).spawn(move || runtime.block_on(serving))?;
+    Ok(())
 }
 
 fn publish(mut job: Job, obstacle: Option<Unseen>, exports: Exports) {
@@ -99,10 +126,12 @@ fn publish(mut job: Job, obstacle: Option<Unseen>, exports: Exports) {
     errors.iter().for_each(print::error);
 }
 
-fn level_off() -> Option<Unseen> {
-    (std::env::var_os("GPUTALLY_LEVEL")? == "off").then(|| Unseen {
+fn level_off(run: &Run) -> Option<Unseen> {
+    let level = run.level.clone().or_else(|| std::env::var("GPUTALLY_LEVEL").ok())?;
+    let source = if run.level.is_some() { "--level" } else { "GPUTALLY_LEVEL" };
+    (level == "off").then(|| Unseen {
         kind: UnseenKind::Level.into(),
-        description: "GPUTALLY_LEVEL is off, so the command ran without the shim.".to_owned(),
+        description: format!("{source} is off, so the command ran without the shim."),
     })
 }
 
@@ -113,7 +142,7 @@ pub fn private_dir() -> Result<TempDir> {
         parent.is_absolute() && bytes.len() <= MAX_TMPDIR_BYTES && !bytes.contains(&b':')
     };
     let mut dir = tempfile::Builder::new();
-    dir.prefix("gputally-").permissions(Permissions::from_mode(0o700));
+    dir.prefix(own_runs::DIRECTORY_PREFIX).permissions(Permissions::from_mode(0o700));
     let parents = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into(), "/dev/shm".into()];
     parents.into_iter().filter(suits).find_map(|parent| dir.tempdir_in(parent).ok()).context(
         "cannot create a directory in TMPDIR, /tmp, /var/tmp or /dev/shm; set TMPDIR to a short, writable path",
@@ -130,15 +159,4 @@ fn cannot_start(program: &OsStr, error: &io::Error) -> ExitStatus {
     };
     print::error(&anyhow!("cannot run {}: {error}; {advice}", program.display()));
     ExitStatus::from_raw(i32::from(code) << 8)
-}
-
-/// The command for display, with secrets masked, and quotes around words that would otherwise run together.
-fn command_line(words: &[OsString]) -> String {
-    let shown = secrets::mask_arguments(words).into_iter().map(|word| match word {
-        word if word.is_empty() || word.contains(char::is_whitespace) => {
-            format!("'{}'", word.replace('\'', r"'\''"))
-        }
-        word => word,
-    });
-    shown.collect::<Vec<_>>().join(" ")
 }

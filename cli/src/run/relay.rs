@@ -73,12 +73,14 @@ impl Relay {
             || signals().collect::<SignalSet>().take(Duration::ZERO).is_some()
     }
 
-    pub fn wait(&mut self, command: &mut Child) -> io::Result<ExitStatus> {
+    /// `meanwhile` is called at least once a second.
+    pub fn wait(&mut self, command: &mut Child, mut meanwhile: impl FnMut()) -> io::Result<ExitStatus> {
         let (pid, forwarded) = (Pid::from_child(command), forwarded().collect::<SignalSet>());
         loop {
             if let Some(status) = command.try_wait()? {
                 return Ok(status);
             }
+            meanwhile();
             let Some(signal) = forwarded.take(Duration::from_secs(1)).filter(|&signal| signal != SIGCHLD)
             else {
                 continue;

@@ -70,10 +70,12 @@ pub fn start(runtime_dir: &Path, interval: Duration, query: Query) -> Result<Cha
             let poll = async {
                 let open = match client.take() {
                     Some(open) => open,
-                    None => Client::connect(&runtime_dir).await.map_err(|_| anyhow!("it is not running"))?,
+                    None => Client::connect_or_runs(&runtime_dir)
+                        .await
+                        .map_err(|_| anyhow!("it is not running"))?,
                 };
                 let sample = sample(&open, &query).await.map_err(|_| anyhow!("the connection broke"))?;
-                client = Some(open);
+                client = Some(open).filter(|open| !open.is_of_runs());
                 Ok(sample)
             };
             let answer = tokio::time::timeout(TIMEOUT, poll).await;
@@ -114,7 +116,7 @@ async fn sample(client: &Client, query: &Query) -> Result<Sample> {
 }
 
 /// A job's report, with the threads of its running processes added.
-pub async fn job(client: &Client, id: &str, window_seconds: Option<f64>) -> Result<pb::Job> {
+async fn job(client: &Client, id: &str, window_seconds: Option<f64>) -> Result<pb::Job> {
     let request = pb::GetJobRequest { id: id.to_owned(), window_seconds, ..Default::default() };
     let mut job = client.job(request).await?;
     let running = client.processes(false, id).await?;

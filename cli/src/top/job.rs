@@ -31,7 +31,7 @@ const RANKS: [Column; 9] = [
     column(shares::USEFUL.short_title, Figure, 76),
     column(shares::GPU_API.short_title, Figure, 80),
     column(shares::MPI.short_title, Figure, 50),
-    column("Now", Words(26), 0),
+    column("Now", Words(36), 0),
     column("For", Figure, 0),
 ];
 
@@ -151,6 +151,7 @@ fn row(process: &Process) -> Row<'static> {
     let (shares, bar, (call, age)) =
         (shares::of_process(process), process_bar(process), current_activity(process));
     let call = if process.end_time.is_none() && process.threads.is_empty() { ABSENT } else { call };
+    let now = process.open_regions.last().map_or(call.to_owned(), |region| format!("{call} in {region}"));
     let cells = vec![
         Cell::figure(process.rank.map(f64::from), number),
         Cell::figure(Some(process.pid.into()), number),
@@ -160,7 +161,7 @@ fn row(process: &Process) -> Row<'static> {
         Cell::field(&shares::GPU_API, &shares),
         Cell::field(&shares::MPI, &shares),
         // The padding keeps the table from shifting as calls come and go.
-        Cell::text(&format!("{call:22}")),
+        Cell::text(&format!("{now:22}")),
         Cell::figure(age, |age| format!("{:>8}", seconds(age))),
     ];
     let tags = process.devices.iter().filter(|it| it.used).map(|it| &it.device_id).join(" ");

@@ -29,8 +29,8 @@ use tokio::sync::mpsc;
 
 use self::keys::Action;
 use self::state::Top;
-use crate::arguments;
 use crate::client::Client;
+use crate::{arguments, job_name};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -50,12 +50,13 @@ pub async fn start(arguments: &Arguments, runtime_dir: &Path) -> Result<ExitCode
         io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
     ensure!(has_terminal, "top needs a terminal; `gputally gpus`, `jobs` and `ps` print the same once");
     let has_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let mut top = Top::new(arguments.job.clone(), has_colour);
     // Errors at the start are printed before the terminal is taken over.
-    let client = Client::connect(runtime_dir).await?;
-    if let Some(id) = &arguments.job {
-        feed::job(&client, id, None).await?;
-    }
+    let client = Client::connect_or_runs(runtime_dir).await?;
+    let job = match &arguments.job {
+        Some(given) => Some(job_name::resolve(&client, Some(given)).await?),
+        None => None,
+    };
+    let mut top = Top::new(job, has_colour);
     let (queries, mut samples) =
         feed::start(runtime_dir, arguments.interval.max(MIN_INTERVAL), top.query.clone())?;
 

@@ -19,7 +19,7 @@ pub struct StacksScreen {
 
 /// Sends the job's ID and the text to show.
 pub async fn fetch(runtime_dir: PathBuf, job: String, sender: mpsc::UnboundedSender<(String, String)>) {
-    let text = match stacks::ask(&runtime_dir, &job).await {
+    let text = match stacks::ask(&runtime_dir, Some(&job)).await {
         Ok(answer) => stacks::text(answer, false),
         Err(error) => escaped(&format!("Cannot show them: {error:#}")),
     };

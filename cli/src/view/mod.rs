@@ -3,6 +3,7 @@
 //! Titles, units and values come from `gputally_api::fields`. A view chooses fields and lays them out.
 
 pub mod allocation;
+pub mod costs;
 mod events;
 mod gpu_detail;
 pub mod gpus;

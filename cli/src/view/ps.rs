@@ -8,7 +8,7 @@ use gputally_proto::v1::{
 };
 use itertools::Itertools;
 
-use super::table::Column::{Figure, Text};
+use super::table::Column::{Figure, Rest, Text};
 use super::table::Table;
 use super::text::{number, or_absent};
 
@@ -18,7 +18,7 @@ pub fn ps(processes: &[Process], with_ended: bool) -> String {
             if with_ended { "No processes" } else { "No running processes; --all lists ended ones too" };
         return format!("{hint}.\n");
     }
-    Table::new("", processes)
+    let table = Table::new("", processes)
         .column(Figure("PID"), |it| it.pid)
         .column(Text("Job"), |it| &it.job_id)
         .column(Figure("Rank"), |it| or_absent(it.rank, number))
@@ -27,10 +27,17 @@ pub fn ps(processes: &[Process], with_ended: bool) -> String {
             or_absent(it.runtimes.first(), |_| it.runtimes.iter().map(runtime).join(","))
         })
         .column(Text("Now"), |it| current_activity(it).0)
-        .column(Figure("For"), |it| or_absent(current_activity(it).1, seconds))
+        .column(Figure("For"), |it| or_absent(current_activity(it).1, seconds));
+    let has_regions = processes.iter().any(|it| !it.open_regions.is_empty());
+    (if has_regions { table.column(Rest("Region"), open_regions) } else { table })
         .notes(|it| it.devices.iter().filter(|device| device.used).map(device_note).collect_vec())
         .notes(|it| it.unmapped_reason.as_ref().map(|reason| format!("not every ordinal is known: {reason}")))
         .to_string()
+}
+
+/// The regions that a process is in: "epoch > load".
+pub fn open_regions(process: &Process) -> String {
+    or_absent(process.open_regions.first(), |_| process.open_regions.join(" > "))
 }
 
 fn device_note(device: &ProcessDevice) -> String {

@@ -13,11 +13,11 @@ use super::text::{
     INDENT, WIDTH, counted, escaped, figure, in_line, joined, known, number, or_absent, paragraph, time,
 };
 use super::verdict::verdict;
-use super::{allocation, jobs, nodes, ps, regions, stacks, tree};
+use super::{allocation, costs, jobs, nodes, ps, regions, stacks, tree};
 
 pub fn report(job: &Job) -> String {
     let whole = if job.window_seconds.is_some() { ", over the whole job" } else { "" };
-    let sections = [
+    let overview = [
         ("Verdict".to_owned(), verdict(job)),
         (
             "Stacks".to_owned(),
@@ -26,6 +26,10 @@ pub fn report(job: &Job) -> String {
         ("Efficiency".to_owned(), tree::tree(job)),
         ("Nodes".to_owned(), nodes::nodes(job)),
         (format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }), processes(job)),
+    ];
+    let costs = costs::tables(job)
+        .map(|(title, _, first, rows)| (format!("{title}{whole}"), costs::table(first, rows)));
+    let details = [
         (format!("Totals{whole}"), totals(job)),
         ("Allocation".to_owned(), allocation::allocation(job)),
         ("Device time".to_owned(), gpus(&job.devices).fields(job_device::TIME).to_string()),
@@ -35,7 +39,7 @@ pub fn report(job: &Job) -> String {
         ("Timeline".to_owned(), timeline(job)),
         ("Not seen".to_owned(), job.unseen.iter().map(|gap| paragraph("  - ", &gap.description)).collect()),
     ];
-    let filled = sections.into_iter().filter(|(_, body)| !body.is_empty());
+    let filled = overview.into_iter().chain(costs).chain(details).filter(|(_, body)| !body.is_empty());
     heading(job) + &filled.map(|(title, body)| format!("\n{title}\n{body}")).collect::<String>()
 }
 

@@ -3,13 +3,15 @@
 use serde::{Deserialize, Serialize};
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
+use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gputally_model::report::{self, Adapter, Gap, JobId, ProcessEnd};
-use gputally_model::{Interval, ProcessNumber, RegionLedger};
+use gputally_model::{Interval, ProcessNumber, RegionLedger, secrets};
 
 use super::context::PollContext;
+use super::costs::JobCosts;
 use super::cpu_meter::{CpuContext, CpuPace};
 use super::evidence::{Figures, Subject, VerdictTracker, stack_targets};
 use super::exits::Exits;
@@ -21,12 +23,15 @@ use super::suspension::JobSuspension;
 use super::unregistered::Unregistered;
 use super::usage::{CurrentUse, Usage, UsedDevice};
 use crate::jobs::is_schedulers_command;
-use crate::os::{Pid, ProcessKey};
+use crate::os::{Pid, ProcessKey, is_launcher};
 use crate::segments::Missed;
 use crate::stacks::Targets;
 
 /// Ended processes that a job still lists.
 const MAX_ENDED_PROCESSES: usize = 1024;
+/// The most arguments of a process that are shown, and the most bytes of them all.
+const MAX_ARGUMENTS: usize = 256;
+const MAX_ARGUMENT_BYTES: usize = 4096;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Job {
@@ -34,6 +39,9 @@ pub(super) struct Job {
     pub record: u64,
     pub uid: u32,
     command: Arc<str>,
+    /// The command line of the process whose name `command` is.
+    #[serde(default)]
+    command_line: Option<Arc<str>>,
     started: SystemTime,
     last_end: Option<SystemTime>,
     /// The job runs even without processes, as the job of `run` does until its command ends.
@@ -48,6 +56,8 @@ pub(super) struct Job {
     /// Boxed, because a map keeps room for eleven entries even when it is empty.
     pub running: BTreeMap<ProcessNumber, Box<Process>>,
     pub usage: Usage,
+    #[serde(default)]
+    costs: JobCosts,
     #[serde(rename = "tenure")]
     pub lifecycle: Lifecycle,
     /// The processes that the report lists. They are stored with the report.
@@ -81,6 +91,8 @@ impl Job {
             record,
             uid,
             command,
+            command_line: None,
+            costs: JobCosts::default(),
             started,
             last_end: None,
             held_open: false,
@@ -130,6 +142,7 @@ impl Job {
         self.usage.ledger.resume(view.timeline.clone(), unwatched);
         self.unwatched += unwatched.length();
         self.verdicts.restore(&view);
+        self.costs.restore(&view.costs);
         self.view = Some(view);
     }
 
@@ -160,6 +173,7 @@ impl Job {
         let frames = self.verdicts.stacks().map_or(0, |stacks| stacks.frame_count());
         4 + self.listed.len()
             + frames / 4
+            + self.costs.size_estimate() / 1024
             + rows / 10
             + self.usage.regions.weight()
             + (devices + waypoints * (1 + self.usage.devices.len())) / 4
@@ -175,7 +189,9 @@ impl Job {
     /// Sets the owner and command, and reopens an ended job.
     pub fn describe(&mut self, uid: u32, command: Option<Arc<str>>) {
         self.uid = uid;
-        self.command = command.unwrap_or_else(|| Arc::clone(&self.command));
+        if let Some(command) = command.filter(|command| *command != self.command) {
+            (self.command, self.command_line) = (command, None);
+        }
         self.view = None;
     }
 
@@ -187,11 +203,20 @@ impl Job {
         self.unwatched += missed;
     }
 
-    pub fn add(&mut self, process: Process) {
-        if is_schedulers_command(&self.command) {
-            self.command = Arc::clone(&process.identity.command);
+    pub fn add(&mut self, mut process: Process) {
+        let (name, is_given) =
+            (&process.identity.command, self.held_open || self.lifecycle.registration.is_some());
+        if is_schedulers_command(&self.command) || is_launcher(&self.command) && !is_given {
+            self.describe(self.uid, Some(Arc::clone(name)));
         }
-        self.adopt(None, &process.identity.command);
+        self.adopt(None, name);
+        if self.command == *name && self.command_line.is_none() && !is_given {
+            self.command_line = process.identity.arguments().map(command_line);
+        }
+        for other in self.running.values_mut() {
+            process.compare_ranks(other);
+            other.compare_ranks(&process);
+        }
         if process.has_segment() {
             self.unregistered.note_arrival(&process.identity);
         }
@@ -253,6 +278,7 @@ impl Job {
         }
         report.member.inspect(|member| self.usage.ledger.retire(poll.clock.now(), member));
         self.ended.add(&report.view);
+        self.costs.retire(&mut process, poll);
         self.verdicts.note_end(&report.view, process.segment(poll.clock).map(|(segment, _)| segment));
         self.ranks.add(process.rank);
         self.started = self.started.min(report.view.started);
@@ -377,6 +403,7 @@ impl Job {
             was_signalled: self.was_signalled,
             command_status: self.exits.command.map(|(_, status)| status),
         };
+        let costs = self.costs.update(&mut self.running, ended.is_some() || poll.last, poll);
         let (running, listed, usage, lifecycle) = (&self.running, &self.listed, &self.usage, &self.lifecycle);
         self.verdicts.update(&Subject { view, running, listed, usage, lifecycle }, poll);
 
@@ -386,6 +413,8 @@ impl Job {
             updated: now,
             uid: self.uid,
             command: Arc::clone(&self.command),
+            command_line: self.command_line.clone(),
+            costs,
             started: self.started,
             ended,
             elapsed,
@@ -417,4 +446,16 @@ fn measured_pids(listed: &BTreeMap<ProcessNumber, Arc<report::Process>>) -> Arc<
     Arc::new(
         listed.values().filter(|process| process.level.is_some()).map(|process| Pid(process.pid)).collect(),
     )
+}
+
+/// Whole arguments alone are shown, since a secret that is cut in two may not be known for one.
+fn command_line(mut arguments: Vec<OsString>) -> Arc<str> {
+    let mut room = MAX_ARGUMENT_BYTES;
+    let fitting = arguments
+        .iter()
+        .take(MAX_ARGUMENTS)
+        .map_while(|word| room.checked_sub(word.len()).map(|left| room = left));
+    let fitting = fitting.count();
+    let rest = if arguments.split_off(fitting).is_empty() { "" } else { " …" };
+    (secrets::command_line(&arguments) + rest).into()
 }

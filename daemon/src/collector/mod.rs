@@ -4,6 +4,7 @@ mod allocation;
 mod checkpointer;
 mod context;
 mod corrected;
+mod costs;
 mod cpu_meter;
 mod device_events;
 mod energy;
@@ -125,6 +126,7 @@ impl CollectorThread {
         let handles = Handles {
             snapshots,
             history,
+            demangler: Arc::default(),
             commands,
             drivers: drivers.control(),
             refusals: Arc::default(),

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use gputally_abi::codes::Status;
+use gputally_model::costs::Costs;
 use gputally_model::process_facts::ExitStatus;
 use gputally_model::report::{self, ProcessEnd, Step, ThreadActivity, Totals};
+use gputally_model::verdict::ProcessName;
 use gputally_model::{DeviceId, Nanos, ProcessNumber, ProcessTime};
 use serde::{Deserialize, Serialize};
 
 use super::context::PollContext;
+use super::costs::CostReader;
 use super::cpu_meter::CpuMeter;
 use super::device_reader::DeviceReader;
 use super::listed::DriverUses;
@@ -68,6 +71,14 @@ pub(super) struct Process {
     pub step: Step,
     #[serde(default)]
     span: SpanFigures,
+    #[serde(default)]
+    pub cost_reader: CostReader,
+    /// The process was started by one with the same rank, as a data loader's workers are.
+    #[serde(default)]
+    has_rank_of_ancestor: bool,
+    /// That holds, and the process does nothing that only a rank does. So it is shown without one.
+    #[serde(default)]
+    is_worker: bool,
     /// The collector has waited on the process's pidfd, and so knows its place in the order of deaths.
     #[serde(skip)]
     pub was_watched: bool,
@@ -116,6 +127,9 @@ impl Process {
             outside_watch: None,
             step: Step::default(),
             span: SpanFigures::default(),
+            cost_reader: CostReader::default(),
+            has_rank_of_ancestor: false,
+            is_worker: false,
             was_watched: false,
             was_dying: Cell::new(false),
         }
@@ -128,6 +142,23 @@ impl Process {
             (self.rank, self.outside_watch) = (rank.rank, Some(rank.watch));
         }
         !self.has_segment()
+    }
+
+    /// Notes whether the process has only inherited its rank from `other`.
+    pub fn compare_ranks(&mut self, other: &Self) {
+        self.has_rank_of_ancestor |= self.rank.0.is_some()
+            && self.rank.0 == other.rank.0
+            && self.identity.lineage.ancestors.contains(&ProcessKey::of(&other.identity));
+    }
+
+    /// The process's tables of what costs most, as of its last reading.
+    pub fn costs(&mut self, clock: &Clock) -> Costs {
+        let name = ProcessName { rank: self.rank.0.filter(|_| !self.is_worker), pid: self.identity.pid.0 };
+        let read =
+            self.shim.as_ref().and_then(|OpenSegment { admitted: Admitted { segment, .. }, .. }| {
+                self.cost_reader.read(segment, &segment.scale(clock), ProcessKey::of(&self.identity), name)
+            });
+        read.unwrap_or_else(|| if self.has_segment() { Costs::unknown() } else { Costs::default() })
     }
 
     pub fn number(&self) -> ProcessNumber {
@@ -275,6 +306,7 @@ impl Process {
             let mut reading = states.read(segment, &scale, now, ending.is_none_or(|ending| ending.just_now));
             let was_suspended = job.was_suspended && self.span.has_been_read();
             self.span.exclude_suspended(&mut reading, was_suspended);
+            self.cost_reader.advance(segment, &scale, reading.until, was_suspended);
             if ending.is_none_or(|ending| ending.just_now) {
                 self.span.sample_cpu(&reading, key, job, &usage.ledger);
             }
@@ -330,6 +362,11 @@ impl Process {
                 view.totals.pinned_bytes = view.totals.pinned_bytes.map(|_| 0);
             }
         }
+        let view = &mut report.view;
+        let acts_as_rank =
+            self.is_torch_rank || view.totals.startup.is_some() || view.devices.iter().any(|it| it.used);
+        self.is_worker = self.has_rank_of_ancestor && !acts_as_rank;
+        view.rank.take_if(|_| self.is_worker);
         report
     }
 

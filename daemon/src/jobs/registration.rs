@@ -11,7 +11,7 @@ use crate::os::{Pid, ProcessInfo, ProcessKey, Stat, descends_from};
 const MAX_ID: usize = 128;
 const MAX_COMMAND: usize = 1024;
 /// The sources whose IDs users' own processes can bring about.
-const RESERVED: [&str; 4] = ["run", "session", "sid", "systemd"];
+const RESERVED: [&str; 5] = ["run", "launch", "session", "sid", "systemd"];
 
 /// A caller's description of a job, unchecked.
 #[derive(Clone, Debug, Default)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::cgroups::Cgroups;
 use super::placement::{JobKey, Placement};
 use super::run::{self, Run};
-use crate::os::{Environment, Pid, ProcessInfo, Stat};
+use crate::os::ProcessInfo;
 
 pub(crate) enum Resolver {
     /// The node's daemon places every process.
@@ -26,6 +26,7 @@ impl Resolver {
                 // A false claim moves a process only among its own user's jobs.
                 .or_else(|| by_key(process.run.map(|tag| run::key(tag, process.uid))))
                 .or_else(|| by_key(service(cgroups, process)))
+                .or_else(|| by_key(launch(process)))
                 .or_else(|| by_key(Some(session(process)))),
         }
     }
@@ -51,19 +52,17 @@ fn service(cgroups: &Cgroups, process: &ProcessInfo) -> Option<JobKey> {
     Some(JobKey { name: format!("systemd:{unit}"), uid: process.uid, instance: 0 })
 }
 
+/// All that one `mpirun` or torchrun has started.
+fn launch(process: &ProcessInfo) -> Option<JobKey> {
+    let launcher = process.lineage.launcher?;
+    Some(JobKey { name: format!("launch:{}", launcher.pid), uid: process.uid, instance: launcher.start_time })
+}
+
 /// The process's audit session, or its process session where there is none.
 fn session(process: &ProcessInfo) -> JobKey {
     let name = match process.login_session {
         Some(session) => format!("session:{session}"),
-        None => format!("sid:{}", launchers_session(Pid(process.process_session))),
+        None => format!("sid:{}", process.process_session),
     };
     JobKey { name, uid: process.uid, instance: 0 }
-}
-
-/// torchrun makes each rank the leader of a session, and they all belong in its own.
-fn launchers_session(leader: Pid) -> u32 {
-    let is_rank =
-        leader.read("environ").is_ok_and(|bytes| Environment(&bytes).get("TORCHELASTIC_RUN_ID").is_some());
-    let launcher = is_rank.then(|| Stat::of(Stat::of(leader)?.parent)).flatten();
-    launcher.map_or(leader.0, |launcher| launcher.session)
 }

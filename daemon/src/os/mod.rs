@@ -3,6 +3,7 @@
 mod clock;
 mod cpu_sample;
 mod environment;
+mod lineage;
 pub(crate) mod maps;
 mod privileges;
 mod process;
@@ -16,6 +17,7 @@ mod wake;
 pub(crate) use clock::{Clock, Scale, monotonic};
 pub(crate) use cpu_sample::CpuSample;
 pub(crate) use environment::Environment;
+pub(crate) use lineage::is_launcher;
 pub(crate) use privileges::drop_privileges;
 pub(crate) use process::{
     Discovery, Pid, ProcessInfo, ProcessKey, Stat, descends_from, numbers, proc_is_ours, user_of,

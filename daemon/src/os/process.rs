@@ -2,8 +2,11 @@
 //!
 //! A process chooses its own name, which may be no UTF-8, so these files are read as bytes.
 
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::io::{self, ErrorKind, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -12,6 +15,7 @@ use procfs::FromRead;
 use procfs::process::StatFlags;
 use serde::{Deserialize, Serialize};
 
+use super::lineage::Lineage;
 use super::reader::{Lock, batch, guarded, is_stuck};
 
 /// The most bytes that are read of one file.
@@ -216,6 +220,9 @@ pub(crate) struct ProcessInfo {
     pub command: Arc<str>,
     pub login_session: Option<u32>,
     pub process_session: u32,
+    /// Empty for a process that is already gone.
+    #[serde(default)]
+    pub lineage: Lineage,
     /// The tag of the `gputally run` that its segment says it is under.
     pub run: Option<u64>,
     /// How the process's segment was found. `None` without one.
@@ -237,6 +244,19 @@ pub(crate) enum Discovery {
 }
 
 impl ProcessInfo {
+    /// The process's arguments, with only the last part of its program's path. `None` once it is gone.
+    pub fn arguments(&self) -> Option<Vec<OsString>> {
+        let bytes = self.pid.read("cmdline").ok().filter(|_| ProcessKey::of(self).is_running())?;
+        // A process that sets its title pads it with NULs.
+        let end = bytes.iter().rposition(|&byte| byte != 0)?;
+        let mut words: Vec<OsString> =
+            bytes[..=end].split(|&byte| byte == 0).map(|word| OsStr::from_bytes(word).into()).collect();
+        if !words[0].as_bytes().contains(&b' ') {
+            words[0] = Path::new(&words[0]).file_name()?.into();
+        }
+        Some(words)
+    }
+
     /// The identity of a process that still exists, with its effective user.
     pub fn of(pid: Pid) -> Option<Self> {
         batch(move || Self::read(pid))
@@ -255,6 +275,7 @@ impl ProcessInfo {
         let stat = Stat::of(pid)?;
         Some(Self {
             pid,
+            lineage: Lineage::of(pid, &stat),
             inner_pid: numbers(&status, "NSpid:").next_back().unwrap_or(pid.0).into(),
             start_time: stat.start_time,
             uid: numbers(&status, "Uid:").nth(1)?,

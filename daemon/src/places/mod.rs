@@ -3,9 +3,11 @@
 //! A job's files are hostile input and their server may hang, so only a child process opens and parses them.
 
 mod child;
+mod demangle;
 mod files;
 mod helper;
 mod lookup;
+mod modules;
 mod names;
 mod protocol;
 mod symbols;
@@ -21,13 +23,15 @@ use std::time::{Duration, Instant};
 use gputally_model::process_facts::Place;
 
 pub use self::child::lookup_main;
+pub(crate) use self::demangle::Demangler;
+pub use self::demangle::{DEMANGLE_COMMAND, demangle_main};
 pub(crate) use self::files::{ProcessFiles, program_of};
 pub(crate) use self::helper::{ask, own_command, serve};
 pub use self::lookup::LOOKUP_COMMAND;
 pub(crate) use self::lookup::look_up;
+pub(crate) use self::modules::MappedCode;
 pub(crate) use self::names::bounded;
 pub(crate) use self::protocol::{Found, MappedFile};
-use crate::os::maps::Mapping;
 use crate::os::{ProcessInfo, ProcessKey, lock};
 
 /// The most addresses of processes, and the most files, that are remembered.
@@ -166,25 +170,9 @@ impl Places {
 
 impl Site {
     fn in_maps(maps: &[u8], address: u64) -> Option<Self> {
-        let mut first: Option<Mapping> = None;
-        let mapping = Mapping::all(maps).find(|mapping| {
-            if mapping.offset == 0 && mapping.inode != 0 {
-                first = Some(mapping.clone());
-            }
-            mapping.addresses.contains(&address)
-        });
-        let mapping = mapping.filter(|mapping| mapping.inode != 0 && mapping.is_executable)?;
-        let offset = mapping.offset.checked_add(address - mapping.addresses.start)?;
-        let address =
-            match first.filter(|first| (first.device, first.inode) == (mapping.device, mapping.inode)) {
-                // The kernel loads nothing this low but a program that was linked for a fixed address.
-                Some(first) if first.addresses.start <= u64::from(u32::MAX) => address,
-                Some(first) => address.checked_sub(first.addresses.start)?,
-                None => offset,
-            };
-        let file = MappedFile::of(&mapping);
-        let module = names::bounded(&file.path().file_name()?.to_string_lossy());
-        Some(Self { read: Instant::now(), file, offset, bare: Place { module, address, ..Place::default() } })
+        let code = MappedCode::at(maps, address)?;
+        let (offset, bare) = (code.file_offset(address)?, code.place(address)?);
+        Some(Self { read: Instant::now(), file: code.file, offset, bare })
     }
 }
 

@@ -141,6 +141,7 @@ fn claims(header: &Header, holder: SegmentHolder) -> ProcessInfo {
         command: String::from_utf8_lossy(header.command.copy().bytes()).into(),
         login_session: header.login_session.get().checked_sub(1).and_then(|id| id.try_into().ok()),
         process_session: header.process_session.get().try_into().unwrap_or(0),
+        lineage: Default::default(),
         run: Some(header.run.get()).filter(|&run| run != 0),
         discovery: Some(holder.discovery),
         cgroups: None,

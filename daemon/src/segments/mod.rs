@@ -5,8 +5,8 @@
 
 mod activity;
 mod admit;
-
 mod closer;
+mod costs;
 mod intake;
 mod mapping;
 mod mpi;
@@ -30,6 +30,7 @@ pub(crate) use activity::{DeviceCursor, Ring};
 pub(crate) use admit::Admitted;
 #[cfg(test)]
 pub(crate) use admit::admit_own;
+pub(crate) use costs::CallCost;
 pub(crate) use gputally_abi::read::DeviceCopy;
 pub(crate) use mapping::{MAX_SET_ENTRIES, Segment, ordinal};
 pub use mpi::{MpiReading, MpiThread, RankFile};

@@ -171,12 +171,8 @@ impl Caller {
     pub fn job<'a>(&self, snapshot: &'a Snapshot, id: &str) -> Result<&'a Arc<Job>, Status> {
         snapshot.job(id).filter(|job| self.sees(job)).ok_or_else(|| {
             let id: String = id.chars().take(200).collect();
-            let hint = match id.parse::<u64>() {
-                Ok(_) => format!("an ID begins with its kind, as in slurm:{id}, and "),
-                Err(_) => String::new(),
-            };
             let scope = self.scope();
-            Status::not_found(format!("no job \"{id}\"{scope}; {hint}`gputally jobs --all` lists them"))
+            Status::not_found(format!("no job \"{id}\"{scope}; `gputally jobs --all` lists them"))
         })
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_api::wire;
+use gputally_model::costs::Costs;
 use gputally_model::report::{Job, JobId, Process};
 use gputally_model::secrets;
 use gputally_proto::v1 as pb;
@@ -18,12 +19,15 @@ use crate::commands::{Command, CommandError, JobCommand};
 use crate::handles::Handles;
 use crate::history::{JobFilter, StoredJob};
 use crate::jobs::RegisterRequest;
+use crate::places::Demangler;
 use crate::snapshot::Snapshot;
 
 /// The right is checked before any look at the request, so that the answer tells nothing of other users' jobs.
 const CHANGE_JOBS: &str = "register and end jobs";
 /// Comes between a job's ID and its record in a page's keys, and sorts before any letter of an ID.
 const SEPARATOR: char = '\u{1}';
+/// After this, a report gives the kernels' names as they are.
+const DEMANGLE_TIMEOUT: Duration = Duration::from_secs(3);
 
 fn window(seconds: Option<f64>) -> Result<Option<Duration>, Status> {
     let window = |seconds| {
@@ -116,6 +120,22 @@ pub async fn get(call: Call<'_>, request: pb::GetJobRequest) -> Answer<pb::GetJo
     let mut found = find(call, &request.id).await?;
     if !call.caller.sees_stacks() {
         Arc::make_mut(&mut found).stacks = None;
+    }
+    if found.costs.kernels.rows.iter().any(Demangler::is_mangled) {
+        let (demangler, mut costs) = (Arc::clone(&call.handles.demangler), Costs::clone(&found.costs));
+        let work = async {
+            let mut demangler = demangler.lock_owned().await;
+            let (reply, answer) = oneshot::channel();
+            let fill_in = move || {
+                demangler.fill_in(&mut costs.kernels.rows);
+                let _ = reply.send(costs);
+            };
+            std::thread::Builder::new().name("demangle".into()).spawn(fill_in).ok()?;
+            answer.await.ok()
+        };
+        if let Ok(Some(costs)) = tokio::time::timeout(DEMANGLE_TIMEOUT, work).await {
+            Arc::make_mut(&mut found).costs = Arc::new(costs);
+        }
     }
     let timelines = match (request.include_timeline, request.include_process_timelines) {
         (_, true) => wire::Timelines::Processes,

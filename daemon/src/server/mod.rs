@@ -40,6 +40,7 @@ use self::service::Service;
 pub use self::surroundings::surroundings;
 pub use self::tcp::Tcp;
 use crate::handles::Handles;
+use crate::places::Demangler;
 use crate::snapshot::Snapshot;
 
 /// How long clients have to take their last answers once the collector has stopped.
@@ -89,6 +90,7 @@ pub async fn serve(
 
 /// The report on a private daemon's command, with all its timelines.
 pub fn report(snapshot: &Snapshot) -> Option<Job> {
-    let job = snapshot.jobs.first()?;
-    Some(wire::report(&snapshot.node.hostname, job, None, wire::Timelines::Processes))
+    let mut job = gputally_model::report::Job::clone(snapshot.jobs.first()?);
+    Demangler::default().fill_in(&mut Arc::make_mut(&mut job.costs).kernels.rows);
+    Some(wire::report(&snapshot.node.hostname, &job, None, wire::Timelines::Processes))
 }

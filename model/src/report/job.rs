@@ -8,6 +8,7 @@ use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use super::{Allocation, AllocationEvidence, DeviceIdentity, Gap, JobVerdict, Process, Resources, Totals};
+use crate::costs::Costs;
 use crate::stacks::Stacks;
 use crate::{DeviceId, RegionSums, Sums, Timeline};
 
@@ -45,6 +46,9 @@ pub struct Job {
     pub uid: u32,
     /// The command line given to `run`, else the name of its first process.
     pub command: Arc<str>,
+    /// That first process's command line, with its secrets masked, where it could be read.
+    #[serde(default)]
+    pub command_line: Option<Arc<str>>,
     /// When the job was first seen at work.
     pub started: SystemTime,
     /// When the job ended. `None` while it runs.
@@ -87,6 +91,9 @@ pub struct Job {
     pub gaps: Vec<Gap>,
     /// The job's regions, in the order in which they were first seen.
     pub regions: Vec<Region>,
+    /// The costliest calls, call sites and kernels.
+    #[serde(default)]
+    pub costs: Arc<Costs>,
     /// The job's verdict.
     #[serde(rename = "judgement")]
     pub verdict: Arc<JobVerdict>,
@@ -136,6 +143,7 @@ impl Job {
             processes: Vec::new(),
             verdict: Arc::new(self.verdict.summary()),
             stacks: None,
+            costs: Arc::default(),
             unlisted_processes: self.unlisted_processes.saturating_add(self.processes.len() as u64),
             ..self.clone()
         }
@@ -152,7 +160,7 @@ impl Job {
             .map(|it| 2 + it.operations.len() + 4 * it.communicators.len() + it.channels.len() / 2)
             .sum();
         let frames = self.stacks.as_ref().map_or(0, |stacks| stacks.frame_count());
-        256 * (16 + frames + waits + processes + 4 * self.regions.len() + points)
+        256 * (16 + frames + waits + processes + 4 * self.regions.len() + points) + self.costs.size_estimate()
     }
 
     /// Changes every time of day in the report.

@@ -17,6 +17,17 @@ const JOINT: char = '\0';
 const PROGRAMS: &str = "curl docker login mariadb mongosh mysql mysqldump podman redis-cli sshpass";
 const QUOTES: [char; 2] = ['"', '\''];
 
+/// A command for display, with secrets masked, and quotes around words that would otherwise run together.
+pub fn command_line(words: &[OsString]) -> String {
+    let shown = mask_arguments(words).into_iter().map(|word| match word {
+        word if words.len() > 1 && (word.is_empty() || word.contains(char::is_whitespace)) => {
+            format!("'{}'", word.replace('\'', r"'\''"))
+        }
+        word => word,
+    });
+    shown.collect::<Vec<_>>().join(" ")
+}
+
 /// A command's arguments, each with `***` in place of its secrets.
 pub fn mask_arguments(arguments: &[OsString]) -> Vec<String> {
     let joined: String = arguments.iter().map(|word| format!("{JOINT}{}", word.to_string_lossy())).collect();

@@ -25,7 +25,7 @@ pub use self::evidence::{Coverage, DeviceUse, Evidence, Hosts, Presence, Shares}
 pub use self::node_part::{Needed, NodePart, Tally};
 pub use self::pause::{Group, PowerDraw, StallEvidence, Wait};
 pub use self::process::{Activity, ProcessEvidence, ProcessName, ProcessState, Spin, ThreadWait};
-pub use self::words::names;
+pub use self::words::{HOW_TO_START, names};
 use self::words::{devices, percent, time};
 use crate::DeviceId;
 use crate::process_facts::ExitStatus;
@@ -257,7 +257,7 @@ impl Verdict {
         Self::new(
             Kind::Unknown,
             reason,
-            if is_measured { "see what the report lists as unseen" } else { words::MEASURE },
+            if is_measured { "see what the report lists under \"Not seen\"" } else { words::MEASURE },
         )
     }
 }

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::evidence::{Coverage, DeviceUse};
 
-pub(super) const MEASURE: &str = "see that it uses a runtime that gputally measures, and has the shim at level full, from `gputally run` or `gputally env`";
+pub(super) const MEASURE: &str = "check that it uses a runtime that gputally measures, and start it with `gputally run` or after `gputally env`";
+/// The end of [`MEASURE`], which does not apply to a job that was started so.
+pub const HOW_TO_START: &str = ", and start it with `gputally run` or after `gputally env`";
 
 /// The devices that a sentence names.
 const NAMED_DEVICES: usize = 2;

@@ -31,6 +31,7 @@ pub const CALL_CONTEXT: usize = 40; // offsetof(CUpti_CallbackData, context)
 pub const CALL_NUMBER: usize = 64; // offsetof(CUpti_CallbackData, correlationId)
 pub const PINNED_ADDRESS: usize = 0; // offsetof(cuMemHostAlloc_params, pp), offsetof(cuMemAllocHost_v2_params, pp), offsetof(cuMemHostRegister_v2_params, p), offsetof(cuMemFreeHost_params, p), offsetof(cuMemHostUnregister_params, p)
 pub const PINNED_SIZE: usize = 8; // offsetof(cuMemHostAlloc_params, bytesize), offsetof(cuMemAllocHost_v2_params, bytesize), offsetof(cuMemHostRegister_v2_params, bytesize)
+pub const COPIED_SIZE: usize = 16; // offsetof(cudaMemcpy_v3020_params, count), offsetof(cudaMemcpyAsync_v3020_params, count), offsetof(cudaMemset_v3020_params, count), offsetof(cudaMemsetAsync_v3020_params, count), offsetof(cuMemcpy_params, ByteCount), offsetof(cuMemcpyAsync_params, ByteCount), offsetof(cuMemcpyHtoD_v2_params, ByteCount), offsetof(cuMemcpyHtoDAsync_v2_params, ByteCount), offsetof(cuMemcpyDtoH_v2_params, ByteCount), offsetof(cuMemcpyDtoHAsync_v2_params, ByteCount), offsetof(cuMemcpyDtoD_v2_params, ByteCount), offsetof(cuMemcpyDtoDAsync_v2_params, ByteCount), offsetof(cuMemsetD8_v2_params, N), offsetof(cuMemsetD8Async_params, N)
 pub const GRAPH_FLAGS: usize = 16; // offsetof(cuGraphInstantiateWithFlags_params, flags), offsetof(cuGraphInstantiateWithParams_params, instantiateParams)
 pub const GRAPH_PARAMETER_FLAGS: usize = 0; // offsetof(CUDA_GRAPH_INSTANTIATE_PARAMS, flags)
 pub const DEVICE_LAUNCH: usize = 4; // CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH

@@ -57,6 +57,7 @@ enum CallHook {
     AllocatePinned,
     Pin,
     Unpin,
+    Copy,
 }
 
 /// The [`CallHook`] of each call. IDs differ between releases, so calls are known by name.
@@ -166,6 +167,10 @@ unsafe fn on_call(session: &Session, process: Process, number: usize, data: *con
                 pin(*ptr::with_exposed_provenance(argument(api::PINNED_ADDRESS)))
             }
             CallHook::Pin if succeeded() => pin(argument(api::PINNED_ADDRESS)),
+            CallHook::Copy => {
+                let bytes = if succeeded() { argument(api::COPIED_SIZE) as u64 } else { 0 };
+                thread.inspect(|thread| thread.size_call(Some(bytes)));
+            }
             _ => {}
         }
         if let Some(thread) = thread {
@@ -212,6 +217,7 @@ fn call_hook(name: &[u8]) -> CallHook {
         b"cuMemHostAlloc" | b"cuMemAllocHost" => CallHook::AllocatePinned,
         b"cuMemHostRegister" => CallHook::Pin,
         b"cuMemFreeHost" | b"cuMemHostUnregister" => CallHook::Unpin,
+        _ if call_names::has_size(name) => CallHook::Copy,
         _ => CallHook::Nothing,
     }
 }

@@ -12,6 +12,7 @@ use super::Session;
 use super::api::{self, field};
 use crate::collectives::Collectives;
 use crate::device::Device;
+use crate::kernels::Kernel;
 use crate::os::libc;
 use crate::os::memory::prefetch;
 use crate::process::Process;
@@ -25,7 +26,7 @@ pub struct Reader {
     process: Process,
     collectives: Collectives,
     /// CUPTI gives every record of a kernel the same name pointer.
-    known_names: [(*const c_char, Work); 1024],
+    known_names: [(*const c_char, Work, Kernel); 1024],
     /// What to add to CUPTI's time, which is the wall clock's, to get `CLOCK_MONOTONIC`.
     offset: u64,
     now: u64,
@@ -43,7 +44,7 @@ pub struct FlushResult {
 impl Reader {
     pub fn new(session: &'static Session, process: Process) -> Self {
         let (collectives, known_names) =
-            (Collectives::from_environment(), [(ptr::null(), Work::Kernel); 1024]);
+            (Collectives::from_environment(), [(ptr::null(), Work::Kernel, Kernel::OTHER); 1024]);
         Self { session, process, collectives, known_names, offset: 0, now: 0, unfinished: 0 }
     }
 
@@ -80,14 +81,14 @@ impl Reader {
         unsafe {
             match field(record, api::KIND) {
                 api::KERNEL => {
-                    let work = self.classify(field(record, api::KERNEL_NAME));
-                    self.command(record, api::KERNEL_DEVICE, work, []);
+                    let (work, kernel) = self.classify(field(record, api::KERNEL_NAME));
+                    self.command(record, api::KERNEL_DEVICE, (work, Some(kernel)), []);
                 }
-                api::FILL => self.command(record, api::DEVICE, Work::Fill, [Some(Bytes::Filled)]),
+                api::FILL => self.command(record, api::DEVICE, (Work::Fill, None), [Some(Bytes::Filled)]),
                 api::COPY | api::PEER_COPY if field::<u8>(record, api::COPY_KIND) != api::HOST_TO_HOST => {
                     let description = [api::COPY_KIND, api::COPY_SOURCE, api::COPY_TARGET, api::COPY_FLAGS];
                     let counts = copy_counts(description.map(|at| field(record, at)));
-                    self.command(record, api::DEVICE, Work::Copy, counts);
+                    self.command(record, api::DEVICE, (Work::Copy, None), counts);
                 }
                 api::MIGRATION => {
                     let (ordinal, bytes) = match field(record, api::MIGRATION_KIND) {
@@ -108,7 +109,7 @@ impl Reader {
         &mut self,
         record: *const u8,
         ordinal: usize,
-        work: Work,
+        (work, kernel): (Work, Option<Kernel>),
         counts: [Option<Bytes>; N],
     ) {
         /// No record ends this long after it is read, unless the wall clock was set meanwhile.
@@ -130,7 +131,9 @@ impl Reader {
             let times = (start != 0 && end != 0)
                 .then(|| (start.wrapping_add(self.offset), end.wrapping_add(self.offset)));
             self.unfinished += u64::from(times.is_none());
-            account.record(work, times.filter(|&(_, end)| end < self.now.saturating_add(FUTURE_NANOS)));
+            let times = times.filter(|&(_, end)| end < self.now.saturating_add(FUTURE_NANOS));
+            kernel.inspect(|&kernel| account.record_kernel(kernel, times));
+            account.record(work, times);
         }
     }
 
@@ -146,13 +149,14 @@ impl Reader {
         device
     }
 
-    unsafe fn classify(&mut self, name: *const c_char) -> Work {
+    unsafe fn classify(&mut self, name: *const c_char) -> (Work, Kernel) {
         let known = &mut self.known_names[(name.addr() >> 4) % 1024];
         if known.0 != name {
             // SAFETY: a kernel record's name is null or a C string that CUPTI keeps.
-            *known = (name, self.collectives.classify(unsafe { libc::bytes(name) }));
+            let text = unsafe { libc::bytes(name) };
+            *known = (name, self.collectives.classify(text), Kernel::named(self.process, text));
         }
-        known.1
+        (known.1, known.2)
     }
 }
 

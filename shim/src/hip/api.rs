@@ -24,6 +24,7 @@ pub const PAYLOAD: [usize; 2] = [48, 56]; // offsetof(rocprofiler_callback_traci
 pub const ENTER: u32 = 1; // ROCPROFILER_CALLBACK_PHASE_ENTER
 
 pub const CALL_SIZE: usize = 0; // offsetof(Call, size)
+pub const CALL_THIRD_ARGUMENT: usize = 24; // offsetof(Call, args) + 16
 pub const CALL_RESULT_FROM_END: usize = 24; // sizeof(Call) - offsetof(Call, retval)
 
 pub const CODE_LOADED: u32 = 1; // ROCPROFILER_CODE_OBJECT_LOAD

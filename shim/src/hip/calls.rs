@@ -31,16 +31,30 @@ const TRIVIAL: &[&str] = &[
     "hipStreamIsCapturing",
 ];
 
-/// Which calls only ask whether work has ended. Numbers differ between releases, so calls are known by name.
-pub struct Polls([bool; IDS]);
+/// What a call needs beyond being timed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+enum Hook {
+    Nothing = 0,
+    /// The call only asks whether work has ended.
+    Poll,
+    Copy,
+}
 
-impl Polls {
-    /// Notes the polls, and gives the numbers of the calls that are worth timing.
+/// The [`Hook`] of each call. Numbers differ between releases, so calls are known by name.
+pub struct Hooks([Hook; IDS]);
+
+impl Hooks {
+    /// Notes the hooks, and gives the numbers of the calls that are worth timing.
     pub fn choose_calls<'a>(&mut self, sdk: &Sdk, room: &'a mut [u32; IDS]) -> Result<&'a [u32], Failure> {
         let mut count = 0;
-        for (id, is_poll) in (0..u32::MAX).zip(&mut self.0) {
+        for (id, hook) in (0..u32::MAX).zip(&mut self.0) {
             let name = name(sdk, id);
-            *is_poll = matches!(name, b"hipStreamQuery" | b"hipStreamQuery_spt" | b"hipEventQuery");
+            *hook = match name.strip_suffix(b"_spt").unwrap_or(name) {
+                b"hipStreamQuery" | b"hipEventQuery" => Hook::Poll,
+                plain if call_names::has_size(plain) => Hook::Copy,
+                _ => Hook::Nothing,
+            };
             if !name.is_empty() && !TRIVIAL.iter().any(|trivial| trivial.as_bytes() == name) {
                 room[count % IDS] = id;
                 count += 1;
@@ -69,7 +83,16 @@ pub unsafe fn on_call(session: &Session, event: Event) {
         let result = field::<usize>(event.payload, api::CALL_SIZE).checked_sub(api::CALL_RESULT_FROM_END);
         result.is_none_or(|offset| field::<u32>(event.payload, offset) == api::SUCCESS)
     };
-    thread.leave_hook(session.polls.0.get(number) != Some(&true) || succeeded());
+    let hook = session.hooks.0.get(number).copied();
+    if hook == Some(Hook::Copy) {
+        // SAFETY: such a call's first three arguments each take a word.
+        thread.size_call(Some(if succeeded() {
+            unsafe { field(event.payload, api::CALL_THIRD_ARGUMENT) }
+        } else {
+            0
+        }));
+    }
+    thread.leave_hook(hook != Some(Hook::Poll) || succeeded());
 }
 
 /// Empty for a number that is no call's.

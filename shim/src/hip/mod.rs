@@ -8,6 +8,7 @@ mod handover;
 mod in_flight;
 mod poll;
 mod sdk_start;
+mod symbols;
 mod work;
 
 use core::cell::UnsafeCell;
@@ -52,7 +53,7 @@ struct Session {
     has_hip: AtomicBool,
     /// What to add to the SDK's time, which is `CLOCK_BOOTTIME`, to get `CLOCK_MONOTONIC`.
     offset: AtomicU64,
-    polls: calls::Polls,
+    hooks: calls::Hooks,
     agents: agents::Agents,
     kernels: work::Kernels,
 }
@@ -113,7 +114,7 @@ fn start() -> Result<(), Failure> {
         Major::One => on_callback::<{ api::RECORD_WORDS[1] }> as *const c_void,
     };
     let mut room = [0; calls::IDS];
-    let timed = session.polls.choose_calls(&session.sdk, &mut room)?;
+    let timed = session.hooks.choose_calls(&session.sdk, &mut room)?;
     // No operations means all. Dispatches come last, since asking for them has the SDK wrap every queue.
     let services: [(u32, &[u32]); 4] =
         [(api::CALLS, timed), (api::CODE, &[]), (api::COPIES, &[]), (api::DISPATCHES, &[])];

@@ -11,19 +11,20 @@ use gputally_abi::codes::{Bytes, Runtime, Tally, Work, device_flag};
 
 use super::agents::Agent;
 use super::in_flight::Generation;
-use super::{Event, Session, api, poll, report_gap};
+use super::{Event, Session, api, poll, report_gap, symbols};
 use crate::device::Device;
 use crate::os::libc;
 use crate::os::memory::field;
 use crate::process::Process;
 use crate::regions::Tag;
+use crate::settings;
 
 const TOO_MANY_KERNELS: &str =
     "over 4 million kernels were loaded, and the later ones all count as computing";
 const NO_BYTES: &str = "HIP ran copies or memsets as kernels, which are counted and timed but have no bytes";
 
-/// The [`Work`] of each kernel, by its ID. The SDK numbers kernels from 1 as their code is loaded.
-pub struct Kernels([AtomicU8; 1 << 22]);
+/// The [`Work`] of each kernel, by its ID.
+pub struct Kernels([AtomicU8; symbols::IDS]);
 
 /// # Safety
 /// The event is a code object's.
@@ -33,9 +34,12 @@ pub unsafe fn on_code(session: &'static Session, process: Option<Process>, event
         match event.operation {
             api::KERNEL_NAMED if event.is_entry => {
                 let name = libc::bytes(field(event.payload, api::SYMBOL_NAME));
-                let work = classify(session, name);
+                let (id, work) = (field::<usize>(event.payload, api::SYMBOL_KERNEL), classify(session, name));
+                if settings::traces_costly_runtimes() {
+                    libc::unnoticed(|| symbols::remember(id, name));
+                }
                 // Writing only the rare kinds leaves most of the table's pages untouched.
-                match session.kernels.0.get(field::<usize>(event.payload, api::SYMBOL_KERNEL)) {
+                match session.kernels.0.get(id) {
                     _ if work == Work::Kernel => {}
                     Some(place) => place.store(work as u8, Relaxed),
                     None => process.into_iter().for_each(|process| report_gap(process, TOO_MANY_KERNELS)),
@@ -147,6 +151,11 @@ unsafe fn end(
     };
     let offset = session.offset.load(Relaxed);
     let times = (start != 0 && end != 0).then(|| (start.wrapping_add(offset), end.wrapping_add(offset)));
+    if matches!(work, Work::Kernel | Work::Collective) {
+        // SAFETY: such work comes from a dispatch.
+        let id = unsafe { field(event.payload, api::DISPATCH_KERNEL) };
+        account.record_kernel(symbols::kernel(process, id), times);
+    }
     account.record(work, times);
     device.entry.completed.add(1);
     agent.flight.end(Generation(usize::from(note & 0xff == 2)));

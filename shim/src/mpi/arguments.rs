@@ -58,6 +58,27 @@ impl<'a> Arguments<'a> {
         (!start.is_null()).then(|| unsafe { start.add(index).read_unaligned() })
     }
 
+    /// A count, which has 64 bits if it `is_large`.
+    #[inline(always)]
+    pub fn count(self, position: usize, is_large: bool) -> Option<u64> {
+        match (self.is_fortran, is_large) {
+            (true, _) => self.count_at(position, 0, is_large),
+            (false, true) => self.word(position).cast_signed().try_into().ok(),
+            (false, false) => self.int(position)?.try_into().ok(),
+        }
+    }
+
+    /// An element of the counts that an argument points to.
+    #[inline(always)]
+    pub fn count_at(self, position: usize, index: usize, is_large: bool) -> Option<u64> {
+        if !is_large {
+            return self.int_at(position, index)?.try_into().ok();
+        }
+        let start = self.word(position) as *const i64;
+        // SAFETY: the promise to `new`.
+        (!start.is_null()).then(|| unsafe { start.add(index).read_unaligned() })?.try_into().ok()
+    }
+
     /// An element of a list of positions in an array, counted from 0.
     #[inline(always)]
     pub fn index_at(self, position: usize, index: usize) -> Option<usize> {

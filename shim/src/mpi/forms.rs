@@ -143,8 +143,13 @@ impl Call {
     /// The call that a C program would have made, under whose name it is shown.
     #[inline(always)]
     pub fn in_c(self) -> Self {
-        let is_large = self.is([Form::LargeC, Form::LargeF08, Form::LargeTs]);
-        Self(self.0 / FORMS * FORMS + if is_large { Form::LargeC } else { Form::C } as usize)
+        Self(self.0 / FORMS * FORMS + if self.is_large() { Form::LargeC } else { Form::C } as usize)
+    }
+
+    /// Whether the call's counts have 64 bits.
+    #[inline(always)]
+    pub fn is_large(self) -> bool {
+        self.is([Form::LargeC, Form::LargeF08, Form::LargeTs])
     }
 
     pub fn is_f08(self) -> bool {

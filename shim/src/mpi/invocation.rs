@@ -16,6 +16,7 @@ use super::arguments::{Arguments, SUCCESS};
 use super::calls::Kind;
 use super::effects::Effect;
 use super::forms::Call;
+use super::payload::{Finished, PAYLOADS, Payload};
 use super::rank::Rank;
 use super::waits::Recorder;
 use super::{nested, startup};
@@ -107,11 +108,11 @@ impl Invocation {
     /// [`Invocation::general`]. Otherwise it does nothing.
     ///
     /// # Safety
-    /// The words are the call's, which has that effect, and that kind if it is a poll.
+    /// The words are the call's, which has that effect and payload, no large counts, and that kind if it is a poll.
     #[inline(always)]
     pub unsafe fn usual(
         self,
-        (kind, effect): (Kind, Effect),
+        (kind, effect, payload): (Kind, Effect, Payload),
         is_fortran: bool,
         words: &[Cell<usize>],
         invoke: impl FnOnce() -> c_int,
@@ -120,10 +121,11 @@ impl Invocation {
             return None;
         }
         let counted = if is_fortran { self.call().in_c() } else { self.call() };
-        let (thread, activity) = Thread::usual(CallId::new(Runtime::Mpi, counted.number()))?;
+        let (thread, usual) = Thread::usual(CallId::new(Runtime::Mpi, counted.number()), self.caller)?;
+        let activity = usual.activity;
         let recorder = recorder(thread).filter(|_| thread.frame.load(Relaxed) == 0)?;
         thread.frame.store(self.frame, Relaxed);
-        self.describe(recorder, activity, thread.enter_usual(activity), self.function());
+        self.describe(recorder, activity, thread.enter_usual(usual), self.function());
 
         // SAFETY: the caller's promise.
         let (arguments, code) =
@@ -133,8 +135,16 @@ impl Invocation {
         close_on_unwinding();
         let result = invoke();
         if is_still_open(thread, self.frame) {
-            let progressed = recorder.after(effect, activity.name(), arguments, arguments.succeeded(result));
-            thread.leave_usual(State::Mpi, progressed);
+            let succeeded = arguments.succeeded(result);
+            let progressed = recorder.after(effect, activity.name(), arguments, succeeded);
+            if payload != Payload::None && succeeded {
+                let finished = Finished { rank: recorder.rank, arguments, effect, is_large: false };
+                match finished.bytes(payload) {
+                    Some(bytes) => usual.entry.bytes.add_alone(bytes),
+                    None => thread.size_call(None),
+                }
+            }
+            thread.leave_usual(usual.entry, State::Mpi, progressed);
             thread.frame.store(0, Relaxed);
         }
         Some(result)
@@ -208,7 +218,7 @@ impl Invocation {
         let frame = if is_timed { self.frame } else { self.frame | UNTIMED };
         thread.frame.store(frame, Relaxed);
         if is_timed {
-            thread.enter(id, describe);
+            thread.enter_from(id, describe, self.caller);
         }
         if let Some(recorder) = recorder {
             self.describe(recorder, activity, thread.since(), if is_real { self.function() } else { 0 });
@@ -223,6 +233,13 @@ impl Invocation {
             let recorded =
                 recorder.map(|recorder| recorder.after(effect, activity.name(), arguments, succeeded));
             let found = || !call.effect().is_poll() || succeeded && arguments.found();
+            let payload = PAYLOADS[call.row()];
+            if payload != Payload::None {
+                let rank = recorder.map(|recorder| recorder.rank).filter(|_| is_real);
+                let finished =
+                    rank.map(|rank| Finished { rank, arguments, effect, is_large: call.is_large() });
+                thread.size_call(if succeeded { finished.and_then(|it| it.bytes(payload)) } else { Some(0) });
+            }
             if is_timed {
                 thread.leave(recorded.filter(|_| is_real).unwrap_or_else(found));
             }

@@ -24,6 +24,7 @@ pub enum Abi {
 pub enum Object {
     Communicator,
     Request,
+    Datatype,
 }
 
 /// A function that every implementation defines, and no Fortran binding or profiling tool.
@@ -87,11 +88,12 @@ queries! {
     TRANSLATE = c"PMPI_Group_translate_ranks": fn translate(from: u64, count: c_int, ranks: *const c_int, to: u64, translated: *mut c_int);
     NEW_KEY = c"PMPI_Comm_create_keyval": fn new_key(copy: OnCopy, delete: OnDelete, key: &mut c_int, state: usize);
     SET_ATTRIBUTE = c"PMPI_Comm_set_attr": fn set_attribute(communicator: u64, key: c_int, value: usize);
+    TYPE_SIZE = c"PMPI_Type_size": fn type_size(datatype: u64, size: &mut c_int);
     FREE_GROUP = c"PMPI_Group_free": fn free_group(group: &mut u64);
 }
 
 /// For each [`Object`], the function that turns its Fortran handle into C's, or 0.
-static FROM_FORTRAN: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+static FROM_FORTRAN: [AtomicUsize; 3] = [const { AtomicUsize::new(0) }; 3];
 
 /// The MPI's Fortran binding makes the same call next, so an invalid handle fares as it would have.
 #[inline(always)]
@@ -128,9 +130,9 @@ impl Abi {
         let (abi, conversions) = if address(c"MPIR_Dup_fn").is_some() {
             (Self::Mpich, None)
         } else if address(c"PMPI_Abi_get_version").is_some_and(is_standard) {
-            (Self::Standard, Some([c"PMPI_Comm_fromint", c"PMPI_Request_fromint"]))
+            (Self::Standard, Some([c"PMPI_Comm_fromint", c"PMPI_Request_fromint", c"PMPI_Type_fromint"]))
         } else if address(c"OMPI_C_MPI_COMM_DUP_FN").is_some() {
-            (Self::OpenMpi, Some([c"PMPI_Comm_f2c", c"PMPI_Request_f2c"]))
+            (Self::OpenMpi, Some([c"PMPI_Comm_f2c", c"PMPI_Request_f2c", c"PMPI_Type_f2c"]))
         } else {
             return Err(Phase::UnknownAbi);
         };

@@ -12,6 +12,7 @@ mod forms;
 mod invocation;
 mod library;
 mod nested;
+mod payload;
 mod polls;
 mod rank;
 mod relays;

@@ -6,6 +6,7 @@ use core::ffi::c_int;
 use super::calls::{self, EFFECTS, KINDS, Row, WORDS};
 use super::forms::Call;
 use super::invocation::Invocation;
+use super::payload::PAYLOADS;
 
 /// Stands in for all calls that take `N` words.
 struct Relay<const N: usize>;
@@ -43,7 +44,7 @@ macro_rules! relays {
                 }
             }
 
-            /// For the calls that have the arguments and the effect of the one in `ROW`.
+            /// For the calls that have the arguments, the effect and the payload of the one in `ROW`.
             #[allow(dead_code)]
             unsafe extern "C" fn usual<const ROW: usize, const IS_FORTRAN: bool>(caller: f64, wrapped: f64, frame: f64, $($argument: usize),*) -> c_int {
                 let words = [$(Cell::new($argument)),*];
@@ -51,7 +52,7 @@ macro_rules! relays {
                 unsafe {
                     let invocation = Invocation::new(caller, wrapped, frame);
                     let invoke = || Self::invoke(invocation.target(), &words);
-                    let result = invocation.usual(const { (KINDS[ROW], EFFECTS[ROW]) }, IS_FORTRAN, &words, invoke);
+                    let result = invocation.usual(const { (KINDS[ROW], EFFECTS[ROW], PAYLOADS[ROW]) }, IS_FORTRAN, &words, invoke);
                     result.unwrap_or_else(|| Self::general::<true>(caller, wrapped, frame, $($argument),*))
                 }
             }
@@ -84,14 +85,15 @@ relays! {
     14(a b c d e f g h i j k l m n)
 }
 
-/// Each call that is named stands for all that have its effect and its number of arguments.
+/// Each call that is named stands for all that have its effect, its payload and its number of arguments.
 macro_rules! frequent {
     ($($name:ident)*) => {
         fn frequent(call: Call) -> Option<*const ()> {
             $({
                 const ROW: usize = Row::$name as usize;
                 const IN_C: usize = WORDS[ROW] as usize;
-                if call.effect() == EFFECTS[ROW] && WORDS[call.row()] == WORDS[ROW] && call.kind().lengths() == 0 {
+                let is_alike = (call.effect(), PAYLOADS[call.row()], WORDS[call.row()]) == (EFFECTS[ROW], PAYLOADS[ROW], WORDS[ROW]);
+                if is_alike && call.kind().lengths() == 0 && !call.is_large() {
                     let (c, fortran) = (Relay::<IN_C>::usual::<ROW, false>, Relay::<{ IN_C + 1 }>::usual::<ROW, true>);
                     return Some(if call.is_fortran() { fortran as _ } else { c as _ });
                 }

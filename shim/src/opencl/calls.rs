@@ -7,7 +7,7 @@ use gputally_abi::codes::State;
 use super::commands::{enqueue, map, transfer};
 use super::constants::CL_INVALID_OPERATION;
 use super::effect::Action::{Fill, Kernel, ToDevice, ToHost, WithinDevice};
-use super::effect::{self, create, mapped, pixels, unmapped, volume};
+use super::effect::{self, create, launched, mapped, pixels, unmapped, volume};
 use super::next::{LOADERS, Next};
 use super::{Call, completion, devices, failure, queues};
 
@@ -120,8 +120,8 @@ calls! {
     38 clSetKernelArg(a b c d) GpuLaunch;
     134 clSetKernelArgSVMPointer(a b c) GpuLaunch;
     135 clSetKernelExecInfo(a b c d) GpuLaunch;
-    59 clEnqueueNDRangeKernel(a b c d e f g h i) GpuLaunch |call| enqueue(call, || Kernel.of(0));
-    60 clEnqueueTask(a b c d e) GpuLaunch |call| enqueue(call, || Kernel.of(0));
+    59 clEnqueueNDRangeKernel(a kernel c d e f g h i) GpuLaunch |call| enqueue(call, || launched(call.next, kernel));
+    60 clEnqueueTask(a kernel c d e) GpuLaunch |call| enqueue(call, || launched(call.next, kernel));
     61 clEnqueueNativeKernel(a b c d e f g h i j) GpuLaunch |call| enqueue(call, || Kernel.of(0));
 
     // Events and waits.
@@ -213,6 +213,7 @@ calls! {
     8 clGetContextInfo(a b c d e);
     20 clGetMemObjectInfo(a b c d e);
     21 clGetImageInfo(a b c d e);
+    39 clGetKernelInfo(a b c d e);
     43 clRetainEvent(a);
     44 clReleaseEvent(a);
     81 clSetEventCallback(a b c d);

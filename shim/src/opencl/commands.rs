@@ -7,12 +7,13 @@ use gputally_abi::codes::Tally;
 
 use super::constants::*;
 use super::devices::Ordinal;
-use super::effect::Effect;
+use super::effect::{Action, Effect};
 use super::next::Next;
 use super::pending::{HeldCommand, QueueCommands};
 use super::tracking::{TRACKS, Tracking};
 use super::{Call, Handle, address, narrow, read, report_partial, succeeded};
 use crate::regions::Tag;
+use crate::thread::Thread;
 
 /// For runtimes whose callbacks lag, every this many commands a queue is asked what it has done.
 const COLLECT_EVERY: u64 = 4096;
@@ -57,6 +58,13 @@ unsafe fn follow<const N: usize>(
     effect: impl FnOnce(usize) -> Option<Effect>,
 ) -> usize {
     let Some(tracking) = Tracking::full() else { return call.forward() };
+    let effect = |result| {
+        let effect = effect(result)?;
+        if !matches!(effect.action, Action::Kernel) {
+            Thread::known().inspect(|thread| thread.size_call(Some(effect.bytes)));
+        }
+        Some(effect)
+    };
     let argument = |position: usize| call.arguments.get(position).copied().unwrap_or(0);
     let (queue, their_place) = (argument(0), argument(event_position));
     let Some((index, held)) = tracking.begin(call.next, queue) else {
@@ -133,6 +141,7 @@ impl Tracking {
         let Some((effect, event)) = accepted else { return self.settle(&held, false, None) };
         command.action.store(effect.action as u8, Relaxed);
         command.bytes.store(effect.bytes, Relaxed);
+        command.kernel.store(effect.kernel.0, Relaxed);
         command.leads.store(track.is_in_order.load(Relaxed) && track.tickets().end == ticket + 1, Relaxed);
         // SAFETY: the event is valid, since the program has not been given it yet.
         if event == 0 || is_shared && !succeeded(unsafe { next.clRetainEvent(event) }) {

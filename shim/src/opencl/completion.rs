@@ -12,6 +12,7 @@ use super::pending::{HeldCommand, QueueCommands};
 use super::timer::Stamps;
 use super::tracking::Tracking;
 use super::{Call, Handle, narrow, read, succeeded, write};
+use crate::kernels::Kernel;
 use crate::regions::Tag;
 
 const MILLISECOND: u64 = 1_000_000;
@@ -125,7 +126,8 @@ impl Tracking {
         }
         if let Some(action) = Action::from_code(command.action.load(Relaxed)).filter(|_| ran) {
             let account = device.account(Tag(command.regions.load(Relaxed)));
-            Effect { action, bytes: command.bytes.load(Relaxed) }.record(account, times);
+            let kernel = Kernel(command.kernel.load(Relaxed));
+            Effect { action, bytes: command.bytes.load(Relaxed), kernel }.record(account, times);
         }
         device.entry.completed.add(1);
         if let Some(((_, end), (stamps, _))) = times.zip(stamps) {

@@ -11,7 +11,9 @@ use super::table::Table;
 use super::tracking::Tracking;
 use super::{Call, Handle, narrow, read, report_partial, succeeded};
 use crate::device::WorkCounter;
+use crate::kernels::Kernel;
 use crate::os::memory::{Lazy, Zeroed};
+use crate::process::Process;
 
 #[derive(Clone, Copy)]
 pub enum Action {
@@ -29,7 +31,7 @@ impl Action {
     }
 
     pub fn of(self, bytes: usize) -> Effect {
-        Effect { action: self, bytes: bytes as u64 }
+        Effect { action: self, bytes: bytes as u64, kernel: Kernel::OTHER }
     }
 }
 
@@ -37,12 +39,16 @@ impl Action {
 pub struct Effect {
     pub action: Action,
     pub bytes: u64,
+    pub kernel: Kernel,
 }
 
 impl Effect {
     pub fn record(self, account: WorkCounter, times: Option<(u64, u64)>) {
         let (work, kind) = match self.action {
-            Action::Kernel => return account.record(Work::Kernel, times),
+            Action::Kernel => {
+                account.record_kernel(self.kernel, times);
+                return account.record(Work::Kernel, times);
+            }
             Action::ToDevice => (Work::Copy, Bytes::HostToDevice),
             Action::ToHost => (Work::Copy, Bytes::DeviceToHost),
             Action::WithinDevice => (Work::Copy, Bytes::DeviceToDevice),
@@ -51,6 +57,20 @@ impl Effect {
         account.add_bytes(kind, self.bytes);
         account.record(work, times);
     }
+}
+
+/// The launch of a kernel. A handle may come to mean another kernel, so its name is asked for each time.
+pub fn launched(next: &Next, kernel: Handle) -> Effect {
+    #[inline(never)]
+    fn named<const ROOM: usize>(next: &Next, kernel: Handle) -> Option<Kernel> {
+        let mut room = [0_u8; ROOM];
+        let (_, name) =
+            next.list(Next::clGetKernelInfo, kernel, CL_KERNEL_FUNCTION_NAME, &mut room).split_last()?;
+        Some(Kernel::named(Process::existing()?, name))
+    }
+
+    let kernel = named::<128>(next, kernel).or_else(|| named::<4096>(next, kernel));
+    Effect { kernel: kernel.unwrap_or(Kernel::OTHER), ..Action::Kernel.of(0) }
 }
 
 /// Memory that starts at its key in a table.

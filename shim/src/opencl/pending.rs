@@ -61,6 +61,8 @@ pub struct Command {
     pub ordinal: AtomicU16,
     /// The `Tag` of the regions that were open when its call began.
     pub regions: AtomicU16,
+    /// The `Kernel` that it runs.
+    pub kernel: AtomicU16,
     pub action: AtomicU8,
     /// The command runs before every command with a later ticket. Calls that overlap have no known order.
     pub leads: AtomicBool,

@@ -29,7 +29,9 @@ pub fn write(page: &mut Page, snapshot: &Snapshot) {
     node.put("gputally_jobs_left_out", "Running jobs beyond the limit, which have no series.", left_out);
 
     for job in running.into_iter().take(MAX_JOBS) {
-        let whole = wire::job(&snapshot.node.hostname, job, None);
+        let mut whole = wire::job(&snapshot.node.hostname, job, None);
+        // Whoever scrapes sees every user's jobs, so the arguments that were read from a process stay out.
+        whole.command = gputally_model::secrets::mask(&job.command);
         let recent = wire::job(&snapshot.node.hostname, job, Some(RECENT));
         let mut series = node.with("job_id", &whole.id);
         summary(&mut series, &whole);

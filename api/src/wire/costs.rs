@@ -1,0 +1,78 @@
+//! The tables of what costs most.
+
+use gputally_model::costs::{Cost, CostRow, CostTable, Costs, Spread};
+use gputally_proto::v1 as pb;
+
+use super::diagnosis::{decode_place, place};
+use super::scalar::decode_seconds;
+use super::verdict::{decode_name, name};
+
+/// A job's `calls`, `call_sites` and `kernels`.
+pub(crate) fn costs(Costs { calls, sites, kernels }: &Costs) -> [Vec<pb::Cost>; 3] {
+    [table(calls, false), table(sites, false), table(kernels, true)]
+}
+
+/// The inverse of [`costs`].
+pub(crate) fn decode_costs(job: &pb::Job) -> Costs {
+    // A report from before these tables has calls that none of them lists.
+    let has_calls = job.host.is_some_and(|host| host.mpi_calls > 0 || host.gpu_runtime_calls > Some(0));
+    if has_calls && job.calls.is_empty() {
+        return Costs::unknown();
+    }
+    let [calls, sites, kernels] = [&job.calls, &job.call_sites, &job.kernels].map(|rows| decode_table(rows));
+    Costs { calls, sites, kernels }
+}
+
+fn table(CostTable { rows, other }: &CostTable, has_symbols: bool) -> Vec<pb::Cost> {
+    let row =
+        |CostRow { name, demangled, place: at, cost: sums, spread: over, is_partial }: &CostRow| pb::Cost {
+            name: demangled.as_ref().unwrap_or(name).to_string(),
+            symbol: if has_symbols { name.to_string() } else { String::new() },
+            place: at.as_ref().map(place),
+            spread: over.map(spread),
+            partial: *is_partial,
+            ..cost(*sums)
+        };
+    let rest = other.filter(|other| other.count > 0);
+    let rest = rest.map(|other| pb::Cost { name: "other".into(), other: true, ..cost(other) });
+    rows.iter().map(row).chain(rest).collect()
+}
+
+fn cost(Cost { time, count, untimed, bytes }: Cost) -> pb::Cost {
+    let seconds = (untimed < count).then_some(time.as_secs_f64());
+    pb::Cost { seconds, count, untimed_count: untimed, bytes, ..pb::Cost::default() }
+}
+
+fn decode_table(rows: &[pb::Cost]) -> CostTable {
+    let mut table = CostTable::default();
+    for pb::Cost { name, symbol, place, seconds, count, untimed_count, bytes, spread, partial, other } in rows
+    {
+        let time = decode_seconds(seconds.unwrap_or(0.0));
+        let cost = Cost { time, count: *count, untimed: *untimed_count, bytes: *bytes };
+        if *other {
+            table.other = Some(cost);
+            continue;
+        }
+        table.rows.push(CostRow {
+            name: if symbol.is_empty() { name } else { symbol }.as_str().into(),
+            demangled: (!symbol.is_empty() && symbol != name).then(|| name.as_str().into()),
+            place: place.as_ref().map(decode_place),
+            cost,
+            spread: spread.map(decode_spread),
+            is_partial: *partial,
+        });
+    }
+    table
+}
+
+pub(crate) fn spread(Spread { processes, least, most, slowest }: Spread) -> pb::Spread {
+    let [min_seconds, max_seconds] = [least, most].map(|time| time.as_secs_f64());
+    pb::Spread { process_count: processes, min_seconds, max_seconds, slowest: Some(name(slowest)) }
+}
+
+pub(crate) fn decode_spread(
+    pb::Spread { process_count, min_seconds, max_seconds, slowest }: pb::Spread,
+) -> Spread {
+    let [least, most] = [min_seconds, max_seconds].map(decode_seconds);
+    Spread { processes: process_count, least, most, slowest: decode_name(slowest.unwrap_or_default()) }
+}
