@@ -7,17 +7,20 @@ ROCM_SMI = $(shell [ "$$(uname -m)" = x86_64 ] && cc -print-file-name=librocm_sm
 .PHONY: packages demo demo-programs pictures test verdicts bench stress fuzz gpu-check lint test-tools
 .NOTPARALLEL:
 
-# Measures a deliberately imbalanced MPI + OpenCL program.
+# Measures a deliberately imbalanced MPI + OpenCL program, and then names the bug in one that hangs.
 demo: demo-programs
-	$(CARGO) run --locked --quiet -p gputally -- run --html target/demo.html -- scripts/mpirun.sh openmpi 2 target/demo
-	@echo "The same as a web page: target/demo.html"
+	$(CARGO) run --locked --quiet -p gputally -- run --html target/demo.html -- scripts/mpirun.sh openmpi 3 target/demo
+	@printf '\nThe same as a web page: target/demo.html. Now a program that hangs:\n\n'
+	$(CARGO) run --locked --quiet -p gputally -- run --stall-after 3 --kill-on-stall -- \
+		scripts/mpirun.sh openmpi 3 target/hang; [ $$? = 123 ]
 
 # The demo is tied to the system's OpenCL loader, because the CUDA toolkit's, which often comes first, loads no layers.
 demo-programs:
 	@scripts/setup.sh demo
 	$(CARGO) build --locked -p gputally
 	@mkdir -p target
-	mpicc.openmpi -O2 -o target/demo examples/demo.c -lOpenCL \
+	mpicc.openmpi -g -o target/hang examples/hang.c
+	mpicc.openmpi -g -O2 -o target/demo examples/demo.c -lOpenCL \
 		-Wl,--disable-new-dtags,-rpath,/usr/lib/$$(cc -print-multiarch)
 
 # The README's pictures.

@@ -45,10 +45,13 @@ static long resident_kib(void) {
     return kib;
 }
 
+/* The first call from a place is slower, so the second round counts. */
 static double instructions(void (*calls)(void)) {
-    syscall(SYS_tgkill, getpid(), getpid(), SIGUSR1);
-    for (int call = 0; call < STEPPED_CALLS; call++) calls();
-    syscall(SYS_tgkill, getpid(), getpid(), SIGUSR2);
+    for (volatile int round = 0; round < 2; round++) {
+        syscall(SYS_tgkill, getpid(), getpid(), SIGUSR1);
+        for (int call = 0; call < STEPPED_CALLS; call++) calls();
+        syscall(SYS_tgkill, getpid(), getpid(), SIGUSR2);
+    }
     return (double)*steps / STEPPED_CALLS;
 }
 

@@ -1,16 +1,17 @@
 /* A deliberately imbalanced MPI + OpenCL program for gputally to measure. `make demo` runs it.
  * Usage: demo [STEPS [hang]]. With "hang" it then deadlocks, each rank waiting for a message.
  *
- * In each step every rank uploads its data, runs kernels on it, downloads it and joins a reduction.
- * Rank 0 runs twice as many kernels as the others, which therefore wait for it in MPI_Allreduce. */
+ * In each step every rank waits for its input, uploads it, runs kernels on it, downloads it and joins a reduction.
+ * Rank 0's input is slow, so the others wait for it in MPI_Allreduce and the device has little to do. */
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
-enum { STEPS = 20, ITEMS = 1 << 16, MAX_DEVICES = 64 };
-static const double KERNEL_SECONDS = 0.05;
+enum { STEPS = 20, KERNELS = 2, ITEMS = 1 << 16, MAX_DEVICES = 64 };
+static const double KERNEL_SECONDS = 0.004;
 
 static const char *SOURCE = "kernel void relax(global float *data, uint rounds) {"
                             "    float x = data[get_global_id(0)];"
@@ -89,10 +90,11 @@ int main(int argc, char **argv) {
     cl_uint rounds = calibrate(queue, kernel);
     MPI_Allreduce(MPI_IN_PLACE, &rounds, 1, MPI_UNSIGNED, MPI_MAX, MPI_COMM_WORLD);
 
-    int kernels = rank == 0 ? 4 : 2, steps = argc > 1 ? atoi(argv[1]) : STEPS;
+    int steps = argc > 1 ? atoi(argv[1]) : STEPS;
     for (int step = 0; step < steps; step++) {
+        usleep(rank == 0 ? 300000 : 5000);
         check(clEnqueueWriteBuffer(queue, buffer, CL_FALSE, 0, sizeof data, data, 0, NULL, NULL), "cannot upload");
-        for (int i = 0; i < kernels; i++) launch(queue, kernel, rounds);
+        for (int i = 0; i < KERNELS; i++) launch(queue, kernel, rounds);
         check(clEnqueueReadBuffer(queue, buffer, CL_TRUE, 0, sizeof data, data, 0, NULL, NULL), "cannot download");
         MPI_Allreduce(MPI_IN_PLACE, data, 1, MPI_FLOAT, MPI_MAX, MPI_COMM_WORLD);
     }
@@ -101,7 +103,7 @@ int main(int argc, char **argv) {
 
     char name[256] = "its device";
     clGetDeviceInfo(device, CL_DEVICE_NAME, sizeof name, name, NULL);
-    printf("rank %d ran %d steps of %d kernels on %s\n", rank, steps, kernels, name);
+    printf("rank %d ran %d steps of %d kernels on %s\n", rank, steps, KERNELS, name);
     MPI_Finalize();
     return 0;
 }

@@ -40,7 +40,7 @@ BLOCKS = {glyph: ((place + 1) / 8, 1.0) for place, glyph in enumerate("▁▂▃
     "▒": (1.0, 0.6),
     "░": (1.0, 0.45),
 }
-LAUNCH = ["mpirun.sh", "openmpi", "2", "./demo"]
+LAUNCH = ["mpirun.sh", "openmpi", "3", "./demo"]
 
 
 @contextlib.contextmanager
@@ -105,9 +105,9 @@ def record_top() -> str:
         load = "gputally load --duty 20%"
         stack.enter_context(job("demo:1", load, [*load.split(), "--duration", "1h"]))
         watch(3)
-        stack.enter_context(job("demo:2", "mpirun -n 2 ./demo 12 hang", [*LAUNCH, "12", "hang"]))
+        stack.enter_context(job("demo:2", "mpirun -n 3 ./demo 12 hang", [*LAUNCH, "12", "hang"]))
         watch(8)
-        stack.enter_context(job("demo:3", "mpirun -n 2 ./demo", [*LAUNCH, "100000"]))
+        stack.enter_context(job("demo:3", "mpirun -n 3 ./demo", [*LAUNCH, "100000"]))
         watch(8)
         os.write(ours, b"j")
         watch(0.3)

@@ -57,7 +57,7 @@ impl<T: HasEfficiency> Efficiency<T> {
             "1 = no thread waits for another", depth(2), series(KIND, "openmp_load_balance");
         OPENMP_SCHEDULING: "OpenMP scheduling", Ratio, "/efficiency/openmpScheduling", it.ratios()?.openmp_scheduling,
             "1 = handing out work takes no time", depth(2), series(KIND, "openmp_scheduling");
-        OFFLOAD: "Device offload", Ratio, "/efficiency/deviceOffload", it.ratios()?.device_offload,
+        OFFLOAD: "Device offload eff.", Ratio, "/efficiency/deviceOffload", it.ratios()?.device_offload,
             "1 = the host spends no time in GPU calls", depth(1), short("Offload eff"), series(KIND, "device_offload");
         GPU: "GPU parallel", Ratio, "/efficiency/gpuParallel", it.ratios()?.gpu_parallel,
             "1 = the GPUs run kernels all the time", short("GPU eff"), series(KIND, "gpu_parallel");

@@ -37,9 +37,9 @@ fields! {
     GPU_OTHER: "GPU API other", Seconds, "/totals/gpuOther/seconds", job.totals?.gpu_other?.seconds,
         "All threads' time in other GPU calls";
     STARTUP: "Start-up", Seconds, "/totals/startupSeconds", job.totals?.startup_seconds,
-        "The longest time until MPI_Init returned, which no other figure includes";
+        "The longest time until MPI_Init returned; in no other figure";
     SHUTDOWN: "Shut-down", Seconds, "/totals/shutdownSeconds", job.totals?.shutdown_seconds,
-        "The longest time from MPI_Finalize on, which no other figure includes";
+        "The longest time from MPI_Finalize on; in no other figure";
     LOCK_WAIT: "Lock wait", Seconds, "/totals/startupLock/seconds", job.totals?.startup_lock?.seconds,
         "Time spent waiting for the GPU start-up lock";
     LOCK_REQUESTS: "Lock requests", Count, "/totals/startupLock/calls", job.totals?.startup_lock?.calls,

@@ -45,7 +45,9 @@ pub fn title(stack: &Stack) -> String {
 /// The lines below a stack's title, not yet escaped, each with whether it is of the user's own code. The short
 /// form has those frames, the innermost one of each language, and the calls that the user's code makes.
 pub fn lines(stack: &Stack, is_full: bool) -> Vec<(String, bool)> {
-    let frames = &stack.frames;
+    // The shim's own frames would hide which MPI function the user's code has called.
+    let frames =
+        Vec::from_iter(stack.frames.iter().filter(|it| is_full || &*it.place.module != "libgputally.so"));
     let has_own = frames.iter().any(|frame| frame.is_own);
     let last = frames.iter().positions(|frame| frame.is_own).take(SHOWN_OWN_FRAMES).last();
     let python = frames.iter().position(|frame| frame.is_python);
@@ -61,9 +63,9 @@ pub fn lines(stack: &Stack, is_full: bool) -> Vec<(String, bool)> {
     };
     let mut lines = Vec::from_iter(stack.inner_frames_differ.then(|| ("(different places)".into(), false)));
     for (is_shown, run) in &(0..frames.len()).chunk_by(is_shown) {
-        let run = Vec::from_iter(run.map(|index| &frames[index]));
+        let run = Vec::from_iter(run.map(|index| frames[index]));
         let is_start_up = has_own
-            && std::ptr::eq(run[run.len() - 1], &frames[frames.len() - 1])
+            && std::ptr::eq(run[run.len() - 1], frames[frames.len() - 1])
             && !run.iter().any(|it| it.is_own);
         if is_shown || run.len() == 1 && !is_start_up {
             lines.extend(run.iter().map(|frame| (frame_text(frame, is_full), frame.is_own)));

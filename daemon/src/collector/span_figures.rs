@@ -48,7 +48,13 @@ impl SpanFigures {
         job: &JobContext,
         ledger: &Ledger,
     ) {
-        let Some((span, _)) = reading.measured else { return };
+        let Some((span, _)) = reading.measured else {
+            // A process that has only loaded a runtime so far will have a span that reaches back to then.
+            if reading.totals.startup.is_none() && job.cpu_pace.is_some() && !self.cpu.has_sample() {
+                self.cpu.sample(process, ledger.job_time(reading.until), &(job.cpu)());
+            }
+            return;
+        };
         let now = ledger.job_time(span.end);
         let is_due = match (&job.cpu_pace, reading.totals.shutdown) {
             (Some(pace), None) => self.cpu.is_due(now, pace),

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod containers;
+mod launches;
 mod membership;
 pub mod node;
 mod other_users;
@@ -36,6 +37,7 @@ pub fn cases() -> Vec<Trial> {
     let all = [
         allocation::cases,
         containers::cases,
+        launches::cases,
         membership::cases,
         pick::cases,
         registration::cases,

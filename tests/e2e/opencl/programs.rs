@@ -7,6 +7,7 @@ use libtest_mimic::Trial;
 
 use super::LayerPosition::Above;
 use super::{POCL, assert_times, layered, measure_exactly, on_pocl, only};
+use crate::costs::row;
 use crate::support::{Mpi, Need, case, finish, items, measure, number, repo, scratch, tools};
 
 const PYTHON: Need = Need::Tool("venv/bin/python");
@@ -45,20 +46,35 @@ fn pyopencl_is_measured(loaders: &str) {
 
 fn demo(devices: &str, vendors: Option<&OsStr>) -> Command {
     let mut command =
-        on_pocl(Mpi::Open.launch(2, Mpi::Open.compile("../examples/demo.c", &["-lOpenCL"])), devices);
+        on_pocl(Mpi::Open.launch(3, Mpi::Open.compile("../examples/demo.c", &["-lOpenCL"])), devices);
     command.envs(vendors.map(|vendors| ("OCL_ICD_VENDORS", vendors)));
     command
 }
 
 fn the_demo_is_imbalanced() {
     let (job, finished) = measure(&demo("basic basic", None));
-    assert!(finished.stdout.contains("rank 0 ran 20 steps of 4 kernels"), "{finished:#?}");
-    let [first, second] = items(&job["processes"]) else { panic!("{job:#}") };
-    let (busy, light) = (only(&first["devices"]), only(&second["devices"]));
-    assert_ne!(busy["deviceId"], light["deviceId"]);
-    assert!(number(&busy["kernels"]) > 80.0 && (41.0..80.0).contains(&number(&light["kernels"])));
-    assert_eq!(number(&light["deviceToHostBytes"]), 20.0 * 4.0 * 65536.0);
-    assert!(number(&job["efficiency"]["gpuLoadBalance"]) < 1.0 && number(&job["host"]["mpiSeconds"]) > 0.0);
+    assert!(finished.stdout.contains("rank 0 ran 20 steps of 2 kernels"), "{finished:#?}");
+    let [first, second, _] = items(&job["processes"]) else { panic!("{job:#}") };
+    assert_ne!(only(&first["devices"])["deviceId"], only(&second["devices"])["deviceId"]);
+    let (launches, reads) =
+        (row(&job["calls"], "clEnqueueNDRangeKernel"), row(&job["calls"], "clEnqueueReadBuffer"));
+    assert_eq!([number(&reads["count"]), number(&reads["bytes"])], [60.0, 60.0 * 4.0 * 65536.0]);
+    assert_eq!(
+        (&only(&job["kernels"])["count"], &job["kernels"][0]["name"]),
+        (&launches["count"], &"relax".into())
+    );
+    // Other tests may take the CPUs away.
+    let verdict = &job["verdict"];
+    if verdict["kind"] != "VERDICT_KIND_CPU_STARVED" {
+        assert!(
+            verdict["kind"] == "VERDICT_KIND_IMBALANCED" && verdict["culprits"][0]["rank"] == 0,
+            "{verdict:#}"
+        );
+        assert!(
+            verdict["advice"].as_str().unwrap().contains("costliest MPI call is MPI_Allreduce"),
+            "{verdict:#}"
+        );
+    }
 }
 
 fn the_demo_says_what_to_install() {
