@@ -3,6 +3,8 @@
  * Slurm runs it with the task's environment, and cancels the task unless it exits with 0. A script's
  * interpreter would load the task's LD_PRELOAD, which may work only in the task's own program. So this is
  * a static program with no C library, and `make deploy/slurm/task-prolog` builds it. */
+#include <stddef.h> /* Older kernel headers for aarch64 use size_t without it. */
+
 #include <asm/signal.h>
 #include <asm/unistd.h>
 

@@ -91,4 +91,14 @@ mod standalone {
         }
         gputally_shim_can_panic()
     }
+
+    // On aarch64 the compiler's 128-bit division names this personality routine, which only `std` defines. No
+    // program could start with it undefined. This one answers `_URC_CONTINUE_UNWIND`.
+    #[cfg(target_arch = "aarch64")]
+    core::arch::global_asm!(
+        ".globl rust_eh_personality",
+        ".hidden rust_eh_personality",
+        "rust_eh_personality: mov w0, 8",
+        "ret",
+    );
 }

@@ -44,6 +44,9 @@ pub fn permissions(own: &Surroundings, daemon: Option<&Surroundings>) -> Finding
     parts.extend(process_facts());
     let stacks_problem = daemon.unwrap_or(own).running_stacks_problem.as_str();
     parts.extend((!stacks_problem.is_empty()).then(|| {
+        if !cfg!(target_arch = "x86_64") {
+            return Finding::warning(stacks_problem, "read a thread's native frames with gdb or eu-stack");
+        }
         Finding::warning(
             format!("{stacks_problem}, so a spinning rank's stack has only its Python frames"),
             "set kernel.perf_event_paranoid to 2 or less, and let the daemon call perf_event_open",

@@ -14,6 +14,7 @@ use perf_event::{Builder, SampleFlag, Sampler};
 
 use super::memory::{Memory, words};
 use super::protocol::Registers;
+use super::walk::ONLY_X86_64;
 use crate::os::maps::Mapping;
 use crate::os::{ProcessKey, numbers};
 
@@ -146,6 +147,9 @@ fn sample(sampler: &mut Sampler) -> Option<Registers> {
 }
 
 fn refusal(error: &io::Error) -> String {
+    if !cfg!(target_arch = "x86_64") {
+        return ONLY_X86_64.into();
+    }
     format!("the kernel gives no sample of a running thread (perf_event_open: {error})")
 }
 

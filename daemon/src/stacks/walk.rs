@@ -10,6 +10,7 @@ use super::protocol::{MAX_FRAMES, Registers};
 use super::x86;
 use crate::os::maps::Mapping;
 
+pub(super) const ONLY_X86_64: &str = "native stacks are walked only on x86-64";
 /// Stands for a frame pointer that is not known. The unwinder would take 0 for the end of the stack.
 const UNKNOWN: u64 = 1;
 /// How far above a function's fixed frame its frame pointer is looked for, and how many finds are tried.
@@ -104,6 +105,9 @@ impl<'a> Walker<'a> {
     /// Gives the frames' addresses, and why there are no more if the walk ended early.
     pub fn walk(&mut self, thread: &Registers) -> (Vec<u64>, Option<String>) {
         let mut frames = vec![thread.instruction];
+        if !cfg!(target_arch = "x86_64") {
+            return (frames, Some(ONLY_X86_64.into()));
+        }
         let start = UnwindRegsX86_64::new(thread.instruction, thread.stack, thread.frame.unwrap_or(UNKNOWN));
         let problem = match self.follow(thread, start, &mut frames) {
             Ok(()) => None,

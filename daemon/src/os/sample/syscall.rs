@@ -107,6 +107,8 @@ impl Wait {
             | libc::SYS_sync
             | libc::SYS_syncfs
             | libc::SYS_io_getevents => plain(Blocked::Disk),
+            // This is `pause` on aarch64, which has no system call of that name.
+            libc::SYS_ppoll if int(args[1]) == 0 && args[2] == 0 => plain(Blocked::Signal),
             libc::SYS_ppoll => watch(polled(thread, args)?, args[2] != 0),
             libc::SYS_pselect6 => watch(selected(thread, args)?, args[4] != 0),
             libc::SYS_epoll_pwait => watch(registered(thread, args)?, int(args[3]) >= 0),

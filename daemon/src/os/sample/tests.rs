@@ -138,6 +138,7 @@ fn each_wait_is_named() {
         (Child, "subprocess.run(['sleep', '999'])"),
         (Child, "subprocess.Popen(['sleep', '999']); os.wait()"),
         (Signal, "signal.pause()"),
+        (Signal, "libc.ppoll(None, 0, None, None)"),
         (Signal, "signal.sigwait([signal.SIGUSR1])"),
         (FileLock, "a, b = open('f', 'w'), open('f'); fcntl.flock(a, 2); fcntl.flock(b, 2)"),
         (
