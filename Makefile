@@ -4,7 +4,10 @@ TOOLS := $(CURDIR)/.tools
 # Not empty where the rocm-smi feature can be built, which its crate allows on x86-64 only.
 ROCM_SMI = $(shell [ "$$(uname -m)" = x86_64 ] && cc -print-file-name=librocm_smi64.so | grep /)
 
-.PHONY: packages demo demo-programs pictures test verdicts bench stress fuzz gpu-check lint test-tools
+# The architecture of the packages. On x86-64 it may also be aarch64.
+ARCH = $(shell uname -m)
+
+.PHONY: packages aarch64-check demo demo-programs pictures test verdicts bench stress fuzz gpu-check lint test-tools
 .NOTPARALLEL:
 
 # Measures a deliberately imbalanced MPI + OpenCL program.
@@ -27,13 +30,29 @@ pictures: test-tools demo-programs
 	chromium --headless --disable-background-networking --hide-scrollbars $$([ "$$(id -u)" = 0 ] && echo --no-sandbox) \
 		--window-size=1100,840 --screenshot=docs/images/report.png target/report.html
 
-# A .deb and an .rpm in target/packages, for glibc 2.28 and later.
+# A .deb, an .rpm and a wheel in target/packages, for ARCH and glibc 2.28 and later.
 packages:
 	@scripts/setup.sh packages
+ifeq ($(ARCH),$(shell uname -m))
 	scripts/for-old-glibc.sh $(CARGO) build --locked --release -p gputally --target-dir target/old-glibc
 	scripts/package.sh target/old-glibc/release/gputally target/packages 2.28
+	scripts/wheel.sh target/old-glibc/release/gputally target/packages
+else ifeq ($(ARCH),aarch64)
+	@scripts/setup.sh aarch64
+	scripts/for-aarch64.sh cargo build --locked --release -p gputally --target-dir target/aarch64
+	scripts/for-aarch64.sh scripts/package.sh target/aarch64/aarch64-unknown-linux-gnu/release/gputally target/packages 2.28
+	scripts/wheel.sh target/aarch64/aarch64-unknown-linux-gnu/release/gputally target/packages
+else
+	@echo "make packages cannot build for $(ARCH) here; ARCH is $$(uname -m) or aarch64" >&2; exit 1
+endif
 
-deploy/slurm/task-prolog: deploy/slurm/task-prolog.c
+# On x86-64, checks that the product compiles for aarch64, and runs that shim under qemu.
+aarch64-check:
+	@tests/aarch64/check.sh
+
+target/aarch64/task-prolog: override CC = scripts/aarch64-cc.sh
+deploy/slurm/task-prolog target/aarch64/task-prolog: deploy/slurm/task-prolog.c
+	@mkdir -p $(@D)
 	$(CC) -O2 -Wall -Wextra -static -no-pie -nostdlib -ffreestanding -fno-stack-protector -s -o $@ $<
 
 test-tools:

@@ -1,14 +1,15 @@
 #!/bin/sh
-# Installs what the demo, the packages or the tests need and this machine lacks. It is quick when all is there.
-# Usage: setup.sh demo|packages|test
+# Installs what the demo, the packages, a cross-build or the tests need and this machine lacks. It is quick when all is there.
+# Usage: setup.sh demo|packages|aarch64|test
 set -eu
 cd "$(dirname "$0")/.."
 
 demo_packages="gcc libc6-dev openmpi-bin libopenmpi-dev ocl-icd-opencl-dev"
-packaging_packages="gcc make binutils dpkg rpm"
+packaging_packages="gcc make binutils dpkg rpm python3-venv"
+aarch64_packages="gcc libc6-dev make gcc-aarch64-linux-gnu qemu-user"
 test_packages="$demo_packages $packaging_packages mmdebstrap
     pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
-    musl-tools binutils elfutils g++ gdb gfortran git iproute2 openssl util-linux python3-venv shellcheck strace tmux fonts-dejavu-core"
+    musl-tools binutils elfutils g++ gdb gfortran git iproute2 openssl util-linux shellcheck strace tmux fonts-dejavu-core"
 slurm_packages="slurmctld slurmd slurm-client munge"
 apptainer_package="apptainer=1.4.5"
 nvml_header="nvidia-nvml-dev==13.5.79"
@@ -23,6 +24,9 @@ libcuda_package="cuda-compat-impl=595.45.04"
 mpi_abi_package="mpich=5.0.2"
 torch_packages="pytorch-cpu=2.13.0 nomkl python=3.12"
 conda_packages="buf=1.66.0 grpcurl=1.9.3 sysroot_linux-64=2.17"
+# A standard library works only with the very compiler that built it, so the cross-build has its own Rust.
+aarch64_rust="rust=1.94.0 rust-std-x86_64-unknown-linux-gnu=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0"
+aarch64_glibc="sysroot_linux-aarch64=2.28 kernel-headers_linux-aarch64=4.18 libgcc=15.2.0"
 python=/usr/bin/python3
 
 say() { echo "setup: $*" >&2; }
@@ -102,18 +106,18 @@ tool() {
     printf '%s\n' "$3" >"$stamp"
 }
 
-pip_install() {
-    "$tools/venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
-}
-
-install_venv() {
+# Usage: environment REQUIREMENTS
+environment() {
     # An environment stops working when it is moved, or when its Python is upgraded.
     "$directory/bin/pip" --version 2>/dev/null | grep -qF " $directory/" || "$python" -m venv --clear "$directory" || return
-    pip_install -r scripts/requirements.txt
+    "$directory/bin/python" -m pip install --quiet --disable-pip-version-check -r "$1"
 }
 
+install_venv() { environment scripts/requirements.txt; }
+install_wheel_tools() { environment packaging/wheel/requirements.txt; }
+
 install_wheels() {
-    pip_install --upgrade --no-deps --target "$directory" "$@"
+    "$tools/venv/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade --no-deps --target "$directory" "$@"
 }
 
 # Unpacked, since installing a server's package would start it. Some releases have no separate promtool.
@@ -127,8 +131,12 @@ install_unpacked() {
 }
 
 install_conda() {
-    action=create
-    [ ! -d "$directory/conda-meta" ] || action=install
+    action=install
+    if [ ! -d "$directory/conda-meta" ]; then
+        # micromamba refuses the directory that a failed attempt for another platform leaves.
+        rm -rf "$directory"
+        action=create
+    fi
     micromamba "$action" --quiet --yes --prefix "$directory" --channel conda-forge "$@"
 }
 
@@ -146,6 +154,11 @@ old_glibc() {
     esac
 }
 
+wheel_tools() {
+    [ -x "$python" ] || fail "the wheel needs $python"
+    tool wheel wheel_tools "$tools $("$python" --version) $(cat packaging/wheel/requirements.txt)"
+}
+
 # shellcheck disable=SC2086 # one word for each package
 case ${1-} in
 demo)
@@ -156,11 +169,21 @@ packages)
     system_packages $packaging_packages
     mkdir -p .tools
     tools=$(cd .tools && pwd -P)
+    wheel_tools
     if have micromamba; then
         old_glibc
     else
         say "micromamba is not on PATH, so glibc 2.28 cannot be fetched"
     fi
+    ;;
+aarch64)
+    [ "$(uname -m)" = x86_64 ] || fail "the cross-build for aarch64 runs only on x86-64"
+    have micromamba || fail "the cross-build for aarch64 needs micromamba on PATH"
+    system_packages $aarch64_packages
+    mkdir -p .tools
+    tools=$(cd .tools && pwd -P)
+    tool rust-aarch64 conda "--no-deps $aarch64_rust"
+    tool glibc-2.28-aarch64 conda "--platform linux-aarch64 --no-deps $aarch64_glibc"
     ;;
 test)
     system_packages $test_packages $slurm_packages
@@ -173,6 +196,7 @@ test)
     mkdir -p .tools
     tools=$(cd .tools && pwd -P)
     tool venv venv "$tools $("$python" --version) $(cat scripts/requirements.txt)"
+    wheel_tools
     tool nvml wheels "$nvml_header"
     tool nvtx wheels "$nvtx_headers"
     tool cuda13 wheels "$cuda13_wheels"
@@ -201,5 +225,5 @@ test)
         say "micromamba is not on PATH, so the tests that need grpcurl, Apptainer, glibc 2.17, MPICH 5, PyTorch or libcuda will be skipped by name"
     fi
     ;;
-*) fail "usage: setup.sh demo|packages|test" ;;
+*) fail "usage: setup.sh demo|packages|aarch64|test" ;;
 esac

@@ -4,6 +4,7 @@ mod booted;
 mod packages;
 mod protocol;
 mod system;
+mod wheel;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -17,7 +18,7 @@ const DPKG: Need = Need::Program("dpkg-deb");
 const RPM: Need = Need::Program("rpmbuild");
 
 pub fn cases() -> Vec<Trial> {
-    [booted::cases(), packages::cases(), protocol::cases()].into_iter().flatten().collect()
+    [booted::cases(), packages::cases(), protocol::cases(), wheel::cases()].into_iter().flatten().collect()
 }
 
 struct Packages {
