@@ -82,7 +82,7 @@ chmod -R u=rwX,go=rX "$root"
 # The distributions disagree on where zsh looks.
 put usr/share/zsh/site-functions "$made/completions/_gputally"
 rpmbuild --quiet -bb --target $machine packaging/gputally.spec --define "_topdir $work/rpm" --define "_tmppath $work" \
-    --define "_dbpath $work/rpm/db" --define "_rpmdir $out" --define "package_version $version" --define "staged $root" >&2
+    --define "_dbpath $work/rpm/db" --define "_rpmdir $out" --define "package_version $version" --define "staged $root" >/dev/null
 mv "$root/usr/share/zsh/site-functions" "$root/usr/share/zsh/vendor-completions"
 
 size=$(du -sk "$root" | cut -f 1)

@@ -17,9 +17,10 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 trap 'exit 1' HUP INT TERM
 
-# Even a check runs cli/build.rs, which builds the shim in full.
-CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=0 scripts/for-aarch64.sh cargo check --locked -p gputally \
-    --target-dir target/aarch64 --message-format json-render-diagnostics >"$work/messages"
+# Even a check runs cli/build.rs, which builds the shim in full. The settings only save time.
+CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=0 CARGO_PROFILE_DEV_DEBUG_ASSERTIONS=false CARGO_PROFILE_DEV_OVERFLOW_CHECKS=false \
+    scripts/for-aarch64.sh cargo check --locked -p gputally --target-dir target/aarch64 \
+    --message-format json-render-diagnostics >"$work/messages"
 shim=$(sed -n 's/.*\["GPUTALLY_SHIM","\([^"]*\)"\].*/\1/p' "$work/messages")
 [ -f "$shim" ] || fail "the build named no shim"
 make --quiet target/aarch64/task-prolog
