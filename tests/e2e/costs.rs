@@ -18,8 +18,8 @@ pub fn cases() -> Vec<Trial> {
         case!(counts_and_bytes_equal_the_programs_own(Mpich), Mpich.need()),
         case!(lammps_agrees_with_an_independent_profile, Open.need(), Need::Program("lmp")),
         case!(an_open_call_counts_at_its_line_but_not_while_suspended, Mpich.need()),
-        case!(kernels_are_demangled_and_spread_over_ranks(cuda::script::play), cupti),
-        case!(kernels_are_demangled_and_spread_over_ranks(hip::script::play)),
+        case!(kernels_are_demangled_and_spread_over_processes(cuda::script::play), cupti),
+        case!(kernels_are_demangled_and_spread_over_processes(hip::script::play)),
         case!(kernels_past_the_limit_are_summed_and_merge_as_lower_bounds, cupti),
         case!(a_loaders_worker_is_no_rank, Need::Tool("venv/bin/python")),
     ]
@@ -103,7 +103,7 @@ fn an_open_call_counts_at_its_line_but_not_while_suspended() {
     assert_near("the calls' time", in_calls, number(&job["host"]["mpiSeconds"]), 0.5);
 }
 
-fn kernels_are_demangled_and_spread_over_ranks(play: fn(&str) -> Command) {
+fn kernels_are_demangled_and_spread_over_processes(play: fn(&str) -> Command) {
     let script = "ranks 2; init; 0: kernel 0 @0 @100 _Z4axpyIfEvPT_; 0: kernel 0 @100 @150 <b>plain
         1: kernel 1 @0 @200 _Z4axpyIfEvPT_; 1: kernel 1 @200 @500 _Z4axpyIfEvPT_; @600 idle";
     let is_cuda = play("").get_envs().any(|(name, _)| name == "GPUTALLY_CUPTI");
@@ -121,9 +121,11 @@ fn kernels_are_demangled_and_spread_over_ranks(play: fn(&str) -> Command) {
     for (figure, expected) in [("/seconds", 0.6), ("/spread/minSeconds", 0.1), ("/spread/maxSeconds", 0.5)] {
         assert_near(figure, number(top.pointer(figure).unwrap()), expected, 1e-6);
     }
-    assert_eq!(top["spread"]["slowest"]["rank"], 1);
+    let second = items(&job["processes"]).iter().find(|it| items(&it["devices"]).iter().any(|it| it["kernels"] == "2" && it["localId"] == 1));
+    let slowest = &top["spread"]["slowest"]["pid"];
+    assert_eq!(Some(slowest), second.map(|it| &it["pid"]), "{job:#}");
     assert!(
-        finished.stderr.lines().any(|it| it.contains("axpy<float>") && it.ends_with("rank 1")),
+        finished.stderr.lines().any(|it| it.contains("axpy<float>") && it.ends_with(&format!("PID {slowest}"))),
         "{finished:#?}"
     );
 }

@@ -9,9 +9,11 @@ use crate::support::*;
 const TORCHRUN: Need = Need::Tool("torch/bin/torchrun");
 const POCL: Need = Need::File("/etc/OpenCL/vendors/pocl.icd");
 
-/// A shell with only loopback, its own processes and no node daemon. `gputally`, `mpicc` and the launchers are real.
+/// A shell with only loopback, its own processes and no node daemon. Open MPI names its files after process IDs,
+/// so their directories are its own too. `gputally`, `mpicc` and the launchers are real.
 const NODE: &str = r#"
-    ip link set lo up; mount -t tmpfs none /run; mount -t tmpfs none /var/lib
+    ip link set lo up; for directory in /run /var/lib /dev/shm; do mount -t tmpfs none $directory; done
+    export TMPDIR=/run
     mkdir bin; ln -s "$REPO/examples" examples; ln -s "$GPUTALLY" bin/gputally
     printf '#!/bin/sh\nexec mpicc.openmpi "$@"' >bin/mpicc
     printf '#!/bin/sh\nshift; exec "$REPO/scripts/mpirun.sh" openmpi "$@"' >bin/mpirun

@@ -42,6 +42,9 @@ pub(super) struct Job {
     /// The command line of the process whose name `command` is.
     #[serde(default)]
     command_line: Option<Arc<str>>,
+    /// That process only starts the ranks, whose command line will take the place of its own.
+    #[serde(default)]
+    is_launchers_line: bool,
     started: SystemTime,
     last_end: Option<SystemTime>,
     /// The job runs even without processes, as the job of `run` does until its command ends.
@@ -92,6 +95,7 @@ impl Job {
             uid,
             command,
             command_line: None,
+            is_launchers_line: false,
             costs: JobCosts::default(),
             started,
             last_end: None,
@@ -206,12 +210,14 @@ impl Job {
     pub fn add(&mut self, mut process: Process) {
         let (name, is_given) =
             (&process.identity.command, self.held_open || self.lifecycle.registration.is_some());
-        if is_schedulers_command(&self.command) || is_launcher(&self.command) && !is_given {
+        if is_schedulers_command(&self.command) || (self.is_launchers_line || is_launcher(&self.command)) && !is_given {
             self.describe(self.uid, Some(Arc::clone(name)));
         }
         self.adopt(None, name);
-        if self.command == *name && self.command_line.is_none() && !is_given {
+        let is_launcher = process.identity.lineage.is_launcher;
+        if self.command == *name && (self.command_line.is_none() || self.is_launchers_line && !is_launcher) && !is_given {
             self.command_line = process.identity.arguments().map(command_line);
+            self.is_launchers_line = is_launcher;
         }
         for other in self.running.values_mut() {
             process.compare_ranks(other);
