@@ -19,7 +19,7 @@ pub const SYMBOL_WORDS: usize = 1 << 17;
 /// The most bytes that are kept of a kernel's name.
 pub const SYMBOL_BYTES: usize = 2048;
 
-/// The place of the [`Tables`] among the header's parts.
+/// The place of the [`Tables`] among the header's parts, whose count is that of the call sites.
 pub const COSTS_PART: usize = NCCL_PART + 1;
 
 /// The whole part.

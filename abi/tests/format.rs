@@ -3,6 +3,7 @@
 use std::mem::{offset_of, size_of};
 
 use gputally_abi::codes::{ClockKind, Level, Work};
+use gputally_abi::costs::costs_shape;
 use gputally_abi::layout::{Header, Interval, MAGIC, MAX_RECORDS, Part, segment_size};
 use gputally_abi::mpi::mpi_shape;
 use gputally_abi::nccl::nccl_shape;
@@ -25,6 +26,7 @@ fn version_1_keeps_its_shape() {
     assert_eq!(segment_size(MAX_RECORDS), 10_448_896);
     assert_eq!(mpi_shape(MAX_RECORDS), [10_448_896, 3_276_800, 1]);
     assert_eq!(nccl_shape(MAX_RECORDS), [13_725_696, 1_597_440, 1]);
+    assert_eq!(costs_shape(MAX_RECORDS), [15_323_136, 1_445_888, 1]);
 }
 
 /// The header of a segment with the MPI tables or without, and with `more` bytes of a later version's part.

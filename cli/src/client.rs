@@ -15,11 +15,12 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
 use crate::arguments::DEFAULT_RUNTIME_DIR;
-use crate::own_runs;
+use crate::{own_runs, print};
 
 const PAGE_SIZE: i32 = 1000;
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const RUN_TIMEOUT: Duration = Duration::from_secs(2);
+const SILENT_RUN: &str = "a `gputally run` of yours does not answer, as when it is suspended";
 
 pub type Service = NodeServiceClient<Channel>;
 
@@ -52,6 +53,8 @@ pub struct Client {
     service: Service,
     /// Where no node daemon runs, the client is that of the user's latest run, and these are their other runs.
     other_runs: Option<Vec<Self>>,
+    /// A run of the user's did not answer, and is left out.
+    lacks_run: bool,
 }
 
 /// The daemon's answer that it has no job of some ID.
@@ -59,11 +62,19 @@ pub struct Client {
 #[error("{0}")]
 pub struct NoSuchJob(String);
 
+/// Nothing listens on this socket.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "no daemon at {}; start one with `gputally daemon`, point GPUTALLY_RUNTIME_DIR at one, or use `gputally run`, which needs none",
+    .0.display()
+)]
+struct NoDaemon(PathBuf);
+
 impl Client {
     pub async fn connect(runtime_dir: &Path) -> Result<Self> {
         let socket = runtime_dir.join(gputally_daemon::API_SOCKET);
         let stream = UnixStream::connect(&socket).await.map_err(|error| connect_error(&socket, &error))?;
-        Ok(Self { socket, service: over(stream), other_runs: None })
+        Ok(Self { socket, service: over(stream), other_runs: None, lacks_run: false })
     }
 
     /// As [`Self::connect`], but turns to the user's own runs if the usual directory has no daemon.
@@ -72,18 +83,32 @@ impl Client {
             Err(error) if runtime_dir == Path::new(DEFAULT_RUNTIME_DIR) => error,
             connected => return connected,
         };
-        let mut runs = Vec::new();
+        let (mut runs, mut lacks_run) = (Vec::new(), false);
         for socket in own_runs::sockets() {
             let Ok(run) = Self::connect(socket.parent().unwrap_or(&socket)).await else { continue };
             // A run that is suspended does not answer.
             let jobs = run.call_within(RUN_TIMEOUT, Service::list_jobs, pb::ListJobsRequest::default()).await;
+            lacks_run |= jobs.is_err();
             let started = jobs.ok().and_then(|list| list.jobs.first()?.start_time);
             runs.extend(started.map(|started| (wire::decode_timestamp(started), run)));
         }
         runs.sort_by_key(|(started, _)| *started);
         let mut runs: Vec<_> = runs.into_iter().map(|(_, run)| run).collect();
-        let latest = runs.pop().ok_or(error)?;
-        Ok(Self { other_runs: Some(runs), ..latest })
+        let latest = runs.pop().ok_or_else(|| match lacks_run {
+            true => anyhow!(SILENT_RUN),
+            false if error.is::<NoDaemon>() => anyhow!(
+                "no daemon at {}, and no `gputally run` of yours is in progress; start one with `gputally daemon`, \
+                 or point GPUTALLY_RUNTIME_DIR at one. A run that has ended keeps its report only with --json or --html",
+                runtime_dir.join(gputally_daemon::API_SOCKET).display()
+            ),
+            false => error,
+        })?;
+        Ok(Self { other_runs: Some(runs), lacks_run, ..latest })
+    }
+
+    /// Says so on standard error if the client's answers leave out a run.
+    pub fn warn_of_silent_run(&self) {
+        print::warning(if self.lacks_run { SILENT_RUN } else { "" });
     }
 
     /// Whether the client is one of runs, which come and go.
@@ -197,10 +222,7 @@ pub fn time_ago(length: Duration) -> pbjson_types::Timestamp {
 fn connect_error(socket: &Path, error: &io::Error) -> anyhow::Error {
     let path = socket.display();
     match error.kind() {
-        ErrorKind::NotFound | ErrorKind::ConnectionRefused => anyhow!(
-            "no daemon at {path}; start one with `gputally daemon`, point GPUTALLY_RUNTIME_DIR at one, \
-             or use `gputally run`, which needs none"
-        ),
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => NoDaemon(socket.into()).into(),
         ErrorKind::WouldBlock => timed_out(socket),
         _ => anyhow!("cannot connect to {path}: {error}; check the runtime directory's path and permissions"),
     }

@@ -59,6 +59,7 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
         Query::Jobs { .. } | Query::Ps { .. } => Client::connect_or_runs(runtime_dir).await?,
         _ => Client::connect(runtime_dir).await?,
     };
+    client.warn_of_silent_run();
     let next_page_token = String::new();
     let text = match query {
         Query::Gpus { long, form } => {

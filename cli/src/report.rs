@@ -74,6 +74,7 @@ async fn find(arguments: &Arguments, runtime_dir: Option<PathBuf>) -> Result<Job
         merge(remote::ask(list, &arguments.remote, &request).await?, Origin::Daemons)
     } else {
         let client = Client::connect_or_runs(&configure::node_dir(runtime_dir)).await?;
+        client.warn_of_silent_run();
         client
             .job(GetJobRequest { id: job_name::resolve(&client, arguments.job.as_deref()).await?, ..request })
             .await

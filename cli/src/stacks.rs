@@ -29,15 +29,16 @@ pub struct Arguments {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn start(arguments: &Arguments, runtime_dir: &Path) -> Result<()> {
-    let answer = ask(runtime_dir, arguments.job.as_deref()).await?;
+    let client = Client::connect_or_runs(runtime_dir).await?;
+    client.warn_of_silent_run();
+    let answer = ask(&client, arguments.job.as_deref()).await?;
     let text = if arguments.form.json { print::json(&answer)? } else { text(answer, arguments.long) };
     print::answer(text.as_bytes())
 }
 
-pub async fn ask(runtime_dir: &Path, job: Option<&str>) -> Result<GetStacksResponse> {
-    let client = Client::connect_or_runs(runtime_dir).await?;
+pub async fn ask(client: &Client, job: Option<&str>) -> Result<GetStacksResponse> {
     // A daemon that hangs is noticed by this, well before the reading's own limit.
-    let job_id = job_name::resolve(&client, job).await?;
+    let job_id = job_name::resolve(client, job).await?;
     client.holder(&job_id).await.call_within(TIMEOUT, Service::get_stacks, GetStacksRequest { job_id }).await
 }
 

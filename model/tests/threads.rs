@@ -133,3 +133,18 @@ fn work_counts_however_it_shows_but_for_short_bursts() {
     let states = [0.0, 0.0, 0.1, 0.5].map(|share| with(share) == COMPUTING);
     assert_eq!(states, [false, false, false, true]);
 }
+
+#[test]
+fn a_thread_that_has_just_woken_gets_a_moment_before_it_is_stuck() {
+    let in_mpi = inside(spinning(1), State::Mpi);
+    for (later, stuck) in [(asleep(1, Lock, 1), state(&[asleep(1, Lock, 0)])), (in_mpi, ProcessState::InMpi)]
+    {
+        let mut watch = ProcessWatch::default();
+        let states = [asleep(1, Timer, 0), later.clone(), later].map(|thread| {
+            let state = next(&mut watch, &[thread], false, 0);
+            watch.note(state.clone(), SPAN);
+            state
+        });
+        assert_eq!(states, [ProcessState::Blocked(Timer), ProcessState::Blocked(Timer), stuck]);
+    }
+}

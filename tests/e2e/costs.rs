@@ -16,6 +16,8 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(counts_and_bytes_equal_the_programs_own(Open), Open.need()),
         case!(counts_and_bytes_equal_the_programs_own(Mpich), Mpich.need()),
+        case!(a_datatype_that_another_thread_frees_is_left_alone(Open), Open.need()),
+        case!(a_datatype_that_another_thread_frees_is_left_alone(Mpich), Mpich.need()),
         case!(lammps_agrees_with_an_independent_profile, Open.need(), Need::Program("lmp")),
         case!(an_open_call_counts_at_its_line_but_not_while_suspended, Mpich.need()),
         case!(kernels_are_demangled_and_spread_over_processes(cuda::script::play), cupti),
@@ -51,6 +53,12 @@ fn counts_and_bytes_equal_the_programs_own(mpi: Mpi) {
     assert!(sum(&job["callSites"]) == number(&job["host"]["mpiCalls"]), "{job:#}");
 }
 
+fn a_datatype_that_another_thread_frees_is_left_alone(mpi: Mpi) {
+    let (job, _) = measure(&mpi.launch(2, mpi.compile("workloads/mpi_freed_type.c", &["-pthread"])));
+    let (derived, predefined) = (row(&job["calls"], "MPI_Ssend"), row(&job["calls"], "MPI_Send"));
+    assert_eq!((&derived["bytes"], &predefined["bytes"]), (&Value::Null, &json!("8")), "{job:#}");
+}
+
 fn lammps_agrees_with_an_independent_profile() {
     let mut command = Open.launch(2, "lmp");
     command.args(["-log", "none", "-screen", "none", "-in"]).arg(repo("tests/workloads/lammps.in"));
@@ -60,7 +68,9 @@ fn lammps_agrees_with_an_independent_profile() {
         assert_eq!(number(&row(&job["calls"], &name)["count"]), count, "{name}");
     }
     // The shim's time includes the profile's, and any wait for a CPU between the two.
-    let (seconds, top) = (totals(&finished, "seconds"), &job["calls"][0]);
+    let seconds = totals(&finished, "seconds");
+    let top =
+        items(&job["calls"]).iter().find(|row| seconds.contains_key(row["name"].as_str().unwrap())).unwrap();
     let (theirs, most) =
         (seconds[top["name"].as_str().unwrap()], seconds.values().copied().fold(0.0, f64::max));
     assert_near("the top function's time", number(&top["seconds"]), theirs, 0.05 + theirs / 10.0);
@@ -121,11 +131,16 @@ fn kernels_are_demangled_and_spread_over_processes(play: fn(&str) -> Command) {
     for (figure, expected) in [("/seconds", 0.6), ("/spread/minSeconds", 0.1), ("/spread/maxSeconds", 0.5)] {
         assert_near(figure, number(top.pointer(figure).unwrap()), expected, 1e-6);
     }
-    let second = items(&job["processes"]).iter().find(|it| items(&it["devices"]).iter().any(|it| it["kernels"] == "2" && it["localId"] == 1));
+    let second = items(&job["processes"])
+        .iter()
+        .find(|it| items(&it["devices"]).iter().any(|it| it["kernels"] == "2" && it["localId"] == 1));
     let slowest = &top["spread"]["slowest"]["pid"];
     assert_eq!(Some(slowest), second.map(|it| &it["pid"]), "{job:#}");
     assert!(
-        finished.stderr.lines().any(|it| it.contains("axpy<float>") && it.ends_with(&format!("PID {slowest}"))),
+        finished
+            .stderr
+            .lines()
+            .any(|it| it.contains("axpy<float>") && it.ends_with(&format!("PID {slowest}"))),
         "{finished:#?}"
     );
 }
@@ -160,6 +175,8 @@ fn kernels_past_the_limit_are_summed_and_merge_as_lower_bounds() {
 
 fn a_loaders_worker_is_no_rank() {
     const SCRIPT: &str = "import gputally, os, sys
+with gputally.region('load'):
+    pass
 with gputally.region('epoch'):
     if os.fork() == 0:
         with gputally.region('decode'):
@@ -179,6 +196,7 @@ with gputally.region('epoch'):
         daemon.process_when(rank.read_line().parse().unwrap(), |it| it["openRegions"] == json!(["decode"]));
     let parent = daemon.process_when(rank.pid(), |it| it["openRegions"] == json!(["epoch", "load"]));
     assert_eq!((&parent["rank"], &worker["rank"]), (&json!(3), &Value::Null));
+    assert_eq!(worker["workerOfRank"], 3);
     let text = finish(daemon.client().args(["ps", parent["jobId"].as_str().unwrap()])).succeeded().stdout;
     assert!(text.contains("epoch > load"), "{text}");
 }

@@ -36,7 +36,7 @@ impl<T: HasEfficiency> Efficiency<T> {
         /// Every efficiency, each before its factors.
         ALL: T = |it|
         HOST: "Host parallel", Ratio, "/efficiency/parallel", it.ratios()?.parallel,
-            "1 = all time is the program's own work", short("Host eff"), series(KIND, "parallel");
+            "1 = no time goes to a runtime's calls", short("Host eff"), series(KIND, "parallel");
         OUTSIDE_MPI: "Outside MPI", Ratio, "/efficiency/outsideMpi", it.ratios()?.outside_mpi,
             "1 = no thread loses time to MPI", depth(1), series(KIND, "outside_mpi");
         MPI: "MPI parallel", Ratio, "/efficiency/mpiParallel", it.ratios()?.mpi_parallel,

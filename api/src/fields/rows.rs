@@ -1,6 +1,6 @@
 //! The figures of a report's other rows: processes, regions, costs, nodes and timeline slices.
 
-use gputally_proto::v1::{Cost, HostTime, NodePart, Process, Region, Slice, Spread};
+use gputally_proto::v1::{Cost, HostTime, Job, NodePart, Process, Region, Slice};
 
 use super::efficiency::Efficiency;
 use super::field::Shown::{Always, IfPositive};
@@ -42,8 +42,13 @@ fields! {
     REGION: Region = |it|
     ENTRIES: "Entries", Count, "/entries", it.entries, "How often the region was entered, in all processes";
     REGION_ELAPSED: "Elapsed", Seconds, "/elapsedSeconds", it.elapsed_seconds, "The time that the figures cover";
-    REGION_MIN: "Min", Seconds, "/spread/minSeconds", several(it.spread)?.min_seconds, "The least time of any one process";
-    REGION_MAX: "Max", Seconds, "/spread/maxSeconds", several(it.spread)?.max_seconds, "The most time of any one process";
+}
+
+fields! {
+    /// How the time in a region differs among processes.
+    REGION_SPREAD: Region = |it|
+    REGION_MIN: "Min", Seconds, "/spread/minSeconds", it.spread?.min_seconds, "The least time of any one process";
+    REGION_MAX: "Max", Seconds, "/spread/maxSeconds", it.spread?.max_seconds, "The most time of any one process";
 }
 
 fields! {
@@ -53,13 +58,18 @@ fields! {
     COST_COUNT: "Count", Count, "/count", it.count, "The number of calls or kernels";
     COST_UNTIMED: "Untimed", Count, "/untimedCount", it.untimed_count, "Kernels that have no duration", shown(IfPositive);
     COST_BYTES: "Bytes", Bytes, "/bytes", it.bytes, "The data that the calls moved";
-    COST_MIN: "Min", Seconds, "/spread/minSeconds", several(it.spread)?.min_seconds, "The least time of any one process";
-    COST_MAX: "Max", Seconds, "/spread/maxSeconds", several(it.spread)?.max_seconds, "The most time of any one process";
 }
 
-/// One process has no spread.
-fn several(spread: Option<Spread>) -> Option<Spread> {
-    spread.filter(|spread| spread.process_count != 1)
+fields! {
+    /// How that cost differs among processes.
+    COST_SPREAD: Cost = |it|
+    COST_MIN: "Min", Seconds, "/spread/minSeconds", it.spread?.min_seconds, "The least time of any one process";
+    COST_MAX: "Max", Seconds, "/spread/maxSeconds", it.spread?.max_seconds, "The most time of any one process";
+}
+
+/// The fields of a spread over processes, unless the job has only one.
+pub fn if_several<T>(job: &Job, spread: &'static [Field<T>]) -> &'static [Field<T>] {
+    if job.process_count > 1 { spread } else { &[] }
 }
 
 /// The host efficiencies that a table of regions has room for.

@@ -16,8 +16,8 @@ macro_rules! each_message {
         $check(&[job_device::TIME, job_device::DATA, job_device::COPY_DETAILS, job_device::BUSY] $(, $argument)*);
         $check(&[device::READINGS] $(, $argument)*);
         $check(&[rows::PROCESS] $(, $argument)*);
-        $check(&[rows::REGION, Efficiency::ALL] $(, $argument)*);
-        $check(&[rows::COST] $(, $argument)*);
+        $check(&[rows::REGION, rows::REGION_SPREAD, Efficiency::ALL] $(, $argument)*);
+        $check(&[rows::COST, rows::COST_SPREAD] $(, $argument)*);
         $check(&[rows::NODE, Efficiency::ALL] $(, $argument)*);
         $check(&[rows::SLICE, Efficiency::ALL] $(, $argument)*);
     };

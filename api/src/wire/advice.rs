@@ -11,11 +11,15 @@ const MIN_SHARE: f64 = 0.05;
 const MAX_NAME_WIDTH: usize = 80;
 
 /// The job, with its advice so fitted. Without its tables of costs, nothing is added.
-pub(crate) fn with_fitted_advice(mut job: pb::Job) -> pb::Job {
-    let clause = costliest(&job);
+pub fn with_fitted_advice(mut job: pb::Job) -> pb::Job {
+    let (clause, has_ended) = (costliest(&job), job.state() == pb::JobState::Ended);
     if let Some(pb::Verdict { advice, .. }) = job.verdict.as_mut().filter(|it| !it.advice.is_empty()) {
         if job.id.starts_with("run:") {
             *advice = advice.replace(HOW_TO_START, "");
+        }
+        if has_ended {
+            *advice =
+                advice.trim_start_matches("end the job, and ").trim_end_matches(", then end the job").into();
         }
         advice.extend(clause.map(|clause| format!("; {clause}")));
     }

@@ -1,6 +1,6 @@
 //! The tables of what costs most.
 
-use gputally_model::costs::{Cost, CostRow, CostTable, Costs, Spread};
+use gputally_model::costs::{Cost, CostRow, CostSum, CostTable, Costs, Spread};
 use gputally_proto::v1 as pb;
 
 use super::diagnosis::{decode_place, place};
@@ -21,6 +21,13 @@ pub(crate) fn decode_costs(job: &pb::Job) -> Costs {
     }
     let [calls, sites, kernels] = [&job.calls, &job.call_sites, &job.kernels].map(|rows| decode_table(rows));
     Costs { calls, sites, kernels }
+}
+
+/// The first `limit` rows, and one that sums the rest.
+pub fn first_costs(rows: &[pb::Cost], limit: usize) -> Vec<pb::Cost> {
+    let mut sum = CostSum::default();
+    sum.add(decode_table(rows));
+    table(&sum.finish(limit), rows.iter().any(|row| !row.symbol.is_empty()))
 }
 
 fn table(CostTable { rows, other }: &CostTable, has_symbols: bool) -> Vec<pb::Cost> {

@@ -22,8 +22,9 @@ mod unseen;
 mod verdict;
 
 pub use self::accounting::{decode_host, decode_mpi, efficiency, host, mpi};
-pub(crate) use self::advice::with_fitted_advice;
+pub use self::advice::with_fitted_advice;
 pub(crate) use self::allocation::{merge_allocation, merge_resources};
+pub use self::costs::first_costs;
 pub(crate) use self::costs::{costs, decode_costs, decode_spread, spread};
 pub use self::device::{decode_busy, decode_device_time, device, device_span};
 pub use self::diagnosis::{decode_place, diagnosis};

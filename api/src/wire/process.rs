@@ -7,7 +7,6 @@ use gputally_model::report::{
     Adapter, IdentityEvidence, Job, Process, ProcessDevice, ProcessEnd, Thread, ThreadActivity,
 };
 use gputally_proto::v1 as pb;
-use itertools::Itertools;
 
 use super::accounting;
 use super::scalar::timestamp;
@@ -40,7 +39,7 @@ pub(super) fn without_threads(job: &Job, process: &Process) -> pb::Process {
     if let Some(rank) = process.mpi {
         mpi.add(rank);
     }
-    let open = process.regions.iter().filter(|(_, time)| time.open).map(|(index, _)| *index).sorted();
+    let open = process.regions.iter().filter(|(_, time)| time.open).map(|(index, _)| *index);
     pb::Process {
         pid: process.pid,
         job_id: job.id.to_string(),
@@ -64,6 +63,7 @@ pub(super) fn without_threads(job: &Job, process: &Process) -> pb::Process {
         devices: process.devices.iter().map(device).collect(),
         step: process.step.name.as_deref().map(str::to_owned),
         task: process.step.task,
+        worker_of_rank: process.worker_of,
         open_regions: open.filter_map(|index| Some(job.regions.get(index)?.name.to_string())).collect(),
         unmapped_reason: process.unmapped_reason.as_deref().map(str::to_owned),
     }

@@ -50,6 +50,12 @@ fn full_part(is_certain: bool) -> Value {
         }
     });
     part["nodes"] = json!([]);
+    // The row that sums the rest has no name, place or spread, and kernels that are all untimed have no seconds.
+    for table in ["calls", "callSites", "kernels"] {
+        let (mut row, other) = (part[table][0].clone(), part[table][0].clone());
+        (row["other"], row["count"]) = (false.into(), 1000.into());
+        part[table] = json!([row, other]);
+    }
     part
 }
 
@@ -72,6 +78,7 @@ fn no_field_vanishes() {
     let mut expected = set_paths(uniform("Job"));
     assert!(expected.contains("/regions/devices/copySplit/pinnedBytes"));
     let excused = || NOT_MERGED.iter().chain(&JUDGED).chain(&ALTERNATIVES);
+    expected.retain(|path| !path.ends_with("/symbol") || path.starts_with("/kernels"));
     expected.retain(|path| !excused().any(|start| path.starts_with(start)));
     assert_eq!(expected.difference(&found).collect::<Vec<_>>(), [""; 0], "absent from the merge");
 }

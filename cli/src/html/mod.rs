@@ -28,8 +28,9 @@ pub fn page(job: &Job) -> String {
         (format!("Timeline{whole}"), chart::timeline(job).or(not_merged)),
         (format!("{processes}{whole}"), sections::processes(job)),
     ];
-    let costs = view::costs::tables(job)
-        .map(|(title, list, first, rows)| (format!("{title}{whole}"), sections::costs(list, first, rows)));
+    let costs = view::costs::tables(job).map(|(title, list, first, rows)| {
+        (format!("{title}{whole}"), sections::costs(job, list, first, rows))
+    });
     let details = [
         (format!("Totals{whole}"), sections::totals(job)),
         ("Allocation".to_owned(), sections::allocation(job)),

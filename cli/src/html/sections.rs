@@ -53,20 +53,20 @@ pub fn processes(job: &Job) -> Option<Markup> {
     })
 }
 
-pub fn costs(list: &str, title: &str, all: &[Cost]) -> Option<Markup> {
+pub fn costs(job: &Job, list: &str, title: &str, all: &[Cost]) -> Option<Markup> {
     let has_sites = all.iter().any(|row| row.place.is_some());
-    let has_spread = all.iter().any(|row| row.spread.is_some_and(|spread| spread.process_count > 1));
+    let has_spread = job.process_count > 1;
     let describe = |_, row: &Cost| {
         html! {
             th.name scope="row" { (escaped(&view::costs::name(row))) }
             @if has_sites { td.name.text { (escaped(&view::costs::site(row))) } }
-            @if has_spread { td.text { (view::costs::slowest(row.spread)) } }
+            @if has_spread { td.text { (view::costs::slowest(job, row.spread)) } }
         }
     };
     let titles = [Some(title), has_sites.then_some("Called from"), has_spread.then_some("Slowest")];
     let titles: Vec<_> = titles.into_iter().flatten().collect();
     Some(html! {
-        (table(list, all.iter().enumerate(), &titles, describe, &[rows::COST])?)
+        (table(list, all.iter().enumerate(), &titles, describe, &[rows::COST, rows::if_several(job, rows::COST_SPREAD)])?)
         @if let Some(note) = view::costs::note(all.iter()) { p.faint { (note) } }
     })
 }
@@ -129,10 +129,15 @@ pub fn regions(job: &Job) -> Option<Markup> {
         html! {
             th scope="row" { (escaped(&view::regions::name(region))) @if region.open { " " span.faint { "open" } } }
             td.wide { div style=(width(region.elapsed_seconds / longest)) { (bar(State::HOST, region_bar(region))) } }
-            td.text { (view::costs::slowest(region.spread)) }
+            td.text { (view::costs::slowest(job, region.spread)) }
         }
     };
-    let groups = [rows::REGION, rows::REGION_EFFICIENCY, &[Efficiency::GPU]];
+    let groups = [
+        rows::REGION,
+        rows::if_several(job, rows::REGION_SPREAD),
+        rows::REGION_EFFICIENCY,
+        &[Efficiency::GPU],
+    ];
     Some(html! {
         (legend(State::HOST, job.regions.iter().map(region_bar)))
         (table("regions", job.regions.iter().enumerate(), &["", "Length, and time by state", "Slowest"], describe, &groups)?)

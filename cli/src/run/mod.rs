@@ -15,7 +15,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use gputally_api::wire::with_fitted_advice;
 use gputally_daemon::{Daemon, run_tag, server};
 use gputally_model::secrets;
 use gputally_proto::v1::{Job, Unseen, UnseenKind};
@@ -51,6 +52,13 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     let (program, arguments) = run.command.split_first().context("no command was given")?;
     let mut environment = if level_off(run).is_some() { Vec::new() } else { inject::hooks()? };
     environment.extend(run.level.as_ref().map(|level| ("GPUTALLY_LEVEL", level.into())));
+    if run.kill_on_stall && level_off(run).is_some() {
+        ensure!(
+            run.level.is_none(),
+            "--kill-on-stall cannot see a stall at --level off; choose states or full"
+        );
+        print::warning("GPUTALLY_LEVEL is off, so --kill-on-stall cannot see a stall; add --level states");
+    }
     let exports = Exports::check(run.json.as_deref(), run.html.as_deref(), run.talp.as_deref())?;
     let obstacle = level_off(run).or_else(|| program::obstacle(program));
 
@@ -89,7 +97,7 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
     match job {
         Ok(mut job) => {
             if let Some(Job { verdict, stacks, stacks_time, stacks_omitted_threads, .. }) = watch.report {
-                job = Job { verdict, stacks, stacks_time, stacks_omitted_threads, ..job };
+                job = with_fitted_advice(Job { verdict, stacks, stacks_time, stacks_omitted_threads, ..job });
             }
             let saw_nothing = job.unseen.iter().any(|unseen| unseen.kind() == UnseenKind::NoRuntime);
             let obstacle = obstacle.or_else(|| saw_nothing.then(|| program::openmp_obstacle(program))?);

@@ -6,6 +6,7 @@ use ratatui::prelude::*;
 use ratatui::widgets::Paragraph;
 use tokio::sync::mpsc;
 
+use crate::client::Client;
 use crate::stacks;
 use crate::view::text::escaped;
 
@@ -19,7 +20,8 @@ pub struct StacksScreen {
 
 /// Sends the job's ID and the text to show.
 pub async fn fetch(runtime_dir: PathBuf, job: String, sender: mpsc::UnboundedSender<(String, String)>) {
-    let text = match stacks::ask(&runtime_dir, Some(&job)).await {
+    let answer = async { stacks::ask(&Client::connect_or_runs(&runtime_dir).await?, Some(&job)).await };
+    let text = match answer.await {
         Ok(answer) => stacks::text(answer, false),
         Err(error) => escaped(&format!("Cannot show them: {error:#}")),
     };

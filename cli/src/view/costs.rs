@@ -1,8 +1,9 @@
 //! The tables of what costs most: functions, call sites and kernels.
 
 use gputally_api::fields::rows;
-use gputally_api::wire::decode_place;
-use gputally_proto::v1::{Cost, Job, Spread};
+use gputally_api::wire::{decode_place, first_costs};
+use gputally_proto::v1::{Cost, Job, ProcessName, Spread};
+use itertools::Itertools;
 
 use super::table::Column::{Optional, Rest, Text};
 use super::table::Table;
@@ -18,17 +19,26 @@ pub fn tables(job: &Job) -> impl Iterator<Item = (&'static str, &'static str, &'
         ("Costliest MPI call sites", "callSites", "Function", &job.call_sites),
         ("Costliest kernels", "kernels", "Kernel", &job.kernels),
     ];
-    all.into_iter().filter(|(.., rows)| rows.iter().any(|row| !row.other))
+    // A place in Python's interpreter or in mpi4py says nothing of the user's code.
+    let is_in_program =
+        |row: &Cost| row.place.as_ref().is_some_and(|it| !decode_place(it).is_in_interpreter());
+    all.into_iter().filter(move |(_, list, _, rows)| {
+        rows.iter().any(|row| if *list == "callSites" { is_in_program(row) } else { !row.other })
+    })
 }
 
-pub fn table(title: &'static str, all: &[Cost]) -> String {
-    let shown = || all.iter().take(MAX_ROWS);
+pub fn table(job: &Job, title: &'static str, all: &[Cost]) -> String {
+    let first = first_costs(all, MAX_ROWS);
+    let shown = || first.iter();
     let table = Table::new(INDENT, shown()).column(Text(title), name);
     let table =
         if shown().any(|row| row.place.is_some()) { table.column(Rest("Called from"), site) } else { table };
-    let table = table.fields(rows::COST).column(Optional("Slowest"), |row| slowest(row.spread));
-    let more = all.len().saturating_sub(MAX_ROWS);
-    let more = (more > 0).then(|| format!("The JSON and the web page have {more} more."));
+    let table = table
+        .fields(rows::COST)
+        .fields(rows::if_several(job, rows::COST_SPREAD))
+        .column(Optional("Slowest"), |row| slowest(job, row.spread));
+    let more = all.iter().filter(|row| !row.other).count().saturating_sub(MAX_ROWS);
+    let more = (more > 0).then(|| format!("The JSON and the web page name {more} more."));
     let notes = note(shown()).map(String::from).into_iter().chain(more);
     table.to_string() + &notes.map(|note| paragraph(INDENT, &note)).collect::<String>()
 }
@@ -49,14 +59,23 @@ pub fn site(row: &Cost) -> String {
             format!("{} in {}", place.short(), place.function)
         }
         Some(place) => place.to_string(),
-        None => ABSENT.into(),
+        None if row.other => ABSENT.into(),
+        None => "other places".into(),
     }
 }
 
-/// The process with the most time, where there are several.
-pub fn slowest(spread: Option<Spread>) -> String {
-    match spread.filter(|spread| spread.process_count > 1).and_then(|spread| spread.slowest) {
-        Some(process) => process.rank.map_or(format!("PID {}", process.pid), |rank| format!("rank {rank}")),
-        None => ABSENT.into(),
+/// The process with the most time, where the job has several.
+pub fn slowest(job: &Job, spread: Option<Spread>) -> String {
+    let Some(ProcessName { pid, rank }) =
+        spread.and_then(|spread| spread.slowest).filter(|_| job.process_count > 1)
+    else {
+        return ABSENT.into();
+    };
+    // On several nodes, a PID may belong to several processes.
+    let process = job.processes.iter().filter(|it| it.pid == pid).exactly_one().ok();
+    match (rank, process.and_then(|it| it.worker_of_rank)) {
+        (Some(rank), _) => format!("rank {rank}"),
+        (None, Some(rank)) => format!("worker of rank {rank}"),
+        (None, None) => format!("PID {pid}"),
     }
 }

@@ -24,7 +24,8 @@ pub fn host(job: &Job) -> String {
         .column(Text("Region"), name)
         .column(Optional("Open"), |region| if region.open { "open" } else { ABSENT })
         .fields(rows::REGION)
-        .column(Optional("Slowest"), |region| super::costs::slowest(region.spread))
+        .fields(rows::if_several(job, rows::REGION_SPREAD))
+        .column(Optional("Slowest"), |region| super::costs::slowest(job, region.spread))
         .fields(rows::REGION_EFFICIENCY);
     let left_out = job.regions.len().saturating_sub(MAX_ROWS);
     let note = || paragraph(INDENT, &format!("Shorter regions that only the JSON lists: {left_out}."));

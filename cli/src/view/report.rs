@@ -28,7 +28,7 @@ pub fn report(job: &Job) -> String {
         (format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }), processes(job)),
     ];
     let costs = costs::tables(job)
-        .map(|(title, _, first, rows)| (format!("{title}{whole}"), costs::table(first, rows)));
+        .map(|(title, _, first, rows)| (format!("{title}{whole}"), costs::table(job, first, rows)));
     let details = [
         (format!("Totals{whole}"), totals(job)),
         ("Allocation".to_owned(), allocation::allocation(job)),

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::context::PollContext;
 use super::process::Process;
-use crate::os::{ProcessKey, Scale, monotonic};
+use crate::os::{ProcessInfo, ProcessKey, Scale, monotonic};
 use crate::places::MappedCode;
 use crate::segments::{CallCost, Segment};
 
@@ -23,11 +23,12 @@ const KEPT: [usize; 3] = [256, 256, 256];
 /// The most files of one process that call sites are found in, and the most that one reading looks for.
 const MAX_FILES: usize = 32;
 const MAX_SEARCHES: usize = 8;
-/// Call sites can be named only while a process runs, so a young job is read more often.
-const YOUTH: Duration = Duration::from_secs(5);
+/// Call sites can be named only while a process runs, so a job is read more often for this long after a new one.
+const HASTE: Duration = Duration::from_secs(2);
 const USUAL_PERIOD: Duration = Duration::from_secs(2);
-/// The time between two readings is at least so many times as long as a reading, in a young job and later.
-const THRIFT: [u32; 2] = [20, 1000];
+/// The time between two readings is at least so many times as long as a reading: in a job's first
+/// haste, in a later one, and otherwise.
+const THRIFT: [u32; 3] = [20, 100, 1000];
 /// A call site whose function is still unknown after so many readings has none.
 const MAX_LOOKUPS: u8 = 30;
 
@@ -43,11 +44,17 @@ pub(super) struct CostReader {
     /// The entries whose call sites have been looked for.
     #[serde(skip)]
     searched: usize,
+    /// The most call sites that the segment has shown, and whether they have grown since that was last asked.
+    #[serde(skip)]
+    sites: (u64, bool),
 }
 
 impl CostReader {
     /// Follows each reading of the process. `was_suspended` says that the job was so since the last one.
     pub fn advance(&mut self, segment: &Segment, scale: &Scale, until: Nanos, was_suspended: bool) {
+        if segment.site_count() > self.sites.0 {
+            self.sites = (segment.site_count(), true);
+        }
         if let Some(last) = self.until.replace(until).filter(|_| was_suspended) {
             for (entry, since) in segment.open_calls(scale) {
                 let time = self.suspended.entry(entry).or_default();
@@ -71,11 +78,7 @@ impl CostReader {
             cost.time = cost.time.minus(self.suspended.get(&entry).copied().unwrap_or_default());
             let place = caller.and_then(|caller| self.place(caller));
             if name.starts_with("MPI_") {
-                sites.push(CostRow::new(
-                    if place.is_some() { Arc::clone(&name) } else { "".into() },
-                    place,
-                    cost,
-                ));
+                sites.push(CostRow::new(Arc::clone(&name), place, cost));
             }
             functions.push(CostRow::new(name, None, cost));
         }
@@ -85,7 +88,12 @@ impl CostReader {
             let (nameless, rows): (Vec<_>, _) = used.partition(|row| row.name.is_empty());
             CostTable::of_process(name, rows, nameless.into_iter().map(|row| row.cost).reduce(Cost::merge))
         };
-        Some(Costs { calls: table(functions), sites: table(sites), kernels: table(kernels.collect()) })
+        let mut sites = table(sites);
+        // A row without a place may hold calls from a place that has its own row in another process.
+        if sites.rows.iter().any(|row| row.place.is_none()) {
+            sites.other.get_or_insert_default();
+        }
+        Some(Costs { calls: table(functions), sites, kernels: table(kernels.collect()) })
     }
 
     /// The next instruction may belong to another line, so a call's place is just before its return address.
@@ -114,27 +122,66 @@ impl CostReader {
     }
 }
 
+/// The search for one call site's function, file and line.
+#[derive(Clone)]
+struct Lookup {
+    best: Place,
+    tries: u8,
+    /// The process that was asked about, and the site's return address in it. The answer may outlive the process.
+    asked: Option<(Box<ProcessInfo>, u64)>,
+}
+
+impl Lookup {
+    fn new(best: Place) -> Self {
+        Self { best, tries: 0, asked: None }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Readings {
+    /// When the job's first call site was seen, and its latest.
+    new_sites: Option<(Nanos, Nanos)>,
+    /// When the last reading ended, and how long it took.
+    last: (Nanos, Duration),
+}
+
+impl Readings {
+    fn is_due(self, now: Nanos, jobs: usize) -> bool {
+        let (thrift, least) = match self.new_sites {
+            Some((first, _)) if now.since(first) < HASTE => (THRIFT[0], Duration::ZERO),
+            Some((_, latest)) if now.since(latest) < HASTE => (THRIFT[1], Duration::ZERO),
+            _ => (THRIFT[2], USUAL_PERIOD),
+        };
+        let thrift = thrift.saturating_mul(jobs.max(1).try_into().unwrap_or(u32::MAX));
+        now.since(self.last.0) >= self.last.1.saturating_mul(thrift).max(least)
+    }
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct JobCosts {
     ended: Costs,
     /// The report's tables when a process was lost, with whatever that had done by its checkpoint.
     before_loss: Option<Costs>,
-    /// The reported call sites, by module and address, and how often each has been asked for.
+    /// The reported call sites, by module and address.
     #[serde(skip)]
-    places: HashMap<(Arc<str>, u64), (Place, u8)>,
+    places: HashMap<(Arc<str>, u64), Lookup>,
     /// The report's tables. They are stored with the report.
     #[serde(skip)]
     shown: Arc<Costs>,
-    /// When the tables were first read, and when they are next due.
+    /// A process has ended since the last reading.
     #[serde(skip)]
-    schedule: Option<(Nanos, Nanos)>,
+    has_new_end: bool,
+    /// `None` while no process runs, since a scheduler's job may be old before it has one.
+    #[serde(skip)]
+    readings: Option<Readings>,
 }
 
 impl JobCosts {
     pub fn restore(&mut self, shown: &Arc<Costs>) {
         self.shown = Arc::clone(shown);
         let places = shown.sites.rows.iter().filter_map(|row| row.place.clone());
-        self.places = places.map(|place| ((Arc::clone(&place.module), place.address), (place, 0))).collect();
+        self.places =
+            places.map(|place| ((Arc::clone(&place.module), place.address), Lookup::new(place))).collect();
     }
 
     pub fn size_estimate(&self) -> usize {
@@ -146,6 +193,7 @@ impl JobCosts {
         if process.is_missed() {
             self.before_loss = Some(Costs::clone(&self.shown));
         }
+        self.has_new_end = true;
         self.ended = Costs::sum([std::mem::take(&mut self.ended), process.costs(poll.clock)], KEPT);
     }
 
@@ -156,9 +204,19 @@ impl JobCosts {
         is_final: bool,
         poll: &PollContext,
     ) -> Arc<Costs> {
-        let (start, (first, due)) = (monotonic(), self.schedule.unwrap_or((poll.clock.now(), Nanos(0))));
-        let is_due = poll.clock.now() >= due && !running.values().any(|process| process.is_missed());
-        if !is_due && !is_final {
+        let (start, mut new_sites) = (monotonic(), self.readings.and_then(|it| it.new_sites));
+        if running.values_mut().map(|process| std::mem::take(&mut process.cost_reader.sites.1)).max()
+            == Some(true)
+        {
+            new_sites = Some((new_sites.map_or(start, |(first, _)| first), start));
+        }
+        self.readings = self.readings.map(|readings| Readings { new_sites, ..readings });
+        let is_due = if running.is_empty() {
+            self.has_new_end
+        } else {
+            self.readings.is_none_or(|it| it.is_due(start, poll.jobs))
+        };
+        if !is_final && (!is_due || running.values().any(|process| process.is_missed())) {
             return Arc::clone(&self.shown);
         }
         let each = running.values_mut().map(|process| process.costs(poll.clock));
@@ -175,15 +233,9 @@ impl JobCosts {
         }
         self.name_sites(&mut costs.sites, running, poll);
         self.shown = Arc::new(costs);
-
-        let now = monotonic();
-        let is_young = now.since(first) < YOUTH;
-        let thrift =
-            THRIFT[usize::from(!is_young)].saturating_mul(poll.jobs.max(1).try_into().unwrap_or(u32::MAX));
-        let period =
-            now.since(start).saturating_mul(thrift).max(if is_young { Duration::ZERO } else { USUAL_PERIOD });
-        // A scheduler's job may be old before it has a process.
-        self.schedule = (!running.is_empty()).then(|| (first, now.after(period)));
+        let end = monotonic();
+        self.has_new_end = false;
+        self.readings = (!running.is_empty()).then(|| Readings { new_sites, last: (end, end.since(start)) });
         Arc::clone(&self.shown)
     }
 
@@ -198,19 +250,24 @@ impl JobCosts {
         for place in sites.rows.iter_mut().filter_map(|row| row.place.as_mut()) {
             let key = (Arc::clone(&place.module), place.address);
             let known = || self.places.get(&key).or(earlier.get(&key)).cloned();
-            let (mut best, mut lookups) = known().unwrap_or_else(|| (place.clone(), 0));
-            if best.function.is_empty() && lookups < MAX_LOOKUPS {
-                let mut processes = running.values();
-                let holder =
-                    processes.find_map(|it| Some((&it.identity, it.cost_reader.return_address(place)?)));
-                let found = holder.and_then(|(process, address)| poll.places.of(process, address));
-                best = found
-                    .filter(|it| it.module == place.module)
-                    .map_or(best, |it| Place { address: place.address, ..it });
-                lookups += 1;
+            let mut lookup = known().unwrap_or_else(|| Lookup::new(place.clone()));
+            if lookup.best.function.is_empty() && lookup.tries < MAX_LOOKUPS {
+                let holder = running
+                    .values()
+                    .find_map(|it| Some((&it.identity, it.cost_reader.return_address(place)?)));
+                lookup.asked =
+                    holder.map(|(process, address)| (Box::new(process.clone()), address)).or(lookup.asked);
+                let found =
+                    lookup.asked.as_ref().and_then(|(process, address)| poll.places.of(process, *address));
+                if let Some(found) = found.filter(|it| it.module == place.module) {
+                    lookup.best = Place { address: place.address, ..found };
+                }
+                lookup.tries += 1;
+            } else {
+                lookup.asked = None;
             }
-            place.clone_from(&best);
-            self.places.insert(key, (best, lookups));
+            place.clone_from(&lookup.best);
+            self.places.insert(key, lookup);
         }
     }
 }

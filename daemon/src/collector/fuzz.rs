@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gputally_abi::codes::{ClockKind, Level, Work};
+use gputally_abi::costs::{self, COSTS_PART, costs_shape};
 use gputally_abi::layout::{
     Extent, Header, Interval, MAGIC, MIN_RECORDS, Part, RING_OFFSET, Record, Slot, VERSION, segment_size,
 };
@@ -34,6 +35,7 @@ use crate::{jobs, server};
 const STEP: usize = 4;
 const MPI_TABLES: usize = segment_size(MIN_RECORDS);
 const NCCL_TABLES: usize = nccl_shape(MIN_RECORDS)[0];
+const COST_TABLES: usize = costs_shape(MIN_RECORDS)[0];
 
 fn put(file: &File, offset: usize, words: &[u64]) {
     file.write_all_at(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>(), offset as u64)
@@ -47,7 +49,7 @@ fn extent(part: Part) -> usize {
 /// A valid segment with two entries of each part in use.
 fn segment() -> File {
     let file = File::from(rustix::fs::memfd_create("fuzzed", MemfdFlags::ALLOW_SEALING).unwrap());
-    file.set_len((NCCL_TABLES + size_of::<nccl::Tables>()) as u64).unwrap();
+    file.set_len((COST_TABLES + size_of::<costs::Tables>()) as u64).unwrap();
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).unwrap();
     put(
         &file,
@@ -68,6 +70,15 @@ fn segment() -> File {
     put(&file, offset_of!(Header, parts) + NCCL_PART * size_of::<Extent>(), &[offset, size, count, 2]);
     // Rank 1 of 4 has entered three collectives.
     put(&file, NCCL_TABLES, &[nccl::communicator_flag::READY, 7, 4, 1, 3]);
+    let shape = costs_shape(MIN_RECORDS).map(|it| it as u64);
+    put(&file, offset_of!(Header, parts) + COSTS_PART * size_of::<Extent>(), &shape);
+    // One call and one kernel, both named "MPI_Send".
+    let name = u64::from_ne_bytes(*b"MPI_Send");
+    put(&file, Part::Names.shape(0)[0] + size_of::<u64>(), &[name]);
+    put(&file, COST_TABLES, &[1, 1, 1]);
+    put(&file, COST_TABLES + COST_PLACES[1] + size_of::<costs::CallEntry>(), &[1 << 8, 1, 1, 1]);
+    put(&file, COST_TABLES + COST_PLACES[2] + size_of::<costs::KernelEntry>(), &[8 << 32, 1, 1]);
+    put(&file, COST_TABLES + offset_of!(costs::Tables, symbols), &[name]);
     file
 }
 
@@ -102,6 +113,9 @@ const MPI_PLACES: [usize; 6] = [
     offset_of!(Tables, channels),
     offset_of!(Tables, requests),
 ];
+
+const COST_PLACES: [usize; 3] =
+    [offset_of!(costs::Tables, head), offset_of!(costs::Tables, calls), offset_of!(costs::Tables, kernels)];
 
 /// Whatever the tables hold, a reading refers only to what it lists.
 fn assert_tables_sound(segment: &Segment) {
@@ -141,7 +155,7 @@ fn value(kind: u8, byte: u8, now: u64) -> u64 {
 fn scribble(file: &File, steps: &[[u8; STEP]], mut records: u64, now: u64) -> u64 {
     for &[what, word, kind, byte] in steps {
         let value = value(kind, byte, now);
-        match Part::ALL.get(usize::from(what % 14)) {
+        match Part::ALL.get(usize::from(what % 15)) {
             Some(Part::Ring) => {
                 let work = Work::ALL[usize::from(word) % Work::ALL.len()];
                 let (device, regions) = (u16::from(word >> 7), u16::from(word >> 5 & 3));
@@ -159,11 +173,15 @@ fn scribble(file: &File, steps: &[[u8; STEP]], mut records: u64, now: u64) -> u6
                 let [offset, size, _] = part.shape(MIN_RECORDS);
                 put(file, offset + usize::from(word) * 8 % (2 * size.max(64)), &[value]);
             }
-            None if what % 14 == 13 => {
+            None if what % 15 == 14 => {
+                let table = COST_PLACES[usize::from(word) % COST_PLACES.len()];
+                put(file, COST_TABLES + table + usize::from(word) / COST_PLACES.len() % 16 * 8, &[value]);
+            }
+            None if what % 15 == 13 => {
                 let table = if word < 128 { 0 } else { offset_of!(nccl::Tables, recent) };
                 put(file, NCCL_TABLES + table + usize::from(word) % 32 * 8, &[value]);
             }
-            None if what % 14 >= 10 => {
+            None if what % 15 >= 10 => {
                 let table = MPI_PLACES[usize::from(word) % MPI_PLACES.len()];
                 put(file, MPI_TABLES + table + usize::from(word) / MPI_PLACES.len() % 22 * 8, &[value]);
             }
@@ -188,9 +206,12 @@ fn assert_sound(name: &str, value: &Value) {
 }
 
 #[test]
-fn the_fuzzers_seed_reaches_a_wait() {
+fn the_fuzzers_seed_reaches_a_wait_a_call_and_a_kernel() {
     let registry = Registry::new().unwrap();
-    let reading = admit_own(&registry, &segment()).unwrap().segment.mpi().unwrap();
+    let segment = admit_own(&registry, &segment()).unwrap().segment;
+    let (reading, clock) = (segment.mpi().unwrap(), Clock::new());
+    let calls = segment.call_costs(&segment.scale(&clock), clock.now()).unwrap();
+    assert_eq!([&*calls[1].name, &*segment.kernel_costs().unwrap()[0].0], ["MPI_Send"; 2]);
     assert_eq!(
         (reading.threads[0].awaited.operations.len(), reading.state.operations[0].number),
         (1, Some(1))

@@ -3,13 +3,13 @@
 use serde::{Deserialize, Serialize};
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
-use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gputally_model::report::{self, Adapter, Gap, JobId, ProcessEnd};
-use gputally_model::{Interval, ProcessNumber, RegionLedger, secrets};
+use gputally_model::{Interval, ProcessNumber, RegionLedger};
 
+use super::command_line::CommandLine;
 use super::context::PollContext;
 use super::costs::JobCosts;
 use super::cpu_meter::{CpuContext, CpuPace};
@@ -23,15 +23,12 @@ use super::suspension::JobSuspension;
 use super::unregistered::Unregistered;
 use super::usage::{CurrentUse, Usage, UsedDevice};
 use crate::jobs::is_schedulers_command;
-use crate::os::{Pid, ProcessKey, is_launcher};
+use crate::os::{Pid, ProcessInfo, ProcessKey, is_launcher};
 use crate::segments::Missed;
 use crate::stacks::Targets;
 
 /// Ended processes that a job still lists.
 const MAX_ENDED_PROCESSES: usize = 1024;
-/// The most arguments of a process that are shown, and the most bytes of them all.
-const MAX_ARGUMENTS: usize = 256;
-const MAX_ARGUMENT_BYTES: usize = 4096;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Job {
@@ -41,10 +38,7 @@ pub(super) struct Job {
     command: Arc<str>,
     /// The command line of the process whose name `command` is.
     #[serde(default)]
-    command_line: Option<Arc<str>>,
-    /// That process only starts the ranks, whose command line will take the place of its own.
-    #[serde(default)]
-    is_launchers_line: bool,
+    command_line: CommandLine,
     started: SystemTime,
     last_end: Option<SystemTime>,
     /// The job runs even without processes, as the job of `run` does until its command ends.
@@ -94,8 +88,7 @@ impl Job {
             record,
             uid,
             command,
-            command_line: None,
-            is_launchers_line: false,
+            command_line: CommandLine::default(),
             costs: JobCosts::default(),
             started,
             last_end: None,
@@ -194,7 +187,7 @@ impl Job {
     pub fn describe(&mut self, uid: u32, command: Option<Arc<str>>) {
         self.uid = uid;
         if let Some(command) = command.filter(|command| *command != self.command) {
-            (self.command, self.command_line) = (command, None);
+            (self.command, self.command_line) = (command, CommandLine::default());
         }
         self.view = None;
     }
@@ -207,18 +200,26 @@ impl Job {
         self.unwatched += missed;
     }
 
-    pub fn add(&mut self, mut process: Process) {
-        let (name, is_given) =
-            (&process.identity.command, self.held_open || self.lifecycle.registration.is_some());
-        if is_schedulers_command(&self.command) || (self.is_launchers_line || is_launcher(&self.command)) && !is_given {
-            self.describe(self.uid, Some(Arc::clone(name)));
+    /// Takes the job's command from a new process, unless it was given or an earlier process has said it.
+    fn note_command(&mut self, process: &ProcessInfo, is_rank: bool) {
+        let (name, is_given) = (&process.command, self.held_open || self.lifecycle.registration.is_some());
+        let is_launchers = !is_given && (self.command_line.is_launchers || is_launcher(&self.command));
+        if is_schedulers_command(&self.command) || is_launchers {
+            (self.command, self.command_line) = (Arc::clone(name), CommandLine::default());
         }
         self.adopt(None, name);
-        let is_launcher = process.identity.lineage.is_launcher;
-        if self.command == *name && (self.command_line.is_none() || self.is_launchers_line && !is_launcher) && !is_given {
-            self.command_line = process.identity.arguments().map(command_line);
-            self.is_launchers_line = is_launcher;
+        let is_session = ["session:", "sid:"].iter().any(|kind| self.id.as_str().starts_with(kind));
+        let is_ancestor =
+            |other: &Process| process.lineage.ancestors.contains(&ProcessKey::of(&other.identity));
+        if self.command == *name && self.command_line.text.is_none() && !is_given {
+            self.command_line = CommandLine::of(process);
+        } else if is_session && !is_rank && !self.running.values().any(|other| is_ancestor(other)) {
+            self.command_line.follow_with(process, &self.command);
         }
+    }
+
+    pub fn add(&mut self, mut process: Process) {
+        self.note_command(&process.identity, process.rank.0.is_some());
         for other in self.running.values_mut() {
             process.compare_ranks(other);
             other.compare_ranks(&process);
@@ -419,7 +420,7 @@ impl Job {
             updated: now,
             uid: self.uid,
             command: Arc::clone(&self.command),
-            command_line: self.command_line.clone(),
+            command_line: self.command_line.text.clone(),
             costs,
             started: self.started,
             ended,
@@ -452,16 +453,4 @@ fn measured_pids(listed: &BTreeMap<ProcessNumber, Arc<report::Process>>) -> Arc<
     Arc::new(
         listed.values().filter(|process| process.level.is_some()).map(|process| Pid(process.pid)).collect(),
     )
-}
-
-/// Whole arguments alone are shown, since a secret that is cut in two may not be known for one.
-fn command_line(mut arguments: Vec<OsString>) -> Arc<str> {
-    let mut room = MAX_ARGUMENT_BYTES;
-    let fitting = arguments
-        .iter()
-        .take(MAX_ARGUMENTS)
-        .map_while(|word| room.checked_sub(word.len()).map(|left| room = left));
-    let fitting = fitting.count();
-    let rest = if arguments.split_off(fitting).is_empty() { "" } else { " …" };
-    (secrets::command_line(&arguments) + rest).into()
 }

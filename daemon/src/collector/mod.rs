@@ -2,6 +2,7 @@
 
 mod allocation;
 mod checkpointer;
+mod command_line;
 mod context;
 mod corrected;
 mod costs;

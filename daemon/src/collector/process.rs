@@ -366,7 +366,7 @@ impl Process {
         let acts_as_rank =
             self.is_torch_rank || view.totals.startup.is_some() || view.devices.iter().any(|it| it.used);
         self.is_worker = self.has_rank_of_ancestor && !acts_as_rank;
-        view.rank.take_if(|_| self.is_worker);
+        view.worker_of = view.rank.take_if(|_| self.is_worker);
         report
     }
 
@@ -426,6 +426,7 @@ impl Process {
             uid: self.identity.uid,
             command: Arc::clone(&self.identity.command),
             rank: self.rank.0,
+            worker_of: None,
             is_torch_rank: self.is_torch_rank,
             step: self.step.clone(),
             level: None,

@@ -148,7 +148,7 @@ impl RegionReader {
             segment.region(position).inspect(|copy| cursor.read(copy, host));
             let Some(index) = *index else { continue };
             let time = RegionTime { open: cursor.time.open && !last, ..cursor.time };
-            region_times.push((index, time));
+            region_times.push((cursor.opened, (index, time)));
             for &(device, zero, progress) in devices {
                 let Some(ledger) = regions.on(index, device) else {
                     unplaced += 1;
@@ -162,7 +162,8 @@ impl RegionReader {
         }
         self.unplaced = self.unplaced.max(unplaced);
         self.report(last, regions);
-        region_times
+        region_times.sort_by_key(|&(opened, _)| opened);
+        region_times.into_iter().map(|(_, time)| time).collect()
     }
 
     /// Gives the job what the latest reading found: for good, if this is the `last` time.

@@ -23,7 +23,8 @@ fn starts_ranks(pid: Pid, stat: &Stat) -> bool {
         let name = script.and_then(|path| path.rsplit(|&byte| byte == b'/').next());
         matches!(name, Some(b"torchrun" | b"torch.distributed.run" | b"torch.distributed.launch"))
     };
-    is_launcher(&stat.command) || stat.command.starts_with("python") && pid.read("cmdline").is_ok_and(is_torchrun)
+    is_launcher(&stat.command)
+        || stat.command.starts_with("python") && pid.read("cmdline").is_ok_and(is_torchrun)
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

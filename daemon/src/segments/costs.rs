@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use gputally_abi::Word;
 use gputally_abi::codes::State;
-use gputally_abi::costs::{CALLS, CallEntry, Head, KERNELS, KernelEntry, SYMBOL_WORDS, Tables, call_flag};
+use gputally_abi::costs::{
+    CALLS, COSTS_PART, CallEntry, Head, KERNELS, KernelEntry, SYMBOL_WORDS, Tables, call_flag,
+};
 use gputally_abi::layout::Part;
 use gputally_abi::{AnyBits, read::call_name};
 use gputally_model::costs::Cost;
@@ -36,6 +38,11 @@ impl Segment {
         let start = self.format.costs()?;
         let last = mark(self.copy::<Head>(start, 1)?.first()?).get();
         self.copy(start + offset, usize::try_from(last).map_or(length, |last| last.min(length - 1) + 1))
+    }
+
+    /// A number that grows with each new call site.
+    pub fn site_count(&self) -> u64 {
+        self.fixed().header.parts[COSTS_PART].claimed.get().min(CALLS as u64)
     }
 
     /// The entry of each call that is open, and when the call began.

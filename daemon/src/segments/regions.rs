@@ -39,6 +39,9 @@ pub(crate) struct RegionCursor {
     pub time: RegionTime,
     /// The last moment at which the process was in the region.
     pub last_inside: Nanos,
+    /// When the open visit began, in ticks.
+    #[serde(skip)]
+    pub opened: Option<u64>,
     #[serde(default)]
     suspended: ExcludedLanes,
 }
@@ -71,6 +74,7 @@ impl RegionCursor {
             lanes.host.uncertain = lanes.host.useful;
         }
         let open = copy.open.is_some();
+        self.opened = copy.open.as_ref().map(|(since, _)| since.0);
         if copy.left != self.left.0 {
             self.left = (copy.left, host.scale.point(copy.left));
         }

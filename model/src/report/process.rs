@@ -21,6 +21,9 @@ pub struct Process {
     pub command: Arc<str>,
     /// The process's rank, where its launcher gave one.
     pub rank: Option<u32>,
+    /// The rank that started the process, if that is only its helper, as a data loader's worker is.
+    #[serde(default)]
+    pub worker_of: Option<u32>,
     /// The process is a rank of `torch.distributed`, and so matters to the verdict even if it calls no runtime.
     #[serde(default)]
     pub is_torch_rank: bool,
@@ -59,6 +62,7 @@ pub struct Process {
     /// Why some local ordinals cannot be resolved from the process's environment variables.
     pub unmapped_reason: Option<Arc<str>>,
     /// The process's time in each region, with the region's index into [`Job::regions`](super::Job::regions).
+    /// Those that are open are in the order in which it entered them.
     pub regions: Vec<(usize, RegionTime)>,
 }
 

@@ -124,7 +124,8 @@ fn mpi_losses(hosts: &Hosts) -> (f64, f64) {
 
 fn by_mpi(hosts: &Hosts, imbalance: f64, communication: f64) -> Verdict {
     if communication > imbalance {
-        let reason = format!("every rank was in MPI for at least {} of the time", percent(communication));
+        let bound = if communication < 0.99 { "at least " } else { "" };
+        let reason = format!("every rank was in MPI for {bound}{} of the time", percent(communication));
         let advice = "send fewer and larger messages, overlap them with work, or use fewer ranks";
         return lost(communication, Kind::CommunicationBound, reason, advice);
     }

@@ -1,10 +1,13 @@
 //! How many bytes a call moves on behalf of its rank.
 //!
 //! MPI ignores some arguments on some ranks, and they may then hold anything. So only a call that has succeeded is
-//! sized, and only by arguments that the standard makes significant on this rank.
+//! sized, and only by arguments that the standard makes significant on this rank. By then another thread may have
+//! freed a derived datatype, so MPI is asked about one only if no other thread may call it.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
+
+use gputally_abi::mpi::{Communicator, Run};
 
 use super::arguments::Arguments;
 use super::calls::{ROWS, Row};
@@ -90,12 +93,8 @@ impl Finished<'_> {
         let last = arguments.before_last(is_immediate.into());
         let (communicator, root) =
             (|| arguments.communicator(head, last), || arguments.int(last.wrapping_sub(1)));
-        let members = || Some(self.rank.communicator(self.rank.place(communicator()?)?).size.get());
-        let own = || {
-            let mut own = 0;
-            // SAFETY: the call has just accepted the communicator.
-            members().and(unsafe { library::rank(communicator()?, &mut own) }.then_some(own))
-        };
+        let known = || Some(self.rank.communicator(self.rank.place(communicator()?)?));
+        let (members, own) = (|| Some(known()?.size.get()), || self.own_rank(known()?));
         let element = |counts: u8, index| {
             arguments.count_at(counts.into(), usize::try_from(index).ok()?, self.is_large)
         };
@@ -125,6 +124,20 @@ impl Finished<'_> {
             }
             Payload::Blocks(.., elsewhere) => self.buffer(elsewhere),
         }
+    }
+
+    /// This rank's number in a communicator.
+    fn own_rank(self, communicator: &Communicator) -> Option<i32> {
+        let (own, mut before) = (i32::try_from(self.rank.0.head.rank.get()).ok()?, 0_i32);
+        self.rank.words(&communicator.members).iter().map(|word| Run::decode(word.get())).find_map(|run| {
+            let index =
+                if own == run.first { Some(0) } else { own.wrapping_sub(run.first).checked_div(run.stride) };
+            let is_own =
+                |&index: &i32| (0..run.count).contains(&index) && run.first + index * run.stride == own;
+            let found = index.filter(is_own).map(|index| before.wrapping_add(index));
+            before = before.wrapping_add(run.count);
+            found
+        })
     }
 
     #[inline(always)]
@@ -160,20 +173,23 @@ fn place(handle: u64) -> usize {
 }
 
 #[inline(never)]
-fn ask(rank: Rank, handle: u64, is_derived: bool) -> Option<u64> {
+fn ask(rank: Rank, handle: u64, is_known_as_derived: bool) -> Option<u64> {
+    let is_predefined = !is_known_as_derived && is_predefined(rank, handle);
     let mut size = 0;
-    // SAFETY: the call has just accepted the datatype.
-    let size = unsafe { library::type_size(handle, &mut size) }.then(|| u64::try_from(size).ok())??;
-    if !is_derived {
-        // MPICH marks its own handles, MPI 5.0's are small numbers, and Open MPI's are addresses that are not on the heap.
-        let is_predefined = if rank.0.head.handle_mask.get() == u64::MAX {
-            handle < 4096
-                || usize::try_from(handle).is_ok_and(|address| loader::any(|it| it.contains(address)))
-        } else {
-            handle >> 30 == 1
-        };
-        let kept = if is_predefined && (1..DERIVED).contains(&size) { size } else { DERIVED };
-        SIZES[place(handle)].store(handle << SIZE_BITS | kept, Relaxed);
+    // SAFETY: the call has just accepted the datatype, and no other thread can have freed it.
+    let is_known = (is_predefined || !rank.is_shared()) && unsafe { library::type_size(handle, &mut size) };
+    let size = u64::try_from(size).ok().filter(|_| is_known);
+    let kept = size.filter(|size| is_predefined && (1..DERIVED).contains(size));
+    SIZES[place(handle)].store(handle << SIZE_BITS | kept.unwrap_or(DERIVED), Relaxed);
+    size
+}
+
+/// MPICH marks its own handles, MPI 5.0's are small numbers, and Open MPI's are addresses that are not on the heap.
+/// Open MPI turns a freed type's Fortran handle into 0.
+fn is_predefined(rank: Rank, handle: u64) -> bool {
+    if rank.0.head.handle_mask.get() != u64::MAX {
+        return handle >> 30 == 1;
     }
-    Some(size)
+    (1..4096).contains(&handle)
+        || usize::try_from(handle).is_ok_and(|address| loader::any(|it| it.contains(address)))
 }

@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU16};
 
-use gputally_abi::costs::{CALLS, CallEntry, Tables, call_flag, call_key};
+use gputally_abi::costs::{CALLS, COSTS_PART, CallEntry, Tables, call_flag, call_key};
 use gputally_abi::layout::{Activity, Slot};
 
 use super::Thread;
@@ -67,6 +67,9 @@ impl CallIndex {
         let Some(entry) = tables.calls.get(usize::from(index)) else { return 0 };
         entry.caller.set(caller);
         entry.key.publish(key);
+        if let Some(process) = Process::existing().filter(|_| caller != 0) {
+            process.header().parts[COSTS_PART].claimed.add(1);
+        }
         let mut place = place;
         while self.places[place % PLACES].compare_exchange(0, index, Release, Relaxed).is_err() {
             place = place.wrapping_add(1);

@@ -14,6 +14,7 @@ const AUDIT: Need = Need::File("/proc/self/loginuid");
 
 pub fn cases() -> Vec<Trial> {
     vec![
+        case!(a_session_shows_its_latest_command),
         case!(two_launches_from_one_shell_are_two_jobs(Some(Open), 0), Open.need(), AUDIT, Need::Root),
         case!(two_launches_from_one_shell_are_two_jobs(Some(Open), NO_LOGIN), Open.need(), AUDIT, Need::Root),
         case!(two_launches_from_one_shell_are_two_jobs(Some(Mpich), 0), Mpich.need(), AUDIT, Need::Root),
@@ -64,5 +65,31 @@ fn two_launches_from_one_shell_are_two_jobs(mpi: Option<Mpi>, login: u32) {
         assert_eq!(daemon.query(&["report", id.trim_start_matches("launch:")])["id"], id);
     }
     shell.send_line("");
+    shell.wait();
+}
+
+fn a_session_shows_its_latest_command() {
+    const SCRIPT: &str = r#"for argument in first second; do "$0" -c "$1" $argument; done"#;
+    const PROGRAM: &str = "import gputally, os
+with gputally.region('step'):
+    print(os.getpid(), flush=True)
+    input()";
+    let daemon = Daemon::start();
+    let mut shell = daemon.injected("setsid");
+    shell.args([
+        "--wait",
+        "sh",
+        "-c",
+        &format!("printf 0 >/proc/self/loginuid; {SCRIPT}"),
+        "python3",
+        PROGRAM,
+    ]);
+    let mut shell = Running::start(shell.env_remove("GPUTALLY_RUN").env("PYTHONPATH", repo("shim/python")));
+    for ending in ["' first", "' second (and earlier commands)"] {
+        let process = daemon.process_when(shell.read_line().parse().unwrap(), |_| true);
+        let job = daemon.query(&["report", process["jobId"].as_str().unwrap()]);
+        assert!(job["command"].as_str().unwrap().ends_with(ending), "{job:#}");
+        shell.send_line("");
+    }
     shell.wait();
 }

@@ -5,11 +5,13 @@ use std::fs;
 use libtest_mimic::Trial;
 
 use super::cluster::Cluster;
+use crate::costs::row;
 use crate::devices::fake_nvml::NVML;
 use crate::jobs::node::V1;
 use crate::metrics::logged_address;
 use crate::metrics::prometheus::{PROMETHEUS, Prometheus};
-use crate::support::{Mpi, Need, Value, case, finish, gputally, items, wait_for};
+use crate::stacks::own_functions;
+use crate::support::{Mpi, Need, Value, case, finish, gputally, items, number, wait_for};
 use crate::verdicts::diagnosis_kind;
 
 pub fn cases() -> Vec<Trial> {
@@ -69,6 +71,16 @@ fn name_deadlock(cluster: &mut Cluster) {
     assert_eq!(items(&merged["verdict"]["diagnosis"]["culpritRanks"]), [2], "{merged:#}");
     assert_eq!((items(&merged["nodes"]).len(), items(&merged["processes"]).len()), (2, 3), "{merged:#}");
 
+    let has_stacks = |report: &Value| {
+        let own = items(&report["stacks"]).iter().filter(|it| own_functions(it).contains(&"solve"));
+        let mut ranks: Vec<_> = own.flat_map(|it| items(&it["ranks"])).map(number).collect();
+        ranks.sort_by(f64::total_cmp);
+        ranks
+    };
+    let merged =
+        wait_for("both nodes' stacks", || Some(ask(cluster)).filter(|it| has_stacks(it) == [0.0, 1.0, 2.0]));
+    assert_eq!(row(&merged["calls"], "MPI_Recv")["spread"]["processCount"], "3", "{merged:#}");
+
     let alert = prometheus.finds(&ALERT.replace('}', ", alertstate='firing'}"));
     assert_eq!([&alert["job_id"], &alert["uid"]], [&format!("slurm:{job}"), &super::NOBODY.to_string()]);
     for name in ["seconds", "threshold_seconds", "waiters", "seen", "expected", "awaited", "posted"] {
@@ -90,6 +102,7 @@ fn name_deadlock(cluster: &mut Cluster) {
     // Asking has not ended the job.
     assert_eq!(cluster.as_root(&format!("squeue -h -j {job} -o %T; scancel {job}")).stdout, "RUNNING\n");
     assert_eq!(cluster.outcome(&job), "CANCELLED");
+    assert_eq!(has_stacks(&super::report(&cluster.report_file(&job))), [0.0, 1.0]);
     let ended = finish(&mut cluster.user(&command));
     assert!(ended.stderr.contains("is cancelled") && ended.stderr.contains("--merge"), "{}", ended.stderr);
 }

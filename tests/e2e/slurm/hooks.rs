@@ -183,7 +183,7 @@ fn each_run_of_a_job_has_one_report() {
     let jobs = site.daemon.query(&["jobs", "--all"]);
     let runs = items(&jobs["jobs"]).iter().filter(|job| job["id"].to_string().contains("slurm:910003"));
     assert_eq!(runs.count(), 2);
-    assert!(finish(site.daemon.client().args(["report", "910003"])).stderr.contains("as in slurm:910003"));
+    assert_eq!(site.daemon.query(&["report", "910003"])["id"], "slurm:910003");
 }
 
 fn a_job_that_is_requeued_while_the_daemon_is_down_keeps_each_run() {

@@ -42,7 +42,7 @@ fn stack_when(daemon: &Daemon, pid: u32, accept: impl Fn(&Value) -> bool) -> Val
     })
 }
 
-fn own_functions(stack: &Value) -> Vec<&str> {
+pub fn own_functions(stack: &Value) -> Vec<&str> {
     let own = items(&stack["frames"]).iter().filter(|frame| frame["ownCode"] == true);
     own.map(|frame| frame["function"].as_str().unwrap()).collect()
 }

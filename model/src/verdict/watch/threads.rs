@@ -19,6 +19,8 @@ const LOOP_COST: Duration = Duration::from_nanos(250);
 const INTERPRETED_LOOP_COST: Duration = Duration::from_micros(2);
 /// The CPU time that a sleep between two polls may add.
 const SLEEP_COST: Duration = Duration::from_micros(50);
+/// A thread that has just woken from a long wait gets this long to act, before its process counts as stuck.
+const SETTLING: Duration = Duration::from_millis(500);
 /// The bytes a second that are more than a heartbeat.
 const ACTIVE_IO: f64 = 8192.0;
 /// How the names of the threads of GPU drivers, communication libraries and the shim begin.
@@ -176,6 +178,9 @@ pub struct ProcessWatch {
     /// The length, CPU time and bytes of the latest intervals.
     #[serde(skip)]
     recent: VecDeque<(Duration, Duration, u64)>,
+    /// For how long the process has seemed unable to go on, while its state is still that of an earlier wait.
+    #[serde(skip)]
+    settling_for: Duration,
 }
 
 impl ProcessWatch {
@@ -218,6 +223,7 @@ impl ProcessWatch {
         self.woken = woken.map(|thread| thread.id).collect();
         let work = self.work(&threads, change, thresholds);
 
+        let settling_for = std::mem::take(&mut self.settling_for);
         let any = |role: Role| threads.iter().any(|thread| thread.role == role);
         let is_blocked = |thread: &Thread| thread.calls.and_then(ThreadCalls::stayed_in).is_some_and(is_mpi);
         if threads.iter().any(|it| it.change.inner_id.is_some() && it.change.state == ThreadState::Stopped) {
@@ -235,10 +241,17 @@ impl ProcessWatch {
             ProcessState::OnDevice
         } else if let Some(on) = self.outside_wait(&threads, any(Role::InMpi)) {
             ProcessState::Blocked(on)
-        } else if any(Role::InMpi) {
-            ProcessState::InMpi
         } else {
-            at_rest(&threads)
+            match (if any(Role::InMpi) { ProcessState::InMpi } else { at_rest(&threads) }, &self.state) {
+                (
+                    ProcessState::InMpi | ProcessState::Still { .. },
+                    Some((earlier @ ProcessState::Blocked(_), _)),
+                ) if settling_for < SETTLING => {
+                    self.settling_for = settling_for.plus(change.elapsed);
+                    earlier.clone()
+                }
+                (state, _) => state,
+            }
         }
     }
 
