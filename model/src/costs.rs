@@ -142,12 +142,14 @@ impl CostTable {
     }
 }
 
+/// A row's name, and its place's module and address.
+type RowKey = (Arc<str>, Option<(Arc<str>, u64)>);
+
 /// Adds up tables, within a bounded size.
 #[derive(Default)]
 pub struct CostSum {
     table: CostTable,
-    /// The rows' indexes, by name, module and address.
-    index: HashMap<(Arc<str>, Option<(Arc<str>, u64)>), usize>,
+    index: HashMap<RowKey, usize>,
     /// How many of the tables had an `other`.
     cut_tables: u64,
     /// For each row, how many of those had the row, and which was the last.

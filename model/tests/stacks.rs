@@ -137,6 +137,40 @@ fn a_stack_proves_a_wait_only_while_its_thread_has_not_woken() {
 }
 
 #[test]
+fn a_rank_that_something_of_the_users_may_release_is_not_proven_to_wait() {
+    let (wait, own) = (native("c10d::Work::wait()", "libtorch_cpu.so", 0), python("train", "a.py"));
+    let barrier =
+        [wait.clone(), python("barrier", &format!("{TORCH}/distributed/distributed_c10d.py")), own.clone()];
+    let standard = |function, file| python(function, &format!("/usr/lib/python3.12/{file}"));
+    let is_proven = |main: &[Frame], has_time_limit, other: &[Frame], on| {
+        let mut rank = process(1, Some(5), main);
+        rank.threads[0].has_time_limit = has_time_limit;
+        rank.threads.push(ThreadStack {
+            id: 2,
+            sleeps: Some(1),
+            frames: other.into(),
+            ..ThreadStack::default()
+        });
+        let both = change(&[(1, 5, 0, Blocked::Lock), (2, 1, 0, on)], 0);
+        let facts = StackFacts::of(1, &[rank]).unwrap();
+        facts.refine(ProcessState::Blocked(Blocked::Timer), &both, |_| false).0 == ProcessState::InTorch
+    };
+    let library = [standard("_feed", "multiprocessing/queues.py")];
+    assert!(is_proven(&barrier, true, &library, Blocked::Timer));
+    assert!(!is_proven(&barrier, false, &[standard("Timer.run", "threading.py")], Blocked::Timer));
+    assert!(!is_proven(
+        &barrier,
+        false,
+        &[standard("run_forever", "asyncio/base_events.py")],
+        Blocked::Timer
+    ));
+    assert!(!is_proven(&barrier, false, &[python("upload", "a.py")], Blocked::Child));
+    let direct = [wait, own.clone()];
+    assert_eq!([false, true].map(|limit| is_proven(&direct, limit, &library, Blocked::Lock)), [true, false]);
+    assert!(is_proven(&[standard("Thread.join", "threading.py"), own], false, &barrier, Blocked::Lock));
+}
+
+#[test]
 fn a_loader_is_stuck_only_if_nothing_can_wake_its_worker() {
     let main = process(
         1,

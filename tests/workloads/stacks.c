@@ -23,9 +23,16 @@ KEEP static void innermost(void) {
 }
 
 KEEP static void innermost_with_array(size_t size) {
-    char unused[size];
+    char unused[size + 1];
+    if (!size) return;
     printf("%d\n", getpid()), fflush(stdout);
     calls += read(0, unused, 1);
+}
+
+/* Leaves a direct call of `innermost_with_array` in the stack, below a later call through a pointer. */
+KEEP static void earlier(void) {
+    volatile char padding[8000];
+    padding[0] = 0, innermost_with_array(0), calls += padding[0];
 }
 
 KEEP static void handler(int number) { innermost(), calls += number; }
@@ -33,7 +40,9 @@ KEEP static void handler(int number) { innermost(), calls += number; }
 KEEP static void middle(size_t size) {
     volatile char *room = alloca(size);
     litter(200);
-    if (!strcmp(mode, "array")) innermost_with_array(size / 25);
+    void (*volatile pointer)(size_t) = innermost_with_array;
+    if (!strcmp(mode, "pointer")) earlier(), pointer(size / 4);
+    else if (!strcmp(mode, "array")) innermost_with_array(size / 25);
     else if (strcmp(mode, "signal")) innermost();
     else signal(SIGUSR1, handler), raise(SIGUSR1);
     room[0] = 1;

@@ -414,6 +414,11 @@ impl Job {
         let (running, listed, usage, lifecycle) = (&self.running, &self.listed, &self.usage, &self.lifecycle);
         self.verdicts.update(&Subject { view, running, listed, usage, lifecycle }, poll);
 
+        let mut resources = self.lifecycle.resources(ended.is_some());
+        // Without a cgroup, processes that were killed may have been sampled later here than by the poller.
+        if !resources.cpu_from_cgroup {
+            resources.cpu = resources.cpu.map(|time| time.max(totals.cpu.running));
+        }
         let view = report::Job {
             id: self.id.clone(),
             record: self.record,
@@ -438,7 +443,7 @@ impl Job {
             labels: self.lifecycle.labels.clone(),
             nodes,
             allocation,
-            resources: self.lifecycle.resources(ended.is_some()),
+            resources,
             gaps,
             regions,
             verdict: Arc::clone(&self.verdicts.verdict),

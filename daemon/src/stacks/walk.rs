@@ -220,18 +220,29 @@ impl<'a> Walker<'a> {
             };
             let links = Vec::from_iter(walk[known - 1..].windows(2).map(|pair| self.calls(pair[1], pair[0])));
             let misfits = links.iter().filter(|&&link| link == Some(false)).count();
-            walks.push(((links[0] != Some(true), problem.is_some(), misfits), walk, problem));
+            let fits_above = problem.is_none() && !links[1..].contains(&Some(false));
+            walks.push((
+                (links[0] != Some(true), problem.is_some(), misfits),
+                place,
+                fits_above,
+                walk,
+                problem,
+            ));
             if !is_computed {
                 break;
             }
         }
         walks.sort_by_key(|(doubts, ..)| *doubts);
         let mut walks = walks.into_iter();
-        let Some((doubts, walk, problem)) = walks.next() else {
+        let Some((doubts, place, _, walk, problem)) = walks.next() else {
             return Some("the frame pointer, which the kernel does not show, was not found".into());
         };
         // Without a clear best, the callers are unknown.
-        if is_computed && (doubts.0 || walks.next().is_some_and(|(next, ..)| next == doubts)) {
+        // A stale frame lies below the live one, which may have made its call through a pointer or a tail call.
+        let is_rival = |(other, above, fits_above, callers, _): (_, u64, bool, Vec<u64>, _)| {
+            other == doubts || above > place && fits_above && !walk.ends_with(&callers[known..])
+        };
+        if is_computed && (doubts.0 || walks.any(is_rival)) {
             return Some("several callers fit a frame of computed size".into());
         }
         *frames = walk;

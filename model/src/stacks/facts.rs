@@ -44,7 +44,7 @@ struct Worker {
 pub struct StackFacts {
     /// The threads in a communication library's progress loop, which is no work however much it spins.
     pub progress_threads: Vec<u32>,
-    /// The innermost frame of the user's own code in its first thread.
+    /// The innermost frame of the user's own code in its first thread, or in the one that it joins.
     place: Option<Place>,
     /// The call of `torch.distributed` that holds up the first thread, and the threads that sleep for it.
     collective: Option<(Arc<str>, Vec<Sleeper>)>,
@@ -69,6 +69,21 @@ impl ThreadStack {
 
     fn own_place(&self) -> Option<Place> {
         self.frames.iter().find(|frame| frame.is_own).map(|frame| frame.place.clone())
+    }
+
+    /// Whether the thread is in the user's code, or is a timer or an event loop that may come to run some.
+    fn may_run_own_code(&self) -> bool {
+        let mut python = self.frames.iter().filter(|frame| frame.is_python).peekable();
+        let is_timer =
+            python.peek().is_some() && python.all(|frame| frame.place.file.ends_with("/threading.py"));
+        self.own_place().is_some() || is_timer || self.is_in_file("asyncio/base_events.py")
+    }
+
+    /// Whether the thread waits for another's end, with no time limit.
+    fn joins(&self) -> bool {
+        let is_join =
+            |it: &Frame| it.place.file.ends_with("/threading.py") && it.place.function.ends_with("join");
+        !self.has_time_limit && self.library_frames().any(is_join)
     }
 
     /// The frames inside the user's own code.
@@ -118,13 +133,16 @@ impl StackFacts {
                 && !thread.frames.iter().any(|frame| frame.is_own || frame.is_python)
                 && PROGRESS_LOOPS.iter().any(|name| thread.calls(name))
         };
-        let is_own = |it: &&ThreadStack| it.id != pid && it.own_place().is_some() && !it.awaits_ranks();
+        let is_own = |it: &&ThreadStack| it.id != pid && it.may_run_own_code() && !it.awaits_ranks();
+        // A first thread that only joins the one other thread of the user's has left the work to that.
+        let mut others = process.threads.iter().filter(|it| it.id != pid && it.own_place().is_some());
+        let lead = others.next().filter(|_| main.joins() && others.next().is_none()).unwrap_or(main);
         let awaits_loader =
             main.library_frames().any(|frame| frame.place.function.ends_with("_try_get_data"));
         Some(Self {
             progress_threads: process.threads.iter().filter(is_loop).map(|thread| thread.id).collect(),
-            place: main.own_place(),
-            collective: collective(main, process),
+            place: lead.own_place(),
+            collective: collective(lead, process),
             own_threads: process.threads.iter().filter(is_own).map(|thread| thread.id).collect(),
             workers: if awaits_loader { workers(process, all).unwrap_or_default() } else { Vec::new() },
         })
@@ -143,6 +161,7 @@ impl StackFacts {
         }
         let may_go_on =
             change.threads.iter().filter(|it| self.own_threads.contains(&it.id)).any(|it| match it.state {
+                ThreadState::Blocked(Blocked::Child | Blocked::OwnPipe) => it.sleeps == 0,
                 ThreadState::Blocked(on) if on != Blocked::Timer => on > Blocked::Timer,
                 _ => !has_woken(it.id),
             });
@@ -178,6 +197,12 @@ fn collective(main: &ThreadStack, process: &ProcessStacks) -> Option<(Arc<str>, 
         true => main,
         false => process.threads.iter().find(|thread| delegates() && thread.awaits_ranks())?,
     };
+    // A collective's own wait has no time limit unless the user has given one, and may go on after it.
+    let is_users_wait =
+        waiter.library_frames().all(|frame| !frame.is_python) && waiter.calls("c10d::Work::wait");
+    if is_users_wait && waiter.has_time_limit {
+        return None;
+    }
     Some((waiter.torch_call(), vec![main.sleeper()?, waiter.sleeper()?]))
 }
 
@@ -186,8 +211,7 @@ fn workers(process: &ProcessStacks, all: &[ProcessStacks]) -> Option<Vec<Worker>
     let children = || all.iter().filter(|child| child.parent == Some(process.pid));
     let is_worker = |thread: &ThreadStack| thread.is_in_file("torch/utils/data/_utils/worker.py");
     let threads = || children().chain([process]).flat_map(|it| &it.threads);
-    let could_hold_lock =
-        threads().any(|it| it.id != process.pid && !is_worker(it) && it.own_place().is_some());
+    let could_hold_lock = threads().any(|it| it.id != process.pid && !is_worker(it) && it.may_run_own_code());
     let fetching = children().filter_map(|child| {
         let main = child.threads.iter().find(|thread| thread.id == child.pid)?;
         (main.frames.is_empty() || main.is_in_file("torch/utils/data/_utils/fetch.py"))
@@ -205,9 +229,11 @@ fn workers(process: &ProcessStacks, all: &[ProcessStacks]) -> Option<Vec<Worker>
         let is_family_lock = main.library_frames().map(|frame| &frame.place).any(|it| {
             it.file.ends_with("multiprocessing/synchronize.py") || it.module.starts_with("_multiprocessing")
         });
+        // Any process may set an event or notify a condition.
+        let is_event = main.library_frames().any(|it| it.is_python && it.place.function.ends_with("wait"));
         Some(Worker {
             threads: [main].into_iter().chain(others).map(ThreadStack::sleeper).collect::<Option<_>>()?,
-            has_orphaned_lock: is_family_lock && !main.has_time_limit && !could_hold_lock,
+            has_orphaned_lock: is_family_lock && !is_event && !main.has_time_limit && !could_hold_lock,
             place: main.own_place(),
         })
     });

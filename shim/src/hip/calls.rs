@@ -86,11 +86,8 @@ pub unsafe fn on_call(session: &Session, event: Event) {
     let hook = session.hooks.0.get(number).copied();
     if hook == Some(Hook::Copy) {
         // SAFETY: such a call's first three arguments each take a word.
-        thread.size_call(Some(if succeeded() {
-            unsafe { field(event.payload, api::CALL_THIRD_ARGUMENT) }
-        } else {
-            0
-        }));
+        let bytes = succeeded().then(|| unsafe { field(event.payload, api::CALL_THIRD_ARGUMENT) });
+        thread.size_call(bytes.or(Some(0)));
     }
     thread.leave_hook(hook != Some(Hook::Poll) || succeeded());
 }

@@ -15,6 +15,8 @@ static void *compute_and_send(void *unused) { return compute_for(quiet), send_to
 
 static void *sleep_and_send(void *unused) { return sleep_for(quiet), send_to(1, 0), unused; }
 
+static void *run_and_send(void *unused) { return system("sleep $QUIET_SECONDS") ? unused : (send_to(1, 0), unused); }
+
 /* Wakes as often as a logger does, but has called MPI. */
 static void *doze_and_send(void *unused) {
     send_to(1, 1);
@@ -40,6 +42,7 @@ static void spinner(void) { exchange_beside(spin_for_ever); }
 static void spinners_that_may_call_mpi(void) { start_thread(spin_for_ever), receive_from(1 - rank, 0); }
 static void worker_computes(void) { exchange_beside(compute_and_send); }
 static void worker_sleeps(void) { exchange_beside(sleep_and_send); }
+static void worker_runs_a_command(void) { exchange_beside(run_and_send); }
 static void all_threads_receive(void) { exchange_beside(receive); }
 
 static void worker_dozes(void) {
@@ -83,4 +86,4 @@ static void worker_reads(void) { exchange_beside(read_and_send); }
 MAIN(SCENARIO(logger), THREADED(logger_that_may_call_mpi), SCENARIO(spinner), THREADED(worker_computes),
      THREADED(worker_sleeps), THREADED(all_threads_receive), THREADED(worker_dozes), THREADED(main_thread_dozes),
      SCENARIO(poller_has_a_worker), SCENARIO(openmp_master), THREADED(spinners_that_may_call_mpi),
-     THREADED(worker_reads))
+     THREADED(worker_reads), THREADED(worker_runs_a_command))

@@ -2,6 +2,7 @@
 
 mod env;
 pub mod install;
+mod live;
 mod queries;
 mod reports;
 pub mod talp;
@@ -14,10 +15,18 @@ use libtest_mimic::Trial;
 use crate::support::{Finished, gputally};
 
 pub fn cases() -> Vec<Trial> {
-    [env::cases(), install::cases(), queries::cases(), reports::cases(), talp::cases(), transparency::cases()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        env::cases(),
+        install::cases(),
+        live::cases(),
+        queries::cases(),
+        reports::cases(),
+        talp::cases(),
+        transparency::cases(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// `gputally run`, with these arguments.

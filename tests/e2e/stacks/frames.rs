@@ -82,6 +82,12 @@ fn native_frames_agree(compiler: &str, extension: &str) {
             let (_job, pid) = start(&daemon, own_user(), Command::new(&program).arg(mode));
             assert_agrees(&daemon, pid, mode, pid);
         }
+        if extension == "c" {
+            let daemon = Daemon::start();
+            let (_job, pid) = start(&daemon, own_user(), Command::new(&program).arg("pointer"));
+            let stack = stack_when(&daemon, pid, |stack| stack["running"] == false);
+            assert!(!own_functions(&stack).contains(&"earlier"), "{stack}");
+        }
     }
 }
 

@@ -298,7 +298,8 @@ impl ProcessWatch {
         let matters = |thread: &Thread| !is_in_mpi || thread.is_principal();
         let needs_children = threads.iter().any(|thread| {
             thread.change.inner_id.is_some()
-                && matters(thread)
+                // A monitor's children come and go.
+                && (matters(thread) || thread.change.sleeps == 0)
                 && matches!(thread.blocked_on(), Some(Blocked::Child | Blocked::OwnPipe))
         });
         let relevant = threads.iter().filter(|thread| thread.change.inner_id.is_some() || needs_children);
