@@ -3,10 +3,9 @@
 import sys
 import time
 
+import gputally
 import torch  # type: ignore[import-not-found]
 import torch.distributed as dist  # type: ignore[import-not-found]
-
-import gputally
 
 
 def load_batch() -> torch.Tensor:

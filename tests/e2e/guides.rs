@@ -36,7 +36,7 @@ const HANGS: Expected = &[
 const SLOW: Expected =
     &[(0, &[]), (0, &["Costliest calls", "MPI_Allreduce", "in main", "Costliest kernels", "relax"])];
 const PYTORCH: Expected =
-    &[(0, &["Regions", "load", "rank 1"]), (123, &["STALLED", "train.py:29", "train.py:26"])];
+    &[(0, &["Regions", "load", "rank 1"]), (123, &["STALLED", "train.py:28", "train.py:25"])];
 const CLUSTER: Expected =
     &[(0, &[]), (0, &["injection"]), (0, &[]), (0, &[]), (0, &[]), (0, &["launch:", "hang"])];
 
