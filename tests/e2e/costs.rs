@@ -100,7 +100,8 @@ fn an_open_call_counts_at_its_line_but_not_while_suspended() {
     let signal = |signal| {
         for rank in items(&job["processes"]).iter().filter(|it| !it["rank"].is_null()) {
             let pid = rustix::process::Pid::from_raw(rank["pid"].as_i64().unwrap().try_into().unwrap());
-            rustix::process::kill_process(pid.unwrap(), signal).unwrap();
+            // The launcher may have been quicker with the second rank.
+            let _ = rustix::process::kill_process(pid.unwrap(), signal);
         }
     };
     signal(Signal::STOP);

@@ -34,7 +34,7 @@ fn two_launches_from_one_shell_are_two_jobs(mpi: Option<Mpi>, login: u32) {
     const SCRIPT: &str = r#"set -e; printf "$LOGIN" >/proc/self/loginuid; eval "$("$0" env)"
         "$@" "$MARK-1" --token hunter2 & first=$!; "$@" "$MARK-2" & read -r _; kill $first $!; wait"#;
     let daemon = Daemon::configured("verdicts = { window = 2, stall_after = 2 }");
-    let mark = format!("mark-{}", daemon.process.pid());
+    let mark = format!("mark-{}-of", daemon.process.pid());
     let launch = mpi.map_or_else(
         || {
             let mut torchrun = Command::new(repo("tests/workloads/torchrun.sh"));

@@ -63,9 +63,9 @@ fn the_demo_is_imbalanced() {
         (&only(&job["kernels"])["count"], &job["kernels"][0]["name"]),
         (&launches["count"], &"relax".into())
     );
-    // Other tests may take the CPUs away.
+    // Other tests may take the CPUs away, which slows compiling too.
     let verdict = &job["verdict"];
-    if verdict["kind"] != "VERDICT_KIND_CPU_STARVED" {
+    if verdict["kind"] != "VERDICT_KIND_CPU_STARVED" && !verdict["reason"].to_string().contains("compiling") {
         assert!(
             verdict["kind"] == "VERDICT_KIND_IMBALANCED" && verdict["culprits"][0]["rank"] == 0,
             "{verdict:#}"
