@@ -18,8 +18,7 @@ pub fn with_fitted_advice(mut job: pb::Job) -> pb::Job {
             *advice = advice.replace(HOW_TO_START, "");
         }
         if has_ended {
-            *advice =
-                advice.trim_start_matches("end the job, and ").trim_end_matches(", then end the job").into();
+            *advice = advice.trim_start_matches("end the job, and ").into();
         }
         advice.extend(clause.map(|clause| format!("; {clause}")));
     }

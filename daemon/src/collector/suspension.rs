@@ -80,8 +80,10 @@ impl SuspensionWatch {
             // The daemon of `gputally run` is stopped or frozen together with its job, and can only tell afterwards.
             let was_stopped_too = job.lifecycle.launcher.is_some_and(|command| {
                 // Both signs are taken in every round, so that neither is left for a later stop.
-                let got_the_same_signals = was_stopped(command) | !take_sigcont();
-                was_away && was_interrupted && got_the_same_signals && has_hardly_run
+                let (command_was_stopped, was_continued) = (was_stopped(command), take_sigcont());
+                // A stop interrupts nothing if it finds the daemon at work. A freeze sends no signal.
+                let shared_a_stop = if was_continued { command_was_stopped } else { was_interrupted };
+                was_away && shared_a_stop && has_hardly_run
             });
             if was_stopped_too {
                 job.usage.ledger.suspend(job.suspension.seen);

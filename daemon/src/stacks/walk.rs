@@ -240,7 +240,9 @@ impl<'a> Walker<'a> {
         // Without a clear best, the callers are unknown.
         // A stale frame lies below the live one, which may have made its call through a pointer or a tail call.
         let is_rival = |(other, above, fits_above, callers, _): (_, u64, bool, Vec<u64>, _)| {
-            other == doubts || above > place && fits_above && !walk.ends_with(&callers[known..])
+            let shared = walk.iter().rev().zip(callers.iter().rev()).take_while(|(a, b)| a == b).count();
+            let joins = shared >= 2 && shared < callers.len() - known;
+            other == doubts || above > place && fits_above && joins
         };
         if is_computed && (doubts.0 || walks.any(is_rival)) {
             return Some("several callers fit a frame of computed size".into());
