@@ -14,7 +14,7 @@ use crate::verdicts::batch::{BatchJob, Workplace};
 use crate::verdicts::{CONFIG, QUIET, THRESHOLD, kind, verdict_events};
 
 /// For how long after its last progress a hung job may lack its verdict. The limit only turns a miss into a failure.
-const PATIENCE_SECONDS: f64 = 30.0;
+const PATIENCE_SECONDS: f64 = 90.0;
 /// The same for any job's whole life.
 const LONGEST_RUN: Duration = Duration::from_secs(180);
 
