@@ -18,10 +18,8 @@ pub(crate) enum Command {
     /// Reads the stacks of the job with this record number.
     Stacks(u64, oneshot::Sender<stacks::Outcome>),
     NameRun(Pid, Arc<str>),
-    EndRun {
-        status: ExitStatus,
-        was_signalled: bool,
-    },
+    CancelRun,
+    EndRun(ExitStatus),
     Reconfigure(Box<Settings>),
     Finish,
 }

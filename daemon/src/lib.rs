@@ -92,10 +92,14 @@ impl Daemon {
         self.collector.name_run(os::Pid(pid), command);
     }
 
-    /// In private mode, says how the command ended, and whether this process got a signal that cancels it.
-    pub fn end_run(&self, status: std::process::ExitStatus, was_signalled: bool) {
-        let status = ExitStatus::from_wait_status(status.into_raw());
-        self.handles().commands.send(Command::EndRun { status, was_signalled });
+    /// In private mode, says that the command has been told to end, so that no death from now on is a failure.
+    pub fn cancel_run(&self) {
+        self.handles().commands.send(Command::CancelRun);
+    }
+
+    /// In private mode, says how the command ended.
+    pub fn end_run(&self, status: std::process::ExitStatus) {
+        self.handles().commands.send(Command::EndRun(ExitStatus::from_wait_status(status.into_raw())));
     }
 
     /// Takes the registrations that wait, reads every segment once more and stops.

@@ -1,11 +1,13 @@
 //! Merging stacks, and what they prove.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gputally_model::process_facts::{Blocked, Place, ProcessChange, ThreadChange, ThreadState};
 use gputally_model::stacks::{
     Frame, ProcessStacks, PythonFrame, StackFacts, Stacks, ThreadStack, interleave,
 };
+use gputally_model::verdict::watch::{Interval, MpiFacts, ProcessWatch, WorkThresholds};
 use gputally_model::verdict::{Activity, ProcessState};
 
 const TORCH: &str = "/env/site-packages/torch";
@@ -95,6 +97,7 @@ fn change(threads: &[(u32, u64, u64, Blocked)], data_bytes: u64) -> ProcessChang
         cpu: Duration::ZERO,
         sleeps,
         all_sleeps,
+        io_calls: 0,
         state: ThreadState::Blocked(on),
     });
     ProcessChange {
@@ -103,6 +106,25 @@ fn change(threads: &[(u32, u64, u64, Blocked)], data_bytes: u64) -> ProcessChang
         data_bytes,
         ..ProcessChange::default()
     }
+}
+
+fn refine(
+    facts: &StackFacts,
+    state: ProcessState,
+    change: &ProcessChange,
+) -> (ProcessState, Option<Arc<str>>, Option<Place>) {
+    let mut watch = ProcessWatch::default();
+    let interval = Interval {
+        change,
+        calls: &[],
+        mpi: MpiFacts::default(),
+        has_work_in_flight: false,
+        uses_nccl: false,
+        progress_threads: &[],
+        foreign_threads: &[],
+    };
+    watch.judge(&interval, WorkThresholds { active_cpu: 0.05, horizon: change.elapsed });
+    facts.refine(state, change, &watch)
 }
 
 #[test]
@@ -115,7 +137,7 @@ fn a_stack_proves_a_wait_only_while_its_thread_has_not_woken() {
     let (facts, asleep) =
         (StackFacts::of(1, &[process(1, Some(5), &frames)]).unwrap(), ProcessState::Blocked(Blocked::Lock));
     let given = |all, recent, bytes| {
-        facts.refine(asleep.clone(), &change(&[(1, all, recent, Blocked::Lock)], bytes), |_| false)
+        refine(&facts, asleep.clone(), &change(&[(1, all, recent, Blocked::Lock)], bytes))
     };
     assert_eq!(
         given(5, 0, 0),
@@ -131,9 +153,12 @@ fn a_stack_proves_a_wait_only_while_its_thread_has_not_woken() {
         ..ThreadStack::default()
     });
     let facts = StackFacts::of(1, &[with_sender]).unwrap();
-    let both = change(&[(1, 5, 0, Blocked::Lock), (2, 1, 0, Blocked::Timer)], 0);
-    let given = [false, true].map(|has_woken| facts.refine(asleep.clone(), &both, |_| has_woken).0);
-    assert_eq!(given, [asleep, ProcessState::InTorch]);
+    let given = [(0, 0), (3, 0), (3, 3)].map(|(sleeps, io_calls)| {
+        let mut both = change(&[(1, 5, 0, Blocked::Lock), (2, 4, sleeps, Blocked::Timer)], 0);
+        both.threads[1].io_calls = io_calls;
+        refine(&facts, asleep.clone(), &both).0
+    });
+    assert_eq!(given, [asleep.clone(), asleep, ProcessState::InTorch], "a sleeper, a poller and a logger");
 }
 
 #[test]
@@ -153,7 +178,7 @@ fn a_rank_that_something_of_the_users_may_release_is_not_proven_to_wait() {
         });
         let both = change(&[(1, 5, 0, Blocked::Lock), (2, 1, 0, on)], 0);
         let facts = StackFacts::of(1, &[rank]).unwrap();
-        facts.refine(ProcessState::Blocked(Blocked::Timer), &both, |_| false).0 == ProcessState::InTorch
+        refine(&facts, ProcessState::Blocked(Blocked::Timer), &both).0 == ProcessState::InTorch
     };
     let library = [standard("_feed", "multiprocessing/queues.py")];
     assert!(is_proven(&barrier, true, &library, Blocked::Timer));
@@ -189,10 +214,7 @@ fn a_loader_is_stuck_only_if_nothing_can_wake_its_worker() {
     let facts = StackFacts::of(1, &[main, worker]).unwrap();
     let is_stuck = |on, helper| {
         let change = change(&[(1, 9, 1, Blocked::Timer), (2, 3, 0, on), (3, 1, 0, helper)], 0);
-        matches!(
-            facts.refine(ProcessState::Blocked(Blocked::Timer), &change, |_| false).0,
-            ProcessState::Still { .. }
-        )
+        matches!(refine(&facts, ProcessState::Blocked(Blocked::Timer), &change).0, ProcessState::Still { .. })
     };
     assert!(is_stuck(Blocked::Lock, Blocked::Lock));
     assert!(!is_stuck(Blocked::Timer, Blocked::Lock) && !is_stuck(Blocked::Lock, Blocked::Socket));

@@ -13,6 +13,8 @@ use gputally_model::verdict::{Activity, ProcessState};
 const SPAN: Duration = Duration::from_secs(2);
 const COMPUTING: ProcessState = ProcessState::Working(Activity::Computing);
 const LIBRARY: u32 = 9;
+/// A thread whose stack has none of the user's code.
+const FOREIGN: u32 = 8;
 
 type Thread = (ThreadChange, Option<ThreadCalls>);
 
@@ -22,6 +24,7 @@ fn thread(id: u32, state: ThreadState, cpu_share: f64, sleeps: u64) -> Thread {
     (
         ThreadChange {
             all_sleeps: 0,
+            io_calls: 0,
             id,
             inner_id,
             is_essential,
@@ -36,6 +39,10 @@ fn thread(id: u32, state: ThreadState, cpu_share: f64, sleeps: u64) -> Thread {
 
 fn asleep(id: u32, on: Blocked, sleeps: u64) -> Thread {
     thread(id, ThreadState::Blocked(on), 0.0, sleeps)
+}
+
+fn logging(id: u32) -> Thread {
+    (ThreadChange { io_calls: 3, ..asleep(id, Timer, 3).0 }, None)
 }
 
 fn spinning(id: u32) -> Thread {
@@ -57,6 +64,7 @@ fn next(watch: &mut ProcessWatch, threads: &[Thread], is_exclusive: bool, data_b
     let (changes, calls): (Vec<_>, Vec<_>) = threads.iter().cloned().unzip();
     let interval = Interval {
         progress_threads: &[],
+        foreign_threads: &[FOREIGN],
         uses_nccl: false,
         change: &ProcessChange { elapsed: SPAN, threads: changes, ended_cpu: Duration::ZERO, data_bytes },
         calls: &Vec::from_iter(calls.into_iter().flatten()),
@@ -81,7 +89,9 @@ fn other_threads_matter_only_if_they_may_call_mpi() {
     assert_eq!(beside(spinning(2)), COMPUTING);
     assert_eq!(beside(spinning(LIBRARY)), ProcessState::InMpi);
     assert_eq!(beside(inside(spinning(2), State::OpenMpBarrier)), ProcessState::InMpi);
-    assert_eq!(beside(asleep(2, Timer, 3)), ProcessState::InMpi, "a logger");
+    assert_eq!(beside(logging(2)), ProcessState::InMpi);
+    assert_eq!(beside(asleep(2, Timer, 3)), ProcessState::Blocked(Timer), "a poller that may send");
+    assert_eq!(beside(asleep(FOREIGN, Timer, 3)), ProcessState::InMpi, "a library's monitor");
     assert_eq!(beside(asleep(2, Socket, 0)), ProcessState::Blocked(Socket), "a reader that may send");
     assert_eq!(beside(asleep(2, Timer, 0)), ProcessState::Blocked(Timer), "a sleeper that has yet to wake");
     assert_eq!(
@@ -104,8 +114,8 @@ fn polling_is_told_from_computing_between_polls() {
 fn a_process_is_still_only_if_nothing_outside_can_wake_it() {
     let still = |on, has_timers| ProcessState::Still { on, has_timers };
     assert_eq!(state(&[asleep(1, Lock, 0), asleep(LIBRARY, Socket, 0)]), still(Lock, false));
-    assert_eq!(state(&[asleep(1, Blocked::Mutex, 0), asleep(2, Timer, 1)]), still(Blocked::Mutex, true));
-    assert_eq!(state(&[asleep(1, Lock, 0), asleep(2, Timer, 1)]), ProcessState::Blocked(Lock), "a future");
+    assert_eq!(state(&[asleep(1, Blocked::Mutex, 0), logging(2)]), still(Blocked::Mutex, true));
+    assert_eq!(state(&[asleep(1, Lock, 0), logging(2)]), ProcessState::Blocked(Lock), "a future");
     assert_eq!(state(&[asleep(1, Lock, 0), asleep(2, Socket, 0)]), ProcessState::Blocked(Socket));
     assert_eq!(state(&[asleep(1, Child, 0), asleep(101, Lock, 0)]), still(Child, false));
     assert_eq!(state(&[asleep(1, Child, 0), asleep(101, Timer, 9)]), ProcessState::Blocked(Timer));
@@ -147,4 +157,34 @@ fn a_thread_that_has_just_woken_gets_a_moment_before_it_is_stuck() {
         });
         assert_eq!(states, [ProcessState::Blocked(Timer), ProcessState::Blocked(Timer), stuck]);
     }
+}
+
+#[test]
+fn a_logger_is_ignored_only_while_it_logs_at_each_wake_and_keeps_its_rhythm() {
+    let ignored = |steps: &str| {
+        let mut watch = ProcessWatch::default();
+        let each = steps.chars().map(|step| {
+            let other = match step {
+                'L' => logging(2),
+                'w' => asleep(2, Timer, 3),
+                _ => asleep(2, Timer, 0),
+            };
+            let state = next(&mut watch, &[inside(spinning(1), State::Mpi), other], false, 0);
+            if state == ProcessState::InMpi { 'y' } else { 'n' }
+        });
+        each.collect::<String>()
+    };
+    assert_eq!(ignored("Lwww"), "yynn", "one line, and then it polls");
+    assert_eq!(ignored("LL...."), "yyyynn", "a last line before a long sleep");
+    assert_eq!(ignored("L....L....L"), "yyynnyyyyyy", "a slow logger");
+}
+
+#[test]
+fn a_burst_of_a_heartbeat_is_no_moving_data() {
+    let mut watch = ProcessWatch::default();
+    let moves = [0, 0, 0, 0, 20_000, 1 << 20].map(|bytes| {
+        next(&mut watch, &[asleep(1, Lock, 0)], false, bytes);
+        watch.moves_data()
+    });
+    assert_eq!(moves, [false, false, false, false, false, true]);
 }

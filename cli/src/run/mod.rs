@@ -88,8 +88,12 @@ fn measure(run: &Run, node_dir: &Path) -> Result<ExitStatus> {
             watch.check(&daemon, pid)
         }
     };
-    let status = relay.wait(&mut child, check).context("cannot wait for the command")?;
-    daemon.end_run(status, watch.report.is_some() || relay.was_cancelled(status));
+    let status =
+        relay.wait(&mut child, check, || daemon.cancel_run()).context("cannot wait for the command")?;
+    if relay.was_cancelled(status) {
+        daemon.cancel_run();
+    }
+    daemon.end_run(status);
     let status = if watch.report.is_some() { ExitStatus::from_raw(STALLED << 8) } else { status };
 
     let job =

@@ -73,8 +73,13 @@ impl Relay {
             || signals().collect::<SignalSet>().take(Duration::ZERO).is_some()
     }
 
-    /// `meanwhile` is called at least once a second.
-    pub fn wait(&mut self, command: &mut Child, mut meanwhile: impl FnMut()) -> io::Result<ExitStatus> {
+    /// `meanwhile` is called at least once a second, and `on_fatal` before a fatal signal is passed on.
+    pub fn wait(
+        &mut self,
+        command: &mut Child,
+        mut meanwhile: impl FnMut(),
+        on_fatal: impl Fn(),
+    ) -> io::Result<ExitStatus> {
         let (pid, forwarded) = (Pid::from_child(command), forwarded().collect::<SignalSet>());
         loop {
             if let Some(status) = command.try_wait()? {
@@ -86,6 +91,9 @@ impl Relay {
                 continue;
             };
             self.received.insert(signal);
+            if fatal().any(|it| it == signal) {
+                on_fatal();
+            }
             let went_to_group = self.helper_received(signal).unwrap_or(false);
             if !(went_to_group && process::getpgid(Some(pid)) == Ok(process::getpgrp())) {
                 signals::send(pid, signal);

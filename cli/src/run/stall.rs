@@ -32,6 +32,7 @@ impl StallWatch {
         if job.stacks.is_some() || since.elapsed() >= STACKS_TIME {
             self.report = server::report(&snapshot);
             print::aside("gputally: the command has stalled, so --kill-on-stall ends it\n");
+            daemon.cancel_run();
             let running = job.processes.iter().filter(|process| process.ended.is_none());
             end(running.map(|process| process.pid).chain([command]));
         }

@@ -159,6 +159,7 @@ impl CollectorThread {
             pace: Pace::at(clock.now()),
             changed: true,
             run_end: None,
+            is_run_cancelled: false,
             suspensions: SuspensionWatch::default(),
             clock,
             corrector: TimeCorrector::default(),
@@ -231,8 +232,10 @@ struct Collector {
     /// Something has happened since the last full poll.
     changed: bool,
     suspensions: SuspensionWatch,
-    /// The status of `run`'s command, and whether `run` was signalled, until the job has them.
-    run_end: Option<(ExitStatus, bool)>,
+    /// The status of `run`'s command, until the job has it.
+    run_end: Option<ExitStatus>,
+    /// `run` has been told to end.
+    is_run_cancelled: bool,
 }
 
 impl Collector {
@@ -260,8 +263,9 @@ impl Collector {
                         }
                     }
                     Command::NameRun(pid, command) => run = Some((pid, command)),
-                    Command::EndRun { status, was_signalled } => {
-                        self.run_end = Some((status, was_signalled));
+                    Command::CancelRun => self.is_run_cancelled = true,
+                    Command::EndRun(status) => {
+                        self.run_end = Some(status);
                         if status != ExitStatus::Code(0) {
                             exits.extend(self.await_kills(exits.len()));
                         }
@@ -379,10 +383,12 @@ impl Collector {
             self.sources.iter().for_each(|sources| sources.sweep(SweepScope::DescendantsOf(pid)));
             self.changed = true;
         }
-        if let Some((status, was_signalled)) = self.run_end.take() {
+        if self.is_run_cancelled {
+            self.job_table.jobs_mut().for_each(|job| job.was_signalled = Some(true));
+        }
+        if let Some(status) = self.run_end.take() {
             for job in self.job_table.jobs_mut() {
                 job.exits.command = job.lifecycle.launcher.map(|command| (command.pid, status));
-                job.was_signalled = Some(was_signalled);
             }
         }
         for &process_number in exits {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Frame, ProcessStacks, ThreadStack};
 use crate::process_facts::{Blocked, Place, ProcessChange, ThreadState};
-use crate::verdict::watch::moves_data;
+use crate::verdict::watch::ProcessWatch;
 use crate::verdict::{Activity, ProcessState};
 
 /// Parts of the names of the functions in which communication libraries' own threads wait for work.
@@ -44,6 +44,8 @@ struct Worker {
 pub struct StackFacts {
     /// The threads in a communication library's progress loop, which is no work however much it spins.
     pub progress_threads: Vec<u32>,
+    /// The threads that run none of the user's code, though others do.
+    pub foreign_threads: Vec<u32>,
     /// The innermost frame of the user's own code in its first thread, or in the one that it joins.
     place: Option<Place>,
     /// The call of `torch.distributed` that holds up the first thread, and the threads that sleep for it.
@@ -77,6 +79,11 @@ impl ThreadStack {
         let is_timer =
             python.peek().is_some() && python.all(|frame| frame.place.file.ends_with("/threading.py"));
         self.own_place().is_some() || is_timer || self.is_in_file("asyncio/base_events.py")
+    }
+
+    /// Whether the stack shows whose code the thread runs. Python's frames do so without the native ones.
+    fn is_whole(&self) -> bool {
+        self.problem.is_none() || self.frames.iter().any(|frame| frame.is_python)
     }
 
     /// Whether the thread waits for another's end, with no time limit.
@@ -139,7 +146,10 @@ impl StackFacts {
         let lead = others.next().filter(|_| main.joins() && others.next().is_none()).unwrap_or(main);
         let awaits_loader =
             main.library_frames().any(|frame| frame.place.function.ends_with("_try_get_data"));
+        let has_own_code = process.threads.iter().any(|thread| thread.own_place().is_some());
+        let is_foreign = |it: &&ThreadStack| has_own_code && it.is_whole() && !it.may_run_own_code();
         Some(Self {
+            foreign_threads: process.threads.iter().filter(is_foreign).map(|thread| thread.id).collect(),
             progress_threads: process.threads.iter().filter(is_loop).map(|thread| thread.id).collect(),
             place: lead.own_place(),
             collective: collective(lead, process),
@@ -149,12 +159,11 @@ impl StackFacts {
     }
 
     /// Corrects the state that the kernel shows. Also gives the call that the process waits in, and its place.
-    /// A thread that `has_woken` from a timer to no effect is ignored, as a logger is beside a wait in MPI.
     pub fn refine(
         &self,
         state: ProcessState,
         change: &ProcessChange,
-        has_woken: impl Fn(u32) -> bool,
+        watch: &ProcessWatch,
     ) -> (ProcessState, Option<Arc<str>>, Option<Place>) {
         if !matches!(state, ProcessState::Blocked(_) | ProcessState::Still { .. }) {
             return (state, None, self.place.clone());
@@ -163,13 +172,13 @@ impl StackFacts {
             change.threads.iter().filter(|it| self.own_threads.contains(&it.id)).any(|it| match it.state {
                 ThreadState::Blocked(Blocked::Child | Blocked::OwnPipe) => it.sleeps == 0,
                 ThreadState::Blocked(on) if on != Blocked::Timer => on > Blocked::Timer,
-                _ => !has_woken(it.id),
+                _ => !watch.is_logger(it.id),
             });
         if let Some((call, threads)) = self.collective.as_ref().filter(|_| !may_go_on)
             && threads.iter().all(|thread| thread.waits_on(change).is_some_and(|on| on <= Blocked::Timer))
         {
             let state =
-                if moves_data(change) { ProcessState::Working(Activity::Io) } else { ProcessState::InTorch };
+                if watch.moves_data() { ProcessState::Working(Activity::Io) } else { ProcessState::InTorch };
             return (state, Some(Arc::clone(call)), self.place.clone());
         }
         let is_stuck = |worker: &&Worker| {

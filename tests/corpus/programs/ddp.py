@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 FAULT = sys.argv[1] if os.environ["RANK"] == "1" else None
 STEPS, BATCH, FAULTY_STEP = 8, 4, 5
+QUIET = float(os.environ.get("QUIET_SECONDS", "5"))
 LOCK = multiprocessing.Lock() if FAULT == "shared_lock" else threading.Lock()
 
 
@@ -25,8 +26,24 @@ class Samples(torch.utils.data.Dataset):
             if FAULT in ("lock", "shared_lock"):
                 LOCK.acquire()
                 LOCK.acquire()  # @lock
-            time.sleep({"slow": float(os.environ.get("QUIET_SECONDS", "5")), "asleep": 600}.get(FAULT, 0))
+            time.sleep({"slow": QUIET, "asleep": 600}.get(FAULT, 0))
         return torch.randn(8, generator=torch.Generator().manual_seed(index * 10 + dist.get_rank()))
+
+
+def send_when_due():
+    end = time.monotonic() + 2 * QUIET
+    while time.monotonic() < end:
+        time.sleep(0.1)
+    dist.send(torch.zeros(1), dst=0)
+
+
+def wait_for_a_poller():
+    """Every rank's first thread is in a call of its own, as in a deadlock."""
+    if dist.get_rank() == 0:
+        dist.recv(torch.zeros(1), src=1)
+    elif dist.get_rank() == 1:
+        threading.Thread(target=send_when_due).start()
+    dist.barrier()
 
 
 def train():
@@ -52,5 +69,8 @@ def train():
 
 
 dist.init_process_group("gloo")
-train()
+if sys.argv[1] == "poller":
+    wait_for_a_poller()
+else:
+    train()
 dist.destroy_process_group()

@@ -55,6 +55,15 @@ def progress_bar():
     blocked()
 
 
+def idle_progress_bar():
+    """tqdm's own thread wakes on a timer, and writes nothing."""
+    from tqdm import tqdm
+
+    tqdm.monitor_interval = 0.2
+    with tqdm(total=500, maxinterval=600):
+        blocked()
+
+
 def system_metrics():
     repeat(0.5, lambda: [Path("/proc", name).read_text() for name in ("stat", "meminfo", "self/status")])
     dozing()

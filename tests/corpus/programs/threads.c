@@ -24,6 +24,12 @@ static void *doze_and_send(void *unused) {
     return send_to(1, 0), unused;
 }
 
+/* Has never called MPI, and wakes as often as a logger does. */
+static void *poll_and_send(void *unused) {
+    for (puts("waiting for the input"), fflush(stdout); access("input", F_OK);) sleep_for(0.1);
+    return send_to(1, 0), unused;
+}
+
 static void *receive(void *unused) { return receive_from(1 - rank, 2), unused; }
 
 static void exchange_beside(void *(*body)(void *)) {
@@ -43,6 +49,7 @@ static void spinners_that_may_call_mpi(void) { start_thread(spin_for_ever), rece
 static void worker_computes(void) { exchange_beside(compute_and_send); }
 static void worker_sleeps(void) { exchange_beside(sleep_and_send); }
 static void worker_runs_a_command(void) { exchange_beside(run_and_send); }
+static void worker_polls_for_a_file(void) { exchange_beside(poll_and_send); }
 static void all_threads_receive(void) { exchange_beside(receive); }
 
 static void worker_dozes(void) {
@@ -86,4 +93,4 @@ static void worker_reads(void) { exchange_beside(read_and_send); }
 MAIN(SCENARIO(logger), THREADED(logger_that_may_call_mpi), SCENARIO(spinner), THREADED(worker_computes),
      THREADED(worker_sleeps), THREADED(all_threads_receive), THREADED(worker_dozes), THREADED(main_thread_dozes),
      SCENARIO(poller_has_a_worker), SCENARIO(openmp_master), THREADED(spinners_that_may_call_mpi),
-     THREADED(worker_reads), THREADED(worker_runs_a_command))
+     THREADED(worker_reads), THREADED(worker_runs_a_command), THREADED(worker_polls_for_a_file))

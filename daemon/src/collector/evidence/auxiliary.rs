@@ -43,6 +43,7 @@ impl Auxiliaries {
                 has_work_in_flight: false,
                 uses_nccl: false,
                 progress_threads: &[],
+                foreign_threads: &[],
             };
             let state = watch.judge(&interval, tick.work_thresholds());
             watch.note(state, change.elapsed);

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::devices::{Devices, has_stopped, sees_gpu_calls, used};
 use super::gpus;
-use super::input::{Tick, is_on_cpu, name_of};
+use super::input::{MAX_TICK, Tick, is_on_cpu, name_of};
 use crate::collector::process::Process;
 use crate::os::sample::TreeSample;
 use crate::os::tasks::KnownPids;
@@ -46,9 +46,9 @@ pub(super) struct Member {
     pub nccl: Vec<NcclCommunicator>,
     #[serde(skip)]
     stacks: Option<StackEvidence>,
-    /// The CPU time of a rank of `torch.distributed` at the latest tick.
+    /// The CPU time of a rank of `torch.distributed`, and when it was read, about a second ago at most.
     #[serde(skip)]
-    cpu: Option<Duration>,
+    cpu: Option<(Duration, Nanos)>,
 }
 
 /// What the process's stacks show.
@@ -112,10 +112,19 @@ impl Member {
             !sees_gpu_calls(view) && used(view).any(|(id, is_traced)| !is_traced && is_busy(id));
         // Nothing tells of a step on gloo, but no step is without work for the CPU.
         let cpu = is_on_cpu(view).then(|| process.identity.pid.cpu_time()).flatten();
-        let used =
-            cpu.zip(std::mem::replace(&mut self.cpu, cpu)).map(|(now, before)| now.saturating_sub(before));
-        let computes = used.is_some_and(|used| used > tick.elapsed.mul_f64(tick.settings.active_cpu));
+        let computes = cpu.is_some_and(|cpu| self.has_computed(cpu, tick));
         if may_progress || computes { Some(tick.now) } else { own }
+    }
+
+    /// Judges by whole seconds, since an idle rank's housekeeping can fill a twentieth of a short tick.
+    fn has_computed(&mut self, cpu: Duration, tick: &Tick) -> bool {
+        let (before, read) = *self.cpu.get_or_insert((cpu, tick.now));
+        let elapsed = tick.now.since(read);
+        let computes = cpu.saturating_sub(before) > elapsed.max(MAX_TICK).mul_f64(tick.settings.active_cpu);
+        if computes || elapsed >= MAX_TICK {
+            self.cpu = Some((cpu, tick.now));
+        }
+        computes
     }
 
     /// Reads what the process has posted in MPI and entered in NCCL.
@@ -151,7 +160,7 @@ impl Member {
     /// Corrects a state by the stacks, for as long as they hold.
     fn refine_by_stacks(&mut self, state: ProcessState, change: &ProcessChange) -> ProcessState {
         let Some(stacks) = &mut self.stacks else { return state };
-        let refined = stacks.facts.refine(state, change, |thread| self.watch.has_woken(thread));
+        let refined = stacks.facts.refine(state, change, &self.watch);
         stacks.is_stale |= !std::mem::take(&mut stacks.is_new)
             && stacks.outcome.as_ref().is_some_and(|(earlier, ..)| *earlier != refined.0);
         stacks.outcome.insert(refined).0.clone()
@@ -220,6 +229,7 @@ impl Member {
                 has_work_in_flight: devices.has_work_in_flight,
                 uses_nccl: self.nccl.iter().any(|communicator| !communicator.is_freed),
                 progress_threads: self.stacks.as_ref().map_or(&[], |stacks| &stacks.facts.progress_threads),
+                foreign_threads: self.stacks.as_ref().map_or(&[], |stacks| &stacks.facts.foreign_threads),
             };
             let state = self.watch.judge(&interval, tick.work_thresholds());
             let state = match devices.refine(self.refine_by_stacks(state, &change), tick) {

@@ -44,6 +44,11 @@ impl IoCounters {
         self.0[0].plus(self.0[1])
     }
 
+    /// The calls that have read or written.
+    pub fn calls(self) -> u64 {
+        self.0[2].plus(self.0[3])
+    }
+
     /// The bytes beyond what the calls would move for logs and monitoring. Storage's own counts cover mappings.
     pub fn data_bytes(self) -> u64 {
         let [read, written, reads, writes, fetched, dirtied] = self.0;

@@ -78,6 +78,7 @@ impl TreeSample {
                     cpu: thread.cpu.minus(then.map_or(Duration::ZERO, |then| then.cpu)),
                     sleeps: thread.sleeps.minus(then.map_or(0, |then| then.sleeps)),
                     all_sleeps: thread.sleeps,
+                    io_calls: thread.io.calls().minus(then.map_or(0, |then| then.io.calls())),
                     state: tree.state(member, thread, id == pid.0),
                 }
             }));

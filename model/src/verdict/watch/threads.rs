@@ -2,13 +2,14 @@
 //!
 //! MPI and the GPU runtimes spin while they wait, so CPU time tells only thread by thread.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use gputally_abi::codes::State;
 use serde::{Deserialize, Serialize};
 
 use super::slots::{SlotSample, is_device_wait, is_mpi};
+use super::timers::WokenThreads;
 use crate::Additive;
 use crate::process_facts::{Blocked, ProcessChange, ThreadChange, ThreadState};
 use crate::verdict::{Activity, ProcessState, Spin};
@@ -29,11 +30,6 @@ const LIBRARY_THREADS: [&str; 4] = ["cuda-", "cuda0", "NCCL ", "gputally"];
 /// Whether a thread of this name belongs to a library, and does no work of the program's however much it spins.
 pub fn is_library_thread(name: &str) -> bool {
     LIBRARY_THREADS.iter().any(|start| name.starts_with(start))
-}
-
-/// Whether more than a heartbeat went through a process's files and sockets, whichever thread moved it.
-pub fn moves_data(change: &ProcessChange) -> bool {
-    change.data_bytes as f64 >= ACTIVE_IO * change.elapsed.as_secs_f64()
 }
 
 /// What counts as work.
@@ -83,6 +79,8 @@ pub struct Interval<'a> {
     pub uses_nccl: bool,
     /// The threads whose stacks show a communication library's progress loop.
     pub progress_threads: &'a [u32],
+    /// The threads whose stacks show that they run none of the user's code.
+    pub foreign_threads: &'a [u32],
 }
 
 /// What a thread has been doing.
@@ -166,6 +164,18 @@ impl ThreadCalls {
     }
 }
 
+/// What a process did in one interval.
+#[derive(Clone, Copy, Debug)]
+struct Effort {
+    elapsed: Duration,
+    /// The CPU time of the threads that ran the program's own code.
+    cpu: Duration,
+    /// The bytes that those threads may have moved.
+    own_bytes: u64,
+    /// The bytes that any thread moved.
+    bytes: u64,
+}
+
 /// What a process has been seen to do since its job's last progress.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ProcessWatch {
@@ -173,11 +183,11 @@ pub struct ProcessWatch {
     pub state: Option<(ProcessState, Duration)>,
     /// For how long the process has been seen to do no work.
     pub rested_for: Duration,
-    /// The threads that have woken without that leading to any progress.
-    woken: BTreeSet<u32>,
-    /// The length, CPU time and bytes of the latest intervals.
+    #[serde(default, rename = "wakes")]
+    woken: WokenThreads,
+    /// The latest intervals, from the last one back.
     #[serde(skip)]
-    recent: VecDeque<(Duration, Duration, u64)>,
+    recent: VecDeque<Effort>,
     /// For how long the process has seemed unable to go on, while its state is still that of an earlier wait.
     #[serde(skip)]
     settling_for: Duration,
@@ -197,9 +207,23 @@ impl ProcessWatch {
         self.state = Some((state, so_far.plus(elapsed)));
     }
 
-    /// Whether a thread has woken without that leading to any progress.
-    pub fn has_woken(&self, thread: u32) -> bool {
-        self.woken.contains(&thread)
+    /// Whether a thread is a logger, a progress bar or a monitor, going by what it does when it wakes.
+    pub fn is_logger(&self, thread: u32) -> bool {
+        self.woken.is_logger(thread)
+    }
+
+    /// Whether more than a heartbeat goes through the process's files and sockets, whichever thread moves it.
+    pub fn moves_data(&self) -> bool {
+        self.sustains(ACTIVE_IO, |effort| effort.bytes as f64)
+    }
+
+    /// Whether an amount came at this `rate` a second, both in the last interval and over the recent ones.
+    fn sustains(&self, rate: f64, amount: fn(&Effort) -> f64) -> bool {
+        [1, usize::MAX].into_iter().all(|count| {
+            let each = self.recent.iter().take(count);
+            each.clone().map(amount).sum::<f64>()
+                >= rate * each.map(|it| it.elapsed.as_secs_f64()).sum::<f64>()
+        })
     }
 
     /// The state that an interval shows, with [`Spin::Unknown`] for a device. Pass it to [`Self::note`].
@@ -215,12 +239,10 @@ impl ProcessWatch {
                 Some(calls) => calls.role(thread, change.elapsed, thresholds.active_cpu),
                 None => Role::Free(thread.state),
             };
-            Thread { change: thread, calls, role }
+            Thread { change: thread, calls, role, is_foreign: interval.foreign_threads.contains(&thread.id) }
         });
         let threads: Vec<_> = threads.collect();
-        let woken =
-            threads.iter().map(|it| it.change).filter(|it| it.sleeps > 0 || self.woken.contains(&it.id));
-        self.woken = woken.map(|thread| thread.id).collect();
+        self.woken.update(change);
         let work = self.work(&threads, change, thresholds);
 
         let settling_for = std::mem::take(&mut self.settling_for);
@@ -230,7 +252,7 @@ impl ProcessWatch {
             ProcessState::Stopped
         } else if mpi.is_exclusive && threads.iter().any(is_blocked) {
             ProcessState::InMpi
-        } else if interval.uses_nccl && work.is_none() && self.only_waits_for_device(&threads, change) {
+        } else if interval.uses_nccl && work.is_none() && self.only_waits_for_device(&threads) {
             ProcessState::InNccl(Spin::Unknown)
         } else if threads.iter().any(|it| it.role == Role::OnDevice && it.change.is_essential) {
             // A runtime's own threads may spin meanwhile.
@@ -266,29 +288,21 @@ impl ProcessWatch {
         // Bytes can be MPI's own, or any process's in a network namespace. Only a thread that ran can have moved them.
         let has_run =
             !cpu.is_zero() || free().any(|it| it.change.sleeps > 0 || it.blocked_on() == Some(Blocked::Disk));
-        self.recent.push_front((change.elapsed, cpu, if has_run { change.data_bytes } else { 0 }));
+        let (elapsed, bytes) = (change.elapsed, change.data_bytes);
+        self.recent.push_front(Effort { elapsed, cpu, own_bytes: if has_run { bytes } else { 0 }, bytes });
         let mut covered = Duration::ZERO;
-        self.recent.retain(|(length, ..)| {
+        self.recent.retain(|effort| {
             let is_recent = covered < thresholds.horizon;
-            covered = covered.plus(*length);
+            covered = covered.plus(effort.elapsed);
             is_recent
         });
-        let rates = |count: usize| {
-            let each = self.recent.iter().take(count);
-            let sum = |of: fn(&(Duration, Duration, u64)) -> f64| each.clone().map(of).sum::<f64>();
-            let seconds = sum(|it| it.0.as_secs_f64());
-            [
-                sum(|it| it.1.as_secs_f64()) >= thresholds.active_cpu * seconds,
-                sum(|it| it.2 as f64) >= ACTIVE_IO * seconds,
-            ]
-        };
-        let ([computes, moves], [has_computed, has_moved]) = (rates(1), rates(usize::MAX));
         // On a crowded node a thread that computes may get little of the CPU, but it always wants more.
         let is_starved = free().any(|it| it.change.state == ThreadState::Runnable && it.change.sleeps == 0);
-        if moves && has_moved {
+        if self.sustains(ACTIVE_IO, |effort| effort.own_bytes as f64) {
             Some(Activity::Io)
         } else {
-            (computes && has_computed || is_starved).then_some(Activity::Computing)
+            let computes = self.sustains(thresholds.active_cpu, |effort| effort.cpu.as_secs_f64());
+            (computes || is_starved).then_some(Activity::Computing)
         }
     }
 
@@ -308,7 +322,10 @@ impl ProcessWatch {
             let counts = match on {
                 _ if on < Blocked::Timer => false,
                 _ if matters(thread) && on != Blocked::Timer || thread.is_principal() => true,
-                Blocked::Timer => !self.woken.contains(&thread.change.id),
+                Blocked::Timer if thread.is_foreign || thread.change.inner_id.is_none() => {
+                    !self.woken.contains(thread.change.id)
+                }
+                Blocked::Timer => !self.is_logger(thread.change.id),
                 // A thread that has not called MPI yet may do so once its input has come.
                 Blocked::Pipe | Blocked::Socket => true,
                 Blocked::Signal | Blocked::Other => false,
@@ -320,7 +337,7 @@ impl ProcessWatch {
     }
 
     /// Whether a thread that gives the device work waits for it, and no other such thread can be expected to wake.
-    fn only_waits_for_device(&self, threads: &[Thread], change: &ProcessChange) -> bool {
+    fn only_waits_for_device(&self, threads: &[Thread]) -> bool {
         let own = threads.iter().filter(|it| it.change.inner_id.is_some());
         let drivers = own.filter(|it| it.is_principal() || it.calls.is_some_and(ThreadCalls::drives_device));
         // PyTorch's threads for the backward pass and their caller wake nothing but each other.
@@ -336,7 +353,7 @@ impl ProcessWatch {
             && drivers.clone().all(|it| it.role != Role::InMpi && it.blocked_on().is_none_or(|on| on < Blocked::Timer))
             && !(drivers.clone().any(may_be_woken) && self.outside_wait(threads, true).is_some())
             // NCCL's own threads may be moving a collective's data through sockets.
-            && !moves_data(change)
+            && !self.moves_data()
     }
 }
 
@@ -357,6 +374,7 @@ struct Thread<'a> {
     change: &'a ThreadChange,
     calls: Option<&'a ThreadCalls>,
     role: Role,
+    is_foreign: bool,
 }
 
 impl Thread<'_> {
