@@ -7,7 +7,7 @@ ROCM_SMI = $(shell [ "$$(uname -m)" = x86_64 ] && cc -print-file-name=librocm_sm
 # The architecture of the packages. On x86-64 it may also be aarch64.
 ARCH = $(shell uname -m)
 
-.PHONY: packages aarch64-check demo demo-programs pictures test verdicts bench stress fuzz gpu-check lint test-tools
+.PHONY: packages image aarch64-check demo demo-programs pictures test verdicts bench stress fuzz gpu-check lint test-tools
 .NOTPARALLEL:
 
 # Measures a deliberately imbalanced MPI + OpenCL program, and then names the bug in one that hangs.
@@ -48,6 +48,11 @@ else ifeq ($(ARCH),aarch64)
 else
 	@echo "make packages cannot build for $(ARCH) here; ARCH is $$(uname -m) or aarch64" >&2; exit 1
 endif
+
+# An OCI image for the Helm chart, for this machine's architecture and with its C library.
+image:
+	$(CARGO) build --locked --release -p gputally
+	scripts/image.py target/release/gputally target/packages/gputally-image.tar
 
 # On x86-64, checks that the product compiles for aarch64, and runs that shim under qemu.
 aarch64-check:

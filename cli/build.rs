@@ -48,6 +48,13 @@ fn main() {
     );
     println!("cargo::rustc-env=GPUTALLY_SHIM={}", library.display());
 
+    // A linker that the user has chosen, such as mold, may not read such scripts.
+    if variable("PROFILE") == "release" && !variable("CARGO_ENCODED_RUSTFLAGS").contains("link") {
+        let script = manifest.join("code-order.ld");
+        println!("cargo::rerun-if-changed={}", script.display());
+        println!("cargo::rustc-link-arg-bins=-T{}", script.display());
+    }
+
     if variable("CARGO_CFG_TARGET_ARCH") == "x86_64" {
         let stand_in = empty_library(&out, "libgputally.so", &["-m32", "-s", "-Wl,-z,noexecstack"]);
         println!("cargo::rustc-env=GPUTALLY_32_BIT_STAND_IN={}", stand_in.display());

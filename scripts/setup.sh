@@ -23,10 +23,14 @@ libcuda_package="cuda-compat-impl=595.45.04"
 # Debian's MPICH is older than the ABI of MPI 5.0.
 mpi_abi_package="mpich=5.0.2"
 torch_packages="pytorch-cpu=2.13.0 nomkl python=3.12"
+kubernetes_packages="kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 runc=1.4.1"
+# Debian 12's containerd has no NRI. These are of Debian 13, and run on either.
+node_packages="trixie containerd etcd-server containernetworking-plugins busybox-static"
 conda_packages="buf=1.66.0 grpcurl=1.9.3 sysroot_linux-64=2.17"
 # A standard library works only with the very compiler that built it, so the cross-build has its own Rust.
 aarch64_rust="rust=1.94.0 rust-std-x86_64-unknown-linux-gnu=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0"
 aarch64_glibc="sysroot_linux-aarch64=2.28 kernel-headers_linux-aarch64=4.18 libgcc=15.2.0"
+debian_keys=/usr/share/keyrings/debian-archive-keyring.gpg
 python=/usr/bin/python3
 
 say() { echo "setup: $*" >&2; }
@@ -130,6 +134,23 @@ install_unpacked() {
     done
 }
 
+# Usage: install_from_release RELEASE PACKAGE...    Unpacks another release's packages, and leaves the system's lists alone.
+install_from_release() {
+    rm -rf "$directory" && mkdir -p "$directory/apt/lists/partial" || return
+    # shellcheck disable=SC2016 # apt's own syntax
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | head -n 1)
+    echo "deb [signed-by=$debian_keys] $mirror $1 main" >"$directory/apt/sources.list"
+    shift
+    private_apt() {
+        apt-get -qq -o Dir::Etc::sourcelist="$PWD/sources.list" -o Dir::Etc::sourceparts=- -o Dir::State::lists="$PWD/lists" \
+            -o Dir::Cache="$PWD" -o Dir::State::status=/dev/null -o APT::Sandbox::User="$(id -un)" \
+            -o Acquire::Languages=none -o Acquire::IndexTargets::deb::DEP-11::DefaultEnabled=false "$@"
+    }
+    (cd "$directory/apt" && private_apt update && private_apt download "$@") || return
+    for package in "$directory"/apt/*.deb; do dpkg-deb --extract "$package" "$directory" || return; done
+    rm -r "$directory/apt"
+}
+
 install_conda() {
     action=install
     if [ ! -d "$directory/conda-meta" ]; then
@@ -221,8 +242,12 @@ test)
         tool apptainer conda "$apptainer_package"
         tool torch conda "$torch_packages"
         tool mpich5 conda "$mpi_abi_package"
+        if [ "$(id -u)" -eq 0 ] && grep -qx ID=debian /etc/os-release; then
+            tool kubernetes conda "$kubernetes_packages"
+            tool containerd from_release "$node_packages"
+        fi
     elif [ ! -d "$tools/conda/conda-meta" ]; then
-        say "micromamba is not on PATH, so the tests that need grpcurl, Apptainer, glibc 2.17, MPICH 5, PyTorch or libcuda will be skipped by name"
+        say "micromamba is not on PATH, so the tests that need grpcurl, Apptainer, glibc 2.17, MPICH 5, Kubernetes, PyTorch or libcuda will be skipped by name"
     fi
     ;;
 *) fail "usage: setup.sh demo|packages|aarch64|test" ;;

@@ -53,6 +53,9 @@ pub struct Daemon {
     pub state_dir: Option<PathBuf>,
     #[command(flatten)]
     pub drivers: Drivers,
+    /// The node's name in reports [default: its host name]
+    #[arg(long, value_name = "NAME")]
+    pub node_name: Option<String>,
     /// The group, by name or number, whose members see every user's jobs
     #[arg(long, value_name = "GROUP")]
     pub operators_group: Option<String>,

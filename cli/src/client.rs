@@ -77,6 +77,11 @@ impl Client {
         Ok(Self { socket, service: over(stream), other_runs: None, lacks_run: false })
     }
 
+    /// A client of another node's daemon.
+    pub fn remote(node: &str, service: Service) -> Self {
+        Self { socket: node.into(), service, other_runs: None, lacks_run: false }
+    }
+
     /// As [`Self::connect`], but turns to the user's own runs if the usual directory has no daemon.
     pub async fn connect_or_runs(runtime_dir: &Path) -> Result<Self> {
         let error = match Self::connect(runtime_dir).await {

@@ -41,10 +41,16 @@ pub enum Command {
     Release(Release),
     /// Check the driver, CUPTI, sockets, permissions, cgroups, clock and injection, and name the cures
     Doctor(crate::doctor::Arguments),
+    /// Check the GPUs' health, as node-problem-detector asks: exit with 0 if well, 1 for a fault, 2 if unknown
+    Health,
     /// Put a known load on GPUs, through CUDA or OpenCL, and print its own account
     Load(crate::load::Arguments),
     /// Do the work of Slurm's Prolog, TaskProlog and Epilog
     Slurm(crate::slurm::Arguments),
+    /// Have the container runtime put the shim into Kubernetes pods; the Helm chart runs this
+    NriPlugin(crate::nri::Arguments),
+    #[command(name = crate::merge::kubectl::TASK_COMMAND, hide = true)]
+    PodReports(crate::merge::srun::Task),
     #[command(name = crate::doctor::PROBE, hide = true)]
     DoctorProbe(crate::doctor::Probe),
     #[command(hide = true)]

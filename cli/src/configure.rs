@@ -46,6 +46,7 @@ pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Resul
         return Err(file.problem("jobs.flux_user", cause).into());
     }
     settings.operators_group = flags.operators_group.clone().or(settings.operators_group);
+    settings.node_name = flags.node_name.clone().or(settings.node_name);
     settings.metrics.listen = flags.metrics_listen.or(settings.metrics.listen);
 
     let runtime_dir = runtime_dir.or(settings.runtime_dir).unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into());

@@ -35,6 +35,7 @@ pub async fn start(arguments: arguments::Daemon, runtime_dir: Option<PathBuf>) -
     let daemon = Daemon::start(config)?;
     let listener = passed.map_or_else(|| daemon.listen_api(), Ok)?;
     server::serve_metrics(&settings.metrics, daemon.handles().clone())?;
+    server::post_pod_events(daemon.handles().clone())?;
     let identifier = server::Identifier::new(operators, &settings);
     let mut server = pin!(server::serve(listener, tcp, daemon.handles().clone(), identifier));
     info!("gputally {} is serving {}", env!("CARGO_PKG_VERSION"), socket.display());

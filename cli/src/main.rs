@@ -8,11 +8,13 @@ mod daemon;
 mod doctor;
 mod events;
 mod exports;
+mod health;
 mod html;
 mod inject;
 mod job_name;
 mod load;
 mod merge;
+mod nri;
 mod output;
 mod own_runs;
 mod package_files;
@@ -54,6 +56,9 @@ fn main() -> ExitCode {
         Command::Load(load) => return status(load::start(&load)),
         Command::DoctorProbe(probe) => probe.main(),
         Command::Slurm(hook) => slurm::start(hook, runtime_dir),
+        Command::Health => return health::start(&node_dir()),
+        Command::NriPlugin(plugin) => nri::start(plugin, &node_dir()),
+        Command::PodReports(task) => merge::kubectl::answer(task, &node_dir()),
         Command::Scheduling(command) => scheduling::start(command, &node_dir()),
         Command::PackageFiles { directory } => package_files::write(&directory),
         Command::PollDevices => return gputally_daemon::poller_main(),

@@ -1,10 +1,12 @@
 //! `gputally gpus`, `jobs`, `ps` and `events`.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Subcommand;
+use gputally_api::fields::names;
 use gputally_proto::v1 as pb;
 
 use crate::arguments::{Form, window};
@@ -63,10 +65,15 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
     let next_page_token = String::new();
     let text = match query {
         Query::Gpus { long, form } => {
-            let devices = client.devices().await?;
+            let mut devices = client.devices().await?;
             if form.json {
                 print::json(&pb::ListDevicesResponse { devices, next_page_token })?
             } else {
+                let ids = devices.iter_mut().flat_map(|it| {
+                    let of_processes = it.processes.iter_mut().filter_map(|process| process.job_id.as_mut());
+                    it.holder_job_ids.iter_mut().chain(&mut it.job_ids).chain(of_processes)
+                });
+                name_pods(&client, ids.collect(), false).await?;
                 let view = if long { view::gpu_detail } else { view::gpus };
                 view(&devices, &client.node().await?.backends)
             }
@@ -88,13 +95,26 @@ pub async fn start(query: Query, runtime_dir: &Path) -> Result<()> {
                 Some(given) => job_name::resolve(&client, Some(&given)).await?,
                 None => String::new(),
             };
-            let processes = client.processes(all, &job).await?;
+            let mut processes = client.processes(all, &job).await?;
             if form.json {
                 print::json(&pb::ListProcessesResponse { processes, next_page_token })?
             } else {
+                name_pods(&client, processes.iter_mut().map(|it| &mut it.job_id).collect(), all).await?;
                 view::ps(&processes, all)
             }
         }
     };
     print::answer(text.as_bytes())
+}
+
+/// Replaces pods' IDs with their names, for a table.
+async fn name_pods(client: &Client, ids: Vec<&mut String>, include_ended: bool) -> Result<()> {
+    if ids.iter().any(|id| id.starts_with("k8s:")) {
+        let jobs = client.jobs(&pb::ListJobsRequest { include_ended, ..Default::default() }).await?.jobs;
+        let by_id: HashMap<_, _> = jobs.iter().map(|job| (&job.id, names::job(job))).collect();
+        for id in ids {
+            by_id.get(id).inspect(|name| name.to_string().clone_into(id));
+        }
+    }
+    Ok(())
 }

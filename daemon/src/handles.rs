@@ -8,6 +8,7 @@ use tokio::sync::watch;
 use crate::commands::CommandTx;
 use crate::devices::Drivers;
 use crate::history::History;
+use crate::kubernetes::ApiServer;
 use crate::places::Demangler;
 use crate::snapshot::Snapshot;
 
@@ -17,6 +18,8 @@ pub struct Handles {
     pub(crate) snapshots: watch::Receiver<Arc<Snapshot>>,
     /// Holds ended jobs and earlier events, unless none are kept.
     pub(crate) history: Option<History>,
+    /// Only a daemon in a pod has one.
+    pub(crate) api_server: Option<Arc<ApiServer>>,
     pub(crate) commands: CommandTx,
     pub(crate) drivers: Arc<Drivers>,
     pub(crate) refusals: Arc<ApiRefusals>,

@@ -1,6 +1,6 @@
 //! The node daemon: sources, collector and servers.
 //!
-//! Imports point down: `os`; the sources (`segments`, `devices`, `jobs`, `places`, `stacks`, `history`); the `snapshot` and the
+//! Imports point down: `os`; the sources (`segments`, `devices`, `kubernetes`, `jobs`, `places`, `stacks`, `history`); the `snapshot` and the
 //! `commands`; the `collector`, which builds the first and obeys the second; and the `server`. Slurm's `spool`
 //! sends commands as the server does, through the [`Handles`].
 
@@ -11,6 +11,7 @@ mod devices;
 mod handles;
 mod history;
 mod jobs;
+mod kubernetes;
 mod os;
 mod places;
 mod runtime_dir;
@@ -20,6 +21,7 @@ pub mod settings;
 mod snapshot;
 pub mod spool;
 mod stacks;
+pub mod tls;
 
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::ExitStatusExt;
@@ -33,11 +35,13 @@ pub use crate::config::{Config, Mode};
 pub use crate::devices::{POLLER_COMMAND, poller_main};
 pub use crate::handles::Handles;
 pub use crate::jobs::run_tag;
+use crate::kubernetes::ApiServer;
+pub use crate::kubernetes::{Kubelet, Notes, PodGroup};
 pub use crate::os::kernel_keeps_exit_statuses;
 pub use crate::os::sample::check_socket_counters;
 pub use crate::places::{DEMANGLE_COMMAND, LOOKUP_COMMAND, demangle_main, lookup_main};
 use crate::runtime_dir::RuntimeDir;
-pub use crate::runtime_dir::{API_SOCKET, SHIM_SOCKET, StartError};
+pub use crate::runtime_dir::{API_SOCKET, SHIM_SOCKET, StartError, shim_queues};
 pub use crate::segments::{MpiReading, MpiThread, RankFile, unmeasured_openmp};
 pub use crate::settings::Settings;
 pub use crate::snapshot::Snapshot;
@@ -56,8 +60,10 @@ impl Daemon {
         let listeners = directory.listen_for_segments(config.mode)?;
         let spool =
             (config.mode == Mode::Service).then(|| spool::location(&config.settings, &config.runtime_dir));
-        let collector =
-            collector::CollectorThread::start(listeners, config).map_err(StartError::Collector)?;
+        let account = config.settings.kubernetes.service_account.as_deref();
+        let api_server = account.map(ApiServer::new).transpose().map_err(StartError::ApiServer)?;
+        let collector = collector::CollectorThread::start(listeners, api_server.map(Arc::new), config)
+            .map_err(StartError::Collector)?;
         if let Some(directory) = spool {
             spool::follow(directory, collector.handles.clone()).map_err(StartError::Collector)?;
         }

@@ -39,6 +39,8 @@ pub enum StartError {
     Socket { path: PathBuf, cause: io::Error },
     #[error("cannot start the collector: {0}; check the limits on processes and open files")]
     Collector(io::Error),
+    #[error("cannot use the pod's service account: {0:#}; see kubernetes.service_account")]
+    ApiServer(anyhow::Error),
 }
 
 /// The most bytes in a Unix socket's path, less its NUL.
@@ -92,7 +94,7 @@ impl RuntimeDir {
         self.offer_startup_lock()?;
         let directory = format!("{SHIM_SOCKET}{USER_QUEUES_SUFFIX}");
         // A shim uses the shared socket in place of one that is missing, as when its path would be too long.
-        let _ = create(&self.path.join(&directory));
+        let _ = shim_queues(&self.path);
         let listen = |number| Some((number, self.listen(&format!("{directory}/{number}")).ok()?));
         let for_users = (0..USER_QUEUES).filter_map(listen).collect();
         Ok(Listeners { shared: self.listen(SHIM_SOCKET)?, for_users, leased: None })
@@ -134,8 +136,13 @@ impl Drop for RuntimeDir {
                 let _ = fs::remove_file(path);
             }
         }
-        let _ = fs::remove_dir(self.path.join(format!("{SHIM_SOCKET}{USER_QUEUES_SUFFIX}")));
     }
+}
+
+/// Makes the directory of the users' sockets for segments. It outlives the daemon, since pods have it mounted.
+pub fn shim_queues(runtime_dir: &Path) -> io::Result<PathBuf> {
+    let directory = runtime_dir.join(format!("{SHIM_SOCKET}{USER_QUEUES_SUFFIX}"));
+    create(&directory).map(|()| directory)
 }
 
 /// Whatever the umask, every user may enter the directories that this makes. Others keep their modes.

@@ -9,7 +9,8 @@ use gputally_model::DeviceId;
 use gputally_model::report::{DeviceIdentity, Event, Job, JobId, Process, Thread, ThreadActivity};
 
 use crate::devices::Inventory;
-use crate::jobs::Registration;
+use crate::jobs::{Registration, pod_gpus};
+use crate::kubernetes::Pods;
 use crate::segments::Refusal;
 
 /// The node, its devices and its jobs.
@@ -27,6 +28,8 @@ pub struct Snapshot {
     pub jobs: Vec<Arc<Job>>,
     /// What operators have said of the running jobs' processes.
     pub(crate) registrations: HashMap<JobId, Registration>,
+    /// `None` on a node without Kubernetes.
+    pub(crate) pods: Option<Arc<Pods>>,
     /// Segments accepted since the start.
     pub segments_accepted: u64,
     /// Segments refused since the start, by cause. Causes that never came up are left out.
@@ -48,6 +51,7 @@ impl Snapshot {
             devices: Vec::new(),
             jobs: Vec::new(),
             registrations: HashMap::new(),
+            pods: None,
             segments_accepted: 0,
             refusals: Vec::new(),
             jobs_forgotten: 0,
@@ -73,7 +77,11 @@ impl Snapshot {
     /// The devices that running jobs hold, or may hold, by evidence that only root can give.
     pub fn reserved(&self) -> impl Iterator<Item = &DeviceId> {
         let running = self.jobs.iter().filter(|job| job.ended.is_none());
-        running.filter_map(|job| job.allocation.as_ref()).flat_map(|allocation| &allocation.reserved)
+        let of_jobs =
+            running.filter_map(|job| job.allocation.as_ref()).flat_map(|allocation| &allocation.reserved);
+        // A pod holds its GPUs from before it starts.
+        let pods = self.pods.iter().flat_map(|pods| pods.all());
+        of_jobs.chain(pods.flat_map(|pod| pod_gpus(&pod.gpu_ids(), &self.inventory).gpus).map(|gpu| &gpu.id))
     }
 
     /// The job with this ID, else the latest with this alias.

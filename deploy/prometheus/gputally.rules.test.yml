@@ -55,82 +55,82 @@ tests:
     input_series:
       # One rank waits for a second message, of which the other has sent only the first.
       - { series: 'gputally_job_info{job="gputally", instance="n1", job_id="slurm:1", uid="1000"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:1"}', values: "300+60x20" }
-      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:1"}', values: "300x20" }
-      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:1"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:1", of="nodes"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:1", of="nodes"}', values: "2x20" }
-      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n1", job_id="slurm:1", wait="0", channel="world", number="5", call="MPI_Barrier"}', values: "5x20" }
-      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="slurm:1", channel="world"}', values: "5x20" }
-      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="slurm:1", channel="sent"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:1", group="slurm:1"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:1", group="slurm:1"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:1", group="slurm:1"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:1", group="slurm:1", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:1", group="slurm:1", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n1", job_id="slurm:1", group="slurm:1", wait="0", channel="world", number="5", call="MPI_Barrier"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="slurm:1", group="slurm:1", channel="world"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="slurm:1", group="slurm:1", channel="sent"}', values: "1x20" }
       - { series: 'gputally_job_info{job="gputally", instance="n2", job_id="slurm:1", uid="1000"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:1"}', values: "300+60x20" }
-      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:1"}', values: "300x20" }
-      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:1"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:1", of="nodes"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:1", of="nodes"}', values: "2x20" }
-      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n2", job_id="slurm:1", wait="0", channel="sent", number="2"}', values: "2x20" }
-      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n2", job_id="slurm:1", channel="world"}', values: "4x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:1", group="slurm:1"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:1", group="slurm:1"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:1", group="slurm:1"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:1", group="slurm:1", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:1", group="slurm:1", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n2", job_id="slurm:1", group="slurm:1", wait="0", channel="sent", number="2"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n2", job_id="slurm:1", group="slurm:1", channel="world"}', values: "4x20" }
       # Two different collectives meet.
       - { series: 'gputally_job_info{job="gputally", instance="n1", job_id="slurm:2", uid="1000"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:2"}', values: "300+60x20" }
-      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:2"}', values: "300x20" }
-      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:2"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:2", of="nodes"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:2", of="nodes"}', values: "2x20" }
-      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n1", job_id="slurm:2", wait="0", channel="world", number="5", call="MPI_Barrier"}', values: "5x20" }
-      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="slurm:2", channel="world"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:2", group="slurm:2"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:2", group="slurm:2"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:2", group="slurm:2"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:2", group="slurm:2", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:2", group="slurm:2", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n1", job_id="slurm:2", group="slurm:2", wait="0", channel="world", number="5", call="MPI_Barrier"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="slurm:2", group="slurm:2", channel="world"}', values: "5x20" }
       - { series: 'gputally_job_info{job="gputally", instance="n2", job_id="slurm:2", uid="1000"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:2"}', values: "300+60x20" }
-      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:2"}', values: "300x20" }
-      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:2"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:2", of="nodes"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:2", of="nodes"}', values: "2x20" }
-      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n2", job_id="slurm:2", wait="0", channel="world", number="5", call="MPI_Allreduce"}', values: "5x20" }
-      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n2", job_id="slurm:2", channel="world"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:2", group="slurm:2"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:2", group="slurm:2"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:2", group="slurm:2"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:2", group="slurm:2", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:2", group="slurm:2", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n2", job_id="slurm:2", group="slurm:2", wait="0", channel="world", number="5", call="MPI_Allreduce"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n2", job_id="slurm:2", group="slurm:2", channel="world"}', values: "5x20" }
       # Both are in one slow collective.
       - { series: 'gputally_job_info{job="gputally", instance="n1", job_id="slurm:3", uid="1000"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:3"}', values: "300+60x20" }
-      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:3"}', values: "300x20" }
-      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:3"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:3", of="nodes"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:3", of="nodes"}', values: "2x20" }
-      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n1", job_id="slurm:3", wait="0", channel="world", number="5", call="MPI_Allreduce"}', values: "5x20" }
-      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="slurm:3", channel="world"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:3", group="slurm:3"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:3", group="slurm:3"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:3", group="slurm:3"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:3", group="slurm:3", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:3", group="slurm:3", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n1", job_id="slurm:3", group="slurm:3", wait="0", channel="world", number="5", call="MPI_Allreduce"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="slurm:3", group="slurm:3", channel="world"}', values: "5x20" }
       - { series: 'gputally_job_info{job="gputally", instance="n2", job_id="slurm:3", uid="1000"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:3"}', values: "300+60x20" }
-      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:3"}', values: "300x20" }
-      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:3"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:3", of="nodes"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:3", of="nodes"}', values: "2x20" }
-      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n2", job_id="slurm:3", wait="0", channel="world", number="5", call="MPI_Allreduce"}', values: "5x20" }
-      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n2", job_id="slurm:3", channel="world"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:3", group="slurm:3"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:3", group="slurm:3"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:3", group="slurm:3"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:3", group="slurm:3", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:3", group="slurm:3", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n2", job_id="slurm:3", group="slurm:3", wait="0", channel="world", number="5", call="MPI_Allreduce"}', values: "5x20" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n2", job_id="slurm:3", group="slurm:3", channel="world"}', values: "5x20" }
       # The third node is missing.
       - { series: 'gputally_job_info{job="gputally", instance="n1", job_id="slurm:4", uid="1000"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:4"}', values: "300+60x20" }
-      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:4"}', values: "300x20" }
-      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:4"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:4", of="nodes"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:4", of="nodes"}', values: "3x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:4", group="slurm:4"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:4", group="slurm:4"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:4", group="slurm:4"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:4", group="slurm:4", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:4", group="slurm:4", of="nodes"}', values: "3x20" }
       - { series: 'gputally_job_info{job="gputally", instance="n2", job_id="slurm:4", uid="1000"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:4"}', values: "300+60x20" }
-      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:4"}', values: "300x20" }
-      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:4"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:4", of="nodes"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:4", of="nodes"}', values: "3x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:4", group="slurm:4"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:4", group="slurm:4"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:4", group="slurm:4"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:4", group="slurm:4", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:4", group="slurm:4", of="nodes"}', values: "3x20" }
       # One node's threshold is longer than the other has been blocked.
       - { series: 'gputally_job_info{job="gputally", instance="n1", job_id="slurm:5", uid="1000"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:5"}', values: "300+60x20" }
-      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:5"}', values: "300x20" }
-      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:5"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:5", of="nodes"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:5", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="slurm:5", group="slurm:5"}', values: "300+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="slurm:5", group="slurm:5"}', values: "300x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="slurm:5", group="slurm:5"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="slurm:5", group="slurm:5", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="slurm:5", group="slurm:5", of="nodes"}', values: "2x20" }
       - { series: 'gputally_job_info{job="gputally", instance="n2", job_id="slurm:5", uid="1000"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:5"}', values: "3600+60x20" }
-      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:5"}', values: "3600x20" }
-      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:5"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:5", of="nodes"}', values: "1x20" }
-      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:5", of="nodes"}', values: "2x20" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="slurm:5", group="slurm:5"}', values: "3600+60x20" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="slurm:5", group="slurm:5"}', values: "3600x20" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="slurm:5", group="slurm:5"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="slurm:5", group="slurm:5", of="nodes"}', values: "1x20" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="slurm:5", group="slurm:5", of="nodes"}', values: "2x20" }
     alert_rule_test:
       - { alertname: GputallyJobStalled, eval_time: 4m }
       - alertname: GputallyJobStalled
@@ -171,6 +171,64 @@ tests:
             exp_annotations:
               summary: "Job slurm:7 makes no progress on any of its 2 nodes"
               description: "Run `gputally report JOB --all-nodes`, or `--nodes LIST`, to tell a stall from one rank's long step."
+
+  - name: the pods of a workload give one alert, and are never joined across namespaces
+    interval: 1m
+    input_series:
+      # A deadlock of two pods on two nodes.
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="k8s:a1", namespace="a", group="train"}', values: "300+60x40" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="k8s:a1", namespace="a", group="train"}', values: "300x40" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="k8s:a1", namespace="a", group="train"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="k8s:a1", namespace="a", group="train", of="ranks"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="k8s:a1", namespace="a", group="train", of="ranks"}', values: "2x40" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="k8s:a1", namespace="a", group="train", channel="torch"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n1", job_id="k8s:a1", namespace="a", group="train", wait="0", channel="torch", number="1", call="recv:4"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="k8s:a2", namespace="a", group="train"}', values: "300+60x40" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="k8s:a2", namespace="a", group="train"}', values: "300x40" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="k8s:a2", namespace="a", group="train"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="k8s:a2", namespace="a", group="train", of="ranks"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="k8s:a2", namespace="a", group="train", of="ranks"}', values: "2x40" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n2", job_id="k8s:a2", namespace="a", group="train", channel="torch"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n2", job_id="k8s:a2", namespace="a", group="train", wait="0", channel="torch", number="1", call="barrier:9"}', values: "1x40" }
+      - { series: 'gputally_job_verdict{job="gputally", instance="n1", job_id="k8s:a1", namespace="a", group="train", verdict="waiting"}', values: "1x40" }
+      - { series: 'gputally_job_verdict{job="gputally", instance="n2", job_id="k8s:a2", namespace="a", group="train", verdict="waiting"}', values: "1x40" }
+      # Half of a workload in each of two namespaces.
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n1", job_id="k8s:b1", namespace="b", group="train"}', values: "300+60x40" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n1", job_id="k8s:b1", namespace="b", group="train"}', values: "300x40" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n1", job_id="k8s:b1", namespace="b", group="train"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n1", job_id="k8s:b1", namespace="b", group="train", of="ranks"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n1", job_id="k8s:b1", namespace="b", group="train", of="ranks"}', values: "2x40" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n1", job_id="k8s:b1", namespace="b", group="train", channel="torch"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n1", job_id="k8s:b1", namespace="b", group="train", wait="0", channel="torch", number="1", call="recv:4"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_seconds{job="gputally", instance="n2", job_id="k8s:c2", namespace="c", group="train"}', values: "300+60x40" }
+      - { series: 'gputally_job_blocked_threshold_seconds{job="gputally", instance="n2", job_id="k8s:c2", namespace="c", group="train"}', values: "300x40" }
+      - { series: 'gputally_job_blocked_waiters{job="gputally", instance="n2", job_id="k8s:c2", namespace="c", group="train"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_seen{job="gputally", instance="n2", job_id="k8s:c2", namespace="c", group="train", of="ranks"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_expected{job="gputally", instance="n2", job_id="k8s:c2", namespace="c", group="train", of="ranks"}', values: "2x40" }
+      - { series: 'gputally_job_blocked_posted{job="gputally", instance="n2", job_id="k8s:c2", namespace="c", group="train", channel="torch"}', values: "1x40" }
+      - { series: 'gputally_job_blocked_awaited{job="gputally", instance="n2", job_id="k8s:c2", namespace="c", group="train", wait="0", channel="torch", number="1", call="barrier:9"}', values: "1x40" }
+      # Two pods whose daemons have found the stall.
+      - { series: 'gputally_job_verdict{job="gputally", instance="n1", job_id="k8s:d1", namespace="d", group="train", verdict="stalled"}', values: "1x40" }
+      - { series: 'gputally_job_verdict{job="gputally", instance="n2", job_id="k8s:d2", namespace="d", group="train", verdict="stalled"}', values: "1x40" }
+    alert_rule_test:
+      - alertname: GputallyJobStalled
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: gputally, namespace: a, group: train, verdict: stalled }
+            exp_annotations:
+              summary: "Workload a/train is stalled"
+              description: "See its pods' Events, or run `gputally report NAMESPACE/GROUP --all-nodes`, for the ranks at fault."
+          - exp_labels: { severity: warning, job: gputally, namespace: d, group: train, verdict: stalled }
+            exp_annotations:
+              summary: "Workload d/train is stalled"
+              description: "See its pods' Events, or run `gputally report NAMESPACE/GROUP --all-nodes`, for the ranks at fault."
+      - alertname: GputallyJobWaitingEverywhere
+        eval_time: 26m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: gputally, namespace: a, group: train }
+            exp_annotations:
+              summary: "Workload a/train makes no progress in any of its 2 pods"
+              description: "Run `gputally report NAMESPACE/GROUP --all-nodes` to tell a stall from one rank's long step."
 
   - name: a lost or faulty device alerts, and a released one or a blink does not
     interval: 1m

@@ -17,6 +17,7 @@ mod history;
 mod host_shares;
 mod html;
 mod jobs;
+mod kubernetes;
 mod lifetimes;
 mod limits;
 mod load;
@@ -64,6 +65,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(host_shares::cases());
     cases.extend(html::cases());
     cases.extend(jobs::cases());
+    cases.extend(kubernetes::cases());
     cases.extend(lifetimes::cases());
     cases.extend(limits::cases());
     cases.extend(load::cases());

@@ -1,7 +1,8 @@
-//! The names of GPUs and nodes, and of a job's labels in Prometheus.
+//! The names of jobs, GPUs and nodes, and of a job's labels in Prometheus.
 
 use std::collections::BTreeMap;
 
+use gputally_model::report::pod;
 use gputally_proto::v1::{Job, JobDevice};
 use itertools::Itertools;
 
@@ -9,6 +10,14 @@ use itertools::Itertools;
 const MIN_KEPT: usize = 12;
 const MAX_LABELS: usize = 16;
 const MAX_LABEL_NAME: usize = 64;
+
+/// The labels that every series of a pod has, under their own names. The first three are dcgm-exporter's.
+pub const POD_LABELS: [&str; 4] = [pod::NAMESPACE, pod::POD, pod::CONTAINER, pod::GROUP];
+
+/// A job's name in tables: its ID, or `NAMESPACE/POD`, which commands take as well.
+pub fn job(job: &Job) -> &str {
+    job.alias.as_deref().filter(|_| job.labels.contains_key(pod::POD)).unwrap_or(&job.id)
+}
 
 /// A GPU's name in every output: its device ID. A merged report puts the node first, since only a node keeps IDs apart.
 pub fn gpu(device: &JobDevice) -> String {
@@ -54,10 +63,13 @@ fn short_node(node: &str, kept: usize) -> String {
     }
 }
 
-/// A job's first labels, under names that Prometheus accepts and that no other label has: `label_pod` for `pod`.
+/// A job's first labels but for [`POD_LABELS`], under names that Prometheus accepts and that no other label has:
+/// `label_slurm_account` for `slurm_account`.
 pub fn metric_labels(job: &Job) -> BTreeMap<String, &str> {
     let mut labels = BTreeMap::new();
-    for (name, value) in job.labels.iter().take(MAX_LABELS) {
+    for (name, value) in
+        job.labels.iter().filter(|(name, _)| !POD_LABELS.contains(&name.as_str())).take(MAX_LABELS)
+    {
         let letters = name.chars().map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' });
         let mut safe: String = "label_".chars().chain(letters.take(MAX_LABEL_NAME)).collect();
         while labels.contains_key(&safe) {

@@ -55,6 +55,13 @@ pub fn check(parts: &[Part], origin: Origin) -> Result<()> {
     nodes_fit(&named)
 }
 
+/// The same for the pods of one group, which may differ in their users, commands and times.
+pub fn check_pods(parts: &[Part], origin: Origin) -> Result<()> {
+    let named: Vec<_> = parts.iter().map(|(node, job)| (origin.name(node), job)).collect();
+    same_window(&named)?;
+    no_process_twice(&named)
+}
+
 /// The first two parts that have a value, and differ in it.
 fn differing<'a, T: PartialEq>(
     parts: &'a [Named],

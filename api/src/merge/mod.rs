@@ -4,6 +4,7 @@
 //! named, so a new field does not compile until it has a rule. Keep `..Default::default()` out of this module.
 
 mod figures;
+mod group;
 mod identity;
 mod job;
 mod part;
@@ -30,6 +31,12 @@ pub fn merge(answers: Vec<Answer>, origin: Origin) -> Result<Job> {
         let problems = grouped(missing.iter().map(|(node, problem)| (problem, node)));
         let causes = problems.iter().map(|(problem, nodes)| format!("{}: {problem}", list(nodes))).join("; ");
         bail!("no node gave a report ({causes})");
+    }
+    if let Some(id) = group::id(&parts) {
+        identity::check_pods(&parts, origin)?;
+        let pods = group::current_pods(parts);
+        let missing = if group::has_all_ranks(&pods) { &[] } else { &missing[..] };
+        return Ok(Job { id, alias: None, ..job::merge(&pods, missing) });
     }
     identity::check(&parts, origin)?;
     Ok(job::merge(&parts, &missing))

@@ -14,8 +14,14 @@ pub(super) fn allocation(allocation: &Allocation) -> pb::Allocation {
 
 /// The job's evidence is the weakest node's.
 pub fn merge_allocation(one: pb::Allocation, other: pb::Allocation) -> pb::Allocation {
+    use pb::AllocationEvidence::{DeviceCgroup, DeviceFiles, Kubelet, Registration, Variables};
+    let weakness = |evidence: &i32| {
+        [Registration, Kubelet, DeviceCgroup, DeviceFiles, Variables]
+            .iter()
+            .position(|&it| i32::from(it) == *evidence)
+    };
     pb::Allocation {
-        evidence: one.evidence.max(other.evidence),
+        evidence: std::cmp::max_by_key(one.evidence, other.evidence, weakness),
         held_seconds: one.held_seconds.max(other.held_seconds),
         unconfirmed_devices: one.unconfirmed_devices.saturating_add(other.unconfirmed_devices),
         unconfirmed_reason: one.unconfirmed_reason.or(other.unconfirmed_reason),
@@ -26,6 +32,8 @@ pub(super) fn evidence(evidence: AllocationEvidence) -> i32 {
     i32::from(match evidence {
         AllocationEvidence::Registration => pb::AllocationEvidence::Registration,
         AllocationEvidence::DeviceCgroup => pb::AllocationEvidence::DeviceCgroup,
+        AllocationEvidence::Kubelet => pb::AllocationEvidence::Kubelet,
+        AllocationEvidence::DeviceFiles => pb::AllocationEvidence::DeviceFiles,
         AllocationEvidence::Variables => pb::AllocationEvidence::Variables,
     })
 }

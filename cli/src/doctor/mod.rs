@@ -27,8 +27,18 @@ use crate::view::text::{counted, paragraph};
 use crate::{configure, print};
 
 /// The checks, in the order in which [`run_checks`] runs them.
-const CHECKS: [&str; 9] =
-    ["configuration", "daemon", "sockets", "permissions", "cgroups", "clock", "driver", "injection", "cupti"];
+const CHECKS: [&str; 10] = [
+    "configuration",
+    "daemon",
+    "sockets",
+    "permissions",
+    "cgroups",
+    "kubernetes",
+    "clock",
+    "driver",
+    "injection",
+    "cupti",
+];
 /// The time that a check may take beyond its timeouts.
 const CHECK_MARGIN: Duration = Duration::from_secs(5);
 
@@ -121,6 +131,7 @@ fn run_checks(arguments: &Arguments, runtime_dir: Option<PathBuf>, report: &dyn 
     let own = server::surroundings();
     report(system::permissions(&own, daemon_env));
     report(system::cgroups(daemon_env.unwrap_or(&own)));
+    report(node::kubernetes(daemon_env));
     report(system::clock(&own, daemon_env));
 
     // The node's daemon does not use drivers that are named on this command line.
@@ -136,8 +147,11 @@ fn run_checks(arguments: &Arguments, runtime_dir: Option<PathBuf>, report: &dyn 
             let finding = injection::shim(link);
             let is_injected = finding.status != Status::Failed;
             report(finding);
-            let finding = is_injected.then(|| injection::cupti(link, nvidia));
-            report(finding.unwrap_or_else(|| Finding::skipped("injection fails")));
+            report(match settings.kubernetes.service_account {
+                Some(_) => Finding::skipped("each pod has the CUPTI of its own image"),
+                None if is_injected => injection::cupti(link, nvidia),
+                None => Finding::skipped("injection fails"),
+            });
         }
         Err(error) => {
             report(Finding::from_error("cannot start a private daemon", error));

@@ -12,7 +12,7 @@ use itertools::Itertools;
 use rustix::fs::Access;
 
 use super::daemon_link::DaemonLink;
-use super::finding::Finding;
+use super::finding::{Finding, Status};
 use crate::arguments::Drivers;
 use crate::configure;
 
@@ -96,6 +96,17 @@ fn check_node(node: &pb::Node, now: Duration) -> Finding {
     Finding::of_all(parts)
 }
 
+pub fn kubernetes(daemon: Option<&pb::Surroundings>) -> Finding {
+    let Some(status) = daemon.and_then(|daemon| daemon.kubernetes.as_ref()) else {
+        return Finding::skipped("no daemon has found a kubelet");
+    };
+    let warnings =
+        status.problems.iter().map(|it| Finding { status: Status::Warning, ..Finding::from_message(it, "") });
+    Finding::of_all(
+        warnings.chain([Finding::ok("the kubelet answers, and the NRI plug-in is connected")]).collect(),
+    )
+}
+
 pub fn sockets(runtime_dir: &Path, daemon_answers: bool) -> Finding {
     let exists =
         |name| !runtime_dir.join(name).symlink_metadata().is_err_and(|it| it.kind() == ErrorKind::NotFound);
@@ -150,8 +161,6 @@ fn check_socket(socket: &Path) -> Option<Finding> {
 
 #[test]
 fn a_daemon_that_answers_can_still_be_unhealthy() {
-    use super::finding::Status;
-
     let healthy = pb::Node { version: env!("CARGO_PKG_VERSION").into(), ..Default::default() };
     let history = Some(pb::History { state: pb::HistoryState::Failing.into(), problem: "Full.".into() });
     let refused_segments = vec![pb::SegmentRefusal { cause: pb::RefusalCause::Version.into(), count: 2 }];

@@ -124,11 +124,11 @@ pub fn cgroups(seen: &Surroundings) -> Finding {
             );
         }
     };
-    if is_private(seen, "cgroup") {
+    if is_private(seen, "cgroup") && !seen.sees_host_cgroups {
         let detail = format!("{mounted}, but a cgroup namespace hides the jobs outside it");
         return Finding::warning(
             detail,
-            "run the daemon on the host, or in a container with --cgroupns=host",
+            "bind the host's /sys/fs/cgroup into the daemon's container, or give that --cgroupns=host",
         );
     }
     Finding::ok(mounted)

@@ -8,7 +8,7 @@ pub mod unpack;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{self, Path, PathBuf};
+use std::path::{self, Path};
 
 use anyhow::{Result, bail, ensure};
 
@@ -16,6 +16,7 @@ pub use self::task::task_prolog;
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
+pub const CUDA_HIP_LEVEL: &str = "GPUTALLY_CUDA_HIP_LEVEL";
 const NCCL_THREAD_NAMES: &str = "NCCL_SET_THREAD_NAME";
 
 /// Sanitizer runtimes stop a program in which they are not the first library.
@@ -24,26 +25,27 @@ const SANITIZERS: [&str; 6] = ["libasan.", "libhwasan.", "liblsan.", "libtsan.",
 /// Unpacks the shim, and gives the hooks' values with it added to what they are now.
 pub fn hooks() -> Result<Variables> {
     check_level()?;
-    hooks_for(unpack::shim()?, |name| env::var_os(name))
+    hooks_for(&unpack::shim()?, &|name| env::var_os(name))
 }
 
-fn hooks_for(shim: PathBuf, inherited: fn(&str) -> Option<OsString>) -> Result<Variables> {
+/// The same for a shim that is in place, and a process with the `inherited` environment.
+pub fn hooks_for(shim: &Path, inherited: &dyn Fn(&str) -> Option<OsString>) -> Result<Variables> {
     let now = |name| inherited(name).unwrap_or_default();
     let mut variables = vec![
-        ("LD_PRELOAD", preload(&now("LD_PRELOAD"), &platforms::preload_entry(&shim))),
-        ("OPENCL_LAYERS", layers(&now("OPENCL_LAYERS"), &shim)),
+        ("LD_PRELOAD", preload(&now("LD_PRELOAD"), &platforms::preload_entry(shim, inherited))),
+        ("OPENCL_LAYERS", layers(&now("OPENCL_LAYERS"), shim)),
     ];
-    if wants_nvtx()? {
+    if wants_nvtx(&now("GPUTALLY_NVTX"))? {
         let hook = now("NVTX_INJECTION64_PATH");
-        if hook.is_empty() || is_shim(hook.as_bytes()) {
-            variables.extend([("GPUTALLY_NVTX", "1".into()), ("NVTX_INJECTION64_PATH", shim.clone().into())]);
+        if !is_other_tool(&hook) {
+            variables.extend([("GPUTALLY_NVTX", "1".into()), ("NVTX_INJECTION64_PATH", shim.into())]);
         } else {
             eprintln!(
                 "gputally: NVTX_INJECTION64_PATH names another tool, so NVTX ranges will not be regions"
             );
         }
     }
-    if other_cuda_tool().is_none() {
+    if !is_other_tool(&now("CUDA_INJECTION64_PATH")) {
         variables.push(("CUDA_INJECTION64_PATH", shim.into()));
     }
     // Only their names tell NCCL's threads, which spin while it waits, from the program's.
@@ -55,7 +57,11 @@ fn hooks_for(shim: PathBuf, inherited: fn(&str) -> Option<OsString>) -> Result<V
 
 /// The tool that has CUDA's one hook already, and keeps it.
 pub fn other_cuda_tool() -> Option<OsString> {
-    env::var_os("CUDA_INJECTION64_PATH").filter(|path| !path.is_empty() && !is_shim(path.as_bytes()))
+    env::var_os("CUDA_INJECTION64_PATH").filter(|path| is_other_tool(path))
+}
+
+fn is_other_tool(hook: &OsStr) -> bool {
+    !hook.is_empty() && !is_shim(hook.as_bytes())
 }
 
 /// `GPUTALLY_SOCKETS`: the private daemon's socket, if any, then those that are listed now or else the node's.
@@ -93,8 +99,7 @@ fn check_level() -> Result<()> {
     }
 }
 
-fn wants_nvtx() -> Result<bool> {
-    let value = env::var_os("GPUTALLY_NVTX").unwrap_or_default();
+fn wants_nvtx(value: &OsStr) -> Result<bool> {
     match value.to_ascii_lowercase().as_bytes() {
         b"1" | b"true" | b"yes" | b"on" => Ok(true),
         b"" | b"0" | b"false" | b"no" | b"off" => Ok(false),

@@ -3,7 +3,7 @@
 //! glibc replaces `${PLATFORM}` in `LD_PRELOAD` with the name of the program's kind of processor. So a
 //! directory beside the shim has an entry for each name: a link to the shim, or an empty 32-bit library.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -38,10 +38,10 @@ pub fn write_beside_shim(parent: &Path) -> io::Result<()> {
 }
 
 /// The shim's entry in `LD_PRELOAD`.
-pub fn preload_entry(shim: &Path) -> PathBuf {
+pub fn preload_entry(shim: &Path, inherited: &dyn Fn(&str) -> Option<OsString>) -> PathBuf {
     let by_platform = shim.with_file_name(DIRECTORY).join(TOKEN).join(FILE_NAME);
     // A shell would replace the token with a variable of that name.
-    let is_safe = kernel_names_platform() && std::env::var_os("PLATFORM").is_none();
+    let is_safe = kernel_names_platform() && inherited("PLATFORM").is_none();
     if is_safe && by_platform.exists() { by_platform } else { shim.to_owned() }
 }
 

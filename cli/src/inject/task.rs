@@ -8,13 +8,12 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use gputally_daemon::settings::Slurm;
 
-use super::{Variables, hooks_for, others, sockets};
+use super::{CUDA_HIP_LEVEL, Variables, hooks_for, others, sockets};
 use crate::arguments::DEFAULT_RUNTIME_DIR;
 
 /// Slurm reads its TaskProlog's lines into 4,096 bytes.
 const LONGEST_LINE: usize = 4000;
 const LEVEL: &str = "GPUTALLY_LEVEL";
-const CUDA_HIP_LEVEL: &str = "GPUTALLY_CUDA_HIP_LEVEL";
 
 /// It runs for the batch script and again for each task, which has the script's variables.
 pub fn task_prolog(shim: &Path, site: &Slurm, runtime_dir: &Path) -> Result<Vec<u8>> {
@@ -27,7 +26,7 @@ pub fn task_prolog(shim: &Path, site: &Slurm, runtime_dir: &Path) -> Result<Vec<
     let mut variables = if is_on {
         // The loader would complain in every program of a file that is not there.
         std::fs::File::open(shim).with_context(|| format!("cannot read the shim {}", shim.display()))?;
-        hooks_for(shim.to_owned(), of_task)?
+        hooks_for(shim, &of_task)?
     } else {
         without_shim()
     };

@@ -75,7 +75,8 @@ fn is_open_to_all(directory: &Path) -> bool {
     on_the_way.all(|found| found.mode() & 0o001 != 0)
 }
 
-fn unpack_under(directory: &Path) -> Result<PathBuf> {
+/// Writes the shim to a directory of its version under this one, and gives its path.
+pub fn unpack_under(directory: &Path) -> Result<PathBuf> {
     // The loader splits its list at spaces and colons, and expands `$LIB` and the like.
     let special = |byte: &u8| byte.is_ascii_whitespace() || b":$".contains(byte);
     ensure!(!directory.as_os_str().as_bytes().iter().any(special), "LD_PRELOAD cannot carry this path");

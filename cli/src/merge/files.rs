@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use gputally_api::merge::Answer;
+use gputally_model::report::pod::Group;
 use gputally_model::secrets;
 use gputally_proto::v1::Job;
 
@@ -55,8 +56,14 @@ fn report(path: &Path, wanted: Option<&str>) -> Result<Job> {
     let mut job: Job = serde_json::from_slice(&text).context("its file is no report")?;
     // The first release saved commands with their secrets.
     job.command = secrets::mask(&job.command);
-    let is_named =
-        |id: &str| job.alias.iter().chain([&job.id]).any(|own| own == id || own.ends_with(&format!(":{id}")));
+    let group = Group::of(&job.labels).map(|group| group.id());
+    let is_named = |id: &str| {
+        job.alias
+            .iter()
+            .chain(&group)
+            .chain([&job.id])
+            .any(|own| own == id || own.ends_with(&format!(":{id}")))
+    };
     match wanted {
         _ if job.id.is_empty() => bail!("its file is no report: it names no job"),
         _ if !job.nodes.is_empty() => bail!("its file is a merged report already"),

@@ -2,5 +2,7 @@
 
 pub mod files;
 mod hostlist;
+pub mod kubectl;
+pub mod pods;
 pub mod remote;
 pub mod srun;

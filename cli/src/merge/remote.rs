@@ -7,8 +7,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use futures_util::future::join_all;
 use gputally_api::merge::Answer;
-use gputally_daemon::server::tls;
-use gputally_proto::v1::{GetJobRequest, Job};
+use gputally_daemon::tls;
+use gputally_proto::v1::GetJobRequest;
 use tokio::io::AsyncBufReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
@@ -17,7 +17,9 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tonic::Code;
 
 use super::hostlist;
-use crate::{arguments, client};
+use super::pods::{self, NodePods};
+use crate::arguments;
+use crate::client::{self, Client, Service};
 
 /// Well under the usual limit of 1,024 descriptors.
 const MAX_CONNECTIONS: usize = 512;
@@ -47,8 +49,30 @@ pub struct Arguments {
 }
 
 pub async fn ask(list: &str, arguments: &Arguments, request: &GetJobRequest) -> Result<Vec<Answer>> {
-    let (nodes, id) = (hostlist::expand(list)?, &request.id);
-    ensure!(id.contains(':'), "a job's ID begins with its kind, as in slurm:{id}");
+    ensure!(request.id.contains(':'), "a job's ID begins with its kind, as in slurm:{}", request.id);
+    let get = async |_: &str, mut service: Service| match service.get_job(request.clone()).await {
+        Ok(answer) => answer.into_inner().job.context("the answer has no job"),
+        Err(status) if status.code() == Code::NotFound => Err(anyhow!("no such job there")),
+        Err(status) => Err(anyhow!("the daemon failed to answer: {}", status.message())),
+    };
+    ask_each(list, arguments, get).await
+}
+
+pub async fn ask_for_pods(
+    list: &str,
+    arguments: &Arguments,
+    request: &GetJobRequest,
+) -> Result<Vec<NodePods>> {
+    let get = async |node: &str, service| pods::on_node(&Client::remote(node, service), request).await;
+    ask_each(list, arguments, get).await
+}
+
+async fn ask_each<T>(
+    list: &str,
+    arguments: &Arguments,
+    get: impl AsyncFn(&str, Service) -> Result<T>,
+) -> Result<Vec<(String, Result<T, String>)>> {
+    let nodes = hostlist::expand(list)?;
     let (cert, ca) = arguments.cert.as_ref().zip(arguments.ca.as_ref()).context(
         "--nodes needs --cert and --ca, or GPUTALLY_CERT and GPUTALLY_CA; `report --merge DIR` needs no certificate",
     )?;
@@ -60,7 +84,10 @@ pub async fn ask(list: &str, arguments: &Arguments, request: &GetJobRequest) -> 
     let (permits, timeout) = (Semaphore::new(MAX_CONNECTIONS), arguments.timeout);
     let ask = async |node: String| {
         let _permit = permits.acquire().await;
-        let answer = tokio::time::timeout(timeout, ask_one(&node, port, &connector, request)).await;
+        let answer = tokio::time::timeout(timeout, async {
+            get(&node, connect(&node, port, &connector).await?).await
+        })
+        .await;
         let answer = answer
             .unwrap_or_else(|_| Err(anyhow!("no answer within {}", humantime::format_duration(timeout))));
         (node, answer.map_err(|error| format!("{error:#}")))
@@ -68,7 +95,7 @@ pub async fn ask(list: &str, arguments: &Arguments, request: &GetJobRequest) -> 
     Ok(join_all(nodes.into_iter().map(&ask)).await)
 }
 
-async fn ask_one(node: &str, port: u16, connector: &TlsConnector, request: &GetJobRequest) -> Result<Job> {
+async fn connect(node: &str, port: u16, connector: &TlsConnector) -> Result<Service> {
     let (host, port) = match node.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')) {
         Some((host, port)) => (host, port.parse().ok().with_context(|| format!("\"{port}\" is no port"))?),
         None => (node, port),
@@ -80,9 +107,5 @@ async fn ask_one(node: &str, port: u16, connector: &TlsConnector, request: &GetJ
     let mut stream = connector.connect(name, stream).await.context("TLS failed")?;
     // The daemon judges our certificate after our side of the handshake, and speaks first if it is good.
     stream.fill_buf().await.context("the daemon refused the certificate")?;
-    match client::over(stream).get_job(request.clone()).await {
-        Ok(answer) => answer.into_inner().job.context("the answer has no job"),
-        Err(status) if status.code() == Code::NotFound => Err(anyhow!("no such job there")),
-        Err(status) => Err(anyhow!("the daemon failed to answer: {}", status.message())),
-    }
+    Ok(client::over(stream))
 }

@@ -42,7 +42,7 @@ pub async fn ask(
     let number = request.id.strip_prefix("slurm:").unwrap_or(&request.id);
     ensure!(
         number.parse::<u32>().is_ok(),
-        "--all-nodes needs a Slurm job's number, as in slurm:1234, not \"{}\"; for other jobs use --nodes",
+        "--all-nodes needs a Slurm job's number, as in slurm:1234, or NAMESPACE/NAME, not \"{}\"; for other jobs use --nodes",
         request.id
     );
     let nodes = nodes_of(number, timeout).await?;
@@ -167,14 +167,22 @@ pub struct Task {
     window: Option<Duration>,
 }
 
+impl Task {
+    pub fn request(self) -> GetJobRequest {
+        GetJobRequest {
+            id: self.job,
+            window_seconds: self.window.map(|it| it.as_secs_f64()),
+            ..Default::default()
+        }
+    }
+}
+
 /// Prints this node's report, or why there is none.
-pub fn answer(Task { job, window }: Task, runtime_dir: &Path) -> Result<()> {
+pub fn answer(task: Task, runtime_dir: &Path) -> Result<()> {
     let node =
         env::var("SLURMD_NODENAME").context("only `gputally report --all-nodes` starts this command")?;
-    let request =
-        GetJobRequest { id: job, window_seconds: window.map(|it| it.as_secs_f64()), ..Default::default() };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let report = runtime.block_on(async { Client::connect(runtime_dir).await?.job(request).await });
+    let report = runtime.block_on(async { Client::connect(runtime_dir).await?.job(task.request()).await });
     let json = serde_json::to_vec(&report.map_err(|error| format!("{error:#}")))?;
     let lines =
         json.chunks(BYTES_A_LINE).map(|part| format!("{MARK} {node} {}\n", BASE64_STANDARD.encode(part)));

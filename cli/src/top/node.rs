@@ -141,7 +141,7 @@ fn owner(sample: &Sample, device: &Device) -> String {
         [] if PROCESSES.value(device).is_some() => "free".to_owned(),
         [] => ABSENT.to_owned(),
         [id] => match sample.jobs.iter().find(|job| job.id == id) {
-            Some(job) => format!("{id} {}", sample.user(job.uid)),
+            Some(job) => format!("{} {}", names::job(job), sample.user(job.uid)),
             None => id.to_owned(),
         },
         [id, ref more @ ..] => format!("{id} +{}", more.len()),
@@ -152,7 +152,7 @@ fn job_row(sample: &Sample, job: &Job) -> Row<'static> {
     let kind = Cell::text(verdict::kind(job)).styled(bars::verdict_style(job));
     let ended = if job.end_time.is_some() { "ended: " } else { "" };
     let cells = vec![
-        Cell::text(&job.id).sorted_by(START_TIME.value(job)),
+        Cell::text(names::job(job)).sorted_by(START_TIME.value(job)),
         Cell::text(&sample.user(job.uid)),
         kind.sorted_by(Some(f64::from(verdict::severity(job) as u8))),
         Cell::figure(age(job, sample.node.snapshot_time), seconds),

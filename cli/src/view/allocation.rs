@@ -41,6 +41,8 @@ pub fn notes(job: &Job) -> Vec<String> {
     let source = match allocation.evidence() {
         AllocationEvidence::Registration => "its registration",
         AllocationEvidence::DeviceCgroup => "its device cgroup",
+        AllocationEvidence::Kubelet => "the kubelet",
+        AllocationEvidence::DeviceFiles => "its container's device files",
         AllocationEvidence::Variables => "its scheduler's environment variables",
         AllocationEvidence::Unspecified => "its scheduler",
     };

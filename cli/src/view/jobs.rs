@@ -1,6 +1,6 @@
 //! The table of jobs.
 
-use gputally_api::fields::{Efficiency, Shown, job};
+use gputally_api::fields::{Efficiency, Shown, job, names};
 use gputally_api::wire::decode_timestamp;
 use gputally_proto::v1::Job;
 use itertools::Itertools;
@@ -16,7 +16,7 @@ pub fn jobs(jobs: &[Job], with_ended: bool) -> String {
             .into();
     }
     Table::new("", jobs.iter().sorted_by_key(|job| job.start_time.map(decode_timestamp)))
-        .column(Text("Job"), |job| &job.id)
+        .column(Text("Job"), |job| names::job(job))
         .column(Figure("UID"), |job| job.uid)
         .column(Text("State"), state)
         .column(Text("Verdict"), verdict::kind)

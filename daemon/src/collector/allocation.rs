@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::context::PollContext;
 use super::usage::{Usage, utilization};
 use crate::devices::Gpu;
-use crate::jobs::{GpuList, JobStatus, ResolvedGpus, permitted_gpus};
+use crate::jobs::{GpuList, JobKey, JobStatus, ResolvedGpus, permitted_gpus, pod_gpus};
 use crate::os::{Pid, Stat};
 
 /// In a longer time between two polls, a process could have come and gone.
@@ -20,6 +20,12 @@ const MAX_POLL_GAP: Duration = Duration::from_secs(5);
 pub(super) struct AllocationTracker {
     /// The character devices that the job's cgroup allowed when it last allowed any.
     device_files: Vec<(u32, u32)>,
+    /// The kubelet's IDs of the pod's GPUs when it last had any.
+    #[serde(default)]
+    pod_gpus: Vec<String>,
+    /// The devices in the `/dev` of the job's containers, and whether root made those containers.
+    #[serde(default)]
+    container_files: (Vec<(u32, u32)>, bool),
     /// All GPUs that the environments of the job's processes have named.
     #[serde(rename = "variables")]
     environment: GpuList,
@@ -35,12 +41,25 @@ pub(super) struct AllocationTracker {
 }
 
 impl AllocationTracker {
-    pub fn take(&mut self, status: &JobStatus) {
-        if !status.device_files.is_empty() {
+    pub fn take(&mut self, key: &JobKey, status: &JobStatus, poll: &PollContext) {
+        if let Some(pod) = poll.pod(key).filter(|pod| !pod.gpus.is_empty() && status.is_alive == Some(true)) {
+            self.pod_gpus = pod.gpu_ids();
+        }
+        // A pod can have GPUs' files without holding them, as a monitor does.
+        let is_other_pod = key.name.starts_with("k8s:") && self.pod_gpus.is_empty();
+        if !status.hints.device_files.is_empty() && !is_other_pod {
+            self.container_files = (status.hints.device_files.iter().copied().collect(), key.uid == 0);
+        }
+        if !status.device_files.is_empty() && !(is_other_pod && poll.pods.is_some_and(|it| it.are_gpus_known))
+        {
             self.device_files.clone_from(&status.device_files);
         }
         self.environment.add(status.hints.gpus.clone());
         self.reconsider();
+    }
+
+    pub fn is_from_kubelet(&self) -> bool {
+        !self.pod_gpus.is_empty()
     }
 
     pub fn reconsider(&mut self) {
@@ -48,10 +67,29 @@ impl AllocationTracker {
     }
 
     /// Whether the status of a job that is not in the table yet shows any GPU allocated to it.
-    pub fn shows_any(status: &JobStatus, poll: &PollContext) -> bool {
-        let resolved = status.hints.gpus.resolve(poll.inventory, &poll.settings.jobs, &[]);
-        resolved != ResolvedGpus::default()
-            || !permitted_gpus(poll.inventory, &status.device_files).is_empty()
+    pub fn shows_any(key: &JobKey, status: &JobStatus, poll: &PollContext) -> bool {
+        let mut tracker = Self::default();
+        tracker.take(key, status, poll);
+        tracker.resolve(&[], poll).1 != ResolvedGpus::default()
+    }
+
+    /// The strongest evidence but for a registration, and the GPUs that it shows.
+    fn resolve<'a>(
+        &self,
+        used: &[DeviceId],
+        poll: &PollContext<'a>,
+    ) -> (AllocationEvidence, ResolvedGpus<'a>) {
+        use AllocationEvidence::{DeviceCgroup, DeviceFiles, Kubelet, Variables};
+        let of_files =
+            |files| ResolvedGpus { gpus: permitted_gpus(poll.inventory, files), ..Default::default() };
+        let mut all = vec![
+            (Kubelet, pod_gpus(&self.pod_gpus, poll.inventory)),
+            (DeviceCgroup, of_files(&self.device_files)),
+            (DeviceFiles, of_files(&self.container_files.0)),
+            (Variables, self.environment.resolve(poll.inventory, &poll.settings.jobs, used)),
+        ];
+        let named = all.iter().position(|(_, resolved)| !resolved.gpus.is_empty());
+        all.swap_remove(named.unwrap_or(if self.pod_gpus.is_empty() { 3 } else { 0 }))
     }
 
     /// Call this after reading the job's processes and before updating its ledger.
@@ -89,19 +127,18 @@ impl AllocationTracker {
     fn recompute(&mut self, registered: Option<&GpuList>, usage: &mut Usage, poll: &PollContext) {
         let (inventory, settings) = (poll.inventory, &poll.settings.jobs);
         let used: Vec<_> = usage.devices.iter().filter(|it| it.used).map(|it| it.device.id.clone()).collect();
-        let permitted = permitted_gpus(inventory, &self.device_files);
-        let ids = |gpus: &[&Gpu]| gpus.iter().map(|gpu| gpu.id.clone()).collect::<Vec<DeviceId>>();
-        // A job can lie about the devices that it uses, so they play no part in `reserved`, which others rely on.
-        let listed = registered.map(|it| it.resolve(inventory, settings, &[]));
-        let reserved = listed.map_or(ids(&permitted), |it| ids(&[it.gpus, it.candidates].concat()));
-        let resolve = |list: &GpuList| list.resolve(inventory, settings, &used);
         let (evidence, resolved) = match registered {
-            Some(gpu_list) => (AllocationEvidence::Registration, resolve(gpu_list)),
-            None if permitted.is_empty() => (AllocationEvidence::Variables, resolve(&self.environment)),
-            None => {
-                (AllocationEvidence::DeviceCgroup, ResolvedGpus { gpus: permitted, ..Default::default() })
-            }
+            Some(list) => (AllocationEvidence::Registration, list.resolve(inventory, settings, &used)),
+            None => self.resolve(&used, poll),
         };
+        // A job can lie about the devices that it uses, so they play no part in `reserved`, which others rely on.
+        let reserved = match (registered.map(|it| it.resolve(inventory, settings, &[])), evidence) {
+            (Some(listed), _) => [listed.gpus, listed.candidates].concat(),
+            (_, AllocationEvidence::Kubelet | AllocationEvidence::DeviceCgroup) => resolved.gpus.clone(),
+            (_, AllocationEvidence::DeviceFiles) if self.container_files.1 => resolved.gpus.clone(),
+            _ => Vec::new(),
+        };
+        let reserved = reserved.into_iter().map(|gpu| gpu.id.clone()).collect();
         // A driver that has not answered yet takes nothing away. Only a registration can say "none".
         if resolved == ResolvedGpus::default() && !registered.is_some_and(GpuList::is_empty) {
             return;

@@ -6,6 +6,8 @@ use std::time::Duration;
 use super::events::Events;
 use super::listed::Listing;
 use crate::devices::Inventory;
+use crate::jobs::JobKey;
+use crate::kubernetes::{Pod, Pods};
 use crate::os::{Clock, Pid};
 use crate::places::Places;
 use crate::settings::Settings;
@@ -19,6 +21,8 @@ pub(super) struct PollContext<'a> {
     pub places: &'a Places,
     pub stacks: &'a StackReader,
     pub inventory: &'a Inventory,
+    /// `None` on a node without Kubernetes.
+    pub pods: Option<&'a Pods>,
     pub listings: &'a HashMap<Pid, Vec<Listing>>,
     /// The time since the last full poll, less any for which the daemon was stopped.
     pub period: Duration,
@@ -30,4 +34,11 @@ pub(super) struct PollContext<'a> {
     pub can_resolve: bool,
     /// No snapshot will follow this one.
     pub last: bool,
+}
+
+impl PollContext<'_> {
+    /// The pod that a job is.
+    pub fn pod(&self, job: &JobKey) -> Option<&Pod> {
+        self.pods?.by_job.get(&job.name).filter(|_| job.uid == 0)
+    }
 }

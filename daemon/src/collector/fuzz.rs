@@ -233,6 +233,7 @@ fn fuzz_segments() {
             records = scribble(&file, steps, records, clock.now().0);
             clock.refine(false);
             let poll = PollContext {
+                pods: None,
                 stacks: &Default::default(),
                 places: &crate::places::Places::start(),
                 clock: &clock,

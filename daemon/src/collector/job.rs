@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use gputally_model::report::pod::Group;
 use gputally_model::report::{self, Adapter, Gap, JobId, ProcessEnd};
 use gputally_model::{Interval, ProcessNumber, RegionLedger};
 
@@ -22,7 +23,7 @@ use super::span_figures::JobContext;
 use super::suspension::JobSuspension;
 use super::unregistered::Unregistered;
 use super::usage::{CurrentUse, Usage, UsedDevice};
-use crate::jobs::is_schedulers_command;
+use crate::jobs::{is_sandbox_command, is_schedulers_command};
 use crate::os::{Pid, ProcessInfo, ProcessKey, is_launcher};
 use crate::segments::Missed;
 use crate::stacks::Targets;
@@ -72,6 +73,9 @@ pub(super) struct Job {
     /// The latest report, or `None` when something has changed. A job that has ended keeps its report.
     #[serde(skip)]
     view: Option<Arc<report::Job>>,
+    /// The latest report of a pod of a group, even when something has changed.
+    #[serde(skip)]
+    pub grouped_view: Option<Arc<report::Job>>,
     /// The time for which no daemon was watching the job.
     unwatched: Duration,
     #[serde(rename = "judge")]
@@ -108,6 +112,7 @@ impl Job {
             refused: None,
             unregistered: Unregistered::default(),
             view: None,
+            grouped_view: None,
             unwatched: Duration::ZERO,
             verdicts: VerdictTracker::new(started),
             lost: BTreeSet::new(),
@@ -179,7 +184,9 @@ impl Job {
     /// Takes the owner and command from the job's cgroup, while the job is unregistered and still counts as root's.
     pub fn adopt(&mut self, owner: Option<u32>, command: &Arc<str>) {
         let owner = owner.filter(|_| self.uid == 0 && self.lifecycle.registration.is_none());
-        let command = (owner.is_some() || self.command.is_empty()).then(|| Arc::clone(command));
+        let is_unknown =
+            self.command.is_empty() || is_sandbox_command(&self.command) && self.command != *command;
+        let command = (owner.is_some() || is_unknown).then(|| Arc::clone(command));
         self.describe(owner.unwrap_or(self.uid), command);
     }
 
@@ -310,8 +317,8 @@ impl Job {
         self.unlisted + self.listed_ended.len() as u64
     }
 
-    /// Reads the running processes and gives the job's report.
-    pub fn update(&mut self, poll: &PollContext) -> Arc<report::Job> {
+    /// Reads the running processes and gives the job's report. `pods` are the node's pods that are in any group.
+    pub fn update(&mut self, pods: &[Arc<report::Job>], poll: &PollContext) -> Arc<report::Job> {
         let has_new_status = self.exits.fill_in(&mut self.listed, poll.clock.now());
         if let Some(view) = self.view.as_ref().filter(|view| view.ended.is_some() && !has_new_status) {
             return Arc::clone(view);
@@ -340,6 +347,7 @@ impl Job {
             views.push((process_number, Arc::new(report.view)));
         }
         self.listed.extend(views);
+        self.lifecycle.name_pod(self.listed.values().filter_map(|it| it.step.name.as_deref()), poll);
         let is_suspended = self.usage.ledger.is_suspended();
         let was_suspended = std::mem::replace(&mut self.suspension.holds_figures, is_suspended);
         self.suspension.seen = poll.clock.now();
@@ -412,7 +420,12 @@ impl Job {
         };
         let costs = self.costs.update(&mut self.running, ended.is_some() || poll.last, poll);
         let (running, listed, usage, lifecycle) = (&self.running, &self.listed, &self.usage, &self.lifecycle);
-        self.verdicts.update(&Subject { view, running, listed, usage, lifecycle }, poll);
+        let group = Group::of(&lifecycle.labels);
+        let peers = pods
+            .iter()
+            .filter(|pod| group.is_some() && pod.record != self.record && Group::of(&pod.labels) == group);
+        let (is_grouped, peers) = (group.is_some(), &Vec::from_iter(peers.map(|pod| &**pod)));
+        self.verdicts.update(&Subject { view, running, listed, usage, lifecycle, peers }, poll);
 
         let mut resources = self.lifecycle.resources(ended.is_some());
         // Without a cgroup, processes that were killed may have been sampled later here than by the poller.
@@ -450,7 +463,9 @@ impl Job {
             stacks: self.verdicts.stacks().cloned(),
         };
 
-        Arc::clone(self.view.insert(Arc::new(view)))
+        let view = self.view.insert(Arc::new(view));
+        self.grouped_view = is_grouped.then(|| Arc::clone(view));
+        Arc::clone(view)
     }
 }
 

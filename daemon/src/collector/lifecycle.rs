@@ -149,8 +149,18 @@ impl Lifecycle {
         self.nodes = self.nodes.max(status.hints.nodes);
         status.hints.add_labels_to(&mut self.labels);
         self.members = status.members.clone();
-        self.allocation.take(status);
         self.meter.take(status);
+    }
+
+    /// Takes the names of the pod that the job is, if it is one. Its measured processes are in these `steps`.
+    pub fn name_pod<'a>(&mut self, steps: impl Iterator<Item = &'a str>, poll: &PollContext) {
+        if let Some(pod) = self.key.as_ref().and_then(|key| poll.pod(key)) {
+            self.alias.get_or_insert_with(|| pod.alias().into());
+            // The kubelet forgets a pod's GPUs once that has finished.
+            let is_over = self.until().is_some() || pod.gpus.is_empty() && self.allocation.is_from_kubelet();
+            let labels = pod.labels(steps).filter(|(name, _)| !is_over || !self.labels.contains_key(name));
+            self.labels.extend(Vec::from_iter(labels));
+        }
     }
 
     pub fn nodes(&self) -> Option<u32> {

@@ -62,6 +62,7 @@ use crate::devices::{Devices, Inventory};
 use crate::handles::Handles;
 use crate::history::History;
 use crate::jobs::{CgroupPoller, Cgroups, Resolver, Run, waited_cpu};
+use crate::kubernetes::{ApiServer, PodWatch};
 use crate::os::steady_clock::serial_number;
 use crate::os::{Clock, ExitWatch, Pid, monotonic};
 use crate::places::Places;
@@ -84,8 +85,12 @@ pub(crate) struct CollectorThread {
 }
 
 impl CollectorThread {
-    pub fn start(listeners: Listeners, config: Config) -> io::Result<Self> {
-        let Config { state_dir, settings, mode, .. } = config;
+    pub fn start(
+        listeners: Listeners,
+        api_server: Option<Arc<ApiServer>>,
+        config: Config,
+    ) -> io::Result<Self> {
+        let Config { runtime_dir, state_dir, settings, mode } = config;
         let state_dir = state_dir.filter(|_| settings.history.enabled);
         let opened = state_dir.map(|directory| History::start(directory, settings.history.clone()));
         let (history, restored) = opened.transpose()?.unzip();
@@ -116,7 +121,10 @@ impl CollectorThread {
         }
         let checkpointer =
             history.clone().map(|history| Checkpointer::new(history, restored, &mut job_table, &mut clock));
-        let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let hostname = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let hostname = settings.node_name.clone().unwrap_or_else(hostname);
+        let watch_pods = || PodWatch::start(&settings, &hostname, &runtime_dir, api_server.clone());
+        let pods = (mode == Mode::Service).then(watch_pods).transpose()?;
         let node = Arc::new(Node { hostname, started: SystemTime::now() });
         let (publisher, snapshots) = watch::channel(Arc::new(Snapshot {
             events: Arc::clone(&events.recent),
@@ -127,6 +135,7 @@ impl CollectorThread {
         let handles = Handles {
             snapshots,
             history,
+            api_server,
             demangler: Arc::default(),
             commands,
             drivers: drivers.control(),
@@ -153,6 +162,7 @@ impl CollectorThread {
             job_table,
             cgroups,
             poller,
+            pods,
             job_commands: Vec::new(),
             mode,
             started: clock.now(),
@@ -222,6 +232,7 @@ struct Collector {
     /// Only the node's daemon looks at cgroups.
     cgroups: Option<Arc<Cgroups>>,
     poller: CgroupPoller,
+    pods: Option<PodWatch>,
     /// The commands that wait for the next full poll.
     job_commands: Vec<(JobCommand, oneshot::Sender<Outcome>)>,
     clock: Clock,
@@ -363,7 +374,9 @@ impl Collector {
         if new_inventory {
             (self.listings, self.inventory) = (listed::listings(inventory), Arc::clone(inventory));
         }
+        let pods = self.pods.as_ref().and_then(PodWatch::latest);
         let poll = PollContext {
+            pods: pods.as_deref(),
             clock: &self.clock,
             places: &self.places,
             stacks: &self.stacks,
@@ -443,6 +456,7 @@ impl Collector {
             devices: node::devices(inventory, &self.meter, self.job_table.jobs()),
             inventory: Arc::clone(inventory),
             jobs,
+            pods: pods.clone(),
             registrations: self.job_table.registrations(),
             segments_accepted,
             refusals,

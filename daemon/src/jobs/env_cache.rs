@@ -1,10 +1,11 @@
 //! Reads the environment or the title of each of a job's processes once, and keeps what that says of the job.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::ErrorKind;
 
 use gputally_model::secrets;
 
+use super::device_files;
 use super::gpu_list::GpuList;
 use super::placement::JobKey;
 use super::schedulers::{self, Scheduler};
@@ -24,6 +25,8 @@ pub(super) struct EnvCache(HashMap<(ProcessKey, String), (u8, Option<JobHints>)>
 #[derive(Clone, Debug, Default)]
 pub(crate) struct JobHints {
     pub gpus: GpuList,
+    /// The major and minor numbers of the devices in a container's own `/dev`.
+    pub device_files: BTreeSet<(u32, u32)>,
     pub nodes: Option<u32>,
     /// Another ID of the job.
     pub alias: Option<String>,
@@ -39,7 +42,11 @@ impl EnvCache {
         for (pid, stat) in members {
             let key = (stat.key(*pid), stat.command.clone());
             let (mut tries, mut hints) = earlier.remove(&key).unwrap_or_default();
-            if hints.is_none() && tries < MAX_TRIES && reads.next().is_some() {
+            if hints.is_none()
+                && tries < MAX_TRIES
+                && !schedulers::is_sandbox_command(&stat.command)
+                && reads.next().is_some()
+            {
                 // Only a process of root's may join two IDs of a job.
                 let titled = own.filter(|it| {
                     (it.has_alias_in_title)(&job.name, &stat.command) && user_of(*pid) == Some(0)
@@ -50,11 +57,17 @@ impl EnvCache {
                     Some(it) => {
                         Some(JobHints { alias: Some((it.alias_in_title)(&bytes)?), ..JobHints::default() })
                     }
-                    None => Some(parse(own, Environment(&bytes))),
+                    None => {
+                        let has_own_dev = own.is_some_and(|it| it.has_own_dev);
+                        let device_files =
+                            has_own_dev.then(|| device_files::of_container(*pid)).unwrap_or_default();
+                        Some(JobHints { device_files, ..parse(own, Environment(&bytes)) })
+                    }
                 });
             }
             if let Some(hints) = &hints {
                 all.gpus.add(hints.gpus.clone());
+                all.device_files.extend(&hints.device_files);
                 all.nodes = all.nodes.max(hints.nodes);
                 all.alias = all.alias.take().or(hints.alias.clone());
                 hints.add_labels_to(&mut all.labels);
@@ -91,7 +104,12 @@ fn parse(own: Option<&Scheduler>, environment: Environment) -> JobHints {
         let value = environment.bytes(variable).filter(|value| !value.is_empty())?;
         Some((label.to_owned(), label_value(value)))
     });
-    JobHints { gpus, nodes: nodes.filter(|&nodes| nodes > 0), alias: None, labels: labels.collect() }
+    JobHints {
+        gpus,
+        nodes: nodes.filter(|&nodes| nodes > 0),
+        labels: labels.collect(),
+        ..JobHints::default()
+    }
 }
 
 /// Marks what it cannot keep, so that the result does not pass for another value.

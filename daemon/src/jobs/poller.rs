@@ -10,6 +10,7 @@ use gputally_model::Nanos;
 use super::cgroups::Cgroups;
 use super::env_cache::{EnvCache, JobHints};
 use super::placement::JobKey;
+use super::schedulers::is_sandbox_command;
 use crate::os::{Pid, ProcessKey, Stat, batch, cpu_time, lock, monotonic, user_of};
 
 /// The CPU time that a poll of known jobs may take, and a search for others. One that takes more is
@@ -63,6 +64,8 @@ struct Mailbox {
     targets: Vec<PollTarget>,
     /// Whether to search for more jobs.
     searches: bool,
+    /// The jobs that are known to be about to come, and are searched for at every poll.
+    awaited: Vec<String>,
     result: Option<PollResult>,
 }
 
@@ -81,12 +84,17 @@ impl CgroupPoller {
     }
 
     /// Sets the jobs to poll from now on, and takes the latest result.
-    pub fn exchange(&self, targets: Vec<PollTarget>, searches: bool) -> Option<PollResult> {
+    pub fn exchange(
+        &self,
+        targets: Vec<PollTarget>,
+        searches: bool,
+        awaited: Vec<String>,
+    ) -> Option<PollResult> {
         let mut mailbox = lock(&self.mailbox);
         if mailbox.targets.is_empty() && !mailbox.searches && (searches || !targets.is_empty()) {
             let _ = self.wake.try_send(());
         }
-        (mailbox.targets, mailbox.searches) = (targets, searches);
+        (mailbox.targets, mailbox.searches, mailbox.awaited) = (targets, searches, awaited);
         mailbox.result.take()
     }
 }
@@ -109,17 +117,19 @@ impl Worker {
                 return;
             }
             let (began, start) = (monotonic(), cpu_time());
-            let (targets, searches) = {
+            let (targets, searches, awaited) = {
                 let mailbox = lock(&self.mailbox);
-                (mailbox.targets.clone(), mailbox.searches)
+                (mailbox.targets.clone(), mailbox.searches, mailbox.awaited.clone())
             };
             let mut statuses = targets.iter().map(|it| (it.key.clone(), self.poll_job(it))).collect();
             pause = (searches || !targets.is_empty()).then(|| backoff(start, BUDGET));
 
             let (is_due, start) = (Instant::now() >= next_search, cpu_time());
             if searches && is_due {
-                self.search(&targets, &mut statuses);
+                self.search(&targets, |_| true, &mut statuses);
                 next_search = Instant::now() + backoff(start, SEARCH_BUDGET);
+            } else if searches && !awaited.is_empty() {
+                self.search(&targets, |key| awaited.contains(&key.name), &mut statuses);
             }
             if is_due {
                 self.env_cache.retain(|key, _| statuses.contains_key(key));
@@ -129,9 +139,14 @@ impl Worker {
     }
 
     /// Adds the jobs that are no targets, and the cgroups that targets are not known to have.
-    fn search(&mut self, targets: &[PollTarget], statuses: &mut HashMap<JobKey, JobStatus>) {
+    fn search(
+        &mut self,
+        targets: &[PollTarget],
+        is_wanted: impl Fn(&JobKey) -> bool,
+        statuses: &mut HashMap<JobKey, JobStatus>,
+    ) {
         let mut found = HashMap::<JobKey, (HashSet<String>, Option<u32>)>::new();
-        for placement in self.cgroups.search() {
+        for placement in self.cgroups.search().into_iter().filter(|it| is_wanted(&it.key)) {
             let (paths, owner) = found.entry(placement.key).or_default();
             paths.extend(placement.cgroup);
             *owner = owner.or(placement.owner);
@@ -184,9 +199,10 @@ impl Worker {
 
 fn first(members: &[(Pid, Stat)]) -> Option<(u32, Arc<str>)> {
     const MAX_PROCESSES: usize = 32;
-    let mut users = members.iter().take(MAX_PROCESSES).filter_map(|(pid, stat)| Some((user_of(*pid)?, stat)));
-    let owners = users.clone().find(|&(user, _)| can_own(user));
-    let (user, stat) = owners.or_else(|| users.next().map(|(_, stat)| (0, stat)))?;
+    let users = members.iter().take(MAX_PROCESSES).filter_map(|(pid, stat)| Some((user_of(*pid)?, stat)));
+    let programs = users.clone().filter(|(_, stat)| !is_sandbox_command(&stat.command));
+    let owners = programs.clone().find(|&(user, _)| can_own(user));
+    let (user, stat) = owners.or_else(|| programs.chain(users).next().map(|(_, stat)| (0, stat)))?;
     Some((user, stat.command.as_str().into()))
 }
 

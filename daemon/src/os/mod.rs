@@ -1,5 +1,6 @@
 //! The operating system's clocks and `/proc`. Nothing here imports the rest of the daemon.
 
+mod cgroup_namespace;
 mod clock;
 mod cpu_sample;
 mod environment;
@@ -14,6 +15,7 @@ mod syscalls;
 pub(crate) mod tasks;
 mod wake;
 
+pub(crate) use cgroup_namespace::{cgroup_mounts, is_mount_of, own_cgroups, sees_host_cgroups};
 pub(crate) use clock::{Clock, Scale, monotonic};
 pub(crate) use cpu_sample::CpuSample;
 pub(crate) use environment::Environment;

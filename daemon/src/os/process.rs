@@ -15,6 +15,7 @@ use procfs::FromRead;
 use procfs::process::StatFlags;
 use serde::{Deserialize, Serialize};
 
+use super::cgroup_namespace::with_host_paths;
 use super::lineage::Lineage;
 use super::reader::{Lock, batch, guarded, is_stuck};
 
@@ -60,6 +61,11 @@ impl Pid {
             std::fs::File::open(&path)?.read(&mut bytes).map(|length| bytes[..length].to_vec())
         })?;
         if start.len() < SHORT { Ok(start) } else { self.read(file) }
+    }
+
+    /// The text of `/proc/PID/cgroup`, with the host's paths.
+    pub fn cgroups(self) -> io::Result<String> {
+        Ok(with_host_paths(&String::from_utf8_lossy(&self.read("cgroup")?)))
     }
 
     /// The IDs of the process's threads, the first one first.
@@ -266,10 +272,10 @@ impl ProcessInfo {
         let status = pid.read("status").ok()?;
         let session =
             pid.read("sessionid").ok().and_then(|text| str::from_utf8(&text).ok()?.trim().parse().ok());
-        let cgroups = match pid.read("cgroup") {
+        let cgroups = match pid.cgroups() {
             // Without its cgroups, the process would be put in the wrong job.
             Err(error) if error.kind() == ErrorKind::TimedOut => return None,
-            text => text.ok().map(|text| String::from_utf8_lossy(&text).into()),
+            text => text.ok().map(Arc::from),
         };
         // Last, since a process that is reaped meanwhile would seem to have no session.
         let stat = Stat::of(pid)?;

@@ -66,7 +66,13 @@ pub fn node(handles: &Handles, snapshot: &Snapshot, caller: &Caller) -> pb::Node
         refused_segments: snapshot.refusals.iter().map(refusal).collect(),
         forgotten_jobs: snapshot.jobs_forgotten,
         history: Some(history(handles.history.as_ref())),
-        surroundings: Some(super::surroundings::surroundings()),
+        surroundings: Some(pb::Surroundings {
+            kubernetes: snapshot
+                .pods
+                .as_ref()
+                .map(|pods| pb::KubernetesStatus { problems: pods.problems.clone() }),
+            ..super::surroundings::surroundings()
+        }),
         api_refusals: Some(pb::ApiRefusals {
             connections: refused.connections.load(Relaxed),
             watchers: refused.watchers.load(Relaxed),

@@ -29,6 +29,8 @@ pub fn surroundings() -> pb::Surroundings {
             private_namespaces: private.map(|(kind, _)| kind.to_string()).collect(),
             cgroup_v1,
             cgroup_v2,
+            sees_host_cgroups: crate::os::sees_host_cgroups(),
+            kubernetes: None,
             // A kernel without the file has no time namespaces.
             clock_offset_seconds: clock_offset().unwrap_or(0.0),
             running_stacks_problem: crate::stacks::check_running_threads().unwrap_or_default(),

@@ -13,9 +13,9 @@ use tokio_rustls::TlsAcceptor;
 use super::access::{Caller, Origin};
 use super::connections::{Accepted, Connection, RETRY};
 use super::limits::{Clients, ConnectionSlot};
-use super::tls::Credentials;
 use crate::handles::ApiRefusals;
 use crate::settings;
+use crate::tls::Credentials;
 
 const HANDSHAKE: Duration = Duration::from_secs(5);
 const HANDSHAKES_AT_ONCE: usize = 256;

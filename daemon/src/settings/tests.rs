@@ -12,6 +12,7 @@ fn read(bytes: impl AsRef<[u8]>) -> Result<Settings, String> {
 const EVERY_KEY: &str = r#"
 runtime_dir = "/r"
 state_dir = "state" # beside the file
+node_name = "n1"
 operators_group = 500
 trusted_containers = ["docker:0123456789ABcdef", "/monitoring.slice"]
 [devices]
@@ -39,6 +40,10 @@ cuda_hip_level = "full"
 reports = false
 report_dir = "/home/%u"
 spool_dir = "/s"
+[kubernetes]
+pod_logs = "/p"
+kubelet_socket = "/k.sock"
+service_account = "/sa"
 [metrics]
 listen = 9
 token_file = "/t"
@@ -63,6 +68,7 @@ fn each_key_sets_its_own_field() {
     let expected = Settings {
         runtime_dir: Some("/r".into()),
         state_dir: Some("/etc/state".into()),
+        node_name: Some("n1".into()),
         operators_group: Some("500".into()),
         trusted_containers: vec!["docker:0123456789ab".into(), "/monitoring.slice".into()],
         devices: Devices {
@@ -92,6 +98,11 @@ fn each_key_sets_its_own_field() {
             reports: false,
             report_dir: "/home/%u".into(),
             spool_dir: Some("/s".into()),
+        },
+        kubernetes: Kubernetes {
+            pod_logs: "/p".into(),
+            kubelet_socket: "/k.sock".into(),
+            service_account: Some("/sa".into()),
         },
         metrics: Metrics {
             listen: Some(([127, 0, 0, 1], 9).into()),

@@ -58,6 +58,8 @@ settings! {
         runtime_dir: Option<PathBuf> = None => OptionalPath,
         /// The directory of the history, if set.
         state_dir: Option<PathBuf> = None => OptionalPath,
+        /// The node's name in reports, in place of its host name.
+        node_name: Option<String> = None => Name,
         /// The group, by name or number, whose members see and change every job.
         operators_group: Option<String> = None => Name,
         /// The containers whose callers count as the host's: jobs' IDs and cgroups' paths.
@@ -117,6 +119,15 @@ settings! {
         report_dir: PathBuf = "/var/log/gputally".into() => Directory,
         /// The directory in which the hooks leave notes for the daemon, if set.
         spool_dir: Option<PathBuf> = None => OptionalPath,
+    }
+    /// Where Kubernetes tells of the node's pods.
+    kubernetes: Kubernetes {
+        /// The kubelet's directory of pods' logs, whose entries give their names.
+        pod_logs: PathBuf = "/var/log/pods".into() => Directory,
+        /// The socket of the kubelet's pod-resources API.
+        kubelet_socket: PathBuf = "/var/lib/kubelet/pod-resources/kubelet.sock".into() => Directory,
+        /// The directory of the service account with which to make Events and read DRA devices, if set.
+        service_account: Option<PathBuf> = None => OptionalPath,
     }
     /// `/metrics` for Prometheus.
     metrics: Metrics {

@@ -12,8 +12,12 @@ use crate::DeviceId;
 pub enum AllocationEvidence {
     /// An operator registered the device.
     Registration,
+    /// The kubelet has given the device to the pod.
+    Kubelet,
     /// The job's device cgroup lists the device.
     DeviceCgroup,
+    /// The container's engine has put the device's file in it.
+    DeviceFiles,
     /// The scheduler's environment variables name the device. The job's user can change those.
     Variables,
 }

@@ -10,6 +10,7 @@ mod event;
 mod gaps;
 mod job;
 mod pci;
+pub mod pod;
 mod process;
 mod totals;
 mod verdict;

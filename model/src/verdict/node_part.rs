@@ -55,9 +55,11 @@ pub struct NodePart {
 
 impl NodePart {
     /// `None` unless the job is known to have other nodes, and nothing here keeps it from being stalled.
-    pub fn of(evidence: &Evidence) -> Option<Self> {
+    /// A pod of a group counts as a node, and missing ranks are enough to show that there are others.
+    pub fn of(evidence: &Evidence, is_pod: bool) -> Option<Self> {
         let reach = &evidence.reach;
-        let nodes = reach.total_nodes.filter(|&nodes| nodes > 1 && !evidence.has_ended)?;
+        let has_others = reach.total_nodes > Some(1) || is_pod && reach.lacks_nodes();
+        (has_others && !evidence.has_ended).then_some(())?;
         let processes = || evidence.processes.iter().filter(|process| !process.is_auxiliary);
         let blocked_for = match evidence.presence {
             Presence::Running => {
@@ -67,9 +69,12 @@ impl NodePart {
             Presence::Absent => None,
         };
         let mut part = Self { blocked_for, ..Self::default() };
-        part.count("nodes".into(), 1, Some(nodes));
+        part.count("nodes".into(), 1, reach.total_nodes);
         part.count("ranks".into(), reach.ranks, reach.total_ranks);
-        processes().try_for_each(|process| part.add(process))?;
+        processes().try_for_each(|process| match process.state {
+            ProcessState::InTorch => part.add_torch_wait(process, reach.total_ranks?),
+            _ => part.add(process),
+        })?;
         (part.awaited.len() + part.posted.len() + part.tallies.len() <= MAX_NUMBERS).then_some(part)
     }
 
@@ -101,6 +106,18 @@ impl NodePart {
             process.waits.first()?;
             process.waits.iter().try_for_each(|wait| self.add_wait(mpi, wait))?;
         }
+        Some(())
+    }
+
+    /// All ranks must be in `torch.distributed`. Each call and line counts as another collective of one number.
+    fn add_torch_wait(&mut self, process: &ProcessEvidence, ranks: u32) -> Option<()> {
+        const CHANNEL: &str = "torch";
+        let line = process.place.as_ref()?.line?;
+        let call = format!("{}:{line}", process.waits.first()?.call);
+        self.waiters += 1;
+        self.count(CHANNEL.into(), 1, Some(ranks));
+        self.posted.insert(CHANNEL.into(), 1);
+        self.awaited.push(Needed { wait: self.awaited.len(), channel: CHANNEL.into(), number: 1, call });
         Some(())
     }
 

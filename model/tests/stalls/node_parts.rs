@@ -8,7 +8,7 @@ use super::nccl::SPINS;
 use super::*;
 
 fn is_joined_to_a_stall(nodes: &[Evidence]) -> bool {
-    let parts: Vec<_> = nodes.iter().filter_map(NodePart::of).collect();
+    let parts: Vec<_> = nodes.iter().filter_map(|node| NodePart::of(node, false)).collect();
     let tallies = || parts.iter().flat_map(|part| &part.tallies);
     let seen = |name| tallies().filter(|(other, _)| *other == name).map(|(_, it)| it.seen).sum::<u64>();
     let is_unmatched = |it: &Needed| {

@@ -56,6 +56,8 @@ pub(crate) struct Subject<'a> {
     pub listed: &'a BTreeMap<ProcessNumber, Arc<report::Process>>,
     pub usage: &'a Usage,
     pub lifecycle: &'a Lifecycle,
+    /// The latest reports of the group's other pods on this node, oldest first.
+    pub peers: &'a [&'a report::Job],
 }
 
 impl Subject<'_> {

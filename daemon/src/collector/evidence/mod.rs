@@ -6,6 +6,7 @@ mod deaths;
 mod devices;
 mod figures;
 mod gpus;
+mod group;
 mod hosts;
 mod input;
 mod member;
@@ -257,7 +258,8 @@ impl VerdictTracker {
 
     fn give(&mut self, evidence: Evidence, job: &Subject, tick: &Tick, moment: Moment) {
         let thresholds = tick.settings.thresholds();
-        let mut verdict = Verdict::of(&evidence, &thresholds);
+        let own = Verdict::of(&evidence, &thresholds);
+        let mut verdict = group::joint_verdict(job, &evidence, &own, &thresholds).unwrap_or(own);
         // A job that is over before its first verdict has no change to tell of, unless it has failed.
         let is_silent =
             job.view.ended.is_some() && !self.debouncer.has_changed() && verdict.kind != Kind::Failed;

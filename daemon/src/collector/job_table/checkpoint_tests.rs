@@ -170,6 +170,7 @@ fn resumed(view: &Arc<report::Job>, state: &Value) -> Option<Arc<report::Job>> {
     let (mut job_table, mut clock) = (JobTable::default(), Clock::new());
     job_table.restore(Restored { jobs, ..Restored::default() }, &mut clock);
     let poll = PollContext {
+        pods: None,
         stacks: &Default::default(),
         places: &crate::places::Places::start(),
         clock: &clock,

@@ -164,7 +164,10 @@ impl JobTable {
         let targets: Vec<_> = self.jobs().filter(is_followed).filter_map(poll_target).collect();
         let is_registered = |job: &Job| job.lifecycle.registration.is_some() && job.ended().is_none();
         let searches = may_search && (!poll.inventory.gpus.is_empty() || self.jobs().any(is_registered));
-        if let Some(report) = poller.exchange(targets, searches) {
+        let holders = poll.pods.iter().flat_map(|pods| &pods.by_job).filter(|(_, pod)| !pod.gpus.is_empty());
+        let awaited =
+            holders.map(|(id, _)| id.clone()).filter(|id| !self.numbers.contains_key(&root_key(id)));
+        if let Some(report) = poller.exchange(targets, searches, awaited.collect()) {
             for (key, status) in report.statuses {
                 self.take(key, &status, report.began, poll);
             }
@@ -198,7 +201,7 @@ impl JobTable {
         let number = match known {
             Some(job) if job.ended().is_none() || job.lifecycle.is_closed() => self.numbers[&key],
             Some(job) if !is_new(job) => return,
-            _ if status.is_alive == Some(true) && AllocationTracker::shows_any(status, poll) => {
+            _ if status.is_alive == Some(true) && AllocationTracker::shows_any(&key, status, poll) => {
                 self.open(key.clone(), owner, &command, poll)
             }
             _ => return,
@@ -214,6 +217,7 @@ impl JobTable {
             return job.lifecycle.add_cgroups(&status.cgroups);
         }
         job.lifecycle.take(status, began);
+        job.lifecycle.allocation.take(&key, status, poll);
         if status.first.is_some() && job.lifecycle.end(poll).is_none() {
             job.adopt(owner, &command);
         }

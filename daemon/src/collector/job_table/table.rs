@@ -206,8 +206,9 @@ impl JobTable {
         for (process_number, ending) in ends {
             self.end(process_number, ending, poll);
         }
+        let pods: Vec<_> = self.jobs().filter_map(|job| job.grouped_view.clone()).collect();
         let update = |job: &mut Box<Job>| {
-            let (had_ended, view) = (job.ended().is_some(), job.update(poll));
+            let (had_ended, view) = (job.ended().is_some(), job.update(&pods, poll));
             self.any_ended |= !had_ended && view.ended.is_some() && !job.held_open;
             view
         };

@@ -9,8 +9,7 @@ const FROZEN_PLACES: [&[u8]; 3] = [b"do_freezer_trap", b"get_signal", b"__refrig
 impl Cgroups {
     /// Whether the v1 or the v2 freezer holds the process, through its own cgroup or one above.
     pub fn is_frozen(&self, pid: Pid) -> bool {
-        let Ok(text) = pid.read("cgroup") else { return false };
-        let text = String::from_utf8_lossy(&text);
+        let Ok(text) = pid.cgroups() else { return false };
         let mut files = Vec::new();
         for (hierarchy, path) in self.memberships(&text) {
             let (name, line) = match hierarchy {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use procfs::process::MountInfo;
 
 use super::paths::parts;
+use crate::os::{cgroup_mounts, is_mount_of};
 
 /// The v1 hierarchies in which schedulers keep their jobs.
 const CONTROLLERS: [&str; 7] = ["freezer", "cpuset", "cpuacct", "memory", "devices", "pids", "name=systemd"];
@@ -26,9 +27,7 @@ impl Hierarchy {
     }
 
     pub fn mounted() -> Vec<Self> {
-        let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
-        let table = String::from_utf8_lossy(&table);
-        let mut all: Vec<_> = table.lines().filter_map(Self::in_line).collect();
+        let mut all: Vec<_> = cgroup_mounts().into_iter().filter_map(Self::of_mount).collect();
         all.sort_by(|one, other| {
             (&one.controllers, one.top.len()).cmp(&(&other.controllers, other.top.len()))
         });
@@ -36,11 +35,9 @@ impl Hierarchy {
         all
     }
 
-    fn in_line(line: &str) -> Option<Self> {
-        let mount = MountInfo::from_line(line).ok()?;
-        let options = line.rsplit(' ').next()?.split(',');
-        let controllers: Vec<_> = options.filter(|option| CONTROLLERS.contains(option)).collect();
-        let is_wanted = mount.fs_type == "cgroup2" || mount.fs_type == "cgroup" && !controllers.is_empty();
+    fn of_mount(mount: MountInfo) -> Option<Self> {
+        let controllers: Vec<_> = CONTROLLERS.into_iter().filter(|it| is_mount_of(&mount, it)).collect();
+        let is_wanted = mount.fs_type == "cgroup2" || !controllers.is_empty();
         (is_wanted && !mount.root.contains(".."))
             .then(|| Self::new(&controllers, mount.mount_point, &mount.root))
     }

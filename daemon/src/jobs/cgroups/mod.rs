@@ -18,7 +18,7 @@ use self::paths::lines;
 pub(super) use self::paths::{is_within, joined, parts};
 use crate::jobs::placement::{JobKey, Placement};
 use crate::jobs::schedulers::ALL;
-use crate::os::ProcessInfo;
+use crate::os::{ProcessInfo, own_cgroups};
 use crate::settings;
 
 /// The most directories of one hierarchy that are searched for jobs, and the most of those that one user owns.
@@ -51,8 +51,7 @@ struct JobDirectory {
 
 impl Cgroups {
     pub fn mounted() -> Self {
-        let own = std::fs::read("/proc/self/cgroup").unwrap_or_default();
-        Self::new(Hierarchy::mounted(), &String::from_utf8_lossy(&own))
+        Self::new(Hierarchy::mounted(), &own_cgroups())
     }
 
     fn new(hierarchies: Vec<Hierarchy>, own: &str) -> Self {

@@ -8,6 +8,7 @@ pub(super) const PODMAN: Scheduler = Scheduler {
     job: |_, directory| container(directory.strip_prefix("libpod-")?.trim_end_matches(".scope")),
     // A rootless container's processes may run as its user's subordinate IDs.
     delegated: |dir_owner, _| Some(dir_owner),
+    has_own_dev: true,
     ..Scheduler::PLAIN
 };
 
@@ -16,6 +17,7 @@ pub(super) const DOCKER: Scheduler = Scheduler {
     source: "docker",
     job: docker_job,
     delegated: |dir_owner, _| Some(dir_owner),
+    has_own_dev: true,
     ..Scheduler::PLAIN
 };
 

@@ -2,7 +2,8 @@
 
 use super::scheduler::{Scheduler, container, is_hex};
 
-pub(super) const KUBERNETES: Scheduler = Scheduler { source: "k8s", job, step, ..Scheduler::PLAIN };
+pub(super) const KUBERNETES: Scheduler =
+    Scheduler { source: "k8s", job, step, has_own_dev: true, ..Scheduler::PLAIN };
 
 fn job(above: &[&str], directory: &str) -> Option<String> {
     let uid = match above {

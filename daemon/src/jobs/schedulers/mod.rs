@@ -26,6 +26,11 @@ pub(crate) fn is_schedulers_command(command: &str) -> bool {
     ALL.iter().any(|scheduler| scheduler.own_commands.contains(&command))
 }
 
+/// Whether a process with this name only holds a pod's namespaces, or has yet to become a container's program.
+pub(crate) fn is_sandbox_command(command: &str) -> bool {
+    command == "pause" || command.starts_with("runc:[")
+}
+
 /// Whether a cgroup is named after a container, as nearly every engine names them. Podman's and CRI-O's
 /// monitor, conmon, runs on the host.
 pub(super) fn is_container(directory: &str) -> bool {

@@ -20,6 +20,8 @@ pub(crate) struct Scheduler {
     pub marker: Option<&'static str>,
     /// The job's GPUs, as a process's environment lists them.
     pub gpu_list: fn(Environment) -> GpuList,
+    /// Whether the scheduler's jobs have a `/dev` of their own, with only the devices that they were given.
+    pub has_own_dev: bool,
     /// The environment variables that may hold the job's number of nodes, best first.
     pub nodes: &'static [&'static str],
     /// A job's labels, each with the environment variable that holds the value.
@@ -46,6 +48,7 @@ impl Scheduler {
         marker: None,
         // Images set this to `all`, which reserves nothing.
         gpu_list: |environment| GpuList::of(environment.get("NVIDIA_VISIBLE_DEVICES"), Numbering::Driver),
+        has_own_dev: false,
         nodes: &[],
         labels: &[],
         numbering: Numbering::Driver,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gputally_api::fields::{self, Efficiency, job_device, names, shares};
 use gputally_api::wire;
-use gputally_model::report::{Job, JobVerdict};
+use gputally_model::report::{Job, JobVerdict, pod};
 use gputally_model::verdict::NodePart;
 use gputally_proto::v1 as pb;
 
@@ -33,9 +33,14 @@ pub fn write(page: &mut Page, snapshot: &Snapshot) {
         // Whoever scrapes sees every user's jobs, so the arguments that were read from a process stay out.
         whole.command = gputally_model::secrets::mask(&job.command);
         let recent = wire::job(&snapshot.node.hostname, job, Some(RECENT));
-        let mut series = node.with("job_id", &whole.id);
+        let of_pod = names::POD_LABELS.into_iter().filter_map(|name| Some((name, job.labels.get(name)?)));
+        let mut series = node.with_all(of_pod.chain([("job_id", &whole.id)]));
         summary(&mut series, &whole);
-        stall_part(&mut series, &job.verdict);
+        match job.labels.contains_key(pod::GROUP) {
+            true => stall_part(&mut series, &job.verdict, true),
+            // The rules join nodes on this label, so a job that is no pod is a group of its own.
+            false => stall_part(&mut series.with(pod::GROUP, &whole.id), &job.verdict, false),
+        }
         series.with("span", "job").put_fields(Efficiency::ALL, &whole);
         series.with("span", "minute").put_fields(Efficiency::ALL, &recent);
         series.put_fields(shares::HOST, &job.timeline.window(RECENT, true).sums.host.shares());
@@ -94,8 +99,8 @@ fn summary(series: &mut Subject, job: &pb::Job) {
 }
 
 /// The series from which the alert rules tell that a job of several nodes is stalled.
-fn stall_part(series: &mut Subject, JobVerdict { evidence, thresholds, .. }: &JobVerdict) {
-    let part = NodePart::of(evidence);
+fn stall_part(series: &mut Subject, JobVerdict { evidence, thresholds, .. }: &JobVerdict, is_pod: bool) {
+    let part = NodePart::of(evidence, is_pod);
     let Some(part) = part.filter(|it| it.blocked_for.is_none_or(|time| time >= thresholds.stall_after))
     else {
         return;

@@ -322,9 +322,7 @@ impl ProcessWatch {
             let counts = match on {
                 _ if on < Blocked::Timer => false,
                 _ if matters(thread) && on != Blocked::Timer || thread.is_principal() => true,
-                Blocked::Timer if thread.is_foreign || thread.change.inner_id.is_none() => {
-                    !self.woken.contains(thread.change.id)
-                }
+                Blocked::Timer if thread.is_housekeeper() => !self.woken.contains(thread.change.id),
                 Blocked::Timer => !self.is_logger(thread.change.id),
                 // A thread that has not called MPI yet may do so once its input has come.
                 Blocked::Pipe | Blocked::Socket => true,
@@ -381,6 +379,12 @@ impl Thread<'_> {
     /// Whether the thread is more than a logger or a monitor.
     fn is_principal(&self) -> bool {
         self.change.is_essential || self.calls.is_some_and(|calls| calls.after.mpi_calls > 0)
+    }
+
+    /// Whether the thread is a library's or a child's, or a watchdog that only asks about a device.
+    fn is_housekeeper(&self) -> bool {
+        let is_watchdog = |calls: &ThreadCalls| calls.after.sync_calls > 0 && !calls.drives_device();
+        self.is_foreign || self.change.inner_id.is_none() || self.calls.is_some_and(is_watchdog)
     }
 
     /// A thread that was caught awake, and uses too little CPU time to be at work, is between two sleeps.

@@ -17,7 +17,7 @@ pub const USUAL_PORT: u16 = 9410;
 const HTTP2: &[u8] = b"h2";
 
 /// What the daemon judges its clients by.
-pub(super) struct Credentials {
+pub(crate) struct Credentials {
     pub config: Arc<ServerConfig>,
     pub operators: Vec<CertificateDer<'static>>,
 }
@@ -60,7 +60,7 @@ pub fn client(certificate: &Path, key: &Path, authority: &Path) -> Result<Arc<Cl
 }
 
 #[allow(deprecated, reason = "it lacks post-quantum key exchange, which would take a large C library")]
-fn provider() -> Arc<tokio_rustls::rustls::crypto::CryptoProvider> {
+pub(crate) fn provider() -> Arc<tokio_rustls::rustls::crypto::CryptoProvider> {
     ring::default_provider().into()
 }
 

@@ -1,0 +1,107 @@
+//! Puts the verdicts that a pod's owner must know of on the pod, as Kubernetes Events.
+
+use std::collections::HashMap;
+use std::io;
+use std::time::{Duration, Instant, SystemTime};
+
+use gputally_model::report::{Job, JobVerdict, pod};
+use gputally_model::verdict::{DiagnosisKind, Kind};
+use serde_json::{Value, json};
+
+use crate::handles::Handles;
+
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_secs(10);
+/// A verdict that comes and goes is told at most this often.
+const REPEAT_AFTER: Duration = Duration::from_secs(60);
+/// The API server refuses a longer message in its newer form of Events.
+const MAX_MESSAGE_BYTES: usize = 1024;
+
+/// Runs until the collector stops, if the daemon has a service account.
+pub fn post_pod_events(handles: Handles) -> io::Result<()> {
+    let Some(api) = handles.api_server.clone() else { return Ok(()) };
+    let post = move || {
+        // For each job and reason: the start of the verdict that was told last, and when that was.
+        let mut told = HashMap::<(u64, &str), (SystemTime, Instant)>::new();
+        while handles.alive.has_changed().is_ok() {
+            let (snapshot, mut pause) = (handles.snapshot(), CHECK_EVERY);
+            told.retain(|(record, _), _| snapshot.jobs.iter().any(|job| job.record == *record));
+            for (job, reason) in snapshot.jobs.iter().filter_map(|job| Some((job, reason(job)?))) {
+                let is_new =
+                    |(since, at): &(_, Instant)| *since != job.verdict.since && at.elapsed() >= REPEAT_AFTER;
+                let Some((namespace, event)) = event(job, reason, &snapshot.node.hostname)
+                    .filter(|_| told.get(&(job.record, reason)).is_none_or(is_new))
+                else {
+                    continue;
+                };
+                if api.create_event(namespace, &event) {
+                    told.insert((job.record, reason), (job.verdict.since, Instant::now()));
+                } else {
+                    pause = RETRY_AFTER;
+                }
+            }
+            drop(snapshot);
+            std::thread::sleep(pause);
+        }
+    };
+    std::thread::Builder::new().name("pod-events".into()).spawn(post).map(drop)
+}
+
+fn reason(job: &Job) -> Option<&'static str> {
+    let JobVerdict { verdict, evidence, thresholds, .. } = &*job.verdict;
+    // No node can call a job of several nodes stalled, and its owner would otherwise hear nothing.
+    let may_be_stalled = || {
+        evidence.reach.may_lack_ranks()
+            && evidence.pause.stuck_for() >= 2 * thresholds.stall_after
+            && verdict.diagnosis.as_ref().is_some_and(|it| it.kind == DiagnosisKind::Incomplete)
+    };
+    match verdict.kind {
+        Kind::Stalled => Some("JobStalled"),
+        Kind::Idle => Some("JobIdle"),
+        Kind::Failed => Some("JobFailed"),
+        Kind::Waiting if may_be_stalled() => Some("JobWaiting"),
+        _ => None,
+    }
+}
+
+/// The Event, and its namespace. Its name is the same after a restart of the daemon, so it is made only once.
+fn event<'a>(job: &'a Job, reason: &str, node: &str) -> Option<(&'a str, Value)> {
+    let (namespace, name) = (job.labels.get(pod::NAMESPACE)?, job.labels.get(pod::POD)?);
+    let uid = job.id.as_str().strip_prefix("k8s:")?.split('.').next()?;
+    let JobVerdict { verdict, since, .. } = &*job.verdict;
+    let seconds = since.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs();
+    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    let text = format!("{}: {}. Try: {}.", verdict.kind, verdict.reason, verdict.advice);
+    let event = json!({
+        "metadata": {"name": format!("gputally.{uid}.{}.{seconds}", reason.to_lowercase())},
+        "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid},
+        "type": "Warning",
+        "reason": reason,
+        "message": message(&text),
+        "source": {"component": "gputally", "host": node},
+        "firstTimestamp": time,
+        "lastTimestamp": time,
+        "count": 1,
+    });
+    Some((namespace, event))
+}
+
+/// A reason quotes the job's own names of functions and files, and `kubectl` prints it.
+fn message(text: &str) -> String {
+    let mut shown = String::new();
+    for letter in text.chars() {
+        let piece =
+            if "\"'\\".contains(letter) { letter.to_string() } else { letter.escape_debug().to_string() };
+        if shown.len() + piece.len() + '…'.len_utf8() > MAX_MESSAGE_BYTES {
+            return shown + "…";
+        }
+        shown += &piece;
+    }
+    shown
+}
+
+#[test]
+fn a_message_is_short_and_has_no_control_characters() {
+    assert_eq!(message("in \"f\x1b[2J\""), r#"in "f\u{1b}[2J""#);
+    assert_eq!(message(&"é".repeat(600)).len(), 1023);
+}
