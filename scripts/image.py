@@ -57,7 +57,11 @@ def write_image(root: Path, name: str, settings: dict[str, list[str]], archive: 
     def blob(kind: str, content: bytes) -> dict[str, object]:
         digest = hashlib.sha256(content).hexdigest()
         files[f"blobs/sha256/{digest}"] = content
-        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{digest}", "size": len(content)}
+        return {
+            "mediaType": f"application/vnd.oci.image.{kind}",
+            "digest": f"sha256:{digest}",
+            "size": len(content),
+        }
 
     def encoded(value: object) -> bytes:
         return json.dumps(value).encode()
@@ -72,7 +76,10 @@ def write_image(root: Path, name: str, settings: dict[str, list[str]], archive: 
     config = blob("config.v1+json", encoded({**system, "config": settings, "rootfs": rootfs}))
     layer_file, config_file = files
     media_type = "application/vnd.oci.image.manifest.v1+json"
-    manifest = blob("manifest.v1+json", encoded({"schemaVersion": 2, "mediaType": media_type, "config": config, "layers": [layer]}))
+    manifest = blob(
+        "manifest.v1+json",
+        encoded({"schemaVersion": 2, "mediaType": media_type, "config": config, "layers": [layer]}),
+    )
     names = {"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name.rpartition(":")[2]}
     files["index.json"] = encoded({"schemaVersion": 2, "manifests": [{**manifest, "annotations": names}]})
     files["oci-layout"] = encoded({"imageLayoutVersion": "1.0.0"})

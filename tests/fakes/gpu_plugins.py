@@ -14,7 +14,10 @@ import grpc
 PLUGINS = "/var/lib/kubelet/device-plugins"
 DRIVER = "/var/lib/kubelet/plugins_registry/gpu.sock"
 # No test's daemon has a GPU with this minor number, so only the kubelet can tell who holds which.
-CDI = {"name": "any", "containerEdits": {"deviceNodes": [{"path": "/dev/nvidia99", "type": "c", "major": 195, "minor": 99}]}}
+CDI = {
+    "name": "any",
+    "containerEdits": {"deviceNodes": [{"path": "/dev/nvidia99", "type": "c", "major": 195, "minor": 99}]},
+}
 CDI_NAME = "nvidia.com/gpu=any"
 
 
@@ -57,7 +60,9 @@ def device_plugin(number, resource, ids):
         "Allocate": answer(lambda _: field(1, field(5, field(1, CDI_NAME)))),
     }
     server = serve(f"{PLUGINS}/{number}.sock", {"v1beta1.DevicePlugin": methods})
-    register = grpc.insecure_channel(f"unix://{PLUGINS}/kubelet.sock").unary_unary("/v1beta1.Registration/Register")
+    register = grpc.insecure_channel(f"unix://{PLUGINS}/kubelet.sock").unary_unary(
+        "/v1beta1.Registration/Register"
+    )
     register(field(1, "v1beta1") + field(2, f"{number}.sock") + field(3, resource))
     return server
 
@@ -73,13 +78,24 @@ def dra_driver():
     info = field(1, "DRAPlugin") + field(2, "gpu.nvidia.com") + field(3, DRIVER) + field(4, "v1.DRAPlugin")
     device = field(1, "gpu") + field(2, "node-1") + field(3, "gpu-0") + field(4, CDI_NAME)
     registration = {"GetInfo": answer(lambda _: info), "NotifyRegistrationStatus": answer(lambda _: b"")}
-    claims = {"NodePrepareResources": for_each_claim(field(1, device)), "NodeUnprepareResources": for_each_claim(b"")}
-    return serve(DRIVER, {"pluginregistration.Registration": registration, "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin": claims})
+    claims = {
+        "NodePrepareResources": for_each_claim(field(1, device)),
+        "NodeUnprepareResources": for_each_claim(b""),
+    }
+    return serve(
+        DRIVER,
+        {"pluginregistration.Registration": registration, "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin": claims},
+    )
 
 
 Path("/var/run/cdi").mkdir(exist_ok=True)
-Path("/var/run/cdi/gpu.json").write_text(json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [CDI]}))
+Path("/var/run/cdi/gpu.json").write_text(
+    json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [CDI]})
+)
 resources = (argument.split("=") for argument in sys.argv[1:])
-servers = [dra_driver(), *(device_plugin(number, name, ids.split(",")) for number, (name, ids) in enumerate(resources))]
+servers = [
+    dra_driver(),
+    *(device_plugin(number, name, ids.split(",")) for number, (name, ids) in enumerate(resources)),
+]
 print("ready", flush=True)
 sys.stdin.read()

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use gputally_model::DeviceId;
-use gputally_model::report::JobVerdict;
+use gputally_model::report::{JobVerdict, pod};
 use gputally_model::verdict::{Evidence, Shares, Thresholds, Verdict};
 use gputally_proto::v1 as pb;
 
@@ -16,6 +16,7 @@ pub fn merge(parts: &[Part], silent: usize, ended: bool) -> Option<pb::Verdict> 
     let given =
         parts.iter().filter_map(|(node, job)| Some((node, job, job.verdict.as_ref()?.evidence.as_ref()?)));
     let given: Vec<_> = given.collect();
+    let are_pods = parts.iter().all(|(_, job)| job.labels.contains_key(pod::POD));
     let measured = given.iter().filter(|(_, job, _)| job.host.is_some());
     let longest = measured.map(|(.., own)| own.window_seconds).fold(0.0, f64::max);
     let each = given.iter().map(|&(node, job, own)| {
@@ -36,7 +37,11 @@ pub fn merge(parts: &[Part], silent: usize, ended: bool) -> Option<pb::Verdict> 
         (evidence, thresholds)
     });
     let (mut evidence, thresholds) = each.reduce(|(mut all, one), (next, other)| {
-        all.merge(next);
+        if are_pods {
+            all.merge_pod(next)
+        } else {
+            all.merge(next)
+        }
         (all, most_lenient(one, other))
     })?;
     evidence.reach.silent_nodes = (silent + parts.len() - given.len()).try_into().unwrap_or(u32::MAX);

@@ -22,14 +22,15 @@ pub fn surroundings() -> pb::Surroundings {
         let private = HOST_NAMESPACES.iter().filter(|(kind, host)| {
             std::fs::metadata(format!("/proc/self/ns/{kind}")).is_ok_and(|own| own.ino() != *host)
         });
-        let (cgroup_v1, cgroup_v2) = Cgroups::mounted().versions();
+        let cgroups = Cgroups::mounted();
+        let (cgroup_v1, cgroup_v2) = cgroups.versions();
         pb::Surroundings {
             uid: rustix::process::geteuid().as_raw(),
             missing_capabilities: missing.map(|(name, _)| name.to_string()).collect(),
             private_namespaces: private.map(|(kind, _)| kind.to_string()).collect(),
             cgroup_v1,
             cgroup_v2,
-            sees_host_cgroups: crate::os::sees_host_cgroups(),
+            sees_host_cgroups: crate::os::sees_host_cgroups() || cgroups.sees_own_pod(),
             kubernetes: None,
             // A kernel without the file has no time namespaces.
             clock_offset_seconds: clock_offset().unwrap_or(0.0),

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::death::FirstDeath;
+use super::death::{DeathCause, FirstDeath};
 use super::pause::StallEvidence;
 use super::process::{ProcessEvidence, ProcessName, ProcessState};
 use crate::additive::share;
@@ -66,6 +66,24 @@ impl Evidence {
         self.hosts.merge(&other.hosts);
         self.devices.append(&mut other.devices);
         self.missing = self.missing.take().or(other.missing);
+    }
+
+    /// As [`Self::merge`], for another pod. Kubernetes ends a job's pods one by one, with `SIGKILL` if they
+    /// ignore `SIGTERM`, so what the others do after one was killed does not show that it failed.
+    pub fn merge_pod(&mut self, other: Self) {
+        let first = self.first_death.iter().chain(&other.first_death).min_by_key(|death| death.at).cloned();
+        self.merge(other);
+        self.first_death =
+            first.filter(|death| death.cause == DeathCause::Unclear).or(self.first_death.take());
+    }
+
+    /// For how long every measured process has been seen in its present state.
+    pub fn steady_for(&self) -> Duration {
+        let measured = self
+            .processes
+            .iter()
+            .filter(|it| !it.is_auxiliary && !matches!(it.state, ProcessState::Ended(_)));
+        measured.map(|process| process.state_for).min().unwrap_or_default()
     }
 
     /// Leaves out what was seen after `time`.

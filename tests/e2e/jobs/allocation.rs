@@ -1,9 +1,11 @@
 //! Which devices a job holds, beside those that it uses.
 
+use std::process::Command;
+
 use libtest_mimic::Trial;
 use serde_json::json;
 
-use super::node::{Layout, Node};
+use super::node::{Layout, Node, started};
 use super::{ALICE, BOB, SCOPE, command, devices, has_ended, job_of, job_when, on_node};
 use crate::cuda::script::{NEWEST, card, play};
 use crate::devices::fake_nvml::{FakeNvml, NOT_SUPPORTED, uuid};
@@ -16,6 +18,7 @@ pub fn cases() -> Vec<Trial> {
         on_node!(without_an_order_they_are_unconfirmed_until_a_process_shows_it),
         on_node!(jobs_that_count_from_zero_hold_the_gpus_of_their_device_cgroups),
         on_node!(a_pod_holds_what_its_containers_may_open),
+        on_node!(a_container_holds_the_gpus_whose_files_it_has),
         on_node!(a_device_cgroup_that_only_denies_tells_nothing),
         on_node!(two_instances_and_a_whole_card_are_three_jobs_own),
         on_node!(unused_devices_are_idle_and_one_that_is_not_held_is_named),
@@ -117,6 +120,30 @@ fn a_pod_holds_what_its_containers_may_open() {
 }
 
 /// That is how Slurm confines a job on cgroup v1.
+/// As under CDI on cgroup v2, where nothing else shows them. Other tests' daemons have no such minor numbers.
+fn a_container_holds_the_gpus_whose_files_it_has() {
+    let nvml = FakeNvml::with_cards(3);
+    nvml.set("0.minor 50\n1.minor 51\n2.minor 52\n0.utilization 0\n1.utilization 0\n2.utilization 0");
+    let node = Node::with(Layout::V2, nvml, "");
+    let start = |cgroup: String, files: &str| {
+        let script = format!("mount -t tmpfs none /dev; cd /dev; {files}; exec cat");
+        started(
+            &mut node.tree.confine(&cgroup, Command::new("unshare").args(["--mount", "sh", "-ec", &script])),
+        )
+    };
+    let id = |digit: &str| digit.repeat(64);
+    let _privileged = start(format!("docker/{}", id("a")), "mknod nvidia52 c 195 52; mknod kmsg c 1 3");
+    let _docker = start(format!("docker/{}", id("b")), "mknod nvidia50 c 195 50; mknod nvidiactl c 195 255");
+    let _podman = start(format!("libpod-{}.scope", id("c")), "mknod nvidia51 c 195 51");
+    for (name, card) in [("docker:bbbbbbbbbbbb", 0), ("podman:cccccccccccc", 1)] {
+        let job = holding(&node, name, 1);
+        assert_eq!(devices(&job, "allocated"), [uuid(card)]);
+        assert_eq!(job["allocation"]["evidence"], "ALLOCATION_EVIDENCE_DEVICE_FILES");
+    }
+    assert!(!command(&node.daemon, "jobs").succeeded().stdout.contains("docker:aaaa"));
+    assert_eq!(command(&node.daemon, "pick").succeeded().stdout.trim(), uuid(2));
+}
+
 fn a_device_cgroup_that_only_denies_tells_nothing() {
     let node = Node::new(Layout::V1, 2);
     let cgroup = format!("slurm/uid_{ALICE}/job_1");

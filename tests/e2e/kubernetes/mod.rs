@@ -5,6 +5,7 @@ mod chart;
 mod cluster;
 mod injection;
 mod isolation;
+mod nodes;
 mod training;
 
 use libtest_mimic::Trial;
@@ -20,7 +21,7 @@ const HELM: Need = Need::Tool("kubernetes/bin/helm");
 pub fn cases() -> Vec<Trial> {
     let [containerd, torch, prometheus] =
         ["containerd/usr/bin/containerd", "torch/bin/python", PROMETHEUS].map(Need::Tool);
-    let mut cases = chart::cases();
+    let mut cases: Vec<_> = chart::cases().into_iter().chain(nodes::cases()).collect();
     cases.push(case!(
         a_cluster_from_install_to_uninstall,
         Need::Root,

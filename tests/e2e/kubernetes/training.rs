@@ -43,6 +43,9 @@ pub fn a_hang_of_two_pods_is_one_stall(cluster: &Cluster) {
     cluster.run("kubectl delete job train --cascade=foreground");
     let ended = cluster.job_when("default/train", |job| job["state"] == "JOB_STATE_ENDED");
     assert_eq!(ended["verdict"]["diagnosis"]["culpritRanks"], serde_json::json!([1]), "{ended:#}");
+    for part in items(&ended["nodes"]) {
+        assert_eq!(part["verdict"], "VERDICT_KIND_STALLED", "{ended:#}");
+    }
 }
 
 fn prometheus_fires_one_alert(cluster: &Cluster) {

@@ -11,17 +11,17 @@ use libtest_mimic::Trial;
 
 use crate::support::{Daemon, Need, finish, gputally, scratch, wait_for};
 
-const OPENSSL: Need = Need::Program("openssl");
+pub const OPENSSL: Need = Need::Program("openssl");
 
 pub fn cases() -> Vec<Trial> {
     [merging::cases(), mismatches::cases(), tls::cases()].into_iter().flatten().collect()
 }
 
 /// An authority, and the certificates that it has signed: `node`, `reader` and `operator`.
-struct Site(tempfile::TempDir);
+pub struct Site(tempfile::TempDir);
 
 impl Site {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let site = Self(scratch());
         site.make("ca", "");
         site.sign("node", "-addext subjectAltName=IP:127.0.0.1");
@@ -49,7 +49,7 @@ impl Site {
     }
 
     /// A `[tcp]` section, to which more keys can be added.
-    fn config(&self) -> String {
+    pub fn config(&self) -> String {
         let files = [
             ("certificate", "node.pem"),
             ("key", "node.key"),
@@ -61,7 +61,7 @@ impl Site {
     }
 
     /// `gputally report`, with one of this site's certificates.
-    fn report(&self, name: &str) -> Command {
+    pub fn report(&self, name: &str) -> Command {
         let mut command = gputally();
         command.arg("report").env("GPUTALLY_CA", self.file("ca.pem"));
         command
@@ -71,7 +71,7 @@ impl Site {
     }
 }
 
-fn address(daemon: &Daemon) -> String {
+pub fn address(daemon: &Daemon) -> String {
     wait_for("the port", || {
         Some(daemon.log().split_once("serving TLS on ")?.1.split_once('\n')?.0.to_owned())
     })

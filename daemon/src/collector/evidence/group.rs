@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gputally_model::report::{self, Process};
-use gputally_model::verdict::{Evidence, Kind, Thresholds, Verdict};
+use gputally_model::verdict::{DeathCause, Evidence, Kind, Thresholds, Verdict};
 
 use super::input::Subject;
 
@@ -36,15 +36,23 @@ pub(super) fn joint_verdict(
         match end {
             // The job has replaced that pod, or has gone on without it.
             Some(_) if !its_ranks.is_disjoint(&seen) || end < launched.max(last_progress) => continue,
-            Some(_) if !evidence.has_ended => other.mark_gone(),
+            Some(_) if other.has_ended && !evidence.has_ended => other.mark_gone(),
             None if !its_ranks.is_disjoint(&seen) => return None,
             _ => {}
         }
         seen.extend(its_ranks);
-        joint.merge(other);
+        // Pods may share a GPU.
+        other
+            .devices
+            .retain(|it| !joint.devices.iter().any(|own| own.id == it.id && own.idle_for <= it.idle_for));
+        joint.devices.retain(|own| other.devices.iter().all(|it| it.id != own.id));
+        joint.merge_pod(other);
     }
     let verdict = Verdict::of(&joint, thresholds);
-    let says_more = matches!(verdict.kind, Kind::Stalled | Kind::Failed | Kind::Waiting | Kind::Idle);
+    let says_more = match verdict.kind {
+        Kind::Failed => joint.first_death.is_some_and(|death| death.cause != DeathCause::Unclear),
+        kind => matches!(kind, Kind::Stalled | Kind::Waiting | Kind::Idle),
+    };
     (says_more && joint.reach.nodes > 1)
         .then(|| Verdict { idle_devices: own.idle_devices.clone(), ..verdict })
 }

@@ -21,7 +21,7 @@ use gputally_model::Nanos;
 use gputally_model::report::{self, Event, EventKind, JobVerdict};
 use gputally_model::stacks::Stacks;
 use gputally_model::verdict::watch::{Debouncer, IdleTracker, Moment, Series, Step};
-use gputally_model::verdict::{Evidence, Kind, Presence, StallEvidence, Verdict};
+use gputally_model::verdict::{DeathCause, Evidence, Kind, Presence, StallEvidence, Verdict};
 use serde::{Deserialize, Serialize};
 
 use self::deaths::{Deaths, Posted};
@@ -69,6 +69,9 @@ pub(super) struct VerdictTracker {
     /// When the job was first seen to go on after that.
     #[serde(skip)]
     resumed: Option<Nanos>,
+    /// The latest verdict that rested on the group's other pods too.
+    #[serde(skip)]
+    joint: Option<Verdict>,
     /// The stacks are stored with the report.
     #[serde(skip)]
     stacks: StackWatch,
@@ -96,6 +99,7 @@ impl VerdictTracker {
             ends: Vec::new(),
             last_stall: None,
             resumed: None,
+            joint: None,
             stacks: StackWatch::default(),
             debouncer: Debouncer::new(wall),
             verdict: Arc::new(JobVerdict { verdict, since: wall, evidence, thresholds }),
@@ -247,8 +251,13 @@ impl VerdictTracker {
         match &self.last_stall {
             Some((_, kept)) if evidence.has_ended || is_dying || is_running && self.deaths.is_cancelled() => {
                 let Evidence { time, reach, pause, processes, presence, .. } = kept.clone();
+                // The kept processes would pass for survivors, which make a failure of any death.
+                let is_all_killed = !is_running && !evidence.has_ended;
+                evidence.first_death.take_if(|death| is_all_killed && death.cause == DeathCause::Unclear);
                 *evidence = Evidence { time, reach, pause, processes, presence, ..std::mem::take(evidence) };
             }
+            // A process stirs when it or its peer is killed, which must not take the place of a lasting wait.
+            Some((_, kept)) if evidence.steady_for() < kept.steady_for().min(KILLING_TIME) => {}
             _ if is_running && !evidence.processes.is_empty() => {
                 self.last_stall = Some((self.progress.latest, evidence.clone()));
             }
@@ -259,7 +268,11 @@ impl VerdictTracker {
     fn give(&mut self, evidence: Evidence, job: &Subject, tick: &Tick, moment: Moment) {
         let thresholds = tick.settings.thresholds();
         let own = Verdict::of(&evidence, &thresholds);
-        let mut verdict = group::joint_verdict(job, &evidence, &own, &thresholds).unwrap_or(own);
+        // The pods of a job end at different times, so a stall of several is kept from before this one's end.
+        let is_ending = self.is_dying(tick) || evidence.has_ended || evidence.presence == Presence::Absent;
+        let earlier = self.joint.take().filter(|it| is_ending && it.kind == Kind::Stalled);
+        self.joint = earlier.or_else(|| group::joint_verdict(job, &evidence, &own, &thresholds));
+        let mut verdict = self.joint.clone().unwrap_or(own);
         // A job that is over before its first verdict has no change to tell of, unless it has failed.
         let is_silent =
             job.view.ended.is_some() && !self.debouncer.has_changed() && verdict.kind != Kind::Failed;

@@ -11,6 +11,11 @@ impl Cgroups {
         all_lines(text).any(|(_, path)| self.is_in_foreign_container(&path))
     }
 
+    /// Whether the daemon sees its own pod's cgroup, and so those of the node's other pods.
+    pub(crate) fn sees_own_pod(&self) -> bool {
+        self.own.iter().flatten().any(|directory| is_pod(directory))
+    }
+
     /// Whether a `/proc/PID/cgroup` is that of another container in the daemon's pod.
     pub(crate) fn is_sidecar(&self, text: &str) -> bool {
         all_lines(text).any(|(_, path)| (1..=path.len()).any(|depth| self.is_sidecars(&path[..depth])))
