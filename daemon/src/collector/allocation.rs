@@ -50,8 +50,8 @@ impl AllocationTracker {
         if !status.hints.device_files.is_empty() && !is_other_pod {
             self.container_files = (status.hints.device_files.iter().copied().collect(), key.uid == 0);
         }
-        if !status.device_files.is_empty() && !(is_other_pod && poll.pods.is_some_and(|it| it.are_gpus_known))
-        {
+        let holds_none = is_other_pod && poll.pods.is_some_and(|pods| pods.are_gpus_known);
+        if !status.device_files.is_empty() && !holds_none {
             self.device_files.clone_from(&status.device_files);
         }
         self.environment.add(status.hints.gpus.clone());

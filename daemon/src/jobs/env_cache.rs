@@ -60,7 +60,7 @@ impl EnvCache {
                     None => {
                         let has_own_dev = own.is_some_and(|it| it.has_own_dev);
                         let device_files =
-                            has_own_dev.then(|| device_files::of_container(*pid)).unwrap_or_default();
+                            if has_own_dev { device_files::of_container(*pid) } else { BTreeSet::new() };
                         Some(JobHints { device_files, ..parse(own, Environment(&bytes)) })
                     }
                 });

@@ -18,6 +18,9 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// The attributes by which DRA drivers say which GPU a device is, best first.
 const GPU_ATTRIBUTES: [&str; 3] = ["uuid", "resource.kubernetes.io/pciBusID", "pciAddr"];
 
+/// The UUID or PCI address of each of a node's DRA devices, by its `DRIVER/POOL/NAME`.
+pub(super) type DraDevices = HashMap<String, String>;
+
 pub(crate) struct ApiServer {
     agent: Agent,
     url: String,
@@ -84,8 +87,7 @@ impl ApiServer {
         lock(&self.event_problem).clone()
     }
 
-    /// The UUID or PCI address of each of the node's DRA devices, by its `DRIVER/POOL/NAME`.
-    pub fn dra_devices(&self, node: &str) -> Result<HashMap<String, String>> {
+    pub fn dra_devices(&self, node: &str) -> Result<DraDevices> {
         let path = format!("/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.nodeName%3D{node}");
         let mut answer = self.ask(Method::GET, &path, String::new())?;
         if !answer.status().is_success() {

@@ -1,6 +1,5 @@
 //! The thread that gathers what is known of the pods.
 
-use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::{Arc, Mutex, mpsc};
@@ -8,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tracing::warn;
 
-use super::api_server::ApiServer;
+use super::api_server::{ApiServer, DraDevices};
 use super::kubelet::{ContainerGpu, GpuName, Kubelet};
 use super::names;
 use super::notes::Notes;
@@ -37,7 +36,7 @@ struct Worker {
     /// The kubelet's latest answer.
     held: Option<Vec<ContainerGpu>>,
     /// The latest DRA devices, and when they were asked for.
-    dra: Option<(Result<HashMap<String, String>, String>, Instant)>,
+    dra: Option<(Result<DraDevices, String>, Instant)>,
 }
 
 impl PodWatch {

@@ -274,6 +274,7 @@ fn the_example_shows_every_key_with_its_default() {
     // These have no fixed default.
     (shown.runtime_dir, shown.state_dir, shown.operators_group) = (None, None, None);
     (shown.devices.nvml_library, shown.jobs.flux_user) = (None, None);
+    (shown.node_name, shown.kubernetes.service_account) = (None, None);
     (shown.tcp, shown.metrics, shown.slurm.spool_dir) = (Tcp::default(), Metrics::default(), None);
     assert_eq!(shown, Settings::default());
 }
