@@ -19,6 +19,8 @@ pub(crate) enum Command {
     Stacks(u64, oneshot::Sender<stacks::Outcome>),
     NameRun(Pid, Arc<str>),
     CancelRun,
+    /// The pod with this record number has been told to end.
+    CancelPod(u64),
     EndRun(ExitStatus),
     Reconfigure(Box<Settings>),
     Finish,

@@ -61,8 +61,10 @@ pub struct ThreadChange {
     pub sleeps: u64,
     /// How often it has done so in its life.
     pub all_sleeps: u64,
-    /// The thread's calls that read or wrote, of any size.
-    pub io_calls: u64,
+    /// The thread's calls that read, of any size.
+    pub reads: u64,
+    /// Those that wrote.
+    pub writes: u64,
     /// The thread's state at the later sample.
     pub state: ThreadState,
 }

@@ -97,7 +97,8 @@ fn change(threads: &[(u32, u64, u64, Blocked)], data_bytes: u64) -> ProcessChang
         cpu: Duration::ZERO,
         sleeps,
         all_sleeps,
-        io_calls: 0,
+        reads: 0,
+        writes: 0,
         state: ThreadState::Blocked(on),
     });
     ProcessChange {
@@ -153,9 +154,9 @@ fn a_stack_proves_a_wait_only_while_its_thread_has_not_woken() {
         ..ThreadStack::default()
     });
     let facts = StackFacts::of(1, &[with_sender]).unwrap();
-    let given = [(0, 0), (3, 0), (3, 3)].map(|(sleeps, io_calls)| {
+    let given = [(0, 0), (3, 0), (3, 3)].map(|(sleeps, writes)| {
         let mut both = change(&[(1, 5, 0, Blocked::Lock), (2, 4, sleeps, Blocked::Timer)], 0);
-        both.threads[1].io_calls = io_calls;
+        both.threads[1].writes = writes;
         refine(&facts, asleep.clone(), &both).0
     });
     assert_eq!(given, [asleep.clone(), asleep, ProcessState::InTorch], "a sleeper, a poller and a logger");

@@ -24,7 +24,8 @@ fn thread(id: u32, state: ThreadState, cpu_share: f64, sleeps: u64) -> Thread {
     (
         ThreadChange {
             all_sleeps: 0,
-            io_calls: 0,
+            reads: 0,
+            writes: 0,
             id,
             inner_id,
             is_essential,
@@ -42,7 +43,7 @@ fn asleep(id: u32, on: Blocked, sleeps: u64) -> Thread {
 }
 
 fn logging(id: u32) -> Thread {
-    (ThreadChange { io_calls: 3, ..asleep(id, Timer, 3).0 }, None)
+    (ThreadChange { writes: 3, ..asleep(id, Timer, 3).0 }, None)
 }
 
 fn spinning(id: u32) -> Thread {
@@ -166,6 +167,7 @@ fn a_logger_is_ignored_only_while_it_logs_at_each_wake_and_keeps_its_rhythm() {
         let each = steps.chars().map(|step| {
             let other = match step {
                 'L' => logging(2),
+                'r' => (ThreadChange { reads: 1, ..logging(2).0 }, None),
                 'w' => asleep(2, Timer, 3),
                 _ => asleep(2, Timer, 0),
             };
@@ -175,6 +177,7 @@ fn a_logger_is_ignored_only_while_it_logs_at_each_wake_and_keeps_its_rhythm() {
         each.collect::<String>()
     };
     assert_eq!(ignored("Lwww"), "yynn", "one line, and then it polls");
+    assert_eq!(ignored("rrrr"), "nnnn", "it says what it has read");
     assert_eq!(ignored("LL...."), "yyyynn", "a last line before a long sleep");
     assert_eq!(ignored("L....L....L"), "yyynnyyyyyy", "a slow logger");
 }

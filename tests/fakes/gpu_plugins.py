@@ -13,12 +13,18 @@ import grpc
 
 PLUGINS = "/var/lib/kubelet/device-plugins"
 DRIVER = "/var/lib/kubelet/plugins_registry/gpu.sock"
-# No test's daemon has a GPU with this minor number, so only the kubelet can tell who holds which.
-CDI = {
-    "name": "any",
-    "containerEdits": {"deviceNodes": [{"path": "/dev/nvidia99", "type": "c", "major": 195, "minor": 99}]},
-}
-CDI_NAME = "nvidia.com/gpu=any"
+# No test's daemon has a GPU with the minor number 99, so only the kubelet can tell who holds which.
+# The device "nvidia44" alone comes with its true file.
+CDI = [
+    {
+        "name": f"nvidia{minor}",
+        "containerEdits": {
+            "deviceNodes": [{"path": f"/dev/nvidia{minor}", "type": "c", "major": 195, "minor": minor}]
+        },
+    }
+    for minor in (44, 99)
+]
+CDI_NAME = "nvidia.com/gpu=nvidia99"
 
 
 def field(number, value):
@@ -54,10 +60,11 @@ def device_plugin(number, resource, ids):
         yield b"".join(field(1, field(1, name) + field(2, "Healthy")) for name in ids)
         threading.Event().wait()
 
+    given = "nvidia.com/gpu=nvidia44" if ids == ["nvidia44"] else CDI_NAME
     methods = {
         "GetDevicePluginOptions": answer(lambda _: b""),
         "ListAndWatch": grpc.unary_stream_rpc_method_handler(list_and_watch),
-        "Allocate": answer(lambda _: field(1, field(5, field(1, CDI_NAME)))),
+        "Allocate": answer(lambda _: field(1, field(5, field(1, given)))),
     }
     server = serve(f"{PLUGINS}/{number}.sock", {"v1beta1.DevicePlugin": methods})
     register = grpc.insecure_channel(f"unix://{PLUGINS}/kubelet.sock").unary_unary(
@@ -90,7 +97,7 @@ def dra_driver():
 
 Path("/var/run/cdi").mkdir(exist_ok=True)
 Path("/var/run/cdi/gpu.json").write_text(
-    json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [CDI]})
+    json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": CDI})
 )
 resources = (argument.split("=") for argument in sys.argv[1:])
 servers = [

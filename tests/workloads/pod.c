@@ -15,7 +15,7 @@ static const char *is_mapped(const char *library) {
     return found ? "true" : "false";
 }
 
-static void end(int number) { _exit(128 + number); }
+static void end(int number) { _exit(getenv("FAIL_ON_SIGNAL") ? 1 : 128 + number); }
 
 int main(int argc, char **argv) {
     signal(SIGTERM, end);
@@ -28,5 +28,5 @@ int main(int argc, char **argv) {
     if (argc == 1) pause();
     sleep(1);
     if (argc > 1 && !strcmp(argv[1], "crash")) *(volatile int *)NULL = 1;
-    return 0;
+    return !strcmp(argv[1], "fail-once") && fopen("/shared/failed", "wx");
 }

@@ -27,6 +27,15 @@ pub fn merge(parts: &[Part], silent: usize, ended: bool) -> Option<pb::Verdict> 
         if had_none || !ended && job.state() == pb::JobState::Ended {
             evidence.mark_gone();
         }
+        // The other runs of a sweep go on without one that has failed.
+        let is_other_running = || parts.iter().any(|(_, it)| it.id != job.id && it.running_process_count > 0);
+        if are_pods
+            && evidence.first_death.is_some()
+            && !evidence.reach.may_lack_ranks()
+            && is_other_running()
+        {
+            evidence.first_death = None;
+        }
         // A final verdict covers the whole job, in which a node that finished early was idle for the rest.
         if ended && figures::saw_all_work(job) && own.window_seconds < longest {
             let shares = evidence.devices.iter_mut().filter_map(|device| device.shares.as_mut());

@@ -5,7 +5,7 @@ use gputally_api::merge::{Answer, Origin, merge};
 use gputally_api::wire::decode_timestamp;
 use gputally_model::report::pod::{self, Group};
 use gputally_proto::v1::{GetJobRequest, Job, ListJobsRequest};
-use itertools::Itertools;
+use itertools::{Either, Itertools};
 
 use crate::client::{Client, NoSuchJob};
 
@@ -33,10 +33,11 @@ pub async fn on_node(client: &Client, request: &GetJobRequest) -> Result<Vec<Job
 
 /// One report from all that the nodes have. `None` if they all answered, and have nothing.
 pub fn joined(id: &str, nodes: Vec<NodePods>) -> Result<Option<Job>> {
-    let (found, silent): (Vec<_>, Vec<Answer>) = nodes
-        .into_iter()
-        .map(|(node, answer)| answer.map_err(|problem| (node, Err(problem))))
-        .partition_result();
+    let (found, silent): (Vec<_>, Vec<Answer>) =
+        nodes.into_iter().partition_map(|(node, answer)| match answer {
+            Ok(pods) => Either::Left(pods),
+            Err(problem) => Either::Right((node, Err(problem))),
+        });
     let (named, grouped): (Vec<_>, Vec<_>) =
         found.into_iter().flatten().partition(|job| job.id == id || job.alias.as_deref() == Some(id));
     if let Some(pod) = named.into_iter().max_by_key(start) {

@@ -76,8 +76,8 @@ pub fn start(arguments: Arguments, runtime_dir: &Path) -> Result<()> {
     loop {
         let Err(error) = plugin.serve(&socket, &mut report);
         report(format!(
-            "the NRI plug-in has no connection to {}: {error}, so new pods get no shim and no group; enable NRI \
-             in the container runtime",
+            "the NRI plug-in has no connection to {}: {error}, so new pods get no shim and no group; check that \
+             the container runtime runs, and has NRI enabled",
             socket.display()
         ));
         std::thread::sleep(RETRY_AFTER);

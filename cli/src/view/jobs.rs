@@ -16,7 +16,7 @@ pub fn jobs(jobs: &[Job], with_ended: bool) -> String {
             .into();
     }
     Table::new("", jobs.iter().sorted_by_key(|job| job.start_time.map(decode_timestamp)))
-        .column(Text("Job"), |job| names::job(job))
+        .column(Text("Job"), names::job)
         .column(Figure("UID"), |job| job.uid)
         .column(Text("State"), state)
         .column(Text("Verdict"), verdict::kind)

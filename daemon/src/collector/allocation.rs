@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::context::PollContext;
 use super::usage::{Usage, utilization};
 use crate::devices::Gpu;
-use crate::jobs::{GpuList, JobKey, JobStatus, ResolvedGpus, permitted_gpus, pod_gpus};
+use crate::jobs::{GpuList, JobKey, JobStatus, ResolvedGpus, permits_only_some, permitted_gpus, pod_gpus};
 use crate::os::{Pid, Stat};
 
 /// In a longer time between two polls, a process could have come and gone.
@@ -45,10 +45,11 @@ impl AllocationTracker {
         if let Some(pod) = poll.pod(key).filter(|pod| !pod.gpus.is_empty() && status.is_alive == Some(true)) {
             self.pod_gpus = pod.gpu_ids();
         }
-        // A pod can have GPUs' files without holding them, as a monitor does.
+        // The kubelet does not list an init container's GPUs. A monitor has every GPU's files, and holds none.
         let is_other_pod = key.name.starts_with("k8s:") && self.pod_gpus.is_empty();
-        if !status.hints.device_files.is_empty() && !is_other_pod {
-            self.container_files = (status.hints.device_files.iter().copied().collect(), key.uid == 0);
+        let files = Vec::from_iter(status.hints.device_files.iter().copied());
+        if !files.is_empty() && (!is_other_pod || permits_only_some(poll.inventory, &files)) {
+            self.container_files = (files, key.uid == 0);
         }
         let holds_none = is_other_pod && poll.pods.is_some_and(|pods| pods.are_gpus_known);
         if !status.device_files.is_empty() && !holds_none {

@@ -44,7 +44,7 @@ pub(super) struct Job {
     last_end: Option<SystemTime>,
     /// The job runs even without processes, as the job of `run` does until its command ends.
     pub held_open: bool,
-    /// Under `gputally run`: whether `run` itself got a terminating signal, so that the job was cancelled.
+    /// Whether the job was cancelled, where that is known: `gputally run` got a signal, or the pod was deleted.
     #[serde(skip)]
     pub was_signalled: Option<bool>,
     #[serde(skip)]
@@ -146,6 +146,12 @@ impl Job {
         self.verdicts.restore(&view);
         self.costs.restore(&view.costs);
         self.view = Some(view);
+    }
+
+    /// Takes the ends of its processes, so far and from now on, for the result of a cancellation.
+    pub fn cancel(&mut self) {
+        self.was_signalled = Some(true);
+        self.verdicts.cancel();
     }
 
     pub fn stack_targets(&self) -> Targets {

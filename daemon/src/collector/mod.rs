@@ -275,6 +275,12 @@ impl Collector {
                     }
                     Command::NameRun(pid, command) => run = Some((pid, command)),
                     Command::CancelRun => self.is_run_cancelled = true,
+                    Command::CancelPod(record) => {
+                        self.job_table
+                            .jobs_mut()
+                            .filter(|job| job.record == record)
+                            .for_each(|job| job.cancel());
+                    }
                     Command::EndRun(status) => {
                         self.run_end = Some(status);
                         if status != ExitStatus::Code(0) {

@@ -65,3 +65,14 @@ pub(crate) fn permitted_gpus<'a>(inventory: &'a Inventory, files: &[(u32, u32)])
     };
     usable(inventory).into_iter().filter(is_permitted).collect()
 }
+
+/// Whether the files include some GPU's, and leave out those of another GPU of its vendor that is not partitioned.
+pub(crate) fn permits_only_some(inventory: &Inventory, files: &[(u32, u32)]) -> bool {
+    let permitted = permitted_gpus(inventory, files);
+    let is_left_out = |gpu: &Gpu| {
+        gpu.parent.is_none()
+            && permitted.iter().any(|it| it.vendor == gpu.vendor)
+            && permitted.iter().all(|it| it.id != gpu.id)
+    };
+    usable(inventory).into_iter().any(is_left_out)
+}

@@ -17,7 +17,7 @@ mod resolver;
 mod run;
 mod schedulers;
 
-pub(crate) use allocation::permitted_gpus;
+pub(crate) use allocation::{permits_only_some, permitted_gpus};
 pub(crate) use cgroups::Cgroups;
 pub(crate) use containers::{Containers, Location};
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
@@ -81,6 +81,25 @@ impl ApiServer {
         let is_done = problem.is_none();
         *lock(&self.event_problem) = problem;
         is_done
+    }
+
+    /// Whether a pod was gone by `time`, or had been told to end.
+    pub fn was_deleted(&self, namespace: &str, name: &str, uid: &str, time: SystemTime) -> Result<bool> {
+        let mut answer =
+            self.ask(Method::GET, &format!("/api/v1/namespaces/{namespace}/pods/{name}"), String::new())?;
+        match answer.status() {
+            StatusCode::NOT_FOUND => return Ok(true),
+            status if !status.is_success() => bail!("the API server says {status}"),
+            _ => {}
+        }
+        let pod: Value = serde_json::from_str(&answer.body_mut().read_to_string()?)?;
+        let metadata = &pod["metadata"];
+        // The timestamp is that of the grace period's end.
+        let deadline = metadata["deletionTimestamp"].as_str().map(humantime::parse_rfc3339).transpose()?;
+        let grace = Duration::from_secs(metadata["deletionGracePeriodSeconds"].as_u64().unwrap_or(0));
+        // A static pod has another UID in the API server than on its node.
+        let is_same = metadata["uid"] == uid || metadata["annotations"]["kubernetes.io/config.mirror"] == uid;
+        Ok(!is_same || deadline.and_then(|it| it.checked_sub(grace)).is_some_and(|asked| asked <= time))
     }
 
     pub fn event_problem(&self) -> Option<String> {

@@ -1,4 +1,6 @@
 //! Puts the verdicts that a pod's owner must know of on the pod, as Kubernetes Events.
+//!
+//! A pod that is deleted often exits with an error, so the API server is first asked about each failure.
 
 use std::collections::HashMap;
 use std::io;
@@ -7,10 +9,12 @@ use std::time::{Duration, Instant, SystemTime};
 use gputally_model::report::{Job, JobVerdict, pod};
 use gputally_model::verdict::{DiagnosisKind, Kind};
 use serde_json::{Value, json};
+use tracing::warn;
 
+use crate::commands::Command;
 use crate::handles::Handles;
 
-const CHECK_EVERY: Duration = Duration::from_secs(1);
+const CHECK_EVERY: Duration = Duration::from_millis(250);
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 /// A verdict that comes and goes is told at most this often.
 const REPEAT_AFTER: Duration = Duration::from_secs(60);
@@ -23,10 +27,28 @@ pub fn post_pod_events(handles: Handles) -> io::Result<()> {
     let post = move || {
         // For each job and reason: the start of the verdict that was told last, and when that was.
         let mut told = HashMap::<(u64, &str), (SystemTime, Instant)>::new();
+        // For each job: the latest failure that was asked about, and whether a deletion caused it.
+        let mut asked = HashMap::<u64, (SystemTime, bool)>::new();
         while handles.alive.has_changed().is_ok() {
             let (snapshot, mut pause) = (handles.snapshot(), CHECK_EVERY);
             told.retain(|(record, _), _| snapshot.jobs.iter().any(|job| job.record == *record));
-            for (job, reason) in snapshot.jobs.iter().filter_map(|job| Some((job, reason(job)?))) {
+            asked.retain(|record, _| snapshot.jobs.iter().any(|job| job.record == *record));
+            for (job, time) in snapshot.jobs.iter().filter_map(|job| Some((job, failure_time(job)?))) {
+                let is_new =
+                    asked.get(&job.record).is_none_or(|&(last, was_deleted)| !was_deleted && last != time);
+                if let Some((namespace, name, uid)) = names(job).filter(|_| is_new) {
+                    let was_deleted = api.was_deleted(namespace, name, uid, time).unwrap_or_else(|error| {
+                        warn!("cannot tell whether {namespace}/{name} has failed or was deleted: {error:#}");
+                        false
+                    });
+                    asked.insert(job.record, (time, was_deleted));
+                    if was_deleted {
+                        handles.commands.send(Command::CancelPod(job.record));
+                    }
+                }
+            }
+            let kept = snapshot.jobs.iter().filter(|job| !asked.get(&job.record).is_some_and(|it| it.1));
+            for (job, reason) in kept.filter_map(|job| Some((job, reason(job)?))) {
                 let is_new =
                     |(since, at): &(_, Instant)| *since != job.verdict.since && at.elapsed() >= REPEAT_AFTER;
                 let Some((namespace, event)) = event(job, reason, &snapshot.node.hostname)
@@ -45,6 +67,18 @@ pub fn post_pod_events(handles: Handles) -> io::Result<()> {
         }
     };
     std::thread::Builder::new().name("pod-events".into()).spawn(post).map(drop)
+}
+
+/// When a process of the job ended abnormally, or else when the job was found to have lost a peer.
+fn failure_time(job: &Job) -> Option<SystemTime> {
+    let JobVerdict { verdict, evidence, since, .. } = &*job.verdict;
+    evidence.first_death.as_ref().map(|death| death.at).or((verdict.kind == Kind::Failed).then_some(*since))
+}
+
+/// A pod's namespace, name and UID.
+fn names(job: &Job) -> Option<(&str, &str, &str)> {
+    let uid = job.id.as_str().strip_prefix("k8s:")?.split('.').next()?;
+    Some((job.labels.get(pod::NAMESPACE)?, job.labels.get(pod::POD)?, uid))
 }
 
 fn reason(job: &Job) -> Option<&'static str> {
@@ -66,8 +100,7 @@ fn reason(job: &Job) -> Option<&'static str> {
 
 /// The Event, and its namespace. Its name is the same after a restart of the daemon, so it is made only once.
 fn event<'a>(job: &'a Job, reason: &str, node: &str) -> Option<(&'a str, Value)> {
-    let (namespace, name) = (job.labels.get(pod::NAMESPACE)?, job.labels.get(pod::POD)?);
-    let uid = job.id.as_str().strip_prefix("k8s:")?.split('.').next()?;
+    let (namespace, name, uid) = names(job)?;
     let JobVerdict { verdict, since, .. } = &*job.verdict;
     let seconds = since.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs();
     let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();

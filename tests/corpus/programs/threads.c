@@ -30,6 +30,15 @@ static void *poll_and_send(void *unused) {
     return send_to(1, 0), unused;
 }
 
+static void *read_and_send(void *unused) {
+    for (int is_ready = 0; !is_ready; sleep_for(0.1)) {
+        FILE *status = fopen("input", "a+");
+        is_ready = fgetc(status) != EOF;
+        fclose(status), puts("waiting for the input"), fflush(stdout);
+    }
+    return send_to(1, 0), unused;
+}
+
 static void *receive(void *unused) { return receive_from(1 - rank, 2), unused; }
 
 static void exchange_beside(void *(*body)(void *)) {
@@ -50,6 +59,7 @@ static void worker_computes(void) { exchange_beside(compute_and_send); }
 static void worker_sleeps(void) { exchange_beside(sleep_and_send); }
 static void worker_runs_a_command(void) { exchange_beside(run_and_send); }
 static void worker_polls_for_a_file(void) { exchange_beside(poll_and_send); }
+static void worker_reads_a_status_file(void) { exchange_beside(read_and_send); }
 static void all_threads_receive(void) { exchange_beside(receive); }
 
 static void worker_dozes(void) {
@@ -93,4 +103,5 @@ static void worker_reads(void) { exchange_beside(read_and_send); }
 MAIN(SCENARIO(logger), THREADED(logger_that_may_call_mpi), SCENARIO(spinner), THREADED(worker_computes),
      THREADED(worker_sleeps), THREADED(all_threads_receive), THREADED(worker_dozes), THREADED(main_thread_dozes),
      SCENARIO(poller_has_a_worker), SCENARIO(openmp_master), THREADED(spinners_that_may_call_mpi),
-     THREADED(worker_reads), THREADED(worker_runs_a_command), THREADED(worker_polls_for_a_file))
+     THREADED(worker_reads), THREADED(worker_runs_a_command), THREADED(worker_polls_for_a_file),
+     THREADED(worker_reads_a_status_file))

@@ -33,6 +33,9 @@ pub fn pods_that_never_open_their_gpus_hold_them(cluster: &Cluster) {
     cluster.account("default", "network-card");
     assert_eq!(cluster.run("gputally pick").trim(), gpu(4));
     assert!(cluster.try_run("gputally pick -n 2").stderr.contains("2 wanted, 1 free, 5 held by a job"));
-    cluster.run("kubectl delete pods share mig gke-mig claim network-card");
+    cluster.apply("initializing");
+    cluster.job_when("default/initializing", |job| job["devices"][0]["deviceId"] == *gpu(4));
+    assert!(cluster.try_run("gputally pick").stderr.contains("0 free"));
+    cluster.run("kubectl delete pods share mig gke-mig claim network-card initializing");
     wait_for("the GPUs to be free", || cluster.try_run("gputally pick -n 3").status.success().then_some(()));
 }

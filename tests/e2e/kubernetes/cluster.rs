@@ -46,6 +46,7 @@ impl Cluster {
             format!("nvidia.com/gpu.shared={shares}"),
             format!("nvidia.com/mig-1g={}", mig_uuid('a')),
             "example.com/mig=nvidia42/gi2".into(),
+            "example.com/gpu=nvidia44".into(),
             // The address of GPU 4.
             "example.com/rdma=0000:4b:00.0".into(),
         ]);

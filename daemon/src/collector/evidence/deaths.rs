@@ -118,6 +118,10 @@ impl Deaths {
         self.first.take_if(|_| self.latest.is_some_and(|seen| progress.since(seen) > grace));
     }
 
+    pub fn cancel(&mut self) {
+        self.first.iter_mut().for_each(|(death, _)| death.cause = DeathCause::Cancellation);
+    }
+
     pub fn is_cancelled(&self) -> bool {
         self.first.as_ref().is_some_and(|(death, _)| death.cause == DeathCause::Cancellation)
     }

@@ -50,6 +50,7 @@ pub(super) fn joint_verdict(
     }
     let verdict = Verdict::of(&joint, thresholds);
     let says_more = match verdict.kind {
+        Kind::Failed if job.view.was_signalled == Some(true) => false,
         Kind::Failed => joint.first_death.is_some_and(|death| death.cause != DeathCause::Unclear),
         kind => matches!(kind, Kind::Stalled | Kind::Waiting | Kind::Idle),
     };

@@ -43,7 +43,7 @@ pub(crate) struct Figures<'a> {
     pub is_suspended: bool,
     /// The time for which the job has been suspended so far.
     pub suspended: Duration,
-    /// Under `gputally run`: whether `run` itself got a terminating signal, so that the job was cancelled.
+    /// Whether the job was cancelled, where that is known: `gputally run` got a signal, or the pod was deleted.
     pub was_signalled: Option<bool>,
     /// Under `gputally run`: how the command ended.
     pub command_status: Option<ExitStatus>,
@@ -73,6 +73,17 @@ impl Subject<'_> {
     /// Whether the job has ranks, so that its other processes are only helpers.
     pub(super) fn has_ranks(&self) -> bool {
         self.listed.values().any(|process| process.rank.is_some())
+    }
+
+    /// Whether a process that has ended was a pod's probe or `kubectl exec`. Those inherit the pod's rank.
+    pub(super) fn is_visitor(&self, ended: &report::Process) -> bool {
+        let is_host = |other: &Arc<report::Process>| {
+            is_member(other)
+                && other.ended.is_none()
+                && other.rank == ended.rank
+                && other.started < ended.started
+        };
+        self.lifecycle.labels.contains_key(report::pod::POD) && self.listed.values().any(is_host)
     }
 
     pub(super) fn stack_targets(&self) -> Targets {

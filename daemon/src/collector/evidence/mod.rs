@@ -121,6 +121,10 @@ impl VerdictTracker {
         self.deaths.latest.is_some_and(|death| tick.now.since(death) < KILLING_TIME)
     }
 
+    pub fn cancel(&mut self) {
+        self.deaths.cancel();
+    }
+
     /// Takes note of a process's end.
     pub fn note_end(&mut self, view: &report::Process, segment: Option<&Segment>) {
         if is_member(view) {
@@ -148,6 +152,8 @@ impl VerdictTracker {
         for (index, (used, sums)) in job.usage.devices.iter().zip(&job.view.sums.devices).enumerate() {
             let sample = figures::idle_sample(job, used, sums, &tick);
             match self.idleness.get_mut(index) {
+                // The job has gone, and its end is only being confirmed.
+                Some(_) if job.running.is_empty() && job.lifecycle.until().is_some() => {}
                 Some(idleness) => idleness.update(now, tick.elapsed, sample, &settings.thresholds()),
                 None => self.idleness.push(IdleTracker::new(now, sample)),
             }
@@ -181,6 +187,9 @@ impl VerdictTracker {
         let has_ranks = job.has_ranks();
         let ends = std::mem::take(&mut self.ends).into_iter();
         for (view, posted) in ends.filter(|(view, _)| !has_ranks || view.rank.is_some()) {
+            if job.is_visitor(&view) {
+                continue;
+            }
             // Where one rank has failed, the others' ends are no progress.
             let was_whole = self.deaths.first(true).is_none();
             if self.deaths.note(&view, posted, job.view.was_signalled, tick.now) && was_whole {

@@ -28,7 +28,8 @@ pub(crate) fn is_schedulers_command(command: &str) -> bool {
 
 /// Whether a process with this name only holds a pod's namespaces, or has yet to become a container's program.
 pub(crate) fn is_sandbox_command(command: &str) -> bool {
-    command == "pause" || command.starts_with("runc:[")
+    // runc starts itself again from /proc/self/fd/N.
+    command == "pause" || command.starts_with("runc:[") || command.len() < 3 && command.parse::<u8>().is_ok()
 }
 
 /// Whether a cgroup is named after a container, as nearly every engine names them. Podman's and CRI-O's

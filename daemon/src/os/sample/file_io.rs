@@ -44,9 +44,14 @@ impl IoCounters {
         self.0[0].plus(self.0[1])
     }
 
-    /// The calls that have read or written.
-    pub fn calls(self) -> u64 {
-        self.0[2].plus(self.0[3])
+    /// The calls that have read.
+    pub fn reads(self) -> u64 {
+        self.0[2]
+    }
+
+    /// The calls that have written.
+    pub fn writes(self) -> u64 {
+        self.0[3]
     }
 
     /// The bytes beyond what the calls would move for logs and monitoring. Storage's own counts cover mappings.

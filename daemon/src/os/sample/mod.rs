@@ -78,7 +78,8 @@ impl TreeSample {
                     cpu: thread.cpu.minus(then.map_or(Duration::ZERO, |then| then.cpu)),
                     sleeps: thread.sleeps.minus(then.map_or(0, |then| then.sleeps)),
                     all_sleeps: thread.sleeps,
-                    io_calls: thread.io.calls().minus(then.map_or(0, |then| then.io.calls())),
+                    reads: thread.io.reads().minus(then.map_or(0, |then| then.io.reads())),
+                    writes: thread.io.writes().minus(then.map_or(0, |then| then.io.writes())),
                     state: tree.state(member, thread, id == pid.0),
                 }
             }));

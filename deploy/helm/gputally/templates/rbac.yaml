@@ -11,6 +11,8 @@ metadata:
 rules:
   # Verdicts become Events on pods.
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # A pod that exits with an error has not failed if it was being deleted.
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
   # These say which GPU a DRA claim means.
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
 ---

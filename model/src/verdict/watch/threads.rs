@@ -207,7 +207,7 @@ impl ProcessWatch {
         self.state = Some((state, so_far.plus(elapsed)));
     }
 
-    /// Whether a thread is a logger, a progress bar or a monitor, going by what it does when it wakes.
+    /// Whether a thread is a logger or a progress bar, going by what it does when it wakes.
     pub fn is_logger(&self, thread: u32) -> bool {
         self.woken.is_logger(thread)
     }

@@ -1,7 +1,7 @@
-//! Tells loggers and monitors from the other threads that wake on timers.
+//! Tells loggers from the other threads that wake on timers.
 //!
-//! A thread that wakes and neither reads nor writes is watching something, such as a clock, a flag or a file's
-//! arrival, and may act on it.
+//! A thread that wakes and writes nothing is watching something, such as a clock, a flag or a file's arrival, and
+//! may act on it. So may one that reads.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,10 +17,12 @@ pub(super) struct WokenThreads(BTreeMap<u32, Wakes>);
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 struct Wakes {
-    /// The thread read or wrote when it last woke.
+    /// The thread wrote, and did not read, when it last woke.
     reports: bool,
-    /// The thread read or wrote in the latest interval. A sample can fall between that and its next sleep.
-    had_io: bool,
+    /// The thread read in the latest interval. A sample can fall between that and its next sleep.
+    has_read: bool,
+    /// The same for writing.
+    has_written: bool,
     /// The time since the interval in which the thread last woke.
     asleep_for: Duration,
     /// The longest time from one such interval's end to the next one's.
@@ -31,12 +33,14 @@ impl WokenThreads {
     pub fn update(&mut self, change: &ProcessChange) {
         let each = change.threads.iter().filter_map(|thread| {
             let before = self.0.get(&thread.id).copied().or((thread.sleeps > 0).then(Wakes::default))?;
-            let (had_io, asleep_for) = (thread.io_calls > 0, before.asleep_for.plus(change.elapsed));
+            let (has_read, has_written) = (thread.reads > 0, thread.writes > 0);
+            let asleep_for = before.asleep_for.plus(change.elapsed);
             let wakes = match thread.sleeps {
-                0 => Wakes { had_io, asleep_for, ..before },
+                0 => Wakes { has_read, has_written, asleep_for, ..before },
                 _ => Wakes {
-                    reports: had_io || before.had_io,
-                    had_io,
+                    reports: (has_written || before.has_written) && !has_read && !before.has_read,
+                    has_read,
+                    has_written,
                     asleep_for: Duration::ZERO,
                     period: before.period.max(asleep_for),
                 },
@@ -50,7 +54,7 @@ impl WokenThreads {
         self.0.contains_key(&thread)
     }
 
-    /// Whether a thread reads or writes whenever it wakes, and keeps to its rhythm.
+    /// Whether a thread only writes whenever it wakes, and keeps to its rhythm.
     pub fn is_logger(&self, thread: u32) -> bool {
         self.0.get(&thread).is_some_and(|it| it.reports && it.asleep_for <= it.period.saturating_mul(2))
     }
