@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::context::PollContext;
 use super::usage::{Usage, utilization};
 use crate::devices::Gpu;
-use crate::jobs::{GpuList, JobKey, JobStatus, ResolvedGpus, permits_only_some, permitted_gpus, pod_gpus};
+use crate::jobs::{
+    GpuList, JobKey, JobStatus, ResolvedGpus, is_schedulers_job, permits_only_some, permitted_gpus, pod_gpus,
+};
 use crate::os::{Pid, Stat};
 
 /// In a longer time between two polls, a process could have come and gone.
@@ -29,6 +31,9 @@ pub(super) struct AllocationTracker {
     /// All GPUs that the environments of the job's processes have named.
     #[serde(rename = "variables")]
     environment: GpuList,
+    /// Root made the job's cgroup, so its variables are taken to be a scheduler's.
+    #[serde(default)]
+    is_roots: bool,
     allocation: Option<Allocation>,
     /// The number of used devices that `allocation` was computed with. `None` if it must be computed again.
     #[serde(skip)]
@@ -55,6 +60,7 @@ impl AllocationTracker {
         if !status.device_files.is_empty() && !holds_none {
             self.device_files.clone_from(&status.device_files);
         }
+        self.is_roots = key.uid == 0 && is_schedulers_job(&key.name);
         self.environment.add(status.hints.gpus.clone());
         self.reconsider();
     }
@@ -137,6 +143,10 @@ impl AllocationTracker {
             (Some(listed), _) => [listed.gpus, listed.candidates].concat(),
             (_, AllocationEvidence::Kubelet | AllocationEvidence::DeviceCgroup) => resolved.gpus.clone(),
             (_, AllocationEvidence::DeviceFiles) if self.container_files.1 => resolved.gpus.clone(),
+            (_, AllocationEvidence::Variables) if self.is_roots => {
+                let listed = self.environment.resolve(inventory, settings, &[]);
+                [listed.gpus, listed.candidates].concat()
+            }
             _ => Vec::new(),
         };
         let reserved = reserved.into_iter().map(|gpu| gpu.id.clone()).collect();

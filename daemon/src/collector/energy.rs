@@ -54,8 +54,12 @@ impl EnergyMeter {
     }
 }
 
-/// The card itself, or its partitions, each with its part of the card by memory.
+/// The card itself, or its partitions, each with its part of the card by memory. Two dies share by utilisation.
 fn parts<'a>(inventory: &'a Inventory, gpu: &'a Gpu) -> Vec<(&'a Gpu, f64)> {
+    if let Some(dies) = inventory.twin(gpu).map(|twin| [gpu, twin]) {
+        let uses = dies.iter().map(|die| die.readings.utilization.fresh().copied());
+        return dies.into_iter().zip(normalised(uses)).collect();
+    }
     let partitions: Vec<_> = inventory.partitions(&gpu.id).collect();
     let sizes = partitions
         .iter()

@@ -101,7 +101,7 @@ impl DriverUses {
         let vendor = self.gpus.first().filter(|_| self.ordinals.is_none())?.device.vendor?;
         let environment = match pid.read("environ") {
             Err(error) if error.kind() == std::io::ErrorKind::TimedOut => return None,
-            bytes => bytes.ok().filter(|bytes| !bytes.is_empty()),
+            bytes => bytes.ok().filter(|bytes| !bytes.is_empty() && !Environment(bytes).is_overwritten()),
         };
         let runtime = if vendor == Vendor::Nvidia { Runtime::Cuda } else { Runtime::Hip };
         let unread = VisibleDevices {

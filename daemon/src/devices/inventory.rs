@@ -34,6 +34,11 @@ impl Inventory {
         self.gpus.iter().filter(move |gpu| gpu.parent.as_ref() == Some(id) && !gpu.is_former_partition())
     }
 
+    /// The GPU with which this one shares a power sensor.
+    pub fn twin(&self, gpu: &Gpu) -> Option<&Gpu> {
+        gpu.twin.and_then(|pci| self.gpus.iter().find(|other| other.pci == Some(pci)))
+    }
+
     /// Whether every back end has finished or failed its first round. Until then a PCI address may
     /// not resolve to the ID that it will have.
     pub fn settled(&self) -> bool {
@@ -105,6 +110,8 @@ pub struct GpuInfo {
     pub index: Option<u32>,
     /// The N of `/dev/nvidiaN` or `/dev/dri/renderDN`, for a device that has an index. Never used as an identity.
     pub minor: Option<u32>,
+    /// The other die of a card whose two dies share one power sensor.
+    pub twin: Option<PciAddress>,
 }
 
 impl Gpu {

@@ -36,6 +36,7 @@ fn identity(vendor: Vendor, n: u32) -> GpuInfo {
         name: "card".into(),
         pci,
         index: Some(n),
+        minor: Some(if vendor == Vendor::Amd { 128 + n } else { n }),
         ..GpuInfo::default()
     }
 }
@@ -46,7 +47,9 @@ fn instance() -> GpuInfo {
         uuid: Some(id.clone()),
         id: DeviceId::new(id),
         parent: Some(gpu.id.clone()),
+        partition: Some(Partition::Mig { gpu_instance: 5, compute_instance: 0, capability_minors: None }),
         index: None,
+        minor: None,
         ..gpu
     }
 }
@@ -191,6 +194,29 @@ fn each_mapping_names_its_evidence() {
 fn beside_mig_only_a_uuid_is_certain() {
     assert_eq!(visible(&node_with_mig(), Cuda, "CUDA_VISIBLE_DEVICES=MIG-cc05"), "5");
     assert_eq!(visible(&node_with_mig(), Cuda, "CUDA_VISIBLE_DEVICES=1"), "?");
+}
+
+#[test]
+fn every_tools_spelling_names_its_gpu() {
+    let (nvidia, amd, mig) = (node(Vendor::Nvidia, &[]), node(Vendor::Amd, &[]), node_with_mig());
+    let read = |node, name: &str| GpuList::checked(&[name.to_owned()], Numbering::Driver, node);
+    let old_mig = format!("MIG-GPU-aa000000{TAIL}/5/0");
+    for (node, names, id) in [
+        (
+            &nvidia,
+            vec!["00000000:01:00.0", "01:00.0", "/dev/nvidia1", &format!("AA010000{TAIL}")],
+            "GPU-aa01",
+        ),
+        (&amd, vec!["0xbb01000000000000", "/dev/dri/renderD129"], "GPU-bb01"),
+        (&mig, vec![&old_mig], "MIG-cc05"),
+    ] {
+        for name in names {
+            assert_eq!(read(node, name), Ok(read(node, id).unwrap()), "{name}");
+        }
+    }
+    for name in ["/dev/nvidia129", "0x", "", "bb01", "MIG-/0/0", "01:00.1"] {
+        assert!(read(&amd, name).is_err(), "{name}");
+    }
 }
 
 fn reported(

@@ -3,7 +3,8 @@
 use gputally_model::DeviceId;
 use gputally_model::report::Vendor;
 
-use super::gpu_list::{GpuList, Numbering, PARTITIONED, ResolvedGpus, named, usable};
+use super::gpu_list::{GpuList, Numbering, PARTITIONED, ResolvedGpus, usable};
+use super::gpu_names::named;
 use super::schedulers::slurm;
 use crate::devices::{Gpu, Inventory, Partition};
 use crate::settings::Jobs;

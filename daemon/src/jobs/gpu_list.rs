@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use gputally_model::DeviceId;
 use serde::{Deserialize, Serialize};
 
+use super::gpu_names::{is_uuid, named};
 use crate::devices::{Gpu, Inventory};
 
 /// More devices than any node has.
@@ -125,25 +125,6 @@ impl GpuList {
 pub(super) fn usable(inventory: &Inventory) -> Vec<&Gpu> {
     let is_usable = |gpu: &&Gpu| inventory.partitions(&gpu.id).next().is_none() && !gpu.is_former_partition();
     inventory.gpus.iter().filter(is_usable).collect()
-}
-
-fn is_uuid(entry: &str) -> bool {
-    entry.len() > 4 && (entry.starts_with("GPU-") || entry.starts_with("MIG-"))
-}
-
-/// The GPUs that have this ID, else this PCI address or start of a UUID.
-pub(super) fn named<'a>(inventory: &'a Inventory, name: &str) -> Vec<&'a Gpu> {
-    if let Some(gpu) = inventory.gpu(&DeviceId::new(name)) {
-        return vec![gpu];
-    }
-    let starts = |uuid: &str| uuid.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name));
-    let fits = |gpu: &&Gpu| match is_uuid(name) {
-        true => gpu.uuid.as_deref().is_some_and(starts),
-        false => {
-            gpu.parent.is_none() && gpu.pci.is_some_and(|pci| pci.to_string().eq_ignore_ascii_case(name))
-        }
-    };
-    inventory.gpus.iter().filter(fits).collect()
 }
 
 fn include<'a>(gpus: &mut Vec<&'a Gpu>, gpu: &'a Gpu) {

@@ -1,4 +1,4 @@
-//! Chooses free devices. Only drivers, the kernel and operators are believed, and no job.
+//! Chooses free devices. What a job says can only keep a device from being offered.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

@@ -2,7 +2,8 @@
 
 use gputally_model::report::Vendor;
 
-use super::gpu_list::{ResolvedGpus, named, usable};
+use super::gpu_list::{ResolvedGpus, usable};
+use super::gpu_names::named;
 use crate::devices::{Gpu, Inventory, Partition};
 
 const UNKNOWN_ID: &str = "the kubelet's name for it is none that a driver here lists";

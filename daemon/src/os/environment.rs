@@ -16,6 +16,12 @@ impl<'a> Environment<'a> {
         entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
     }
 
+    /// Whether the process has written its title over its variables, as vLLM's and Ray's workers do.
+    pub fn is_overwritten(self) -> bool {
+        let mut entries = self.0.strip_suffix(b"\0").unwrap_or(self.0).split(|&byte| byte == 0);
+        entries.next().is_some_and(|first| !first.contains(&b'=')) || entries.any(<[u8]>::is_empty)
+    }
+
     pub fn number(self, name: &str) -> Option<u32> {
         self.get(name)?.parse().ok()
     }
@@ -33,4 +39,12 @@ impl<'a> Environment<'a> {
         );
         found.map_or((None, None), |(rank, ranks)| (Some(rank), ranks.filter(|&ranks| ranks > 0)))
     }
+}
+
+#[test]
+fn a_title_overwrites_the_variables() {
+    for bytes in ["\0\0\0\0", "Core_0\0\0\0\0", "er\0TH=/bin\0A=1\0", "rank=1\0\0\0\0"] {
+        assert!(Environment(bytes.as_bytes()).is_overwritten(), "{bytes:?}");
+    }
+    assert!(!Environment(b"A=1\0B=\0").is_overwritten());
 }

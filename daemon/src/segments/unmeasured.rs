@@ -64,7 +64,7 @@ fn look_at(pid: Pid) -> Option<(ProcessInfo, Adapter)> {
     libraries.iter().find(|name| name.starts_with("libgputally.so"))?;
     let environment = pid.read("environ").ok()?;
     let environment = Environment(&environment);
-    if environment.get("GPUTALLY_LEVEL") == Some("off") {
+    if environment.get("GPUTALLY_LEVEL") == Some("off") || environment.is_overwritten() {
         return None;
     }
     let adapter = unmeasured_openmp(&libraries, environment.get("OMP_TOOL"), false)?;

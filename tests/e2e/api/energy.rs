@@ -3,6 +3,7 @@
 use libtest_mimic::Trial;
 
 use crate::devices::fake_nvml::{FakeNvml, NVML, uuid};
+use crate::devices::fake_sysfs::{FakeSysfs, in_card};
 use crate::lifetimes::{reach, steps};
 use crate::support::*;
 
@@ -10,6 +11,7 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(shares_follow_use_and_add_up_to_the_counter, NVML),
         case!(a_partitions_job_gets_its_part_of_the_card, NVML),
+        case!(the_jobs_on_two_dies_share_their_cards_energy),
         case!(a_job_without_the_shim_has_windows_and_a_timeline, NVML),
     ]
 }
@@ -64,6 +66,28 @@ fn shares_follow_use_and_add_up_to_the_counter() {
         assert_ne!(energy, Some(0.0), "energy that is unknown is not zero");
         energy.is_none().then_some(())
     });
+}
+
+fn the_jobs_on_two_dies_share_their_cards_energy() {
+    let tree = FakeSysfs::with_cards(2);
+    // Card 1 comes first in PCI order.
+    for (card, busy, power) in [(1, "75", "400000000"), (0, "25", "0")] {
+        tree.write(&in_card(card, "device"), "0x7408");
+        tree.write(&in_card(card, "gpu_busy_percent"), busy);
+        tree.write(&in_card(card, "hwmon/hwmon4/power1_average"), power);
+        tree.write(&in_card(card, "hwmon/hwmon4/power1_cap"), power);
+    }
+    tree.metrics(1, 5, 88, 0);
+    let daemon = tree.daemon();
+    let holders = [1, 0].map(|card| (card, gpu_job(&daemon)));
+    holders.iter().for_each(|(card, holder)| tree.hold(holder.pid(), *card, 4096));
+    let jobs = holders.each_ref().map(|(_, holder)| job_of(&daemon, holder));
+
+    tree.metrics(1, 5, 88, 400 << 16);
+    let dies = || Some(daemon.query(&["gpus"])["devices"].clone());
+    let dies = wait_for("the counter", || dies().filter(|dies| dies[0]["energyJoules"]["value"] == 400.0));
+    assert_eq!(dies[1]["powerWatts"]["status"], "READING_STATUS_UNSUPPORTED");
+    assert_eq!(jobs.map(|job| share(&daemon, &job)), [300.0, 100.0]);
 }
 
 fn a_partitions_job_gets_its_part_of_the_card() {

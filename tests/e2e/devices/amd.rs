@@ -14,6 +14,7 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(planted_values_are_shown),
         case!(detailed_readings_are_shown),
+        case!(an_apu_has_its_shared_memory_and_a_resting_gpu_is_not_throttled),
         case!(partitions_have_their_own_ids_and_processes_and_none_of_the_cards_metrics),
         case!(a_gpu_without_a_unique_id_of_its_own_is_named_by_its_address),
         case!(a_blocked_read_leaves_the_other_gpu_fresh),
@@ -57,6 +58,7 @@ fn detailed_readings_are_shown() {
         ("hwmon/hwmon4/power1_cap", "300000000"),
         ("hwmon/hwmon4/freq1_input", "1700000000"),
         ("hwmon/hwmon4/freq2_input", "1600000000"),
+        ("gpu_busy_percent", "90"),
         ("ras/umc_err_count", "ue: 1\nce: 7"),
     ] {
         tree.write(&in_card(0, file), value);
@@ -89,6 +91,21 @@ fn detailed_readings_are_shown() {
     tree.metrics(1, 5, 88, 1250 << 16);
     let counted = device_when(&daemon, &uuid(1), |card| card["energyJoules"]["value"] == 250.0);
     assert_eq!(counted["energyEstimated"], false);
+}
+
+fn an_apu_has_its_shared_memory_and_a_resting_gpu_is_not_throttled() {
+    let tree = FakeSysfs::with_cards(2);
+    tree.metrics(0, 3, 112, 1 << 36 | 1);
+    for card in 0..2 {
+        tree.write(&in_card(card, "mem_info_gtt_used"), "30000");
+        tree.write(&in_card(card, "mem_info_gtt_total"), "100000");
+    }
+    tree.write(&in_card(1, "gpu_metrics"), "\x08\x01\x03\0");
+    let daemon = tree.daemon();
+    let [card, apu] = [0, 1].map(|card| device_in(&daemon, &uuid(card), OK, ""));
+    assert_eq!([&card["memoryUsedBytes"]["value"], &apu["memoryUsedBytes"]["value"]], [512.0, 31512.0]);
+    assert_eq!(apu["memoryTotalBytes"]["value"], TOTAL.unwrap() + 100_000.0);
+    assert_eq!(card["throttleCount"]["value"], 0.0, "{card}");
 }
 
 fn partitions_have_their_own_ids_and_processes_and_none_of_the_cards_metrics() {

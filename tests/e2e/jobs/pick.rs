@@ -12,7 +12,7 @@ use crate::support::{Daemon, case, wait_for};
 pub fn cases() -> Vec<Trial> {
     vec![
         on_node!(it_passes_over_what_is_held_used_or_unfit),
-        on_node!(a_jobs_variables_keep_no_device_from_others),
+        on_node!(it_offers_nothing_that_a_scheduled_jobs_variables_claim),
         case!(the_best_come_first_and_nothing_is_reserved, NVML),
         case!(an_unconfirmed_registration_withholds_all_that_it_may_mean, NVML),
         case!(a_partitioned_card_gives_one_instance_at_a_time, NVML),
@@ -55,11 +55,16 @@ fn it_passes_over_what_is_held_used_or_unfit() {
     await_pick(&node.daemon, "-n 3", &[0, 1, 7].map(uuid));
 }
 
-fn a_jobs_variables_keep_no_device_from_others() {
-    let node = Node::with(Layout::V2, idle_gpus(2), "");
-    let _task = node.start(&format!("{SCOPE}/job_1/step_0/user/task_0"), ALICE, "SLURM_JOB_GPUS=0,1");
+fn it_offers_nothing_that_a_scheduled_jobs_variables_claim() {
+    let node = Node::with(Layout::V2, idle_gpus(3), "");
+    let _task = node.start(
+        &format!("{SCOPE}/job_1/step_0/user/task_0"),
+        ALICE,
+        &format!("CUDA_VISIBLE_DEVICES={},{}", uuid(0), uuid(1)),
+    );
     job_when(&node.daemon, "slurm:1", |job| devices(job, "allocated").len() == 2);
-    await_pick(&node.daemon, "-n 2", &[0, 1].map(uuid));
+    await_pick(&node.daemon, "", &[uuid(2)]);
+    assert!(command(&node.daemon, "pick -n 2").stderr.contains("2 held by a job"));
 }
 
 fn the_best_come_first_and_nothing_is_reserved() {

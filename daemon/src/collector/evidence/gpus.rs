@@ -35,7 +35,10 @@ pub(super) fn utilization(inventory: &Inventory, id: &DeviceId) -> Result<f64, S
 
 pub(super) fn draw(inventory: &Inventory, id: &DeviceId) -> Option<PowerDraw> {
     // A small partition at full load adds little to its GPU's power.
-    let readings = &inventory.gpu(id).filter(|gpu| gpu.parent.is_none())?.readings;
+    let gpu = inventory.gpu(id).filter(|gpu| gpu.parent.is_none())?;
+    // Of two dies, one measures both. A busy neighbour can then only hide a hang.
+    let readings =
+        &inventory.twin(gpu).filter(|twin| twin.readings.power_watts.value.is_some()).unwrap_or(gpu).readings;
     Some(PowerDraw {
         utilization: utilization(inventory, id).ok(),
         watts: current(&readings.power_watts)?,

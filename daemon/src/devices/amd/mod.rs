@@ -1,5 +1,6 @@
 //! AMD's cards and their partitions, through the `amdgpu` driver's sysfs files.
 
+mod metrics;
 mod sensors;
 
 use std::collections::BTreeMap;
@@ -57,6 +58,9 @@ struct CardState {
     unique_id: Result<u64>,
     /// When the card was last found idle, which starts [`IDLE_BACKOFF`].
     idle_since: Option<Instant>,
+    is_apu: bool,
+    is_die: bool,
+    is_second_die: bool,
 }
 
 pub struct Handle {
@@ -78,7 +82,14 @@ impl Driver for Amd {
         let mut known = lock(&self.known);
         known.retain(|pci, card| cards.contains_key(pci) && card.unique_id.is_ok());
         for (pci, dir) in cards {
-            let new = || CardState { unique_id: unique_id(&dir), dir, idle_since: None };
+            let new = || CardState {
+                unique_id: unique_id(&dir),
+                idle_since: None,
+                is_apu: false,
+                is_die: sensors::is_die(&dir),
+                is_second_die: sensors::is_second_die(&dir),
+                dir,
+            };
             known.entry(pci).or_insert_with(new);
         }
         Ok(known.keys().map(|pci| GpuSlot(pci.to_string())).collect())
@@ -107,6 +118,7 @@ impl Driver for Amd {
             pci: Some(pci),
             index: nodes.first().filter(|_| parts.is_empty()).map(|node| node.index),
             minor: render.first().filter(|_| parts.is_empty()).map(|(minor, _)| *minor),
+            twin: twin(&known, pci),
             ..GpuInfo::default()
         };
 
@@ -123,6 +135,7 @@ impl Driver for Amd {
                 partition: Some(Partition::Amd { number }),
                 index: Some(node.index),
                 minor: node.render_minor,
+                twin: None,
             };
             (identity, handle(std::slice::from_ref(node)))
         });
@@ -145,11 +158,20 @@ impl Driver for Amd {
             };
         }
         let awake = self.check_awake(device);
-        let sensors = sensors::sensors(&device.dir, &awake);
+        let (mut is_apu, is_second_die) =
+            lock(&self.known).get(&device.pci).map(|it| (it.is_apu, it.is_second_die)).unwrap_or_default();
+        let mut sensors = sensors::sensors(&device.dir, &awake, &mut is_apu);
+        if is_second_die {
+            let shared = || Err(ReadError::unsupported("the card's first die measures it for both"));
+            (sensors.power_watts, sensors.power_limit_watts, sensors.energy_joules) =
+                (shared(), shared(), shared());
+        }
         if awake.is_ok() {
             let may_sleep = text(&device.dir.join("power/control")).is_ok_and(|control| control == "auto");
             let idle_since = (may_sleep && sensors.utilization == Ok(0.0)).then(Instant::now);
-            lock(&self.known).entry(device.pci).and_modify(|known| known.idle_since = idle_since);
+            lock(&self.known)
+                .entry(device.pci)
+                .and_modify(|known| (known.idle_since, known.is_apu) = (idle_since, is_apu));
         }
         sensors
     }
@@ -183,6 +205,18 @@ impl Amd {
         }
         Ok(())
     }
+}
+
+/// The other die of a card that has two. The first comes just before the second in PCI order.
+fn twin(known: &BTreeMap<PciAddress, CardState>, pci: PciAddress) -> Option<PciAddress> {
+    let dies = known.iter().filter(|(_, card)| card.is_die);
+    let mut pairs = dies
+        .clone()
+        .zip(dies.skip(1))
+        .filter(|((_, first), (_, second))| !first.is_second_die && second.is_second_die);
+    pairs.find_map(|((&first, _), (&second, _))| {
+        (first == pci).then_some(second).or((second == pci).then_some(first))
+    })
 }
 
 fn unique_id(dir: &Path) -> Result<u64> {

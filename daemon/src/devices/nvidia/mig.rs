@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use gputally_model::DeviceId;
 use nvml_wrapper::Device;
+use nvml_wrapper::error::NvmlError;
 
 use super::error::optional;
 use super::raw;
@@ -20,9 +21,9 @@ pub fn instances<'a>(device: &Device<'a>, card: &GpuInfo) -> Result<Option<Vec<(
     if optional(device.mig_mode())?.is_none_or(|mode| mode.current == 0) {
         return Ok(None);
     }
-    let instance = |index| {
-        let instance = device.mig_device_by_index(index).ok()?;
-        let uuid = instance.uuid().ok()?;
+    let describe = |instance: Result<Device<'a>, NvmlError>| {
+        let instance = instance?;
+        let uuid = instance.uuid()?;
         let partition = raw::instance_ids(&instance).ok().map(|(gpu_instance, compute_instance)| {
             let capability_minors =
                 card.minor.and_then(|card| minors(&MINORS, card, gpu_instance, compute_instance));
@@ -37,11 +38,16 @@ pub fn instances<'a>(device: &Device<'a>, card: &GpuInfo) -> Result<Option<Vec<(
             partition,
             ..GpuInfo::default()
         };
-        Some((identity, instance))
+        Ok((identity, instance))
     };
     // NVML counts the slots for instances, and any of them may be empty.
     let count = optional(device.mig_device_count())?.unwrap_or(0);
-    Ok(Some((0..count).filter_map(instance).collect()))
+    let slots = (0..count).map(|index| device.mig_device_by_index(index));
+    slots
+        .filter(|slot| !matches!(slot, Err(NvmlError::NotFound)))
+        .map(describe)
+        .collect::<Result<_>>()
+        .map(Some)
 }
 
 pub fn gpu_instance(identity: &GpuInfo) -> Option<u32> {

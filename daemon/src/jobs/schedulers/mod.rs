@@ -2,7 +2,10 @@
 
 mod engines;
 mod flux;
+mod grid_engine;
 mod kubernetes;
+mod lsf;
+mod nomad;
 mod pbs;
 mod scheduler;
 pub(super) mod slurm;
@@ -13,12 +16,26 @@ pub(super) use self::scheduler::Scheduler;
 use self::scheduler::is_hex;
 
 /// Where hierarchies disagree about a process, the earlier one here has it.
-pub(super) const ALL: [&Scheduler; 6] =
-    [&slurm::SLURM, &pbs::PBS, &flux::FLUX, &kubernetes::KUBERNETES, &engines::DOCKER, &engines::PODMAN];
+pub(super) const ALL: [&Scheduler; 9] = [
+    &slurm::SLURM,
+    &pbs::PBS,
+    &flux::FLUX,
+    &lsf::LSF,
+    &grid_engine::GRID_ENGINE,
+    &nomad::NOMAD,
+    &kubernetes::KUBERNETES,
+    &engines::DOCKER,
+    &engines::PODMAN,
+];
 
 /// The scheduler that a job's ID names.
 pub(super) fn of_job(id: &str) -> Option<&'static Scheduler> {
     ALL.into_iter().find(|scheduler| Some(scheduler.source) == id.split(':').next())
+}
+
+/// Whether a job's ID names a scheduler or a container engine.
+pub(crate) fn is_schedulers_job(id: &str) -> bool {
+    of_job(id).is_some()
 }
 
 /// Whether a process with this name is a scheduler's own.

@@ -1,6 +1,7 @@
 //! PBS: `PREFIX.service/jobid/JOB`, and in older versions `pbspro/JOB` or `PREFIX.slice/PREFIX-JOB.slice`.
+//! PBS Professional on cgroup v2 has `pbs_jobs.service/jobs/NUMBER.PART`.
 
-use super::scheduler::Scheduler;
+use super::scheduler::{Scheduler, number};
 use crate::jobs::gpu_list::{GpuList, Numbering};
 
 pub(super) const PBS: Scheduler = Scheduler {
@@ -16,6 +17,13 @@ pub(super) const PBS: Scheduler = Scheduler {
 fn job(above: &[&str], directory: &str) -> Option<String> {
     let id = match above {
         [.., service, "jobid"] if service.ends_with(".service") => directory.to_owned(),
+        [.., "pbs_jobs.service", "jobs"] => {
+            match directory.split_once('.').map(|(job, part)| (job, number(part)))? {
+                (job, Some(1)) => job.to_owned(),
+                // An array's elements follow.
+                (job, part) => format!("{job}[{}]", part?.checked_sub(1)?),
+            }
+        }
         [.., "pbspro"] => directory.to_owned(),
         // Any slice's children are named so, as `user-1000.slice` is.
         [.., slice] if slice.starts_with("pbs") => {

@@ -6,6 +6,8 @@ use crate::jobs::gpu_list::{GpuList, Numbering, PARTITIONED, ResolvedGpus};
 use crate::os::Environment;
 use crate::settings::SlurmGpuOrder;
 
+/// The batch, extern and interactive steps have numbers from this one on.
+const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 const UNKNOWN_ORDER: &str = "Slurm's numbers follow either PCI addresses or device files, which differ on this node; \
                              set jobs.slurm_gpu_order";
 
@@ -51,7 +53,11 @@ fn owner(above: &[&str]) -> Option<u32> {
 }
 
 fn step(_: &str, below: &[&str]) -> (Option<String>, Option<u32>) {
-    let is_step = |step: &&str| number(step).is_some() || ["batch", "extern", "interactive"].contains(step);
+    // A component of a heterogeneous step is `STEP+COMPONENT`.
+    let is_step = |step: &&str| {
+        step.splitn(2, '+').all(|part| number(part).is_some())
+            || ["batch", "extern", "interactive"].contains(step)
+    };
     let step = below.first().and_then(|directory| directory.strip_prefix("step_")).filter(is_step);
     let task = below.iter().find_map(|directory| number(directory.strip_prefix("task_")?));
     (step.map(str::to_owned), step.and(task))
@@ -59,7 +65,10 @@ fn step(_: &str, below: &[&str]) -> (Option<String>, Option<u32>) {
 
 /// Numbers in the visibility variables count from the job's own first device, so only UUIDs tell.
 fn gpu_list(environment: Environment) -> GpuList {
-    let numbers = environment.get("SLURM_JOB_GPUS").or(environment.get("SLURM_STEP_GPUS"));
+    // srun copies the batch host's list to every other node.
+    let is_numbered_step = environment.number("SLURM_STEP_ID").is_some_and(|step| step < FIRST_SPECIAL_STEP);
+    let of_job = environment.get("SLURM_JOB_GPUS").filter(|_| !is_numbered_step);
+    let numbers = environment.get("SLURM_STEP_GPUS").or(of_job);
     let mut gpu_list = GpuList::of(numbers, Numbering::Slurm);
     gpu_list.add(GpuList::of(environment.visible_devices(), Numbering::Unknown));
     gpu_list

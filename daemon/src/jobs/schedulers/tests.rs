@@ -46,6 +46,20 @@ fn each_spelling_names_its_job() {
         ("/machine.slice/libpod-{ID}.scope/container", "podman:0123456789ab"),
         ("/libpod_parent/libpod-{ID}", "podman:0123456789ab"),
         ("/site.service/jobid/123[4].server", "pbs:123[4].server"),
+        ("/pbs_jobs.service/jobs/501.1/1", "pbs:501"),
+        ("/pbs_jobs.service/jobs/501.4/1", "pbs:501[3]"),
+        ("/slurm/uid_1000/job_12/step_0+1/task_3", "slurm:12 0+1 3"),
+        ("/lsf/cluster1/job.1234.5678.1700000000", "lsf:1234"),
+        ("/lsf/cluster1/job.1234[7].5678.1700000000", "lsf:1234[7]"),
+        ("/UGE/123.1", "sge:123.1"),
+        ("/ocs8012.slice/ocs8012-jobs.slice/ocs8012.123.scope", "sge:123.1"),
+        ("/ocs8012.slice/ocs8012-jobs.slice/ocs8012.123.4.scope", "sge:123.4"),
+        (
+            "/ocs8012.slice/ocs8012-jobs.slice/ocs8012-jobs-123.4.slice/ocs8012.123.4.master.scope",
+            "sge:123.4",
+        ),
+        ("/nomad.slice/share.slice/{POD}.train.v2.scope", "nomad:{POD} train.v2"),
+        ("/nomad/{POD}.train", "nomad:{POD} train"),
         ("/pbspro/123.server", "pbs:123.server"),
         (r"/pbspro.slice/pbspro-123\x5b4\x5d.head\x2d1.slice", "pbs:123[4].head-1"),
         ("/user.slice/user@977.service/app.slice/imp-shell-3-fB7z9aQ.service", "flux:fB7z9aQ"),
@@ -68,6 +82,11 @@ fn what_only_looks_like_a_job_is_none() {
         "/kubepods/burstable/podcast",
         "/machine.slice/libpod-conmon-{ID}.scope",
         "/docker/buildx",
+        "/pbs_jobs.service/jobs/501.0",
+        "/lsf/cluster1/job.x.1.2",
+        "/ci/cluster1/job.1.2.3",
+        "/ocs8012-jobs.slice/ocs8012.shepherd.scope",
+        "/system.slice/{POD}.train.scope",
         "/system.slice/shell-0-server.service",
     ] {
         assert_eq!(read(path), "", "{path}");
@@ -86,7 +105,10 @@ fn slurmstepds_title_has_the_jobs_number() {
 #[test]
 fn each_scheduler_reads_its_own_environment() {
     for (source, environment, list, numbering) in [
-        ("slurm", "SLURM_STEP_GPUS=2\0SLURM_JOB_GPUS=2,3\0CUDA_VISIBLE_DEVICES=0", "2,3", Numbering::Slurm),
+        ("slurm", "SLURM_STEP_GPUS=2\0SLURM_JOB_GPUS=2,3\0CUDA_VISIBLE_DEVICES=0", "2", Numbering::Slurm),
+        ("slurm", "SLURM_STEP_ID=0\0SLURM_JOB_GPUS=2,3", "", Numbering::Slurm),
+        ("slurm", "SLURM_STEP_ID=4294967290\0SLURM_JOB_GPUS=2,3", "2,3", Numbering::Slurm),
+        ("lsf", "CUDA_VISIBLE_DEVICES=0\0CUDA_VISIBLE_DEVICES_ORIG=3", "3", Numbering::Driver),
         ("pbs", "CUDA_VISIBLE_DEVICES=GPU-aa,0", "GPU-aa", Numbering::Unknown),
         ("flux", "CUDA_VISIBLE_DEVICES=0\0ROCR_VISIBLE_DEVICES=5", "5", Numbering::Pci),
         ("flux", "CUDA_VISIBLE_DEVICES=-1", "", Numbering::Pci),

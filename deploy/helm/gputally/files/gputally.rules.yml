@@ -82,7 +82,7 @@ groups:
       # This one is left for the jobs that the rules above cannot prove to be stalled.
       - alert: GputallyJobWaitingEverywhere
         expr: |
-          count by (job, job_id) (gputally_job_verdict{verdict="waiting", job_id=~"(slurm|pbs|flux):.*"})
+          count by (job, job_id) (gputally_job_verdict{verdict="waiting", job_id=~"(slurm|pbs|flux|lsf|sge):.*"})
           == count by (job, job_id) (gputally_job_verdict)
           > 1
         for: 25m

@@ -5,11 +5,12 @@ use serde_json::json;
 
 use super::{GpuJob, device_that_is, events_when};
 use crate::devices::fake_nvml::{FakeNvml, NVML, mig_uuid, uuid};
-use crate::devices::{OK, UNSUPPORTED, assert_readings, device_in, device_when, processes};
+use crate::devices::{OK, STALE, UNSUPPORTED, assert_readings, device_in, device_when, processes};
 use crate::support::{case, number};
 
 pub fn cases() -> Vec<Trial> {
     vec![
+        case!(an_instance_that_gives_an_error_is_stale_and_not_lost, NVML),
         case!(three_jobs_on_two_instances_and_a_card_are_kept_apart, NVML),
         case!(an_instance_has_its_own_activity_and_none_of_its_cards_metrics, NVML),
     ]
@@ -67,4 +68,15 @@ fn an_instance_has_its_own_activity_and_none_of_its_cards_metrics() {
         }
     }
     assert_eq!(device_in(&daemon, &uuid(0), UNSUPPORTED, "")["powerWatts"]["value"], 70.5);
+}
+
+fn an_instance_that_gives_an_error_is_stale_and_not_lost() {
+    let fake = FakeNvml::with_cards(1);
+    fake.divide(0, &[('a', 1, 0)]);
+    let daemon = fake.daemon();
+    let memory_is =
+        |status| device_when(&daemon, &mig_uuid('a'), |it| it["memoryUsedBytes"]["status"] == status);
+    memory_is(OK);
+    fake.set("a.handle error 999");
+    memory_is(STALE);
 }

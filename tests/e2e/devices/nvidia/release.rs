@@ -36,8 +36,8 @@ fn the_driver_is_closed_and_a_new_layout_is_found_afterwards() {
     fake.set("0.xids");
     let mut daemon = fake.daemon();
     device_that_is(&daemon, &mig_uuid('a'), "HEALTHY", "");
-    fake.set("0.xids 119");
-    device_that_is(&daemon, &uuid(0), "DEGRADED", "XID 119");
+    fake.set("0.xids 158");
+    device_that_is(&daemon, &uuid(0), "DEGRADED", "XID 158");
     assert!(fake.is_open());
 
     let first = release(&daemon, &["--for", "1h"]).succeeded();
