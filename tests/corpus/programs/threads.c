@@ -30,7 +30,7 @@ static void *poll_and_send(void *unused) {
     return send_to(1, 0), unused;
 }
 
-static void *read_and_send(void *unused) {
+static void *read_status_and_send(void *unused) {
     for (int is_ready = 0; !is_ready; sleep_for(0.1)) {
         FILE *status = fopen("input", "a+");
         is_ready = fgetc(status) != EOF;
@@ -59,7 +59,7 @@ static void worker_computes(void) { exchange_beside(compute_and_send); }
 static void worker_sleeps(void) { exchange_beside(sleep_and_send); }
 static void worker_runs_a_command(void) { exchange_beside(run_and_send); }
 static void worker_polls_for_a_file(void) { exchange_beside(poll_and_send); }
-static void worker_reads_a_status_file(void) { exchange_beside(read_and_send); }
+static void worker_reads_a_status_file(void) { exchange_beside(read_status_and_send); }
 static void all_threads_receive(void) { exchange_beside(receive); }
 
 static void worker_dozes(void) {

@@ -142,7 +142,10 @@ fn the_daemons_capabilities_count_and_not_the_callers() {
     let directory = scratch();
     let mut client = gputally();
     client.env("GPUTALLY_RUNTIME_DIR", directory.path());
-    let mut daemon = under(&[&["unshare", "--cgroup"][..], &POWERLESS].concat(), &client);
+    // As in a container, the only cgroups that are mounted are the namespace's own.
+    let script = r#"umount --lazy /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup && exec "$@""#;
+    let container = ["unshare", "--cgroup", "--mount", "--propagation=private", "sh", "-c", script, "sh"];
+    let mut daemon = under(&[&container[..], &POWERLESS].concat(), &client);
     let _daemon =
         Running::start(daemon.args(["daemon", "--config", "/dev/null"]).stderr(std::process::Stdio::null()));
     wait_for("the daemon", || finish(under(&["env"], &client).arg("gpus")).status.success().then_some(()));

@@ -31,7 +31,7 @@ fn the_package_serves_from_installation_to_purge() {
     another_users_job_is_followed_through_everything(&system);
 
     system.sh("dpkg --remove gputally");
-    assert_eq!(system.sh("ls /run/gputally"), "lock\nstartup.lock");
+    assert_eq!(system.sh("ls /run/gputally"), "lock\nshim.sock.d\nstartup.lock");
     system.sh(&format!("test -f {CONFIG} -a -f /var/lib/gputally/history.db"));
     system.sh("dpkg --purge gputally; test ! -e /etc/gputally -a ! -e /var/lib/gputally");
     assert_eq!(system.sh("find /etc/systemd -name 'gputally*'"), "");
