@@ -7,7 +7,7 @@ use gputally_model::process_facts::{Blocked, Place, ProcessChange, ThreadChange,
 use gputally_model::stacks::{
     Frame, ProcessStacks, PythonFrame, StackFacts, Stacks, ThreadStack, interleave,
 };
-use gputally_model::verdict::watch::{Interval, MpiFacts, ProcessWatch, WorkThresholds};
+use gputally_model::verdict::watch::{Interval, ProcessWatch, WorkThresholds};
 use gputally_model::verdict::{Activity, ProcessState};
 
 const TORCH: &str = "/env/site-packages/torch";
@@ -115,15 +115,7 @@ fn refine(
     change: &ProcessChange,
 ) -> (ProcessState, Option<Arc<str>>, Option<Place>) {
     let mut watch = ProcessWatch::default();
-    let interval = Interval {
-        change,
-        calls: &[],
-        mpi: MpiFacts::default(),
-        has_work_in_flight: false,
-        uses_nccl: false,
-        progress_threads: &[],
-        foreign_threads: &[],
-    };
+    let interval = Interval::without_shim(change);
     watch.judge(&interval, WorkThresholds { active_cpu: 0.05, horizon: change.elapsed });
     facts.refine(state, change, &watch)
 }

@@ -28,5 +28,7 @@ int main(int argc, char **argv) {
     if (argc == 1) pause();
     sleep(1);
     if (argc > 1 && !strcmp(argv[1], "crash")) *(volatile int *)NULL = 1;
-    return !strcmp(argv[1], "fail-once") && fopen("/shared/failed", "wx");
+    if (!strcmp(argv[1], "fail-once") && fopen("/shared/failed", "wx")) return 1;
+    if (getenv("STAY")) pause();
+    return 0;
 }

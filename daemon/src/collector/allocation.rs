@@ -33,7 +33,7 @@ pub(super) struct AllocationTracker {
     environment: GpuList,
     /// Root made the job's cgroup, so its variables are taken to be a scheduler's.
     #[serde(default)]
-    is_roots: bool,
+    is_made_by_root: bool,
     allocation: Option<Allocation>,
     /// The number of used devices that `allocation` was computed with. `None` if it must be computed again.
     #[serde(skip)]
@@ -60,7 +60,7 @@ impl AllocationTracker {
         if !status.device_files.is_empty() && !holds_none {
             self.device_files.clone_from(&status.device_files);
         }
-        self.is_roots = key.uid == 0 && is_schedulers_job(&key.name);
+        self.is_made_by_root = key.uid == 0 && is_schedulers_job(&key.name);
         self.environment.add(status.hints.gpus.clone());
         self.reconsider();
     }
@@ -143,7 +143,7 @@ impl AllocationTracker {
             (Some(listed), _) => [listed.gpus, listed.candidates].concat(),
             (_, AllocationEvidence::Kubelet | AllocationEvidence::DeviceCgroup) => resolved.gpus.clone(),
             (_, AllocationEvidence::DeviceFiles) if self.container_files.1 => resolved.gpus.clone(),
-            (_, AllocationEvidence::Variables) if self.is_roots => {
+            (_, AllocationEvidence::Variables) if self.is_made_by_root => {
                 let listed = self.environment.resolve(inventory, settings, &[]);
                 [listed.gpus, listed.candidates].concat()
             }

@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Trial> {
         on_node!(two_instances_and_a_whole_card_are_three_jobs_own),
         on_node!(unused_devices_are_idle_and_one_that_is_not_held_is_named),
         on_node!(a_job_with_no_process_on_its_devices_is_listed),
+        on_node!(the_grace_period_after_a_job_is_no_idle_time),
         on_node!(a_device_whose_processes_are_not_listed_is_not_called_idle),
         on_node!(an_unused_device_counts_in_the_efficiencies, NEWEST.need()),
         on_node!(a_run_holds_its_schedulers_devices_only_if_it_has_them_all("0,1", 2), NEWEST.need()),
@@ -49,6 +50,18 @@ fn slurms_numbers_follow_the_order_that_is_set(order: &str, expected: usize) {
         json!([job["allocation"]["evidence"], job["totalNodes"]]),
         json!(["ALLOCATION_EVIDENCE_VARIABLES", 4])
     );
+}
+
+fn the_grace_period_after_a_job_is_no_idle_time() {
+    let nvml = FakeNvml::with_cards(1);
+    nvml.set("0.utilization 0");
+    let node = Node::with(Layout::V2, nvml, "end_grace = 8\n[verdicts]\nidle_after = 5");
+    let mut process = task(&node, 1, "SLURM_JOB_GPUS=0");
+    holding(&node, "slurm:1", 1);
+    process.wait();
+    let job = job_when(&node.daemon, "slurm:1", has_ended);
+    let could_be_idle = number(&job["allocation"]["heldSeconds"]) >= 4.0;
+    assert!(job["verdict"]["kind"] != "VERDICT_KIND_IDLE" || could_be_idle, "{job:#}");
 }
 
 fn without_an_order_they_are_unconfirmed_until_a_process_shows_it() {

@@ -41,7 +41,8 @@ impl Node {
     /// `config` goes on from the section `[jobs]`.
     pub fn with(layout: Layout, nvml: FakeNvml, config: &str) -> Self {
         let tree = Tree::new(layout);
-        let config = format!("[jobs]\nsurvey_every = \"100ms\"\nend_grace = \"500ms\"\n{config}");
+        let grace = if config.contains("end_grace") { "" } else { "end_grace = \"500ms\"" };
+        let config = format!("[jobs]\nsurvey_every = \"100ms\"\n{grace}\n{config}");
         let daemon = Daemon::configured_with(&config, |command| {
             let directory = PathBuf::from(command.get_args().last().unwrap());
             nvml.script(command).arg("--nvml-library").arg(FakeNvml::library());

@@ -5,7 +5,7 @@ use crate::support::*;
 
 const FAILED: &str = "VERDICT_KIND_FAILED";
 
-pub fn a_visitor_a_deletion_and_a_retry_are_no_failures(cluster: &Cluster) {
+pub fn an_exec_a_deletion_and_a_retry_are_no_failures(cluster: &Cluster) {
     cluster.apply("endings");
     cluster.job_when("default/retried", |job| job["verdict"]["kind"] == FAILED);
 
@@ -18,6 +18,12 @@ pub fn a_visitor_a_deletion_and_a_retry_are_no_failures(cluster: &Cluster) {
     assert_eq!(job["processes"][0]["exit"]["code"], 1, "{job:#}");
     assert_ne!(job["verdict"]["kind"], FAILED, "{job:#}");
     assert!(!cluster.run("kubectl get events --field-selector reason=JobFailed").contains("deleted"));
+
+    let has_lost_one = |job: &Value| {
+        job["runningProcessCount"] == 1 && items(&job["nodes"]).iter().any(|pod| pod["verdict"] == FAILED)
+    };
+    assert_ne!(cluster.job_when("default/sweep", has_lost_one)["verdict"]["kind"], FAILED);
+    cluster.run("kubectl delete job sweep");
 
     cluster.run("kubectl wait job/retried --for condition=Complete --timeout 2m");
     let job = cluster

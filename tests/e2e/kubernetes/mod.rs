@@ -44,7 +44,7 @@ fn a_cluster_from_install_to_uninstall() {
     cluster.await_daemon();
     allocations::pods_that_never_open_their_gpus_hold_them(cluster);
     injection::gpu_pods_get_the_shim_unless_they_opt_out(cluster);
-    endings::a_visitor_a_deletion_and_a_retry_are_no_failures(cluster);
+    endings::an_exec_a_deletion_and_a_retry_are_no_failures(cluster);
     isolation::root_in_a_pod_sees_only_its_own_job(cluster);
     isolation::a_daemon_in_a_cgroup_namespace_finds_pods(cluster);
     training::a_hang_of_two_pods_is_one_stall(cluster);

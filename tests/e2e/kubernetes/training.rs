@@ -40,12 +40,30 @@ pub fn a_hang_of_two_pods_is_one_stall(cluster: &Cluster) {
     assert_eq!([&namesake["labels"]["pod"], &namesake["labels"]["namespace"]], ["namesake", "other"]);
 
     prometheus_fires_one_alert(cluster);
+    let spec = cluster.run("kubectl get job train --output jsonpath={.spec.template.spec}");
     cluster.run("kubectl delete job train --cascade=foreground");
     let ended = cluster.job_when("default/train", |job| job["state"] == "JOB_STATE_ENDED");
     assert_eq!(ended["verdict"]["diagnosis"]["culpritRanks"], serde_json::json!([1]), "{ended:#}");
     for part in items(&ended["nodes"]) {
         assert_eq!(part["verdict"], "VERDICT_KIND_STALLED", "{ended:#}");
     }
+    a_pod_whose_peers_are_unseen_is_told_that_it_waits(cluster, &spec);
+}
+
+/// Pods of no group are judged apart, as those on different nodes are.
+fn a_pod_whose_peers_are_unseen_is_told_that_it_waits(cluster: &Cluster, spec: &str) {
+    for rank in 0..2 {
+        let spec =
+            spec.replace("/run/train", "/run/apart").replace("$JOB_COMPLETION_INDEX", &rank.to_string());
+        let pod = format!(
+            r#"{{"apiVersion": "v1", "kind": "Pod", "metadata": {{"name": "apart-{rank}"}}, "spec": {spec}}}"#
+        );
+        fs::write(cluster.dir().join("pod.json"), pod).unwrap();
+        cluster.run("kubectl apply --filename pod.json");
+    }
+    let event = cluster.event("default", "apart-0", "JobWaiting");
+    assert!(event.contains("WAITING") && event.contains("rank 0"), "{event}");
+    cluster.run("kubectl delete pods apart-0 apart-1");
 }
 
 fn prometheus_fires_one_alert(cluster: &Cluster) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gputally_model::verdict::watch::{Interval, MpiFacts, ProcessWatch};
+use gputally_model::verdict::watch::{Interval, ProcessWatch};
 use gputally_model::verdict::{ProcessEvidence, ProcessName, ProcessState};
 
 use super::input::{Subject, Tick};
@@ -36,15 +36,7 @@ impl Auxiliaries {
             };
             let tree = TreeSample::take(&process, &known, Some(&before)).ok()?;
             let change = tree.since(&before);
-            let interval = Interval {
-                change: &change,
-                calls: &[],
-                mpi: MpiFacts::default(),
-                has_work_in_flight: false,
-                uses_nccl: false,
-                progress_threads: &[],
-                foreign_threads: &[],
-            };
+            let interval = Interval::without_shim(&change);
             let state = watch.judge(&interval, tick.work_thresholds());
             watch.note(state, change.elapsed);
             let busiest = change.threads.iter().filter(|it| it.is_essential).max_by_key(|it| it.cpu);

@@ -76,14 +76,14 @@ impl Subject<'_> {
     }
 
     /// Whether a process that has ended was a pod's probe or `kubectl exec`. Those inherit the pod's rank.
-    pub(super) fn is_visitor(&self, ended: &report::Process) -> bool {
-        let is_host = |other: &Arc<report::Process>| {
+    pub(super) fn is_probe_or_exec(&self, ended: &report::Process) -> bool {
+        let is_main = |other: &Arc<report::Process>| {
             is_member(other)
                 && other.ended.is_none()
                 && other.rank == ended.rank
                 && other.started < ended.started
         };
-        self.lifecycle.labels.contains_key(report::pod::POD) && self.listed.values().any(is_host)
+        self.lifecycle.labels.contains_key(report::pod::POD) && self.listed.values().any(is_main)
     }
 
     pub(super) fn stack_targets(&self) -> Targets {

@@ -187,7 +187,7 @@ impl VerdictTracker {
         let has_ranks = job.has_ranks();
         let ends = std::mem::take(&mut self.ends).into_iter();
         for (view, posted) in ends.filter(|(view, _)| !has_ranks || view.rank.is_some()) {
-            if job.is_visitor(&view) {
+            if job.is_probe_or_exec(&view) {
                 continue;
             }
             // Where one rank has failed, the others' ends are no progress.

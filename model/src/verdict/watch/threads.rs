@@ -83,6 +83,21 @@ pub struct Interval<'a> {
     pub foreign_threads: &'a [u32],
 }
 
+impl<'a> Interval<'a> {
+    /// For a process of which only the kernel says anything.
+    pub fn without_shim(change: &'a ProcessChange) -> Self {
+        Self {
+            change,
+            calls: &[],
+            mpi: MpiFacts::default(),
+            has_work_in_flight: false,
+            uses_nccl: false,
+            progress_threads: &[],
+            foreign_threads: &[],
+        }
+    }
+}
+
 /// What a thread has been doing.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
