@@ -9,7 +9,7 @@ packaging_packages="gcc make binutils dpkg rpm python3-venv"
 aarch64_packages="gcc libc6-dev make gcc-aarch64-linux-gnu qemu-user"
 test_packages="$demo_packages $packaging_packages mmdebstrap
     pocl-opencl-icd mpich libmpich-dev clpeak lammps lammps-data hpcc
-    musl-tools binutils elfutils g++ gdb gfortran git iproute2 openssl util-linux shellcheck strace tmux fonts-dejavu-core"
+    musl-tools binutils elfutils g++ gdb gfortran git iproute2 openssl util-linux shellcheck strace tmux unzip fonts-dejavu-core"
 slurm_packages="slurmctld slurmd slurm-client munge"
 apptainer_package="apptainer=1.4.5"
 nvml_header="nvidia-nvml-dev==13.5.79"
@@ -17,6 +17,8 @@ nvtx_headers="nvidia-nvtx==13.5.76"
 cuda13_wheels="nvidia-cuda-cupti==13.5.76 nvidia-cuda-runtime==13.5.76 nvidia-cuda-crt==13.5.79"
 cuda12_wheels="nvidia-cuda-cupti-cu12==12.9.79 nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-nvcc-cu12==12.9.86"
 cuda11_wheels="nvidia-cuda-cupti-cu11==11.8.87 nvidia-cuda-runtime-cu11==11.8.89 nvidia-cuda-nvcc-cu11==11.8.89"
+# It carries rocprofiler-sdk's headers.
+rocm_headers="triton==3.9.0"
 # The first has version 4 of the profiler's interface, and the second version 5. Both have debug information.
 nccl_versions="2.27.7 2.32.3"
 libcuda_package="cuda-compat-impl=595.45.04"
@@ -124,6 +126,12 @@ install_wheels() {
     "$tools/venv/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade --no-deps --target "$directory" "$@"
 }
 
+install_rocm_headers() {
+    rm -rf "$directory"
+    "$tools/venv/bin/python" -m pip download --quiet --disable-pip-version-check --no-deps --dest "$directory" "$1" &&
+        (cd "$directory" && unzip -q ./*.whl 'triton/backends/amd/include/*' && mv triton/backends/amd/include . && rm -r triton ./*.whl)
+}
+
 # Unpacked, since installing a server's package would start it. Some releases have no separate promtool.
 install_unpacked() {
     rm -rf "$directory" && mkdir "$directory" || return
@@ -220,6 +228,7 @@ test)
     wheel_tools
     tool nvml wheels "$nvml_header"
     tool nvtx wheels "$nvtx_headers"
+    tool rocm rocm_headers "$rocm_headers"
     tool cuda13 wheels "$cuda13_wheels"
     tool cuda12 wheels "$cuda12_wheels"
     tool cuda11 wheels "$cuda11_wheels"

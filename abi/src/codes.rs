@@ -115,11 +115,12 @@ codes! {
     enum Moment {
         /// The first runtime call.
         FirstCall = 0,
-        /// `MPI_Init` was called.
+        /// `MPI_Init` or `MPI_Session_init` was first called.
         InitCalled = 1,
-        /// `MPI_Init` returned. Published after every used slot's `SpanTotals::at_begin`.
+        /// That call returned. Published after every used slot's `SpanTotals::at_begin`.
         SpanBegan = 2,
-        /// `MPI_Finalize` was called. Published after every used slot's `SpanTotals::at_end`.
+        /// The call that ends the last use of MPI was made. Published after every used slot's `SpanTotals::at_end`,
+        /// and cleared if a session is started later.
         SpanEnded = 3,
         /// The process ran its exit handlers, or called `_exit`. Later handlers may still call a runtime.
         Exited = 4,
@@ -211,6 +212,8 @@ pub mod process_flag {
     pub const COUNTS_PINNED: u64 = 1 << 1;
     /// MPI calls on device buffers are being counted.
     pub const COUNTS_DEVICE_BUFFERS: u64 = 1 << 2;
+    /// `MPI_Comm_spawn` started the process, so its rank counts in a world of its own.
+    pub const SPAWNED: u64 = 1 << 3;
 }
 
 /// Bits of `Device::flags`.

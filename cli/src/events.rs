@@ -18,7 +18,7 @@ pub struct Arguments {
     /// Only this job's events
     #[arg(long)]
     job: Option<String>,
-    /// Only this device's events
+    /// Only this device's events: its ID, UUID, PCI address or index
     #[arg(long, value_name = "ID")]
     device: Option<String>,
     /// Only the events of the last TIME, such as 90s, 5m or 2d
@@ -40,6 +40,7 @@ pub async fn start(mut client: Client, runtime_dir: &Path, arguments: Arguments)
     };
     let mut answer = client.events(&request).await?;
     print::warning(&answer.history_problem);
+    request.device_id.clone_from(&answer.device_id);
     if answer.events.is_empty() {
         warn_of_unknown_names(&client, &request).await?;
     }

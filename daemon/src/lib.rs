@@ -10,6 +10,7 @@ mod config;
 mod devices;
 mod handles;
 mod history;
+pub mod hostlist;
 mod jobs;
 mod kubernetes;
 mod os;

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use gputally_model::process_facts::{Blocked, Place, ProcessChange, ThreadChange, ThreadState};
 use gputally_model::stacks::{
-    Frame, ProcessStacks, PythonFrame, StackFacts, Stacks, ThreadStack, interleave,
+    Frame, ProcessStacks, PythonFrame, StackFacts, Stacks, ThreadStack, interleave, is_passive_python,
 };
 use gputally_model::verdict::watch::{Interval, ProcessWatch, WorkThresholds};
 use gputally_model::verdict::{Activity, ProcessState};
@@ -142,7 +142,8 @@ fn a_stack_proves_a_wait_only_while_its_thread_has_not_woken() {
     let mut with_sender = process(1, Some(5), &frames);
     with_sender.threads.push(ThreadStack {
         id: 2,
-        frames: vec![python("send_later", "a.py")],
+        frames: vec![python("report", "a.py")],
+        is_passive: true,
         ..ThreadStack::default()
     });
     let facts = StackFacts::of(1, &[with_sender]).unwrap();
@@ -212,4 +213,26 @@ fn a_loader_is_stuck_only_if_nothing_can_wake_its_worker() {
     assert!(is_stuck(Blocked::Lock, Blocked::Lock));
     assert!(!is_stuck(Blocked::Timer, Blocked::Lock) && !is_stuck(Blocked::Lock, Blocked::Socket));
     assert!(!is_stuck(Blocked::SharedMemory, Blocked::Lock));
+}
+
+#[test]
+fn a_python_thread_is_passive_only_if_nothing_in_or_after_its_loop_can_act() {
+    let is_passive = |source: &str| {
+        let line = source.lines().position(|line| line.contains("sleep")).unwrap();
+        is_passive_python(source, "main.<locals>.watch", u32::try_from(line + 1).unwrap())
+    };
+    let with = |inside: &str, after: &str| {
+        format!(
+            "def tell():\n  world.Isend(x)\n\ndef watch(\n  path,\n):\n  try:\n    while not ready(path):\n\
+             # a comment\n      time.sleep(1)\n      {inside}\n    {after}\n  finally:\n    print('bye')\n\nworld.recv()\n"
+        )
+    };
+    assert!(is_passive(&with("print(world.Get_rank())", "logging.info('done')")));
+    assert!(is_passive("def watch():\n\twhile True: print(); sleep(1)"));
+    for (inside, after) in
+        [("print()", "other.push(1)"), ("if due: tell()", "pass"), ("if due: done.set()", "")]
+    {
+        assert!(!is_passive(&with(inside, after)), "{inside}, then {after}");
+    }
+    assert!(!is_passive("def edited_since():\n  sleep(1)"));
 }

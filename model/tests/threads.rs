@@ -66,6 +66,7 @@ fn next(watch: &mut ProcessWatch, threads: &[Thread], is_exclusive: bool, data_b
     let interval = Interval {
         progress_threads: &[],
         foreign_threads: &[FOREIGN],
+        passive_threads: &[2],
         uses_nccl: false,
         change: &ProcessChange { elapsed: SPAN, threads: changes, ended_cpu: Duration::ZERO, data_bytes },
         calls: &Vec::from_iter(calls.into_iter().flatten()),
@@ -91,6 +92,7 @@ fn other_threads_matter_only_if_they_may_call_mpi() {
     assert_eq!(beside(spinning(LIBRARY)), ProcessState::InMpi);
     assert_eq!(beside(inside(spinning(2), State::OpenMpBarrier)), ProcessState::InMpi);
     assert_eq!(beside(logging(2)), ProcessState::InMpi);
+    assert_eq!(beside(logging(3)), ProcessState::Blocked(Timer), "a logger whose code may send");
     assert_eq!(beside(asleep(2, Timer, 3)), ProcessState::Blocked(Timer), "a poller that may send");
     assert_eq!(beside(asleep(FOREIGN, Timer, 3)), ProcessState::InMpi, "a library's monitor");
     assert_eq!(beside(asleep(2, Socket, 0)), ProcessState::Blocked(Socket), "a reader that may send");

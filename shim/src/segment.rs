@@ -134,6 +134,9 @@ fn identify(header: &Header) {
     if let Some((rank, ranks)) = settings::rank() {
         header.rank.set(rank.wrapping_add(1));
         header.ranks.set(ranks.unwrap_or(0));
+        if settings::is_on(c"PMI_SPAWNED") || crate::os::libc::variable(c"OMPI_PARENT_PORT").is_some() {
+            header.flags.flag(gputally_abi::codes::process_flag::SPAWNED);
+        }
     }
     let mut buffer = [0; 1280];
     header.cgroup.set(file::read(c"/proc/self/cgroup", &mut buffer));

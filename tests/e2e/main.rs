@@ -24,6 +24,7 @@ mod load;
 mod loading;
 mod metrics;
 mod mpi;
+mod mpi_shapes;
 mod mpi_waits;
 mod nccl;
 mod nodes;
@@ -72,6 +73,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(loading::cases());
     cases.extend(metrics::cases());
     cases.extend(mpi::cases());
+    cases.extend(mpi_shapes::cases());
     cases.extend(mpi_waits::cases());
     cases.extend(nccl::cases());
     cases.extend(nodes::cases());

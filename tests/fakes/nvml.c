@@ -13,6 +13,7 @@
  *     version 580.1            record 32            (the bytes in a process's record)
  *     a.limit MILLIWATTS       a.energy MILLIJOULES a.clocks SM_MHZ MEMORY_MHZ
  *     a.throttle MASK          a.remap PENDING FAILED
+ *     a.fields PENDING FAILED  (the same as field values)
  *     a.ecc CORRECTED UNCORRECTED                   a.samples PID:PERCENT ...
  *     m.instance GPU COMPUTE   (an instance's IDs)
  *     a.gpm BUSY SM OCCUPANCY TENSOR DRAM           (percentages; a.gpm3 for GPU instance 3)
@@ -332,6 +333,15 @@ nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned *corrected,
     *corrected = *uncorrected = 0;
     TRY(either(device, "remap", 0, pending));
     return either(device, "remap", 1, failed);
+}
+
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *values) {
+    for (nvmlFieldValue_t *it = values; it < values + count; it++) {
+        if (it->fieldId != NVML_FI_DEV_REMAPPED_PENDING && it->fieldId != NVML_FI_DEV_REMAPPED_FAILURE) abort();
+        it->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+        it->nvmlReturn = either(device, "fields", it->fieldId == NVML_FI_DEV_REMAPPED_FAILURE, &it->value.uiVal);
+    }
+    return NVML_SUCCESS;
 }
 
 /* As some drivers do, it always counts a hundred entries, and leaves the spare ones empty. */

@@ -76,7 +76,7 @@ typedef struct {
     uint32_t type, counts[22], location_id, domain, limits[37];
     const char *product_name, *model_name;
     uint32_t numbers[4];
-    NEW_IN_1(uint64_t uuid[2])
+    NEW_IN_1(uint64_t uuid[1])
 } rocprofiler_agent_v0_t;
 
 typedef rocprofiler_tool_configure_result_t *Configure(uint32_t, const char *, uint32_t, rocprofiler_client_id_t *);

@@ -10,3 +10,9 @@ typedef rocprofiler_callback_tracing_memory_copy_data_t Copy;
 #else
 #define SINCE_1(value) (value)
 #endif
+
+#if ROCPROFILER_VERSION_MAJOR == 0
+#define READ_OF_AGENT (offsetof(rocprofiler_agent_v0_t, product_name) + 8)
+#else
+#define READ_OF_AGENT (offsetof(rocprofiler_agent_v0_t, uuid) + 8)
+#endif

@@ -104,6 +104,7 @@ int rocprofiler_query_available_agents(uint32_t version, int (*take)(uint32_t, c
 }
 
 int rocprofiler_query_callback_tracing_kind_operation_name(uint32_t kind, uint32_t operation, const char **name, uint64_t *length) {
+    if (getenv("FAKE_ROCM_QUIRKS") && operation == 600) return *name = "hipOfALaterRelease", 0;
     if (fails(__func__, 1) || kind != ROCPROFILER_CALLBACK_TRACING_HIP_RUNTIME_API || operation >= NAMES) return 1;
     return *name = names[operation], *length = strlen(*name), 0;
 }
@@ -116,7 +117,9 @@ int rocprofiler_create_context(uint64_t *context) {
 int rocprofiler_configure_callback_tracing_service(uint64_t context, uint32_t kind, const uint32_t *operations, size_t count, Callback *callback, void *data) {
     MAY_FAIL();
     if (phase != STARTING) return LOCKED;
+    if (contexts[context].callbacks[kind]) return 1;
     contexts[context].callbacks[kind] = callback;
+    if (count && operations[count - 1] >= 512) return 1;
     contexts[context].operations[kind] = count ? 0 : ~0u;
     while (count--) contexts[context].operations[kind] |= 1u << operations[count];
     return 0;
@@ -259,7 +262,8 @@ void fake_sdk_do(const char *line) {
         enqueue((struct command){ROCPROFILER_CALLBACK_TRACING_KERNEL_DISPATCH, ROCPROFILER_KERNEL_DISPATCH_ENQUEUE, .start = start, .end = end,
                                  .dispatch.dispatch_info = {.agent_id = FIRST_AGENT + to, .kernel_id = kernels}});
     } else if (sscanf(line, "copy %d %d %lu %lu %lu", &from, &to, &start, &end, &bytes) == 5) {
-        enqueue((struct command){ROCPROFILER_CALLBACK_TRACING_MEMORY_COPY, ROCPROFILER_MEMORY_COPY_HOST_TO_HOST + (to >= 0) + 2 * (from >= 0),
+        int direction = getenv("FAKE_ROCM_QUIRKS") ? 3 : (to >= 0) + 2 * (from >= 0);
+        enqueue((struct command){ROCPROFILER_CALLBACK_TRACING_MEMORY_COPY, ROCPROFILER_MEMORY_COPY_HOST_TO_HOST + direction,
                                  .copy = {.src_agent_id = FIRST_AGENT + from, .dst_agent_id = FIRST_AGENT + to, .bytes = bytes},
                                  .start = start, .end = end});
     } else {

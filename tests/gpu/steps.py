@@ -183,7 +183,11 @@ def opencl(bench):
         expect([device["deviceId"]] in smi("uuid"), device["deviceId"])
     expect(not job["unseen"], job["unseen"])
     alone, measured = output(built("observer")), bench.measure(built("observer"))[1]
-    changes = "\n".join(difflib.unified_diff(alone.splitlines(), measured.splitlines(), lineterm="", n=1))
+    # Reference counts are not promised, and nor is what differs between two runs without the layer.
+    first, second, third = (text.splitlines() for text in (alone, output(built("observer")), measured))
+    steady = [at for at, (one, other) in enumerate(zip(first, second)) if one == other and "references" not in one]
+    kept = [[lines[at] for at in steady if at < len(lines)] for lines in (first, third)]
+    changes = "\n".join(difflib.unified_diff(*kept, lineterm="", n=1))
     expect(not changes, f"the program can tell that it is measured:\n{changes}")
     return f"kernels took {device['kernelSeconds']:.6f} s, and {own['kernelSeconds']:.6f} s by their events"
 

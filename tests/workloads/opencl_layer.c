@@ -3,7 +3,9 @@
  *   silent     completion callbacks never come
  *   timer      the device's timer starts far from the host's and runs 200 parts in a million fast
  *   unprofiled queues cannot be profiled
- *   switchable clSetCommandQueueProperty works, for the profiling of one queue */
+ *   switchable clSetCommandQueueProperty works, for the profiling of one queue
+ *   strict     a profiling query's arguments are checked first, a callback holds a reference to its event, an event
+ *              forgets a queue that was released, and every queue has a list of properties */
 #define CL_TARGET_OPENCL_VERSION 300
 #include <CL/cl_layer.h>
 #include <stdio.h>
@@ -40,6 +42,7 @@ static cl_command_queue create_queue(cl_context context, cl_device_id device, cl
 }
 
 static cl_int profiling_info(cl_event event, cl_profiling_info name, size_t room, void *value, size_t *size) {
+    if (has("strict") && (name < CL_PROFILING_COMMAND_QUEUED || (value && room < sizeof(cl_ulong)))) return CL_INVALID_VALUE;
     if (has("switchable") && !is_profiled) return CL_PROFILING_INFO_NOT_AVAILABLE;
     cl_int error = below.clGetEventProfilingInfo(event, name, room, value, size);
     if (!error && value && has("timer")) *(cl_ulong *)value += *(cl_ulong *)value / 5000 + (1ul << 62);
@@ -57,6 +60,36 @@ static cl_int set_property(cl_command_queue queue, cl_command_queue_properties f
 static cl_int queue_info(cl_command_queue queue, cl_command_queue_info name, size_t room, void *value, size_t *size) {
     cl_int error = below.clGetCommandQueueInfo(queue, name, room, value, size);
     if (!error && value && name == CL_QUEUE_PROPERTIES && !is_profiled) *(cl_ulong *)value &= ~CL_QUEUE_PROFILING_ENABLE;
+    return error;
+}
+
+static cl_command_queue released;
+
+static cl_int release_queue(cl_command_queue queue) { return below.clReleaseCommandQueue(released = queue); }
+
+static cl_int finish(cl_command_queue queue) { return released = NULL, below.clFinish(queue); }
+
+static cl_int forgetful_event_info(cl_event event, cl_event_info name, size_t room, void *value, size_t *size) {
+    cl_int error = below.clGetEventInfo(event, name, room, value, size);
+    int is_gone = !error && value && name == CL_EVENT_COMMAND_QUEUE && released && *(cl_command_queue *)value == released;
+    return is_gone ? CL_INVALID_COMMAND_QUEUE : error;
+}
+
+static void let_go(cl_event event, cl_int status, void *data) { (void)status, (void)data, below.clReleaseEvent(event); }
+
+static cl_int retaining_callback(cl_event event, cl_int status, void (*callback)(cl_event, cl_int, void *), void *data) {
+    below.clRetainEvent(event);
+    below.clSetEventCallback(event, CL_COMPLETE, let_go, NULL);
+    return below.clSetEventCallback(event, status, callback, data);
+}
+
+static cl_int made_up_list(cl_command_queue queue, cl_command_queue_info name, size_t room, void *value, size_t *size) {
+    cl_ulong list[] = {CL_QUEUE_PROPERTIES, 0, 0};
+    if (name != CL_QUEUE_PROPERTIES_ARRAY) return below.clGetCommandQueueInfo(queue, name, room, value, size);
+    if (value && room < sizeof list) return CL_INVALID_ARG_SIZE;
+    if (size) *size = sizeof list;
+    cl_int error = below.clGetCommandQueueInfo(queue, CL_QUEUE_PROPERTIES, sizeof *list, list + 1, NULL);
+    if (value) memcpy(value, list, sizeof list);
     return error;
 }
 
@@ -80,6 +113,10 @@ cl_int clInitLayerWithProperties(cl_uint length, const cl_icd_dispatch *target, 
     ours.clGetEventProfilingInfo = profiling_info;
     if (has("silent")) ours.clSetEventCallback = ignore_callback;
     if (has("switchable")) ours.clSetCommandQueueProperty = set_property, ours.clGetCommandQueueInfo = queue_info;
+    if (has("strict")) {
+        ours.clReleaseCommandQueue = release_queue, ours.clFinish = finish, ours.clGetEventInfo = forgetful_event_info;
+        ours.clSetEventCallback = retaining_callback, ours.clGetCommandQueueInfo = made_up_list;
+    }
     *our_length = sizeof ours / sizeof(void *);
     *table = &ours;
     return atexit(report);

@@ -43,6 +43,7 @@ int main(int argc, char **argv) {
 #define IS(name) (strcmp(step, name) == 0)
         if (IS("init")) MPI_Init(0, 0);
         else if (IS("finalize")) MPI_Finalize();
+        else if (IS("open")) MPI_Session_init(0, 0, 0);
         else if (IS("barrier")) MPI_Barrier(0);
         else if (IS("recv")) MPI_Recv(0, 0, 0, 0, 0, 0, 0);
         else if (IS("wait")) await_line();

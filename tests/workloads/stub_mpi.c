@@ -10,6 +10,7 @@
 
 int MPI_Init(int *argc, char ***argv) { return 0; }
 int MPI_Finalize(void) { return 0; }
+int MPI_Session_init(int info, int handler, int *session) { return 0; }
 int MPI_Barrier(int comm) { return 0; }
 int MPI_Cancel(void *request) { return ANSWER; }
 

@@ -1,6 +1,7 @@
 /* A serial MPI library, like those that solvers ship for builds without MPI. It has no PMPI_* names. */
 int MPI_Init(int *argc, char ***argv);
 int MPI_Finalize(void);
+int MPI_Session_init(int info, int handler, int *session);
 
 /* Gives 0 at once. */
 int MPI_Barrier(int comm);

@@ -32,7 +32,7 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
         job.processes.iter().map(|row| pb::Process { node: Some(node.clone()), ..row.clone() })
     });
     let regions = regions(parts);
-    let (local_ranks, total_ranks) = (ranks(parts), jobs().filter_map(|job| job.total_ranks).max());
+    let (local_ranks, total_ranks) = (ranks(parts), total_ranks(parts));
     let total_nodes = jobs().filter_map(|job| job.total_nodes).max();
     let kept = wire::stacks(Stacks::merge(jobs().filter_map(wire::decode_job_stacks).collect()).as_ref());
     let [calls, call_sites, kernels] = wire::costs(&Costs::sum(jobs().map(wire::decode_costs), REPORTED));
@@ -82,6 +82,17 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
     })
 }
 
+/// Each node knows how many ranks were launched, but only its own spawned ones.
+fn total_ranks(parts: &[Part]) -> Option<u32> {
+    let spawned = |job: &Job| {
+        u32::try_from(job.processes.iter().filter(|row| row.spawned && row.rank.is_some()).count())
+            .unwrap_or(0)
+    };
+    let launched =
+        parts.iter().filter_map(|(_, job)| Some(job.total_ranks?.saturating_sub(spawned(job)))).max();
+    Some(parts.iter().map(|(_, job)| spawned(job)).fold(launched?, u32::saturating_add))
+}
+
 /// As in a daemon, a rank number counts once however many of the job's steps have it.
 fn ranks(parts: &[Part]) -> u32 {
     let mut seen = HashSet::new();
@@ -89,7 +100,7 @@ fn ranks(parts: &[Part]) -> u32 {
         let repeated = job
             .processes
             .iter()
-            .filter_map(|row| row.rank)
+            .filter_map(|row| row.rank.filter(|_| !row.spawned))
             .unique()
             .filter(|&rank| !seen.insert(rank))
             .count();

@@ -64,6 +64,7 @@ pub(super) fn without_threads(job: &Job, process: &Process) -> pb::Process {
         step: process.step.name.as_deref().map(str::to_owned),
         task: process.step.task,
         worker_of_rank: process.worker_of,
+        spawned: process.is_spawned,
         open_regions: open.filter_map(|index| Some(job.regions.get(index)?.name.to_string())).collect(),
         unmapped_reason: process.unmapped_reason.as_deref().map(str::to_owned),
     }

@@ -1,7 +1,6 @@
 //! Fetches the reports of a job's nodes, for `report --nodes`, `--all-nodes` and `--merge`.
 
 pub mod files;
-mod hostlist;
 pub mod kubectl;
 pub mod pods;
 pub mod remote;

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use futures_util::future::join_all;
 use gputally_api::merge::Answer;
+use gputally_daemon::hostlist;
 use gputally_daemon::tls;
 use gputally_proto::v1::GetJobRequest;
 use tokio::io::AsyncBufReadExt;
@@ -16,7 +17,6 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tonic::Code;
 
-use super::hostlist;
 use super::pods::{self, NodePods};
 use crate::arguments;
 use crate::client::{self, Client, Service};

@@ -13,12 +13,12 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Args;
 use gputally_api::merge::Answer;
+use gputally_daemon::hostlist;
 use gputally_proto::v1::{GetJobRequest, Job};
 use rustix::process::{Pid, Signal};
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 
-use super::hostlist;
 use crate::client::Client;
 use crate::{arguments, print};
 

@@ -10,7 +10,6 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use gputally_daemon::spool::{self, Note};
-use gputally_model::secrets;
 use itertools::Itertools;
 use rustix::fs::{FlockOperation, Mode};
 
@@ -18,7 +17,6 @@ use crate::view::text::escaped;
 
 /// The size at which the log is rotated.
 const MAX_LOG_BYTES: u64 = 1 << 20;
-const MAX_NAME_CHARS: usize = 200;
 
 pub struct Spool {
     dir: PathBuf,
@@ -147,8 +145,6 @@ fn note_from_env() -> Result<Note> {
         job: required("SLURM_JOB_ID")?,
         restarts: env_var("SLURM_JOB_RESTART_COUNT").unwrap_or(0),
         sluid: env_var("SLURM_JOB_SLUID"),
-        name: env_var::<String>("SLURM_JOB_NAME")
-            .map(|name| secrets::mask(&name).chars().take(MAX_NAME_CHARS).collect()),
         user: file_name("SLURM_JOB_USER")?,
         uid: required("SLURM_JOB_UID")?,
         gid: required("SLURM_JOB_GID")?,

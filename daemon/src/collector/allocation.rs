@@ -183,7 +183,7 @@ impl AllocationTracker {
 
 /// Whether the driver lists the GPU's processes, by IDs that mean something to the daemon.
 fn shows_its_users(gpu: &Gpu) -> bool {
-    let mut users = gpu.processes.value.iter().flatten().filter(|process| !process.graphics_only);
+    let mut users = gpu.processes.value.iter().flatten().filter(|process| process.computes());
     gpu.processes.fresh().is_some()
         && users.all(|process| Pid(process.pid).is_stuck() || Stat::of(Pid(process.pid)).is_some())
 }

@@ -69,8 +69,9 @@ fn parts<'a>(inventory: &'a Inventory, gpu: &'a Gpu) -> Vec<(&'a Gpu, f64)> {
 }
 
 fn shares(processes: &[GpuProcess]) -> impl Iterator<Item = (Pid, f64)> {
-    let uses = processes.iter().map(|process| process.utilization.or(process.occupancy));
-    processes.iter().map(|process| Pid(process.pid)).zip(normalised(uses))
+    let users = Vec::from_iter(processes.iter().filter(|process| !process.is_mps_server));
+    let uses = Vec::from_iter(users.iter().map(|process| process.utilization.or(process.occupancy)));
+    users.into_iter().map(|process| Pid(process.pid)).zip(normalised(uses.into_iter()))
 }
 
 /// Shares that add up to 1. They are equal if a weight is unknown, or all are zero.

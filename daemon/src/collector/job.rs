@@ -215,7 +215,9 @@ impl Job {
 
     /// Takes the job's command from a new process, unless it was given or an earlier process has said it.
     fn note_command(&mut self, process: &ProcessInfo, is_rank: bool) {
-        let (name, is_given) = (&process.command, self.held_open || self.lifecycle.registration.is_some());
+        let is_given =
+            self.held_open || self.lifecycle.registration.as_ref().is_some_and(|it| !it.lacks_command);
+        let name = &process.command;
         let is_launchers = !is_given && (self.command_line.is_launchers || is_launcher(&self.command));
         if is_schedulers_command(&self.command) || is_launchers {
             (self.command, self.command_line) = (Arc::clone(name), CommandLine::default());
@@ -300,7 +302,7 @@ impl Job {
         self.ended.add(&report.view);
         self.costs.retire(&mut process, poll);
         self.verdicts.note_end(&report.view, process.segment(poll.clock).map(|(segment, _)| segment));
-        self.ranks.add(process.rank);
+        self.ranks.add(&report.view, process.rank);
         self.started = self.started.min(report.view.started);
         self.last_end = self.last_end.max(report.view.ended.map(|(when, _)| when));
         let key = ProcessKey::of(&process.identity);
@@ -348,7 +350,7 @@ impl Job {
             process_totals.add(&report.view);
             process_totals.lost += u64::from(process.is_missed());
             members.extend(report.member);
-            self.ranks.add(process.rank);
+            self.ranks.add(&report.view, process.rank);
             self.started = self.started.min(report.view.started);
             views.push((process_number, Arc::new(report.view)));
         }
@@ -402,7 +404,7 @@ impl Job {
 
         let elapsed = timeline.span().map_or(lifetime, |span| span.length());
         let (local_ranks, total_ranks, nodes) =
-            (self.ranks.here(&process_totals), self.ranks.total, self.lifecycle.nodes());
+            (self.ranks.here(&process_totals), self.ranks.total(&process_totals), self.lifecycle.nodes());
         let totals = report::Totals { peak_pinned_bytes: self.peak_pinned_bytes, ..process_totals.totals };
         let view = &Figures {
             id: &self.id,

@@ -116,7 +116,7 @@ impl Lifecycle {
         if later.root.is_some() {
             self.mark_alive(now);
         }
-        self.registration.get_or_insert_default().amend(later);
+        self.registration.get_or_insert_with(|| later.clone()).amend(later);
         self.allocation.reconsider();
     }
 

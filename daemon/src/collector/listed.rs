@@ -23,7 +23,7 @@ pub(super) fn listings(inventory: &Inventory) -> HashMap<Pid, Vec<Listing>> {
     let mut all = HashMap::<_, Vec<_>>::new();
     for gpu in &inventory.gpus {
         let device = Arc::new(gpu.identity(IdentityEvidence::DriverProcess));
-        for process in gpu.processes.value.iter().flatten().filter(|process| !process.graphics_only) {
+        for process in gpu.processes.value.iter().flatten().filter(|process| process.computes()) {
             let memory_bytes = process.memory_bytes.filter(|_| gpu.processes.fresh().is_some());
             let listing = Listing { device: Arc::clone(&device), memory_bytes };
             all.entry(Pid(process.pid)).or_default().push(listing);

@@ -151,7 +151,7 @@ impl Collector {
                             exits.extend(self.await_kills(exits.len()));
                         }
                     }
-                    Command::Reconfigure(settings) => self.settings = *settings,
+                    Command::Reconfigure(settings) => _ = self.settings.adopt(&settings),
                     Command::Finish => self.sources.take().into_iter().for_each(Sources::drain),
                 }
             }

@@ -327,6 +327,7 @@ impl Process {
             *member = report.member;
             report.view = report::Process {
                 rank: self.rank.0,
+                is_spawned: segment.is_spawned(),
                 level: Some(segment.level()),
                 exit: status.flatten(),
                 last_call: longest_call(&reading.threads)
@@ -427,6 +428,7 @@ impl Process {
             command: Arc::clone(&self.identity.command),
             rank: self.rank.0,
             worker_of: None,
+            is_spawned: false,
             is_torch_rank: self.is_torch_rank,
             step: self.step.clone(),
             level: None,

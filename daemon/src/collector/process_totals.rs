@@ -32,6 +32,9 @@ pub(super) struct ProcessTotals {
     pub lost: u64,
     /// MPI ranks to which no launcher gave a number.
     unnumbered_ranks: u32,
+    /// MPI ranks that others have spawned, and whose numbers start from 0 again.
+    #[serde(default)]
+    spawned_ranks: u32,
     #[serde(rename = "troubles")]
     adapter_problems: Vec<(Adapter, u64)>,
 }
@@ -51,6 +54,8 @@ impl ProcessTotals {
         self.ended_in_init += u64::from(called_init && process.ended.is_some() && process.host.is_none());
         let unnumbered = process.mpi.is_some() && process.rank.is_none();
         self.unnumbered_ranks = self.unnumbered_ranks.saturating_add(unnumbered.into());
+        self.spawned_ranks =
+            self.spawned_ranks.saturating_add((process.is_spawned && process.rank.is_some()).into());
         let adapter_problems = process.runtimes.iter().filter(|adapter| adapter.status != Status::Active);
         adapter_problems.for_each(|adapter| self.add_adapter_problem(adapter));
     }
@@ -76,7 +81,7 @@ impl ProcessTotals {
         }
         let here = ranks.here(self);
         gaps.extend(
-            ranks.total.filter(|&total| here < total).map(|total| Gap::RanksElsewhere { here, total }),
+            ranks.total(self).filter(|&total| here < total).map(|total| Gap::RanksElsewhere { here, total }),
         );
         gaps.extend(
             self.adapter_problems
@@ -99,17 +104,25 @@ impl ProcessTotals {
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Ranks {
     numbers: BTreeSet<u32>,
-    pub total: Option<u32>,
+    total: Option<u32>,
 }
 
 impl Ranks {
-    pub fn add(&mut self, (rank, total): (Option<u32>, Option<u32>)) {
+    pub fn add(&mut self, process: &Process, (rank, total): (Option<u32>, Option<u32>)) {
+        if process.is_spawned {
+            return;
+        }
         self.numbers.extend(rank.filter(|_| self.numbers.len() < MAX_RANKS));
         self.total = self.total.max(total);
     }
 
     pub fn here(&self, process_totals: &ProcessTotals) -> u32 {
-        u32::try_from(self.numbers.len()).unwrap_or(u32::MAX).saturating_add(process_totals.unnumbered_ranks)
+        let others = process_totals.unnumbered_ranks.saturating_add(process_totals.spawned_ranks);
+        u32::try_from(self.numbers.len()).unwrap_or(u32::MAX).saturating_add(others)
+    }
+
+    pub fn total(&self, process_totals: &ProcessTotals) -> Option<u32> {
+        Some(self.total?.saturating_add(process_totals.spawned_ranks))
     }
 }
 

@@ -25,12 +25,13 @@ use crate::config::{Config, Mode};
 use crate::devices::Devices;
 use crate::handles::Handles;
 use crate::history::History;
-use crate::jobs::{CgroupPoller, Cgroups, Resolver, waited_cpu};
+use crate::jobs::{CgroupPoller, Cgroups, Resolver, slurm_gpu_order, waited_cpu};
 use crate::kubernetes::{ApiServer, PodWatch};
 use crate::os::steady_clock::serial_number;
 use crate::os::{Clock, Pid};
 use crate::places::Places;
 use crate::segments::{Listeners, Registry, Sources, SweepScope};
+use crate::settings::SlurmGpuOrder;
 use crate::snapshot::{Node, Snapshot};
 use crate::stacks::StackReader;
 
@@ -46,7 +47,7 @@ impl CollectorThread {
         api_server: Option<Arc<ApiServer>>,
         config: Config,
     ) -> io::Result<Self> {
-        let Config { runtime_dir, state_dir, settings, mode } = config;
+        let Config { runtime_dir, state_dir, mut settings, mode } = config;
         let state_dir = state_dir.filter(|_| settings.history.enabled);
         let opened = state_dir.map(|directory| History::start(directory, settings.history.clone()));
         let (history, restored) = opened.transpose()?.unzip();
@@ -79,6 +80,9 @@ impl CollectorThread {
             history.clone().map(|history| Checkpointer::new(history, restored, &mut job_table, &mut clock));
         let hostname = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let hostname = settings.node_name.clone().unwrap_or_else(hostname);
+        if settings.jobs.slurm_gpu_order == SlurmGpuOrder::Unknown {
+            settings.jobs.slurm_gpu_order = slurm_gpu_order(&hostname);
+        }
         let watch_pods = || PodWatch::start(&settings, &hostname, &runtime_dir, api_server.clone());
         let pods = (mode == Mode::Service).then(watch_pods).transpose()?;
         let node = Arc::new(Node { hostname, started: SystemTime::now() });

@@ -98,8 +98,12 @@ pub fn explain_xid(code: u32) -> (&'static str, XidCause) {
         143 => ("the GPU failed to initialise", Hardware),
         144..=150 | 155 => ("an NVLink event, which may be fatal; see the kernel's log", Unclear),
         154 => ("the driver recommends a recovery action; see the kernel's log", Unclear),
+        156 | 160 => ("a faulty part of the GPU is marked for retirement", Unclear),
+        157 | 161 => ("a faulty part of the GPU could not be retired", Hardware),
         158 => ("a fatal timeout in the GPU", Hardware),
+        167 => ("a fatal timeout on PCIe", Hardware),
         169 => ("the security microcontroller halted", Hardware),
+        173 => ("the link to the CPU failed", Hardware),
         _ => ("see NVIDIA's catalogue of XIDs", Unclear),
     }
 }

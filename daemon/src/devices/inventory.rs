@@ -128,6 +128,8 @@ pub enum Partition {
     Mig {
         gpu_instance: u32,
         compute_instance: u32,
+        /// The number of the instance among its card's, as `nvidia-smi -L` shows it.
+        place: u32,
         /// The N of `/dev/nvidia-caps/nvidia-capN` for each of the two. A process needs both files.
         capability_minors: Option<[u32; 2]>,
     },
@@ -148,4 +150,13 @@ pub struct GpuProcess {
     pub occupancy: Option<f64>,
     /// Whether the process only does graphics, as a display server does.
     pub graphics_only: bool,
+    /// Whether the process is NVIDIA's MPS server, which only runs its clients' work.
+    pub is_mps_server: bool,
+}
+
+impl GpuProcess {
+    /// Whether the process has work of its own, and so is a job's.
+    pub fn computes(&self) -> bool {
+        !self.graphics_only && !self.is_mps_server
+    }
 }

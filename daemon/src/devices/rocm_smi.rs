@@ -93,12 +93,15 @@ impl Driver for RocmSmi {
             )));
         }
         replace(&mut sensors.utilization, || driver::fraction(query!(rsmi_dev_busy_percent_get(index))?));
-        replace(&mut sensors.memory_used_bytes, || {
-            driver::bytes(query!(rsmi_dev_memory_usage_get(index, VRAM))?)
-        });
-        replace(&mut sensors.memory_total_bytes, || {
-            driver::bytes(query!(rsmi_dev_memory_total_get(index, VRAM))?)
-        });
+        // The kernel's reading of an APU has its shared memory too.
+        if !self.kernel.is_apu(device) {
+            replace(&mut sensors.memory_used_bytes, || {
+                driver::bytes(query!(rsmi_dev_memory_usage_get(index, VRAM))?)
+            });
+            replace(&mut sensors.memory_total_bytes, || {
+                driver::bytes(query!(rsmi_dev_memory_total_get(index, VRAM))?)
+            });
+        }
         replace(&mut sensors.power_watts, || driver::watts(query!(rsmi_dev_power_ave_get(index, 0))?, 1e6));
         replace(&mut sensors.temperature_celsius, || {
             driver::celsius(query!(rsmi_dev_temp_metric_get(index, EDGE, CURRENT))?, 1e3)

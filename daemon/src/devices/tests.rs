@@ -47,7 +47,12 @@ fn instance() -> GpuInfo {
         uuid: Some(id.clone()),
         id: DeviceId::new(id),
         parent: Some(gpu.id.clone()),
-        partition: Some(Partition::Mig { gpu_instance: 5, compute_instance: 0, capability_minors: None }),
+        partition: Some(Partition::Mig {
+            gpu_instance: 5,
+            compute_instance: 0,
+            place: 0,
+            capability_minors: None,
+        }),
         index: None,
         minor: None,
         ..gpu
@@ -193,6 +198,10 @@ fn each_mapping_names_its_evidence() {
 #[test]
 fn beside_mig_only_a_uuid_is_certain() {
     assert_eq!(visible(&node_with_mig(), Cuda, "CUDA_VISIBLE_DEVICES=MIG-cc05"), "5");
+    assert_eq!(
+        visible(&node_with_mig(), Cuda, &format!("CUDA_VISIBLE_DEVICES=MIG-GPU-aa000000{TAIL}/5/0")),
+        "5"
+    );
     assert_eq!(visible(&node_with_mig(), Cuda, "CUDA_VISIBLE_DEVICES=1"), "?");
 }
 

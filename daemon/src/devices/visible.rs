@@ -6,6 +6,7 @@ use gputally_abi::codes::Runtime;
 use gputally_model::report::{DeviceIdentity, IdentityEvidence, Vendor};
 
 use super::inventory::{Gpu, Inventory};
+use super::names::named;
 use super::readings::ReadingStatus;
 use crate::os::Environment;
 
@@ -42,7 +43,7 @@ impl Inventory {
         let (mask, unknown_order) = if vendor == Vendor::Nvidia {
             whole.sort_by_key(|gpu| gpu.pci);
             let mask =
-                environment.get("CUDA_VISIBLE_DEVICES").map(|list| parse_cuda(list, &all, whole.len()));
+                environment.get("CUDA_VISIBLE_DEVICES").map(|list| parse_cuda(list, self, whole.len()));
             let alike = whole.windows(2).all(|pair| pair[0].name == pair[1].name);
             let ordered = alike || environment.get("CUDA_DEVICE_ORDER") == Some("PCI_BUS_ID");
             let unknown_order =
@@ -106,13 +107,13 @@ fn only_match<'a>(gpus: &[&'a Gpu], prefix: &str) -> Option<&'a Gpu> {
 }
 
 /// CUDA's rules: the first entry sets the form, an invalid entry ends the list, and a duplicate empties it.
-fn parse_cuda<'a>(list: &str, gpus: &[&'a Gpu], count: usize) -> Mask<'a> {
+fn parse_cuda<'a>(list: &str, inventory: &'a Inventory, count: usize) -> Mask<'a> {
     let is_uuid = |entry: &str| entry.starts_with("GPU-") || entry.starts_with("MIG-");
     let by_uuid = is_uuid(list.trim_start());
     let mut selectors = Vec::new();
     for entry in list.split(',').map(str::trim).take_while(|entry| is_uuid(entry) == by_uuid) {
         let selector = if by_uuid {
-            let Some(gpu) = only_match(gpus, entry) else {
+            let [gpu @ Gpu { vendor: Vendor::Nvidia, .. }] = named(inventory, entry)[..] else {
                 return (selectors, Some(UNKNOWN_UUID));
             };
             Selector::Uuid(gpu)

@@ -4,10 +4,9 @@ use gputally_model::DeviceId;
 use gputally_model::report::Vendor;
 
 use super::gpu_list::{GpuList, Numbering, PARTITIONED, ResolvedGpus, usable};
-use super::gpu_names::named;
 use super::schedulers::slurm;
-use crate::devices::{Gpu, Inventory, Partition};
-use crate::settings::Jobs;
+use crate::devices::{Gpu, Inventory, Partition, named};
+use crate::settings::{Jobs, SlurmGpuOrder};
 
 const NVIDIA_MAJOR: u32 = 195;
 const DRM_MAJOR: u32 = 226;
@@ -35,7 +34,12 @@ impl GpuList {
             }
             Numbering::Slurm => {
                 let used = all.iter().copied().filter(|gpu| used.contains(&gpu.id)).collect();
-                slurm::resolve_numbers(&mut resolved, &numbers, all, used, settings.slurm_gpu_order);
+                match &settings.slurm_gpu_order {
+                    SlurmGpuOrder::Listed(names) => {
+                        slurm::resolve_listed(&mut resolved, &numbers, names, inventory)
+                    }
+                    order => slurm::resolve_numbers(&mut resolved, &numbers, all, used, order),
+                }
             }
             _ if all.iter().any(|gpu| gpu.parent.is_some()) => {
                 resolved.add_candidates(all, numbers.len(), PARTITIONED)

@@ -91,7 +91,7 @@ impl JobHints {
 fn parse(own: Option<&Scheduler>, environment: Environment) -> JobHints {
     let is_marked = |it: &&Scheduler| it.marker.is_some_and(|name| environment.get(name).is_some());
     let scheduler = own.or_else(|| schedulers::ALL.into_iter().find(is_marked));
-    let nodes = scheduler.and_then(|it| it.nodes.iter().find_map(|name| environment.number(name)));
+    let nodes = scheduler.and_then(|it| (it.nodes)(environment));
     // This one is torchrun's.
     let nodes = nodes.max(environment.number("GROUP_WORLD_SIZE"));
     let mut gpus = scheduler.map(|it| (it.gpu_list)(environment)).unwrap_or_default();

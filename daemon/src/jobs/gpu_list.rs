@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::gpu_names::{is_uuid, named};
-use crate::devices::{Gpu, Inventory};
+use crate::devices::{Gpu, Inventory, instance_numbers, is_uuid, named};
 
 /// More devices than any node has.
 const MAX_ENTRIES: usize = 256;
@@ -29,7 +28,7 @@ pub(crate) enum Numbering {
 /// Devices as a scheduler names them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct GpuList {
-    /// UUIDs, their prefixes, and PCI addresses.
+    /// Any names but plain numbers.
     pub(super) names: BTreeSet<String>,
     pub(super) numbers: BTreeSet<usize>,
     pub(super) numbering: Numbering,
@@ -61,10 +60,18 @@ impl GpuList {
     /// Parses an environment variable. Entries that name no device, such as `-1`, `all` or `NoDevFiles`, are skipped.
     pub fn of(list: Option<&str>, numbering: Numbering) -> Self {
         let mut gpu_list = Self { numbering, ..Self::default() };
+        let is_name = |entry: &str| {
+            is_uuid(entry)
+                || numbering == Numbering::Driver
+                    && (instance_numbers(entry).is_some()
+                        || entry.contains(".com/gpu=") && !entry.ends_with("=all"))
+        };
         for entry in list.unwrap_or_default().split(',').map(str::trim).take(MAX_ENTRIES) {
             match entry.parse() {
                 Ok(number) if numbering != Numbering::Unknown => _ = gpu_list.numbers.insert(number),
-                _ if is_uuid(entry) && entry.len() <= MAX_NAME => _ = gpu_list.names.insert(entry.to_owned()),
+                Err(_) if is_name(entry) && entry.len() <= MAX_NAME => {
+                    _ = gpu_list.names.insert(entry.to_owned())
+                }
                 _ => {}
             }
         }

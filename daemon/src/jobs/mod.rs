@@ -8,7 +8,7 @@ mod containers;
 mod device_files;
 mod env_cache;
 mod gpu_list;
-mod gpu_names;
+mod gres_conf;
 mod pick;
 mod placement;
 mod pod_gpus;
@@ -24,6 +24,7 @@ pub(crate) use containers::{Containers, Location};
 #[cfg(test)]
 pub(crate) use gpu_list::Numbering;
 pub(crate) use gpu_list::{GpuList, ResolvedGpus};
+pub(crate) use gres_conf::slurm_gpu_order;
 pub(crate) use pick::PickRequest;
 pub(crate) use placement::{JobKey, Placement};
 pub(crate) use pod_gpus::pod_gpus;

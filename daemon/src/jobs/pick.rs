@@ -7,7 +7,7 @@ use gputally_model::DeviceId;
 use gputally_model::report::{HealthState, Vendor};
 
 use super::gpu_list::usable;
-use crate::devices::{Gpu, Inventory, Partition};
+use crate::devices::{Gpu, GpuProcess, Inventory, Partition};
 
 /// A GPU that is busier has a user, whether its driver lists one or not.
 const BUSY: f64 = 0.1;
@@ -75,7 +75,7 @@ impl PickRequest {
 
     fn obstacle(&self, gpu: &Gpu, reserved: &[&DeviceId]) -> Option<Obstacle> {
         let processes = gpu.processes.fresh();
-        let is_used = processes.is_some_and(|all| all.iter().any(|process| !process.graphics_only));
+        let is_used = processes.is_some_and(|all| all.iter().any(GpuProcess::computes));
         let checks = [
             (Obstacle::OtherVendor, self.vendor.is_some_and(|vendor| vendor != gpu.vendor)),
             (Obstacle::Unhealthy, gpu.health.state != HealthState::Healthy),

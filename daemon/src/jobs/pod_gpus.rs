@@ -3,8 +3,7 @@
 use gputally_model::report::Vendor;
 
 use super::gpu_list::{ResolvedGpus, usable};
-use super::gpu_names::named;
-use crate::devices::{Gpu, Inventory, Partition};
+use crate::devices::{Gpu, Inventory, Partition, named};
 
 const UNKNOWN_ID: &str = "the kubelet's name for it is none that a driver here lists";
 

@@ -9,7 +9,7 @@ use gputally_model::Nanos;
 
 use super::cgroups::Cgroups;
 use super::env_cache::{EnvCache, JobHints};
-use super::placement::JobKey;
+use super::placement::{JobKey, Placement};
 use super::schedulers::is_sandbox_command;
 use crate::os::{Pid, ProcessKey, Stat, batch, cpu_time, lock, monotonic, user_of};
 
@@ -17,6 +17,10 @@ use crate::os::{Pid, ProcessKey, Stat, batch, cpu_time, lock, monotonic, user_of
 /// that much rarer, up to a limit.
 const BUDGET: Duration = Duration::from_millis(2);
 const SEARCH_BUDGET: Duration = Duration::from_micros(500);
+/// The same for a search after cgroups have come or gone.
+const CHANGE_BUDGET: Duration = Duration::from_millis(40);
+/// A job's cgroup may be made this long before it has a process that shows its GPUs.
+const STARTING: Duration = Duration::from_secs(30);
 const MAX_BACKOFF: f64 = 15.0;
 /// A pod's `pause` container runs as this user.
 const PAUSE_USER: u32 = 65535;
@@ -78,7 +82,12 @@ pub(crate) struct CgroupPoller {
 impl CgroupPoller {
     pub fn start(cgroups: Arc<Cgroups>, every: Duration) -> io::Result<Self> {
         let (mailbox, (wake, woken)) = (Arc::<Mutex<Mailbox>>::default(), mpsc::sync_channel(1));
-        let worker = Worker { cgroups, mailbox: Arc::clone(&mailbox), env_cache: HashMap::new() };
+        let worker = Worker {
+            cgroups,
+            mailbox: Arc::clone(&mailbox),
+            env_cache: HashMap::new(),
+            found: HashMap::new(),
+        };
         std::thread::Builder::new().name("cgroups".into()).spawn(move || worker.run(every, &woken))?;
         Ok(Self { mailbox, wake })
     }
@@ -103,11 +112,20 @@ struct Worker {
     cgroups: Arc<Cgroups>,
     mailbox: Arc<Mutex<Mailbox>>,
     env_cache: HashMap<JobKey, EnvCache>,
+    /// The jobs that the latest search found, and when each was first found.
+    found: HashMap<JobKey, Found>,
+}
+
+struct Found {
+    cgroups: HashSet<String>,
+    owner: Option<u32>,
+    since: Instant,
 }
 
 impl Worker {
     fn run(mut self, every: Duration, woken: &mpsc::Receiver<()>) {
-        let (mut pause, mut next_search) = (None, Instant::now());
+        let (mut pause, mut counts) = (None, Vec::new());
+        let [mut next_search, mut next_for_change] = [Instant::now(); 2];
         let backoff = |since: Duration, budget| {
             every.mul_f64((cpu_time() - since).div_duration_f64(budget).clamp(1.0, MAX_BACKOFF))
         };
@@ -121,37 +139,54 @@ impl Worker {
                 let mailbox = lock(&self.mailbox);
                 (mailbox.targets.clone(), mailbox.searches, mailbox.awaited.clone())
             };
-            let mut statuses = targets.iter().map(|it| (it.key.clone(), self.poll_job(it))).collect();
+            let mut statuses: HashMap<_, _> =
+                targets.iter().map(|it| (it.key.clone(), self.poll_job(it))).collect();
             pause = (searches || !targets.is_empty()).then(|| backoff(start, BUDGET));
 
-            let (is_due, start) = (Instant::now() >= next_search, cpu_time());
-            if searches && is_due {
-                self.search(&targets, |_| true, &mut statuses);
-                next_search = Instant::now() + backoff(start, SEARCH_BUDGET);
-            } else if searches && !awaited.is_empty() {
-                self.search(&targets, |key| awaited.contains(&key.name), &mut statuses);
+            let (now, start) = (Instant::now(), cpu_time());
+            if searches {
+                let (is_due, latest) = (now >= next_search, self.cgroups.counts());
+                // The counts stay the same where one job takes another's place.
+                let has_changed = latest != counts || statuses.values().any(|it| it.is_alive == Some(false));
+                if is_due || !awaited.is_empty() || has_changed && now >= next_for_change {
+                    self.search(now);
+                    (counts, next_for_change) = (latest, now + backoff(start, CHANGE_BUDGET) - every);
+                }
+                let is_wanted = |key: &JobKey, found: &Found| {
+                    is_due || now - found.since < STARTING || awaited.contains(&key.name)
+                };
+                self.poll_found(&targets, is_wanted, &mut statuses);
+                if is_due {
+                    next_search = Instant::now() + backoff(start, SEARCH_BUDGET);
+                }
             }
-            if is_due {
-                self.env_cache.retain(|key, _| statuses.contains_key(key));
-            }
+            self.env_cache.retain(|key, _| statuses.contains_key(key) || self.found.contains_key(key));
             lock(&self.mailbox).result = Some(PollResult { began, statuses });
         }
     }
 
+    fn search(&mut self, now: Instant) {
+        let earlier = std::mem::take(&mut self.found);
+        for Placement { key, cgroup, owner, .. } in self.cgroups.search() {
+            let since = earlier.get(&key).map_or(now, |found| found.since);
+            let found =
+                self.found.entry(key).or_insert(Found { cgroups: HashSet::new(), owner: None, since });
+            found.cgroups.extend(cgroup);
+            found.owner = found.owner.or(owner);
+        }
+    }
+
     /// Adds the jobs that are no targets, and the cgroups that targets are not known to have.
-    fn search(
+    fn poll_found(
         &mut self,
         targets: &[PollTarget],
-        is_wanted: impl Fn(&JobKey) -> bool,
+        is_wanted: impl Fn(&JobKey, &Found) -> bool,
         statuses: &mut HashMap<JobKey, JobStatus>,
     ) {
-        let mut found = HashMap::<JobKey, (HashSet<String>, Option<u32>)>::new();
-        for placement in self.cgroups.search().into_iter().filter(|it| is_wanted(&it.key)) {
-            let (paths, owner) = found.entry(placement.key).or_default();
-            paths.extend(placement.cgroup);
-            *owner = owner.or(placement.owner);
-        }
-        for (key, (paths, owner)) in found {
+        let wanted = self.found.iter().filter(|(key, found)| is_wanted(key, found));
+        for (key, paths, owner) in
+            Vec::from_iter(wanted.map(|(key, it)| (key.clone(), it.cgroups.clone(), it.owner)))
+        {
             let known = targets.iter().find(|target| target.key == key).cloned();
             let mut target = known.unwrap_or(PollTarget { key, ..PollTarget::default() });
             let more: Vec<_> = paths.into_iter().filter(|path| !target.cgroups.contains(path)).collect();
@@ -165,7 +200,11 @@ impl Worker {
     }
 
     fn poll_job(&mut self, target: &PollTarget) -> JobStatus {
-        let contents = self.cgroups.contents(&target.cgroups, target.named_cgroup.as_deref());
+        let is_own = |path: &&String| {
+            target.key.instance == 0 || self.cgroups.instance(path) == Some(target.key.instance)
+        };
+        let cgroups = Vec::from_iter(target.cgroups.iter().filter(is_own).cloned());
+        let contents = self.cgroups.contents(&cgroups, target.named_cgroup.as_deref());
         let root = target.root.filter(|root| root.is_running());
         let is_alive = root.is_some() || !contents.members.is_empty() || contents.is_incomplete;
 

@@ -35,6 +35,9 @@ pub(crate) struct Registration {
     pub cgroup: Option<String>,
     pub devices: Option<GpuList>,
     pub nodes: Option<u32>,
+    /// The job's command is left to its processes.
+    #[serde(default)]
+    pub lacks_command: bool,
 }
 
 impl RegisterRequest {
@@ -54,6 +57,7 @@ impl RegisterRequest {
             cgroup: self.cgroup.as_deref().map(|path| cgroup(path, cgroups)).transpose()?,
             devices: self.devices.as_deref().map(gpu_list).transpose()?,
             nodes: self.nodes,
+            lacks_command: self.command.is_none(),
         })
     }
 }
@@ -106,6 +110,7 @@ impl Registration {
         self.cgroup = later.cgroup.or(self.cgroup.take());
         self.devices = later.devices.or(self.devices.take());
         self.nodes = later.nodes.or(self.nodes);
+        self.lacks_command &= later.lacks_command;
     }
 
     /// Whether a process is in the job of `owner`. A process's own claims count only if it is that user's.

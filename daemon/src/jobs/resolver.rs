@@ -30,6 +30,18 @@ impl Resolver {
                 .or_else(|| by_key(Some(session(process)))),
         }
     }
+
+    /// The schedulers' jobs that a process would be in, were it not for a container around them.
+    pub fn nested(&self, process: &ProcessInfo) -> Vec<Placement> {
+        match self {
+            Self::Node(cgroups)
+                if process.cgroups.as_ref().is_some_and(|it| cgroups.has_foreign_container(it)) =>
+            {
+                cgroups.nested(process)
+            }
+            _ => Vec::new(),
+        }
+    }
 }
 
 /// A systemd service of the system is a job for each user in it: one such as `cron` runs many users' programs.

@@ -26,6 +26,8 @@ pub(crate) enum Lock {
     Cgroups,
     /// The locks of the tables of sockets, and of loading the module that lists them.
     Sockets,
+    /// Those of a file system, whose server may hang.
+    Files,
 }
 
 /// The read that a helper is in.

@@ -94,6 +94,10 @@ impl Segment {
         (rank, header.ranks.get().try_into().ok().filter(|&ranks| ranks > 0))
     }
 
+    pub fn is_spawned(&self) -> bool {
+        self.fixed().header.flags.get() & process_flag::SPAWNED != 0
+    }
+
     /// The activity records that the vendor's library has dropped.
     pub fn dropped_records(&self) -> u64 {
         self.fixed().header.tally(Tally::DroppedRecords).get()

@@ -49,7 +49,7 @@ impl SlotTotals {
         let gpu = [GpuLaunch, GpuCopy, GpuSync, GpuMemory, GpuCompile, GpuOther];
         ThreadTotals {
             worker: role == Role::Worker,
-            mpi: time(State::Mpi),
+            mpi: time(State::Mpi).plus(time(State::MpiSetup)),
             gpu_runtime: gpu.map(time).into_iter().fold(time(State::StartupLock), Additive::plus),
             gpu_compile: time(State::GpuCompile),
             serial_idle: time(State::OpenMpSerialIdle),
@@ -81,6 +81,8 @@ pub(crate) struct HostReader {
     uses_device: bool,
     span_began: Option<(Nanos, Vec<SlotTotals>)>,
     span_ended: Option<(Nanos, Vec<SlotTotals>)>,
+    /// The span's end as the segment last gave it. A later session moves it.
+    end_ticks: u64,
     /// The most that each slot has shown.
     slots: Vec<SlotTotals>,
     /// The most that each [`Group`] has shown of its extra time within the span.
@@ -100,6 +102,7 @@ impl HostReader {
             first_call,
             span_began: None,
             span_ended: None,
+            end_ticks: 0,
             slots: Vec::new(),
             extra: Default::default(),
             until: first_call,
@@ -225,6 +228,9 @@ impl HostReader {
             own.thread(copies.get(index).filter(|_| has_opened).map_or(Role::Plain, |slot| slot.role))
         };
         let mut threads: Vec<_> = at_end.iter().enumerate().map(in_span).collect();
+        // Beside another session, starting or ending one is within the span.
+        all.nanos[State::Mpi as usize] =
+            all.nanos[State::Mpi as usize].plus(all.nanos[State::MpiSetup as usize]);
         for outside in [State::Useful, State::MpiSetup] {
             (all.nanos[outside as usize], all.calls[outside as usize]) = (0, 0);
         }
@@ -292,6 +298,10 @@ impl HostReader {
             if self.span_began.is_some() {
                 self.extra = Default::default();
             }
+        }
+        let end_ticks = segment.fixed().header.moment(Moment::SpanEnded).get();
+        if std::mem::replace(&mut self.end_ticks, end_ticks) != end_ticks {
+            self.span_ended = None;
         }
         if let (Some((began, _)), None) = (&self.span_began, &self.span_ended) {
             self.span_ended = edge(Moment::SpanEnded, 1, *began);

@@ -8,6 +8,7 @@ use gputally_proto::v1 as pb;
 use super::access::{Answer, Call, Caller};
 use super::page::Page;
 use super::{jobs, messages};
+use crate::devices::any_named;
 
 /// Which events a client gets. An empty ID stands for any.
 #[derive(Clone)]
@@ -40,7 +41,11 @@ pub async fn list(call: Call<'_>, request: pb::ListEventsRequest) -> Answer<pb::
     let job = job.map_or(request.job_id, |job| {
         JobId::split(job.id.as_str()).map_or(job.id.as_str(), |(id, _)| id).to_owned()
     });
-    let filter = Filter { caller: caller.clone(), job, device: request.device_id, after: time };
+    let device = match any_named(&snapshot.inventory, &request.device_id)[..] {
+        [gpu] => gpu.id.to_string(),
+        _ => request.device_id,
+    };
+    let filter = Filter { caller: caller.clone(), job, device: device.clone(), after: time };
     let recent = &snapshot.events;
     let mut events: Vec<_> = recent.since(after).filter(|event| filter.passes(event)).cloned().collect();
     let history_problem = match &handles.history {
@@ -66,7 +71,13 @@ pub async fn list(call: Call<'_>, request: pb::ListEventsRequest) -> Answer<pb::
     let keyed = events.into_iter().map(|event| (key(event.sequence), event));
     let (events, next_page_token) = page.of(keyed, |event| messages::event(&event, caller));
     let latest_sequence = if next_page_token.is_empty() { recent.latest().max(after) } else { 0 };
-    Ok(pb::ListEventsResponse { events, next_page_token, history_problem, latest_sequence })
+    Ok(pb::ListEventsResponse {
+        events,
+        next_page_token,
+        history_problem,
+        latest_sequence,
+        device_id: device,
+    })
 }
 
 fn key(sequence: u64) -> String {

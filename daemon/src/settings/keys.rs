@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use gputally_model::report::PciAddress;
 
 use super::units::{parse_address, parse_fraction, parse_size, parse_time};
 use super::values::{AmdBackend, DAY, MINUTE, Settings, Slurm, SlurmGpuOrder};
+use crate::hostlist;
 
 const MIN_TIME: Duration = Duration::from_millis(100);
 /// Sums of times stay far from overflow.
@@ -77,7 +79,7 @@ pub(super) fn names() -> Vec<&'static str> {
 impl Field<'_> {
     /// Whether [`Self::set`] adds to the earlier values.
     pub fn is_list(&self) -> bool {
-        matches!(self, Self::Containers(_))
+        matches!(self, Self::Containers(_) | Self::GpuOrder(_))
     }
 
     /// Parses and stores a value from a file in `dir`. The error says what to write instead.
@@ -114,7 +116,7 @@ impl Field<'_> {
                 fraction => *field = fraction,
             },
             Self::AmdBackend(field) => *field = choose(text, AMD_BACKENDS)?,
-            Self::GpuOrder(field) => *field = choose(text, GPU_ORDERS)?,
+            Self::GpuOrder(field) => add_gpu_order(field, text)?,
             Self::Level(field) => *field = choose(text, LEVELS)?,
         }
         Ok(())
@@ -132,6 +134,7 @@ impl Field<'_> {
             Self::Size(bytes) => i64::try_from(*bytes).unwrap_or(i64::MAX).into(),
             Self::Fraction(fraction) | Self::SmallFraction(fraction) => (*fraction).into(),
             Self::AmdBackend(backend) => name_of(backend, AMD_BACKENDS)?.into(),
+            Self::GpuOrder(SlurmGpuOrder::Listed(names)) => names.clone().into(),
             Self::GpuOrder(order) => name_of(order, GPU_ORDERS)?.into(),
             Self::Level(level) => (*level).into(),
         })
@@ -170,6 +173,33 @@ fn container(text: &str) -> Result<String, String> {
     }
 }
 
+/// Takes one of the choices, or more of a list of GPUs.
+fn add_gpu_order(order: &mut SlurmGpuOrder, text: &str) -> Result<(), String> {
+    let is_list = text.contains(|it: char| it.is_ascii_digit());
+    let mut names = match std::mem::replace(order, SlurmGpuOrder::Unknown) {
+        SlurmGpuOrder::Unknown if !is_list => return choose(text, GPU_ORDERS).map(|choice| *order = choice),
+        SlurmGpuOrder::Unknown => Vec::new(),
+        SlurmGpuOrder::Listed(names) if is_list => names,
+        _ => return Err("write one choice, or only GPUs".to_owned()),
+    };
+    for name in hostlist::expand(text).map_err(|error| error.root_cause().to_string())? {
+        let name = name.strip_prefix("File=").unwrap_or(&name);
+        // A number is a device file's.
+        let name = if name.parse::<u32>().is_ok() { format!("/dev/nvidia{name}") } else { name.to_owned() };
+        if !["/dev/nvidia", "/dev/dri/renderD", "GPU-", "MIG-"].iter().any(|start| name.starts_with(start))
+            && PciAddress::parse(&name).is_none()
+        {
+            return Err(r#"write device files, as in "/dev/nvidia[1-3]", UUIDs or PCI addresses"#.to_owned());
+        }
+        if names.contains(&name) {
+            return Err(format!("{name} is listed twice"));
+        }
+        names.push(name);
+    }
+    *order = SlurmGpuOrder::Listed(names);
+    Ok(())
+}
+
 fn time(text: &str) -> Result<Duration, String> {
     match parse_time(text)? {
         time if time < MIN_TIME => Err(format!("the shortest time is \"{MIN_TIME:?}\"")),
@@ -178,9 +208,9 @@ fn time(text: &str) -> Result<Duration, String> {
     }
 }
 
-fn choose<T: Copy>(text: &str, choices: &[(&'static str, T)]) -> Result<T, String> {
+fn choose<T: Clone>(text: &str, choices: &[(&'static str, T)]) -> Result<T, String> {
     let spelled = text.to_lowercase().replace('_', "-");
-    choices.iter().find(|(name, _)| *name == spelled).map(|(_, choice)| *choice).ok_or_else(|| {
+    choices.iter().find(|(name, _)| *name == spelled).map(|(_, choice)| choice.clone()).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
         format!("the nearest choice is \"{}\", of {}", nearest(text, &names), names.join(", "))
     })

@@ -176,7 +176,7 @@ pub enum AmdBackend {
 }
 
 /// What the numbers in `SLURM_JOB_GPUS` and `SLURM_STEP_GPUS` follow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SlurmGpuOrder {
     /// The operator has not said.
     Unknown,
@@ -184,6 +184,8 @@ pub enum SlurmGpuOrder {
     Pci,
     /// The device files' minor numbers, as with `File=/dev/nvidia[0-3]`.
     Minor,
+    /// The GPUs with these names, in this order.
+    Listed(Vec<String>),
 }
 
 impl Jobs {

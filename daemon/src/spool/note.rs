@@ -24,8 +24,6 @@ pub struct Note {
     pub restarts: u32,
     /// The job's SLUID, from Slurm 26.05 on.
     pub sluid: Option<String>,
-    /// The job's name, where Slurm tells.
-    pub name: Option<String>,
     /// The owner's name.
     pub user: String,
     /// The owner.
@@ -107,7 +105,6 @@ impl Note {
             id: self.id(),
             alias: self.sluid.map(|sluid| format!("slurm:{sluid}")),
             uid: self.uid,
-            command: self.name,
             devices: self.devices,
             nodes: self.nodes,
             ..RegisterRequest::default()

@@ -7,9 +7,10 @@ use std::process::ExitCode;
 use super::memory::Memory;
 use super::protocol::{Answer, Request, Walk};
 use super::python;
+use super::sources::Sources;
 use super::walk::Walker;
 use crate::os::drop_privileges;
-use crate::places::{MappedFile, ProcessFiles, serve};
+use crate::places::{MappedFile, ProcessFiles, program_of, serve};
 
 /// The main function of that process. Its standard input is a socket to the daemon.
 pub fn stacks_main() -> ExitCode {
@@ -36,11 +37,18 @@ fn walk(request: &Request, send: &dyn Fn(Answer)) -> io::Result<()> {
         Some((mapping, bytes))
     });
     let code: Vec<_> = code.collect();
+    let (sources, program) = (Sources::open(&files, &walks), program_of(request.process.pid));
     drop(files);
     drop_privileges(c"gputally-stacks")?;
     let mut walker = Walker::new(memory, code.iter().map(|(mapping, bytes)| (*mapping, (**bytes).as_ref())));
     for (walk, (_, registers)) in walks.iter_mut().zip(&request.threads) {
         (walk.native, walk.native_problem) = registers.as_ref().map(|it| walker.walk(it)).unwrap_or_default();
+    }
+    for walk in walks.iter_mut().skip(1) {
+        walk.is_passive = match walk.python.is_empty() {
+            true => walk.native_problem.is_none() && walker.is_passive(&walk.native, &program),
+            false => walk.python_problem.is_none() && sources.are_passive(&walk.python),
+        };
     }
     send(walks);
     Ok(())

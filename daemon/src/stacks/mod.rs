@@ -3,6 +3,7 @@
 //! A thread of the daemon copies each thread's registers and the top of its stack. A job's memory and files are
 //! hostile input, so a child process walks the stacks, and others name the frames.
 
+mod calls;
 mod capture;
 mod child;
 mod memory;
@@ -12,6 +13,7 @@ mod processes;
 mod protocol;
 mod python;
 mod reading;
+mod sources;
 #[cfg(test)]
 mod tests;
 mod walk;

@@ -36,6 +36,8 @@ pub(super) struct Walk {
     pub python: Vec<PythonCall>,
     pub native_problem: Option<String>,
     pub python_problem: Option<String>,
+    /// The user's code in these frames neither communicates nor wakes another thread.
+    pub is_passive: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -79,14 +79,21 @@ pub(super) fn walk(process: ProcessKey, user: u32, command: fn() -> Command) -> 
     let each = threads.into_iter().zip(answer.ok_or_else(failed)?).map(|(thread, walk)| {
         let (
             Thread { id, name, sleeps, has_time_limit, registers, .. },
-            Walk { native, mut python, native_problem, python_problem },
+            Walk { native, mut python, native_problem, python_problem, is_passive },
         ) = (thread, walk);
         let problems =
             Vec::from_iter([registers.err().or(native_problem), python_problem].into_iter().flatten());
         let problem = problems.first().map(|_| bounded(&problems.join("; ")));
         python.truncate(MAX_FRAMES);
-        let stack =
-            ThreadStack { id, name: bounded(&name), sleeps, has_time_limit, frames: Vec::new(), problem };
+        let stack = ThreadStack {
+            id,
+            name: bounded(&name),
+            sleeps,
+            has_time_limit,
+            is_passive,
+            frames: Vec::new(),
+            problem,
+        };
         (stack, native.into_iter().take(MAX_FRAMES).map(site).collect(), python)
     });
     Ok(Walked { program: program_of(process.pid), threads: each.collect() })

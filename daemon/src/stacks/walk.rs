@@ -1,5 +1,8 @@
 //! Walks a thread's native stack by the unwind tables of its code.
 
+use std::ops::Range;
+use std::path::Path;
+
 use addr2line::gimli::{BaseAddresses, EhFrame, EhFrameHdr, NativeEndian, UnwindSection};
 use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
 use framehop::{ExplicitModuleSectionInfo, FrameAddress, Unwinder};
@@ -7,8 +10,9 @@ use object::{Architecture, Object, ObjectSection};
 
 use super::memory::Memory;
 use super::protocol::{MAX_FRAMES, Registers};
-use super::x86;
+use super::{calls, x86};
 use crate::os::maps::Mapping;
+use crate::places::MappedFile;
 
 pub(super) const ONLY_X86_64: &str = "native stacks are walked only on x86-64";
 /// Stands for a frame pointer that is not known. The unwinder would take 0 for the end of the stack.
@@ -22,11 +26,11 @@ const FUNCTION_BYTES: usize = 1 << 20;
 const SAVED_REGISTERS: [u64; 3] = [15, 20, 21];
 
 /// One mapping of code, with its file.
-struct Module<'a> {
+pub(super) struct Module<'a> {
     mapping: &'a Mapping,
-    file: &'a [u8],
+    pub file: &'a [u8],
     /// What the loader has added to the file's addresses.
-    bias: u64,
+    pub bias: u64,
     bases: BaseAddresses,
     table: &'a [u8],
     index: Option<&'a [u8]>,
@@ -70,8 +74,8 @@ impl<'a> Module<'a> {
         Some((own, framehop::Module::new(String::new(), mapping.addresses.clone(), bias, sections)))
     }
 
-    /// The start of the function around an address, if the unwind table has it.
-    fn function_start(&self, address: u64) -> Option<u64> {
+    /// The function around an address, if the unwind table has it.
+    pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
         let (table, bases, address) =
             (EhFrame::new(self.table, NativeEndian), &self.bases, address.wrapping_sub(self.bias));
         let entry = match self.index {
@@ -81,11 +85,12 @@ impl<'a> Module<'a> {
             }
             None => table.fde_for_address(bases, address, EhFrame::cie_from_offset),
         };
-        Some(entry.ok()?.initial_address().wrapping_add(self.bias))
+        let entry = entry.ok()?;
+        Some(entry.initial_address().wrapping_add(self.bias)..entry.end_address().wrapping_add(self.bias))
     }
 
     /// Up to `length` bytes of code from an address.
-    fn code(&self, address: u64, length: usize) -> &'a [u8] {
+    pub fn code(&self, address: u64, length: usize) -> &'a [u8] {
         let offset = address.wrapping_sub(self.mapping.addresses.start).wrapping_add(self.mapping.offset);
         let rest =
             usize::try_from(offset).ok().and_then(|offset| self.file.get(offset..)).unwrap_or_default();
@@ -115,6 +120,25 @@ impl<'a> Walker<'a> {
             Err(Stop::NeedsFramePointer(at)) => self.search(thread, *at, &mut frames),
         };
         (frames, problem.map(|problem| format!("the walk ended early: {problem}")))
+    }
+
+    /// Whether a whole stack is in the `program` and its language's libraries alone, and can end no other's wait.
+    pub fn is_passive(&self, frames: &[u64], program: &Path) -> bool {
+        let is_languages = |module: &Module| {
+            module
+                .mapping
+                .path
+                .file_name()
+                .is_some_and(|it| calls::is_language_library(it.as_encoded_bytes()))
+        };
+        let own = frames.iter().copied().filter(|&frame| !self.module_at(frame).is_some_and(is_languages));
+        let own = Vec::from_iter(own);
+        let is_program = |module: &&Module| {
+            MappedFile::of(module.mapping).path() == program
+                && own.iter().all(|frame| module.mapping.addresses.contains(frame))
+        };
+        let module = own.first().and_then(|&frame| self.module_at(frame)).filter(is_program);
+        module.and_then(|module| calls::is_passive(module, own)) == Some(true)
     }
 
     fn module_at(&self, address: u64) -> Option<&Module<'a>> {
@@ -154,7 +178,7 @@ impl<'a> Walker<'a> {
                 frames.push(instruction);
                 continue;
             }
-            if self.module_at(here).and_then(|module| module.function_start(here)).is_none() {
+            if self.module_at(here).and_then(|module| module.function_at(here)).is_none() {
                 let name = memory.mapping_at(here).and_then(|mapping| mapping.path.file_name());
                 let name = name.map_or("generated code".into(), |name| name.to_string_lossy());
                 return Err(Stop::Problem(format!("{name} has no unwind table for x86-64 that can be read")));
@@ -184,7 +208,7 @@ impl<'a> Walker<'a> {
         let (module, end) =
             (self.module_at(caller).filter(|it| it.mapping.addresses.contains(&callee))?, caller + 1);
         let code = module.code(end.wrapping_sub(x86::MAX_CALL_BYTES as u64), x86::MAX_CALL_BYTES);
-        Some(x86::call_target(code, end)? == module.function_start(callee)?)
+        Some(x86::call_target(code, end)? == module.function_at(callee)?.start)
     }
 
     /// Looks for the frame pointer of the last of the `frames`, and goes on from there.
@@ -201,7 +225,7 @@ impl<'a> Walker<'a> {
         const FAR: usize = 4;
         let (known, here) = (frames.len(), *frames.last()?);
         let code = self.module_at(here).and_then(|module| {
-            let start = module.function_start(here)?;
+            let start = module.function_at(here)?.start;
             Some(module.code(start, usize::try_from(here.checked_sub(start)?).ok()?.min(FUNCTION_BYTES)))
         });
         let (code, mut walks) = (code.unwrap_or_default(), Vec::new());

@@ -4,6 +4,8 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register}
 
 /// The most bytes of a call instruction, without prefixes.
 pub(super) const MAX_CALL_BYTES: usize = 7;
+/// The most bytes of a stub that jumps to an import.
+pub(super) const MAX_STUB_BYTES: usize = 16;
 /// Compilers grow a large frame by pages of this size.
 const PAGE: u64 = 4096;
 
@@ -64,4 +66,37 @@ pub(super) fn grows_frame(code: &[u8]) -> bool {
             && it.op0_register() == Register::RSP
             && ![Register::None, Register::RBP].contains(&it.op1_register())
     })
+}
+
+/// Where a call or a jump goes.
+pub(super) enum Target {
+    Code(u64),
+    /// To the address that is stored at this one.
+    Slot(u64),
+}
+
+/// The calls of a function at `start`, and its jumps into other functions. Those through a register are left out.
+pub(super) fn exits(code: &[u8], start: u64) -> Vec<Target> {
+    use FlowControl::{Call, ConditionalBranch, IndirectBranch, IndirectCall, UnconditionalBranch};
+    let all = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter();
+    let targets = all.filter_map(|it| match it.flow_control() {
+        Call | ConditionalBranch | UnconditionalBranch if it.op0_kind() == OpKind::NearBranch64 => {
+            let is_outside = it.near_branch64().wrapping_sub(start) >= code.len() as u64;
+            is_outside.then_some(Target::Code(it.near_branch64()))
+        }
+        IndirectCall | IndirectBranch if it.is_ip_rel_memory_operand() => {
+            Some(Target::Slot(it.ip_rel_memory_address()))
+        }
+        _ => None,
+    });
+    targets.collect()
+}
+
+/// The slot that the code at `start` jumps through, if it is a stub for an import.
+pub(super) fn stub_slot(code: &[u8], start: u64) -> Option<u64> {
+    let mut all = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter();
+    // mold's stubs first load the import's number.
+    let jump = all.find(|it| it.mnemonic() != Mnemonic::Endbr64 && it.op0_register() != Register::R11D)?;
+    (jump.flow_control() == FlowControl::IndirectBranch && jump.is_ip_rel_memory_operand())
+        .then(|| jump.ip_rel_memory_address())
 }

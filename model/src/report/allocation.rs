@@ -57,3 +57,8 @@ pub struct Step {
     /// Slurm's number for the task among the step's on this node.
     pub task: Option<u32>,
 }
+
+/// The label of a job that Slurm has given this many shards of its GPUs.
+pub const SHARDS_LABEL: &str = "slurm_shards";
+/// The label of a job that may use this percentage of its GPU through MPS.
+pub const MPS_LABEL: &str = "slurm_mps_percentage";

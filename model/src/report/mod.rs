@@ -15,7 +15,7 @@ mod process;
 mod totals;
 mod verdict;
 
-pub use self::allocation::{Allocation, AllocationEvidence, Resources, Step};
+pub use self::allocation::{Allocation, AllocationEvidence, MPS_LABEL, Resources, SHARDS_LABEL, Step};
 pub use self::device::{DeviceIdentity, HealthState, IdentityEvidence, Vendor};
 pub use self::event::{Event, EventKind};
 pub use self::gaps::Gap;

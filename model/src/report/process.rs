@@ -24,6 +24,9 @@ pub struct Process {
     /// The rank that started the process, if that is only its helper, as a data loader's worker is.
     #[serde(default)]
     pub worker_of: Option<u32>,
+    /// `MPI_Comm_spawn` started the process, so its rank counts among those that were spawned with it.
+    #[serde(default)]
+    pub is_spawned: bool,
     /// The process is a rank of `torch.distributed`, and so matters to the verdict even if it calls no runtime.
     #[serde(default)]
     pub is_torch_rank: bool,

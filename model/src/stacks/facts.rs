@@ -46,6 +46,8 @@ pub struct StackFacts {
     pub progress_threads: Vec<u32>,
     /// The threads that run none of the user's code, though others do.
     pub foreign_threads: Vec<u32>,
+    /// The threads whose own code neither communicates nor wakes another thread.
+    pub passive_threads: Vec<u32>,
     /// The innermost frame of the user's own code in its first thread, or in the one that it joins.
     place: Option<Place>,
     /// The call of `torch.distributed` that holds up the first thread, and the threads that sleep for it.
@@ -151,6 +153,7 @@ impl StackFacts {
         Some(Self {
             foreign_threads: process.threads.iter().filter(is_foreign).map(|thread| thread.id).collect(),
             progress_threads: process.threads.iter().filter(is_loop).map(|thread| thread.id).collect(),
+            passive_threads: process.threads.iter().filter(|it| it.is_passive).map(|it| it.id).collect(),
             place: lead.own_place(),
             collective: collective(lead, process),
             own_threads: process.threads.iter().filter(is_own).map(|thread| thread.id).collect(),
@@ -172,7 +175,7 @@ impl StackFacts {
             change.threads.iter().filter(|it| self.own_threads.contains(&it.id)).any(|it| match it.state {
                 ThreadState::Blocked(Blocked::Child | Blocked::OwnPipe) => it.sleeps == 0,
                 ThreadState::Blocked(on) if on != Blocked::Timer => on > Blocked::Timer,
-                _ => !watch.is_logger(it.id),
+                _ => !(watch.is_logger(it.id) && self.passive_threads.contains(&it.id)),
             });
         if let Some((call, threads)) = self.collective.as_ref().filter(|_| !may_go_on)
             && threads.iter().all(|thread| thread.waits_on(change).is_some_and(|on| on <= Blocked::Timer))

@@ -4,6 +4,7 @@ mod facts;
 mod merge;
 mod own_code;
 mod python;
+mod python_source;
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::facts::StackFacts;
 pub use self::python::{PythonFrame, interleave};
+pub use self::python_source::is_passive_python;
 use crate::process_facts::Place;
 
 /// One call on a stack.
@@ -36,6 +38,8 @@ pub struct ThreadStack {
     pub sleeps: Option<u64>,
     /// If the thread waits for a lock: whether that wait has a time limit.
     pub has_time_limit: bool,
+    /// The user's code on the stack has been read, and neither communicates nor wakes another thread.
+    pub is_passive: bool,
     /// The frames, from the innermost.
     pub frames: Vec<Frame>,
     /// Why frames are missing, if some are.

@@ -1,5 +1,7 @@
 //! The verdicts that follow from efficiency: computing, or else the largest loss.
 
+use std::time::Duration;
+
 use super::words::{count, devices, percent, time};
 use super::{DeviceUse, Evidence, Hosts, Kind, Shares, Thresholds, Verdict};
 use crate::Additive;
@@ -12,6 +14,9 @@ const MIN_STARVED: f64 = 0.2;
 /// A smaller difference between two devices' sampled shares is noise.
 const MIN_DELAY: f64 = 0.03;
 
+/// A shorter job may be mostly its launcher's start.
+const LONG_JOB: Duration = Duration::from_secs(2);
+
 /// `None` without the figures.
 pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Verdict> {
     let verdict = if evidence.devices.is_empty() {
@@ -21,6 +26,13 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Verd
         Devices::new(each.collect::<Option<_>>()?).judge(&evidence.hosts, thresholds)
     };
     Some(Verdict { reason: format!("over {}, {}", time(evidence.window), verdict.reason), ..verdict })
+}
+
+/// Why a `measured` time says nothing of a job of this `length`, if it is some but too little.
+pub fn too_little(measured: Duration, length: Duration) -> Option<String> {
+    let least = (length / 20).min(Duration::from_secs(1)).max(length / 100);
+    (!measured.is_zero() && measured < least && length >= LONG_JOB)
+        .then(|| format!("only {} of {} were measured", time(measured), time(length)))
 }
 
 fn lost(loss: f64, kind: Kind, reason: String, advice: &str) -> Verdict {
@@ -123,6 +135,11 @@ fn mpi_losses(hosts: &Hosts) -> (f64, f64) {
 }
 
 fn by_mpi(hosts: &Hosts, imbalance: f64, communication: f64) -> Verdict {
+    let Some(mean) = hosts.mpi.mean() else {
+        let reason =
+            "its time went to MPI, but no process was seen to start MPI, so ranks cannot be compared";
+        return Verdict::new(Kind::Unknown, reason, "see what the report lists under \"Not seen\"");
+    };
     if communication > imbalance {
         let bound = if communication < 0.99 { "at least " } else { "" };
         let reason = format!("every rank was in MPI for {bound}{} of the time", percent(communication));
@@ -133,7 +150,7 @@ fn by_mpi(hosts: &Hosts, imbalance: f64, communication: f64) -> Verdict {
         "the others waited in MPI for {}, which was outside MPI for {} of the time against a mean of {}",
         hosts.straggler.map_or("one rank".into(), |who| who.to_string()),
         percent(1.0 - communication),
-        percent(hosts.mpi.mean().unwrap_or(0.0)),
+        percent(mean),
     );
     let advice = "share the work out more evenly, or see what slows that rank";
     Verdict {

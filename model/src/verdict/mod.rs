@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 pub use self::death::{DeathCause, FirstDeath};
 pub use self::diagnosis::{Diagnosis, DiagnosisKind, WaitGroup};
 pub use self::evidence::{Coverage, DeviceUse, Evidence, Hosts, Presence, Shares};
+pub use self::losses::too_little;
 pub use self::node_part::{Needed, NodePart, Tally};
 pub use self::pause::{Group, PowerDraw, StallEvidence, Wait};
 pub use self::process::{Activity, ProcessEvidence, ProcessName, ProcessState, Spin, ThreadWait};

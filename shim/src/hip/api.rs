@@ -48,7 +48,8 @@ pub const COPY_SOURCE: usize = 32; // offsetof(Copy, src_agent_id)
 pub const COPY_BYTES: usize = 40; // offsetof(Copy, bytes)
 
 pub const AGENT_VERSION: u32 = 1; // ROCPROFILER_AGENT_INFO_VERSION_0
-pub const AGENT_SIZE: [usize; 2] = [296, 312]; // sizeof(rocprofiler_agent_v0_t)
+/// As much as is read. The SDK refuses a size above its own, which has grown within version 1.
+pub const AGENT_SIZE: [usize; 2] = [272, 304]; // READ_OF_AGENT
 pub const GPU: u32 = 2; // ROCPROFILER_AGENT_TYPE_GPU
 pub const AGENT_ID: usize = 8; // offsetof(rocprofiler_agent_v0_t, id)
 pub const AGENT_TYPE: usize = 16; // offsetof(rocprofiler_agent_v0_t, type)

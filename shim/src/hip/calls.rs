@@ -39,6 +39,8 @@ enum Hook {
     /// The call only asks whether work has ended.
     Poll,
     Copy,
+    /// The call is not timed.
+    Trivial,
 }
 
 /// The [`Hook`] of each call. Numbers differ between releases, so calls are known by name.
@@ -52,10 +54,11 @@ impl Hooks {
             let name = name(sdk, id);
             *hook = match name.strip_suffix(b"_spt").unwrap_or(name) {
                 b"hipStreamQuery" | b"hipEventQuery" => Hook::Poll,
+                _ if TRIVIAL.iter().any(|trivial| trivial.as_bytes() == name) => Hook::Trivial,
                 plain if call_names::has_size(plain) => Hook::Copy,
                 _ => Hook::Nothing,
             };
-            if !name.is_empty() && !TRIVIAL.iter().any(|trivial| trivial.as_bytes() == name) {
+            if !name.is_empty() && *hook != Hook::Trivial {
                 room[count % IDS] = id;
                 count += 1;
             }
@@ -69,8 +72,9 @@ impl Hooks {
 /// The event is a HIP call's.
 #[inline(always)]
 pub unsafe fn on_call(session: &Session, event: Event) {
-    let Some(thread) = Thread::current() else { return };
     let number = event.operation as usize;
+    let hook = session.hooks.0.get(number).copied();
+    let Some(thread) = (hook != Some(Hook::Trivial)).then(Thread::current).flatten() else { return };
     if event.is_entry {
         return thread.enter_hook(CallId::new(Runtime::Hip, number), || {
             let name = libc::unnoticed(|| name(&session.sdk, event.operation));
@@ -83,7 +87,6 @@ pub unsafe fn on_call(session: &Session, event: Event) {
         let result = field::<usize>(event.payload, api::CALL_SIZE).checked_sub(api::CALL_RESULT_FROM_END);
         result.is_none_or(|offset| field::<u32>(event.payload, offset) == api::SUCCESS)
     };
-    let hook = session.hooks.0.get(number).copied();
     if hook == Some(Hook::Copy) {
         // SAFETY: such a call's first three arguments each take a word.
         let bytes = succeeded().then(|| unsafe { field(event.payload, api::CALL_THIRD_ARGUMENT) });

@@ -115,6 +115,7 @@ fn start() -> Result<(), Failure> {
     };
     let mut room = [0; calls::IDS];
     let timed = session.hooks.choose_calls(&session.sdk, &mut room)?;
+    let timed = if can_choose(&session.sdk, timed, callback) { timed } else { &[] };
     // No operations means all. Dispatches come last, since asking for them has the SDK wrap every queue.
     let services: [(u32, &[u32]); 4] =
         [(api::CALLS, timed), (api::CODE, &[]), (api::COPIES, &[]), (api::DISPATCHES, &[])];
@@ -132,6 +133,17 @@ fn start() -> Result<(), Failure> {
     SESSION.store(place, Release);
     pages.keep();
     Ok(())
+}
+
+/// Some releases have more calls than their lists have room for. A refusal spoils a context, so a spare one asks.
+fn can_choose(sdk: &Sdk, calls: &[u32], callback: *const c_void) -> bool {
+    const LEAST_ROOM: u32 = 512;
+    let mut spare = 0;
+    // SAFETY: it writes one handle, and that context is never started.
+    calls.last().filter(|&&last| last >= LEAST_ROOM).is_none_or(|last| unsafe {
+        (sdk.create_context)(&mut spare) == api::SUCCESS
+            && (sdk.trace)(spare, api::CALLS, last, 1, callback, 0) == api::SUCCESS
+    })
 }
 
 /// The SDK's functions and layout, if the shim can use it.

@@ -80,10 +80,10 @@ fn open(runtime: &[u8], register: usize) -> Option<Symbol> {
 }
 
 /// Whether the SDK would start without the shim. `rocprofiler_force_configure` sets the first variable.
+/// `ROCPROFILER_REGISTER_LIBRARY` only says where the SDK is, and ROCm sets it for every child of its users.
 fn another_tool_asks() -> bool {
     settings::is_on(c"ROCPROFILER_REGISTER_FORCE_LOAD")
         || variable(c"ROCP_TOOL_LIBRARIES").is_some()
-        || variable(c"ROCPROFILER_REGISTER_LIBRARY").is_some()
         // PyTorch's profiler is in a library that Python loads privately.
         || loader::others_named(c"rocprofiler_configure").next().is_some()
 }
@@ -132,6 +132,6 @@ fn beside(register: usize) -> Option<Library> {
 
 fn not_found() -> Failure {
     let reason = "no librocprofiler-sdk.so loads from the directory of the job's librocprofiler-register.so; \
-                  install ROCm's rocprofiler-sdk package (ROCm 6.2 or later)";
+                  install ROCm's rocprofiler-sdk package, or a framework's wheel that has it";
     super::failure(reason)
 }

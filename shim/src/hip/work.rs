@@ -93,7 +93,14 @@ pub unsafe fn on_copy(session: &'static Session, process: Process, event: Event,
     // SAFETY: the caller's promise.
     unsafe {
         let [source, target] = [api::COPY_SOURCE, api::COPY_TARGET].map(|at| field::<u64>(event.payload, at));
-        let (agent, counts): (u64, &[Bytes]) = match event.operation {
+        // Some releases misname the direction.
+        let direction = match [source, target].map(|agent| session.agents.find(agent).is_some()) {
+            [false, true] => api::HOST_TO_DEVICE,
+            [true, false] => api::DEVICE_TO_HOST,
+            [true, true] => api::DEVICE_TO_DEVICE,
+            [false, false] => event.operation,
+        };
+        let (agent, counts): (u64, &[Bytes]) = match direction {
             api::HOST_TO_DEVICE => (target, &[Bytes::HostToDevice]),
             api::DEVICE_TO_HOST => (source, &[Bytes::DeviceToHost]),
             api::DEVICE_TO_DEVICE if source == target => (source, &[Bytes::DeviceToDevice]),

@@ -58,6 +58,8 @@ calls! {
     MPI_Init: 2, Init, BASIC => Initialize;
     MPI_Init_thread: 4, Init, BASIC => Initialize;
     MPI_Finalize: 0, Plain, BASIC => Finish;
+    MPI_Session_init: 3, Plain, BASIC => OpenSession;
+    MPI_Session_finalize: 1, Plain, BASIC => CloseSession;
 
     // Point to point
     MPI_Send: 6, Data(0, 0), COUNTED => Send(Standard, Blocking);

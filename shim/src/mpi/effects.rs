@@ -9,6 +9,8 @@ pub enum Effect {
     OtherPoll,
     Initialize,
     Finish,
+    OpenSession,
+    CloseSession,
     Abort,
     Send(Mode, When),
     Receive(When),
@@ -72,6 +74,10 @@ impl Effect {
                 | Self::Rename
                 | Self::Abort
         )
+    }
+
+    pub const fn is_setup(self) -> bool {
+        matches!(self, Self::Initialize | Self::Finish | Self::OpenSession | Self::CloseSession)
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 
 use gputally_abi::clock::Ticks;
-use gputally_abi::codes::{Exit, Moment, Runtime, State};
+use gputally_abi::codes::{Exit, Runtime, State};
 use gputally_abi::layout::Activity;
 use gputally_abi::mpi::{Phase, Status, Tables};
 
@@ -19,7 +19,7 @@ use super::forms::Call;
 use super::payload::{Finished, PAYLOADS, Payload};
 use super::rank::Rank;
 use super::waits::Recorder;
-use super::{nested, startup};
+use super::{nested, span, startup};
 use crate::os::{memory, syscall};
 use crate::process::Process;
 use crate::thread::{CallId, Thread};
@@ -179,26 +179,19 @@ impl Invocation {
             Some(thread) => self.outermost(thread, is_real, arguments, invoke),
             None => self.unrecorded(None, is_real, arguments, invoke),
         };
-        // A rank is measured from the return of its first `MPI_Init` to its call of `MPI_Finalize`.
         match call.effect() {
-            Effect::Initialize => {
-                mark(Moment::InitCalled);
-                let result = startup::around(outermost);
-                mark(Moment::SpanBegan);
-                return result;
-            }
-            Effect::Finish => mark(Moment::SpanEnded),
-            _ => {}
+            Effect::Initialize => span::open(|| startup::around(outermost)),
+            Effect::OpenSession => span::open(outermost),
+            Effect::Finish | Effect::CloseSession => span::close(outermost),
+            _ => outermost(),
         }
-        outermost()
     }
 
     #[inline(always)]
     fn identity(self) -> (CallId, impl Fn() -> (State, crate::wrap::Name) + Copy) {
         let counted = self.call().in_c();
         let describe = move || {
-            let is_setup = matches!(counted.effect(), Effect::Initialize | Effect::Finish);
-            (if is_setup { State::MpiSetup } else { State::Mpi }, counted.symbol())
+            (if counted.effect().is_setup() { State::MpiSetup } else { State::Mpi }, counted.symbol())
         };
         (CallId::new(Runtime::Mpi, counted.number()), describe)
     }
@@ -372,15 +365,4 @@ fn buffers(call: Call, arguments: Arguments) -> Option<[usize; 2]> {
     }
     // SAFETY: an array's descriptor starts with the address of its data.
     Some(words.map(|descriptor| unsafe { (descriptor as *const usize).as_ref() }.map_or(0, |&data| data)))
-}
-
-/// Publishes a moment, once. At either end of the span it first saves every thread's totals.
-fn mark(moment: Moment) {
-    let Some(process) = Process::get().filter(|process| process.clock().is_readable()) else { return };
-    let (header, now) = (process.header(), process.clock().ticks());
-    if header.moment(moment).get() != 0 {
-        return;
-    }
-    process.segment.save_span_totals(moment, now);
-    header.moment(moment).publish(now.0);
 }

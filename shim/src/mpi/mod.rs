@@ -17,6 +17,7 @@ mod polls;
 mod rank;
 mod relays;
 mod requests;
+mod span;
 mod startup;
 mod waits;
 

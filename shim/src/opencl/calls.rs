@@ -129,6 +129,7 @@ calls! {
     47 clFinish(a) GpuSync |call| completion::wait(call);
     42 clGetEventInfo(event name c value e) Useful |call| completion::event_info(call, event, name, value);
     45 clGetEventProfilingInfo(event b c d e) Useful |call| queues::profiling_info(call, event);
+    44 clReleaseEvent(event) Useful |call| queues::release_event(call, event);
     85 clSetUserEventStatus(a b) GpuOther;
     62 clEnqueueMarker(a b) GpuOther;
     105 clEnqueueMarkerWithWaitList(a b c d) GpuOther;
@@ -215,6 +216,5 @@ calls! {
     21 clGetImageInfo(a b c d e);
     39 clGetKernelInfo(a b c d e);
     43 clRetainEvent(a);
-    44 clReleaseEvent(a);
     81 clSetEventCallback(a b c d);
 }

@@ -84,6 +84,10 @@ unsafe fn follow<const N: usize>(
     if tracking.is_current() {
         // SAFETY: a call that succeeds has written its event.
         let accepted = effect(result).map(|effect| (effect, unsafe { read::<Handle>(place, 0) }));
+        accepted
+            .as_ref()
+            .filter(|_| their_place != 0)
+            .inspect(|(_, event)| super::queues::note_event(queue, *event));
         tracking.end(
             index,
             ManuallyDrop::into_inner(held),

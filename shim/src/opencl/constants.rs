@@ -52,6 +52,7 @@ pub const CL_QUEUED: i32 = 3;
 pub const CL_PROFILING_COMMAND_QUEUED: u32 = 0x1280;
 pub const CL_PROFILING_COMMAND_START: u32 = 0x1282;
 pub const CL_PROFILING_COMMAND_END: u32 = 0x1283;
+pub const CL_PROFILING_COMMAND_COMPLETE: u32 = 0x1284;
 
 // Queries of NVIDIA's drivers from before `cl_khr_pci_bus_info`. The Khronos headers lack them.
 pub const NVIDIA_PCI_BUS: u32 = 0x4008;

@@ -17,6 +17,7 @@ mod queues;
 mod table;
 mod timer;
 mod tracking;
+mod twin;
 
 use gputally_abi::codes::{Runtime, State, Status};
 

@@ -6,35 +6,31 @@ use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use gputally_abi::codes::Runtime;
 
 use super::constants::*;
-use super::layer::answer;
 use super::next::Next;
 use super::table::{Entry, Table};
 use super::tracking::Tracking;
+use super::twin::{LIST, Twin};
 use super::{Call, Handle, address, failure, narrow, read, report_partial, succeeded, write};
 use crate::os::libc;
 use crate::os::memory::{Lazy, Zeroed};
 use crate::text::Message;
 
-/// Room for a list of properties. A longer one is passed on as it is.
-const LIST: usize = 33;
-
-/// What the program's list of properties had, where we changed it.
-mod list {
-    pub const UNCHANGED: u8 = 0;
-    pub const NULL: u8 = 1;
-    pub const NO_FLAGS: u8 = 2;
-    pub const OTHER_FLAGS: u8 = 3;
-}
-
 struct Queue {
     /// The program's references. The entry stays at zero, for the sake of the queue's events.
     references: AtomicU32,
     hides_profiling: AtomicBool,
-    list: AtomicU8,
+    /// The queue's [`Twin`], if it was made with profiling that the program did not ask for.
+    twin: AtomicU8,
 }
 
 // SAFETY: atomics only.
 unsafe impl Zeroed for Queue {}
+
+impl Queue {
+    fn twin(&self) -> Twin {
+        Twin(self.twin.load(Relaxed))
+    }
+}
 
 /// Like the queues themselves, it outlives a fork.
 static QUEUES: Lazy<Table<Queue, 4096>> = Lazy::new();
@@ -54,7 +50,7 @@ fn hides_profiling(queue: Handle) -> bool {
 pub fn create(call: Call<4>, device: Handle, flags: usize) -> usize {
     // SAFETY: that argument is the flags.
     let profiled = needs_profiling(flags).then(|| unsafe { call.with(2, flags | CL_QUEUE_PROFILING_ENABLE) });
-    make(call, device, profiled.map(|call| (call, list::UNCHANGED)))
+    make(call, device, profiled, &[flags])
 }
 
 /// `clCreateCommandQueueWithProperties`.
@@ -64,40 +60,47 @@ pub fn create(call: Call<4>, device: Handle, flags: usize) -> usize {
 pub unsafe fn create_with_list(call: Call<4>, device: Handle, properties: usize) -> usize {
     let mut copy = [0; LIST];
     // SAFETY: the caller's promise.
-    let change = Tracking::full().and_then(|_| unsafe { add_profiling(properties, &mut copy) });
+    let length = Tracking::full().and_then(|_| unsafe { add_profiling(properties, &mut copy) });
+    // What tells one list from another: the copy, the length before the change, and whether there was a list.
+    let mut arguments = copy;
+    arguments[LIST - 1] = length.unwrap_or(0) << 1 | usize::from(properties == 0);
     // SAFETY: that argument is the list, and the copy outlives the call.
-    make(call, device, change.map(|change| (unsafe { call.with(2, address(&mut copy)) }, change)))
+    make(call, device, length.map(|_| unsafe { call.with(2, address(&mut copy)) }), &arguments)
 }
 
 fn needs_profiling(flags: usize) -> bool {
     flags & (CL_QUEUE_PROFILING_ENABLE | CL_QUEUE_ON_DEVICE) == 0
 }
 
-unsafe fn add_profiling(properties: usize, copy: &mut [usize; LIST]) -> Option<u8> {
-    let mut change = if properties == 0 { list::NULL } else { list::NO_FLAGS };
+/// Gives the number of pairs in the program's list. `None` if it needs no change, or is too long for one.
+unsafe fn add_profiling(properties: usize, copy: &mut [usize; LIST]) -> Option<usize> {
+    let mut has_flags = false;
     for (index, pair) in copy.as_chunks_mut::<2>().0.iter_mut().enumerate() {
         // SAFETY: the list has not ended before this name.
         if properties == 0 || unsafe { read::<usize>(properties, 2 * index) } == 0 {
-            if change != list::OTHER_FLAGS {
+            if !has_flags {
                 *pair = [CL_QUEUE_PROPERTIES as usize, CL_QUEUE_PROFILING_ENABLE];
             }
-            return Some(change);
+            return Some(index);
         }
         // SAFETY: a name has a value.
         *pair = unsafe { read(properties, index) };
         if pair[0] == CL_QUEUE_PROPERTIES as usize {
             needs_profiling(pair[1]).then_some(())?;
             pair[1] |= CL_QUEUE_PROFILING_ENABLE;
-            change = list::OTHER_FLAGS;
+            has_flags = true;
         }
     }
     None
 }
 
-fn make(as_asked: Call<4>, device: Handle, profiled: Option<(Call<4>, u8)>) -> usize {
+fn make(as_asked: Call<4>, device: Handle, profiled: Option<Call<4>>, arguments: &[usize]) -> usize {
     // Profiling is added only once there is a place in which to note that it must be hidden.
     let entry = Tracking::full().and_then(|_| reserve());
-    let attempt = profiled.filter(|_| entry.is_some()).map(|(call, change)| (call.forward(), change));
+    let attempt = profiled.filter(|_| entry.is_some()).and_then(|call| {
+        let twin = Twin::of(as_asked, device, arguments)?;
+        Some((call.forward(), twin))
+    });
     let changed = attempt.filter(|&(queue, _)| queue != 0);
     let queue = changed.map_or_else(|| as_asked.forward(), |(queue, _)| queue);
 
@@ -107,7 +110,7 @@ fn make(as_asked: Call<4>, device: Handle, profiled: Option<(Call<4>, u8)>) -> u
     if let Some(entry) = entry {
         entry.value.references.store(1, Relaxed);
         entry.value.hides_profiling.store(changed.is_some(), Relaxed);
-        entry.value.list.store(changed.map_or(list::UNCHANGED, |(_, change)| change), Relaxed);
+        entry.value.twin.store(changed.map_or(0, |(_, twin)| twin.0), Relaxed);
         // A null key frees the place.
         entry.publish(queue);
     }
@@ -160,16 +163,12 @@ pub fn release(call: Call<1>, queue: Handle) -> usize {
 /// # Safety
 /// The call's arguments are valid.
 pub unsafe fn info(call: Call<5>) -> usize {
-    let [queue, name, room, value, size] = call.arguments;
-    let change = find(queue).map_or(list::UNCHANGED, |known| known.list.load(Relaxed));
-    if narrow(name) == CL_QUEUE_PROPERTIES_ARRAY && change != list::UNCHANGED {
-        let mut copy = [0; LIST];
-        let length =
-            call.next.list(Next::clGetCommandQueueInfo, queue, CL_QUEUE_PROPERTIES_ARRAY, &mut copy).len();
-        if let Some(properties) = copy.get_mut(..length).filter(|properties| !properties.is_empty()) {
-            // SAFETY: the caller's promise.
-            return unsafe { answer(remove_profiling(properties, change), room, value, size) };
-        }
+    let [queue, name, _, value, _] = call.arguments;
+    let twin =
+        find(queue).filter(|_| narrow(name) == CL_QUEUE_PROPERTIES_ARRAY).and_then(|it| it.twin().answers());
+    if let Some(twin) = twin {
+        // SAFETY: the caller's promise.
+        return unsafe { twin.give_list(call.arguments) };
     }
     let result = call.forward();
     if narrow(name) == CL_QUEUE_PROPERTIES && succeeded(result) && hides_profiling(queue) {
@@ -177,24 +176,6 @@ pub unsafe fn info(call: Call<5>) -> usize {
         unsafe { clear_profiling(value) };
     }
     result
-}
-
-fn remove_profiling(properties: &mut [usize], change: u8) -> &[usize] {
-    for [name, value] in properties.as_chunks_mut().0 {
-        if *name == CL_QUEUE_PROPERTIES as usize {
-            *value &= !CL_QUEUE_PROFILING_ENABLE;
-            // We added this pair last, so the list ends here without it.
-            if change == list::NO_FLAGS {
-                *name = 0;
-            }
-        }
-    }
-    let length = match change {
-        list::NULL => 0,
-        list::NO_FLAGS => properties.len().saturating_sub(2),
-        _ => properties.len(),
-    };
-    properties.get(..length).unwrap_or_default()
 }
 
 unsafe fn clear_profiling(flags: usize) {
@@ -235,7 +216,29 @@ pub unsafe fn set_property(call: Call<4>) -> usize {
 pub fn profiling_info(call: Call<5>, event: Handle) -> usize {
     let queue =
         QUEUES.existing().and_then(|_| call.next.info(Next::clGetEventInfo, event, CL_EVENT_COMMAND_QUEUE));
-    if queue.is_some_and(hides_profiling) { failure(CL_PROFILING_INFO_NOT_AVAILABLE) } else { call.forward() }
+    let twin = match queue.filter(|&queue| queue != 0) {
+        Some(queue) => find(queue).filter(|known| known.hides_profiling.load(Relaxed)).map(Queue::twin),
+        None => Some(Twin::noted(event)).filter(|twin| twin.0 != 0),
+    };
+    // A queue whose profiling the program has switched off has no twin.
+    let error = twin.and_then(|twin| match twin.answers() {
+        Some(answers) => answers.profiling_error(call.arguments),
+        None => Some(failure(CL_PROFILING_INFO_NOT_AVAILABLE)),
+    });
+    error.unwrap_or_else(|| call.forward())
+}
+
+/// Notes the queue of an event that the program has been given.
+pub fn note_event(queue: Handle, event: Handle) {
+    find(queue).filter(|known| known.hides_profiling.load(Relaxed)).map_or(Twin(0), Queue::twin).note(event);
+}
+
+/// `clReleaseEvent`. The address may go to another event.
+pub fn release_event(call: Call<1>, event: Handle) -> usize {
+    if Twin::noted(event).0 != 0 {
+        Twin(0).note(event);
+    }
+    call.forward()
 }
 
 /// `clGetExtensionFunctionAddress` and its like, which give functions that bypass every layer.
@@ -268,21 +271,21 @@ mod tests {
     const FLAGS: usize = CL_QUEUE_PROPERTIES as usize;
     const PRIORITY: usize = 0x1096;
 
-    fn profiled(list: &[usize]) -> Option<(Vec<usize>, u8)> {
+    fn profiled(list: &[usize]) -> Option<(Vec<usize>, usize)> {
         let mut copy = [0; LIST];
         // SAFETY: each list below ends in a zero, or is null.
-        let change = unsafe {
+        let pairs = unsafe {
             add_profiling(if list.is_empty() { 0 } else { list.as_ptr().expose_provenance() }, &mut copy)
         }?;
-        Some((copy[..=copy.iter().step_by(2).position(|&name| name == 0)? * 2].to_vec(), change))
+        Some((copy[..=copy.iter().step_by(2).position(|&name| name == 0)? * 2].to_vec(), pairs))
     }
 
     #[test]
-    fn every_list_comes_back_as_it_was_given() {
+    fn every_list_gains_profiling_and_keeps_the_rest() {
         for given in [&[][..], &[0], &[PRIORITY, 1, 0], &[FLAGS, 0, 0], &[FLAGS, 1, PRIORITY, 2, 0]] {
-            let (mut list, change) = profiled(given).unwrap();
+            let (list, pairs) = profiled(given).unwrap();
             assert!(list.chunks(2).any(|pair| pair[0] == FLAGS && pair[1] & CL_QUEUE_PROFILING_ENABLE != 0));
-            assert_eq!(remove_profiling(&mut list, change), given);
+            assert_eq!((pairs, list.contains(&PRIORITY)), (given.len() / 2, given.contains(&PRIORITY)));
         }
     }
 

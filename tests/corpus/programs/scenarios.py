@@ -64,6 +64,23 @@ def idle_progress_bar():
         blocked()
 
 
+def talkative_sender():
+    """From outside, the second thread is a logger."""
+
+    def count_down():
+        end = time.monotonic() + QUIET
+        while time.monotonic() < end:
+            print("not yet", flush=True)
+            time.sleep(0.1)
+        world.send(None, dest=1)
+
+    if world.rank == 0:
+        threading.Thread(target=count_down).start()
+    blocked()
+    if world.rank == 1:
+        world.send(None, dest=0)
+
+
 def system_metrics():
     repeat(0.5, lambda: [Path("/proc", name).read_text() for name in ("stat", "meminfo", "self/status")])
     dozing()

@@ -30,6 +30,12 @@ static void *poll_and_send(void *unused) {
     return send_to(1, 0), unused;
 }
 
+/* From outside, this one is a logger. */
+static void *count_down_and_send(void *unused) {
+    for (double end = now() + quiet; now() < end; sleep_for(0.1)) puts("not yet"), fflush(stdout);
+    return send_to(1, 0), unused;
+}
+
 static void *read_status_and_send(void *unused) {
     for (int is_ready = 0; !is_ready; sleep_for(0.1)) {
         FILE *status = fopen("input", "a+");
@@ -60,6 +66,7 @@ static void worker_sleeps(void) { exchange_beside(sleep_and_send); }
 static void worker_runs_a_command(void) { exchange_beside(run_and_send); }
 static void worker_polls_for_a_file(void) { exchange_beside(poll_and_send); }
 static void worker_reads_a_status_file(void) { exchange_beside(read_status_and_send); }
+static void worker_counts_down(void) { exchange_beside(count_down_and_send); }
 static void all_threads_receive(void) { exchange_beside(receive); }
 
 static void worker_dozes(void) {
@@ -104,4 +111,4 @@ MAIN(SCENARIO(logger), THREADED(logger_that_may_call_mpi), SCENARIO(spinner), TH
      THREADED(worker_sleeps), THREADED(all_threads_receive), THREADED(worker_dozes), THREADED(main_thread_dozes),
      SCENARIO(poller_has_a_worker), SCENARIO(openmp_master), THREADED(spinners_that_may_call_mpi),
      THREADED(worker_reads), THREADED(worker_runs_a_command), THREADED(worker_polls_for_a_file),
-     THREADED(worker_reads_a_status_file))
+     THREADED(worker_reads_a_status_file), THREADED(worker_counts_down))

@@ -15,6 +15,9 @@ pub fn cases() -> Vec<Trial> {
         case!(planted_values_are_shown),
         case!(detailed_readings_are_shown),
         case!(an_apu_has_its_shared_memory_and_a_resting_gpu_is_not_throttled),
+        case!(throttling_is_told_from_growing_residencies(6, 40)),
+        case!(throttling_is_told_from_growing_residencies(8, 48)),
+        case!(amd_smis_uuid_names_its_gpu),
         case!(partitions_have_their_own_ids_and_processes_and_none_of_the_cards_metrics),
         case!(a_gpu_without_a_unique_id_of_its_own_is_named_by_its_address),
         case!(a_blocked_read_leaves_the_other_gpu_fresh),
@@ -183,4 +186,32 @@ fn no_driver_is_quiet_and_gpus_may_come_and_go() {
     tree.remove("class/drm/card0");
     tree.remove("class/drm/renderD128");
     assert!(device_in(&daemon, &uuid(0), LOST, "no longer lists")["utilization"]["value"].is_null());
+}
+
+/// `offset` is that of the count for power.
+fn throttling_is_told_from_growing_residencies(revision: u8, offset: usize) {
+    let tree = FakeSysfs::with_cards(1);
+    let write = |count: u32| {
+        let mut bytes = [0; 360];
+        bytes[2..4].copy_from_slice(&[1, revision]);
+        bytes[offset..offset + 4].copy_from_slice(&count.to_le_bytes());
+        tree.replace(&in_card(0, "gpu_metrics"), &bytes);
+    };
+    write(500);
+    let daemon = tree.daemon();
+    device_when(&daemon, &uuid(0), |card| card["throttleCount"]["value"] == 0.0);
+    let count = std::cell::Cell::new(500);
+    let card = device_when(&daemon, &uuid(0), |card| {
+        write(count.replace(count.get() + 1));
+        card["throttleCount"]["value"] == 1.0
+    });
+    assert!(card["throttleReasons"].to_string().contains("POWER_CAP"), "{card}");
+}
+
+fn amd_smis_uuid_names_its_gpu() {
+    let tree = FakeSysfs::with_cards(2);
+    let daemon = tree.daemon();
+    device_in(&daemon, &uuid(1), OK, "");
+    let answer = daemon.query(&["events", "--device", "00ff740c-0000-1000-80c0-ffee00000001"]);
+    assert_eq!(answer["deviceId"], uuid(1));
 }

@@ -115,7 +115,7 @@ impl FakeSysfs {
     }
 
     /// Replaces a file at one moment.
-    fn replace(&self, path: &str, contents: &[u8]) {
+    pub fn replace(&self, path: &str, contents: &[u8]) {
         fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
         fs::write(self.path("next"), contents).unwrap();
         fs::rename(self.path("next"), self.path(path)).unwrap();

@@ -12,6 +12,8 @@ pub fn cases() -> Vec<Trial> {
     let mut cases = vec![
         case!(our_declarations_match_the_fake(Sdk(0))),
         case!(our_declarations_match_the_fake(Sdk(1))),
+        case!(our_declarations_match_the_headers_in_tritons_wheel, Need::Tool(TRITONS_HEADERS)),
+        case!(a_release_with_many_calls_and_misnamed_copies_is_measured),
         case!(overlapping_kernels_and_a_copy(Sdk(0))),
         case!(overlapping_kernels_and_a_copy(Sdk(1))),
         case!(two_ranks_with_a_gpu_each),
@@ -40,7 +42,8 @@ pub fn cases() -> Vec<Trial> {
     cases
 }
 
-/// The compiler's flags for AMD's own headers, which no package that the tests install has.
+const TRITONS_HEADERS: &str = "rocm/include";
+/// The compiler's flags for the whole of AMD's headers, which no package that the tests install has.
 const REAL_HEADERS: &str = "ROCPROFILER_CFLAGS";
 
 fn assert_declarations_match(compiler: &mut Command, headers: &[&str]) {
@@ -62,6 +65,40 @@ fn our_declarations_match_the_real_headers() {
         &mut compiler,
         &["rocprofiler-sdk/rocprofiler.h", "rocprofiler-sdk/registration.h"],
     );
+}
+
+/// They are those of the SDK 1.2, without the payloads of dispatches and copies.
+fn our_declarations_match_the_headers_in_tritons_wheel() {
+    let checks = declaration_checks("shim/src/hip/api.rs");
+    let checks =
+        Vec::from_iter(checks.lines().filter(|it| !it.contains("(Dispatch,") && !it.contains("(Copy,")));
+    assert!(checks.len() > 35);
+    let includes = ["version", "agent", "callback_tracing", "registration"]
+        .map(|it| format!("#include <rocprofiler-sdk/{it}.h>\n"));
+    let lacking = "typedef int rocprofiler_callback_tracing_kernel_dispatch_data_t, rocprofiler_callback_tracing_memory_copy_data_t;";
+    let mut compiler = Command::new("c++");
+    compiler
+        .arg("-D__HIP_PLATFORM_AMD__")
+        .arg("-I")
+        .arg(tools(TRITONS_HEADERS))
+        .arg("-I")
+        .arg(repo("tests/fakes"));
+    let source =
+        format!("{}{lacking}\n#include <rocprofiler_records.h>\n{}\n", includes.concat(), checks.join("\n"));
+    assert_compiles(&mut compiler, &source);
+}
+
+fn a_release_with_many_calls_and_misnamed_copies_is_measured() {
+    let script = "init; enter hipGetLastError; exit hipGetLastError; enter hipMalloc; exit hipMalloc
+        copy -1 0 @1 @2 1; copy 0 -1 @1 @2 2; @3 idle";
+    let (usual, _) = measure(&play(script));
+    let (job, _) = measure(play(script).env("FAKE_ROCM_QUIRKS", "1"));
+    assert_numbers(
+        &job["devices"][0],
+        json!({"hostToDeviceBytes": 1, "deviceToHostBytes": 2, "deviceToDeviceBytes": 0}),
+    );
+    assert_eq!(job["host"]["gpuRuntimeCalls"], usual["host"]["gpuRuntimeCalls"]);
+    assert!(number(&job["host"]["gpuRuntimeCalls"]) > 0.0 && status(&job) == ("ACTIVE", ""), "{job:#}");
 }
 
 /// The ends come several rounds late, and the earliest comes last.

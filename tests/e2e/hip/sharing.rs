@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Trial> {
         case!(an_unknown_version_is_left_alone),
         case!(level_off_starts_nothing_but_another_tool),
         case!(a_launcher_is_left_alone),
+        case!(an_inherited_path_of_the_sdk_does_not_start_it),
         case!(work_is_not_called_idle_when_hsa_started_unseen),
         case!(a_child_forked_before_the_first_call_is_measured),
         case!(another_tool_works_beside_ours("global {exported}; init")),
@@ -68,6 +69,12 @@ fn a_thread_that_cannot_start_leaves_nothing_running() {
     let mut command = Command::new("prlimit");
     command.args(["--stack=4000000000", "--as=2000000000"]).arg(script.get_program()).args(script.get_args());
     assert_eq!(assert_not_measured(&command, "FAILED", "thread"), [json!({"contexts": 0})]);
+}
+
+fn an_inherited_path_of_the_sdk_does_not_start_it() {
+    let mut command = play("init; state");
+    command.env("ROCPROFILER_REGISTER_LIBRARY", NEWEST.fake()).env("GPUTALLY_LEVEL", "off");
+    assert_eq!(finish(command.env("LD_PRELOAD", shim())).succeeded().accounts(), [json!({"contexts": -1})]);
 }
 
 fn without_the_sdk_the_job_runs_and_the_status_says_how_to_get_it() {

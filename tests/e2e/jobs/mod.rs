@@ -8,6 +8,7 @@ pub mod node;
 mod other_users;
 mod pick;
 mod registration;
+mod schedulers;
 
 use libtest_mimic::Trial;
 
@@ -41,6 +42,7 @@ pub fn cases() -> Vec<Trial> {
         membership::cases,
         pick::cases,
         registration::cases,
+        schedulers::cases,
         other_users::cases,
     ];
     all.into_iter().flat_map(|cases| cases()).collect()

@@ -40,12 +40,23 @@ impl Node {
 
     /// `config` goes on from the section `[jobs]`.
     pub fn with(layout: Layout, nvml: FakeNvml, config: &str) -> Self {
+        Self::with_variables(layout, nvml, config, &[])
+    }
+
+    pub fn with_variables(
+        layout: Layout,
+        nvml: FakeNvml,
+        config: &str,
+        variables: &[(&str, PathBuf)],
+    ) -> Self {
         let tree = Tree::new(layout);
         let grace = if config.contains("end_grace") { "" } else { "end_grace = \"500ms\"" };
-        let config = format!("[jobs]\nsurvey_every = \"100ms\"\n{grace}\n{config}");
+        let survey = if config.contains("survey_every") { "" } else { "survey_every = \"100ms\"" };
+        let config = format!("[jobs]\n{survey}\n{grace}\n{config}");
         let daemon = Daemon::configured_with(&config, |command| {
             let directory = PathBuf::from(command.get_args().last().unwrap());
             nvml.script(command).arg("--nvml-library").arg(FakeNvml::library());
+            command.envs(variables.iter().cloned());
             *command = tree.confine("daemon", command);
             command.stderr(fs::File::create(directory.join("log")).unwrap());
         });

@@ -7,12 +7,13 @@ use super::node::{Layout, Node};
 use super::{ALICE, SCOPE, command, devices, job_when, on_node};
 use crate::devices::fake_nvml::{FakeNvml, GPU_IS_LOST, NOT_SUPPORTED, NVML, uuid};
 use crate::devices::fake_sysfs::{self, FakeSysfs, in_card};
-use crate::support::{Daemon, case, wait_for};
+use crate::support::{Daemon, Running, case, items, scratch, wait_for};
 
 pub fn cases() -> Vec<Trial> {
     vec![
         on_node!(it_passes_over_what_is_held_used_or_unfit),
         on_node!(it_offers_nothing_that_a_scheduled_jobs_variables_claim),
+        case!(an_mps_server_is_no_job_and_leaves_its_gpu_free, NVML),
         case!(the_best_come_first_and_nothing_is_reserved, NVML),
         case!(an_unconfirmed_registration_withholds_all_that_it_may_mean, NVML),
         case!(a_partitioned_card_gives_one_instance_at_a_time, NVML),
@@ -114,4 +115,17 @@ fn amds_gpus_are_named_for_rocr() {
         (answer["variable"].as_str().unwrap(), names),
         ("ROCR_VISIBLE_DEVICES", vec!["2", &fake_sysfs::uuid(1)])
     );
+}
+
+fn an_mps_server_is_no_job_and_leaves_its_gpu_free() {
+    let (nvml, directory) = (idle_gpus(2), scratch());
+    let program = directory.path().join("nvidia-cuda-mps-server");
+    std::os::unix::fs::symlink("/bin/cat", &program).unwrap();
+    let [server, impostor]: [Running; 2] =
+        [(); 2].map(|()| super::node::started(&mut std::process::Command::new(&program)));
+    nvml.set(&format!("0.compute {}:30000000\n1.compute {}:900000000", server.pid(), impostor.pid()));
+    let daemon = nvml.daemon();
+    daemon.process_when(impostor.pid(), |_| true);
+    await_pick(&daemon, "", &[uuid(0)]);
+    assert!(items(&daemon.query(&["ps"])["processes"]).iter().all(|it| it["pid"] != server.pid()));
 }

@@ -13,6 +13,7 @@ pub fn cases() -> Vec<Trial> {
         case!(declarations_match_the_headers, POCL),
         case!(an_unprofilable_queue_is_made_as_asked, POCL),
         case!(profiling_cannot_be_observed, POCL),
+        case!(profiling_cannot_be_observed_under_a_stricter_runtime, POCL),
         case!(switching_profiling_works_as_without_the_shim, POCL),
         case!(another_layer_keeps_working(Above), POCL),
         case!(another_layer_keeps_working(Below), POCL),
@@ -70,6 +71,17 @@ fn profiling_cannot_be_observed() {
     assert_eq!(measured.stdout, plain.stdout);
     assert!(number(&only(&job["devices"])["kernelSeconds"]) > 0.0);
     assert_eq!(only(&only(&job["processes"])["runtimes"])["status"], "RUNTIME_STATUS_ACTIVE");
+}
+
+fn profiling_cannot_be_observed_under_a_stricter_runtime() {
+    let mut command = layered(&workload("observer", &[]), Below, "strict");
+    let (job, measured) = measure_exactly(&command);
+    let plain = finish(&mut command).succeeded();
+    assert!(plain.stdout.contains("1, &time, NULL) = -30") && plain.stdout.contains("bytes: -51"));
+    let promised =
+        |text: &str| Vec::from_iter(text.lines().filter(|it| !it.contains("references")).map(str::to_owned));
+    assert_eq!(promised(&measured.stdout), promised(&plain.stdout));
+    assert!(number(&only(&job["devices"])["kernelSeconds"]) > 0.0);
 }
 
 fn switching_profiling_works_as_without_the_shim() {

@@ -283,9 +283,8 @@ fn no_other_user_can_read_the_spool() {
     let spool = site.path("spool");
     let can =
         |program: &str, path: &Path| finish(as_user(64_001, program.as_ref()).arg(path)).status.success();
-    finish(site.command("prolog", 910_031).env("SLURM_JOB_NAME", "fit --token=sesame")).succeeded();
+    finish(&mut site.command("prolog", 910_031)).succeeded();
     let note = gputally_daemon::spool::list(&spool).unwrap().remove(0);
-    assert!(fs::read_to_string(&note).unwrap().contains("fit --token=***"));
     let is_private =
         || !can("ls", &spool) && !can("cat", &note) && note.metadata().unwrap().mode() & 0o077 == 0;
     assert!(is_private());

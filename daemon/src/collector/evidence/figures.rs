@@ -1,13 +1,13 @@
 //! The evidence that a job's sums give, over a window or over all of it.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use gputally_abi::codes::State;
 use gputally_model::process_facts::CpuUse;
 use gputally_model::report::Gap;
 use gputally_model::verdict::watch::{IdleSample, IdleTracker, Series};
-use gputally_model::verdict::{Coverage, DeviceUse, Evidence, Hosts, Shares};
+use gputally_model::verdict::{Coverage, DeviceUse, Evidence, Hosts, Shares, too_little};
 use gputally_model::{Additive, DeviceSums, Samples};
 
 use super::gpus;
@@ -91,7 +91,10 @@ pub(super) fn evidence(
     let recent = view.timeline.window(if whole { Duration::MAX } else { tick.settings.window }, !whole);
     let sums = if whole { view.sums } else { &recent.sums };
     let samples = if whole { view.timeline.samples() } else { &recent.samples };
-    let mut missing = None;
+    let lifetime =
+        |end: SystemTime| end.duration_since(view.started).unwrap_or_default().minus(view.suspended);
+    let length = view.ended.map_or(recent.length, lifetime);
+    let mut missing;
     if job.members().any(|(process, _)| process.is_missed()) {
         missing = Some("the daemon has restarted, and has not found all of its processes again".into());
     } else if !whole
@@ -100,6 +103,8 @@ pub(super) fn evidence(
         && job.members().next().is_none()
     {
         missing = Some("none of its measured processes is running".into());
+    } else {
+        missing = too_little(sums.elapsed, length);
     }
     let is_current = missing.is_none();
 

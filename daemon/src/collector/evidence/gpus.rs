@@ -65,7 +65,7 @@ pub(super) fn spin(inventory: &Inventory, id: &DeviceId, settings: &Verdicts) ->
 /// Whether the driver lists no process that computes on the device, but those that are `own`.
 pub(super) fn has_only(inventory: &Inventory, id: &DeviceId, own: impl Fn(u32) -> bool) -> bool {
     let listed = inventory.gpu(id).and_then(|gpu| gpu.processes.fresh());
-    listed.is_some_and(|all| all.iter().all(|process| process.graphics_only || own(process.pid)))
+    listed.is_some_and(|all| all.iter().all(|process| !process.computes() || own(process.pid)))
 }
 
 pub(super) fn is_alone(inventory: &Inventory, id: &DeviceId, job: &Subject) -> bool {

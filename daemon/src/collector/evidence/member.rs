@@ -230,6 +230,7 @@ impl Member {
                 uses_nccl: self.nccl.iter().any(|communicator| !communicator.is_freed),
                 progress_threads: self.stacks.as_ref().map_or(&[], |stacks| &stacks.facts.progress_threads),
                 foreign_threads: self.stacks.as_ref().map_or(&[], |stacks| &stacks.facts.foreign_threads),
+                passive_threads: self.stacks.as_ref().map_or(&[], |stacks| &stacks.facts.passive_threads),
             };
             let state = self.watch.judge(&interval, tick.work_thresholds());
             let state = match devices.refine(self.refine_by_stacks(state, &change), tick) {

@@ -28,7 +28,17 @@ pub(super) fn root_key(name: &str) -> JobKey {
 impl JobTable {
     /// The job of a process, and its step there. A registration comes before the resolver.
     pub(super) fn place(&mut self, process: &ProcessInfo, poll: &PollContext) -> Option<(JobNumber, Step)> {
-        let placement = self.resolver.as_ref()?.resolve(process, |it| self.accepts(it, process))?;
+        let resolver = self.resolver.as_ref()?;
+        let is_registered = |placement: &Placement| {
+            let job = self.numbers.get(&placement.key).and_then(|number| self.jobs.get(number));
+            job.is_some_and(|job| {
+                job.lifecycle.registration.is_some()
+                    && job.uid == process.uid
+                    && job.lifecycle.end(poll).is_none()
+            })
+        };
+        let nested = resolver.nested(process).into_iter().rfind(is_registered);
+        let placement = nested.or_else(|| resolver.resolve(process, |it| self.accepts(it, process)))?;
         let step = Step { name: placement.step.clone(), task: placement.task };
         let takes = |job: &Job| {
             job.lifecycle.end(poll).is_none()

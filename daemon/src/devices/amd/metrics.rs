@@ -2,8 +2,11 @@
 
 use crate::devices::readings::{ReadError, Result};
 
-/// The ID of the energy counter in a list of attributes.
+/// IDs in a list of attributes.
 const ENERGY_ATTRIBUTE: u64 = 7;
+const FIRST_RESIDENCY_ATTRIBUTE: u64 = 10;
+
+pub type Residencies = [u64; 5];
 
 pub struct Metrics(pub Result<Vec<u8>>);
 
@@ -16,24 +19,38 @@ impl Metrics {
     /// Earlier versions have a counter too, but its unit differs from card to card.
     pub fn energy(&self) -> Result<u64> {
         self.field(|revision, bytes| match revision {
-            4 | 7 | 8 => Some(24),
-            5 => Some(88),
-            6 => Some(16),
-            9 => attribute_offset(bytes, ENERGY_ATTRIBUTE),
+            4 | 7 | 8 => word(bytes, 24),
+            5 => word(bytes, 88),
+            6 => word(bytes, 16),
+            9 => attribute(bytes, ENERGY_ATTRIBUTE),
             _ => None,
         })
     }
 
     /// `indep_throttle_status`.
     pub fn throttles(&self) -> Result<u64> {
-        self.field(|revision, _| (revision == 3).then_some(112))
+        self.field(|revision, bytes| word(bytes, 112).filter(|_| revision == 3))
     }
 
-    /// A 64-bit field of format 1, from its offset in each revision that has it.
-    fn field(&self, offset: impl Fn(u8, &[u8]) -> Option<usize>) -> Result<u64> {
+    /// For how many cycles the card has been throttled: by the processor's heat, by power, and by the heat of its
+    /// socket, its voltage regulators and its memory.
+    pub fn residencies(&self) -> Result<Residencies> {
+        self.field(|revision, bytes| {
+            let count = |index: usize| match revision {
+                6 => number(bytes.get(36 + 4 * index..)?.get(..4)?),
+                7 | 8 => number(bytes.get(44 + 4 * index..)?.get(..4)?),
+                9 => attribute(bytes, FIRST_RESIDENCY_ATTRIBUTE + index as u64),
+                _ => None,
+            };
+            Some([count(0)?, count(1)?, count(2)?, count(3)?, count(4)?])
+        })
+    }
+
+    /// A field of format 1, from each revision that has it.
+    fn field<T>(&self, find: impl Fn(u8, &[u8]) -> Option<T>) -> Result<T> {
         let bytes = self.0.as_ref().map_err(ReadError::clone)?;
         let value = match bytes[..] {
-            [_, _, 1, revision, ..] => offset(revision, bytes).and_then(|offset| word(bytes, offset)),
+            [_, _, 1, revision, ..] => find(revision, bytes),
             _ => None,
         };
         value.ok_or_else(|| ReadError::unsupported("it is not read from this GPU's version of gpu_metrics"))
@@ -44,8 +61,14 @@ fn word(bytes: &[u8], offset: usize) -> Option<u64> {
     Some(u64::from_le_bytes(*bytes.get(offset..)?.first_chunk()?))
 }
 
+/// The driver sets all bits of a value that it lacks.
+fn number(bytes: &[u8]) -> Option<u64> {
+    let is_known = bytes.iter().any(|&byte| byte != u8::MAX);
+    is_known.then(|| bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)))
+}
+
 /// After a count, each attribute has a word with its type, ID and number of values, and then those values.
-fn attribute_offset(bytes: &[u8], wanted: u64) -> Option<usize> {
+fn attribute(bytes: &[u8], wanted: u64) -> Option<u64> {
     let mut offset = 8;
     for _ in 0..u32::from_le_bytes(*bytes.get(4..)?.first_chunk()?) {
         let code = word(bytes, offset)?;
@@ -53,7 +76,7 @@ fn attribute_offset(bytes: &[u8], wanted: u64) -> Option<usize> {
         let length = size * usize::try_from(code & 0x3ff).ok()?;
         offset += 8;
         if code >> 10 & 0x3ff == wanted {
-            return (size == 8 && length == 8).then_some(offset);
+            return number(bytes.get(offset..)?.get(..size).filter(|_| length == size)?);
         }
         offset += length;
     }

@@ -58,7 +58,7 @@ struct CardState {
     unique_id: Result<u64>,
     /// When the card was last found idle, which starts [`IDLE_BACKOFF`].
     idle_since: Option<Instant>,
-    is_apu: bool,
+    earlier: sensors::Earlier,
     is_die: bool,
     is_second_die: bool,
 }
@@ -85,7 +85,7 @@ impl Driver for Amd {
             let new = || CardState {
                 unique_id: unique_id(&dir),
                 idle_since: None,
-                is_apu: false,
+                earlier: sensors::Earlier::default(),
                 is_die: sensors::is_die(&dir),
                 is_second_die: sensors::is_second_die(&dir),
                 dir,
@@ -158,9 +158,9 @@ impl Driver for Amd {
             };
         }
         let awake = self.check_awake(device);
-        let (mut is_apu, is_second_die) =
-            lock(&self.known).get(&device.pci).map(|it| (it.is_apu, it.is_second_die)).unwrap_or_default();
-        let mut sensors = sensors::sensors(&device.dir, &awake, &mut is_apu);
+        let (mut earlier, is_second_die) =
+            lock(&self.known).get(&device.pci).map(|it| (it.earlier, it.is_second_die)).unwrap_or_default();
+        let mut sensors = sensors::sensors(&device.dir, &awake, &mut earlier);
         if is_second_die {
             let shared = || Err(ReadError::unsupported("the card's first die measures it for both"));
             (sensors.power_watts, sensors.power_limit_watts, sensors.energy_joules) =
@@ -171,7 +171,7 @@ impl Driver for Amd {
             let idle_since = (may_sleep && sensors.utilization == Ok(0.0)).then(Instant::now);
             lock(&self.known)
                 .entry(device.pci)
-                .and_modify(|known| (known.idle_since, known.is_apu) = (idle_since, is_apu));
+                .and_modify(|known| (known.idle_since, known.earlier) = (idle_since, earlier));
         }
         sensors
     }
@@ -192,6 +192,11 @@ impl Driver for Amd {
 }
 
 impl Amd {
+    #[cfg(feature = "rocm-smi")]
+    pub fn is_apu(&self, card: &Handle) -> bool {
+        lock(&self.known).get(&card.pci).is_some_and(|known| known.earlier.is_apu)
+    }
+
     /// Fails if reading a sensor would wake the card, or keep it from suspending.
     fn check_awake(&self, card: &Handle) -> Result<()> {
         if text(&card.dir.join("power/runtime_status")).is_ok_and(|status| status.starts_with("suspend")) {

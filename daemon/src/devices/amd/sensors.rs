@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::metrics::Metrics;
+use super::metrics::{Metrics, Residencies};
 use crate::devices::driver;
 use crate::devices::readings::{MemoryHealth, ReadError, Result, Sensors, Throttle, or_else};
 use crate::devices::sysfs::{contents, entries, number, text};
@@ -17,24 +17,47 @@ const THROTTLES: [(u64, Throttle); 3] =
 /// Firmware leaves throttle bits set on a GPU that is less busy than this, and cooler than this many degrees.
 const RESTS_BELOW: (f64, f64) = (0.05, 70.0);
 
-/// `awake` is an error if reading would wake the card. `is_apu` is what an earlier reading has shown, or this one.
-pub fn sensors(dir: &Path, awake: &Result<()>, is_apu: &mut bool) -> Sensors {
+/// What the latest readings of a card have shown.
+#[derive(Clone, Copy, Default)]
+pub struct Earlier {
+    pub is_apu: bool,
+    residencies: Option<Residencies>,
+}
+
+/// `awake` is an error if reading would wake the card.
+pub fn sensors(dir: &Path, awake: &Result<()>, earlier: &mut Earlier) -> Sensors {
     let hwmon = hwmon(dir);
     let read = |dir: &Path, file: &str| awake.clone().and_then(|()| number(&dir.join(file)));
     let either = |first, second| or_else(read(&hwmon, first), || read(&hwmon, second));
     let clock = |file| read(&hwmon, file).and_then(|raw| driver::hertz(raw, 1.0));
     let metrics = Metrics(awake.clone().and_then(|()| contents(&dir.join("gpu_metrics"))));
-    *is_apu |= metrics.is_of_apu();
+    earlier.is_apu |= metrics.is_of_apu();
+    let before = std::mem::replace(&mut earlier.residencies, metrics.residencies().ok());
+    let by_residencies = || {
+        let now = metrics.residencies()?;
+        let before = before.ok_or_else(|| ReadError::stale("it takes two readings"))?;
+        let grew = |index: usize| now[index] > before[index];
+        let reasons =
+            [(grew(1), Throttle::PowerCap), ([0, 2, 3, 4].into_iter().any(grew), Throttle::Thermal)];
+        Ok(reasons.iter().filter(|it| it.0).map(|it| it.1).collect())
+    };
     // The kernel keeps these counts itself, so reading them does not wake the card. An APU's own memory is only
     // a small part of what it can use.
     let memory = |kind: &str| {
         let count = |pool| driver::bytes(number(&dir.join(format!("mem_info_{pool}_{kind}")))?);
-        Ok(count("vram")?.saturating_add(if *is_apu { count("gtt")? } else { 0 }))
+        Ok(count("vram")?.saturating_add(if earlier.is_apu { count("gtt")? } else { 0 }))
     };
     let utilization = read(dir, "gpu_busy_percent").and_then(driver::fraction);
     // The edge sensor, or the junction on a card that has none.
     let temperature_celsius = either("temp1_input", "temp2_input").and_then(|raw| driver::celsius(raw, 1e3));
     let is_at_rest = matches!((&utilization, &temperature_celsius), (Ok(busy), Ok(heat)) if *busy < RESTS_BELOW.0 && *heat < RESTS_BELOW.1);
+    let by_bits = metrics.throttles().and_then(driver::mask).map(|mask| {
+        THROTTLES
+            .iter()
+            .filter(|(bits, _)| mask & bits != 0 && !is_at_rest)
+            .map(|(_, reason)| *reason)
+            .collect()
+    });
     Sensors {
         utilization,
         temperature_celsius,
@@ -46,13 +69,7 @@ pub fn sensors(dir: &Path, awake: &Result<()>, is_apu: &mut bool) -> Sensors {
         memory_activity: read(dir, "mem_busy_percent").and_then(driver::fraction),
         sm_clock_hertz: clock("freq1_input"),
         memory_clock_hertz: clock("freq2_input"),
-        throttles: metrics.throttles().and_then(driver::mask).map(|mask| {
-            THROTTLES
-                .iter()
-                .filter(|(bits, _)| mask & bits != 0 && !is_at_rest)
-                .map(|(_, reason)| *reason)
-                .collect()
-        }),
+        throttles: or_else(by_bits, by_residencies),
         ..Sensors::none(&ReadError::unsupported("AMD's driver does not offer it"))
     }
 }
@@ -93,7 +110,8 @@ fn fuzz_gpu_metrics() {
             ["\0\0\x01\x03", "\0\0\x01\x04", "\0\0\x01\x05", "\0\0\x01\x09", "\0", "\0\0\0\0\0\0\0\0", "@"];
         let metrics = gputally_fuzz::text(input, &words);
         std::fs::write(dir.path().join("gpu_metrics"), &metrics).unwrap();
-        let Sensors { energy_joules: energy, throttles, .. } = sensors(dir.path(), &Ok(()), &mut false);
+        let Sensors { energy_joules: energy, throttles, .. } =
+            sensors(dir.path(), &Ok(()), &mut Earlier::default());
         let revision = metrics.get(2..4).filter(|it| it[0] == 1).map(|it| it[1]);
         assert!(energy.is_err() || matches!(revision, Some(4..=9)));
         assert!(energy.ok().is_none_or(|joules| (0.0..1e15).contains(&joules)));

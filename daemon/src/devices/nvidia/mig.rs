@@ -10,7 +10,7 @@ use nvml_wrapper::error::NvmlError;
 use super::error::optional;
 use super::raw;
 use crate::devices::inventory::{GpuInfo, Partition};
-use crate::devices::readings::Result;
+use crate::devices::readings::{ReadError, Result};
 
 /// The driver's fixed table of capability files, with lines such as `gpu0/gi1/ci0/access 13`.
 static MINORS: LazyLock<String> =
@@ -21,13 +21,13 @@ pub fn instances<'a>(device: &Device<'a>, card: &GpuInfo) -> Result<Option<Vec<(
     if optional(device.mig_mode())?.is_none_or(|mode| mode.current == 0) {
         return Ok(None);
     }
-    let describe = |instance: Result<Device<'a>, NvmlError>| {
-        let instance = instance?;
+    let describe = |(place, instance): (u32, Result<Device<'a>, NvmlError>)| {
+        let instance = instance.map_err(explain)?;
         let uuid = instance.uuid()?;
         let partition = raw::instance_ids(&instance).ok().map(|(gpu_instance, compute_instance)| {
             let capability_minors =
                 card.minor.and_then(|card| minors(&MINORS, card, gpu_instance, compute_instance));
-            Partition::Mig { gpu_instance, compute_instance, capability_minors }
+            Partition::Mig { gpu_instance, compute_instance, place, capability_minors }
         });
         let identity = GpuInfo {
             id: DeviceId::new(uuid.clone()),
@@ -42,12 +42,23 @@ pub fn instances<'a>(device: &Device<'a>, card: &GpuInfo) -> Result<Option<Vec<(
     };
     // NVML counts the slots for instances, and any of them may be empty.
     let count = optional(device.mig_device_count())?.unwrap_or(0);
-    let slots = (0..count).map(|index| device.mig_device_by_index(index));
+    let slots = (0..count).map(|index| (index, device.mig_device_by_index(index)));
     slots
-        .filter(|slot| !matches!(slot, Err(NvmlError::NotFound)))
+        .filter(|(_, slot)| !matches!(slot, Err(NvmlError::NotFound)))
         .map(describe)
         .collect::<Result<_>>()
         .map(Some)
+}
+
+/// Says what to do where the driver refuses a partitioned card's data.
+pub fn explain(error: NvmlError) -> ReadError {
+    match error {
+        NvmlError::NoPermission => ReadError::unsupported(
+            "the daemon may not monitor MIG; as root, run \
+             `nvidia-modprobe -f /proc/driver/nvidia/capabilities/mig/monitor`",
+        ),
+        other => other.into(),
+    }
 }
 
 pub fn gpu_instance(identity: &GpuInfo) -> Option<u32> {

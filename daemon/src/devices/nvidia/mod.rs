@@ -16,7 +16,9 @@ use gputally_model::DeviceId;
 use gputally_model::report::PciAddress;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, TemperatureSensor};
+use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::{Device, Nvml};
 
 use self::activity::{Activity, Sampler};
@@ -30,6 +32,9 @@ use crate::os::lock;
 const WHOLE_CARD_ONLY: &str = "NVML measures it for the card, and not for a MIG instance";
 const OWN_GPU_INSTANCE_ONLY: &str = "NVML measures it only for a MIG instance with a GPU instance of its own";
 const INSTANCES_ONLY: &str = "the card is in MIG mode; see its instances";
+
+/// `NVML_FI_DEV_REMAPPED_PENDING` and `NVML_FI_DEV_REMAPPED_FAILURE`.
+const REMAPPING_FIELDS: [u32; 2] = [144, 145];
 
 const THROTTLES: [(ThrottleReasons, Throttle); 8] = [
     (ThrottleReasons::GPU_IDLE, Throttle::Idle),
@@ -123,6 +128,11 @@ impl Driver for Nvidia {
                 .retain(|id, _| *id == card.id || instances.iter().any(|(instance, _)| instance.id == *id));
             listener.ensure_running(&device, &card.id, self.report)
         };
+        // Without the right to a partitioned card's memory, the driver keeps its instances' XIDs back too.
+        let xid_watch = match matches!(role, Role::MigCard).then(|| device.memory_info()) {
+            Some(Err(refusal @ NvmlError::NoPermission)) => Err(mig::explain(refusal)),
+            _ => xid_watch,
+        };
         let handle =
             |device, role| Handle { device, role, state: state.clone(), xid_watch: xid_watch.clone() };
         let gpu_instances: Vec<_> =
@@ -186,17 +196,10 @@ impl Driver for Nvidia {
             Err(fault) => return MemoryHealth::none(&fault),
         };
         let errors = |kind| driver::bytes(card.total_ecc_errors(kind, EccCounter::Volatile)?);
-        // Cards before Ampere retire pages, and later ones remap rows.
-        let (pending, failed) = raw::row_remapping(card)
-            .unwrap_or_else(|_| (card.are_pages_pending_retired().unwrap_or(false), false));
-        let defects = [
-            (pending, "bad memory waits for a reset to be replaced"),
-            (failed, "bad memory could not be replaced"),
-        ];
         MemoryHealth {
             ecc_corrected: errors(MemoryError::Corrected),
             ecc_uncorrected: errors(MemoryError::Uncorrected),
-            defects: Ok(defects.iter().filter(|it| it.0).map(|it| it.1.to_owned()).collect()),
+            defects: defects(card),
         }
     }
 
@@ -254,6 +257,27 @@ fn identify(device: &Device, index: u32) -> Result<GpuInfo> {
         minor: device.minor_number().ok(),
         ..GpuInfo::default()
     })
+}
+
+/// Cards before Ampere retire pages, and later ones remap rows. Under MIG only the field values tell of that.
+fn defects(card: &Device) -> Result<Vec<String>> {
+    let by_fields = || {
+        let values = card.field_values_for(&REMAPPING_FIELDS.map(FieldId))?;
+        let mut flags = values
+            .into_iter()
+            .map(|it| Ok::<_, ReadError>(!matches!(it?.value?, SampleValue::U32(0) | SampleValue::U64(0))));
+        flags
+            .next()
+            .zip(flags.next())
+            .map_or(Err(NvmlError::NotSupported.into()), |(one, other)| Ok((one?, other?)))
+    };
+    let rows = or_else(raw::row_remapping(card).map_err(ReadError::from), by_fields);
+    let (pending, failed) = or_else(rows, || Ok((card.are_pages_pending_retired()?, false)))?;
+    let defects = [
+        (pending, "bad memory waits for a reset to be replaced"),
+        (failed, "bad memory could not be replaced"),
+    ];
+    Ok(defects.iter().filter(|it| it.0).map(|it| it.1.to_owned()).collect())
 }
 
 fn throttles(card: &Device) -> Result<Vec<Throttle>> {

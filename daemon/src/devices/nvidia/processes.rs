@@ -18,6 +18,9 @@ const RECORD_WORDS: [usize; 2] = [3, 4];
 /// How far back a process's utilisation looks, which is the time between two lists.
 const WINDOW: Duration = Duration::from_secs(2);
 
+/// More than an MPS server holds, and less than any program's context.
+const MPS_SERVER_BYTES: u64 = 128 << 20;
+
 /// NVML measures the utilisation of processes only on a `whole` card.
 pub fn list(device: &Device, whole: bool) -> Result<Vec<GpuProcess>> {
     // A process that computes and draws is in two lists, each with all of its memory.
@@ -49,7 +52,17 @@ pub fn list(device: &Device, whole: bool) -> Result<Vec<GpuProcess>> {
             process.utilization = samples.get(pid).map_or(idle.then_some(0.0), |percents| mean(percents));
         }
     }
+    for process in found.values_mut().filter(|process| !clients.contains(&process.pid)) {
+        process.is_mps_server = is_mps_server(process, !clients.is_empty());
+    }
     Ok(found.into_values().collect())
+}
+
+/// Any process can take the server's name, so it must also use as little as the server does by itself.
+fn is_mps_server(process: &GpuProcess, has_clients: bool) -> bool {
+    process.memory_bytes.is_some_and(|bytes| bytes < MPS_SERVER_BYTES)
+        && (has_clients || process.utilization.is_none_or(|share| share == 0.0))
+        && std::fs::read(format!("/proc/{}/comm", process.pid)).is_ok_and(|name| name == b"nvidia-cuda-mps\n")
 }
 
 /// Each PID with its memory, in the first layout under which every record makes sense.

@@ -15,7 +15,7 @@ const CONTROLLERS: [&str; 7] = ["freezer", "cpuset", "cpuacct", "memory", "devic
 pub(crate) struct Hierarchy {
     /// Empty for cgroup v2.
     controllers: Vec<String>,
-    mount: PathBuf,
+    pub mount: PathBuf,
     /// The cgroup that is mounted there. In a container it may not be the topmost.
     pub top: Vec<String>,
 }

@@ -9,6 +9,7 @@ mod paths;
 mod tests;
 
 use std::collections::{HashMap, VecDeque};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 pub(super) use self::contents::Contents;
@@ -47,6 +48,8 @@ struct JobDirectory {
     dir_owner: u32,
     owner: Option<u32>,
     path: String,
+    /// As in [`JobKey`].
+    instance: u64,
 }
 
 impl Cgroups {
@@ -145,16 +148,47 @@ impl Cgroups {
 
     /// The job whose directory is the last of `path`.
     fn job_at(&self, hierarchy: &Hierarchy, path: &[&str]) -> Option<JobDirectory> {
+        // Root in a container may own its cgroup, whether its engine is known here or not.
+        self.named_job(hierarchy, path).filter(|_| !self.is_in_foreign_container(&path[..path.len() - 1]))
+    }
+
+    /// The same, even inside a container.
+    fn named_job(&self, hierarchy: &Hierarchy, path: &[&str]) -> Option<JobDirectory> {
         let (directory, above) = path.split_last()?;
         let (scheduler, name) =
             (0..).zip(ALL).find_map(|(place, it)| Some((place, (it.job)(above, directory)?)))?;
-        // Root in a container may own its cgroup, whether its engine is known here or not.
-        let dir_owner = hierarchy
-            .dir_owner(above)
-            .filter(|_| !self.is_own(path) && !self.is_in_foreign_container(above))?;
+        let dir_owner = hierarchy.dir_owner(above).filter(|_| !self.is_own(path))?;
+        let instance = if ALL[scheduler].reuses_names { self.instance(&joined(path))? } else { 0 };
         let name = format!("{}:{name}", ALL[scheduler].source);
         let owner = (ALL[scheduler].owner)(above);
-        Some(JobDirectory { scheduler, name, dir_owner, owner, path: joined(path) })
+        Some(JobDirectory { scheduler, name, dir_owner, owner, path: joined(path), instance })
+    }
+
+    /// Tells a cgroup from those that had its path before.
+    pub(super) fn instance(&self, path: &str) -> Option<u64> {
+        let mut directories = self.hierarchies.iter().filter_map(|it| it.directory(&parts(path)));
+        directories.find_map(|directory| Some(directory.metadata().ok()?.ino()))
+    }
+
+    /// The jobs that the host's root has put a process in, even inside a container, as slurmd in a pod does.
+    pub(super) fn nested(&self, process: &ProcessInfo) -> Vec<Placement> {
+        let memberships = process.cgroups.iter().flat_map(|text| self.memberships(text));
+        let each = memberships.flat_map(|(hierarchy, path)| {
+            (1..=path.len().min(MAX_DEPTH)).filter_map(move |depth| {
+                let directory = self.named_job(hierarchy, &path[..depth]).filter(|it| it.dir_owner == 0)?;
+                let (step, task) = (ALL[directory.scheduler].step)(path[depth - 1], &path[depth..]);
+                Some(Placement { step: step.map(Arc::from), task, ..directory.placement(0, None)? })
+            })
+        });
+        each.collect()
+    }
+
+    /// Changes when a cgroup is made or removed, unless another makes up for it.
+    pub(super) fn counts(&self) -> Vec<u8> {
+        let unified =
+            self.hierarchies.iter().filter(|it| it.is_unified()).map(|it| it.mount.join("cgroup.stat"));
+        let v1 = self.versions().0.then(|| "/proc/cgroups".into());
+        unified.chain(v1).flat_map(|file| std::fs::read(file).unwrap_or_default()).collect()
     }
 
     /// A process that is gone can only claim its cgroup, so its job's owner comes from the kernel alone.
@@ -196,6 +230,10 @@ impl JobDirectory {
         let owner = if uid == 0 { self.owner } else { Some(uid) };
         // Whoever makes the directory chooses the name, and could take that of a job that has yet to start.
         let name = if uid != 0 && uid == self.dir_owner { format!("{}@{uid}", self.name) } else { self.name };
-        Some(Placement { owner, cgroup: Some(self.path), ..JobKey { name, uid, instance: 0 }.into() })
+        Some(Placement {
+            owner,
+            cgroup: Some(self.path),
+            ..JobKey { name, uid, instance: self.instance }.into()
+        })
     }
 }

@@ -10,7 +10,7 @@ pub(super) const FLUX: Scheduler = Scheduler {
     delegated: |dir_owner, user| Some(if user == 0 { dir_owner } else { user }),
     marker: Some("FLUX_JOB_ID"),
     gpu_list: |environment| GpuList::of(environment.visible_devices(), Numbering::Pci),
-    nodes: &["FLUX_JOB_NNODES"],
+    nodes: |environment| environment.number("FLUX_JOB_NNODES"),
     ..Scheduler::PLAIN
 };
 

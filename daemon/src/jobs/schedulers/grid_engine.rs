@@ -7,7 +7,7 @@ pub(super) const GRID_ENGINE: Scheduler = Scheduler {
     source: "sge",
     job,
     gpu_list: |environment| GpuList::of(environment.visible_devices(), Numbering::Unknown),
-    nodes: &["NHOSTS"],
+    nodes: |environment| environment.number("NHOSTS"),
     ..Scheduler::PLAIN
 };
 

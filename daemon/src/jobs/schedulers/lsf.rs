@@ -1,6 +1,6 @@
 //! LSF: `lsf/CLUSTER/job.JOB.PID.TIME`.
 
-use super::scheduler::{Scheduler, number};
+use super::scheduler::{Scheduler, count_hosts, number};
 use crate::jobs::gpu_list::{GpuList, Numbering};
 
 pub(super) const LSF: Scheduler = Scheduler {
@@ -13,6 +13,8 @@ pub(super) const LSF: Scheduler = Scheduler {
         list.add(GpuList::of(environment.visible_devices(), Numbering::Unknown));
         list
     },
+    // Each host is followed by its number of slots.
+    nodes: |environment| count_hosts(environment.get("LSB_MCPU_HOSTS")?.split_whitespace().step_by(2)),
     ..Scheduler::PLAIN
 };
 

@@ -1,5 +1,6 @@
 //! How each scheduler and container engine names its cgroups, and what its environment variables say.
 
+mod condor;
 mod engines;
 mod flux;
 mod grid_engine;
@@ -16,12 +17,13 @@ pub(super) use self::scheduler::Scheduler;
 use self::scheduler::is_hex;
 
 /// Where hierarchies disagree about a process, the earlier one here has it.
-pub(super) const ALL: [&Scheduler; 9] = [
+pub(super) const ALL: [&Scheduler; 10] = [
     &slurm::SLURM,
     &pbs::PBS,
     &flux::FLUX,
     &lsf::LSF,
     &grid_engine::GRID_ENGINE,
+    &condor::CONDOR,
     &nomad::NOMAD,
     &kubernetes::KUBERNETES,
     &engines::DOCKER,

@@ -1,8 +1,9 @@
 //! PBS: `PREFIX.service/jobid/JOB`, and in older versions `pbspro/JOB` or `PREFIX.slice/PREFIX-JOB.slice`.
 //! PBS Professional on cgroup v2 has `pbs_jobs.service/jobs/NUMBER.PART`.
 
-use super::scheduler::{Scheduler, number};
+use super::scheduler::{Scheduler, count_hosts, number};
 use crate::jobs::gpu_list::{GpuList, Numbering};
+use crate::os::roots_file;
 
 pub(super) const PBS: Scheduler = Scheduler {
     source: "pbs",
@@ -10,7 +11,11 @@ pub(super) const PBS: Scheduler = Scheduler {
     marker: Some("PBS_JOBID"),
     // PBS's cgroups hook writes UUIDs.
     gpu_list: |environment| GpuList::of(environment.visible_devices(), Numbering::Unknown),
-    nodes: &["PBS_NUM_NODES"],
+    // Only Torque gives the number.
+    nodes: |environment| {
+        let listed = || count_hosts(roots_file(environment.get("PBS_NODEFILE")?)?.split_whitespace());
+        environment.number("PBS_NUM_NODES").or_else(listed)
+    },
     ..Scheduler::PLAIN
 };
 

@@ -1,5 +1,7 @@
 //! What each scheduler's module provides, and helpers for parsing names.
 
+use itertools::Itertools;
+
 use crate::jobs::gpu_list::{GpuList, Numbering};
 use crate::os::Environment;
 
@@ -22,8 +24,10 @@ pub(crate) struct Scheduler {
     pub gpu_list: fn(Environment) -> GpuList,
     /// Whether the scheduler's jobs have a `/dev` of their own, with only the devices that they were given.
     pub has_own_dev: bool,
-    /// The environment variables that may hold the job's number of nodes, best first.
-    pub nodes: &'static [&'static str],
+    /// The job's number of nodes, by a process's environment.
+    pub nodes: fn(Environment) -> Option<u32>,
+    /// Whether the scheduler's next job gets a new cgroup of the same name.
+    pub reuses_names: bool,
     /// A job's labels, each with the environment variable that holds the value.
     pub labels: &'static [(&'static str, &'static str)],
     /// What the GPU numbers in a job's registration follow.
@@ -49,13 +53,19 @@ impl Scheduler {
         // Images set this to `all`, which reserves nothing.
         gpu_list: |environment| GpuList::of(environment.get("NVIDIA_VISIBLE_DEVICES"), Numbering::Driver),
         has_own_dev: false,
-        nodes: &[],
+        nodes: |_| None,
+        reuses_names: false,
         labels: &[],
         numbering: Numbering::Driver,
         own_commands: &[],
         has_alias_in_title: |_, _| false,
         alias_in_title: |_| None,
     };
+}
+
+/// The number of different hosts.
+pub(super) fn count_hosts<'a>(hosts: impl Iterator<Item = &'a str>) -> Option<u32> {
+    hosts.unique().count().try_into().ok()
 }
 
 /// A number without a sign.

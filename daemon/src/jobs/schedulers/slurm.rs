@@ -1,8 +1,10 @@
 //! Slurm: `slurm/uid_U/job_J` on cgroup v1, and `slurmstepd.scope/job_J` or `…/SLUID` on v2.
 
+use gputally_model::report::{MPS_LABEL, SHARDS_LABEL};
+
 use super::scheduler::{Scheduler, number};
-use crate::devices::Gpu;
-use crate::jobs::gpu_list::{GpuList, Numbering, PARTITIONED, ResolvedGpus};
+use crate::devices::{Gpu, Inventory, named};
+use crate::jobs::gpu_list::{GpuList, Numbering, PARTITIONED, ResolvedGpus, usable};
 use crate::os::Environment;
 use crate::settings::SlurmGpuOrder;
 
@@ -10,6 +12,7 @@ use crate::settings::SlurmGpuOrder;
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 const UNKNOWN_ORDER: &str = "Slurm's numbers follow either PCI addresses or device files, which differ on this node; \
                              set jobs.slurm_gpu_order";
+const UNLISTED: &str = "jobs.slurm_gpu_order, or gres.conf, lists no such GPU of this node";
 
 pub(super) const SLURM: Scheduler = Scheduler {
     source: "slurm",
@@ -18,11 +21,13 @@ pub(super) const SLURM: Scheduler = Scheduler {
     step,
     marker: Some("SLURM_JOB_ID"),
     gpu_list,
-    nodes: &["SLURM_JOB_NUM_NODES", "SLURM_NNODES"],
+    nodes: |environment| environment.number("SLURM_JOB_NUM_NODES").or(environment.number("SLURM_NNODES")),
     labels: &[
         ("slurm_account", "SLURM_JOB_ACCOUNT"),
         ("slurm_job_name", "SLURM_JOB_NAME"),
         ("slurm_partition", "SLURM_JOB_PARTITION"),
+        (SHARDS_LABEL, "SLURM_SHARDS_ON_NODE"),
+        (MPS_LABEL, "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"),
     ],
     numbering: Numbering::Slurm,
     own_commands: &["slurm_script", "slurmstepd"],
@@ -81,13 +86,31 @@ fn alias_in_title(title: &[u8]) -> Option<String> {
     Some(format!("slurm:{}", number(job)?))
 }
 
+/// Adds the GPUs that Slurm's `numbers` mean, which count in a list of `names`.
+pub(crate) fn resolve_listed<'a>(
+    resolved: &mut ResolvedGpus<'a>,
+    numbers: &[usize],
+    names: &[String],
+    inventory: &'a Inventory,
+) {
+    let all = usable(inventory);
+    let meant = |&number: &usize| match named(inventory, names.get(number)?)[..] {
+        [gpu] if all.contains(&gpu) => Some(gpu),
+        _ => None,
+    };
+    resolved.add(numbers.iter().filter_map(meant));
+    if let unnamed @ 1.. = numbers.len().saturating_sub(resolved.gpus.len()) {
+        resolved.add_candidates(all, unnamed, UNLISTED);
+    }
+}
+
 /// Adds the GPUs that Slurm's `numbers` mean. `all` is in PCI order, and the job has `used` some of them.
 pub(crate) fn resolve_numbers<'a>(
     resolved: &mut ResolvedGpus<'a>,
     numbers: &[usize],
     all: Vec<&'a Gpu>,
     used: Vec<&'a Gpu>,
-    order: SlurmGpuOrder,
+    order: &SlurmGpuOrder,
 ) {
     // Slurm can name one set of devices both by number and by UUID.
     let unnamed = numbers.len().saturating_sub(resolved.gpus.len());

@@ -51,6 +51,11 @@ fn each_spelling_names_its_job() {
         ("/slurm/uid_1000/job_12/step_0+1/task_3", "slurm:12 0+1 3"),
         ("/lsf/cluster1/job.1234.5678.1700000000", "lsf:1234"),
         ("/lsf/cluster1/job.1234[7].5678.1700000000", "lsf:1234[7]"),
+        ("/htcondor/condor_var_lib_condor_execute_slot1_10@gpu133", "condor:slot1_10"),
+        (
+            "/system.slice/htcondor/_scratch_slot2@n1.example.slice/_scratch_slot2@n1.example.scope",
+            "condor:slot2",
+        ),
         ("/UGE/123.1", "sge:123.1"),
         ("/ocs8012.slice/ocs8012-jobs.slice/ocs8012.123.scope", "sge:123.1"),
         ("/ocs8012.slice/ocs8012-jobs.slice/ocs8012.123.4.scope", "sge:123.4"),
@@ -82,6 +87,8 @@ fn what_only_looks_like_a_job_is_none() {
         "/kubepods/burstable/podcast",
         "/machine.slice/libpod-conmon-{ID}.scope",
         "/docker/buildx",
+        "/htcondor/daemons.slice",
+        "/ci/execute_slot1@n1",
         "/pbs_jobs.service/jobs/501.0",
         "/lsf/cluster1/job.x.1.2",
         "/ci/cluster1/job.1.2.3",
@@ -113,6 +120,13 @@ fn each_scheduler_reads_its_own_environment() {
         ("flux", "CUDA_VISIBLE_DEVICES=0\0ROCR_VISIBLE_DEVICES=5", "5", Numbering::Pci),
         ("flux", "CUDA_VISIBLE_DEVICES=-1", "", Numbering::Pci),
         ("k8s", "NVIDIA_VISIBLE_DEVICES=MIG-aa\0CUDA_VISIBLE_DEVICES=1", "MIG-aa", Numbering::Driver),
+        (
+            "condor",
+            "_CONDOR_AssignedGPUs=GPU-aa, GPU-bb\0CUDA_VISIBLE_DEVICES=0,1",
+            "GPU-aa,GPU-bb",
+            Numbering::Unknown,
+        ),
+        ("docker", "NVIDIA_VISIBLE_DEVICES=0:1,nvidia.com/gpu=2", "0:1,nvidia.com/gpu=2", Numbering::Driver),
         ("docker", "NVIDIA_VISIBLE_DEVICES=all", "", Numbering::Driver),
     ] {
         let scheduler = ALL.into_iter().find(|scheduler| scheduler.source == source).unwrap();
@@ -123,4 +137,9 @@ fn each_scheduler_reads_its_own_environment() {
             "{source}"
         );
     }
+}
+
+#[test]
+fn lsf_lists_its_hosts_with_their_slots() {
+    assert_eq!((super::lsf::LSF.nodes)(Environment(b"LSB_MCPU_HOSTS=a 1 b 4 a 3 \0")), Some(2));
 }

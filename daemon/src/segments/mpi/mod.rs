@@ -71,7 +71,7 @@ impl Segment {
             None if phase != 0 => "stopped recording its MPI calls",
             None if self.fixed().header.moment(Moment::InitCalled).get() == 0 => "has not called MPI_Init",
             None if self.fixed().header.moment(Moment::SpanBegan).get() == 0 => "is still in MPI_Init",
-            None => "has not initialised MPI",
+            None => "uses only MPI sessions, or failed in MPI_Init",
         })
     }
 

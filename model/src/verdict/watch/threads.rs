@@ -81,6 +81,8 @@ pub struct Interval<'a> {
     pub progress_threads: &'a [u32],
     /// The threads whose stacks show that they run none of the user's code.
     pub foreign_threads: &'a [u32],
+    /// The threads whose own code neither communicates nor wakes another thread.
+    pub passive_threads: &'a [u32],
 }
 
 impl<'a> Interval<'a> {
@@ -94,6 +96,7 @@ impl<'a> Interval<'a> {
             uses_nccl: false,
             progress_threads: &[],
             foreign_threads: &[],
+            passive_threads: &[],
         }
     }
 }
@@ -254,7 +257,9 @@ impl ProcessWatch {
                 Some(calls) => calls.role(thread, change.elapsed, thresholds.active_cpu),
                 None => Role::Free(thread.state),
             };
-            Thread { change: thread, calls, role, is_foreign: interval.foreign_threads.contains(&thread.id) }
+            let [is_foreign, is_passive] =
+                [interval.foreign_threads, interval.passive_threads].map(|ids| ids.contains(&thread.id));
+            Thread { change: thread, calls, role, is_foreign, is_passive }
         });
         let threads: Vec<_> = threads.collect();
         self.woken.update(change);
@@ -338,7 +343,7 @@ impl ProcessWatch {
                 _ if on < Blocked::Timer => false,
                 _ if matters(thread) && on != Blocked::Timer || thread.is_principal() => true,
                 Blocked::Timer if thread.is_housekeeper() => !self.woken.contains(thread.change.id),
-                Blocked::Timer => !self.is_logger(thread.change.id),
+                Blocked::Timer => !self.is_logger(thread.change.id) || is_in_mpi && !thread.is_passive,
                 // A thread that has not called MPI yet may do so once its input has come.
                 Blocked::Pipe | Blocked::Socket => true,
                 Blocked::Signal | Blocked::Other => false,
@@ -388,6 +393,7 @@ struct Thread<'a> {
     calls: Option<&'a ThreadCalls>,
     role: Role,
     is_foreign: bool,
+    is_passive: bool,
 }
 
 impl Thread<'_> {

@@ -64,6 +64,7 @@ fn faults_of_the_hardware_degrade_a_gpu() {
         ("ecc 9 2", "could not be corrected (2)"),
         ("remap 0 1", "could not be replaced"),
         ("throttle 0x48", "too hot"),
+        ("fields 0 1", "could not be replaced"),
     ];
     let fake = FakeNvml::with_cards(faults.len());
     fake.set("0.xids");

@@ -6,11 +6,13 @@ use serde_json::json;
 use super::{GpuJob, device_that_is, events_when};
 use crate::devices::fake_nvml::{FakeNvml, NVML, mig_uuid, uuid};
 use crate::devices::{OK, STALE, UNSUPPORTED, assert_readings, device_in, device_when, processes};
-use crate::support::{case, number};
+use crate::support::{case, items, number};
 
 pub fn cases() -> Vec<Trial> {
     vec![
         case!(an_instance_that_gives_an_error_is_stale_and_not_lost, NVML),
+        case!(without_the_right_to_monitor_mig_xids_are_unknown, NVML),
+        case!(every_tools_name_of_an_instance_finds_its_events, NVML),
         case!(three_jobs_on_two_instances_and_a_card_are_kept_apart, NVML),
         case!(an_instance_has_its_own_activity_and_none_of_its_cards_metrics, NVML),
     ]
@@ -79,4 +81,34 @@ fn an_instance_that_gives_an_error_is_stale_and_not_lost() {
     memory_is(OK);
     fake.set("a.handle error 999");
     memory_is(STALE);
+}
+
+fn without_the_right_to_monitor_mig_xids_are_unknown() {
+    let fake = FakeNvml::with_cards(1);
+    fake.divide(0, &[('a', 1, 0)]);
+    fake.set("0.xids\n0.memory error 4");
+    let instance = device_when(&fake.daemon(), &mig_uuid('a'), |it| it["memoryUsedBytes"]["status"] == OK);
+    assert_eq!(instance["xidCount"]["status"], UNSUPPORTED);
+    assert!(instance["xidCount"]["reason"].as_str().unwrap().contains("nvidia-modprobe"), "{instance}");
+}
+
+fn every_tools_name_of_an_instance_finds_its_events() {
+    let fake = FakeNvml::with_cards(1);
+    fake.divide(0, &[('a', 3, 0), ('b', 5, 0)]);
+    fake.set("0.xids");
+    let daemon = fake.daemon();
+    device_when(&daemon, &mig_uuid('b'), |it| it["xidCount"]["status"] == OK);
+    fake.set("0.xids 31:5:0 13:3:0 173");
+    events_when(&daemon, "XID", 3);
+    device_that_is(&daemon, &uuid(0), "DEGRADED", "XID 173");
+    let codes = |name: &str| {
+        let answer = daemon.query(&["events", "--device", name]);
+        Vec::from_iter(items(&answer["events"]).iter().filter_map(|it| it["xid"]["code"].as_u64()))
+    };
+    for name in ["0:3", "nvidia.com/gpu=0:3", &format!("MIG-{}/5/0", uuid(0)), &mig_uuid('b')[..9]] {
+        assert_eq!(codes(name), [31], "{name}");
+    }
+    for name in ["0", "00000000:0B:00.0", "/dev/nvidia2", &uuid(0)[4..]] {
+        assert_eq!(codes(name), [173], "{name}");
+    }
 }

@@ -1,0 +1,85 @@
+//! Whether the program's code on a thread's stack could end another's wait, going by the calls in it.
+
+use std::collections::{HashMap, HashSet};
+
+use object::{Object, ObjectSymbol, ObjectSymbolTable, RelocationTarget};
+
+use super::walk::Module;
+use super::x86::{self, Target};
+
+/// How the names of the languages' own libraries begin.
+const LANGUAGE_LIBRARIES: [&str; 10] = [
+    "libc.",
+    "libc-",
+    "libm.",
+    "libpthread",
+    "librt",
+    "libstdc++",
+    "libc++",
+    "libgcc",
+    "libgfortran",
+    "[vdso]",
+];
+/// Parts of the names of their functions that wake or start a thread.
+const WAKING: [&str; 7] = [
+    "cond_signal",
+    "cond_broadcast",
+    "sem_post",
+    "notify_",
+    "pthread_create",
+    "start_thread",
+    "pthread_kill",
+];
+/// The functions of MPI that a logger or a watchdog may call.
+const LOCAL_MPI: [&str; 4] = ["mpi_wtime", "mpi_comm_rank", "mpi_comm_size", "mpi_abort"];
+const MAX_FUNCTIONS: usize = 1024;
+
+pub(super) fn is_language_library(name: &[u8]) -> bool {
+    LANGUAGE_LIBRARIES.iter().any(|start| name.starts_with(start.as_bytes()))
+}
+
+/// Whether no chain of direct calls leads from the functions at these addresses to another library than the
+/// language's, or to a call that wakes a thread. `None` if the code cannot be read.
+pub(super) fn is_passive(program: &Module, mut left: Vec<u64>) -> Option<bool> {
+    let (imports, mut seen) = (imports(program)?, HashSet::new());
+    while let Some(address) = left.pop() {
+        let targets = match x86::stub_slot(program.code(address, x86::MAX_STUB_BYTES), address) {
+            Some(slot) => vec![Target::Slot(slot)],
+            None => {
+                let function = program.function_at(address)?;
+                if !seen.insert(function.start) {
+                    continue;
+                }
+                let length = usize::try_from(function.end.wrapping_sub(function.start)).ok()?;
+                x86::exits(program.code(function.start, length), function.start)
+            }
+        };
+        for target in targets {
+            match target {
+                Target::Code(address) => left.push(address),
+                Target::Slot(slot) if imports.get(&slot) == Some(&false) => return Some(false),
+                Target::Slot(_) => {}
+            }
+        }
+        if seen.len() > MAX_FUNCTIONS {
+            return None;
+        }
+    }
+    Some(true)
+}
+
+/// The address of each slot that the loader fills with an import, and whether that function is harmless.
+fn imports(program: &Module) -> Option<HashMap<u64, bool>> {
+    let elf = object::File::parse(program.file).ok()?;
+    let of_language = elf.imports().ok()?.flatten().filter(|import| is_language_library(import.library()));
+    let of_language = HashSet::<_>::from_iter(of_language.filter_map(|import| import.name().into_name()));
+    let symbols = elf.dynamic_symbol_table()?;
+    let slots = elf.dynamic_relocations()?.filter_map(|(slot, relocation)| {
+        let RelocationTarget::Symbol(index) = relocation.target() else { return None };
+        let name = symbols.symbol_by_index(index).ok()?.name().ok()?;
+        let is_harmless = LOCAL_MPI.contains(&name.to_lowercase().trim_end_matches('_'))
+            || of_language.contains(name.as_bytes()) && !WAKING.iter().any(|part| name.contains(part));
+        Some((slot.wrapping_add(program.bias), is_harmless))
+    });
+    Some(slots.collect())
+}
