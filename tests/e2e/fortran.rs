@@ -184,8 +184,8 @@ fn every_name_is_real_and_forwards_all_its_words() {
                 list(&|index| format!("cells + {index}"), ", ")
             );
             match effect.as_str() {
-                "Initialize" => calls.insert_str(0, &call),
-                "Finish" => ends += &call,
+                "Initialize" | "OpenSession" => calls.insert_str(0, &call),
+                "Finish" | "CloseSession" => ends += &call,
                 _ => (calls, counted) = (calls + &call, counted + f64::from(row.is_timed())),
             }
         }

@@ -185,7 +185,9 @@ def opencl(bench):
     alone, measured = output(built("observer")), bench.measure(built("observer"))[1]
     # Reference counts are not promised, and nor is what differs between two runs without the layer.
     first, second, third = (text.splitlines() for text in (alone, output(built("observer")), measured))
-    steady = [at for at, (one, other) in enumerate(zip(first, second)) if one == other and "references" not in one]
+    steady = [
+        at for at, (one, other) in enumerate(zip(first, second)) if one == other and "references" not in one
+    ]
     kept = [[lines[at] for at in steady if at < len(lines)] for lines in (first, third)]
     changes = "\n".join(difflib.unified_diff(*kept, lineterm="", n=1))
     expect(not changes, f"the program can tell that it is measured:\n{changes}")

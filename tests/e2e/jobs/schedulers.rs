@@ -84,7 +84,7 @@ fn two_jobs_hold_shards_of_one_gpu() {
         );
         let id = format!("slurm:{job}");
         job_when(&node.daemon, &id, |it| {
-            it["labels"]["slurm_shards"] == job.to_string() && devices(it, "allocated") == [uuid(0)]
+            it["labels"]["slurm_shards"] == *job.to_string() && devices(it, "allocated") == [uuid(0)]
         });
         assert!(command(&node.daemon, &format!("report {id}")).stdout.contains("only a share"));
         task
