@@ -35,11 +35,12 @@ static void own_barrier(void) { bare_barrier(MPI_COMM_WORLD); }
 static void tools_message(void) { message(MPI_Irecv, MPI_Isend, MPI_Wait); }
 static void own_message(void) { message(bare_irecv, bare_isend, bare_wait); }
 
-static long resident_kib(void) {
+/* Shared pages are left out: the library's code, and the segment. */
+static long private_kib(void) {
     char line[256];
     long kib = 0;
     FILE *file = fopen("/proc/self/smaps_rollup", "r");
-    while (fgets(line, sizeof line, file) && sscanf(line, "Rss: %ld", &kib) != 1) {
+    while (fgets(line, sizeof line, file) && sscanf(line, "Anonymous: %ld", &kib) != 1) {
     }
     fclose(file);
     return kib;
@@ -90,13 +91,13 @@ int main(void) {
         regions[batch] = region ? TIME(talp_start(region), talp_stop(region))
                                 : TIME(gputally_region_begin("solve"), gputally_region_end("solve"));
     }
-    long resident = resident_kib();
+    long memory = private_kib();
     if (ptrace(PTRACE_TRACEME, 0, 0, 0)) return perror("ptrace"), 1;
     double more = instructions(tools_barrier) - instructions(own_barrier);
     double more_with_request = (instructions(tools_message) - instructions(own_message)) / CALLS_IN_MESSAGE;
-    printf("{\"addedNanos\": %f, \"twoReadsNanos\": %f, \"regionNanos\": %f, \"addedInstructions\": %f, \"residentKib\": %ld, "
+    printf("{\"addedNanos\": %f, \"twoReadsNanos\": %f, \"regionNanos\": %f, \"addedInstructions\": %f, \"privateKib\": %ld, "
            "\"requestNanos\": %f, \"requestInstructions\": %f}\n",
-           median(added, BATCHES), median(reads, BATCHES), median(regions, BATCHES), more, resident,
+           median(added, BATCHES), median(reads, BATCHES), median(regions, BATCHES), more, memory,
            median(requests, BATCHES), more_with_request);
     return MPI_Finalize();
 }

@@ -3,7 +3,9 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use gputally_proto::v1::node_service_client::NodeServiceClient;
@@ -14,7 +16,7 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
 use crate::fake_nvml::FakeNvml;
-use crate::support::{Daemon, Running, compile_serial, wait_for};
+use crate::support::{Daemon, Running, compile, compile_serial, repo, wait_for};
 use crate::table::{Table, percentile, row};
 
 const GPUS: usize = 8;
@@ -22,6 +24,8 @@ const GPUS: usize = 8;
 const WARM_UP: Duration = Duration::from_secs(70);
 /// The measured time, which includes a checkpoint of each job.
 const MEASURE_FOR: Duration = Duration::from_secs(30);
+/// How long each of the processes lives that come and go.
+const VISIT: Duration = Duration::from_millis(500);
 const SCRAPE_EVERY: Duration = Duration::from_secs(15);
 
 struct Node {
@@ -45,14 +49,7 @@ impl Node {
         let daemon = Daemon::configured_with("metrics = { listen = 0, public_jobs = true }", |command| {
             nvml.script(command).arg("--nvml-library").arg(FakeNvml::library()).env_remove("FAKE_NVML_CALLS");
         });
-        let start = |index: usize| {
-            let mut command = Command::new(std::env::current_exe().unwrap());
-            command.arg("--writer").args([index / GPUS, index % GPUS].map(|number| number.to_string()));
-            Running::start(
-                command.arg(rate.to_string()).env("GPUTALLY_SOCKETS", daemon.dir().join("shim.sock")),
-            )
-        };
-        let writers: Vec<_> = (0..writers).map(start).collect();
+        let writers: Vec<_> = (0..writers).map(|index| start_writer(daemon.dir(), index, rate)).collect();
         for gpu in 0..GPUS {
             let pids = writers.iter().skip(gpu).step_by(GPUS).map(|writer| format!(" {}:4096", writer.pid()));
             nvml.set(&format!("{gpu}.compute{}", pids.take(32).collect::<String>()));
@@ -150,6 +147,12 @@ impl Node {
     }
 }
 
+fn start_writer(runtime_dir: &Path, index: usize, rate: u64) -> Running {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.arg("--writer").args([index / GPUS, index % GPUS].map(|number| number.to_string()));
+    Running::start(command.arg(rate.to_string()).env("GPUTALLY_SOCKETS", runtime_dir.join("shim.sock")))
+}
+
 fn read_thread_files(pid: &str, file: &str) -> Vec<String> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     threads.filter_map(|thread| fs::read_to_string(thread.path().join(file)).ok()).collect()
@@ -176,7 +179,7 @@ pub fn processes(table: &mut Table) {
     let ([some, _], [job, health]) = (node.costs(), node.latencies());
     drop(node);
     table.add(
-        row("With 256 processes x 8 threads, watched and scraped", some.cpu, "%").at_most(1.0, "of a core"),
+        row("With 256 processes x 8 threads, watched and scraped", some.cpu, "%").at_most(0.7, "of a core"),
     );
     table.add(row("  its resident memory", some.memory, "MB").at_most(30.0, ""));
     table.add(
@@ -187,6 +190,52 @@ pub fn processes(table: &mut Table) {
     table.add(
         row("  its resident memory", many.memory, "MB").at_most(10.0 * some.memory, "10 x that with 256"),
     );
+}
+
+pub fn churn(table: &mut Table) {
+    let (node, is_over) = (Node::start(256, 10), AtomicBool::new(false));
+    let mut visitor = node.daemon.injected(compile_serial("workloads/steps.c"));
+    visitor.args(["barrier", "wait"]);
+    let [own, _] = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                let mut running = Running::start(&mut visitor);
+                std::thread::sleep(VISIT);
+                running.wait();
+            }
+        });
+        let costs = node.costs();
+        is_over.store(true, Ordering::Relaxed);
+        costs
+    });
+    assert!(node.daemon.query(&["jobs", "--all"]).to_string().contains("steps"), "no visitor was measured");
+    table
+        .add(row("With 256 processes, while 2 a second come and go", own.cpu, "%").at_most(1.5, "of a core"));
+}
+
+pub fn hung(table: &mut Table) {
+    let node = Node::start(256, 0);
+    let [own, _] = node.costs();
+    assert!(node.jobs().iter().all(|job| job.verdict.as_ref().is_some_and(|it| it.diagnosis.is_some())));
+    table.add(row("With 256 hung processes, being diagnosed", own.cpu, "%").at_most(2.0, "of a core"));
+}
+
+pub fn regions(table: &mut Table) {
+    let (mut node, include) = (Node::start(0, 1), format!("-I{}", repo("shim/include").display()));
+    let mut command = node.daemon.injected(compile("workloads/many_regions.c", &["-O2", &include]));
+    let mut job = Running::start(command.args(["2500", "250", "loop"]));
+    assert_eq!(job.read_line(), "ready");
+    node.writers.push(job);
+    let [own, _] = node.costs();
+    let is_whole =
+        |job: &gputally_proto::v1::Job| (job.running_process_count, job.region_count) == (2500, 250);
+    assert!(
+        node.jobs()
+            .iter()
+            .any(|job| is_whole(job) && job.unseen.iter().all(|it| !it.description.contains("memory")))
+    );
+    table.add(row("With 2,500 processes x 250 regions", own.cpu, "%").at_most(10.0, "of a core"));
+    table.add(row("  its resident memory", own.memory, "MB").at_most(268.0, "256 MiB"));
 }
 
 pub fn intervals(table: &mut Table) {

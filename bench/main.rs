@@ -2,6 +2,7 @@
 
 mod daemon;
 mod diagnosis;
+mod merge;
 mod shim;
 mod stacks;
 mod table;
@@ -44,8 +45,12 @@ enum Measure {
     Nccl,
     Idle,
     Processes,
+    Churn,
+    Hung,
+    Regions,
     Intervals,
     Freshness,
+    Merge,
     Diagnosis,
     Stacks,
 }
@@ -73,6 +78,10 @@ fn main() {
             Measure::Nccl => shim::nccl(&mut table),
             Measure::Idle => daemon::idle(&mut table),
             Measure::Processes => daemon::processes(&mut table),
+            Measure::Churn => daemon::churn(&mut table),
+            Measure::Hung => daemon::hung(&mut table),
+            Measure::Regions => daemon::regions(&mut table),
+            Measure::Merge => merge::reports(&mut table),
             Measure::Intervals => daemon::intervals(&mut table),
             Measure::Freshness => daemon::freshness(&mut table),
             Measure::Stacks => stacks::stacks(&mut table),

@@ -77,6 +77,10 @@ pub fn calls(table: &mut Table, peer: Option<&Path>) {
             Some(theirs) => added.at_most(theirs / 4.0, "1/4 of TALP's by default"),
             None => added,
         });
+        table.add(
+            row("  the same, against the counter", median(&ours, nanos), "ns")
+                .at_most(1.5 * reads, "1.5 x two reads"),
+        );
         if let Some(theirs) = peers(nanos) {
             table.add(
                 row("  the same, against TALP with live data", median(&ours, nanos), "ns")
@@ -90,12 +94,12 @@ pub fn calls(table: &mut Table, peer: Option<&Path>) {
     let region =
         row("Region begin + end", median(&ours, "regionNanos"), "ns").with_peer(peers("regionNanos"));
     table.add(match region.peer {
-        Some(theirs) => region.at_most(theirs / 4.0, "1/4 of TALP's"),
+        Some(theirs) => region.at_most(theirs / 5.0, "1/5 of TALP's"),
         None => region,
     });
-    let more = |resident: f64| resident - median(&bare, "residentKib");
-    let memory = row("Resident memory added to an MPI process", more(median(&ours, "residentKib")), "KiB");
-    table.add(memory.with_peer(peers("residentKib").map(more)).at_most(256.0, ""));
+    let more = |kib: f64| kib - median(&bare, "privateKib");
+    let memory = row("Private memory added to an MPI process", more(median(&ours, "privateKib")), "KiB");
+    table.add(memory.with_peer(peers("privateKib").map(more)).at_most(128.0, ""));
     lammps(table, call.max(median(&ours, "requestNanos")));
 }
 

@@ -28,7 +28,7 @@ fn monotonic() -> u64 {
     now.tv_sec.cast_unsigned() * SECOND + now.tv_nsec.cast_unsigned()
 }
 
-/// Uses one of the fake NVML's GPUs, and reports `rate` kernels on it all at once each second.
+/// Uses one of the fake NVML's GPUs, and reports `rate` kernels on it all at once each second. With none, it hangs in MPI.
 pub fn run(rank: u64, gpu: u64, rate: u64) -> ! {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).unwrap();
     let file = File::from(rustix::fs::memfd_create(layout::NAME, MemfdFlags::ALLOW_SEALING).unwrap());
@@ -54,7 +54,7 @@ pub fn run(rank: u64, gpu: u64, rate: u64) -> ! {
     let (device, mut reported) = (&fixed.devices[0], monotonic());
     for call in calls.iter().cycle() {
         fixed.slots[..THREADS].iter().for_each(|slot| slot.enter(*call, cycles()));
-        std::thread::sleep(STEP);
+        std::thread::sleep(if rate == 0 { Duration::MAX } else { STEP });
         fixed.slots[..THREADS].iter().for_each(|slot| _ = slot.leave(cycles, true));
         if monotonic() >= reported + SECOND {
             let (pitch, claimed) = (SECOND / rate, fixed.header.claimed(Part::Ring));

@@ -1,5 +1,6 @@
 //! The files into which `run` and `report` write a job.
 
+use std::borrow::Cow;
 use std::path::Path;
 
 use anyhow::{Result, bail};
@@ -16,7 +17,7 @@ impl Exports {
     /// Fails if a file cannot be written, and writes none yet.
     pub fn check(json: Option<&Path>, html: Option<&Path>, talp: Option<&Path>) -> Result<Self> {
         let wanted: [(_, _, Writer); 3] = [
-            ("--json", json, |job, file| file.write(&print::json(&without_timelines(job))?)),
+            ("--json", json, |job, file| file.write(&print::json(&*without_timelines(job))?)),
             ("--html", html, |job, file| file.write(&html::page(job))),
             ("--talp", talp, talp::write),
         ];
@@ -38,8 +39,11 @@ impl Exports {
 }
 
 /// The job without its timelines, which the HTML page needs but other formats have only on request.
-pub fn without_timelines(job: &Job) -> Job {
+pub fn without_timelines(job: &Job) -> Cow<'_, Job> {
+    if job.timeline.is_empty() && job.processes.iter().all(|process| process.timeline.is_empty()) {
+        return Cow::Borrowed(job);
+    }
     let mut job = Job { timeline: Vec::new(), ..job.clone() };
     job.processes.iter_mut().for_each(|process| process.timeline.clear());
-    job
+    Cow::Owned(job)
 }

@@ -39,6 +39,9 @@ pub struct Arguments {
     /// Ask all nodes of a running Slurm job through srun, or of a Kubernetes cluster through kubectl, and merge their answers; needs no certificate
     #[arg(long, requires = "job", conflicts_with_all = ["merge", "nodes", "timeline"], help_heading = "Other nodes")]
     all_nodes: bool,
+    /// Print every table of a job with more than 16 nodes, and not a summary
+    #[arg(long, help_heading = "Other nodes")]
+    long: bool,
     #[command(flatten)]
     remote: remote::Arguments,
 }
@@ -50,8 +53,12 @@ pub fn start(arguments: Arguments, runtime_dir: Option<PathBuf>) -> Result<()> {
     // A look-up of a node's name may still hang.
     runtime.shutdown_background();
     let job = job?;
-    let shown = if arguments.timeline { &job } else { &without_timelines(&job) };
-    let text = if arguments.form.json { print::json(shown)? } else { view::report(shown) };
+    let shown = if arguments.timeline { &job } else { &*without_timelines(&job) };
+    let text = match arguments.form.json {
+        true => print::json(shown)?,
+        false if shown.nodes.len() > view::MANY_NODES && !arguments.long => view::summary(shown),
+        false => view::report(shown),
+    };
     let printed = print::answer(text.as_bytes());
     print::errors(exports.write(&job)).and(printed)
 }

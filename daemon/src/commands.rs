@@ -17,6 +17,8 @@ pub(crate) enum Command {
     Job(JobCommand, oneshot::Sender<Outcome>),
     /// Reads the stacks of the job with this record number.
     Stacks(u64, oneshot::Sender<stacks::Outcome>),
+    /// Publishes the threads' states, unless the latest are [fresh](crate::snapshot::Snapshot::has_fresh_threads).
+    ReadThreads,
     NameRun(Pid, Arc<str>),
     CancelRun,
     /// The pod with this record number has been told to end.

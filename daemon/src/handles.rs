@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use tokio::sync::watch;
 
-use crate::commands::CommandTx;
+use crate::commands::{Command, CommandTx};
 use crate::devices::Drivers;
 use crate::history::History;
 use crate::kubernetes::ApiServer;
+use crate::os::monotonic;
 use crate::places::Demangler;
 use crate::snapshot::Snapshot;
+
+const THREADS_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The snapshots, and the ways to ask or tell the daemon something.
 #[derive(Clone)]
@@ -32,6 +36,17 @@ impl Handles {
     /// The newest snapshot.
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.snapshots.borrow().clone()
+    }
+
+    /// A snapshot with fresh states of threads, or the newest if the collector is slow to give one.
+    pub(crate) async fn snapshot_with_threads(&self) -> Arc<Snapshot> {
+        let (asked, mut snapshots) = (monotonic(), self.snapshots.clone());
+        if !self.snapshot().has_fresh_threads(asked) {
+            self.commands.send(Command::ReadThreads);
+            let fresh = async { snapshots.wait_for(|it| it.has_fresh_threads(asked)).await.is_ok() };
+            let _ = tokio::time::timeout(THREADS_TIMEOUT, fresh).await;
+        }
+        self.snapshot()
     }
 
     /// Waits until the collector stops.

@@ -3,15 +3,18 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use gputally_model::DeviceId;
 use gputally_model::report::{DeviceIdentity, Event, Job, JobId, Process, Thread, ThreadActivity};
+use gputally_model::{DeviceId, Nanos};
 
 use crate::devices::Inventory;
 use crate::jobs::{Registration, pod_gpus};
 use crate::kubernetes::Pods;
 use crate::segments::Refusal;
+
+/// No query gets older states of threads, and none makes the collector read them more often.
+const MAX_THREADS_AGE: Duration = Duration::from_millis(200);
 
 /// The node, its devices and its jobs.
 #[derive(Clone, Debug)]
@@ -38,6 +41,8 @@ pub struct Snapshot {
     pub jobs_forgotten: u64,
     /// The threads' states from a later quick poll.
     pub thread_states: Arc<ThreadStates>,
+    /// When the threads' states were read, by either kind of poll.
+    pub(crate) threads_read: Nanos,
     /// The latest events.
     pub events: Arc<RecentEvents>,
 }
@@ -56,8 +61,14 @@ impl Snapshot {
             refusals: Vec::new(),
             jobs_forgotten: 0,
             thread_states: Arc::default(),
+            threads_read: Nanos(0),
             events: Arc::default(),
         }
+    }
+
+    /// Whether a query that came at this time may have the threads' states as they are.
+    pub(crate) fn has_fresh_threads(&self, asked: Nanos) -> bool {
+        asked.since(self.threads_read) < MAX_THREADS_AGE
     }
 
     /// A process's threads, each with its latest known state.

@@ -68,6 +68,11 @@ impl Ledger {
         self.timeline.full_resolution = true;
     }
 
+    /// The intervals that the devices keep.
+    pub fn interval_count(&self) -> usize {
+        self.devices.iter().map(|device| device.occupancy.interval_count()).sum()
+    }
+
     /// Stops the job's clock, unless it is stopped. Nothing counts until [`Ledger::end_suspension`].
     pub fn suspend(&mut self, at: Nanos) {
         self.timeline.clock.stop(at);

@@ -32,6 +32,14 @@ pub struct MpiState {
 }
 
 impl MpiState {
+    /// An estimate of the bytes that the state takes, in memory and as JSON.
+    pub fn size_estimate(&self) -> usize {
+        let communicators = self.communicators.iter().map(|it| 2 + it.recent.len() + it.members.len() / 4);
+        128 * (4 + self.operations.len() + communicators.sum::<usize>() + self.channels.len() / 2)
+    }
+}
+
+impl MpiState {
     /// What still matters of a rank that has ended.
     #[must_use]
     pub fn after_end(mut self) -> Self {

@@ -74,6 +74,11 @@ impl fmt::Display for NcclCollective {
 }
 
 impl NcclCommunicator {
+    /// An estimate of the bytes that the communicator takes.
+    pub fn size_estimate(&self) -> usize {
+        64 * (4 + self.recent.len())
+    }
+
     /// The number of the first collective in `recent`.
     pub fn first_listed(&self) -> u64 {
         self.entered.saturating_add(1).saturating_sub(self.recent.len() as u64)

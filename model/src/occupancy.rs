@@ -100,7 +100,7 @@ impl Occupancy {
 
     /// The number of intervals that are kept.
     pub fn interval_count(&self) -> usize {
-        self.recent.iter().map(Union::len).sum()
+        self.recent.iter().chain(&self.late).map(Union::len).sum()
     }
 
     fn next_settled(&mut self, now: Nanos, complete: Nanos, limit: usize) -> Nanos {

@@ -79,6 +79,11 @@ impl PendingRegionWork {
         (!uncertain.is_zero()).then_some(UnreportedWork { during, uncertain })
     }
 
+    /// Whether any work will never be reported.
+    pub fn has_lost(&self) -> bool {
+        !self.lost.is_zero()
+    }
+
     /// Records that `work` will never be reported. The result has the uncertain time of all work lost so far.
     pub fn mark_lost(&mut self, work: UnreportedWork) -> UnreportedWork {
         self.lost = self.lost.plus(work.uncertain.min(work.during.end.since(self.lost_until)));

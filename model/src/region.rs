@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::costs::Spread;
 use crate::occupancy::{MAX_INTERVALS, Occupancy};
 use crate::timeline::PastTimes;
+use crate::verdict::ProcessName;
 use crate::{
     Additive, Busy, DeviceCounts, DeviceIndex, DeviceSums, DeviceTime, Interval, Lanes, Nanos, Sums,
     UnreportedWork, Work,
@@ -50,10 +52,15 @@ pub struct RegionSums {
     pub sums: Sums,
     /// Which of the job's devices each of `sums.devices` is.
     pub devices: Vec<DeviceIndex>,
+    /// How the processes' times inside differ. It covers fewer than `processes` if an earlier release summed some.
+    #[serde(default)]
+    pub spread: Option<Spread>,
 }
 
 impl RegionSums {
-    fn add(&mut self, time: &RegionTime) {
+    fn add(&mut self, process: ProcessName, time: &RegionTime) {
+        let own = Spread::of(process, time.elapsed());
+        self.spread = Some(self.spread.map_or(own, |others| others.merge(own)));
         self.entries = self.entries.plus(time.entries);
         self.open |= time.open;
         self.processes += 1;
@@ -96,20 +103,29 @@ impl RegionDevice {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct RegionLedger {
     ended: RegionSums,
-    /// The running processes that have reported since the last update.
-    running: Vec<RegionTime>,
+    /// Those and the running processes that have reported since the last update, once any has.
+    #[serde(skip)]
+    reported: Option<Box<RegionSums>>,
     devices: BTreeMap<usize, RegionDevice>,
 }
 
 impl RegionLedger {
     /// Takes, for the next update, the time of a running process.
-    pub fn add_running(&mut self, time: RegionTime) {
-        self.running.push(time);
+    pub fn add_running(&mut self, process: ProcessName, time: &RegionTime) {
+        self.reported.get_or_insert_with(|| Box::new(self.ended.clone())).add(process, time);
     }
 
-    /// Takes the final time of a process.
-    pub fn retire(&mut self, time: RegionTime) {
-        self.ended.add(&RegionTime { open: false, ..time });
+    /// Forgets what the running processes have reported since the last update.
+    pub fn forget_running(&mut self) {
+        self.reported = None;
+        self.devices.values_mut().for_each(|device| device.pending = None);
+    }
+
+    /// Takes the final time of a process. If it `has_reported` since the last update, the next still has that report.
+    pub fn retire(&mut self, process: ProcessName, time: &RegionTime, has_reported: bool) {
+        let sums =
+            self.reported.as_deref_mut().filter(|_| !has_reported).into_iter().chain([&mut self.ended]);
+        sums.for_each(|sums| sums.add(process, &RegionTime { open: false, ..*time }));
     }
 
     /// Counts the device for the region, and adds to its counts. `None` is from a process that does not trace it.
@@ -149,6 +165,11 @@ impl RegionLedger {
         self.devices.contains_key(&device.0)
     }
 
+    /// The intervals that the region keeps.
+    pub fn interval_count(&self) -> usize {
+        self.devices.values().map(|device| device.occupancy.interval_count()).sum()
+    }
+
     /// The intervals of one kind that each device of each region may keep, so that all of them
     /// together time within one bound.
     pub fn room<'a>(regions: impl IntoIterator<Item = &'a Self>) -> usize {
@@ -160,8 +181,7 @@ impl RegionLedger {
 
     /// The sums at `now`. No estimate passes `job_span`, and `limit` is from [`Self::room`].
     pub fn update(&mut self, now: Nanos, job_span: Duration, limit: usize) -> RegionSums {
-        let mut region = self.ended.clone();
-        self.running.drain(..).for_each(|time| region.add(&time));
+        let mut region = self.reported.take().map_or_else(|| self.ended.clone(), |sums| *sums);
         region.devices = self.devices.keys().copied().map(DeviceIndex).collect();
         let sums = &mut region.sums;
         sums.devices = self.devices.values_mut().map(|device| device.update(now, limit)).collect();

@@ -80,6 +80,11 @@ impl<T: Additive> Excluded<T> {
 pub struct ExcludedLanes(Option<Box<(HostSums, RankSums)>>);
 
 impl ExcludedLanes {
+    /// Whether nothing is left out.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
     /// See [`Excluded::apply`].
     pub fn apply(&mut self, lanes: Lanes, held: Option<Lanes>) -> Lanes {
         if let Some(held) = held {

@@ -10,6 +10,9 @@ use gputally_model::{
 const FIRST: DeviceIndex = DeviceIndex(0);
 const SECOND: DeviceIndex = DeviceIndex(3);
 
+const PROCESS: gputally_model::verdict::ProcessName =
+    gputally_model::verdict::ProcessName { rank: None, pid: 1 };
+
 fn at(seconds: u64) -> Nanos {
     Nanos((1000 + seconds) * 1_000_000_000)
 }
@@ -29,7 +32,7 @@ fn inside(elapsed: u64, in_mpi: u64) -> RegionTime {
 
 fn with_kernels(elapsed: u64, kernels: &[(DeviceIndex, u64, u64)]) -> RegionLedger {
     let mut region = RegionLedger::default();
-    region.retire(inside(elapsed, 0));
+    region.retire(PROCESS, &inside(elapsed, 0), false);
     for &(device, start, end) in kernels {
         region.count(device, Some(DeviceCounts::default()));
         region.record(device, Work::Kernel, between(start, end));
@@ -50,14 +53,14 @@ fn shares(region: &RegionSums) -> [u64; 3] {
 #[test]
 fn ranks_count_over_their_own_time_inside() {
     let mut region = RegionLedger::default();
-    region.retire(inside(6, 0));
-    region.add_running(inside(4, 4));
+    region.retire(PROCESS, &inside(6, 0), false);
+    region.add_running(PROCESS, &inside(4, 4));
     let both = update(&mut region, 100);
     assert_eq!((both.entries, both.open, both.ranks, both.sums.elapsed), (4, true, 2, secs(6)));
     let figures = Efficiency::of(&both.sums);
     assert_eq!((figures.mpi_communication, figures.mpi_load_balance), (Some(1.0), Some(0.6)));
 
-    region.retire(inside(4, 4));
+    region.retire(PROCESS, &inside(4, 4), false);
     assert_eq!(update(&mut region, 101), RegionSums { open: false, ..both });
 }
 

@@ -223,16 +223,25 @@ fn a_python_thread_is_passive_only_if_nothing_in_or_after_its_loop_can_act() {
     };
     let with = |inside: &str, after: &str| {
         format!(
-            "def tell():\n  world.Isend(x)\n\ndef watch(\n  path,\n):\n  try:\n    while not ready(path):\n\
+            "def tell():\n  world.Isend(x)\n\ndef watch(\n  path,\n):\n  try:\n    while not stop.is_set():\n\
              # a comment\n      time.sleep(1)\n      {inside}\n    {after}\n  finally:\n    print('bye')\n\nworld.recv()\n"
         )
     };
     assert!(is_passive(&with("print(world.Get_rank())", "logging.info('done')")));
     assert!(is_passive("def watch():\n\twhile True: print(); sleep(1)"));
-    for (inside, after) in
-        [("print()", "other.push(1)"), ("if due: tell()", "pass"), ("if due: done.set()", "")]
-    {
-        assert!(!is_passive(&with(inside, after)), "{inside}, then {after}");
+    assert!(is_passive(&with("if state.step >= 3: print(state.step, flush=True); n = 1", "pass")));
+    assert!(!is_passive(&with("print()", "other.push(1)")));
+    let acts = ["tell()", "done.set()", "other.push(1)", "state.ready = True", "ready[0] += 1", "hooks[0]()"];
+    for act in acts.into_iter().chain(["global ready", "with lock: pass", "raise Done", "path()"]) {
+        assert!(!is_passive(&with(&format!("if due: {act}"), "pass")), "{act}");
     }
+    let passing = |argument: &str| {
+        is_passive(&format!(
+            "def tell():\n  state.ready = True\ndef every(action):\n  def watch():\n    while True: action(); sleep(1)\n\
+             every({argument})\n"
+        ))
+    };
+    assert!(passing("bar.refresh") && passing("lambda: print('alive')"));
+    assert!(!passing("tell") && !passing("done.set") && !passing("\n  tell,\n"));
     assert!(!is_passive("def edited_since():\n  sleep(1)"));
 }

@@ -170,6 +170,29 @@ static void part(void) {
     CHECK(clFinish(queue));
 }
 
+static volatile int is_held, is_let_go;
+
+static void CL_CALLBACK await_the_host(void *arguments) {
+    (void)arguments;
+    for (is_held = 1; !is_let_go;) usleep(1000);
+}
+
+/* Makes another kind of queue while a kernel waits for the host, on a device that may run one command at a time. */
+static void beside(void) {
+    cl_command_queue first = new_queue(d, 0);
+    alarm(60);
+    CHECK(clEnqueueNativeKernel(first, await_the_host, NULL, 0, 0, NULL, NULL, 0, NULL, NULL));
+    d->kernels++;
+    CHECK(clFlush(first));
+    while (!is_held) usleep(1000);
+    cl_command_queue second = MAKE(clCreateCommandQueueWithProperties(d->context, d->id, NULL, &error));
+    is_let_go = 1;
+    CHECK(clFinish(first));
+    launch(d, second, new_kernel(d, 1000), NULL, NULL);
+    CHECK(clFinish(second));
+    CHECK(clReleaseCommandQueue(second));
+}
+
 static void extension(void) {
     if (!clGetExtensionFunctionAddressForPlatform(platform, "clEnqueueCommandBufferKHR")) exit(1);
 }
@@ -178,7 +201,7 @@ int main(int count, char **arguments) {
     static const struct { const char *name; void (*run)(void); } scenarios[] = {
         {"overlap", overlap}, {"gated", gated}, {"held", held}, {"failed", failed},
         {"ends-by", ends_by}, {"churn", churn}, {"crowd", crowd}, {"forked", forked},
-        {"part", part}, {"extension", extension},
+        {"part", part}, {"beside", beside}, {"extension", extension},
     };
     if (count == 2 && !strcmp(arguments[1], "list")) return find_devices(), 0;
     if (count > 2) argument = arguments[2];

@@ -1,6 +1,6 @@
 //! The rule by which each field of a job and of its regions is merged.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use gputally_model::costs::{Costs, REPORTED, Spread};
 use gputally_model::stacks::Stacks;
@@ -16,7 +16,26 @@ use crate::wire::{self, decode_timestamp};
 type Missing = (String, String);
 
 /// `parts` must not be empty.
-pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
+pub fn merge(parts: Vec<Part>, missing: &[Missing]) -> Job {
+    let mut merged = without_rows(&parts, missing);
+    // The rows are most of a large job's report, so they are moved and not copied.
+    merged.processes.reserve_exact(parts.iter().map(|(_, job)| job.processes.len()).sum());
+    let places = HashMap::<_, _>::from_iter(merged.regions.iter().map(|it| it.name.clone()).zip(0..));
+    for (node, job) in parts {
+        let rows = job.processes.into_iter().map(|row| pb::Process { node: Some(node.clone()), ..row });
+        merged.processes.extend(rows);
+        for region in job.regions {
+            merged.regions[places[&region.name]].processes.extend(region.processes);
+        }
+    }
+    merged.processes.sort_by_cached_key(|row| (row.rank.is_none(), row.rank));
+    for region in &mut merged.regions {
+        region.processes.sort_by_cached_key(|row| (row.rank.is_none(), row.rank));
+    }
+    wire::with_fitted_advice(merged)
+}
+
+fn without_rows(parts: &[Part], missing: &[Missing]) -> Job {
     let jobs = || parts.iter().map(|(_, job)| job);
     let first = &parts[0].1;
     // A node may know only one of a job's two IDs, or have seen only the scheduler's processes, which are root's.
@@ -28,15 +47,12 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
     let held = allocation.as_ref().filter(|_| is_known).map(|it| it.held_seconds);
     let each = parts.iter().map(|part| (part, Figures::of_job(&part.1)));
     let (figures, efficiency) = figures::merge(each.collect(), held);
-    let rows = parts.iter().flat_map(|(node, job)| {
-        job.processes.iter().map(|row| pb::Process { node: Some(node.clone()), ..row.clone() })
-    });
     let regions = regions(parts);
     let (local_ranks, total_ranks) = (ranks(parts), total_ranks(parts));
     let total_nodes = jobs().filter_map(|job| job.total_nodes).max();
     let kept = wire::stacks(Stacks::merge(jobs().filter_map(wire::decode_job_stacks).collect()).as_ref());
     let [calls, call_sites, kernels] = wire::costs(&Costs::sum(jobs().map(wire::decode_costs), REPORTED));
-    wire::with_fitted_advice(Job {
+    Job {
         calls,
         call_sites,
         kernels,
@@ -66,7 +82,7 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
         total_ranks,
         process_count: jobs().map(|job| job.process_count).fold(0, u64::saturating_add),
         running_process_count: jobs().map(|job| job.running_process_count).fold(0, u32::saturating_add),
-        processes: rows.sorted_by_key(|row| (row.rank.is_none(), row.rank)).collect(),
+        processes: Vec::new(),
         unseen: unseen(parts, missing, total_nodes, local_ranks, total_ranks),
         region_count: regions.len().try_into().unwrap_or(u32::MAX),
         regions,
@@ -79,7 +95,7 @@ pub fn merge(parts: &[Part], missing: &[Missing]) -> Job {
         labels: labels(parts),
         steps: jobs().flat_map(|job| &job.steps).unique().cloned().collect(),
         nodes: parts.iter().map(node).chain(missing.iter().map(missing_node)).collect(),
-    })
+    }
 }
 
 /// Each node knows how many ranks were launched, but only its own spawned ones.
@@ -123,7 +139,6 @@ fn regions(parts: &[Part]) -> Vec<pb::Region> {
         let regions = || on_nodes.iter().map(|(_, region)| *region);
         let each = on_nodes.iter().map(|&(part, region)| (part, Figures::of_region(region)));
         let (figures, efficiency) = figures::merge(each.collect(), None);
-        let rows = regions().flat_map(|region| region.processes.clone());
         let spreads: Option<Vec<_>> =
             regions().map(|region| region.spread.map(wire::decode_spread)).collect();
         pb::Region {
@@ -138,7 +153,7 @@ fn regions(parts: &[Part]) -> Vec<pb::Region> {
             mpi: figures.mpi,
             efficiency: Some(efficiency),
             devices: figures.devices,
-            processes: rows.sorted_by_key(|row| (row.rank.is_none(), row.rank)).collect(),
+            processes: Vec::new(),
         }
     });
     merged.collect()

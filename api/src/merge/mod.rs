@@ -36,8 +36,8 @@ pub fn merge(answers: Vec<Answer>, origin: Origin) -> Result<Job> {
         identity::check_pods(&parts, origin)?;
         let pods = group::current_pods(parts);
         let missing = if group::has_all_ranks(&pods) { &[] } else { &missing[..] };
-        return Ok(Job { id, alias: None, ..job::merge(&pods, missing) });
+        return Ok(Job { id, alias: None, ..job::merge(pods, missing) });
     }
     identity::check(&parts, origin)?;
-    Ok(job::merge(&parts, &missing))
+    Ok(job::merge(parts, &missing))
 }

@@ -1,8 +1,6 @@
 //! Regions.
 
-use gputally_model::costs::Spread;
 use gputally_model::report::{Job, JobDevice, Process, Region};
-use gputally_model::verdict::ProcessName;
 use gputally_model::{Efficiency, MpiSums, RegionTime};
 use gputally_proto::v1 as pb;
 
@@ -14,21 +12,7 @@ const MAX_ROWS: usize = 8192;
 
 /// A job's regions, without their processes.
 pub fn regions(job: &Job) -> Vec<pb::Region> {
-    let mut spreads = vec![None::<Spread>; job.regions.len()];
-    for process in &job.processes {
-        for (index, time) in &process.regions {
-            let own = Spread::of(ProcessName { rank: process.rank, pid: process.pid }, time.elapsed());
-            spreads
-                .get_mut(*index)
-                .into_iter()
-                .for_each(|all| *all = Some(all.map_or(own, |all| all.merge(own))));
-        }
-    }
-    let each = job.regions.iter().zip(spreads).map(|(one, spread)| pb::Region {
-        spread: spread.filter(|spread| spread.processes == one.totals.processes).map(super::spread),
-        ..region(job, one)
-    });
-    each.collect()
+    job.regions.iter().map(|one| region(job, one)).collect()
 }
 
 /// A job's regions, with a row for each process in as many regions as [`MAX_ROWS`] allows.
@@ -66,7 +50,7 @@ fn region(job: &Job, Region { name, totals }: &Region) -> pb::Region {
         efficiency: Some(accounting::efficiency(&Efficiency::of(&totals.sums))),
         devices: devices.collect(),
         processes: Vec::new(),
-        spread: None,
+        spread: totals.spread.filter(|spread| spread.processes == totals.processes).map(super::spread),
     }
 }
 

@@ -146,13 +146,29 @@ mod tests {
             let call = connection.next_call()?;
             prop_assert_eq!((call.stream, &*call.method, call.payload), (5, "Configure", payload));
         }
+    }
 
-        #[test]
-        fn damaged_frames_end_in_an_error(damage in prop::collection::vec((0..60_usize, any::<u8>()), 1..4)) {
+    #[test]
+    fn fuzz_nri_frames() {
+        gputally_fuzz::explore(3000, |input| {
             let mut connection = Connection::new(VecDeque::new());
-            connection.send(PLUGIN_CHANNEL, 1, REQUEST, &Request { payload: vec![1; 60], ..Request::default() })?;
-            damage.into_iter().for_each(|(place, byte)| connection.socket[place] = byte);
-            prop_assert!((0..8).any(|_| connection.next_call().is_err()));
-        }
+            let (damage, payload) = input.split_at(input.len().min(9));
+            let request = Request { payload: payload.into(), ..Request::default() };
+            connection.send(RUNTIME_CHANNEL, 1, RESPONSE, &Response::default()).unwrap();
+            connection.send(PLUGIN_CHANNEL, 1, REQUEST, &request).unwrap();
+            for &[is_used, place, byte] in damage.as_chunks().0 {
+                if let Some(old) =
+                    connection.socket.get_mut(usize::from(place % 48)).filter(|_| is_used < 128)
+                {
+                    *old = byte;
+                }
+            }
+            let frames = connection.socket.len() / HEADER_BYTES;
+            let calls = std::iter::from_fn(|| connection.next_call().ok()).take(frames + 1);
+            let decoded =
+                calls.map(|call| super::super::messages::CreateContainerRequest::decode(&*call.payload));
+            assert!(decoded.count() <= frames, "damaged frames must end in an error");
+            assert!(connection.unread.iter().all(|bytes| bytes.len() <= 2 * MAX_MESSAGE));
+        });
     }
 }

@@ -3,7 +3,7 @@
 use gputally_api::fields::job::{GPUS_HELD, GPUS_USED};
 use gputally_api::fields::names;
 use gputally_api::text::seconds;
-use gputally_model::report::{MPS_LABEL, SHARDS_LABEL};
+use gputally_model::report::SHARDS_LABEL;
 use gputally_proto::v1::{AllocationEvidence, Job, JobDevice};
 
 use super::table::Column::{Gpu, Text};
@@ -53,8 +53,7 @@ pub fn notes(job: &Job) -> Vec<String> {
     let count = counted(allocation.unconfirmed_devices.into(), "device", "devices");
     let unconfirmed =
         allocation.unconfirmed_reason.as_ref().map(|why| format!("{count} unconfirmed: {why}."));
-    let is_shared =
-        holds_any && [SHARDS_LABEL, MPS_LABEL].iter().any(|label| job.labels.contains_key(*label));
+    let is_shared = holds_any && job.labels.contains_key(SHARDS_LABEL);
     let shared =
         is_shared.then(|| "It was given only a share, and other jobs may hold the same GPUs.".to_owned());
     [format!("{lead}, according to {source}.")].into_iter().chain(shared).chain(unconfirmed).collect()

@@ -13,6 +13,7 @@ pub mod ps;
 pub mod regions;
 pub mod report;
 pub mod stacks;
+mod summary;
 pub mod table;
 #[cfg(test)]
 pub mod tests;
@@ -26,3 +27,4 @@ pub use gpus::gpus;
 pub use jobs::jobs;
 pub use ps::ps;
 pub use report::report;
+pub use summary::{MANY_NODES, summary};

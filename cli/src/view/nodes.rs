@@ -8,7 +8,11 @@ use super::table::Table;
 use super::text::{INDENT, or_absent};
 
 pub fn nodes(job: &Job) -> String {
-    let table = Table::new(INDENT, &job.nodes).column(Node, |node| &node.name);
+    table(&job.nodes)
+}
+
+pub(super) fn table<'a>(nodes: impl IntoIterator<Item = &'a NodePart>) -> String {
+    let table = Table::new(INDENT, nodes).column(Node, |node| &node.name);
     table.fields(rows::NODE).fields(Efficiency::SUMMARY).column(Text("Own verdict"), own_verdict).to_string()
 }
 

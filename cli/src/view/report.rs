@@ -39,16 +39,21 @@ pub fn report(job: &Job) -> String {
         ("Timeline".to_owned(), timeline(job)),
         ("Not seen".to_owned(), job.unseen.iter().map(|gap| paragraph("  - ", &gap.description)).collect()),
     ];
-    let filled = overview.into_iter().chain(costs).chain(details).filter(|(_, body)| !body.is_empty());
-    heading(job) + &filled.map(|(title, body)| format!("\n{title}\n{body}")).collect::<String>()
+    let facts = scheduler_facts(job).into_iter().chain(labels(job)).map(|line| paragraph(INDENT, &line));
+    title(job) + &facts.collect::<String>() + &sections(overview.into_iter().chain(costs).chain(details))
 }
 
-fn heading(job: &Job) -> String {
+/// Each body that is not empty, under its title.
+pub(super) fn sections(all: impl IntoIterator<Item = (String, String)>) -> String {
+    let filled = all.into_iter().filter(|(_, body)| !body.is_empty());
+    filled.map(|(title, body)| format!("\n{title}\n{body}")).collect()
+}
+
+pub(super) fn title(job: &Job) -> String {
     let title = paragraph("", &format!("gputally: job {} on {} ({})", job.id, job.hostname, outline(job)));
     let command = shortened(&escaped(&job.command), WIDTH - INDENT.len());
-    let facts = scheduler_facts(job).into_iter().chain(labels(job)).map(|line| paragraph(INDENT, &line));
     let command = (!command.is_empty()).then(|| format!("{INDENT}{command}\n"));
-    [title].into_iter().chain(command).chain(facts).collect()
+    title + &command.unwrap_or_default()
 }
 
 /// One line of what the scheduler says about the whole job.
@@ -95,7 +100,9 @@ fn processes(job: &Job) -> String {
     let nodes: Vec<_> = processes.clone().filter_map(|process| process.node.clone()).collect();
     let mut nodes = names::short_nodes(&nodes).into_iter();
     let table = Table::new(INDENT, processes)
-        .column(Optional("Rank"), |it| or_absent(it.rank, number))
+        .column(Optional("Rank"), |it| {
+            or_absent(it.rank, |rank| number(rank) + if it.spawned { " spawned" } else { "" })
+        })
         .column(Optional("Node"), |it| or_absent(it.node.as_ref().and_then(|_| nodes.next()), String::from))
         .column(Figure("PID"), |it| it.pid)
         .column(Text("Command"), |it| &it.command)

@@ -11,7 +11,8 @@ use super::context::PollContext;
 use super::usage::{Usage, utilization};
 use crate::devices::Gpu;
 use crate::jobs::{
-    GpuList, JobKey, JobStatus, ResolvedGpus, is_schedulers_job, permits_only_some, permitted_gpus, pod_gpus,
+    GpuList, JobKey, JobStatus, ResolvedGpus, Variables, is_schedulers_job, permits_only_some,
+    permitted_gpus, pod_gpus,
 };
 use crate::os::{Pid, Stat};
 
@@ -31,6 +32,8 @@ pub(super) struct AllocationTracker {
     /// All GPUs that the environments of the job's processes have named.
     #[serde(rename = "variables")]
     environment: GpuList,
+    #[serde(default, rename = "variables_seen")]
+    variables: Variables,
     /// Root made the job's cgroup, so its variables are taken to be a scheduler's.
     #[serde(default)]
     is_made_by_root: bool,
@@ -62,6 +65,7 @@ impl AllocationTracker {
         }
         self.is_made_by_root = key.uid == 0 && is_schedulers_job(&key.name);
         self.environment.add(status.hints.gpus.clone());
+        self.variables = self.variables.max(status.hints.variables);
         self.reconsider();
     }
 
@@ -86,17 +90,24 @@ impl AllocationTracker {
         used: &[DeviceId],
         poll: &PollContext<'a>,
     ) -> (AllocationEvidence, ResolvedGpus<'a>) {
-        use AllocationEvidence::{DeviceCgroup, DeviceFiles, Kubelet, Variables};
+        use AllocationEvidence::{DeviceCgroup, DeviceFiles, Kubelet};
         let of_files =
             |files| ResolvedGpus { gpus: permitted_gpus(poll.inventory, files), ..Default::default() };
         let mut all = vec![
             (Kubelet, pod_gpus(&self.pod_gpus, poll.inventory)),
             (DeviceCgroup, of_files(&self.device_files)),
             (DeviceFiles, of_files(&self.container_files.0)),
-            (Variables, self.environment.resolve(poll.inventory, &poll.settings.jobs, used)),
+            (AllocationEvidence::Variables, self.by_variables(used, poll)),
         ];
         let named = all.iter().position(|(_, resolved)| !resolved.gpus.is_empty());
         all.swap_remove(named.unwrap_or(if self.pod_gpus.is_empty() { 3 } else { 0 }))
+    }
+
+    fn by_variables<'a>(&self, used: &[DeviceId], poll: &PollContext<'a>) -> ResolvedGpus<'a> {
+        match self.variables == Variables::Overwritten && self.environment.is_empty() {
+            true => ResolvedGpus::unreadable(poll.inventory),
+            false => self.environment.resolve(poll.inventory, &poll.settings.jobs, used),
+        }
     }
 
     /// Call this after reading the job's processes and before updating its ledger.
@@ -144,7 +155,7 @@ impl AllocationTracker {
             (_, AllocationEvidence::Kubelet | AllocationEvidence::DeviceCgroup) => resolved.gpus.clone(),
             (_, AllocationEvidence::DeviceFiles) if self.container_files.1 => resolved.gpus.clone(),
             (_, AllocationEvidence::Variables) if self.is_made_by_root => {
-                let listed = self.environment.resolve(inventory, settings, &[]);
+                let listed = self.by_variables(&[], poll);
                 [listed.gpus, listed.candidates].concat()
             }
             _ => Vec::new(),
@@ -152,6 +163,12 @@ impl AllocationTracker {
         let reserved = reserved.into_iter().map(|gpu| gpu.id.clone()).collect();
         // A driver that has not answered yet takes nothing away. Only a registration can say "none".
         if resolved == ResolvedGpus::default() && !registered.is_some_and(GpuList::is_empty) {
+            // An intact environment without GPUs ends the doubt that an overwritten one raised.
+            self.allocation.take_if(|it| {
+                it.evidence == AllocationEvidence::Variables
+                    && self.variables == Variables::Intact
+                    && self.environment.is_empty()
+            });
             return;
         }
         for device in &mut usage.devices {

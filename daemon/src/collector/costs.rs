@@ -28,7 +28,7 @@ const HASTE: Duration = Duration::from_secs(2);
 const USUAL_PERIOD: Duration = Duration::from_secs(2);
 /// The time between two readings is at least so many times as long as a reading: in a job's first
 /// haste, in a later one, and otherwise.
-const THRIFT: [u32; 3] = [20, 100, 1000];
+const THRIFT: [u32; 3] = [20, 100, 3000];
 /// A call site whose function is still unknown after so many readings has none.
 const MAX_LOOKUPS: u8 = 30;
 

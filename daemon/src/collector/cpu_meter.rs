@@ -35,7 +35,7 @@ impl CpuPace {
         window: Duration,
     ) -> Self {
         let is_small = meters.len() <= FEW_PROCESSES && jobs <= FEW_JOBS;
-        let cost = |meter: &CpuMeter| PER_PROCESS + meter.latest.as_ref().map_or(1, |it| it.sample.threads());
+        let cost = |meter: &CpuMeter| PER_PROCESS + meter.threads();
         let threads = u32::try_from(meters.map(cost).sum::<usize>() * jobs).unwrap_or(u32::MAX);
         let longest = PER_THREAD.saturating_mul(threads).max(USUAL_PERIOD);
         Self {
@@ -74,6 +74,11 @@ pub(super) struct CpuMeter {
 impl CpuMeter {
     pub fn has_sample(&self) -> bool {
         self.latest.is_some()
+    }
+
+    /// The process's threads at the latest sample.
+    pub fn threads(&self) -> usize {
+        self.latest.as_ref().map_or(1, |latest| latest.sample.threads())
     }
 
     pub fn is_due(&self, now: Nanos, pace: &CpuPace) -> bool {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use gputally_abi::codes::{Runtime, Status, device_flag};
 use gputally_model::report::{Adapter, DeviceIdentity, Dropped, Drops, ProcessDevice};
+use gputally_model::verdict::ProcessName;
 use gputally_model::{
     Additive, DeviceCounts, DeviceId, DeviceIndex, DeviceProgress, Interval, Nanos, RegionTime, Work,
 };
@@ -127,7 +128,7 @@ impl DeviceReader {
     /// Adds the process's time in regions to the job. Call this after any [`Self::read`].
     pub fn read_regions(
         &mut self,
-        segment: &Segment,
+        (segment, process): (&Segment, ProcessName),
         host: impl FnOnce() -> HostState,
         last: bool,
         usage: &mut Usage,
@@ -145,12 +146,17 @@ impl DeviceReader {
                 None => devices.push((index, zero, own)),
             }
         }
-        self.regions.read(segment, &host(), &devices, last, &mut usage.regions)
+        self.regions.read((segment, process), host, &devices, last, &mut usage.regions)
     }
 
-    /// Stands in for [`Self::read_regions`] where the segment cannot be read.
-    pub fn repeat_regions(&mut self, last: bool, usage: &mut Usage) {
-        self.regions.report(last, &mut usage.regions);
+    /// See [`RegionReader::repeat`].
+    pub fn repeat_regions(&mut self, process: ProcessName, last: bool, usage: &mut Usage) -> u64 {
+        self.regions.repeat(process, last, &mut usage.regions)
+    }
+
+    /// An estimate of the bytes that are kept.
+    pub fn memory(&self) -> usize {
+        1536 * self.rows.len() + self.regions.memory(self.rows.len())
     }
 
     fn update_row(

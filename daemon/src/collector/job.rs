@@ -17,6 +17,7 @@ use super::cpu_meter::{CpuContext, CpuPace};
 use super::evidence::{Figures, Subject, VerdictTracker, stack_targets};
 use super::exits::Exits;
 use super::lifecycle::Lifecycle;
+use super::memory::{JobMemory, REPORT_COPIES, USED_UP};
 use super::process::{Process, ProcessExit};
 use super::process_totals::{ProcessTotals, Ranks, device_gaps};
 use super::span_figures::JobContext;
@@ -83,6 +84,11 @@ pub(super) struct Job {
     /// What was lost with unreadable parts of a checkpoint, in words for the report.
     #[serde(default)]
     pub lost: BTreeSet<Arc<str>>,
+    #[serde(skip)]
+    pub memory: JobMemory,
+    /// See [`Self::suspendable`].
+    #[serde(skip)]
+    suspendable: Option<Arc<[ProcessKey]>>,
 }
 
 impl Job {
@@ -116,12 +122,19 @@ impl Job {
             unwatched: Duration::ZERO,
             verdicts: VerdictTracker::new(started),
             lost: BTreeSet::new(),
+            memory: JobMemory::default(),
+            suspendable: None,
         }
     }
 
     /// When the job ended, once that is published.
     pub fn ended(&self) -> Option<SystemTime> {
         self.view.as_ref()?.ended
+    }
+
+    /// Whether the job runs and makes no progress.
+    pub fn is_held_up(&self) -> bool {
+        !self.running.is_empty() && !self.verdicts.verdict.evidence.processes.is_empty()
     }
 
     /// The numbers of the processes in the report, in its order.
@@ -145,6 +158,7 @@ impl Job {
         self.unwatched += unwatched.length();
         self.verdicts.restore(&view);
         self.costs.restore(&view.costs);
+        self.usage.regions.shown.clone_from(&view.regions);
         self.view = Some(view);
     }
 
@@ -173,7 +187,12 @@ impl Job {
         (self.lifecycle, self.unwatched, self.lost) = (old.lifecycle, old.unwatched, old.lost);
     }
 
-    /// The memory that the job takes, in units of about a kilobyte.
+    /// An estimate of the bytes that the job takes while it runs.
+    pub fn memory(&self) -> usize {
+        if self.ended().is_some() { 0 } else { self.memory.total(&self.usage) }
+    }
+
+    /// The memory that the job takes once it has ended, in units of about a kilobyte.
     pub fn weight(&self) -> usize {
         let waypoints = self.view.as_ref().map_or(0, |view| view.timeline.points().len());
         let devices: usize = self.listed.values().map(|process| process.devices.len()).sum();
@@ -242,6 +261,7 @@ impl Job {
         if process.has_segment() {
             self.unregistered.note_arrival(&process.identity);
         }
+        self.memory.processes += process.memory();
         self.running.insert(process.number(), Box::new(process));
         self.view = None;
     }
@@ -253,7 +273,7 @@ impl Job {
     }
 
     pub fn note_refusal(&mut self, reason: Arc<str>) {
-        self.refused = Some((self.refused.take().map_or(1, |(count, _)| count + 1), reason));
+        count_refusal(&mut self.refused, reason);
         self.view = None;
     }
 
@@ -271,7 +291,13 @@ impl Job {
 
     /// The processes that must all be stopped for the job to be suspended: the measured ones, or else those
     /// that drivers list, or else all that are known.
-    pub fn suspendable(&self) -> Vec<ProcessKey> {
+    pub fn suspendable(&mut self) -> Arc<[ProcessKey]> {
+        let known = self.suspendable.take().filter(|_| self.view.is_some());
+        let found = known.unwrap_or_else(|| self.find_suspendable().into());
+        Arc::clone(self.suspendable.insert(found))
+    }
+
+    fn find_suspendable(&self) -> Vec<ProcessKey> {
         let running = |wanted: fn(&report::Process) -> bool| -> Vec<_> {
             let running = self.running.iter();
             let found = running.filter(|(process_number, _)| {
@@ -290,6 +316,12 @@ impl Job {
     /// Reads a process for the last time, and lets go of its segment.
     pub fn end(&mut self, process_number: ProcessNumber, ending: ProcessExit, poll: &PollContext) {
         let Some(mut process) = self.running.remove(&process_number) else { return };
+        self.memory.processes = self.memory.processes.saturating_sub(process.memory());
+        if self.memory.is_used_up(&self.usage)
+            && process.give_up(self.listed.get(&process_number).map(Arc::as_ref), poll.clock.now())
+        {
+            self.note_refusal(USED_UP.into());
+        }
         self.usage.regions.set_budget(poll.period);
         let ended = self.ended_count();
         let cpu = &|| CpuContext { measured: measured_pids(&self.listed), ended };
@@ -300,6 +332,9 @@ impl Job {
         }
         report.member.inspect(|member| self.usage.ledger.retire(poll.clock.now(), member));
         self.ended.add(&report.view);
+        // Such a process is counted as refused.
+        self.ended.lost = self.ended.lost.saturating_sub(process.is_given_up.into());
+        self.memory.report += REPORT_COPIES * report.view.size_estimate();
         self.costs.retire(&mut process, poll);
         self.verdicts.note_end(&report.view, process.segment(poll.clock).map(|(segment, _)| segment));
         self.ranks.add(&report.view, process.rank);
@@ -331,7 +366,9 @@ impl Job {
         if let Some(view) = self.view.as_ref().filter(|view| view.ended.is_some() && !has_new_status) {
             return Arc::clone(view);
         }
-        self.usage.regions.set_budget(poll.period);
+        let has_switched = self.usage.ledger.is_suspended() != self.suspension.holds_figures;
+        let at_once = has_switched || poll.last || self.running.is_empty();
+        self.usage.regions.begin_poll(poll, self.lifecycle.launcher.is_some(), at_once);
         self.usage.devices.iter_mut().for_each(|used| used.now = CurrentUse::default());
         let (mut process_totals, mut members) = (self.ended.clone(), Vec::with_capacity(self.running.len()));
         let (measured, ended_count) = (OnceCell::new(), self.ended_count());
@@ -344,17 +381,27 @@ impl Job {
                 ended: ended_count,
             },
         };
-        let mut views = Vec::with_capacity(self.running.len());
+        let (mut views, mut memory) = (Vec::with_capacity(self.running.len()), 0);
         for (&process_number, process) in &mut self.running {
+            let before = process.memory();
+            if self.memory.is_used_up(&self.usage)
+                && process.give_up(self.listed.get(&process_number).map(Arc::as_ref), poll.clock.now())
+            {
+                count_refusal(&mut self.refused, USED_UP.into());
+            }
             let report = process.read(poll, None, &context, &mut self.usage);
+            self.memory.processes = (self.memory.processes + process.memory()).saturating_sub(before);
+            memory += process.memory();
             process_totals.add(&report.view);
-            process_totals.lost += u64::from(process.is_missed());
+            process_totals.lost += u64::from(process.is_missed() && !process.is_given_up);
             members.extend(report.member);
             self.ranks.add(&report.view, process.rank);
             self.started = self.started.min(report.view.started);
             views.push((process_number, Arc::new(report.view)));
         }
         self.listed.extend(views);
+        self.suspendable = None;
+        self.memory.processes = memory;
         self.lifecycle.name_pod(self.listed.values().filter_map(|it| it.step.name.as_deref()), poll);
         let is_suspended = self.usage.ledger.is_suspended();
         let was_suspended = std::mem::replace(&mut self.suspension.holds_figures, is_suspended);
@@ -370,7 +417,7 @@ impl Job {
         );
         let timeline = self.usage.ledger.update(poll.clock.now(), members).clone();
         let mut sums = timeline.whole();
-        let regions = self.usage.regions.update(poll.clock.now(), sums.elapsed);
+        let regions = self.usage.regions.end_poll(poll.clock.now(), sums.elapsed);
 
         let now = poll.clock.wall(poll.clock.now());
         let ended = match (self.held_open, self.running.is_empty()) {
@@ -433,7 +480,8 @@ impl Job {
             .iter()
             .filter(|pod| group.is_some() && pod.record != self.record && Group::of(&pod.labels) == group);
         let (is_grouped, peers) = (group.is_some(), &Vec::from_iter(peers.map(|pod| &**pod)));
-        self.verdicts.update(&Subject { view, running, listed, usage, lifecycle, peers }, poll);
+        let room = self.memory.room.saturating_sub(self.memory.total(usage));
+        self.verdicts.update(&Subject { view, running, listed, usage, lifecycle, peers, room }, poll);
 
         let mut resources = self.lifecycle.resources(ended.is_some());
         // Without a cgroup, processes that were killed may have been sampled later here than by the poller.
@@ -471,10 +519,15 @@ impl Job {
             stacks: self.verdicts.stacks().cloned(),
         };
 
+        self.memory.report = REPORT_COPIES * view.size_estimate();
         let view = self.view.insert(Arc::new(view));
         self.grouped_view = is_grouped.then(|| Arc::clone(view));
         Arc::clone(view)
     }
+}
+
+fn count_refusal(refused: &mut Option<(u64, Arc<str>)>, reason: Arc<str>) {
+    *refused = Some((refused.take().map_or(1, |(count, _)| count + 1), reason));
 }
 
 fn measured_pids(listed: &BTreeMap<ProcessNumber, Arc<report::Process>>) -> Arc<HashSet<Pid>> {

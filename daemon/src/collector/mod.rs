@@ -19,11 +19,13 @@ mod job;
 mod job_table;
 mod lifecycle;
 mod listed;
+mod memory;
 mod node;
 mod pace;
 mod process;
 mod process_totals;
 mod region_reader;
+mod region_rounds;
 mod regions;
 mod span_figures;
 mod suspension;
@@ -99,6 +101,8 @@ struct Collector {
     pods: Option<PodWatch>,
     /// The commands that wait for the next full poll.
     job_commands: Vec<(JobCommand, oneshot::Sender<Outcome>)>,
+    /// A query waits for the threads' states.
+    wants_threads: bool,
     clock: Clock,
     corrector: TimeCorrector,
     mode: Mode,
@@ -116,11 +120,8 @@ struct Collector {
 impl Collector {
     fn run(mut self) {
         while self.sources.is_some() {
-            let due = self
-                .quick_poll_due()
-                .into_iter()
-                .chain(self.suspensions.due())
-                .fold(self.full_poll_due(), Nanos::min);
+            let checks = [self.pace.check_due(self.job_table.running_processes()), self.suspensions.due()];
+            let due = checks.into_iter().flatten().fold(self.full_poll_due(), Nanos::min);
             let mut exits = self.wait(due.since(monotonic()));
             self.registry.waker.take();
             let mut run = None;
@@ -137,6 +138,7 @@ impl Collector {
                             self.stacks.request(job.stack_targets(), reply);
                         }
                     }
+                    Command::ReadThreads => self.wants_threads = true,
                     Command::NameRun(pid, command) => run = Some((pid, command)),
                     Command::CancelRun => self.is_run_cancelled = true,
                     Command::CancelPod(record) => {
@@ -180,18 +182,22 @@ impl Collector {
         let urgency = match self.changed || is_starting || self.mode == Mode::Private && processes > 0 {
             _ if !self.job_commands.is_empty() => Urgency::Command,
             true => Urgency::Change,
+            false if self.job_table.jobs().any(|job| job.is_held_up()) => Urgency::Diagnosis,
             false => Urgency::Routine,
         };
         self.pace.full_poll_due(processes, urgency)
     }
 
-    fn quick_poll_due(&self) -> Option<Nanos> {
-        self.pace.quick_poll_due(self.job_table.running_processes())
-    }
-
-    /// Publishes the threads' states if that is due. Gives false if a full poll is needed instead.
+    /// Looks at the rings if that is due, and publishes the threads' states if a query waits for them.
+    /// Gives false if a full poll is needed instead.
     fn quick_poll(&mut self, now: Nanos) -> bool {
-        if self.quick_poll_due().is_none_or(|due| now < due) {
+        if self.pace.check_due(self.job_table.running_processes()).is_some_and(|due| now >= due) {
+            if self.job_table.is_filling() {
+                return false;
+            }
+            self.pace.last_check = now;
+        }
+        if !std::mem::take(&mut self.wants_threads) || self.publisher.borrow().has_fresh_threads(now) {
             return true;
         }
         // A quick poll would leave out a process that has ended, whose threads would then show an older state.
@@ -199,10 +205,12 @@ impl Collector {
             return false;
         }
         let Some(states) = self.job_table.quick_poll(&self.clock) else { return false };
-        let snapshot =
-            Snapshot { thread_states: Arc::new(states), ..Snapshot::clone(&self.publisher.borrow()) };
+        let snapshot = Snapshot {
+            thread_states: Arc::new(states),
+            threads_read: now,
+            ..Snapshot::clone(&self.publisher.borrow())
+        };
         self.publisher.send_replace(Arc::new(snapshot));
-        self.pace.last_poll = now;
         true
     }
 
@@ -238,6 +246,7 @@ impl Collector {
         self.clock.refine(self.mode == Mode::Service);
         let now = self.clock.now();
         let has_switched = self.suspensions.check(self.job_table.jobs_mut(), now);
+        self.changed |= !exits.is_empty();
         let publishing = last || has_switched || now >= self.full_poll_due() || !self.quick_poll(now);
         let inventory = &self.drivers.latest();
         let new_inventory = publishing && !Arc::ptr_eq(inventory, &self.inventory);
@@ -280,7 +289,6 @@ impl Collector {
                 ProcessExit { cause: ProcessEnd::Killed, just_now: poll.watching },
                 &poll,
             );
-            self.changed = true;
         }
         // A command can register before it is named, so its segments wait until then.
         if self.job_table.resolver.is_some() {
@@ -332,10 +340,11 @@ impl Collector {
             refusals,
             jobs_forgotten: self.job_table.forgotten,
             thread_states: Arc::default(),
+            threads_read: now,
             events: Arc::clone(&self.events.recent),
         }));
         replies.into_iter().for_each(|(reply, outcome)| _ = reply.send(outcome));
-        (self.pace, self.changed) = (Pace::at(now), false);
+        (self.pace, self.changed, self.wants_threads) = (Pace::at(now), false, false);
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use gputally_abi::codes::Status;
 use gputally_model::costs::Costs;
 use gputally_model::process_facts::ExitStatus;
-use gputally_model::report::{self, ProcessEnd, Step, ThreadActivity, Totals};
+use gputally_model::report::{self, Dropped, ProcessEnd, Step, ThreadActivity, Totals};
 use gputally_model::verdict::ProcessName;
 use gputally_model::{DeviceId, Nanos, ProcessNumber, ProcessTime};
 use serde::{Deserialize, Serialize};
@@ -55,7 +55,8 @@ pub(super) struct Process {
     shim: Option<OpenSegment>,
     #[serde(rename = "place")]
     position: Option<SegmentPosition>,
-    /// The figures and time of an earlier daemon's last checkpoint, until the process is found again.
+    /// The last figures of a process that is not being read, and their time: those of an earlier daemon's last
+    /// checkpoint, until the process is found again.
     absent: Option<(Arc<report::Process>, Nanos)>,
     #[serde(rename = "sightings")]
     driver_uses: DriverUses,
@@ -79,6 +80,9 @@ pub(super) struct Process {
     /// That holds, and the process does nothing that only a rank does. So it is shown without one.
     #[serde(default)]
     is_worker: bool,
+    /// There was no memory left for the process, so it is [`Self::absent`].
+    #[serde(skip)]
+    pub is_given_up: bool,
     /// The collector has waited on the process's pidfd, and so knows its place in the order of deaths.
     #[serde(skip)]
     pub was_watched: bool,
@@ -130,6 +134,7 @@ impl Process {
             cost_reader: CostReader::default(),
             has_rank_of_ancestor: false,
             is_worker: false,
+            is_given_up: false,
             was_watched: false,
             was_dying: Cell::new(false),
         }
@@ -146,14 +151,39 @@ impl Process {
 
     /// Notes whether the process has only inherited its rank from `other`.
     pub fn compare_ranks(&mut self, other: &Self) {
-        self.has_rank_of_ancestor |= self.rank.0.is_some()
+        if self.rank.0.is_some()
             && self.rank.0 == other.rank.0
-            && self.identity.lineage.ancestors.contains(&ProcessKey::of(&other.identity));
+            && self.identity.lineage.ancestors.contains(&ProcessKey::of(&other.identity))
+        {
+            (self.has_rank_of_ancestor, self.is_worker) = (true, true);
+        }
+    }
+
+    fn name(&self) -> ProcessName {
+        let is_spawned = self.shim.as_ref().is_some_and(|shim| shim.admitted.segment.is_spawned());
+        ProcessName { rank: self.rank.0.filter(|_| !self.is_worker && !is_spawned), pid: self.identity.pid.0 }
+    }
+
+    /// An estimate of the bytes that are kept of the process, in the collector and in snapshots.
+    pub fn memory(&self) -> usize {
+        let slots = self.shim.as_ref().map_or(0, |shim| shim.states.slot_count());
+        let tables = self.position.as_ref().map_or(0, |position| position.table.memory());
+        6144 + 2048 * slots + 256 * self.span.cpu.threads() + tables
+    }
+
+    /// Stops reading the segment, so that the figures stay at the `latest`. Gives false if it was not being read.
+    pub fn give_up(&mut self, latest: Option<&report::Process>, now: Nanos) -> bool {
+        let Some(shim) = self.shim.take() else { return false };
+        let blank = || report::Process { level: Some(shim.admitted.segment.level()), ..self.blank_view() };
+        let view = report::Process { threads: Vec::new(), ..latest.cloned().unwrap_or_else(blank) };
+        (self.absent, self.is_given_up) = (Some((Arc::new(view), now)), true);
+        self.span.cpu.stop();
+        true
     }
 
     /// The process's tables of what costs most, as of its last reading.
     pub fn costs(&mut self, clock: &Clock) -> Costs {
-        let name = ProcessName { rank: self.rank.0.filter(|_| !self.is_worker), pid: self.identity.pid.0 };
+        let name = self.name();
         let read =
             self.shim.as_ref().and_then(|OpenSegment { admitted: Admitted { segment, .. }, .. }| {
                 self.cost_reader.read(segment, &segment.scale(clock), ProcessKey::of(&self.identity), name)
@@ -202,6 +232,7 @@ impl Process {
         let mut states = HostReader::new(&admitted.segment, &admitted.segment.scale(clock), monotonic());
         states.first_call = self.started;
         (self.shim, self.absent) = (Some(OpenSegment { admitted, states }), None);
+        self.is_given_up = false;
     }
 
     /// The segment while it is mapped, with the scale of its ticks.
@@ -263,15 +294,18 @@ impl Process {
         Some(ProcessExit { cause: ProcessEnd::Replaced, just_now: false })
     }
 
-    /// The threads' states. `None` if the threads have changed since the last full poll, or the ring is filling.
+    /// The threads' states. `None` if the threads have changed since the last full poll.
     pub fn quick_poll(&mut self, clock: &Clock) -> Option<Vec<ThreadActivity>> {
-        let (Some(OpenSegment { admitted: Admitted { segment, .. }, states }), Some(position)) =
-            (&mut self.shim, &self.position)
-        else {
+        let Some(OpenSegment { admitted: Admitted { segment, .. }, states }) = &mut self.shim else {
             return Some(Vec::new());
         };
-        let scale = segment.scale(clock);
-        states.quick_poll(segment, &scale, clock.now()).filter(|_| !position.table.is_filling(segment))
+        states.quick_poll(segment, &segment.scale(clock), clock.now())
+    }
+
+    /// Whether the process's ring could overflow before the next routine poll.
+    pub fn is_filling(&self) -> bool {
+        let open = self.shim.as_ref().zip(self.position.as_ref());
+        open.is_some_and(|(shim, position)| position.table.is_filling(&shim.admitted.segment))
     }
 
     /// Reads the process, for the last time if it has an `ending`.
@@ -289,6 +323,8 @@ impl Process {
         let now = monotonic();
         let mut report = ProcessPoll { view: self.blank_view(), member: None };
         let (mut until, mut exited) = (now, false);
+        self.rank = self.shim.as_ref().map_or(self.rank, |shim| shim.admitted.segment.rank());
+        let name = self.name();
         if let (
             Some(OpenSegment { admitted: Admitted { segment, watch, .. }, states }),
             Some(SegmentPosition { table, member, .. }),
@@ -315,12 +351,12 @@ impl Process {
                 table.read(segment, &states.adapters, now, ending.is_some(), poll.inventory, usage);
             }
             let regions = table.read_regions(
-                segment,
+                (segment, name),
                 || states.host(segment, scale, now, was_suspended),
                 ending.is_some(),
                 usage,
             );
-            (until, exited, self.rank) = (reading.until, reading.exited, segment.rank());
+            (until, exited) = (reading.until, reading.exited);
             let rank = reading.is_rank;
             report.member =
                 reading.measured.map(|(span, lanes)| ProcessTime { number: self.number, span, lanes, rank });
@@ -379,7 +415,10 @@ impl Process {
         poll: &PollContext,
         usage: &mut Usage,
     ) -> ProcessPoll {
-        self.position.iter_mut().for_each(|position| position.table.repeat_regions(end.is_some(), usage));
+        let name = self.name();
+        let unsummed = self.position.as_mut().map(|it| it.table.repeat_regions(name, end.is_some(), usage));
+        let begins = &mut view.totals.drops.0[Dropped::Regions as usize];
+        *begins = begins.saturating_add(unsummed.unwrap_or(0));
         if let Some(end) = end {
             self.close(end, usage);
             view.mark_lost(poll.clock.wall(end));

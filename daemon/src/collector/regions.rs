@@ -8,6 +8,9 @@ use gputally_model::report::Region;
 use gputally_model::{DeviceIndex, Nanos, RegionLedger, RegionTime};
 use serde::{Deserialize, Serialize};
 
+use super::context::PollContext;
+use super::region_rounds::Rounds;
+
 const MAX_REGIONS: usize = 512;
 /// Pairs of a region and a device.
 const MAX_PAIRS: usize = 4096;
@@ -16,7 +19,7 @@ const MAX_ENDED_REGION_TIMES: usize = 1 << 14;
 /// Additions of one kind to regions' ledgers between two updates, for each [`BUDGET_PERIOD`] or part of one.
 const BUDGET: usize = 1 << 20;
 const BUDGET_PERIOD: Duration = Duration::from_millis(250);
-const MAX_PERIODS: u128 = 4;
+const MAX_PERIODS: u128 = 8;
 /// Less than finished jobs may weigh together, so that no job is forgotten as soon as it ends.
 const MAX_WEIGHT: usize = 3072;
 
@@ -50,6 +53,14 @@ pub(super) struct Regions {
     pub for_intervals: Budget,
     #[serde(skip)]
     pub for_counts: Budget,
+    #[serde(default)]
+    pub rounds: Rounds,
+    /// The sums from the latest round. They are stored with the report.
+    #[serde(skip)]
+    pub shown: Vec<Region>,
+    /// The intervals that the ledgers kept after that round.
+    #[serde(skip)]
+    intervals: usize,
 }
 
 impl Regions {
@@ -95,6 +106,21 @@ impl Regions {
         (self.names.len() + self.pairs + self.ended_times / 4).min(MAX_WEIGHT)
     }
 
+    /// At most so many intervals are in the ledgers.
+    pub fn interval_count(&self) -> usize {
+        self.intervals + self.for_intervals.spent
+    }
+
+    /// Call this before the running processes are read. With `at_once`, the poll reads all of their regions.
+    pub fn begin_poll(&mut self, poll: &PollContext, is_run: bool, at_once: bool) {
+        self.set_budget(poll.period);
+        self.rounds.begin_poll(poll, is_run);
+        if at_once {
+            self.ledgers.iter_mut().for_each(RegionLedger::forget_running);
+            self.rounds.hurry();
+        }
+    }
+
     /// Raises the budgets for a poll that covers a longer time, as on a crowded node.
     pub fn set_budget(&mut self, period: Duration) {
         let further = (period.as_millis() / BUDGET_PERIOD.as_millis()).min(MAX_PERIODS - 1);
@@ -102,11 +128,27 @@ impl Regions {
         (self.for_intervals.more, self.for_counts.more) = (more, more);
     }
 
-    pub fn update(&mut self, now: Nanos, job_span: Duration) -> Vec<Region> {
+    /// The regions' sums, which are new if a round is over.
+    pub fn end_poll(&mut self, now: Nanos, job_span: Duration) -> Vec<Region> {
+        if self.rounds.end_poll() {
+            self.renew(now, job_span);
+        }
+        self.shown.clone()
+    }
+
+    fn renew(&mut self, now: Nanos, job_span: Duration) {
         (self.for_intervals, self.for_counts) = Default::default();
         let room = RegionLedger::room(&self.ledgers);
         let totals = self.ledgers.iter_mut().map(|ledger| ledger.update(now, job_span, room));
-        self.names.iter().cloned().zip(totals).map(|(name, totals)| Region { name, totals }).collect()
+        for (index, (name, totals)) in self.names.iter().cloned().zip(totals).enumerate() {
+            match self.shown.get_mut(index) {
+                // A crowded job has lost a process, whose part only the earlier sums have.
+                Some(shown) if totals.entries < shown.totals.entries => shown.totals.open = totals.open,
+                Some(shown) => *shown = Region { name, totals },
+                None => self.shown.push(Region { name, totals }),
+            }
+        }
+        self.intervals = self.ledgers.iter().map(RegionLedger::interval_count).sum();
     }
 }
 
@@ -124,6 +166,6 @@ mod tests {
             }
             regions.for_intervals.spent / BUDGET
         };
-        assert_eq!([200, 600, 1000, 60_000].map(allowed), [1, 3, 4, 4]);
+        assert_eq!([200, 600, 1000, 60_000].map(allowed), [1, 3, 4, 8]);
     }
 }

@@ -23,6 +23,8 @@ const ABSENCE: Duration = Duration::from_secs(1);
 /// The most jobs that a round reads because their CPU clocks suggest a change, and the most others.
 const URGENT_READS: usize = 16;
 const ROUTINE_READS: usize = 2;
+/// A job whose process has just run is read in its turn only this long after its last reading.
+const WHILE_RUNNING: Duration = Duration::from_secs(10);
 /// The CPU time that a process may use between a round and its stop, and between its restart and the next.
 const CPU_AROUND_A_STOP: Duration = Duration::from_millis(300);
 
@@ -97,6 +99,14 @@ impl SuspensionWatch {
         (self.latest, self.has_jobs) = (now, !watched.is_empty());
         watched.sort_by_key(|(job, ..)| (Reverse(job.suspension.is_urgent), job.suspension.read));
         let urgent = watched.iter().filter(|(job, ..)| job.suspension.is_urgent).count().min(URGENT_READS);
+        // With few jobs every round reads them all, which finds a stop a round sooner than the clocks do.
+        if watched.len() > ROUTINE_READS {
+            watched.retain(|(job, ..)| {
+                let state = &job.suspension;
+                let has_run = state.cpu.is_some_and(|(_, moved)| !moved.is_zero());
+                state.is_urgent || !has_run || now.since(state.read) > WHILE_RUNNING
+            });
+        }
         for (index, (job, processes, resumed)) in watched.into_iter().enumerate() {
             let is_suspended = job.usage.ledger.is_suspended();
             // A job that may have resumed cannot wait, or its work would be left out.

@@ -124,6 +124,7 @@ impl CollectorThread {
             poller,
             pods,
             job_commands: Vec::new(),
+            wants_threads: false,
             mode,
             started: clock.now(),
             pace: Pace::at(clock.now()),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::ErrorKind;
 
 use gputally_model::secrets;
+use serde::{Deserialize, Serialize};
 
 use super::device_files;
 use super::gpu_list::GpuList;
@@ -31,6 +32,16 @@ pub(crate) struct JobHints {
     /// Another ID of the job.
     pub alias: Option<String>,
     pub labels: BTreeMap<String, String>,
+    pub variables: Variables,
+}
+
+/// Whether the variables that a job's scheduler has set could be read. The greatest of its processes' counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Variables {
+    #[default]
+    NotSeen,
+    Overwritten,
+    Intact,
 }
 
 impl EnvCache {
@@ -61,7 +72,8 @@ impl EnvCache {
                         let has_own_dev = own.is_some_and(|it| it.has_own_dev);
                         let device_files =
                             if has_own_dev { device_files::of_container(*pid) } else { BTreeSet::new() };
-                        Some(JobHints { device_files, ..parse(own, Environment(&bytes)) })
+                        let variables = variables(own, *pid, Environment(&bytes));
+                        Some(JobHints { device_files, variables, ..parse(own, Environment(&bytes)) })
                     }
                 });
             }
@@ -69,6 +81,7 @@ impl EnvCache {
                 all.gpus.add(hints.gpus.clone());
                 all.device_files.extend(&hints.device_files);
                 all.nodes = all.nodes.max(hints.nodes);
+                all.variables = all.variables.max(hints.variables);
                 all.alias = all.alias.take().or(hints.alias.clone());
                 hints.add_labels_to(&mut all.labels);
             }
@@ -84,6 +97,15 @@ impl JobHints {
         for (name, value) in &self.labels {
             labels.entry(name.clone()).or_insert_with(|| value.clone());
         }
+    }
+}
+
+fn variables(own: Option<&Scheduler>, pid: Pid, environment: Environment) -> Variables {
+    match own.and_then(|it| it.marker) {
+        // A scheduler's own daemons set their titles too.
+        Some(_) if environment.is_overwritten() && user_of(pid) != Some(0) => Variables::Overwritten,
+        Some(marker) if environment.get(marker).is_some() => Variables::Intact,
+        _ => Variables::NotSeen,
     }
 }
 

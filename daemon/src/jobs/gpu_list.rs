@@ -10,6 +10,8 @@ use crate::devices::{Gpu, Inventory, instance_numbers, is_uuid, named};
 const MAX_ENTRIES: usize = 256;
 const MAX_NAME: usize = 64;
 pub(super) const PARTITIONED: &str = "a number is ambiguous on a node with partitioned cards; give UUIDs";
+const OVERWRITTEN: &str =
+    "its processes have overwritten their environment, so it may hold any device or none";
 
 /// What the numbers in a list follow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +48,13 @@ pub(crate) struct ResolvedGpus<'a> {
 }
 
 impl<'a> ResolvedGpus<'a> {
+    /// For a list that could not be read, and so may name any GPU.
+    pub fn unreadable(inventory: &'a Inventory) -> Self {
+        let candidates = usable(inventory);
+        let ambiguity = (!candidates.is_empty()).then_some((candidates.len(), OVERWRITTEN));
+        Self { gpus: Vec::new(), candidates, ambiguity }
+    }
+
     pub(super) fn add(&mut self, gpus: impl IntoIterator<Item = &'a Gpu>) {
         gpus.into_iter().for_each(|gpu| include(&mut self.gpus, gpu));
     }

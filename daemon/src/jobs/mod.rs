@@ -21,6 +21,7 @@ mod schedulers;
 pub(crate) use allocation::{permits_only_some, permitted_gpus};
 pub(crate) use cgroups::Cgroups;
 pub(crate) use containers::{Containers, Location};
+pub(crate) use env_cache::Variables;
 #[cfg(test)]
 pub(crate) use gpu_list::Numbering;
 pub(crate) use gpu_list::{GpuList, ResolvedGpus};

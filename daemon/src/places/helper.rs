@@ -96,6 +96,8 @@ fn set_limits() -> io::Result<()> {
         let limit = Some(rustix::process::getrlimit(resource).maximum.map_or(limit, |most| most.min(limit)));
         rustix::process::setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
     }
+    // At the service's limit on memory, the kernel is to end this child and not the daemon.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     // Opening a job's files can block for ever.
     Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
 }

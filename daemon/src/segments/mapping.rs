@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::io;
+use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 
 use gputally_abi::codes::{Level, Tally, process_flag};
@@ -11,7 +12,7 @@ use gputally_abi::layout::{Fixed, Part, RING_OFFSET, SET_WORK, UNKNOWN_ORDINAL};
 use gputally_abi::read::{DeviceCopy, Format, Invalid, SlotCopy};
 use gputally_abi::region::RegionCopy;
 use gputally_abi::{AnyBits, Word};
-use memmap2::{Mmap, MmapOptions};
+use memmap2::{Mmap, MmapOptions, UncheckedAdvice};
 use rustix::process::{Flock, FlockType};
 
 use crate::os::{Clock, Scale};
@@ -130,6 +131,14 @@ impl Segment {
 
     pub fn region(&self, position: usize) -> Option<RegionCopy> {
         self.fixed().regions.get(position)?.copy()
+    }
+
+    /// Unmaps the region table's pages until they are next read, so that they do not count as the daemon's memory.
+    pub fn release_regions(&self) {
+        let start = offset_of!(Fixed, regions).next_multiple_of(rustix::param::page_size());
+        let length = size_of_val(&self.fixed().regions) - (start - offset_of!(Fixed, regions));
+        // SAFETY: the mapping is of a shared file, so the pages keep their contents.
+        let _ = unsafe { self.mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, start, length) };
     }
 
     /// The positions in the region table of a set's regions.

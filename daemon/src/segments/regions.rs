@@ -47,7 +47,13 @@ pub(crate) struct RegionCursor {
 }
 
 impl RegionCursor {
-    pub fn read(&mut self, copy: &RegionCopy, host: &HostState) {
+    /// Whether a new cursor would read other figures, or could not leave out a suspension that begins now.
+    pub fn is_needed(&self) -> bool {
+        self.time.open || !self.suspended.is_empty()
+    }
+
+    /// `was_suspended` says that the job was so for all the time since the last reading.
+    pub fn read(&mut self, copy: &RegionCopy, host: &HostState, was_suspended: bool) {
         let sums = self.most.combine(&copy.sums_at(host.ticks, &host.lanes), u64::max);
         let time = |ticks| Duration::from_nanos(host.scale.nanos(ticks));
         let totals = |ticks: [u64; FAMILIES]| {
@@ -68,7 +74,7 @@ impl RegionCursor {
         let mut lanes = Lanes::fold(elapsed, &[main]);
         lanes.add_workers(workers, time(sums.worker_lanes), &totals(sums.workers));
         lanes.set_any_in_mpi(time(sums.any_in_mpi));
-        lanes = self.suspended.apply(lanes, host.was_suspended.then_some(self.time.lanes));
+        lanes = self.suspended.apply(lanes, was_suspended.then_some(self.time.lanes));
         smooth_jitter(&mut lanes.host, &self.time.lanes.host);
         if host.misses_gpu_calls {
             lanes.host.uncertain = lanes.host.useful;

@@ -178,6 +178,11 @@ impl HostReader {
         HostSample { measured, is_rank, until: self.until, exited: exited.is_some(), totals, threads }
     }
 
+    /// The most threads that the process has had at once.
+    pub fn slot_count(&self) -> usize {
+        self.slots.len()
+    }
+
     /// What the threads are doing, unless they are others than at the last reading.
     pub fn quick_poll(
         &mut self,

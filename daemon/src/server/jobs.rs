@@ -167,6 +167,7 @@ pub async fn list_processes(
     request: pb::ListProcessesRequest,
 ) -> Answer<pb::ListProcessesResponse> {
     let page = Page::new("processes", request.page_size, &request.page_token)?;
+    let call = Call { snapshot: &call.handles.snapshot_with_threads().await, ..call };
     let jobs = match request.job_id.as_str() {
         "" => call.caller.jobs(call.snapshot).cloned().collect(),
         id => vec![find(call, id).await?],

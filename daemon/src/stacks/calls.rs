@@ -1,4 +1,4 @@
-//! Whether the program's code on a thread's stack could end another's wait, going by the calls in it.
+//! Whether the program's code on a thread's stack could end another's wait, going by its calls and stores.
 
 use std::collections::{HashMap, HashSet};
 
@@ -21,7 +21,8 @@ const LANGUAGE_LIBRARIES: [&str; 10] = [
     "[vdso]",
 ];
 /// Parts of the names of their functions that wake or start a thread.
-const WAKING: [&str; 7] = [
+const WAKING: [&str; 8] = [
+    "unlock",
     "cond_signal",
     "cond_broadcast",
     "sem_post",
@@ -32,34 +33,51 @@ const WAKING: [&str; 7] = [
 ];
 /// The functions of MPI that a logger or a watchdog may call.
 const LOCAL_MPI: [&str; 4] = ["mpi_wtime", "mpi_comm_rank", "mpi_comm_size", "mpi_abort"];
+/// Where `std::endl` is inlined, the code calls this function, and a virtual one of the same library.
+const END_OF_LINE: &str = "_M_widen_init";
 const MAX_FUNCTIONS: usize = 1024;
 
 pub(super) fn is_language_library(name: &[u8]) -> bool {
     LANGUAGE_LIBRARIES.iter().any(|start| name.starts_with(start.as_bytes()))
 }
 
-/// Whether no chain of direct calls leads from the functions at these addresses to another library than the
-/// language's, or to a call that wakes a thread. `None` if the code cannot be read.
+#[derive(Clone, Copy, PartialEq)]
+enum Import {
+    Harmless,
+    EndOfLine,
+    MayAct,
+}
+
+/// Whether the functions at these addresses, and all that they call, keep to their own stack and to the harmless
+/// functions of their language. `None` if the code cannot be read.
 pub(super) fn is_passive(program: &Module, mut left: Vec<u64>) -> Option<bool> {
     let (imports, mut seen) = (imports(program)?, HashSet::new());
+    let import = |slot| imports.get(&slot).copied().unwrap_or(Import::MayAct);
     while let Some(address) = left.pop() {
-        let targets = match x86::stub_slot(program.code(address, x86::MAX_STUB_BYTES), address) {
-            Some(slot) => vec![Target::Slot(slot)],
-            None => {
-                let function = program.function_at(address)?;
-                if !seen.insert(function.start) {
-                    continue;
-                }
-                let length = usize::try_from(function.end.wrapping_sub(function.start)).ok()?;
-                x86::exits(program.code(function.start, length), function.start)
-            }
-        };
-        for target in targets {
+        let function = program.function_at(address)?;
+        if !seen.insert(function.start) {
+            continue;
+        }
+        let length = usize::try_from(function.end.wrapping_sub(function.start)).ok()?;
+        let code = program.code(function.start, length);
+        let (mut called, mut has_computed_call) = (Vec::new(), false);
+        for target in x86::exits(code, function.start) {
             match target {
-                Target::Code(address) => left.push(address),
-                Target::Slot(slot) if imports.get(&slot) == Some(&false) => return Some(false),
-                Target::Slot(_) => {}
+                Target::Code(address) => {
+                    match x86::stub_slot(program.code(address, x86::MAX_STUB_BYTES), address) {
+                        Some(slot) => called.push(import(slot)),
+                        None => left.push(address),
+                    }
+                }
+                Target::Slot(slot) => called.push(import(slot)),
+                Target::Computed => has_computed_call = true,
             }
+        }
+        if called.contains(&Import::MayAct)
+            || has_computed_call && !called.contains(&Import::EndOfLine)
+            || x86::stores_outside_stack(code)
+        {
+            return Some(false);
         }
         if seen.len() > MAX_FUNCTIONS {
             return None;
@@ -68,8 +86,8 @@ pub(super) fn is_passive(program: &Module, mut left: Vec<u64>) -> Option<bool> {
     Some(true)
 }
 
-/// The address of each slot that the loader fills with an import, and whether that function is harmless.
-fn imports(program: &Module) -> Option<HashMap<u64, bool>> {
+/// The address of each slot that the loader fills with an import, and what that function can do.
+fn imports(program: &Module) -> Option<HashMap<u64, Import>> {
     let elf = object::File::parse(program.file).ok()?;
     let of_language = elf.imports().ok()?.flatten().filter(|import| is_language_library(import.library()));
     let of_language = HashSet::<_>::from_iter(of_language.filter_map(|import| import.name().into_name()));
@@ -79,7 +97,12 @@ fn imports(program: &Module) -> Option<HashMap<u64, bool>> {
         let name = symbols.symbol_by_index(index).ok()?.name().ok()?;
         let is_harmless = LOCAL_MPI.contains(&name.to_lowercase().trim_end_matches('_'))
             || of_language.contains(name.as_bytes()) && !WAKING.iter().any(|part| name.contains(part));
-        Some((slot.wrapping_add(program.bias), is_harmless))
+        let import = match is_harmless {
+            true if name.contains(END_OF_LINE) => Import::EndOfLine,
+            true => Import::Harmless,
+            false => Import::MayAct,
+        };
+        Some((slot.wrapping_add(program.bias), import))
     });
     Some(slots.collect())
 }

@@ -14,8 +14,12 @@ const MAX_BYTES: usize = 1 << 20;
 
 pub(super) struct Sources(HashMap<String, Mmap>);
 
+fn is_own(call: &PythonCall) -> bool {
+    Frame::python("".into(), call.file.as_str().into(), None).is_own
+}
+
 fn own(calls: &[PythonCall]) -> impl Iterator<Item = &PythonCall> {
-    calls.iter().filter(|call| Frame::python("".into(), call.file.as_str().into(), None).is_own)
+    calls.iter().filter(|call| is_own(call))
 }
 
 impl Sources {
@@ -36,6 +40,11 @@ impl Sources {
                 is_passive_python(&String::from_utf8_lossy(source), &call.function, line)
             })
         };
-        own(calls).next().is_some() && own(calls).all(is_passive)
+        // A library that called the user's code acts once that returns, as a pool does with a future's result.
+        let callers = calls.iter().skip_while(|call| !is_own(call));
+        let mut foreign_callers = callers.filter(|call| !is_own(call));
+        own(calls).next().is_some()
+            && own(calls).all(is_passive)
+            && foreign_callers.all(|call| call.file.ends_with("/threading.py"))
     }
 }

@@ -1,6 +1,8 @@
 //! What a walk needs to know of x86-64's instructions.
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
+use iced_x86::{
+    Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+};
 
 /// The most bytes of a call instruction, without prefixes.
 pub(super) const MAX_CALL_BYTES: usize = 7;
@@ -73,9 +75,11 @@ pub(super) enum Target {
     Code(u64),
     /// To the address that is stored at this one.
     Slot(u64),
+    /// To an address that the code computes, as for a callback.
+    Computed,
 }
 
-/// The calls of a function at `start`, and its jumps into other functions. Those through a register are left out.
+/// The calls of a function at `start`, and its jumps into other functions.
 pub(super) fn exits(code: &[u8], start: u64) -> Vec<Target> {
     use FlowControl::{Call, ConditionalBranch, IndirectBranch, IndirectCall, UnconditionalBranch};
     let all = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter();
@@ -87,9 +91,23 @@ pub(super) fn exits(code: &[u8], start: u64) -> Vec<Target> {
         IndirectCall | IndirectBranch if it.is_ip_rel_memory_operand() => {
             Some(Target::Slot(it.ip_rel_memory_address()))
         }
+        IndirectCall | IndirectBranch => Some(Target::Computed),
         _ => None,
     });
     targets.collect()
+}
+
+/// Whether this code stores to memory outside its thread's stack, where another thread may look.
+pub(super) fn stores_outside_stack(code: &[u8]) -> bool {
+    use OpAccess::{CondWrite, ReadCondWrite, ReadWrite, Write};
+    let mut factory = InstructionInfoFactory::new();
+    Decoder::new(64, code, DecoderOptions::NONE).into_iter().any(|instruction| {
+        factory.info(&instruction).used_memory().iter().any(|memory| {
+            let is_local = memory.base() == Register::RSP
+                || memory.base() == Register::RBP && memory.displacement().cast_signed() < 0;
+            matches!(memory.access(), Write | CondWrite | ReadWrite | ReadCondWrite) && !is_local
+        })
+    })
 }
 
 /// The slot that the code at `start` jumps through, if it is a stub for an import.

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Allocation, AllocationEvidence, DeviceIdentity, Gap, JobVerdict, Process, Resources, Totals};
 use crate::costs::Costs;
 use crate::stacks::Stacks;
+use crate::verdict::ProcessEvidence;
 use crate::{DeviceId, RegionSums, Sums, Timeline};
 
 /// A job's ID, such as `run:4711` or `session:12`.
@@ -151,16 +152,13 @@ impl Job {
 
     /// An estimate of the bytes that the job takes, in memory and as JSON.
     pub fn size_estimate(&self) -> usize {
-        let rows = |process: &Arc<Process>| 4 + process.devices.len() + process.regions.len();
-        let processes: usize = self.processes.iter().map(rows).sum();
+        let processes: usize = self.processes.iter().map(|process| process.size_estimate()).sum();
         let points =
             self.timeline.points().len() * (1 + self.devices.len()) + self.timeline.process_rows() / 2;
-        let ranks = self.verdict.evidence.processes.iter().filter_map(|process| process.mpi.as_ref());
-        let waits: usize = ranks
-            .map(|it| 2 + it.operations.len() + 4 * it.communicators.len() + it.channels.len() / 2)
-            .sum();
+        let waits: usize = self.verdict.evidence.processes.iter().map(ProcessEvidence::size_estimate).sum();
         let frames = self.stacks.as_ref().map_or(0, |stacks| stacks.frame_count());
-        256 * (16 + frames + waits + processes + 4 * self.regions.len() + points) + self.costs.size_estimate()
+        let regions: usize = self.regions.iter().map(|region| 4 + 2 * region.totals.devices.len()).sum();
+        256 * (16 + frames + regions + points) + processes + waits + self.costs.size_estimate()
     }
 
     /// Changes every time of day in the report.

@@ -142,6 +142,11 @@ pub struct ProcessDevice {
 }
 
 impl Process {
+    /// An estimate of the bytes that the process takes without its threads, in memory and as JSON.
+    pub fn size_estimate(&self) -> usize {
+        256 * (4 + self.devices.len() + self.regions.len())
+    }
+
     /// Ends the process at the time when a daemon last saw it.
     pub fn mark_lost(&mut self, last_seen: SystemTime) {
         self.ended = Some((last_seen, ProcessEnd::Unseen));

@@ -1,7 +1,15 @@
 //! Whether a Python thread's own functions could end another's wait, going by their source.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
+/// The calls that a logger makes, and the keywords that a parenthesis may follow. Any other call may act.
+const HARMLESS: &str = "print sleep wait is_set time ctime asctime strftime localtime gmtime monotonic perf_counter \
+    now isoformat timedelta total_seconds getLogger debug info warning error log open write flush format dumps \
+    refresh set_description set_postfix getpid gethostname Get_rank Get_size get_rank get_world_size Wtime \
+    memory_allocated memory_reserved str repr int float round len min max sum abs range count enumerate \
+    if elif while not and or in return";
+/// How the statements begin that reach beyond their function.
+const OUTWARD: [&str; 8] = ["global ", "nonlocal ", "with ", "async ", "raise", "yield", "await ", "del "];
 /// Parts of the names of calls that communicate or wake a thread, and whole names of such calls.
 const ACTIVE_PARTS: [&str; 14] = [
     "send",
@@ -44,11 +52,36 @@ impl Line<'_> {
         )
     }
 
+    fn words(&self) -> impl Iterator<Item = &str> {
+        self.text.split(is_separator)
+    }
+
     /// The names of the functions and methods that the line calls.
     fn calls(&self) -> impl Iterator<Item = &str> {
         let before = self.text.split_inclusive('(').filter_map(|piece| piece.strip_suffix('('));
-        before.filter_map(|text| text.rsplit(|it: char| !it.is_alphanumeric() && it != '_').next())
+        before.filter_map(|text| text.rsplit(is_separator).next()).filter(|name| !name.is_empty())
     }
+
+    /// Whether the line changes what another thread can see, or calls something that has no name.
+    fn reaches_out(&self) -> bool {
+        let assigns_to_object = |statement: &str| {
+            statement.split_once('=').is_some_and(|(target, value)| {
+                let is_comparison = value.starts_with('=') || target.ends_with(['<', '>', '!']);
+                let is_argument = target.matches('(').count() > target.matches(')').count();
+                target.contains(['.', '[']) && !is_comparison && !is_argument
+            })
+        };
+        let is_outward = |statement: &str| {
+            OUTWARD.iter().any(|word| statement.starts_with(word)) && !statement.starts_with("with open(")
+        };
+        let mut statements = self.text.split(';').flat_map(|it| it.split(": ")).map(str::trim);
+        statements.any(|it| is_outward(it) || assigns_to_object(it))
+            || ["](", ")("].iter().any(|it| self.text.contains(it))
+    }
+}
+
+fn is_separator(letter: char) -> bool {
+    !letter.is_alphanumeric() && letter != '_'
 }
 
 /// The lines that the first of these introduces.
@@ -58,7 +91,7 @@ fn body<'a>(lines: &'a [Line<'a>]) -> &'a [Line<'a>] {
 }
 
 /// Whether the function that is at this `line` of the `source` does nothing after its loop, and neither it nor what it
-/// calls in the same file communicates or wakes a thread.
+/// calls in the same file does more than log.
 pub fn is_passive_python(source: &str, function: &str, line: u32) -> bool {
     let lines = source.lines().zip(1..).map(|(text, number)| Line {
         number,
@@ -70,7 +103,7 @@ pub fn is_passive_python(source: &str, function: &str, line: u32) -> bool {
     let name = function.rsplit('.').next().unwrap_or(function);
     // A lambda or a comprehension.
     if name.starts_with('<') {
-        return !can_act(&lines[here..=here], &lines);
+        return !can_act(&lines[here..=here], None, &lines);
     }
     let encloses = |&start: &usize| start + body(&lines[start..]).len() >= here;
     let Some(start) = (0..=here).rev().filter(|&it| lines[it].defines() == Some(name)).find(encloses) else {
@@ -80,22 +113,53 @@ pub fn is_passive_python(source: &str, function: &str, line: u32) -> bool {
     let outermost_loop = (start..=here).filter(is_loop).find(encloses).unwrap_or(here);
     let whole = &lines[start..=start + body(&lines[start..]).len()];
     let mut after = whole.iter().skip(outermost_loop + body(&lines[outermost_loop..]).len() + 1 - start);
-    after.all(|it| CLOSING.iter().any(|word| it.text.starts_with(word))) && !can_act(whole, &lines)
+    let outermost = (0..=start).filter(|&it| lines[it].defines().is_some()).find(encloses);
+    after.all(|it| CLOSING.iter().any(|word| it.text.starts_with(word)))
+        && !can_act(whole, outermost.map(|it| &lines[it]), &lines)
 }
 
-fn can_act(code: &[Line], file: &[Line]) -> bool {
-    let (mut left, mut seen) = (Vec::from_iter(code.iter().flat_map(Line::calls)), HashSet::new());
-    while let Some(name) = left.pop() {
-        if !seen.insert(name) {
-            continue;
-        }
-        let plain = name.to_lowercase();
-        if ACTIVE_NAMES.contains(&&*plain) || ACTIVE_PARTS.iter().any(|part| plain.contains(part)) {
+fn is_active(name: &str) -> bool {
+    let plain = name.to_lowercase();
+    ACTIVE_NAMES.contains(&&*plain) || ACTIVE_PARTS.iter().any(|part| plain.contains(part))
+}
+
+/// `header` defines the function that holds the `code`. A call of one of its parameters is judged by what callers pass.
+fn can_act(code: &[Line], header: Option<&Line>, file: &[Line]) -> bool {
+    let mut functions = HashMap::<_, Vec<_>>::new();
+    for (start, name) in file.iter().enumerate().filter_map(|(start, line)| Some((start, line.defines()?))) {
+        functions.entry(name).or_default().push(body(&file[start..]));
+    }
+    let has_bar = file.iter().any(|line| line.text.contains("tqdm"));
+    let (mut left, mut seen) = (vec![code], HashSet::new());
+    while let Some(code) = left.pop() {
+        if code.iter().any(Line::reaches_out) {
             return true;
         }
-        for start in (0..file.len()).filter(|&it| file[it].defines() == Some(name)) {
-            left.extend(file[start..=start + body(&file[start..]).len()].iter().flat_map(Line::calls));
+        for name in code.iter().filter(|line| line.defines().is_none()).flat_map(Line::calls) {
+            let is_harmless = HARMLESS.split(' ').any(|it| it == name) || has_bar && name == "update";
+            let names = match header.filter(|it| it.words().skip(2).any(|word| word == name)) {
+                _ if is_active(name) => return true,
+                Some(header) => passed_to(header, file),
+                None if is_harmless || functions.contains_key(name) => vec![name],
+                None => return true,
+            };
+            if names.is_empty() || names.iter().copied().any(is_active) {
+                return true;
+            }
+            let own = names.into_iter().filter(|&it| seen.insert(it)).filter_map(|it| functions.get(it));
+            left.extend(own.flatten());
         }
     }
     false
+}
+
+/// The words in the calls of the function that `header` defines. There are none if a call goes on past its line.
+fn passed_to<'a>(header: &Line, file: &'a [Line]) -> Vec<&'a str> {
+    let name = header.defines();
+    let calls =
+        file.iter().filter(|it| it.number != header.number && it.words().any(|word| Some(word) == name));
+    if calls.clone().any(|it| it.text.matches('(').count() != it.text.matches(')').count()) {
+        return Vec::new();
+    }
+    calls.flat_map(Line::words).filter(|&word| Some(word) != name).collect()
 }

@@ -28,11 +28,14 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Verd
     Some(Verdict { reason: format!("over {}, {}", time(evidence.window), verdict.reason), ..verdict })
 }
 
+/// How the reason ends that [`too_little`] gives.
+pub(super) const TOO_LITTLE: &str = "were measured";
+
 /// Why a `measured` time says nothing of a job of this `length`, if it is some but too little.
 pub fn too_little(measured: Duration, length: Duration) -> Option<String> {
     let least = (length / 20).min(Duration::from_secs(1)).max(length / 100);
     (!measured.is_zero() && measured < least && length >= LONG_JOB)
-        .then(|| format!("only {} of {} were measured", time(measured), time(length)))
+        .then(|| format!("only {} of {} {TOO_LITTLE}", time(measured), time(length)))
 }
 
 fn lost(loss: f64, kind: Kind, reason: String, advice: &str) -> Verdict {

@@ -254,11 +254,11 @@ impl Verdict {
             None if !evidence.hosts.time.uncertain.is_zero() => "its calls of a GPU runtime were not seen",
             None => "no process has been measured",
         };
-        let is_measured = !evidence.hosts.time.useful.is_zero();
-        Self::new(
-            Kind::Unknown,
-            reason,
-            if is_measured { "see what the report lists under \"Not seen\"" } else { words::MEASURE },
-        )
+        let advice = match evidence.hosts.time.useful.is_zero() {
+            _ if reason.ends_with(losses::TOO_LITTLE) => "see the start-up and shut-down times in the report",
+            true => words::MEASURE,
+            false => "see what the report lists under \"Not seen\"",
+        };
+        Self::new(Kind::Unknown, reason, advice)
     }
 }

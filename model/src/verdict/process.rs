@@ -19,14 +19,6 @@ pub struct ProcessName {
     pub pid: u32,
 }
 
-impl ProcessName {
-    /// The name with the rank that MPI itself gives, which counts for more than the launcher's.
-    #[must_use]
-    pub fn ranked(self, rank: Option<u32>) -> Self {
-        Self { rank: rank.or(self.rank), ..self }
-    }
-}
-
 impl fmt::Display for ProcessName {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.rank {
@@ -129,6 +121,12 @@ pub struct ThreadWait {
 }
 
 impl ProcessEvidence {
+    /// An estimate of the bytes that the process's records of MPI and NCCL take, in memory and as JSON.
+    pub fn size_estimate(&self) -> usize {
+        let nccl = self.nccl.iter().map(NcclCommunicator::size_estimate).sum::<usize>();
+        self.mpi.as_deref().map_or(0, MpiState::size_estimate) + nccl
+    }
+
     /// A measured process of which only the state is known.
     pub fn new(name: ProcessName, state: ProcessState) -> Self {
         let (state_for, rested_for) = Default::default();

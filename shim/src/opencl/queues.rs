@@ -9,7 +9,7 @@ use super::constants::*;
 use super::next::Next;
 use super::table::{Entry, Table};
 use super::tracking::Tracking;
-use super::twin::{LIST, Twin};
+use super::twin::{self, LIST, Twin};
 use super::{Call, Handle, address, failure, narrow, read, report_partial, succeeded, write};
 use crate::os::libc;
 use crate::os::memory::{Lazy, Zeroed};
@@ -155,6 +155,7 @@ pub fn release(call: Call<1>, queue: Handle) -> usize {
         return call.forward();
     }
     drop_tracks(queue);
+    twin::release_idle(call.next);
     super::completion::wait(call)
 }
 

@@ -2,15 +2,18 @@
 //!
 //! A twin is a queue made with the program's exact arguments. It is asked every kind of question at once and
 //! released, since one that stayed would keep its context alive, and take one of the device's few hardware queues.
+//! Its marker may be stuck behind a kernel that waits for the program, so no call here waits for it without limit.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::constants::*;
 use super::layer::answer;
+use super::next::Next;
 use super::table::Table;
 use super::{Call, Handle, address, narrow, succeeded};
 use crate::os::memory::{Lazy, Zeroed};
+use crate::os::syscall::{self, input};
 
 /// Room for a list of properties.
 pub const LIST: usize = 33;
@@ -18,6 +21,8 @@ pub const LIST: usize = 33;
 const NAMES: [u32; 3] = [CL_PROFILING_COMMAND_END, CL_PROFILING_COMMAND_COMPLETE, 0];
 /// A buffer of each kind: none, one that is too small, and one that will do.
 const ROOMS: [usize; 3] = [0, 1, size_of::<u64>()];
+/// The pauses between looks at a twin's marker, in nanoseconds, double from the first up to the last.
+const PAUSES: [u64; 2] = [20_000, 10_000_000];
 /// The bits of a note that hold the event's address.
 const ADDRESS: u64 = u64::MAX >> 8;
 
@@ -29,6 +34,11 @@ pub struct Answers {
     list_results: [AtomicUsize; 3],
     list: [AtomicUsize; LIST],
     length: AtomicUsize,
+    /// The twin and its marker, until the marker has ended: some runtimes wait for that when a queue is released.
+    queue: AtomicUsize,
+    marker: AtomicUsize,
+    /// The runtime that they are of.
+    next: AtomicUsize,
 }
 
 struct Twins {
@@ -81,6 +91,26 @@ impl Twin {
     }
 }
 
+/// Releases the twins whose markers ended late.
+pub fn release_idle(next: &Next) {
+    for answers in TWINS.existing().iter().flat_map(|twins| &twins.answers.values) {
+        answers.release_if_idle(next);
+    }
+}
+
+fn is_pending(next: &Next, marker: Handle) -> bool {
+    next.status(marker).is_some_and(|status| status > CL_COMPLETE)
+}
+
+fn await_briefly(next: &Next, marker: Handle) {
+    let [mut pause, longest] = PAUSES;
+    while pause < longest && is_pending(next, marker) {
+        // SAFETY: the argument is a `timespec`.
+        let _ = unsafe { syscall::call(syscall::NANOSLEEP, [input(&[0, pause])]) };
+        pause *= 2;
+    }
+}
+
 fn place(event: Handle) -> Option<&'static AtomicU64> {
     let events = &TWINS.existing()?.events;
     events.get((event.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) % events.len())
@@ -112,7 +142,8 @@ impl Answers {
 
             let is_marked = succeeded(next.clEnqueueMarker(queue, address(&mut marker)));
             if is_marked {
-                next.clFinish(queue);
+                next.clFlush(queue);
+                await_briefly(next, marker);
                 for (results, name) in self.profiling.iter().zip(NAMES) {
                     for (result, room) in results.iter().zip(ROOMS) {
                         let value = if room == 0 { 0 } else { address(&mut scratch) };
@@ -122,10 +153,29 @@ impl Answers {
                         );
                     }
                 }
-                next.clReleaseEvent(marker);
+                self.queue.store(queue, Relaxed);
+                self.next.store(core::ptr::from_ref(next).addr(), Relaxed);
+                self.marker.store(marker, Release);
+                self.release_if_idle(next);
+            } else {
+                next.clReleaseCommandQueue(queue);
             }
-            next.clReleaseCommandQueue(queue);
             is_marked
+        }
+    }
+
+    fn release_if_idle(&self, next: &Next) {
+        if self.marker.load(Acquire) == 0 || self.next.load(Relaxed) != core::ptr::from_ref(next).addr() {
+            return;
+        }
+        match self.marker.swap(0, Acquire) {
+            0 => {}
+            marker if is_pending(next, marker) => self.marker.store(marker, Release),
+            // SAFETY: the marker and the queue are ours, and the swap gave them to this thread alone.
+            marker => unsafe {
+                next.clReleaseEvent(marker);
+                next.clReleaseCommandQueue(self.queue.load(Relaxed));
+            },
         }
     }
 

@@ -81,6 +81,22 @@ def talkative_sender():
         world.send(None, dest=0)
 
 
+def talkative_task():
+    """The task only logs, but its end has the pool send."""
+
+    def count_down():
+        end = time.monotonic() + QUIET
+        while time.monotonic() < end:
+            print("not yet", flush=True)
+            time.sleep(0.1)
+
+    if world.rank == 0:
+        ThreadPoolExecutor().submit(count_down).add_done_callback(lambda _: world.send(None, dest=1))
+    blocked()
+    if world.rank == 1:
+        world.send(None, dest=0)
+
+
 def system_metrics():
     repeat(0.5, lambda: [Path("/proc", name).read_text() for name in ("stat", "meminfo", "self/status")])
     dozing()

@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::Path;
 use std::time::Instant;
 
 use libtest_mimic::Trial;
 use serde_json::json;
 
-use super::node::{Layout, Node};
+use super::node::{Layout, Node, as_user, started};
 use super::{ALICE, BOB, SCOPE, command, devices, has_ended, job_of, job_when, on_node};
 use crate::devices::fake_nvml::{FakeNvml, uuid};
 use crate::lifetimes::{reach, steps};
@@ -21,6 +22,7 @@ pub fn cases() -> Vec<Trial> {
         on_node!(slurms_numbers_count_in_a_list_of_some_gpus("slurm_gpu_order = [1, 2, 3]", "")),
         on_node!(slurms_numbers_count_in_a_list_of_some_gpus("", "Name=gpu File=/dev/nvidia[1-3]\n")),
         on_node!(two_jobs_hold_shards_of_one_gpu),
+        on_node!(an_overwritten_environment_may_name_any_gpu),
         on_node!(a_registered_job_without_a_command_takes_that_of_a_process),
         on_node!(pbs_gives_its_nodes_in_a_file_of_roots),
         on_node!(a_new_job_is_found_before_a_slow_search_is_due),
@@ -89,6 +91,21 @@ fn two_jobs_hold_shards_of_one_gpu() {
         assert!(command(&node.daemon, &format!("report {id}")).stdout.contains("only a share"));
         task
     });
+}
+
+fn an_overwritten_environment_may_name_any_gpu() {
+    let (node, cgroup) = (Node::new(Layout::V2, 2), format!("{SCOPE}/job_1/step_batch"));
+    // The daemon must not read the process before it has set its title.
+    node.daemon.pause();
+    let mut worker = as_user(ALICE, Path::new("/usr/bin/perl"));
+    worker.args(["-e", "$0 = 'worker' x 100; $| = 1; print while <STDIN>"]).env("SLURM_JOB_GPUS", "0");
+    let _worker = started(&mut node.tree.confine(&cgroup, &worker));
+    node.daemon.process.signal(rustix::process::Signal::CONT);
+    job_when(&node.daemon, "slurm:1", |job| job["allocation"]["unconfirmedDevices"] == 2);
+    assert_eq!(command(&node.daemon, "pick").stdout, "");
+    let _shell = node.start(&cgroup, ALICE, "SLURM_JOB_ID=1");
+    job_when(&node.daemon, "slurm:1", |job| job["allocation"].is_null());
+    command(&node.daemon, "pick -n 2").succeeded();
 }
 
 fn a_registered_job_without_a_command_takes_that_of_a_process() {

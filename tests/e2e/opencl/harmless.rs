@@ -12,6 +12,7 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(declarations_match_the_headers, POCL),
         case!(an_unprofilable_queue_is_made_as_asked, POCL),
+        case!(making_a_queue_waits_for_no_kernel, POCL),
         case!(profiling_cannot_be_observed, POCL),
         case!(profiling_cannot_be_observed_under_a_stricter_runtime, POCL),
         case!(switching_profiling_works_as_without_the_shim, POCL),
@@ -62,6 +63,11 @@ fn an_unprofilable_queue_is_made_as_asked() {
         number(&only(&job["devices"])["unknownSeconds"]) > 0.0,
         "work without times is not idleness: {job:#}"
     );
+}
+
+fn making_a_queue_waits_for_no_kernel() {
+    let (job, _) = measure_exactly(workload("queues", &["beside"]).env("POCL_MAX_PTHREAD_COUNT", "1"));
+    assert_eq!(only(&only(&job["processes"])["runtimes"])["status"], "RUNTIME_STATUS_ACTIVE");
 }
 
 fn profiling_cannot_be_observed() {

@@ -1,12 +1,13 @@
 //! The daemon under more than a node should ever bring. `make stress` runs these at their full size.
 
 mod churn;
+mod crowds;
 mod kills;
 
 use libtest_mimic::Trial;
 
 pub fn cases() -> Vec<Trial> {
-    [churn::cases(), kills::cases()].into_iter().flatten().collect()
+    [churn::cases(), crowds::cases(), kills::cases()].into_iter().flatten().collect()
 }
 
 /// `make stress` sets this to its seed.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gputally_model::verdict::{ProcessEvidence, ProcessState};
 use gputally_model::{Nanos, ProcessNumber, mpi_state};
 
-use super::input::{Subject, Tick, name_of};
+use super::input::{Subject, Tick, ranked_name_of};
 use super::member::{Member, Rank, thread_wait};
 
 /// Where no other thread may call MPI, a rank's record cannot change during a call. So the ranks are read
@@ -40,7 +40,7 @@ impl BlockedRanks {
                 state_for: age,
                 waits: rank.threads.iter().map(|thread| thread_wait(thread, false, process, tick)).collect(),
                 mpi: Some(Arc::clone(&rank.state)),
-                ..ProcessEvidence::new(name_of(view).ranked(Some(rank.state.rank)), ProcessState::InMpi)
+                ..ProcessEvidence::new(ranked_name_of(view, Some(rank.state.rank)), ProcessState::InMpi)
             })
         });
         let evidence = each.collect();

@@ -11,7 +11,7 @@ use gputally_model::report::{self, ProcessEnd};
 use gputally_model::verdict::{DeathCause, FirstDeath, ProcessEvidence, ProcessState};
 use serde::{Deserialize, Serialize};
 
-use super::input::{Subject, Tick, name_of};
+use super::input::{Subject, Tick, ranked_name_of};
 use crate::segments::Segment;
 
 /// The most ended ranks that are remembered.
@@ -60,7 +60,7 @@ impl Deaths {
     ) -> bool {
         let Some((at, end)) = view.ended else { return false };
         let status = view.exit.or((end != ProcessEnd::Killed).then_some(ExitStatus::Code(0)));
-        let name = name_of(view).ranked(mpi.as_ref().map(|mpi| mpi.rank));
+        let name = ranked_name_of(view, mpi.as_ref().map(|mpi| mpi.rank));
         if let Some(rank) = name.rank.filter(|_| self.ranks.len() < MAX_RANKS) {
             let mpi = mpi.map(|mpi| Arc::new(mpi.after_end()));
             let ended = ProcessEvidence::new(name, ProcessState::Ended(view.exit));

@@ -1,5 +1,6 @@
 //! What a verdict is gathered from: a job, and the moment.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -12,6 +13,7 @@ use gputally_model::{Additive, DeviceSums, Nanos, ProcessNumber, Sums, Timeline}
 
 use crate::collector::context::PollContext;
 use crate::collector::lifecycle::Lifecycle;
+use crate::collector::memory::REPORT_COPIES;
 use crate::collector::process::Process;
 use crate::collector::usage::Usage;
 use crate::os::tasks::KnownPids;
@@ -58,6 +60,8 @@ pub(crate) struct Subject<'a> {
     pub lifecycle: &'a Lifecycle,
     /// The latest reports of the group's other pods on this node, oldest first.
     pub peers: &'a [&'a report::Job],
+    /// The bytes of memory that the job may still take.
+    pub room: usize,
 }
 
 impl Subject<'_> {
@@ -123,7 +127,12 @@ pub(crate) fn stack_targets(
 }
 
 pub(super) fn name_of(process: &report::Process) -> ProcessName {
-    ProcessName { rank: process.rank, pid: process.pid }
+    ranked_name_of(process, None)
+}
+
+/// The rank that MPI gives counts for more than the launcher's. A spawned rank's number is another rank's too.
+pub(super) fn ranked_name_of(process: &report::Process, mpi_rank: Option<u32>) -> ProcessName {
+    ProcessName { rank: mpi_rank.or(process.rank).filter(|_| !process.is_spawned), pid: process.pid }
 }
 
 /// The commands that have ended on a device.
@@ -139,9 +148,18 @@ pub(super) struct Tick<'a> {
     pub now: Nanos,
     /// The time since the last tick, or zero if the daemon was away.
     pub elapsed: Duration,
+    /// The bytes that readings of MPI's and NCCL's tables may still take.
+    pub room: Cell<usize>,
 }
 
 impl Tick<'_> {
+    /// Takes room for a reading, if there is enough.
+    pub(super) fn has_room_for(&self, bytes: usize) -> bool {
+        let left = self.room.get().checked_sub(bytes.saturating_mul(REPORT_COPIES));
+        self.room.set(left.unwrap_or(0));
+        left.is_some()
+    }
+
     /// The time without progress before a process is first sampled, and the least between two samples.
     pub(super) fn sample_period(&self) -> Duration {
         (self.settings.thresholds().diagnose_after() / 4).max(Duration::from_millis(250))

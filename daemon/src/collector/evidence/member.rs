@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::devices::{Devices, has_stopped, sees_gpu_calls, used};
 use super::gpus;
-use super::input::{MAX_TICK, Tick, is_on_cpu, name_of};
+use super::input::{MAX_TICK, Tick, is_on_cpu, ranked_name_of};
 use crate::collector::process::Process;
 use crate::os::sample::TreeSample;
 use crate::os::tasks::KnownPids;
@@ -44,6 +44,9 @@ pub(super) struct Member {
     pub mpi: Option<Result<Rank, &'static str>>,
     #[serde(skip)]
     pub nccl: Vec<NcclCommunicator>,
+    /// There was no memory left for the process's communicators.
+    #[serde(skip)]
+    lacks_room: bool,
     #[serde(skip)]
     stacks: Option<StackEvidence>,
     /// The CPU time of a rank of `torch.distributed`, and when it was read, about a second ago at most.
@@ -81,10 +84,12 @@ impl Rank {
         {
             return Some(Err("makes MPI calls that the shim does not see"));
         }
-        Some(segment.mpi().map(|MpiReading { state, threads, library_threads }| Self {
-            state: Arc::new(state),
-            threads,
-            library_threads,
+        Some(segment.mpi().and_then(|MpiReading { state, threads, library_threads }| {
+            let awaited: usize = threads.iter().map(|thread| 16 + thread.awaited.operations.len()).sum();
+            if !tick.has_room_for(state.size_estimate() + 8 * awaited) {
+                return Err("has more open operations than the daemon has memory left for");
+            }
+            Ok(Self { state: Arc::new(state), threads, library_threads })
         }))
     }
 }
@@ -134,6 +139,12 @@ impl Member {
         let waited = self.slots.iter().filter(|slot| slot.launches > 0).map(|slot| slot.waited).max();
         let segment = process.segment(tick.poll.clock).filter(|_| sees_gpu_calls(view));
         self.nccl = segment.map(|(segment, _)| segment.nccl(waited.unwrap_or(0))).unwrap_or_default();
+        // Nearly all of a reading is dropped once the job's ranks have been compared.
+        self.lacks_room =
+            !tick.has_room_for(self.nccl.iter().map(NcclCommunicator::size_estimate).sum::<usize>() / 2);
+        if self.lacks_room {
+            self.nccl = Vec::new();
+        }
     }
 
     /// Forgets what was seen before the job's latest progress.
@@ -269,6 +280,11 @@ impl Member {
                 (ProcessState::InMpi, age, age, vec![(slot.thread, false)]);
         }
         match state {
+            _ if self.lacks_room => {
+                state = ProcessState::Unknown(
+                    "has more communicators than the daemon has memory left for".into(),
+                );
+            }
             ProcessState::Working(Activity::Computing | Activity::Io) => {
                 waiting
                     .retain(|&(id, is_polling)| !is_polling && u64::from(id) == process.identity.inner_pid);
@@ -299,7 +315,7 @@ impl Member {
         let on_stack = call.map(|call| ThreadWait { call, ..ThreadWait::default() });
         ProcessEvidence {
             place,
-            name: name_of(view).ranked(self.rank().map(|rank| rank.state.rank)),
+            name: ranked_name_of(view, self.rank().map(|rank| rank.state.rank)),
             is_auxiliary: false,
             waits: on_stack.into_iter().chain(waits).collect(),
             state,

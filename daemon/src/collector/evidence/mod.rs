@@ -36,7 +36,7 @@ use crate::os::monotonic;
 use crate::segments::Segment;
 use crate::settings::Verdicts;
 
-/// After a longer time between two ticks, the daemon was away.
+/// After a longer time between two ticks, beyond a crowded node's pause between polls, the daemon was away.
 const ABSENCE: Duration = Duration::from_secs(3);
 /// A running job is judged from this age on.
 const MIN_AGE: Duration = Duration::from_secs(1);
@@ -141,14 +141,15 @@ impl VerdictTracker {
             self.sampler.update(job, age, poll);
         }
         let period = (settings.stall_after.min(settings.idle_after) / 20).clamp(MIN_TICK, MAX_TICK);
-        let watch = self.watch.filter(|&(last, _)| now.since(last) <= ABSENCE);
+        let watch =
+            self.watch.filter(|&(last, _)| now.since(last) <= ABSENCE + poll.period.saturating_sub(MAX_TICK));
         let (last, watched_since) = watch.unwrap_or((now, now));
         let is_news = ended || self.idleness.len() < job.usage.devices.len() || !self.ends.is_empty();
         if watch.is_some() && now.since(last) < period && !is_news {
             return;
         }
         self.watch = Some((now, watched_since));
-        let tick = Tick { poll, settings, now, elapsed: now.since(last) };
+        let tick = Tick { poll, settings, now, elapsed: now.since(last), room: job.room.into() };
         for (index, (used, sums)) in job.usage.devices.iter().zip(&job.view.sums.devices).enumerate() {
             let sample = figures::idle_sample(job, used, sums, &tick);
             match self.idleness.get_mut(index) {

@@ -15,6 +15,7 @@ use serde_json::Value;
 
 use super::checkpoint::State;
 use super::table::JobTable;
+use super::upgrade::upgrade;
 use crate::collector::context::PollContext;
 use crate::history::{Checkpoint, Restored};
 use crate::os::Clock;
@@ -70,7 +71,7 @@ fn records() -> Vec<(String, Check)> {
     let columns: [(&str, Check); 4] = [
         ("summary FROM jobs", assert_round_trip::<report::Job>),
         ("detail FROM jobs", assert_round_trip::<report::Job>),
-        ("state FROM jobs", assert_round_trip::<State>),
+        ("state FROM jobs", assert_upgraded_round_trip),
         ("body FROM events", assert_round_trip::<Event>),
     ];
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/history");
@@ -97,6 +98,17 @@ fn unpack(packed: Vec<u8>) -> String {
 fn assert_round_trip<T: Serialize + DeserializeOwned>(text: &str) {
     let again = serde_json::to_value(serde_json::from_str::<T>(text).unwrap()).unwrap();
     assert_keeps(&again, &serde_json::from_str(text).unwrap(), "");
+}
+
+fn assert_upgraded_round_trip(text: &str) {
+    let mut upgraded = upgrade(serde_json::from_str(text).unwrap()).unwrap();
+    // The upgrade has copied each region's index out of its state.
+    let running = upgraded["job"]["running"].as_object_mut().unwrap().values_mut();
+    for entry in running.filter_map(|it| it.pointer_mut("/place/table/marks/marks")?.as_array_mut()).flatten()
+    {
+        entry.get_mut("state").and_then(Value::as_object_mut).map(|state| state.remove("index"));
+    }
+    assert_round_trip::<State>(&upgraded.to_string());
 }
 
 /// A later release may add keys, and zeros at the end of a list of counts.

@@ -8,6 +8,7 @@ use gputally_model::{DeviceId, DeviceIndex, ProcessNumber, Samples};
 
 use crate::collector::context::PollContext;
 use crate::collector::job::Job;
+use crate::collector::memory::{MemoryShares, USED_UP};
 use crate::collector::process::{Process, ProcessExit};
 use crate::history::{QuotaOwner, QuotaOwners};
 use crate::jobs::{JobKey, Registration, Resolver, Run};
@@ -44,6 +45,7 @@ pub(crate) struct JobTable {
     pub registered: Vec<u64>,
     /// A job has ended since the last trim.
     any_ended: bool,
+    memory: MemoryShares,
 }
 
 impl JobTable {
@@ -58,6 +60,11 @@ impl JobTable {
             states.insert(process.identity.pid.0, process.quick_poll(clock)?);
         }
         Some(states)
+    }
+
+    /// Whether some process's ring could overflow before the next routine poll.
+    pub fn is_filling(&self) -> bool {
+        self.jobs().flat_map(|job| job.running.values()).any(|process| process.is_filling())
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = &Job> {
@@ -101,6 +108,11 @@ impl JobTable {
             return Some(process);
         }
         let (number, step) = self.place(&admitted.owner, poll)?;
+        let job = self.jobs.get_mut(&number)?;
+        if self.memory.charge(job, |job| job.memory.is_used_up(&job.usage)) {
+            job.note_refusal(USED_UP.into());
+            return None;
+        }
         let gone = admitted.watch.has_exited(&admitted.owner);
         let mut process = Process::with_segment(self.next_serial(), admitted, poll.clock);
         process.step = step;
@@ -121,9 +133,10 @@ impl JobTable {
             }
         }
         if let Some(ending) = ending {
-            let job = self.jobs.get_mut(&number)?;
-            job.add(process);
-            job.end(process_number, ending, poll);
+            self.memory.charge(self.jobs.get_mut(&number)?, |job| {
+                job.add(process);
+                job.end(process_number, ending, poll);
+            });
             return None;
         }
         self.add(number, process);
@@ -193,8 +206,8 @@ impl JobTable {
     }
 
     pub fn end(&mut self, process_number: ProcessNumber, ending: ProcessExit, poll: &PollContext) {
-        if let Some(job) = self.leave(process_number) {
-            job.end(process_number, ending, poll);
+        if let Some(job) = self.leave(process_number).and_then(|number| self.jobs.get_mut(&number)) {
+            self.memory.charge(job, |job| job.end(process_number, ending, poll));
         }
     }
 
@@ -207,8 +220,13 @@ impl JobTable {
             self.end(process_number, ending, poll);
         }
         let pods: Vec<_> = self.jobs().filter_map(|job| job.grouped_view.clone()).collect();
+        self.memory = MemoryShares::of(self.jobs());
         let update = |job: &mut Box<Job>| {
-            let (had_ended, view) = (job.ended().is_some(), job.update(&pods, poll));
+            let had_ended = job.ended().is_some();
+            let view = match had_ended {
+                true => job.update(&pods, poll),
+                false => self.memory.charge(job, |job| job.update(&pods, poll)),
+            };
             self.any_ended |= !had_ended && view.ended.is_some() && !job.held_open;
             view
         };
@@ -288,20 +306,20 @@ impl JobTable {
         if let Some(job) = self.jobs.get_mut(&number) {
             self.job_of.insert(process.number(), number);
             self.by_pid.insert(process.identity.pid, process.number());
-            job.add(process);
+            self.memory.charge(job, |job| job.add(process));
         }
     }
 
     fn forget(&mut self, process_number: ProcessNumber) {
-        if let Some(job) = self.leave(process_number) {
+        if let Some(job) = self.leave(process_number).and_then(|number| self.jobs.get_mut(&number)) {
             job.forget(process_number);
         }
     }
 
     /// Removes a process from the indices, and gives its job.
-    fn leave(&mut self, process_number: ProcessNumber) -> Option<&mut Job> {
-        let job = self.jobs.get_mut(&self.job_of.remove(&process_number)?)?;
-        self.by_pid.remove(&job.running.get(&process_number)?.identity.pid);
-        Some(job)
+    fn leave(&mut self, process_number: ProcessNumber) -> Option<JobNumber> {
+        let number = self.job_of.remove(&process_number)?;
+        self.by_pid.remove(&self.jobs.get(&number)?.running.get(&process_number)?.identity.pid);
+        Some(number)
     }
 }

@@ -1,0 +1,83 @@
+//! Shares out the memory that running jobs may take in the daemon.
+//!
+//! A user's jobs may take as much as is then still free. So one user gets at most half, and cannot crowd out another.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::job::Job;
+use super::usage::Usage;
+use crate::history::{QuotaOwner, QuotaOwners};
+
+/// For all running jobs together, by their estimates.
+const LIMIT: usize = 768 << 20;
+/// A report is in memory up to so many times: as the newest, in older snapshots, and in a checkpoint.
+pub(super) const REPORT_COPIES: usize = 3;
+/// What a kept interval takes, in a list with room to grow and in a checkpoint.
+const INTERVAL_BYTES: usize = 64;
+/// Why a process is not measured. It ends a sentence of the report.
+pub(super) const USED_UP: &str = "the user's jobs have used up their share of the daemon's memory";
+
+#[derive(Default)]
+pub(super) struct MemoryShares {
+    owners: Option<Arc<QuotaOwners>>,
+    used: HashMap<QuotaOwner, usize>,
+    total: usize,
+}
+
+impl MemoryShares {
+    pub fn of<'a>(jobs: impl Iterator<Item = &'a Job>) -> Self {
+        let mut shares = Self::default();
+        jobs.for_each(|job| shares.add(job));
+        shares
+    }
+
+    /// Tells the job how much it may take, lets it `grow`, and counts what it then takes.
+    pub fn charge<T>(&mut self, job: &mut Job, grow: impl FnOnce(&mut Job) -> T) -> T {
+        let before = job.memory();
+        self.total = self.total.saturating_sub(before);
+        let used = self.used_by(job.uid);
+        *used = used.saturating_sub(before);
+        let users_others = *used;
+        job.memory.room = LIMIT.saturating_sub(self.total + users_others) / 2;
+        let result = grow(job);
+        self.add(job);
+        result
+    }
+
+    fn add(&mut self, job: &Job) {
+        let bytes = job.memory();
+        if bytes > 0 {
+            *self.used_by(job.uid) += bytes;
+            self.total += bytes;
+        }
+    }
+
+    fn used_by(&mut self, uid: u32) -> &mut usize {
+        let owner = self.owners.get_or_insert_with(QuotaOwners::current).of_user(uid);
+        self.used.entry(owner).or_default()
+    }
+}
+
+/// One job's estimates, in bytes.
+#[derive(Default)]
+pub(super) struct JobMemory {
+    /// What the job may take.
+    pub room: usize,
+    /// The latest report, with its copies.
+    pub report: usize,
+    /// What is kept of the running processes.
+    pub processes: usize,
+}
+
+impl JobMemory {
+    pub fn total(&self, usage: &Usage) -> usize {
+        self.report
+            + self.processes
+            + INTERVAL_BYTES * (usage.ledger.interval_count() + usage.regions.interval_count())
+    }
+
+    pub fn is_used_up(&self, usage: &Usage) -> bool {
+        self.total(usage) > self.room
+    }
+}
