@@ -7,7 +7,7 @@ use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 
 use super::text::{WIDTH, figure, is_unsafe};
-use super::{gpu_detail, gpus, jobs, ps, report};
+use super::{gpu_detail, gpus, jobs, ps, report, summary};
 
 fn job() -> Job {
     serde_json::from_str(include_str!("fixtures/job.json")).unwrap()
@@ -141,6 +141,22 @@ fn a_narrow_table_keeps_the_gpus_of_two_nodes_apart() {
         text.contains("…tition-node1/GPU-5e1f0c30… ") && text.contains("…tition-node2/GPU-5e1f0c30… "),
         "{text}"
     );
+}
+
+#[test]
+fn a_summary_of_many_nodes_fits_a_screen_and_names_the_odd_ones() {
+    let node = |number: u32| {
+        let verdict = if number == 700 { "VERDICT_KIND_HOST_BOUND" } else { "VERDICT_KIND_COMPUTING" };
+        let parallel = [(5, 0.9), (9, 0.1)].iter().find(|it| it.0 == number).map_or(0.5, |it| it.1);
+        json!({"name": format!("n{number}"), "verdict": verdict, "efficiency": {"parallel": parallel}})
+    };
+    let gap = |number| json!({"description": format!("n{number}: a gap.")});
+    let (nodes, gaps) = (Vec::from_iter((0..1000).map(node)), Vec::from_iter((0..1000).map(gap)));
+    let Job { nodes, unseen, .. } = serde_json::from_value(json!({"nodes": nodes, "unseen": gaps})).unwrap();
+    let text = summary(&Job { nodes, unseen, ..job() });
+    let rows = text.lines().skip_while(|line| !line.contains("OWN VERDICT")).skip(1);
+    assert_eq!(Vec::from_iter(rows.map_while(|row| row.split_whitespace().next())), ["n700", "n5", "n9"]);
+    assert!(text.lines().count() <= 50 && text.contains("And 996 more."), "{text}");
 }
 
 /// The titles and cells of a report's table of ranks, by block.

@@ -7,8 +7,10 @@ use gputally_model::Nanos;
 /// The least time between two routine polls, and the time between two checks for a ring that is filling.
 const MIN_PERIOD: Duration = Duration::from_millis(200);
 /// The time between two full polls, for each running process.
-const PER_PROCESS: Duration = Duration::from_millis(8);
-const MAX_PERIOD: Duration = Duration::from_secs(2);
+const PER_PROCESS: Duration = Duration::from_millis(10);
+const MAX_PERIOD: Duration = Duration::from_millis(2500);
+/// The most while a job is being diagnosed.
+const DIAGNOSIS_PERIOD: Duration = Duration::from_secs(1);
 /// The time between two full polls of a node without processes.
 const EMPTY_PERIOD: Duration = Duration::from_secs(1);
 /// A longer time between two steps of the collector means that the daemon was stopped.
@@ -41,7 +43,7 @@ impl Pace {
         self.last_full.after(match urgency {
             Urgency::Routine if processes == 0 => EMPTY_PERIOD,
             Urgency::Routine => period(processes),
-            Urgency::Diagnosis => period(processes).min(MAX_PERIOD / 2),
+            Urgency::Diagnosis => period(processes).min(DIAGNOSIS_PERIOD),
             Urgency::Change => period(processes) / 2,
             Urgency::Command => MIN_PERIOD / 2,
         })

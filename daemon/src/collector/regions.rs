@@ -19,7 +19,7 @@ const MAX_ENDED_REGION_TIMES: usize = 1 << 14;
 /// Additions of one kind to regions' ledgers between two updates, for each [`BUDGET_PERIOD`] or part of one.
 const BUDGET: usize = 1 << 20;
 const BUDGET_PERIOD: Duration = Duration::from_millis(250);
-const MAX_PERIODS: u128 = 8;
+const MAX_PERIODS: u128 = 10;
 /// Less than finished jobs may weigh together, so that no job is forgotten as soon as it ends.
 const MAX_WEIGHT: usize = 3072;
 
@@ -166,6 +166,6 @@ mod tests {
             }
             regions.for_intervals.spent / BUDGET
         };
-        assert_eq!([200, 600, 1000, 60_000].map(allowed), [1, 3, 4, 8]);
+        assert_eq!([200, 600, 1000, 60_000].map(allowed), [1, 3, 5, 10]);
     }
 }

@@ -15,8 +15,8 @@ use crate::os::{Pid, ProcessKey, Stat, batch, cpu_time, lock, monotonic, user_of
 
 /// The CPU time that a poll of known jobs may take, and a search for others. One that takes more is
 /// that much rarer, up to a limit.
-const BUDGET: Duration = Duration::from_millis(1);
-const SEARCH_BUDGET: Duration = Duration::from_micros(250);
+const BUDGET: Duration = Duration::from_millis(2);
+const SEARCH_BUDGET: Duration = Duration::from_micros(500);
 /// The same for a search after cgroups have come or gone.
 const CHANGE_BUDGET: Duration = Duration::from_millis(40);
 /// A job's cgroup may be made this long before it has a process that shows its GPUs.

@@ -74,6 +74,7 @@ fn fuzz_stack_walks() {
         path: path.into(),
     }];
     let memory = Memory { file: tempfile::tempfile().unwrap(), mappings };
+    let after_calls = Vec::from_iter((5..program.len()).filter(|&end| program[end - 5] == 0xe8));
     let deepest = Cell::new(0);
     gputally_fuzz::explore(300, |input| {
         let (mut file, mut words) = (program.clone(), Vec::new());
@@ -82,7 +83,8 @@ fn fuzz_stack_walks() {
             match kind % 4 {
                 0 => file[place] = value,
                 1 => words.push(place as u64 + u64::from(value)),
-                _ => words.push(BASE + place as u64),
+                2 => words.push(BASE + place as u64),
+                _ => words.push(BASE + after_calls[place % after_calls.len()] as u64),
             }
         }
         let Some(instruction) = words.pop() else { return };

@@ -105,7 +105,7 @@ fn an_overwritten_environment_may_name_any_gpu() {
     assert_eq!(command(&node.daemon, "pick").stdout, "");
     let _shell = node.start(&cgroup, ALICE, "SLURM_JOB_ID=1");
     job_when(&node.daemon, "slurm:1", |job| job["allocation"].is_null());
-    command(&node.daemon, "pick -n 2").succeeded();
+    command(&node.daemon, "pick").succeeded();
 }
 
 fn a_registered_job_without_a_command_takes_that_of_a_process() {

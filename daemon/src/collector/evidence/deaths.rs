@@ -98,12 +98,13 @@ impl Deaths {
 
     /// Forgets the deaths that the job has got over, by starting anew or by making `progress` well after them.
     pub fn update(&mut self, job: &Subject, progress: Nanos, tick: &Tick) {
+        let has_ranks = job.has_ranks();
         let is_restart = job.members().any(|(process, view)| match view.rank {
             Some(rank) => self
                 .ranks
                 .get(&rank)
                 .is_some_and(|(ended, seen)| ended.name.pid != view.pid && process.started > *seen),
-            None => !job.has_ranks() && self.latest.is_some_and(|seen| process.started > seen),
+            None => !has_ranks && self.latest.is_some_and(|seen| process.started > seen),
         });
         if is_restart {
             *self = Self::default();

@@ -140,7 +140,7 @@ impl Progress {
 
     fn sample(&mut self, job: &Subject, quiet_for: Duration, began: Duration, tick: &Tick) {
         // The longer nothing has changed, the less often it is checked.
-        let slow = (quiet_for / 10).min(tick.settings.stall_after / 20).max(tick.sample_period());
+        let slow = (quiet_for / 5).min(tick.settings.stall_after / 20).max(tick.sample_period());
         let due = job.members().filter_map(|(process, view)| {
             let member = self.members.get(&process.number())?;
             let period = if member.has_moved() { tick.sample_period() } else { slow };

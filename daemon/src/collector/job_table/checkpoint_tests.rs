@@ -119,6 +119,8 @@ fn assert_keeps(now: &Value, then: &Value, path: &str) {
             // So is what a running job's processes have done since its last progress.
             let is_renewed = |key: &str| match path {
                 ".job.judge" => key == "stall",
+                // This list was emptied before each checkpoint.
+                ".job.usage.regions.ledgers" => key == "running" && then[key] == Value::Array(Vec::new()),
                 ".job.judge.progress" => key != "latest",
                 _ => ["threads", "efficiency"].contains(&key),
             };
