@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use gputally_model::ProcessName;
 use gputally_model::mpi_state::{
     Awaited, Channel, Communicator, MpiState, Operation, OperationKind, RankRun, prune,
 };
 use gputally_model::verdict::{
-    Coverage, Evidence, Kind, ProcessEvidence, ProcessName, ProcessState, StallEvidence, ThreadWait,
-    Thresholds, Verdict, names,
+    Coverage, Evidence, Kind, ProcessEvidence, ProcessState, StallEvidence, ThreadWait, Thresholds, Verdict,
+    names,
 };
 
 use crate::table::{Table, percentile, row};

@@ -7,46 +7,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Additive;
 use crate::process_facts::Place;
-use crate::verdict::ProcessName;
+use crate::{Additive, ProcessName, Spread};
 
 /// The most rows that a report has of functions, of call sites and of kernels.
 pub const REPORTED: [usize; 3] = [64, 32, 48];
 /// The most rows that are told apart while tables are added up.
 const MAX_ROWS: usize = 8192;
-
-/// How one time differs among the processes that have any.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Spread {
-    /// The number of those processes.
-    pub processes: u64,
-    /// The least time of any.
-    pub least: Duration,
-    /// The most time of any.
-    pub most: Duration,
-    /// The process with the most time.
-    pub slowest: ProcessName,
-}
-
-impl Spread {
-    /// The spread of one process's time.
-    pub fn of(process: ProcessName, time: Duration) -> Self {
-        Self { processes: 1, least: time, most: time, slowest: process }
-    }
-
-    /// The spread over the processes of both.
-    #[must_use]
-    pub fn merge(self, other: Self) -> Self {
-        let Self { most, slowest, .. } = if other.most > self.most { other } else { self };
-        Self {
-            processes: self.processes.plus(other.processes),
-            least: self.least.min(other.least),
-            most,
-            slowest,
-        }
-    }
-}
 
 /// The sums over some calls or kernels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,14 +5,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::costs::Spread;
 use crate::occupancy::{MAX_INTERVALS, Occupancy};
 use crate::timeline::PastTimes;
-use crate::verdict::ProcessName;
 use crate::{
     Additive, Busy, DeviceCounts, DeviceIndex, DeviceSums, DeviceTime, Interval, Lanes, Nanos, Sums,
     UnreportedWork, Work,
 };
+use crate::{ProcessName, Spread};
 
 /// The intervals that all of a job's regions keep between two updates.
 const MAX_SHARED_INTERVALS: usize = 1 << 18;

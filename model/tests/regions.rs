@@ -4,14 +4,13 @@ use std::time::Duration;
 
 use gputally_model::{
     Busy, DeviceCounts, DeviceIndex, DeviceProgress, Efficiency, Interval, Lanes, Nanos, PendingRegionWork,
-    RegionLedger, RegionSums, RegionTime, ThreadTotals, UnreportedWork, Work,
+    ProcessName, RegionLedger, RegionSums, RegionTime, ThreadTotals, UnreportedWork, Work,
 };
 
 const FIRST: DeviceIndex = DeviceIndex(0);
 const SECOND: DeviceIndex = DeviceIndex(3);
 
-const PROCESS: gputally_model::verdict::ProcessName =
-    gputally_model::verdict::ProcessName { rank: None, pid: 1 };
+const PROCESS: ProcessName = ProcessName { rank: None, pid: 1 };
 
 fn at(seconds: u64) -> Nanos {
     Nanos((1000 + seconds) * 1_000_000_000)

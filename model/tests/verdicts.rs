@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
+use gputally_model::ProcessName;
 use gputally_model::process_facts::CpuUse;
-use gputally_model::verdict::{
-    Coverage, DeviceUse, Evidence, Hosts, Kind, ProcessName, Shares, Thresholds, Verdict,
-};
+use gputally_model::verdict::{Coverage, DeviceUse, Evidence, Hosts, Kind, Shares, Thresholds, Verdict};
 use gputally_model::{Additive, DeviceId, Efficiency, Lanes, Sums, ThreadTotals};
 use proptest::prelude::*;
 

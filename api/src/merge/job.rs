@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use gputally_model::costs::{Costs, REPORTED, Spread};
+use gputally_model::Spread;
+use gputally_model::costs::{Costs, REPORTED};
 use gputally_model::stacks::Stacks;
 use gputally_proto::v1::{self as pb, Job, JobState, UnseenKind};
 use itertools::Itertools;

@@ -1,6 +1,7 @@
 //! The tables of what costs most.
 
-use gputally_model::costs::{Cost, CostRow, CostSum, CostTable, Costs, Spread};
+use gputally_model::Spread;
+use gputally_model::costs::{Cost, CostRow, CostSum, CostTable, Costs};
 use gputally_proto::v1 as pb;
 
 use super::diagnosis::{decode_place, place};

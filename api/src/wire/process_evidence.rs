@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use gputally_model::ProcessName;
 use gputally_model::mpi_state::{
     Awaited, Channel, Communicator, MpiState, Operation, OperationKind, RankRun,
 };
 use gputally_model::process_facts::Blocked;
-use gputally_model::verdict::{Activity, ProcessEvidence, ProcessName, ProcessState, Spin, ThreadWait};
+use gputally_model::verdict::{Activity, ProcessEvidence, ProcessState, Spin, ThreadWait};
 use gputally_proto::v1::{self as pb, ProcessCondition as Condition};
 
 use super::diagnosis::{decode_place, place};

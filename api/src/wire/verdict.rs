@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use gputally_model::DeviceId;
 use gputally_model::process_facts::CpuUse;
 use gputally_model::report::JobVerdict;
 use gputally_model::verdict::{
     Activity, Coverage, DeathCause, DeviceUse, Evidence, FirstDeath, Group, Hosts, Kind, PowerDraw, Presence,
-    ProcessName, Shares, StallEvidence, Thresholds, Wait,
+    Shares, StallEvidence, Thresholds, Wait,
 };
+use gputally_model::{DeviceId, ProcessName};
 use gputally_proto::v1 as pb;
 
 use super::diagnosis::diagnosis;

@@ -13,6 +13,9 @@ use crate::places::Places;
 use crate::settings::Settings;
 use crate::stacks::StackReader;
 
+/// A report is in memory up to so many times: as the newest, in older snapshots, and in a checkpoint.
+pub(super) const REPORT_COPIES: usize = 3;
+
 /// The inputs that all jobs share in one poll.
 pub(super) struct PollContext<'a> {
     pub clock: &'a Clock,

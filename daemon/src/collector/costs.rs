@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use gputally_model::ProcessName;
 use gputally_model::costs::{Cost, CostRow, CostTable, Costs, REPORTED};
 use gputally_model::process_facts::Place;
-use gputally_model::verdict::ProcessName;
 use gputally_model::{Additive, Nanos, ProcessNumber};
 use serde::{Deserialize, Serialize};
 

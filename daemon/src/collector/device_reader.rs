@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use gputally_abi::codes::{Runtime, Status, device_flag};
+use gputally_model::ProcessName;
 use gputally_model::report::{Adapter, DeviceIdentity, Dropped, Drops, ProcessDevice};
-use gputally_model::verdict::ProcessName;
 use gputally_model::{
     Additive, DeviceCounts, DeviceId, DeviceIndex, DeviceProgress, Interval, Nanos, RegionTime, Work,
 };

@@ -11,13 +11,13 @@ use gputally_model::report::{self, Adapter, Gap, JobId, ProcessEnd};
 use gputally_model::{Interval, ProcessNumber, RegionLedger};
 
 use super::command_line::CommandLine;
-use super::context::PollContext;
+use super::context::{PollContext, REPORT_COPIES};
 use super::costs::JobCosts;
 use super::cpu_meter::{CpuContext, CpuPace};
 use super::evidence::{Figures, Subject, VerdictTracker, stack_targets};
 use super::exits::Exits;
 use super::lifecycle::Lifecycle;
-use super::memory::{JobMemory, REPORT_COPIES, USED_UP};
+use super::memory::{JobMemory, USED_UP};
 use super::process::{Process, ProcessExit};
 use super::process_totals::{ProcessTotals, Ranks, device_gaps};
 use super::span_figures::JobContext;

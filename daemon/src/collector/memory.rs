@@ -11,8 +11,6 @@ use crate::history::{QuotaOwner, QuotaOwners};
 
 /// For all running jobs together, by their estimates.
 const LIMIT: usize = 768 << 20;
-/// A report is in memory up to so many times: as the newest, in older snapshots, and in a checkpoint.
-pub(super) const REPORT_COPIES: usize = 3;
 /// What a kept interval takes, in a list with room to grow and in a checkpoint.
 const INTERVAL_BYTES: usize = 64;
 /// Why a process is not measured. It ends a sentence of the report.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use gputally_abi::codes::Status;
+use gputally_model::ProcessName;
 use gputally_model::costs::Costs;
 use gputally_model::process_facts::ExitStatus;
 use gputally_model::report::{self, Dropped, ProcessEnd, Step, ThreadActivity, Totals};
-use gputally_model::verdict::ProcessName;
 use gputally_model::{DeviceId, Nanos, ProcessNumber, ProcessTime};
 use serde::{Deserialize, Serialize};
 

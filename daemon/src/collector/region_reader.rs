@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use gputally_model::ProcessName;
 use gputally_model::report::{Dropped, Drops};
-use gputally_model::verdict::ProcessName;
 use gputally_model::{
     Additive, Busy, DeviceCounts, DeviceIndex, DeviceProgress, Interval, PendingRegionWork, RegionLedger,
     RegionTime, UnreportedWork, Work,

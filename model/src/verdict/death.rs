@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::process::ProcessName;
+use crate::ProcessName;
 use crate::process_facts::{CpuUse, ExitStatus};
 
 /// The signals by which users and schedulers cancel a job: `SIGHUP`, `SIGINT`, `SIGQUIT` and `SIGTERM`.

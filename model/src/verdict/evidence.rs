@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::death::{DeathCause, FirstDeath};
 use super::pause::StallEvidence;
-use super::process::{ProcessEvidence, ProcessName, ProcessState};
+use super::process::{ProcessEvidence, ProcessState};
 use crate::additive::share;
 use crate::process_facts::CpuUse;
-use crate::{Additive, DeviceId, DeviceTime, HostSums, MpiSums};
+use crate::{Additive, DeviceId, DeviceTime, HostSums, MpiSums, ProcessName};
 
 /// All that is known of a job. The default knows nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -25,11 +25,11 @@ pub use self::evidence::{Coverage, DeviceUse, Evidence, Hosts, Presence, Shares}
 pub use self::losses::too_little;
 pub use self::node_part::{Needed, NodePart, Tally};
 pub use self::pause::{Group, PowerDraw, StallEvidence, Wait};
-pub use self::process::{Activity, ProcessEvidence, ProcessName, ProcessState, Spin, ThreadWait};
+pub use self::process::{Activity, ProcessEvidence, ProcessState, Spin, ThreadWait};
 pub use self::words::{HOW_TO_START, names};
 use self::words::{devices, percent, time};
-use crate::DeviceId;
 use crate::process_facts::ExitStatus;
+use crate::{DeviceId, ProcessName};
 
 /// Where one verdict turns into another.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::process::{Activity, ProcessEvidence, ProcessName, ProcessState};
+use super::process::{Activity, ProcessEvidence, ProcessState};
+use crate::ProcessName;
 
 /// The members of a [`Group`] that are named.
 pub(super) const NAMED: usize = 4;

@@ -1,32 +1,14 @@
 //! What one process does while its job makes no progress.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::ProcessName;
 use crate::mpi_state::{Awaited, MpiState};
 use crate::nccl_state::NcclCommunicator;
 use crate::process_facts::{Blocked, ExitStatus, Place};
-
-/// A process, which goes by its rank if it has one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ProcessName {
-    /// The process's rank, where its launcher gave one.
-    pub rank: Option<u32>,
-    /// The process's ID on its node.
-    pub pid: u32,
-}
-
-impl fmt::Display for ProcessName {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.rank {
-            Some(rank) => write!(out, "rank {rank}"),
-            None => write!(out, "process {}", self.pid),
-        }
-    }
-}
 
 /// One process of a job that makes no progress.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ mod torch;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use gputally_model::ProcessName;
 use gputally_model::mpi_state::OperationKind::{self, Collective, Receive, Send, SynchronousSend};
 use gputally_model::mpi_state::{Awaited, Channel, Communicator, MpiState, Operation, RankRun, prune};
 use gputally_model::nccl_state::NcclCommunicator;
@@ -17,8 +18,8 @@ use gputally_model::verdict::DiagnosisKind::{
 };
 use gputally_model::verdict::Kind::{self, Failed, Stalled, Unknown, Waiting};
 use gputally_model::verdict::{
-    Activity, Coverage, DeathCause, Evidence, FirstDeath, Presence, ProcessEvidence, ProcessName,
-    ProcessState, StallEvidence, ThreadWait, Thresholds, Verdict,
+    Activity, Coverage, DeathCause, Evidence, FirstDeath, Presence, ProcessEvidence, ProcessState,
+    StallEvidence, ThreadWait, Thresholds, Verdict,
 };
 
 const LONG: Duration = Duration::from_secs(300);

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use gputally_model::ProcessName;
 use gputally_model::verdict::watch::{Interval, ProcessWatch};
-use gputally_model::verdict::{ProcessEvidence, ProcessName, ProcessState};
+use gputally_model::verdict::{ProcessEvidence, ProcessState};
 
 use super::input::{Subject, Tick};
 use crate::os::sample::TreeSample;

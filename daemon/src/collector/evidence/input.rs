@@ -7,13 +7,11 @@ use std::time::{Duration, SystemTime};
 
 use gputally_model::process_facts::ExitStatus;
 use gputally_model::report::{self, Allocation, Gap, JobId, Totals};
-use gputally_model::verdict::ProcessName;
 use gputally_model::verdict::watch::WorkThresholds;
-use gputally_model::{Additive, DeviceSums, Nanos, ProcessNumber, Sums, Timeline};
+use gputally_model::{Additive, DeviceSums, Nanos, ProcessName, ProcessNumber, Sums, Timeline};
 
-use crate::collector::context::PollContext;
+use crate::collector::context::{PollContext, REPORT_COPIES};
 use crate::collector::lifecycle::Lifecycle;
-use crate::collector::memory::REPORT_COPIES;
 use crate::collector::process::Process;
 use crate::collector::usage::Usage;
 use crate::os::tasks::KnownPids;
