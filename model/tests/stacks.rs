@@ -230,9 +230,21 @@ fn a_python_thread_is_passive_only_if_nothing_in_or_after_its_loop_can_act() {
     assert!(is_passive(&with("print(world.Get_rank())", "logging.info('done')")));
     assert!(is_passive("def watch():\n\twhile True: print(); sleep(1)"));
     assert!(is_passive(&with("if state.step >= 3: print(state.step, flush=True); n = 1", "pass")));
+    assert!(is_passive(&with(
+        r#"print("it's \"1\" second(s) #", n)  # as watchdog(8) does"#,
+        "'''a.b = (c)'''"
+    )));
+    assert!(!is_passive(&(with("print()", "pass") + "while thread.is_alive(): request.test()")));
     assert!(!is_passive(&with("print()", "other.push(1)")));
     let acts = ["tell()", "done.set()", "other.push(1)", "state.ready = True", "ready[0] += 1", "hooks[0]()"];
-    for act in acts.into_iter().chain(["global ready", "with lock: pass", "raise Done", "path()"]) {
+    for act in acts.into_iter().chain([
+        "global ready",
+        "with lock: pass",
+        "raise Done",
+        "path()",
+        "gate.wait()",
+        "print(f'{tell()}')",
+    ]) {
         assert!(!is_passive(&with(&format!("if due: {act}"), "pass")), "{act}");
     }
     let passing = |argument: &str| {
@@ -242,6 +254,11 @@ fn a_python_thread_is_passive_only_if_nothing_in_or_after_its_loop_can_act() {
         ))
     };
     assert!(passing("bar.refresh") && passing("lambda: print('alive')"));
-    assert!(!passing("tell") && !passing("done.set") && !passing("\n  tell,\n"));
+    assert!(
+        !passing("tell")
+            && !passing("done.set")
+            && !passing("go)\ngo = partial(world.send")
+            && !passing("\n  tell,\n")
+    );
     assert!(!is_passive("def edited_since():\n  sleep(1)"));
 }

@@ -89,7 +89,7 @@ fields! {
     DROPPED_PINS: "Dropped pins", Count, "/totals/dropped/pinnedAllocations", job.totals?.dropped?.pinned_allocations,
         "Pinned allocations whose bytes are in no figure", series(WHAT, "pinned_allocations");
     DROPPED_REGIONS: "Dropped regions", Count, "/totals/dropped/regions", job.totals?.dropped?.regions,
-        "Region entries that had no name, or found no room", series(WHAT, "regions");
+        "Region entries that had no name, were lost, or found no room", series(WHAT, "regions");
     UNMATCHED_ENDS: "Unmatched ends", Count, "/totals/dropped/unmatchedRegionEnds", job.totals?.dropped?.unmatched_region_ends,
         "Ends of regions that had not begun", series(WHAT, "unmatched_region_ends");
 }

@@ -157,6 +157,15 @@ fn a_summary_of_many_nodes_fits_a_screen_and_names_the_odd_ones() {
     let rows = text.lines().skip_while(|line| !line.contains("OWN VERDICT")).skip(1);
     assert_eq!(Vec::from_iter(rows.map_while(|row| row.split_whitespace().next())), ["n700", "n5", "n9"]);
     assert!(text.lines().count() <= 50 && text.contains("And 996 more."), "{text}");
+    assert!(text.contains("999 COMPUTING, 1 HOST_BOUND."), "{text}");
+
+    let hung = json!({
+        "nodes": Vec::from_iter((0..20).map(node)),
+        "processes": [{"rank": 3, "node": "n3"}, {"rank": 13, "node": "n13"}],
+        "verdict": {"diagnosis": {"groups": [{"ranks": [3]}, {"ranks": [13], "culprit": true}]}},
+    });
+    let text = summary(&serde_json::from_value(hung).unwrap());
+    assert!(text.contains("At fault: rank 13 on n13.") && text.contains("\n  n13 "), "{text}");
 }
 
 /// The titles and cells of a report's table of ranks, by block.

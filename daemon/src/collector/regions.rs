@@ -140,14 +140,8 @@ impl Regions {
         (self.for_intervals, self.for_counts) = Default::default();
         let room = RegionLedger::room(&self.ledgers);
         let totals = self.ledgers.iter_mut().map(|ledger| ledger.update(now, job_span, room));
-        for (index, (name, totals)) in self.names.iter().cloned().zip(totals).enumerate() {
-            match self.shown.get_mut(index) {
-                // A crowded job has lost a process, whose part only the earlier sums have.
-                Some(shown) if totals.entries < shown.totals.entries => shown.totals.open = totals.open,
-                Some(shown) => *shown = Region { name, totals },
-                None => self.shown.push(Region { name, totals }),
-            }
-        }
+        self.shown =
+            self.names.iter().cloned().zip(totals).map(|(name, totals)| Region { name, totals }).collect();
         self.intervals = self.ledgers.iter().map(RegionLedger::interval_count).sum();
     }
 }

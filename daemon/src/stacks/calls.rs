@@ -20,17 +20,13 @@ const LANGUAGE_LIBRARIES: [&str; 10] = [
     "libgfortran",
     "[vdso]",
 ];
-/// Parts of the names of their functions that wake or start a thread.
-const WAKING: [&str; 8] = [
-    "unlock",
-    "cond_signal",
-    "cond_broadcast",
-    "sem_post",
-    "notify_",
-    "pthread_create",
-    "start_thread",
-    "pthread_kill",
-];
+/// Parts of the names of their functions that a logger calls: to print, to sleep, to tell the time, and to unwind.
+const LOGGING: &str = "printf puts putc fwrite fflush fopen fclose syslog strlen ostream _ZNSo _ZSt4cout _ZSt4cerr \
+    _M_widen_init _gfortran_st_write _write_done _gfortran_st_flush _gfortran_flush _character_write _integer_write \
+    _real_write sleep time clock chrono getpid gethostname __errno_location __stack_chk_fail __throw_ __cxa_ _Unwind_ \
+    abort exit";
+/// Parts of the names of the functions with which a thread polls for another's end.
+const POLLING_JOINS: [&str; 3] = ["tryjoin", "timedjoin", "clockjoin"];
 /// The functions of MPI that a logger or a watchdog may call.
 const LOCAL_MPI: [&str; 4] = ["mpi_wtime", "mpi_comm_rank", "mpi_comm_size", "mpi_abort"];
 /// Where `std::endl` is inlined, the code calls this function, and a virtual one of the same library.
@@ -46,12 +42,17 @@ enum Import {
     Harmless,
     EndOfLine,
     MayAct,
+    PollingJoin,
 }
 
 /// Whether the functions at these addresses, and all that they call, keep to their own stack and to the harmless
 /// functions of their language. `None` if the code cannot be read.
 pub(super) fn is_passive(program: &Module, mut left: Vec<u64>) -> Option<bool> {
     let (imports, mut seen) = (imports(program)?, HashSet::new());
+    // A thread can release such a program by ending.
+    if imports.values().any(|&it| it == Import::PollingJoin) {
+        return Some(false);
+    }
     let import = |slot| imports.get(&slot).copied().unwrap_or(Import::MayAct);
     while let Some(address) = left.pop() {
         let function = program.function_at(address)?;
@@ -96,8 +97,9 @@ fn imports(program: &Module) -> Option<HashMap<u64, Import>> {
         let RelocationTarget::Symbol(index) = relocation.target() else { return None };
         let name = symbols.symbol_by_index(index).ok()?.name().ok()?;
         let is_harmless = LOCAL_MPI.contains(&name.to_lowercase().trim_end_matches('_'))
-            || of_language.contains(name.as_bytes()) && !WAKING.iter().any(|part| name.contains(part));
+            || of_language.contains(name.as_bytes()) && LOGGING.split(' ').any(|part| name.contains(part));
         let import = match is_harmless {
+            _ if POLLING_JOINS.iter().any(|part| name.contains(part)) => Import::PollingJoin,
             true if name.contains(END_OF_LINE) => Import::EndOfLine,
             true => Import::Harmless,
             false => Import::MayAct,

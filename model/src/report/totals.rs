@@ -84,7 +84,7 @@ pub enum Dropped {
     Intervals,
     /// Device commands without times, which are counted but in no busy time
     CommandTimes,
-    /// Begins of regions that had no name, or for which there was no room
+    /// Begins of regions that had no name, were lost with their process, or for which there was no room
     Regions,
     /// Regions that were ended without having begun
     UnmatchedRegions,

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 /// The calls that a logger makes, and the keywords that a parenthesis may follow. Any other call may act.
 const HARMLESS: &str = "print sleep wait is_set time ctime asctime strftime localtime gmtime monotonic perf_counter \
     now isoformat timedelta total_seconds getLogger debug info warning error log open write flush format dumps \
-    refresh set_description set_postfix getpid gethostname Get_rank Get_size get_rank get_world_size Wtime \
+    tqdm trange refresh set_description set_postfix getpid gethostname Get_rank Get_size get_rank get_world_size Wtime \
     memory_allocated memory_reserved str repr int float round len min max sum abs range count enumerate \
     if elif while not and or in return";
 /// How the statements begin that reach beyond their function.
@@ -62,7 +62,7 @@ impl Line<'_> {
         before.filter_map(|text| text.rsplit(is_separator).next()).filter(|name| !name.is_empty())
     }
 
-    /// Whether the line changes what another thread can see, or calls something that has no name.
+    /// Whether the line changes what another thread can see, waits at a barrier, or calls something that has no name.
     fn reaches_out(&self) -> bool {
         let assigns_to_object = |statement: &str| {
             statement.split_once('=').is_some_and(|(target, value)| {
@@ -76,12 +76,42 @@ impl Line<'_> {
         };
         let mut statements = self.text.split(';').flat_map(|it| it.split(": ")).map(str::trim);
         statements.any(|it| is_outward(it) || assigns_to_object(it))
-            || ["](", ")("].iter().any(|it| self.text.contains(it))
+            || ["](", ")(", ".wait()"].iter().any(|it| self.text.contains(it))
     }
 }
 
 fn is_separator(letter: char) -> bool {
     !letter.is_alphanumeric() && letter != '_'
+}
+
+/// The source without its comments, and with only the fields in braces left of its strings.
+fn without_text(source: &str) -> String {
+    let (mut code, mut rest) = (String::new(), source);
+    let (mut quote, mut braces) = (None::<&str>, 0_usize);
+    while let Some(letter) = rest.chars().next() {
+        let mark =
+            ["\"\"\"", "'''", "\"", "'"].into_iter().find(|&mark| rest.starts_with(quote.unwrap_or(mark)));
+        let mut length = letter.len_utf8();
+        match (quote, letter) {
+            (_, '\n') => {
+                quote = quote.filter(|mark| mark.len() > 1);
+                braces = 0;
+                code.push(letter);
+            }
+            (None, '#') => length = rest.find('\n').unwrap_or(rest.len()),
+            (None, '"' | '\'') => (quote, length) = (mark, mark.map_or(1, str::len)),
+            (Some(own), _) if mark.is_some() => (quote, braces, length) = (None, 0, own.len()),
+            (Some(_), '\\') if rest[1..].starts_with(['"', '\'', '\\']) => length = 2,
+            (Some(_), '{' | '}') => {
+                braces = if letter == '{' { braces + 1 } else { braces.saturating_sub(1) };
+                code.push(' ');
+            }
+            (Some(_), _) if braces == 0 => {}
+            _ => code.push(letter),
+        }
+        rest = &rest[length..];
+    }
+    code
 }
 
 /// The lines that the first of these introduces.
@@ -93,12 +123,17 @@ fn body<'a>(lines: &'a [Line<'a>]) -> &'a [Line<'a>] {
 /// Whether the function that is at this `line` of the `source` does nothing after its loop, and neither it nor what it
 /// calls in the same file does more than log.
 pub fn is_passive_python(source: &str, function: &str, line: u32) -> bool {
+    let source = without_text(source);
+    // A thread can release such a program by ending.
+    if [".is_alive(", ".join(timeout"].iter().any(|poll| source.contains(poll)) {
+        return false;
+    }
     let lines = source.lines().zip(1..).map(|(text, number)| Line {
         number,
         indent: text.len() - text.trim_start().len(),
         text: text.trim(),
     });
-    let lines = Vec::from_iter(lines.filter(|it| !it.text.is_empty() && !it.text.starts_with('#')));
+    let lines = Vec::from_iter(lines.filter(|it| !it.text.is_empty()));
     let Some(here) = lines.iter().position(|it| it.number == line) else { return false };
     let name = function.rsplit('.').next().unwrap_or(function);
     // A lambda or a comprehension.
@@ -153,7 +188,8 @@ fn can_act(code: &[Line], header: Option<&Line>, file: &[Line]) -> bool {
     false
 }
 
-/// The words in the calls of the function that `header` defines. There are none if a call goes on past its line.
+/// The words in the calls of the function that `header` defines, and in what is assigned to those words.
+/// There are none if a call goes on past its line.
 fn passed_to<'a>(header: &Line, file: &'a [Line]) -> Vec<&'a str> {
     let name = header.defines();
     let calls =
@@ -161,5 +197,8 @@ fn passed_to<'a>(header: &Line, file: &'a [Line]) -> Vec<&'a str> {
     if calls.clone().any(|it| it.text.matches('(').count() != it.text.matches(')').count()) {
         return Vec::new();
     }
-    calls.flat_map(Line::words).filter(|&word| Some(word) != name).collect()
+    let words = HashSet::<_>::from_iter(calls.flat_map(Line::words).filter(|&word| Some(word) != name));
+    let values =
+        file.iter().filter_map(|line| line.text.split_once('=').filter(|it| words.contains(it.0.trim())));
+    values.flat_map(|(_, value)| value.split(is_separator)).chain(words.iter().copied()).collect()
 }

@@ -132,13 +132,14 @@ fn the_command_filters_and_follows_across_a_restart() {
     node.xid(1, 31);
     assert_eq!(node.codes(&["--job", &job]), [13]);
     assert_eq!(node.codes(&["--device", &uuid(1), "--since", "1h"]), [31]);
+    assert_eq!(node.codes(&["--device", "0"]), [13]);
     assert_eq!(node.codes(&["--since", "1ms"]), [0; 0]);
     let warning = |filter: [&str; 2]| {
         finish(node.daemon.client().args(["events", "--since", "1ms"]).args(filter)).succeeded().stderr
     };
     assert_eq!(warning(["--job", &job]) + &warning(["--device", &uuid(0)]), "");
     assert!(
-        warning(["--job", "slurm:7"]).contains("no job") && warning(["--device", "0"]).contains("no device")
+        warning(["--job", "queue:7"]).contains("no job") && warning(["--device", "9"]).contains("no device")
     );
 
     let mut follower =

@@ -108,10 +108,10 @@ impl CheckingClient {
         let Some(host) = host else { return };
         let now = [host.mpi_calls as f64, host.mpi_seconds, elapsed];
         let Some((daemon, before)) = self.totals.insert(whose.clone(), (self.daemons, now)) else { return };
-        // A region counts as open while its thread is preempted in ending it. Only the daemon that saw that keeps it.
-        let drift = if whose.starts_with("the region") { 1.0 } else { DRIFT };
-        let floor = if daemon == self.daemons { 1.0 } else { 1.0 - drift };
-        let holds = now[0] >= before[0] && now.iter().zip(before).all(|(now, before)| *now >= before * floor);
+        // A call or a region counts as open while its thread is stopped between reading the clock and publishing
+        // the end. Only the daemon that saw that keeps the excess, so the next may give less MPI time.
+        let floors = if daemon == self.daemons { [1.0; 3] } else { [1.0, 0.0, 1.0 - DRIFT] };
+        let holds = (0..3).all(|total| now[total] >= before[total] * floors[total]);
         assert!(holds, "the calls, MPI time and span of {whose} went from {before:?} to {now:?}");
     }
 
