@@ -9,8 +9,8 @@ use super::job::Job;
 use super::usage::Usage;
 use crate::history::{QuotaOwner, QuotaOwners};
 
-/// For all running jobs together, by their estimates.
-const LIMIT: usize = 768 << 20;
+/// For all running jobs together, by their estimates. While a checkpoint is made, they take up to 1.7 times that.
+const LIMIT: usize = 512 << 20;
 /// What a kept interval takes, in a list with room to grow and in a checkpoint.
 const INTERVAL_BYTES: usize = 64;
 /// Why a process is not measured. It ends a sentence of the report.

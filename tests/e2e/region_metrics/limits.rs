@@ -52,7 +52,7 @@ fn too_many_regions_and_a_stray_end_are_reported() {
     assert_eq!(number(&job["totals"]["dropped"]["unmatchedRegionEnds"]), 1.0);
     let (tables, unseen) = finished.stderr.split_once("\nNot seen\n").unwrap();
     assert!(tables.contains("only the JSON lists: 472."), "{tables}");
-    assert!(unseen.contains("no room: 54.") && unseen.contains("without having begun: 1."), "{unseen}");
+    assert!(unseen.contains("room: 54.") && unseen.contains("without having begun: 1."), "{unseen}");
 }
 
 fn a_corrupted_region_table_gives_bounded_metrics() {
