@@ -86,7 +86,7 @@ bench: test-tools
 
 # The stress tests at their full size, and then the fuzzer. SEED chooses their random signals.
 stress: test-tools
-	for filter in stress:: scribbled limits::; do \
+	for filter in stress:: segment_that_is_overwritten limits::; do \
 		CI=true STRESS_SEED=$(or $(SEED),1) $(CARGO) test --locked --release -p gputally --test e2e -- \
 			--nocapture --test-threads 1 $$filter || exit; \
 	done

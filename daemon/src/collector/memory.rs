@@ -9,7 +9,7 @@ use super::job::Job;
 use super::usage::Usage;
 use crate::history::{QuotaOwner, QuotaOwners};
 
-/// For all running jobs together, by their estimates. While a checkpoint is made, they take up to 1.7 times that.
+/// For all running jobs together, by their estimates. The rest of 1 GiB is for what those leave out.
 const LIMIT: usize = 512 << 20;
 /// What a kept interval takes, in a list with room to grow and in a checkpoint.
 const INTERVAL_BYTES: usize = 64;

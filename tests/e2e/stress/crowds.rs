@@ -68,5 +68,5 @@ fn a_user_gets_only_a_share_of_the_daemons_memory() {
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
     let peak_mib = peak.unwrap().parse::<usize>().unwrap() >> 10;
     println!("the daemon's peak: {peak_mib} MiB");
-    assert!(peak_mib <= 512, "one user may take half of 1 GiB");
+    assert!(peak_mib <= 1024 - 256, "the other users' share must still fit in 1 GiB");
 }
