@@ -17,6 +17,7 @@ mod exits;
 mod fuzz;
 mod job;
 mod job_table;
+mod job_update;
 mod lifecycle;
 mod listed;
 mod memory;

@@ -73,7 +73,7 @@ priorityClassName: ""
 # These are for the daemon's container.
 resources:
   requests: {cpu: 20m, memory: 64Mi}
-  # The daemon keeps itself under half of this. The rest is for its children.
+  # Half of this is meant for the daemon. The rest is for its children.
   limits: {memory: 2Gi}
 extraEnv: []
 extraVolumes: []

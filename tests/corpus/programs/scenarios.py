@@ -64,18 +64,22 @@ def idle_progress_bar():
         blocked()
 
 
+def count_down():
+    end = time.monotonic() + QUIET
+    while time.monotonic() < end:
+        print("not yet", flush=True)
+        time.sleep(0.1)
+
+
 def talkative_sender():
     """From outside, the second thread is a logger."""
 
-    def count_down():
-        end = time.monotonic() + QUIET
-        while time.monotonic() < end:
-            print("not yet", flush=True)
-            time.sleep(0.1)
+    def count_down_and_send():
+        count_down()
         world.send(None, dest=1)
 
     if world.rank == 0:
-        threading.Thread(target=count_down).start()
+        threading.Thread(target=count_down_and_send).start()
     blocked()
     if world.rank == 1:
         world.send(None, dest=0)
@@ -83,12 +87,6 @@ def talkative_sender():
 
 def talkative_task():
     """The task only logs, but its end has the pool send."""
-
-    def count_down():
-        end = time.monotonic() + QUIET
-        while time.monotonic() < end:
-            print("not yet", flush=True)
-            time.sleep(0.1)
 
     if world.rank == 0:
         ThreadPoolExecutor().submit(count_down).add_done_callback(lambda _: world.send(None, dest=1))
