@@ -147,10 +147,30 @@ impl Header {
 }
 
 impl Fixed {
+    /// For a process with one slot, whose thread is outside every call: a number other than 0 that stays the same
+    /// only while [`Fixed::lanes`] does, unless that thread is a worker.
+    #[inline(always)]
+    pub fn lanes_stamp(&self) -> Option<u64> {
+        let slot = &self.slots[0];
+        let is_useful = slot.activity.get() == u64::from(Activity::USEFUL.0);
+        let sequence = slot.sequence.get();
+        (is_useful && sequence.is_multiple_of(2) && self.header.claimed(Part::Slots).get() == 1)
+            .then_some(sequence | 1)
+    }
+
     /// Folds the slots that are in use, at `now`. It never waits for a writer.
     #[inline(always)]
     pub fn lanes(&self, now: Ticks) -> LaneTotals {
-        let (mut lanes, used) = (LaneTotals::default(), self.header.used(Part::Slots));
+        match self.header.used(Part::Slots) {
+            // The compiler makes much shorter code for this case.
+            1 => self.fold_slots(1, now),
+            used => self.fold_slots(used, now),
+        }
+    }
+
+    #[inline(always)]
+    fn fold_slots(&self, used: usize, now: Ticks) -> LaneTotals {
+        let mut lanes = LaneTotals::default();
         for (index, (slot, edges)) in self.slots.iter().zip(&self.span_totals).take(used).enumerate() {
             let mut own = ThreadTotals::at(slot, now);
             if own.is_worker {

@@ -197,7 +197,7 @@ pub struct Totals {
 #[derive(Default)]
 #[repr(C, align(64))]
 pub struct Slot {
-    /// Odd while the thread is writing.
+    /// Odd while the thread is writing, except as it [begins a call](Slot::enter).
     pub sequence: Word,
     /// The thread's ID in its PID namespace, 0 while the slot is free, with its `Role` from bit 32 up.
     pub owner: Word,
@@ -212,7 +212,8 @@ pub struct Slot {
     pub dismissed: Word,
     /// When the last [blocking wait](Activity::blocking) began, of those that have returned, in ticks, or 0.
     pub waited: Word,
-    /// One more than the index of the open call's [entry](crate::costs::CallEntry), or 0. It is outside the lock.
+    /// One more than the index of the open call's [entry](crate::costs::CallEntry), or 0 if it has none. The word
+    /// is outside the lock, and means nothing in the useful state.
     pub cost_entry: Word,
     /// The totals of every thread that has had the slot.
     pub totals: Totals,

@@ -4,12 +4,12 @@
 //! each interval names its set, and [`SetWork`] has each set's exact counts on each device. A
 //! region's device work is that of all the sets that hold it.
 
-use core::sync::atomic::Ordering::Acquire;
+use core::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::clock::Ticks;
 use crate::codes::{Bytes, Work, device_flag};
 use crate::lanes::{FAMILIES, LaneSums, LaneTotals};
-use crate::layout::{BYTE_KINDS, REGIONS, WORK_KINDS};
+use crate::layout::{BYTE_KINDS, Fixed, REGIONS, WORK_KINDS};
 use crate::read::DeviceCopy;
 use crate::word::{Text, TextCopy, Word, fence};
 
@@ -21,7 +21,7 @@ pub const REGION_NAME_BYTES: usize = 128;
 pub struct Region {
     /// Written before the first entry is counted.
     pub name: Text<{ REGION_NAME_BYTES / 8 }>,
-    /// Odd while a thread is writing `since`, `sums` or `at_open`.
+    /// Odd while a thread is writing `since` or `sums`. `at_open` changes only while the region is closed.
     sequence: Word,
     /// When the open visit began, in ticks, or 0 while the region is closed.
     since: Word,
@@ -40,7 +40,8 @@ pub struct Region {
     /// `any_in_mpi` of the visits that have ended, and of the process's totals at `since`.
     any_in_mpi: Word,
     any_in_mpi_at_open: Word,
-    spare: [Word; 1],
+    /// The [stamp](Fixed::lanes_stamp) that the process had with the totals in `at_open`, or 0.
+    stamp: Word,
 }
 
 #[repr(C)]
@@ -79,14 +80,31 @@ impl LaneWords {
 /// One thread at a time may call these, except for [`Region::reenter`].
 impl Region {
     /// Begins a visit, and counts `entries` begins.
-    #[inline]
-    pub fn open(&self, now: Ticks, lanes: &LaneTotals, entries: u64) {
+    #[inline(always)]
+    pub fn open(&self, now: Ticks, segment: &Fixed, entries: u64) {
+        if !self.has_totals_of(segment) {
+            self.save_totals(now, segment);
+        }
         self.sequence.guard(|| {
             self.since.set(now.0.max(1));
-            self.at_open.store(lanes);
-            self.any_in_mpi_at_open.set(lanes.any_in_mpi);
             self.visits.grow(entries);
         });
+    }
+
+    /// Whether `at_open` is still right, because the process has called no runtime since.
+    #[inline(always)]
+    fn has_totals_of(&self, segment: &Fixed) -> bool {
+        segment.lanes_stamp() == Some(self.stamp.peek())
+    }
+
+    /// Readers ignore what this writes while the region is closed.
+    #[inline(never)]
+    fn save_totals(&self, now: Ticks, segment: &Fixed) {
+        let (stamp, lanes) = (segment.lanes_stamp(), segment.lanes(now));
+        fence(Release);
+        self.at_open.store(&lanes);
+        self.any_in_mpi_at_open.set(lanes.any_in_mpi);
+        self.stamp.set(stamp.filter(|_| lanes.worker_count == 0).unwrap_or(0));
     }
 
     /// Counts a begin that opens no visit.
@@ -96,14 +114,27 @@ impl Region {
     }
 
     /// Ends the visit.
-    #[inline]
-    pub fn close(&self, now: Ticks, lanes: &LaneTotals) {
+    #[inline(always)]
+    pub fn close(&self, now: Ticks, segment: &Fixed) {
+        if !self.has_totals_of(segment) {
+            return self.close_after_calls(now, segment);
+        }
+        self.sequence.guard(|| self.end_visit(now, now.0.saturating_sub(self.since.peek())));
+    }
+
+    #[inline(always)]
+    fn end_visit(&self, now: Ticks, elapsed: u64) {
+        self.left.set(now.0);
+        self.since.set(0);
+        self.elapsed.grow(elapsed);
+    }
+
+    #[inline(never)]
+    fn close_after_calls(&self, now: Ticks, segment: &Fixed) {
         let at_open = self.at_open.load(&self.any_in_mpi_at_open);
-        let visit = lanes.since(&at_open, now.0.saturating_sub(self.since.peek()));
+        let visit = segment.lanes(now).since(&at_open, now.0.saturating_sub(self.since.peek()));
         self.sequence.guard(|| {
-            self.left.set(now.0);
-            self.since.set(0);
-            self.elapsed.grow(visit.elapsed);
+            self.end_visit(now, visit.elapsed);
             self.sums.main.iter().zip(visit.main).for_each(|(word, ticks)| word.grow(ticks));
             self.any_in_mpi.grow(visit.any_in_mpi);
             self.sums.mpi_calls.grow(visit.mpi_calls);

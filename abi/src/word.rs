@@ -35,6 +35,19 @@ impl Word {
         self.0.load(Relaxed)
     }
 
+    /// Reads a value that no other thread writes meanwhile. The compiler may share or drop such reads.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub fn settled(&self) -> u64 {
+        #[cfg(test)]
+        return self.peek();
+        #[cfg(not(test))]
+        // SAFETY: the word is an aligned integer, and no write races with the read.
+        unsafe {
+            self.0.as_ptr().read()
+        }
+    }
+
     /// Writes the value, in no particular order with other writes.
     #[inline]
     pub fn set(&self, value: u64) {

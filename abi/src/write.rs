@@ -87,19 +87,24 @@ impl Slot {
         self.sequence.guard(|| self.owner.set(self.owner.peek() & !u64::from(u32::MAX)));
     }
 
-    /// Begins a call, from the useful state.
+    /// Begins a call, from the useful state. This needs no lock: a reader that sees the activity sees the rest.
     #[inline(always)]
     pub fn enter(&self, activity: Activity, now: Ticks) {
-        self.sequence.guard(|| {
-            self.activity.set(u64::from(activity.0));
-            self.since.set(now.0);
-            self.totals.calls[activity.index()].grow(1);
-        });
+        self.enter_in(activity.index(), activity, now);
+    }
+
+    /// As [`Slot::enter`], for a caller that knows the code of the call's state.
+    #[inline(always)]
+    pub fn enter_in(&self, state: usize, activity: Activity, now: Ticks) {
+        self.since.set(now.0);
+        self.totals.calls[state % STATES].grow(1);
+        self.activity.publish(u64::from(activity.0));
     }
 
     /// Ends whatever the thread was doing, and begins `next`, which may be the useful state.
     #[inline]
     pub fn switch(&self, next: Activity, now: Ticks) {
+        self.cost_entry.set(0);
         self.sequence.guard(|| {
             let (open, since) = (Activity::from_word(self.activity.peek()), Ticks(self.since.peek()));
             if open != Activity::USEFUL {
@@ -133,7 +138,7 @@ impl Slot {
     pub fn leave_from(&self, state: usize, clock: impl FnOnce() -> Ticks, progressed: bool) -> u64 {
         self.sequence.guard(|| {
             let now = clock();
-            let ticks = now.0.saturating_sub(self.since.peek());
+            let ticks = now.0.saturating_sub(self.since.settled());
             self.totals.ticks[state % STATES].grow(ticks);
             self.activity.set(u64::from(Activity::USEFUL.0));
             self.since.set(now.0);

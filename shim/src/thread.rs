@@ -3,6 +3,7 @@
 mod costs;
 pub mod lanes;
 mod overlap;
+pub mod usual;
 
 use core::ffi::c_void;
 use core::ptr;
@@ -11,9 +12,8 @@ use core::sync::atomic::{
     AtomicBool, AtomicI32, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, compiler_fence,
 };
 
-use gputally_abi::clock::{Ticks, cycles};
+use gputally_abi::clock::Ticks;
 use gputally_abi::codes::{Role, Runtime, State, Status, Tally};
-use gputally_abi::costs::{CallEntry, call_key};
 use gputally_abi::layout::{Activity, Part, SLOTS, Slot};
 use gputally_abi::mpi::Waiter;
 use gputally_abi::runtimes::CALL_NUMBERS;
@@ -28,11 +28,6 @@ use crate::process::{Process, ProcessPart};
 
 /// The key under which each thread keeps its [`Thread`], or -1 until there is one.
 static KEY: AtomicI32 = AtomicI32::new(-1);
-
-/// The thread of the first slot, if it reads the cycle counter. A fork wipes what this points to.
-static USUAL: AtomicPtr<Thread> = AtomicPtr::new(ptr::null_mut());
-/// That thread's [pointer](libc::thread_pointer) while it has the slot, which finds it faster than [`KEY`] does.
-static USUAL_OWNER: AtomicUsize = AtomicUsize::new(0);
 
 /// Names one of a runtime's calls, for the cache of their states and names.
 #[derive(Clone, Copy)]
@@ -56,6 +51,8 @@ impl CallId {
 /// Part of the process's state, and so wiped by a fork.
 #[repr(C)]
 pub struct Threads {
+    /// The [pointer](libc::thread_pointer) of the [usual thread](usual), or 0.
+    usual_owner: AtomicUsize,
     /// What a thread that is not measured points to. It has no slot.
     ignored: Thread,
     by_slot: [Thread; SLOTS],
@@ -113,14 +110,6 @@ pub struct Thread {
     groups: AtomicU8,
     is_ignored: AtomicBool,
     is_free: AtomicBool,
-}
-
-/// A call that [`Thread::usual`] has found.
-#[derive(Clone, Copy)]
-pub struct UsualCall {
-    pub activity: Activity,
-    pub entry: &'static CallEntry,
-    index: usize,
 }
 
 /// Runs `call` in the state that `describe` gives, with its name, the first time that it is made.
@@ -207,6 +196,8 @@ impl Thread {
             !matches!(activity.state(), Some(State::MpiSetup | State::OpenMpLock | State::StartupLock));
         if is_listed {
             self.count_call(slot, activity, caller);
+        } else {
+            slot.cost_entry.set(0);
         }
         slot.enter(activity, since());
         if !self.is_first.load(Relaxed) {
@@ -246,59 +237,6 @@ impl Thread {
             return Activity::USEFUL;
         };
         cached_activity(&caches.activities, id, describe)
-    }
-
-    /// The calling thread and what it knows of the call in the usual case, which takes fewer instructions: an
-    /// outermost call that has been made from there before, on the first thread, which reads the cycle counter.
-    #[inline(always)]
-    pub fn usual(id: CallId, caller: u64) -> Option<(&'static Self, UsualCall)> {
-        // SAFETY: null, or pages that are never unmapped.
-        let thread = unsafe { USUAL.load(Acquire).as_ref() }?;
-        if USUAL_OWNER.load(Relaxed) != libc::thread_pointer()
-            || thread.depth.load(Relaxed) != 0
-            || thread.slot().is_none()
-        {
-            return None;
-        }
-        // SAFETY: a thread with a slot has been given its caches, whose pages are never unmapped.
-        let caches = unsafe { &*thread.caches.load(Relaxed) };
-        let activity = Activity(caches.activities[id.index % CALL_NUMBERS].load(Acquire));
-        let (index, entry) = caches.calls.find(call_key(activity.0, 0), caller).ok()?;
-        Some((thread, UsualCall { activity, entry, index }))
-    }
-
-    /// [`Thread::enter`] for what [`Thread::usual`] gave. Gives the time.
-    #[inline(always)]
-    pub fn enter_usual(&self, call: UsualCall) -> Ticks {
-        self.depth.store(1, Relaxed);
-        compiler_fence(SeqCst);
-        let now = cycles();
-        call.entry.count.add_alone(1);
-        if let Some(slot) = self.slot() {
-            slot.cost_entry.set(call.index as u64 + 1);
-            slot.enter(call.activity, now);
-        }
-        now
-    }
-
-    /// Ends what [`Thread::enter_usual`] began in `state`. The call may have left a vendor's hook open.
-    #[inline(always)]
-    pub fn leave_usual(&self, entry: &CallEntry, state: State, progressed: bool) {
-        match self.slot() {
-            Some(slot) if self.depth.load(Relaxed) == 1 => {
-                slot.cost_entry.set(0);
-                entry.ticks.add_alone(slot.leave_from(state as usize, cycles, progressed));
-            }
-            _ => return self.leave_unusual(progressed),
-        }
-        compiler_fence(SeqCst);
-        self.depth.store(0, Relaxed);
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn leave_unusual(&self, progressed: bool) {
-        self.leave(progressed);
     }
 
     /// The thread's place among the slots.
@@ -396,7 +334,7 @@ impl Thread {
         self.frame.store(0, Relaxed);
         self.waiter.store(ptr::null_mut(), Relaxed);
         if self.is_first.load(Relaxed) {
-            USUAL_OWNER.store(0, Relaxed);
+            usual::forget();
         }
         slot.vacate();
         self.slot.store(ptr::null_mut(), Relaxed);
@@ -427,8 +365,7 @@ fn claim(process: Process, role: Role) -> Option<&'static Thread> {
     thread.caches.store(ptr::from_ref(&threads.caches).cast_mut(), Relaxed);
     thread.slot.store(ptr::from_ref(slot).cast_mut(), Relaxed);
     if index == 0 && process.clock() == Clock::Cycles {
-        USUAL_OWNER.store(libc::thread_pointer(), Relaxed);
-        USUAL.store(ptr::from_ref(thread).cast_mut(), Release);
+        usual::remember(threads);
     }
     Some(thread)
 }

@@ -150,7 +150,7 @@ impl Head {
     /// Whether a handle is that of a request which was complete when it was made.
     #[inline(always)]
     pub fn is_complete(&self, request: u64) -> bool {
-        request & self.complete_request[0].get() == self.complete_request[1].get()
+        request & self.complete_request[0].settled() == self.complete_request[1].settled()
     }
 }
 

@@ -73,6 +73,19 @@ impl<const N: usize, const EXTRA: u64> Table<N, EXTRA> {
         self.bucket(key, level).iter().find(|entry| entry.key.get() & !EXTRA == key)
     }
 
+    /// The first entry of a key's first bucket, where most keys are.
+    #[inline(always)]
+    pub fn likeliest(&self, key: u64) -> &Entry {
+        self.bucket(key, 0).first().unwrap_or(&self.entries[0])
+    }
+
+    /// Whether the key's whole bucket is vacant, and it cannot be elsewhere. The table has one writer.
+    #[inline(always)]
+    pub fn is_bucket_vacant(&self, key: u64) -> bool {
+        self.bucket(key, 0).iter().fold(self.head.spilled.settled(), |any, entry| any | entry.key.settled())
+            == 0
+    }
+
     fn later_levels() -> impl Iterator<Item = u32> {
         (1..8).take_while(|&level| entries_in(level) < N)
     }

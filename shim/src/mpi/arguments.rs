@@ -88,7 +88,7 @@ impl<'a> Arguments<'a> {
     /// Whether [`Arguments::index_at`] is right. Some releases of MPICH count from 0 in `mpi_f08`.
     #[inline(always)]
     pub fn has_sure_indexes(self, head: &Head) -> bool {
-        !(self.is_fortran && head.handle_mask.get() != u64::MAX && self.call.is_f08())
+        !(self.is_fortran && head.handle_mask.settled() != u64::MAX && self.call.is_f08())
     }
 
     #[inline(always)]
@@ -102,13 +102,13 @@ impl<'a> Arguments<'a> {
         if self.is_fortran {
             return self.handle_at(head, object, position, 0);
         }
-        Some(self.word(position) as u64 & head.handle_mask.get())
+        Some(self.word(position) as u64 & head.handle_mask.settled())
     }
 
     /// The C handle of an element of the handles that an argument points to.
     #[inline(always)]
     pub fn handle_at(self, head: &Head, object: Object, position: usize, index: usize) -> Option<u64> {
-        if head.handle_mask.get() != u64::MAX {
+        if head.handle_mask.settled() != u64::MAX {
             return self.int_at(position, index).map(|handle| handle.cast_unsigned().into());
         }
         if self.is_fortran {

@@ -34,7 +34,7 @@ impl Rank {
     /// The place of the communicator that has a handle. `None` for one that is not modelled, or not valid.
     #[inline(always)]
     pub fn place(self, handle: u64) -> Option<usize> {
-        if handle == self.0.head.world.get() {
+        if handle == self.0.head.world.settled() {
             return Some(WORLD);
         }
         let place = self.0.handles.find(key(handle))?.values()[0].get();
@@ -75,7 +75,7 @@ impl Rank {
             });
         }
         libc::unnoticed(|| {
-            let Some(members) = Members::of(handle, self.0.head.world.get()) else { return };
+            let Some(members) = Members::of(handle, self.0.head.world.settled()) else { return };
             let (mut id, mut runs, mut last) = (id, 0_usize, 0);
             if members.each_run(&mut |run| (id, runs, last) = (mix(id, run), runs.wrapping_add(1), run)) {
                 self.add(handle, id, members.size.unsigned_abs().into(), runs, |new| {

@@ -22,6 +22,7 @@ use super::waits::Recorder;
 use super::{nested, span, startup};
 use crate::os::{memory, syscall};
 use crate::process::Process;
+use crate::thread::usual::UsualThread;
 use crate::thread::{CallId, Thread};
 use crate::wrap::Wrapped;
 
@@ -121,32 +122,44 @@ impl Invocation {
             return None;
         }
         let counted = if is_fortran { self.call().in_c() } else { self.call() };
-        let (thread, usual) = Thread::usual(CallId::new(Runtime::Mpi, counted.number()), self.caller)?;
-        let activity = usual.activity;
-        let recorder = recorder(thread).filter(|_| thread.frame.load(Relaxed) == 0)?;
+        let usual = UsualThread::current().filter(|usual| usual.is_outside_calls())?;
+        let (thread, rank) = (usual.thread(), recorder(usual.thread())?.rank);
+        let recorder = rank.is_running().then_some(Recorder { rank, waiter: &rank.0.waiters[0] })?;
+        let known = usual.known_call(CallId::new(Runtime::Mpi, counted.number()), self.caller)?;
+        let activity = known.activity;
         thread.frame.store(self.frame, Relaxed);
-        self.describe(recorder, activity, thread.enter_usual(usual), self.function());
+        self.describe(recorder, activity, usual.enter(known, State::Mpi), self.function());
 
         // SAFETY: the caller's promise.
         let (arguments, code) =
             (unsafe { Arguments::new(words, self.call(), is_fortran, kind) }, Cell::new(SUCCESS));
         arguments.ask_for_error_code(&code);
-        recorder.before(effect, activity.name(), arguments);
+        recorder.before_while_running(effect, activity.name(), arguments);
+        known.entry.count.add_alone(1);
         close_on_unwinding();
         let result = invoke();
-        if is_still_open(thread, self.frame) {
-            let succeeded = arguments.succeeded(result);
-            let progressed = recorder.after(effect, activity.name(), arguments, succeeded);
-            if payload != Payload::None && succeeded {
-                let finished = Finished { rank: recorder.rank, arguments, effect, is_large: false };
-                match finished.bytes(payload) {
-                    Some(bytes) => usual.entry.bytes.add_alone(bytes),
-                    None => thread.size_call(None),
-                }
-            }
-            thread.leave_usual(usual.entry, State::Mpi, progressed);
-            thread.frame.store(0, Relaxed);
+        if !is_still_open(thread, self.frame) {
+            return Some(result);
         }
+        let is_alone = thread.is_in_outermost_call();
+        // The processor reads the clock and keeps the books at once, if the clock comes first.
+        if is_alone && !effect.is_poll() {
+            usual.stop(known, State::Mpi, true);
+        }
+        let succeeded = arguments.succeeded(result);
+        let progressed = recorder.after(effect, activity.name(), arguments, succeeded);
+        if is_alone && effect.is_poll() {
+            usual.stop(known, State::Mpi, progressed);
+        }
+        if payload != Payload::None && succeeded {
+            let finished = Finished { rank: recorder.rank, arguments, effect, is_large: false };
+            match finished.bytes(payload) {
+                Some(bytes) => known.entry.bytes.add_alone(bytes),
+                None => thread.size_call(None),
+            }
+        }
+        usual.leave(is_alone, progressed);
+        thread.frame.store(0, Relaxed);
         Some(result)
     }
 

@@ -101,7 +101,9 @@ impl Finished<'_> {
         match payload {
             _ if !self.rank.is_running() => None,
             Payload::None => None,
-            Payload::Message if head.constants[0].get() == u64::from(arguments.int(3)?.cast_unsigned()) => {
+            Payload::Message
+                if head.constants[0].settled() == u64::from(arguments.int(3)?.cast_unsigned()) =>
+            {
                 Some(0)
             }
             Payload::Message => self.buffer(1),
@@ -187,7 +189,7 @@ fn ask(rank: Rank, handle: u64, is_known_as_derived: bool) -> Option<u64> {
 /// MPICH marks its own handles, MPI 5.0's are small numbers, and Open MPI's are addresses that are not on the heap.
 /// Open MPI turns a freed type's Fortran handle into 0.
 fn is_predefined(rank: Rank, handle: u64) -> bool {
-    if rank.0.head.handle_mask.get() != u64::MAX {
+    if rank.0.head.handle_mask.settled() != u64::MAX {
         return handle >> 30 == 1;
     }
     (1..4096).contains(&handle)

@@ -6,7 +6,7 @@ use gputally_abi::Word;
 use gputally_abi::mpi::communicator_flag::{UNCOUNTED, UNTRACKED, WILDCARDS};
 use gputally_abi::mpi::{
     COMMUNICATORS, Communicator, Entry, Envelope, Kind, Operation, POOL_WORDS, Phase, RECEIVED, RECENT, Span,
-    Tables,
+    Tables, WORLD,
 };
 
 use super::arguments::Arguments;
@@ -35,7 +35,7 @@ impl Rank {
 
     #[inline(always)]
     pub fn is_shared(self) -> bool {
-        self.0.head.thread_multiple.get() != 0
+        self.0.head.thread_multiple.settled() != 0
     }
 
     #[inline(always)]
@@ -103,7 +103,7 @@ impl Rank {
         else {
             return unknown;
         };
-        let is = |value: c_int, constant: &Word| constant.get() == value.cast_unsigned().into();
+        let is = |value: c_int, constant: &Word| constant.settled() == value.cast_unsigned().into();
         let ([no_process, any_source, any_tag], takes_any) =
             (&head.constants, matches!(kind, Kind::Receive | Kind::Probe));
         let peer = match self.member(place, peer) {
@@ -176,9 +176,22 @@ impl Rank {
         communicator: usize,
         root: Option<usize>,
     ) -> Operation {
-        let Some(place) = self.place_at(arguments, communicator) else {
-            return Operation::new(Kind::Unknown, name, Envelope(0));
-        };
+        match self.place_at(arguments, communicator) {
+            // The compiler makes shorter code for a constant place.
+            Some(WORLD) => self.collective_on(WORLD, name, arguments, root),
+            Some(place) => self.collective_on(place, name, arguments, root),
+            None => Operation::new(Kind::Unknown, name, Envelope(0)),
+        }
+    }
+
+    #[inline(always)]
+    fn collective_on(
+        self,
+        place: usize,
+        name: usize,
+        arguments: Arguments,
+        root: Option<usize>,
+    ) -> Operation {
         let root = root.and_then(|root| self.member(place, arguments.int(root)?));
         let communicator = self.communicator(place);
         let number = communicator.entered.get().wrapping_add(1);

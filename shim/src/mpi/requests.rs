@@ -18,7 +18,7 @@ impl Rank {
     /// Whether a handle stands for no work: it is null, or was complete from the start.
     #[inline(always)]
     pub fn is_empty(self, handle: u64) -> bool {
-        handle == self.0.head.null_request.get() || self.0.head.is_complete(handle)
+        handle == self.0.head.null_request.settled() || self.0.head.is_complete(handle)
     }
 
     /// The entries of a request's operations.
@@ -35,6 +35,14 @@ impl Rank {
             return;
         }
         let key = request_key(handle, is_second);
+        if !self.is_shared() && self.0.requests.is_bucket_vacant(key) {
+            return fill(self.0.requests.likeliest(key), key, operation);
+        }
+        self.insert_anywhere(key, operation);
+    }
+
+    #[inline(never)]
+    fn insert_anywhere(self, key: u64, operation: Operation) {
         if self.0.requests.find(key).is_some_and(|entry| use_again(entry, key, operation)) {
             return;
         }
@@ -42,9 +50,7 @@ impl Rank {
             self.0.head.overflowed.set(1);
             return self.distrust(operation);
         };
-        entry.operation.set(operation);
-        entry.poller.set(0);
-        entry.key.publish(key | 1);
+        fill(entry, key, operation);
     }
 
     /// Ends one use of an entry.
@@ -68,8 +74,20 @@ impl Rank {
     #[inline(always)]
     pub fn complete(self, handle: u64) -> bool {
         if self.is_empty(handle) {
-            return handle != self.0.head.null_request.get();
+            return handle != self.0.head.null_request.settled();
         }
+        let key = request_key(handle, false);
+        let entry = self.0.requests.likeliest(key);
+        let is_plain = || !entry.operation.get().has(PERSISTENT | PAIRED | INACTIVE);
+        if !self.is_shared() && entry.key.settled() == key | 1 && is_plain() {
+            entry.key.set(0);
+            return true;
+        }
+        self.complete_anywhere(handle)
+    }
+
+    #[inline(never)]
+    fn complete_anywhere(self, handle: u64) -> bool {
         let Some(entry) = self.request(handle, false) else { return true };
         let operation = entry.operation.get();
         if operation.has(PERSISTENT) && entry.key.get() & USES == 1 {
@@ -141,6 +159,14 @@ impl Rank {
             self.release(entry);
         }
     }
+}
+
+/// Gives a vacant or newly claimed entry its first use.
+#[inline(always)]
+fn fill(entry: &Entry, key: u64, operation: Operation) {
+    entry.operation.set(operation);
+    entry.poller.set(0);
+    entry.key.publish(key | 1);
 }
 
 /// Gives a handle that is in use to its newest operation. False if the entry has gone meanwhile.

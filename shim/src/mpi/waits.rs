@@ -80,10 +80,12 @@ impl Recorder {
     /// `name` is the word of the segment's names that names the call.
     #[inline(always)]
     pub fn before(self, effect: Effect, name: usize, arguments: Arguments) {
+        if self.rank.is_running() { self.before_while_running(effect, name, arguments) } else { self.open() }
+    }
+
+    #[inline(always)]
+    pub fn before_while_running(self, effect: Effect, name: usize, arguments: Arguments) {
         let rank = self.rank;
-        if !rank.is_running() {
-            return self.open();
-        }
         if effect.is_poll() {
             return self.before_poll(effect, arguments);
         }
@@ -134,7 +136,9 @@ impl Recorder {
             self.rank.flag(first, UNTRACKED);
         }
         self.waiter.operations[0].set(first);
-        self.waiter.operations[1].set(second);
+        if matches!(effect, Effect::Exchange(_)) || !self.waiter.operations[1].is_nothing() {
+            self.waiter.operations[1].set(second);
+        }
         self.set_status(if when == When::Blocking && !is_buffered {
             Status::Blocked
         } else {
@@ -172,7 +176,7 @@ impl Recorder {
     #[inline(always)]
     pub fn save_only(self, handle: Option<u64>) -> bool {
         let Waiter { requests, request, .. } = self.waiter;
-        let differs = requests.length.get() != 1 || Some(request.get()) != handle;
+        let differs = requests.length.settled() != 1 || Some(request.settled()) != handle;
         requests.length.set(handle.is_some().into());
         request.set(handle.unwrap_or(0));
         differs
@@ -279,10 +283,11 @@ impl Recorder {
     /// Ends the saved requests that a wait or a test says it completed. False if none was active.
     #[inline(always)]
     pub fn complete(self, of: Of, arguments: Arguments) -> bool {
-        let (saved, mut ended) = (self.saved_words(), false);
         if of == Of::One {
-            return self.waiter.requests.length.get() == 1 && self.rank.complete(self.waiter.request.get());
+            let Waiter { requests, request, .. } = self.waiter;
+            return requests.length.settled() == 1 && self.rank.complete(request.settled());
         }
+        let (saved, mut ended) = (self.saved_words(), false);
         let (count, list) = match of {
             Of::Any => (1, 2),
             Of::Several => (arguments.int_at(2, 0).and_then(|count| count.try_into().ok()).unwrap_or(0), 3),

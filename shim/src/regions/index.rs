@@ -8,15 +8,22 @@ use core::sync::atomic::{AtomicU16, AtomicU64};
 pub struct Hash(u64);
 
 impl Hash {
-    #[inline]
+    #[inline(always)]
     pub fn of_words(words: impl IntoIterator<Item = u64>) -> Self {
         Self(words.into_iter().fold(0x243f_6a88_85a3_08d3, mix).max(1))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn of_bytes(bytes: &[u8]) -> Self {
         let (whole, rest) = bytes.as_chunks();
-        let last = rest.iter().fold(1, |word, &byte| word << 8 | u64::from(byte));
+        // A 1 and then the remaining bytes, as a big-endian number. Two reads that overlap take four or more.
+        let last = match (rest.first_chunk(), rest.last_chunk()) {
+            (Some(&first), Some(&last)) => {
+                (1 << 32 | u64::from(u32::from_be_bytes(first))) << (8 * (rest.len() - 4))
+                    | u64::from(u32::from_be_bytes(last))
+            }
+            _ => rest.iter().fold(1, |word, &byte| word << 8 | u64::from(byte)),
+        };
         Self::of_words(whole.iter().map(|&chunk| u64::from_le_bytes(chunk)).chain([last]))
     }
 
@@ -25,7 +32,7 @@ impl Hash {
     }
 }
 
-#[inline]
+#[inline(always)]
 #[allow(clippy::cast_possible_truncation)]
 fn mix(hash: u64, word: u64) -> u64 {
     let product = u128::from(hash ^ word) * 0x9e37_79b9_7f4a_7c15;
@@ -42,13 +49,13 @@ pub struct Index<const N: usize, const HINTS: usize> {
 }
 
 impl<const N: usize, const HINTS: usize> Index<N, HINTS> {
-    #[inline]
+    #[inline(always)]
     fn probes(&self, hash: Hash) -> impl Iterator<Item = &AtomicU16> {
         let first = usize::try_from(hash.0 % HINTS as u64).unwrap_or(0);
         (first..first + HINTS).map(|at| &self.hints[at % HINTS])
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, hash: Hash) -> Option<usize> {
         let mut numbers = self.probes(hash).map_while(|hint| usize::from(hint.load(Acquire)).checked_sub(1));
         numbers.find(|&number| self.hashes.get(number).is_some_and(|known| known.load(Relaxed) == hash.0))
@@ -56,7 +63,7 @@ impl<const N: usize, const HINTS: usize> Index<N, HINTS> {
 
     /// The thing's number, or `None` if there is no room. `write` fills in its entry first, and is
     /// told whether it is the first to do so: each thread that races here writes the same.
-    #[inline]
+    #[inline(always)]
     pub fn find_or_add(&self, hash: Hash, write: impl FnOnce(usize, bool)) -> Option<usize> {
         self.find(hash).or_else(|| self.add(hash, write))
     }

@@ -23,6 +23,7 @@ use crate::os::memory::Zeroed;
 use crate::process::{Process, ProcessPart};
 use crate::text::Text;
 use crate::thread::Thread;
+use crate::thread::usual::UsualThread;
 
 /// Part of the process's state, and so wiped by a fork.
 #[repr(C)]
@@ -83,8 +84,13 @@ pub extern "C" fn gputally_thread_observe() {
 }
 
 /// The process, if the calling thread can read its clock. A thread with a slot has been checked.
-#[inline]
+#[inline(always)]
 fn timing_process() -> Option<Process> {
+    if UsualThread::current().is_some() { Process::existing() } else { timing_process_of_other_thread() }
+}
+
+#[inline(never)]
+fn timing_process_of_other_thread() -> Option<Process> {
     let has_slot = Thread::current().is_some();
     Process::existing().filter(|process| has_slot || process.clock().is_readable())
 }
@@ -95,7 +101,7 @@ fn unmatched(process: Process) {
 
 impl RegionId {
     /// Finds or adds a region. `None` if the name is empty or the table is full.
-    #[inline]
+    #[inline(always)]
     fn named(process: Process, name: &[u8]) -> Option<Self> {
         let hash = Some(Hash::of_bytes(name)).filter(|_| !name.is_empty())?;
         let write = |index: usize, is_first: bool| {
@@ -111,17 +117,17 @@ impl RegionId {
         process.part::<Regions>().names.find_or_add(hash, write).map(Self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn entry(self, process: Process) -> &'static Region {
         &process.segment.regions[self.0 % REGIONS]
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin(self, process: Process) {
         process.part::<Regions>().open_counts[self.0 % REGIONS].begin(process, self);
     }
 
-    #[inline]
+    #[inline(always)]
     fn end(self, process: Process) {
         if !process.part::<Regions>().open_counts[self.0 % REGIONS].end(process, self) {
             unmatched(process);

@@ -22,12 +22,12 @@ const ONE: u64 = 4;
 pub struct OpenCount(AtomicU64);
 
 impl OpenCount {
-    #[inline]
+    #[inline(always)]
     pub fn is_open(&self) -> bool {
         self.0.load(Relaxed) >= ONE
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn begin(&self, process: Process, region: RegionId) {
         let before = self.0.fetch_update(AcqRel, Acquire, |state| {
             Some(match state {
@@ -46,7 +46,7 @@ impl OpenCount {
     }
 
     /// Gives false if the region is not open.
-    #[inline]
+    #[inline(always)]
     pub fn end(&self, process: Process, region: RegionId) -> bool {
         let before = self.0.fetch_update(AcqRel, Acquire, |state| {
             state.checked_sub(ONE).map(|rest| if rest < ONE { BUSY } else { rest })
@@ -79,14 +79,12 @@ impl OpenCount {
 }
 
 /// Opens a visit. Only the writer calls this, and [`close`].
-#[inline(never)]
+#[inline(always)]
 fn open(process: Process, region: RegionId, entries: u64) {
-    let now = process.clock().ticks();
-    region.entry(process).open(now, &process.segment.lanes(now), entries);
+    region.entry(process).open(process.clock().ticks(), process.segment, entries);
 }
 
-#[inline(never)]
+#[inline(always)]
 fn close(process: Process, region: RegionId) {
-    let now = process.clock().ticks();
-    region.entry(process).close(now, &process.segment.lanes(now));
+    region.entry(process).close(process.clock().ticks(), process.segment);
 }

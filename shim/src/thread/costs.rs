@@ -47,7 +47,7 @@ impl CallIndex {
             }
             // SAFETY: an index is stored only once there are tables, and only if it lies within them.
             let entry = unsafe { (*self.tables.load(Relaxed)).calls.get_unchecked(index) };
-            if entry.caller.get() == caller && entry.key.get() == key {
+            if entry.caller.settled() == caller && entry.key.settled() == key {
                 return Ok((index, entry));
             }
             place = place.wrapping_add(1);
@@ -115,12 +115,7 @@ impl Thread {
     #[inline(always)]
     pub(super) fn time_call(&self, slot: &Slot, ticks: u64) {
         if let Some((entry, is_shared)) = self.open_entry(slot) {
-            if is_shared {
-                _ = entry.ticks.add(ticks)
-            } else {
-                entry.ticks.add_alone(ticks)
-            }
-            slot.cost_entry.set(0);
+            if is_shared { _ = entry.ticks.add(ticks) } else { entry.ticks.add_alone(ticks) }
         }
     }
 
