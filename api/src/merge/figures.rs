@@ -4,7 +4,7 @@ use gputally_model::{DeviceSums, Efficiency, Sums};
 use gputally_proto::v1::{self as pb, UnseenKind};
 
 use super::part::Part;
-use crate::wire;
+use crate::wire::{self, Wire};
 
 /// What a job and a region have in common.
 pub struct Figures {
@@ -50,9 +50,8 @@ pub fn merge(parts: Vec<(&Part, Figures)>, held: Option<f64>) -> (Figures, pb::E
         sums.merge(&part.sums(held));
         devices.append(&mut part.devices);
     }
-    let ratios = Efficiency::of(&sums);
     let host = measured.then(|| wire::host(&sums.host));
-    (Figures { elapsed, host, mpi: wire::mpi(&sums.mpi), devices }, wire::efficiency(&ratios))
+    (Figures { elapsed, host, mpi: wire::mpi(&sums.mpi), devices }, Efficiency::of(&sums).encode())
 }
 
 /// For how long the job held the node's GPUs, if the node could tell how much of that time it used.
@@ -64,7 +63,7 @@ pub fn held(job: &pb::Job) -> Option<f64> {
 pub fn node_efficiency(job: &pb::Job) -> Option<pb::Efficiency> {
     let (given, sums) = (job.efficiency?, Figures::of_job(job).sums(held(job)));
     let has_sums = job.host.is_some() && sums.host.is_complete();
-    Some(if has_sums { wire::efficiency(&Efficiency::of(&sums)) } else { given })
+    Some(if has_sums { Efficiency::of(&sums).encode() } else { given })
 }
 
 /// Whether the node would have seen any work that the job did outside its span there.

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use super::figures::{self, Figures};
 use super::part::{Part, grouped, list};
 use super::{identity, verdict};
-use crate::wire::{self, decode_timestamp};
+use crate::wire::{self, Wire, decode_timestamp};
 
 /// A node that gave no report, and why.
 type Missing = (String, String);
@@ -141,9 +141,9 @@ fn regions(parts: &[Part]) -> Vec<pb::Region> {
         let each = on_nodes.iter().map(|&(part, region)| (part, Figures::of_region(region)));
         let (figures, efficiency) = figures::merge(each.collect(), None);
         let spreads: Option<Vec<_>> =
-            regions().map(|region| region.spread.map(wire::decode_spread)).collect();
+            regions().map(|region| region.spread.as_ref().map(Spread::decode)).collect();
         pb::Region {
-            spread: spreads.and_then(|all| all.into_iter().reduce(Spread::merge)).map(wire::spread),
+            spread: spreads.and_then(|all| all.into_iter().reduce(Spread::merge)).encode(),
             name: name.clone(),
             entries: regions().map(|region| region.entries).fold(0, u64::saturating_add),
             open: regions().any(|region| region.open),

@@ -5,7 +5,8 @@ use std::time::Duration;
 use gputally_model::{Efficiency, HostSums, MpiSums};
 use gputally_proto::v1 as pb;
 
-use super::scalar::{decode_fraction, decode_seconds, same_fields};
+use super::convert::{conversions, messages};
+use super::scalar::{decode_fraction, decode_seconds};
 
 /// Host time.
 pub fn host(host: &HostSums) -> pb::HostTime {
@@ -95,12 +96,16 @@ pub fn decode_mpi(mpi: Option<pb::MpiTime>) -> MpiSums {
     }
 }
 
-/// The ratios. They have no decoder, since a merge derives them again from the sums.
-pub fn efficiency(figures: &Efficiency) -> pb::Efficiency {
-    same_fields! { *figures, Efficiency => pb::Efficiency:
-        parallel outside_mpi device_offload
-        mpi_parallel mpi_communication mpi_load_balance mpi_balance_between_nodes mpi_balance_within_nodes
-        openmp_parallel openmp_serialization openmp_load_balance openmp_scheduling
-        gpu_parallel gpu_load_balance gpu_communication gpu_orchestration gpu_allocation_use
-    }
+conversions! {
+    HostSums => Option<pb::HostTime>: |sums| Some(host(sums)), |time| time.as_ref().map(decode_host).unwrap_or_default();
+    MpiSums => Option<pb::MpiTime>: mpi, |time| decode_mpi(*time);
+}
+
+messages! {
+    Efficiency => pb::Efficiency {
+        parallel, outside_mpi, device_offload,
+        mpi_parallel, mpi_communication, mpi_load_balance, mpi_balance_between_nodes, mpi_balance_within_nodes,
+        openmp_parallel, openmp_serialization, openmp_load_balance, openmp_scheduling,
+        gpu_parallel, gpu_load_balance, gpu_communication, gpu_orchestration, gpu_allocation_use
+    };
 }

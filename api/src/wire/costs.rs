@@ -4,9 +4,12 @@ use gputally_model::Spread;
 use gputally_model::costs::{Cost, CostRow, CostSum, CostTable, Costs};
 use gputally_proto::v1 as pb;
 
-use super::diagnosis::{decode_place, place};
+use super::convert::{Wire, messages};
 use super::scalar::decode_seconds;
-use super::verdict::{decode_name, name};
+
+messages! {
+    Spread => pb::Spread { processes: process_count, least: min_seconds, most: max_seconds, slowest };
+}
 
 /// A job's `calls`, `call_sites` and `kernels`.
 pub(crate) fn costs(Costs { calls, sites, kernels }: &Costs) -> [Vec<pb::Cost>; 3] {
@@ -32,15 +35,14 @@ pub fn first_costs(rows: &[pb::Cost], limit: usize) -> Vec<pb::Cost> {
 }
 
 fn table(CostTable { rows, other }: &CostTable, has_symbols: bool) -> Vec<pb::Cost> {
-    let row =
-        |CostRow { name, demangled, place: at, cost: sums, spread: over, is_partial }: &CostRow| pb::Cost {
-            name: demangled.as_ref().unwrap_or(name).to_string(),
-            symbol: if has_symbols { name.to_string() } else { String::new() },
-            place: at.as_ref().map(place),
-            spread: over.map(spread),
-            partial: *is_partial,
-            ..cost(*sums)
-        };
+    let row = |CostRow { name, demangled, place, cost: sums, spread, is_partial }: &CostRow| pb::Cost {
+        name: demangled.as_ref().unwrap_or(name).to_string(),
+        symbol: if has_symbols { name.to_string() } else { String::new() },
+        place: place.encode(),
+        spread: spread.encode(),
+        partial: *is_partial,
+        ..cost(*sums)
+    };
     let rest = other.filter(|other| other.count > 0);
     let rest = rest.map(|other| pb::Cost { name: "other".into(), other: true, ..cost(other) });
     rows.iter().map(row).chain(rest).collect()
@@ -64,23 +66,11 @@ fn decode_table(rows: &[pb::Cost]) -> CostTable {
         table.rows.push(CostRow {
             name: if symbol.is_empty() { name } else { symbol }.as_str().into(),
             demangled: (!symbol.is_empty() && symbol != name).then(|| name.as_str().into()),
-            place: place.as_ref().map(decode_place),
+            place: Wire::decode(place),
             cost,
-            spread: spread.map(decode_spread),
+            spread: Wire::decode(spread),
             is_partial: *partial,
         });
     }
     table
-}
-
-pub(crate) fn spread(Spread { processes, least, most, slowest }: Spread) -> pb::Spread {
-    let [min_seconds, max_seconds] = [least, most].map(|time| time.as_secs_f64());
-    pb::Spread { process_count: processes, min_seconds, max_seconds, slowest: Some(name(slowest)) }
-}
-
-pub(crate) fn decode_spread(
-    pb::Spread { process_count, min_seconds, max_seconds, slowest }: pb::Spread,
-) -> Spread {
-    let [least, most] = [min_seconds, max_seconds].map(decode_seconds);
-    Spread { processes: process_count, least, most, slowest: decode_name(slowest.unwrap_or_default()) }
 }

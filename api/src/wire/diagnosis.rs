@@ -4,6 +4,15 @@ use gputally_model::process_facts::Place;
 use gputally_model::verdict::{Diagnosis, DiagnosisKind, WaitGroup};
 use gputally_proto::v1 as pb;
 
+use super::convert::{Wire, messages};
+
+messages! {
+    Place => pb::Place { function, file, line, module, address };
+    WaitGroup => pb::WaitGroup {
+        ranks, pids, description, call, operation, communicator, peer, tag, number, place, is_culprit: culprit
+    };
+}
+
 /// A diagnosis. A merge makes its own from the evidence, so there is no way back.
 pub fn diagnosis(Diagnosis { kind, groups, omitted_processes, culprit_ranks }: &Diagnosis) -> pb::Diagnosis {
     let kind = match kind {
@@ -19,49 +28,13 @@ pub fn diagnosis(Diagnosis { kind, groups, omitted_processes, culprit_ranks }: &
     };
     pb::Diagnosis {
         kind: kind.into(),
-        groups: groups.iter().cloned().map(group).collect(),
+        groups: groups.encode(),
         omitted_processes: *omitted_processes,
         culprit_ranks: culprit_ranks.clone(),
     }
 }
 
-fn group(group: WaitGroup) -> pb::WaitGroup {
-    let WaitGroup {
-        ranks,
-        pids,
-        description,
-        call,
-        operation,
-        communicator,
-        peer,
-        tag,
-        number,
-        place: at,
-        is_culprit,
-    } = group;
-    let (call, operation, place) = (call.to_string(), operation.to_string(), at.as_ref().map(place));
-    pb::WaitGroup {
-        ranks,
-        pids,
-        description,
-        call,
-        operation,
-        communicator,
-        peer,
-        tag,
-        number,
-        place,
-        culprit: is_culprit,
-    }
-}
-
-pub(super) fn place(Place { function, file, line, module, address }: &Place) -> pb::Place {
-    let [function, file, module] = [function, file, module].map(ToString::to_string);
-    pb::Place { function, file, line: *line, module, address: *address }
-}
-
-/// The inverse of `place`.
-pub fn decode_place(pb::Place { function, file, line, module, address }: &pb::Place) -> Place {
-    let [function, file, module] = [function, file, module].map(|text| text.as_str().into());
-    Place { function, file, line: *line, module, address: *address }
+/// A place in a program.
+pub fn decode_place(place: &pb::Place) -> Place {
+    Place::decode(place)
 }

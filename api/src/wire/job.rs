@@ -10,7 +10,7 @@ use itertools::Itertools;
 use super::device::device;
 use super::scalar::timestamp;
 use super::totals::totals;
-use super::{accounting, allocation, process, region, unseen, verdict};
+use super::{Wire, accounting, allocation, process, region, unseen, verdict};
 
 /// The timelines that a report includes.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -76,7 +76,7 @@ pub fn job(hostname: &str, job: &Job, window: Option<Duration>) -> pb::Job {
         host: (measured && (window.is_none() || !sums.elapsed.is_zero()))
             .then(|| accounting::host(&sums.host)),
         mpi: accounting::mpi(&sums.mpi),
-        efficiency: Some(accounting::efficiency(&Efficiency::of(sums))),
+        efficiency: Efficiency::of(sums).encode(),
         devices: devices(job, sums, samples),
         totals: measured.then(|| totals(&job.totals)),
         local_ranks: job.local_ranks,
@@ -110,7 +110,7 @@ fn timeline(job: &Job) -> Vec<pb::Slice> {
         start_time: job.updated.checked_sub(age).map(timestamp),
         seconds: length.as_secs_f64(),
         host: (!sums.elapsed.is_zero()).then(|| accounting::host(&sums.host)),
-        efficiency: Some(accounting::efficiency(&Efficiency::of(&sums))),
+        efficiency: Efficiency::of(&sums).encode(),
         devices: devices(job, &sums, &samples),
     };
     job.timeline.slices().map(slice).collect()

@@ -1,17 +1,17 @@
 //! Between the model's types and the API's messages, with one file for each family of messages.
 //!
-//! `x` makes a message from the model's type, and `decode_x` beside it goes back. A decoder takes its message
-//! apart field by field, so a new field does not compile until both directions handle it. Where the model has
-//! no rule for adding two nodes' figures, `merge_x` is in the same file.
+//! Most types convert in both directions through [`Wire`]. For the others, `x` makes a message from the model's type,
+//! and `decode_x` beside it goes back. Each direction names every field of what it makes, so a new field does not compile
+//! until it is handled. Where the model has no rule for adding two nodes' figures, `merge_x` is in the same file.
 
 mod accounting;
 mod advice;
 mod allocation;
+mod convert;
 mod costs;
 mod device;
 mod diagnosis;
 mod job;
-mod nccl;
 mod process;
 mod process_evidence;
 mod region;
@@ -21,11 +21,12 @@ mod totals;
 mod unseen;
 mod verdict;
 
-pub use self::accounting::{decode_host, decode_mpi, efficiency, host, mpi};
+pub use self::accounting::{decode_host, decode_mpi, host, mpi};
 pub use self::advice::with_fitted_advice;
 pub(crate) use self::allocation::{merge_allocation, merge_resources};
+pub use self::convert::Wire;
 pub use self::costs::first_costs;
-pub(crate) use self::costs::{costs, decode_costs, decode_spread, spread};
+pub(crate) use self::costs::{costs, decode_costs};
 pub use self::device::{decode_busy, decode_device_time, device, device_span};
 pub use self::diagnosis::{decode_place, diagnosis};
 pub use self::job::{Timelines, job, report};

@@ -9,6 +9,7 @@ use gputally_model::report::{
 use gputally_proto::v1 as pb;
 
 use super::accounting;
+use super::convert::conversions;
 use super::scalar::timestamp;
 use super::totals::{GPU_STATES, totals};
 
@@ -70,12 +71,16 @@ pub(super) fn without_threads(job: &Job, process: &Process) -> pb::Process {
     }
 }
 
-pub(super) fn decode_exit_status(status: &pb::ExitStatus) -> Option<ExitStatus> {
+conversions! {
+    Option<ExitStatus> => Option<pb::ExitStatus>: |status| status.map(exit_status), |exit| decode_exit_status(exit.as_ref()?);
+}
+
+fn decode_exit_status(status: &pb::ExitStatus) -> Option<ExitStatus> {
     let pb::ExitStatus { code, signal, abort_code, description: _ } = *status;
     abort_code.map(ExitStatus::Aborted).or(signal.map(ExitStatus::Signal)).or(code.map(ExitStatus::Code))
 }
 
-pub(super) fn exit_status(status: ExitStatus) -> pb::ExitStatus {
+fn exit_status(status: ExitStatus) -> pb::ExitStatus {
     let blank = pb::ExitStatus { description: status.to_string(), ..Default::default() };
     match status {
         ExitStatus::Code(code) => pb::ExitStatus { code: Some(code), ..blank },

@@ -4,8 +4,8 @@ use gputally_model::report::{Job, JobDevice, Process, Region};
 use gputally_model::{Efficiency, MpiSums, RegionTime};
 use gputally_proto::v1 as pb;
 
-use super::accounting;
 use super::device::device;
+use super::{Wire, accounting};
 
 /// Keeps an answer well under the 4 MiB that clients take by default.
 const MAX_ROWS: usize = 8192;
@@ -47,10 +47,10 @@ fn region(job: &Job, Region { name, totals }: &Region) -> pb::Region {
         elapsed_seconds: totals.sums.elapsed.as_secs_f64(),
         host: Some(accounting::host(&totals.sums.host)),
         mpi: accounting::mpi(&totals.sums.mpi),
-        efficiency: Some(accounting::efficiency(&Efficiency::of(&totals.sums))),
+        efficiency: Efficiency::of(&totals.sums).encode(),
         devices: devices.collect(),
         processes: Vec::new(),
-        spread: totals.spread.filter(|spread| spread.processes == totals.processes).map(super::spread),
+        spread: totals.spread.filter(|spread| spread.processes == totals.processes).encode(),
     }
 }
 

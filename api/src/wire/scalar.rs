@@ -32,32 +32,3 @@ pub fn decode_seconds(seconds: f64) -> Duration {
 pub fn decode_fraction(value: f64) -> f64 {
     if value > 0.0 { value.min(1.0) } else { 0.0 }
 }
-
-/// Converts between two structs that have the same fields. The list must name every field of both.
-macro_rules! same_fields {
-    ($value:expr, $($from:ident)::+ => $($to:ident)::+: $($field:ident)+) => {{
-        let $($from)::+ { $($field),+ } = $value;
-        $($to)::+ { $($field),+ }
-    }};
-}
-pub(super) use same_fields;
-
-/// Declares the conversions between two enums whose variants have the same names, but for one pair.
-macro_rules! same_variants {
-    ($encode:ident, $decode:ident: $model:ty => $wire:ty, $odd:ident => $wire_odd:ident; $($variant:ident)+) => {
-        fn $encode(value: $model) -> $wire {
-            match value {
-                <$model>::$odd => <$wire>::$wire_odd,
-                $(<$model>::$variant => <$wire>::$variant,)+
-            }
-        }
-
-        fn $decode(value: $wire) -> $model {
-            match value {
-                <$wire>::$wire_odd => <$model>::$odd,
-                $(<$wire>::$variant => <$model>::$variant,)+
-            }
-        }
-    };
-}
-pub(super) use same_variants;

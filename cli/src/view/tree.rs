@@ -57,7 +57,7 @@ fn bar(fraction: f64) -> String {
 mod tests {
     use std::time::Duration;
 
-    use gputally_api::wire;
+    use gputally_api::wire::Wire;
     use gputally_model::{Additive, Lanes, Sums, ThreadTotals};
     use proptest::prelude::*;
 
@@ -101,7 +101,7 @@ mod tests {
                 sums
             });
             let sums = each.reduce(|mut all, next| { all.merge(&next); all }).unwrap();
-            let efficiency = Some(wire::efficiency(&gputally_model::Efficiency::of(&sums)));
+            let efficiency = gputally_model::Efficiency::of(&sums).encode();
             let nodes = nodes(&Job { efficiency, ..Job::default() });
             prop_assert_eq!(Some(nodes[0].value), sums.host.shares().useful);
             for (index, node) in nodes.iter().enumerate() {
