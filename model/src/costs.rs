@@ -97,11 +97,8 @@ impl CostTable {
 
     /// The time of all rows and of the rest.
     pub fn total_time(&self) -> Duration {
-        self.rows
-            .iter()
-            .map(|row| row.cost)
-            .chain(self.other)
-            .fold(Duration::ZERO, |sum, it| sum.plus(it.time))
+        let costs = self.rows.iter().map(|row| row.cost).chain(self.other);
+        costs.fold(Duration::ZERO, |sum, it| sum.plus(it.time))
     }
 
     fn add_other(&mut self, cost: Cost) {

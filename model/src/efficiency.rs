@@ -34,12 +34,11 @@ impl Sums {
 }
 
 /// Fractions from 0 to 1. One that does not apply, or cannot be known, is `None`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Efficiency {
     /// The useful share of all lanes' time: `outside_mpi` times `openmp_parallel` times `device_offload`.
     pub parallel: Option<f64>,
     /// The share of all lanes' time that MPI leaves. It is `mpi_parallel` unless lanes work beside the ranks' calls.
-    #[serde(default)]
     pub outside_mpi: Option<f64>,
     /// The ranks' mean share outside MPI: the product of the next two.
     pub mpi_parallel: Option<f64>,

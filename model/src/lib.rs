@@ -36,7 +36,7 @@ pub use device::{Busy, ByteSplit, DeviceCounts, DeviceSums, DeviceTime, Migratio
 pub use device_id::DeviceId;
 pub use efficiency::{Efficiency, Sums};
 pub use host::{HostSums, Lanes, MpiSums, RankSums, ThreadTotals};
-pub use host_states::{ByState, HostShares, HostStates};
+pub use host_states::{HostShares, HostStates};
 pub use interval::{Interval, Nanos};
 pub use ledger::{DeviceIndex, Ledger, ProcessTime};
 pub use occupancy::Work;

@@ -37,9 +37,7 @@ impl MpiState {
         let communicators = self.communicators.iter().map(|it| 2 + it.recent.len() + it.members.len() / 4);
         128 * (4 + self.operations.len() + communicators.sum::<usize>() + self.channels.len() / 2)
     }
-}
 
-impl MpiState {
     /// What still matters of a rank that has ended.
     #[must_use]
     pub fn after_end(mut self) -> Self {
@@ -142,6 +140,16 @@ pub enum OperationKind {
     Probe,
     /// A collective, or the creation of a communicator.
     Collective,
+}
+
+impl OperationKind {
+    pub(crate) fn is_send(self) -> bool {
+        matches!(self, Self::Send | Self::SynchronousSend)
+    }
+
+    pub(crate) fn awaits_message(self) -> bool {
+        matches!(self, Self::Receive | Self::Probe)
+    }
 }
 
 /// One half of a message, or one rank's part in a collective.

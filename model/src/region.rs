@@ -8,10 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::occupancy::{MAX_INTERVALS, Occupancy};
 use crate::timeline::PastTimes;
 use crate::{
-    Additive, Busy, DeviceCounts, DeviceIndex, DeviceSums, DeviceTime, Interval, Lanes, Nanos, Sums,
-    UnreportedWork, Work,
+    Additive, Busy, DeviceCounts, DeviceIndex, DeviceSums, DeviceTime, Interval, Lanes, Nanos, ProcessName,
+    Spread, Sums, UnreportedWork, Work,
 };
-use crate::{ProcessName, Spread};
 
 /// The intervals that all of a job's regions keep between two updates.
 const MAX_SHARED_INTERVALS: usize = 1 << 18;
@@ -170,7 +169,7 @@ impl RegionLedger {
     }
 
     /// The intervals of one kind that each device of each region may keep, so that all of them
-    /// together time within one bound.
+    /// together stay within one bound.
     pub fn room<'a>(regions: impl IntoIterator<Item = &'a Self>) -> usize {
         let devices = regions.into_iter().flat_map(|region| region.devices.values());
         let counts = devices.map(|device| device.occupancy.interval_count()).filter(|&count| count > 0);

@@ -53,17 +53,15 @@ impl Stack {
 impl Stacks {
     /// Merges the threads of a node's processes.
     pub fn of(taken: SystemTime, processes: &[ProcessStacks]) -> Self {
+        let is_in_number = |letter: char| letter.is_ascii_digit() || " _-".contains(letter);
         let each = processes.iter().flat_map(|process| {
-            process.threads.iter().map(|thread| Stack {
+            process.threads.iter().map(move |thread| Stack {
                 ranks: process.rank.into_iter().collect(),
                 pids: vec![process.pid],
                 threads: 1,
                 thread_name: match thread.id == process.pid {
                     true => thread.name.clone(),
-                    false => thread
-                        .name
-                        .trim_end_matches(|it: char| it.is_ascii_digit() || " _-".contains(it))
-                        .into(),
+                    false => thread.name.trim_end_matches(is_in_number).into(),
                 },
                 is_main_thread: thread.id == process.pid,
                 is_child: process.parent.is_some(),

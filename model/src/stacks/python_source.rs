@@ -41,15 +41,8 @@ struct Line<'a> {
 
 impl Line<'_> {
     fn defines(&self) -> Option<&str> {
-        Some(
-            self.text
-                .strip_prefix("async ")
-                .unwrap_or(self.text)
-                .strip_prefix("def ")?
-                .split('(')
-                .next()?
-                .trim(),
-        )
+        let signature = self.text.strip_prefix("async ").unwrap_or(self.text).strip_prefix("def ")?;
+        Some(signature.split('(').next()?.trim())
     }
 
     fn words(&self) -> impl Iterator<Item = &str> {

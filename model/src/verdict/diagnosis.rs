@@ -188,15 +188,12 @@ impl WaitGroup {
         let is_collective = first.operation.is_some_and(|it| it.kind == OperationKind::Collective);
         let call = first.wait.map(|wait| Arc::clone(&wait.call)).unwrap_or_default();
         let communicator = common(group, |member| Some(member.operation?.communicator)).flatten();
+        let posted_by = first.operation.map(|it| Arc::clone(&it.call));
         let mut made = Self {
             ranks: names().filter_map(|name| name.rank).collect(),
             pids: names().filter(|name| name.rank.is_none()).map(|name| name.pid).collect(),
             description: String::new(),
-            operation: first
-                .operation
-                .map(|it| Arc::clone(&it.call))
-                .filter(|it| *it != call)
-                .unwrap_or_default(),
+            operation: posted_by.filter(|it| *it != call).unwrap_or_default(),
             call,
             communicator: communicator.map(|id| communicator_name(id, &first, all)).unwrap_or_default(),
             peer: common(group, |member| member.operation?.peer).flatten(),
@@ -292,8 +289,7 @@ impl WaitGroup {
             group.iter().map(|(member, _)| member.operation.and_then(|it| it.peer)).collect();
         peers.sort_unstable();
         peers.dedup();
-        let is_receive = matches!(operation.kind, OperationKind::Receive | OperationKind::Probe);
-        text += if is_receive { " from " } else { " to " };
+        text += if operation.kind.awaits_message() { " from " } else { " to " };
         text += &match peers.into_iter().collect::<Option<Vec<_>>>() {
             Some(peers) => names(&peers, &[]),
             None => "any rank".into(),

@@ -79,10 +79,7 @@ impl Evidence {
 
     /// For how long every measured process has been seen in its present state.
     pub fn steady_for(&self) -> Duration {
-        let measured = self
-            .processes
-            .iter()
-            .filter(|it| !it.is_auxiliary && !matches!(it.state, ProcessState::Ended(_)));
+        let measured = self.processes.iter().filter(|it| !it.is_auxiliary && !it.has_ended());
         measured.map(|process| process.state_for).min().unwrap_or_default()
     }
 
@@ -101,7 +98,7 @@ impl Evidence {
     pub fn mark_gone(&mut self) {
         (self.presence, self.pause) = (Presence::Absent, StallEvidence::default());
         self.processes.retain(|process| process.mpi.is_some() || !process.nccl.is_empty());
-        for process in self.processes.iter_mut().filter(|it| !matches!(it.state, ProcessState::Ended(_))) {
+        for process in self.processes.iter_mut().filter(|it| !it.has_ended()) {
             (process.state, process.waits) = (ProcessState::Ended(None), Vec::new());
         }
     }
@@ -195,10 +192,15 @@ impl Hosts {
         self.cpu = self.cpu.plus(other.cpu);
     }
 
+    /// The time of the lanes that are not OpenMP workers.
+    pub(super) fn main_lanes(&self) -> Duration {
+        self.time.states().total().minus(self.time.worker_lanes)
+    }
+
     /// The shares of the lanes' time that were spent on a CPU, and waiting for one.
     pub(super) fn cpu_shares(&self) -> Option<(f64, f64)> {
         let (cpu, all) = (self.cpu?, self.time.states().total());
-        let main_share = share(all.minus(self.time.worker_lanes), all).filter(|&share| share > 0.0)?;
+        let main_share = share(self.main_lanes(), all).filter(|&share| share > 0.0)?;
         let lanes = Some(cpu.covered.as_secs_f64() / main_share).filter(|&lanes| lanes > 0.0)?;
         // A process may have more busy threads than lanes.
         let whole = lanes.max(cpu.running.plus(cpu.queued).as_secs_f64());

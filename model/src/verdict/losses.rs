@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::words::{count, devices, percent, time};
 use super::{DeviceUse, Evidence, Hosts, Kind, Shares, Thresholds, Verdict};
-use crate::Additive;
 use crate::additive::share;
 
 /// Keeps a sum of shares that is at a threshold from rounding to just under it.
@@ -76,27 +75,19 @@ fn useful_hosts(hosts: &Hosts, useful: f64) -> Verdict {
 
 fn cpu_starved(loss: f64, queued: f64) -> Verdict {
     let reason = format!("its threads were ready but had no CPU for {} of their time", percent(queued));
-    lost(
-        loss,
-        Kind::CpuStarved,
-        reason,
-        "give it more cores or fewer threads, and check its binding and CPU quota",
-    )
+    let advice = "give it more cores or fewer threads, and check its binding and CPU quota";
+    lost(loss, Kind::CpuStarved, reason, advice)
 }
 
 /// The share of the main lanes' time that went to compiling kernels.
 pub(super) fn compiling(hosts: &Hosts) -> f64 {
-    share(hosts.time.gpu_compile, hosts.time.states().total().minus(hosts.time.worker_lanes)).unwrap_or(0.0)
+    share(hosts.time.gpu_compile, hosts.main_lanes()).unwrap_or(0.0)
 }
 
 fn compiling_kernels(loss: f64, hosts: &Hosts) -> Verdict {
     let reason = format!("the hosts spent {} of the time compiling kernels", percent(compiling(hosts)));
-    lost(
-        loss,
-        Kind::HostBound,
-        reason,
-        "compile kernels ahead of time, or keep the runtime's cache between runs",
-    )
+    let advice = "compile kernels ahead of time, or keep the runtime's cache between runs";
+    lost(loss, Kind::HostBound, reason, advice)
 }
 
 fn host_loss(hosts: &Hosts) -> Option<Verdict> {
@@ -248,12 +239,8 @@ impl<'a> Devices<'a> {
         let unused = self.all.iter().filter(|(_, shares)| shares.busy() < thresholds.idle_below);
         let unused: Vec<_> = unused.map(|(device, _)| *device).collect();
         if !unused.is_empty() {
-            let reason = format!(
-                "{} of its {} devices went unused: {}",
-                unused.len(),
-                self.all.len(),
-                devices(&unused)
-            );
+            let (some, all) = (unused.len(), self.all.len());
+            let reason = format!("{some} of its {all} devices went unused: {}", devices(&unused));
             return lost(loss, Kind::Imbalanced, reason, "ask for fewer devices, or give each rank its own");
         }
         // The last to reach a collective spends least in it. Without collectives the busiest sets the pace.
@@ -268,12 +255,8 @@ impl<'a> Devices<'a> {
                 let (least, most) = (percent(self.least(Shares::busy).1), percent(1.0 - idle));
                 let reason =
                     format!("its devices were busy for between {least} and {most} of the time (sampled)");
-                return lost(
-                    loss,
-                    Kind::Imbalanced,
-                    reason,
-                    "see what keeps the least busy ones without work",
-                );
+                let advice = "see what keeps the least busy ones without work";
+                return lost(loss, Kind::Imbalanced, reason, advice);
             }
             (busiest, "busy", 1.0 - idle, self.mean(Shares::busy))
         };
@@ -295,8 +278,7 @@ fn idle_share(shares: &Shares) -> f64 {
 /// Every device lacked work for `idle` of the time. What the hosts did, when they were not in the
 /// GPU runtime, says why.
 fn starved(ran: &str, idle: f64, hosts: &Hosts) -> Verdict {
-    let main_lanes = hosts.time.states().total().minus(hosts.time.worker_lanes);
-    let in_runtime = share(hosts.time.gpu_runtime, main_lanes).unwrap_or(0.0);
+    let in_runtime = share(hosts.time.gpu_runtime, hosts.main_lanes()).unwrap_or(0.0);
     let and_ran = |verdict: Verdict| Verdict { reason: format!("{ran}, and {}", verdict.reason), ..verdict };
     if compiling(hosts) > idle / 2.0 {
         return and_ran(compiling_kernels(idle, hosts));

@@ -14,7 +14,6 @@ mod wait_for;
 pub mod watch;
 mod words;
 
-use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -52,7 +51,8 @@ impl Thresholds {
 }
 
 /// What a job is doing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum Kind {
     /// The evidence is missing or stale.
     #[default]
@@ -83,27 +83,6 @@ pub enum Kind {
     Suspended,
     /// Most is lost to waiting for a CPU.
     CpuStarved,
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(match self {
-            Self::Unknown => "UNKNOWN",
-            Self::Stalled => "STALLED",
-            Self::Waiting => "WAITING",
-            Self::Idle => "IDLE",
-            Self::Active => "ACTIVE",
-            Self::Computing => "COMPUTING",
-            Self::Imbalanced => "IMBALANCED",
-            Self::CommunicationBound => "COMMUNICATION_BOUND",
-            Self::TransferBound => "TRANSFER_BOUND",
-            Self::HostBound => "HOST_BOUND",
-            Self::Underused => "UNDERUSED",
-            Self::Failed => "FAILED",
-            Self::Suspended => "SUSPENDED",
-            Self::CpuStarved => "CPU_STARVED",
-        })
-    }
 }
 
 /// What a job is doing, why that is thought, and what to try.
@@ -193,10 +172,8 @@ impl Verdict {
             None => "was killed".into(),
         };
         let last_call = last_call.as_ref().filter(|call| !call.starts_with("MPI_Abort"));
-        let seen = format!(
-            "{process} {end}{}",
-            last_call.map(|call| format!(", with {call} as its last call")).unwrap_or_default()
-        );
+        let last_call = last_call.map(|call| format!(", with {call} as its last call")).unwrap_or_default();
+        let seen = format!("{process} {end}{last_call}");
         Some(if *cause == DeathCause::Failure || has_survivors {
             let advice = "look in the job's output for that process's error message";
             Self { culprits: vec![*process], ..Self::new(Kind::Failed, seen, advice) }
@@ -223,11 +200,8 @@ impl Verdict {
             let reason = format!("{seen}, but {}", words::out_of_sight(&evidence.reach));
             return Self::new(Kind::Unknown, reason, "ask the job's other nodes about their devices");
         }
-        Self::new(
-            Kind::Idle,
-            seen,
-            "end the job or give its devices back; if it should be using them, see why it is not",
-        )
+        let advice = "end the job or give its devices back; if it should be using them, see why it is not";
+        Self::new(Kind::Idle, seen, advice)
     }
 
     fn active(evidence: &Evidence, thresholds: &Thresholds) -> Option<Self> {

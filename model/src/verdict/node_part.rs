@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::process::{ProcessEvidence, ProcessState, Spin, ThreadWait};
 use super::stall::proven_for;
 use super::{Evidence, Presence};
-use crate::mpi_state::{MpiState, Operation, OperationKind};
+use crate::mpi_state::{MpiState, OperationKind};
 
 /// A node with more waits and channels than this has no part.
 const MAX_NUMBERS: usize = 1024;
@@ -100,7 +100,7 @@ impl NodePart {
             self.count(format!("nccl:{:x}", own.id), 1, (is_in_nccl && !own.is_freed).then_some(own.size));
         }
         let Some(mpi) = process.mpi.as_deref() else { return Some(()) };
-        self.add_posted(mpi, matches!(process.state, ProcessState::Ended(_)))?;
+        self.add_posted(mpi, process.has_ended())?;
         if process.state == ProcessState::InMpi && !mpi.finalized {
             self.waiters += 1;
             process.waits.first()?;
@@ -153,9 +153,8 @@ impl NodePart {
     fn add_wait(&mut self, mpi: &MpiState, wait: &ThreadWait) -> Option<()> {
         let each = wait.awaited.operations.iter().map(|&index| mpi.operations.get(index as usize));
         let mut operations: Vec<_> = each.collect::<Option<_>>().filter(|all: &Vec<_>| !all.is_empty())?;
-        let is_receive = |it: &&Operation| matches!(it.kind, OperationKind::Receive | OperationKind::Probe);
-        let is_joint = wait.awaited.needs_all && operations.iter().any(is_receive);
-        operations.retain(|it| !is_joint || is_receive(it));
+        let is_joint = wait.awaited.needs_all && operations.iter().any(|it| it.kind.awaits_message());
+        operations.retain(|it| !is_joint || it.kind.awaits_message());
         let first = self.awaited.len();
         for operation in operations {
             let (id, number) = (operation.communicator, operation.number?);

@@ -93,7 +93,7 @@ impl StallEvidence {
 
     /// Sums up what `processes` do.
     pub fn of(quiet_for: Duration, processes: &[ProcessEvidence], draw: Option<PowerDraw>) -> Self {
-        let running = || processes.iter().filter(|process| !matches!(process.state, ProcessState::Ended(_)));
+        let running = || processes.iter().filter(|process| !process.has_ended());
         let waiting = || running().filter(|process| process.is_waiting());
         let activities = || {
             running().filter_map(|process| match process.state {

@@ -131,6 +131,10 @@ impl ProcessEvidence {
         matches!(self.state, InMpi | OnDevice | InNccl(_) | InTorch)
     }
 
+    pub(super) fn has_ended(&self) -> bool {
+        matches!(self.state, ProcessState::Ended(_))
+    }
+
     pub(super) fn is_working(&self) -> bool {
         matches!(self.state, ProcessState::Working(_))
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::diagnosis::{Diagnosis, DiagnosisKind, Member, WaitGroup};
 use super::nccl::Nccl;
-use super::pause::NAMED;
+use super::pause::{Group, NAMED};
 use super::process::{Activity, ProcessEvidence, ProcessState, Spin};
 use super::wait_for::WaitFor;
 use super::words::{names, out_of_sight, percent, time};
@@ -87,15 +87,10 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     let is_stalled = is_hang && doubt.is_none() && proven_for >= thresholds.stall_after;
 
     // A process that has ended matters only if others wait for it.
-    let shown = members.iter().copied().zip(is_culprit).filter(|(member, _)| {
-        !matches!(member.process.state, ProcessState::Ended(_)) || member.standing.is_missed
-    });
-    let shown: Vec<_> = shown.collect();
-    let mut culprits: Vec<_> =
-        shown.iter().filter(|it| it.1).map(|(member, _)| member.process.name).collect();
-    culprits.sort_unstable();
-    culprits.truncate(NAMED);
-    culprits.shrink_to_fit();
+    let matters = |(member, _): &(Member, bool)| !member.process.has_ended() || member.standing.is_missed;
+    let shown: Vec<_> = members.iter().copied().zip(is_culprit).filter(matters).collect();
+    let culprits =
+        Group::from_iter(shown.iter().filter(|it| it.1).map(|(member, _)| member.process.name)).named;
     let diagnosis = Diagnosis::new(kind, &shown);
     let remarks = nccl.remark.iter().cloned().chain(remark).chain(draw(evidence)).chain(xids(evidence));
     let remarks = remarks.chain(doubt.map(|doubt| format!("but {doubt}")));
@@ -107,7 +102,7 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
         format!("{lead}: {}", clauses(&diagnosis, shown.len()).chain(remarks).collect::<Vec<_>>().join("; "));
     let verdict = Verdict::new(if is_stalled { Kind::Stalled } else { Kind::Waiting }, reason, advice(kind));
     let verdict = Verdict { culprits, diagnosis: Some(diagnosis), ..verdict };
-    let follows_death = members.iter().any(|member| matches!(member.process.state, ProcessState::Ended(_)));
+    let follows_death = members.iter().any(|member| member.process.has_ended());
     Some(Stall { verdict, is_hang, follows_death, is_asleep: !is_hang && !has_waiters })
 }
 
@@ -137,10 +132,9 @@ fn deadlock(members: &[Member], analysis: &WaitFor) -> Option<Finding> {
     let is_finalized = |member: &Member| member.process.mpi.as_ref().is_some_and(|mpi| mpi.finalized);
     let is_dead = |member: &Member| member.standing.is_missed && !is_finalized(member);
     let is_involved = |member: &Member| member.standing.is_deadlocked || member.standing.is_missed;
-    members
-        .iter()
-        .filter(|it| is_involved(it))
-        .for_each(|member| *sizes.entry(member.call()).or_default() += 1);
+    for member in members.iter().filter(|it| is_involved(it)) {
+        *sizes.entry(member.call()).or_default() += 1;
+    }
     let most = *sizes.values().max()?;
     let mut largest = sizes.iter().filter(|(_, size)| **size == most).map(|(call, _)| call);
     let largest = largest.next().filter(|_| largest.next().is_none() && sizes.len() > 1);
@@ -207,10 +201,8 @@ fn blockers(
         return blameless(DiagnosisKind::Incomplete, Some(missing));
     }
     if analysis.has_match {
-        return blameless(
-            DiagnosisKind::Matched,
-            Some("both sides are posted, so data may be moving".into()),
-        );
+        let remark = "both sides are posted, so data may be moving";
+        return blameless(DiagnosisKind::Matched, Some(remark.into()));
     }
     finding(DiagnosisKind::BlockerStill, &|member| matches!(member.process.state, Still { .. }))
 }

@@ -13,9 +13,7 @@ pub(super) fn add_waits(processes: &[ProcessEvidence], wait_for: &mut WaitFor) -
     let Some(first) = waiters.clone().next().filter(|_| waiters.clone().all(|it| is_in_torch(&it))) else {
         return false;
     };
-    let is_live = |process: &&ProcessEvidence| {
-        !process.is_auxiliary && !matches!(process.state, ProcessState::Ended(_))
-    };
+    let is_live = |process: &&ProcessEvidence| !process.is_auxiliary && !process.has_ended();
     let all_wait = processes.iter().filter(is_live).all(|process| is_in_torch(&process));
     let differ = waiters.clone().any(|it| it.waits != first.waits || it.place != first.place);
     for (process, standing) in processes.iter().zip(&mut wait_for.standings) {

@@ -88,6 +88,15 @@ impl<'a> Nccl<'a> {
     }
 }
 
+/// The communicators in which some process that waits for its device may have an operation.
+fn in_use<'a, 'b>(
+    all: &'b [(u64, Members<'a>)],
+    roles: &[Option<Role>],
+) -> impl Iterator<Item = &'b Members<'a>> {
+    let may_wait = |member: &Member| roles[member.index].is_some() && !member.own.is_freed;
+    all.iter().map(|(_, members)| members).filter(move |members| members.all.iter().any(may_wait))
+}
+
 impl<'a> Analysis<'a> {
     fn members(&self, id: u64) -> Option<&Members<'a>> {
         let found = self.communicators.binary_search_by_key(&id, |(id, _)| *id).ok()?;
@@ -170,8 +179,8 @@ impl<'a> Analysis<'a> {
                         false
                     }
                 };
-                (standing.is_missed, is_any_missed) =
-                    (standing.is_missed || is_missed, is_any_missed || is_missed);
+                standing.is_missed |= is_missed;
+                is_any_missed |= is_missed;
             }
             waiters().for_each(|member| standings[member.index].is_deadlocked |= is_any_missed);
             let is_named = |it: &&Member| {
@@ -202,13 +211,8 @@ impl<'a> Analysis<'a> {
             ahead.iter().find(|member| member.collective(number).is_some()).unwrap_or(&members.all[0]);
         let has = |group: &[Member]| if group.len() == 1 { "has" } else { "have" };
         let operation = Pending::at(known, number).name();
-        format!(
-            "{} {} not entered {operation}, which {} {}",
-            self.names(late),
-            has(late),
-            self.names(ahead),
-            has(ahead)
-        )
+        let [late, ahead] = [late, ahead].map(|group| format!("{} {}", self.names(group), has(group)));
+        format!("{late} not entered {operation}, which {ahead}")
     }
 
     fn names(&self, members: &[Member]) -> String {
@@ -223,11 +227,7 @@ impl<'a> Analysis<'a> {
     }
 
     fn find_mismatch(&mut self) {
-        let is_awaited = |members: &&Members| {
-            !members.is_hidden
-                && members.all.iter().any(|it| self.roles[it.index].is_some() && !it.own.is_freed)
-        };
-        let mut awaited = self.communicators.iter().map(|(_, members)| members).filter(is_awaited);
+        let mut awaited = in_use(&self.communicators, &self.roles).filter(|members| !members.is_hidden);
         let Some((members, number)) = awaited.find_map(|it| Some((it, it.first_difference()?))) else {
             return;
         };
@@ -275,11 +275,7 @@ impl<'a> Analysis<'a> {
     /// Where no awaited rank is free to go on, the waiters are in a deadlock or in a collective that hangs.
     fn conclude(&mut self, wait_for: &mut WaitFor) {
         let all = 0..self.processes.len();
-        let is_in_use = |members: &&Members| {
-            members.all.iter().any(|member| self.roles[member.index].is_some() && !member.own.is_freed)
-        };
-        let in_use = self.communicators.iter().map(|(_, members)| members).filter(is_in_use);
-        let unseen = in_use.filter_map(Members::unseen).next();
+        let unseen = in_use(&self.communicators, &self.roles).find_map(Members::unseen);
         // Where some awaited rank waits for no other, the counts alone name it.
         let is_open = wait_for.standings.iter().any(|it| it.is_blocker || it.is_deadlocked);
         let matters = |&index: &usize| self.roles[index].is_some_and(|role| role == Role::Unsure || !is_open);

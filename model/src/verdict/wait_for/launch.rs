@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 
 use super::graph::Node;
 use crate::mpi_state::{Channel, Communicator, MpiState, Operation, OperationKind, RankRun};
-use crate::verdict::process::{ProcessEvidence, ProcessState};
+use crate::verdict::process::ProcessEvidence;
 
 pub(super) struct Rank<'a> {
     /// The rank's place in the evidence.
@@ -24,7 +24,7 @@ pub(super) struct Rank<'a> {
 
 impl<'a> Rank<'a> {
     pub fn has_ended(&self) -> bool {
-        matches!(self.process.state, ProcessState::Ended(_))
+        self.process.has_ended()
     }
 
     pub fn communicator(&self, id: u64) -> Option<&'a Communicator> {
@@ -105,9 +105,7 @@ impl<'a> Launch<'a> {
     fn index_sends(&mut self) {
         for node in 0..self.ranks.len() {
             let mpi = self.ranks[node].mpi;
-            let is_send =
-                |it: &&Operation| matches!(it.kind, OperationKind::Send | OperationKind::SynchronousSend);
-            for send in mpi.operations.iter().filter(is_send) {
+            for send in mpi.operations.iter().filter(|it| it.kind.is_send()) {
                 if let Some(to) = send.peer.and_then(|peer| self.node(peer)) {
                     self.ranks[to].arriving.push((mpi.rank, send));
                 }

@@ -53,7 +53,7 @@ type Members = Rc<(Vec<Node>, bool)>;
 
 pub(super) struct Matcher<'a> {
     launch: &'a Launch<'a>,
-    graph: Graph,
+    pub graph: Graph,
     steps_left: usize,
     /// The first reason for which something led to [`Sink::Unmodelled`].
     pub unmodelled: Option<String>,
@@ -82,10 +82,6 @@ impl<'a> Matcher<'a> {
         }
     }
 
-    pub fn into_graph(self) -> Graph {
-        self.graph
-    }
-
     /// Connects a rank to what it waits for. Gives the indexes of the wait and operation that explain it best.
     pub fn add_waiter(&mut self, node: Node) -> Limited<Option<(usize, u32)>> {
         let rank = &self.launch.ranks[node];
@@ -111,9 +107,7 @@ impl<'a> Matcher<'a> {
         for &index in &wait.awaited.operations {
             let status = match rank.mpi.operations.get(index as usize) {
                 // That is how a program looks for an order to stop, between steps that may be too short to see.
-                Some(Operation {
-                    kind: OperationKind::Receive | OperationKind::Probe, peer: None, ..
-                }) if wait.is_polling => {
+                Some(it) if wait.is_polling && it.kind.awaits_message() && it.peer.is_none() => {
                     Some(Status::MayNeed(self.not_modelled(rank, "may do other work between its polls")))
                 }
                 Some(operation) => self.status(rank, operation)?,
@@ -174,7 +168,7 @@ impl<'a> Matcher<'a> {
             Ok(theirs) => theirs,
             Err(instead) => return Ok(Status::MayNeed(instead)),
         };
-        let is_send = matches!(operation.kind, OperationKind::Send | OperationKind::SynchronousSend);
+        let is_send = operation.kind.is_send();
         let number = operation.number.filter(|_| own.counted);
         let channel = operation.tag.and_then(|tag| other.channel(theirs, me, tag));
         let is_posted =

@@ -9,7 +9,6 @@ mod matching;
 
 use std::collections::BTreeMap;
 
-use self::graph::Graph;
 use self::launch::Launch;
 use self::matching::{Matcher, Sink};
 use super::process::{ProcessEvidence, ProcessState};
@@ -75,7 +74,7 @@ impl WaitFor {
         for &waiter in &waiters {
             self.standings[launch.ranks[waiter].index].cause = matcher.add_waiter(waiter)?;
         }
-        let (unmodelled, graph): (_, Graph) = (matcher.unmodelled.take(), matcher.into_graph());
+        let Matcher { unmodelled, graph, .. } = matcher;
         let is_released = graph.released();
         let awaited = graph.reachable(waiters.iter().copied(), |_| true);
         let stuck = graph.reachable(waiters.iter().copied(), |node| !is_released[node]);
