@@ -163,19 +163,13 @@ impl Client {
     }
 
     pub async fn node(&self) -> Result<pb::Node> {
-        self.call(Service::get_node, pb::GetNodeRequest {})
-            .await?
-            .node
-            .context("the daemon's answer is empty")
+        let answer = self.call(Service::get_node, pb::GetNodeRequest {}).await?;
+        answer.node.context("the daemon's answer is empty")
     }
 
     pub async fn job(&self, request: pb::GetJobRequest) -> Result<pb::Job> {
-        self.holder(&request.id)
-            .await
-            .call(Service::get_job, request)
-            .await?
-            .job
-            .context("the daemon's answer has no job")
+        let answer = self.holder(&request.id).await.call(Service::get_job, request).await?;
+        answer.job.context("the daemon's answer has no job")
     }
 
     pub async fn devices(&self) -> Result<Vec<pb::Device>> {

@@ -50,11 +50,8 @@ pub fn service(flags: &arguments::Daemon, runtime_dir: Option<PathBuf>) -> Resul
     settings.metrics.listen = flags.metrics_listen.or(settings.metrics.listen);
 
     let runtime_dir = runtime_dir.or(settings.runtime_dir).unwrap_or_else(|| DEFAULT_RUNTIME_DIR.into());
-    let usual = if runtime_dir == Path::new(DEFAULT_RUNTIME_DIR) {
-        Path::new(DEFAULT_STATE_DIR)
-    } else {
-        &runtime_dir
-    };
+    let is_default = runtime_dir == Path::new(DEFAULT_RUNTIME_DIR);
+    let usual = if is_default { Path::new(DEFAULT_STATE_DIR) } else { &runtime_dir };
     let state_dir = flags.state_dir.clone().or(settings.state_dir).unwrap_or_else(|| usual.into());
     (settings.runtime_dir, settings.state_dir) = (Some(runtime_dir.clone()), Some(state_dir.clone()));
     Ok((Config { runtime_dir, state_dir: Some(state_dir), settings, mode: Mode::Service }, operators))

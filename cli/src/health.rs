@@ -9,6 +9,7 @@ use gputally_proto::v1::{Backend, BackendState, Device, HealthState};
 
 use crate::client::Client;
 use crate::print;
+use crate::view::gpus;
 use crate::view::text::{counted, escaped, words};
 
 const WELL: u8 = 0;
@@ -37,10 +38,7 @@ fn judge(devices: &[Device], backends: &[Backend]) -> (u8, String) {
             HealthState::Released | HealthState::Unknown | HealthState::Unspecified => UNKNOWN,
         };
         let name = names::short_gpus(std::slice::from_ref(&card.id)).concat();
-        (
-            status,
-            format!("{name} is {}: {}", words(health.state().as_str_name(), "HEALTH_STATE_"), health.reason),
-        )
+        (status, format!("{name} is {}: {}", gpus::health(card), health.reason))
     });
     let of_drivers = backends.iter().map(|backend| {
         let status = match backend.state() {

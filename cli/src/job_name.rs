@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use gputally_api::wire::decode_timestamp;
 use gputally_proto::v1::{GetJobRequest, Job, ListJobsRequest};
 use itertools::Itertools;
@@ -26,31 +26,22 @@ pub async fn resolve(client: &Client, given: Option<&str>) -> Result<String> {
         [id] => Ok(id.to_owned()),
         ref ids => {
             let more = if ids.len() > MAX_NAMED { ", …" } else { "" };
-            bail!(
-                "\"{given}\" fits {} jobs ({}{more}); give more of the ID",
-                ids.len(),
-                ids.iter().take(MAX_NAMED).join(", ")
-            )
+            let named = ids.iter().take(MAX_NAMED).join(", ");
+            bail!("\"{given}\" fits {} jobs ({named}{more}); give more of the ID", ids.len())
         }
     }
 }
 
 async fn latest(client: &Client) -> Result<String> {
     let user = rustix::process::geteuid().as_raw();
-    let mut found = None;
     for ended_after in [Some(time_ago(RECENT)), None] {
-        if found.is_none() {
-            let jobs = client
-                .jobs(&ListJobsRequest { include_ended: true, ended_after, ..Default::default() })
-                .await?
-                .jobs;
-            found = jobs
-                .into_iter()
-                .filter(|job| job.uid == user)
-                .max_by_key(|job| job.start_time.map(decode_timestamp));
+        let request = ListJobsRequest { include_ended: true, ended_after, ..Default::default() };
+        let own = client.jobs(&request).await?.jobs.into_iter().filter(|job| job.uid == user);
+        if let Some(job) = own.max_by_key(|job| job.start_time.map(decode_timestamp)) {
+            return Ok(job.id);
         }
     }
-    Ok(found.context("you have no job on this node; `gputally jobs --all` lists those that you may see")?.id)
+    bail!("you have no job on this node; `gputally jobs --all` lists those that you may see")
 }
 
 /// The IDs that have `given` after their kind, or else those that start with it, with or without their kind.
@@ -67,14 +58,11 @@ fn matching<'a>(jobs: &'a [Job], given: &str) -> Vec<&'a str> {
     let find = |fits: &dyn Fn(&'a str) -> bool| -> Vec<&'a str> {
         // An ID with a tilde is that of an earlier job whose ID has been used again.
         let current = jobs.iter().filter(|job| !job.id.contains('~'));
-        current
-            .filter(|job| fits(&job.id) || job.alias.as_deref().is_some_and(fits))
-            .map(|job| &*job.id)
-            .collect()
+        let fitting = current.filter(|job| fits(&job.id) || job.alias.as_deref().is_some_and(fits));
+        fitting.map(|job| &*job.id).collect()
     };
-    Some(find(&|id| without_kind(id) == given))
-        .filter(|ids| !ids.is_empty())
-        .unwrap_or_else(|| find(&|id| starts(id) || starts(without_kind(id))))
+    let exact = find(&|id| without_kind(id) == given);
+    if exact.is_empty() { find(&|id| starts(id) || starts(without_kind(id))) } else { exact }
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! `gputally release`.
 
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
@@ -12,8 +11,8 @@ use gputally_proto::v1 as pb;
 
 use crate::arguments::window;
 use crate::client::{Client, Service};
-use crate::print;
 use crate::view::text::time;
+use crate::{print, run};
 
 #[derive(Args)]
 pub struct Release {
@@ -55,9 +54,7 @@ pub async fn start(arguments: Release, runtime_dir: &Path) -> Result<ExitCode> {
     if let Err(error) = reclaim(runtime_dir, Some(answer.lease_id)).await {
         print::error(&error);
     }
-    let status = status.with_context(|| format!("cannot run {}", program.display()))?;
-    let code = status.code().or(status.signal().map(|signal| 128 + signal));
-    Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+    status.map(run::shell_code).with_context(|| format!("cannot run {}", program.display()))
 }
 
 async fn reclaim(runtime_dir: &Path, lease_id: Option<u64>) -> Result<bool> {

@@ -96,8 +96,7 @@ async fn find(arguments: &Arguments, runtime_dir: Option<PathBuf>) -> Result<Job
         {
             return Ok(job);
         }
-        client
-            .job(GetJobRequest { id: job_name::resolve(&client, arguments.job.as_deref()).await?, ..request })
-            .await
+        let id = job_name::resolve(&client, arguments.job.as_deref()).await?;
+        client.job(GetJobRequest { id, ..request }).await
     }
 }

@@ -114,12 +114,8 @@ fn same_owner(parts: &[Named]) -> Result<()> {
 /// A part need not meet every other, since one node's work can end before another's begins.
 fn overlap_in_time(parts: &[Named], allowed_gap: f64) -> Result<()> {
     let timed = parts.iter().filter_map(|(name, job)| {
-        Some((
-            name,
-            &job.hostname,
-            epoch_seconds(job.start_time)?,
-            epoch_seconds(job.end_time).unwrap_or(f64::INFINITY),
-        ))
+        let end = epoch_seconds(job.end_time).unwrap_or(f64::INFINITY);
+        Some((name, &job.hostname, epoch_seconds(job.start_time)?, end))
     });
     let mut latest = None::<(&String, &String, f64)>;
     for (name, host, start, end) in timed.sorted_by(|one, other| one.2.total_cmp(&other.2)) {

@@ -114,13 +114,8 @@ fn total_ranks(parts: &[Part]) -> Option<u32> {
 fn ranks(parts: &[Part]) -> u32 {
     let mut seen = HashSet::new();
     let each = parts.iter().map(|(_, job)| {
-        let repeated = job
-            .processes
-            .iter()
-            .filter_map(|row| row.rank.filter(|_| !row.spawned))
-            .unique()
-            .filter(|&rank| !seen.insert(rank))
-            .count();
+        let own = job.processes.iter().filter_map(|row| row.rank.filter(|_| !row.spawned));
+        let repeated = own.unique().filter(|&rank| !seen.insert(rank)).count();
         job.local_ranks.saturating_sub(repeated.try_into().unwrap_or(u32::MAX))
     });
     each.fold(0, u32::saturating_add)

@@ -41,11 +41,8 @@ fn costliest(job: &pb::Job) -> Option<String> {
     };
     let kernel = || {
         let top = job.kernels.iter().find(|row| !row.other)?;
-        Some(format!(
-            "the costliest kernel is {} ({} in all)",
-            shortened(&top.name, MAX_NAME_WIDTH),
-            seconds(top.seconds?)
-        ))
+        let name = shortened(&top.name, MAX_NAME_WIDTH);
+        Some(format!("the costliest kernel is {name} ({} in all)", seconds(top.seconds?)))
     };
     match job.verdict.as_ref()?.kind() {
         VerdictKind::CommunicationBound | VerdictKind::Imbalanced => call(true).or_else(kernel),

@@ -72,12 +72,8 @@ impl fmt::Display for Account {
                 ("To host", own.device_to_host_bytes, own.device_to_host_seconds),
             ] {
                 if count > 0 && time > 0.0 {
-                    writeln!(
-                        out,
-                        "  {what:13}{} at {}/s",
-                        bytes(count),
-                        figure(Unit::Bytes, count as f64 / time)
-                    )?;
+                    let rate = figure(Unit::Bytes, count as f64 / time);
+                    writeln!(out, "  {what:13}{} at {rate}/s", bytes(count))?;
                 }
             }
             if own.wrong_words == Some(0) {

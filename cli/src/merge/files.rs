@@ -57,13 +57,8 @@ fn report(path: &Path, wanted: Option<&str>) -> Result<Job> {
     // The first release saved commands with their secrets.
     job.command = secrets::mask(&job.command);
     let group = Group::of(&job.labels).map(|group| group.id());
-    let is_named = |id: &str| {
-        job.alias
-            .iter()
-            .chain(&group)
-            .chain([&job.id])
-            .any(|own| own == id || own.ends_with(&format!(":{id}")))
-    };
+    let ids = || job.alias.iter().chain(&group).chain([&job.id]);
+    let is_named = |id: &str| ids().any(|own| own == id || own.ends_with(&format!(":{id}")));
     match wanted {
         _ if job.id.is_empty() => bail!("its file is no report: it names no job"),
         _ if !job.nodes.is_empty() => bail!("its file is a merged report already"),

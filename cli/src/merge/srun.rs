@@ -30,6 +30,9 @@ const MARK: &str = "gputally-report";
 const BYTES_A_LINE: usize = 600;
 /// How long `srun` has to end its step once it is told to.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+/// The options for a step with one small task on each node, beside the job's own steps.
+const STEP_OPTIONS: &str = "--overlap --ntasks-per-node=1 --cpus-per-task=1 --cpu-bind=none --gres=none --mpi=none \
+    --job-name=gputally --chdir=/ --input=none --kill-on-bad-exit=0 --wait=0 --quiet";
 /// The variables that lead to a cluster. All others of Slurm's would shape the step like the caller's own job.
 const KEPT_VARIABLES: [&str; 3] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"];
 
@@ -47,27 +50,9 @@ pub async fn ask(
     );
     let nodes = nodes_of(number, timeout).await?;
     let mut srun = slurm_command("srun");
-    srun.args([
-        format!("--jobid={number}"),
-        format!("--nodes={}", nodes.len()),
-        format!("--ntasks={}", nodes.len()),
-    ]);
-    srun.args([
-        "--overlap",
-        "--ntasks-per-node=1",
-        "--cpus-per-task=1",
-        "--cpu-bind=none",
-        "--gres=none",
-        "--mpi=none",
-    ]);
-    srun.args([
-        "--job-name=gputally",
-        "--chdir=/",
-        "--input=none",
-        "--kill-on-bad-exit=0",
-        "--wait=0",
-        "--quiet",
-    ]);
+    let count = nodes.len();
+    srun.args([format!("--jobid={number}"), format!("--nodes={count}"), format!("--ntasks={count}")]);
+    srun.args(STEP_OPTIONS.split(' '));
     // A node may lack this file and have gputally elsewhere. A step that failed would show in the job's accounting.
     srun.args(["/bin/sh", "-c", r#"own=$0; [ -x "$own" ] || own=gputally; "$own" "$@"; exit 0"#]);
     srun.arg(env::current_exe()?).args([TASK_COMMAND, &format!("slurm:{number}")]);

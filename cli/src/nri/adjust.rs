@@ -42,11 +42,8 @@ pub struct Injector {
 impl Injector {
     /// `None` for a container that is to be left alone. So is one for which there is an error.
     pub fn adjust(&self, pod: &Pod, container: &Container) -> Result<Option<Adjustment>> {
-        let level = pod
-            .annotations
-            .get(LEVEL_ANNOTATION)
-            .map(String::as_str)
-            .or(container.variable("GPUTALLY_LEVEL"));
+        let annotated = pod.annotations.get(LEVEL_ANNOTATION).map(String::as_str);
+        let level = annotated.or(container.variable("GPUTALLY_LEVEL"));
         let level = level.map(|level| level.trim().to_ascii_lowercase()).filter(|level| !level.is_empty());
         let is_wanted = match level.as_deref() {
             Some("off") => false,

@@ -107,20 +107,14 @@ impl Plugin {
             connection.reply(&call, answer)?;
             pods.iter().for_each(|pod| self.note(pod));
             if call.method == "Synchronize" {
-                let problem = self.injector.shim().err();
-                report(
-                    problem
-                        .map(|it| format!("{it:#}, so pods get none; choose another --shim-dir"))
-                        .unwrap_or_default(),
-                );
+                let problem = |error| format!("{error:#}, so pods get none; choose another --shim-dir");
+                report(self.injector.shim().err().map(problem).unwrap_or_default());
             }
         }
     }
 
-    fn create(
-        &self,
-        CreateContainerRequest { pod, container }: &CreateContainerRequest,
-    ) -> CreateContainerResponse {
+    fn create(&self, request: &CreateContainerRequest) -> CreateContainerResponse {
+        let CreateContainerRequest { pod, container } = request;
         let adjust = self.injector.adjust(pod, container).unwrap_or_else(|error| {
             let text =
                 format!("{} of {}/{} gets no shim: {error:#}", container.name, pod.namespace, pod.name);

@@ -71,12 +71,8 @@ impl<S: Read + Write> Connection<S> {
 
     /// There is no way to reply with an error, since the runtime would then refuse to create the container.
     pub fn reply(&mut self, call: &Call, payload: Vec<u8>) -> io::Result<()> {
-        self.send(
-            PLUGIN_CHANNEL,
-            call.stream,
-            RESPONSE,
-            &Response { status: Some(Status::default()), payload },
-        )
+        let response = Response { status: Some(Status::default()), payload };
+        self.send(PLUGIN_CHANNEL, call.stream, RESPONSE, &response)
     }
 
     pub fn next_call(&mut self) -> io::Result<Call> {

@@ -24,7 +24,7 @@ use tempfile::TempDir;
 use tracing::Level;
 
 use self::relay::Relay;
-pub use self::relay::{SIGNAL_HELPER, signal_helper};
+pub use self::relay::{SIGNAL_HELPER, shell_code, signal_helper};
 use self::stall::StallWatch;
 use crate::arguments::Run;
 use crate::exports::{Exports, without_timelines};

@@ -54,8 +54,7 @@ pub fn openmp_obstacle(program: &OsStr) -> Option<Unseen> {
     let needed: Vec<_> = needed.filter_map(|entry| usize::try_from(entry.d_val()).ok()).collect();
     let (symbols, strings) = elf.dynamic_symbol_table().ok()??;
     let preload = std::env::var("LD_PRELOAD").unwrap_or_default();
-    let linked = needed.into_iter().filter_map(|name| strings.get(name).ok());
-    let libraries: Vec<_> = linked.collect();
+    let libraries: Vec<_> = needed.into_iter().filter_map(|name| strings.get(name).ok()).collect();
     let has_openmp = libraries.iter().any(|name| name.contains("omp"));
     let paths = libraries.into_iter().chain(preload.split([':', ' ']).filter(|_| has_openmp));
     let names = paths.filter_map(|path| Some(path.rsplit('/').next()?.to_owned())).collect();

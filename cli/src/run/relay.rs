@@ -51,12 +51,8 @@ impl Relay {
         forwarded().chain([SIGCONT]).collect::<SignalSet>().block_only();
         // The helper's name differs from ours, so that a signal sent to gputally by name misses it.
         let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0(SIGNAL_HELPER)
-            .arg(SIGNAL_HELPER)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null());
+        command.arg0(SIGNAL_HELPER).arg(SIGNAL_HELPER);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         Self { helper: command.spawn().ok(), received: BTreeSet::new() }
     }
 
@@ -141,6 +137,11 @@ pub fn end_like(status: ExitStatus) -> ExitCode {
         signals::send(process::getpid(), signal);
     }
     // The first process of a PID namespace survives its own signal, and reports it as a shell would.
+    shell_code(status)
+}
+
+/// The exit code that a shell gives for a command's status.
+pub fn shell_code(status: ExitStatus) -> ExitCode {
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
 }

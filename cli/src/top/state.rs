@@ -58,11 +58,8 @@ impl Top {
     }
 
     pub fn selected_device(&self) -> Option<&pb::Device> {
-        self.sample
-            .as_ref()?
-            .devices
-            .iter()
-            .find(|device| Some(device.id.as_str()) == self.devices.selected())
+        let id = self.devices.selected()?;
+        self.sample.as_ref()?.devices.iter().find(|device| device.id == id)
     }
 
     pub fn show_stacks(&mut self, job: &str, text: String) {

@@ -1,15 +1,11 @@
 //! The nodes of a merged report.
 
 use gputally_api::fields::{Efficiency, rows};
-use gputally_proto::v1::{Job, NodePart};
+use gputally_proto::v1::NodePart;
 
 use super::table::Column::{Node, Text};
 use super::table::Table;
 use super::text::{INDENT, or_absent};
-
-pub fn nodes(job: &Job) -> String {
-    table(&job.nodes)
-}
 
 pub(super) fn table<'a>(nodes: impl IntoIterator<Item = &'a NodePart>) -> String {
     let table = Table::new(INDENT, nodes).column(Node, |node| &node.name);

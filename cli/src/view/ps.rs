@@ -36,7 +36,7 @@ pub fn ps(processes: &[Process], with_ended: bool) -> String {
 }
 
 /// The regions that a process is in: "epoch > load".
-pub fn open_regions(process: &Process) -> String {
+fn open_regions(process: &Process) -> String {
     or_absent(process.open_regions.first(), |_| process.open_regions.join(" > "))
 }
 

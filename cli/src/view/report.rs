@@ -4,7 +4,6 @@ use gputally_api::fields::job::{TOTALS, UNLISTED_PROCESSES};
 use gputally_api::fields::job_device::{self, KERNELS, SAMPLED, UNKNOWN};
 use gputally_api::fields::{Efficiency, Shown, names, rows};
 use gputally_api::text::{seconds, shortened};
-use gputally_api::wire::decode_job_stacks;
 use gputally_proto::v1::{Job, JobDevice};
 
 use super::table::Column::{Figure, Gpu, Optional, Rest, Text};
@@ -19,12 +18,9 @@ pub fn report(job: &Job) -> String {
     let whole = if job.window_seconds.is_some() { ", over the whole job" } else { "" };
     let overview = [
         ("Verdict".to_owned(), verdict(job)),
-        (
-            "Stacks".to_owned(),
-            decode_job_stacks(job).map(|it| stacks::stacks(&it, false)).unwrap_or_default(),
-        ),
+        ("Stacks".to_owned(), stacks::of_job(job)),
         ("Efficiency".to_owned(), tree::tree(job)),
-        ("Nodes".to_owned(), nodes::nodes(job)),
+        ("Nodes".to_owned(), nodes::table(&job.nodes)),
         (format!("{}{whole}", if job.local_ranks > 0 { "Ranks" } else { "Processes" }), processes(job)),
     ];
     let costs = costs::tables(job)

@@ -1,10 +1,13 @@
 //! A job's stacks.
 
+use gputally_api::text::shortened;
+use gputally_api::wire::{decode_job_stacks, timestamp};
 use gputally_model::stacks::{Frame, Stack, Stacks};
 use gputally_model::verdict::names;
+use gputally_proto::v1::Job;
 use itertools::Itertools;
 
-use super::text::{INDENT, counted, escaped, paragraph, time};
+use super::text::{INDENT, WIDTH, counted, escaped, paragraph, time};
 
 /// The groups that the short form shows with their frames, and those that it shows in one line each.
 const SHOWN_GROUPS: usize = 8;
@@ -21,7 +24,7 @@ pub fn outline(stacks: &Stacks) -> String {
         omitted.map(|count| format!(" They leave out {}.", counted(count.into(), "thread", "threads")));
     format!(
         "Read at {}, innermost frame first.{}",
-        time(gputally_api::wire::timestamp(stacks.taken)),
+        time(timestamp(stacks.taken)),
         omitted.unwrap_or_default()
     )
 }
@@ -78,10 +81,7 @@ pub fn lines(stack: &Stack, is_full: bool) -> Vec<(String, bool)> {
 }
 
 fn frame_text(Frame { place, is_own, .. }: &Frame, is_full: bool) -> String {
-    let function = match is_full {
-        true => place.function.to_string(),
-        false => gputally_api::text::shortened(&place.function, NAME_WIDTH),
-    };
+    let function = if is_full { place.function.to_string() } else { shortened(&place.function, NAME_WIDTH) };
     let file =
         if is_full || *is_own { &place.file } else { place.file.rsplit('/').next().unwrap_or_default() };
     match (&*function, file, place.line) {
@@ -90,6 +90,11 @@ fn frame_text(Frame { place, is_own, .. }: &Frame, is_full: bool) -> String {
         (_, _, Some(line)) => format!("{function} at {file}:{line}"),
         (_, _, None) => format!("{function} at {file}"),
     }
+}
+
+/// The short form of the stacks that a report holds, if any.
+pub fn of_job(job: &Job) -> String {
+    decode_job_stacks(job).map(|it| stacks(&it, false)).unwrap_or_default()
 }
 
 /// Unless it `is_full`, the text has only the first groups, and libraries' and launchers' threads in a line each.
@@ -108,13 +113,8 @@ pub fn stacks(stacks: &Stacks, is_full: bool) -> String {
     for stack in helpers.iter().take(SHOWN_HELPERS) {
         let innermost = stack.frames.first().map(|frame| frame_text(frame, false));
         let what = innermost.or_else(|| Some(stack.problem.as_ref()?.to_string())).unwrap_or_default();
-        text += &format!(
-            "{INDENT}{}\n",
-            gputally_api::text::shortened(
-                &escaped(&format!("{}: {what}", title(stack))),
-                super::text::WIDTH - INDENT.len()
-            )
-        );
+        let line = escaped(&format!("{}: {what}", title(stack)));
+        text += &format!("{INDENT}{}\n", shortened(&line, WIDTH - INDENT.len()));
     }
     let hidden = programs.len().saturating_sub(SHOWN_GROUPS) + helpers.len().saturating_sub(SHOWN_HELPERS);
     if !is_full && hidden > 0 {

@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use gputally_api::wire::decode_job_stacks;
 use gputally_proto::v1::{Job, NodePart};
 use itertools::Itertools;
 
@@ -23,18 +22,13 @@ pub fn summary(job: &Job) -> String {
     let gaps = gaps.chain(more.map(|more| format!("And {more} more.")));
     let body = sections([
         ("Verdict".to_owned(), verdict(job)),
-        (
-            "Stacks".to_owned(),
-            decode_job_stacks(job).map(|it| stacks::stacks(&it, false)).unwrap_or_default(),
-        ),
+        ("Stacks".to_owned(), stacks::of_job(job)),
         ("Efficiency".to_owned(), tree::tree(job)),
         ("Nodes".to_owned(), node_summary(job)),
         ("Not seen".to_owned(), gaps.map(|gap| paragraph("  - ", &gap)).collect()),
     ]);
-    title(job)
-        + &body
-        + "\n"
-        + &paragraph(INDENT, "This is a summary. --long, --json and --html have every node and rank.")
+    let note = paragraph(INDENT, "This is a summary. --long, --json and --html have every node and rank.");
+    format!("{}{body}\n{note}", title(job))
 }
 
 /// The count of each verdict, where the ranks at fault are, and the nodes that stand out.
@@ -44,11 +38,8 @@ fn node_summary(job: &Job) -> String {
     let counts = counts.map(|(Reverse(count), verdict)| format!("{count} {verdict}")).join(", ");
     let groups = job.verdict.iter().flat_map(|it| &it.diagnosis).flat_map(|it| &it.groups);
     let ranks = HashSet::<_>::from_iter(groups.filter(|it| it.culprit).flat_map(|it| &it.ranks));
-    let at_fault = job
-        .processes
-        .iter()
-        .filter_map(|it| Some((it.rank.filter(|it| ranks.contains(it))?, it.node.as_ref()?)));
-    let at_fault = Vec::from_iter(at_fault.unique().take(MAX_ROWS));
+    let placed = job.processes.iter().filter_map(|it| it.rank.zip(it.node.as_ref()));
+    let at_fault = Vec::from_iter(placed.filter(|(rank, _)| ranks.contains(rank)).unique().take(MAX_ROWS));
     let places = at_fault.iter().map(|(rank, node)| format!("rank {rank} on {node}")).join(", ");
     let more = if ranks.len() > at_fault.len() { ", and more" } else { "" };
     let places = if places.is_empty() { places } else { format!(" At fault: {places}{more}.") };
