@@ -211,8 +211,7 @@ impl Worker {
         let (in_cgroup, known) =
             (contents.members, Vec::from_iter(root.iter().chain(&target.processes).copied()));
         let mut members = batch(move || {
-            let living =
-                |key: &ProcessKey| Some((key.pid, Stat::of(key.pid).filter(|stat| stat.is_of(*key))?));
+            let living = |key: &ProcessKey| Some((key.pid, key.stat().filter(|stat| !stat.is_over())?));
             let members: Vec<_> = in_cgroup.iter().filter_map(|&pid| Some((pid, Stat::of(pid)?))).collect();
             if members.is_empty() { known.iter().filter_map(living).collect() } else { members }
         });

@@ -127,7 +127,7 @@ impl Registration {
         if leader.is_some_and(|start_time| start_time != root.start_time) {
             return false;
         }
-        let is_alive = || Stat::of(process.pid).is_some_and(|stat| stat.start_time == process.start_time);
+        let is_alive = || ProcessKey::of(process).exists();
         let is_root = ProcessKey::of(process) == root;
         is_owners && (is_root || process.process_session == root.pid.0)
             || (leader.is_some() || root.pid.is_stuck()) && is_alive() && descends_from(process.pid, root.pid)

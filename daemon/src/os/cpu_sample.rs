@@ -6,14 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_model::Additive;
-use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use super::process::{Pid, ProcessKey, Stat};
 use super::reader::batch;
-
-/// The most threads that are read for one process and its descendants.
-const MAX_THREADS: usize = 4096;
+use super::steady_clock::uptime;
+use super::tasks::MAX_THREADS;
 
 #[derive(Serialize, Deserialize)]
 struct ProcessCounters {
@@ -50,8 +48,7 @@ impl CpuSample {
     }
 
     fn walk(root: ProcessKey, measured: &HashSet<Pid>) -> Option<Self> {
-        let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
-        let taken = u64::try_from(uptime.as_millis()).ok()? * procfs::ticks_per_second() / 1000;
+        let taken = u64::try_from(uptime().as_millis()).ok()? * procfs::ticks_per_second() / 1000;
         let mut sample = Self { taken, ..Self::default() };
         let (mut unread, mut room) = (vec![root.pid], MAX_THREADS);
         while let Some(pid) = unread.pop() {

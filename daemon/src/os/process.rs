@@ -3,10 +3,9 @@
 //! A process chooses its own name, which may be no UTF-8, so these files are read as bytes.
 
 use std::ffi::{OsStr, OsString};
-use std::fmt;
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -23,14 +22,10 @@ use super::reader::{Lock, batch, guarded, is_stuck};
 const MAX_BYTES: u64 = 16 << 20;
 
 /// A process's ID in the daemon's PID namespace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, derive_more::Display,
+)]
 pub(crate) struct Pid(pub u32);
-
-impl fmt::Display for Pid {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(out)
-    }
-}
 
 impl Pid {
     pub fn for_kernel(self) -> Option<rustix::process::Pid> {
@@ -63,9 +58,20 @@ impl Pid {
         if start.len() < SHORT { Ok(start) } else { self.read(file) }
     }
 
+    /// As [`Self::read`], with any bytes that are not UTF-8 replaced.
+    pub fn read_text(self, file: &str) -> io::Result<String> {
+        Ok(String::from_utf8_lossy(&self.read(file)?).into_owned())
+    }
+
+    /// The target of a link under `/proc/PID`.
+    pub(super) fn read_link(self, file: &str) -> Option<PathBuf> {
+        let path = format!("/proc/{self}/{file}");
+        guarded(Lock::Exec(self.0), move || std::fs::read_link(&path)).ok()
+    }
+
     /// The text of `/proc/PID/cgroup`, with the host's paths.
     pub fn cgroups(self) -> io::Result<String> {
-        Ok(with_host_paths(&String::from_utf8_lossy(&self.read("cgroup")?)))
+        Ok(with_host_paths(&self.read_text("cgroup")?))
     }
 
     /// The IDs of the process's threads, the first one first.
@@ -76,14 +82,13 @@ impl Pid {
 
     /// The children of all of the process's threads.
     pub fn children(self) -> Vec<Self> {
-        let lists = self
-            .threads()
-            .filter_map(|id| String::from_utf8(self.read(&format!("task/{id}/children")).ok()?).ok());
-        lists
-            .collect::<String>()
-            .split_whitespace()
-            .filter_map(|child| child.parse().ok().map(Self))
-            .collect()
+        self.threads().flat_map(|thread| self.children_of(thread).unwrap_or_default()).collect()
+    }
+
+    /// The children of one of the process's threads.
+    pub(super) fn children_of(self, thread: u32) -> io::Result<Vec<Self>> {
+        let list = self.read_text(&format!("task/{thread}/children"))?;
+        Ok(list.split_whitespace().flat_map(str::parse).map(Self).collect())
     }
 
     /// The CPU time of the process's threads, living or ended, to the nanosecond.
@@ -109,22 +114,20 @@ impl ProcessKey {
         Self { pid: process.pid, start_time: process.start_time }
     }
 
+    /// `None` once the process has been reaped, and while it is stuck.
+    pub fn stat(self) -> Option<Stat> {
+        Stat::of(self.pid).filter(|stat| stat.start_time == self.start_time)
+    }
+
     /// Whether the process has not been reaped yet.
     pub fn exists(self) -> bool {
-        Stat::of(self.pid).is_some_and(|stat| stat.start_time == self.start_time)
+        self.stat().is_some()
     }
 
     /// The exit status of a process that is exiting, or is a zombie.
     pub(super) fn unreaped_status(self) -> Option<ExitStatus> {
         // The file shows a zero to a reader that may not trace the process, which may not read this link either.
-        let link = format!("/proc/{}/ns/pid", self.pid);
-        let stat = batch(move || {
-            let link = link.clone();
-            guarded(Lock::Exec(self.pid.0), move || std::fs::read_link(&link))
-                .ok()
-                .and_then(|_| Stat::of(self.pid))
-        });
-        let stat = stat.filter(|stat| stat.start_time == self.start_time)?;
+        let stat = batch(move || self.pid.read_link("ns/pid").and_then(|_| self.stat()))?;
         // The status is stored a moment after a process has begun to exit.
         let is_stored =
             |status: &i32| stat.dying && *status != 0 || stat.is_over() && matches!(stat.state, 'Z' | 'X');
@@ -179,7 +182,7 @@ impl Stat {
 
     /// `file` is `stat`, or a thread's `task/TID/stat`.
     pub(super) fn read(pid: Pid, file: &str) -> io::Result<Self> {
-        let text = String::from_utf8_lossy(&pid.read(file)?).into_owned();
+        let text = pid.read_text(file)?;
         let stat = procfs::process::Stat::from_read(text.as_bytes()).map_err(io::Error::other)?;
         let time =
             |ticks: u64| Duration::from_millis(ticks.saturating_mul(1000) / procfs::ticks_per_second());
@@ -270,8 +273,7 @@ impl ProcessInfo {
 
     fn read(pid: Pid) -> Option<Self> {
         let status = pid.read("status").ok()?;
-        let session =
-            pid.read("sessionid").ok().and_then(|text| str::from_utf8(&text).ok()?.trim().parse().ok());
+        let session = pid.read_text("sessionid").ok().and_then(|text| text.trim().parse().ok());
         let cgroups = match pid.cgroups() {
             // Without its cgroups, the process would be put in the wrong job.
             Err(error) if error.kind() == ErrorKind::TimedOut => return None,

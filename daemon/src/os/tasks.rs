@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use gputally_model::verdict::watch::is_library_thread;
 
-use super::process::{Pid, ProcessInfo, Stat};
+use super::process::{Pid, ProcessInfo, ProcessKey, Stat};
 use super::reader::batch;
 
-/// The most threads that are read for one process.
+/// The most threads that are read for one process and its descendants.
 pub(super) const MAX_THREADS: usize = 4096;
 /// Where the threads of a frozen cgroup sleep, which shows in no state.
-pub(super) const FREEZERS: [&str; 3] = ["do_freezer_trap", "get_signal", "__refrigerator"];
+pub(crate) const FREEZERS: [&str; 3] = ["do_freezer_trap", "get_signal", "__refrigerator"];
 
 /// Why a process cannot be looked at, as the end of a sentence about it.
 pub(crate) type Unreadable = &'static str;
@@ -33,11 +33,10 @@ pub(crate) fn jiffy() -> Duration {
 pub(crate) fn busy_threads(process: &ProcessInfo, known: &KnownPids) -> Result<Vec<Option<u32>>, Unreadable> {
     let (process, known) = (process.clone(), Arc::clone(known));
     batch(move || {
-        Stat::of(process.pid).filter(|stat| stat.start_time == process.start_time).ok_or(UNREADABLE)?;
+        ProcessKey::of(&process).stat().ok_or(UNREADABLE)?;
         let (mut busy, mut queue, mut count) = (Vec::new(), vec![process.pid], 0);
         while let Some(pid) = queue.pop() {
-            let entries = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten();
-            for thread in entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok()) {
+            for thread in pid.threads() {
                 count += 1;
                 if count + queue.len() > MAX_THREADS {
                     return Err(TOO_MANY);
@@ -47,20 +46,18 @@ pub(crate) fn busy_threads(process: &ProcessInfo, known: &KnownPids) -> Result<V
                 let Ok(stat) = Stat::read(pid, &file("stat")) else { continue };
                 let inner_id = || match process.inner_pid == u64::from(pid.0) {
                     true => Some(thread),
-                    false => number(&text(pid, &file("status"))?, "NSpid:")?.try_into().ok(),
+                    false => number(&pid.read_text(&file("status")).ok()?, "NSpid:")?.try_into().ok(),
                 };
                 let is_library = thread != pid.0 && is_library_thread(&stat.command);
-                busy.extend(
-                    (matches!(stat.state, 'R' | 'D') && !is_library)
-                        .then(|| (pid == process.pid).then(inner_id)?),
-                );
-                let children = match text(pid, &file("children")) {
+                if matches!(stat.state, 'R' | 'D') && !is_library {
+                    busy.push(if pid == process.pid { inner_id() } else { None });
+                }
+                let children = match pid.children_of(thread) {
                     // A kernel without this file hides the descendants.
-                    None if Stat::read(pid, &file("stat")).is_ok() => return Err(UNREADABLE),
+                    Err(_) if Stat::read(pid, &file("stat")).is_ok() => return Err(UNREADABLE),
                     listed => listed.unwrap_or_default(),
                 };
-                let children = children.split_whitespace().filter_map(|child| child.parse().ok().map(Pid));
-                queue.extend(children.filter(|child| !known.contains(child)));
+                queue.extend(children.into_iter().filter(|child| !known.contains(child)));
             }
             if pid.is_stuck() {
                 return Err(STUCK);
@@ -70,12 +67,7 @@ pub(crate) fn busy_threads(process: &ProcessInfo, known: &KnownPids) -> Result<V
     })
 }
 
-/// A thread chooses its own name, which may be no UTF-8.
-fn text(pid: Pid, file: &str) -> Option<String> {
-    Some(String::from_utf8_lossy(&pid.read(file).ok()?).into_owned())
-}
-
 /// The last number on the line that starts with `name`.
-pub(super) fn number(text: &str, name: &str) -> Option<u64> {
+pub(crate) fn number(text: &str, name: &str) -> Option<u64> {
     text.split('\n').find_map(|line| line.strip_prefix(name))?.split_whitespace().next_back()?.parse().ok()
 }

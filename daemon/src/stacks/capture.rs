@@ -16,6 +16,7 @@ use super::memory::{Memory, words};
 use super::protocol::Registers;
 use super::walk::ONLY_X86_64;
 use crate::os::maps::Mapping;
+use crate::os::tasks::number;
 use crate::os::{ProcessKey, numbers};
 
 /// The bytes of a stack that are copied at once. Those above them change rarely, and are read during the walk.
@@ -73,11 +74,7 @@ pub(super) fn capture(process: ProcessKey, user: u32) -> Result<(Memory, Vec<Thr
 /// `None` if the thread has ended.
 fn thread(id: u32, directory: &str, memory: &Memory, end: Instant) -> Option<Thread> {
     let read = |name: &str| fs::read(format!("{directory}/{name}")).ok();
-    let sleeps = |status: &[u8]| {
-        let text = String::from_utf8_lossy(status);
-        text.lines()
-            .find_map(|line| line.strip_prefix("voluntary_ctxt_switches:")?.trim().parse::<u64>().ok())
-    };
+    let sleeps = |status: &[u8]| number(&String::from_utf8_lossy(status), "voluntary_ctxt_switches:");
     let (end, mut sampler) = (end.min(Instant::now() + THREAD_LIMIT), None);
     loop {
         let (status, call) = (read("status")?, read("syscall")?);

@@ -32,10 +32,8 @@ impl Targets {
     /// A scheduler's own processes, which are root's, are left out of another user's job.
     pub(super) fn find(&self) -> Vec<Target> {
         let mut found = BTreeMap::<Pid, Stat>::new();
-        let living = self
-            .roots
-            .iter()
-            .filter_map(|key| Some((key.pid, Stat::of(key.pid).filter(|it| it.is_of(*key))?)));
+        let living =
+            self.roots.iter().filter_map(|key| Some((key.pid, key.stat().filter(|it| !it.is_over())?)));
         let mut queue: Vec<_> = living.collect();
         while let Some((pid, stat)) = queue.pop().filter(|_| found.len() < MAX_PROCESSES) {
             if found.insert(pid, stat).is_none() {

@@ -1,10 +1,8 @@
 //! Whether a process is frozen.
 
 use super::Cgroups;
+use crate::os::tasks::FREEZERS;
 use crate::os::{Lock, Pid, guarded};
-
-/// Where a frozen thread sleeps in the kernel.
-const FROZEN_PLACES: [&[u8]; 3] = [b"do_freezer_trap", b"get_signal", b"__refrigerator"];
 
 impl Cgroups {
     /// Whether the v1 or the v2 freezer holds the process, through its own cgroup or one above.
@@ -21,7 +19,7 @@ impl Cgroups {
         }
         // The process's cgroups are not mounted, or lie outside the daemon's namespace.
         if files.is_empty() {
-            return pid.read("wchan").is_ok_and(|place| FROZEN_PLACES.contains(&place.as_slice()));
+            return pid.read_text("wchan").is_ok_and(|place| FREEZERS.contains(&place.as_str()));
         }
         files.into_iter().any(|(file, line)| {
             let state = guarded(Lock::Cgroups, move || std::fs::read_to_string(&file));

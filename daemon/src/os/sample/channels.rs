@@ -94,8 +94,7 @@ impl<'a> Ownership<'a> {
     fn parent_and_siblings(&self, parent: Pid) -> Option<Vec<Pid>> {
         let mut all = vec![parent];
         for thread in ProcDir::of_process(parent).numbers("task", MAX_THREADS).ok()? {
-            let listed = ProcDir::of_thread(parent, thread).text("children").unwrap_or_default();
-            all.extend(listed.split_whitespace().filter_map(|child| child.parse().ok().map(Pid)));
+            all.extend(parent.children_of(thread).unwrap_or_default());
         }
         all.retain(|&pid| pid != self.root);
         Some(all)

@@ -58,13 +58,11 @@ impl ProcDir {
     }
 
     pub fn text(&self, name: &str) -> io::Result<String> {
-        Ok(String::from_utf8_lossy(&self.pid.read(&self.file(name))?).into_owned())
+        self.pid.read_text(&self.file(name))
     }
 
     pub fn link(&self, name: &str) -> Option<String> {
-        let path = self.path(name);
-        let target = guarded(Lock::Exec(self.pid.0), move || std::fs::read_link(&path)).ok()?;
-        Some(target.to_string_lossy().into_owned())
+        Some(self.pid.read_link(&self.file(name))?.to_string_lossy().into_owned())
     }
 
     /// The first `limit` entries of a directory whose names are numbers.

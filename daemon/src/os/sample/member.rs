@@ -57,7 +57,7 @@ impl Member {
         for id in ids {
             let earlier = reusable.and_then(|previous| previous.threads.get(&id));
             let first_state = (id == pid.0).then_some(stat.state);
-            if let Some(thread) = Thread::read(&ProcDir::of_thread(pid, id), first_state, earlier)? {
+            if let Some(thread) = Thread::read(pid, id, first_state, earlier)? {
                 has_run |= earlier.is_none_or(|earlier| thread.may_have_run_since(earlier));
                 threads.insert(id, thread);
             }

@@ -42,10 +42,12 @@ pub(super) struct Thread {
 impl Thread {
     /// `first_state` is the state letter, for a process's first thread. `None` if the thread has ended.
     pub fn read(
-        directory: &ProcDir,
+        pid: Pid,
+        id: u32,
         first_state: Option<char>,
         previous: Option<&Self>,
     ) -> Result<Option<Self>, Unreadable> {
+        let directory = &ProcDir::of_thread(pid, id);
         let schedstat = schedstat(directory);
         let unchanged = previous.filter(|previous| {
             schedstat.is_some_and(|(cpu, timeslices)| {
@@ -61,8 +63,8 @@ impl Thread {
             None => Self::read_afresh(directory, schedstat, previous),
         };
         let Some(mut thread) = thread else { return Ok(None) };
-        thread.children = match directory.text("children") {
-            Ok(listed) => listed.split_whitespace().filter_map(|child| child.parse().ok().map(Pid)).collect(),
+        thread.children = match pid.children_of(id) {
+            Ok(children) => children,
             // A kernel without this file hides the descendants.
             Err(_) if directory.text("stat").is_ok() => return Err(UNREADABLE),
             Err(_) => return Ok(None),
