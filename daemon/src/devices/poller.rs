@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, Write};
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -15,7 +14,7 @@ use gputally_model::report::Vendor;
 
 use super::driver::{Driver, GpuSample, GpuSlot, PollerConfig, PollerMessage, StopReason};
 use super::{amd, nvidia};
-use crate::os::{drop_privileges, lock, monotonic};
+use crate::os::{drop_privileges, lock, monotonic, socket_to_daemon};
 
 const POLL_PERIOD: Duration = Duration::from_secs(1);
 
@@ -52,8 +51,7 @@ pub fn poller_main() -> ExitCode {
 }
 
 fn connect(input: &mut io::StdinLock) -> Option<(PollerConfig, &'static DaemonLink)> {
-    let socket = UnixStream::from(input.as_fd().try_clone_to_owned().ok()?);
-    socket.peer_addr().ok()?;
+    let socket = socket_to_daemon()?;
     let config = serde_json::from_str(&input.lines().next()?.ok()?).ok()?;
     Some((config, Box::leak(Box::new(DaemonLink(Mutex::new(socket))))))
 }

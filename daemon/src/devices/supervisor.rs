@@ -1,11 +1,9 @@
 //! Keeps one vendor's poller process running, and forwards its messages.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use gputally_model::report::Vendor;
@@ -14,13 +12,11 @@ use rustix::net::RecvFlags;
 use super::driver::{PollerConfig, PollerMessage, StopReason};
 use super::shared::Drivers;
 use super::{amd, nvidia};
+use crate::os::{OWN_PROGRAM, own_command, spawn_child};
 use crate::settings;
 
 /// The hidden subcommand, without arguments, that must call [`poller_main`](super::poller_main).
 pub const POLLER_COMMAND: &str = "poll-devices";
-
-/// This binary, even once its file has been replaced.
-const PROGRAM: &str = "/proc/self/exe";
 
 const MIN_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
@@ -73,10 +69,12 @@ pub fn supervise(vendor: Vendor, settings: &settings::Devices, shared: &Drivers)
 
 /// Runs one poller until it stops. The child, if any, has been killed but maybe not reaped.
 fn run(vendor: Vendor, settings: &settings::Devices, shared: &Drivers) -> (StopReason, Option<Child>) {
-    let (socket, mut child) = match spawn() {
+    let mut command = own_command(POLLER_COMMAND);
+    command.env_remove("OPENCL_LAYERS").env_remove("CUDA_INJECTION64_PATH");
+    let (socket, mut child) = match spawn_child(command, Stdio::null()) {
         Ok(started) => started,
         Err(error) => {
-            return (StopReason::Failed(format!("cannot start the poller {PROGRAM}: {error}")), None);
+            return (StopReason::Failed(format!("cannot start the poller {OWN_PROGRAM}: {error}")), None);
         }
     };
     let outcome = forward_messages(vendor, settings, &socket, shared);
@@ -96,20 +94,6 @@ fn run(vendor: Vendor, settings: &settings::Devices, shared: &Drivers) -> (StopR
         }),
     };
     (stopped, Some(child))
-}
-
-fn spawn() -> io::Result<(UnixStream, Child)> {
-    let (ours, theirs) = UnixStream::pair()?;
-    let mut command = Command::new(PROGRAM);
-    command.arg0("gputally").arg(POLLER_COMMAND);
-    // A stuck poller must not hold the daemon's output open, nor may a vendor library print to it.
-    command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-    // A terminal signals only its foreground group.
-    command.process_group(0);
-    for hook in ["LD_PRELOAD", "OPENCL_LAYERS", "CUDA_INJECTION64_PATH"] {
-        command.env_remove(hook);
-    }
-    Ok((ours, command.env("GPUTALLY_LEVEL", "off").spawn()?))
 }
 
 /// Configures the poller and forwards its messages. Returns its reason for stopping, if it sends one.

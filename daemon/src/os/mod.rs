@@ -1,12 +1,12 @@
 //! The operating system's clocks and `/proc`. Nothing here imports the rest of the daemon.
 
 mod cgroup_namespace;
+mod child;
 mod clock;
 mod cpu_sample;
 mod environment;
 mod lineage;
 pub(crate) mod maps;
-mod privileges;
 mod process;
 mod reader;
 mod roots_file;
@@ -17,11 +17,11 @@ pub(crate) mod tasks;
 mod wake;
 
 pub(crate) use cgroup_namespace::{cgroup_mounts, is_mount_of, own_cgroups, sees_host_cgroups};
+pub(crate) use child::{OWN_PROGRAM, drop_privileges, own_command, socket_to_daemon, spawn_child};
 pub(crate) use clock::{Clock, Scale, monotonic};
 pub(crate) use cpu_sample::CpuSample;
 pub(crate) use environment::Environment;
 pub(crate) use lineage::is_launcher;
-pub(crate) use privileges::drop_privileges;
 pub(crate) use process::{
     Discovery, Pid, ProcessInfo, ProcessKey, Stat, descends_from, numbers, proc_is_ours, user_of,
 };

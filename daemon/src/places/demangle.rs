@@ -8,7 +8,7 @@ use gputally_model::costs::CostRow;
 
 use super::helper;
 use super::names::{bounded, demangled};
-use crate::os::drop_privileges;
+use crate::os::{drop_privileges, own_command};
 
 /// The hidden subcommand, without arguments, that must call [`demangle_main`].
 pub const DEMANGLE_COMMAND: &str = "demangle-kernels";
@@ -41,8 +41,7 @@ impl Demangler {
         let new = rows.iter().filter(|row| Self::is_mangled(row) && !self.0.contains_key(&row.name));
         let new: Vec<_> = new.map(|row| Arc::clone(&row.name)).collect();
         if !new.is_empty() {
-            let answer =
-                helper::ask::<Vec<Arc<str>>>(helper::own_command(DEMANGLE_COMMAND), Stdio::null(), &new);
+            let answer = helper::ask::<Vec<Arc<str>>>(own_command(DEMANGLE_COMMAND), Stdio::null(), &new);
             let names = answer.ok().filter(|names| names.len() == new.len()).unwrap_or_else(|| new.clone());
             self.0.extend(new.into_iter().zip(names.iter().map(|name| bounded(name))));
         }

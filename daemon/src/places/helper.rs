@@ -5,9 +5,7 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
@@ -15,33 +13,22 @@ use rustix::process::{Resource, Rlimit, Signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::os::{socket_to_daemon, spawn_child};
+
 /// How long a child may take for each of its two answers.
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: u64 = 8 << 20;
 /// The limit on the heap. The files are mapped, which does not count.
 const MAX_HEAP_BYTES: u64 = 1 << 30;
 
-/// A hidden subcommand of this binary, even once its file has been replaced.
-pub(crate) fn own_command(name: &str) -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("gputally").arg(name);
-    command
-}
-
 /// Runs one child, and gives its last answer.
 pub(crate) fn ask<A: DeserializeOwned>(
-    mut command: Command,
+    command: Command,
     stdout: Stdio,
     request: &impl Serialize,
 ) -> io::Result<A> {
-    let (ours, theirs) = UnixStream::pair()?;
-    command.stdin(OwnedFd::from(theirs)).stdout(stdout).stderr(Stdio::null());
-    // A terminal signals only its foreground group.
-    command.process_group(0);
-    let mut child = command.env_remove("LD_PRELOAD").env("GPUTALLY_LEVEL", "off").spawn()?;
-    // The command holds the child's end of the socket open.
-    drop(command);
-    let answer = converse(&ours, request);
+    let (socket, mut child) = spawn_child(command, stdout)?;
+    let answer = converse(&socket, request);
     let _ = child.kill();
     // A process that is stuck in the kernel outlives SIGKILL. Waiting keeps them from piling up.
     let _ = child.wait();
@@ -82,8 +69,7 @@ pub(crate) fn serve<R: DeserializeOwned, A: Serialize>(
 }
 
 fn connect<R: DeserializeOwned>() -> Option<(UnixStream, R)> {
-    let daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().ok()?);
-    daemon.peer_addr().ok()?;
+    let daemon = socket_to_daemon()?;
     let request = serde_json::from_str(&io::read_to_string(&daemon).ok()?).ok()?;
     Some((daemon, request))
 }

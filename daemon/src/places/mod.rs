@@ -26,13 +26,13 @@ pub use self::child::lookup_main;
 pub(crate) use self::demangle::Demangler;
 pub use self::demangle::{DEMANGLE_COMMAND, demangle_main};
 pub(crate) use self::files::{ProcessFiles, program_of};
-pub(crate) use self::helper::{ask, own_command, serve};
+pub(crate) use self::helper::{ask, serve};
 pub use self::lookup::LOOKUP_COMMAND;
 pub(crate) use self::lookup::look_up;
 pub(crate) use self::modules::MappedCode;
 pub(crate) use self::names::bounded;
 pub(crate) use self::protocol::{Found, MappedFile};
-use crate::os::{ProcessInfo, ProcessKey, lock};
+use crate::os::{ProcessInfo, ProcessKey, lock, own_command};
 
 /// The most addresses of processes, and the most files, that are remembered.
 const MAX_SITES: usize = 4096;

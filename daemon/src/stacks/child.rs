@@ -12,7 +12,10 @@ use super::walk::Walker;
 use crate::os::drop_privileges;
 use crate::places::{MappedFile, ProcessFiles, program_of, serve};
 
-/// The main function of that process. Its standard input is a socket to the daemon.
+/// The hidden subcommand, without arguments, that must call [`stacks_main`].
+pub const STACKS_COMMAND: &str = "walk-stacks";
+
+/// The main function of the child. Its standard input is a socket to the daemon.
 pub fn stacks_main() -> ExitCode {
     serve("gputally stacks", walk)
 }

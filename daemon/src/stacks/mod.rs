@@ -20,22 +20,17 @@ mod walk;
 mod x86;
 
 use std::collections::{HashMap, VecDeque};
-use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
 pub(crate) use self::capture::check_running_threads;
-pub use self::child::stacks_main;
+pub use self::child::{STACKS_COMMAND, stacks_main};
 use self::pool::Pool;
 pub(crate) use self::processes::Targets;
 pub(crate) use self::reading::Reading;
 use crate::os::lock;
-use crate::places::own_command;
-
-/// The hidden subcommand, without arguments, that must call [`stacks_main`].
-pub const STACKS_COMMAND: &str = "walk-stacks";
 
 /// The least pause after a reading. One that took longer is followed by a pause as long.
 const MIN_PAUSE: Duration = Duration::from_millis(500);
@@ -58,11 +53,8 @@ impl StackReader {
         let (user, mut queues) = (targets.uid, lock(&self.queues));
         if !queues.contains_key(&user) {
             let (shared, pool) = (Arc::clone(&self.queues), self.pool.clone());
-            if std::thread::Builder::new()
-                .name("stacks".into())
-                .spawn(move || serve(&shared, user, &pool))
-                .is_err()
-            {
+            let thread = std::thread::Builder::new().name("stacks".into());
+            if thread.spawn(move || serve(&shared, user, &pool)).is_err() {
                 let _ = reply.send(Err("the daemon cannot start a thread; try again"));
                 return;
             }
@@ -79,8 +71,6 @@ impl StackReader {
 }
 
 fn serve(queues: &Mutex<HashMap<u32, Queue>>, user: u32, pool: &Pool) {
-    let commands: [fn() -> Command; 2] =
-        [|| own_command(STACKS_COMMAND), || own_command(crate::places::LOOKUP_COMMAND)];
     loop {
         let mut all = lock(queues);
         let Some((targets, replies)) = all.get_mut(&user).and_then(VecDeque::pop_front) else {
@@ -92,7 +82,7 @@ fn serve(queues: &Mutex<HashMap<u32, Queue>>, user: u32, pool: &Pool) {
             continue;
         }
         let began = Instant::now();
-        let reading = Arc::new(Reading::take(&targets, pool, commands));
+        let reading = Arc::new(Reading::take(&targets, pool));
         replies.into_iter().for_each(|reply| _ = reply.send(Ok(Arc::clone(&reading))));
         drop(reading);
         std::thread::sleep(began.elapsed().max(MIN_PAUSE));

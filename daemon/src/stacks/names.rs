@@ -2,15 +2,14 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use gputally_model::process_facts::Place;
 use gputally_model::stacks::Frame;
 
 use super::pool::Pool;
-use crate::os::ProcessKey;
-use crate::places::{Found, MappedFile, bounded, look_up};
+use crate::os::{ProcessKey, own_command};
+use crate::places::{Found, LOOKUP_COMMAND, MappedFile, bounded, look_up};
 
 const TIME_LIMIT: Duration = Duration::from_secs(25);
 const MAX_FILES: usize = 256;
@@ -26,12 +25,7 @@ pub(super) struct Site {
 pub(super) struct Names(HashMap<MappedFile, HashMap<u64, Found>>);
 
 impl Names {
-    pub fn look_up<'a>(
-        sites: impl Iterator<Item = (ProcessKey, &'a Site)>,
-        user: u32,
-        pool: &Pool,
-        command: fn() -> Command,
-    ) -> Self {
+    pub fn look_up<'a>(sites: impl Iterator<Item = (ProcessKey, &'a Site)>, user: u32, pool: &Pool) -> Self {
         let mut wanted = HashMap::<_, (Vec<_>, BTreeSet<_>)>::new();
         for (process, Site { file, offset }) in sites {
             let Some(file) = file.as_ref().filter(|file| file.inode != 0) else { continue };
@@ -42,19 +36,12 @@ impl Names {
         let wanted = wanted.into_iter().take(MAX_FILES).collect();
         let found = pool.map(user, wanted, TIME_LIMIT, move |(file, (holders, offsets))| {
             let offsets = Vec::from_iter(offsets);
-            let mut tried = holders
-                .into_iter()
-                .filter(|it| it.is_running())
-                .map(|it| (it, look_up(command, it, &file, &offsets)));
+            let running = holders.into_iter().filter(|it| it.is_running());
+            let mut tried =
+                running.map(|it| (it, look_up(|| own_command(LOOKUP_COMMAND), it, &file, &offsets)));
             let places = tried.find(|(holder, places)| places.is_ok() || holder.is_running())?.1.ok()?;
-            Some((
-                file,
-                offsets
-                    .into_iter()
-                    .zip(places)
-                    .filter_map(|(offset, place)| Some((offset, place?)))
-                    .collect(),
-            ))
+            let found = offsets.into_iter().zip(places).filter_map(|(offset, place)| Some((offset, place?)));
+            Some((file, found.collect()))
         });
         Self(found.into_iter().flatten().flatten().collect())
     }

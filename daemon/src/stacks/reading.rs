@@ -7,11 +7,12 @@ use std::time::{Duration, Instant, SystemTime};
 use gputally_model::stacks::{Frame, ProcessStacks, PythonFrame, Stacks, ThreadStack, interleave};
 
 use super::capture::{ENDED, Thread, capture};
+use super::child::STACKS_COMMAND;
 use super::names::{Names, Site};
 use super::pool::Pool;
 use super::processes::{Target, Targets};
 use super::protocol::{Answer, MAX_FRAMES, PythonCall, Request, Walk};
-use crate::os::ProcessKey;
+use crate::os::{ProcessKey, own_command};
 use crate::places::{MappedFile, ask, bounded, program_of};
 
 /// The time for the walks of all processes.
@@ -31,11 +32,11 @@ pub(super) struct Walked {
 }
 
 impl Reading {
-    /// The two commands start the children that walk stacks and that look up names.
-    pub(super) fn take(job: &Targets, pool: &Pool, [walker, lookup]: [fn() -> Command; 2]) -> Self {
+    pub(super) fn take(job: &Targets, pool: &Pool) -> Self {
         let (began, taken, user, targets) = (Instant::now(), SystemTime::now(), job.uid, job.find());
         let keys = targets.iter().map(|target| target.key).collect();
-        let walked = pool.map(user, keys, TIME_LIMIT, move |process| walk(process, user, walker));
+        let walked = pool
+            .map(user, keys, TIME_LIMIT, move |process| walk(process, user, || own_command(STACKS_COMMAND)));
         let walked = Vec::from_iter(
             walked.into_iter().map(|it| it.unwrap_or(Err("the process was not read in time"))),
         );
@@ -43,7 +44,7 @@ impl Reading {
             let threads = walked.iter().flat_map(|walked| &walked.threads);
             threads.flat_map(|(_, sites, _)| sites).map(|site| (target.key, site))
         });
-        let names = Names::look_up(sites, user, pool, lookup);
+        let names = Names::look_up(sites, user, pool);
         let processes =
             Vec::from_iter(targets.iter().zip(walked).map(|(target, walked)| named(target, walked, &names)));
         Self { merged: Stacks::of(taken, &processes), processes, took: began.elapsed() }
