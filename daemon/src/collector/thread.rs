@@ -98,7 +98,7 @@ impl CollectorThread {
             api_server,
             demangler: Arc::default(),
             commands,
-            drivers: drivers.control(),
+            drivers: Arc::clone(&drivers),
             refusals: Arc::default(),
             alive,
         };

@@ -38,6 +38,7 @@ pub use supervisor::POLLER_COMMAND;
 pub use visible::VisibleDevices;
 
 /// The running pollers. Dropping this stops them, without waiting.
+#[derive(derive_more::Deref)]
 pub struct Devices(Arc<Drivers>);
 
 impl Devices {
@@ -53,16 +54,6 @@ impl Devices {
             }
         }
         Self(shared)
-    }
-
-    /// The newest inventory, with overdue readings marked stale. Never waits for a driver.
-    pub fn latest(&self) -> Arc<Inventory> {
-        self.0.latest()
-    }
-
-    /// A handle with which any thread can release the drivers.
-    pub fn control(&self) -> Arc<Drivers> {
-        self.0.clone()
     }
 }
 

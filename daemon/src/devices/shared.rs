@@ -114,13 +114,10 @@ impl Drivers {
         let state = &mut *guard;
         let Some(source) = state.vendors.get_mut(&vendor).filter(|source| !source.stopping) else { return };
         let (tracker, now) = (&mut source.tracker, Instant::now());
-        if let PollerMessage::Xid(xid) = &message {
+        if let Some(record) = tracker.apply(message, now) {
             let sequence = state.xids.back().map_or(0, |last| last.sequence) + 1;
-            let record = tracker.record_xid(xid).map(|record| XidRecord { sequence, ..record });
-            state.xids.extend(record);
+            state.xids.push_back(XidRecord { sequence, ..record });
             state.xids.drain(..state.xids.len().saturating_sub(MAX_XIDS));
-        } else {
-            tracker.apply(message, now);
         }
         tracker.age(now);
         state.inventory = None;
@@ -130,6 +127,7 @@ impl Drivers {
         log_change(&before, &backend);
     }
 
+    /// The newest inventory, with overdue readings marked stale.
     pub fn latest(&self) -> Arc<Inventory> {
         let mut guard = self.state();
         let Inner { vendors, inventory, xids, lease, leases, .. } = &mut *guard;

@@ -50,9 +50,9 @@ impl Tracker {
 
     pub fn gpus(&self) -> impl Iterator<Item = Gpu> {
         self.entries.values().map(|DeviceState { gpu, .. }| {
-            let whole = gpu.parent.as_ref().and_then(|parent| self.entries.get(parent));
+            let card = gpu.parent.as_ref().and_then(|parent| self.entries.get(parent));
             let mut gpu = gpu.clone();
-            if let Some(Health { state, reason }) = whole.map(|whole| &whole.gpu.health)
+            if let Some(Health { state, reason }) = card.map(|card| &card.gpu.health)
                 && gpu.health.state == HealthState::Healthy
                 && *state != HealthState::Healthy
             {
@@ -72,10 +72,11 @@ impl Tracker {
         }
     }
 
-    pub fn apply(&mut self, message: PollerMessage, now: Instant) {
+    /// Gives the record of an XID, whose sequence number is left to the caller.
+    pub fn apply(&mut self, message: PollerMessage, now: Instant) -> Option<XidRecord> {
         match message {
             PollerMessage::Loaded(version) => self.backend.driver_version = version,
-            PollerMessage::Xid(xid) => drop(self.record_xid(&xid)),
+            PollerMessage::Xid(xid) => return self.record_xid(&xid),
             PollerMessage::Slots(listed) => {
                 let slots = self.slots.get_or_insert_default();
                 slots.retain(|slot, _| listed.contains(slot));
@@ -88,9 +89,9 @@ impl Tracker {
             PollerMessage::Devices(slot, found) => {
                 self.update_slot(&slot, |state| state.fault = found.as_ref().err().cloned());
                 match found {
-                    Ok(identities) => {
+                    Ok(infos) => {
                         self.mark_missing(|other| *other == slot, now);
-                        identities.into_iter().for_each(|identity| self.add_device(identity, &slot, now));
+                        infos.into_iter().for_each(|info| self.add_device(info, &slot, now));
                     }
                     Err(fault) => {
                         let presence = Presence::In(slot);
@@ -119,6 +120,7 @@ impl Tracker {
                 self.set_state(state, reason);
             }
         }
+        None
     }
 
     /// Brings the statuses up to `now`. Returns whether any changed.
@@ -184,28 +186,27 @@ impl Tracker {
         }
     }
 
-    fn add_device(&mut self, identity: GpuInfo, slot: &GpuSlot, now: Instant) {
-        let new = || DeviceState::new(identity.clone(), self.backend.vendor, now);
-        let entry = self.entries.entry(identity.id.clone()).or_insert_with(new);
+    fn add_device(&mut self, info: GpuInfo, slot: &GpuSlot, now: Instant) {
+        let new = || DeviceState::new(info.clone(), self.backend.vendor, now);
+        let entry = self.entries.entry(info.id.clone()).or_insert_with(new);
         // If the GPU hangs in its first round after a gap, the reason must be the hang and no longer the gap.
         if [HealthState::Released, HealthState::Unknown].contains(&entry.gpu.health.state) {
             entry.last_seen.get_or_insert(now);
         }
         entry.damage = entry.damage.take().or_else(|| self.inherited.remove(&entry.gpu.id));
-        (entry.gpu.info, entry.presence) = (identity, Presence::In(slot.clone()));
+        (entry.gpu.info, entry.presence) = (info, Presence::In(slot.clone()));
     }
 
-    /// Counts an XID against its device. The record's sequence number is left to the caller.
-    pub fn record_xid(&mut self, xid: &XidEvent) -> Option<XidRecord> {
-        let (meaning, blame) = explain_xid(xid.code);
-        let whole = self.entries.get_mut(&xid.card)?;
-        if blame == XidCause::Hardware {
-            whole.damage.get_or_insert_with(|| format!("XID {}, {meaning}", xid.code));
-            if [HealthState::Healthy, HealthState::Degraded].contains(&whole.gpu.health.state) {
-                whole.gpu.health = whole.diagnose();
+    /// Counts an XID against its device.
+    fn record_xid(&mut self, xid: &XidEvent) -> Option<XidRecord> {
+        let (meaning, cause) = explain_xid(xid.code);
+        let card = self.entries.get_mut(&xid.card)?;
+        if cause == XidCause::Hardware {
+            card.damage.get_or_insert_with(|| format!("XID {}, {meaning}", xid.code));
+            if [HealthState::Healthy, HealthState::Degraded].contains(&card.gpu.health.state) {
+                card.gpu.health = card.diagnose();
             }
         }
-        let whole = whole.gpu.id.clone();
         let is_hit = |gpu: &&Gpu| match gpu.partition {
             Some(Partition::Mig { gpu_instance, compute_instance, .. }) => {
                 xid.gpu_instance.is_none_or(|id| id == gpu_instance)
@@ -214,14 +215,14 @@ impl Tracker {
             _ => true,
         };
         let related = self.entries.values().map(|entry| &entry.gpu);
-        let related = related.filter(|gpu| *gpu.parent.as_ref().unwrap_or(&gpu.id) == whole);
+        let related = related.filter(|gpu| *gpu.parent.as_ref().unwrap_or(&gpu.id) == xid.card);
         let hit: Vec<_> = related.filter(|gpu| !gpu.is_former_partition()).filter(is_hit).collect();
         let listed = hit.iter().flat_map(|gpu| gpu.processes.value.iter().flatten());
         let pids = listed.map(|process| process.pid).collect();
         let instances: Vec<_> = hit.iter().filter(|gpu| gpu.parent.is_some()).collect();
         let device = match instances[..] {
             [instance] if xid.gpu_instance.is_some() => instance.id.clone(),
-            _ => whole,
+            _ => xid.card.clone(),
         };
 
         let xids = &mut self.entries.get_mut(&device)?.gpu.xids;

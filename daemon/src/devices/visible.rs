@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use gputally_abi::codes::Runtime;
 use gputally_model::report::{DeviceIdentity, IdentityEvidence, Vendor};
+use itertools::Itertools;
 
 use super::inventory::{Gpu, Inventory};
-use super::names::named;
+use super::names::{named, starts_with};
 use super::readings::ReadingStatus;
 use crate::os::Environment;
 
@@ -44,7 +45,7 @@ impl Inventory {
             whole.sort_by_key(|gpu| gpu.pci);
             let mask =
                 environment.get("CUDA_VISIBLE_DEVICES").map(|list| parse_cuda(list, self, whole.len()));
-            let alike = whole.windows(2).all(|pair| pair[0].name == pair[1].name);
+            let alike = whole.iter().map(|gpu| &gpu.name).all_equal();
             let ordered = alike || environment.get("CUDA_DEVICE_ORDER") == Some("PCI_BUS_ID");
             let unknown_order =
                 "CUDA orders unlike GPUs by speed; set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs";
@@ -100,10 +101,8 @@ type Mask<'a> = (Vec<Selector<'a>>, Option<&'static str>);
 const UNKNOWN_UUID: &str = "a UUID in *_VISIBLE_DEVICES does not name exactly one known device";
 
 fn only_match<'a>(gpus: &[&'a Gpu], prefix: &str) -> Option<&'a Gpu> {
-    let starts =
-        |uuid: &str| uuid.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix));
-    let mut found = gpus.iter().filter(|gpu| gpu.uuid.as_deref().is_some_and(starts));
-    found.next().copied().filter(|_| found.next().is_none())
+    let matches = |gpu: &&Gpu| gpu.uuid.as_deref().is_some_and(|uuid| starts_with(uuid, prefix));
+    gpus.iter().copied().filter(matches).exactly_one().ok()
 }
 
 /// CUDA's rules: the first entry sets the form, an invalid entry ends the list, and a duplicate empties it.

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use gputally_model::DeviceId;
 use gputally_model::report::{PciAddress, Vendor};
+use itertools::Itertools;
 
 use super::driver::{Driver, GpuSlot, PollerConfig, StopReason, XidSink};
 use super::inventory::{GpuInfo, GpuProcess, Partition};
@@ -215,10 +216,8 @@ impl Amd {
 /// The other die of a card that has two. The first comes just before the second in PCI order.
 fn twin(known: &BTreeMap<PciAddress, CardState>, pci: PciAddress) -> Option<PciAddress> {
     let dies = known.iter().filter(|(_, card)| card.is_die);
-    let mut pairs = dies
-        .clone()
-        .zip(dies.skip(1))
-        .filter(|((_, first), (_, second))| !first.is_second_die && second.is_second_die);
+    let mut pairs =
+        dies.tuple_windows().filter(|((_, first), (_, second))| !first.is_second_die && second.is_second_die);
     pairs.find_map(|((&first, _), (&second, _))| {
         (first == pci).then_some(second).or((second == pci).then_some(first))
     })

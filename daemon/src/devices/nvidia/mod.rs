@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use gputally_model::DeviceId;
 use gputally_model::report::PciAddress;
+use itertools::Itertools;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, TemperatureSensor};
 use nvml_wrapper::enums::device::SampleValue;
@@ -102,14 +103,12 @@ impl Driver for Nvidia {
     }
 
     fn slots(&self) -> Result<Vec<GpuSlot>, StopReason> {
-        let count = match self.reload_reason.get() {
-            Some(reason) => Err(format!("{reason}; the library is being loaded again")),
-            None => self
-                .nvml
-                .device_count()
-                .map_err(|error| format!("cannot list the GPUs: {}", ReadError::from(error).reason)),
-        };
-        Ok((0..count.map_err(StopReason::Failed)?).map(|index| GpuSlot(index.to_string())).collect())
+        if let Some(reason) = self.reload_reason.get() {
+            return Err(StopReason::Failed(format!("{reason}; the library is being loaded again")));
+        }
+        let failed =
+            |error| StopReason::Failed(format!("cannot list the GPUs: {}", ReadError::from(error).reason));
+        Ok((0..self.nvml.device_count().map_err(failed)?).map(|index| GpuSlot(index.to_string())).collect())
     }
 
     fn devices(&self, slot: &GpuSlot) -> Result<Vec<(GpuInfo, Handle)>> {
@@ -266,10 +265,8 @@ fn defects(card: &Device) -> Result<Vec<String>> {
         let mut flags = values
             .into_iter()
             .map(|it| Ok::<_, ReadError>(!matches!(it?.value?, SampleValue::U32(0) | SampleValue::U64(0))));
-        flags
-            .next()
-            .zip(flags.next())
-            .map_or(Err(NvmlError::NotSupported.into()), |(one, other)| Ok((one?, other?)))
+        let (pending, failed) = flags.next_tuple().ok_or(NvmlError::NotSupported)?;
+        Ok((pending?, failed?))
     };
     let rows = or_else(raw::row_remapping(card).map_err(ReadError::from), by_fields);
     let (pending, failed) = or_else(rows, || Ok((card.are_pages_pending_retired()?, false)))?;

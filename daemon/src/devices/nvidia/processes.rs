@@ -1,8 +1,9 @@
 //! The processes on a device, with their memory and their use of it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, SystemTime};
 
+use itertools::Itertools;
 use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 
@@ -85,19 +86,16 @@ fn halves(word: u64) -> (u32, u32) {
 }
 
 /// The recent percentages of each process that has any.
-fn samples(device: &Device) -> Result<BTreeMap<u32, Vec<u32>>, NvmlError> {
+fn samples(device: &Device) -> Result<HashMap<u32, Vec<u32>>, NvmlError> {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let since = u64::try_from(now.saturating_sub(WINDOW).as_micros()).unwrap_or(0);
     let samples = match device.process_utilization_stats(since) {
         Err(NvmlError::NotFound) => Vec::new(),
         other => other?,
     };
-    let mut percents = BTreeMap::<_, Vec<_>>::new();
     // Some drivers count the buffer's empty entries too.
-    for sample in samples.iter().filter(|sample| sample.pid != 0 && sample.timestamp > since) {
-        percents.entry(sample.pid).or_default().push(sample.sm_util);
-    }
-    Ok(percents)
+    let recent = samples.iter().filter(|sample| sample.pid != 0 && sample.timestamp > since);
+    Ok(recent.map(|sample| (sample.pid, sample.sm_util)).into_group_map())
 }
 
 fn mean(percents: &[u32]) -> Option<f64> {
