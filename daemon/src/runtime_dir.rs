@@ -107,7 +107,7 @@ impl RuntimeDir {
             let (flags, address) =
                 (SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, SocketAddrUnix::new(&path)?);
             let open = || rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None);
-            if fs::symlink_metadata(&path).is_ok_and(|found| found.file_type().is_socket()) {
+            if is_socket(&path) {
                 if name == API_SOCKET && rustix::net::connect(open()?, &address).is_ok() {
                     return Err(io::Error::other(
                         "another program listens there; if it is systemd, run `systemctl stop gputally.socket`",
@@ -131,12 +131,14 @@ impl RuntimeDir {
 
 impl Drop for RuntimeDir {
     fn drop(&mut self) {
-        for path in lock(&self.sockets).drain(..) {
-            if fs::symlink_metadata(&path).is_ok_and(|found| found.file_type().is_socket()) {
-                let _ = fs::remove_file(path);
-            }
+        for path in lock(&self.sockets).drain(..).filter(|path| is_socket(path)) {
+            let _ = fs::remove_file(path);
         }
     }
+}
+
+fn is_socket(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket())
 }
 
 /// Makes the directory of the users' sockets for segments. It outlives the daemon, since pods have it mounted.

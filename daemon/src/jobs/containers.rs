@@ -40,12 +40,10 @@ struct Isolation {
 
 impl Containers {
     pub fn new(settings: &Settings) -> Self {
+        let hosts = [std::process::id(), 1].into_iter().filter_map(|pid| Isolation::of(Pid(pid), |_| true));
         Self {
             cgroups: Arc::new(Cgroups::mounted().with_flux_user(&settings.jobs)),
-            hosts: [std::process::id(), 1]
-                .into_iter()
-                .filter_map(|pid| Isolation::of(Pid(pid), |_| true))
-                .collect(),
+            hosts: hosts.collect(),
             trusted: settings.trusted_containers.clone(),
         }
     }

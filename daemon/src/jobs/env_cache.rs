@@ -68,13 +68,7 @@ impl EnvCache {
                     Some(it) => {
                         Some(JobHints { alias: Some((it.alias_in_title)(&bytes)?), ..JobHints::default() })
                     }
-                    None => {
-                        let has_own_dev = own.is_some_and(|it| it.has_own_dev);
-                        let device_files =
-                            if has_own_dev { device_files::of_container(*pid) } else { BTreeSet::new() };
-                        let variables = variables(own, *pid, Environment(&bytes));
-                        Some(JobHints { device_files, variables, ..parse(own, Environment(&bytes)) })
-                    }
+                    None => Some(of_process(own, *pid, Environment(&bytes))),
                 });
             }
             if let Some(hints) = &hints {
@@ -100,16 +94,19 @@ impl JobHints {
     }
 }
 
-fn variables(own: Option<&Scheduler>, pid: Pid, environment: Environment) -> Variables {
-    match own.and_then(|it| it.marker) {
+/// What a process's environment and its `/dev` say. `own` is the scheduler that the job's ID names.
+fn of_process(own: Option<&Scheduler>, pid: Pid, environment: Environment) -> JobHints {
+    let has_own_dev = own.is_some_and(|it| it.has_own_dev);
+    let device_files = if has_own_dev { device_files::of_container(pid) } else { BTreeSet::new() };
+    let variables = match own.and_then(|it| it.marker) {
         // A scheduler's own daemons set their titles too.
         Some(_) if environment.is_overwritten() && user_of(pid) != Some(0) => Variables::Overwritten,
         Some(marker) if environment.get(marker).is_some() => Variables::Intact,
         _ => Variables::NotSeen,
-    }
+    };
+    JobHints { device_files, variables, ..parse(own, environment) }
 }
 
-/// `own` is the scheduler that the job's ID names.
 fn parse(own: Option<&Scheduler>, environment: Environment) -> JobHints {
     let is_marked = |it: &&Scheduler| it.marker.is_some_and(|name| environment.get(name).is_some());
     let scheduler = own.or_else(|| schedulers::ALL.into_iter().find(is_marked));

@@ -82,12 +82,7 @@ pub(crate) struct CgroupPoller {
 impl CgroupPoller {
     pub fn start(cgroups: Arc<Cgroups>, every: Duration) -> io::Result<Self> {
         let (mailbox, (wake, woken)) = (Arc::<Mutex<Mailbox>>::default(), mpsc::sync_channel(1));
-        let worker = Worker {
-            cgroups,
-            mailbox: Arc::clone(&mailbox),
-            env_cache: HashMap::new(),
-            found: HashMap::new(),
-        };
+        let worker = Worker { cgroups, mailbox: Arc::clone(&mailbox), ..Worker::default() };
         std::thread::Builder::new().name("cgroups".into()).spawn(move || worker.run(every, &woken))?;
         Ok(Self { mailbox, wake })
     }
@@ -108,6 +103,7 @@ impl CgroupPoller {
     }
 }
 
+#[derive(Default)]
 struct Worker {
     cgroups: Arc<Cgroups>,
     mailbox: Arc<Mutex<Mailbox>>,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use ureq::Agent;
 use ureq::http::{Method, Request, Response, StatusCode};
@@ -70,9 +70,7 @@ impl ApiServer {
             // An earlier daemon has made it, or the namespace is gone.
             let is_needless = [StatusCode::CONFLICT, StatusCode::NOT_FOUND].contains(&status)
                 || text.contains("NamespaceTerminating");
-            if !status.is_success() && !is_needless {
-                bail!("the API server says {status}");
-            }
+            ensure!(status.is_success() || is_needless, "the API server says {status}");
             Ok(())
         };
         let problem = create().err().map(|error| {
@@ -85,14 +83,12 @@ impl ApiServer {
 
     /// Whether a pod was gone by `time`, or had been told to end.
     pub fn was_deleted(&self, namespace: &str, name: &str, uid: &str, time: SystemTime) -> Result<bool> {
-        let mut answer =
+        let answer =
             self.ask(Method::GET, &format!("/api/v1/namespaces/{namespace}/pods/{name}"), String::new())?;
-        match answer.status() {
-            StatusCode::NOT_FOUND => return Ok(true),
-            status if !status.is_success() => bail!("the API server says {status}"),
-            _ => {}
+        if answer.status() == StatusCode::NOT_FOUND {
+            return Ok(true);
         }
-        let pod: Value = serde_json::from_str(&answer.body_mut().read_to_string()?)?;
+        let pod = json(answer)?;
         let metadata = &pod["metadata"];
         // The timestamp is that of the grace period's end.
         let deadline = metadata["deletionTimestamp"].as_str().map(humantime::parse_rfc3339).transpose()?;
@@ -108,11 +104,7 @@ impl ApiServer {
 
     pub fn dra_devices(&self, node: &str) -> Result<DraDevices> {
         let path = format!("/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.nodeName%3D{node}");
-        let mut answer = self.ask(Method::GET, &path, String::new())?;
-        if !answer.status().is_success() {
-            bail!("the API server says {}", answer.status());
-        }
-        let list: Value = serde_json::from_str(&answer.body_mut().read_to_string()?)?;
+        let list = json(self.ask(Method::GET, &path, String::new())?)?;
         let slices = list["items"].as_array().into_iter().flatten().map(|slice| &slice["spec"]);
         let each = slices.flat_map(|slice| {
             slice["devices"].as_array().into_iter().flatten().filter_map(move |device| {
@@ -125,4 +117,9 @@ impl ApiServer {
         });
         Ok(each.collect())
     }
+}
+
+fn json(mut answer: Response<ureq::Body>) -> Result<Value> {
+    ensure!(answer.status().is_success(), "the API server says {}", answer.status());
+    Ok(serde_json::from_str(&answer.body_mut().read_to_string()?)?)
 }

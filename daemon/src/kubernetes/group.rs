@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 /// No label's value is longer, so this only bounds an annotation.
@@ -22,11 +23,7 @@ impl PodGroup {
         let label = |name: &str| labels.get(name).map(String::as_str).filter(|value| !value.is_empty());
         let group = |name: &str, kind: &str, ids: &[Option<&str>]| Self {
             name: name.to_owned(),
-            uid: Vec::from_iter([kind].iter().chain(ids.iter().flatten()).copied())
-                .join("/")
-                .chars()
-                .take(MAX_CHARS)
-                .collect(),
+            uid: [kind].iter().chain(ids.iter().flatten()).join("/").chars().take(MAX_CHARS).collect(),
         };
         let job_set = || {
             let label = |name| label(&format!("jobset.sigs.k8s.io/{name}"));
@@ -35,11 +32,8 @@ impl PodGroup {
         let leader_worker_set = || {
             let label = |name| label(&format!("leaderworkerset.sigs.k8s.io/{name}"));
             // With a dash, this would be the name of the group's leader.
-            Some(group(
-                &format!("{}.{}", label("name")?, label("group-index")?),
-                "lws",
-                &[label("group-key")],
-            ))
+            let name = format!("{}.{}", label("name")?, label("group-index")?);
+            Some(group(&name, "lws", &[label("group-key")]))
         };
         let kubeflow = || {
             let label = |name| label(&format!("training.kubeflow.org/{name}"));

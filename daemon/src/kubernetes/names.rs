@@ -1,9 +1,10 @@
 //! Pods' and containers' names, from the names of the kubelet's log files. No log is read.
 
-use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 use std::time::SystemTime;
+
+use itertools::Itertools;
 
 use super::pods::Pod;
 
@@ -12,12 +13,8 @@ const STEP_DIGITS: usize = 12;
 
 /// The pods with their UIDs, oldest first. `directory` has a `NAMESPACE_POD_UID` for each.
 pub(super) fn read(directory: &Path) -> io::Result<Vec<(String, Pod)>> {
-    let mut containers = HashMap::<_, Vec<_>>::new();
-    for link in std::fs::read_dir(directory.with_file_name("containers")).into_iter().flatten().flatten() {
-        if let Some((pod, step_and_name)) = link.file_name().to_str().and_then(container) {
-            containers.entry(pod).or_default().push(step_and_name);
-        }
-    }
+    let links = std::fs::read_dir(directory.with_file_name("containers")).into_iter().flatten().flatten();
+    let containers = links.filter_map(|link| container(link.file_name().to_str()?)).into_group_map();
     let each = std::fs::read_dir(directory)?.flatten().filter_map(|entry| {
         let [namespace, name, uid] = fields(entry.file_name().to_str()?)?;
         let containers = containers.get(&[namespace.clone(), name.clone()]).into_iter().flatten().cloned();
@@ -25,14 +22,12 @@ pub(super) fn read(directory: &Path) -> io::Result<Vec<(String, Pod)>> {
         let made = found.created().or(found.modified()).unwrap_or(SystemTime::UNIX_EPOCH);
         Some((made, uid, Pod { namespace, name, containers: containers.collect(), ..Pod::default() }))
     });
-    let mut pods: Vec<_> = each.collect();
-    pods.sort_by_key(|(made, ..)| *made);
-    Ok(pods.into_iter().map(|(_, uid, pod)| (uid, pod)).collect())
+    Ok(each.sorted_by_key(|(made, ..)| *made).map(|(_, uid, pod)| (uid, pod)).collect())
 }
 
 /// No name in Kubernetes has an underscore.
 fn fields(name: &str) -> Option<[String; 3]> {
-    Vec::from_iter(name.split('_').map(str::to_owned)).try_into().ok()
+    name.split('_').map(str::to_owned).collect_array()
 }
 
 /// Takes `POD_NAMESPACE_CONTAINER-ID.log` apart.

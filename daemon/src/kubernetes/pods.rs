@@ -66,9 +66,7 @@ impl Pod {
             (pod::GROUP, group),
             (pod::GROUP_UID, uid),
         ];
-        labels
-            .into_iter()
-            .filter(|(_, value)| !value.is_empty())
-            .map(|(name, value)| (name.to_owned(), value))
+        let known = labels.into_iter().filter(|(_, value)| !value.is_empty());
+        known.map(|(name, value)| (name.to_owned(), value))
     }
 }

@@ -6,6 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use itertools::Itertools;
 use procfs::process::MountInfo;
 
 /// The most cgroups of one depth that are searched.
@@ -58,17 +59,13 @@ pub(crate) fn sees_host_cgroups() -> bool {
 pub(super) fn with_host_paths(text: &str) -> String {
     let resolved = text.split_inclusive('\n').map(|line| {
         let resolve = || {
-            let [number, controllers, path] = fields(line.strip_suffix('\n')?)?;
+            let [number, controllers, path] = line.strip_suffix('\n')?.splitn(3, ':').collect_array()?;
             let root = ROOTS.iter().find(|root| root.controllers == controllers)?;
             Some(format!("{number}:{controllers}:{}\n", root.resolve(path)))
         };
         resolve().unwrap_or_else(|| line.to_owned())
     });
     resolved.collect()
-}
-
-fn fields(line: &str) -> Option<[&str; 3]> {
-    line.splitn(3, ':').collect::<Vec<_>>().try_into().ok()
 }
 
 /// Whether a mount is of the hierarchy that `/proc/PID/cgroup` lists with these `controllers`.
@@ -83,10 +80,10 @@ pub(crate) fn is_mount_of(mount: &MountInfo, controllers: &str) -> bool {
 impl Root {
     /// `line` is one of this process's own. `None` unless a cgroup above the namespace's root is mounted.
     fn find(line: &str, mounts: &[MountInfo]) -> Option<Self> {
-        let [_, controllers, own] = fields(line)?;
+        let [_, controllers, own] = line.splitn(3, ':').collect_array()?;
         let above = mounts.iter().filter(|mount| is_mount_of(mount, controllers)).filter_map(|mount| {
-            let mut steps = mount.root.split('/').skip(1);
-            steps.clone().all(|step| step == "..").then(|| (steps.by_ref().count(), &mount.mount_point))
+            let steps = mount.root.split('/').skip(1);
+            steps.clone().all(|step| step == "..").then(|| (steps.count(), &mount.mount_point))
         });
         let (depth, top) = above.max()?;
         let found = (0..depth).fold(vec![top.clone()], |level, _| {

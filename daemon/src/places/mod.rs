@@ -15,7 +15,6 @@ mod symbols;
 mod tests;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::hash::Hash;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -134,7 +133,9 @@ impl Places {
             return known;
         }
         let Some(maps) = process.pid.read("maps").ok().filter(|_| process.is_running()) else { return known };
-        let site = Site::in_maps(&maps, address)?;
+        let code = MappedCode::at(&maps, address)?;
+        let (offset, bare) = (code.file_offset(address)?, code.place(address)?);
+        let site = Site { read: Instant::now(), file: code.file, offset, bare };
         let id = (user, site.file.clone());
         // A program that is built anew often gets the path and the inode number of the old one.
         let holder = lock(&self.state).modules.get(&id).map(|module| module.holder);
@@ -158,26 +159,15 @@ impl Places {
             return;
         }
         let (shared, command) = (Arc::clone(&self.state), self.command);
-        if std::thread::Builder::new()
-            .name("places".into())
-            .spawn(move || work(&shared, user, command))
-            .is_ok()
-        {
+        let thread = std::thread::Builder::new().name("places".into());
+        if thread.spawn(move || work(&shared, user, command)).is_ok() {
             state.working.insert(user);
         }
     }
 }
 
-impl Site {
-    fn in_maps(maps: &[u8], address: u64) -> Option<Self> {
-        let code = MappedCode::at(maps, address)?;
-        let (offset, bare) = (code.file_offset(address)?, code.place(address)?);
-        Some(Self { read: Instant::now(), file: code.file, offset, bare })
-    }
-}
-
 /// Drops the older half of a full cache.
-fn make_room<K: Eq + Hash, V>(cache: &mut HashMap<K, V>, limit: usize, time: impl Fn(&V) -> Instant) {
+fn make_room<K, V>(cache: &mut HashMap<K, V>, limit: usize, time: impl Fn(&V) -> Instant) {
     if cache.len() >= limit {
         let mut times: Vec<_> = cache.values().map(&time).collect();
         let middle = *times.select_nth_unstable(limit / 2).1;

@@ -12,6 +12,7 @@ use super::names::{Names, Site};
 use super::pool::Pool;
 use super::processes::{Target, Targets};
 use super::protocol::{Answer, MAX_FRAMES, PythonCall, Request, Walk};
+use crate::os::maps::Mapping;
 use crate::os::{ProcessKey, own_command};
 use crate::places::{MappedFile, ask, bounded, program_of};
 
@@ -67,10 +68,8 @@ pub(super) fn walk(process: ProcessKey, user: u32, command: fn() -> Command) -> 
     let file = memory.file.try_clone().map_err(|_| failed())?;
     let answer =
         ask::<Answer>(command(), file.into(), &request).ok().filter(|answer| answer.len() == threads.len());
-    let site = |address: u64| match memory
-        .mapping_at(address)
-        .filter(|it| it.inode != 0 || it.path.as_os_str() == "[vdso]")
-    {
+    let has_file = |it: &&Mapping| it.inode != 0 || it.path.as_os_str() == "[vdso]";
+    let site = |address: u64| match memory.mapping_at(address).filter(has_file) {
         Some(mapping) => Site {
             file: Some(MappedFile::of(mapping)),
             offset: (address - mapping.addresses.start).wrapping_add(mapping.offset),
@@ -78,23 +77,14 @@ pub(super) fn walk(process: ProcessKey, user: u32, command: fn() -> Command) -> 
         None => Site { file: None, offset: address },
     };
     let each = threads.into_iter().zip(answer.ok_or_else(failed)?).map(|(thread, walk)| {
-        let (
-            Thread { id, name, sleeps, has_time_limit, registers, .. },
-            Walk { native, mut python, native_problem, python_problem, is_passive },
-        ) = (thread, walk);
+        let Thread { id, name, sleeps, has_time_limit, registers, .. } = thread;
+        let Walk { native, mut python, native_problem, python_problem, is_passive } = walk;
         let problems =
             Vec::from_iter([registers.err().or(native_problem), python_problem].into_iter().flatten());
         let problem = problems.first().map(|_| bounded(&problems.join("; ")));
         python.truncate(MAX_FRAMES);
-        let stack = ThreadStack {
-            id,
-            name: bounded(&name),
-            sleeps,
-            has_time_limit,
-            is_passive,
-            frames: Vec::new(),
-            problem,
-        };
+        let (name, frames) = (bounded(&name), Vec::new());
+        let stack = ThreadStack { id, name, sleeps, has_time_limit, is_passive, frames, problem };
         (stack, native.into_iter().take(MAX_FRAMES).map(site).collect(), python)
     });
     Ok(Walked { program: program_of(process.pid), threads: each.collect() })
@@ -125,7 +115,8 @@ fn named(target: &Target, walked: Result<Walked, &'static str>, names: &Names) -
                     is_entry: call.is_entry,
                 });
                 let mut frames = interleave(native, &Vec::from_iter(python));
-                let is_cut = frames.drain(frames.len().min(MAX_FRAMES)..).count() > 0;
+                let is_cut = frames.len() > MAX_FRAMES;
+                frames.truncate(MAX_FRAMES);
                 let cut = is_cut.then(|| format!("the stack is deeper than {MAX_FRAMES} frames").into());
                 ThreadStack { frames, problem: thread.problem.clone().or(cut), ..thread }
             }))

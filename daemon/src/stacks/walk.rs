@@ -125,11 +125,8 @@ impl<'a> Walker<'a> {
     /// Whether a whole stack is in the `program` and its language's libraries alone, and can end no other's wait.
     pub fn is_passive(&self, frames: &[u64], program: &Path) -> bool {
         let is_languages = |module: &Module| {
-            module
-                .mapping
-                .path
-                .file_name()
-                .is_some_and(|it| calls::is_language_library(it.as_encoded_bytes()))
+            let name = module.mapping.path.file_name();
+            name.is_some_and(|it| calls::is_language_library(it.as_encoded_bytes()))
         };
         let own = frames.iter().copied().filter(|&frame| !self.module_at(frame).is_some_and(is_languages));
         let own = Vec::from_iter(own);
@@ -245,13 +242,8 @@ impl<'a> Walker<'a> {
             let links = Vec::from_iter(walk[known - 1..].windows(2).map(|pair| self.calls(pair[1], pair[0])));
             let misfits = links.iter().filter(|&&link| link == Some(false)).count();
             let fits_above = problem.is_none() && !links[1..].contains(&Some(false));
-            walks.push((
-                (links[0] != Some(true), problem.is_some(), misfits),
-                place,
-                fits_above,
-                walk,
-                problem,
-            ));
+            let doubts = (links[0] != Some(true), problem.is_some(), misfits);
+            walks.push((doubts, place, fits_above, walk, problem));
             if !is_computed {
                 break;
             }

@@ -4,6 +4,7 @@ use std::fs::{DirEntry, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use procfs::process::MountInfo;
 
 use super::paths::parts;
@@ -27,12 +28,10 @@ impl Hierarchy {
     }
 
     pub fn mounted() -> Vec<Self> {
-        let mut all: Vec<_> = cgroup_mounts().into_iter().filter_map(Self::of_mount).collect();
-        all.sort_by(|one, other| {
-            (&one.controllers, one.top.len()).cmp(&(&other.controllers, other.top.len()))
-        });
-        all.dedup_by(|later, first| later.controllers == first.controllers);
-        all
+        let all = cgroup_mounts().into_iter().filter_map(Self::of_mount);
+        // Of several mounts of one hierarchy, the one that shows most is kept.
+        let all = all.sorted_by_key(|it| (it.controllers.clone(), it.top.len()));
+        all.dedup_by(|one, other| one.controllers == other.controllers).collect()
     }
 
     fn of_mount(mount: MountInfo) -> Option<Self> {

@@ -212,10 +212,8 @@ impl Cgroups {
                 depths.find_map(|depth| Some((depth, self.job_at(hierarchy, &path[..depth])?)))?;
             let (step, task) = (ALL[directory.scheduler].step)(path[depth - 1], &path[depth..]);
             let order = (directory.dir_owner != 0, directory.scheduler, task.is_none(), step.is_none());
-            Some((
-                order,
-                Placement { step: step.map(Arc::from), task, ..directory.placement(user, self.flux_user)? },
-            ))
+            let job = directory.placement(user, self.flux_user)?;
+            Some((order, Placement { step: step.map(Arc::from), task, ..job }))
         });
         found.min_by_key(|(order, _)| *order).map(|(_, placement)| placement)
     }
