@@ -16,7 +16,7 @@ use crate::settings;
 pub const USUAL_PORT: u16 = 9410;
 const HTTP2: &[u8] = b"h2";
 
-/// What the daemon judges its clients by.
+/// The daemon's TLS configuration, and the certificates of the clients that are operators.
 pub(crate) struct Credentials {
     pub config: Arc<ServerConfig>,
     pub operators: Vec<CertificateDer<'static>>,
@@ -75,7 +75,7 @@ fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
     Ok(all(path, "a private key without a passphrase")?.swap_remove(0))
 }
 
-/// At least one.
+/// Every item of one kind in a PEM file. Fails if there is none.
 fn all<T: PemObject>(path: &Path, what: &'static str) -> Result<Vec<T>> {
     let text = std::fs::read(path).map_err(unusable(path, what))?;
     let found = T::pem_slice_iter(&text).collect::<Result<Vec<_>, _>>().map_err(unusable(path, what))?;

@@ -44,16 +44,16 @@ pub struct Devices(Arc<Drivers>);
 impl Devices {
     /// Starts polling. A back end that cannot start says so in its [`Backend`] and in the log.
     pub fn start(settings: &crate::settings::Devices, damage: &HardwareFaults) -> Self {
-        let shared = Arc::new(Drivers::new(damage));
+        let drivers = Arc::new(Drivers::new(damage));
         for vendor in Vendor::ALL {
-            let (settings, state) = (settings.clone(), shared.clone());
+            let (settings, state) = (settings.clone(), drivers.clone());
             let thread = std::thread::Builder::new().name(format!("{vendor} devices"));
             if let Err(error) = thread.spawn(move || supervisor::supervise(vendor, &settings, &state)) {
                 let reason = StopReason::Failed(format!("cannot start a thread: {error}"));
-                shared.apply_message(vendor, PollerMessage::Stopped(reason));
+                drivers.apply_message(vendor, PollerMessage::Stopped(reason));
             }
         }
-        Self(shared)
+        Self(drivers)
     }
 }
 

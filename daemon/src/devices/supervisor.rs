@@ -33,7 +33,7 @@ const MAX_LINE_BYTES: u64 = 16 << 20;
 const BATCH_DELAY: Duration = Duration::from_millis(5);
 
 /// Runs until the shared state is closed.
-pub fn supervise(vendor: Vendor, settings: &settings::Devices, shared: &Drivers) {
+pub fn supervise(vendor: Vendor, settings: &settings::Devices, drivers: &Drivers) {
     let mut backoff = MIN_BACKOFF;
     // Some systems have NVML but no sign of its kernel driver, so it gets one try in any case.
     let mut try_anyway = vendor == Vendor::Nvidia;
@@ -44,21 +44,21 @@ pub fn supervise(vendor: Vendor, settings: &settings::Devices, shared: &Drivers)
         };
         let began = Instant::now();
         let (stopped, child) = if present || try_anyway {
-            run(vendor, settings, shared)
+            run(vendor, settings, drivers)
         } else {
             (StopReason::Absent(format!("no {vendor} driver")), None)
         };
         try_anyway = matches!(stopped, StopReason::Failed(_));
-        shared.apply_message(vendor, PollerMessage::Stopped(stopped));
+        drivers.apply_message(vendor, PollerMessage::Stopped(stopped));
         // A process that is stuck in the kernel outlives SIGKILL. Waiting keeps them from piling up.
         if let Some(mut child) = child {
             let _ = child.wait();
-            shared.set_poller(vendor, None);
+            drivers.set_poller(vendor, None);
         }
         if began.elapsed() > MAX_BACKOFF {
             backoff = MIN_BACKOFF;
         }
-        if !shared.wait_to_restart(vendor, if try_anyway { backoff } else { ABSENT_BACKOFF }) {
+        if !drivers.wait_to_restart(vendor, if try_anyway { backoff } else { ABSENT_BACKOFF }) {
             return;
         }
         if try_anyway {
@@ -68,7 +68,7 @@ pub fn supervise(vendor: Vendor, settings: &settings::Devices, shared: &Drivers)
 }
 
 /// Runs one poller until it stops. The child, if any, has been killed but maybe not reaped.
-fn run(vendor: Vendor, settings: &settings::Devices, shared: &Drivers) -> (StopReason, Option<Child>) {
+fn run(vendor: Vendor, settings: &settings::Devices, drivers: &Drivers) -> (StopReason, Option<Child>) {
     let mut command = own_command(POLLER_COMMAND);
     command.env_remove("OPENCL_LAYERS").env_remove("CUDA_INJECTION64_PATH");
     let (socket, mut child) = match spawn_child(command, Stdio::null()) {
@@ -77,7 +77,7 @@ fn run(vendor: Vendor, settings: &settings::Devices, shared: &Drivers) -> (StopR
             return (StopReason::Failed(format!("cannot start the poller {OWN_PROGRAM}: {error}")), None);
         }
     };
-    let outcome = forward_messages(vendor, settings, &socket, shared);
+    let outcome = forward_messages(vendor, settings, &socket, drivers);
     let _ = child.kill();
     let stopped = match outcome {
         Ok(Some(stopped)) => stopped,
@@ -101,9 +101,9 @@ fn forward_messages(
     vendor: Vendor,
     settings: &settings::Devices,
     mut socket: &UnixStream,
-    shared: &Drivers,
+    drivers: &Drivers,
 ) -> io::Result<Option<StopReason>> {
-    if !shared.set_poller(vendor, Some(socket.try_clone()?)) {
+    if !drivers.set_poller(vendor, Some(socket.try_clone()?)) {
         return Ok(None);
     }
     socket.set_read_timeout(Some(POLLER_TIMEOUT))?;
@@ -127,7 +127,7 @@ fn forward_messages(
         }
         match serde_json::from_slice(&line)? {
             PollerMessage::Stopped(stopped) => return Ok(Some(stopped)),
-            message => shared.apply_message(vendor, message),
+            message => drivers.apply_message(vendor, message),
         }
     }
 }

@@ -19,9 +19,9 @@ pub(super) fn of_container(pid: Pid) -> BTreeSet<(u32, u32)> {
 fn read(pid: Pid) -> Option<BTreeSet<(u32, u32)>> {
     let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let dev = rustix::fs::open(format!("/proc/{pid}/root/dev"), flags, Mode::empty()).ok()?;
-    let is_daemons = rustix::fs::stat("/dev").ok()?.st_dev == rustix::fs::fstat(&dev).ok()?.st_dev;
+    let is_shared_with_daemon = rustix::fs::stat("/dev").ok()?.st_dev == rustix::fs::fstat(&dev).ok()?.st_dev;
     let has = |name: &&str| rustix::fs::statat(&dev, *name, AtFlags::SYMLINK_NOFOLLOW).is_ok();
-    if is_daemons || HOST_FILES.iter().any(has) {
+    if is_shared_with_daemon || HOST_FILES.iter().any(has) {
         return None;
     }
     let below = ["dri", "nvidia-caps"].map(|name| rustix::fs::openat(&dev, name, flags, Mode::empty()));

@@ -131,7 +131,7 @@ fn parse(own: Option<&Scheduler>, environment: Environment) -> JobHints {
     }
 }
 
-/// Marks what it cannot keep, so that the result does not pass for another value.
+/// Masks secrets. Invalid bytes and a cut-off end are marked, so that the result does not pass for another value.
 fn label_value(bytes: &[u8]) -> String {
     let text = String::from_utf8_lossy(bytes);
     let text = secrets::mask(&text);

@@ -30,13 +30,13 @@ enum Obstacle {
     #[display("not healthy")]
     Unhealthy,
     #[display("without a current list of processes")]
-    Unseen,
+    NoProcessList,
     #[display("not known to have that much memory free")]
-    Small,
+    TooLittleMemory,
     #[display("in MIG, where a process can use only one")]
-    Instance,
+    MigInstance,
     #[display("without a UUID")]
-    Nameless,
+    NoUuid,
     #[display("of another vendor")]
     OtherVendor,
 }
@@ -81,10 +81,10 @@ impl PickRequest {
             (Obstacle::Unhealthy, gpu.health.state != HealthState::Healthy),
             (Obstacle::Held, reserved.iter().any(|&id| *id == gpu.id || Some(id) == gpu.parent.as_ref())),
             (Obstacle::Used, is_used || gpu.readings.utilization.fresh().is_some_and(|&share| share > BUSY)),
-            (Obstacle::Unseen, processes.is_none()),
-            (Obstacle::Small, self.free_bytes > free_bytes(gpu).unwrap_or(0)),
-            (Obstacle::Instance, self.count > 1 && gpu.vendor == Vendor::Nvidia && gpu.parent.is_some()),
-            (Obstacle::Nameless, Self::name(gpu).is_none()),
+            (Obstacle::NoProcessList, processes.is_none()),
+            (Obstacle::TooLittleMemory, self.free_bytes > free_bytes(gpu).unwrap_or(0)),
+            (Obstacle::MigInstance, self.count > 1 && gpu.vendor == Vendor::Nvidia && gpu.parent.is_some()),
+            (Obstacle::NoUuid, Self::name(gpu).is_none()),
         ];
         checks.into_iter().find(|(_, holds)| *holds).map(|(obstacle, _)| obstacle)
     }

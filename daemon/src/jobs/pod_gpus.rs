@@ -21,7 +21,7 @@ pub(crate) fn pod_gpus<'a>(ids: &[String], inventory: &'a Inventory) -> Resolved
 }
 
 fn meant<'a>(id: &str, inventory: &'a Inventory) -> Vec<&'a Gpu> {
-    // NVIDIA's plug-in numbers the replicas of a shared GPU so, and GKE's so.
+    // A replica of a shared GPU is `ID::N` under NVIDIA's plug-in, and `ID/vgpuN` under GKE's.
     let id = id.split("::").next().unwrap_or(id);
     let id = id.split("/vgpu").next().unwrap_or(id);
     let Some(rest) = id.strip_prefix("nvidia") else { return named(inventory, id) };

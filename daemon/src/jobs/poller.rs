@@ -21,6 +21,7 @@ const SEARCH_BUDGET: Duration = Duration::from_micros(500);
 const CHANGE_BUDGET: Duration = Duration::from_millis(40);
 /// A job's cgroup may be made this long before it has a process that shows its GPUs.
 const STARTING: Duration = Duration::from_secs(30);
+/// The most by which an overrun of a budget multiplies the time between polls.
 const MAX_BACKOFF: f64 = 15.0;
 /// A pod's `pause` container runs as this user.
 const PAUSE_USER: u32 = 65535;
@@ -109,10 +110,10 @@ struct Worker {
     mailbox: Arc<Mutex<Mailbox>>,
     env_cache: HashMap<JobKey, EnvCache>,
     /// The jobs that the latest search found, and when each was first found.
-    found: HashMap<JobKey, Found>,
+    found: HashMap<JobKey, FoundJob>,
 }
 
-struct Found {
+struct FoundJob {
     cgroups: HashSet<String>,
     owner: Option<u32>,
     since: Instant,
@@ -148,7 +149,7 @@ impl Worker {
                     self.search(now);
                     (counts, next_for_change) = (latest, now + backoff(start, CHANGE_BUDGET) - every);
                 }
-                let is_wanted = |key: &JobKey, found: &Found| {
+                let is_wanted = |key: &JobKey, found: &FoundJob| {
                     is_due || now - found.since < STARTING || awaited.contains(&key.name)
                 };
                 self.poll_found(&targets, is_wanted, &mut statuses);
@@ -166,7 +167,7 @@ impl Worker {
         for Placement { key, cgroup, owner, .. } in self.cgroups.search() {
             let since = earlier.get(&key).map_or(now, |found| found.since);
             let found =
-                self.found.entry(key).or_insert(Found { cgroups: HashSet::new(), owner: None, since });
+                self.found.entry(key).or_insert(FoundJob { cgroups: HashSet::new(), owner: None, since });
             found.cgroups.extend(cgroup);
             found.owner = found.owner.or(owner);
         }
@@ -176,7 +177,7 @@ impl Worker {
     fn poll_found(
         &mut self,
         targets: &[PollTarget],
-        is_wanted: impl Fn(&JobKey, &Found) -> bool,
+        is_wanted: impl Fn(&JobKey, &FoundJob) -> bool,
         statuses: &mut HashMap<JobKey, JobStatus>,
     ) {
         let wanted = self.found.iter().filter(|(key, found)| is_wanted(key, found));
@@ -221,7 +222,7 @@ impl Worker {
             cgroups: target.cgroups.clone(),
             is_alive: (target.root.is_some() || !target.cgroups.is_empty()).then_some(is_alive),
             members: members.iter().map(|(pid, stat)| stat.key(*pid)).collect(),
-            first: if target.cgroups.is_empty() { None } else { first(&members) },
+            first: if target.cgroups.is_empty() { None } else { owner_and_command(&members) },
             cpu: contents.cpu,
             process_cpu: process_cpu.collect(),
             memory_bytes: contents.memory_bytes.or(resident),
@@ -231,7 +232,8 @@ impl Worker {
     }
 }
 
-fn first(members: &[(Pid, Stat)]) -> Option<(u32, Arc<str>)> {
+/// See [`JobStatus::first`].
+fn owner_and_command(members: &[(Pid, Stat)]) -> Option<(u32, Arc<str>)> {
     const MAX_PROCESSES: usize = 32;
     let users = members.iter().take(MAX_PROCESSES).filter_map(|(pid, stat)| Some((user_of(*pid)?, stat)));
     let programs = users.clone().filter(|(_, stat)| !is_sandbox_command(&stat.command));

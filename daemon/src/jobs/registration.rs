@@ -115,21 +115,21 @@ impl Registration {
 
     /// Whether a process is in the job of `owner`. A process's own claims count only if it is that user's.
     pub fn takes(&self, process: &ProcessInfo, owner: u32) -> bool {
-        let is_owners = process.uid == owner;
-        let cgroups = process.cgroups.as_ref().or(process.claimed_cgroups.as_ref().filter(|_| is_owners));
+        let runs_as_owner = process.uid == owner;
+        let cgroups = process.cgroups.as_ref().or(process.claimed_cgroups.as_ref().filter(|_| runs_as_owner));
         let by_cgroup = self.cgroup.as_ref().zip(cgroups).is_some_and(|(own, text)| is_within(text, own));
-        by_cgroup || self.root.is_some_and(|root| Self::is_under(root, process, is_owners))
+        by_cgroup || self.root.is_some_and(|root| Self::is_under(root, process, runs_as_owner))
     }
 
     /// An orphan is known by its session, whose number no other process can get while that lasts.
-    fn is_under(root: ProcessKey, process: &ProcessInfo, is_owners: bool) -> bool {
+    fn is_under(root: ProcessKey, process: &ProcessInfo, runs_as_owner: bool) -> bool {
         let leader = Stat::of(root.pid).map(|stat| stat.start_time);
         if leader.is_some_and(|start_time| start_time != root.start_time) {
             return false;
         }
         let is_alive = || ProcessKey::of(process).exists();
         let is_root = ProcessKey::of(process) == root;
-        is_owners && (is_root || process.process_session == root.pid.0)
+        runs_as_owner && (is_root || process.process_session == root.pid.0)
             || (leader.is_some() || root.pid.is_stuck()) && is_alive() && descends_from(process.pid, root.pid)
     }
 }

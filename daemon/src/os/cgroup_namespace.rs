@@ -34,7 +34,7 @@ fn mounts() -> Vec<MountInfo> {
     all.filter(|mount| ["cgroup", "cgroup2"].contains(&mount.fs_type.as_str())).collect()
 }
 
-/// The same with the host's paths.
+/// The mounted hierarchies, with the host's paths.
 pub(crate) fn cgroup_mounts() -> Vec<MountInfo> {
     let mut all = mounts();
     for mount in &mut all {

@@ -9,7 +9,7 @@ mod lineage;
 pub(crate) mod maps;
 mod process;
 mod reader;
-mod roots_file;
+mod root_owned;
 pub(crate) mod sample;
 pub(crate) mod steady_clock;
 mod syscalls;
@@ -26,7 +26,7 @@ pub(crate) use process::{
     Discovery, Pid, ProcessInfo, ProcessKey, Stat, descends_from, numbers, proc_is_ours, user_of,
 };
 pub(crate) use reader::{Lock, batch, cpu_time, guarded, lock};
-pub(crate) use roots_file::roots_file;
+pub(crate) use root_owned::read_root_owned;
 pub(crate) use syscalls::{peer_pidfd, take_sigcont};
 pub use wake::kernel_keeps_exit_statuses;
 pub(crate) use wake::{ExitWatch, Waker, descriptor_limit};

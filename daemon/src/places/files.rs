@@ -133,8 +133,9 @@ impl ProcessFiles {
     /// Fails unless the process's user certainly has this permission.
     fn check(&self, file: &OwnedFd, permission: u32) -> io::Result<()> {
         // Root may read all, and the kernel checks the user's own daemon.
-        let is_plain = || rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.is_empty());
-        if self.user == 0 || self.user == rustix::process::geteuid().as_raw() && is_plain() {
+        let has_no_capabilities =
+            || rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.is_empty());
+        if self.user == 0 || self.user == rustix::process::geteuid().as_raw() && has_no_capabilities() {
             return Ok(());
         }
         let stat = rustix::fs::fstat(file)?;
@@ -183,9 +184,10 @@ fn map_same(found: &OwnedFd, wanted: &MappedFile) -> io::Result<Mmap> {
 #[allow(unsafe_code)]
 fn map(found: &OwnedFd) -> io::Result<Mmap> {
     let stat = rustix::fs::fstat(found)?;
-    let is_kernels =
+    let is_proc_or_sysfs =
         [libc::PROC_SUPER_MAGIC, libc::SYSFS_MAGIC].contains(&rustix::fs::fstatfs(found)?.f_type);
-    if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile || stat.st_size == 0 || is_kernels {
+    if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile || stat.st_size == 0 || is_proc_or_sysfs
+    {
         return Err(io::Error::other("not a regular file with contents"));
     }
     // Without the flag, a lease on the file would make this wait.

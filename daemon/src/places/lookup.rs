@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use super::helper;
 use super::names::bounded;
-use super::protocol::{Answer, Found, MappedFile, Request};
+use super::protocol::{Answer, MappedFile, Request, SourceLocation};
 use crate::os::ProcessKey;
 
 /// The hidden subcommand, without arguments, that must call [`lookup_main`](super::lookup_main).
@@ -22,7 +22,7 @@ pub(crate) fn look_up(
     process: ProcessKey,
     file: &MappedFile,
     offsets: &[u64],
-) -> io::Result<Vec<Option<Found>>> {
+) -> io::Result<Vec<Option<SourceLocation>>> {
     let mut request =
         Request { process, file: file.clone(), offsets: offsets.into(), debug_paths: Vec::new() };
     let mut answer = ask(command(), &request)?;
@@ -37,9 +37,9 @@ pub(crate) fn look_up(
     Ok(answer.places.into_iter().map(|found| found.map(|found| clean(found, MAX_INLINED))).collect())
 }
 
-fn clean(found: Found, most_callers: usize) -> Found {
+fn clean(found: SourceLocation, most_callers: usize) -> SourceLocation {
     let callers = found.inlined_into.into_iter().take(most_callers).map(|caller| clean(caller, 0));
-    Found {
+    SourceLocation {
         function: bounded(&found.function),
         file: bounded(&found.file),
         inlined_into: callers.collect(),

@@ -30,7 +30,7 @@ pub use self::lookup::LOOKUP_COMMAND;
 pub(crate) use self::lookup::look_up;
 pub(crate) use self::modules::MappedCode;
 pub(crate) use self::names::bounded;
-pub(crate) use self::protocol::{Found, MappedFile};
+pub(crate) use self::protocol::{MappedFile, SourceLocation};
 use crate::os::{ProcessInfo, ProcessKey, lock, own_command};
 
 /// The most addresses of processes, and the most files, that are remembered.
@@ -77,15 +77,15 @@ struct Module {
     /// The last process that was seen to map the file. While that runs, no other file can get its inode number.
     holder: ProcessKey,
     /// By offset in the file.
-    places: BTreeMap<u64, Progress>,
+    places: BTreeMap<u64, LookupState>,
     failures: u32,
 }
 
-enum Progress {
+enum LookupState {
     Wanted,
     /// In the lookup with this number.
     Running(u64),
-    Done(Option<Found>),
+    Done(Option<SourceLocation>),
 }
 
 impl Places {
@@ -117,11 +117,11 @@ impl Places {
                 module.places.pop_first();
             }
             module.holder = key;
-            module.places.insert(site.offset, Progress::Wanted);
+            module.places.insert(site.offset, LookupState::Wanted);
         }
         match module.places.get(&site.offset) {
-            Some(Progress::Done(Some(found))) => return Some(found.in_module(site.bare.module)),
-            Some(Progress::Wanted) => self.start_worker(&mut state, process.uid),
+            Some(LookupState::Done(Some(found))) => return Some(found.in_module(site.bare.module)),
+            Some(LookupState::Wanted) => self.start_worker(&mut state, process.uid),
             _ => {}
         }
         Some(site.bare)
@@ -177,7 +177,7 @@ fn make_room<K, V>(cache: &mut HashMap<K, V>, limit: usize, time: impl Fn(&V) ->
 
 /// Looks up one user's wanted places, a file at a time, until none is left.
 fn work(shared: &Mutex<State>, user: u32, command: fn() -> Command) {
-    let is_wanted = |progress: &Progress| matches!(progress, Progress::Wanted);
+    let is_wanted = |lookup: &LookupState| matches!(lookup, LookupState::Wanted);
     let mut state = lock(shared);
     loop {
         state.lookups += 1;
@@ -189,8 +189,8 @@ fn work(shared: &Mutex<State>, user: u32, command: fn() -> Command) {
             return;
         };
         let (id, holder, mut offsets) = (id.clone(), module.holder, Vec::new());
-        for (&offset, progress) in module.places.iter_mut().filter(|(_, progress)| is_wanted(progress)) {
-            *progress = Progress::Running(number);
+        for (&offset, lookup) in module.places.iter_mut().filter(|(_, lookup)| is_wanted(lookup)) {
+            *lookup = LookupState::Running(number);
             offsets.push(offset);
         }
         drop(state);
@@ -206,9 +206,10 @@ fn work(shared: &Mutex<State>, user: u32, command: fn() -> Command) {
         for offset in offsets {
             let found = found.next();
             // The file may have been forgotten meanwhile, and another have taken its place.
-            if matches!(module.places.get(&offset), Some(Progress::Running(running)) if *running == number) {
+            if matches!(module.places.get(&offset), Some(LookupState::Running(running)) if *running == number)
+            {
                 match found {
-                    Some(found) => module.places.insert(offset, Progress::Done(found)),
+                    Some(found) => module.places.insert(offset, LookupState::Done(found)),
                     None => module.places.remove(&offset),
                 };
             }

@@ -49,23 +49,23 @@ pub(super) struct Request {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Answer {
     /// One for each offset. `None` if the file is no ELF file, or does not load that offset.
-    pub places: Vec<Option<Found>>,
+    pub places: Vec<Option<SourceLocation>>,
     /// The debug files that would tell more. The child cannot open them once it has begun to parse.
     pub debug_paths: Vec<OsString>,
 }
 
 /// A [`Place`] without its module.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Found {
+pub(crate) struct SourceLocation {
     pub function: Arc<str>,
     pub file: Arc<str>,
     pub line: Option<u32>,
     pub address: u64,
     /// The calls by which the function was inlined, from the innermost.
-    pub inlined_into: Vec<Found>,
+    pub inlined_into: Vec<SourceLocation>,
 }
 
-impl Found {
+impl SourceLocation {
     pub fn with_callers(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(&self.inlined_into)
     }

@@ -11,7 +11,7 @@ use addr2line::gimli::{self, DwarfSections, EndianSlice, NativeEndian};
 use object::{File, Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind};
 
 use super::names::{bounded, demangled};
-use super::protocol::{Answer, Found};
+use super::protocol::{Answer, SourceLocation};
 
 /// Where distributions install debug files.
 const DEBUG_ROOT: &str = "/usr/lib/debug";
@@ -45,16 +45,18 @@ pub(super) fn look_up(program: &[u8], path: &Path, others: &[&[u8]], offsets: &[
     [&program].into_iter().chain(separate()).for_each(|file| add_symbols(file, &mut names));
     let by_symbol = |address: u64| {
         let function = demangled(&String::from_utf8_lossy(names[&address].unwrap_or_default()), None);
-        Found { function, address, ..Found::default() }
+        SourceLocation { function, address, ..SourceLocation::default() }
     };
     let mut places: Vec<_> = addresses.into_iter().map(|address| address.map(by_symbol)).collect();
     send(Answer { places: places.clone(), debug_paths: debug_paths.clone() });
     // The lines of these say nothing to a user, and take most of a reading's time.
     let name = path.file_name().unwrap_or_default().as_bytes();
-    let is_dull = ["libc.so", "libc-", "libpthread", "python", "libpython"]
+    let is_libc_or_python = ["libc.so", "libc-", "libpthread", "python", "libpython"]
         .iter()
         .any(|it| name.starts_with(it.as_bytes()));
-    if debug.is_some_and(|debug| !is_dull && add_lines(debug, shared.map(|it| &it.0), &mut places).is_ok()) {
+    if debug.is_some_and(|debug| {
+        !is_libc_or_python && add_lines(debug, shared.map(|it| &it.0), &mut places).is_ok()
+    }) {
         send(Answer { places, debug_paths });
     }
 }
@@ -112,7 +114,11 @@ fn add_symbols<'a>(file: &File<'a>, names: &mut BTreeMap<u64, Option<&'a [u8]>>)
 }
 
 /// Gives each place the function, file and line of its innermost frame, and those that this was inlined into.
-fn add_lines(debug: &File, shared: Option<&File>, places: &mut [Option<Found>]) -> gimli::Result<()> {
+fn add_lines(
+    debug: &File,
+    shared: Option<&File>,
+    places: &mut [Option<SourceLocation>],
+) -> gimli::Result<()> {
     let (sections, shared) = (sections(debug)?, shared.map(sections).transpose()?);
     let dwarf = sections.borrow_with_sup(shared.as_ref(), |bytes| EndianSlice::new(bytes, NativeEndian));
     let context = Context::from_dwarf(dwarf)?;
@@ -124,7 +130,7 @@ fn add_lines(debug: &File, shared: Option<&File>, places: &mut [Option<Found>]) 
             let (file, line) =
                 frame.location.and_then(|it| Some((bounded(it.file?), it.line))).unwrap_or_default();
             let function = name.unwrap_or_else(|| place.function.clone());
-            Found {
+            SourceLocation {
                 function,
                 file,
                 line: line.filter(|&line| line > 0),
@@ -133,7 +139,7 @@ fn add_lines(debug: &File, shared: Option<&File>, places: &mut [Option<Found>]) 
             }
         });
         if let Some(innermost) = each.next() {
-            *place = Found { inlined_into: each.collect(), ..innermost };
+            *place = SourceLocation { inlined_into: each.collect(), ..innermost };
         }
     }
     Ok(())

@@ -28,8 +28,8 @@ pub fn list(directory: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// Takes from other users the right to read a spool, which an earlier release gave them. A directory that holds
-/// other things too, such as `/run`, keeps its mode.
+/// Makes the spool and its files readable by root alone. A directory that holds other things too, such as `/run`,
+/// keeps its mode.
 pub fn make_private(directory: &Path) -> io::Result<()> {
     let is_open = |found: &Metadata| found.mode() & 0o077 != 0;
     let found = fs::metadata(directory)?;
@@ -62,8 +62,8 @@ fn is_own_name(name: &str) -> bool {
 }
 
 pub(super) fn check_owner(found: &Metadata) -> io::Result<()> {
-    let is_roots = found.uid() == 0 && found.mode() & 0o022 == 0;
-    is_roots
+    let is_root_only = found.uid() == 0 && found.mode() & 0o022 == 0;
+    is_root_only
         .then_some(())
         .ok_or_else(|| io::Error::other("root must own it, and no one else may write to it"))
 }

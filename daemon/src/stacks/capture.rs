@@ -26,7 +26,7 @@ const MAX_THREADS: usize = 1024;
 const SAMPLE_AFTER: Duration = Duration::from_micros(200);
 /// How long to wait for a sample, before looking whether the thread has gone to sleep.
 const SAMPLE_WAIT: Duration = Duration::from_millis(20);
-/// How long a thread, and all of a process's, may elude both ways.
+/// How long a thread, and all of a process's, may go without either a reading in `/proc` or a sample.
 const THREAD_LIMIT: Duration = Duration::from_secs(2);
 const PROCESS_LIMIT: Duration = Duration::from_secs(5);
 /// The frame pointer, the stack pointer and the instruction pointer, as `perf` numbers them on x86-64.
@@ -150,7 +150,7 @@ fn refusal(error: &io::Error) -> String {
     format!("the kernel gives no sample of a running thread (perf_event_open: {error})")
 }
 
-/// Why this process could not read a running thread's stack, if that is so. It samples nothing.
+/// Why this process could not read a running thread's stack, if that is so. No thread is sampled.
 pub(crate) fn check_running_threads() -> Option<String> {
     const NO_THREAD: u32 = i32::MAX.cast_unsigned();
     let error = start_sampling(NO_THREAD).err()?;

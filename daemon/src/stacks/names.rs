@@ -9,7 +9,7 @@ use gputally_model::stacks::Frame;
 
 use super::pool::Pool;
 use crate::os::{ProcessKey, own_command};
-use crate::places::{Found, LOOKUP_COMMAND, MappedFile, bounded, look_up};
+use crate::places::{LOOKUP_COMMAND, MappedFile, SourceLocation, bounded, look_up};
 
 const TIME_LIMIT: Duration = Duration::from_secs(25);
 const MAX_FILES: usize = 256;
@@ -22,7 +22,7 @@ pub(super) struct Site {
     pub offset: u64,
 }
 
-pub(super) struct Names(HashMap<MappedFile, HashMap<u64, Found>>);
+pub(super) struct Names(HashMap<MappedFile, HashMap<u64, SourceLocation>>);
 
 impl Names {
     pub fn look_up<'a>(sites: impl Iterator<Item = (ProcessKey, &'a Site)>, user: u32, pool: &Pool) -> Self {

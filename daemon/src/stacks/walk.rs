@@ -124,11 +124,12 @@ impl<'a> Walker<'a> {
 
     /// Whether a whole stack is in the `program` and its language's libraries alone, and can end no other's wait.
     pub fn is_passive(&self, frames: &[u64], program: &Path) -> bool {
-        let is_languages = |module: &Module| {
+        let is_language_library = |module: &Module| {
             let name = module.mapping.path.file_name();
             name.is_some_and(|it| calls::is_language_library(it.as_encoded_bytes()))
         };
-        let own = frames.iter().copied().filter(|&frame| !self.module_at(frame).is_some_and(is_languages));
+        let own =
+            frames.iter().copied().filter(|&frame| !self.module_at(frame).is_some_and(is_language_library));
         let own = Vec::from_iter(own);
         let is_program = |module: &&Module| {
             MappedFile::of(module.mapping).path() == program
@@ -210,7 +211,7 @@ impl<'a> Walker<'a> {
 
     /// Looks for the frame pointer of the last of the `frames`, and goes on from there.
     ///
-    /// It points just below a return address. The function's variables may hold stale ones, so the search starts
+    /// A frame pointer points just below a return address. The function's variables may hold stale ones, so the search starts
     /// above those. A find counts only if the walk from it reaches the thread's first function, or goes far. In a
     /// frame of computed size any find may be stale, so the one whose calls fit best is taken.
     fn search(

@@ -59,7 +59,7 @@ struct CardState {
     unique_id: Result<u64>,
     /// When the card was last found idle, which starts [`IDLE_BACKOFF`].
     idle_since: Option<Instant>,
-    earlier: sensors::Earlier,
+    earlier: sensors::CardHistory,
     is_die: bool,
     is_second_die: bool,
 }
@@ -86,7 +86,7 @@ impl Driver for Amd {
             let new = || CardState {
                 unique_id: unique_id(&dir),
                 idle_since: None,
-                earlier: sensors::Earlier::default(),
+                earlier: sensors::CardHistory::default(),
                 is_die: sensors::is_die(&dir),
                 is_second_die: sensors::is_second_die(&dir),
                 dir,

@@ -14,18 +14,19 @@ const COUNTS_PER_JOULE: f64 = 65_536.0;
 const THROTTLES: [(u64, Throttle); 3] =
     [(0xffff_ffff, Throttle::PowerCap), (0xff_ffff << 32, Throttle::Thermal), (0xff << 56, Throttle::Other)];
 
-/// Firmware leaves throttle bits set on a GPU that is less busy than this, and cooler than this many degrees.
-const RESTS_BELOW: (f64, f64) = (0.05, 70.0);
+/// Firmware leaves throttle bits set on a GPU that is both less busy and cooler than this.
+const IDLE_UTILIZATION: f64 = 0.05;
+const IDLE_CELSIUS: f64 = 70.0;
 
 /// What the latest readings of a card have shown.
 #[derive(Clone, Copy, Default)]
-pub struct Earlier {
+pub struct CardHistory {
     pub is_apu: bool,
     residencies: Option<Residencies>,
 }
 
 /// `awake` is an error if reading would wake the card.
-pub fn sensors(dir: &Path, awake: &Result<()>, earlier: &mut Earlier) -> Sensors {
+pub fn sensors(dir: &Path, awake: &Result<()>, earlier: &mut CardHistory) -> Sensors {
     let hwmon = hwmon(dir);
     let read = |dir: &Path, file: &str| awake.clone().and_then(|()| number(&dir.join(file)));
     let either = |first, second| or_else(read(&hwmon, first), || read(&hwmon, second));
@@ -50,13 +51,11 @@ pub fn sensors(dir: &Path, awake: &Result<()>, earlier: &mut Earlier) -> Sensors
     let utilization = read(dir, "gpu_busy_percent").and_then(driver::fraction);
     // The edge sensor, or the junction on a card that has none.
     let temperature_celsius = either("temp1_input", "temp2_input").and_then(|raw| driver::celsius(raw, 1e3));
-    let is_at_rest = matches!((&utilization, &temperature_celsius), (Ok(busy), Ok(heat)) if *busy < RESTS_BELOW.0 && *heat < RESTS_BELOW.1);
+    let is_at_rest = utilization.as_ref().is_ok_and(|&busy| busy < IDLE_UTILIZATION)
+        && temperature_celsius.as_ref().is_ok_and(|&heat| heat < IDLE_CELSIUS);
     let by_bits = metrics.throttles().and_then(driver::mask).map(|mask| {
-        THROTTLES
-            .iter()
-            .filter(|(bits, _)| mask & bits != 0 && !is_at_rest)
-            .map(|(_, reason)| *reason)
-            .collect()
+        let active = THROTTLES.iter().filter(|(bits, _)| mask & bits != 0 && !is_at_rest);
+        active.map(|(_, reason)| *reason).collect()
     });
     Sensors {
         utilization,
@@ -111,7 +110,7 @@ fn fuzz_gpu_metrics() {
         let metrics = gputally_fuzz::text(input, &words);
         std::fs::write(dir.path().join("gpu_metrics"), &metrics).unwrap();
         let Sensors { energy_joules: energy, throttles, .. } =
-            sensors(dir.path(), &Ok(()), &mut Earlier::default());
+            sensors(dir.path(), &Ok(()), &mut CardHistory::default());
         let revision = metrics.get(2..4).filter(|it| it[0] == 1).map(|it| it[1]);
         assert!(energy.is_err() || matches!(revision, Some(4..=9)));
         assert!(energy.ok().is_none_or(|joules| (0.0..1e15).contains(&joules)));

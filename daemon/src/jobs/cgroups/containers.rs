@@ -18,18 +18,18 @@ impl Cgroups {
 
     /// Whether a `/proc/PID/cgroup` is that of another container in the daemon's pod.
     pub(crate) fn is_sidecar(&self, text: &str) -> bool {
-        all_lines(text).any(|(_, path)| (1..=path.len()).any(|depth| self.is_sidecars(&path[..depth])))
+        all_lines(text).any(|(_, path)| (1..=path.len()).any(|depth| self.is_sidecar_cgroup(&path[..depth])))
     }
 
     pub(crate) fn is_in_foreign_container(&self, path: &[&str]) -> bool {
         path.iter().zip(1..).any(|(directory, depth)| {
             (is_container(directory) || is_pod(directory))
                 && !self.is_own(&path[..depth])
-                && !self.is_sidecars(&path[..depth])
+                && !self.is_sidecar_cgroup(&path[..depth])
         })
     }
 
-    fn is_sidecars(&self, path: &[&str]) -> bool {
+    fn is_sidecar_cgroup(&self, path: &[&str]) -> bool {
         let Some((directory, above)) = path.split_last().filter(|_| !self.is_own(path)) else { return false };
         match above {
             // A cgroup namespace hides the name of the daemon's pod, but these runtimes make containers in pods only.

@@ -30,8 +30,9 @@ impl Contents {
     /// Adds a job's directories in one hierarchy, each with whether root alone could have made it.
     pub(super) fn add(&mut self, hierarchy: &Hierarchy, directories: &[(PathBuf, bool)]) {
         let sum = |file: &str, keys: &[&str]| {
-            let figures = directories.iter().filter_map(|(directory, _)| figure(&directory.join(file), keys));
-            figures.reduce(u64::saturating_add)
+            let counters =
+                directories.iter().filter_map(|(directory, _)| read_counter(&directory.join(file), keys));
+            counters.reduce(u64::saturating_add)
         };
         if hierarchy.is_unified() {
             self.cpu = self.cpu.max(sum("cpu.stat", &["usage_usec"]).map(Duration::from_micros));
@@ -44,11 +45,11 @@ impl Contents {
             self.memory_bytes = self.memory_bytes.max(sum("memory.stat", &["total_rss", "total_shmem"]));
         }
         let wants_members = self.members.is_empty();
-        for (directory, is_roots) in directories {
+        for (directory, is_made_by_root) in directories {
             if wants_members {
                 self.add_members(directory);
             }
-            if hierarchy.has("devices") && *is_roots {
+            if hierarchy.has("devices") && *is_made_by_root {
                 self.add_devices(directory);
             }
         }
@@ -98,8 +99,8 @@ fn device_file(line: &str) -> Option<(u32, u32)> {
     Some((major.parse().ok()?, minor.parse().ok()?))
 }
 
-/// The sum of a file's figures under these keys, or without keys its only figure.
-fn figure(file: &Path, keys: &[&str]) -> Option<u64> {
+/// The sum of a file's counters under these keys, or without keys its only read_counter.
+fn read_counter(file: &Path, keys: &[&str]) -> Option<u64> {
     let text = std::fs::read_to_string(file).ok()?;
     if keys.is_empty() {
         return text.trim().parse().ok();

@@ -152,7 +152,7 @@ impl Cgroups {
         self.named_job(hierarchy, path).filter(|_| !self.is_in_foreign_container(&path[..path.len() - 1]))
     }
 
-    /// The same, even inside a container.
+    /// As [`Self::job_at`], even inside a container.
     fn named_job(&self, hierarchy: &Hierarchy, path: &[&str]) -> Option<JobDirectory> {
         let (directory, above) = path.split_last()?;
         let (scheduler, name) =

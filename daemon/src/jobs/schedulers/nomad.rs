@@ -11,8 +11,8 @@ pub(super) const NOMAD: Scheduler = Scheduler {
 };
 
 fn job(above: &[&str], directory: &str) -> Option<String> {
-    let is_nomads = above.iter().rev().take(2).any(|it| ["nomad", "nomad.slice"].contains(it));
-    allocation_and_task(directory).filter(|_| is_nomads).map(|(allocation, _)| allocation.to_owned())
+    let is_under_nomad = above.iter().rev().take(2).any(|it| ["nomad", "nomad.slice"].contains(it));
+    allocation_and_task(directory).filter(|_| is_under_nomad).map(|(allocation, _)| allocation.to_owned())
 }
 
 fn allocation_and_task(directory: &str) -> Option<(&str, &str)> {

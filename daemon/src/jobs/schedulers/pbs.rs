@@ -3,7 +3,7 @@
 
 use super::scheduler::{Scheduler, count_hosts, number};
 use crate::jobs::gpu_list::{GpuList, Numbering};
-use crate::os::roots_file;
+use crate::os::read_root_owned;
 
 pub(super) const PBS: Scheduler = Scheduler {
     source: "pbs",
@@ -13,7 +13,7 @@ pub(super) const PBS: Scheduler = Scheduler {
     gpu_list: |environment| GpuList::of(environment.visible_devices(), Numbering::Unknown),
     // Only Torque gives the number.
     nodes: |environment| {
-        let listed = || count_hosts(roots_file(environment.get("PBS_NODEFILE")?)?.split_whitespace());
+        let listed = || count_hosts(read_root_owned(environment.get("PBS_NODEFILE")?)?.split_whitespace());
         environment.number("PBS_NUM_NODES").or_else(listed)
     },
     ..Scheduler::PLAIN

@@ -44,13 +44,13 @@ fn is_sluid(directory: &str) -> bool {
 }
 
 fn job(above: &[&str], directory: &str) -> Option<String> {
-    let is_slurms = match above {
+    let is_under_slurm = match above {
         [.., scope] if scope.ends_with("slurmstepd.scope") => true,
         [.., top, _] => (*top == "slurm" || top.starts_with("slurm_")) && owner(above).is_some(),
         _ => false,
     };
     let name = directory.strip_prefix("job_").filter(|job| number(job).is_some());
-    name.or(is_sluid(directory).then_some(directory)).filter(|_| is_slurms).map(str::to_owned)
+    name.or(is_sluid(directory).then_some(directory)).filter(|_| is_under_slurm).map(str::to_owned)
 }
 
 fn owner(above: &[&str]) -> Option<u32> {

@@ -44,13 +44,13 @@ pub(super) struct Ownership<'a> {
     measured: &'a [Pid],
     in_members: OnceCell<Holders>,
     in_measured: OnceCell<Holders>,
-    in_elders: OnceCell<Holders>,
+    in_parent_and_siblings: OnceCell<Holders>,
 }
 
 impl<'a> Ownership<'a> {
     pub fn new(root: Pid, members: &'a BTreeMap<Pid, Member>, measured: &'a [Pid]) -> Self {
-        let [in_members, in_measured, in_elders] = [const { OnceCell::new() }; 3];
-        Self { root, members, measured, in_members, in_measured, in_elders }
+        let [in_members, in_measured, in_parent_and_siblings] = [const { OnceCell::new() }; 3];
+        Self { root, members, measured, in_members, in_measured, in_parent_and_siblings }
     }
 
     pub fn is_own(&self, channel: Channel) -> bool {
@@ -88,7 +88,7 @@ impl<'a> Ownership<'a> {
         {
             return Some(true);
         }
-        lack(self.in_elders.get_or_init(|| relatives(&self.parent_and_siblings(root.parent)?)))
+        lack(self.in_parent_and_siblings.get_or_init(|| relatives(&self.parent_and_siblings(root.parent)?)))
     }
 
     fn parent_and_siblings(&self, parent: Pid) -> Option<Vec<Pid>> {

@@ -9,7 +9,7 @@ use super::reader::{Lock, guarded};
 const MAX_BYTES: u64 = 16 << 20;
 
 /// The file's text. No step of its path may be another user's, who could put a FIFO or a file system there.
-pub(crate) fn roots_file(path: &str) -> Option<String> {
+pub(crate) fn read_root_owned(path: &str) -> Option<String> {
     let path = PathBuf::from(path);
     guarded(Lock::Files, move || read(&path)).ok()
 }
@@ -19,12 +19,13 @@ fn read(path: &Path) -> io::Result<String> {
     for name in path.strip_prefix("/").map_err(io::Error::other)? {
         reached.push(name);
         let found = reached.symlink_metadata()?;
-        let is_open = match found.is_dir() {
+        let is_safe_to_read = match found.is_dir() {
             // Only root can replace its own entry of a sticky directory.
             true => found.mode() & 0o001 != 0 && (found.mode() & 0o022 == 0 || found.mode() & 0o1000 != 0),
             false => found.is_file() && found.mode() & 0o004 != 0 && (1..=MAX_BYTES).contains(&found.len()),
         };
-        if found.uid() != 0 || !is_open || reached.starts_with("/sys") || reached.starts_with("/proc") {
+        if found.uid() != 0 || !is_safe_to_read || reached.starts_with("/sys") || reached.starts_with("/proc")
+        {
             return Err(ErrorKind::PermissionDenied.into());
         }
     }
