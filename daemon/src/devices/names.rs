@@ -71,7 +71,7 @@ fn amd_smi_unique_id(uuid: &str) -> Option<String> {
     Some([first.get(..2)?, second.strip_prefix("80")?, rest].concat())
 }
 
-/// Whether a UUID begins so, in either case.
+/// Whether a UUID has this prefix, ignoring case.
 pub(super) fn starts_with(uuid: &str, start: &str) -> bool {
     uuid.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start))
 }

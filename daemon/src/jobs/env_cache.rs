@@ -107,6 +107,7 @@ fn of_process(own: Option<&Scheduler>, pid: Pid, environment: Environment) -> Jo
     JobHints { device_files, variables, ..parse(own, environment) }
 }
 
+/// The hints in the environment alone. Without an `own` scheduler, the one whose marker is set counts.
 fn parse(own: Option<&Scheduler>, environment: Environment) -> JobHints {
     let is_marked = |it: &&Scheduler| it.marker.is_some_and(|name| environment.get(name).is_some());
     let scheduler = own.or_else(|| schedulers::ALL.into_iter().find(is_marked));

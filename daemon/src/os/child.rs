@@ -27,6 +27,7 @@ pub(crate) fn spawn_child(mut command: Command, stdout: Stdio) -> io::Result<(Un
     command.stdin(OwnedFd::from(theirs)).stdout(stdout).stderr(Stdio::null());
     // A terminal signals only its foreground group.
     command.process_group(0);
+    // Dropping the command closes this process's copy of the child's end.
     Ok((ours, command.env_remove("LD_PRELOAD").env("GPUTALLY_LEVEL", "off").spawn()?))
 }
 

@@ -19,13 +19,12 @@ fn read(path: &Path) -> io::Result<String> {
     for name in path.strip_prefix("/").map_err(io::Error::other)? {
         reached.push(name);
         let found = reached.symlink_metadata()?;
-        let is_safe_to_read = match found.is_dir() {
+        let is_safe = match found.is_dir() {
             // Only root can replace its own entry of a sticky directory.
             true => found.mode() & 0o001 != 0 && (found.mode() & 0o022 == 0 || found.mode() & 0o1000 != 0),
             false => found.is_file() && found.mode() & 0o004 != 0 && (1..=MAX_BYTES).contains(&found.len()),
         };
-        if found.uid() != 0 || !is_safe_to_read || reached.starts_with("/sys") || reached.starts_with("/proc")
-        {
+        if found.uid() != 0 || !is_safe || reached.starts_with("/sys") || reached.starts_with("/proc") {
             return Err(ErrorKind::PermissionDenied.into());
         }
     }

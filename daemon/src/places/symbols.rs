@@ -49,14 +49,13 @@ pub(super) fn look_up(program: &[u8], path: &Path, others: &[&[u8]], offsets: &[
     };
     let mut places: Vec<_> = addresses.into_iter().map(|address| address.map(by_symbol)).collect();
     send(Answer { places: places.clone(), debug_paths: debug_paths.clone() });
-    // The lines of these say nothing to a user, and take most of a reading's time.
+    // The source lines of libc and Python say nothing to a user, and take most of a reading's time.
     let name = path.file_name().unwrap_or_default().as_bytes();
     let is_libc_or_python = ["libc.so", "libc-", "libpthread", "python", "libpython"]
         .iter()
         .any(|it| name.starts_with(it.as_bytes()));
-    if debug.is_some_and(|debug| {
-        !is_libc_or_python && add_lines(debug, shared.map(|it| &it.0), &mut places).is_ok()
-    }) {
+    let debug = debug.filter(|_| !is_libc_or_python);
+    if debug.is_some_and(|debug| add_lines(debug, shared.map(|it| &it.0), &mut places).is_ok()) {
         send(Answer { places, debug_paths });
     }
 }

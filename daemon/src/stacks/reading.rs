@@ -36,8 +36,8 @@ impl Reading {
     pub(super) fn take(job: &Targets, pool: &Pool) -> Self {
         let (began, taken, user, targets) = (Instant::now(), SystemTime::now(), job.uid, job.find());
         let keys = targets.iter().map(|target| target.key).collect();
-        let walked = pool
-            .map(user, keys, TIME_LIMIT, move |process| walk(process, user, || own_command(STACKS_COMMAND)));
+        let read = move |process| walk(process, user, || own_command(STACKS_COMMAND));
+        let walked = pool.map(user, keys, TIME_LIMIT, read);
         let walked = Vec::from_iter(
             walked.into_iter().map(|it| it.unwrap_or(Err("the process was not read in time"))),
         );

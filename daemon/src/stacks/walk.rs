@@ -211,9 +211,9 @@ impl<'a> Walker<'a> {
 
     /// Looks for the frame pointer of the last of the `frames`, and goes on from there.
     ///
-    /// A frame pointer points just below a return address. The function's variables may hold stale ones, so the search starts
-    /// above those. A find counts only if the walk from it reaches the thread's first function, or goes far. In a
-    /// frame of computed size any find may be stale, so the one whose calls fit best is taken.
+    /// A frame pointer points just below a return address. The function's variables may hold stale ones, so the search
+    /// starts above those. A find counts only if the walk from it reaches the thread's first function, or goes far. In
+    /// a frame of computed size any find may be stale, so the one whose calls fit best is taken.
     fn search(
         &mut self,
         thread: &Registers,

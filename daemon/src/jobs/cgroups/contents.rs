@@ -99,7 +99,7 @@ fn device_file(line: &str) -> Option<(u32, u32)> {
     Some((major.parse().ok()?, minor.parse().ok()?))
 }
 
-/// The sum of a file's counters under these keys, or without keys its only read_counter.
+/// The sum of a file's counters under these keys, or without keys its only counter.
 fn read_counter(file: &Path, keys: &[&str]) -> Option<u64> {
     let text = std::fs::read_to_string(file).ok()?;
     if keys.is_empty() {
