@@ -11,9 +11,9 @@ const MAX_ENTRIES: usize = 1024;
 /// A container with one of these is privileged, and has all of the host's devices without holding any.
 const HOST_FILES: [&str; 3] = ["kmsg", "mem", "loop-control"];
 
-/// The major and minor numbers of the character devices in a process's own `/dev`.
-pub(super) fn of_container(pid: Pid) -> BTreeSet<(u32, u32)> {
-    guarded(Lock::Memory(pid.0), move || Ok(read(pid).unwrap_or_default())).unwrap_or_default()
+/// The major and minor numbers of the character devices in a process's own `/dev`. `None` if the read blocks.
+pub(super) fn of_container(pid: Pid) -> Option<BTreeSet<(u32, u32)>> {
+    guarded(Lock::Memory(pid.0), move || Ok(read(pid).unwrap_or_default())).ok()
 }
 
 fn read(pid: Pid) -> Option<BTreeSet<(u32, u32)>> {

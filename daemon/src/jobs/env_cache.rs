@@ -68,7 +68,7 @@ impl EnvCache {
                     Some(it) => {
                         Some(JobHints { alias: Some((it.alias_in_title)(&bytes)?), ..JobHints::default() })
                     }
-                    None => Some(of_process(own, *pid, Environment(&bytes))),
+                    None => of_process(own, *pid, Environment(&bytes)),
                 });
             }
             if let Some(hints) = &hints {
@@ -95,16 +95,16 @@ impl JobHints {
 }
 
 /// What a process's environment and its `/dev` say. `own` is the scheduler that the job's ID names.
-fn of_process(own: Option<&Scheduler>, pid: Pid, environment: Environment) -> JobHints {
+fn of_process(own: Option<&Scheduler>, pid: Pid, environment: Environment) -> Option<JobHints> {
     let has_own_dev = own.is_some_and(|it| it.has_own_dev);
-    let device_files = if has_own_dev { device_files::of_container(pid) } else { BTreeSet::new() };
+    let device_files = if has_own_dev { device_files::of_container(pid)? } else { BTreeSet::new() };
     let variables = match own.and_then(|it| it.marker) {
         // A scheduler's own daemons set their titles too.
         Some(_) if environment.is_overwritten() && user_of(pid) != Some(0) => Variables::Overwritten,
         Some(marker) if environment.get(marker).is_some() => Variables::Intact,
         _ => Variables::NotSeen,
     };
-    JobHints { device_files, variables, ..parse(own, environment) }
+    Some(JobHints { device_files, variables, ..parse(own, environment) })
 }
 
 /// The hints in the environment alone. Without an `own` scheduler, the one whose marker is set counts.
