@@ -20,11 +20,15 @@ const LANGUAGE_LIBRARIES: [&str; 10] = [
     "libgfortran",
     "[vdso]",
 ];
-/// Parts of the names of their functions that a logger calls: to print, to sleep, to tell the time, and to unwind.
+/// Parts of the names of their functions that a logger calls: to print, to sleep, and to unwind.
 const LOGGING: &str = "printf puts putc fwrite fflush fopen fclose syslog strlen ostream _ZNSo _ZSt4cout _ZSt4cerr \
     _M_widen_init _gfortran_st_write _write_done _gfortran_st_flush _gfortran_flush _character_write _integer_write \
-    _real_write sleep time clock chrono getpid gethostname __errno_location __stack_chk_fail __throw_ __cxa_ _Unwind_ \
-    abort exit";
+    _real_write sleep 6chrono _gfortran_cpu_time _gfortran_system_clock __throw_ __cxa_ _Unwind_";
+/// The whole names of further ones. Functions with similar names set timers or send messages.
+const LOGGING_EXACTLY: &str = "time clock clock_gettime gettimeofday timespec_get difftime localtime localtime_r \
+    gmtime gmtime_r ctime ctime_r asctime asctime_r strftime _gfortran_date_and_time _gfortran_time_func \
+    _gfortran_time8_func getpid gethostname __errno_location __stack_chk_fail abort exit _exit _Exit quick_exit \
+    _gfortran_abort _gfortran_exit_i4";
 /// Parts of the names of the functions with which a thread polls for another's end.
 const POLLING_JOINS: [&str; 3] = ["tryjoin", "timedjoin", "clockjoin"];
 /// The functions of MPI that a logger or a watchdog may call.
@@ -35,6 +39,11 @@ const MAX_FUNCTIONS: usize = 1024;
 
 pub(super) fn is_language_library(name: &[u8]) -> bool {
     LANGUAGE_LIBRARIES.iter().any(|start| name.starts_with(start.as_bytes()))
+}
+
+fn is_for_logging(name: &str) -> bool {
+    LOGGING.split(' ').any(|part| name.contains(part))
+        || LOGGING_EXACTLY.split(' ').any(|whole| name == whole)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -97,7 +106,7 @@ fn imports(program: &Module) -> Option<HashMap<u64, Import>> {
         let RelocationTarget::Symbol(index) = relocation.target() else { return None };
         let name = symbols.symbol_by_index(index).ok()?.name().ok()?;
         let is_harmless = LOCAL_MPI.contains(&name.to_lowercase().trim_end_matches('_'))
-            || of_language.contains(name.as_bytes()) && LOGGING.split(' ').any(|part| name.contains(part));
+            || of_language.contains(name.as_bytes()) && is_for_logging(name);
         let import = match is_harmless {
             _ if POLLING_JOINS.iter().any(|part| name.contains(part)) => Import::PollingJoin,
             true if name.contains(END_OF_LINE) => Import::EndOfLine,
@@ -107,4 +116,22 @@ fn imports(program: &Module) -> Option<HashMap<u64, Import>> {
         Some((slot.wrapping_add(program.bias), import))
     });
     Some(slots.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_for_logging;
+
+    #[test]
+    fn a_logger_may_print_sleep_and_tell_the_time() {
+        let names = "__fprintf_chk clock_nanosleep clock_gettime localtime_r _ZNSt6chrono3_V212steady_clock3nowEv exit";
+        assert_eq!(names.split(' ').find(|name| !is_for_logging(name)), None);
+    }
+
+    #[test]
+    fn functions_that_can_wake_another_thread_are_not_for_logging() {
+        let names = "mq_timedsend semtimedop timer_settime timerfd_settime setitimer utimensat sem_timedwait \
+            sem_clockwait clock_settime pthread_exit thrd_exit write sem_post";
+        assert_eq!(names.split(' ').find(|name| is_for_logging(name)), None);
+    }
 }
