@@ -17,16 +17,15 @@ use crate::print;
 /// The subcommand that runs in each pod.
 pub const TASK_COMMAND: &str = "pod-reports";
 const SELECTOR: &str = "--selector=app.kubernetes.io/name=gputally";
-const COLUMNS: &str = "--output=custom-columns=:spec.nodeName,:metadata.namespace,:metadata.name";
+const COLUMNS: &str =
+    "--output=custom-columns=:spec.hostPID,:spec.nodeName,:metadata.namespace,:metadata.name";
 const AT_ONCE: usize = 32;
 
 pub async fn ask(request: &GetJobRequest, timeout: Duration) -> Result<Vec<NodePods>> {
     let listed =
         kubectl(&["get", "pods", "--all-namespaces", "--no-headers", SELECTOR, COLUMNS], timeout).await;
     let listed = listed.context("cannot list gputally's pods")?;
-    let rows =
-        listed.lines().filter_map(|line| <[&str; 3]>::try_from(Vec::from_iter(line.split_whitespace())).ok());
-    let rows: Vec<_> = rows.collect();
+    let rows = daemon_pods(&listed);
     ensure!(!rows.is_empty(), "the cluster has no pod of gputally's; see `kubectl config current-context`");
 
     let window = request.window_seconds.map(|seconds| format!("--window={seconds}"));
@@ -39,6 +38,15 @@ pub async fn ask(request: &GetJobRequest, timeout: Duration) -> Result<Vec<NodeP
         (node.to_owned(), jobs.map_err(|error| format!("{error:#}")))
     };
     Ok(stream::iter(rows).map(&ask).buffered(AT_ONCE).collect().await)
+}
+
+/// Each pod's node, namespace and name. Any tenant can give a pod the label, but not the host's process IDs.
+fn daemon_pods(listed: &str) -> Vec<[&str; 3]> {
+    let row = |line| match Vec::from_iter(str::split_whitespace(line))[..] {
+        ["true", node, namespace, pod] => Some([node, namespace, pod]),
+        _ => None,
+    };
+    listed.lines().filter_map(row).collect()
 }
 
 async fn kubectl(arguments: &[&str], timeout: Duration) -> Result<String> {
@@ -56,4 +64,13 @@ async fn kubectl(arguments: &[&str], timeout: Duration) -> Result<String> {
 pub async fn answer(task: Task, runtime_dir: &Path) -> Result<()> {
     let jobs = pods::on_node(&Client::connect(runtime_dir).await?, &task.request()).await?;
     print::answer(&serde_json::to_vec(&jobs)?)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_tenants_pod_with_the_label_is_not_asked() {
+        let listed = "true     n1   gputally   gputally-x7\n<none>   n1   tenant   lookalike\n";
+        assert_eq!(super::daemon_pods(listed), [["n1", "gputally", "gputally-x7"]]);
+    }
 }
