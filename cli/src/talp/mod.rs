@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use gputally_api::wire;
 use gputally_proto::v1::{HostTime, Job, Process, Region, RuntimeKind, RuntimeStatus};
+use itertools::Itertools;
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
@@ -122,14 +123,17 @@ fn workers(host: &HostTime, elapsed: f64) -> u64 {
 
 /// The largest total weight of processes that were running together.
 fn max_concurrent(processes: &[Process], weight: impl Fn(&Process) -> u64) -> u64 {
-    let start = |row: &Process| row.start_time.map(wire::decode_timestamp);
-    let runs_at = |row: &Process, moment| {
-        start(row) <= moment && row.end_time.is_none_or(|end| Some(wire::decode_timestamp(end)) >= moment)
-    };
-    let total = |moment| {
-        processes.iter().filter(|row| runs_at(row, moment)).map(&weight).fold(0, u64::saturating_add)
-    };
-    processes.iter().map(start).map(total).max().unwrap_or(0)
+    // Of the changes at one moment, the starts sort first.
+    let changes = processes.iter().flat_map(|row| {
+        let start = row.start_time.map(wire::decode_timestamp);
+        let end = row.end_time.map(|end| (Some(wire::decode_timestamp(end)).max(start), true, weight(row)));
+        end.into_iter().chain([(start, false, weight(row))])
+    });
+    let totals = changes.sorted_unstable().scan(0_u64, |total, (_, is_end, weight)| {
+        *total = if is_end { total.saturating_sub(weight) } else { total.saturating_add(weight) };
+        Some(*total)
+    });
+    totals.max().unwrap_or(0)
 }
 
 /// The job's end in UTC. The text names no zone, since TALP's files do not, and TALP-Pages cannot sort a mixture.
