@@ -71,7 +71,7 @@ impl Daemon {
         Ok(Self { collector, directory })
     }
 
-    /// The newest snapshot, and those to come: five or more a second while processes run, else about one.
+    /// The newest snapshot, and those to come: one for each poll of the collector.
     /// The channel closes when the collector stops.
     pub fn snapshots(&self) -> watch::Receiver<Arc<Snapshot>> {
         self.collector.handles.snapshots.clone()

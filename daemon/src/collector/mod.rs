@@ -180,11 +180,13 @@ impl Collector {
         let is_starting =
             !self.inventory.settled() && self.pace.last_full.since(self.started) < DRIVERS_START;
         let processes = self.job_table.running_processes();
-        let urgency = match self.changed || is_starting || self.mode == Mode::Private && processes > 0 {
+        let is_changing = self.changed || is_starting || self.mode == Mode::Private && processes > 0;
+        let urgency = match (self.job_table.jobs().any(|job| job.is_held_up()), is_changing) {
             _ if !self.job_commands.is_empty() => Urgency::Command,
-            true => Urgency::Change,
-            false if self.job_table.jobs().any(|job| job.is_held_up()) => Urgency::Diagnosis,
-            false => Urgency::Routine,
+            (true, true) => Urgency::DiagnosisAndChange,
+            (true, false) => Urgency::Diagnosis,
+            (false, true) => Urgency::Change,
+            (false, false) => Urgency::Routine,
         };
         self.pace.full_poll_due(processes, urgency)
     }

@@ -7,8 +7,8 @@ use gputally_model::Nanos;
 /// The least time between two routine polls, and the time between two checks for a ring that is filling.
 const MIN_PERIOD: Duration = Duration::from_millis(200);
 /// The time between two full polls, for each running process.
-const PER_PROCESS: Duration = Duration::from_millis(10);
-const MAX_PERIOD: Duration = Duration::from_millis(2500);
+const PER_PROCESS: Duration = Duration::from_millis(12);
+const MAX_PERIOD: Duration = Duration::from_secs(3);
 /// The most while a job is being diagnosed.
 const DIAGNOSIS_PERIOD: Duration = Duration::from_secs(1);
 /// The time between two full polls of a node without processes.
@@ -24,6 +24,8 @@ pub(super) enum Urgency {
     Diagnosis,
     /// A process has come or gone, or the daemon is that of a `run`, whose timeline is no finer than its polls.
     Change,
+    /// Both of those.
+    DiagnosisAndChange,
     /// A command waits for its answer.
     Command,
 }
@@ -45,6 +47,7 @@ impl Pace {
             Urgency::Routine => period(processes),
             Urgency::Diagnosis => period(processes).min(DIAGNOSIS_PERIOD),
             Urgency::Change => period(processes) / 2,
+            Urgency::DiagnosisAndChange => (period(processes) / 2).min(DIAGNOSIS_PERIOD),
             Urgency::Command => MIN_PERIOD / 2,
         })
     }
