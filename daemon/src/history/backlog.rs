@@ -103,7 +103,7 @@ mod tests {
     #[test]
     fn one_users_jobs_and_events_do_not_push_out_anothers() {
         let (mut backlog, job) = (Backlog::default(), stored_job());
-        let state: Arc<[u8]> = vec![0; MAX_BYTES / 10].into();
+        let state: Arc<Vec<u8>> = vec![0; MAX_BYTES / 10].into();
         for record in 1..=40 {
             let uid = if record <= 2 { 1 } else { 2 };
             let event =

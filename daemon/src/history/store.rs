@@ -67,7 +67,8 @@ const MIGRATIONS: [&str; 2] = [
 pub(crate) struct Checkpoint {
     pub view: Arc<Job>,
     /// The collector's state for the job, as JSON, from which a new daemon continues it.
-    pub state: Arc<[u8]>,
+    /// An `Arc<[u8]>` would take a copy, of up to a few hundred megabytes.
+    pub state: Arc<Vec<u8>>,
 }
 
 /// Why the database cannot be used. Each message is a clause that names the fix, if there is one.

@@ -18,6 +18,8 @@ use rustix::process::{Flock, FlockType};
 use crate::os::{Clock, Scale};
 
 const CACHE_LINE: usize = 64;
+/// The smallest size of a page.
+const PAGE: usize = 4096;
 /// The most pairs of a set of regions and a device that a segment has counts for.
 pub(crate) const MAX_SET_ENTRIES: usize = SET_WORK;
 
@@ -40,6 +42,20 @@ impl Segment {
 
     pub(super) fn fixed(&self) -> &Fixed {
         view(&self.mapping)
+    }
+
+    /// The bytes that a poll reads through the mapping, regions apart. They count as the daemon's memory, and it pays
+    /// for those that the process claims to use but never wrote.
+    pub fn mapped_bytes(&self) -> usize {
+        let fixed = self.fixed();
+        let entries = [
+            (Part::Slots, size_of_val(&fixed.slots[0]) + size_of_val(&fixed.span_totals[0])),
+            (Part::Devices, size_of_val(&fixed.devices[0])),
+            (Part::RegionSets, size_of_val(&fixed.region_sets[0])),
+            (Part::SetWork, size_of_val(&fixed.set_work[0])),
+        ];
+        let pages = entries.map(|(part, size)| (fixed.header.used(part) * size).next_multiple_of(PAGE));
+        PAGE + pages.iter().sum::<usize>()
     }
 
     /// Loads the first `bytes` of each slot in use. Another core wrote them last, and here they are all

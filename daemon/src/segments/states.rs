@@ -191,6 +191,10 @@ impl HostReader {
         now: Nanos,
     ) -> Option<Vec<ThreadActivity>> {
         let (fixed, life) = (segment.fixed(), [self.first_call, now]);
+        // Only a full poll counts further slots against the job's share of memory.
+        if fixed.header.used(Part::Slots) > self.slot_count() {
+            return None;
+        }
         segment.warm(offset_of!(Slot, totals) + 1);
         let slots = fixed.slots[..fixed.header.used(Part::Slots)].iter().map(Slot::head);
         let mut all = Vec::with_capacity(self.living.len());

@@ -1,38 +1,53 @@
-//! Jobs with very many regions.
+//! Jobs with very many regions, and the memory that jobs can make the daemon take.
 
 use std::fs;
+use std::mem::offset_of;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
+use gputally_abi::layout::{Extent, Header, Part};
 use libtest_mimic::Trial;
 
 use super::{full_size, size};
-use crate::support::{Daemon, Running, Value, case, compile, items, number, repo, wait_for};
+use crate::support::{
+    Daemon, Need, Running, Value, case, compile, finish, items, number, repo, shim, wait_for,
+};
 
 const REGIONS: usize = 250;
 
 pub fn cases() -> Vec<Trial> {
     let mut cases = vec![case!(a_crowded_jobs_regions_are_summed_exactly)];
     // Any other daemon on the machine would find these processes too, so the test must run alone.
-    cases.extend(full_size().map(|_| case!(a_user_gets_only_a_share_of_the_daemons_memory)));
+    cases.extend(
+        full_size().map(|_| case!(users_at_their_limits_keep_the_daemon_within_its_bound, Need::Root)),
+    );
     cases
 }
 
-fn start(daemon: &Daemon, processes: usize, mode: &str) -> Running {
-    let include = format!("-I{}", repo("shim/include").display());
-    let mut command = daemon.injected(compile("workloads/many_regions.c", &[&include]));
+fn program() -> PathBuf {
+    compile("workloads/many_regions.c", &[&format!("-I{}", repo("shim/include").display())])
+}
+
+fn start(command: &mut Command, processes: usize, mode: &str) -> Running {
     let mut job = Running::start(command.args([&processes.to_string(), &REGIONS.to_string(), mode]));
     assert_eq!(job.read_line(), "ready");
     job
 }
 
-fn job_of(daemon: &Daemon, parent: &Running) -> String {
+fn children(parent: &Running) -> Vec<u32> {
     let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", parent.pid())).unwrap();
-    let first = children.split(' ').next().unwrap().parse().unwrap();
-    daemon.process_when(first, |_| true)["jobId"].as_str().unwrap().to_owned()
+    children.split_whitespace().map(|pid| pid.parse().unwrap()).collect()
+}
+
+fn job_of(daemon: &Daemon, parent: &Running) -> String {
+    daemon.process_when(children(parent)[0], |_| true)["jobId"].as_str().unwrap().to_owned()
 }
 
 fn a_crowded_jobs_regions_are_summed_exactly() {
     let (daemon, processes) = (Daemon::start(), size(80, 500));
-    let mut job = start(&daemon, processes, "once");
+    let mut job = start(&mut daemon.injected(program()), processes, "once");
     let id = job_of(&daemon, &job);
     let is_exact = |report: &Value| {
         let has_all = |region: &Value| {
@@ -53,20 +68,64 @@ fn a_crowded_jobs_regions_are_summed_exactly() {
     assert!(is_exact(&report), "{:#}", report["regions"][0]);
 }
 
-fn a_user_gets_only_a_share_of_the_daemons_memory() {
-    let daemon = Daemon::start();
-    let job = start(&daemon, 3000, "open");
-    let id = job_of(&daemon, &job);
-    wait_for("the notice of the processes that were left out", || {
-        let jobs = daemon.query(&["jobs"]);
-        let job = items(&jobs["jobs"]).iter().find(|job| job["id"] == *id)?;
-        job["unseen"].to_string().contains("share of the daemon's memory").then_some(())
+/// Starts a job of that user's. Other users cannot reach the build directory, so it runs copies.
+fn start_as(daemon: &Daemon, uid: u32, processes: usize, mode: &str) -> Running {
+    let [program, library] = [program(), shim()].map(|file| {
+        let copy = daemon.dir().join(format!("{uid}-{}", file.file_name().unwrap().display()));
+        finish(Command::new("cp").arg(file).arg(&copy)).succeeded();
+        copy
     });
+    let mut command = daemon.injected(program);
+    start(command.env("LD_PRELOAD", library).uid(uid).gid(uid).current_dir("/"), processes, mode)
+}
+
+/// The segments of a job's processes.
+fn segments(parent: &Running) -> impl Iterator<Item = PathBuf> {
+    children(parent).into_iter().flat_map(|pid| {
+        let mut files = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().map(|file| file.unwrap().path());
+        files.find(|file| fs::read_link(file).unwrap().to_string_lossy().starts_with("/memfd:"))
+    })
+}
+
+/// Has a segment say that all its tables are in use, so that whoever reads them pays for their pages.
+fn claim_everything(segment: &Path) {
+    let file = fs::File::options().write(true).open(segment).unwrap();
+    for part in [Part::Slots, Part::Devices, Part::Regions, Part::RegionSets, Part::SetWork] {
+        let extent = offset_of!(Header, parts) + part as usize * size_of::<Extent>();
+        file.write_all_at(&u64::from(u32::MAX).to_ne_bytes(), (extent + offset_of!(Extent, claimed)) as u64)
+            .unwrap();
+    }
+}
+
+fn users_at_their_limits_keep_the_daemon_within_its_bound() {
+    let daemon = Daemon::start();
+    let await_notice = |id: String| {
+        wait_for("the notice of the processes that were left out", || {
+            let jobs = daemon.query(&["jobs"]);
+            let job = items(&jobs["jobs"]).iter().find(|job| job["id"] == *id)?;
+            job["unseen"].to_string().contains("share of the daemon's memory").then_some(())
+        });
+    };
+    let mut jobs = Vec::new();
+    for (uid, processes) in [(64_001, 2000), (64_002, 1000)] {
+        jobs.push(start_as(&daemon, uid, processes, "open"));
+        await_notice(job_of(&daemon, jobs.last().unwrap()));
+    }
+    let liar = start_as(&daemon, 64_003, 1000, "once");
+    let allocated = || segments(&liar).map(|file| fs::metadata(file).unwrap().blocks() * 512).sum::<u64>();
+    let (id, before) = (job_of(&daemon, &liar), allocated());
+    segments(&liar).for_each(|segment| claim_everything(&segment));
+    await_notice(id);
+    for uid in 64_004..64_008 {
+        jobs.push(start_as(&daemon, uid, 250, "open"));
+        await_notice(job_of(&daemon, jobs.last().unwrap()));
+    }
     // The peak comes with a checkpoint, of which there is one every 30 s.
-    std::thread::sleep(std::time::Duration::from_secs(40));
+    std::thread::sleep(std::time::Duration::from_secs(65));
     let status = fs::read_to_string(format!("/proc/{}/status", daemon.process.pid())).unwrap();
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
-    let peak_mib = peak.unwrap().parse::<usize>().unwrap() >> 10;
-    println!("the daemon's peak: {peak_mib} MiB");
-    assert!(peak_mib <= 1024 - 256, "the other users' share must still fit in 1 GiB");
+    let (peak_mib, in_segments_mib) =
+        (peak.unwrap().parse::<u64>().unwrap() >> 10, (allocated() - before) >> 20);
+    println!("the daemon's peak: {peak_mib} MiB, and {in_segments_mib} MiB that it allocated in segments");
+    assert!(peak_mib + in_segments_mib <= 1024);
 }

@@ -68,7 +68,7 @@ impl JobTable {
                     tracing::warn!("job {} ends at its last checkpoint: {why}", view.id);
                     abandoned.push(Checkpoint {
                         view: Arc::new(Arc::unwrap_or_clone(view).cut_short()),
-                        state: Arc::new([]),
+                        state: Arc::default(),
                     });
                 }
             }

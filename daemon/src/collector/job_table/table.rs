@@ -114,7 +114,7 @@ impl JobTable {
             return None;
         }
         let gone = admitted.watch.has_exited(&admitted.owner);
-        let mut process = Process::with_segment(self.next_serial(), admitted, poll.clock);
+        let mut process = Process::with_segment(self.next_number(), admitted, poll.clock);
         process.step = step;
         let (process_number, pid) = (process.number(), process.identity.pid);
         let unseen = |cause| ProcessExit { cause, just_now: false };
@@ -126,9 +126,9 @@ impl JobTable {
             process.is_torch_rank = same_process && rival.is_torch_rank;
             let superseded = unseen(if same_process { ProcessEnd::Replaced } else { ProcessEnd::Killed });
             match rival.number() {
-                rival_serial if !rival.has_segment() => self.forget(rival_serial),
+                other if !rival.has_segment() => self.forget(other),
                 _ if ending.is_some() => {}
-                rival_serial if rival.started <= process.started => self.end(rival_serial, superseded, poll),
+                other if rival.started <= process.started => self.end(other, superseded, poll),
                 _ => ending = Some(superseded),
             }
         }
@@ -147,10 +147,7 @@ impl JobTable {
     pub fn add_torch_rank(&mut self, rank: TorchRank, poll: &PollContext) -> Option<&mut Process> {
         let pid = rank.process.pid;
         if !self.by_pid.contains_key(&pid) {
-            let (number, step) = self.place(&rank.process, poll)?;
-            let mut process = Process::without_segment(self.next_serial(), rank.process.clone(), poll.clock);
-            process.step = step;
-            self.add(number, process);
+            self.add_without_segment(rank.process.clone(), poll);
         }
         let number = self.by_pid.get(&pid)?;
         let process = self.jobs.get_mut(self.job_of.get(number)?)?.running.get_mut(number)?;
@@ -185,13 +182,17 @@ impl JobTable {
             if !self.by_pid.contains_key(&pid)
                 && Stat::of(pid).is_some_and(|stat| !stat.is_over())
                 && let Some(identity) = ProcessInfo::of(pid)
-                && let Some((number, step)) = self.place(&identity, poll)
             {
-                let mut process = Process::without_segment(self.next_serial(), identity, poll.clock);
-                process.step = step;
-                self.add(number, process);
+                self.add_without_segment(identity, poll);
             }
         }
+    }
+
+    fn add_without_segment(&mut self, identity: ProcessInfo, poll: &PollContext) {
+        let Some((number, step)) = self.place(&identity, poll) else { return };
+        let mut process = Process::without_segment(self.next_number(), identity, poll.clock);
+        process.step = step;
+        self.add(number, process);
     }
 
     /// Gives microjoules to a process's job, if that uses the device.
@@ -267,7 +268,7 @@ impl JobTable {
             return number;
         }
         let id = self.free_id(&key);
-        let (number, now) = (JobNumber(self.next_serial().0), poll.clock.wall(poll.clock.now()));
+        let (number, now) = (JobNumber(self.next_number().0), poll.clock.wall(poll.clock.now()));
         self.record = serial_number(self.record, now);
         let mut job = Job::new(JobId(id.into()), self.record, key.uid, Arc::clone(command), now);
         job.lifecycle.key = Some(key.clone());
@@ -293,7 +294,7 @@ impl JobTable {
         id
     }
 
-    fn next_serial(&mut self) -> ProcessNumber {
+    fn next_number(&mut self) -> ProcessNumber {
         self.counter += 1;
         ProcessNumber(self.counter)
     }
