@@ -7,7 +7,7 @@ ROCM_SMI = $(shell [ "$$(uname -m)" = x86_64 ] && cc -print-file-name=librocm_sm
 # The architecture of the packages. On x86-64 it may also be aarch64.
 ARCH = $(shell uname -m)
 
-.PHONY: packages image aarch64-check demo demo-programs pictures test verdicts bench stress fuzz gpu-check lint test-tools
+.PHONY: packages image aarch64-check demo demo-programs pictures test verdicts bench code-order stress fuzz gpu-check lint test-tools
 .NOTPARALLEL:
 
 # Measures a deliberately imbalanced MPI + OpenCL program, and then names the bug in one that hangs.
@@ -83,6 +83,10 @@ verdicts: test-tools
 # Measures the costs beside their targets. PEER names DLB's libdlb_mpi.so, and ONLY some of the measures.
 bench: test-tools
 	$(CARGO) bench --locked -p gputally --bench cost -- $(if $(PEER),--peer "$(PEER)") $(ONLY)
+
+# Lists the functions that the daemon calls, for the linker. Run it when `make bench` shows that the idle daemon has grown.
+code-order: test-tools
+	$(CARGO) bench --locked -p gputally --bench cost -- --code-order
 
 # The stress tests at their full size, and then the fuzzer. SEED chooses their random signals.
 stress: test-tools

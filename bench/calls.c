@@ -70,7 +70,7 @@ static int step_through(pid_t child) {
 }
 
 int main(void) {
-    static double added[BATCHES], requests[BATCHES], reads[BATCHES], regions[BATCHES];
+    static double added[BATCHES], requests[BATCHES], reads[BATCHES], regions[BATCHES], around[BATCHES];
     steps = mmap(NULL, sizeof *steps, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     pid_t child = fork();
     if (child) return step_through(child);
@@ -90,14 +90,17 @@ int main(void) {
         reads[batch] = TIME(read_counter(), read_counter());
         regions[batch] = region ? TIME(talp_start(region), talp_stop(region))
                                 : TIME(gputally_region_begin("solve"), gputally_region_end("solve"));
+        around[batch] = (region ? TIME(talp_start(region), tools_barrier(), talp_stop(region))
+                                : TIME(gputally_region_begin("solve"), tools_barrier(), gputally_region_end("solve"))) -
+                        TIME(tools_barrier());
     }
     long memory = private_kib();
     if (ptrace(PTRACE_TRACEME, 0, 0, 0)) return perror("ptrace"), 1;
     double more = instructions(tools_barrier) - instructions(own_barrier);
     double more_with_request = (instructions(tools_message) - instructions(own_message)) / CALLS_IN_MESSAGE;
     printf("{\"addedNanos\": %f, \"twoReadsNanos\": %f, \"regionNanos\": %f, \"addedInstructions\": %f, \"privateKib\": %ld, "
-           "\"requestNanos\": %f, \"requestInstructions\": %f}\n",
+           "\"requestNanos\": %f, \"requestInstructions\": %f, \"regionAroundCallNanos\": %f}\n",
            median(added, BATCHES), median(reads, BATCHES), median(regions, BATCHES), more, memory,
-           median(requests, BATCHES), more_with_request);
+           median(requests, BATCHES), more_with_request, median(around, BATCHES));
     return MPI_Finalize();
 }

@@ -28,12 +28,12 @@ const MEASURE_FOR: Duration = Duration::from_secs(30);
 const VISIT: Duration = Duration::from_millis(500);
 const SCRAPE_EVERY: Duration = Duration::from_secs(15);
 
-struct Node {
+pub struct Node {
     writers: Vec<Running>,
     daemon: Daemon,
     channel: Channel,
     runtime: Runtime,
-    _nvml: FakeNvml,
+    nvml: FakeNvml,
 }
 
 /// Percent of a core, and megabytes.
@@ -43,25 +43,35 @@ struct Cost {
 }
 
 impl Node {
-    /// Starts a daemon, and writers that take the GPUs in turn, each with `rate` kernels a second.
     fn start(writers: usize, rate: u64) -> Self {
+        let mut node = Self::with_daemon(|_| {});
+        node.add_writers(writers, rate);
+        node
+    }
+
+    pub fn with_daemon(adjust: impl FnOnce(&mut Command)) -> Self {
         let nvml = FakeNvml::with_cards(GPUS);
         let daemon = Daemon::configured_with("metrics = { listen = 0, public_jobs = true }", |command| {
             nvml.script(command).arg("--nvml-library").arg(FakeNvml::library()).env_remove("FAKE_NVML_CALLS");
+            adjust(command);
         });
-        let writers: Vec<_> = (0..writers).map(|index| start_writer(daemon.dir(), index, rate)).collect();
-        for gpu in 0..GPUS {
-            let pids = writers.iter().skip(gpu).step_by(GPUS).map(|writer| format!(" {}:4096", writer.pid()));
-            nvml.set(&format!("{gpu}.compute{}", pids.take(32).collect::<String>()));
-        }
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let address = format!("unix://{}", daemon.dir().join("api.sock").display());
         let channel =
             runtime.block_on(async { Endpoint::from_shared(address).unwrap().connect().await.unwrap() });
-        let node = Self { writers, daemon, channel, runtime, _nvml: nvml };
-        let running = || node.jobs().iter().map(|job| job.running_process_count as usize).sum::<usize>();
-        wait_for("every writer", || (running() >= node.writers.len()).then_some(()));
-        node
+        Self { writers: Vec::new(), daemon, channel, runtime, nvml }
+    }
+
+    /// Starts writers that take the GPUs in turn, each with `rate` kernels a second.
+    pub fn add_writers(&mut self, count: usize, rate: u64) {
+        self.writers.extend((0..count).map(|index| start_writer(self.daemon.dir(), index, rate)));
+        for gpu in 0..GPUS {
+            let pids =
+                self.writers.iter().skip(gpu).step_by(GPUS).map(|writer| format!(" {}:4096", writer.pid()));
+            self.nvml.set(&format!("{gpu}.compute{}", pids.take(32).collect::<String>()));
+        }
+        let running = || self.jobs().iter().map(|job| job.running_process_count as usize).sum::<usize>();
+        wait_for("every writer", || (running() >= self.writers.len()).then_some(()));
     }
 
     fn client(&self) -> NodeServiceClient<Channel> {
@@ -82,7 +92,7 @@ impl Node {
     }
 
     /// Lets time pass, with a watcher and a scraper if it has any writers.
-    fn run_for(&self, time: Duration) {
+    pub fn run_for(&self, time: Duration) {
         if self.writers.is_empty() {
             return std::thread::sleep(time);
         }

@@ -1,5 +1,6 @@
 //! What gputally costs, beside its targets. `make bench` runs it, and `docs/performance.md` has the methods.
 
+mod code_order;
 mod daemon;
 mod diagnosis;
 mod merge;
@@ -28,6 +29,9 @@ struct Arguments {
     /// DLB's libdlb_mpi.so, built for Open MPI, to add a column for TALP
     #[arg(long, value_name = "PATH", value_parser = library)]
     peer: Option<PathBuf>,
+    /// Take no measure, but write cli/code-order.ld anew
+    #[arg(long)]
+    code_order: bool,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -61,9 +65,12 @@ fn library(path: &str) -> Result<PathBuf, String> {
 }
 
 fn main() {
-    let Arguments { only, peer, writer, .. } = Arguments::parse();
+    let Arguments { only, peer, writer, code_order, .. } = Arguments::parse();
     if let [rank, gpu, rate] = writer[..] {
         writer::run(rank, gpu, rate);
+    }
+    if code_order {
+        return code_order::write();
     }
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
     let raised = rustix::process::Rlimit { current: limit, maximum: limit };

@@ -97,6 +97,8 @@ pub fn calls(table: &mut Table, peer: Option<&Path>) {
         Some(theirs) => region.at_most(theirs / 5.0, "1/5 of TALP's"),
         None => region,
     });
+    let around = "regionAroundCallNanos";
+    table.add(row("  the same, around an MPI call", median(&ours, around), "ns").with_peer(peers(around)));
     let more = |kib: f64| kib - median(&bare, "privateKib");
     let memory = row("Private memory added to an MPI process", more(median(&ours, "privateKib")), "KiB");
     table.add(memory.with_peer(peers("privateKib").map(more)).at_most(128.0, ""));
