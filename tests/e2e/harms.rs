@@ -37,6 +37,7 @@ pub fn cases() -> Vec<Trial> {
         case!(a_failed_system_call_is_survived("fcntl:error=EPERM"), strace),
         case!(a_failed_system_call_is_survived("socket:error=EACCES"), strace),
         case!(a_forked_child_has_a_segment_of_its_own),
+        case!(a_child_that_a_signal_handler_forks_in_mid_call_survives, Mpi::Mpich.need()),
         case!(a_fork_is_seen_on_a_kernel_that_cannot_wipe_pages, strace),
         case!(there_is_a_segment_only_after_a_measured_call),
         case!(a_privileged_program_is_left_alone, Need::Root),
@@ -139,6 +140,12 @@ fn a_forked_child_has_a_segment_of_its_own() {
 
 fn a_fork_is_seen_on_a_kernel_that_cannot_wipe_pages() {
     assert_counted_apart(&tampered("madvise:error=EINVAL", "forks"));
+}
+
+fn a_child_that_a_signal_handler_forks_in_mid_call_survives() {
+    let mut program = Command::new(Mpi::Mpich.compile("workloads/fork_in_handler.c", &["-O2"]));
+    let finished = preloaded(&mut program, Path::new("/nonexistent/shim.sock"));
+    assert_eq!(finished.stdout, "0 of 300 children were killed\n");
 }
 
 fn assert_counted_apart(forks: &Command) {

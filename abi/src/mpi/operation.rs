@@ -162,12 +162,6 @@ impl OperationWords {
         Operation { details: self.0[1].peek(), envelope: Envelope(self.0[0].peek()) }
     }
 
-    /// Whether this holds [`Operation::NOTHING`]. Only its writer may ask.
-    #[inline(always)]
-    pub fn is_nothing(&self) -> bool {
-        self.0[1].settled() == 0
-    }
-
     /// Writes the operation.
     #[inline(always)]
     pub fn set(&self, operation: Operation) {

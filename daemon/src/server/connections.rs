@@ -21,8 +21,6 @@ use crate::handles::Handles;
 
 /// How long a connection past a limit is kept. Its client may connect again, and find room.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
-/// Reading a caller's files in `/proc` can block without end. After this time the caller counts as unknown.
-const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(3);
 /// The wait after a failed `accept`, which would fail again at once.
 pub const RETRY: Duration = Duration::from_millis(100);
 
@@ -71,7 +69,7 @@ pub fn accept(
     handles: Handles,
     accepted: Accepted,
 ) -> io::Result<()> {
-    let (listener, identifier) = (UnixListener::from_std(listener)?, Arc::new(identifier));
+    let listener = UnixListener::from_std(listener)?;
     tokio::spawn(async move {
         let mut clients = Clients::new(Arc::clone(&handles.refusals));
         loop {
@@ -81,10 +79,7 @@ pub fn accept(
             };
             let Ok(peer) = stream.peer_cred() else { continue };
 
-            let (identifier, snapshot) = (Arc::clone(&identifier), handles.snapshot());
-            let identifying = tokio::task::spawn_blocking(move || identifier.identify(peer, &snapshot));
-            let found = tokio::time::timeout(IDENTIFY_TIMEOUT, identifying).await;
-            let (caller, process) = found.ok().and_then(Result::ok).flatten().unzip();
+            let (caller, process) = identifier.identify(peer, &handles.snapshot()).unzip();
             let caller = caller.unwrap_or(Caller::unknown(peer.uid()));
             let slot = if caller.is_operator { None } else { clients.slot(caller.limit_key(peer.uid())) };
             if slot.is_none() && !caller.is_operator {

@@ -7,7 +7,7 @@ use core::ptr;
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 
-use gputally_abi::clock::Ticks;
+use gputally_abi::clock::{Ticks, cycles};
 use gputally_abi::codes::{Exit, Runtime, State};
 use gputally_abi::layout::Activity;
 use gputally_abi::mpi::{Phase, Status, Tables};
@@ -125,10 +125,13 @@ impl Invocation {
         let usual = UsualThread::current().filter(|usual| usual.is_outside_calls())?;
         let (thread, rank) = (usual.thread(), recorder(usual.thread())?.rank);
         let recorder = rank.is_running().then_some(Recorder { rank, waiter: &rank.0.waiters[0] })?;
+        // The processor reads the clock and searches at once, if the clock comes first.
+        let now = cycles();
         let known = usual.known_call(CallId::new(Runtime::Mpi, counted.number()), self.caller)?;
         let activity = known.activity;
         thread.frame.store(self.frame, Relaxed);
-        self.describe(recorder, activity, usual.enter(known, State::Mpi), self.function());
+        usual.enter(known, State::Mpi, now);
+        self.describe(recorder, activity, now, self.function());
 
         // SAFETY: the caller's promise.
         let (arguments, code) =
@@ -142,7 +145,7 @@ impl Invocation {
             return Some(result);
         }
         let is_alone = thread.is_in_outermost_call();
-        // The processor reads the clock and keeps the books at once, if the clock comes first.
+        // Here too the clock comes first, unless the records must tell whether the call made progress.
         if is_alone && !effect.is_poll() {
             usual.stop(known, State::Mpi, true);
         }

@@ -136,9 +136,7 @@ impl Recorder {
             self.rank.flag(first, UNTRACKED);
         }
         self.waiter.operations[0].set(first);
-        if matches!(effect, Effect::Exchange(_)) || !self.waiter.operations[1].is_nothing() {
-            self.waiter.operations[1].set(second);
-        }
+        self.waiter.operations[1].set(second);
         self.set_status(if when == When::Blocking && !is_buffered {
             Status::Blocked
         } else {

@@ -40,13 +40,15 @@ impl CallIndex {
         #[allow(clippy::cast_possible_truncation)]
         let mut place =
             ((caller ^ key).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - PLACES.ilog2())) as usize;
+        let tables = self.tables.load(Acquire);
         loop {
             let index = usize::from(self.places[place % PLACES].load(Acquire));
             if index == 0 {
                 return Err(place);
             }
-            // SAFETY: an index is stored only once there are tables, and only if it lies within them.
-            let entry = unsafe { (*self.tables.load(Relaxed)).calls.get_unchecked(index) };
+            // SAFETY: an index is stored only once there are tables, and only if it lies within them. A fork
+            // that wiped the pointer before it was read has wiped the indexes too.
+            let entry = unsafe { (*tables).calls.get_unchecked(index) };
             if entry.caller.settled() == caller && entry.key.settled() == key {
                 return Ok((index, entry));
             }

@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicPtr, compiler_fence};
 use gputally_abi::clock::{Ticks, cycles};
 use gputally_abi::codes::State;
 use gputally_abi::costs::{CallEntry, call_key};
-use gputally_abi::layout::{Activity, Slot};
+use gputally_abi::layout::Activity;
 use gputally_abi::runtimes::CALL_NUMBERS;
 
 use super::{CallId, Thread, Threads};
@@ -54,12 +54,6 @@ impl UsualThread {
         &self.0.by_slot[0]
     }
 
-    #[inline(always)]
-    fn slot(self) -> &'static Slot {
-        // SAFETY: the usual thread has a slot, in a segment that is never unmapped.
-        unsafe { &*self.thread().slot.load(Relaxed) }
-    }
-
     /// Whether the thread is outside every call, and outside OpenMP's waits.
     #[inline(always)]
     pub fn is_outside_calls(self) -> bool {
@@ -74,23 +68,26 @@ impl UsualThread {
         Some(KnownCall { activity, entry, index })
     }
 
-    /// [`Thread::enter`] for an outermost call, whose activity has that `state`. Gives the time. The caller counts
+    /// [`Thread::enter`] for an outermost call, whose activity has that `state`. The caller counts
     /// the call in its entry, as late as it can: the entry's address takes long to work out.
     #[inline(always)]
-    pub fn enter(self, call: KnownCall, state: State) -> Ticks {
+    pub fn enter(self, call: KnownCall, state: State, now: Ticks) {
         self.thread().depth.store(1, Relaxed);
         compiler_fence(SeqCst);
-        let (now, slot) = (cycles(), self.slot());
-        slot.cost_entry.set(call.index as u64 + 1);
-        slot.enter_in(state as usize, call.activity, now);
-        now
+        // A signal handler can fork at any point, and its child then has no slot.
+        if let Some(slot) = self.thread().slot() {
+            slot.cost_entry.set(call.index as u64 + 1);
+            slot.enter_in(state as usize, call.activity, now);
+        }
     }
 
-    /// Stops the time of the call, if no other is open and no fork has taken the slot. Further calls count as nested
+    /// Stops the time of the call, if no other is open. Further calls count as nested
     /// until [`UsualThread::leave`].
     #[inline(always)]
     pub fn stop(self, call: KnownCall, state: State, progressed: bool) {
-        call.entry.ticks.add_alone(self.slot().leave_from(state as usize, cycles, progressed));
+        if let Some(slot) = self.thread().slot() {
+            call.entry.ticks.add_alone(slot.leave_from(state as usize, cycles, progressed));
+        }
     }
 
     /// Ends the call. One that left a vendor's hook open is not `stopped`, and ends as any other thread's does.
