@@ -3,13 +3,13 @@
 //! Only files of `/proc` that every user may read are used, so the answer needs no capability.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::sync::Arc;
 
 use super::cgroups::{Cgroups, is_within};
 use super::placement::Placement;
 use super::resolver::Resolver;
-use crate::os::{Pid, ProcessInfo, numbers};
+use crate::os::{Lock, Pid, ProcessInfo, guarded, numbers};
 use crate::settings::Settings;
 
 /// Where a process runs.
@@ -74,17 +74,20 @@ impl Isolation {
         // A kernel without user namespaces has no such file.
         let uid_map = String::from_utf8(pid.read("uid_map").unwrap_or_default()).ok()?;
         let has_own_pids = numbers(&pid.read("status").ok()?, "NSpid:").count() > 1;
-        let mut root = None;
-        if needs_root(&uid_map) {
-            for line in BufReader::new(File::open(format!("/proc/{pid}/mountinfo")).ok()?).split(b'\n') {
-                let line = line.ok()?;
-                let fields: Vec<_> = line.split(|&byte| byte == b' ').take(5).collect();
-                if let [_, _, device, directory, b"/"] = fields[..] {
-                    root = Some([device.to_vec(), directory.to_vec()]);
-                    break;
-                }
-            }
-        }
+        let root =
+            if needs_root(&uid_map) { guarded(Lock::Mounts, move || root_mount(pid)).ok()? } else { None };
         Some(Self { has_own_pids, uid_map, root })
     }
+}
+
+/// The device and the directory that are mounted as a process's root.
+fn root_mount(pid: Pid) -> io::Result<Option<[Vec<u8>; 2]>> {
+    for line in BufReader::new(File::open(format!("/proc/{pid}/mountinfo"))?).split(b'\n') {
+        let line = line?;
+        let fields: Vec<_> = line.split(|&byte| byte == b' ').take(5).collect();
+        if let [_, _, device, directory, b"/"] = fields[..] {
+            return Ok(Some([device.to_vec(), directory.to_vec()]));
+        }
+    }
+    Ok(None)
 }

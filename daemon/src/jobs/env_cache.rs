@@ -68,7 +68,12 @@ impl EnvCache {
                     Some(it) => {
                         Some(JobHints { alias: Some((it.alias_in_title)(&bytes)?), ..JobHints::default() })
                     }
-                    None => of_process(own, *pid, Environment(&bytes)),
+                    None => {
+                        let found = of_process(own, *pid, Environment(&bytes));
+                        // A read that blocked is no try.
+                        tries -= u8::from(found.is_none());
+                        found
+                    }
                 });
             }
             if let Some(hints) = &hints {

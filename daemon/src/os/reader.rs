@@ -24,6 +24,8 @@ pub(crate) enum Lock {
     Exec(u32),
     /// The mutex of all cgroups, which older kernels take for `cgroup`.
     Cgroups,
+    /// The lock of all mount namespaces, for `mountinfo`.
+    Mounts,
     /// The locks of the tables of sockets, and of loading the module that lists them.
     Sockets,
     /// Those of a file system, whose server may hang.
