@@ -4,7 +4,7 @@ use std::fs;
 use std::mem::offset_of;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use gputally_abi::layout::{Extent, Header, Part};
@@ -87,13 +87,16 @@ fn segments(parent: &Running) -> impl Iterator<Item = PathBuf> {
     })
 }
 
-/// Has a segment say that all its tables are in use, so that whoever reads them pays for their pages.
-fn claim_everything(segment: &Path) {
-    let file = fs::File::options().write(true).open(segment).unwrap();
+/// Has a process's segment say that all its tables are in use, so that whoever reads them pays for their pages.
+fn claim_everything(pid: u32) {
+    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    let mapping = maps.lines().rfind(|line| line.contains("/memfd:") && line.contains(" 00000000 ")).unwrap();
+    let header = u64::from_str_radix(mapping.split_once('-').unwrap().0, 16).unwrap();
+    let memory = fs::File::options().write(true).open(format!("/proc/{pid}/mem")).unwrap();
     for part in [Part::Slots, Part::Devices, Part::Regions, Part::RegionSets, Part::SetWork] {
-        let extent = offset_of!(Header, parts) + part as usize * size_of::<Extent>();
-        file.write_all_at(&u64::from(u32::MAX).to_ne_bytes(), (extent + offset_of!(Extent, claimed)) as u64)
-            .unwrap();
+        let count =
+            offset_of!(Header, parts) + part as usize * size_of::<Extent>() + offset_of!(Extent, claimed);
+        memory.write_all_at(&u64::from(u32::MAX).to_ne_bytes(), header + count as u64).unwrap();
     }
 }
 
@@ -106,18 +109,15 @@ fn users_at_their_limits_keep_the_daemon_within_its_bound() {
             job["unseen"].to_string().contains("share of the daemon's memory").then_some(())
         });
     };
-    let mut jobs = Vec::new();
-    for (uid, processes) in [(64_001, 2000), (64_002, 1000)] {
-        jobs.push(start_as(&daemon, uid, processes, "open"));
-        await_notice(job_of(&daemon, jobs.last().unwrap()));
-    }
-    let liar = start_as(&daemon, 64_003, 1000, "once");
+    let mut jobs = vec![start_as(&daemon, 64_001, 2000, "open")];
+    await_notice(job_of(&daemon, &jobs[0]));
+    let liar = start_as(&daemon, 64_002, 800, "once");
     let allocated = || segments(&liar).map(|file| fs::metadata(file).unwrap().blocks() * 512).sum::<u64>();
     let (id, before) = (job_of(&daemon, &liar), allocated());
-    segments(&liar).for_each(|segment| claim_everything(&segment));
+    children(&liar).into_iter().for_each(claim_everything);
     await_notice(id);
-    for uid in 64_004..64_008 {
-        jobs.push(start_as(&daemon, uid, 250, "open"));
+    for uid in 64_003..64_008 {
+        jobs.push(start_as(&daemon, uid, 500, "open"));
         await_notice(job_of(&daemon, jobs.last().unwrap()));
     }
     // The peak comes with a checkpoint, of which there is one every 30 s.
@@ -127,5 +127,6 @@ fn users_at_their_limits_keep_the_daemon_within_its_bound() {
     let (peak_mib, in_segments_mib) =
         (peak.unwrap().parse::<u64>().unwrap() >> 10, (allocated() - before) >> 20);
     println!("the daemon's peak: {peak_mib} MiB, and {in_segments_mib} MiB that it allocated in segments");
+    assert!(in_segments_mib > 0, "the false claims were never read");
     assert!(peak_mib + in_segments_mib <= 1024);
 }
