@@ -88,6 +88,7 @@ impl Slot {
     }
 
     /// Begins a call, from the useful state. This needs no lock: a reader that sees the activity sees the rest.
+    /// One that comes between the stores sees the useful state with the call's start, which changes no total.
     #[inline(always)]
     pub fn enter(&self, activity: Activity, now: Ticks) {
         self.enter_in(activity.index(), activity, now);
