@@ -39,8 +39,7 @@ fn a_call_is_never_counted_both_as_open_and_as_ended() {
         match copy.current {
             Some((RECV, Ticks(10))) => assert_eq!(total, 90),
             Some((RECV, Ticks(50))) => assert_eq!(total, 70),
-            Some((Activity::USEFUL, Ticks(0 | 10))) | None => assert!(total == 0 || total == 20),
-            Some((Activity::USEFUL, Ticks(30 | 50))) => assert_eq!(total, 20),
+            Some((Activity::USEFUL, Ticks(0 | 30))) | None => assert!(total == 0 || total == 20),
             torn => panic!("{torn:?}"),
         }
         writer.join().unwrap();

@@ -197,7 +197,7 @@ pub struct Totals {
 #[derive(Default)]
 #[repr(C, align(64))]
 pub struct Slot {
-    /// Odd while the thread is writing, except as it [begins a call](Slot::enter).
+    /// Odd while the thread is writing.
     pub sequence: Word,
     /// The thread's ID in its PID namespace, 0 while the slot is free, with its `Role` from bit 32 up.
     pub owner: Word,

@@ -241,7 +241,7 @@ impl Slot {
         // still caught between two updates. Only the open state's total must agree with the rest.
         let guarded = || {
             let before = self.sequence.get();
-            let (activity, since) = (Activity::from_word(self.activity.get()), Ticks(self.since.peek()));
+            let (activity, since) = (Activity::from_word(self.activity.peek()), Ticks(self.since.peek()));
             let total = self.totals.ticks[activity.index()].peek();
             let idle = activity.idle_from(since, self.dismissed.peek());
             let idle = idle.map(|from| (from, self.totals.ticks[State::OpenMpSerialIdle as usize].peek()));

@@ -87,8 +87,7 @@ impl Slot {
         self.sequence.guard(|| self.owner.set(self.owner.peek() & !u64::from(u32::MAX)));
     }
 
-    /// Begins a call, from the useful state. This needs no lock: a reader that sees the activity sees the rest.
-    /// One that comes between the stores sees the useful state with the call's start, which changes no total.
+    /// Begins a call, from the useful state.
     #[inline(always)]
     pub fn enter(&self, activity: Activity, now: Ticks) {
         self.enter_in(activity.index(), activity, now);
@@ -97,9 +96,11 @@ impl Slot {
     /// As [`Slot::enter`], for a caller that knows the code of the call's state.
     #[inline(always)]
     pub fn enter_in(&self, state: usize, activity: Activity, now: Ticks) {
-        self.since.set(now.0);
-        self.totals.calls[state % STATES].grow(1);
-        self.activity.publish(u64::from(activity.0));
+        self.sequence.guard(|| {
+            self.activity.set(u64::from(activity.0));
+            self.since.set(now.0);
+            self.totals.calls[state % STATES].grow(1);
+        });
     }
 
     /// Ends whatever the thread was doing, and begins `next`, which may be the useful state.
