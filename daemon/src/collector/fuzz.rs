@@ -22,7 +22,7 @@ use serde_json::Value;
 use super::context::PollContext;
 use super::events::Events;
 use super::job_table::JobTable;
-use super::process::ProcessExit;
+use super::process_exit::ProcessExit;
 use crate::devices::Inventory;
 use crate::history::Restored;
 use crate::os::Clock;

@@ -10,7 +10,7 @@ use super::table::{JobNumber, JobTable};
 use crate::collector::allocation::AllocationTracker;
 use crate::collector::context::PollContext;
 use crate::collector::job::Job;
-use crate::collector::process::ProcessExit;
+use crate::collector::process_exit::ProcessExit;
 use crate::commands::CommandError;
 use crate::jobs::{CgroupPoller, Cgroups, JobKey, JobStatus, Placement, RegisterRequest, can_own};
 use crate::os::{ProcessInfo, ProcessKey, Stat};

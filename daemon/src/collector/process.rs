@@ -1,7 +1,5 @@
 //! One running process, and the reading of its figures.
 
-mod ending;
-
 use std::cell::Cell;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -14,20 +12,20 @@ use gputally_model::report::{self, Dropped, ProcessEnd, Step, ThreadActivity, To
 use gputally_model::{DeviceId, Nanos, ProcessNumber, ProcessTime};
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::ending::ProcessExit;
 use super::context::PollContext;
 use super::costs::CostReader;
 use super::cpu_meter::CpuMeter;
 use super::device_reader::DeviceReader;
 use super::listed::DriverUses;
+use super::process_exit::ProcessExit;
 use super::span_figures::{JobContext, SpanFigures};
 use super::usage::Usage;
 use crate::os::{Clock, ExitWatch, ProcessInfo, ProcessKey, Scale, monotonic};
 use crate::segments::{Admitted, HostReader, Segment, TorchRank};
 
 /// A process's segment, and what is read anew from it after a restart.
-struct OpenSegment {
-    admitted: Admitted,
+pub(super) struct OpenSegment {
+    pub admitted: Admitted,
     states: HostReader,
 }
 
@@ -46,12 +44,12 @@ pub(super) struct Process {
     number: ProcessNumber,
     pub identity: ProcessInfo,
     #[serde(skip)]
-    shim: Option<OpenSegment>,
+    pub shim: Option<OpenSegment>,
     #[serde(rename = "place")]
     position: Option<SegmentPosition>,
     /// The last figures of a process that is not being read, and their time: those of an earlier daemon's last
     /// checkpoint, until the process is found again.
-    absent: Option<(Arc<report::Process>, Nanos)>,
+    pub absent: Option<(Arc<report::Process>, Nanos)>,
     #[serde(rename = "sightings")]
     driver_uses: DriverUses,
     pub started: Nanos,
@@ -62,7 +60,7 @@ pub(super) struct Process {
     pub is_torch_rank: bool,
     /// Tells of the end of such a rank that has no segment.
     #[serde(skip)]
-    outside_watch: Option<ExitWatch>,
+    pub outside_watch: Option<ExitWatch>,
     pub step: Step,
     #[serde(default)]
     span: SpanFigures,
@@ -85,7 +83,7 @@ pub(super) struct Process {
     pub was_watched: bool,
     /// A poll has found the process exiting, and left its end to the pidfd.
     #[serde(skip)]
-    was_dying: Cell<bool>,
+    pub was_dying: Cell<bool>,
 }
 
 /// The outcome of one reading.

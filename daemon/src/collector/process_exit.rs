@@ -2,14 +2,14 @@
 
 use gputally_model::report::ProcessEnd;
 
-use super::{OpenSegment, Process};
-use crate::collector::context::PollContext;
+use super::context::PollContext;
+use super::process::{OpenSegment, Process};
 use crate::os::{ExitWatch, Stat};
 use crate::segments::Admitted;
 
 /// How the end of a process was noticed.
 #[derive(Clone, Copy)]
-pub(crate) struct ProcessExit {
+pub(super) struct ProcessExit {
     /// The cause, unless the segment shows an ordinary exit.
     pub cause: ProcessEnd,
     /// The process ended just now, rather than at some time since it was last seen.
