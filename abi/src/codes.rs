@@ -105,7 +105,7 @@ codes! {
         Active = 1,
         /// The adapter measures, but misses something that the reason names.
         Partial = 2,
-        /// The adapter could not start.
+        /// The adapter could not start, or has stopped after an error.
         Failed = 3,
         /// The adapter left the runtime's hook to another tool.
         SteppedAside = 4,

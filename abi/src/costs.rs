@@ -19,7 +19,7 @@ pub const SYMBOL_WORDS: usize = 1 << 17;
 /// The most bytes that are kept of a kernel's name.
 pub const SYMBOL_BYTES: usize = 2048;
 
-/// The place of the [`Tables`] among the header's parts, whose count is that of the call sites.
+/// The index of the [`Tables`] among the header's parts. Its `claimed` word counts the call sites.
 pub const COSTS_PART: usize = NCCL_PART + 1;
 
 /// The whole part.
@@ -72,7 +72,7 @@ pub struct CallEntry {
     spare: [Word; 2],
 }
 
-/// Joins a call's [`Activity`](crate::layout::Activity) and the place of its thread's slot.
+/// Joins a call's [`Activity`](crate::layout::Activity) and a number that tells its thread from others, 0 for the first.
 #[inline(always)]
 pub const fn call_key(activity: u32, slot: usize) -> u64 {
     activity as u64 | (slot as u64) << 32

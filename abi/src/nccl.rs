@@ -16,7 +16,7 @@ pub const COMMUNICATORS: usize = 128;
 /// The collectives that a communicator remembers.
 pub const RECENT: usize = 512;
 
-/// The place of the [`Tables`] among the header's parts, whose count is the high-water mark of the communicators.
+/// The index of the [`Tables`] among the header's parts. Its `claimed` word is the communicators' high-water mark.
 pub const NCCL_PART: usize = MPI_PART + 1;
 
 /// The whole part.

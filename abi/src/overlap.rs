@@ -52,7 +52,7 @@ impl Group {
     }
 }
 
-/// Each group's extra time. A writer that leaves it zero is read as one whose calls always overlap.
+/// Each group's extra time. An older shim leaves it zero, and is read as if its calls always overlapped.
 #[repr(C)]
 pub struct Overlap {
     /// In the low [`COUNT_BITS`], the threads that are in a call. Above them, the sum of the times at

@@ -26,10 +26,12 @@ pub fn state(name: &[u8]) -> State {
 
 /// Whether a call of any GPU runtime returns only once a device has finished earlier work. A query does not.
 pub fn is_blocking(state: State, name: &[u8]) -> bool {
+    /// A copy within or between devices returns at once, and OpenCL's does if the caller says so.
+    const NOT_AWAITED: [&str; 7] = ["Async", "DtoD", "DtoA", "AtoD", "AtoA", "Peer", "SVM"];
     let holds = |part: &str| contains(name, part.as_bytes());
     match state {
         State::GpuSync => holds("Synchronize") || holds("Finish") || holds("Wait"),
-        State::GpuCopy => holds("Memcpy") && !holds("Async"),
+        State::GpuCopy => holds("Memcpy") && !NOT_AWAITED.into_iter().any(holds),
         _ => false,
     }
 }
@@ -59,6 +61,7 @@ mod tests {
         let blocks = |name: &str| is_blocking(state(name.as_bytes()), name.as_bytes());
         assert!("cudaStreamSynchronize hipEventSynchronize cuMemcpyDtoH".split(' ').all(blocks));
         assert!(!"cudaEventQuery cudaMemcpyAsync cudaMemset cudaStreamWaitEvent".split(' ').any(blocks));
+        assert!(!"cuMemcpyDtoD hipMemcpyDtoD cuMemcpyAtoA cudaMemcpyPeer".split(' ').any(blocks));
     }
 
     #[test]

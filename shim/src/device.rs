@@ -9,6 +9,10 @@ use crate::kernels::Kernel;
 use crate::process::Process;
 use crate::regions::Tag;
 
+/// PCI's numbers for the vendors.
+pub const NVIDIA: u32 = 0x10de;
+pub const AMD: u32 = 0x1002;
+
 /// What a runtime says of one of its devices.
 pub struct Identity<'a> {
     pub runtime: Runtime,
@@ -88,9 +92,28 @@ impl Device {
         Some(Self { process, index: u16::try_from(index).ok()?, entry })
     }
 
+    /// Says whether this is the first use.
+    #[inline]
+    pub fn mark_used(self) -> bool {
+        let is_first = self.entry.flags.get() & device_flag::USED == 0;
+        if is_first {
+            self.entry.flags.flag(device_flag::USED);
+        }
+        is_first
+    }
+
+    /// Counts a command that is about to start. If it is the only one, the device's record is complete until `now`.
+    #[inline]
+    pub fn submit(self, now: u64) {
+        let completed = self.entry.completed.get();
+        if self.entry.submitted.add(1) == completed {
+            self.entry.complete_until.raise(now);
+        }
+    }
+
     /// Where to count a command that was launched in the regions of `tag`.
     #[inline]
-    pub fn account(self, tag: Tag) -> WorkCounter {
+    pub fn counter(self, tag: Tag) -> WorkCounter {
         WorkCounter { device: self, tag, in_regions: tag.work(self.process, self.index), is_alone: false }
     }
 }

@@ -17,6 +17,7 @@ mod clock;
 mod collectives;
 mod device;
 mod exit;
+mod kernels;
 mod os;
 mod process;
 mod regions;
@@ -33,7 +34,6 @@ mod wrap;
 // One adapter for each runtime.
 mod cuda;
 mod hip;
-mod kernels;
 mod mpi;
 mod nccl;
 mod opencl;

@@ -157,7 +157,7 @@ impl Process {
         self.state.anchor
     }
 
-    /// Publishes how an adapter fares. Its first call marks it as active unless it has said otherwise.
+    /// Publishes an adapter's status and its reason.
     pub fn report(self, runtime: Runtime, status: Status, reason: impl AsRef<[u8]>) {
         self.header().adapter(runtime).report(status, reason.as_ref());
         if !reason.as_ref().is_empty() {

@@ -7,9 +7,9 @@ pub mod usual;
 
 use core::ffi::c_void;
 use core::ptr;
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{
-    AtomicBool, AtomicI32, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, compiler_fence,
+    AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, compiler_fence,
 };
 
 use gputally_abi::clock::Ticks;
@@ -21,13 +21,14 @@ use gputally_abi::runtimes::CALL_NUMBERS;
 use self::costs::CallIndex;
 use crate::call_names;
 use crate::clock::Clock;
+use crate::os::key::LazyKey;
 use crate::os::libc::{self, ThreadKey};
 use crate::os::memory::Zeroed;
 use crate::os::syscall;
 use crate::process::{Process, ProcessPart};
 
-/// The key under which each thread keeps its [`Thread`], or -1 until there is one.
-static KEY: AtomicI32 = AtomicI32::new(-1);
+/// The key under which each thread keeps its [`Thread`].
+static KEY: LazyKey = LazyKey::new();
 
 /// Names one of a runtime's calls, for the cache of their states and names.
 #[derive(Clone, Copy)]
@@ -145,7 +146,7 @@ impl Thread {
     /// The calling thread, if it has made a call.
     #[inline(always)]
     pub fn known() -> Option<&'static Self> {
-        let key = ThreadKey::try_from(KEY.load(Acquire)).ok()?;
+        let key = KEY.get()?;
         // SAFETY: the key is ours, and its values are null or lead to pages that are never unmapped.
         unsafe { libc::pthread_getspecific(key).cast::<Self>().as_ref() }
     }
@@ -415,14 +416,6 @@ fn key() -> Option<ThreadKey> {
         unsafe { &*thread.cast::<Thread>() }.release();
     }
 
-    let mut fresh = 0;
-    if KEY.load(Acquire) < 0
-        // SAFETY: the handler takes the values that the key will have.
-        && unsafe { libc::pthread_key_create(&mut fresh, on_thread_exit) } == 0
-        && KEY.compare_exchange(-1, fresh.cast_signed(), AcqRel, Acquire).is_err()
-    {
-        // SAFETY: another thread's key won, so this one was never used.
-        unsafe { libc::pthread_key_delete(fresh) };
-    }
-    ThreadKey::try_from(KEY.load(Acquire)).ok()
+    // SAFETY: the key's values are `Thread`s.
+    unsafe { KEY.get_or_create(on_thread_exit) }
 }

@@ -141,8 +141,9 @@ fn a_library_that_cannot_be_wrapped_is_reported() {
     command
         .args(["-o/dev/null", "-e", &format!("inject=mprotect:error=EACCES:when={first_write}")])
         .arg(program);
-    let (job, _) = measure(&command);
+    let (job, finished) = measure(&command);
     assert!(job["unseen"].to_string().contains("MPI was not measured in 1 process"), "{job:#}");
+    assert!(finished.stdout.contains(r#""told": nan"#), "{}", finished.stdout);
 }
 
 /// A program that calls MPI and needs no library but its MPI and libc.

@@ -264,6 +264,15 @@ static void doubts(void) {
     if (expect("MPI_Recv all(Receive MPI_Recv WORLD 1 55 #1) " KEPT " failing:uncounted failing:untracked"))
         receive_deeper(WORLD);
     send_from(1, 55, WORLD), MPI_Comm_free(&failing);
+
+    /* Four that stay listed do not keep a fifth, whose requests have ended, from being dropped. */
+    comm = duplicate("fourth");
+    if (rank == 0) MPI_Bsend(ONE(0), 0, 56, comm), MPI_Recv(ONE(1), 0, 56, comm, IGNORE);
+    MPI_Comm_free(&comm);
+    comm = duplicate("fifth");
+    MPI_Irecv(ONE(0), rank, 57, comm, requests), MPI_Send(ONE(1), rank, 57, comm);
+    MPI_Comm_free(&comm), MPI_Wait(requests, IGNORE);
+    comm = duplicate("last"), MPI_Comm_free(&comm);
 }
 
 static void *exchange_with_self(void *tag) {

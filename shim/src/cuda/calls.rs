@@ -126,7 +126,7 @@ pub unsafe extern "C" fn on_callback(_: *const c_void, domain: u32, id: u32, dat
 #[inline(always)]
 unsafe fn on_call(session: &Session, process: Process, number: usize, data: *const u8) {
     let (thread, call_hook) = (Thread::current(), session.call_hooks.get(number));
-    // SAFETY: the data is a `CUpti_CallbackData`, and each call with a duty has those arguments
+    // SAFETY: the data is a `CUpti_CallbackData`, and each call with a hook has those arguments
     // and gives an error code.
     unsafe {
         let argument = |offset| field::<usize>(field(data, api::CALL_ARGUMENTS), offset);

@@ -10,12 +10,11 @@ use gputally_abi::layout::Part;
 
 use super::records::Reader;
 use super::{Session, api};
-use crate::device::{Device, Identity, Pci};
+use crate::device::{Device, Identity, NVIDIA, Pci};
 use crate::process::Process;
 use crate::settings;
 use crate::text::Message;
 
-const NVIDIA: u32 = 0x10de;
 /// Allows for the error in CUPTI's conversion of device time.
 const SLACK_NANOS: u64 = 1_000_000;
 

@@ -6,7 +6,7 @@
 use core::ffi::c_char;
 use core::ptr;
 
-use gputally_abi::codes::{Bytes, Runtime, Tally, Work, device_flag};
+use gputally_abi::codes::{Bytes, Runtime, Tally, Work};
 
 use super::Session;
 use super::api::{self, field};
@@ -122,28 +122,25 @@ impl Reader {
                 api::PEER_COPY => api::PEER_COPY_CALL,
                 _ => api::CALL,
             };
-            let account =
-                device.account(self.session.launches.tag(self.process, field(record, call))).alone();
+            let counter =
+                device.counter(self.session.launches.tag(self.process, field(record, call))).alone();
             for count in counts.into_iter().flatten() {
-                account.add_bytes(count, field(record, api::BYTES));
+                counter.add_bytes(count, field(record, api::BYTES));
             }
             let [start, end] = [api::START, api::END].map(|at| field::<u64>(record, at));
             let times = (start != 0 && end != 0)
                 .then(|| (start.wrapping_add(self.offset), end.wrapping_add(self.offset)));
             self.unfinished += u64::from(times.is_none());
             let times = times.filter(|&(_, end)| end < self.now.saturating_add(FUTURE_NANOS));
-            kernel.inspect(|&kernel| account.record_kernel(kernel, times));
-            account.record(work, times);
+            kernel.inspect(|&kernel| counter.record_kernel(kernel, times));
+            counter.record(work, times);
         }
     }
 
     fn device(&self, ordinal: u32) -> Option<Device> {
         let device = Device::find(self.process, Runtime::Cuda, ordinal);
         match device {
-            Some(device) if device.entry.flags.get() & device_flag::USED == 0 => {
-                device.entry.flags.flag(device_flag::USED)
-            }
-            Some(_) => {}
+            Some(device) => _ = device.mark_used(),
             None => drop(self.process.header().tally(Tally::DroppedRecords).add(1)),
         }
         device

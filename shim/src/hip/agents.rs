@@ -11,13 +11,11 @@ use gputally_abi::layout::{DEVICES, UNKNOWN_ORDINAL};
 use super::api::{self, Hip, Major, Sdk};
 use super::in_flight::{self, InFlight};
 use super::{Failure, check};
-use crate::device::{Device, Identity, Pci};
+use crate::device::{AMD, Device, Identity, Pci};
 use crate::os::libc;
 use crate::os::memory::field;
 use crate::process::Process;
 use crate::text::Text;
-
-const AMD: u32 = 0x1002;
 
 pub struct Agents {
     count: usize,

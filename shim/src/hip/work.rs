@@ -7,7 +7,7 @@
 use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::Relaxed;
 
-use gputally_abi::codes::{Bytes, Runtime, Tally, Work, device_flag};
+use gputally_abi::codes::{Bytes, Runtime, Tally, Work};
 
 use super::agents::Agent;
 use super::in_flight::Generation;
@@ -118,8 +118,7 @@ pub unsafe fn on_copy(session: &'static Session, process: Process, event: Event,
 fn use_device(session: &'static Session, process: Process, agent: u64) -> Option<(&'static Agent, Device)> {
     let agent = session.agents.find(agent)?;
     let device = agent.device(process)?;
-    if device.entry.flags.get() & device_flag::USED == 0 {
-        device.entry.flags.flag(device_flag::USED);
+    if device.mark_used() {
         poll::start(session);
     }
     Some((agent, device))
@@ -148,11 +147,11 @@ unsafe fn end(
 ) {
     let Some(agent) = session.agents.find(agent).filter(|_| note != 0) else { return };
     let Some(device) = agent.entered(process) else { return };
-    let account = device.account(Tag(u16::try_from(note >> 8).unwrap_or(0)));
+    let counter = device.counter(Tag(u16::try_from(note >> 8).unwrap_or(0)));
     // SAFETY: the caller's promise.
     let [start, end] = unsafe {
         for &count in counts {
-            account.add_bytes(count, field(event.payload, api::COPY_BYTES));
+            counter.add_bytes(count, field(event.payload, api::COPY_BYTES));
         }
         [api::START, api::END].map(|at| field::<u64>(event.payload, at))
     };
@@ -161,9 +160,9 @@ unsafe fn end(
     if matches!(work, Work::Kernel | Work::Collective) {
         // SAFETY: such work comes from a dispatch.
         let id = unsafe { field(event.payload, api::DISPATCH_KERNEL) };
-        account.record_kernel(symbols::kernel(process, id), times);
+        counter.record_kernel(symbols::kernel(process, id), times);
     }
-    account.record(work, times);
+    counter.record(work, times);
     device.entry.completed.add(1);
     agent.flight.end(Generation(usize::from(note & 0xff == 2)));
 }

@@ -140,9 +140,8 @@ impl Rank {
         self.0.handles.find(key(handle)).inspect(|entry| _ = self.0.handles.remove(entry, key(handle), true));
         self.communicator(place).flags.flag(FREED);
         // Each look at a place searches the requests, so only a few that were freed earlier get one.
-        let earlier = self
-            .used_places()
-            .filter(|&other| other != place && self.communicator(other).flags.get() & FREED != 0);
+        let may_go = |other| self.communicator(other).flags.get() & (FREED | UNTRACKED) == FREED;
+        let earlier = self.used_places().filter(|&other| other != place && may_go(other));
         core::iter::once(place).chain(earlier.take(4)).for_each(|place| self.vacate_if_unused(place));
     }
 

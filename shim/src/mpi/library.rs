@@ -105,6 +105,23 @@ pub fn from_fortran(object: Object, handle: c_int) -> u64 {
     convert.map_or(0, |convert| convert(handle))
 }
 
+/// The first and the last address of the MPI library, and of the program, which may hold copies of its variables.
+static VARIABLES: [[AtomicUsize; 2]; 2] = [const { [const { AtomicUsize::new(0) }; 2] }; 2];
+
+/// Whether an address may be that of one of the MPI's variables. The loader is not asked, since it takes a lock.
+pub fn is_variable(address: usize) -> bool {
+    VARIABLES.iter().any(|[start, end]| (start.load(Relaxed)..end.load(Relaxed)).contains(&address))
+}
+
+fn locate_variables() {
+    let library = loader::find_image(|image| image.function(CORE_FUNCTION).map(|_| image.extent()));
+    for ([start, end], extent) in VARIABLES.iter().zip([library, loader::program().map(Image::extent)]) {
+        let extent = extent.unwrap_or_default();
+        start.store(extent.start, Relaxed);
+        end.store(extent.end, Relaxed);
+    }
+}
+
 /// The handles of the predefined communicators.
 pub struct Predefined {
     pub world: u64,
@@ -139,6 +156,7 @@ impl Abi {
         for (word, name) in FROM_FORTRAN.iter().zip(conversions.into_iter().flatten()) {
             word.store(address(name).ok_or(Phase::UnknownAbi)?, Relaxed);
         }
+        locate_variables();
         load_queries().map(|()| abi).ok_or(Phase::UnknownAbi)
     }
 

@@ -14,7 +14,6 @@ use super::calls::{ROWS, Row};
 use super::effects::{Effect, When};
 use super::library::{self, Object};
 use super::rank::Rank;
-use crate::os::loader;
 
 /// Where a call's size is. Positions count from 0, and a datatype follows its count unless it has a position.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -192,6 +191,5 @@ fn is_predefined(rank: Rank, handle: u64) -> bool {
     if rank.0.head.handle_mask.settled() != u64::MAX {
         return handle >> 30 == 1;
     }
-    (1..4096).contains(&handle)
-        || usize::try_from(handle).is_ok_and(|address| loader::any(|it| it.contains(address)))
+    (1..4096).contains(&handle) || usize::try_from(handle).is_ok_and(library::is_variable)
 }

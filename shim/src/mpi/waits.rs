@@ -20,7 +20,7 @@ pub struct Recorder {
     pub waiter: &'static Waiter,
 }
 
-/// The operations that a call posts, or probes for. Only a collective is counted yet.
+/// The operations that a call posts, or probes for. A collective is counted here; the caller counts messages.
 #[inline(always)]
 pub fn operations(rank: Rank, effect: Effect, name: usize, arguments: Arguments) -> Option<[Operation; 2]> {
     let last = |when| arguments.before_last(usize::from(when != When::Blocking));

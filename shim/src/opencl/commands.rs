@@ -109,10 +109,7 @@ impl Tracking {
         let now = self.now();
         let held = track.push(next, ordinal, now)?;
         held.command.regions.store(Tag::now(self.process).0, Relaxed);
-        let completed = device.entry.completed.get();
-        if device.entry.submitted.add(1) == completed {
-            device.entry.complete_until.raise(now);
-        }
+        device.submit(now);
         Some((index, held))
     }
 
@@ -172,7 +169,7 @@ impl Tracking {
     #[cold]
     fn count_unfollowed(self, next: &Next, queue: Handle, effect: Effect) {
         match self.device_of(next, queue).and_then(|ordinal| self.device(ordinal)) {
-            Some((device, _)) => effect.record(device.account(Tag::now(self.process)), None),
+            Some((device, _)) => effect.record(device.counter(Tag::now(self.process)), None),
             None => drop(self.process.header().tally(Tally::DroppedRecords).add(1)),
         }
         let reason = "too many OpenCL queues or commands in flight: some commands have no times";

@@ -125,9 +125,9 @@ impl Tracking {
             return;
         }
         if let Some(action) = Action::from_code(command.action.load(Relaxed)).filter(|_| ran) {
-            let account = device.account(Tag(command.regions.load(Relaxed)));
+            let counter = device.counter(Tag(command.regions.load(Relaxed)));
             let kernel = Kernel(command.kernel.load(Relaxed));
-            Effect { action, bytes: command.bytes.load(Relaxed), kernel }.record(account, times);
+            Effect { action, bytes: command.bytes.load(Relaxed), kernel }.record(counter, times);
         }
         device.entry.completed.add(1);
         if let Some(((_, end), (stamps, _))) = times.zip(stamps) {

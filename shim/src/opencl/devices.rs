@@ -10,13 +10,10 @@ use super::next::{Next, Plain};
 use super::timer::Timer;
 use super::tracking::Tracking;
 use super::{Call, Handle};
-use crate::device::{Device, Identity, Pci};
+use crate::device::{AMD, Device, Identity, NVIDIA, Pci};
 use crate::os::libc;
 use crate::process::Process;
 use crate::regions::Tag;
-
-const NVIDIA: u32 = 0x10de;
-const AMD: u32 = 0x1002;
 
 /// A device in use.
 pub struct UsedDevice {
@@ -69,7 +66,7 @@ impl Tracking {
             ref several => several.iter().find_map(|&device| self.ordinal(root(next, device))),
         };
         match ordinal.and_then(|ordinal| self.device(ordinal)) {
-            Some((device, _)) => device.account(Tag::now(self.process)).add_bytes(Bytes::HostToDevice, bytes),
+            Some((device, _)) => device.counter(Tag::now(self.process)).add_bytes(Bytes::HostToDevice, bytes),
             None => drop(self.arena.unplaced_bytes.fetch_add(bytes, Relaxed)),
         }
     }

@@ -43,19 +43,19 @@ pub struct Effect {
 }
 
 impl Effect {
-    pub fn record(self, account: WorkCounter, times: Option<(u64, u64)>) {
+    pub fn record(self, counter: WorkCounter, times: Option<(u64, u64)>) {
         let (work, kind) = match self.action {
             Action::Kernel => {
-                account.record_kernel(self.kernel, times);
-                return account.record(Work::Kernel, times);
+                counter.record_kernel(self.kernel, times);
+                return counter.record(Work::Kernel, times);
             }
             Action::ToDevice => (Work::Copy, Bytes::HostToDevice),
             Action::ToHost => (Work::Copy, Bytes::DeviceToHost),
             Action::WithinDevice => (Work::Copy, Bytes::DeviceToDevice),
             Action::Fill => (Work::Fill, Bytes::Filled),
         };
-        account.add_bytes(kind, self.bytes);
-        account.record(work, times);
+        counter.add_bytes(kind, self.bytes);
+        counter.record(work, times);
     }
 }
 

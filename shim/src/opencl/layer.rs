@@ -15,6 +15,7 @@ use crate::settings;
 type Table = [AtomicUsize; ENTRIES];
 
 /// What each loader is given.
+#[unsafe(link_section = ".bss.tables")]
 static TABLES: [Table; LOADERS.len()] = [const { [const { AtomicUsize::new(0) }; ENTRIES] }; LOADERS.len()];
 static JOINED: AtomicUsize = AtomicUsize::new(0);
 /// Loaders that have asked for our version, as each does just before it initialises us.

@@ -10,6 +10,7 @@ use super::{Handle, address, succeeded};
 pub const ENTRIES: usize = 149;
 
 /// One for each loader in the process. `calls` gives each its own entry points.
+#[unsafe(link_section = ".bss.tables")]
 pub static LOADERS: [Next; 4] = [const { Next([const { AtomicUsize::new(0) }; ENTRIES]) }; 4];
 
 /// A copy of a dispatch table. `calls` gives it a method for each call.

@@ -17,7 +17,7 @@ pub const TRACKS: usize = 1024;
 pub struct Arena {
     /// By ordinal.
     pub devices: [UsedDevice; DEVICES],
-    /// By queue.
+    /// By queue. A track holds one queue's commands that have not been counted yet.
     pub tracks: Table<QueueCommands, TRACKS>,
     /// Bytes given to a context of several devices before any of them had a queue.
     pub unplaced_bytes: AtomicU64,

@@ -25,14 +25,16 @@ struct OffloadDevice {
     kind: [AtomicU8; 48],
 }
 
+#[unsafe(link_section = ".bss.tables")]
 static ANNOUNCED: [OffloadDevice; DEVICES] =
     [const { OffloadDevice { is_known: AtomicBool::new(false), kind: [const { AtomicU8::new(0) }; 48] } };
         DEVICES];
 static HAS_DEVICES: AtomicBool = AtomicBool::new(false);
 /// Whether the runtime makes the EMI callbacks, which have a beginning and an end.
 static HAS_ENDS: AtomicBool = AtomicBool::new(false);
-/// For the older callbacks: the low half of a recent target region's ID, and above it its device.
-static TARGETS: [AtomicU64; 1024] = [const { AtomicU64::new(u64::MAX) }; 1024];
+/// For the older callbacks: the low half of a recent target region's ID, and above it its device, all inverted.
+#[unsafe(link_section = ".bss.tables")]
+static TARGETS: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];
 
 /// Gives false if the runtime has neither set of target callbacks.
 pub fn register(setter: CallbackSetter) -> bool {
@@ -122,9 +124,7 @@ fn entry(process: Process, number: c_int) -> Option<Device> {
 fn used(number: c_int) -> Option<(Process, Device)> {
     let process = Process::get()?;
     let device = entry(process, number)?;
-    if device.entry.flags.get() & device_flag::USED == 0 {
-        device.entry.flags.flag(device_flag::USED);
-    }
+    device.mark_used();
     process.traces(Runtime::OpenMp).then_some((process, device))
 }
 
@@ -136,10 +136,7 @@ fn command(endpoint: c_int, started: Data, number: c_int, work: Work, moved: &[B
     let is_timed = entry.flags.get() & device_flag::PAIRS_WORK != 0;
     let now = || (is_timed && lanes::can_read_clock(process)).then(|| process.clock().nanos());
     if endpoint != END {
-        let (before, completed) = (now(), entry.completed.get());
-        if entry.submitted.add(1) == completed {
-            entry.complete_until.raise(before.unwrap_or(0));
-        }
+        device.submit(now().unwrap_or(0));
     }
     if endpoint == BEGIN {
         let note = now().unwrap_or(0) << Tag::BITS | u64::from(Tag::now(process).0);
@@ -149,14 +146,14 @@ fn command(endpoint: c_int, started: Data, number: c_int, work: Work, moved: &[B
     let note = started.filter(|_| endpoint == END).map(|word| word.load(Relaxed));
     let tag =
         note.map_or_else(|| Tag::now(process), |note| Tag((note % (1 << Tag::BITS)).try_into().unwrap_or(0)));
-    let account = device.account(tag);
-    moved.iter().for_each(|&kind| account.add_bytes(kind, bytes as u64));
+    let counter = device.counter(tag);
+    moved.iter().for_each(|&kind| counter.add_bytes(kind, bytes as u64));
     let times =
         note.map(|note| note >> Tag::BITS).filter(|&start| start != 0).zip(now()).map(|(start, end)| {
             let length = end.wrapping_sub(start) & u64::MAX >> Tag::BITS;
             (end.wrapping_sub(length), end)
         });
-    account.record(work, times);
+    counter.record(work, times);
     entry.completed.add(1);
 }
 
@@ -259,7 +256,7 @@ fn recent(id: u64) -> Option<&'static AtomicU64> {
 extern "C" fn target(kind: c_int, endpoint: c_int, device: c_int, _task: Data, id: u64, _caller: usize) {
     if endpoint != END {
         recent(id)
-            .inspect(|word| word.store(u64::from(device.cast_unsigned()) << 32 | id & LOW_HALF, Relaxed));
+            .inspect(|word| word.store(!(u64::from(device.cast_unsigned()) << 32 | id & LOW_HALF), Relaxed));
     }
     construct(kind, endpoint);
 }
@@ -279,7 +276,7 @@ extern "C" fn data_op(
 }
 
 extern "C" fn submit(target: u64, _id: u64, _teams: c_uint) {
-    match recent(target).map(|word| word.load(Relaxed)).filter(|word| word & LOW_HALF == target & LOW_HALF) {
+    match recent(target).map(|word| !word.load(Relaxed)).filter(|word| word & LOW_HALF == target & LOW_HALF) {
         Some(word) => command(AT_ONCE, None, (word >> 32).try_into().unwrap_or(-1), Work::Kernel, &[], 0),
         None => drop(Process::existing().map(|process| process.header().tally(Tally::DroppedRecords).add(1))),
     }

@@ -69,6 +69,14 @@ impl<'a> Image<'a> {
         self.segment_around(address).is_some()
     }
 
+    /// From the object's first address to its last.
+    pub fn extent(self) -> Range<usize> {
+        let loaded = || self.headers.iter().filter(|header| header.kind == LOAD);
+        let start = loaded().map(|header| header.address).min().unwrap_or(0);
+        let end = loaded().map(|header| header.address.wrapping_add(header.size)).max().unwrap_or(0);
+        self.base.wrapping_add(start)..self.base.wrapping_add(end)
+    }
+
     /// Whether the object is the program itself.
     pub fn is_program(self) -> bool {
         const PROGRAM_HEADERS: core::ffi::c_ulong = 3;

@@ -2,6 +2,7 @@
 
 pub mod elf;
 pub mod file;
+pub mod key;
 pub mod libc;
 pub mod loader;
 pub mod memory;

@@ -70,7 +70,7 @@ impl Tag {
 }
 
 const LAUNCH_BITS: u32 = 19;
-const TAG_MASK: u32 = (1 << LAUNCH_BITS) - 1;
+const PLACE_MASK: u32 = (1 << LAUNCH_BITS) - 1;
 
 /// The tags of a runtime's latest calls, by their serial numbers, for commands that are reported
 /// later under such a number. It starts as zeros, and is not touched until the process has a region.
@@ -80,7 +80,7 @@ impl Launches {
     /// A place holds the high bits of its latest call's number, and that call's tag.
     #[inline]
     fn place(&self, call: u32) -> &AtomicU32 {
-        &self.0[(call & TAG_MASK) as usize]
+        &self.0[(call & PLACE_MASK) as usize]
     }
 
     /// Notes the regions that are open, as a call begins.
@@ -88,7 +88,7 @@ impl Launches {
     pub fn note(&self, process: Process, call: impl FnOnce() -> u32) {
         if process.header().claimed(Part::Regions).get() != 0 {
             let call = call();
-            self.place(call).store(call & !TAG_MASK | u32::from(Tag::now(process).0), Release);
+            self.place(call).store(call & !PLACE_MASK | u32::from(Tag::now(process).0), Release);
         }
     }
 
@@ -98,7 +98,7 @@ impl Launches {
     pub fn tag(&self, process: Process, call: u32) -> Tag {
         let noted =
             if process.header().used(Part::Regions) == 0 { 0 } else { self.place(call).load(Acquire) };
-        match (noted & !TAG_MASK).wrapping_sub(call & !TAG_MASK).cast_signed() {
+        match (noted & !PLACE_MASK).wrapping_sub(call & !PLACE_MASK).cast_signed() {
             0 => Tag(noted as u16),
             1.. if noted != 0 => Tag::LOST,
             _ => Tag::NONE,

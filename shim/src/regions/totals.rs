@@ -68,8 +68,8 @@ fn read(process: Process) -> Option<Totals> {
     Some(Totals {
         size: size_of::<Totals>() as u64,
         elapsed_seconds: seconds(sums.elapsed),
-        useful_seconds: unless(misses_gpu_calls, useful),
-        mpi_seconds: seconds(mpi),
+        useful_seconds: unless(misses_gpu_calls || is_blind(Runtime::Mpi), useful),
+        mpi_seconds: unless(is_blind(Runtime::Mpi), mpi),
         gpu_runtime_seconds: unless(misses_gpu_calls, gpu_runtime),
         openmp_seconds: unless(is_blind(Runtime::OpenMp), openmp),
         lanes: sums.worker_count.saturating_add(1),

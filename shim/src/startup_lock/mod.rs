@@ -1,6 +1,6 @@
 //! The node's GPU start-up lock: a `flock` that a program takes through `shim/include/gputally.h`.
 //!
-//! This is the one place where the shim waits, since the program has asked it to. `flock` has no time
+//! The shim waits here because the program has asked it to. `flock` has no time
 //! limit short of a signal or a thread, so a waiter tries again and again.
 
 mod file;

@@ -74,7 +74,7 @@ impl Thread {
     }
 }
 
-/// Whether the calling thread can. One with a slot has been asked already.
+/// Whether the calling thread can read the clock. A thread with a slot has been checked already.
 pub fn can_read_clock(process: Process) -> bool {
     Thread::known().is_some_and(|thread| thread.slot().is_some()) || process.clock().is_readable()
 }

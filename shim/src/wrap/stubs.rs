@@ -26,6 +26,7 @@ pub struct Wrapped {
     symbol: AtomicUsize,
 }
 
+#[unsafe(link_section = ".bss.tables")]
 static POOL: [Wrapped; STUBS] = [const {
     Wrapped {
         relay: AtomicUsize::new(0),

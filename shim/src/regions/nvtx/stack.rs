@@ -3,11 +3,10 @@
 use core::cell::Cell;
 use core::ffi::{c_int, c_void};
 use core::ptr;
-use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::strings::Handle;
 use super::{NO_LEVEL, stamp};
+use crate::os::key::LazyKey;
 use crate::os::libc::{self, ThreadKey};
 use crate::os::memory::Mapping;
 use crate::process::Process;
@@ -15,8 +14,8 @@ use crate::regions::{RegionId, unmatched};
 
 const DEPTH: usize = 1000;
 
-/// The key under which each thread keeps its [`Stack`], or a value that is no key.
-static KEY: AtomicU64 = AtomicU64::new(u64::MAX);
+/// The key under which each thread keeps its [`Stack`].
+static KEY: LazyKey = LazyKey::new();
 
 #[derive(Clone, Copy)]
 struct Range {
@@ -39,20 +38,8 @@ pub struct Stack {
 
 /// Gives false if there is no key to be had.
 pub fn prepare() -> bool {
-    let mut fresh = 0;
-    if key().is_none()
-        // SAFETY: the handler takes the values that the key will have.
-        && unsafe { libc::pthread_key_create(&mut fresh, on_thread_exit) } == 0
-        && KEY.compare_exchange(u64::MAX, fresh.into(), AcqRel, Acquire).is_err()
-    {
-        // SAFETY: another thread's key won, so this one was never used.
-        unsafe { libc::pthread_key_delete(fresh) };
-    }
-    key().is_some()
-}
-
-fn key() -> Option<ThreadKey> {
-    ThreadKey::try_from(KEY.load(Acquire)).ok()
+    // SAFETY: the key's values are stacks.
+    unsafe { KEY.get_or_create(on_thread_exit) }.is_some()
 }
 
 /// No other thread can pop what this one leaves, so its ranges end with it.
@@ -76,7 +63,7 @@ impl Range {
 impl Stack {
     /// The calling thread's stack. In a forked child it starts empty.
     pub fn own(process: Process) -> Option<&'static Self> {
-        let key = key()?;
+        let key = KEY.get()?;
         // SAFETY: the key is ours, and its value lasts as long as this thread.
         let stack =
             unsafe { libc::pthread_getspecific(key).cast::<Self>().as_ref() }.or_else(|| Self::new(key))?;
