@@ -93,5 +93,8 @@ fn main() -> std::process::ExitCode {
     cases.extend(threads::cases());
     cases.extend(top::cases());
     cases.extend(verdicts::cases());
-    libtest_mimic::run(&libtest_mimic::Arguments::from_args(), cases).exit_code()
+    let mut arguments = libtest_mimic::Arguments::from_args();
+    // Most tests wait for much of their time, so there is work for one more thread than there are cores.
+    arguments.test_threads.get_or_insert(std::thread::available_parallelism().map_or(1, usize::from) + 1);
+    libtest_mimic::run(&arguments, cases).exit_code()
 }

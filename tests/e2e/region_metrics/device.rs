@@ -79,11 +79,12 @@ fn unwatched(script: &str) -> Value {
     job_when(&daemon, running.pid(), |job| job["state"] == "JOB_STATE_ENDED")
 }
 
+/// The kernels times the regions exceed the allowance of even the slowest round.
 fn intervals_past_a_rounds_allowance_are_estimated() {
     let begins: Vec<_> = (0..200).map(|name| format!("+{name}")).collect();
-    let job = unwatched(&format!("{} flood 6000 finish", begins.join(" ")));
+    let job = unwatched(&format!("{} flood 60000 finish", begins.join(" ")));
     let (all, last) = (number(&job["devices"][0]["kernelSeconds"]), device(&job, "199"));
-    assert!(last["kernels"] == "6000" && number(&last["estimatedSeconds"]) > 0.0, "{last}");
+    assert!(last["kernels"] == "60000" && number(&last["estimatedSeconds"]) > 0.0, "{last}");
     assert!(number(&last["estimatedSeconds"]) < number(&last["kernelSeconds"]).min(all), "{last}");
     assert!(job["unseen"].to_string().contains("came too fast"), "{}", job["unseen"]);
 }
