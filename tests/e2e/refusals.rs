@@ -78,10 +78,14 @@ fn connect(daemon: &Daemon) -> UnixStream {
 }
 
 fn send(stream: &UnixStream, message: &[u8], descriptors: &[BorrowedFd<'_>]) {
+    send_with(stream, message, descriptors, SendFlags::empty());
+}
+
+pub fn send_with(stream: &UnixStream, message: &[u8], descriptors: &[BorrowedFd<'_>], flags: SendFlags) {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(8))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     assert!(control.push(SendAncillaryMessage::ScmRights(descriptors)));
-    rustix::net::sendmsg(stream, &[IoSlice::new(message)], &mut control, SendFlags::empty()).unwrap();
+    rustix::net::sendmsg(stream, &[IoSlice::new(message)], &mut control, flags).unwrap();
 }
 
 pub fn offer(daemon: &Daemon, file: impl AsFd) {
@@ -194,14 +198,19 @@ fn silent_and_babbling_clients_hold_up_nobody_and_flood_no_log() {
 }
 
 /// The last close of a lingering socket waits until its peer has taken the unsent data.
-/// That peer is the result, so dropping it lets the close end.
-fn block_a_close(daemon: &Daemon) -> std::net::TcpListener {
+/// That peer comes with the socket, and dropping it lets the close end.
+pub fn lingering_socket() -> (std::net::TcpStream, std::net::TcpListener) {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let lingering = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     lingering.set_nonblocking(true).unwrap();
     while rustix::io::write(&lingering, &[0; 1 << 16]).is_ok() {}
     rustix::net::sockopt::set_socket_linger(&lingering, Some(std::time::Duration::from_secs(600))).unwrap();
+    (lingering, listener)
+}
 
+/// Gives the peer of the [`lingering_socket`] that the daemon is closing.
+fn block_a_close(daemon: &Daemon) -> std::net::TcpListener {
+    let (lingering, listener) = lingering_socket();
     // In flight inside another socket, so that the daemon's close is the last one.
     let (near, far) = UnixStream::pair().unwrap();
     send(&near, b"x", &[lingering.as_fd()]);

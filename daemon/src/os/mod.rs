@@ -3,6 +3,7 @@
 mod cgroup_namespace;
 mod child;
 mod clock;
+mod closer;
 mod cpu_sample;
 mod environment;
 mod lineage;
@@ -19,6 +20,7 @@ mod wake;
 pub(crate) use cgroup_namespace::{cgroup_mounts, is_mount_of, own_cgroups, sees_host_cgroups};
 pub(crate) use child::{OWN_PROGRAM, drop_privileges, own_command, socket_to_daemon, spawn_child};
 pub(crate) use clock::{Clock, Scale, monotonic};
+pub(crate) use closer::Closer;
 pub(crate) use cpu_sample::CpuSample;
 pub(crate) use environment::Environment;
 pub(crate) use lineage::is_launcher;

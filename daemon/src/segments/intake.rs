@@ -2,7 +2,6 @@
 
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
-use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
@@ -14,12 +13,11 @@ use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
 use super::admit::{self, SegmentHolder};
-use super::closer::Closer;
 use super::queues::{Missed, Queues, RENEW_LEASE_EVERY};
 use super::refusal::Refusal;
 use super::registry::{Refused, Registry};
 use super::sweep::Request;
-use crate::os::Waker;
+use crate::os::{Closer, Waker};
 
 /// How long a client has to send its message.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
@@ -167,12 +165,8 @@ impl Intake {
         self.registry.refuse(sender.pid, sender.uid, None, Refused(kind, reason.into()));
     }
 
-    /// Closing a connection closes the descriptors that are still queued on it.
     fn hang_up(&self, client: Client) {
-        let _ = client.stream.shutdown(Shutdown::Both);
-        if rustix::io::ioctl_fionread(&client.stream) != Ok(0) {
-            self.closer.close(client.sender.uid, client.stream.into());
-        }
+        self.closer.hang_up(client.sender.uid, client.stream);
     }
 }
 

@@ -5,7 +5,6 @@
 
 mod activity;
 mod admit;
-mod closer;
 mod costs;
 mod intake;
 mod mapping;

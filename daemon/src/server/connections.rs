@@ -14,10 +14,12 @@ use tokio::time::Sleep;
 use tonic::transport::server::Connected;
 
 use super::access::Caller;
+use super::client_socket::ClientSocket;
 use super::identify::Identifier;
 use super::limits::{Clients, ConnectionSlot};
-use super::sender::{Confirmation, ConfirmingReader};
+use super::sender::Confirmation;
 use crate::handles::Handles;
+use crate::os::Closer;
 
 /// How long a connection past a limit is kept. Its client may connect again, and find room.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -35,7 +37,7 @@ pub struct Peer {
     caller: Caller,
     /// On the Unix socket: the user, and whether the caller is the process that was examined.
     confirmation: Option<(u32, Confirmation)>,
-    /// An operator on this host needs none.
+    /// The connection's share of the limits. `None` for an operator on the Unix socket, who has no limits.
     pub slot: Option<Arc<ConnectionSlot>>,
 }
 
@@ -72,12 +74,24 @@ pub fn accept(
     let listener = UnixListener::from_std(listener)?;
     tokio::spawn(async move {
         let mut clients = Clients::new(Arc::clone(&handles.refusals));
+        let (closer, mut has_paused) = (Closer::default(), false);
         loop {
+            // Even turning a client away can leave a connection to close.
+            if closer.is_full() {
+                if !std::mem::replace(&mut has_paused, true) {
+                    tracing::warn!(
+                        "clients of the API have sent too many descriptors whose close blocks; \
+                         while that lasts, new connections to its Unix socket wait"
+                    );
+                }
+                tokio::time::sleep(RETRY).await;
+                continue;
+            }
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(RETRY).await;
                 continue;
             };
-            let Ok(peer) = stream.peer_cred() else { continue };
+            let Ok((mut socket, peer)) = ClientSocket::new(stream, closer.clone()) else { continue };
 
             let (caller, process) = identifier.identify(peer, &handles.snapshot()).unzip();
             let caller = caller.unwrap_or(Caller::unknown(peer.uid()));
@@ -85,16 +99,9 @@ pub fn accept(
             if slot.is_none() && !caller.is_operator {
                 continue;
             }
-            let connection = match process {
-                None => Connection::new(stream, slot, caller),
-                Some(process) => {
-                    let (reader, writer) = stream.into_split();
-                    let Ok((reader, confirmation)) = ConfirmingReader::new(reader, process) else { continue };
-                    let mut connection = Connection::new(tokio::io::join(reader, writer), slot, caller);
-                    connection.peer.confirmation = Some((peer.uid(), confirmation));
-                    connection
-                }
-            };
+            let Ok(confirmation) = process.map(|it| socket.confirm_sender(it)).transpose() else { continue };
+            let mut connection = Connection::new(socket, slot, caller);
+            connection.peer.confirmation = confirmation.map(|it| (peer.uid(), it));
             if accepted.send(Ok(connection)).await.is_err() {
                 return;
             }

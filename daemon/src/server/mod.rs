@@ -1,6 +1,7 @@
 //! The gRPC server, which reads snapshots and is the only part of the daemon that knows wire types.
 
 mod access;
+mod client_socket;
 mod connections;
 mod devices;
 mod events;

@@ -1,17 +1,20 @@
 //! What one client can make the server hold.
 
 use std::io::{Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use gputally_proto::v1::node_service_client::NodeServiceClient;
 use gputally_proto::v1::{ApiRefusals, GetJobRequest, GetNodeRequest, GetNodeResponse, WatchRequest};
 use libtest_mimic::Trial;
-use rustix::process::Uid;
+use rustix::net::SendFlags;
+use rustix::process::{Signal, Uid};
 use tonic::transport::Channel;
 use tonic::{Code, IntoRequest};
 
 use super::access::{OWNER, STRANGER, acting_as};
 use super::connect;
+use crate::refusals::{lingering_socket, send_with};
 use crate::support::{Daemon, Need, case, finish, wait_for};
 
 /// The user that [`STRANGER`] is.
@@ -26,6 +29,10 @@ pub fn cases() -> Vec<Trial> {
         ),
         case!(one_users_watchers_are_capped_and_keep_no_one_else_out, Need::Root),
         case!(one_users_unread_answers_are_capped_and_keep_no_one_else_out, Need::Root),
+        case!(a_descriptor_sent_to_the_api_holds_up_nobody(0, SendFlags::empty()), Need::Root),
+        case!(a_descriptor_sent_to_the_api_holds_up_nobody(0, SendFlags::OOB), Need::Root),
+        // The connection is past the limit and its surplus, so the daemon closes it unread.
+        case!(a_descriptor_sent_to_the_api_holds_up_nobody(72, SendFlags::empty()), Need::Root),
         case!(a_request_that_is_too_large_is_refused_alone),
         case!(a_connection_is_told_how_many_calls_it_may_have_at_once),
     ]
@@ -123,6 +130,26 @@ async fn one_users_unread_answers_are_capped_and_keep_no_one_else_out() {
         calls.spawn(async move { client.get_node(GetNodeRequest {}).await.unwrap() });
     }
     assert_eq!(calls.join_all().await.len(), 40);
+}
+
+/// The descriptor's close blocks, and its sender has made `earlier` connections before.
+fn a_descriptor_sent_to_the_api_holds_up_nobody(earlier: usize, flags: SendFlags) {
+    let daemon = Daemon::start();
+    let (lingering, _peer) = lingering_socket();
+    // The daemon's close must be the last one.
+    daemon.pause();
+    let _held: Vec<_> = (0..earlier).map(|_| socket_of(STRANGER_ID, &daemon)).collect();
+    let mut socket = socket_of(STRANGER_ID, &daemon);
+    send_with(&socket, b"P", &[lingering.as_fd()], flags);
+    drop(lingering);
+    daemon.process.signal(Signal::CONT);
+
+    socket.set_nonblocking(true).unwrap();
+    let is_open = |error: std::io::Error| error.kind() == std::io::ErrorKind::WouldBlock;
+    wait_for("the connection's end", || {
+        (!socket.read_to_end(&mut Vec::new()).is_err_and(is_open)).then_some(())
+    });
+    daemon.query(&["jobs"]);
 }
 
 #[tokio::main(flavor = "current_thread")]

@@ -1,16 +1,18 @@
 //! Closes descriptors whose close may block, such as a lingering socket or a file on a stuck mount.
 
 use std::collections::{HashMap, VecDeque};
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
-use crate::os::{descriptor_limit, lock};
+use super::{descriptor_limit, lock};
 
 const MAX_WAITING: u64 = 1 << 16;
 
 /// Each user with something to close has a thread, so that one user delays only their own.
 #[derive(Clone, Default)]
-pub(super) struct Closer(Arc<Mutex<HashMap<u32, Backlog>>>);
+pub(crate) struct Closer(Arc<Mutex<HashMap<u32, Backlog>>>);
 
 #[derive(Default)]
 struct Backlog {
@@ -27,6 +29,14 @@ impl Closer {
             let closer = self.clone();
             let work = move || std::iter::from_fn(|| closer.next(uid)).for_each(drop);
             queue.has_thread = std::thread::Builder::new().name("closer".into()).spawn(work).is_ok();
+        }
+    }
+
+    /// Ends a user's connection. Closing a connection closes the descriptors that are still queued on it.
+    pub fn hang_up(&self, uid: u32, stream: UnixStream) {
+        let _ = stream.shutdown(Shutdown::Both);
+        if rustix::io::ioctl_fionread(&stream) != Ok(0) {
+            self.close(uid, stream.into());
         }
     }
 
