@@ -37,7 +37,7 @@ mod usage;
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_model::process_facts::ExitStatus;
@@ -59,7 +59,7 @@ use self::process::Process;
 use self::process_exit::ProcessExit;
 use self::suspension::SuspensionWatch;
 pub(crate) use self::thread::CollectorThread;
-use crate::commands::{Command, JobCommand, Outcome};
+use crate::commands::{Command, CommandRx, JobCommand, Outcome};
 use crate::config::Mode;
 use crate::devices::{Devices, Inventory};
 use crate::jobs::{CgroupPoller, Cgroups, Run};
@@ -87,7 +87,6 @@ struct Collector {
     events: Events,
     settings: Settings,
     checkpointer: Option<Checkpointer>,
-    inbox: mpsc::Receiver<Command>,
     publisher: watch::Sender<Arc<Snapshot>>,
     _alive: watch::Sender<()>,
     drivers: Devices,
@@ -121,14 +120,14 @@ struct Collector {
 }
 
 impl Collector {
-    fn run(mut self) {
+    fn run(mut self, inbox: &CommandRx) {
         while self.sources.is_some() {
             let checks = [self.pace.check_due(self.job_table.running_processes()), self.suspensions.due()];
             let due = checks.into_iter().flatten().fold(self.full_poll_due(), Nanos::min);
             let mut exits = self.wait(due.since(monotonic()));
             self.registry.waker.take();
             let mut run = None;
-            while let Ok(command) = self.inbox.try_recv() {
+            for command in inbox.batch() {
                 match command {
                     Command::Job(command, reply) => self.job_commands.push((command, reply)),
                     Command::Stacks(_, reply) if !self.settings.stacks.enabled => {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::SystemTime;
 
@@ -20,7 +20,7 @@ use super::job_table::JobTable;
 use super::pace::Pace;
 use super::suspension::SuspensionWatch;
 use super::{Collector, WAKER_KEY};
-use crate::commands::{Command, CommandTx};
+use crate::commands::{self, Command};
 use crate::config::{Config, Mode};
 use crate::devices::Devices;
 use crate::handles::Handles;
@@ -90,8 +90,8 @@ impl CollectorThread {
             events: Arc::clone(&events.recent),
             ..Snapshot::empty(node)
         }));
-        let ((sender, inbox), (keep_alive, alive)) = (mpsc::channel(), watch::channel(()));
-        let commands = CommandTx(sender, Arc::clone(&registry.waker));
+        let ((commands, inbox), (keep_alive, alive)) =
+            (commands::channel(&registry.waker), watch::channel(()));
         let handles = Handles {
             snapshots,
             history,
@@ -109,7 +109,6 @@ impl CollectorThread {
             events,
             checkpointer,
             settings,
-            inbox,
             publisher,
             _alive: keep_alive,
             drivers,
@@ -140,7 +139,8 @@ impl CollectorThread {
             collector.pace = Pace::at(Nanos(0));
             collector.step(&[], None);
         }
-        let thread = std::thread::Builder::new().name("collector".into()).spawn(move || collector.run())?;
+        let thread =
+            std::thread::Builder::new().name("collector".into()).spawn(move || collector.run(&inbox))?;
         Ok(Self { thread: Some(thread), handles })
     }
 
