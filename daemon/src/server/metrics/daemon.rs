@@ -50,14 +50,22 @@ fn cost(series: &mut Subject) -> Option<()> {
     series.put("process_resident_memory_bytes", "The daemon's resident memory.", stat.resident_bytes as f64);
     series.put("process_open_fds", "The daemon's open files.", own.fd_count().ok().map(|count| count as f64));
 
-    let pollers = children(&own)?;
-    // A poller that was reaped meanwhile would be in neither sum, and the counter would seem to be reset.
+    let children = children(&own)?;
+    // A child that was reaped meanwhile would be in neither sum, and the counter would seem to be reset.
     let ended = Some(own_stat()?.children_cpu).filter(|&time| time == stat.children_cpu)?;
-    let running: Duration = pollers.iter().map(|poller| poller.cpu).sum();
+    let running: Duration = children.iter().map(|child| child.cpu).sum();
     let cpu = (ended + running).as_secs_f64();
-    series.put("gputally_pollers_cpu_seconds_total", "The driver pollers' CPU time.", cpu);
-    let resident = pollers.iter().map(|poller| poller.resident_bytes).sum::<u64>() as f64;
-    series.put("gputally_pollers_resident_memory_bytes", "The driver pollers' resident memory.", resident);
+    series.put(
+        "gputally_pollers_cpu_seconds_total",
+        "The CPU time of the daemon's children: driver pollers, and readers of stacks and symbols.",
+        cpu,
+    );
+    let resident = children.iter().map(|child| child.resident_bytes).sum::<u64>() as f64;
+    series.put(
+        "gputally_pollers_resident_memory_bytes",
+        "The resident memory of the daemon's children: driver pollers, and readers of stacks and symbols.",
+        resident,
+    );
     Some(())
 }
 
