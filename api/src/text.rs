@@ -22,6 +22,12 @@ pub fn counted(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }
 
+/// A character as it is if it prints, and else spelled out, as in `\u{1b}`.
+pub fn spelled_out(letter: char) -> impl Iterator<Item = char> {
+    // Rust puts a backslash before these three, although they print.
+    letter.escape_debug().skip(matches!(letter, '"' | '\'' | '\\').into())
+}
+
 /// Cuts out the middle, since IDs and paths differ at either end.
 pub fn shortened(text: &str, width: usize) -> String {
     if text.width() <= width {

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::io;
 use std::time::{Duration, Instant, SystemTime};
 
+use gputally_api::text::spelled_out;
 use gputally_model::report::{Job, JobVerdict, pod};
 use gputally_model::verdict::{DiagnosisKind, Kind};
 use serde_json::{Value, json};
@@ -123,8 +124,7 @@ fn event<'a>(job: &'a Job, reason: &str, node: &str) -> Option<(&'a str, Value)>
 fn message(text: &str) -> String {
     let mut shown = String::new();
     for letter in text.chars() {
-        let piece =
-            if "\"'\\".contains(letter) { letter.to_string() } else { letter.escape_debug().to_string() };
+        let piece: String = spelled_out(letter).collect();
         if shown.len() + piece.len() + '…'.len_utf8() > MAX_MESSAGE_BYTES {
             return shown + "…";
         }

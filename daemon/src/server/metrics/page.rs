@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use gputally_api::fields::{Field, Metric};
+use gputally_api::text::spelled_out;
 use heck::ToSnakeCase;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, prometheus_text};
@@ -118,17 +119,9 @@ impl Collector for Page {
     }
 }
 
-/// Labels end up on terminals and in alerts, so whatever does not print is spelled out.
+/// Labels end up on terminals and in alerts, so whatever does not print is spelled out. The encoder escapes quotes.
 fn printable(text: &str) -> String {
-    let mut shown = String::new();
-    for letter in text.chars().take(MAX_LABEL_CHARS) {
-        match letter {
-            // The encoder escapes these as the format asks.
-            '"' | '\'' | '\\' => shown.push(letter),
-            _ => shown.extend(letter.escape_debug()),
-        }
-    }
-    shown
+    text.chars().take(MAX_LABEL_CHARS).flat_map(spelled_out).collect()
 }
 
 /// A value of one of the API's enums as a label: "power_cap" for `THROTTLE_REASON_POWER_CAP`.
