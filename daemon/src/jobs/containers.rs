@@ -91,3 +91,16 @@ fn root_mount(pid: Pid) -> io::Result<Option<[Vec<u8>; 2]>> {
     }
     Ok(None)
 }
+
+#[test]
+fn a_callers_mounts_are_read_only_if_needed_and_not_while_their_lock_is_stuck() {
+    let own = Pid(std::process::id());
+    assert!(Isolation::of(own, |_| true).is_some());
+
+    let (_release, held) = std::sync::mpsc::channel::<()>();
+    let held = std::sync::Mutex::new(held);
+    let stuck = guarded(Lock::Mounts, move || Ok(crate::os::lock(&held).recv()));
+    assert_eq!(stuck.unwrap_err().kind(), io::ErrorKind::TimedOut);
+    assert!(Isolation::of(own, |_| true).is_none());
+    assert!(Isolation::of(own, |_| false).is_some_and(|it| it.root.is_none()));
+}
