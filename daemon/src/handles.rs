@@ -62,4 +62,5 @@ pub(crate) struct ApiRefusals {
     pub watchers: AtomicU64,
     pub requests: AtomicU64,
     pub calls: AtomicU64,
+    pub unread_bytes: AtomicU64,
 }

@@ -10,19 +10,17 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;
-use tokio::time::Sleep;
 use tonic::transport::server::Connected;
 
 use super::access::Caller;
 use super::client_socket::ClientSocket;
 use super::identify::Identifier;
-use super::limits::{Clients, ConnectionSlot};
+use super::limits::{Clients, ConnectionSlot, End};
 use super::sender::Confirmation;
+use super::unread::Budget;
 use crate::handles::Handles;
 use crate::os::Closer;
 
-/// How long a connection past a limit is kept. Its client may connect again, and find room.
-const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The wait after a failed `accept`, which would fail again at once.
 pub const RETRY: Duration = Duration::from_millis(100);
 
@@ -53,15 +51,23 @@ impl Peer {
 pub struct Connection {
     stream: Box<dyn Duplex>,
     peer: Peer,
-    end: Option<Pin<Box<Sleep>>>,
+    end: Option<End>,
 }
 
 impl Connection {
     pub fn new(stream: impl Duplex + 'static, slot: Option<ConnectionSlot>, caller: Caller) -> Self {
-        let is_refused = slot.as_ref().is_some_and(|slot| slot.refusal.is_some());
-        let end = is_refused.then(|| Box::pin(tokio::time::sleep(REFUSAL_TIMEOUT)));
+        let end = slot.as_ref().map(ConnectionSlot::end);
         let peer = Peer { caller, confirmation: None, slot: slot.map(Arc::new) };
         Self { stream: Box::new(stream), peer, end }
+    }
+
+    /// The stream, unless the connection is to be closed. Writes ask too, since the server reads nothing
+    /// while some of them wait.
+    fn stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut dyn Duplex>> {
+        if self.end.as_mut().is_some_and(|end| end.as_mut().poll(cx).is_ready()) {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        Ok(Pin::new(&mut *self.stream))
     }
 }
 
@@ -69,11 +75,12 @@ pub fn accept(
     listener: std::os::unix::net::UnixListener,
     identifier: Identifier,
     handles: Handles,
+    budget: Arc<Budget>,
     accepted: Accepted,
 ) -> io::Result<()> {
     let listener = UnixListener::from_std(listener)?;
     tokio::spawn(async move {
-        let mut clients = Clients::new(Arc::clone(&handles.refusals));
+        let mut clients = Clients::new(budget, Arc::clone(&handles.refusals));
         let (closer, mut has_paused) = (Closer::default(), false);
         loop {
             // Even turning a client away can leave a connection to close.
@@ -124,23 +131,20 @@ impl AsyncRead for Connection {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.end.as_mut().is_some_and(|end| end.as_mut().poll(cx).is_ready()) {
-            return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
-        }
-        Pin::new(&mut self.stream).poll_read(cx, buffer)
+        self.stream(cx)?.poll_read(cx, buffer)
     }
 }
 
 impl AsyncWrite for Connection {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, bytes)
+        self.stream(cx)?.poll_write(cx, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
+        self.stream(cx)?.poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+        self.stream(cx)?.poll_shutdown(cx)
     }
 }

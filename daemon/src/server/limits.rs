@@ -3,20 +3,23 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::hash::Hash;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use http_body::Frame;
 use http_body_util::BodyExt;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tonic::body::Body;
 use tonic::codegen::Bytes;
-use tonic::codegen::http::{Request, Response};
+use tonic::codegen::http::{HeaderMap, Request, Response};
 use tonic::service::Routes;
 use tonic::{Code, Status};
 use tower::ServiceExt;
 
 use super::connections::Peer;
+use super::unread::{Account, Budget, Charge};
 use crate::handles::ApiRefusals;
 
 pub const STREAMS_PER_CONNECTION: u32 = 64;
@@ -24,24 +27,36 @@ pub const REQUEST_BYTES: usize = 64 << 10;
 const CONNECTIONS: usize = 64;
 /// Connections past a limit that are kept for a moment, to tell them so. Any more are closed at once.
 const SURPLUS: usize = 8;
+/// How long a connection past a limit is kept. Its client may connect again, and find room.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// Fewer than a connection's streams, so that one more can be refused.
 const WATCHERS: usize = 32;
-/// Other calls that are being answered, or whose answers are unread. This bounds the memory that a client takes,
-/// and the queries that it can put in the history's queue ahead of another's.
+/// Other calls that are being answered, or whose answers are unread. This bounds the queries that a client
+/// can put in the history's queue ahead of another's.
 const CALLS: usize = 16;
 /// How long a further call waits for one of those to end.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// Of all clients of one socket together.
 const ALL_CONNECTIONS: usize = 1024;
+/// A client whose unread answers take this much gets no further one.
+const UNREAD_BYTES: usize = 32 << 20;
+/// Of all clients of all sockets together.
+const ALL_UNREAD_BYTES: usize = 128 << 20;
 
 /// The methods whose calls last for as long as their clients like.
 const ENDLESS: [&str; 2] = ["/Watch", "/ServerReflectionInfo"];
+
+/// The one budget for the unread answers of every socket's clients.
+pub fn budget(refusals: Arc<ApiRefusals>) -> Arc<Budget> {
+    Budget::new(ALL_UNREAD_BYTES, UNREAD_BYTES, refusals)
+}
 
 pub struct Client {
     connections: Arc<Semaphore>,
     surplus: Arc<Semaphore>,
     watchers: Arc<Semaphore>,
     calls: Arc<Semaphore>,
+    unread: Arc<Account>,
     turn: Mutex<()>,
     refusals: Arc<ApiRefusals>,
 }
@@ -79,16 +94,29 @@ pub struct ConnectionSlot {
     _permits: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
 }
 
+impl ConnectionSlot {
+    /// Completes when the connection is to be closed, and at each poll from then on.
+    pub fn end(&self) -> End {
+        match self.refusal {
+            Some(_) => Box::pin(tokio::time::sleep(REFUSAL_TIMEOUT)),
+            None => Box::pin(self.client.unread.evicted()),
+        }
+    }
+}
+
+pub type End = Pin<Box<dyn Future<Output = ()> + Send>>;
+
 /// The clients of one socket.
 pub struct Clients<K> {
     known: HashMap<K, Arc<Client>>,
     room: Arc<Semaphore>,
+    budget: Arc<Budget>,
     refusals: Arc<ApiRefusals>,
 }
 
 impl<K: Eq + Hash> Clients<K> {
-    pub fn new(refusals: Arc<ApiRefusals>) -> Self {
-        Self { known: HashMap::new(), room: Arc::new(Semaphore::new(ALL_CONNECTIONS)), refusals }
+    pub fn new(budget: Arc<Budget>, refusals: Arc<ApiRefusals>) -> Self {
+        Self { known: HashMap::new(), room: Arc::new(Semaphore::new(ALL_CONNECTIONS)), budget, refusals }
     }
 
     /// `None` if the connection is to be closed unanswered.
@@ -101,6 +129,7 @@ impl<K: Eq + Hash> Clients<K> {
                 surplus: places(SURPLUS),
                 watchers: places(WATCHERS),
                 calls: places(CALLS),
+                unread: self.budget.open_account(),
                 turn: Mutex::default(),
                 refusals: Arc::clone(&self.refusals),
             })
@@ -125,12 +154,39 @@ impl<K: Eq + Hash> Clients<K> {
     }
 }
 
-/// Part of an answer, which counts against its client's calls until it has been sent.
+/// Part of an answer, which counts against its client's calls and unread bytes until it has been sent.
 #[derive(derive_more::AsRef)]
 struct Unsent {
     #[as_ref([u8])]
     bytes: Bytes,
     _place: Arc<OwnedSemaphorePermit>,
+    _charge: Charge,
+}
+
+/// Charges each part of an answer to the client, and ends the answer at the first that is refused.
+/// Hyper takes a part before it waits for the client's window, so a window of zero hides nothing.
+fn charged(body: Body, place: OwnedSemaphorePermit, account: Arc<Account>) -> Body {
+    // Tonic's encoder keeps the buffer of a stream's last part, so that part stays charged until the next is made.
+    let (place, mut last) = (Arc::new(place), Bytes::new());
+    Body::new(body.map_frame(move |frame| {
+        let bytes = match frame.into_data() {
+            Ok(bytes) => bytes,
+            Err(trailers) => return trailers,
+        };
+        drop(std::mem::take(&mut last));
+        match account.charge(bytes.len()) {
+            Ok(charge) => {
+                last = Bytes::from_owner(Unsent { bytes, _place: Arc::clone(&place), _charge: charge });
+                Frame::data(last.clone())
+            }
+            Err(refusal) => {
+                let mut trailers = HeaderMap::new();
+                // Only a status with details can fail to be written.
+                let _ = refusal.add_header(&mut trailers);
+                Frame::trailers(trailers)
+            }
+        }
+    }))
 }
 
 /// Holds a call, of whichever service, to its client's limits, and names its caller.
@@ -141,14 +197,15 @@ pub async fn pass(
 ) -> Result<Response<Body>, Infallible> {
     let is_endless = ENDLESS.iter().any(|method| request.uri().path().ends_with(method));
     let peer = request.extensions().get::<Peer>().cloned();
-    let place = match peer.as_ref().and_then(|peer| peer.slot.as_deref()) {
+    let slot = peer.as_ref().and_then(|peer| peer.slot.as_deref());
+    let place = match slot {
         None => Ok(None),
         Some(ConnectionSlot { refusal: Some(refusal), .. }) => Err(refusal.clone()),
         Some(slot) if is_endless => slot.client.add_watcher().map(Some),
         Some(slot) => slot.client.add_call().await.map(Some),
     };
     let place = match place {
-        Ok(place) => place.map(Arc::new),
+        Ok(place) => place,
         Err(refusal) => return Ok(refusal.into_http()),
     };
     if let Some(peer) = &peer {
@@ -161,9 +218,8 @@ pub async fn pass(
     if Status::from_header_map(answer.headers()).is_some_and(is_too_large) {
         refusals.requests.fetch_add(1, Relaxed);
     }
-    let Some(place) = place else { return Ok(answer) };
-    let hold = move |bytes| Bytes::from_owner(Unsent { bytes, _place: Arc::clone(&place) });
-    Ok(answer.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&hold)))))
+    let Some((place, slot)) = place.zip(slot) else { return Ok(answer) };
+    Ok(answer.map(|body| charged(body, place, Arc::clone(&slot.client.unread))))
 }
 
 #[cfg(test)]
@@ -174,7 +230,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_call_does_not_wait_behind_another_clients_flood() {
-        let mut clients = Clients::new(Arc::default());
+        let mut clients = Clients::new(budget(Arc::default()), Arc::default());
         let (flood, other) = (clients.slot(1).unwrap(), clients.slot(2).unwrap());
         let served = Arc::new(AtomicU64::new(0));
         let call = |slot: &ConnectionSlot| {
@@ -190,7 +246,7 @@ mod tests {
 
     #[test]
     fn all_clients_together_have_a_limit() {
-        let mut clients = Clients::new(Arc::default());
+        let mut clients = Clients::new(budget(Arc::default()), Arc::default());
         let mut slots: Vec<_> = (0..=ALL_CONNECTIONS).map(|key| clients.slot(key).unwrap()).collect();
         assert!(slots.pop().unwrap().refusal.unwrap().message().contains("1024 connections"));
         assert!(slots.pop().unwrap().refusal.is_none());

@@ -78,6 +78,7 @@ pub fn node(handles: &Handles, snapshot: &Snapshot, caller: &Caller) -> pb::Node
             watchers: refused.watchers.load(Relaxed),
             calls: refused.calls.load(Relaxed),
             requests: refused.requests.load(Relaxed),
+            unread_bytes: refused.unread_bytes.load(Relaxed),
         }),
     }
 }

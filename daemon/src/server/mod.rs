@@ -16,6 +16,7 @@ mod sender;
 mod service;
 mod surroundings;
 mod tcp;
+mod unread;
 mod watch;
 
 use std::io;
@@ -57,8 +58,9 @@ pub async fn serve(
 ) -> io::Result<()> {
     let (accepted, connections) = tokio::sync::mpsc::channel(1);
     let refusals = Arc::clone(&handles.refusals);
-    tcp.map(|tcp| tcp.accept(Arc::clone(&refusals), accepted.clone())).transpose()?;
-    connections::accept(listener, identifier, handles.clone(), accepted)?;
+    let budget = limits::budget(Arc::clone(&refusals));
+    tcp.map(|tcp| tcp.accept(Arc::clone(&budget), Arc::clone(&refusals), accepted.clone())).transpose()?;
+    connections::accept(listener, identifier, handles.clone(), budget, accepted)?;
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<NodeServiceServer<Service>>().await;
     let reflection = || {

@@ -13,6 +13,7 @@ use tokio_rustls::TlsAcceptor;
 use super::access::{Caller, Origin};
 use super::connections::{Accepted, Connection, RETRY};
 use super::limits::{Clients, ConnectionSlot};
+use super::unread::Budget;
 use crate::handles::ApiRefusals;
 use crate::settings;
 use crate::tls::Credentials;
@@ -50,7 +51,12 @@ impl Tcp {
         Ok(Some(Self { listener, settings: settings.clone(), credentials }))
     }
 
-    pub(super) fn accept(self, counts: Arc<ApiRefusals>, accepted: Accepted) -> io::Result<()> {
+    pub(super) fn accept(
+        self,
+        budget: Arc<Budget>,
+        counts: Arc<ApiRefusals>,
+        accepted: Accepted,
+    ) -> io::Result<()> {
         let listener = TcpListener::from_std(self.listener)?;
         let (renewed, credentials) = watch::channel(Arc::new(self.credentials));
         let reread = move || reread(&self.settings, &renewed);
@@ -58,7 +64,8 @@ impl Tcp {
         let (refused, refusals) = mpsc::channel(1);
         tokio::spawn(log(refusals));
         tokio::spawn(async move {
-            let (mut hosts, room) = (Clients::new(counts), Arc::new(Semaphore::new(HANDSHAKES_AT_ONCE)));
+            let (mut hosts, room) =
+                (Clients::new(budget, counts), Arc::new(Semaphore::new(HANDSHAKES_AT_ONCE)));
             while let Ok(place) = Arc::clone(&room).acquire_owned().await {
                 let Ok((stream, peer)) = listener.accept().await else {
                     tokio::time::sleep(RETRY).await;

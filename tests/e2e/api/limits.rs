@@ -5,12 +5,16 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use gputally_proto::v1::node_service_client::NodeServiceClient;
-use gputally_proto::v1::{ApiRefusals, GetJobRequest, GetNodeRequest, GetNodeResponse, WatchRequest};
+use gputally_proto::v1::{
+    ApiRefusals, GetJobRequest, GetNodeRequest, GetNodeResponse, ListJobsRequest, RegisterJobRequest,
+    WatchRequest,
+};
 use libtest_mimic::Trial;
+use prost::Message;
 use rustix::net::SendFlags;
 use rustix::process::{Signal, Uid};
 use tonic::transport::Channel;
-use tonic::{Code, IntoRequest};
+use tonic::{Code, IntoRequest, Streaming};
 
 use super::access::{OWNER, STRANGER, acting_as};
 use super::connect;
@@ -29,6 +33,8 @@ pub fn cases() -> Vec<Trial> {
         ),
         case!(one_users_watchers_are_capped_and_keep_no_one_else_out, Need::Root),
         case!(one_users_unread_answers_are_capped_and_keep_no_one_else_out, Need::Root),
+        case!(unread_answers_are_capped_in_bytes, Need::Root),
+        case!(clients_that_fill_the_budget_for_answers_are_cut_off, Need::Root),
         case!(a_descriptor_sent_to_the_api_holds_up_nobody(0, SendFlags::empty()), Need::Root),
         case!(a_descriptor_sent_to_the_api_holds_up_nobody(0, SendFlags::OOB), Need::Root),
         // The connection is past the limit and its surplus, so the daemon closes it unread.
@@ -130,6 +136,98 @@ async fn one_users_unread_answers_are_capped_and_keep_no_one_else_out() {
         calls.spawn(async move { client.get_node(GetNodeRequest {}).await.unwrap() });
     }
     assert_eq!(calls.join_all().await.len(), 40);
+}
+
+/// Registers jobs that fill a page of the list, which is about 1 MiB. Gives the page's size.
+async fn register_a_page_of_jobs(daemon: &Daemon) -> usize {
+    let mut calls = tokio::task::JoinSet::new();
+    for connection in 0..16 {
+        for (number, mut client) in std::iter::repeat_n(connect(daemon).await, 56).enumerate() {
+            let (id, command) = (format!("test:{connection}.{number:0100}"), Some("x".repeat(1024)));
+            let request = RegisterJobRequest { id, uid: Some(STRANGER_ID), command, ..Default::default() };
+            calls.spawn(async move { client.register_job(request).await.unwrap() });
+        }
+    }
+    calls.join_all().await;
+    client_of(STRANGER_ID, daemon).await.list_jobs(whole_page()).await.unwrap().get_ref().encoded_len()
+}
+
+fn whole_page() -> ListJobsRequest {
+    ListJobsRequest { page_size: 1000, ..Default::default() }
+}
+
+/// Makes a call as a stream, whose answer is read only when it is asked for.
+async fn leave_unread(channel: &Channel, path: &str, request: impl Message + 'static) -> Streaming<()> {
+    let mut client = tonic::client::Grpc::new(channel.clone());
+    client.ready().await.unwrap();
+    let codec = tonic_prost::ProstCodec::default();
+    client.server_streaming(request.into_request(), path.parse().unwrap(), codec).await.unwrap().into_inner()
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn unread_answers_are_capped_in_bytes() {
+    let daemon = Daemon::start();
+    let page = register_a_page_of_jobs(&daemon).await;
+    let (shut, mut client) =
+        (channel_of(STRANGER_ID, &daemon, Some(0)).await, client_of(STRANGER_ID, &daemon).await);
+    let mut held = Vec::new();
+    for _ in 0..15 {
+        held.push(leave_unread(&shut, "/gputally.v1.NodeService/ListJobs", whole_page()).await);
+    }
+    client.get_node(GetNodeRequest {}).await.unwrap();
+
+    // A watch's last message counts even when it has been read. These alone would stay within the limit.
+    let (mut watches, request) =
+        (vec![], WatchRequest { interval_seconds: Some(3600.0), ..Default::default() });
+    let status = loop {
+        assert!(watches.len() * page < 20 << 20, "{} watches of {page} bytes", watches.len());
+        let mut watch = client.watch(request.clone()).await.unwrap().into_inner();
+        match watch.message().await {
+            Ok(_) => watches.push(watch),
+            Err(status) => break status,
+        }
+    };
+    assert!(status.code() == Code::ResourceExhausted && status.message().contains("32.0 MiB"), "{status}");
+    assert_eq!(client.get_node(GetNodeRequest {}).await.unwrap_err().code(), Code::ResourceExhausted);
+    assert_eq!(refusals(&daemon).await, ApiRefusals { unread_bytes: 2, ..Default::default() });
+    client_of(STRANGER_ID - 1, &daemon).await.get_node(GetNodeRequest {}).await.unwrap();
+
+    drop(held);
+    let room = async { while client.list_jobs(whole_page()).await.is_err() {} };
+    tokio::time::timeout(std::time::Duration::from_secs(120), room).await.expect("room for an answer");
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn clients_that_fill_the_budget_for_answers_are_cut_off() {
+    /// A request of the reflection service, whose answer has `host` twice.
+    #[derive(Clone, Message)]
+    struct Echoed {
+        #[prost(string, tag = "1")]
+        host: String,
+        #[prost(string, tag = "7")]
+        list_services: String,
+    }
+    let daemon = Daemon::start();
+    let mut held = Vec::new();
+    // Each user holds 3.8 MiB, and the first a little more.
+    for user in 0..35 {
+        let shut = channel_of(STRANGER_ID - user, &daemon, Some(0)).await;
+        let request =
+            Echoed { host: "x".repeat(if user == 0 { 63_000 } else { 62_000 }), list_services: "*".into() };
+        let path = "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
+        held.extend(
+            futures_util::future::join_all((0..32).map(|_| leave_unread(&shut, path, request.clone()))).await,
+        );
+        if user == 32 {
+            assert_eq!(refusals(&daemon).await, ApiRefusals::default());
+        }
+    }
+    let end = tokio::time::timeout(std::time::Duration::from_secs(120), held[0].message()).await;
+    end.expect("the end of the largest holder's connection").unwrap_err();
+    assert!(refusals(&daemon).await.unread_bytes > 0);
+    for uid in [STRANGER_ID - 35, STRANGER_ID] {
+        client_of(uid, &daemon).await.get_node(GetNodeRequest {}).await.unwrap();
+    }
 }
 
 /// The descriptor's close blocks, and its sender has made `earlier` connections before.

@@ -31,9 +31,15 @@ pub fn write(page: &mut Page, node: &pb::Node, age: Duration, connections_droppe
         "Processes' segments that were refused.",
         refused,
     );
-    let pb::ApiRefusals { connections, watchers, requests, calls } = node.api_refusals.unwrap_or_default();
-    let limits =
-        [("connections", connections), ("watchers", watchers), ("request_size", requests), ("calls", calls)];
+    let pb::ApiRefusals { connections, watchers, requests, calls, unread_bytes } =
+        node.api_refusals.unwrap_or_default();
+    let limits = [
+        ("connections", connections),
+        ("watchers", watchers),
+        ("request_size", requests),
+        ("calls", calls),
+        ("unread_bytes", unread_bytes),
+    ];
     for (limit, count) in limits {
         let mut series = series.with("limit", limit);
         series.put("gputally_api_refusals_total", "Refusals of gRPC clients.", count as f64);
