@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::context::PollContext;
 use super::process::Process;
-use crate::os::{ProcessInfo, ProcessKey, Scale, monotonic};
+use crate::os::{ProcessInfo, ProcessKey, Scale, cpu_time, monotonic};
 use crate::places::MappedCode;
 use crate::segments::{CallCost, Segment};
 
@@ -26,7 +26,7 @@ const MAX_SEARCHES: usize = 8;
 /// Call sites can be named only while a process runs, so a job is read more often for this long after a new one.
 const HASTE: Duration = Duration::from_secs(2);
 const USUAL_PERIOD: Duration = Duration::from_secs(2);
-/// The time between two readings is at least so many times as long as a reading: in a job's first
+/// The time between two readings is at least so many times a reading's CPU time: in a job's first
 /// haste, in a later one, and otherwise.
 const THRIFT: [u32; 3] = [20, 100, 3000];
 /// A call site whose function is still unknown after so many readings has none.
@@ -141,7 +141,7 @@ impl Lookup {
 struct Readings {
     /// When the job's first call site was seen, and its latest.
     new_sites: Option<(Nanos, Nanos)>,
-    /// When the last reading ended, and how long it took.
+    /// When the last reading ended, and its CPU time. On a busy node it can take far longer than that.
     last: (Nanos, Duration),
 }
 
@@ -219,6 +219,7 @@ impl JobCosts {
         if !is_final && (!is_due || running.values().any(|process| process.is_missed())) {
             return Arc::clone(&self.shown);
         }
+        let began = cpu_time();
         let each = running.values_mut().map(|process| process.costs(poll.clock));
         let mut costs = Costs::sum(std::iter::once(self.ended.clone()).chain(each), REPORTED);
         if let Some(before) = &self.before_loss {
@@ -233,9 +234,9 @@ impl JobCosts {
         }
         self.name_sites(&mut costs.sites, running, poll);
         self.shown = Arc::new(costs);
-        let end = monotonic();
         self.has_new_end = false;
-        self.readings = (!running.is_empty()).then(|| Readings { new_sites, last: (end, end.since(start)) });
+        self.readings =
+            (!running.is_empty()).then(|| Readings { new_sites, last: (monotonic(), cpu_time() - began) });
         Arc::clone(&self.shown)
     }
 
