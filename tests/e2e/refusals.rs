@@ -26,6 +26,7 @@ pub fn cases() -> Vec<Trial> {
         case!(another_users_segment_is_refused, Need::Root),
         case!(silent_and_babbling_clients_hold_up_nobody_and_flood_no_log),
         case!(a_descriptor_whose_close_blocks_holds_up_nobody),
+        case!(a_descriptor_sent_out_of_band_holds_up_nobody, Need::Kernel(5, 15)),
         case!(descriptors_that_wait_to_be_closed_are_capped),
         case!(a_segment_that_is_overwritten_spoils_only_its_own_job, Need::Root),
     ]
@@ -248,6 +249,17 @@ fn a_descriptor_whose_close_blocks_holds_up_nobody() {
     let daemon = Daemon::start();
     let _peer = block_a_close(&daemon);
     expect_refusal(&daemon, "not sealed", || offer(&daemon, memfd(SIZE, false)));
+    Bystander::start(&daemon).check(&daemon);
+}
+
+fn a_descriptor_sent_out_of_band_holds_up_nobody() {
+    let daemon = Daemon::start();
+    let (lingering, _peer) = lingering_socket();
+    // The daemon's close must be the last one.
+    daemon.pause();
+    send_with(&connect(&daemon), b"x", &[lingering.as_fd()], SendFlags::OOB);
+    drop(lingering);
+    expect_refusal(&daemon, "not a registration", || daemon.process.signal(rustix::process::Signal::CONT));
     Bystander::start(&daemon).check(&daemon);
 }
 

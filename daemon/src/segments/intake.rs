@@ -172,6 +172,8 @@ impl Intake {
 
 /// The message's length, whether it is a registration, and its descriptors.
 fn receive(stream: &UnixStream) -> Result<(usize, bool, Vec<OwnedFd>), Errno> {
+    // A read would otherwise discard an out-of-band byte, and close its descriptors on this thread.
+    rustix::net::sockopt::set_socket_oobinline(stream, true)?;
     let mut bytes = [0; size_of_val(&MAGIC)];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
