@@ -239,11 +239,10 @@ impl DeviceReader {
 
     pub fn add_drops(&self, drops: &mut Drops) {
         self.regions.add_drops(drops);
-        let mut add = |what: Dropped, count: u64| drops.0[what as usize] = drops.get(what).plus(count);
-        add(Dropped::Intervals, self.ring.missed());
+        drops.add(Dropped::Intervals, self.ring.missed());
         for row in self.rows.iter().flatten() {
-            add(Dropped::Devices, (row.used && row.index.is_none()).into());
-            add(Dropped::CommandTimes, row.entry.counts.map_or(0, |counts| counts.untimed));
+            drops.add(Dropped::Devices, (row.used && row.index.is_none()).into());
+            drops.add(Dropped::CommandTimes, row.entry.counts.map_or(0, |counts| counts.untimed));
         }
     }
 

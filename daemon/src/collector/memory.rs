@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::job::Job;
 use super::usage::Usage;
-use crate::history::{QuotaOwner, QuotaOwners};
+use crate::history::{QuotaHolder, QuotaHolders};
 
 /// For all running jobs together, by their estimates. The rest of 1 GiB is for what those leave out.
 const LIMIT: usize = 512 << 20;
@@ -18,8 +18,8 @@ pub(super) const USED_UP: &str = "the user's jobs have used up their share of th
 
 #[derive(Default)]
 pub(super) struct MemoryShares {
-    owners: Option<Arc<QuotaOwners>>,
-    used: HashMap<QuotaOwner, usize>,
+    holders: Option<Arc<QuotaHolders>>,
+    used: HashMap<QuotaHolder, usize>,
     total: usize,
 }
 
@@ -52,8 +52,8 @@ impl MemoryShares {
     }
 
     fn used_by(&mut self, uid: u32) -> &mut usize {
-        let owner = self.owners.get_or_insert_with(QuotaOwners::current).of_user(uid);
-        self.used.entry(owner).or_default()
+        let holder = self.holders.get_or_insert_with(QuotaHolders::current).of_user(uid);
+        self.used.entry(holder).or_default()
     }
 }
 

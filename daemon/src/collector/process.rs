@@ -380,8 +380,7 @@ impl Process {
     ) -> ProcessPoll {
         let name = self.name();
         let unsummed = self.position.as_mut().map(|it| it.table.repeat_regions(name, end.is_some(), usage));
-        let begins = &mut view.totals.drops.0[Dropped::Regions as usize];
-        *begins = begins.saturating_add(unsummed.unwrap_or(0));
+        view.totals.drops.add(Dropped::Regions, unsummed.unwrap_or(0));
         if let Some(end) = end {
             self.close(end, usage);
             view.mark_lost(poll.clock.wall(end));

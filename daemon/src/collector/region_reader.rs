@@ -281,10 +281,9 @@ impl RegionReader {
     }
 
     pub fn add_drops(&self, drops: &mut Drops) {
-        let mut add = |what: Dropped, count: u64| drops.0[what as usize] = drops.get(what).plus(count);
-        add(Dropped::RegionIntervals, self.skipped);
-        add(Dropped::RegionDevices, self.unplaced);
-        add(Dropped::Regions, self.dropped_begins);
+        drops.add(Dropped::RegionIntervals, self.skipped);
+        drops.add(Dropped::RegionDevices, self.unplaced);
+        drops.add(Dropped::Regions, self.dropped_begins);
     }
 
     fn entry(&mut self, tag: Tag, device: DeviceIndex) -> Option<&mut DeviceCursor> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use gputally_model::report::Event;
 
-use super::quota::{Eviction, QuotaOwners};
+use super::quota::{Eviction, QuotaHolders};
 use super::store::Checkpoint;
 
 const MAX_BYTES: usize = 32 << 20;
@@ -34,7 +34,7 @@ impl Backlog {
         }
         self.events.extend(events);
         if self.bytes > MAX_BYTES {
-            self.drop_jobs(&QuotaOwners::current());
+            self.drop_jobs(&QuotaHolders::current());
         }
         if self.events.len() > MAX_EVENTS {
             let before = self.events.len();
@@ -44,7 +44,7 @@ impl Backlog {
     }
 
     /// The biggest job is spared, since it alone could exceed the limit while the disk works.
-    fn drop_jobs(&mut self, holders: &QuotaOwners) {
+    fn drop_jobs(&mut self, holders: &QuotaHolders) {
         let biggest = self.jobs.iter().max_by_key(|(_, job)| bytes(job)).map(|(&record, _)| record);
         let share = |job: &Checkpoint| (holders.of_user(job.view.uid), bytes(job) as u64);
         let others = self.jobs.values().filter(|job| Some(job.view.record) != biggest);

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use gputally_model::report::Event;
 use tokio::sync::{Semaphore, oneshot};
 
-pub(crate) use self::quota::{Eviction, QuotaOwner, QuotaOwners};
+pub(crate) use self::quota::{Eviction, QuotaHolder, QuotaHolders};
 pub(crate) use self::read::{JobFilter, Restored, Scope, StoredJob};
 pub(crate) use self::retention::Evicted;
 pub(crate) use self::store::{Checkpoint, Failure, Store};

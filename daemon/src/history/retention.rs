@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rusqlite::params;
 
-use super::quota::{Eviction, QuotaOwner, QuotaOwners};
+use super::quota::{Eviction, QuotaHolder, QuotaHolders};
 use super::store::{Failure, Store};
 
 /// The percentage of `max_size` that an eviction leaves, so that the next is not due at once.
@@ -22,14 +22,14 @@ pub(crate) struct Evicted {
     pub jobs: u64,
     pub events: u64,
     /// The holder with the most data at the latest eviction.
-    pub greatest_holder: Option<QuotaOwner>,
+    pub greatest_holder: Option<QuotaHolder>,
 }
 
 /// A job's or an event's row.
 struct RowInfo {
     is_job: bool,
     key: i64,
-    holder: QuotaOwner,
+    holder: QuotaHolder,
     bytes: u64,
     is_running: bool,
 }
@@ -94,7 +94,7 @@ impl Store {
 
     /// Passes the rows to `visitor`, oldest first.
     fn visit(&self, mut visitor: impl FnMut(RowInfo) -> ControlFlow<()>) -> Result<(), Failure> {
-        let holders = QuotaOwners::current();
+        let holders = QuotaHolders::current();
         let mut query = self.database.prepare(
             "SELECT until_us, TRUE, number, uid, FALSE, length(summary) + length(detail) + length(state), running
              FROM jobs WHERE boot = ?1

@@ -1,6 +1,6 @@
 //! Validates a segment, whether it came on a socket or from the sweep of `/proc`.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -74,17 +74,7 @@ pub(super) fn admit(
     holder: SegmentHolder,
     pidfd: Option<OwnedFd>,
 ) -> Result<(), Refused> {
-    let seals = rustix::fs::fcntl_get_seals(&file).map_err(io::Error::from)?;
-    if !seals.contains(SealFlags::SHRINK | SealFlags::GROW) {
-        return Err(Refused(Refusal::Unsealed, "it is not sealed against shrinking and growing".into()));
-    }
-    if rustix::fs::fstatfs(&file).map_err(io::Error::from)?.f_type != libc::TMPFS_MAGIC {
-        return Err(Refused(Refusal::NotMemfd, "it is not an ordinary memfd".into()));
-    }
-    let metadata = file.metadata()?;
-    let mut start = [0; 16];
-    file.read_at(&mut start, 0)?;
-    Format::precheck(metadata.size(), start)?;
+    let metadata = check_file(&file)?;
     if metadata.uid() != holder.uid {
         return Err(Refused(Refusal::NotOwner, format!("it belongs to user {}", metadata.uid())));
     }
@@ -96,6 +86,22 @@ pub(super) fn admit(
         registry.deliver(Admitted { segment, inode, owner, watch, _reservation: reservation });
     }
     Ok(())
+}
+
+/// Checks that shared memory is safe to map as a segment.
+pub(super) fn check_file(file: &File) -> Result<Metadata, Refused> {
+    let seals = rustix::fs::fcntl_get_seals(file).map_err(io::Error::from)?;
+    if !seals.contains(SealFlags::SHRINK | SealFlags::GROW) {
+        return Err(Refused(Refusal::Unsealed, "it is not sealed against shrinking and growing".into()));
+    }
+    if rustix::fs::fstatfs(file).map_err(io::Error::from)?.f_type != libc::TMPFS_MAGIC {
+        return Err(Refused(Refusal::NotMemfd, "it is not an ordinary memfd".into()));
+    }
+    let metadata = file.metadata()?;
+    let mut start = [0; 16];
+    file.read_at(&mut start, 0)?;
+    Format::precheck(metadata.size(), start)?;
+    Ok(metadata)
 }
 
 /// A forked child holds its parent's segment too, so the header must name the holder.

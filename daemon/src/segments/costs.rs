@@ -14,7 +14,7 @@ use gputally_abi::{AnyBits, read::call_name};
 use gputally_model::costs::Cost;
 use gputally_model::{Additive, Nanos};
 
-use super::mapping::Segment;
+use super::mapping::{Segment, at_most};
 use super::names::Names;
 use crate::os::Scale;
 
@@ -28,7 +28,7 @@ pub(crate) struct CallCost {
 }
 
 impl Segment {
-    /// The entries up to a high-water mark, with entry 0.
+    /// Copies a cost table of `length` entries, from entry 0 to the last one in use, whose index is the `mark`.
     fn cost_entries<T: AnyBits>(
         &self,
         offset: usize,
@@ -36,8 +36,8 @@ impl Segment {
         length: usize,
     ) -> Option<Vec<T>> {
         let start = self.format.costs()?;
-        let last = mark(self.copy::<Head>(start, 1)?.first()?).get();
-        self.copy(start + offset, usize::try_from(last).map_or(length, |last| last.min(length - 1) + 1))
+        let last = at_most(mark(self.copy::<Head>(start, 1)?.first()?), length - 1);
+        self.copy(start + offset, last + 1)
     }
 
     /// A number that grows with each new call site.

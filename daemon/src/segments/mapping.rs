@@ -168,6 +168,11 @@ pub(crate) fn ordinal(device: &DeviceCopy) -> Option<u32> {
     device.ordinal.try_into().ok().filter(|&ordinal| ordinal != UNKNOWN_ORDINAL)
 }
 
+/// A count that the process wrote, cut to a table's capacity.
+pub(super) fn at_most(count: &Word, capacity: usize) -> usize {
+    usize::try_from(count.get()).map_or(capacity, |count| count.min(capacity))
+}
+
 fn view(mapping: &Mmap) -> &Fixed {
     // SAFETY: the mapping is page-aligned and covers a `Fixed`, all of which is atomic words that
     // are valid with any bits. The daemon only loads from them.

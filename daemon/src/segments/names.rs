@@ -26,11 +26,18 @@ impl<'a> Names<'a> {
 
     pub fn get(&mut self, word: usize) -> Arc<str> {
         let read = || {
-            let ([offset, size, _], mut bytes) = (Part::Names.shape(0), [0; NAME_BYTES]);
-            let _ = self.segment.read(offset + word * size, &mut bytes);
-            let name = call_name(&bytes);
-            String::from_utf8_lossy(name.strip_suffix(b"_c").unwrap_or(name)).into()
+            let name = self.segment.name(word).unwrap_or_default();
+            name.strip_suffix("_c").unwrap_or(&name).into()
         };
         Arc::clone(self.known.entry(word).or_insert_with(read))
+    }
+}
+
+impl Segment {
+    /// The name that starts at a word of the table of names.
+    pub(super) fn name(&self, word: usize) -> Option<String> {
+        let ([offset, size, _], mut bytes) = (Part::Names.shape(0), [0; NAME_BYTES]);
+        self.read(offset + word * size, &mut bytes).ok()?;
+        Some(String::from_utf8_lossy(call_name(&bytes)).into_owned())
     }
 }

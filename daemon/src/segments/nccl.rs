@@ -7,14 +7,13 @@ use gputally_abi::nccl::communicator_flag::{CAPTURED, FREED, READY};
 use gputally_abi::nccl::{COMMUNICATORS, Collective, Communicator, Entry, NCCL_PART, RECENT, Tables};
 use gputally_model::nccl_state::{NcclCollective, NcclCommunicator};
 
-use super::mapping::Segment;
+use super::mapping::{Segment, at_most};
 use super::names::Names;
 
 impl Segment {
     /// Each ready entry, with its place.
     fn nccl_entries(&self) -> impl Iterator<Item = (usize, Communicator)> {
-        let claimed = self.fixed().header.parts[NCCL_PART].claimed.get();
-        let count = usize::try_from(claimed).map_or(COMMUNICATORS, |count| count.min(COMMUNICATORS));
+        let count = at_most(&self.fixed().header.parts[NCCL_PART].claimed, COMMUNICATORS);
         let start = self.format.nccl().filter(|_| count > 0);
         let all = start.and_then(|start| self.copy::<Communicator>(start, count)).unwrap_or_default();
         // A communicator of one rank waits for nobody, and NCCL does not tell of its collectives.

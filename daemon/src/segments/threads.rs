@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gputally_abi::clock::Ticks;
-use gputally_abi::layout::{NAME_BYTES, Part};
-use gputally_abi::read::{SlotHead, call_name};
+use gputally_abi::read::SlotHead;
 use gputally_model::Nanos;
 use gputally_model::report::ThreadActivity;
 
@@ -47,11 +46,10 @@ impl CallNames {
         if let Some(name) = self.0.get(&word) {
             return Some(Arc::clone(name));
         }
-        let ([offset, size, _], mut bytes) = (Part::Names.shape(0), [0; NAME_BYTES]);
-        segment.read(offset + word * size, &mut bytes).ok()?;
+        let name = segment.name(word)?;
         if self.0.len() == MAX_NAMES {
             self.0.clear();
         }
-        Some(Arc::clone(self.0.entry(word).or_insert(String::from_utf8_lossy(call_name(&bytes)).into())))
+        Some(Arc::clone(self.0.entry(word).or_insert(name.into())))
     }
 }

@@ -112,6 +112,11 @@ impl Drops {
         self.0[what as usize]
     }
 
+    /// Counts more of one kind.
+    pub fn add(&mut self, what: Dropped, count: u64) {
+        self.0[what as usize] = self.get(what).plus(count);
+    }
+
     /// Every kind with its count.
     pub fn iter(&self) -> impl Iterator<Item = (Dropped, u64)> {
         Dropped::iter().zip(self.0)

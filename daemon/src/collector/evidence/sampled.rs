@@ -33,7 +33,7 @@ struct Host {
 }
 
 /// What one process did since the last tick.
-struct HostSample<'a> {
+struct HostActivity<'a> {
     view: &'a report::Process,
     waited: Duration,
     /// A thread that launches kernels stayed in one call, or only polled.
@@ -53,7 +53,7 @@ impl SampledDevices {
                 .entry(process.number())
                 .or_insert(earlier.remove(&process.number()).unwrap_or_default());
             let (waited, is_held) = host.update(progress.slots(process.number()), tick);
-            Some(HostSample { view, waited, is_held, counts: segment.nccl_counts() })
+            Some(HostActivity { view, waited, is_held, counts: segment.nccl_counts() })
         });
         let hosts: Vec<_> = hosts.collect();
         let mut extremes = HashMap::<u64, (u64, u64)>::new();
@@ -103,22 +103,23 @@ impl SampledDevices {
 fn sample(
     id: &DeviceId,
     utilization: f64,
-    users: &[&HostSample],
+    users: &[&HostActivity],
     extremes: &HashMap<u64, (u64, u64)>,
     tick: &Tick,
 ) -> Option<UseSample> {
     let spin = gpus::spin(tick.poll.inventory, id, tick.settings);
     // Without NCCL's counts, a rank's device that spins may be in a collective or in a kernel.
-    let is_unclear = |host: &&HostSample| host.is_held && host.counts.is_empty() && host.view.rank.is_some();
+    let is_unclear =
+        |host: &&HostActivity| host.is_held && host.counts.is_empty() && host.view.rank.is_some();
     if spin == Spin::Spins && users.iter().any(is_unclear) {
         return None;
     }
-    let any_count = |host: &HostSample, holds: fn(u64, (u64, u64)) -> bool| {
+    let any_count = |host: &HostActivity, holds: fn(u64, (u64, u64)) -> bool| {
         host.counts
             .iter()
             .any(|(id, count)| count.zip(extremes.get(id)).is_some_and(|(own, &all)| holds(own, all)))
     };
-    let waits = |host: &&HostSample| {
+    let waits = |host: &&HostActivity| {
         host.is_held
             && match spin {
                 Spin::Spins => !host.counts.is_empty(),
@@ -127,7 +128,7 @@ fn sample(
             }
     };
     let each_device =
-        |host: &&HostSample| host.waited / used(host.view).count().try_into().unwrap_or(1).max(1);
+        |host: &&HostActivity| host.waited / used(host.view).count().try_into().unwrap_or(1).max(1);
     Some(UseSample {
         utilization,
         is_waiting: !users.is_empty() && users.iter().all(waits),
@@ -137,7 +138,7 @@ fn sample(
 }
 
 impl Host {
-    /// Gives [`HostSample::waited`] and [`HostSample::is_held`].
+    /// Gives [`HostActivity::waited`] and [`HostActivity::is_held`].
     fn update(&mut self, slots: &[SlotSample], tick: &Tick) -> (Duration, bool) {
         let pairs = || self.slots.iter().zip(slots);
         if pairs().any(|(before, after)| after.copies != before.copies) {

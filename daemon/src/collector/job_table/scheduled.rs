@@ -30,8 +30,7 @@ impl JobTable {
     pub(super) fn place(&mut self, process: &ProcessInfo, poll: &PollContext) -> Option<(JobNumber, Step)> {
         let resolver = self.resolver.as_ref()?;
         let is_registered = |placement: &Placement| {
-            let job = self.numbers.get(&placement.key).and_then(|number| self.jobs.get(number));
-            job.is_some_and(|job| {
+            self.job_with(&placement.key).is_some_and(|job| {
                 job.lifecycle.registration.is_some()
                     && job.uid == process.uid
                     && job.lifecycle.end(poll).is_none()
@@ -65,7 +64,7 @@ impl JobTable {
     /// A job that an operator has ended takes no more processes, and a dead process's own claim counts only
     /// for a job of its own user. That holds for root too, who may be a container's root.
     fn accepts(&self, placement: &Placement, process: &ProcessInfo) -> bool {
-        let job = self.numbers.get(&placement.key).and_then(|number| self.jobs.get(number));
+        let job = self.job_with(&placement.key);
         let owner = job.map(|job| job.uid).filter(|&uid| uid != 0).or(placement.owner);
         !job.is_some_and(|job| job.lifecycle.is_closed())
             && (!placement.is_claimed || owner.unwrap_or(0) == process.uid)
@@ -75,10 +74,8 @@ impl JobTable {
     fn open(&mut self, key: JobKey, owner: Option<u32>, command: &Arc<str>, poll: &PollContext) -> JobNumber {
         let is_other_users =
             |job: &Job| job.ended().is_some() && job.uid != 0 && owner.is_some_and(|it| it != job.uid);
-        if let Some(&number) =
-            self.numbers.get(&key).filter(|it| self.jobs.get(it).is_some_and(|job| is_other_users(job)))
-        {
-            self.retire(number);
+        if self.job_with(&key).is_some_and(is_other_users) {
+            self.retire(self.numbers[&key]);
         }
         let number = self.open_next_run(key, command, poll);
         self.jobs.entry(number).and_modify(|job| job.adopt(owner, command));
@@ -122,8 +119,7 @@ impl JobTable {
         let known = keys.iter().filter_map(|key| self.numbers.get(key).copied());
         let runs = |it: &JobNumber| self.jobs.get(it).is_some_and(|job| job.lifecycle.end(poll).is_none());
         let (running, ended): (Vec<_>, Vec<_>) = known.partition(runs);
-        let is_registered = |job: &&Job| job.lifecycle.registration.is_some() && job.ended().is_none();
-        if running.is_empty() && self.jobs().filter(is_registered).count() >= MAX_REGISTERED {
+        if running.is_empty() && self.registered_jobs().count() >= MAX_REGISTERED {
             let why = format!("{MAX_REGISTERED} registered jobs are running; end those that are over");
             return Err(CommandError::NotNow(why));
         }
@@ -172,8 +168,8 @@ impl JobTable {
             job.lifecycle.poll_target(job.running.values().map(|it| ProcessKey::of(&it.identity)))
         };
         let targets: Vec<_> = self.jobs().filter(is_followed).filter_map(poll_target).collect();
-        let is_registered = |job: &Job| job.lifecycle.registration.is_some() && job.ended().is_none();
-        let searches = may_search && (!poll.inventory.gpus.is_empty() || self.jobs().any(is_registered));
+        let searches =
+            may_search && (!poll.inventory.gpus.is_empty() || self.registered_jobs().next().is_some());
         let holders = poll.pods.iter().flat_map(|pods| &pods.by_job).filter(|(_, pod)| !pod.gpus.is_empty());
         let awaited =
             holders.map(|(id, _)| id.clone()).filter(|id| !self.numbers.contains_key(&root_key(id)));
@@ -194,6 +190,15 @@ impl JobTable {
         self.jobs.values_mut().for_each(|job| watch_survivors(job, poll));
     }
 
+    fn job_with(&self, key: &JobKey) -> Option<&Job> {
+        self.jobs.get(self.numbers.get(key)?).map(Box::as_ref)
+    }
+
+    /// The jobs that are registered and have not ended.
+    fn registered_jobs(&self) -> impl Iterator<Item = &Job> {
+        self.jobs().filter(|job| job.lifecycle.registration.is_some() && job.ended().is_none())
+    }
+
     fn numbers_where(&self, holds: impl Fn(&Job) -> bool) -> Vec<JobNumber> {
         self.jobs.iter().filter(|(_, job)| holds(job)).map(|(&number, _)| number).collect()
     }
@@ -204,11 +209,10 @@ impl JobTable {
         if let Some(&number) = by_alias.filter(is_running) {
             self.numbers.entry(key.clone()).or_insert(number);
         }
-        let known = self.numbers.get(&key).and_then(|number| self.jobs.get(number));
         let is_new = |job: &Job| job.lifecycle.until().is_some_and(|until| until < began);
         let (owner, command) = status.first.clone().unzip();
         let (owner, command) = (owner.filter(|&uid| uid != 0), command.unwrap_or_else(|| "".into()));
-        let number = match known {
+        let number = match self.job_with(&key) {
             Some(job) if job.ended().is_none() || job.lifecycle.is_closed() => self.numbers[&key],
             Some(job) if !is_new(job) => return,
             _ if status.is_alive == Some(true) && AllocationTracker::shows_any(&key, status, poll) => {

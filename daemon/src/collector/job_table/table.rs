@@ -11,7 +11,7 @@ use crate::collector::job::Job;
 use crate::collector::memory::{MemoryShares, USED_UP};
 use crate::collector::process::Process;
 use crate::collector::process_exit::ProcessExit;
-use crate::history::{QuotaOwner, QuotaOwners};
+use crate::history::{QuotaHolder, QuotaHolders};
 use crate::jobs::{JobKey, Registration, Resolver, Run};
 use crate::os::steady_clock::serial_number;
 use crate::os::{Clock, Pid, ProcessInfo, ProcessKey, Stat};
@@ -241,7 +241,8 @@ impl JobTable {
         if !std::mem::take(&mut self.any_ended) {
             return;
         }
-        let (holders, mut by_user) = (QuotaOwners::current(), HashMap::<QuotaOwner, (usize, Vec<_>)>::new());
+        let (holders, mut by_user) =
+            (QuotaHolders::current(), HashMap::<QuotaHolder, (usize, Vec<_>)>::new());
         let all: Vec<_> = self.jobs.keys().copied().zip(views.drain(..)).collect();
         for ((&number, job), (_, view)) in self.jobs.iter().zip(&all) {
             if let Some(ended) = job.ended().filter(|_| may_go(view)) {

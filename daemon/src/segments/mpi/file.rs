@@ -2,28 +2,22 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use gputally_abi::read::Format;
 use gputally_model::process_facts::ExitStatus;
-use rustix::fs::SealFlags;
 
 use super::MpiReading;
+use crate::segments::admit::check_file;
 use crate::segments::mapping::Segment;
+use crate::segments::registry::Refused;
 
 /// A segment that is read for its MPI calls alone.
 pub struct RankFile(Segment);
 
 impl RankFile {
-    /// Checks a memfd, but not whose it is.
+    /// Checks a memfd as the daemon does, except for whose it is.
     pub fn open(file: File) -> io::Result<Self> {
-        if !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
-            return Err(io::Error::other("the file is not sealed against shrinking"));
-        }
-        let (size, mut start) = (file.metadata()?.len(), [0; 16]);
-        file.read_at(&mut start, 0)?;
-        Format::precheck(size, start).map_err(io::Error::other)?;
+        let size = check_file(&file).map_err(|Refused(_, reason)| io::Error::other(reason))?.len();
         Segment::map(file, size)?.map(Self).map_err(io::Error::other)
     }
 
@@ -32,7 +26,7 @@ impl RankFile {
         self.0.mpi()
     }
 
-    /// The rank's latest MPI call, and its return address.
+    /// The name of the rank's latest MPI call.
     pub fn last_mpi_call(&self) -> Option<Arc<str>> {
         self.0.last_mpi_call()
     }

@@ -8,7 +8,7 @@ use gputally_abi::mpi::{
 };
 use gputally_abi::{AnyBits, Word};
 
-use crate::segments::mapping::Segment;
+use crate::segments::mapping::{Segment, at_most};
 
 /// A private copy, taken while no thread began or ended a call.
 pub(super) struct TablesCopy {
@@ -22,10 +22,6 @@ pub(super) struct TablesCopy {
 
 fn copy<T: AnyBits>(segment: &Segment, offset: usize, count: usize) -> Option<Vec<T>> {
     segment.copy(segment.format.mpi()? + offset, count)
-}
-
-fn at_most(count: &Word, capacity: usize) -> usize {
-    usize::try_from(count.get()).map_or(capacity, |count| count.min(capacity))
 }
 
 pub(super) fn head(segment: &Segment) -> Option<Head> {
