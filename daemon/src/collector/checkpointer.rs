@@ -146,6 +146,11 @@ impl Checkpointer {
         }
     }
 
+    /// See [`History::unwritten_jobs`].
+    pub fn unwritten_jobs(&self) -> Vec<(u32, usize)> {
+        self.history.unwritten_jobs()
+    }
+
     pub fn save_events(&self, events: Vec<Arc<Event>>) {
         self.history.save(Vec::new(), events);
     }

@@ -21,13 +21,17 @@ pub(super) struct MemoryShares {
     holders: Option<Arc<QuotaHolders>>,
     used: HashMap<QuotaHolder, usize>,
     total: usize,
+    /// The user and the size of each ended job that waits for the history's disk. They count from the next recount.
+    pub unwritten_jobs: Vec<(u32, usize)>,
 }
 
 impl MemoryShares {
-    pub fn of<'a>(jobs: impl Iterator<Item = &'a Job>) -> Self {
-        let mut shares = Self::default();
-        jobs.for_each(|job| shares.add(job));
-        shares
+    pub fn recount<'a>(&mut self, jobs: impl Iterator<Item = &'a Job>) {
+        (self.holders, self.used, self.total) = Default::default();
+        let unwritten = std::mem::take(&mut self.unwritten_jobs);
+        jobs.map(|job| (job.uid, job.memory()))
+            .chain(unwritten)
+            .for_each(|(uid, bytes)| self.add(uid, bytes));
     }
 
     /// Tells the job how much it may take, lets it `grow`, and counts what it then takes.
@@ -39,14 +43,13 @@ impl MemoryShares {
         let users_others = *used;
         job.memory.room = LIMIT.saturating_sub(self.total + users_others) / 2;
         let result = grow(job);
-        self.add(job);
+        self.add(job.uid, job.memory());
         result
     }
 
-    fn add(&mut self, job: &Job) {
-        let bytes = job.memory();
+    fn add(&mut self, uid: u32, bytes: usize) {
         if bytes > 0 {
-            *self.used_by(job.uid) += bytes;
+            *self.used_by(uid) += bytes;
             self.total += bytes;
         }
     }

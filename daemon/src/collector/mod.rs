@@ -313,6 +313,8 @@ impl Collector {
             self.job_table.add_listed(&poll);
             self.meter.read(inventory, |pid, device, amount| self.job_table.charge(pid, device, amount));
         }
+        self.job_table.memory.unwritten_jobs =
+            self.checkpointer.as_ref().map(Checkpointer::unwritten_jobs).unwrap_or_default();
         let mut jobs = self.job_table.update(&poll);
         self.checkpointer
             .iter_mut()

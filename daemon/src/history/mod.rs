@@ -81,23 +81,38 @@ impl History {
     /// Queues checkpoints and events for writing. Never waits.
     pub(crate) fn save(&self, jobs: Vec<Checkpoint>, events: Vec<Arc<Event>>) {
         if !jobs.is_empty() || !events.is_empty() {
-            lock(&self.shared).backlog.add(jobs, events);
+            let is_failing = self.status().failure.is_some();
+            lock(&self.shared).backlog.add(jobs, events, is_failing);
             // If the queue is full, the writer is about to look at the backlog anyway.
             let _ = self.requests.try_send(Request::Write);
         }
     }
 
-    /// Waits a limited time for the backlog to be written, and closes the database.
+    /// The user and the size of each ended job that is in memory until it is written.
+    pub(crate) fn unwritten_jobs(&self) -> Vec<(u32, usize)> {
+        lock(&self.shared).backlog.ended_jobs()
+    }
+
+    /// Waits for the backlog to be written, for as long as it shrinks, and closes the database.
     pub(crate) fn close(&self) {
-        let ((done, wait), deadline) = (mpsc::channel(), Instant::now() + DISK_TIMEOUT);
-        let mut request = Request::Close(done);
-        while let Err(mpsc::TrySendError::Full(again)) = self.requests.try_send(request)
-            && Instant::now() < deadline
-        {
-            request = again;
-            std::thread::sleep(DISK_TIMEOUT / 500);
+        let (done, wait) = mpsc::channel();
+        let (mut unsent, mut left, mut shrank) = (Some(Request::Close(done)), usize::MAX, Instant::now());
+        let mut is_closed = false;
+        while !is_closed && shrank.elapsed() < DISK_TIMEOUT {
+            if let Some(Err(mpsc::TrySendError::Full(again))) =
+                unsent.take().map(|it| self.requests.try_send(it))
+            {
+                unsent = Some(again);
+            }
+            is_closed = wait.recv_timeout(DISK_TIMEOUT / 500) == Err(mpsc::RecvTimeoutError::Disconnected);
+            let count = lock(&self.shared).backlog.job_count();
+            if count < left {
+                (left, shrank) = (count, Instant::now());
+            }
         }
-        let _ = wait.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        if left > 0 {
+            tracing::warn!("jobs whose latest figures could not be written to the history: {left}");
+        }
     }
 
     /// Runs a query on the history's thread. The error is a sentence for the client.
@@ -131,7 +146,31 @@ impl History {
 
 #[cfg(test)]
 mod tests {
+    use gputally_model::report::Job;
+
     use super::*;
+
+    #[test]
+    fn a_working_disk_gets_all_of_many_jobs_that_are_saved_at_once() {
+        let (dir, job) = (tempfile::tempdir().unwrap(), backlog::tests::stored_job());
+        let (history, _) = History::start(dir.path().into(), settings::History::default()).unwrap();
+        history.set_clock(SteadyClock::new());
+        let state: Arc<Vec<u8>> = vec![0; 1 << 20].into();
+        let checkpoint = |record| {
+            let ended = (record % 2 == 0).then(std::time::SystemTime::now);
+            Checkpoint { view: Arc::new(Job { record, ended, ..job.clone() }), state: Arc::clone(&state) }
+        };
+        history.save((1..=70).map(checkpoint).collect(), Vec::new());
+        let mut left = usize::MAX;
+        // On a starved machine, `close` may give up on a writer that is still at work.
+        while left > 0 && history.status().failure.is_none() {
+            history.close();
+            left = lock(&history.shared).backlog.job_count();
+        }
+        let database = rusqlite::Connection::open(Store::path(dir.path())).unwrap();
+        let counts = database.query_row("SELECT count(*), sum(running) FROM jobs", [], |row| row.try_into());
+        assert_eq!((counts, history.status()), (Ok((70, 35)), Status::default()));
+    }
 
     #[tokio::test(flavor = "current_thread")]
     async fn an_operator_waits_behind_one_of_the_users_queries() {

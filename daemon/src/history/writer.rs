@@ -116,11 +116,17 @@ impl Writer {
 
     fn write(&mut self) -> Result<(), Failure> {
         let (shared, settings) = (Arc::clone(&self.shared), self.settings.clone());
-        let (jobs, events) = lock(&shared).backlog.peek();
-        let store = self.open()?;
-        let Some(clock) = lock(&shared).clock else { return Ok(()) };
-        store.write(&jobs, &events, clock, settings.keep_for)?;
-        lock(&shared).backlog.written(&jobs, &events);
+        let mut records = lock(&shared).backlog.records();
+        let store = loop {
+            let (jobs, events) = lock(&shared).backlog.peek(&mut records);
+            let store = self.open()?;
+            let Some(clock) = lock(&shared).clock else { return Ok(()) };
+            store.write(&jobs, &events, clock, settings.keep_for)?;
+            lock(&shared).backlog.written(&jobs, &events);
+            if records.is_empty() {
+                break store;
+            }
+        };
         store.delete_old(settings.keep_for)?;
         let mut evicted = Evicted::default();
         let outcome = store.make_room(settings.max_size, &mut evicted);

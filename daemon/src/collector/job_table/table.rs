@@ -46,7 +46,7 @@ pub(crate) struct JobTable {
     pub registered: Vec<u64>,
     /// A job has ended since the last trim.
     any_ended: bool,
-    memory: MemoryShares,
+    pub(in crate::collector) memory: MemoryShares,
 }
 
 impl JobTable {
@@ -222,7 +222,7 @@ impl JobTable {
             self.end(process_number, ending, poll);
         }
         let pods: Vec<_> = self.jobs().filter_map(|job| job.grouped_view.clone()).collect();
-        self.memory = MemoryShares::of(self.jobs());
+        self.memory.recount(self.jobs.values().map(Box::as_ref));
         let update = |job: &mut Box<Job>| {
             let had_ended = job.ended().is_some();
             let view = match had_ended {
