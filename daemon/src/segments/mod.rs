@@ -7,6 +7,7 @@ mod activity;
 mod admit;
 mod costs;
 mod intake;
+mod look_budget;
 mod mapping;
 mod mpi;
 mod names;

@@ -25,7 +25,7 @@ impl Sources {
     pub fn start(listeners: Listeners, registry: &Arc<Registry>) -> io::Result<Self> {
         let (sweep, requests) = mpsc::sync_channel(1024);
         let stop_intake = Arc::new(Waker::new()?);
-        let sweeper = sweep::Sweeper::new(Arc::clone(registry))?;
+        let mut sweeper = sweep::Sweeper::new(Arc::clone(registry))?;
         Builder::new().name("sweep".into()).spawn(move || sweeper.run(&requests))?;
         let intake = Intake::new(Queues::new(listeners)?, Arc::clone(registry), sweep.clone());
         let stop = Arc::clone(&stop_intake);

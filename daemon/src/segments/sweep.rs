@@ -14,6 +14,7 @@ use gputally_abi::layout::NAME;
 use rustix::fs::{AtFlags, Dev, Dir, MemfdFlags, Mode, OFlags, StatxFlags};
 
 use super::admit::SegmentHolder;
+use super::look_budget::LookBudget;
 use super::queues::Missed;
 use super::refusal::Refusal;
 use super::registry::{Inode, Registry};
@@ -27,6 +28,7 @@ const MAX_PERIOD: Duration = Duration::from_secs(300);
 /// A round stops after this much CPU time, except the first.
 const ROUND_BUDGET: Duration = Duration::from_millis(30);
 /// The pause after a round is this many times its CPU time, so sweeping takes at most 1% of a core.
+/// The pause is twice as long while the [`LookBudget`] takes its half of that.
 const BACKOFF_FACTOR: u32 = 100;
 /// The most descriptors of one process that are looked at.
 const MAX_DESCRIPTORS: usize = 1 << 16;
@@ -62,6 +64,10 @@ pub(super) struct Sweeper {
     torch_ranks: HashSet<Pid>,
     /// The kernel's latest PID when the processes were last listed.
     latest_pid: Option<String>,
+    /// `None` until rounds are asked for.
+    scope: Option<SweepScope>,
+    next_round: Instant,
+    look_budget: LookBudget,
 }
 
 impl Sweeper {
@@ -78,38 +84,60 @@ impl Sweeper {
             next_looks: HashMap::new(),
             torch_ranks: HashSet::new(),
             latest_pid: None,
+            scope: None,
+            next_round: Instant::now() + MAX_PERIOD,
+            look_budget: LookBudget::default(),
         })
     }
 
-    pub fn run(mut self, requests: &mpsc::Receiver<Request>) {
-        let (mut scope, mut next_round) = (None, Instant::now() + MAX_PERIOD);
+    pub fn run(&mut self, requests: &mpsc::Receiver<Request>) {
         loop {
-            match requests.recv_timeout(next_round.saturating_duration_since(Instant::now())) {
-                Ok(Request::LookAt(holder)) => {
-                    if !self.scan(holder.pid, Some(holder)).unwrap_or(false) {
-                        self.registry.note_missed(Missed::one_of(holder.uid));
-                    }
-                }
-                Ok(Request::Sweep(wanted)) if proc_is_ours() => {
-                    scope = Some(wanted);
-                    // A command that has just started has nothing to find yet.
-                    if matches!(wanted, SweepScope::Everyone) {
-                        self.round(wanted, Duration::MAX);
-                    }
-                    next_round = Instant::now() + MIN_PERIOD;
-                }
-                Ok(Request::Sweep(_)) => {
-                    tracing::warn!("/proc is not this PID namespace's, so it is not searched")
-                }
-                Ok(Request::Tell(_)) => {}
+            match requests.recv_timeout(self.next_round.saturating_duration_since(Instant::now())) {
+                Ok(request) => self.serve(request),
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
-                Err(mpsc::RecvTimeoutError::Timeout) => {
-                    let pause =
-                        scope.map_or(MAX_PERIOD, |scope| self.round(scope, ROUND_BUDGET) * BACKOFF_FACTOR);
-                    next_round = Instant::now() + pause.max(MIN_PERIOD);
-                }
+            }
+            // Requests may never let up, so a round does not wait for the queue to be empty.
+            if Instant::now() >= self.next_round {
+                let factor = BACKOFF_FACTOR * if self.look_budget.is_in_use(Instant::now()) { 2 } else { 1 };
+                let pause = self.scope.map_or(MAX_PERIOD, |scope| self.round(scope, ROUND_BUDGET) * factor);
+                self.next_round = Instant::now() + pause.max(MIN_PERIOD);
             }
         }
+    }
+
+    fn serve(&mut self, request: Request) {
+        match request {
+            Request::LookAt(holder) => {
+                if !self.look_at(holder) {
+                    self.registry.note_missed(Missed::one_of(holder.uid));
+                }
+            }
+            Request::Sweep(scope) if proc_is_ours() => {
+                self.scope = Some(scope);
+                // A command that has just started has nothing to find yet.
+                if matches!(scope, SweepScope::Everyone) {
+                    self.round(scope, Duration::MAX);
+                }
+                self.next_round = Instant::now() + MIN_PERIOD;
+            }
+            Request::Sweep(_) => tracing::warn!("/proc is not this PID namespace's, so it is not searched"),
+            Request::Tell(_) => {}
+        }
+    }
+
+    /// Gives true if the sender's segment was found. A sender whose user has no time left waits for a round.
+    fn look_at(&mut self, sender: SegmentHolder) -> bool {
+        if !self.look_budget.allows(sender.uid, Instant::now()) {
+            return false;
+        }
+        let began = cpu_time();
+        let has_segment = self.scan(sender.pid, Some(sender)).unwrap_or(false);
+        // `run` serves one user, and counts every process.
+        if !matches!(self.scope, Some(SweepScope::DescendantsOf(_))) {
+            self.look_budget.spend(sender.uid, cpu_time() - began, Instant::now());
+        }
+        has_segment
     }
 
     /// Looks at the processes that are due, the longest due first. Gives the CPU time that it took.
@@ -222,5 +250,43 @@ fn device_and_inode(file: impl AsFd) -> io::Result<(Dev, Inode)> {
             Ok(rustix::fs::fstat(&file).map(|stat| (stat.st_dev, Inode(stat.st_ino)))?)
         }
         Err(error) => Err(error.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn look_at_this_process(uid: u32) -> Request {
+        Request::LookAt(SegmentHolder { pid: Pid(std::process::id()), uid, discovery: Discovery::Socket })
+    }
+
+    #[test]
+    fn a_round_runs_while_requests_wait() {
+        let mut sweeper = Sweeper::new(Arc::new(Registry::new().unwrap())).unwrap();
+        sweeper.scope = Some(SweepScope::DescendantsOf(Pid(std::process::id())));
+        sweeper.next_round = Instant::now();
+        let (sender, requests) = mpsc::channel();
+        sender.send(look_at_this_process(1)).unwrap();
+        drop(sender);
+        sweeper.run(&requests);
+        assert!(!sweeper.next_looks.is_empty());
+    }
+
+    #[test]
+    fn one_users_registrations_take_limited_time_and_keep_no_one_else_out() {
+        let registry = Arc::new(Registry::new().unwrap());
+        let mut sweeper = Sweeper::new(Arc::clone(&registry)).unwrap();
+        let _unfinished_segment = rustix::fs::memfd_create(NAME, MemfdFlags::CLOEXEC).unwrap();
+        let mut is_missed = |uid| {
+            sweeper.serve(look_at_this_process(uid));
+            registry.take_arrivals().missed.iter().any(|missed| missed.concerns(uid))
+        };
+        let began = cpu_time();
+        assert!(!is_missed(1));
+        while !is_missed(1) {
+            assert!(cpu_time() - began < Duration::from_secs(10), "the looks have no limit");
+        }
+        assert!(!is_missed(2));
     }
 }
