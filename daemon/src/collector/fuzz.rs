@@ -37,17 +37,17 @@ const MPI_TABLES: usize = segment_size(MIN_RECORDS);
 const NCCL_TABLES: usize = nccl_shape(MIN_RECORDS)[0];
 const COST_TABLES: usize = costs_shape(MIN_RECORDS)[0];
 
-fn put(file: &File, offset: usize, words: &[u64]) {
+pub(super) fn put(file: &File, offset: usize, words: &[u64]) {
     file.write_all_at(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>(), offset as u64)
         .unwrap();
 }
 
-fn extent(part: Part) -> usize {
+pub(super) fn extent(part: Part) -> usize {
     offset_of!(Header, parts) + part as usize * size_of::<Extent>()
 }
 
 /// A valid segment with two entries of each part in use.
-fn segment() -> File {
+pub(super) fn segment() -> File {
     let file = File::from(rustix::fs::memfd_create("fuzzed", MemfdFlags::ALLOW_SEALING).unwrap());
     file.set_len((COST_TABLES + size_of::<costs::Tables>()) as u64).unwrap();
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).unwrap();
@@ -119,6 +119,7 @@ const COST_PLACES: [usize; 3] =
 
 /// Whatever the tables hold, a reading refers only to what it lists.
 fn assert_tables_sound(segment: &Segment) {
+    segment.find_slots();
     let mut communicators = segment.nccl(0);
     gputally_model::nccl_state::prune(communicators.iter_mut());
     assert!(communicators.iter().all(|it| it.waited_past.max(it.recent.len() as u64) <= it.entered));
@@ -209,6 +210,7 @@ fn assert_sound(name: &str, value: &Value) {
 fn the_fuzzers_seed_reaches_a_wait_a_call_and_a_kernel() {
     let registry = Registry::new().unwrap();
     let segment = admit_own(&registry, &segment()).unwrap().segment;
+    segment.find_slots();
     let (reading, clock) = (segment.mpi().unwrap(), Clock::new());
     let calls = segment.call_costs(&segment.scale(&clock), clock.now()).unwrap();
     assert_eq!([&*calls[1].name, &*segment.kernel_costs().unwrap()[0].0], ["MPI_Send"; 2]);

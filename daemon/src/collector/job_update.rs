@@ -41,11 +41,13 @@ impl Job {
         };
         let (mut views, mut memory) = (Vec::with_capacity(self.running.len()), 0);
         for (&process_number, process) in &mut self.running {
-            let before = process.memory();
+            let (before, mapped) = (process.memory(), process.mapped_bytes());
             if self.memory.is_used_up(&self.usage)
                 && process.give_up(self.listed.get(&process_number).map(Arc::as_ref), poll.clock.now())
             {
                 count_refusal(&mut self.refused, USED_UP.into());
+                // The segment lingers, so its pages make no room for the next process.
+                self.memory.room = self.memory.room.saturating_sub(mapped);
             }
             let report = process.read(poll, None, &context, &mut self.usage);
             self.memory.processes = (self.memory.processes + process.memory()).saturating_sub(before);

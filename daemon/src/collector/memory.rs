@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::job::Job;
 use super::usage::Usage;
 use crate::history::{QuotaHolder, QuotaHolders};
+use crate::segments::LingeringSegments;
 
 /// For all running jobs together, by their estimates. The rest of 1 GiB is for what those leave out.
 const LIMIT: usize = 512 << 20;
@@ -23,6 +24,8 @@ pub(super) struct MemoryShares {
     total: usize,
     /// The user and the size of each ended job that waits for the history's disk. They count from the next recount.
     pub unwritten_jobs: Vec<(u32, usize)>,
+    /// These count at once, since any number of processes can end between two recounts.
+    pub lingering: LingeringSegments,
 }
 
 impl MemoryShares {
@@ -40,8 +43,12 @@ impl MemoryShares {
         self.total = self.total.saturating_sub(before);
         let used = self.used_by(job.uid);
         *used = used.saturating_sub(before);
-        let users_others = *used;
-        job.memory.room = LIMIT.saturating_sub(self.total + users_others) / 2;
+        let (mut users_others, mut total) = (*used, self.total);
+        for (uid, lingering) in self.lingering.by_user() {
+            total += lingering.bytes;
+            users_others += if self.holder(uid) == self.holder(job.uid) { lingering.bytes } else { 0 };
+        }
+        job.memory.room = LIMIT.saturating_sub(total + users_others) / 2;
         let result = grow(job);
         self.add(job.uid, job.memory());
         result
@@ -55,8 +62,12 @@ impl MemoryShares {
     }
 
     fn used_by(&mut self, uid: u32) -> &mut usize {
-        let holder = self.holders.get_or_insert_with(QuotaHolders::current).of_user(uid);
+        let holder = self.holder(uid);
         self.used.entry(holder).or_default()
+    }
+
+    fn holder(&mut self, uid: u32) -> QuotaHolder {
+        self.holders.get_or_insert_with(QuotaHolders::current).of_user(uid)
     }
 }
 
@@ -79,6 +90,6 @@ impl JobMemory {
     }
 
     pub fn is_used_up(&self, usage: &Usage) -> bool {
-        self.total(usage) > self.room
+        self.total(usage) >= self.room
     }
 }

@@ -21,6 +21,8 @@ mod job_update;
 mod lifecycle;
 mod listed;
 mod memory;
+#[cfg(test)]
+mod memory_tests;
 mod node;
 mod pace;
 mod process;

@@ -75,9 +75,6 @@ pub(super) struct Process {
     /// There was no memory left for the process, so it is [`Self::absent`].
     #[serde(skip)]
     pub is_given_up: bool,
-    /// The most that has been read through the segment's mapping. Those pages stay when the process is given up.
-    #[serde(skip)]
-    mapped_bytes: usize,
     /// The collector has waited on the process's pidfd, and so knows its place in the order of deaths.
     #[serde(skip)]
     pub was_watched: bool,
@@ -96,7 +93,7 @@ impl Process {
     pub fn with_segment(number: ProcessNumber, admitted: Admitted, clock: &Clock) -> Self {
         let segment = &admitted.segment;
         let states = HostReader::new(segment, &segment.scale(clock), monotonic());
-        let (started, rank, mapped_bytes) = (states.first_call, segment.rank(), segment.mapped_bytes());
+        let (started, rank) = (states.first_call, segment.rank());
         let process = Self::without_segment(number, admitted.owner.clone(), clock);
         let position =
             Some(SegmentPosition { inode: admitted.inode, table: DeviceReader::new(started), member: None });
@@ -106,7 +103,6 @@ impl Process {
             started,
             started_wall: clock.wall(started),
             rank,
-            mapped_bytes,
             ..process
         }
     }
@@ -131,7 +127,6 @@ impl Process {
             has_rank_of_ancestor: false,
             is_worker: false,
             is_given_up: false,
-            mapped_bytes: 0,
             was_watched: false,
             was_dying: Cell::new(false),
         }
@@ -165,7 +160,12 @@ impl Process {
     pub fn memory(&self) -> usize {
         let slots = self.shim.as_ref().map_or(0, |shim| shim.states.slot_count());
         let tables = self.position.as_ref().map_or(0, |position| position.table.memory());
-        8192 + 2048 * slots + 256 * self.span.cpu.threads() + tables + self.mapped_bytes
+        8192 + 2048 * slots + 256 * self.span.cpu.threads() + tables + self.mapped_bytes()
+    }
+
+    /// See [`Segment::mapped_bytes`].
+    pub fn mapped_bytes(&self) -> usize {
+        self.shim.as_ref().map_or(0, |shim| shim.admitted.segment.mapped_bytes())
     }
 
     /// Stops reading the segment, so that the figures stay at the `latest`. Gives false if it was not being read.
@@ -293,7 +293,6 @@ impl Process {
         ) = (&mut self.shim, &mut self.position)
         {
             let scale = segment.scale(poll.clock);
-            self.mapped_bytes = self.mapped_bytes.max(segment.mapped_bytes());
             states.is_listed_by_driver = !self.driver_uses.is_empty();
             let key = ProcessKey::of(&self.identity);
             let has_died = ending.is_some_and(|ending| ending.cause == ProcessEnd::Killed);

@@ -138,12 +138,7 @@ impl RegionReader {
 
     /// An estimate of the bytes that are kept, with a checkpoint, for a process that uses so many `devices`.
     pub fn memory(&self, devices: usize) -> usize {
-        // Reading an entry that the process never wrote makes the daemon pay for its page.
-        let unwritten = self.entries.len().saturating_sub(self.found);
-        96 * self.entries.len()
-            + 512 * unwritten
-            + (2048 + 768 * devices) * self.states
-            + 1024 * self.work.len()
+        96 * self.entries.len() + (2048 + 768 * devices) * self.states + 1024 * self.work.len()
     }
 
     /// Takes a copy of a set's counts. A command without times ran within `recent`.

@@ -65,6 +65,8 @@ impl CollectorThread {
         job_table.has_history = history.is_some();
         if let Some(cgroups) = &cgroups {
             raise_descriptor_limit();
+            registry.lingering.start();
+            job_table.memory.lingering = registry.lingering.clone();
             job_table.resolver = Some(Resolver::Node(Arc::clone(cgroups)));
             sources.sweep(SweepScope::Everyone);
         }

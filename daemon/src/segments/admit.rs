@@ -78,11 +78,12 @@ pub(super) fn admit(
     if metadata.uid() != holder.uid {
         return Err(Refused(Refusal::NotOwner, format!("it belongs to user {}", metadata.uid())));
     }
-    let segment = Segment::map(file, metadata.size())??;
+    let mut segment = Segment::map(file, metadata.size())??;
     let (owner, watch) = owner(&segment.fixed().header, holder)?;
     let watch = pidfd.filter(|_| matches!(watch, ExitWatch::Gone)).map_or(watch, ExitWatch::Pidfd);
     if let Some(reservation) = registry.reserve(Inode(metadata.ino()), holder.uid)? {
         let inode = metadata.ino();
+        segment.count_against(holder.uid, registry.lingering.clone());
         registry.deliver(Admitted { segment, inode, owner, watch, _reservation: reservation });
     }
     Ok(())

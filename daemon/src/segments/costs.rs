@@ -9,7 +9,6 @@ use gputally_abi::codes::State;
 use gputally_abi::costs::{
     CALLS, COSTS_PART, CallEntry, Head, KERNELS, KernelEntry, SYMBOL_WORDS, Tables, call_flag,
 };
-use gputally_abi::layout::Part;
 use gputally_abi::{AnyBits, read::call_name};
 use gputally_model::costs::Cost;
 use gputally_model::{Additive, Nanos};
@@ -47,7 +46,7 @@ impl Segment {
 
     /// The entry of each call that is open, and when the call began.
     pub fn open_calls(&self, scale: &Scale) -> impl Iterator<Item = (usize, Nanos)> {
-        self.fixed().slots[..self.fixed().header.used(Part::Slots)].iter().filter_map(|slot| {
+        self.found_slots().iter().filter_map(|slot| {
             let entry = slot.cost_entry.get();
             let (activity, since) = slot.head().current?;
             let is_open = activity.state() != Some(State::Useful) && slot.cost_entry.get() == entry;

@@ -2,19 +2,21 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io;
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 
 use gputally_abi::codes::{Level, Tally, process_flag};
-use gputally_abi::layout::{Fixed, Part, RING_OFFSET, SET_WORK, UNKNOWN_ORDINAL};
+use gputally_abi::layout::{Fixed, Part, REGIONS, RING_OFFSET, SET_WORK, Slot, UNKNOWN_ORDINAL};
 use gputally_abi::read::{DeviceCopy, Format, Invalid, SlotCopy};
-use gputally_abi::region::RegionCopy;
+use gputally_abi::region::{Region, RegionCopy};
 use gputally_abi::{AnyBits, Word};
 use memmap2::{Mmap, MmapOptions, UncheckedAdvice};
 use rustix::process::{Flock, FlockType};
 
+use super::lingering::LingeringSegments;
 use crate::os::{Clock, Scale};
 
 const CACHE_LINE: usize = 64;
@@ -30,6 +32,21 @@ pub(crate) struct Segment {
     file: File,
     mapping: Mmap,
     pub(super) format: Format,
+    /// The most entries that have been read through the mapping, by [`Part`]. The process can lower its own marks.
+    highest_marks: [Cell<usize>; Part::ALL.len()],
+    /// A bit for each page of the region table on which an unwritten entry was read.
+    unwritten_region_pages: Cell<u64>,
+    user: Option<(u32, LingeringSegments)>,
+}
+
+const _: () = assert!(REGIONS * size_of::<Region>() <= PAGE * u64::BITS as usize);
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        if let Some((uid, lingering)) = &self.user {
+            lingering.add(&self.file, *uid, self.mapped_bytes());
+        }
+    }
 }
 
 impl Segment {
@@ -37,15 +54,44 @@ impl Segment {
     pub(super) fn map(file: File, size: u64) -> io::Result<Result<Self, Invalid>> {
         // SAFETY: the file cannot shrink below the mapping, which is only ever read through atomics.
         let mapping = unsafe { MmapOptions::new().len(RING_OFFSET).map(&file) }?;
-        Ok(Format::check(size, &view(&mapping).header).map(|format| Self { file, mapping, format }))
+        Ok(Format::check(size, &view(&mapping).header).map(|format| Self {
+            file,
+            mapping,
+            format,
+            highest_marks: Default::default(),
+            unwritten_region_pages: Cell::new(0),
+            user: None,
+        }))
     }
 
     pub(super) fn fixed(&self) -> &Fixed {
         view(&self.mapping)
     }
 
-    /// The bytes that a poll reads through the mapping, regions apart. They count as the daemon's memory, and it pays
-    /// for those that the process claims to use but never wrote.
+    /// Has the segment count against its user once it is dropped, for as long as it lingers.
+    pub(super) fn count_against(&mut self, uid: u32, lingering: LingeringSegments) {
+        self.user = Some((uid, lingering));
+    }
+
+    /// A part's high-water mark, for reading that many entries through the mapping.
+    pub(super) fn used(&self, part: Part) -> usize {
+        let (used, highest) = (self.fixed().header.used(part), &self.highest_marks[part as usize]);
+        highest.set(highest.get().max(used));
+        used
+    }
+
+    /// Brings further slots into use. Call this only where the process's memory is counted afterwards.
+    pub fn find_slots(&self) {
+        self.used(Part::Slots);
+    }
+
+    /// The slots that [`Self::find_slots`] has found.
+    pub(super) fn found_slots(&self) -> &[Slot] {
+        &self.fixed().slots[..self.highest_marks[Part::Slots as usize].get()]
+    }
+
+    /// The size of the pages that have been read through the mapping, all of which the daemon may have allocated.
+    /// Pages of the region table count only if an unwritten entry was read, since the others can be unmapped again.
     pub fn mapped_bytes(&self) -> usize {
         let fixed = self.fixed();
         let entries = [
@@ -54,15 +100,15 @@ impl Segment {
             (Part::RegionSets, size_of_val(&fixed.region_sets[0])),
             (Part::SetWork, size_of_val(&fixed.set_work[0])),
         ];
-        let pages = entries.map(|(part, size)| (fixed.header.used(part) * size).next_multiple_of(PAGE));
-        PAGE + pages.iter().sum::<usize>()
+        let bytes = |(part, size): (Part, usize)| self.highest_marks[part as usize].get() * size;
+        let pages: usize = entries.map(|entry| bytes(entry).div_ceil(PAGE)).iter().sum();
+        PAGE * (1 + pages + self.unwritten_region_pages.get().count_ones() as usize)
     }
 
     /// Loads the first `bytes` of each slot in use. Another core wrote them last, and here they are all
     /// waited for at once rather than one by one.
     pub(super) fn warm(&self, bytes: usize) {
-        let fixed = self.fixed();
-        for slot in &fixed.slots[..fixed.header.used(Part::Slots)] {
+        for slot in self.found_slots() {
             for offset in (0..bytes.min(size_of_val(slot))).step_by(CACHE_LINE) {
                 // SAFETY: the offset is that of a word in the slot.
                 std::hint::black_box(
@@ -121,20 +167,19 @@ impl Segment {
     }
 
     pub fn slots(&self) -> impl Iterator<Item = SlotCopy> {
-        self.fixed().slots[..self.fixed().header.used(Part::Slots)].iter().map(|slot| slot.copy())
+        self.found_slots().iter().map(|slot| slot.copy())
     }
 
     /// The ready entries of the device table whose positions are `wanted`.
     pub fn devices(&self, wanted: impl Fn(usize) -> bool) -> impl Iterator<Item = (usize, DeviceCopy)> {
-        let positions =
-            (0..self.fixed().header.used(Part::Devices)).filter(move |&position| wanted(position));
+        let positions = (0..self.used(Part::Devices)).filter(move |&position| wanted(position));
         positions.filter_map(|position| Some((position, self.fixed().devices.get(position)?.copy()?)))
     }
 
     /// The counts for each set of regions and position in the device table that `wanted` gives a key for.
     pub fn set_counts<K>(&self, wanted: impl Fn((usize, usize)) -> Option<K>) -> Vec<(K, DeviceCopy)> {
         let fixed = self.fixed();
-        let copies = fixed.set_work[..fixed.header.used(Part::SetWork)].iter().filter_map(|entry| {
+        let copies = fixed.set_work[..self.used(Part::SetWork)].iter().filter_map(|entry| {
             let tag @ (_, position) = entry.set_and_device()?;
             Some((wanted(tag)?, entry.copy(&fixed.devices.get(position)?.copy()?)))
         });
@@ -146,7 +191,10 @@ impl Segment {
     }
 
     pub fn region(&self, position: usize) -> Option<RegionCopy> {
-        self.fixed().regions.get(position)?.copy()
+        let copy = self.fixed().regions.get(position)?.copy();
+        let page = u64::from(copy.is_none()) << (position * size_of::<Region>() / PAGE);
+        self.unwritten_region_pages.set(self.unwritten_region_pages.get() | page);
+        copy
     }
 
     /// Unmaps the region table's pages until they are next read, so that they do not count as the daemon's memory.
@@ -157,9 +205,12 @@ impl Segment {
         let _ = unsafe { self.mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, start, length) };
     }
 
-    /// The positions in the region table of a set's regions.
+    /// The positions in the region table of a set's regions. A set beyond the high-water mark has none.
     pub fn set_members(&self, set: usize) -> impl Iterator<Item = usize> {
-        self.fixed().region_sets.get(set).into_iter().flat_map(|set| set.copy().members())
+        self.fixed().region_sets[..self.used(Part::RegionSets)]
+            .get(set)
+            .into_iter()
+            .flat_map(|set| set.copy().members())
     }
 }
 

@@ -9,12 +9,13 @@ use gputally_abi::read::Invalid;
 use gputally_model::report::Adapter;
 
 use super::admit::Admitted;
+use super::lingering::LingeringSegments;
 use super::queues::Missed;
 use super::refusal::Refusal;
 use super::torch_ranks::TorchRank;
 use crate::os::{Pid, ProcessInfo, Waker, descriptor_limit, lock};
 
-/// Running processes with a segment, for each user.
+/// The segments that are being read or that linger, for each user.
 const SEGMENTS_FOR_EACH_USER: u64 = 4096;
 /// How many ended and refused segments are remembered, so that each counts once.
 const REMEMBERED: usize = 8192;
@@ -110,11 +111,17 @@ pub(crate) struct Registry {
     arrivals: Mutex<Arrivals>,
     /// Wakes the collector when something has arrived.
     pub waker: Arc<Waker>,
+    pub lingering: LingeringSegments,
 }
 
 impl Registry {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { bookkeeping: Arc::default(), arrivals: Mutex::default(), waker: Arc::new(Waker::new()?) })
+        Ok(Self {
+            bookkeeping: Arc::default(),
+            arrivals: Mutex::default(),
+            waker: Arc::new(Waker::new()?),
+            lingering: LingeringSegments::default(),
+        })
     }
 
     pub fn take_arrivals(&self) -> Arrivals {
@@ -133,14 +140,15 @@ impl Registry {
 
     /// Counts a segment against its user's limit. `None` if the segment is known already.
     pub(super) fn reserve(&self, inode: Inode, uid: u32) -> Result<Option<Reservation>, Refused> {
-        // Each takes two descriptors, and one user may have half of them.
-        let limit = SEGMENTS_FOR_EACH_USER.min(descriptor_limit() / 4);
+        let lingering = self.lingering.by_user().get(&uid).map_or(0, |user| user.count);
+        // Each that is being read takes two descriptors, and one user may have half of them.
+        let limit = SEGMENTS_FOR_EACH_USER.min(descriptor_limit() / 4 + lingering);
         let mut bookkeeping = lock(&self.bookkeeping);
         if bookkeeping.knows(inode) {
             return Ok(None);
         }
         let held = bookkeeping.open_by_user.entry(uid).or_default();
-        if *held >= limit {
+        if *held + lingering >= limit {
             return Err(Refused(
                 Refusal::Limit,
                 format!("its user has {limit} segments, which is the limit"),

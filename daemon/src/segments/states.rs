@@ -119,9 +119,10 @@ impl HostReader {
     /// measured up to the last sign of its life.
     pub fn read(&mut self, segment: &Segment, scale: &Scale, now: Nanos, lived: bool) -> HostSample {
         let (fixed, header) = (segment.fixed(), &segment.fixed().header);
+        segment.find_slots();
         segment.warm(size_of::<Slot>());
         self.read_adapters(segment);
-        let mut devices = fixed.devices[..header.used(Part::Devices)].iter();
+        let mut devices = fixed.devices[..segment.used(Part::Devices)].iter();
         self.uses_device = devices.any(|device| device.flags.get() & device_flag::USED != 0);
         let exited = moment(segment, Moment::Exited, scale);
         let in_init = header.moment(Moment::InitCalled).get() != 0;
@@ -196,7 +197,7 @@ impl HostReader {
             return None;
         }
         segment.warm(offset_of!(Slot, totals) + 1);
-        let slots = fixed.slots[..fixed.header.used(Part::Slots)].iter().map(Slot::head);
+        let slots = segment.found_slots().iter().map(Slot::head);
         let mut all = Vec::with_capacity(self.living.len());
         all.extend(
             slots
@@ -209,6 +210,8 @@ impl HostReader {
     /// What the process's regions need of the last reading, which was at `now`.
     pub fn host(&self, segment: &Segment, scale: Scale, now: Nanos, was_suspended: bool) -> HostState {
         let ticks = scale.ticks(self.until);
+        // The lanes are read up to the present mark.
+        segment.find_slots();
         HostState {
             scale,
             until: self.until,

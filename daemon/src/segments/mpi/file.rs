@@ -23,6 +23,7 @@ impl RankFile {
 
     /// What the rank has posted and waits for, or the end of a sentence that says why that is unknown.
     pub fn mpi(&self) -> Result<MpiReading, &'static str> {
+        self.0.find_slots();
         self.0.mpi()
     }
 
