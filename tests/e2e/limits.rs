@@ -1,6 +1,8 @@
 //! What one user can make the daemon hold.
 
 use std::collections::HashSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use libtest_mimic::Trial;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
@@ -12,6 +14,7 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(one_users_segments_are_capped_and_keep_no_one_else_out, Need::Root),
         case!(the_user_with_most_finished_jobs_loses_the_oldest, Need::Root),
+        case!(a_segment_that_outlives_its_process_is_watched_until_it_is_freed),
     ]
 }
 
@@ -64,4 +67,26 @@ fn the_user_with_most_finished_jobs_loses_the_oldest() {
     let kept: HashSet<_> = items(&listed["processes"]).iter().map(|process| &process["jobId"]).collect();
     let kept = kept.len();
     assert!((500..JOBS).contains(&kept), "{kept}");
+}
+
+fn a_segment_that_outlives_its_process_is_watched_until_it_is_freed() {
+    let daemon = Daemon::start();
+    let mut process = Running::start(&mut steps(&daemon, "barrier recv"));
+    daemon.process_when(process.pid(), |_| true);
+    let entries = |directory: String| fs::read_dir(directory).unwrap().flatten().map(|entry| entry.path());
+    let path = entries(format!("/proc/{}/fd", process.pid()))
+        .find(|path| path.read_link().is_ok_and(|link| link.to_string_lossy().contains("memfd:gputally")));
+    let segment = fs::File::open(path.unwrap()).unwrap();
+    let watch = format!(" ino:{:x} ", segment.metadata().unwrap().ino());
+    let is_watched = || {
+        entries(format!("/proc/{}/fdinfo", daemon.process.pid())).any(|path| {
+            fs::read_to_string(path).is_ok_and(|info| {
+                info.lines().any(|line| line.starts_with("inotify") && line.contains(&watch))
+            })
+        })
+    };
+    assert!(process.wait().success());
+    wait_for("a watch on the segment", || is_watched().then_some(()));
+    drop(segment);
+    wait_for("the end of the watch", || (!is_watched()).then_some(()));
 }
