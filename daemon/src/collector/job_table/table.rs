@@ -46,7 +46,7 @@ pub(crate) struct JobTable {
     pub registered: Vec<u64>,
     /// A job has ended since the last trim.
     any_ended: bool,
-    pub(in crate::collector) memory: MemoryShares,
+    pub memory: MemoryShares,
 }
 
 impl JobTable {
