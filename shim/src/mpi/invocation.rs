@@ -121,7 +121,8 @@ impl Invocation {
         if words.len() >= 4 && crate::cuda::counts_mpi_buffers() {
             return None;
         }
-        let counted = if is_fortran { self.call().in_c() } else { self.call() };
+        let call = self.call();
+        let counted = if is_fortran { call.in_c() } else { call };
         let usual = UsualThread::current().filter(|usual| usual.is_outside_calls())?;
         let (thread, rank) = (usual.thread(), recorder(usual.thread())?.rank);
         let recorder = rank.is_running().then_some(Recorder { rank, waiter: &rank.0.waiters[0] })?;
@@ -135,7 +136,7 @@ impl Invocation {
 
         // SAFETY: the caller's promise.
         let (arguments, code) =
-            (unsafe { Arguments::new(words, self.call(), is_fortran, kind) }, Cell::new(SUCCESS));
+            (unsafe { Arguments::new(words, call, is_fortran, kind) }, Cell::new(SUCCESS));
         arguments.ask_for_error_code(&code);
         recorder.before_while_running(effect, activity.name(), arguments);
         known.entry.count.add_alone(1);

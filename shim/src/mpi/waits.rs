@@ -136,7 +136,9 @@ impl Recorder {
             self.rank.flag(first, UNTRACKED);
         }
         self.waiter.operations[0].set(first);
-        self.waiter.operations[1].set(second);
+        if matches!(effect, Effect::Exchange(_)) {
+            self.waiter.operations[1].set(second);
+        }
         self.set_status(if when == When::Blocking && !is_buffered {
             Status::Blocked
         } else {
@@ -206,8 +208,19 @@ impl Recorder {
             return self.after_poll(effect, name, arguments);
         }
         self.take_results(effect, arguments);
+        if matches!(effect, Effect::Exchange(_)) {
+            self.clear_second();
+        }
         self.set_status(Status::Idle);
         true
+    }
+
+    /// Only an exchange has a second operation. It clears that as it ends, so that other calls need not.
+    #[inline(always)]
+    fn clear_second(self) {
+        self.set_status(Status::Opaque);
+        fence(Release);
+        self.waiter.operations[1].set(Operation::NOTHING);
     }
 
     #[inline(always)]
@@ -352,6 +365,7 @@ impl Recorder {
             }
             _ => {}
         }
+        self.clear_second();
         self.set_status(Status::Idle);
     }
 
