@@ -168,8 +168,9 @@ impl Fixed {
         }
     }
 
+    /// As [`Fixed::lanes`], for a reader that has counted the `used` slots itself.
     #[inline(always)]
-    fn fold_slots(&self, used: usize, now: Ticks) -> LaneTotals {
+    pub fn fold_slots(&self, used: usize, now: Ticks) -> LaneTotals {
         let mut lanes = LaneTotals::default();
         for (index, (slot, edges)) in self.slots.iter().zip(&self.span_totals).take(used).enumerate() {
             let mut own = ThreadTotals::at(slot, now);

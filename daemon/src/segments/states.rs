@@ -216,7 +216,7 @@ impl HostReader {
             scale,
             until: self.until,
             ticks,
-            lanes: segment.fixed().lanes(ticks),
+            lanes: segment.fixed().fold_slots(segment.found_slots().len(), ticks),
             age: now.since(self.first_call),
             is_rank: self.span_began.is_some(),
             misses_gpu_calls: self.misses_gpu_calls(),
