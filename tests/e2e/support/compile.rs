@@ -23,9 +23,12 @@ pub fn compile_with(compiler: &str, source: &str, flags: &[&str]) -> PathBuf {
     let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
     if !built.contains(&output) {
         std::fs::create_dir_all(&directory).unwrap();
+        // Another run of the tests may be using the file.
+        let draft = directory.join(format!("{}.draft", std::process::id()));
         let mut command = Command::new(compiler);
-        command.args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]).arg(&output);
+        command.args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]).arg(&draft);
         super::finish(command.arg(super::repo("tests").join(source)).args(flags)).succeeded();
+        std::fs::rename(draft, &output).unwrap();
         built.insert(output.clone());
     }
     output
