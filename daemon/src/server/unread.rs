@@ -54,7 +54,8 @@ impl Budget {
         let mut held: usize = accounts.iter().map(|account| account.held()).sum();
         accounts.retain(|account| account.held() > 0 && !Arc::ptr_eq(account, served));
         accounts.sort_by_key(|account| account.held());
-        while held > self.total
+        // However much one client holds, some room is left to the others.
+        while held > self.total.max(served.held() + self.share)
             && let Some(largest) = accounts.pop()
         {
             held = held.saturating_sub(largest.held());
@@ -108,6 +109,15 @@ mod tests {
         assert!(account.charge(1).is_err());
         drop(large);
         assert!(account.charge(1).is_ok());
+    }
+
+    #[test]
+    fn a_huge_answer_leaves_small_holders_alone() {
+        let budget = Budget::new(100, 25, Arc::default());
+        let (small, large) = (budget.open_account(), budget.open_account());
+        let mut eviction = Box::pin(small.evicted());
+        let _held = (small.charge(5).unwrap(), large.charge(1000).unwrap());
+        assert!(eviction.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
     }
 
     #[test]
