@@ -28,8 +28,6 @@ fn main() {
     link.arg(&library).arg("--extern").arg(format!("gputally_abi={}", rlib.display()));
     link.args(["-Cstrip=debuginfo", "-Clink-arg=-nostartfiles"]).arg(format!("-Clinker={}", linker()));
     link.arg("-Clink-arg=-Wl,-soname,libgputally.so,-z,nodelete,-z,now,--no-as-needed");
-    // With this LLD starts the data on a page, so that a process copies few. GNU's linker ignores it.
-    link.arg("-Clink-arg=-Wl,-z,separate-loadable-segments");
     // The linker binds every other reference to the shim's own functions.
     let for_loader = out.join("left-to-the-loader.list");
     std::fs::write(&for_loader, format!("{{ {INDIRECT}; }};")).expect("OUT_DIR is writable");

@@ -57,6 +57,7 @@ fn a_datatype_that_another_thread_frees_is_left_alone(mpi: Mpi) {
     let (job, _) = measure(&mpi.launch(2, mpi.compile("workloads/mpi_freed_type.c", &["-pthread"])));
     let (derived, predefined) = (row(&job["calls"], "MPI_Ssend"), row(&job["calls"], "MPI_Send"));
     assert_eq!((&derived["bytes"], &predefined["bytes"]), (&Value::Null, &json!("8")), "{job:#}");
+    assert_eq!(row(&job["calls"], "MPI_Allreduce")["bytes"], "16");
 }
 
 fn lammps_agrees_with_an_independent_profile() {

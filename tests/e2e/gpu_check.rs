@@ -26,7 +26,7 @@ pub fn cases() -> Vec<Trial> {
 
 fn the_clients_compile(cuda: Cuda) {
     for source in ["gpu/recorder.c", "gpu/cost_client.c"] {
-        cuda.compile(source, &["-fsyntax-only"]);
+        cuda.compile(source, &["-c"]);
     }
 }
 

@@ -164,7 +164,7 @@ pub struct Row {
 impl Row {
     pub fn is_timed(&self) -> bool {
         !self.effect.contains("Persistent")
-            && !["FreeRequest", "Rename", "Abort"].contains(&self.effect.as_str())
+            && !["FreeRequest", "Rename", "AddHandler", "Abort"].contains(&self.effect.as_str())
     }
 }
 
@@ -229,6 +229,7 @@ fn modelled_arguments(effect: &str, count: usize) -> Vec<(usize, &'static [&'sta
         "Cancel" | "FreeRequest" => vec![(0, REQUEST)],
         "Free" => vec![(0, NEW_COMM)],
         "Rename" => vec![(0, COMM)],
+        "AddHandler" => vec![(0, &["MPI_Comm_errhandler_function *"])],
         "Abort" => vec![(1, &["int errorcode"])],
         _ => Vec::new(),
     };

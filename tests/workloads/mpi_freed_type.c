@@ -31,5 +31,7 @@ int main(void) {
         MPI_Recv(data, 1, MPI_INT, 0, 2, WORLD, MPI_STATUS_IGNORE);
         MPI_Recv(data, 2, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
     }
+    /* MPICH numbers this predefined type as it does derived ones. */
+    MPI_Allreduce(MPI_IN_PLACE, data, 1, MPI_FLOAT_INT, MPI_MAXLOC, WORLD);
     return MPI_Finalize();
 }

@@ -82,7 +82,7 @@ codes! {
         Bypassed = 5,
         /// A collective failed, and so may or may not have taken its number.
         CollectiveFailed = 6,
-        /// There are more than [`MAX_RANKS`], or a call had more requests than the pool holds.
+        /// There are more than [`MAX_RANKS`] or too many error handlers, or a call had more requests than the pool holds.
         TooLarge = 7,
         /// One thread had several calls open, as user-level threads do.
         Interleaved = 8,

@@ -265,5 +265,6 @@ calls! {
     MPI_Recv_init: 7, Plain, COUNTED => Receive(Persistent);
     MPI_Request_free: 1, Plain, BASIC => FreeRequest;
     MPI_Comm_set_name: 2, Strings(1), BASIC => Rename;
+    MPI_Comm_create_errhandler: 2, Plain, BASIC => AddHandler;
     MPI_Abort: 2, Plain, BASIC => Abort;
 }

@@ -35,6 +35,8 @@ pub enum Effect {
     /// A collective that makes a communicator of the same members in the same order.
     Duplicate(When),
     Rename,
+    /// Its first argument is an error handler. Nothing of the call is recorded.
+    AddHandler,
     Free,
 }
 
@@ -72,6 +74,7 @@ impl Effect {
                 | Self::Receive(When::Persistent)
                 | Self::FreeRequest
                 | Self::Rename
+                | Self::AddHandler
                 | Self::Abort
         )
     }

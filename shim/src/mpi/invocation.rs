@@ -4,13 +4,12 @@
 use core::cell::Cell;
 use core::ffi::c_int;
 use core::ptr;
-use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 
 use gputally_abi::clock::{Ticks, cycles};
 use gputally_abi::codes::{Exit, Runtime, State};
 use gputally_abi::layout::Activity;
-use gputally_abi::mpi::{Phase, Status, Tables};
+use gputally_abi::mpi::Phase;
 
 use super::arguments::{Arguments, SUCCESS};
 use super::calls::Kind;
@@ -19,8 +18,8 @@ use super::forms::Call;
 use super::payload::{Finished, PAYLOADS, Payload};
 use super::rank::Rank;
 use super::waits::Recorder;
-use super::{nested, span, startup};
-use crate::os::{memory, syscall};
+use super::{error_handlers, nested, span, startup};
+use crate::os::memory;
 use crate::process::Process;
 use crate::thread::usual::UsualThread;
 use crate::thread::{CallId, Thread};
@@ -29,44 +28,12 @@ use crate::wrap::Wrapped;
 /// The bit of [`Thread::frame`] that marks a call which is not timed.
 const UNTIMED: usize = 1;
 
-/// The process's tables, for a thread that has a waiter. After a fork no thread has one.
-static TABLES: AtomicPtr<Tables> = AtomicPtr::new(ptr::null_mut());
-
 #[derive(Clone, Copy)]
 pub struct Invocation {
     wrapped: &'static Wrapped,
     caller: u64,
     /// The stack pointer at the call.
     frame: usize,
-}
-
-#[inline(always)]
-fn recorder(thread: &Thread) -> Option<Recorder> {
-    // SAFETY: both lead into a segment that is never unmapped, and the tables are set before any waiter.
-    unsafe {
-        Some(Recorder {
-            waiter: thread.waiter.load(Relaxed).as_ref()?,
-            rank: Rank(ptr::NonNull::new_unchecked(TABLES.load(Relaxed)).as_ref()),
-        })
-    }
-}
-
-/// Gives a thread its record.
-#[cold]
-fn attach(thread: &Thread) -> Option<Recorder> {
-    let process = Process::existing()?;
-    let (tables, place) = (process.mpi_tables()?, thread.place(process));
-    let recorder = Recorder { rank: Rank(tables), waiter: tables.waiters.get(place)? };
-    // The slot's last thread may have been cancelled in a call.
-    if recorder.status() == Some(Status::Polling) {
-        recorder.set_status(Status::Idle);
-    }
-    recorder.abandon();
-    recorder.waiter.thread.set(syscall::thread_id().into());
-    tables.head.waiters.raise(place as u64 + 1);
-    TABLES.store(ptr::from_ref(tables).cast_mut(), Relaxed);
-    thread.waiter.store(ptr::from_ref(recorder.waiter).cast_mut(), Relaxed);
-    Some(recorder)
 }
 
 impl Invocation {
@@ -124,7 +91,7 @@ impl Invocation {
         let call = self.call();
         let counted = if is_fortran { call.in_c() } else { call };
         let usual = UsualThread::current().filter(|usual| usual.is_outside_calls())?;
-        let (thread, rank) = (usual.thread(), recorder(usual.thread())?.rank);
+        let (thread, rank) = (usual.thread(), Recorder::of(usual.thread())?.rank);
         let recorder = rank.is_running().then_some(Recorder { rank, waiter: &rank.0.waiters[0] })?;
         // The processor reads the clock and searches at once, if the clock comes first.
         let now = cycles();
@@ -174,6 +141,10 @@ impl Invocation {
     #[inline(never)]
     pub unsafe fn general(self, is_real: bool, words: &[Cell<usize>], invoke: &dyn Fn() -> c_int) -> c_int {
         let call = self.call();
+        if call.effect() == Effect::AddHandler {
+            words.first().filter(|_| is_real).inspect(|word| word.set(error_handlers::replace(word.get())));
+            return invoke();
+        }
         // SAFETY: the caller's promise.
         let (arguments, code) =
             (unsafe { Arguments::new(words, call, call.is_fortran(), call.kind()) }, Cell::new(SUCCESS));
@@ -224,7 +195,7 @@ impl Invocation {
         let (call, (id, describe)) = (self.call(), self.identity());
         let (is_timed, activity) = (call.effect().is_timed(), thread.activity(id, describe));
         let effect = if is_real { call.effect() } else { Effect::Opaque };
-        let recorder = recorder(thread).or_else(|| attach(thread));
+        let recorder = Recorder::of(thread).or_else(|| Recorder::attach(thread));
         let frame = if is_timed { self.frame } else { self.frame | UNTIMED };
         thread.frame.store(frame, Relaxed);
         if is_timed {
@@ -267,7 +238,9 @@ impl Invocation {
             return false;
         }
         // On x86-64 the call's return address lies at its frame, until other calls overwrite it.
-        let Some(recorder) = recorder(thread).filter(|_| cfg!(target_arch = "x86_64")) else { return true };
+        let Some(recorder) = Recorder::of(thread).filter(|_| cfg!(target_arch = "x86_64")) else {
+            return true;
+        };
         let caller = recorder.waiter.caller.get();
         if open - self.frame <= NEAR {
             // SAFETY: the address is aligned, and on the stack.
@@ -284,7 +257,7 @@ impl Invocation {
         arguments: Arguments,
         invoke: &dyn Fn() -> c_int,
     ) -> c_int {
-        let Some(recorder) = recorder(thread).filter(|_| is_real) else { return invoke() };
+        let Some(recorder) = Recorder::of(thread).filter(|_| is_real) else { return invoke() };
         let (open, own) = (recorder.waiter.function.get(), self.function());
         // Fortran's wrapper calls C's, and a tool may call the next definition of its function.
         let outer =
@@ -295,7 +268,7 @@ impl Invocation {
         recorder.interrupt();
         recorder.waiter.function.set(own);
         let result = self.unrecorded(Some(thread), is_real, arguments, invoke);
-        self::recorder(thread).inspect(|recorder| recorder.waiter.function.set(open));
+        Recorder::of(thread).inspect(|recorder| recorder.waiter.function.set(open));
         result
     }
 
@@ -367,7 +340,7 @@ fn close_on_unwinding() {
 
 #[cold]
 fn close_abandoned(thread: &Thread) {
-    recorder(thread).inspect(|recorder| recorder.abandon());
+    Recorder::of(thread).inspect(|recorder| recorder.abandon());
     if thread.frame.swap(0, Relaxed) & UNTIMED == 0 {
         thread.leave(false);
     }

@@ -8,6 +8,7 @@ mod arguments;
 mod calls;
 mod communicators;
 mod effects;
+mod error_handlers;
 mod forms;
 mod invocation;
 mod library;

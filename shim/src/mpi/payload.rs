@@ -189,7 +189,8 @@ fn ask(rank: Rank, handle: u64, is_known_as_derived: bool) -> Option<u64> {
 /// Open MPI turns a freed type's Fortran handle into 0.
 fn is_predefined(rank: Rank, handle: u64) -> bool {
     if rank.0.head.handle_mask.settled() != u64::MAX {
-        return handle >> 30 == 1;
+        // Its pairs, such as `MPI_DOUBLE_INT`, are numbered as the first derived types.
+        return handle >> 30 == 1 || (0x8c00_0000..=0x8c00_0004).contains(&handle);
     }
     (1..4096).contains(&handle) || usize::try_from(handle).is_ok_and(library::is_variable)
 }

@@ -7,7 +7,7 @@ use gputally_abi::mpi::{MAX_RANKS, Phase, Tables};
 use super::arguments::SUCCESS;
 use super::calls::ROWS;
 use super::communicators::mix;
-use super::effects::Effect::{Abort, CloseSession, Initialize, Opaque, OpenSession, Rename};
+use super::effects::Effect::{Abort, AddHandler, CloseSession, Initialize, Opaque, OpenSession, Rename};
 use super::forms::Call;
 use super::library::{self, Abi};
 use super::rank::Rank;
@@ -94,8 +94,9 @@ fn bypasses_wrappers(abi: Abi) -> bool {
         let name = name.to_bytes();
         let profiled = name.strip_prefix(b"P").or_else(|| name.strip_prefix(b"p"));
         let name = profiled.unwrap_or(name);
-        let matters =
-            |effect| !matches!(effect, Opaque | Initialize | OpenSession | CloseSession | Abort | Rename);
+        let matters = |effect| {
+            !matches!(effect, Opaque | Initialize | OpenSession | CloseSession | Abort | Rename | AddHandler)
+        };
         name.get(..4).is_some_and(|start| start.eq_ignore_ascii_case(b"mpi_"))
             && (0..ROWS).map(Call::of_row).filter(|call| matters(call.effect())).any(|call| {
                 let own = call.symbol();

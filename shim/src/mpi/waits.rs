@@ -1,17 +1,24 @@
 //! Records what a thread's outermost MPI call posts and waits for.
 
-use core::sync::atomic::Ordering::Release;
-use core::sync::atomic::fence;
+use core::ptr;
+use core::sync::atomic::Ordering::{Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, fence};
 
 use gputally_abi::Word;
 use gputally_abi::mpi::communicator_flag::{MATCHED_PROBES, UNTRACKED};
 use gputally_abi::mpi::operation_flag::{INACTIVE, PAIRED, PERSISTENT};
-use gputally_abi::mpi::{Entry, Kind, Operation, Phase, RECEIVED, SENT, Status, Waiter, poll_flag};
+use gputally_abi::mpi::{Entry, Kind, Operation, Phase, RECEIVED, SENT, Status, Tables, Waiter, poll_flag};
 
 use super::arguments::Arguments;
 use super::effects::{Effect, Mode, Of, When};
 use super::library::Object;
 use super::rank::Rank;
+use crate::os::syscall;
+use crate::process::Process;
+use crate::thread::Thread;
+
+/// The process's tables, for a thread that has a waiter. After a fork no thread has one.
+static TABLES: AtomicPtr<Tables> = AtomicPtr::new(ptr::null_mut());
 
 /// One thread's record. Only that thread uses it.
 #[derive(Clone, Copy)]
@@ -59,6 +66,36 @@ pub fn release_handles(rank: Rank, effect: Effect, arguments: Arguments) {
 }
 
 impl Recorder {
+    /// A thread's record, if it has one.
+    #[inline(always)]
+    pub fn of(thread: &Thread) -> Option<Self> {
+        // SAFETY: both lead into a segment that is never unmapped, and the tables are set before any waiter.
+        unsafe {
+            Some(Self {
+                waiter: thread.waiter.load(Relaxed).as_ref()?,
+                rank: Rank(ptr::NonNull::new_unchecked(TABLES.load(Relaxed)).as_ref()),
+            })
+        }
+    }
+
+    /// Gives a thread its record.
+    #[cold]
+    pub fn attach(thread: &Thread) -> Option<Self> {
+        let process = Process::existing()?;
+        let (tables, place) = (process.mpi_tables()?, thread.place(process));
+        let recorder = Self { rank: Rank(tables), waiter: tables.waiters.get(place)? };
+        // The slot's last thread may have been cancelled in a call.
+        if recorder.status() == Some(Status::Polling) {
+            recorder.set_status(Status::Idle);
+        }
+        recorder.abandon();
+        recorder.waiter.thread.set(syscall::thread_id().into());
+        tables.head.waiters.raise(place as u64 + 1);
+        TABLES.store(ptr::from_ref(tables).cast_mut(), Relaxed);
+        thread.waiter.store(ptr::from_ref(recorder.waiter).cast_mut(), Relaxed);
+        Some(recorder)
+    }
+
     #[inline(always)]
     pub fn status(self) -> Option<Status> {
         self.waiter.status()

@@ -66,7 +66,7 @@ impl Segment {
             Some(Phase::SeveralMpis) => "has loaded more than one MPI",
             Some(Phase::Bypassed) => "makes MPI calls that the shim does not see",
             Some(Phase::CollectiveFailed) => "had a collective fail",
-            Some(Phase::TooLarge) => "has more ranks or requests than can be recorded",
+            Some(Phase::TooLarge) => "has more ranks, requests or error handlers than can be recorded",
             Some(Phase::Interleaved) => "has several MPI calls open on one thread",
             None if phase != 0 => "stopped recording its MPI calls",
             None if self.fixed().header.moment(Moment::InitCalled).get() == 0 => "has not called MPI_Init",
