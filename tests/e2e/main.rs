@@ -48,7 +48,8 @@ mod top;
 mod verdicts;
 
 fn main() -> std::process::ExitCode {
-    let mut cases = Vec::new();
+    // Verdicts must come in time, so they go first, far from the tests that start hundreds of processes.
+    let mut cases = verdicts::cases();
     cases.extend(api::cases());
     cases.extend(bursts::cases());
     cases.extend(cli::cases());
@@ -92,7 +93,6 @@ fn main() -> std::process::ExitCode {
     cases.extend(stuck_process::cases());
     cases.extend(threads::cases());
     cases.extend(top::cases());
-    cases.extend(verdicts::cases());
     let mut arguments = libtest_mimic::Arguments::from_args();
     // Most tests wait for much of their time, so there is work for one more thread than there are cores.
     arguments.test_threads.get_or_insert(std::thread::available_parallelism().map_or(1, usize::from) + 1);

@@ -97,8 +97,8 @@ fn follow(case: &Case, daemon: &Daemon, job: &mut BatchJob) -> Record {
             record.found.get_or_insert_with(|| (verdict.clone(), quiet));
         }
         expected_since = is_expected.then(|| expected_since.unwrap_or_else(Instant::now));
-        if !verdict.is_null() && record.verdicts.last().is_none_or(|last| last["reason"] != verdict["reason"])
-        {
+        let differs = |last: &Value| ["kind", "reason"].iter().any(|field| last[field] != verdict[field]);
+        if !verdict.is_null() && record.verdicts.last().is_none_or(differs) {
             record.verdicts.push(verdict);
         }
         let has_held = expected_since.is_some_and(|since| since.elapsed() >= hold);
