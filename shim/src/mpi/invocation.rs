@@ -16,7 +16,7 @@ use super::calls::Kind;
 use super::effects::Effect;
 use super::forms::Call;
 use super::payload::{Finished, PAYLOADS, Payload};
-use super::rank::Rank;
+use super::rank::{Rank, unlikely};
 use super::waits::Recorder;
 use super::{error_handlers, nested, span, startup};
 use crate::os::memory;
@@ -66,10 +66,14 @@ impl Invocation {
 
     #[inline(always)]
     fn describe(self, recorder: Recorder, activity: Activity, since: Ticks, function: u64) {
-        recorder.waiter.activity.set(activity.0.into());
-        recorder.waiter.caller.set(self.caller);
-        recorder.waiter.since.set(since.0);
-        recorder.waiter.function.set(function);
+        let waiter = recorder.waiter;
+        // A loop of polls makes one call again and again, and reading is cheaper than writing.
+        if waiter.caller.settled() != self.caller || waiter.function.settled() != function || function == 0 {
+            waiter.activity.set(activity.0.into());
+            waiter.caller.set(self.caller);
+            waiter.function.set(function);
+        }
+        waiter.since.set(since.0);
     }
 
     /// Makes a timed call of a real MPI if nothing about it is unusual, in fewer instructions than
@@ -90,7 +94,10 @@ impl Invocation {
         }
         let call = self.call();
         let counted = if is_fortran { call.in_c() } else { call };
-        let usual = UsualThread::current().filter(|usual| usual.is_outside_calls())?;
+        let Some(usual) = UsualThread::current().filter(|usual| usual.is_outside_calls()) else {
+            unlikely();
+            return None;
+        };
         let (thread, rank) = (usual.thread(), Recorder::of(usual.thread())?.rank);
         let recorder = rank.is_running().then_some(Recorder { rank, waiter: &rank.0.waiters[0] })?;
         // The processor reads the clock and searches at once, if the clock comes first.

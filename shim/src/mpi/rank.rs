@@ -16,6 +16,11 @@ use crate::process::Process;
 #[derive(Clone, Copy)]
 pub struct Rank(pub &'static Tables);
 
+/// Has the compiler put a branch aside, so that the other runs straight through.
+#[cold]
+#[inline(always)]
+pub fn unlikely() {}
+
 impl Rank {
     /// The process's tables, while they are kept.
     pub fn running() -> Option<Self> {
@@ -179,7 +184,10 @@ impl Rank {
         match self.place_at(arguments, communicator) {
             // The compiler makes shorter code for a constant place.
             Some(WORLD) => self.collective_on(WORLD, name, arguments, root),
-            Some(place) => self.collective_on(place, name, arguments, root),
+            Some(place) => {
+                unlikely();
+                self.collective_on(place, name, arguments, root)
+            }
             None => Operation::new(Kind::Unknown, name, Envelope(0)),
         }
     }
