@@ -65,7 +65,7 @@ fn play(library: Library, program: &Path, argument: &str) {
         }
         std::fs::write(directory.path().join(scene.to_string()), "").unwrap();
     }
-    assert!(running.wait().success());
+    assert!(running.wait_with_input_open().success());
 
     let ended: Vec<_> = ranks.iter().map(|rank| rank.mpi().unwrap().state).collect();
     for (rank, state) in (0..).zip(&ended) {

@@ -123,6 +123,12 @@ impl Running {
     pub fn wait(&mut self) -> ExitStatus {
         self.child.wait().unwrap()
     }
+
+    /// For MPICH's launcher, which fails if its input ends just as its ranks do.
+    pub fn wait_with_input_open(&mut self) -> ExitStatus {
+        let _input = self.child.stdin.take();
+        self.wait()
+    }
 }
 
 impl Drop for Running {
