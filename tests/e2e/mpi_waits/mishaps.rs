@@ -68,7 +68,7 @@ fn a_call_that_throws_is_closed(library: Library) {
         assert_eq!(&*rank.last_mpi_call().unwrap(), last_call);
         running.send_line("");
     }
-    assert_eq!(running.wait().code(), Some(2));
+    assert_eq!(running.wait_with_input_open().code(), Some(2));
 
     let (job, _) = measure(
         Command::new("sh")
