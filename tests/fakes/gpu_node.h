@@ -2,7 +2,8 @@
  * The ranks' parent works the queues off, and writes what a driver would see of that to the fake NVML's script.
  *
  * As on real GPUs, a collective's kernel keeps its device busy, with no memory activity, until all ranks' kernels
- * agree. A copy is in no utilisation. A launch spins while the queue is full.
+ * agree. So does a kernel of one thread, at the same low power. A copy is in no utilisation.
+ * A launch spins while the queue is full.
  */
 #include <dlfcn.h>
 #include <sched.h>
@@ -15,7 +16,7 @@
 #include <unistd.h>
 
 enum { MOST_RANKS = 8, QUEUE = 64 };
-enum kind { KERNEL, KERNEL_IN_REGISTERS, COPY, COLLECTIVE };
+enum kind { KERNEL, KERNEL_IN_REGISTERS, KERNEL_AT_LOW_POWER, COPY, COLLECTIVE };
 
 struct work {
     enum kind kind;
@@ -34,8 +35,10 @@ struct device {
 
 static struct {
     struct device devices[MOST_RANKS];
-    /* No collective ends any more, and rank 3's device reports an XID. */
+    /* No collective ends any more. */
     _Atomic bool is_network_down;
+    /* What rank 3's device reports, or 0. */
+    _Atomic int xid;
 } *node;
 
 static struct device *own_device;
@@ -105,7 +108,7 @@ static void publish(const char *fixed, int ranks, double seconds) {
         struct device *device = &node->devices[card];
         fprintf(script, "%d.utilization %.0f %.0f\n", card, 100 * device->busy / seconds, 40 * device->in_memory / seconds);
         fprintf(script, "%d.limit 400000\n%d.power %.0f\n", card, card, 70000 + 300000 * device->hot / seconds);
-        fprintf(script, "%d.xids %s\n", card, card == 3 && node->is_network_down ? "74" : "");
+        fprintf(script, "%d.xids %.0d\n", card, card == 3 ? node->xid : 0);
         if (device->user) fprintf(script, "%d.compute %d:4096\n", card, device->user);
         if (getenv("FAKE_GPU_READINGS")) fprintf(script, "%d.%s\n", card, getenv("FAKE_GPU_READINGS"));
         device->busy = device->in_memory = device->hot = 0;

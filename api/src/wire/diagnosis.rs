@@ -19,6 +19,7 @@ pub fn diagnosis(Diagnosis { kind, groups, omitted_processes, culprit_ranks }: &
         DiagnosisKind::Deadlock => pb::DiagnosisKind::Deadlock,
         DiagnosisKind::CollectiveMismatch => pb::DiagnosisKind::CollectiveMismatch,
         DiagnosisKind::CollectiveHung => pb::DiagnosisKind::CollectiveHung,
+        DiagnosisKind::DevicesSpin => pb::DiagnosisKind::DevicesSpin,
         DiagnosisKind::PeerGone => pb::DiagnosisKind::PeerGone,
         DiagnosisKind::BlockerStill => pb::DiagnosisKind::BlockerStill,
         DiagnosisKind::BlockerAtWork => pb::DiagnosisKind::BlockerAtWork,

@@ -84,11 +84,14 @@ fn names(job: &Job) -> Option<(&str, &str, &str)> {
 
 fn reason(job: &Job) -> Option<&'static str> {
     let JobVerdict { verdict, evidence, thresholds, .. } = &*job.verdict;
-    // No node can call a job of several nodes stalled, and its owner would otherwise hear nothing.
+    // No node can prove these stalls, and the job's owner would otherwise hear nothing.
     let may_be_stalled = || {
-        evidence.reach.may_lack_ranks()
-            && evidence.pause.stuck_for() >= 2 * thresholds.stall_after
-            && verdict.diagnosis.as_ref().is_some_and(|it| it.kind == DiagnosisKind::Incomplete)
+        let is_unproven = |kind| match kind {
+            DiagnosisKind::Incomplete => evidence.reach.may_lack_ranks(),
+            kind => kind == DiagnosisKind::DevicesSpin,
+        };
+        evidence.pause.stuck_for() >= 2 * thresholds.stall_after
+            && verdict.diagnosis.as_ref().is_some_and(|it| is_unproven(it.kind))
     };
     match verdict.kind {
         Kind::Stalled => Some("JobStalled"),

@@ -31,6 +31,7 @@ idle_after = 5
 idle_below = "2%"
 computing_from = 0.9
 high_power = 0.5
+spin_is_hang = true
 active_cpu = 0.1
 [stacks]
 enabled = false
@@ -89,6 +90,7 @@ fn each_key_sets_its_own_field() {
             idle_below: 0.02,
             computing_from: 0.9,
             high_power: 0.5,
+            spin_is_hang: true,
             active_cpu: 0.1,
         },
         stacks: Stacks { enabled: false },

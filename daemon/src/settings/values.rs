@@ -99,6 +99,8 @@ settings! {
         computing_from: f64 = 0.7 => Fraction,
         /// The fraction of its power limit from which a device with work in flight is running a kernel.
         high_power: f64 = 0.35 => Fraction,
+        /// Whether no job runs a long kernel that the driver shows as a collective that spins.
+        spin_is_hang: bool = false => Switch,
         /// The fraction of a core from which a process is computing.
         active_cpu: f64 = 0.05 => SmallFraction,
     }

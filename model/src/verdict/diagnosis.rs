@@ -38,8 +38,10 @@ pub enum DiagnosisKind {
     Deadlock,
     /// Ranks are in different collectives at the same number.
     CollectiveMismatch,
-    /// No rank has failed to enter the NCCL operations that all are in, and every device spins.
+    /// No rank has failed to enter the NCCL operations that all are in, and every device spins and is known to hang.
     CollectiveHung,
+    /// The job is in a deadlock or a hung collective, unless a device that spins is running a kernel of the job's own.
+    DevicesSpin,
     /// Ranks wait for one that has died or finalised.
     PeerGone,
     /// The blockers are in waits that only the job itself could end.

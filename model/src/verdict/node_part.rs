@@ -4,9 +4,11 @@
 //! then the nodes' merged evidence gives `STALLED`. The converse does not hold: a wait that these numbers cannot
 //! describe, such as a receive from any source, leaves its node without a part.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::nccl::is_still_member;
+use super::nccl::members::Members;
 use super::process::{ProcessEvidence, ProcessState, Spin, ThreadWait};
 use super::stall::proven_for;
 use super::{Evidence, Presence};
@@ -14,6 +16,8 @@ use crate::mpi_state::{MpiState, OperationKind};
 
 /// A node with more waits and channels than this has no part.
 const MAX_NUMBERS: usize = 1024;
+/// The nodes compare this many of a rank's oldest open NCCL collectives, and its latest.
+const COMPARED: usize = 16;
 
 /// How many of something a node has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,7 +28,7 @@ pub struct Tally {
     pub expected: Option<u64>,
 }
 
-/// An MPI operation that a wait needs.
+/// An operation that a wait needs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Needed {
     /// Tells the node's waits apart.
@@ -75,6 +79,7 @@ impl NodePart {
             ProcessState::InTorch => part.add_torch_wait(process, reach.total_ranks?),
             _ => part.add(process),
         })?;
+        part.add_nccl_wait(evidence);
         (part.awaited.len() + part.posted.len() + part.tallies.len() <= MAX_NUMBERS).then_some(part)
     }
 
@@ -107,6 +112,42 @@ impl NodePart {
             process.waits.iter().try_for_each(|wait| self.add_wait(mpi, wait))?;
         }
         Some(())
+    }
+
+    /// Devices that spin may be in kernels of their own. So the node's NCCL waiters have one wait, which only these
+    /// hold up: a known hang or a still member on any node, a member that left before a collective, or a mismatch.
+    fn add_nccl_wait(&mut self, Evidence { processes, pause, .. }: &Evidence) {
+        const ANY_NODE: &str = "nccl";
+        let (mut needed, communicators) = (BTreeSet::new(), Members::of(processes));
+        if communicators.is_empty() {
+            return;
+        }
+        let is_held_up = pause.spin_is_hang || processes.iter().any(is_still_member);
+        self.posted.insert(ANY_NODE.into(), u64::from(!is_held_up));
+        for (id, members) in communicators {
+            let (channel, mut posted) = (format!("nccl:{id:x}"), u64::MAX);
+            for member in &members.all {
+                let (own, process) = (member.own, &processes[member.index]);
+                if own.is_freed || process.has_ended() {
+                    posted = posted.min(own.entered);
+                } else if process.state == ProcessState::InNccl(Spin::Spins) {
+                    needed.insert((ANY_NODE.into(), 1, String::new()));
+                    let open = own.waited_past.saturating_add(1)..=own.entered;
+                    needed.extend(open.clone().take(COMPARED).chain(open.last()).filter_map(|number| {
+                        let call = member.collective(number)?;
+                        Some((channel.clone(), number, format!("{} ({call})", call.operation)))
+                    }));
+                }
+            }
+            self.posted.insert(channel, posted);
+        }
+        let wait = self.awaited.len();
+        self.awaited.extend(needed.into_iter().map(|(channel, number, call)| Needed {
+            wait,
+            channel,
+            number,
+            call,
+        }));
     }
 
     /// All ranks must be in `torch.distributed`. Each call and line counts as another collective of one number.

@@ -41,7 +41,7 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
         return without_processes(evidence, thresholds);
     }
     let mut analysis = WaitFor::of(&evidence.processes);
-    let nccl = Nccl::of(&evidence.processes, &mut analysis);
+    let nccl = Nccl::of(&evidence.processes, evidence.pause.spin_is_hang, &mut analysis);
     let awaits_ranks = torch::add_waits(&evidence.processes, &mut analysis)
         || nccl.has_waiters
         || evidence.processes.iter().any(|process| process.state == ProcessState::InMpi);
@@ -66,6 +66,7 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     }
     let Finding { kind, is_culprit, remark } = (in_nccl(&members, &nccl))
         .or_else(|| deadlock(&members, &analysis))
+        .map(|found| if nccl.may_be_in_kernel { unless_in_kernel(found) } else { found })
         .or_else(|| blockers(&members, &analysis, awaits_ranks, has_waiters))?;
 
     use DiagnosisKind::{
@@ -125,6 +126,14 @@ fn in_nccl(members: &[Member], nccl: &Nccl) -> Option<Finding> {
         None => nccl.is_hung.then(|| (DiagnosisKind::CollectiveHung, vec![false; members.len()]))?,
     };
     Some(Finding { kind, is_culprit, remark: None })
+}
+
+/// A hang that rests on nothing but devices that spin. The driver shows some kernels in the same way.
+fn unless_in_kernel(Finding { is_culprit, .. }: Finding) -> Finding {
+    let hang = if is_culprit.contains(&true) { "a deadlock" } else { "a hang" };
+    let remark =
+        format!("this is {hang}, unless a GPU is in a long kernel that needs no memory and little power");
+    Finding { kind: DiagnosisKind::DevicesSpin, is_culprit, remark: Some(remark) }
 }
 
 fn deadlock(members: &[Member], analysis: &WaitFor) -> Option<Finding> {
@@ -267,6 +276,9 @@ fn advice(kind: DiagnosisKind) -> &'static str {
             "end the job, and make all ranks call a communicator's collectives in the same order"
         }
         DiagnosisKind::CollectiveHung => "end the job, and have the network and the GPUs checked",
+        DiagnosisKind::DevicesSpin => {
+            "if the job has no such kernel, end it, and check the order of its NCCL calls, the network and the GPUs"
+        }
         DiagnosisKind::PeerGone => "end the job, and see why that rank left early",
         DiagnosisKind::BlockerStill => "see the stacks of the processes at fault, then end the job",
         DiagnosisKind::BlockerAtWork => {

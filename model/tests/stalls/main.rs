@@ -36,6 +36,8 @@ struct Rank {
     waits: Vec<ThreadWait>,
     mpi: MpiState,
     nccl: Vec<NcclCommunicator>,
+    /// What the rank's node knows of devices that spin.
+    spin_is_hang: bool,
 }
 
 fn rank() -> Rank {
@@ -45,6 +47,7 @@ fn rank() -> Rank {
         waits: Vec::new(),
         mpi: MpiState { communicators: vec![world], ..MpiState::default() },
         nccl: Vec::new(),
+        spin_is_hang: false,
     }
 }
 
@@ -125,7 +128,8 @@ fn node(ranks: &[Rank], here: std::ops::Range<u32>, quiet_for: Duration) -> Evid
         }
     }
     prune(&mut own.iter_mut().map(|rank| &mut rank.mpi).collect::<Vec<_>>());
-    let processes = own.into_iter().map(|Rank { state, waits, mpi, nccl }| {
+    let spin_is_hang = own.iter().any(|rank| rank.spin_is_hang);
+    let processes = own.into_iter().map(|Rank { state, waits, mpi, nccl, .. }| {
         let blank = ProcessEvidence::new(ProcessName { rank: Some(mpi.rank), pid: 1000 + mpi.rank }, state);
         ProcessEvidence {
             state_for: quiet_for,
@@ -146,7 +150,7 @@ fn node(ranks: &[Rank], here: std::ops::Range<u32>, quiet_for: Duration) -> Evid
             total_ranks: Some(size),
             ..Coverage::default()
         },
-        pause: StallEvidence::of(quiet_for, &processes, None),
+        pause: StallEvidence { spin_is_hang, ..StallEvidence::of(quiet_for, &processes, None) },
         processes,
         ..Evidence::default()
     }

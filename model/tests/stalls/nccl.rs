@@ -1,7 +1,7 @@
 //! Ranks that wait for their devices behind NCCL's operations.
 
 use gputally_model::nccl_state::{self, NcclCollective, NcclCommunicator};
-use gputally_model::verdict::DiagnosisKind::CollectiveHung;
+use gputally_model::verdict::DiagnosisKind::{CollectiveHung, DevicesSpin};
 use gputally_model::verdict::Spin;
 
 use super::*;
@@ -43,6 +43,18 @@ fn after(sizes: &[u64]) -> Rank {
     rank().sums(0, &[1; 40]).synchronized().sums(0, sizes).is(SPINS)
 }
 
+/// A hang that rests on devices that spin is a stall once one node knows a spin to be a hang, and never before.
+#[track_caller]
+fn expect_once_known<const N: usize>(
+    mut ranks: [Rank; N],
+    diagnosis: DiagnosisKind,
+    culprits: &[u32],
+) -> String {
+    expect(&ranks, Waiting, DevicesSpin, culprits);
+    ranks[N - 1].spin_is_hang = true;
+    expect(&ranks, Stalled, diagnosis, culprits)
+}
+
 #[test]
 fn the_rank_that_has_not_entered_is_named() {
     let job = |late| [after(&[8, 9]), after(&[]).is(late), after(&[8])];
@@ -58,7 +70,7 @@ fn the_rank_that_has_not_entered_is_named() {
 #[test]
 fn unequal_counts_blame_nobody_where_the_laggard_waits_in_a_collective_too() {
     let job = |laggard| [after(&[8, 9, 10]), after(&[8]).is(laggard), after(&[8, 9])];
-    let reason = expect(&job(SPINS), Stalled, CollectiveHung, &[]);
+    let reason = expect_once_known(job(SPINS), CollectiveHung, &[]);
     assert!(reason.contains("all ranks have entered AllReduce #41, and none has left it"), "{reason}");
     expect(&job(UNSURE), Waiting, Incomplete, &[]);
     expect(&job(ProcessState::OnDevice), Waiting, Incomplete, &[]);
@@ -80,14 +92,20 @@ fn a_mismatch_is_found_behind_later_collectives_unless_all_have_left_it() {
     assert!(reason.contains("as #41, ranks 0,2-3 entered AllReduce (8 x Float32) but rank 1"), "{reason}");
     let then = |size| after(&[size]).synchronized().sums(0, &[5]);
     expect(&[after(&[8]), then(7), after(&[8])], Stalled, CollectiveMismatch, &[1]);
-    expect(&[then(8), then(7), then(8)], Stalled, CollectiveHung, &[]);
+    expect_once_known([then(8), then(7), then(8)], CollectiveHung, &[]);
 }
 
 #[test]
 fn ranks_can_wait_for_each_other_across_communicators_and_libraries() {
-    expect(&[after(&[8]), after(&[]).sums(1, &[8]), after(&[8])], Stalled, Deadlock, &[1]);
-    expect(&[after(&[8]), after(&[]).barrier(), after(&[8])], Stalled, Deadlock, &[1]);
+    expect_once_known([after(&[8]), after(&[]).sums(1, &[8]), after(&[8])], Deadlock, &[1]);
+    expect_once_known([after(&[8]), after(&[]).barrier(), after(&[8])], Deadlock, &[1]);
     expect(&[after(&[8]), after(&[]).recv(2, 0), after(&[]).is(ON_TIMER)], Waiting, BlockerWaits, &[2]);
+}
+
+#[test]
+fn a_member_that_is_still_proves_a_stall_whatever_the_devices_run() {
+    let has_entered_both = after(&[8]).sums(1, &[8]).is(STILL);
+    expect(&[after(&[8]), after(&[]).sums(1, &[8]), has_entered_both], Stalled, BlockerStill, &[2]);
 }
 
 #[test]

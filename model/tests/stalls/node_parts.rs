@@ -61,6 +61,7 @@ fn random_rank(random: &mut fastrand::Rng, size: u32, has_nccl: bool) -> Rank {
         11 => made.is(STILL),
         12 => made.is(if random.bool() { COMPUTING } else { ON_TIMER }),
         13 => Rank { mpi: made.mpi.after_end(), ..made }.is(ProcessState::Ended(None)),
+        14 => Rank { spin_is_hang: true, ..made.is(SPINS) },
         _ => made.is(SPINS),
     }
 }
@@ -93,11 +94,22 @@ fn the_usual_hangs_are_shown_and_a_slow_transfer_is_not() {
     ]));
     assert!(is_shown(&[sum(), sum(), rank().barrier()]));
     assert!(is_shown(&[sum(), sum(), rank().is(STILL)]));
-    assert!(is_shown(&[(); 3].map(|()| rank().sums(0, &[8]).is(SPINS))));
     assert!(!is_shown(&[sum(), sum(), sum()]));
     assert!(!is_shown(&[
         sum(),
         rank().isend(2, 7).done().collective("MPI_Allreduce", None),
         rank().recv(1, 7)
     ]));
+}
+
+#[test]
+fn devices_that_spin_are_shown_as_a_stall_only_with_more_proof() {
+    let spins = |sizes: &[u64]| rank().sums(0, sizes).is(SPINS);
+    let is_shown = |last| is_joined_to_a_stall(&on_two_nodes(&[spins(&[8, 9]), spins(&[8, 9]), last]));
+    assert!(!is_shown(spins(&[8, 9])));
+    assert!(!is_shown(spins(&[8]).sums(1, &[8])));
+    assert!(is_shown(Rank { spin_is_hang: true, ..spins(&[8, 9]) }));
+    assert!(is_shown(spins(&[7, 9, 10])));
+    assert!(is_shown(spins(&[8, 9]).is(STILL)));
+    assert!(is_shown(spins(&[8]).is(ProcessState::Ended(Some(ExitStatus::Code(0))))));
 }

@@ -7,6 +7,7 @@
 
 #define SCENARIO(name) {#name, name}
 enum { GRADIENTS = 1 << 20, WARM_UP = 10, ODD = 5 };
+enum { PAGE_FAULT = 31, LINK_ERROR = 74 }; /* XIDs */
 
 static int rank, ranks;
 static double quiet;
@@ -58,10 +59,14 @@ static void crossed(void) {
     for (int turn = 0; turn < 2; turn++) collective(turn ^ (rank == ODD), "AllReduce", 1, "ncclFloat32"), synchronize();
 }
 
+static void report_xid(int code) { node->xid = code; }
+
 static void network_down(void) {
     node->is_network_down = true;
     step();
 }
+
+static void link_down(void) { report_xid(LINK_ERROR), network_down(); }
 
 static void *run_ahead(void *unused) {
     for (;;) kernel(0.01), all_reduce();
@@ -69,7 +74,8 @@ static void *run_ahead(void *unused) {
 }
 
 /* The others fill their queues, while one rank stops to look at its loss. */
-static void network_down_ahead(void) {
+static void link_down_ahead(void) {
+    report_xid(LINK_ERROR);
     node->is_network_down = true;
     rank == ODD ? step() : (void)run_ahead(NULL);
 }
@@ -146,6 +152,21 @@ static void evaluate(void) {
 static void long_kernel_on_one(void) { kernel(rank == ODD ? quiet : 0), step(); }
 static void long_kernel_in_registers(void) { give("cudaLaunchKernel", (struct work){KERNEL_IN_REGISTERS, quiet, ""}), step(); }
 
+/* The driver shows each of these as it does a collective that hangs. */
+static void quiet_kernel(double seconds) { give("cudaLaunchKernel", (struct work){KERNEL_AT_LOW_POWER, seconds, ""}); }
+static void quiet_kernel_on_all(void) { quiet_kernel(quiet), step(); }
+static void quiet_kernel_on_one(void) { quiet_kernel(rank == ODD ? quiet : 0), step(); }
+static void quiet_kernel_after_a_collective(void) { all_reduce(), quiet_kernel(quiet), synchronize(); }
+static void quiet_kernel_after_a_page_fault(void) { report_xid(PAGE_FAULT), quiet_kernel_on_all(); }
+
+/* One rank starts its second collective early, on a stream for which it does not wait yet. */
+static void quiet_kernel_beside_a_collective(void) {
+    if (rank == ODD) fake_nccl_collective(communicators[1], "AllReduce", 1, "ncclFloat32", false), quiet_kernel(quiet), synchronize();
+    all_reduce(), synchronize();
+    if (rank != ODD) fake_nccl_collective(communicators[1], "AllReduce", 1, "ncclFloat32", false);
+    launch_collective("cuLaunchKernelEx", 1, "AllReduce", 1, "ncclFloat32", 0), synchronize();
+}
+
 static void slow_collective(void) {
     fake_nccl_collective(communicators[0], "AllReduce", GRADIENTS, "ncclFloat32", false);
     launch_collective("cuLaunchKernelEx", 0, "AllReduce", GRADIENTS, "", quiet), synchronize();
@@ -179,13 +200,15 @@ static const struct {
 } scenarios[] = {
     SCENARIO(missing_rank), SCENARIO(sleeping_rank), SCENARIO(early_exit), SCENARIO(crash), SCENARIO(early_destroy),
     SCENARIO(other_operation), SCENARIO(other_size), SCENARIO(other_type), SCENARIO(crossed), SCENARIO(network_down),
-    SCENARIO(network_down_ahead), SCENARIO(missing_rank_ahead), SCENARIO(unanswered_receives),
+    SCENARIO(link_down_ahead), SCENARIO(missing_rank_ahead), SCENARIO(unanswered_receives),
     SCENARIO(missing_rank_in_graph), SCENARIO(healthy), SCENARIO(checkpoint), SCENARIO(compile_on_one),
     SCENARIO(compile_on_all), SCENARIO(evaluate), SCENARIO(long_kernel_on_one), SCENARIO(long_kernel_in_registers),
     SCENARIO(slow_collective), SCENARIO(late_thread), SCENARIO(same_bytes_then_long_kernel), SCENARIO(slow_input),
     SCENARIO(slow_host), SCENARIO(few_requests), SCENARIO(copies), SCENARIO(missing_rank_with_workers),
     SCENARIO(missing_rank_beside_a_monitor), SCENARIO(slow_first_stage),
-    SCENARIO(receiver_beside_a_loader), {NULL, NULL},
+    SCENARIO(receiver_beside_a_loader), SCENARIO(link_down), SCENARIO(quiet_kernel_on_all), SCENARIO(quiet_kernel_on_one),
+    SCENARIO(quiet_kernel_after_a_collective), SCENARIO(quiet_kernel_after_a_page_fault),
+    SCENARIO(quiet_kernel_beside_a_collective), {NULL, NULL},
 };
 
 static int play_rank(void (*play)(void)) {

@@ -41,14 +41,10 @@ fn children(parent: &Running) -> Vec<u32> {
     children.split_whitespace().map(|pid| pid.parse().unwrap()).collect()
 }
 
-fn job_of(daemon: &Daemon, parent: &Running) -> String {
-    daemon.process_when(children(parent)[0], |_| true)["jobId"].as_str().unwrap().to_owned()
-}
-
 fn a_crowded_jobs_regions_are_summed_exactly() {
     let (daemon, processes) = (Daemon::start(), size(80, 500));
     let mut job = start(&mut daemon.injected(program()), processes, "once");
-    let id = job_of(&daemon, &job);
+    let id = daemon.process_when(children(&job)[0], |_| true)["jobId"].as_str().unwrap().to_owned();
     let is_exact = |report: &Value| {
         let has_all = |region: &Value| {
             ["entries", "processCount"].map(|it| number(&region[it])) == [processes as f64; 2]
@@ -102,23 +98,25 @@ fn claim_everything(pid: u32) {
 
 fn users_at_their_limits_keep_the_daemon_within_its_bound() {
     let daemon = Daemon::start();
-    let await_notice = |id: String| {
+    // The last users may find no room even for their first process.
+    let await_notice = |uid: u32| {
         wait_for("the notice of the processes that were left out", || {
             let jobs = daemon.query(&["jobs"]);
-            let job = items(&jobs["jobs"]).iter().find(|job| job["id"] == *id)?;
+            let job = items(&jobs["jobs"]).iter().find(|job| job["uid"] == uid)?;
             job["unseen"].to_string().contains("share of the daemon's memory").then_some(())
         });
     };
     let mut jobs = vec![start_as(&daemon, 64_001, 2000, "open")];
-    await_notice(job_of(&daemon, &jobs[0]));
+    await_notice(64_001);
     let liar = start_as(&daemon, 64_002, 800, "once");
     let allocated = || segments(&liar).map(|file| fs::metadata(file).unwrap().blocks() * 512).sum::<u64>();
-    let (id, before) = (job_of(&daemon, &liar), allocated());
+    daemon.process_when(children(&liar)[0], |_| true);
+    let before = allocated();
     children(&liar).into_iter().for_each(claim_everything);
-    await_notice(id);
-    for uid in 64_003..64_008 {
+    await_notice(64_002);
+    for uid in 64_003..64_013 {
         jobs.push(start_as(&daemon, uid, 500, "open"));
-        await_notice(job_of(&daemon, jobs.last().unwrap()));
+        await_notice(uid);
     }
     // The peak comes with a checkpoint, of which there is one every 30 s.
     std::thread::sleep(std::time::Duration::from_secs(65));

@@ -19,7 +19,9 @@ use crate::support::{Daemon, Mpi, Running, Value, items, wait_for};
 
 /// Each of the thresholds in [`CONFIG`].
 const THRESHOLD: Duration = Duration::from_secs(2);
-const CONFIG: &str = "verdicts = { window = 2, stall_after = 2, idle_after = 2 }
+const CONFIG: &str = "verdicts.window = 2
+    verdicts.stall_after = 2
+    verdicts.idle_after = 2
     history.checkpoint_every = '200ms'
     jobs.end_grace = '500ms'
 ";

@@ -69,6 +69,9 @@ pub(super) struct VerdictTracker {
     /// When the job was first seen to go on after that.
     #[serde(skip)]
     resumed: Option<Nanos>,
+    /// The last progress that came with a hardware fault. A restarted daemon has no XIDs from before.
+    #[serde(default)]
+    fault_follows: Option<Nanos>,
     /// The latest verdict that rested on the group's other pods too.
     #[serde(skip)]
     joint: Option<Verdict>,
@@ -99,6 +102,7 @@ impl VerdictTracker {
             ends: Vec::new(),
             last_stall: None,
             resumed: None,
+            fault_follows: None,
             joint: None,
             stacks: StackWatch::default(),
             debouncer: Debouncer::new(wall),
@@ -223,13 +227,19 @@ impl VerdictTracker {
             evidence.processes = self.progress.processes(job, quiet_for, tick);
             let draw = evidence.processes.first().and_then(|_| progress::draw(job, tick));
             evidence.pause = StallEvidence::of(quiet_for, &evidence.processes, draw);
+            let uses_nccl = evidence.processes.iter().any(|it| !it.nccl.is_empty());
+            if uses_nccl && gpus::has_had_fault(job, quiet_for, tick) {
+                self.fault_follows = Some(self.progress.latest);
+            }
+            evidence.pause.spin_is_hang =
+                uses_nccl && (tick.settings.spin_is_hang || self.fault_follows == Some(self.progress.latest));
             let size = evidence.processes.iter().filter_map(|process| Some(process.mpi.as_ref()?.size)).max();
             // A singleton has no launcher to say that it is alone.
             if evidence.reach.total_ranks.is_none() && size == Some(1) {
                 (evidence.reach.ranks, evidence.reach.total_ranks) = (1, size);
             }
             // NCCL counts its communicators' ranks itself.
-            if job.view.totals.startup.is_none() && evidence.processes.iter().any(|it| !it.nccl.is_empty()) {
+            if job.view.totals.startup.is_none() && uses_nccl {
                 evidence.reach.communicates = false;
             }
         }

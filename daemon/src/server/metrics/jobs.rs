@@ -127,11 +127,11 @@ fn stall_part(series: &mut Subject, JobVerdict { evidence, thresholds, .. }: &Jo
     for needed in part.awaited {
         let (wait, number) = (needed.wait.to_string(), needed.number.to_string());
         let labels = [("wait", wait), ("channel", needed.channel), ("number", number), ("call", needed.call)];
-        let help = "The number in its channel of an MPI operation that a wait needs.";
+        let help = "The number in its channel of an operation that a wait needs.";
         series.with_all(labels).put("gputally_job_blocked_awaited", help, needed.number as f64);
     }
     for (channel, count) in part.posted {
-        let help = "The fewest MPI operations that a rank here has posted in a channel.";
+        let help = "The fewest operations that a rank here has posted in a channel.";
         series.with("channel", channel).put("gputally_job_blocked_posted", help, count as f64);
     }
 }

@@ -1,9 +1,10 @@
 //! Who waits for whom in NCCL.
 //!
 //! NCCL's operations end on the device, unseen, and hosts run ahead of devices. So the counts say which rank is
-//! awaited, but only a device that spins shows that a host's wait is for a collective.
+//! awaited, but not whether a host's wait is for a collective. A device that spins suggests that it is. That is proof
+//! enough where the counts show an operation that can never end, or where a spin is known to be a hang.
 
-mod members;
+pub(super) mod members;
 
 use std::collections::HashMap;
 
@@ -57,6 +58,8 @@ pub(super) struct Nccl<'a> {
     pub mismatched: Option<Vec<bool>>,
     /// Every rank that is awaited waits itself, and some are in an operation that none has failed to enter.
     pub is_hung: bool,
+    /// That hang, or the deadlock that was added, is none if a device that spins is in a kernel of the job's own.
+    pub may_be_in_kernel: bool,
     /// Which ranks have not entered what, or that all have.
     pub remark: Option<String>,
     /// Why some process may still be getting work done.
@@ -73,7 +76,7 @@ struct Analysis<'a> {
 
 impl<'a> Nccl<'a> {
     /// Joins NCCL's waits to MPI's.
-    pub fn of(processes: &'a [ProcessEvidence], wait_for: &mut WaitFor) -> Self {
+    pub fn of(processes: &'a [ProcessEvidence], spin_is_hang: bool, wait_for: &mut WaitFor) -> Self {
         let mut communicators = Vec::from_iter(Members::of(processes));
         if communicators.is_empty() {
             return Self::default();
@@ -83,9 +86,14 @@ impl<'a> Nccl<'a> {
         analysis.find_roles();
         analysis.mark_awaited(wait_for);
         analysis.find_mismatch();
-        analysis.conclude(wait_for);
+        analysis.conclude(spin_is_hang, wait_for);
         analysis.found
     }
+}
+
+/// Whether the process is still, and has a communicator on which others may need it.
+pub(super) fn is_still_member(process: &ProcessEvidence) -> bool {
+    matches!(process.state, ProcessState::Still { .. }) && process.nccl.iter().any(|own| !own.is_freed)
 }
 
 /// The communicators in which some process that waits for its device may have an operation.
@@ -273,7 +281,7 @@ impl<'a> Analysis<'a> {
     }
 
     /// Where no awaited rank is free to go on, the waiters are in a deadlock or in a collective that hangs.
-    fn conclude(&mut self, wait_for: &mut WaitFor) {
+    fn conclude(&mut self, spin_is_hang: bool, wait_for: &mut WaitFor) {
         let all = 0..self.processes.len();
         let unseen = in_use(&self.communicators, &self.roles).find_map(Members::unseen);
         // Where some awaited rank waits for no other, the counts alone name it.
@@ -287,11 +295,20 @@ impl<'a> Analysis<'a> {
         if !self.found.has_waiters || is_open || wait_for.missing.is_some() || wait_for.has_match {
             return;
         }
+        if !spin_is_hang && self.found.mismatched.is_none() {
+            // Whatever the devices do, a job with a member that is still will never end.
+            let still = Vec::from_iter(all.clone().filter(|&index| is_still_member(&self.processes[index])));
+            if !still.is_empty() {
+                return still.into_iter().for_each(|index| wait_for.standings[index].is_blocker = true);
+            }
+            self.found.may_be_in_kernel = true;
+        }
         let spinning = all.clone().find(|&index| self.roles[index] == Some(Role::Spinning));
         if let Some(pending) = spinning.and_then(|index| self.found.pending[index]) {
             self.found.is_hung = true;
+            let left = if spin_is_hang { "left it" } else { "been seen to leave it" };
             let remark = match pending.number {
-                Some(_) => format!("all ranks have entered {}, and none has left it", pending.name()),
+                Some(_) => format!("all ranks have entered {}, and none has {left}", pending.name()),
                 None => "every device spins".into(),
             };
             self.found.remark.get_or_insert(remark);

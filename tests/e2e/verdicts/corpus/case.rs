@@ -36,6 +36,9 @@ pub struct Case {
     pub under_run: bool,
     #[serde(default)]
     pub default_thresholds: bool,
+    /// The daemon's `verdicts.spin_is_hang`.
+    #[serde(default)]
+    pub spin_is_hang: bool,
     /// Who ends the job, once `verdict` has been given, or any verdict if there is none to expect.
     pub interrupted_by: Option<Interrupter>,
     pub truth: Truth,

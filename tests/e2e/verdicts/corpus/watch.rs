@@ -44,6 +44,7 @@ pub fn watch(case: &Case, mpi: Option<Mpi>) -> Record {
         finish(&mut place.shell(script)).succeeded();
     }
     let config = if case.default_thresholds { "jobs.end_grace = 1" } else { CONFIG };
+    let config = &[config, if case.spin_is_hang { "verdicts.spin_is_hang = true" } else { "" }].join("\n");
     let daemon = match &cards {
         Some(cards) => fake::daemon(cards, config),
         None => Daemon::configured(config),
