@@ -95,6 +95,24 @@ fn the_rank_with_a_slow_loader_is_named() {
 }
 
 #[test]
+fn a_rank_that_lags_is_named_unless_it_waits_for_longer() {
+    let sampled = |devices: &[(f64, f64, f64)], late| {
+        let mut evidence = job(devices, Hosts::default());
+        for (number, device) in evidence.devices.iter_mut().enumerate() {
+            (device.is_sampled, device.late) = (true, Some(if number == 3 { late } else { 0.0 }));
+        }
+        expect(&evidence, Kind::Imbalanced, &[]).culprits
+    };
+    let mut devices = [(0.95, 0.0, 0.0); 8];
+    devices[3].0 = 0.3;
+    assert_eq!(sampled(&devices, 0.65), [rank(3)]);
+
+    let mut devices = [(0.15, 0.75, 0.0); 8];
+    devices[0] = (0.9, 0.0, 0.0);
+    assert_eq!(sampled(&devices, 0.05), [rank(0)]);
+}
+
+#[test]
 fn even_collectives_are_communication() {
     assert_loss(
         &expect(&job(&[(0.5, 0.45, 0.0); 8], Hosts::default()), Kind::CommunicationBound, &["45%"]),
