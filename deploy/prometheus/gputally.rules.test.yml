@@ -50,6 +50,23 @@ tests:
       - { alertname: GputallyJobStalled, eval_time: 12m }
       - { alertname: GputallyJobWaitingEverywhere, eval_time: 30m }
 
+  - name: devices that keep spinning alert, and other waits do not
+    interval: 1m
+    input_series:
+      - { series: 'gputally_job_info{job="gputally", instance="n1", job_id="slurm:7", uid="1000"}', values: "1x20" }
+      - { series: 'gputally_job_diagnosis{job="gputally", instance="n1", job_id="slurm:7", diagnosis="devices_spin"}', values: "1x20" }
+      - { series: 'gputally_job_info{job="gputally", instance="n1", job_id="slurm:8", uid="1000"}', values: "1x20" }
+      - { series: 'gputally_job_diagnosis{job="gputally", instance="n1", job_id="slurm:8", diagnosis="blocker_waits"}', values: "1x20" }
+    alert_rule_test:
+      - { alertname: GputallyJobSpinning, eval_time: 9m }
+      - alertname: GputallyJobSpinning
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: gputally, instance: n1, job_id: "slurm:7", uid: "1000", diagnosis: devices_spin }
+            exp_annotations:
+              summary: "Job slurm:7 of user 1000 makes no progress on n1, and its GPUs spin"
+              description: "Run `gputally report JOB` on the node. The job hangs in NCCL, unless it has a kernel that runs this long at low power."
+
   - name: a job of several nodes is stalled only if every node is blocked and no wait is matched
     interval: 1m
     input_series:

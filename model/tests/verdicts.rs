@@ -99,7 +99,8 @@ fn a_rank_that_lags_is_named_unless_it_waits_for_longer() {
     let sampled = |devices: &[(f64, f64, f64)], late| {
         let mut evidence = job(devices, Hosts::default());
         for (number, device) in evidence.devices.iter_mut().enumerate() {
-            (device.is_sampled, device.late) = (true, Some(if number == 3 { late } else { 0.0 }));
+            let late = (number < 8).then_some(if number == 3 { late } else { 0.0 });
+            (device.is_sampled, device.late) = (true, late);
         }
         expect(&evidence, Kind::Imbalanced, &[]).culprits
     };
@@ -110,6 +111,11 @@ fn a_rank_that_lags_is_named_unless_it_waits_for_longer() {
     let mut devices = [(0.15, 0.75, 0.0); 8];
     devices[0] = (0.9, 0.0, 0.0);
     assert_eq!(sampled(&devices, 0.05), [rank(0)]);
+
+    // The ninth device takes no part in the collectives.
+    let mut devices = [(0.55, 0.4, 0.0); 9];
+    (devices[3].0, devices[8]) = (0.2, (0.55, 0.0, 0.0));
+    assert_eq!(sampled(&devices, 0.35), [rank(3)]);
 }
 
 #[test]

@@ -49,7 +49,7 @@ pub fn post_pod_events(handles: Handles) -> io::Result<()> {
                 }
             }
             let kept = snapshot.jobs.iter().filter(|job| !asked.get(&job.record).is_some_and(|it| it.1));
-            for (job, reason) in kept.filter_map(|job| Some((job, reason(job)?))) {
+            for (job, reason) in kept.filter_map(|job| Some((job, reason(&job.verdict)?))) {
                 let is_new =
                     |(since, at): &(_, Instant)| *since != job.verdict.since && at.elapsed() >= REPEAT_AFTER;
                 let Some((namespace, event)) = event(job, reason, &snapshot.node.hostname)
@@ -82,8 +82,7 @@ fn names(job: &Job) -> Option<(&str, &str, &str)> {
     Some((job.labels.get(pod::NAMESPACE)?, job.labels.get(pod::POD)?, uid))
 }
 
-fn reason(job: &Job) -> Option<&'static str> {
-    let JobVerdict { verdict, evidence, thresholds, .. } = &*job.verdict;
+fn reason(JobVerdict { verdict, evidence, thresholds, .. }: &JobVerdict) -> Option<&'static str> {
     // No node can prove these stalls, and the job's owner would otherwise hear nothing.
     let may_be_stalled = || {
         let is_unproven = |kind| match kind {
@@ -140,4 +139,20 @@ fn message(text: &str) -> String {
 fn a_message_is_short_and_has_no_control_characters() {
     assert_eq!(message("in \"f\x1b[2J\""), r#"in "f\u{1b}[2J""#);
     assert_eq!(message(&"é".repeat(600)).len(), 1023);
+}
+
+#[test]
+fn a_pod_is_told_of_devices_that_keep_spinning_and_of_no_other_wait() {
+    use gputally_model::verdict::{Diagnosis, Evidence, Verdict};
+    let thresholds = crate::settings::Verdicts::default().thresholds();
+    let told = |kind, times| {
+        let diagnosis =
+            Diagnosis { kind, groups: Vec::new(), omitted_processes: 0, culprit_ranks: Vec::new() };
+        let verdict = Verdict { kind: Kind::Waiting, diagnosis: Some(diagnosis), ..Verdict::default() };
+        let (mut evidence, length) = (Evidence::default(), thresholds.stall_after * times);
+        (evidence.pause.quiet_for, evidence.pause.waited_for) = (length, length);
+        reason(&JobVerdict { verdict, since: SystemTime::UNIX_EPOCH, evidence, thresholds })
+    };
+    assert_eq!(told(DiagnosisKind::DevicesSpin, 2), Some("JobWaiting"));
+    assert_eq!([told(DiagnosisKind::DevicesSpin, 1), told(DiagnosisKind::BlockerWaits, 2)], [None; 2]);
 }

@@ -166,8 +166,8 @@ impl<'a> Devices<'a> {
     fn new(all: Vec<(&'a DeviceUse, Shares)>) -> Self {
         let mut devices = Self { all, latest: None };
         let mean = devices.mean(|shares| shares.kernel);
-        let least = devices.least(|shares| shares.collective).1;
         let each = devices.all.iter().filter_map(|&(device, shares)| Some((device, shares, device.late?)));
+        let least = each.clone().map(|(_, shares, _)| shares.collective).fold(1.0, f64::min);
         // A rank that waits for another for longer than it lags does not set the pace.
         let each = each.filter(|&(_, shares, late)| late > shares.collective - least);
         let delay = |&(_, shares, late): &(_, Shares, f64)| late.min(mean - shares.kernel);

@@ -25,7 +25,7 @@ pub use self::losses::too_little;
 pub use self::node_part::{Needed, NodePart, Tally};
 pub use self::pause::{Group, PowerDraw, StallEvidence, Wait};
 pub use self::process::{Activity, ProcessEvidence, ProcessState, Spin, ThreadWait};
-pub use self::words::{HOW_TO_START, names};
+pub use self::words::{HOW_TO_START, has_had_xid, names};
 use self::words::{devices, percent, time};
 use crate::process_facts::ExitStatus;
 use crate::{DeviceId, ProcessName};
@@ -133,6 +133,14 @@ impl Verdict {
             (Some(stall), _) if stall.verdict.kind == Kind::Stalled => stall.verdict,
             // A hang that no death caused is what the ranks were killed for.
             (Some(stall), _) if stall.is_hang && !stall.follows_death => stall.verdict,
+            // The rank whose watchdog gave up first is no more at fault than the others.
+            (Some(stall), Some(death))
+                if death.kind == Kind::Failed && stall.has_spun(evidence, thresholds) =>
+            {
+                let reason = format!("{}; until then, {}", death.reason, stall.verdict.reason);
+                let advice = "if that was a timeout, check the order of the job's NCCL calls, the network and the GPUs";
+                Self { kind: Kind::Failed, reason, advice: advice.into(), ..stall.verdict }
+            }
             (Some(stall), Some(death)) if death.kind == Kind::Failed => {
                 Self { diagnosis: stall.verdict.diagnosis, ..death }
             }

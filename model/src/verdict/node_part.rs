@@ -7,7 +7,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::nccl::is_still_member;
 use super::nccl::members::Members;
 use super::process::{ProcessEvidence, ProcessState, Spin, ThreadWait};
 use super::stall::proven_for;
@@ -115,24 +114,27 @@ impl NodePart {
     }
 
     /// Devices that spin may be in kernels of their own. So the node's NCCL waiters have one wait, which only these
-    /// hold up: a known hang or a still member on any node, a member that left before a collective, or a mismatch.
+    /// hold up: a mismatch, a member that is still or gone before a collective, or a hang that one node proves alone.
     fn add_nccl_wait(&mut self, Evidence { processes, pause, .. }: &Evidence) {
         const ANY_NODE: &str = "nccl";
         let (mut needed, communicators) = (BTreeSet::new(), Members::of(processes));
         if communicators.is_empty() {
             return;
         }
-        let is_held_up = pause.spin_is_hang || processes.iter().any(is_still_member);
-        self.posted.insert(ANY_NODE.into(), u64::from(!is_held_up));
+        let mut is_proven = pause.spin_proof.is_some();
         for (id, members) in communicators {
             let (channel, mut posted) = (format!("nccl:{id:x}"), u64::MAX);
             for member in &members.all {
                 let (own, process) = (member.own, &processes[member.index]);
-                if own.is_freed || process.has_ended() {
+                if own.is_freed
+                    || matches!(process.state, ProcessState::Still { .. } | ProcessState::Ended(_))
+                {
                     posted = posted.min(own.entered);
                 } else if process.state == ProcessState::InNccl(Spin::Spins) {
                     needed.insert((ANY_NODE.into(), 1, String::new()));
                     let open = own.waited_past.saturating_add(1)..=own.entered;
+                    // The members come in the order of their counts.
+                    is_proven |= !open.is_empty() && own.entered > posted;
                     needed.extend(open.clone().take(COMPARED).chain(open.last()).filter_map(|number| {
                         let call = member.collective(number)?;
                         Some((channel.clone(), number, format!("{} ({call})", call.operation)))
@@ -141,6 +143,7 @@ impl NodePart {
             }
             self.posted.insert(channel, posted);
         }
+        self.posted.insert(ANY_NODE.into(), u64::from(!is_proven));
         let wait = self.awaited.len();
         self.awaited.extend(needed.into_iter().map(|(channel, number, call)| Needed {
             wait,

@@ -8,7 +8,7 @@ use super::nccl::Nccl;
 use super::pause::{Group, NAMED};
 use super::process::{Activity, ProcessEvidence, ProcessState, Spin};
 use super::wait_for::WaitFor;
-use super::words::{names, out_of_sight, percent, time};
+use super::words::{has_had_xid, names, out_of_sight, percent, time};
 use super::{Evidence, Kind, Thresholds, Verdict, torch};
 
 /// The groups that a reason describes.
@@ -23,6 +23,15 @@ pub(super) struct Stall {
     pub follows_death: bool,
     /// No process waits for another or for a device. The job merely sleeps.
     pub is_asleep: bool,
+}
+
+impl Stall {
+    /// Whether the job has long looked hung, by devices that spin, and no death has caused that.
+    pub fn has_spun(&self, evidence: &Evidence, thresholds: &Thresholds) -> bool {
+        self.verdict.diagnosis.as_ref().is_some_and(|it| it.kind == DiagnosisKind::DevicesSpin)
+            && !self.follows_death
+            && evidence.pause.quiet_for >= thresholds.diagnose_after()
+    }
 }
 
 /// What holds a job up.
@@ -41,7 +50,8 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
         return without_processes(evidence, thresholds);
     }
     let mut analysis = WaitFor::of(&evidence.processes);
-    let nccl = Nccl::of(&evidence.processes, evidence.pause.spin_is_hang, &mut analysis);
+    let spin_proof = evidence.pause.spin_proof.as_ref();
+    let nccl = Nccl::of(&evidence.processes, spin_proof.is_some(), &mut analysis);
     let awaits_ranks = torch::add_waits(&evidence.processes, &mut analysis)
         || nccl.has_waiters
         || evidence.processes.iter().any(|process| process.state == ProcessState::InMpi);
@@ -64,26 +74,30 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     if quiet_for < thresholds.diagnose_after() && !is_partial && !evidence.has_ended {
         return None;
     }
-    let Finding { kind, is_culprit, remark } = (in_nccl(&members, &nccl))
+    let found = (in_nccl(&members, &nccl))
         .or_else(|| deadlock(&members, &analysis))
-        .map(|found| if nccl.may_be_in_kernel { unless_in_kernel(found) } else { found })
         .or_else(|| blockers(&members, &analysis, awaits_ranks, has_waiters))?;
 
     use DiagnosisKind::{
-        BlockerAtWork, BlockerStill, CollectiveHung, CollectiveMismatch, Deadlock, PeerGone,
+        BlockerAtWork, BlockerStill, CollectiveHung, CollectiveMismatch, Deadlock, DevicesSpin, PeerGone,
     };
-    let is_hang = matches!(kind, Deadlock | CollectiveMismatch | CollectiveHung | PeerGone | BlockerStill);
+    let may_hang =
+        matches!(found.kind, Deadlock | CollectiveMismatch | CollectiveHung | PeerGone | BlockerStill);
+    let needs_proof = may_hang && nccl.rests_on_spin;
+    let Finding { kind, is_culprit, remark } =
+        if needs_proof && spin_proof.is_none() { unless_in_kernel(found) } else { found };
+    let is_hang = may_hang && kind != DevicesSpin;
     let due = match kind {
         BlockerAtWork => thresholds.stall_after,
         // A job that was interrupted in a deadlock has no use for advice on its efficiency.
-        _ if is_hang => Duration::ZERO,
+        _ if may_hang => Duration::ZERO,
         _ => thresholds.diagnose_after(),
     };
     if quiet_for < due {
         return None;
     }
     let doubt = || nccl.doubt.clone().or_else(|| doubt(evidence, &members, &analysis));
-    let doubt = (is_hang && !is_partial).then(doubt).flatten();
+    let doubt = (may_hang && !is_partial).then(doubt).flatten();
     let proven_for = quiet_for.min(proven_for(evidence.processes.iter().filter(|it| !it.is_auxiliary)));
     let is_stalled = is_hang && doubt.is_none() && proven_for >= thresholds.stall_after;
 
@@ -93,7 +107,10 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     let culprits =
         Group::from_iter(shown.iter().filter(|it| it.1).map(|(member, _)| member.process.name)).named;
     let diagnosis = Diagnosis::new(kind, &shown);
-    let remarks = nccl.remark.iter().cloned().chain(remark).chain(draw(evidence)).chain(xids(evidence));
+    let spin_proof = spin_proof.filter(|_| needs_proof);
+    let xids = xids(evidence).filter(|xid| Some(xid) != spin_proof);
+    let remarks = nccl.remark.iter().cloned().chain(remark).chain(draw(evidence)).chain(xids);
+    let remarks = remarks.chain(spin_proof.map(|proof| format!("a spin counts as a hang because {proof}")));
     let remarks = remarks.chain(doubt.map(|doubt| format!("but {doubt}")));
     let lead = match is_partial {
         true => format!("other ranks go on, but some have been blocked for {}", time(blocked_for)),
@@ -104,7 +121,7 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     let verdict = Verdict::new(if is_stalled { Kind::Stalled } else { Kind::Waiting }, reason, advice(kind));
     let verdict = Verdict { culprits, diagnosis: Some(diagnosis), ..verdict };
     let follows_death = members.iter().any(|member| member.process.has_ended());
-    Some(Stall { verdict, is_hang, follows_death, is_asleep: !is_hang && !has_waiters })
+    Some(Stall { verdict, is_hang, follows_death, is_asleep: !may_hang && !has_waiters })
 }
 
 /// A saved report may say that processes waited, and not for what.
@@ -129,8 +146,8 @@ fn in_nccl(members: &[Member], nccl: &Nccl) -> Option<Finding> {
 }
 
 /// A hang that rests on nothing but devices that spin. The driver shows some kernels in the same way.
-fn unless_in_kernel(Finding { is_culprit, .. }: Finding) -> Finding {
-    let hang = if is_culprit.contains(&true) { "a deadlock" } else { "a hang" };
+fn unless_in_kernel(Finding { kind, is_culprit, .. }: Finding) -> Finding {
+    let hang = if kind == DiagnosisKind::Deadlock { "a deadlock" } else { "a hang" };
     let remark =
         format!("this is {hang}, unless a GPU is in a long kernel that needs no memory and little power");
     Finding { kind: DiagnosisKind::DevicesSpin, is_culprit, remark: Some(remark) }
@@ -263,7 +280,7 @@ fn draw(evidence: &Evidence) -> Option<String> {
 }
 
 fn xids(evidence: &Evidence) -> impl Iterator<Item = String> {
-    let each = evidence.devices.iter().filter_map(|it| Some(format!("{} has had XID {}", it.id, it.xid?)));
+    let each = evidence.devices.iter().filter_map(|it| Some(has_had_xid(&it.id, it.xid?)));
     each.take(NAMED)
 }
 

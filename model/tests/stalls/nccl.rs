@@ -103,9 +103,31 @@ fn ranks_can_wait_for_each_other_across_communicators_and_libraries() {
 }
 
 #[test]
-fn a_member_that_is_still_proves_a_stall_whatever_the_devices_run() {
-    let has_entered_both = after(&[8]).sums(1, &[8]).is(STILL);
-    expect(&[after(&[8]), after(&[]).sums(1, &[8]), has_entered_both], Stalled, BlockerStill, &[2]);
+fn a_member_that_is_still_proves_nothing_if_it_has_entered_all() {
+    let reason = expect_once_known([after(&[8]), after(&[8]).is(STILL)], BlockerStill, &[1]);
+    assert!(reason.ends_with("a spin counts as a hang because the site says so"), "{reason}");
+    expect(&[after(&[8]), after(&[8]).is(STILL), after(&[8]).recv(1, 0)], Stalled, BlockerStill, &[1]);
+}
+
+#[test]
+fn a_job_that_ends_while_its_devices_spin_says_so() {
+    let ended = |quiet_for, cause: Option<DeathCause>| {
+        let first_death = cause.map(|cause| FirstDeath {
+            process: ProcessName { rank: Some(0), pid: 1000 },
+            status: Some(ExitStatus::Signal(6)),
+            at: SystemTime::UNIX_EPOCH,
+            cause,
+            last_call: None,
+        });
+        let crossed = [after(&[8]), after(&[]).sums(1, &[8]), after(&[8])];
+        Evidence { has_ended: true, first_death, ..node(&crossed, 0..3, quiet_for) }
+    };
+    let brief = Duration::from_secs(4);
+    check(&ended(brief, Some(DeathCause::Cancellation)), Waiting, DevicesSpin, &[1]);
+    let timed_out = check(&ended(LONG, Some(DeathCause::Failure)), Failed, DevicesSpin, &[1]);
+    assert!(timed_out.reason.contains("SIGABRT; until then, nothing has completed"), "{}", timed_out.reason);
+    let crashed = check(&ended(brief, Some(DeathCause::Failure)), Failed, DevicesSpin, &[1]);
+    assert_eq!([timed_out, crashed].map(|it| it.culprits[0].rank), [Some(1), Some(0)]);
 }
 
 #[test]

@@ -110,6 +110,10 @@ fn devices_that_spin_are_shown_as_a_stall_only_with_more_proof() {
     assert!(!is_shown(spins(&[8]).sums(1, &[8])));
     assert!(is_shown(Rank { spin_is_hang: true, ..spins(&[8, 9]) }));
     assert!(is_shown(spins(&[7, 9, 10])));
-    assert!(is_shown(spins(&[8, 9]).is(STILL)));
+    assert!(!is_shown(spins(&[8, 9]).is(STILL)));
+    assert!(is_shown(spins(&[8]).is(STILL)));
     assert!(is_shown(spins(&[8]).is(ProcessState::Ended(Some(ExitStatus::Code(0))))));
+    // The second node waits on another communicator.
+    let (late, apart) = (spins(&[8]).sums(1, &[8]).is(STILL), spins(&[8]).sums(1, &[8]));
+    assert!(is_joined_to_a_stall(&on_two_nodes(&[spins(&[8, 9]), late, apart])));
 }

@@ -6,7 +6,7 @@
 #include <semaphore.h>
 
 #define SCENARIO(name) {#name, name}
-enum { GRADIENTS = 1 << 20, WARM_UP = 10, ODD = 5 };
+enum { GRADIENTS = 1 << 20, WARM_UP = 10, FAULTY = 3, ODD = 5 };
 enum { PAGE_FAULT = 31, LINK_ERROR = 74 }; /* XIDs */
 
 static int rank, ranks;
@@ -59,7 +59,9 @@ static void crossed(void) {
     for (int turn = 0; turn < 2; turn++) collective(turn ^ (rank == ODD), "AllReduce", 1, "ncclFloat32"), synchronize();
 }
 
-static void report_xid(int code) { node->xid = code; }
+static void report_xid(int code) {
+    if (rank == FAULTY) node->xid = code;
+}
 
 static void network_down(void) {
     node->is_network_down = true;
@@ -67,6 +69,10 @@ static void network_down(void) {
 }
 
 static void link_down(void) { report_xid(LINK_ERROR), network_down(); }
+
+/* As under PyTorch, some rank's watchdog is the first to give up. */
+static void *time_out(void *unused) { return sleep_for(2 * quiet + (rank == 2 ? 0 : 1)), abort(), unused; }
+static void crossed_until_a_timeout(void) { start_thread(time_out), crossed(); }
 
 static void *run_ahead(void *unused) {
     for (;;) kernel(0.01), all_reduce();
@@ -159,6 +165,24 @@ static void quiet_kernel_on_one(void) { quiet_kernel(rank == ODD ? quiet : 0), s
 static void quiet_kernel_after_a_collective(void) { all_reduce(), quiet_kernel(quiet), synchronize(); }
 static void quiet_kernel_after_a_page_fault(void) { report_xid(PAGE_FAULT), quiet_kernel_on_all(); }
 
+static void quiet_kernel_after_a_link_recovers(void) {
+    report_xid(LINK_ERROR);
+    for (int count = 0; count < 15; count++) kernel(0.15), step();
+    quiet_kernel_on_all();
+}
+
+static pthread_mutex_t parked = PTHREAD_MUTEX_INITIALIZER;
+static void wake(int signal) { (void)signal, pthread_mutex_unlock(&parked); }
+
+/* One rank has done its part, and is still until a signal comes. */
+static void quiet_kernel_beside_a_parked_rank(void) {
+    pthread_mutex_lock(&parked), signal(SIGUSR1, wake);
+    step(), all_reduce();
+    rank == ODD ? (void)pthread_mutex_lock(&parked) : quiet_kernel(quiet);
+    synchronize();
+    if (rank == 0) kill(node->devices[ODD].user, SIGUSR1);
+}
+
 /* One rank starts its second collective early, on a stream for which it does not wait yet. */
 static void quiet_kernel_beside_a_collective(void) {
     if (rank == ODD) fake_nccl_collective(communicators[1], "AllReduce", 1, "ncclFloat32", false), quiet_kernel(quiet), synchronize();
@@ -208,7 +232,8 @@ static const struct {
     SCENARIO(missing_rank_beside_a_monitor), SCENARIO(slow_first_stage),
     SCENARIO(receiver_beside_a_loader), SCENARIO(link_down), SCENARIO(quiet_kernel_on_all), SCENARIO(quiet_kernel_on_one),
     SCENARIO(quiet_kernel_after_a_collective), SCENARIO(quiet_kernel_after_a_page_fault),
-    SCENARIO(quiet_kernel_beside_a_collective), {NULL, NULL},
+    SCENARIO(quiet_kernel_beside_a_collective), SCENARIO(quiet_kernel_after_a_link_recovers),
+    SCENARIO(quiet_kernel_beside_a_parked_rank), SCENARIO(crossed_until_a_timeout), {NULL, NULL},
 };
 
 static int play_rank(void (*play)(void)) {

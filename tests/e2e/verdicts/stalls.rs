@@ -7,7 +7,10 @@ use rustix::process::Signal;
 
 use super::batch::{BatchJob, Workplace, append};
 use super::{CONFIG, THRESHOLD, WatchedJob, diagnosis_kind, launch, says, text};
+use crate::cuda::script::NEWEST;
+use crate::devices::fake_nvml::NVML;
 use crate::lifetimes::steps;
+use crate::nccl::fake;
 use crate::support::Mpi::{Mpich, Open};
 use crate::support::{Daemon, Need, Running, Value, case, finish, items, number};
 
@@ -31,6 +34,7 @@ pub fn cases() -> Vec<Trial> {
             UNSHARE
         ),
         case!(a_stall_outlasts_a_restart_and_is_told_once, Open.need()),
+        case!(a_hardware_fault_proves_a_stall_after_a_restart_too, NEWEST.need(), NVML),
         case!(time_without_a_daemon_does_not_make_a_stall, Open.need()),
     ]
 }
@@ -144,4 +148,15 @@ fn a_stall_outlasts_a_restart_and_is_told_once() {
     let after = job.stays("STALLED", &["rank 0", "MPI_Recv"]);
     assert_eq!((&after["since"], diagnosis_kind(&after)), (&before["since"], "DEADLOCK"));
     assert_eq!(job.changes().iter().filter(|kind| *kind == "STALLED").count(), 1);
+}
+
+fn a_hardware_fault_proves_a_stall_after_a_restart_too() {
+    let (cards, program) = (fake::cards(4), fake::link("corpus/programs/training.c", &fake::library("nccl")));
+    let mut ranks = Command::new(program);
+    fake::on_gpus(ranks.arg("link_down"), &cards, 4);
+    let mut job = WatchedJob::batch(fake::daemon(&cards, CONFIG), &ranks);
+    job.stays("STALLED", &["a spin counts as a hang because", "XID 74"]);
+    job.daemon.stop(Signal::TERM);
+    job.daemon.restart();
+    job.stays("STALLED", &["a spin counts as a hang because", "XID 74"]);
 }

@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 use gputally_model::DeviceId;
 use gputally_model::verdict::{PowerDraw, Spin};
 
-use super::input::{Subject, Tick};
-use crate::devices::{Inventory, Reading, ReadingStatus, XidCause, explain_xid};
+use super::input::Subject;
+use crate::devices::{Inventory, Reading, ReadingStatus};
 use crate::settings::Verdicts;
 
 /// An older reading is stale whatever its status, as after the daemon was stopped.
@@ -14,8 +14,6 @@ const MAX_AGE: Duration = Duration::from_secs(5);
 /// A kernel that spins runs without a break, and polls only a few words of memory.
 const SPINS_FROM: f64 = 0.9;
 const MEMORY_RESTS_BELOW: f64 = 0.005;
-/// Hosts run ahead of their devices, so a job's last progress can come this long after the fault that stops it.
-const RUN_AHEAD: Duration = Duration::from_secs(30);
 
 fn current(reading: &Reading<f64>) -> Option<f64> {
     reading
@@ -78,14 +76,4 @@ pub(super) fn is_alone(inventory: &Inventory, id: &DeviceId, job: &Subject) -> b
 pub(super) fn xid(inventory: &Inventory, id: &DeviceId, since: SystemTime) -> Option<u32> {
     let recent = inventory.gpu(id)?.xids.iter().filter(|(_, seen)| seen.latest >= since);
     recent.max_by_key(|(_, seen)| seen.latest).map(|(&code, _)| code)
-}
-
-/// Whether one of the job's devices has had a hardware fault at or since the job's last progress.
-pub(super) fn has_had_fault(job: &Subject, quiet_for: Duration, tick: &Tick) -> bool {
-    let since = SystemTime::now()
-        .checked_sub(quiet_for + RUN_AHEAD)
-        .map_or(job.view.started, |it| it.max(job.view.started));
-    let used = job.members().flat_map(|(_, view)| super::devices::used(view));
-    let mut xids = used.filter_map(|(id, _)| tick.poll.inventory.gpu(id)).flat_map(|gpu| &gpu.xids);
-    xids.any(|(&code, seen)| seen.latest >= since && explain_xid(code).1 == XidCause::Hardware)
 }

@@ -4,6 +4,7 @@ mod auxiliary;
 mod blocked;
 mod deaths;
 mod devices;
+mod faults;
 mod figures;
 mod gpus;
 mod group;
@@ -25,6 +26,7 @@ use gputally_model::verdict::{DeathCause, Evidence, Kind, Presence, StallEvidenc
 use serde::{Deserialize, Serialize};
 
 use self::deaths::{Deaths, Posted};
+use self::faults::Faults;
 use self::hosts::HostSampler;
 pub(super) use self::input::{Figures, Subject, stack_targets};
 use self::input::{MAX_TICK, MIN_TICK, Tick, is_member, is_on_cpu};
@@ -69,9 +71,8 @@ pub(super) struct VerdictTracker {
     /// When the job was first seen to go on after that.
     #[serde(skip)]
     resumed: Option<Nanos>,
-    /// The last progress that came with a hardware fault. A restarted daemon has no XIDs from before.
     #[serde(default)]
-    fault_follows: Option<Nanos>,
+    faults: Faults,
     /// The latest verdict that rested on the group's other pods too.
     #[serde(skip)]
     joint: Option<Verdict>,
@@ -102,7 +103,7 @@ impl VerdictTracker {
             ends: Vec::new(),
             last_stall: None,
             resumed: None,
-            fault_follows: None,
+            faults: Faults::default(),
             joint: None,
             stacks: StackWatch::default(),
             debouncer: Debouncer::new(wall),
@@ -228,11 +229,10 @@ impl VerdictTracker {
             let draw = evidence.processes.first().and_then(|_| progress::draw(job, tick));
             evidence.pause = StallEvidence::of(quiet_for, &evidence.processes, draw);
             let uses_nccl = evidence.processes.iter().any(|it| !it.nccl.is_empty());
-            if uses_nccl && gpus::has_had_fault(job, quiet_for, tick) {
-                self.fault_follows = Some(self.progress.latest);
+            if uses_nccl {
+                let by_setting = || tick.settings.spin_is_hang.then(|| "verdicts.spin_is_hang is set".into());
+                evidence.pause.spin_proof = self.faults.update(job, &self.progress, tick).or_else(by_setting);
             }
-            evidence.pause.spin_is_hang =
-                uses_nccl && (tick.settings.spin_is_hang || self.fault_follows == Some(self.progress.latest));
             let size = evidence.processes.iter().filter_map(|process| Some(process.mpi.as_ref()?.size)).max();
             // A singleton has no launcher to say that it is alone.
             if evidence.reach.total_ranks.is_none() && size == Some(1) {

@@ -92,6 +92,10 @@ fn summary(series: &mut Subject, job: &pb::Job) {
         .put("gputally_job_info", "The job's owner, command and labels.", 1.0);
     if let Some(verdict) = &job.verdict {
         series.with("verdict", word(verdict.kind())).put("gputally_job_verdict", "The job's verdict.", 1.0);
+        if let Some(diagnosis) = &verdict.diagnosis {
+            let help = "What holds up a job that makes no progress.";
+            series.with("diagnosis", word(diagnosis.kind())).put("gputally_job_diagnosis", help, 1.0);
+        }
     }
     for group in [fields::job::OVERVIEW, fields::job::TOTALS, fields::job::DROPPED] {
         series.put_fields(group, job);
@@ -144,7 +148,9 @@ mod tests {
     fn every_total_with_a_metric_and_every_label_has_a_series() {
         let mut json = serde_json::json!({"labels": {"app.io/name": "a\"\n\x1b", "uid": "0"}, "uid": 7});
         json["totals"]["dropped"]["unmatchedRegionEnds"] = 3.into();
+        json["verdict"]["diagnosis"]["kind"] = "DIAGNOSIS_KIND_DEVICES_SPIN".into();
         let mut expected = vec![
+            r#"gputally_job_diagnosis{diagnosis="devices_spin"} 1"#.to_owned(),
             r#"gputally_job_info{uid="7",label_app_io_name="a\"\\n\\u{1b}",label_uid="0"} 1"#.to_owned(),
             r#"gputally_job_dropped_total{what="unmatched_region_ends"} 3"#.to_owned(),
         ];

@@ -25,6 +25,17 @@ groups:
           summary: "{{ if $labels.pod }}Pod {{ $labels.namespace }}/{{ $labels.pod }}{{ else }}Job {{ $labels.job_id }} of user {{ $labels.uid }}{{ end }} is stalled on {{ $labels.instance }}"
           description: "Run `gputally report JOB` on the node for the call in which it waits."
 
+      - alert: GputallyJobSpinning
+        expr: |
+          gputally_job_diagnosis{diagnosis="devices_spin"}
+          * on (instance, job, job_id) group_left (uid) gputally_job_info
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ if $labels.pod }}Pod {{ $labels.namespace }}/{{ $labels.pod }}{{ else }}Job {{ $labels.job_id }} of user {{ $labels.uid }}{{ end }} makes no progress on {{ $labels.instance }}, and its GPUs spin"
+          description: "Run `gputally report JOB` on the node. The job hangs in NCCL, unless it has a kernel that runs this long at low power."
+
       # One node cannot tell that a job of several is stalled: it says "waiting". The next rules join the nodes on
       # "group", which is a Kubernetes workload's name or else the job's ID. Only an ID has a colon.
       # This one gives the awaited operations that no peer has posted, or that meet another collective.

@@ -58,8 +58,8 @@ pub(super) struct Nccl<'a> {
     pub mismatched: Option<Vec<bool>>,
     /// Every rank that is awaited waits itself, and some are in an operation that none has failed to enter.
     pub is_hung: bool,
-    /// That hang, or the deadlock that was added, is none if a device that spins is in a kernel of the job's own.
-    pub may_be_in_kernel: bool,
+    /// Nothing but devices that spin shows that the waits are for peers, and not for kernels of the job's own.
+    pub rests_on_spin: bool,
     /// Which ranks have not entered what, or that all have.
     pub remark: Option<String>,
     /// Why some process may still be getting work done.
@@ -84,16 +84,12 @@ impl<'a> Nccl<'a> {
         communicators.sort_unstable_by_key(|(id, _)| *id);
         let mut analysis = Analysis { processes, communicators, roles: Vec::new(), found: Self::default() };
         analysis.find_roles();
-        analysis.mark_awaited(wait_for);
+        let is_owed = analysis.mark_awaited(wait_for);
         analysis.find_mismatch();
         analysis.conclude(spin_is_hang, wait_for);
-        analysis.found
+        let found = analysis.found;
+        Self { rests_on_spin: found.has_waiters && !is_owed && found.mismatched.is_none(), ..found }
     }
-}
-
-/// Whether the process is still, and has a communicator on which others may need it.
-pub(super) fn is_still_member(process: &ProcessEvidence) -> bool {
-    matches!(process.state, ProcessState::Still { .. }) && process.nccl.iter().any(|own| !own.is_freed)
 }
 
 /// The communicators in which some process that waits for its device may have an operation.
@@ -162,11 +158,13 @@ impl<'a> Analysis<'a> {
     }
 
     /// Marks the members that a waiter needs, and that wait for no rank themselves or are gone.
-    fn mark_awaited(&mut self, wait_for: &mut WaitFor) {
+    /// Says whether some such rank owes another an operation, whatever the devices run.
+    fn mark_awaited(&mut self, wait_for: &mut WaitFor) -> bool {
         let standings = &mut wait_for.standings;
         (0..standings.len())
             .filter(|&index| self.is_waiter(index))
             .for_each(|index| standings[index].is_blocker = false);
+        let mut is_owed = standings.iter().any(|it| it.is_blocker || it.is_deadlocked);
         let mut remark = None;
         for (_, members) in self.communicators.iter().filter(|(_, members)| !members.is_hidden) {
             let waiters = || members.all.iter().filter(|it| self.is_waiter(it.index) && self.is_current(it));
@@ -189,6 +187,7 @@ impl<'a> Analysis<'a> {
                 };
                 standing.is_missed |= is_missed;
                 is_any_missed |= is_missed;
+                is_owed |= is_missed || lags && standing.is_blocker;
             }
             waiters().for_each(|member| standings[member.index].is_deadlocked |= is_any_missed);
             let is_named = |it: &&Member| {
@@ -209,6 +208,7 @@ impl<'a> Analysis<'a> {
                     && !matches!(process.state, ProcessState::InMpi | ProcessState::Ended(_));
             }
         }
+        is_owed
     }
 
     /// "rank 5 has not entered AllReduce #8121, which ranks 0-4,6-7 have".
@@ -294,14 +294,6 @@ impl<'a> Analysis<'a> {
 
         if !self.found.has_waiters || is_open || wait_for.missing.is_some() || wait_for.has_match {
             return;
-        }
-        if !spin_is_hang && self.found.mismatched.is_none() {
-            // Whatever the devices do, a job with a member that is still will never end.
-            let still = Vec::from_iter(all.clone().filter(|&index| is_still_member(&self.processes[index])));
-            if !still.is_empty() {
-                return still.into_iter().for_each(|index| wait_for.standings[index].is_blocker = true);
-            }
-            self.found.may_be_in_kernel = true;
         }
         let spinning = all.clone().find(|&index| self.roles[index] == Some(Role::Spinning));
         if let Some(pending) = spinning.and_then(|index| self.found.pending[index]) {
