@@ -116,6 +116,12 @@ fn a_rank_that_lags_is_named_unless_it_waits_for_longer() {
     let mut devices = [(0.55, 0.4, 0.0); 9];
     (devices[3].0, devices[8]) = (0.2, (0.55, 0.0, 0.0));
     assert_eq!(sampled(&devices, 0.35), [rank(3)]);
+
+    // With a communicator of its own, it is still not what the others wait for.
+    let mut evidence = job(&devices, Hosts::default());
+    evidence.devices.iter_mut().for_each(|device| (device.is_sampled, device.late) = (true, Some(0.0)));
+    evidence.devices[3].late = Some(0.35);
+    assert_eq!(expect(&evidence, Kind::CommunicationBound, &[]).culprits, []);
 }
 
 #[test]

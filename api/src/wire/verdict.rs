@@ -137,7 +137,7 @@ impl Wire<Option<pb::Pause>> for StallEvidence {
             resting: self.resting.encode(),
             draw: self.draw.encode(),
             blind: self.blind.encode(),
-            spin_proof: self.spin_proof.encode(),
+            spin_is_hang: self.spin_is_hang,
         })
     }
 
@@ -165,7 +165,7 @@ impl Wire<Option<pb::Pause>> for StallEvidence {
             resting: Wire::decode(&pause.resting),
             draw: Wire::decode(&pause.draw),
             blind: Wire::decode(&pause.blind),
-            spin_proof: Wire::decode(&pause.spin_proof),
+            spin_is_hang: pause.spin_is_hang,
         }
     }
 }

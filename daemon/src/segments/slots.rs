@@ -38,7 +38,6 @@ fn sample(slot: &SlotCopy, scale: &Scale, now: Nanos) -> SlotSample {
         achieved_at: scale.point(slot.progress).min(now),
         work_ticks: ticks(&[Mpi, MpiSetup, GpuLaunch, GpuCopy]),
         waited: slot.waited.0,
-        waited_at: scale.point(slot.waited).min(now),
         launches: slot.totals.calls[GpuLaunch as usize],
         copies: slot.totals.calls[GpuCopy as usize],
         mpi_calls: returned(Mpi),

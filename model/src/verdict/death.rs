@@ -10,7 +10,9 @@ use crate::process_facts::{CpuUse, ExitStatus};
 
 /// The signals by which users and schedulers cancel a job: `SIGHUP`, `SIGINT`, `SIGQUIT` and `SIGTERM`.
 const CANCELLING: [i32; 4] = [1, 2, 3, 15];
+const SIGABRT: i32 = 6;
 const SIGKILL: i32 = 9;
+const SIGRTMAX: i32 = 64;
 /// A shell or a signal handler that passes a signal on exits with the signal's number plus this.
 const SIGNAL_BASE: i32 = 128;
 /// Ranks that are killed together end within this time.
@@ -77,6 +79,19 @@ impl FirstDeath {
     /// Whether the rank was killed in a way that it could not handle.
     pub fn is_kill(&self) -> bool {
         self.status.is_none_or(|status| status == ExitStatus::Signal(SIGKILL))
+    }
+
+    /// Whether the rank ended itself, as one does whose watchdog gives up.
+    pub fn may_be_timeout(&self) -> bool {
+        self.cause == DeathCause::Failure
+            && match self.status {
+                Some(ExitStatus::Signal(signal)) => signal == SIGABRT,
+                Some(ExitStatus::Code(code)) => {
+                    !(SIGNAL_BASE..=SIGNAL_BASE + SIGRTMAX).contains(&code) || code == SIGNAL_BASE + SIGABRT
+                }
+                Some(ExitStatus::Aborted(_)) => true,
+                None => false,
+            }
     }
 
     /// Takes into account that all ranks were killed, and that their launcher ended with `status`.

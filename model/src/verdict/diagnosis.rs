@@ -38,7 +38,7 @@ pub enum DiagnosisKind {
     Deadlock,
     /// Ranks are in different collectives at the same number.
     CollectiveMismatch,
-    /// No rank has failed to enter the NCCL operations that all are in, and every device spins and is known to hang.
+    /// No rank has failed to enter the NCCL operations that all are in, every device spins, and the site takes that for a hang.
     CollectiveHung,
     /// The job is in a deadlock or a hung collective, unless a device that spins is running a kernel of the job's own.
     DevicesSpin,

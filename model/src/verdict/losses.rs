@@ -167,9 +167,15 @@ impl<'a> Devices<'a> {
         let mut devices = Self { all, latest: None };
         let mean = devices.mean(|shares| shares.kernel);
         let each = devices.all.iter().filter_map(|&(device, shares)| Some((device, shares, device.late?)));
-        let least = each.clone().map(|(_, shares, _)| shares.collective).fold(1.0, f64::min);
-        // A rank that waits for another for longer than it lags does not set the pace.
-        let each = each.filter(|&(_, shares, late)| late > shares.collective - least);
+        // A rank that waits for another for longer than it lags does not set the pace. The other, which waits
+        // least, explains a wait only as far as it lags or has more work: it may be no peer at all.
+        let other = each.clone().min_by(|a, b| a.1.collective.total_cmp(&b.1.collective));
+        let held_up = |shares: Shares| {
+            other.map_or(0.0, |(_, other, late)| {
+                (shares.collective - other.collective).min(other.kernel - mean + late)
+            })
+        };
+        let each = each.filter(|&(_, shares, late)| late > held_up(shares));
         let delay = |&(_, shares, late): &(_, Shares, f64)| late.min(mean - shares.kernel);
         devices.latest =
             each.filter(|it| delay(it) >= MIN_DELAY).max_by(|a, b| delay(a).total_cmp(&delay(b)));

@@ -25,7 +25,8 @@ pub use self::losses::too_little;
 pub use self::node_part::{Needed, NodePart, Tally};
 pub use self::pause::{Group, PowerDraw, StallEvidence, Wait};
 pub use self::process::{Activity, ProcessEvidence, ProcessState, Spin, ThreadWait};
-pub use self::words::{HOW_TO_START, has_had_xid, names};
+pub use self::stall::looks_hung;
+pub use self::words::{HOW_TO_START, names};
 use self::words::{devices, percent, time};
 use crate::process_facts::ExitStatus;
 use crate::{DeviceId, ProcessName};
@@ -124,6 +125,7 @@ impl Verdict {
                 .or_else(|| Self::active(evidence, thresholds))
                 .unwrap_or_else(|| Self::without_figures(evidence))
         };
+        let may_be_timeout = evidence.first_death.as_ref().is_some_and(FirstDeath::may_be_timeout);
         let verdict = match (stall::judge(evidence, thresholds), Self::after_death(evidence)) {
             _ if evidence.presence == Presence::Suspended => Self::new(
                 Kind::Suspended,
@@ -135,10 +137,10 @@ impl Verdict {
             (Some(stall), _) if stall.is_hang && !stall.follows_death => stall.verdict,
             // The rank whose watchdog gave up first is no more at fault than the others.
             (Some(stall), Some(death))
-                if death.kind == Kind::Failed && stall.has_spun(evidence, thresholds) =>
+                if death.kind == Kind::Failed && may_be_timeout && stall.looks_hung(evidence, thresholds) =>
             {
                 let reason = format!("{}; until then, {}", death.reason, stall.verdict.reason);
-                let advice = "if that was a timeout, check the order of the job's NCCL calls, the network and the GPUs";
+                let advice = "look in the job's output; after a timeout, check the order of its NCCL calls, the network and the GPUs";
                 Self { kind: Kind::Failed, reason, advice: advice.into(), ..stall.verdict }
             }
             (Some(stall), Some(death)) if death.kind == Kind::Failed => {

@@ -121,7 +121,7 @@ impl NodePart {
         if communicators.is_empty() {
             return;
         }
-        let mut is_proven = pause.spin_proof.is_some();
+        let mut is_proven = pause.spin_is_hang;
         for (id, members) in communicators {
             let (channel, mut posted) = (format!("nccl:{id:x}"), u64::MAX);
             for member in &members.all {

@@ -83,9 +83,9 @@ pub struct StallEvidence {
     pub draw: Option<PowerDraw>,
     /// Why it is unknown what some process does, if that is so.
     pub blind: Option<String>,
-    /// Why a device that spins is taken to hang, if it is: one has had a hardware fault, or the site says so.
+    /// Whether a device that spins is taken to hang, because the site says so.
     #[serde(default)]
-    pub spin_proof: Option<String>,
+    pub spin_is_hang: bool,
 }
 
 impl StallEvidence {
@@ -126,7 +126,7 @@ impl StallEvidence {
             resting: resting.map(|process| process.name).collect(),
             draw,
             blind: running().find_map(ProcessEvidence::doubt),
-            spin_proof: None,
+            spin_is_hang: false,
         }
     }
 
@@ -145,7 +145,7 @@ impl StallEvidence {
         self.activity = self.activity.into_iter().chain(other.activity).max_by_key(|activity| activity.1);
         self.draw = PowerDraw::highest(self.draw.into_iter().chain(other.draw));
         self.blind = self.blind.take().or_else(|| other.blind.clone());
-        self.spin_proof = self.spin_proof.take().or_else(|| other.spin_proof.clone());
+        self.spin_is_hang |= other.spin_is_hang;
     }
 }
 

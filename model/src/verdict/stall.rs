@@ -8,7 +8,7 @@ use super::nccl::Nccl;
 use super::pause::{Group, NAMED};
 use super::process::{Activity, ProcessEvidence, ProcessState, Spin};
 use super::wait_for::WaitFor;
-use super::words::{has_had_xid, names, out_of_sight, percent, time};
+use super::words::{names, out_of_sight, percent, time};
 use super::{Evidence, Kind, Thresholds, Verdict, torch};
 
 /// The groups that a reason describes.
@@ -26,12 +26,18 @@ pub(super) struct Stall {
 }
 
 impl Stall {
-    /// Whether the job has long looked hung, by devices that spin, and no death has caused that.
-    pub fn has_spun(&self, evidence: &Evidence, thresholds: &Thresholds) -> bool {
-        self.verdict.diagnosis.as_ref().is_some_and(|it| it.kind == DiagnosisKind::DevicesSpin)
+    /// Whether the job is stalled, or has long looked so by devices that spin, and no death has caused that.
+    pub fn looks_hung(&self, evidence: &Evidence, thresholds: &Thresholds) -> bool {
+        let spins = self.verdict.diagnosis.as_ref().is_some_and(|it| it.kind == DiagnosisKind::DevicesSpin);
+        (self.verdict.kind == Kind::Stalled || spins)
             && !self.follows_death
             && evidence.pause.quiet_for >= thresholds.diagnose_after()
     }
+}
+
+/// Whether the job is in a hang, or in what looks like one, that a rank's watchdog may give up on.
+pub fn looks_hung(evidence: &Evidence, thresholds: &Thresholds) -> bool {
+    judge(evidence, thresholds).is_some_and(|stall| stall.looks_hung(evidence, thresholds))
 }
 
 /// What holds a job up.
@@ -50,8 +56,8 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
         return without_processes(evidence, thresholds);
     }
     let mut analysis = WaitFor::of(&evidence.processes);
-    let spin_proof = evidence.pause.spin_proof.as_ref();
-    let nccl = Nccl::of(&evidence.processes, spin_proof.is_some(), &mut analysis);
+    let spin_is_hang = evidence.pause.spin_is_hang;
+    let nccl = Nccl::of(&evidence.processes, spin_is_hang, &mut analysis);
     let awaits_ranks = torch::add_waits(&evidence.processes, &mut analysis)
         || nccl.has_waiters
         || evidence.processes.iter().any(|process| process.state == ProcessState::InMpi);
@@ -85,7 +91,7 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
         matches!(found.kind, Deadlock | CollectiveMismatch | CollectiveHung | PeerGone | BlockerStill);
     let needs_proof = may_hang && nccl.rests_on_spin;
     let Finding { kind, is_culprit, remark } =
-        if needs_proof && spin_proof.is_none() { unless_in_kernel(found) } else { found };
+        if needs_proof && !spin_is_hang { unless_in_kernel(found) } else { found };
     let is_hang = may_hang && kind != DevicesSpin;
     let due = match kind {
         BlockerAtWork => thresholds.stall_after,
@@ -107,10 +113,9 @@ pub(super) fn judge(evidence: &Evidence, thresholds: &Thresholds) -> Option<Stal
     let culprits =
         Group::from_iter(shown.iter().filter(|it| it.1).map(|(member, _)| member.process.name)).named;
     let diagnosis = Diagnosis::new(kind, &shown);
-    let spin_proof = spin_proof.filter(|_| needs_proof);
-    let xids = xids(evidence).filter(|xid| Some(xid) != spin_proof);
-    let remarks = nccl.remark.iter().cloned().chain(remark).chain(draw(evidence)).chain(xids);
-    let remarks = remarks.chain(spin_proof.map(|proof| format!("a spin counts as a hang because {proof}")));
+    let setting = "a spin counts as a hang because verdicts.spin_is_hang is set";
+    let remarks = nccl.remark.iter().cloned().chain(remark).chain(draw(evidence)).chain(xids(evidence));
+    let remarks = remarks.chain((needs_proof && spin_is_hang).then(|| setting.into()));
     let remarks = remarks.chain(doubt.map(|doubt| format!("but {doubt}")));
     let lead = match is_partial {
         true => format!("other ranks go on, but some have been blocked for {}", time(blocked_for)),
@@ -280,7 +285,7 @@ fn draw(evidence: &Evidence) -> Option<String> {
 }
 
 fn xids(evidence: &Evidence) -> impl Iterator<Item = String> {
-    let each = evidence.devices.iter().filter_map(|it| Some(has_had_xid(&it.id, it.xid?)));
+    let each = evidence.devices.iter().filter_map(|it| Some(format!("{} has had XID {}", it.id, it.xid?)));
     each.take(NAMED)
 }
 
@@ -294,7 +299,7 @@ fn advice(kind: DiagnosisKind) -> &'static str {
         }
         DiagnosisKind::CollectiveHung => "end the job, and have the network and the GPUs checked",
         DiagnosisKind::DevicesSpin => {
-            "if the job has no such kernel, end it, and check the order of its NCCL calls, the network and the GPUs"
+            "if the job has no such kernel, end it, and check any rank at fault, the order of its NCCL calls, the network and the GPUs"
         }
         DiagnosisKind::PeerGone => "end the job, and see why that rank left early",
         DiagnosisKind::BlockerStill => "see the stacks of the processes at fault, then end the job",

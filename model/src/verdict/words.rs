@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::evidence::{Coverage, DeviceUse};
-use crate::DeviceId;
 
 pub(super) const MEASURE: &str = "check that it uses a runtime that gputally measures, and start it with `gputally run` or after `gputally env`";
 /// The end of [`MEASURE`], which does not apply to a job that was started so.
@@ -77,9 +76,4 @@ pub fn names(ranks: &[u32], pids: &[u32]) -> String {
         format!("{} {}", if numbers.len() == 1 { one } else { many }, ranges(numbers))
     });
     parts.collect::<Vec<_>>().join(" and ")
-}
-
-/// "GPU-8f6e… has had XID 74".
-pub fn has_had_xid(device: &DeviceId, code: u32) -> String {
-    format!("{device} has had XID {code}")
 }

@@ -36,7 +36,7 @@ struct Rank {
     waits: Vec<ThreadWait>,
     mpi: MpiState,
     nccl: Vec<NcclCommunicator>,
-    /// What the rank's node knows of devices that spin.
+    /// The setting of the rank's node.
     spin_is_hang: bool,
 }
 
@@ -128,7 +128,7 @@ fn node(ranks: &[Rank], here: std::ops::Range<u32>, quiet_for: Duration) -> Evid
         }
     }
     prune(&mut own.iter_mut().map(|rank| &mut rank.mpi).collect::<Vec<_>>());
-    let spin_proof = own.iter().any(|rank| rank.spin_is_hang).then(|| "the site says so".into());
+    let spin_is_hang = own.iter().any(|rank| rank.spin_is_hang);
     let processes = own.into_iter().map(|Rank { state, waits, mpi, nccl, .. }| {
         let blank = ProcessEvidence::new(ProcessName { rank: Some(mpi.rank), pid: 1000 + mpi.rank }, state);
         ProcessEvidence {
@@ -150,7 +150,7 @@ fn node(ranks: &[Rank], here: std::ops::Range<u32>, quiet_for: Duration) -> Evid
             total_ranks: Some(size),
             ..Coverage::default()
         },
-        pause: StallEvidence { spin_proof, ..StallEvidence::of(quiet_for, &processes, None) },
+        pause: StallEvidence { spin_is_hang, ..StallEvidence::of(quiet_for, &processes, None) },
         processes,
         ..Evidence::default()
     }

@@ -105,7 +105,7 @@ fn ranks_can_wait_for_each_other_across_communicators_and_libraries() {
 #[test]
 fn a_member_that_is_still_proves_nothing_if_it_has_entered_all() {
     let reason = expect_once_known([after(&[8]), after(&[8]).is(STILL)], BlockerStill, &[1]);
-    assert!(reason.ends_with("a spin counts as a hang because the site says so"), "{reason}");
+    assert!(reason.ends_with("a spin counts as a hang because verdicts.spin_is_hang is set"), "{reason}");
     expect(&[after(&[8]), after(&[8]).is(STILL), after(&[8]).recv(1, 0)], Stalled, BlockerStill, &[1]);
 }
 
@@ -128,6 +128,14 @@ fn a_job_that_ends_while_its_devices_spin_says_so() {
     assert!(timed_out.reason.contains("SIGABRT; until then, nothing has completed"), "{}", timed_out.reason);
     let crashed = check(&ended(brief, Some(DeathCause::Failure)), Failed, DevicesSpin, &[1]);
     assert_eq!([timed_out, crashed].map(|it| it.culprits[0].rank), [Some(1), Some(0)]);
+
+    // No watchdog ends its rank by `SIGSEGV` or `SIGKILL`.
+    let (code, signal) = (ExitStatus::Code, ExitStatus::Signal);
+    for (status, culprit) in [(code(1), 1), (code(134), 1), (code(139), 0), (signal(11), 0), (signal(9), 0)] {
+        let mut evidence = ended(LONG, Some(DeathCause::Failure));
+        evidence.first_death.as_mut().unwrap().status = Some(status);
+        assert_eq!(check(&evidence, Failed, DevicesSpin, &[1]).culprits[0].rank, Some(culprit), "{status:?}");
+    }
 }
 
 #[test]

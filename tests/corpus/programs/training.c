@@ -7,7 +7,7 @@
 
 #define SCENARIO(name) {#name, name}
 enum { GRADIENTS = 1 << 20, WARM_UP = 10, FAULTY = 3, ODD = 5 };
-enum { PAGE_FAULT = 31, LINK_ERROR = 74 }; /* XIDs */
+enum { LINK_ERROR = 74 }; /* An XID */
 
 static int rank, ranks;
 static double quiet;
@@ -59,8 +59,8 @@ static void crossed(void) {
     for (int turn = 0; turn < 2; turn++) collective(turn ^ (rank == ODD), "AllReduce", 1, "ncclFloat32"), synchronize();
 }
 
-static void report_xid(int code) {
-    if (rank == FAULTY) node->xid = code;
+static void report_link_error(void) {
+    if (rank == FAULTY) node->xid = LINK_ERROR;
 }
 
 static void network_down(void) {
@@ -68,11 +68,25 @@ static void network_down(void) {
     step();
 }
 
-static void link_down(void) { report_xid(LINK_ERROR), network_down(); }
+static void link_down(void) { report_link_error(), network_down(); }
 
 /* As under PyTorch, some rank's watchdog is the first to give up. */
-static void *time_out(void *unused) { return sleep_for(2 * quiet + (rank == 2 ? 0 : 1)), abort(), unused; }
+static void *time_out(void *unused) { return sleep_for(15 + (rank == 2 ? 0 : 8)), abort(), unused; }
 static void crossed_until_a_timeout(void) { start_thread(time_out), crossed(); }
+
+/* Aborting the communicators ends their kernels, so the wait for the device returns before the rank dies. */
+static void *abort_communicators(void *unused) {
+    sleep_for(2 * quiet + (rank == 2 ? 0 : 1));
+    ncclCommDestroy(communicators[0]), ncclCommDestroy(communicators[1]);
+    own_device->done = own_device->given;
+    return sleep_for(0.7), abort(), unused;
+}
+
+static void crossed_until_an_abort(void) {
+    pthread_t thread = start_thread(abort_communicators);
+    collective(rank == ODD, "AllReduce", 1, "ncclFloat32"), synchronize();
+    pthread_join(thread, NULL);
+}
 
 static void *run_ahead(void *unused) {
     for (;;) kernel(0.01), all_reduce();
@@ -81,7 +95,7 @@ static void *run_ahead(void *unused) {
 
 /* The others fill their queues, while one rank stops to look at its loss. */
 static void link_down_ahead(void) {
-    report_xid(LINK_ERROR);
+    report_link_error();
     node->is_network_down = true;
     rank == ODD ? step() : (void)run_ahead(NULL);
 }
@@ -163,13 +177,10 @@ static void quiet_kernel(double seconds) { give("cudaLaunchKernel", (struct work
 static void quiet_kernel_on_all(void) { quiet_kernel(quiet), step(); }
 static void quiet_kernel_on_one(void) { quiet_kernel(rank == ODD ? quiet : 0), step(); }
 static void quiet_kernel_after_a_collective(void) { all_reduce(), quiet_kernel(quiet), synchronize(); }
-static void quiet_kernel_after_a_page_fault(void) { report_xid(PAGE_FAULT), quiet_kernel_on_all(); }
+static void quiet_kernel_after_a_link_recovers(void) { report_link_error(), quiet_kernel_on_all(); }
 
-static void quiet_kernel_after_a_link_recovers(void) {
-    report_xid(LINK_ERROR);
-    for (int count = 0; count < 15; count++) kernel(0.15), step();
-    quiet_kernel_on_all();
-}
+static void *crash_later(void *unused) { return sleep_for(2 * quiet + (rank == 2 ? 0 : 1)), raise(rank == 2 ? SIGSEGV : SIGTERM), unused; }
+static void crash_beside_quiet_kernels(void) { start_thread(crash_later), quiet_kernel(600), step(); }
 
 static pthread_mutex_t parked = PTHREAD_MUTEX_INITIALIZER;
 static void wake(int signal) { (void)signal, pthread_mutex_unlock(&parked); }
@@ -231,7 +242,7 @@ static const struct {
     SCENARIO(slow_host), SCENARIO(few_requests), SCENARIO(copies), SCENARIO(missing_rank_with_workers),
     SCENARIO(missing_rank_beside_a_monitor), SCENARIO(slow_first_stage),
     SCENARIO(receiver_beside_a_loader), SCENARIO(link_down), SCENARIO(quiet_kernel_on_all), SCENARIO(quiet_kernel_on_one),
-    SCENARIO(quiet_kernel_after_a_collective), SCENARIO(quiet_kernel_after_a_page_fault),
+    SCENARIO(quiet_kernel_after_a_collective), SCENARIO(crossed_until_an_abort), SCENARIO(crash_beside_quiet_kernels),
     SCENARIO(quiet_kernel_beside_a_collective), SCENARIO(quiet_kernel_after_a_link_recovers),
     SCENARIO(quiet_kernel_beside_a_parked_rank), SCENARIO(crossed_until_a_timeout), {NULL, NULL},
 };

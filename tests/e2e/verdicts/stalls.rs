@@ -34,7 +34,7 @@ pub fn cases() -> Vec<Trial> {
             UNSHARE
         ),
         case!(a_stall_outlasts_a_restart_and_is_told_once, Open.need()),
-        case!(a_hardware_fault_proves_a_stall_after_a_restart_too, NEWEST.need(), NVML),
+        case!(a_hung_collective_is_a_stall_after_a_restart_too, NEWEST.need(), NVML),
         case!(time_without_a_daemon_does_not_make_a_stall, Open.need()),
     ]
 }
@@ -150,13 +150,14 @@ fn a_stall_outlasts_a_restart_and_is_told_once() {
     assert_eq!(job.changes().iter().filter(|kind| *kind == "STALLED").count(), 1);
 }
 
-fn a_hardware_fault_proves_a_stall_after_a_restart_too() {
+fn a_hung_collective_is_a_stall_after_a_restart_too() {
     let (cards, program) = (fake::cards(4), fake::link("corpus/programs/training.c", &fake::library("nccl")));
     let mut ranks = Command::new(program);
-    fake::on_gpus(ranks.arg("link_down"), &cards, 4);
-    let mut job = WatchedJob::batch(fake::daemon(&cards, CONFIG), &ranks);
-    job.stays("STALLED", &["a spin counts as a hang because", "XID 74"]);
+    fake::on_gpus(ranks.arg("network_down"), &cards, 4);
+    let mut job =
+        WatchedJob::batch(fake::daemon(&cards, &format!("{CONFIG}verdicts.spin_is_hang = true")), &ranks);
+    job.stays("STALLED", &["none has left it"]);
     job.daemon.stop(Signal::TERM);
     job.daemon.restart();
-    job.stays("STALLED", &["a spin counts as a hang because", "XID 74"]);
+    job.stays("STALLED", &["none has left it"]);
 }

@@ -133,6 +133,12 @@ impl Deaths {
         (death.process.rank.is_some() || !is_any_running).then(|| death.clone())
     }
 
+    /// The first rank to die, if its watchdog may have ended it.
+    pub fn given_up(&self) -> Option<&ProcessEvidence> {
+        let (death, _) = self.first.as_ref().filter(|(death, _)| death.may_be_timeout())?;
+        Some(&self.ranks.get(&death.process.rank?)?.0)
+    }
+
     /// The ended ranks that others may wait for. On another node, nobody waits for one that has finalised.
     pub fn ranks(&self, is_any_running: bool) -> impl Iterator<Item = ProcessEvidence> {
         let all = self.ranks.values().map(|(rank, _)| rank);

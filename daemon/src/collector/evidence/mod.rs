@@ -4,7 +4,6 @@ mod auxiliary;
 mod blocked;
 mod deaths;
 mod devices;
-mod faults;
 mod figures;
 mod gpus;
 mod group;
@@ -22,11 +21,12 @@ use gputally_model::Nanos;
 use gputally_model::report::{self, Event, EventKind, JobVerdict};
 use gputally_model::stacks::Stacks;
 use gputally_model::verdict::watch::{Debouncer, IdleTracker, Moment, Series, Step};
-use gputally_model::verdict::{DeathCause, Evidence, Kind, Presence, StallEvidence, Verdict};
+use gputally_model::verdict::{
+    DeathCause, Evidence, Kind, Presence, ProcessEvidence, StallEvidence, Verdict, looks_hung,
+};
 use serde::{Deserialize, Serialize};
 
 use self::deaths::{Deaths, Posted};
-use self::faults::Faults;
 use self::hosts::HostSampler;
 pub(super) use self::input::{Figures, Subject, stack_targets};
 use self::input::{MAX_TICK, MIN_TICK, Tick, is_member, is_on_cpu};
@@ -71,8 +71,6 @@ pub(super) struct VerdictTracker {
     /// When the job was first seen to go on after that.
     #[serde(skip)]
     resumed: Option<Nanos>,
-    #[serde(default)]
-    faults: Faults,
     /// The latest verdict that rested on the group's other pods too.
     #[serde(skip)]
     joint: Option<Verdict>,
@@ -103,7 +101,6 @@ impl VerdictTracker {
             ends: Vec::new(),
             last_stall: None,
             resumed: None,
-            faults: Faults::default(),
             joint: None,
             stacks: StackWatch::default(),
             debouncer: Debouncer::new(wall),
@@ -229,10 +226,7 @@ impl VerdictTracker {
             let draw = evidence.processes.first().and_then(|_| progress::draw(job, tick));
             evidence.pause = StallEvidence::of(quiet_for, &evidence.processes, draw);
             let uses_nccl = evidence.processes.iter().any(|it| !it.nccl.is_empty());
-            if uses_nccl {
-                let by_setting = || tick.settings.spin_is_hang.then(|| "verdicts.spin_is_hang is set".into());
-                evidence.pause.spin_proof = self.faults.update(job, &self.progress, tick).or_else(by_setting);
-            }
+            evidence.pause.spin_is_hang = uses_nccl && tick.settings.spin_is_hang;
             let size = evidence.processes.iter().filter_map(|process| Some(process.mpi.as_ref()?.size)).max();
             // A singleton has no launcher to say that it is alone.
             if evidence.reach.total_ranks.is_none() && size == Some(1) {
@@ -257,19 +251,30 @@ impl VerdictTracker {
             |(before, _): &(Nanos, _)| self.progress.latest.since(*before) > tick.sample_period() / 2;
         self.resumed =
             self.last_stall.as_ref().filter(|it| has_resumed(it)).and(self.resumed.or(Some(tick.now)));
-        // On gloo any use of the CPU is progress, and a rank that is told to end uses some.
+        let was_hung = || {
+            self.last_stall.as_ref().is_some_and(|(_, kept)| looks_hung(kept, &tick.settings.thresholds()))
+        };
+        let has_timed_out = self.has_given_up() && was_hung();
+        // On gloo any use of the CPU is progress, and a rank that is told to end uses some. A watchdog that aborts
+        // an NCCL communicator makes the waits behind it return.
         let may_be_ending = |resumed: Nanos| {
-            job.listed.values().any(|process| is_on_cpu(process))
-                && (is_dying
-                    || self.deaths.is_cancelled()
-                    || !evidence.has_ended && tick.now.since(resumed) < 2 * KILLING_TIME)
+            let is_ending = is_dying || self.deaths.is_cancelled();
+            let is_recent = !evidence.has_ended && tick.now.since(resumed) < 2 * KILLING_TIME;
+            match job.listed.values().any(|process| is_on_cpu(process)) {
+                true => is_ending || is_recent,
+                false => has_timed_out || is_recent && !is_ending && was_hung(),
+            }
         };
         if self.resumed.is_some_and(|resumed| !may_be_ending(resumed)) {
             self.last_stall = None;
         }
         let is_running = evidence.presence == Presence::Running;
+        // The other ranks' watchdogs may take longer.
+        let is_timing_out = has_timed_out
+            && self.deaths.latest.is_some_and(|death| tick.now.since(death) < tick.settings.stall_after);
+        let is_being_ended = is_dying || is_running && (is_timing_out || self.deaths.is_cancelled());
         match &self.last_stall {
-            Some((_, kept)) if evidence.has_ended || is_dying || is_running && self.deaths.is_cancelled() => {
+            Some((_, kept)) if evidence.has_ended || is_being_ended => {
                 let Evidence { time, reach, pause, processes, presence, .. } = kept.clone();
                 // The kept processes would pass for survivors, which make a failure of any death.
                 let is_all_killed = !is_running && !evidence.has_ended;
@@ -283,6 +288,18 @@ impl VerdictTracker {
             }
             _ => {}
         }
+    }
+
+    /// Whether a rank has ended itself in the last stall, and the job has not gone on since.
+    fn has_given_up(&self) -> bool {
+        let Some(((_, kept), dead)) = self.last_stall.as_ref().zip(self.deaths.given_up()) else {
+            return false;
+        };
+        let freed = |rank: &ProcessEvidence| rank.nccl.iter().filter(|it| it.is_freed).count();
+        let has_aborted_nccl =
+            || kept.processes.iter().any(|it| it.name == dead.name && freed(it) < freed(dead));
+        self.deaths.latest.is_some_and(|death| self.progress.latest.since(death) < KILLING_TIME)
+            && (self.resumed.is_none() || has_aborted_nccl())
     }
 
     fn give(&mut self, evidence: Evidence, job: &Subject, tick: &Tick, moment: Moment) {

@@ -7,7 +7,7 @@ use crate::verdict::process::ProcessEvidence;
 
 /// One process's view of a communicator.
 #[derive(Clone, Copy)]
-pub(in crate::verdict) struct Member<'a> {
+pub struct Member<'a> {
     /// The process's place in the evidence.
     pub index: usize,
     pub own: &'a NcclCommunicator,
@@ -23,7 +23,7 @@ impl<'a> Member<'a> {
 }
 
 /// The members that the evidence has. Those that have entered the fewest collectives come first.
-pub(in crate::verdict) struct Members<'a> {
+pub struct Members<'a> {
     pub all: Vec<Member<'a>>,
     /// Graphs hide some of the collectives, so the counts prove nothing.
     pub is_hidden: bool,

@@ -41,8 +41,6 @@ pub struct SlotSample {
     pub work_ticks: u64,
     /// The tick at which the last blocking wait for a device began, of those that have returned. A query is none.
     pub waited: u64,
-    /// When that was.
-    pub waited_at: Nanos,
     /// The launches that were begun.
     pub launches: u64,
     /// The copies that were begun.
