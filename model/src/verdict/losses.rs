@@ -167,11 +167,11 @@ impl<'a> Devices<'a> {
         let mut devices = Self { all, latest: None };
         let mean = devices.mean(|shares| shares.kernel);
         let each = devices.all.iter().filter_map(|&(device, shares)| Some((device, shares, device.late?)));
-        // A rank that waits for another for longer than it lags does not set the pace. The other, which waits
-        // least, explains a wait only as far as it lags or has more work: it may be no peer at all.
-        let other = each.clone().min_by(|a, b| a.1.collective.total_cmp(&b.1.collective));
+        // A rank that waits for another for longer than it lags does not set the pace. The rank that waits least
+        // may be on another communicator, so it holds others up only by as much as it lags or has more work.
+        let waits_least = each.clone().min_by(|a, b| a.1.collective.total_cmp(&b.1.collective));
         let held_up = |shares: Shares| {
-            other.map_or(0.0, |(_, other, late)| {
+            waits_least.map_or(0.0, |(_, other, late)| {
                 (shares.collective - other.collective).min(other.kernel - mean + late)
             })
         };

@@ -134,7 +134,7 @@ impl Deaths {
     }
 
     /// The first rank to die, if its watchdog may have ended it.
-    pub fn given_up(&self) -> Option<&ProcessEvidence> {
+    pub fn timed_out_rank(&self) -> Option<&ProcessEvidence> {
         let (death, _) = self.first.as_ref().filter(|(death, _)| death.may_be_timeout())?;
         Some(&self.ranks.get(&death.process.rank?)?.0)
     }

@@ -254,7 +254,7 @@ impl VerdictTracker {
         let was_hung = || {
             self.last_stall.as_ref().is_some_and(|(_, kept)| looks_hung(kept, &tick.settings.thresholds()))
         };
-        let has_timed_out = self.has_given_up() && was_hung();
+        let has_timed_out = self.may_have_timed_out() && was_hung();
         // On gloo any use of the CPU is progress, and a rank that is told to end uses some. A watchdog that aborts
         // an NCCL communicator makes the waits behind it return.
         let may_be_ending = |resumed: Nanos| {
@@ -291,8 +291,8 @@ impl VerdictTracker {
     }
 
     /// Whether a rank has ended itself in the last stall, and the job has not gone on since.
-    fn has_given_up(&self) -> bool {
-        let Some(((_, kept), dead)) = self.last_stall.as_ref().zip(self.deaths.given_up()) else {
+    fn may_have_timed_out(&self) -> bool {
+        let Some(((_, kept), dead)) = self.last_stall.as_ref().zip(self.deaths.timed_out_rank()) else {
             return false;
         };
         let freed = |rank: &ProcessEvidence| rank.nccl.iter().filter(|it| it.is_freed).count();
