@@ -39,7 +39,9 @@ fn one_users_segments_are_capped_and_keep_no_one_else_out() {
         process
     };
     let crowd: Vec<_> = (0..110).map(|_| waiting()).collect();
-    wait_for("a refusal", || daemon.log().contains("user 65534: its user has 100 segments").then_some(()));
+    wait_for("a refusal", || {
+        daemon.log().contains("user 65534: its user has 100 measured processes").then_some(())
+    });
     counted(&daemon, "init");
     let listed = daemon.query(&["ps"]);
     let held = items(&listed["processes"]).iter().filter(|process| process["uid"] == 65534).count();

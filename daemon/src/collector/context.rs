@@ -45,3 +45,49 @@ impl PollContext<'_> {
         self.pods?.by_job.get(&job.name).filter(|_| job.uid == 0)
     }
 }
+
+/// Owns the inputs of a poll on a node with no devices.
+#[cfg(test)]
+pub(super) struct TestNode {
+    pub clock: Clock,
+    settings: Settings,
+    events: Events,
+    places: Places,
+    stacks: StackReader,
+    inventory: Inventory,
+    listings: HashMap<Pid, Vec<Listing>>,
+}
+
+#[cfg(test)]
+impl TestNode {
+    pub fn new() -> Self {
+        Self {
+            clock: Clock::new(),
+            settings: Settings::default(),
+            events: Events::new(0),
+            places: Places::start(),
+            stacks: StackReader::default(),
+            inventory: Inventory::default(),
+            listings: HashMap::new(),
+        }
+    }
+
+    pub fn poll(&self) -> PollContext<'_> {
+        let Self { clock, settings, events, places, stacks, inventory, listings } = self;
+        PollContext {
+            clock,
+            settings,
+            events,
+            places,
+            stacks,
+            inventory,
+            pods: None,
+            listings,
+            period: Duration::from_millis(200),
+            jobs: 1,
+            watching: true,
+            can_resolve: true,
+            last: false,
+        }
+    }
+}

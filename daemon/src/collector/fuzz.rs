@@ -1,11 +1,10 @@
 //! Fuzzes all that reads a segment, from its admission to its job's report and checkpoint.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use gputally_abi::codes::{ClockKind, Level, Work};
 use gputally_abi::costs::{self, COSTS_PART, costs_shape};
@@ -19,15 +18,12 @@ use gputally_model::report::ProcessEnd;
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde_json::Value;
 
-use super::context::PollContext;
-use super::events::Events;
+use super::context::TestNode;
 use super::job_table::JobTable;
 use super::process_exit::ProcessExit;
-use crate::devices::Inventory;
 use crate::history::Restored;
 use crate::os::Clock;
 use crate::segments::{MpiReading, Registry, Segment, admit_own};
-use crate::settings::Settings;
 use crate::snapshot::{Node, Snapshot};
 use crate::{jobs, server};
 
@@ -224,37 +220,22 @@ fn the_fuzzers_seed_reaches_a_wait_a_call_and_a_kernel() {
 fn fuzz_segments() {
     let registry = Arc::new(Registry::new().unwrap());
     let node = Arc::new(Node { hostname: String::new(), started: SystemTime::now() });
-    let (settings, inventory, listings) = (Settings::default(), Inventory::default(), HashMap::new());
     gputally_fuzz::explore(400, |input| {
-        let (file, mut clock, events, mut records) = (segment(), Clock::new(), Events::new(0), 0);
+        let (file, mut inputs, mut records) = (segment(), TestNode::new(), 0);
         let mut job_table = JobTable::default();
         job_table.resolver = Some(jobs::Resolver::Node(Arc::default()));
         let (mut process_number, mut turns) =
             (None, input.as_chunks().0.split(|step| step[0] >= 250).take(8).peekable());
         while let Some(steps) = turns.next() {
-            records = scribble(&file, steps, records, clock.now().0);
-            clock.refine(false);
-            let poll = PollContext {
-                pods: None,
-                stacks: &Default::default(),
-                places: &crate::places::Places::start(),
-                clock: &clock,
-                settings: &settings,
-                events: &events,
-                inventory: &inventory,
-                listings: &listings,
-                period: Duration::from_millis(200),
-                watching: true,
-                can_resolve: true,
-                last: false,
-                jobs: 1,
-            };
+            records = scribble(&file, steps, records, inputs.clock.now().0);
+            inputs.clock.refine(false);
+            let poll = inputs.poll();
             admit_own(&Registry::new().unwrap(), &file)
                 .inspect(|admitted| assert_tables_sound(&admitted.segment));
             if let Some(admitted) = admit_own(&registry, &file) {
                 process_number = job_table.admit(admitted, &poll).map(|process| process.number());
             }
-            job_table.quick_poll(&clock);
+            job_table.quick_poll(&inputs.clock);
             if let Some(process_number) =
                 process_number.filter(|_| turns.peek().is_none() && input.len() % 2 == 0)
             {
@@ -268,9 +249,9 @@ fn fuzz_segments() {
             assert_sound("", &serde_json::to_value(server::report(&snapshot)).unwrap());
 
             if let Some(job) = snapshot.jobs.first().filter(|_| turns.peek().is_none()) {
-                let jobs = Vec::from_iter(job_table.checkpoint(job, &clock));
+                let jobs = Vec::from_iter(job_table.checkpoint(job, &inputs.clock));
                 let mut next = JobTable::default();
-                next.restore(Restored { jobs, ..Restored::default() }, &mut clock);
+                next.restore(Restored { jobs, ..Restored::default() }, &mut inputs.clock);
                 assert_eq!(next.jobs().count(), 1, "the checkpoint cannot be read back");
             }
         }

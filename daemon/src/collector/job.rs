@@ -14,6 +14,7 @@ use super::costs::JobCosts;
 use super::cpu_meter::CpuContext;
 use super::evidence::{VerdictTracker, stack_targets};
 use super::exits::Exits;
+use super::left_out::LeftOut;
 use super::lifecycle::Lifecycle;
 use super::memory::{JobMemory, USED_UP};
 use super::process::Process;
@@ -70,6 +71,8 @@ pub(super) struct Job {
     pub refused: Option<(u64, Arc<str>)>,
     #[serde(default)]
     pub unregistered: Unregistered,
+    #[serde(default)]
+    pub left_out: LeftOut,
     /// The latest report, or `None` when something has changed. A job that has ended keeps its report.
     #[serde(skip)]
     pub view: Option<Arc<report::Job>>,
@@ -116,6 +119,7 @@ impl Job {
             peak_pinned_bytes: None,
             refused: None,
             unregistered: Unregistered::default(),
+            left_out: LeftOut::default(),
             view: None,
             grouped_view: None,
             unwatched: Duration::ZERO,
@@ -184,6 +188,7 @@ impl Job {
             Self::new(self.id.clone(), self.record, self.uid, Arc::clone(&self.command), self.started);
         let old = std::mem::replace(self, fresh);
         (self.lifecycle, self.unwatched, self.lost) = (old.lifecycle, old.unwatched, old.lost);
+        self.left_out = old.left_out;
     }
 
     /// An estimate of the bytes that the job takes while it runs.
@@ -259,6 +264,7 @@ impl Job {
         }
         if process.has_segment() {
             self.unregistered.note_arrival(&process.identity);
+            self.left_out.remove(ProcessKey::of(&process.identity));
         }
         self.memory.processes += process.memory();
         self.running.insert(process.number(), Box::new(process));
@@ -271,15 +277,21 @@ impl Job {
         self.listed.remove(&process_number);
     }
 
-    pub fn note_refusal(&mut self, reason: Arc<str>) {
+    pub fn note_refusal(&mut self, process: ProcessKey, reason: Arc<str>) {
         count_refusal(&mut self.refused, reason);
-        self.view = None;
+        self.leave_out(process);
     }
 
-    pub fn note_unmeasured(&mut self, pid: Pid, adapter: Adapter) {
-        if self.unregistered.note_unmeasured(pid, adapter) {
-            self.view = None;
+    pub fn note_unmeasured(&mut self, process: ProcessKey, adapter: Adapter) {
+        self.unregistered.note_unmeasured(process.pid, adapter);
+        self.leave_out(process);
+    }
+
+    fn leave_out(&mut self, process: ProcessKey) {
+        if !self.held_open && !self.lifecycle.is_scheduled() {
+            self.left_out.add(process);
         }
+        self.view = None;
     }
 
     pub fn note_missed(&mut self, missed: &Missed) {
@@ -319,7 +331,7 @@ impl Job {
         if self.memory.is_used_up(&self.usage)
             && process.give_up(self.listed.get(&process_number).map(Arc::as_ref), poll.clock.now())
         {
-            self.note_refusal(USED_UP.into());
+            count_refusal(&mut self.refused, USED_UP.into());
         }
         self.usage.regions.set_budget(poll.period);
         let ended = self.ended_count();

@@ -61,7 +61,7 @@ impl Job {
         }
         self.listed.extend(views);
         self.suspendable = None;
-        self.memory.processes = memory;
+        self.memory.processes = memory + self.left_out.memory();
         self.lifecycle.name_pod(self.listed.values().filter_map(|it| it.step.name.as_deref()), poll);
         let is_suspended = self.usage.ledger.is_suspended();
         let was_suspended = std::mem::replace(&mut self.suspension.holds_figures, is_suspended);
@@ -80,9 +80,16 @@ impl Job {
         let regions = self.usage.regions.end_poll(poll.clock.now(), sums.elapsed);
 
         let now = poll.clock.wall(poll.clock.now());
+        let runs_unmeasured =
+            self.running.is_empty() && !self.lifecycle.is_scheduled() && self.left_out.any_runs();
         let ended = match (self.held_open, self.running.is_empty()) {
             (true, _) => poll.last.then_some(now),
             (false, _) if self.lifecycle.is_scheduled() => self.lifecycle.end(poll).and(until),
+            (false, _) if runs_unmeasured => {
+                // The job is to end when such a process was last seen.
+                self.last_end = Some(now);
+                None
+            }
             (false, empty) => empty.then(|| self.last_end.unwrap_or(now)),
         };
         let ended = ended.map(|ended| ended.max(self.started));
@@ -130,6 +137,7 @@ impl Job {
             nodes,
             is_suspended: is_suspended && ended.is_none(),
             suspended,
+            runs_unmeasured,
             was_signalled: self.was_signalled,
             command_status: self.exits.command.map(|(_, status)| status),
         };

@@ -12,6 +12,8 @@ use crate::segments::LingeringSegments;
 
 /// For all running jobs together, by their estimates. The rest of 1 GiB is for what those leave out.
 const LIMIT: usize = 512 << 20;
+/// What a running job takes even with no process.
+pub(super) const JOB_BYTES: usize = 16 << 10;
 /// What a kept interval takes, in a list with room to grow and in a checkpoint.
 const INTERVAL_BYTES: usize = 64;
 /// Why a process is not measured. It ends a sentence of the report.
@@ -43,18 +45,23 @@ impl MemoryShares {
         self.total = self.total.saturating_sub(before);
         let used = self.used_by(job.uid);
         *used = used.saturating_sub(before);
-        let (mut users_others, mut total) = (*used, self.total);
-        for (uid, lingering) in self.lingering.by_user() {
-            total += lingering.bytes;
-            users_others += if self.holder(uid) == self.holder(job.uid) { lingering.bytes } else { 0 };
-        }
-        job.memory.room = LIMIT.saturating_sub(total + users_others) / 2;
+        job.memory.room = self.room(job.uid);
         let result = grow(job);
         self.add(job.uid, job.memory());
         result
     }
 
-    fn add(&mut self, uid: u32, bytes: usize) {
+    /// What a further job of this user may take.
+    pub fn room(&mut self, uid: u32) -> usize {
+        let (mut own, mut total) = (*self.used_by(uid), self.total);
+        for (user, lingering) in self.lingering.by_user() {
+            total += lingering.bytes;
+            own += if self.holder(user) == self.holder(uid) { lingering.bytes } else { 0 };
+        }
+        LIMIT.saturating_sub(total + own) / 2
+    }
+
+    pub fn add(&mut self, uid: u32, bytes: usize) {
         if bytes > 0 {
             *self.used_by(uid) += bytes;
             self.total += bytes;
@@ -84,7 +91,8 @@ pub(super) struct JobMemory {
 
 impl JobMemory {
     pub fn total(&self, usage: &Usage) -> usize {
-        self.report
+        JOB_BYTES
+            + self.report
             + self.processes
             + INTERVAL_BYTES * (usage.ledger.interval_count() + usage.regions.interval_count())
     }

@@ -3,20 +3,17 @@
 use std::fs::File;
 use std::mem::offset_of;
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use gputally_abi::layout::{Extent, Part, REGION_SETS};
-use gputally_model::report::{JobId, ProcessEnd};
+use gputally_model::report::ProcessEnd;
 
-use super::context::PollContext;
-use super::events::Events;
+use super::context::TestNode;
 use super::fuzz::{extent, put, segment};
-use super::job::Job;
 use super::job_table::JobTable;
 use super::memory::MemoryShares;
 use super::process_exit::ProcessExit;
 use crate::jobs::Resolver;
-use crate::os::Clock;
 use crate::segments::{Registry, admit_own};
 
 fn set_marks(file: &File, mark: u64) {
@@ -31,9 +28,7 @@ fn allocated(file: &File) -> usize {
 
 /// What a new job of this process's user may take.
 fn room(memory: &mut MemoryShares) -> usize {
-    let uid = rustix::process::geteuid().as_raw();
-    let mut job = Job::new(JobId("new".into()), 0, uid, "".into(), SystemTime::now());
-    memory.charge(&mut job, |job| job.memory.room)
+    memory.room(rustix::process::geteuid().as_raw())
 }
 
 /// Reads the segment once with false marks, and ends its process and job after it has taken them back.
@@ -41,21 +36,8 @@ fn read_false_marks(registry: &Registry, file: &File) -> JobTable {
     let mut job_table = JobTable::default();
     job_table.resolver = Some(Resolver::Node(Default::default()));
     job_table.memory.lingering = registry.lingering.clone();
-    let poll = PollContext {
-        pods: None,
-        stacks: &Default::default(),
-        places: &crate::places::Places::start(),
-        clock: &Clock::new(),
-        settings: &Default::default(),
-        events: &Events::new(0),
-        inventory: &Default::default(),
-        listings: &Default::default(),
-        period: Default::default(),
-        watching: true,
-        can_resolve: true,
-        last: false,
-        jobs: 1,
-    };
+    let node = TestNode::new();
+    let poll = node.poll();
     let process = job_table.admit(admit_own(registry, file).unwrap(), &poll).unwrap().number();
     set_marks(file, u64::MAX);
     job_table.update(&poll);

@@ -18,6 +18,7 @@ mod fuzz;
 mod job;
 mod job_table;
 mod job_update;
+mod left_out;
 mod lifecycle;
 mod listed;
 mod memory;

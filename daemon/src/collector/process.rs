@@ -21,7 +21,7 @@ use super::process_exit::ProcessExit;
 use super::span_figures::{JobContext, SpanFigures};
 use super::usage::Usage;
 use crate::os::{Clock, ExitWatch, ProcessInfo, ProcessKey, Scale, monotonic};
-use crate::segments::{Admitted, HostReader, Segment, TorchRank};
+use crate::segments::{Admitted, HostReader, Reservation, Segment, TorchRank};
 
 /// A process's segment, and what is read anew from it after a restart.
 pub(super) struct OpenSegment {
@@ -61,6 +61,9 @@ pub(super) struct Process {
     /// Tells of the end of such a rank that has no segment.
     #[serde(skip)]
     pub outside_watch: Option<ExitWatch>,
+    /// Counts that rank against its user.
+    #[serde(skip)]
+    reservation: Option<Reservation>,
     pub step: Step,
     #[serde(default)]
     span: SpanFigures,
@@ -121,6 +124,7 @@ impl Process {
             rank: (None, None),
             is_torch_rank: false,
             outside_watch: None,
+            reservation: None,
             step: Step::default(),
             span: SpanFigures::default(),
             cost_reader: CostReader::default(),
@@ -133,10 +137,11 @@ impl Process {
     }
 
     /// Marks the process as that rank. Gives true if its end is now watched through the rank's watch.
-    pub fn take_torch_rank(&mut self, rank: TorchRank) -> bool {
+    pub fn take_torch_rank(&mut self, rank: TorchRank, reservation: Reservation) -> bool {
         self.is_torch_rank = true;
         if !self.has_segment() {
-            (self.rank, self.outside_watch) = (rank.rank, Some(rank.watch));
+            (self.rank, self.outside_watch, self.reservation) =
+                (rank.rank, Some(rank.watch), Some(reservation));
         }
         !self.has_segment()
     }

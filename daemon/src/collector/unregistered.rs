@@ -29,9 +29,10 @@ impl Unregistered {
         self.last_arrival = Some((monotonic(), process.uid));
     }
 
-    /// Gives true if the process was not known.
-    pub fn note_unmeasured(&mut self, pid: Pid, adapter: Adapter) -> bool {
-        self.unmeasured.len() < MAX_UNMEASURED && self.unmeasured.insert(pid, adapter).is_none()
+    pub fn note_unmeasured(&mut self, pid: Pid, adapter: Adapter) {
+        if self.unmeasured.len() < MAX_UNMEASURED {
+            self.unmeasured.insert(pid, adapter);
+        }
     }
 
     /// Gives true the first time that missed processes may be this job's. `owner` is the job's user

@@ -39,7 +39,7 @@ pub use mpi::{MpiReading, MpiThread, RankFile};
 pub(crate) use queues::{BACKLOG, Listeners, Missed};
 pub use refusal::Refusal;
 pub(crate) use regions::{HostState, RegionCursor, region_name};
-pub(crate) use registry::Registry;
+pub(crate) use registry::{Registry, Reservation};
 pub(crate) use sources::Sources;
 pub(crate) use states::{HostReader, HostSample};
 pub(crate) use sweep::SweepScope;

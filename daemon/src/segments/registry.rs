@@ -15,8 +15,8 @@ use super::refusal::Refusal;
 use super::torch_ranks::TorchRank;
 use crate::os::{Pid, ProcessInfo, Waker, descriptor_limit, lock};
 
-/// The segments that are being read or that linger, for each user.
-const SEGMENTS_FOR_EACH_USER: u64 = 4096;
+/// For each user: the segments that are being read or that linger, and the ranks that are watched without one.
+const PROCESSES_FOR_EACH_USER: u64 = 4096;
 /// How many ended and refused segments are remembered, so that each counts once.
 const REMEMBERED: usize = 8192;
 /// Refusals, or notes of another kind, that may wait to be given to their jobs.
@@ -92,7 +92,7 @@ pub(crate) struct Arrivals {
     pub refusals: Vec<(ProcessInfo, Arc<str>)>,
     /// Processes with no segment, and their runtime that is not measured.
     pub unmeasured: Vec<(ProcessInfo, Adapter)>,
-    pub torch_ranks: Vec<TorchRank>,
+    pub torch_ranks: Vec<(TorchRank, Reservation)>,
     pub missed: Vec<Missed>,
 }
 
@@ -140,24 +140,21 @@ impl Registry {
 
     /// Counts a segment against its user's limit. `None` if the segment is known already.
     pub(super) fn reserve(&self, inode: Inode, uid: u32) -> Result<Option<Reservation>, Refused> {
-        let lingering = self.lingering.by_user().get(&uid).map_or(0, |user| user.count);
-        // Each that is being read takes two descriptors, and one user may have half of them.
-        let limit = SEGMENTS_FOR_EACH_USER.min(descriptor_limit() / 4 + lingering);
+        let limit = self.limit(uid);
         let mut bookkeeping = lock(&self.bookkeeping);
         if bookkeeping.knows(inode) {
             return Ok(None);
         }
-        let held = bookkeeping.open_by_user.entry(uid).or_default();
-        if *held + lingering >= limit {
-            return Err(Refused(
-                Refusal::Limit,
-                format!("its user has {limit} segments, which is the limit"),
-            ));
-        }
-        *held += 1;
+        bookkeeping.count(uid, limit)?;
         bookkeeping.open.insert(inode);
         bookkeeping.accepted += 1;
-        Ok(Some(Reservation { bookkeeping: Arc::clone(&self.bookkeeping), inode, uid }))
+        Ok(Some(Reservation { bookkeeping: Arc::clone(&self.bookkeeping), inode: Some(inode), uid }))
+    }
+
+    fn limit(&self, uid: u32) -> Limit {
+        let lingering = self.lingering.by_user().get(&uid).map_or(0, |user| user.count);
+        // Each process that is being read takes two descriptors, and one user may have half of them.
+        Limit { most: PROCESSES_FOR_EACH_USER.min(descriptor_limit() / 4 + lingering), lingering }
     }
 
     pub(super) fn deliver(&self, segment: Admitted) {
@@ -179,7 +176,19 @@ impl Registry {
     }
 
     pub(super) fn note_torch_rank(&self, rank: TorchRank) {
-        lock(&self.arrivals).torch_ranks.push(rank);
+        let (uid, limit) = (rank.process.uid, self.limit(rank.process.uid));
+        let counted = lock(&self.bookkeeping).count(uid, limit);
+        match counted {
+            Ok(()) => {
+                let reservation =
+                    Reservation { bookkeeping: Arc::clone(&self.bookkeeping), inode: None, uid };
+                lock(&self.arrivals).torch_ranks.push((rank, reservation));
+            }
+            Err(refused) => {
+                self.log_refusal(rank.process.pid, uid, &refused);
+                self.note_refusal(rank.process, refused);
+            }
+        }
         self.waker.wake();
     }
 
@@ -193,31 +202,59 @@ impl Registry {
     }
 
     /// Counts and logs a refusal, once for each inode. A refused segment may be offered again.
-    pub(super) fn refuse(&self, pid: Pid, uid: u32, inode: Option<Inode>, Refused(kind, reason): Refused) {
-        let mut bookkeeping = lock(&self.bookkeeping);
-        if inode.is_some_and(|inode| !bookkeeping.refused.insert(inode)) {
+    pub(super) fn refuse(&self, pid: Pid, uid: u32, inode: Option<Inode>, refused: Refused) {
+        if inode.is_some_and(|inode| !lock(&self.bookkeeping).refused.insert(inode)) {
             return;
         }
-        *bookkeeping.refusals.entry(kind).or_default() += 1;
+        self.log_refusal(pid, uid, &refused);
+        if let Some(sender) = inode.and_then(|_| ProcessInfo::of(pid)).filter(|sender| sender.uid == uid) {
+            self.note_refusal(sender, refused);
+        }
+        self.waker.wake();
+    }
+
+    fn log_refusal(&self, pid: Pid, uid: u32, Refused(kind, reason): &Refused) {
+        let mut bookkeeping = lock(&self.bookkeeping);
+        *bookkeeping.refusals.entry(*kind).or_default() += 1;
         let line = bookkeeping.next_log_line(uid);
         drop(bookkeeping);
         if line <= LOG_LINES {
-            tracing::warn!("refused a segment from process {pid} of user {uid}: {reason}");
+            tracing::warn!("refused measurements from process {pid} of user {uid}: {reason}");
         }
         if line == LOG_LINES {
             tracing::warn!("further refusals for user {uid} in this minute are counted but not logged");
         }
-        if let Some(sender) = inode.and_then(|_| ProcessInfo::of(pid)).filter(|sender| sender.uid == uid) {
-            let refusals = &mut lock(&self.arrivals).refusals;
-            if refusals.len() < WAITING_NOTES {
-                refusals.push((sender, reason.into()));
-            }
+    }
+
+    /// Has the collector tell the process's job.
+    fn note_refusal(&self, process: ProcessInfo, Refused(_, reason): Refused) {
+        let refusals = &mut lock(&self.arrivals).refusals;
+        if refusals.len() < WAITING_NOTES {
+            refusals.push((process, reason.into()));
         }
-        self.waker.wake();
     }
 }
 
+/// The `most` processes that a user may have, and how many of those places segments that linger take.
+#[derive(Clone, Copy)]
+struct Limit {
+    most: u64,
+    lingering: u64,
+}
+
 impl Bookkeeping {
+    fn count(&mut self, uid: u32, Limit { most, lingering }: Limit) -> Result<(), Refused> {
+        let held = self.open_by_user.entry(uid).or_default();
+        if *held + lingering >= most {
+            return Err(Refused(
+                Refusal::Limit,
+                format!("its user has {most} measured processes, which is the limit"),
+            ));
+        }
+        *held += 1;
+        Ok(())
+    }
+
     fn knows(&self, inode: Inode) -> bool {
         self.open.contains(&inode) || self.ended.members.contains(&inode)
     }
@@ -233,19 +270,47 @@ impl Bookkeeping {
     }
 }
 
-/// Counts a segment against its user until it is dropped.
+/// Counts a process against its user until it is dropped.
 pub(crate) struct Reservation {
     bookkeeping: Arc<Mutex<Bookkeeping>>,
-    inode: Inode,
+    /// `None` for a rank that has no segment.
+    inode: Option<Inode>,
     uid: u32,
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         let mut bookkeeping = lock(&self.bookkeeping);
-        bookkeeping.open.remove(&self.inode);
-        bookkeeping.ended.insert(self.inode);
+        if let Some(inode) = self.inode {
+            bookkeeping.open.remove(&inode);
+            bookkeeping.ended.insert(inode);
+        }
         bookkeeping.open_by_user.entry(self.uid).and_modify(|held| *held -= 1);
         bookkeeping.open_by_user.retain(|_, held| *held > 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::os::ExitWatch;
+
+    #[test]
+    fn ranks_without_segments_count_towards_their_users_limit() {
+        let (registry, process) =
+            (Registry::new().unwrap(), ProcessInfo::of(Pid(std::process::id())).unwrap());
+        let note = |count| {
+            for _ in 0..count {
+                let (process, watch) = (process.clone(), ExitWatch::Polled);
+                registry.note_torch_rank(TorchRank { process, watch, rank: (Some(0), None) });
+            }
+            registry.take_arrivals()
+        };
+        let most = registry.limit(process.uid).most;
+        let first = note(most + 1);
+        assert_eq!((first.torch_ranks.len() as u64, first.refusals.len()), (most, 1));
+        assert!(registry.reserve(Inode(1), process.uid).is_err());
+        drop(first);
+        assert_eq!(note(1).torch_ranks.len(), 1);
     }
 }

@@ -41,14 +41,21 @@ fn libgomp_is_reported_with_its_fix() {
 }
 
 fn libgomp_is_noticed_from_outside() {
-    let daemon = Daemon::start();
+    let mut daemon = Daemon::start();
     let mut command = scenario(&compile("workloads/openmp_teams.c", &["-fopenmp"]), "live");
-    let _running = Running::start(daemon.inject(&mut command));
+    let mut running = Running::start(daemon.inject(&mut command));
     let id = format!("run:{}", daemon.process.pid());
     let job = wait_for("the job", || {
-        items(&daemon.query(&["jobs", "--all"])["jobs"]).iter().find(|job| job["id"] == id).cloned()
+        items(&daemon.query(&["jobs"])["jobs"]).iter().find(|job| job["id"] == id).cloned()
     });
     assert_says(&job, &["OpenMP was not measured in 1 process", "libgomp"]);
+
+    daemon.stop(rustix::process::Signal::TERM);
+    daemon.restart();
+    let state = || daemon.query(&["report", &id])["state"].clone();
+    assert_eq!(state(), "JOB_STATE_RUNNING");
+    assert!(running.wait().success());
+    wait_for("the job's end", || (state() == "JOB_STATE_ENDED").then_some(()));
 }
 
 fn libgomp_that_starts_no_worker_is_passed_over() {

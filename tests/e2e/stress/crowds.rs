@@ -98,11 +98,10 @@ fn claim_everything(pid: u32) {
 
 fn users_at_their_limits_keep_the_daemon_within_its_bound() {
     let daemon = Daemon::start();
-    // The last users may find no room even for their first process. With no scheduler, such a job counts as ended.
     let await_notice = |uid: u32| {
         wait_for("the notice of the processes that were left out", || {
             let is_told = |job: &&Value| job["unseen"].to_string().contains("share of the daemon's memory");
-            let jobs = daemon.query(&["jobs", "--all"]);
+            let jobs = daemon.query(&["jobs"]);
             items(&jobs["jobs"]).iter().filter(is_told).any(|job| job["uid"] == uid).then_some(())
         });
     };

@@ -16,9 +16,8 @@ use serde_json::Value;
 use super::checkpoint::State;
 use super::table::JobTable;
 use super::upgrade::upgrade;
-use crate::collector::context::PollContext;
+use crate::collector::context::TestNode;
 use crate::history::{Checkpoint, Restored};
-use crate::os::Clock;
 
 /// A variant that the fixtures have, and the released variants of the same enum that they lack.
 const VARIANTS: &[(&str, &[&str])] = &[
@@ -181,24 +180,10 @@ fn running_jobs() -> Vec<(Arc<report::Job>, Value)> {
 /// The job's next report after a restart, if it goes on.
 fn resumed(view: &Arc<report::Job>, state: &Value) -> Option<Arc<report::Job>> {
     let jobs = vec![Checkpoint { view: Arc::clone(view), state: state.to_string().into_bytes().into() }];
-    let (mut job_table, mut clock) = (JobTable::default(), Clock::new());
-    job_table.restore(Restored { jobs, ..Restored::default() }, &mut clock);
-    let poll = PollContext {
-        pods: None,
-        stacks: &Default::default(),
-        places: &crate::places::Places::start(),
-        clock: &clock,
-        settings: &Default::default(),
-        events: &crate::collector::events::Events::new(0),
-        inventory: &Default::default(),
-        listings: &Default::default(),
-        period: Default::default(),
-        watching: true,
-        can_resolve: true,
-        last: false,
-        jobs: 1,
-    };
-    job_table.update(&poll).pop()
+    let (mut job_table, mut node) = (JobTable::default(), TestNode::new());
+    job_table.restore(Restored { jobs, ..Restored::default() }, &mut node.clock);
+
+    job_table.update(&node.poll()).pop()
 }
 
 #[test]

@@ -6,6 +6,9 @@ mod checkpoint_tests;
 mod hooks;
 mod scheduled;
 mod table;
+mod unmeasured;
+#[cfg(test)]
+mod unmeasured_tests;
 mod upgrade;
 
 pub(super) use self::table::JobTable;

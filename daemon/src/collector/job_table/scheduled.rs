@@ -27,7 +27,13 @@ pub(super) fn root_key(name: &str) -> JobKey {
 
 impl JobTable {
     /// The job of a process, and its step there. A registration comes before the resolver.
-    pub(super) fn place(&mut self, process: &ProcessInfo, poll: &PollContext) -> Option<(JobNumber, Step)> {
+    /// A process that is not to be `measured` may [find no place](Self::takes_unmeasured).
+    pub(super) fn place(
+        &mut self,
+        process: &ProcessInfo,
+        measured: bool,
+        poll: &PollContext,
+    ) -> Option<(JobNumber, Step)> {
         let resolver = self.resolver.as_ref()?;
         let is_registered = |placement: &Placement| {
             self.job_with(&placement.key).is_some_and(|job| {
@@ -44,6 +50,9 @@ impl JobTable {
                 && job.lifecycle.registration.as_ref().is_some_and(|it| it.takes(process, job.uid))
         };
         let registered = self.jobs.iter().rev().find(|(_, job)| takes(job)).map(|(&number, _)| number);
+        if !measured && registered.is_none() && !self.takes_unmeasured(&placement.key, poll) {
+            return None;
+        }
         let owner = placement.owner.or(can_own(process.uid).then_some(process.uid));
         let number = match (registered, &placement.cgroup) {
             (Some(number), _) => number,
@@ -165,7 +174,8 @@ impl JobTable {
     pub fn follow(&mut self, poller: &CgroupPoller, may_search: bool, poll: &PollContext) {
         let is_followed = |job: &&Job| job.ended().is_none() || job.lifecycle.is_closed();
         let poll_target = |job: &Job| {
-            job.lifecycle.poll_target(job.running.values().map(|it| ProcessKey::of(&it.identity)))
+            let running = job.running.values().map(|it| ProcessKey::of(&it.identity));
+            job.lifecycle.poll_target(running.chain(job.left_out.processes()))
         };
         let targets: Vec<_> = self.jobs().filter(is_followed).filter_map(poll_target).collect();
         let searches =
@@ -190,7 +200,7 @@ impl JobTable {
         self.jobs.values_mut().for_each(|job| watch_survivors(job, poll));
     }
 
-    fn job_with(&self, key: &JobKey) -> Option<&Job> {
+    pub(super) fn job_with(&self, key: &JobKey) -> Option<&Job> {
         self.jobs.get(self.numbers.get(key)?).map(Box::as_ref)
     }
 

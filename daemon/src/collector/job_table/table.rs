@@ -3,19 +3,19 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use gputally_model::report::{self, Adapter, JobId, ProcessEnd};
-use gputally_model::{DeviceId, DeviceIndex, ProcessNumber, Samples};
+use gputally_model::report::{self, JobId, ProcessEnd, Step};
+use gputally_model::{DeviceId, DeviceIndex, Nanos, ProcessNumber, Samples};
 
 use crate::collector::context::PollContext;
 use crate::collector::job::Job;
-use crate::collector::memory::{MemoryShares, USED_UP};
+use crate::collector::memory::{JOB_BYTES, MemoryShares, USED_UP};
 use crate::collector::process::Process;
 use crate::collector::process_exit::ProcessExit;
 use crate::history::{QuotaHolder, QuotaHolders};
 use crate::jobs::{JobKey, Registration, Resolver, Run};
 use crate::os::steady_clock::serial_number;
 use crate::os::{Clock, Pid, ProcessInfo, ProcessKey, Stat};
-use crate::segments::{Admitted, Missed, TorchRank};
+use crate::segments::{Admitted, Missed, Reservation, TorchRank};
 use crate::snapshot::ThreadStates;
 
 /// The most that finished jobs may weigh together: see [`Job::weight`].
@@ -47,6 +47,8 @@ pub(crate) struct JobTable {
     /// A job has ended since the last trim.
     any_ended: bool,
     pub memory: MemoryShares,
+    /// When the log last told of a job that is not listed.
+    pub(super) unlisted_logged: Option<Nanos>,
 }
 
 impl JobTable {
@@ -108,12 +110,7 @@ impl JobTable {
             process.resume(admitted, poll.clock);
             return Some(process);
         }
-        let (number, step) = self.place(&admitted.owner, poll)?;
-        let job = self.jobs.get_mut(&number)?;
-        if self.memory.charge(job, |job| job.memory.is_used_up(&job.usage)) {
-            job.note_refusal(USED_UP.into());
-            return None;
-        }
+        let (number, step) = self.place_if_room(&admitted.owner, poll)?;
         let gone = admitted.watch.has_exited(&admitted.owner);
         let mut process = Process::with_segment(self.next_number(), admitted, poll.clock);
         process.step = step;
@@ -144,32 +141,33 @@ impl JobTable {
         self.jobs.get_mut(&number)?.running.get_mut(&process_number).map(Box::as_mut)
     }
 
+    /// The job and step of a process for which there is memory. Any other counts as refused in its job.
+    fn place_if_room(&mut self, process: &ProcessInfo, poll: &PollContext) -> Option<(JobNumber, Step)> {
+        let has_room = self.memory.room(process.uid) > JOB_BYTES;
+        let (number, step) = self.place(process, has_room, poll)?;
+        let job = self.jobs.get_mut(&number)?;
+        if self.memory.charge(job, |job| job.memory.is_used_up(&job.usage)) {
+            job.note_refusal(ProcessKey::of(process), USED_UP.into());
+            return None;
+        }
+        Some((number, step))
+    }
+
     /// Takes a rank that was found from outside, and gives its process if no segment tells of its end.
-    pub fn add_torch_rank(&mut self, rank: TorchRank, poll: &PollContext) -> Option<&mut Process> {
+    pub fn add_torch_rank(
+        &mut self,
+        (rank, reservation): (TorchRank, Reservation),
+        poll: &PollContext,
+    ) -> Option<&mut Process> {
         let pid = rank.process.pid;
         if !self.by_pid.contains_key(&pid) {
-            self.add_without_segment(rank.process.clone(), poll);
+            let place = self.place_if_room(&rank.process, poll)?;
+            self.add_without_segment(rank.process.clone(), place, poll);
         }
         let number = self.by_pid.get(&pid)?;
         let process = self.jobs.get_mut(self.job_of.get(number)?)?.running.get_mut(number)?;
-        (process.identity.start_time == rank.process.start_time && process.take_torch_rank(rank))
+        (process.identity.start_time == rank.process.start_time && process.take_torch_rank(rank, reservation))
             .then_some(process)
-    }
-
-    pub fn note_refusal(&mut self, sender: &ProcessInfo, reason: Arc<str>, poll: &PollContext) {
-        if let Some(job) = self.place(sender, poll).and_then(|(number, _)| self.jobs.get_mut(&number)) {
-            job.note_refusal(reason);
-        }
-    }
-
-    /// Notes a process whose files in `/proc` show a runtime that is not measured.
-    pub fn note_unmeasured(&mut self, process: &ProcessInfo, adapter: Adapter, poll: &PollContext) {
-        let known = self.by_pid.get(&process.pid).and_then(|&process_number| self.process(process_number));
-        if !known.is_some_and(Process::has_segment)
-            && let Some(job) = self.place(process, poll).and_then(|(number, _)| self.jobs.get_mut(&number))
-        {
-            job.note_unmeasured(process.pid, adapter);
-        }
     }
 
     pub fn note_missed(&mut self, missed: &Missed) {
@@ -183,14 +181,19 @@ impl JobTable {
             if !self.by_pid.contains_key(&pid)
                 && Stat::of(pid).is_some_and(|stat| !stat.is_over())
                 && let Some(identity) = ProcessInfo::of(pid)
+                && let Some(place) = self.place(&identity, true, poll)
             {
-                self.add_without_segment(identity, poll);
+                self.add_without_segment(identity, place, poll);
             }
         }
     }
 
-    fn add_without_segment(&mut self, identity: ProcessInfo, poll: &PollContext) {
-        let Some((number, step)) = self.place(&identity, poll) else { return };
+    fn add_without_segment(
+        &mut self,
+        identity: ProcessInfo,
+        (number, step): (JobNumber, Step),
+        poll: &PollContext,
+    ) {
         let mut process = Process::without_segment(self.next_number(), identity, poll.clock);
         process.step = step;
         self.add(number, process);
@@ -274,6 +277,7 @@ impl JobTable {
         self.record = serial_number(self.record, now);
         let mut job = Job::new(JobId(id.into()), self.record, key.uid, Arc::clone(command), now);
         job.lifecycle.key = Some(key.clone());
+        self.memory.add(job.uid, job.memory());
         self.jobs.insert(number, Box::new(job));
         self.numbers.insert(key, number);
         number
@@ -301,7 +305,7 @@ impl JobTable {
         ProcessNumber(self.counter)
     }
 
-    fn process(&self, process_number: ProcessNumber) -> Option<&Process> {
+    pub(super) fn process(&self, process_number: ProcessNumber) -> Option<&Process> {
         self.jobs.get(self.job_of.get(&process_number)?)?.running.get(&process_number).map(Box::as_ref)
     }
 
