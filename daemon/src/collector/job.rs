@@ -14,7 +14,6 @@ use super::costs::JobCosts;
 use super::cpu_meter::CpuContext;
 use super::evidence::{VerdictTracker, stack_targets};
 use super::exits::Exits;
-use super::left_out::LeftOut;
 use super::lifecycle::Lifecycle;
 use super::memory::{JobMemory, USED_UP};
 use super::process::Process;
@@ -22,6 +21,7 @@ use super::process_exit::ProcessExit;
 use super::process_totals::{ProcessTotals, Ranks};
 use super::span_figures::JobContext;
 use super::suspension::JobSuspension;
+use super::unmeasured::UnmeasuredProcesses;
 use super::unregistered::Unregistered;
 use super::usage::Usage;
 use crate::jobs::{is_sandbox_command, is_schedulers_command};
@@ -72,7 +72,11 @@ pub(super) struct Job {
     #[serde(default)]
     pub unregistered: Unregistered,
     #[serde(default)]
-    pub left_out: LeftOut,
+    pub unmeasured: UnmeasuredProcesses,
+    /// No scheduler holds the job open, and its figures and verdict have ended with its last listed process.
+    /// They stay as they are until another is added, even if unmeasured processes keep the job running.
+    #[serde(default)]
+    pub has_final_figures: bool,
     /// The latest report, or `None` when something has changed. A job that has ended keeps its report.
     #[serde(skip)]
     pub view: Option<Arc<report::Job>>,
@@ -119,7 +123,8 @@ impl Job {
             peak_pinned_bytes: None,
             refused: None,
             unregistered: Unregistered::default(),
-            left_out: LeftOut::default(),
+            unmeasured: UnmeasuredProcesses::default(),
+            has_final_figures: false,
             view: None,
             grouped_view: None,
             unwatched: Duration::ZERO,
@@ -188,7 +193,7 @@ impl Job {
             Self::new(self.id.clone(), self.record, self.uid, Arc::clone(&self.command), self.started);
         let old = std::mem::replace(self, fresh);
         (self.lifecycle, self.unwatched, self.lost) = (old.lifecycle, old.unwatched, old.lost);
-        self.left_out = old.left_out;
+        self.unmeasured = old.unmeasured;
     }
 
     /// An estimate of the bytes that the job takes while it runs.
@@ -257,6 +262,11 @@ impl Job {
     }
 
     pub fn add(&mut self, mut process: Process) {
+        if self.awaits_first_process() {
+            (self.command, self.command_line) =
+                (Arc::clone(&process.identity.command), CommandLine::default());
+        }
+        self.has_final_figures = false;
         self.note_command(&process.identity, process.rank.0.is_some());
         for other in self.running.values_mut() {
             process.compare_ranks(other);
@@ -264,7 +274,7 @@ impl Job {
         }
         if process.has_segment() {
             self.unregistered.note_arrival(&process.identity);
-            self.left_out.remove(ProcessKey::of(&process.identity));
+            self.unmeasured.remove(ProcessKey::of(&process.identity));
         }
         self.memory.processes += process.memory();
         self.running.insert(process.number(), Box::new(process));
@@ -277,21 +287,34 @@ impl Job {
         self.listed.remove(&process_number);
     }
 
-    pub fn note_refusal(&mut self, process: ProcessKey, reason: Arc<str>) {
-        count_refusal(&mut self.refused, reason);
-        self.leave_out(process);
+    pub fn note_refusal(&mut self, process: &ProcessInfo, reason: Arc<str>) {
+        if self.add_unmeasured(process, true) {
+            count_refusal(&mut self.refused, reason);
+        }
     }
 
-    pub fn note_unmeasured(&mut self, process: ProcessKey, adapter: Adapter) {
+    pub fn note_unmeasured(&mut self, process: &ProcessInfo, adapter: Adapter) {
         self.unregistered.note_unmeasured(process.pid, adapter);
-        self.leave_out(process);
+        self.add_unmeasured(process, false);
     }
 
-    fn leave_out(&mut self, process: ProcessKey) {
-        if !self.held_open && !self.lifecycle.is_scheduled() {
-            self.left_out.add(process);
+    /// See [`UnmeasuredProcesses::add`].
+    fn add_unmeasured(&mut self, process: &ProcessInfo, was_refused: bool) -> bool {
+        if self.awaits_first_process() && self.command_line.text.is_none() {
+            self.note_command(process, false);
         }
         self.view = None;
+        self.unmeasured.add(ProcessKey::of(process), was_refused)
+    }
+
+    /// Whether the job ends with its last process, and not when a scheduler or `run` says so.
+    pub fn ends_by_itself(&self) -> bool {
+        !self.held_open && !self.lifecycle.is_scheduled()
+    }
+
+    /// Whether unmeasured processes are all that such a job has had so far.
+    fn awaits_first_process(&self) -> bool {
+        self.ends_by_itself() && self.running.is_empty() && self.listed.is_empty()
     }
 
     pub fn note_missed(&mut self, missed: &Missed) {

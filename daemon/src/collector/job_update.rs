@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use gputally_model::RegionLedger;
 use gputally_model::report::pod::Group;
@@ -24,6 +24,43 @@ impl Job {
         if let Some(view) = self.view.as_ref().filter(|view| view.ended.is_some() && !has_new_status) {
             return Arc::clone(view);
         }
+        let now = poll.clock.wall(poll.clock.now());
+        let runs_unmeasured =
+            self.ends_by_itself() && self.running.is_empty() && self.unmeasured.any_runs(now);
+        let mut view = match &self.view {
+            Some(view) if runs_unmeasured && self.has_final_figures && !has_new_status => {
+                report::Job::clone(view)
+            }
+            _ => self.read(pods, has_new_status, poll),
+        };
+        if self.has_final_figures {
+            self.add_unmeasured_time(&mut view, runs_unmeasured, now);
+        }
+        if view.ended.is_some() {
+            self.unmeasured.clear();
+        }
+        self.memory.report = REPORT_COPIES * view.size_estimate();
+        let is_grouped = Group::of(&view.labels).is_some();
+        let view = self.view.insert(Arc::new(view));
+        self.grouped_view = is_grouped.then(|| Arc::clone(view));
+        Arc::clone(view)
+    }
+
+    /// Makes the report of a job with final figures last for as long as its unmeasured processes do.
+    fn add_unmeasured_time(&self, view: &mut report::Job, is_running: bool, now: SystemTime) {
+        let end = self.last_end.max(self.unmeasured.last_seen).unwrap_or(now).max(self.started);
+        (view.updated, view.ended) = (now, (!is_running).then_some(end));
+        if view.processes.is_empty() {
+            view.elapsed = end.duration_since(self.started).unwrap_or_default();
+        }
+        if is_running {
+            view.verdict = self.verdicts.while_unmeasured(self.last_end.unwrap_or(self.started));
+        }
+    }
+
+    /// The job's report, as if it had no unmeasured processes.
+    fn read(&mut self, pods: &[Arc<report::Job>], has_new_status: bool, poll: &PollContext) -> report::Job {
+        let was_final = self.has_final_figures && self.ends_by_itself();
         let has_switched = self.usage.ledger.is_suspended() != self.suspension.holds_figures;
         let at_once = has_switched || poll.last || self.running.is_empty();
         self.usage.regions.begin_poll(poll, self.lifecycle.launcher.is_some(), at_once);
@@ -61,7 +98,7 @@ impl Job {
         }
         self.listed.extend(views);
         self.suspendable = None;
-        self.memory.processes = memory + self.left_out.memory();
+        self.memory.processes = memory + self.unmeasured.memory();
         self.lifecycle.name_pod(self.listed.values().filter_map(|it| it.step.name.as_deref()), poll);
         let is_suspended = self.usage.ledger.is_suspended();
         let was_suspended = std::mem::replace(&mut self.suspension.holds_figures, is_suspended);
@@ -71,7 +108,7 @@ impl Job {
         let until = self.lifecycle.until().and_then(|until| Some(poll.clock.wall(until)).max(self.last_end));
         self.lifecycle.allocation.update(
             registered,
-            until.is_none() && !was_suspended,
+            until.is_none() && !was_suspended && !was_final,
             &mut self.usage,
             poll,
         );
@@ -80,19 +117,13 @@ impl Job {
         let regions = self.usage.regions.end_poll(poll.clock.now(), sums.elapsed);
 
         let now = poll.clock.wall(poll.clock.now());
-        let runs_unmeasured =
-            self.running.is_empty() && !self.lifecycle.is_scheduled() && self.left_out.any_runs();
         let ended = match (self.held_open, self.running.is_empty()) {
             (true, _) => poll.last.then_some(now),
             (false, _) if self.lifecycle.is_scheduled() => self.lifecycle.end(poll).and(until),
-            (false, _) if runs_unmeasured => {
-                // The job is to end when such a process was last seen.
-                self.last_end = Some(now);
-                None
-            }
             (false, empty) => empty.then(|| self.last_end.unwrap_or(now)),
         };
         let ended = ended.map(|ended| ended.max(self.started));
+        self.has_final_figures = ended.is_some() && self.ends_by_itself();
         if ended.is_some() {
             self.usage.ledger.end_suspension(poll.clock.now());
             self.suspension.holds_figures = false;
@@ -137,7 +168,6 @@ impl Job {
             nodes,
             is_suspended: is_suspended && ended.is_none(),
             suspended,
-            runs_unmeasured,
             was_signalled: self.was_signalled,
             command_status: self.exits.command.map(|(_, status)| status),
         };
@@ -147,16 +177,18 @@ impl Job {
         let peers = pods
             .iter()
             .filter(|pod| group.is_some() && pod.record != self.record && Group::of(&pod.labels) == group);
-        let (is_grouped, peers) = (group.is_some(), &Vec::from_iter(peers.map(|pod| &**pod)));
+        let peers = &Vec::from_iter(peers.map(|pod| &**pod));
         let room = self.memory.room.saturating_sub(self.memory.total(usage));
-        self.verdicts.update(&Subject { view, running, listed, usage, lifecycle, peers, room }, poll);
+        if !was_final || has_new_status {
+            self.verdicts.update(&Subject { view, running, listed, usage, lifecycle, peers, room }, poll);
+        }
 
         let mut resources = self.lifecycle.resources(ended.is_some());
         // Without a cgroup, processes that were killed may have been sampled later here than by the poller.
         if !resources.cpu_from_cgroup {
             resources.cpu = resources.cpu.map(|time| time.max(totals.cpu.running));
         }
-        let view = report::Job {
+        report::Job {
             id: self.id.clone(),
             record: self.record,
             updated: now,
@@ -185,11 +217,6 @@ impl Job {
             regions,
             verdict: Arc::clone(&self.verdicts.verdict),
             stacks: self.verdicts.stacks().cloned(),
-        };
-
-        self.memory.report = REPORT_COPIES * view.size_estimate();
-        let view = self.view.insert(Arc::new(view));
-        self.grouped_view = is_grouped.then(|| Arc::clone(view));
-        Arc::clone(view)
+        }
     }
 }

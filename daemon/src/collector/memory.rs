@@ -13,7 +13,7 @@ use crate::segments::LingeringSegments;
 /// For all running jobs together, by their estimates. The rest of 1 GiB is for what those leave out.
 const LIMIT: usize = 512 << 20;
 /// What a running job takes even with no process.
-pub(super) const JOB_BYTES: usize = 16 << 10;
+pub(super) const JOB_BYTES: usize = 32 << 10;
 /// What a kept interval takes, in a list with room to grow and in a checkpoint.
 const INTERVAL_BYTES: usize = 64;
 /// Why a process is not measured. It ends a sentence of the report.

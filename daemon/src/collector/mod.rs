@@ -18,7 +18,6 @@ mod fuzz;
 mod job;
 mod job_table;
 mod job_update;
-mod left_out;
 mod lifecycle;
 mod listed;
 mod memory;
@@ -35,6 +34,7 @@ mod regions;
 mod span_figures;
 mod suspension;
 mod thread;
+mod unmeasured;
 mod unregistered;
 mod usage;
 

@@ -137,13 +137,13 @@ impl Process {
     }
 
     /// Marks the process as that rank. Gives true if its end is now watched through the rank's watch.
-    pub fn take_torch_rank(&mut self, rank: TorchRank, reservation: Reservation) -> bool {
+    pub fn take_torch_rank(&mut self, rank: TorchRank, reservation: Option<Reservation>) -> bool {
         self.is_torch_rank = true;
-        if !self.has_segment() {
-            (self.rank, self.outside_watch, self.reservation) =
-                (rank.rank, Some(rank.watch), Some(reservation));
+        let is_watched = !self.has_segment() && reservation.is_some();
+        if is_watched {
+            (self.rank, self.outside_watch, self.reservation) = (rank.rank, Some(rank.watch), reservation);
         }
-        !self.has_segment()
+        is_watched
     }
 
     /// Notes whether the process has only inherited its rank from `other`.

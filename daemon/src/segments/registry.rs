@@ -92,7 +92,8 @@ pub(crate) struct Arrivals {
     pub refusals: Vec<(ProcessInfo, Arc<str>)>,
     /// Processes with no segment, and their runtime that is not measured.
     pub unmeasured: Vec<(ProcessInfo, Adapter)>,
-    pub torch_ranks: Vec<(TorchRank, Reservation)>,
+    /// A rank without a reservation counts only if its segment has been taken.
+    pub torch_ranks: Vec<(TorchRank, Option<Reservation>)>,
     pub missed: Vec<Missed>,
 }
 
@@ -175,20 +176,21 @@ impl Registry {
         self.waker.wake();
     }
 
-    pub(super) fn note_torch_rank(&self, rank: TorchRank) {
-        let (uid, limit) = (rank.process.uid, self.limit(rank.process.uid));
-        let counted = lock(&self.bookkeeping).count(uid, limit);
-        match counted {
-            Ok(()) => {
-                let reservation =
-                    Reservation { bookkeeping: Arc::clone(&self.bookkeeping), inode: None, uid };
-                lock(&self.arrivals).torch_ranks.push((rank, reservation));
-            }
-            Err(refused) => {
-                self.log_refusal(rank.process.pid, uid, &refused);
-                self.note_refusal(rank.process, refused);
-            }
-        }
+    /// Counts a rank that has no segment against its user's limit.
+    pub(super) fn reserve_rank(&self, uid: u32) -> Result<Reservation, Refused> {
+        let limit = self.limit(uid);
+        lock(&self.bookkeeping).count(uid, limit)?;
+        Ok(Reservation { bookkeeping: Arc::clone(&self.bookkeeping), inode: None, uid })
+    }
+
+    pub(super) fn note_torch_rank(&self, rank: TorchRank, reservation: Option<Reservation>) {
+        lock(&self.arrivals).torch_ranks.push((rank, reservation));
+        self.waker.wake();
+    }
+
+    pub(super) fn refuse_rank(&self, process: ProcessInfo, refused: Refused) {
+        self.log_refusal(process.pid, process.uid, &refused);
+        self.note_refusal(process, refused);
         self.waker.wake();
     }
 
@@ -226,7 +228,7 @@ impl Registry {
         }
     }
 
-    /// Has the collector tell the process's job.
+    /// Queues a refusal for the report of the process's job.
     fn note_refusal(&self, process: ProcessInfo, Refused(_, reason): Refused) {
         let refusals = &mut lock(&self.arrivals).refusals;
         if refusals.len() < WAITING_NOTES {
@@ -235,10 +237,11 @@ impl Registry {
     }
 }
 
-/// The `most` processes that a user may have, and how many of those places segments that linger take.
+/// How many processes a user may have measured.
 #[derive(Clone, Copy)]
 struct Limit {
     most: u64,
+    /// The user's segments that are still open after their processes have ended. They count too.
     lingering: u64,
 }
 
@@ -287,30 +290,5 @@ impl Drop for Reservation {
         }
         bookkeeping.open_by_user.entry(self.uid).and_modify(|held| *held -= 1);
         bookkeeping.open_by_user.retain(|_, held| *held > 0);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::os::ExitWatch;
-
-    #[test]
-    fn ranks_without_segments_count_towards_their_users_limit() {
-        let (registry, process) =
-            (Registry::new().unwrap(), ProcessInfo::of(Pid(std::process::id())).unwrap());
-        let note = |count| {
-            for _ in 0..count {
-                let (process, watch) = (process.clone(), ExitWatch::Polled);
-                registry.note_torch_rank(TorchRank { process, watch, rank: (Some(0), None) });
-            }
-            registry.take_arrivals()
-        };
-        let most = registry.limit(process.uid).most;
-        let first = note(most + 1);
-        assert_eq!((first.torch_ranks.len() as u64, first.refusals.len()), (most, 1));
-        assert!(registry.reserve(Inode(1), process.uid).is_err());
-        drop(first);
-        assert_eq!(note(1).torch_ranks.len(), 1);
     }
 }

@@ -18,6 +18,7 @@ use super::look_budget::LookBudget;
 use super::queues::Missed;
 use super::refusal::Refusal;
 use super::registry::{Inode, Registry};
+use super::torch_ranks::TorchRank;
 use super::{admit, torch_ranks, unmeasured};
 use crate::os::{Discovery, Lock, Pid, ProcessInfo, cpu_time, descends_from, guarded, proc_is_ours};
 
@@ -62,6 +63,8 @@ pub(super) struct Sweeper {
     next_looks: HashMap<Pid, NextLook>,
     /// The ranks of `torch.distributed` that the collector has been told of.
     torch_ranks: HashSet<Pid>,
+    /// The ranks whose refusal has been counted.
+    refused_ranks: HashSet<Pid>,
     /// The kernel's latest PID when the processes were last listed.
     latest_pid: Option<String>,
     /// `None` until rounds are asked for.
@@ -83,6 +86,7 @@ impl Sweeper {
             memfd_device,
             next_looks: HashMap::new(),
             torch_ranks: HashSet::new(),
+            refused_ranks: HashSet::new(),
             latest_pid: None,
             scope: None,
             next_round: Instant::now() + MAX_PERIOD,
@@ -161,8 +165,7 @@ impl Sweeper {
                 let _ = self.unmeasured.try_send(pid);
             }
             if wanted && let Some(rank) = torch_ranks::find(pid, |pid| self.torch_ranks.contains(&pid)) {
-                self.torch_ranks.insert(rank.process.pid);
-                self.registry.note_torch_rank(rank);
+                self.offer(rank);
             }
             self.next_looks.entry(pid).and_modify(|next| {
                 let pause = if wanted { next.pause } else { MAX_PERIOD };
@@ -170,6 +173,23 @@ impl Sweeper {
             });
         }
         cpu_time() - began
+    }
+
+    /// Hands a rank to the collector. One that finds its user at the limit is offered again at a later look.
+    fn offer(&mut self, rank: TorchRank) {
+        let pid = rank.process.pid;
+        match self.registry.reserve_rank(rank.process.uid) {
+            Ok(reservation) => {
+                self.torch_ranks.insert(pid);
+                self.registry.note_torch_rank(rank, Some(reservation));
+            }
+            // A segment has its own reservation, or its own refusal.
+            Err(_) if self.scan(pid, None).unwrap_or(false) => self.registry.note_torch_rank(rank, None),
+            Err(refused) if self.refused_ranks.insert(pid) => {
+                self.registry.refuse_rank(rank.process, refused)
+            }
+            Err(_) => {}
+        }
     }
 
     /// Brings the list of processes up to date, unless none has been started since.
@@ -186,7 +206,9 @@ impl Sweeper {
         let next =
             |pid| (pid, self.next_looks.remove(&pid).unwrap_or(NextLook { due: now, pause: MIN_PERIOD }));
         self.next_looks = pids.filter(|pid| pid.0 != std::process::id()).map(next).collect();
-        self.torch_ranks.retain(|pid| self.next_looks.contains_key(pid));
+        for ranks in [&mut self.torch_ranks, &mut self.refused_ranks] {
+            ranks.retain(|pid| self.next_looks.contains_key(pid));
+        }
     }
 
     /// Gives true if the process holds a segment.
@@ -259,6 +281,27 @@ mod tests {
 
     fn look_at_this_process(uid: u32) -> Request {
         Request::LookAt(SegmentHolder { pid: Pid(std::process::id()), uid, discovery: Discovery::Socket })
+    }
+
+    #[test]
+    fn a_rank_past_its_users_limit_is_refused_once_and_taken_when_there_is_room() {
+        let registry = Arc::new(Registry::new().unwrap());
+        let mut sweeper = Sweeper::new(Arc::clone(&registry)).unwrap();
+        let mut child =
+            std::process::Command::new("cat").stdin(std::process::Stdio::piped()).spawn().unwrap();
+        let process = ProcessInfo::of(Pid(child.id())).unwrap();
+        let mut offer = || {
+            let (process, watch) = (process.clone(), crate::os::ExitWatch::Polled);
+            sweeper.offer(TorchRank { process, watch, rank: (Some(0), None) });
+            let arrivals = registry.take_arrivals();
+            (arrivals.torch_ranks.len(), arrivals.refusals.len())
+        };
+        let mut others = Vec::from_iter((0..5000).map_while(|_| registry.reserve_rank(process.uid).ok()));
+        assert!(registry.reserve(Inode(1), process.uid).is_err());
+        assert_eq!([offer(), offer()], [(0, 1), (0, 0)]);
+        others.pop();
+        assert_eq!(offer(), (1, 0));
+        child.wait().unwrap();
     }
 
     #[test]

@@ -26,7 +26,7 @@ pub use self::node_part::{Needed, NodePart, Tally};
 pub use self::pause::{Group, PowerDraw, StallEvidence, Wait};
 pub use self::process::{Activity, ProcessEvidence, ProcessState, Spin, ThreadWait};
 pub use self::stall::looks_hung;
-pub use self::words::{HOW_TO_START, REFUSED, names};
+pub use self::words::{HOW_TO_START, names};
 use self::words::{devices, percent, time};
 use crate::process_facts::ExitStatus;
 use crate::{DeviceId, ProcessName};
@@ -240,8 +240,8 @@ impl Verdict {
         };
         let advice = match evidence.hosts.time.useful.is_zero() {
             _ if reason.ends_with(losses::TOO_LITTLE) => "see the start-up and shut-down times in the report",
-            true if reason != REFUSED => words::MEASURE,
-            _ => "see what the report lists under \"Not seen\"",
+            true => words::MEASURE,
+            false => "see what the report lists under \"Not seen\"",
         };
         Self::new(Kind::Unknown, reason, advice)
     }

@@ -7,8 +7,6 @@ use super::evidence::{Coverage, DeviceUse};
 pub(super) const MEASURE: &str = "check that it uses a runtime that gputally measures, and start it with `gputally run` or after `gputally env`";
 /// The end of [`MEASURE`], which does not apply to a job that was started so.
 pub const HOW_TO_START: &str = ", and start it with `gputally run` or after `gputally env`";
-/// Why nothing is known of a job whose processes were all refused.
-pub const REFUSED: &str = "the daemon refused the measurements of its processes";
 
 /// The devices that a sentence names.
 const NAMED_DEVICES: usize = 2;

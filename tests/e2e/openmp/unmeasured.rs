@@ -3,6 +3,7 @@
 use libtest_mimic::Trial;
 
 use super::*;
+use crate::lifetimes::{has_ended, reach, steps};
 use crate::scripted::unseen;
 
 pub fn cases() -> Vec<Trial> {
@@ -10,6 +11,7 @@ pub fn cases() -> Vec<Trial> {
     vec![
         case!(libgomp_is_reported_with_its_fix),
         case!(libgomp_is_noticed_from_outside),
+        case!(a_libgomp_process_keeps_its_job_running_and_changes_no_figure),
         case!(libgomp_that_starts_no_worker_is_passed_over),
         case!(libgomp_is_reported_in_a_rank, Mpi::Mpich.need()),
         case!(another_tool_wins("OMP_TOOL_LIBRARIES"), clang),
@@ -40,22 +42,49 @@ fn libgomp_is_reported_with_its_fix() {
     );
 }
 
-fn libgomp_is_noticed_from_outside() {
-    let mut daemon = Daemon::start();
+/// Starts a program that waits inside libgomp. Gives it with its job's ID, once that job is listed as running.
+fn start_with_libgomp(daemon: &Daemon) -> (Running, String) {
     let mut command = scenario(&compile("workloads/openmp_teams.c", &["-fopenmp"]), "live");
-    let mut running = Running::start(daemon.inject(&mut command));
+    let running = Running::start(daemon.inject(&mut command));
     let id = format!("run:{}", daemon.process.pid());
     let job = wait_for("the job", || {
         items(&daemon.query(&["jobs"])["jobs"]).iter().find(|job| job["id"] == id).cloned()
     });
     assert_says(&job, &["OpenMP was not measured in 1 process", "libgomp"]);
+    (running, id)
+}
 
+fn libgomp_is_noticed_from_outside() {
+    let mut daemon = Daemon::start();
+    let (mut running, id) = start_with_libgomp(&daemon);
     daemon.stop(rustix::process::Signal::TERM);
     daemon.restart();
     let state = || daemon.query(&["report", &id])["state"].clone();
     assert_eq!(state(), "JOB_STATE_RUNNING");
     assert!(running.wait().success());
     wait_for("the job's end", || (state() == "JOB_STATE_ENDED").then_some(()));
+}
+
+fn a_libgomp_process_keeps_its_job_running_and_changes_no_figure() {
+    let daemon = Daemon::start();
+    let (mut bystander, id) = start_with_libgomp(&daemon);
+    let mut measured = Running::start(&mut steps(&daemon, "barrier recv"));
+    reach(&mut measured, "barrier");
+    daemon.process_when(measured.pid(), |_| true);
+    measured.signal(rustix::process::Signal::ABORT);
+    daemon.process_when(measured.pid(), has_ended);
+    let during = daemon.query(&["report", &id]);
+    assert_eq!([&during["state"], &during["verdict"]["kind"]], ["JOB_STATE_RUNNING", "VERDICT_KIND_UNKNOWN"]);
+    assert!(during["command"].as_str().unwrap().ends_with("barrier recv"), "{during:#}");
+
+    assert!(bystander.wait().success());
+    let after = wait_for("the job's end", || {
+        Some(daemon.query(&["report", &id])).filter(|job| job["state"] == "JOB_STATE_ENDED")
+    });
+    assert_eq!(after["verdict"]["kind"], "VERDICT_KIND_FAILED", "{after:#}");
+    for field in ["elapsedSeconds", "host", "efficiency"] {
+        assert_eq!(after[field], during[field], "{field}");
+    }
 }
 
 fn libgomp_that_starts_no_worker_is_passed_over() {

@@ -7,7 +7,7 @@ use gputally_abi::codes::State;
 use gputally_model::process_facts::CpuUse;
 use gputally_model::report::Gap;
 use gputally_model::verdict::watch::{IdleSample, IdleTracker, Series};
-use gputally_model::verdict::{Coverage, DeviceUse, Evidence, Hosts, REFUSED, Shares, too_little};
+use gputally_model::verdict::{Coverage, DeviceUse, Evidence, Hosts, Shares, too_little};
 use gputally_model::{Additive, DeviceSums, Samples};
 
 use super::gpus;
@@ -24,8 +24,7 @@ pub(super) fn idle_sample(job: &Subject, used: &UsedDevice, sums: &DeviceSums, t
     };
     let traced = time.map(|time| time.span.saturating_sub(time.idle())).unwrap_or_default();
     // A job that only waits for its end is taken to hold what it has used.
-    let awaits_end = job.running.is_empty() && !job.view.runs_unmeasured;
-    let counts = (is_held(used) || awaits_end) && !job.view.is_suspended;
+    let counts = (is_held(used) || job.running.is_empty()) && !job.view.is_suspended;
     // Where the work is not traced, a launch or a copy by a process on the device stands for its completion.
     let users = job
         .listed
@@ -158,12 +157,6 @@ pub(super) fn evidence(
             true => "its ranks run PyTorch on the CPU, of which only hangs and crashes are seen".into(),
             false => "no process has used a runtime through the shim, or a device".into(),
         });
-    }
-    if missing.is_none()
-        && job.listed.is_empty()
-        && view.gaps.iter().any(|gap| matches!(gap, Gap::Refused { .. }))
-    {
-        missing = Some(REFUSED.into());
     }
     let straggler = recent
         .straggler

@@ -43,8 +43,6 @@ pub(crate) struct Figures<'a> {
     pub is_suspended: bool,
     /// The time for which the job has been suspended so far.
     pub suspended: Duration,
-    /// No scheduler holds the job open, and its only processes are not measured.
-    pub runs_unmeasured: bool,
     /// Whether the job was cancelled, where that is known: `gputally run` got a signal, or the pod was deleted.
     pub was_signalled: Option<bool>,
     /// Under `gputally run`: how the command ended.

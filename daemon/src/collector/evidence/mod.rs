@@ -22,7 +22,7 @@ use gputally_model::report::{self, Event, EventKind, JobVerdict};
 use gputally_model::stacks::Stacks;
 use gputally_model::verdict::watch::{Debouncer, IdleTracker, Moment, Series, Step};
 use gputally_model::verdict::{
-    DeathCause, Evidence, Kind, Presence, ProcessEvidence, StallEvidence, Verdict, looks_hung,
+    DeathCause, Evidence, Kind, Presence, ProcessEvidence, StallEvidence, Thresholds, Verdict, looks_hung,
 };
 use serde::{Deserialize, Serialize};
 
@@ -85,10 +85,7 @@ pub(super) struct VerdictTracker {
 
 impl VerdictTracker {
     pub fn new(wall: SystemTime) -> Self {
-        let evidence = Evidence { missing: Some("it has only just started".into()), ..Evidence::default() };
         let thresholds = Verdicts::default().thresholds();
-        let verdict =
-            Verdict { advice: "ask again in a moment".into(), ..Verdict::of(&evidence, &thresholds) };
         Self {
             first_seen: None,
             watch: None,
@@ -104,8 +101,14 @@ impl VerdictTracker {
             joint: None,
             stacks: StackWatch::default(),
             debouncer: Debouncer::new(wall),
-            verdict: Arc::new(JobVerdict { verdict, since: wall, evidence, thresholds }),
+            verdict: unknown("it has only just started", "ask again in a moment", wall, thresholds),
         }
+    }
+
+    /// What is shown in place of the verdict while only unmeasured processes run, which they do `since` then.
+    pub fn while_unmeasured(&self, since: SystemTime) -> Arc<JobVerdict> {
+        let advice = "see what the report lists under \"Not seen\"";
+        unknown("none of its running processes is measured", advice, since, self.verdict.thresholds)
     }
 
     /// Restores the parts that are stored with the report.
@@ -331,4 +334,10 @@ impl VerdictTracker {
         let since = returned.map_or(self.debouncer.since, |at| tick.poll.clock.wall(at));
         self.verdict = Arc::new(JobVerdict { verdict, since, evidence, thresholds });
     }
+}
+
+fn unknown(reason: &str, advice: &str, since: SystemTime, thresholds: Thresholds) -> Arc<JobVerdict> {
+    let evidence = Evidence { missing: Some(reason.into()), ..Evidence::default() };
+    let verdict = Verdict { advice: advice.into(), ..Verdict::of(&evidence, &thresholds) };
+    Arc::new(JobVerdict { verdict, since, evidence, thresholds })
 }

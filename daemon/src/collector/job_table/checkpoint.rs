@@ -178,7 +178,7 @@ fn describe(path: &str) -> Option<&'static str> {
     match path.split('/').skip(1).collect::<Vec<_>>()[..] {
         ["job", "running", _] => Some("a process, unless that still runs"),
         ["job", "usage", "regions"] => Some("the regions"),
-        ["job", "left_out"] => Some("the processes that are not measured"),
+        ["job", "unmeasured"] => Some("the processes that are not measured"),
         ["job", "costs"] => Some("the calls and kernels of the processes that had ended"),
         ["job", "tenure", "holdings"] => Some("the allocation"),
         ["job", "tenure", "meter"] => Some("CPU time and memory"),

@@ -20,6 +20,14 @@ const MAX_REGISTERED: usize = 4096;
 /// How long a process that outlives its job is watched for, beyond the grace period.
 const SURVIVOR_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// What a process is placed in a job for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Listed,
+    /// Such a process gets no job where [`JobTable::takes_unmeasured`] says no.
+    Unmeasured,
+}
+
 /// The key of a job whose name root has given.
 pub(super) fn root_key(name: &str) -> JobKey {
     JobKey { name: name.to_owned(), uid: 0, instance: 0 }
@@ -27,11 +35,10 @@ pub(super) fn root_key(name: &str) -> JobKey {
 
 impl JobTable {
     /// The job of a process, and its step there. A registration comes before the resolver.
-    /// A process that is not to be `measured` may [find no place](Self::takes_unmeasured).
     pub(super) fn place(
         &mut self,
         process: &ProcessInfo,
-        measured: bool,
+        role: Role,
         poll: &PollContext,
     ) -> Option<(JobNumber, Step)> {
         let resolver = self.resolver.as_ref()?;
@@ -50,7 +57,7 @@ impl JobTable {
                 && job.lifecycle.registration.as_ref().is_some_and(|it| it.takes(process, job.uid))
         };
         let registered = self.jobs.iter().rev().find(|(_, job)| takes(job)).map(|(&number, _)| number);
-        if !measured && registered.is_none() && !self.takes_unmeasured(&placement.key, poll) {
+        if role == Role::Unmeasured && registered.is_none() && !self.takes_unmeasured(&placement.key, poll) {
             return None;
         }
         let owner = placement.owner.or(can_own(process.uid).then_some(process.uid));
@@ -172,10 +179,10 @@ impl JobTable {
 
     /// Takes the cgroup poller's results, and ends the jobs that are over.
     pub fn follow(&mut self, poller: &CgroupPoller, may_search: bool, poll: &PollContext) {
-        let is_followed = |job: &&Job| job.ended().is_none() || job.lifecycle.is_closed();
+        let is_followed =
+            |job: &&Job| job.ended().is_none() && !job.has_final_figures || job.lifecycle.is_closed();
         let poll_target = |job: &Job| {
-            let running = job.running.values().map(|it| ProcessKey::of(&it.identity));
-            job.lifecycle.poll_target(running.chain(job.left_out.processes()))
+            job.lifecycle.poll_target(job.running.values().map(|it| ProcessKey::of(&it.identity)))
         };
         let targets: Vec<_> = self.jobs().filter(is_followed).filter_map(poll_target).collect();
         let searches =

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use gputally_model::report::{self, JobId, ProcessEnd, Step};
 use gputally_model::{DeviceId, DeviceIndex, Nanos, ProcessNumber, Samples};
 
+use super::scheduled::Role;
 use crate::collector::context::PollContext;
 use crate::collector::job::Job;
 use crate::collector::memory::{JOB_BYTES, MemoryShares, USED_UP};
@@ -144,10 +145,11 @@ impl JobTable {
     /// The job and step of a process for which there is memory. Any other counts as refused in its job.
     fn place_if_room(&mut self, process: &ProcessInfo, poll: &PollContext) -> Option<(JobNumber, Step)> {
         let has_room = self.memory.room(process.uid) > JOB_BYTES;
-        let (number, step) = self.place(process, has_room, poll)?;
+        let (number, step) =
+            self.place(process, if has_room { Role::Listed } else { Role::Unmeasured }, poll)?;
         let job = self.jobs.get_mut(&number)?;
         if self.memory.charge(job, |job| job.memory.is_used_up(&job.usage)) {
-            job.note_refusal(ProcessKey::of(process), USED_UP.into());
+            job.note_refusal(process, USED_UP.into());
             return None;
         }
         Some((number, step))
@@ -156,11 +158,11 @@ impl JobTable {
     /// Takes a rank that was found from outside, and gives its process if no segment tells of its end.
     pub fn add_torch_rank(
         &mut self,
-        (rank, reservation): (TorchRank, Reservation),
+        (rank, reservation): (TorchRank, Option<Reservation>),
         poll: &PollContext,
     ) -> Option<&mut Process> {
         let pid = rank.process.pid;
-        if !self.by_pid.contains_key(&pid) {
+        if !self.by_pid.contains_key(&pid) && reservation.is_some() {
             let place = self.place_if_room(&rank.process, poll)?;
             self.add_without_segment(rank.process.clone(), place, poll);
         }
@@ -181,7 +183,7 @@ impl JobTable {
             if !self.by_pid.contains_key(&pid)
                 && Stat::of(pid).is_some_and(|stat| !stat.is_over())
                 && let Some(identity) = ProcessInfo::of(pid)
-                && let Some(place) = self.place(&identity, true, poll)
+                && let Some(place) = self.place(&identity, Role::Listed, poll)
             {
                 self.add_without_segment(identity, place, poll);
             }

@@ -6,23 +6,26 @@ use std::time::Duration;
 
 use gputally_model::report::Adapter;
 
+use super::scheduled::Role;
 use super::table::JobTable;
 use crate::collector::context::PollContext;
 use crate::collector::job::Job;
 use crate::collector::process::Process;
 use crate::history::QuotaHolders;
 use crate::jobs::JobKey;
-use crate::os::{ProcessInfo, ProcessKey};
+use crate::os::ProcessInfo;
 
 /// The most running jobs without a measured process that users may open, all together.
 const MAX_UNMEASURED_JOBS: usize = 512;
+/// Each user may have this many, whatever the others have.
+const JOBS_FOR_EACH_USER: usize = 4;
 /// The least time between two lines in the log about that limit.
 const LOG_PERIOD: Duration = Duration::from_secs(60);
 
 impl JobTable {
     pub fn note_refusal(&mut self, sender: &ProcessInfo, reason: Arc<str>, poll: &PollContext) {
         if let Some(job) = self.place_unmeasured(sender, poll) {
-            job.note_refusal(ProcessKey::of(sender), reason);
+            job.note_refusal(sender, reason);
         }
     }
 
@@ -32,12 +35,12 @@ impl JobTable {
         if !known.is_some_and(Process::has_segment)
             && let Some(job) = self.place_unmeasured(process, poll)
         {
-            job.note_unmeasured(ProcessKey::of(process), adapter);
+            job.note_unmeasured(process, adapter);
         }
     }
 
     fn place_unmeasured(&mut self, process: &ProcessInfo, poll: &PollContext) -> Option<&mut Job> {
-        let (number, _) = self.place(process, false, poll)?;
+        let (number, _) = self.place(process, Role::Unmeasured, poll)?;
         self.jobs.get_mut(&number).map(Box::as_mut)
     }
 
@@ -55,11 +58,11 @@ impl JobTable {
         // A user can have more than half, in jobs whose measured processes have ended. Those crowd out nobody.
         let all: usize = counts.values().map(|&count| count.min(MAX_UNMEASURED_JOBS / 2)).sum();
         let own = counts.get(&holders.of_user(key.uid)).copied().unwrap_or(0);
-        let (has_room, now) = (all + own < MAX_UNMEASURED_JOBS, poll.clock.now());
+        let (has_room, now) = (own < JOBS_FOR_EACH_USER || all + own < MAX_UNMEASURED_JOBS, poll.clock.now());
         if !has_room && self.unlisted_logged.is_none_or(|logged| now.since(logged) >= LOG_PERIOD) {
             self.unlisted_logged = Some(now);
             tracing::warn!(
-                "user {} has {own} running jobs with no measured process, so further such jobs are not listed",
+                "running jobs with no measured process are at their limit, so further ones of user {} are not listed; that user has {own}",
                 key.uid
             );
         }

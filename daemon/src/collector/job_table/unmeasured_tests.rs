@@ -1,14 +1,15 @@
 //! Jobs whose processes are not measured: when they end, and how many there may be.
 
 use std::process::{Child, Command, Stdio};
+use std::time::SystemTime;
 
 use gputally_model::report::Gap;
 
 use super::table::JobTable;
 use crate::collector::context::TestNode;
 use crate::collector::fuzz::segment;
-use crate::collector::left_out::LeftOut;
 use crate::collector::memory::USED_UP;
+use crate::collector::unmeasured::UnmeasuredProcesses;
 use crate::jobs::Resolver;
 use crate::os::{Pid, ProcessInfo, ProcessKey};
 use crate::segments::{Registry, admit_own};
@@ -79,22 +80,36 @@ fn a_user_may_open_half_of_the_unmeasured_jobs_that_others_leave() {
         }
         job_table.update(&node.poll()).iter().filter(|job| job.uid == uid && job.ended.is_none()).count()
     };
-    assert_eq!([USER, USER + 1, 0].map(|uid| open(&child, uid)), [256, 128, 300]);
+    let counts = Vec::from_iter((USER..USER + 10).chain([0]).map(|uid| open(&child, uid)));
+    assert_eq!(counts, [256, 128, 64, 32, 16, 8, 4, 4, 4, 4, 300]);
     end(child);
     let child = start();
     // The first update finds that the others have ended.
-    open(&child, USER + 2);
-    assert_eq!(open(&child, USER + 2), 256);
+    open(&child, USER + 10);
+    assert_eq!(open(&child, USER + 10), 256);
     end(child);
 }
 
 #[test]
 fn processes_that_have_ended_do_not_pile_up_behind_one_that_runs() {
-    let (mut left_out, child) = (LeftOut::default(), start());
+    let (mut processes, child) = (UnmeasuredProcesses::default(), start());
     let living = ProcessKey::of(&in_session(&child, USER, 1));
-    left_out.add(living);
-    (1..100).for_each(|later| left_out.add(ProcessKey { start_time: living.start_time + later, ..living }));
-    assert!(left_out.processes().count() <= 2 && left_out.any_runs());
+    processes.add(living, true);
+    let one = processes.memory();
+    for later in 1..100 {
+        processes.add(ProcessKey { start_time: living.start_time + later, ..living }, true);
+    }
+    assert!(processes.memory() <= 2 * one && processes.any_runs(SystemTime::now()));
     end(child);
-    assert!(!left_out.any_runs());
+    assert!(!processes.any_runs(SystemTime::now()));
+}
+
+#[test]
+fn a_process_counts_as_refused_once() {
+    let (mut processes, process) =
+        (UnmeasuredProcesses::default(), ProcessKey { pid: Pid(1), start_time: 0 });
+    assert_eq!(
+        [false, true, false, true].map(|is_refusal| processes.add(process, is_refusal)),
+        [false, true, false, false]
+    );
 }
