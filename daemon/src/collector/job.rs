@@ -266,7 +266,11 @@ impl Job {
             (self.command, self.command_line) =
                 (Arc::clone(&process.identity.command), CommandLine::default());
         }
-        self.has_final_figures = false;
+        if std::mem::take(&mut self.has_final_figures) && self.listed.is_empty() {
+            // The figures begin with the first listed process.
+            self.unmeasured.first_seen = Some(std::mem::replace(&mut self.started, process.started_wall));
+            self.verdicts = VerdictTracker::new(self.started);
+        }
         self.note_command(&process.identity, process.rank.0.is_some());
         for other in self.running.values_mut() {
             process.compare_ranks(other);

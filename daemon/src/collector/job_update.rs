@@ -33,6 +33,7 @@ impl Job {
             }
             _ => self.read(pods, has_new_status, poll),
         };
+        view.started = self.unmeasured.first_seen.map_or(view.started, |first| first.min(view.started));
         if self.has_final_figures {
             self.add_unmeasured_time(&mut view, runs_unmeasured, now);
         }

@@ -53,7 +53,7 @@ pub(super) struct Process {
     #[serde(rename = "sightings")]
     driver_uses: DriverUses,
     pub started: Nanos,
-    started_wall: SystemTime,
+    pub started_wall: SystemTime,
     /// The rank and the number of ranks, as the launcher gave them.
     pub rank: (Option<u32>, Option<u32>),
     #[serde(default)]

@@ -14,6 +14,8 @@ const MAX_PROCESSES: usize = 8192;
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct UnmeasuredProcesses {
     entries: VecDeque<Entry>,
+    /// When the job began, if that was with one of these and it has had other processes since.
+    pub first_seen: Option<SystemTime>,
     /// When [`Self::any_runs`] last found one.
     pub last_seen: Option<SystemTime>,
 }

@@ -68,6 +68,7 @@ fn libgomp_is_noticed_from_outside() {
 fn a_libgomp_process_keeps_its_job_running_and_changes_no_figure() {
     let daemon = Daemon::start();
     let (mut bystander, id) = start_with_libgomp(&daemon);
+    let before = daemon.query(&["report", &id]);
     let mut measured = Running::start(&mut steps(&daemon, "barrier recv"));
     reach(&mut measured, "barrier");
     daemon.process_when(measured.pid(), |_| true);
@@ -82,6 +83,7 @@ fn a_libgomp_process_keeps_its_job_running_and_changes_no_figure() {
         Some(daemon.query(&["report", &id])).filter(|job| job["state"] == "JOB_STATE_ENDED")
     });
     assert_eq!(after["verdict"]["kind"], "VERDICT_KIND_FAILED", "{after:#}");
+    assert_eq!(after["startTime"].as_str().unwrap(), before["startTime"]);
     for field in ["elapsedSeconds", "host", "efficiency"] {
         assert_eq!(after[field], during[field], "{field}");
     }
