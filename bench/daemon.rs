@@ -24,6 +24,9 @@ const GPUS: usize = 8;
 const WARM_UP: Duration = Duration::from_secs(70);
 /// The measured time, which includes a checkpoint of each job.
 const MEASURE_FOR: Duration = Duration::from_secs(30);
+/// The same for 256 processes. Their threads' CPU times are read all at once, about every 70 s, and a shorter
+/// time would hold that work in some runs and not in others.
+const MEASURE_256_FOR: Duration = Duration::from_secs(210);
 /// How long each of the processes lives that come and go.
 const VISIT: Duration = Duration::from_millis(500);
 const SCRAPE_EVERY: Duration = Duration::from_secs(15);
@@ -111,6 +114,10 @@ impl Node {
 
     /// The daemon's own cost, and that of its pollers together.
     fn costs(&self) -> [Cost; 2] {
+        self.costs_over(MEASURE_FOR)
+    }
+
+    fn costs_over(&self, time: Duration) -> [Cost; 2] {
         self.run_for(WARM_UP);
         let pid = self.daemon.process.pid().to_string();
         let pollers: Vec<_> = read_thread_files(&pid, "children")
@@ -124,7 +131,7 @@ impl Node {
         };
         let groups = [(vec![pid], "Rss:"), (pollers, "Anonymous:")];
         let (before, began) = (groups.each_ref().map(|(pids, _)| seconds(pids)), Instant::now());
-        self.run_for(MEASURE_FOR);
+        self.run_for(time);
         std::array::from_fn(|group| {
             let (pids, field) = &groups[group];
             let cpu = 100.0 * (seconds(pids) - before[group]) / began.elapsed().as_secs_f64();
@@ -186,7 +193,7 @@ pub fn idle(table: &mut Table) {
 
 pub fn processes(table: &mut Table) {
     let node = Node::start(256, 10);
-    let ([some, _], [job, health]) = (node.costs(), node.latencies());
+    let ([some, _], [job, health]) = (node.costs_over(MEASURE_256_FOR), node.latencies());
     drop(node);
     table.add(
         row("With 256 processes x 8 threads, watched and scraped", some.cpu, "%").at_most(0.7, "of a core"),
@@ -214,7 +221,7 @@ pub fn churn(table: &mut Table) {
                 running.wait();
             }
         });
-        let costs = node.costs();
+        let costs = node.costs_over(MEASURE_256_FOR);
         is_over.store(true, Ordering::Relaxed);
         costs
     });
@@ -225,7 +232,7 @@ pub fn churn(table: &mut Table) {
 
 pub fn hung(table: &mut Table) {
     let node = Node::start(256, 0);
-    let [own, _] = node.costs();
+    let [own, _] = node.costs_over(MEASURE_256_FOR);
     assert!(node.jobs().iter().all(|job| job.verdict.as_ref().is_some_and(|it| it.diagnosis.is_some())));
     table.add(row("With 256 hung processes, being diagnosed", own.cpu, "%").at_most(2.0, "of a core"));
 }
