@@ -302,7 +302,7 @@ impl Job {
         self.add_unmeasured(process, false);
     }
 
-    /// See [`UnmeasuredProcesses::add`].
+    /// Remembers a process that is not measured. Gives true if this is its first refusal.
     fn add_unmeasured(&mut self, process: &ProcessInfo, was_refused: bool) -> bool {
         if self.awaits_first_process() && self.command_line.text.is_none() {
             self.note_command(process, false);
@@ -316,7 +316,7 @@ impl Job {
         !self.held_open && !self.lifecycle.is_scheduled()
     }
 
-    /// Whether unmeasured processes are all that such a job has had so far.
+    /// Whether the job ends by itself, and has had only unmeasured processes so far.
     fn awaits_first_process(&self) -> bool {
         self.ends_by_itself() && self.running.is_empty() && self.listed.is_empty()
     }

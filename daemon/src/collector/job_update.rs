@@ -47,7 +47,7 @@ impl Job {
         Arc::clone(view)
     }
 
-    /// Makes the report of a job with final figures last for as long as its unmeasured processes do.
+    /// Keeps the job running in its report while unmeasured processes run, and then ends it with the last of them.
     fn add_unmeasured_time(&self, view: &mut report::Job, is_running: bool, now: SystemTime) {
         let end = self.last_end.max(self.unmeasured.last_seen).unwrap_or(now).max(self.started);
         (view.updated, view.ended) = (now, (!is_running).then_some(end));

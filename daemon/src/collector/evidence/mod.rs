@@ -105,7 +105,7 @@ impl VerdictTracker {
         }
     }
 
-    /// What is shown in place of the verdict while only unmeasured processes run, which they do `since` then.
+    /// The `UNKNOWN` verdict that a job shows while only unmeasured processes run.
     pub fn while_unmeasured(&self, since: SystemTime) -> Arc<JobVerdict> {
         let advice = "see what the report lists under \"Not seen\"";
         unknown("none of its running processes is measured", advice, since, self.verdict.thresholds)
